@@ -5,6 +5,8 @@ from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter
 
+from skyweb.base.sharing import unpack
+
 Value = TypeVar("Value")
 
 
@@ -14,7 +16,8 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(kind: type[Value], data: Any) -> Value:
-    return _adapter(cast(Any, kind)).validate_python(data)
+    """The data may be packed."""
+    return _adapter(cast(Any, kind)).validate_python(unpack(data))
 
 
 @cache
