@@ -54,10 +54,10 @@ def machine_names(**which: object) -> dict[str, int]:
 
 
 def name_prefix() -> str:
-    if not (deployment := Deployment.objects.first()):
+    if not Deployment.get().key:
         with writing(wake=None):
-            deployment = Deployment.objects.create(id=1, key=secrets.token_hex(4))
-    return f"skyweb-{deployment.key}-"
+            Deployment.objects.filter(key="").update(key=secrets.token_hex(4))
+    return f"skyweb-{Deployment.get().key}-"
 
 
 def needing_attention() -> list[tuple[Any, ...]]:

@@ -3,6 +3,7 @@ from pools.models.pools import (
     DEFAULT_POOL,
     LOCAL,
     Deployment,
+    ForeignMachine,
     Infra,
     JoinToken,
     Listening,

@@ -1,3 +1,4 @@
+import secrets
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -9,16 +10,44 @@ from django.utils import timezone
 from skyweb.base.stored import from_json
 from skyweb.spec.containers import image_of
 from skyweb.spec.values import Spec
-from users.models import User, Workspace
+from users.models import Token, User, Workspace
 
 DEFAULT_POOL = "default"
 LOCAL = "local"
+
+
+def new_receipt_key() -> str:
+    return secrets.token_hex(32)
 
 
 class Deployment(models.Model):
     """One row. Its key is in the name of every machine that we make, so that we never touch another server's."""
 
     key = models.CharField(max_length=16)
+    # Not in the home, since a backup holds the home's keys only if it is asked to.
+    receipt_key = models.CharField(max_length=64, default=new_receipt_key, editable=False)
+    restored_at = models.DateTimeField(null=True, blank=True)
+    catching_up_since = models.DateTimeField(null=True, blank=True)  # See jobs/restoring.
+
+    @classmethod
+    def get(cls) -> "Deployment":
+        return cls.objects.get_or_create(id=1)[0]
+
+
+class ForeignMachine(models.Model):
+    """One that another copy of this server has made, or may still use. Only an admin's request removes it."""
+
+    infra = models.CharField(max_length=100)
+    host = models.CharField(max_length=255)
+    name = models.CharField(max_length=255)
+    found_at = models.DateTimeField(default=timezone.now)
+    removal_requested_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["infra", "host", "name"], name="one_foreign_machine")]
+
+    def __str__(self) -> str:
+        return self.name
 
 
 class Infra(models.Model):
@@ -131,6 +160,14 @@ class JoinToken(models.Model):
     pool = models.ForeignKey(Pool, models.CASCADE, related_name="join_tokens")
     digest = models.CharField(max_length=64, unique=True, editable=False)
     created_by = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="+")
+    parent = models.ForeignKey(
+        Token,
+        models.CASCADE,
+        null=True,
+        blank=True,
+        related_name="join_tokens",
+        help_text="The token that it ends with.",
+    )
     created_at = models.DateTimeField(default=timezone.now)
     expires_at = models.DateTimeField()
     revoked_at = models.DateTimeField(null=True, blank=True)
@@ -192,7 +229,12 @@ class Worker(models.Model):
     # JSON of [when, [[index, percent, GiB], ...]]. It is text, so that no pass decodes it.
     gpu_readings = models.TextField(blank=True, editable=False)
 
+    # Set by a restore, and cleared by its socket.
+    inherited = models.BooleanField(default=False, help_text="Its machine may still serve another copy of this server.")
+    unreported = models.BooleanField(default=False, help_text="It has yet to say what it ran after the backup.")
+
     # What its provider says, written by the provisioner.
+    machine_name = models.CharField(max_length=255, blank=True)
     host = models.CharField(max_length=255, blank=True, help_text="Where its provider put it.")
     plan = models.JSONField(null=True, blank=True, help_text="What its provider settled before making it.")
     machine_state = models.CharField(max_length=10, choices=MachineState, blank=True, db_index=True)
@@ -267,6 +309,7 @@ class Worker(models.Model):
             ),
             (self.lost_at, "LOST", "silent for too long"),
             (not self.connected, "NOT_READY", "not connected"),
+            (self.unreported, "NOT_READY", "reporting what it ran after the backup"),
             (self.state == states.STARTING, "STARTING", "running the pool's setup"),
             (self.drained_at, "DRAINING", "drained"),
             (self.retiring, "DRAINING", "held back while the pool is updated or resized"),
