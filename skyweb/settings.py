@@ -157,6 +157,7 @@ SECURE_HSTS_SECONDS = 30 * 86400 if BEHIND_TLS else 0  # Too short for the prelo
 SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = BEHIND_TLS
 # Every program on a host shares its cookies. The prefix stops a neighbouring host from planting ours.
 SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = (f"{'__Host-' * BEHIND_TLS}skyweb_{name}" for name in ("session", "csrf"))
+SESSION_ENGINE = "users.signin.session_store"
 MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
 
 TIME_ZONE = "UTC"

@@ -1,14 +1,17 @@
 """Who is asking, and what they may see and change."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from django.contrib.auth import SESSION_KEY
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
 from skyweb.base.errors import Forbidden, NotFound, Refused
 from skyweb.spec.values import Spec
 from users.models import Role, Secret, Token, User, Workspace, fold
+
+PARENT_TOKEN_KEY = "parent_token_id"  # In a browser's session.
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Caller:
     # A job's own token reaches this workspace alone, and never has an admin's powers.
     job_workspace_id: int | None = None
     job_id: int | None = None
+    # The token with which the tokens and sessions that this caller makes will end. None for a person's own sign-in.
+    parent_token_id: int | None = field(default=None, compare=False)
 
     @property
     def is_admin(self) -> bool:
@@ -44,7 +49,9 @@ def caller_of(request: HttpRequest) -> Caller:
     if isinstance(caller := getattr(request, "auth", None), Caller):
         return caller
     assert isinstance(request.user, User)
-    return Caller(request.user)
+    session = getattr(request, "session", {})
+    is_theirs = session.get(SESSION_KEY) == str(request.user.id)  # A proxy may have named someone else.
+    return Caller(request.user, parent_token_id=session.get(PARENT_TOKEN_KEY) if is_theirs else None)
 
 
 def visible_workspaces(caller: Caller) -> QuerySet[Workspace]:

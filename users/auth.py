@@ -13,7 +13,7 @@ from ninja.security import HttpBearer, SessionAuth
 
 from skyweb.base.errors import Forbidden, Refused
 from users import tokens
-from users.access import Caller
+from users.access import Caller, caller_of
 from users.models import User
 from users.signin import proxy
 
@@ -34,7 +34,7 @@ class BrowserSession(SessionAuth):
             raise Forbidden("CSRF check failed. With a cookie, send X-CSRFToken from one of skyweb's pages.") from None
 
     def authenticate(self, request: HttpRequest, key: str | None) -> Caller | None:
-        return Caller(request.user) if isinstance(request.user, User) else None
+        return caller_of(request) if isinstance(request.user, User) else None
 
 
 def socket_caller(scope: dict[str, Any]) -> Caller | None:

@@ -7,6 +7,7 @@ from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
+from django.utils.crypto import salted_hmac
 
 from skyweb.base.database import writing
 
@@ -54,6 +55,7 @@ class User(AbstractBaseUser):
     created_at = models.DateTimeField(default=timezone.now, editable=False)
     # The row stays, for its jobs' history. A removed user is never active.
     removed_at = models.DateTimeField(null=True, blank=True, editable=False)
+    deactivations = models.PositiveIntegerField(default=0, editable=False)
 
     USERNAME_FIELD = "username"
     objects = UserManager()
@@ -70,6 +72,13 @@ class User(AbstractBaseUser):
     @property
     def has_password(self) -> bool:
         return bool(self.password) and self.has_usable_password()
+
+    def get_session_auth_hash(self) -> str:
+        """A session ends when this changes: with the password, as in Django, and with each deactivation."""
+        of_password = super().get_session_auth_hash()
+        if not self.deactivations:
+            return of_password
+        return salted_hmac("session", f"{of_password} {self.deactivations}", algorithm="sha256").hexdigest()
 
     # The role is the only permission: these three let Django admin ask for it.
     @property
@@ -114,6 +123,13 @@ class Token(models.Model):
     expires_at = models.DateTimeField(null=True, blank=True)
     last_used_at = models.DateTimeField(null=True, blank=True)
     revoked_at = models.DateTimeField(null=True, blank=True)
+    # A token never expires after its parent, and is revoked with it, so checking one reads no other.
+    parent = models.ForeignKey(
+        "self", models.CASCADE, null=True, blank=True, related_name="+", help_text="The token that it ends with."
+    )
+    is_sign_in = models.BooleanField(
+        "a person's own sign-in", default=False, help_text="What is made with it outlives it."
+    )
 
     def __str__(self) -> str:
         return self.name

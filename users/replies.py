@@ -37,10 +37,12 @@ class TokenOut(TypedDict):
     created_at: datetime
     expires_at: datetime | None
     last_used_at: datetime | None
+    parent_id: int | None
 
 
 class NewTokenOut(TokenOut):
     token: str
+    warnings: list[str]
 
 
 class SecretOut(TypedDict):
@@ -101,6 +103,7 @@ def token_out(token: Token) -> TokenOut:
         "created_at": token.created_at,
         "expires_at": token.expires_at,
         "last_used_at": token.last_used_at,
+        "parent_id": token.parent_id,
     }
 
 

@@ -3,20 +3,23 @@
 import hashlib
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.db import DatabaseError, connection
 from django.utils import timezone
 from django.utils.crypto import constant_time_compare, salted_hmac
 
 from skyweb.base import sql
+from skyweb.base.errors import Forbidden
 from users.access import Caller
 from users.models import Token, User
 
 LINK_LIFETIME = timedelta(hours=24)
 LAST_USE_PRECISION = timedelta(minutes=1)
+LIVE = "revoked_at IS NULL AND (expires_at IS NULL OR expires_at > %s)"
 JOB_TOKEN = re.compile(r"sky_job_([0-9]{1,18})_[0-9a-f]{64}")
 
 
@@ -28,20 +31,62 @@ def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-def issue(user: User, name: str, lifetime: timedelta | None = None, purpose: str = Token.Purpose.API) -> str:
+def issue(user: User, name: str) -> str:
+    """For whoever runs the server, so it counts as their own sign-in."""
     secret = new_secret()
-    expires_at = timezone.now() + lifetime if lifetime else None
-    Token.objects.create(user=user, name=name, purpose=purpose, digest=digest_of(secret), expires_at=expires_at)
+    store(Caller(user), user, name, digest_of(secret), is_sign_in=True)
     return secret
 
 
-def sign_in_path(user: User) -> str:
-    return f"/login/link/{issue(user, 'sign-in link', LINK_LIFETIME, Token.Purpose.SIGN_IN_LINK)}/"
+def store(maker: Caller, user: User, name: str, digest: str, lifetime: timedelta | None = None, **fields: Any) -> Token:
+    """Call it inside `writing`, or a revocation of the maker's token could miss the new one."""
+    expires_at = expiry_for(maker, lifetime)
+    return Token.objects.create(
+        user=user, name=name, digest=digest, expires_at=expires_at, parent_id=maker.parent_token_id, **fields
+    )
 
 
-def spend_link(secret: str) -> User | None:
+def expiry_for(maker: Caller, lifetime: timedelta | None) -> datetime | None:
+    """When something that is made now expires: no later than the token that it is made with."""
+    wanted = timezone.now() + lifetime if lifetime else None
+    if maker.parent_token_id is None:
+        return wanted
+    if not (parent := live(maker.parent_token_id)):
+        raise Forbidden("Your token has just expired or been revoked. Sign in again.")
+    return min(filter(None, (wanted, parent.expires_at)), default=None)
+
+
+def live(token_id: int) -> Token | None:
+    return next(iter(sql.select(Token, f"id = %s AND {LIVE}", token_id, timezone.now())), None)
+
+
+def with_descendants(ids: Iterable[int]) -> set[int]:
+    """Those ids, and the ids of all that was made with them, at any depth."""
+    family = """WITH RECURSIVE family (id) AS (
+        SELECT id FROM users_token WHERE id IN %s
+        UNION SELECT made.id FROM users_token made JOIN family ON made.parent_id = family.id
+    ) SELECT id FROM family"""
+    return {token_id for (token_id,) in sql.values(family, list(ids))}
+
+
+def revoke(ids: Iterable[int], keep: int | None = None) -> int:
+    """With all that was made with them, but for `keep`. Call it inside `writing`. Gives how many tokens it revoked."""
+    ended = with_descendants(ids) - {keep}
+    statement = "UPDATE users_token SET revoked_at = %s WHERE id IN %s AND revoked_at IS NULL RETURNING id"
+    return len(sql.values(statement, timezone.now(), ended))
+
+
+def sign_in_path(user: User, parent_token_id: int | None = None) -> str:
+    secret, maker = new_secret(), Caller(user, parent_token_id=parent_token_id)
+    store(maker, user, "sign-in link", digest_of(secret), LINK_LIFETIME, purpose=Token.Purpose.SIGN_IN_LINK)
+    return f"/login/link/{secret}/"
+
+
+def spend_link(secret: str) -> Caller | None:
     link = _valid(secret, Token.Purpose.SIGN_IN_LINK)
-    return link.user if link and Token.objects.filter(id=link.id).delete()[0] else None
+    if link and Token.objects.filter(id=link.id).delete()[0]:
+        return Caller(link.user, parent_token_id=link.parent_id)
+    return None
 
 
 def job_token(job_id: int, submitted_at: datetime) -> str:
@@ -60,7 +105,7 @@ def caller_with(secret: str) -> Caller | None:
     if token is None:
         return None
     _note_use(token)
-    return Caller(token.user)
+    return Caller(token.user, parent_token_id=None if token.is_sign_in else token.id)
 
 
 def _note_use(token: Token) -> None:
@@ -94,7 +139,7 @@ def _job_caller(job_id: int, secret: str) -> Caller | None:
 
 
 def _valid(secret: str, purpose: str) -> Token | None:
-    usable = "digest = %s AND purpose = %s AND revoked_at IS NULL AND (expires_at IS NULL OR expires_at > %s)"
+    usable = f"digest = %s AND purpose = %s AND {LIVE}"
     for token in sql.select(Token, usable, digest_of(secret), str(purpose), timezone.now()):
         token.user = sql.by_id(User, [token.user_id])[token.user_id]
         return token if token.user.is_active else None

@@ -88,7 +88,7 @@ def token_list(request: HttpRequest) -> HttpResponse:
         form = forms.NewToken(request, blank=True)
     elif (rotated := request.POST.get("rotate", "")).isdecimal() and len(rotated) < 19:
         issued = tokens.rotate_token(caller, int(rotated))
-    found = visible_tokens(caller).filter(revoked_at=None)[:MOST_TOKENS]
+    found = visible_tokens(caller).filter(revoked_at=None).select_related("parent")[:MOST_TOKENS]
     context = {"forms": [form], "issued": issued, "tokens": found, "server_url": server_url(request)}
     return render(request, "users/tokens.html", context)
 

@@ -44,7 +44,7 @@ def rotate(token_id: int, as_json: bool) -> None:
 @token_id_argument
 @output_option
 def revoke(token_id: int, as_json: bool) -> None:
-    """End a token, and the log streams that use it."""
+    """End a token, its log streams, and the tokens and browser sessions that were made with it."""
     reply = connect().request("DELETE", f"/tokens/{token_id}")
     report(reply, as_json, f"Revoked token {token_id} ({reply['name']}) of {reply['user']}.")
 
@@ -54,6 +54,7 @@ def _row(token: Reply) -> Reply:
         "made": wording.age(token["created_at"]),
         "last used": wording.age(token["last_used_at"]) or "never",
         "expires": wording.local_time(token["expires_at"]) or "never",
+        "ends with": token.get("parent_id") or "",
     }
 
 

@@ -27,8 +27,8 @@ from users.signin.passwords import check_password
 COOKIE = "skyweb_sky_token"
 TO_CLAIM = timedelta(minutes=5)  # As long as the client polls.
 REMEMBER_SECONDS = 300
-# A password comes with every call, and checking one is slow on purpose. Keyed hash -> its user's hash, and until when.
-_checked: dict[str, tuple[str, float]] = {}
+# A password comes with every call, and checking one is slow on purpose. Keyed hash -> user id, their hash, until when.
+_checked: dict[str, tuple[int, str, float]] = {}
 
 
 def user_id(owner_id: int) -> str:
@@ -47,8 +47,8 @@ def identify(request: HttpRequest) -> Caller | None:
         return tokens.caller_with(secret) if (secret := credential_of(request)) else None
     # By address too, or a stranger who is locked out could go on guessing against what is remembered.
     key, now = _keyed(f"{throttled_address(request)} {username}:{password}"), time.monotonic()
-    known_hash, until = _checked.get(key, ("", 0))
-    user = User.objects.filter(password=known_hash, is_active=True).first() if now < until else None
+    known_id, known_hash, until = _checked.get(key, (0, "", 0))
+    user = User.objects.filter(id=known_id, password=known_hash, is_active=True).first() if now < until else None
     if user is None:
         try:
             user = check_password(request, username, password)
@@ -56,7 +56,7 @@ def identify(request: HttpRequest) -> Caller | None:
             return None
         if len(_checked) > 10_000:
             _checked.clear()
-    _checked[key] = user.password, now + REMEMBER_SECONDS
+    _checked[key] = user.id, user.password, now + REMEMBER_SECONDS
     return Caller(user)
 
 
@@ -80,7 +80,7 @@ def authorize(request: HttpRequest) -> HttpResponse:
         raise Refused("This address is cut short. Copy the whole of what `sky api login` printed.")
     if approved := request.method == "POST":
         # No secret has this digest, so the token is of no use until it is claimed.
-        sessions.start_token(request, caller_of(request).user, _keyed(challenge), "browser, for the sky client")
+        sessions.start_token(request, caller_of(request), _keyed(challenge), "browser, for the sky client")
     return render(request, "users/signin/approve.html", {"command": "sky api login", "approved": approved})
 
 

@@ -2,11 +2,12 @@ from collections.abc import Sequence
 
 from django.core.exceptions import ValidationError
 from django.core.validators import validate_email
+from django.db.models import F
 from django.utils import timezone
 
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused
-from users import audit
+from users import audit, tokens
 from users.access import Caller, get_user
 from users.actions import join_tokens
 from users.actions.passwords import check_new_password
@@ -49,6 +50,8 @@ def update_user(
             _require_another_admin(user)
         if changes:
             User.objects.filter(id=user.id).update(**changes)
+            if changes.get("is_active") is False:
+                _lock_out(user)
             join_tokens.revoke_unentitled()
             described = ", ".join(f"{name} from {getattr(user, name)!r} to {new!r}" for name, new in changes.items())
             audit.record(caller, "user.update", f"{user}: {described}")
@@ -66,7 +69,7 @@ def remove_user(caller: Caller, username: str) -> list[int]:
         user.set_unusable_password()
         user.save()
         user.workspaces.clear()
-        Token.objects.filter(user=user, revoked_at=None).update(revoked_at=now)
+        tokens.revoke(user.tokens.values_list("id", flat=True))
         user.secrets.filter(scope=Secret.Scope.PERSONAL).delete()
         join_tokens.revoke_unentitled()
         audit.record(caller, "user.remove", user.username)
@@ -100,6 +103,13 @@ def save_new_users(caller: Caller, users: Sequence[User]) -> None:
     Workspace.objects.get(name=DEFAULT_WORKSPACE).members.add(*users)
     for user in users:
         audit.record(caller, "user.create", f"{user} ({user.role}{', service account' * user.is_service})")
+
+
+def _lock_out(user: User) -> None:
+    """Their own tokens only pause. What ends here does not come back with them."""
+    User.objects.filter(id=user.id).update(deactivations=F("deactivations") + 1)
+    user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()
+    tokens.revoke(Token.objects.filter(parent__user=user).exclude(user=user).values_list("id", flat=True))
 
 
 def _require_another_admin(user: User) -> None:

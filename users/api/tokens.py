@@ -37,7 +37,7 @@ def list_tokens(
 
 @router.post("/tokens", response={201: NewTokenOut})
 def create_token(request: HttpRequest, body: TokenIn) -> Status[NewTokenOut]:
-    """The token is shown this once."""
+    """The token is shown this once. It ends with the one that makes it, unless that is a person's own sign-in."""
     lifetime = timedelta(seconds=body.expires_in) if body.expires_in else None
     return _shown_once(tokens.create_token(caller_of(request), body.name, body.user, lifetime))
 
@@ -50,8 +50,9 @@ def rotate_token(request: HttpRequest, token_id: Id) -> Status[NewTokenOut]:
 
 @router.delete("/tokens/{int:token_id}", response=TokenOut)
 def revoke_token(request: HttpRequest, token_id: Id) -> TokenOut:
+    """Also ends the tokens and browser sessions that end with it."""
     return token_out(tokens.revoke_token(caller_of(request), token_id))
 
 
 def _shown_once(issued: tokens.Issued) -> Status[NewTokenOut]:
-    return Status(201, {**token_out(issued.token), "token": issued.secret})
+    return Status(201, {**token_out(issued.token), "token": issued.secret, "warnings": issued.warnings})

@@ -7,7 +7,7 @@ from skyweb.base.database import writing
 from skyweb.base.fields import NO_NUL, Body, Text
 from skyweb.base.pages import server_url
 from users import audit, tokens
-from users.access import caller_of
+from users.access import Caller, caller_of
 from users.auth import BearerToken, bearer_token
 from users.signin import sessions
 from users.signin.addresses import origin_of
@@ -33,7 +33,7 @@ class LinkOut(Schema):
 def log_in(request: HttpRequest, body: Credentials) -> LoginOut:
     """Trades a password for a token. Repeated failures get 429."""
     user, secret = check_password(request, body.username, body.password), tokens.new_secret()
-    sessions.start_token(request, user, tokens.digest_of(secret), "password, for a token")
+    sessions.start_token(request, Caller(user), tokens.digest_of(secret), "password, for a token")
     return LoginOut(token=secret)
 
 
@@ -51,6 +51,6 @@ def create_login_link(request: HttpRequest) -> LinkOut:
     caller.require_own_credentials("sign a browser in")
     sessions.require_person(caller.user)
     with writing(wake=None):
-        path = tokens.sign_in_path(caller.user)
+        path = tokens.sign_in_path(caller.user, caller.parent_token_id)
         audit.record(caller, "user.sign-in-link", origin_of(request))
     return LinkOut(url=server_url(request) + path)

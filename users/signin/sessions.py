@@ -10,16 +10,19 @@ from django.utils import timezone
 
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden
-from users import audit
-from users.access import Caller
+from users import audit, tokens
+from users.access import PARENT_TOKEN_KEY, Caller
 from users.models import Token, User
 from users.signin.addresses import origin_of
 
 
-def start_session(request: HttpRequest, user: User, way: str) -> None:
+def start_session(request: HttpRequest, user: User, way: str, parent_token_id: int | None = None) -> None:
     with writing(wake=None):
         Session.objects.filter(expire_date__lt=timezone.now()).delete()
+        if request.session.get(PARENT_TOKEN_KEY):
+            request.session.flush()  # Django would keep the key, and a copy of the cookie would outlive the token.
         auth.login(request, user, backend="django.contrib.auth.backends.ModelBackend")
+        request.session[PARENT_TOKEN_KEY] = parent_token_id
         note_sign_in(request, user, way)
 
 
@@ -30,19 +33,19 @@ def end_session(request: HttpRequest) -> None:
         auth.logout(request)
 
 
-def start_token(request: HttpRequest, user: User, digest: str, way: str) -> None:
-    expires_at = timezone.now() + timedelta(days=settings.LOGIN_DAYS)
+def start_token(request: HttpRequest, caller: Caller, digest: str, way: str) -> None:
+    user, lifetime = caller.user, timedelta(days=settings.LOGIN_DAYS)
     with writing(wake=None):
         if Token.objects.filter(digest=digest).exists():
             raise Conflict("This request has been approved already. Run `skyweb login` for a new one.")
-        Token.objects.create(user=user, name="skyweb login", digest=digest, expires_at=expires_at)
+        tokens.store(caller, user, "skyweb login", digest, lifetime, is_sign_in=caller.parent_token_id is None)
         note_sign_in(request, user, way)
 
 
 def end_token(request: HttpRequest, caller: Caller, digest: str) -> None:
     caller.require_own_credentials("sign out: it ends with its job")
     with writing(wake="web"):
-        caller.user.tokens.filter(digest=digest).update(revoked_at=timezone.now())
+        tokens.revoke(caller.user.tokens.filter(digest=digest).values_list("id", flat=True))
         audit.record(caller, "user.sign-out", f"token, {origin_of(request)}")
 
 

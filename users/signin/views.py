@@ -44,8 +44,8 @@ def sign_in(request: HttpRequest) -> HttpResponse:
 @never_cache
 @require_GET  # A HEAD from a link preview must not spend it.
 def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
-    if user := tokens.spend_link(secret):
-        sessions.start_session(request, user, "link")
+    if maker := tokens.spend_link(secret):
+        sessions.start_session(request, maker.user, "link", maker.parent_token_id)
     elif not request.user.is_authenticated:
         return sign_in_page(
             request, "That link has been used or has expired. `skyweb dashboard` prints a new one.", 403
@@ -65,7 +65,7 @@ def sign_out(request: HttpRequest) -> HttpResponse:
 def approve_command_line(request: HttpRequest, digest: str) -> HttpResponse:
     """`skyweb login --browser` keeps the token's secret, so this address is of no use to one who sees it."""
     if approved := request.method == "POST":
-        sessions.start_token(request, caller_of(request).user, digest, "browser, for a token")
+        sessions.start_token(request, caller_of(request), digest, "browser, for a token")
     return render(request, "users/signin/approve.html", {"code": approval_code(digest), "approved": approved})
 
 
