@@ -14,15 +14,16 @@ from django.conf import settings
 from django.db.models import QuerySet
 
 from skyweb.base.environment import key_file
+from skyweb.base.sharing import pack, unpack
 
 
 def seal(value: Any) -> str:
-    return cipher().encrypt(json.dumps(value).encode()).decode()
+    return cipher().encrypt(json.dumps(pack(value)).encode()).decode()
 
 
 def unseal(sealed: str) -> Any:
     """Raises cryptography.fernet.InvalidToken when no key in the file fits."""
-    return json.loads(cipher().decrypt(sealed))
+    return unpack(json.loads(cipher().decrypt(sealed)))
 
 
 def new_key() -> str:

@@ -8,7 +8,7 @@ from django.db.models import Q
 from skyweb.base.errors import Conflict, Refused
 from skyweb.spec.limits import MAX_ENVIRONMENT_BYTES
 from skyweb.spec.text import VARIABLE_NAME
-from skyweb.spec.values import Parsed
+from skyweb.spec.values import Parsed, Spec
 from users.access import Caller, visible_secrets
 from users.encryption import seal, unseal
 from users.models import Secret, Workspace
@@ -19,8 +19,8 @@ MAX_NAME = 255
 
 def seal_secrets(caller: Caller, workspace: Workspace, parsed: Parsed) -> str:
     """Settles every secret of a file, before anything waits for a GPU. Gives one sealed mapping for each task."""
-    references = {reference for task in parsed.spec.tasks for reference in task.secrets.values() if reference}
-    stored = _look_up(caller, workspace, sorted(references)) if references else {}
+    found = stored_secrets(caller, workspace, parsed.spec)
+    stored = {reference: _value_of(secret) for reference, secret in found.items()}
     values = []
     for task, given in zip(parsed.spec.tasks, parsed.secret_values, strict=True):
         values.append(given | {name: stored[reference] for name, reference in task.secrets.items() if reference})
@@ -43,21 +43,24 @@ def split_reference(reference: str) -> tuple[str | None, str]:
     )
 
 
-def _look_up(caller: Caller, workspace: Workspace, references: list[str]) -> dict[str, str]:
-    wanted = {reference: split_reference(reference) for reference in references}
+def stored_secrets(caller: Caller, workspace: Workspace, spec: Spec) -> dict[str, Secret]:
+    """What each of a file's references means now."""
+    if not (references := {reference for task in spec.tasks for reference in task.secrets.values() if reference}):
+        return {}
+    wanted = {reference: split_reference(reference) for reference in sorted(references)}
     in_reach = visible_secrets(caller).filter(Q(workspace=None) | Q(workspace=workspace))
     named = in_reach.filter(name__in={name for _, name in wanted.values()})
     candidates = {(secret.scope, secret.name): secret for secret in named}
-    values, missing = {}, []
+    meant, missing = {}, []
     for reference, (scope, name) in wanted.items():
         scopes = [scope] if scope else Secret.Scope.values
         if found := next((candidates[each, name] for each in scopes if (each, name) in candidates), None):
-            values[reference] = _value_of(found)
+            meant[reference] = found
         else:
             missing.append(_how_to_supply(caller, workspace, scope, name))
     if missing:
         raise Refused("\n".join(missing[:20]))
-    return values
+    return meant
 
 
 def _value_of(secret: Secret) -> str:
