@@ -33,6 +33,7 @@ except ImproperlyConfigured as error:
     sys.exit(f"Error: {error}")
 if reactor := sys.modules.get("twisted.internet.reactor"):  # Daphne's. A bare import needs no database.
     reactor.callWhenRunning(schema.guard)
+    reactor.callLater(0, hub)  # Workers' silence counts even if nobody calls.
 daphne_limits.refuse_bodies_over(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, larger_body_limit)
 daphne_limits.refuse_long_lines()
 # Each worker and each follower has a socket, and many systems allow 1,024 files unless a process asks for more.
@@ -51,7 +52,6 @@ sockets = URLRouter([*socket_routes, re_path("", refuse_socket)])  # type: ignor
 
 
 async def application(scope: Any, receive: Any, send: Any) -> None:
-    hub()  # Daphne has no start-up hook, so the first caller starts the count of workers' silence.
     if scope["type"] == "http":
         try:
             await http(scope, daphne_limits.with_large_body(receive, send), daphne_limits.with_back_pressure(send))

@@ -24,7 +24,8 @@ SETUPS = "worker_id IN %s AND purpose = 'pool_setup' ORDER BY id"
 
 
 def watch(batch: Batch) -> None:
-    _count_silence(batch)
+    listening = _listening(batch)
+    _count_silence(listening, batch)
     versioned = [worker.id for worker in batch.workers.values() if worker.version_id]
     setups = sql.select(Allocation, SETUPS, versioned) if versioned else []
     latest_setup = {setup.worker_id: setup for setup in setups}
@@ -38,7 +39,7 @@ def watch(batch: Batch) -> None:
             batch.worker_event(worker, f"What setup left running on worker {worker} is gone, so it runs again.")
             prepare(worker, worker.version_id, batch)
         if worker.infra:
-            _watch_machine(worker, batch)
+            _watch_machine(worker, listening, batch)
         if worker.drain_at or worker.evict_at:
             _heed_notice(worker, batch)
         if worker.evict and _live_on(worker).exclude(attempt=None).exclude(desired=Want.STOP).exists():
@@ -90,10 +91,13 @@ def note_launch(worker: Worker, batch: Batch, failure: str = "") -> None:
         batch.worker_event(worker, f"Worker {worker} was set aside: it keeps failing to launch jobs: {failure}")
 
 
-def _count_silence(batch: Batch) -> None:
-    listening = sql.by_id(Listening, [1]).get(1)
-    if listening is None:
-        return
+def _listening(batch: Batch) -> Listening:
+    listening = sql.by_id(Listening, [1]).get(1) or Listening(since=batch.now, until=batch.now)
+    listening.until = min(listening.until, batch.now)  # A clock that has just been set back must not add silence.
+    return listening
+
+
+def _count_silence(listening: Listening, batch: Batch) -> None:
     limit = settings.WORKER_LOST_AFTER
     watched = [worker for worker in batch.workers.values() if worker.token_digest]
     silence = {worker.id: listening.silence_after(worker.last_seen) for worker in watched}
@@ -141,11 +145,11 @@ def _watch_setup(worker: Worker, setup: Allocation | None, batch: Batch) -> None
             batch.worker_event(worker, f"Worker {worker} is ready, on {version}.")
 
 
-def _watch_machine(worker: Worker, batch: Batch) -> None:
+def _watch_machine(worker: Worker, listening: Listening, batch: Batch) -> None:
     """Acts on what the provisioner has found. Its word that a machine is gone needs no waiting."""
     gone = worker.machine_state == Worker.MachineState.GONE
     if worker.state == State.PROVISIONING:
-        late = batch.now > worker.last_seen + JOIN_WITHIN
+        late = listening.silence_after(worker.last_seen) > JOIN_WITHIN.total_seconds()
         if worker.token_digest:
             worker.state, batch.again = State.STARTING, True
         elif (worker.machine_error or gone or late) and not worker.waits_for_place:
