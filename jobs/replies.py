@@ -5,7 +5,7 @@ from datetime import datetime
 from django.db.models import F
 from typing_extensions import TypedDict
 
-from jobs import logs
+from jobs import arrays, logs
 from jobs.models import Allocation, Event, Job, Submission, Task
 from jobs.shapes import part_of
 from jobs.usage.meter import cost_of
@@ -108,6 +108,7 @@ def job_out(job: Job, now: datetime, array_counts: dict[str, int] | None = None)
     return {
         "job_id": job.id,
         **_outcome(job, now),
+        "status": str(arrays.status_of(array_counts) if array_counts else job.status),
         "resources": " | ".join(
             dict.fromkeys(asked_for(submission, stage) for stage in range(len(submission.spec.tasks)))
         ),
@@ -125,6 +126,21 @@ def job_out(job: Job, now: datetime, array_counts: dict[str, int] | None = None)
         "sweep": submission.sweep_values(job.rank),
         "labels": {key: value for task in submission.spec.tasks for key, value in task.labels.items()},
         "retry_of": job.retry_of_id,
+    }
+
+
+def array_out(member: Job, now: datetime, array: arrays.Summary) -> JobOut:
+    """One row for the whole array. Only its id, rank and sweep values are the member's."""
+    return {
+        **job_out(member, now, array.counts),
+        "start_at": array.started_at,
+        "end_at": array.ended_at,
+        "job_duration": round(array.duration, 3),
+        "recovery_count": array.recovery_count,
+        "exit_code": array.example.exit_code,
+        "failure_reason": array.example.failure_reason or None,
+        "pending_reason": array.example.pending_reason or None,
+        "held": array.example.held,
     }
 
 

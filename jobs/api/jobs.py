@@ -11,7 +11,7 @@ from django.utils import timezone
 from ninja import Field, Header, P, Query, QueryEx, Router, Schema, Status
 from pydantic import StrictInt
 
-from jobs import listing, replies
+from jobs import arrays, listing, replies
 from jobs.access import MAX_TARGETS, get_job, select_jobs
 from jobs.actions.cancel import Cancelled, cancel
 from jobs.actions.preview import Preview, preview
@@ -19,7 +19,7 @@ from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, Submitted, draft, submit
 from jobs.states import UNFINISHED
 from skyweb.base.database import commits, on_thread, stream_threads
-from skyweb.base.errors import Refused
+from skyweb.base.errors import BadParameter, Refused
 from skyweb.base.fields import NO_NUL, Body, Id, LongText, Text
 from skyweb.base.paging import Paging, list_of
 from skyweb.base.task_input import FileInput
@@ -105,16 +105,23 @@ def list_jobs(
     fields: QueryEx[
         list[FieldNames] | None, P(description="Repeat it, or separate with commas.", max_length=100)
     ] = None,
-    group_arrays: QueryEx[bool, P(description="Gives an array one row, with `array_counts`.")] = False,
+    group_arrays: QueryEx[bool, P(description="Gives an array one row, which is about all its members.")] = False,
 ) -> replies.JobList:
     """Newest first."""
     caller, now = caller_of(request), timezone.now()
+    for name in listing.Filters.model_fields:
+        if name in request.GET and not any(value.strip(", ") for value in request.GET.getlist(name)):
+            raise BadParameter(f"{name}: it is empty. Give it a value, or leave it out.")
     wanted = {name.strip() for names in fields or () for name in names.split(",") if name.strip()}
     if unknown := wanted - set(replies.JobOut.__annotations__):
         raise Refused(f"fields: {min(unknown)!r} is not one of {', '.join(replies.JobOut.__annotations__)}.")
     jobs = listing.Selection(caller, filters)
     page = jobs.page(limit, cursor, group_arrays)
-    rows: list[Any] = [replies.job_out(job, now, page.array_counts.get(job.submission_id)) for job in page.jobs]
+    summaries = arrays.summaries([job for job in page.jobs if job.submission_id in page.array_counts], now)
+    rows: list[Any] = [
+        replies.array_out(job, now, array) if (array := summaries.get(job.submission_id)) else replies.job_out(job, now)
+        for job in page.jobs
+    ]
     if wanted:
         rows = [{name: value for name, value in row.items() if name in wanted} for row in rows]
     return {

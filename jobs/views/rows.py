@@ -7,7 +7,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from jobs import listing, replies
+from jobs import arrays, listing, replies
 from jobs.states import FAILURES, UNFINISHED, Status
 from users.access import Caller
 
@@ -58,9 +58,8 @@ def progress_of(counts: Mapping[str, int]) -> dict[str, Any]:
             parts.append({"group": GROUPS[name], "count": members, "x": f"{start:.2f}", "width": f"{width:.2f}"})
             start += width
     unfinished = sum(counts.get(status, 0) for status in UNFINISHED)
-    telling = (Status.CANCELLING, Status.RUNNING, *UNFINISHED, *FAILURES, Status.CANCELLED, Status.SUCCEEDED)
     return {
-        "status": next(status for status in telling if counts.get(status)),
+        "status": arrays.status_of(counts),
         "parts": parts,
         "total": total,
         "ended": total - unfinished,

@@ -27,3 +27,7 @@ class Conflict(Refused):
 
 class TooLarge(Refused):
     status = 413
+
+
+class BadParameter(Refused):
+    status = 422

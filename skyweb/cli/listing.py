@@ -106,18 +106,11 @@ def _job_row(job: Reply, verbose: bool) -> dict[str, object]:
         "SUBMITTED": (wording.local_time if verbose else wording.age)(job["submitted_at"]),
         "DURATION": _duration(job),
         "RECOVERIES": job["recovery_count"],
-        "STATUS": _status(job),
+        "STATUS": job["status"],
         "DETAILS": _details(job),
     }
     whole_array = {"ID": job["array"], "RANK": None, "DURATION": None, "RECOVERIES": None}
     return row | whole_array if job["array_counts"] else row
-
-
-def _status(job: Reply) -> str:
-    """An array is as far along as its liveliest member; once all have ended, as bad as its worst."""
-    present = [status for status, count in (job["array_counts"] or {}).items() if count]
-    order = ("RUNNING", "RECOVERING", "STARTING", "CANCELLING", "PENDING", "FAILED", "CANCELLED", "SUCCEEDED")
-    return next((status for prefix in order for status in present if status.startswith(prefix)), job["status"])
 
 
 def _details(job: Reply) -> str:
@@ -127,7 +120,7 @@ def _details(job: Reply) -> str:
     summary = f"{wording.counted(sum(counts.values()), 'job')}: {wording.status_counts(counts)}"
     if job["idle_since"]:
         return f"{summary}. Some have idle GPUs."
-    return f"{summary}. {reason}" if reason and job["status"] == _status(job) else summary
+    return f"{summary}. {reason}" if reason else summary
 
 
 def _duration(job_or_task: Reply) -> str | None:

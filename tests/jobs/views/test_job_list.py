@@ -19,7 +19,7 @@ MOST_QUERIES = {
     "/jobs/?search=llama-1": 21,
     "/jobs/?label=team=nlp": 17,
     "/api/v1/jobs": 13,
-    "/api/v1/jobs?user=user-3&group_arrays=true&limit=50": 17,
+    "/api/v1/jobs?user=user-3&group_arrays=true&limit=50": 20,
     "/pools/": 10,
     "/pools/default/": 15,
 }
