@@ -75,7 +75,7 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
         "timeline": _timeline(job, detail["tasks"], now),
         "events": events[:MOST_EVENTS][::-1],
         "more_events": len(events) > MOST_EVENTS,
-        "retries": job.retries.order_by("id").values_list("id", flat=True)[:MOST_RETRIES],
+        "retries": sorted(job.retries.order_by("-id").values_list("id", flat=True)[:MOST_RETRIES]),
         "key": new_key(),
     }
     return render(request, "jobs/job.html", context)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import click
@@ -44,7 +45,8 @@ def logs(
     if sync_down:
         _save(client, name, workers, tail, folder or Path.home() / "sky_logs" / f"pool-{name}")
     elif controller:
-        events = [event for worker in chosen or [None] for event in _events(client, name, worker, tail)]
+        events = [event for one in chosen or [None] for event in client.pool_events(name, worker=one, limit=tail)]
+        events.sort(key=lambda event: datetime.fromisoformat(event["at"]), reverse=True)
         print_json({"events": events}) if as_json else click.echo(_as_text(events))
     elif not workers:
         notice(f"Pool {name} has no workers just now. `skyweb pool logs {name} --controller` shows its events.")
@@ -138,13 +140,13 @@ def _show(client: Client, name: str, worker: str, follow: bool, tail: int | None
             sys.stdout.buffer.flush()
             continue
         if item.done and item.status in ("FAILED", "GONE", "SHUTTING_DOWN"):
-            notice(_as_text(_events(client, name, worker)))
+            notice(_as_text(client.pool_events(name, worker=worker)))
         notice(f"Worker {worker}: {item.status}" + (f": {item.reason}" if item.reason else "."))
 
 
 def _save(client: Client, name: str, workers: list[str], tail: int | None, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "events.log").write_text(_as_text(_events(client, name, None, tail)) + "\n")
+    (folder / "events.log").write_text(_as_text(client.pool_events(name, limit=tail)) + "\n")
     click.echo(folder / "events.log")
     for worker in workers:
         path = folder / f"worker-{Path(worker).name}.log"
@@ -154,13 +156,10 @@ def _save(client: Client, name: str, workers: list[str], tail: int | None, folde
         click.echo(path)
 
 
-def _events(client: Client, name: str, worker: str | None, tail: int | None = None) -> list[PoolEvent]:
-    return client.pool_events(name, worker=worker)[-(tail or 0) :]
-
-
 def _as_text(events: list[PoolEvent]) -> str:
+    """Oldest first, as a log is."""
     lines = (
         f"{local_time(event['at'])}  {event['message']}" + (f" ({event['actor']})" if event["actor"] else "")
-        for event in events
+        for event in reversed(events)
     )
     return harmless("\n".join(line.replace("\n", "\n    ") for line in lines))

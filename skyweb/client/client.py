@@ -119,7 +119,7 @@ class Client:
 
     def jobs(self, *, limit: int | None = 50, **filters: Unpack[JobFilters]) -> replies.JobList:
         """The newest `limit` jobs that match the filters of `GET /jobs`; all of them for None."""
-        if unknown := filters.keys() - JobFilters.__annotations__:  # The server would list every job.
+        if unknown := filters.keys() - JobFilters.__annotations__:
             raise TypeError(f"{min(unknown)!r} is not a filter. Use {', '.join(JobFilters.__annotations__)}.")
         return self.read_all("/jobs", limit=limit, **filters)
 
@@ -226,8 +226,9 @@ class Client:
         """An empty script removes the check."""
         return self.request("PUT", f"{_pool_path(pool)}/health-check", {"script": script, "interval": interval})
 
-    def pool_events(self, pool: str, *, worker: str | None = None) -> list[replies.PoolEvent]:
-        return self._read(f"{_pool_path(pool)}/events", worker=worker)["events"]
+    def pool_events(self, pool: str, *, worker: str | None = None, limit: int | None = None) -> list[replies.PoolEvent]:
+        """Newest first: `limit` of them, or all for None."""
+        return self.read_all(f"{_pool_path(pool)}/events", limit=limit, worker=worker)["events"]
 
     def create_join_token(self, pool: str, *, expires_in: float | None = None) -> replies.JoinToken:
         """Make a join token, and the command that joins a machine with it."""
