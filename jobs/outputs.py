@@ -12,7 +12,6 @@ import re
 import shutil
 import stat
 import tempfile
-import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -33,7 +32,6 @@ from users import audit
 from users.access import Caller
 
 MAX_ENTRIES = 20_000
-LONGEST_READ = 86_400
 _DIGEST = re.compile("[0-9a-f]{64}")
 Chunks = Generator[bytes, None, None]
 
@@ -67,8 +65,10 @@ def as_tar(job: Job, task: str | None) -> Chunks:
 
     def chunks() -> Chunks:
         try:
-            yield b""
-            yield from archive.tar(entries)
+            with (links / "lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield b""
+                yield from archive.tar(entries)
         finally:
             shutil.rmtree(links, ignore_errors=True)
 
@@ -81,7 +81,7 @@ def as_tar(job: Job, task: str | None) -> Chunks:
                 with contextlib.suppress(FileExistsError), _expecting_files():
                     os.link(folder / digest, links / digest)
             entries += [_entry(prefix + name, saved, links) for name, saved in output.entries.items()]
-    return _started(chunks())
+        return _started(chunks())
 
 
 def one_file(job: Job, task: str | None, path: str) -> tuple[int, Chunks]:
@@ -248,7 +248,7 @@ def _sweep(folder: Path, job_id: int) -> None:
     """Removes the files that no manifest names, and what ended reads have left."""
     keep = {digest for output in Output.objects.filter(task__job=job_id) for digest in output.digests}
     for path in folder.iterdir():
-        if path.name in keep or (path.name.startswith("reading-") and _age(path) < LONGEST_READ):
+        if path.name in keep or (path.name.startswith("reading-") and _is_being_read(path)):
             continue
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
@@ -264,10 +264,14 @@ def _sweep_incoming() -> None:
         shutil.rmtree(begun[allocation], ignore_errors=True)
 
 
-def _age(path: Path) -> float:
-    with contextlib.suppress(FileNotFoundError):
-        return time.time() - path.stat().st_mtime
-    return 0
+def _is_being_read(links: Path) -> bool:
+    """A reader's lock goes with its process, so what a killed server has left is not."""
+    with contextlib.suppress(FileNotFoundError), (links / "lock").open("r+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 @contextlib.contextmanager

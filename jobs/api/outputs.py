@@ -1,7 +1,5 @@
-import asyncio
 import json
 import stat
-from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,6 +15,7 @@ from jobs.models import Allocation, Job
 from jobs.models.keeping import Saved
 from skyweb.base.errors import Refused
 from skyweb.base.fields import Id, LongText, Text
+from skyweb.base.streams import FileStream
 from users.access import caller_of
 
 router = Router(tags=["outputs"])
@@ -142,11 +141,6 @@ def _shown(name: str) -> str:
 
 def _attachment(name: str, chunks: outputs.Chunks) -> StreamingHttpResponse:
     """Never shown in the browser: a job may have written HTML."""
-
-    async def content() -> AsyncIterator[bytes]:
-        while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
-            yield chunk
-
     name = "".join(filter(str.isprintable, name))
     headers = {"Content-Disposition": content_disposition_header(True, name)}
-    return StreamingHttpResponse(content(), content_type="application/octet-stream", headers=headers)
+    return StreamingHttpResponse(FileStream(chunks), content_type="application/octet-stream", headers=headers)

@@ -1,6 +1,5 @@
-import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import Generator
 
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
@@ -13,11 +12,13 @@ from pools.models import Worker
 from skyweb.base import upload_files
 from skyweb.base.errors import NotFound
 from skyweb.base.fields import Digest, Id
+from skyweb.base.streams import FileStream
 from skyweb.protocol import LIVE
 from users.access import caller_of
 from users.tokens import digest_of
 
 router = Router(tags=["uploads"])
+BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
 
 class WorkerToken(HttpBearer):
@@ -39,7 +40,7 @@ def show_upload(request: HttpRequest, digest: Digest) -> uploads.Progress:
     return uploads.progress(caller_of(request), digest)
 
 
-@router.put("/uploads/{digest}", response=uploads.Progress)
+@router.put("/uploads/{digest}", response=uploads.Progress, openapi_extra={"requestBody": {"content": BYTES}})
 def upload_part(request: HttpRequest, digest: Digest, offset: QueryEx[int, P(ge=0)] = 0) -> uploads.Progress:
     """The body is up to 4 MiB of the gzipped tar. Offset 0 starts afresh."""
     return uploads.receive(caller_of(request), digest, offset, part_of(request))
@@ -60,10 +61,11 @@ def fetch_upload(request: HttpRequest, digest: Digest, offset: Id = 0) -> Stream
         raise NotFound("This worker has no job with that upload.")
     left = max(0, path.stat().st_size - offset)
 
-    async def content() -> AsyncIterator[bytes]:
+    def chunks() -> Generator[bytes, None, None]:
         with path.open("rb") as file:
             file.seek(-left, os.SEEK_END)
-            while block := await asyncio.to_thread(file.read, 1 << 20):
-                yield block
+            yield from iter(lambda: file.read(1 << 20), b"")
 
-    return StreamingHttpResponse(content(), content_type="application/gzip", headers={"Content-Length": left})
+    return StreamingHttpResponse(
+        FileStream(chunks()), content_type="application/gzip", headers={"Content-Length": left}
+    )

@@ -32,6 +32,14 @@ class Handler(ASGIHandler):
         async with nullcontext() if request.method in ("GET", "HEAD") else self._changing:
             return await on_thread(request_threads, self._respond, request)
 
+    async def send_response(self, response: HttpResponseBase, send: Any) -> None:
+        try:
+            await super().send_response(response, send)
+        finally:
+            # Django closes only its own wrapper. What a dropped stream holds would wait for the garbage collector.
+            if close := getattr(getattr(response, "_iterator", None), "aclose", None):
+                await asyncio.shield(close())  # A disconnect cancels this task, even after the last byte.
+
     def _respond(self, request: HttpRequest) -> HttpResponseBase:
         close_old_connections()
         return self.get_response(request)
