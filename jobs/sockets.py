@@ -4,9 +4,9 @@ import asyncio
 import json
 from contextlib import suppress
 from typing import Any
-from urllib.parse import parse_qsl
 
 from autobahn.exception import Disconnected
+from django.http import QueryDict
 from django.urls import path
 from pydantic import ValidationError
 
@@ -18,6 +18,7 @@ from skyweb import protocol
 from skyweb.base.database import on_thread, stream_threads
 from skyweb.base.errors import NotFound, Refused
 from skyweb.base.handler import Consumer
+from skyweb.base.strict_requests import check_query
 from users.auth import socket_caller
 
 
@@ -40,7 +41,9 @@ class LogConsumer(Consumer):
             self.sending.cancel()
 
     def _open(self) -> tuple[following.Snapshot, following.Cursor]:
-        query = dict(parse_qsl(self.scope["query_string"].decode()))
+        given = QueryDict(self.scope["query_string"])
+        check_query(given, Choice.model_fields | Reading.model_fields)
+        query = {name: value for name, value in given.items() if value}
         choice, reading = Choice.model_validate(query), Reading.model_validate(query)
         self.source = following.JobLogs.of(self._job(), choice.task, choice.attempt, choice.node)
         first = self.source.snapshot()

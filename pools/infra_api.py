@@ -2,7 +2,7 @@ from collections import Counter
 from typing import Any
 
 from django.http import HttpRequest
-from ninja import Field, Router, Schema, Status
+from ninja import Field, Query, Router, Schema, Status
 
 from pools import infra
 from pools.access import get_pool, visible_pools
@@ -11,6 +11,7 @@ from pools.models import LOCAL
 from pools.providers import class_of, kinds, provider_for
 from pools.providers.base import Finding, holders
 from skyweb.base.fields import Body, Text
+from skyweb.base.paging import ShortPaging
 from users.access import Caller, caller_of, visible_workspaces
 
 router = Router(tags=["infra"])
@@ -42,6 +43,7 @@ class InfraOut(Schema):
 class InfraList(Schema):
     infra: list[InfraOut]
     stands_for: dict[str, list[str]] = Field(description="By pool.")
+    next: str | None = None
 
 
 class StandsFor(Body):
@@ -55,8 +57,9 @@ class InfraCheck(Schema):
 
 
 @router.get("/infra", response=InfraList)
-def list_infra(request: HttpRequest) -> InfraList:
-    return listing(caller_of(request))
+def list_infra(request: HttpRequest, paging: Query[ShortPaging]) -> InfraList:
+    whole = listing(caller_of(request))
+    return whole.model_copy(update=paging.page("infra", whole.infra))
 
 
 @router.post("/infra", response={201: InfraList})

@@ -19,6 +19,7 @@ import users.signin.api
 from skyweb import API_VERSION, __version__
 from skyweb.base.errors import Refused
 from skyweb.base.pulse import Pulse
+from skyweb.base.strict_requests import strict_operation, without_parameters
 from skyweb.ops import plugin_apps, plugins
 from skyweb.spec import SpecError
 from users.auth import BearerToken, BrowserSession
@@ -32,7 +33,14 @@ class Api(NinjaAPI):
         return plugin_apps.prefix_of(operation.view_func.__module__) + operation.view_func.__name__
 
 
-api = Api(title="skyweb", version=__version__, auth=[BearerToken(), BrowserSession()], urls_namespace="api")
+api = Api(
+    title="skyweb",
+    version=__version__,
+    auth=[BearerToken(), BrowserSession()],
+    urls_namespace="api",
+    docs_decorator=without_parameters,
+)
+api.add_decorator(strict_operation, mode="view")
 for app in (jobs.api, pools.api, users.api, users.signin.api, plugins):
     api.add_router("", app.router)
 

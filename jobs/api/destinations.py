@@ -2,13 +2,13 @@ from datetime import datetime
 
 from django.db.models import Count, Max
 from django.http import HttpRequest
-from ninja import Field, Router, Status
+from ninja import Field, Query, Router, Status
 from typing_extensions import TypedDict
 
 from jobs.actions import destinations
 from jobs.models import Destination
 from skyweb.base.fields import Body, LongText, Text
-from skyweb.base.paging import list_of
+from skyweb.base.paging import ShortPaging, list_of
 from users.access import Caller, caller_of
 
 router = Router(tags=["notifications"])
@@ -30,11 +30,12 @@ class DestinationOut(TypedDict, total=False):
     error: str | None
 
 
-@router.get("/destinations", response=list_of("destinations", DestinationOut, paged=False))
-def list_destinations(request: HttpRequest) -> dict[str, list[DestinationOut]]:
+@router.get("/destinations", response=list_of("destinations", DestinationOut))
+def list_destinations(request: HttpRequest, paging: Query[ShortPaging]) -> object:
     """Those that your jobs may notify. No route gives a URL or a secret back."""
     caller = caller_of(request)
-    return {"destinations": [destination_out(caller, one) for one in destinations.visible_destinations(caller)]}
+    found = destinations.visible_destinations(caller)
+    return paging.page("destinations", [destination_out(caller, one) for one in found])
 
 
 @router.put("/destinations/{name}", response=DestinationOut)

@@ -1,5 +1,5 @@
 from django.http import HttpRequest
-from ninja import Router
+from ninja import Query, Router
 from pydantic import StrictBool, StrictFloat, StrictInt
 
 from jobs import explaining
@@ -12,7 +12,7 @@ from pools import actions as pool_actions
 from pools.access import get_pool
 from pools.replies import PoolOut, pools_out
 from skyweb.base.fields import Body, Id, Text
-from skyweb.base.paging import list_of
+from skyweb.base.paging import ShortPaging, list_of
 from users.access import caller_of
 
 router = Router(tags=["queue"])
@@ -57,10 +57,10 @@ def explain_wait(request: HttpRequest, job_id: Id) -> explaining.Why:
     return explaining.why(caller_of(request), get_job(caller_of(request), job_id))
 
 
-@router.get("/limits", response=list_of("limits", LimitOut, paged=False))
-def list_limits(request: HttpRequest) -> object:
+@router.get("/limits", response=list_of("limits", LimitOut))
+def list_limits(request: HttpRequest, paging: Query[ShortPaging]) -> object:
     """Those that bear on you; for an admin, all."""
-    return {"limits": [limit_out(limit) for limit in visible_limits(caller_of(request))]}
+    return paging.page("limits", [limit_out(limit) for limit in visible_limits(caller_of(request))])
 
 
 @router.patch("/limits", response=LimitOut)

@@ -2,7 +2,7 @@ from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router
 
 from jobs.usage import prices, report
-from skyweb.base.paging import list_of
+from skyweb.base.paging import ShortPaging, list_of
 from users.access import caller_of
 from users.api.users import CSV
 
@@ -21,9 +21,9 @@ def export_usage(request: HttpRequest, question: Query[report.Question]) -> Http
     return HttpResponse(report.as_csv(report.report(caller_of(request), question)), headers=CSV_HEADERS)
 
 
-@router.get("/prices", response=list_of("prices", prices.PriceOut, paged=False))
-def list_prices(request: HttpRequest) -> dict[str, list[prices.PriceOut]]:
-    return {"prices": prices.current_prices(caller_of(request))}
+@router.get("/prices", response=list_of("prices", prices.PriceOut))
+def list_prices(request: HttpRequest, paging: Query[ShortPaging]) -> object:
+    return paging.page("prices", prices.current_prices(caller_of(request)))
 
 
 @router.post("/prices", response=prices.PriceOut)

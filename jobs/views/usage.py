@@ -1,5 +1,6 @@
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlencode
 
 from django import forms
 from django.contrib import messages
@@ -44,6 +45,7 @@ def show(request: HttpRequest) -> HttpResponse:
     measures = {"cost": "Cost", "gpu_hours": "GPU-hours", "cpu_hours": "CPU-hours"}
     context = {
         "form": form,
+        "csv_query": urlencode(question.model_dump(exclude_defaults=True)),
         "report": found,
         "rows": found["rows"][:MOST_ROWS],
         "charts": [_chart(series, step, name, title) for name, title in measures.items() if dict(found["total"])[name]],

@@ -11,9 +11,9 @@ from typing_extensions import TypedDict
 from skyweb.base.errors import Refused
 
 
-def list_of(key: str, item: Any, paged: bool = True) -> Any:
+def list_of(key: str, item: Any) -> Any:
     """The type of a reply that holds one list."""
-    fields = {key: list[item]} | ({"next": str | None} if paged else {})
+    fields = {key: list[item], "next": str | None}
     return TypedDict(f"{item.__name__.removesuffix('Out')}List", fields)  # type: ignore[operator]
 
 
@@ -35,6 +35,18 @@ class Paging(Schema):
             found.pop()
             cursor = signer.sign_object([getattr(found[-1], column.lstrip("-")) for column in order])
         return {key: shown(found), "next": cursor}
+
+
+class ShortPaging(Schema):
+    """For a list that only an admin adds to, and that is made whole. It comes whole too, unless a limit is given."""
+
+    limit: int | None = Field(None, ge=1, le=1000)
+    cursor: str = Field("", pattern=r"^[0-9]{0,9}$", description="The `next` of the page before.")
+
+    def page(self, key: str, rows: list[Any]) -> dict[str, Any]:
+        start = int(self.cursor or 0)
+        end = start + (self.limit or len(rows))
+        return {key: rows[start:end], "next": str(end) if end < len(rows) else None}
 
 
 def _after(order: list[str], values: list[object]) -> Q:

@@ -31,7 +31,7 @@ def test_limits_and_preemption_are_set_and_taken_away(server, skyweb):
     listed = skyweb("limits")
     skyweb("limits set --workspace default --weight none --max-jobs none")
     assert "workspace default 2.5 - 1000000 -" in listed
-    assert server.api("GET", "/limits") == {"limits": []}
+    assert server.api("GET", "/limits")["limits"] == []
     assert [skyweb(f"pool preemption default {word}") for word in ("on", "off")] == [
         "Preemption is on in pool default.",
         "Preemption is off in pool default.",
