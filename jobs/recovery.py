@@ -65,6 +65,8 @@ def judge(nodes: Sequence[NodeEnd], interruption: str = "", interrupted_on: str 
         return Outcome(EndReason.WORKER_LOST, f"Worker {node.worker} was lost{why}.", node.worker)
     if interruption == EndReason.WORKER_LOST:
         return Outcome(EndReason.WORKER_LOST, f"Worker {interrupted_on} was lost.", interrupted_on)
+    if node := first.get(Cause.DISPLACED):
+        return Outcome(*explain(node), node.worker)
     failed = [node for node in nodes if not node.succeeded and node.cause != Cause.STOPPED]
     if Cause.STOPPED in first and (interruption or not failed):
         worker = interrupted_on or first[Cause.STOPPED].worker
@@ -86,11 +88,13 @@ def explain(node: NodeEnd, place: str = "") -> tuple[EndReason, str]:
             return EndReason.OUT_OF_MEMORY, f"`{script}` ran out of memory on {place}{detail}"
         case Cause.DISK_FULL:
             return EndReason.DISK_FULL, f"The disk is full on {place}{detail}"
+        case Cause.DISPLACED:
+            return EndReason.EVICTED, f"`{script}` failed on {place} while another job had filled the disk."
         case Cause.UNSAVED:
             return EndReason.RUN_FAILED, f"`run` succeeded on {place}, but what it wrote could not be saved{detail}"
         case Cause.BAD_FILES:
             return EndReason.BAD_FILES, f"Its code, data or image could not be put in place on {place}{detail}"
-        case Cause.LAUNCH_FAILED:
+        case Cause.LAUNCH_FAILED | Cause.NO_ROOM:
             return EndReason.LAUNCH_FAILED, f"It could not be launched on {place}{detail}"
         case Cause.TIME_LIMIT:
             return EndReason.TIME_LIMIT, f"`{script}` was stopped at its time limit on {place}."

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 # The server refuses an agent outside this range. Hello and Refusal must stay readable by every version.
-VERSION = 1
+VERSION = 2
 OLDEST_VERSION = 1
 
 AGENT_SOCKET = "/ws/agent"
@@ -59,7 +59,9 @@ class Cause(str, enum.Enum):
     TIME_LIMIT = "time_limit"
     OUT_OF_MEMORY = "out_of_memory"
     BAD_FILES = "bad_files"  # The job's own files cannot be put in place; another worker would do no better.
-    DISK_FULL = "disk_full"  # The log could not be written, after the scripts had started.
+    DISK_FULL = "disk_full"  # It filled the worker's disk, or its log could be kept nowhere.
+    DISPLACED = "displaced"  # It failed while another job had filled the disk.
+    NO_ROOM = "no_room"  # Its files do not fit on the worker's disk, and no script was started.
     UNSAVED = "unsaved"  # It succeeded, but what it wrote did not reach its bucket or the server.
     LAUNCH_FAILED = "launch_failed"  # The worker's fault, and no script was started.
     HANDED_BACK = "handed_back"  # It was waiting in its lane, for too long or until it was stopped.
@@ -161,7 +163,8 @@ class Assignment:
     home: str = "private"
     prepares_home: bool = False  # A pool's setup: its mounts, workdir included, go into the shared home.
     gpus: list[int] = field(default_factory=list)
-    memory: float | None = None  # GiB, enforced where the agent may.
+    memory: float | None = None  # GiB. A limit, enforced where the agent may.
+    memory_request: float | None = None  # GiB. It may use more while the worker has room. None for a whole worker.
     time_limit: float | None = None  # Seconds from the start of the first script.
     stop_grace: float = 30
     log_limit: int = 1 << 32
