@@ -87,6 +87,7 @@ def _alternatives(choice: Node, report: Report) -> list[Resources]:
         base,
         **{key: choice.get(key) for key in keys},
         ports=tuple(re.findall("[0-9-]+", ",".join(ports).replace(" ", ""))),
+        memory_or_more=bool(memory) and (per_cpu or choice["memory"].text.strip().endswith("+")),
     )
     is_container = str(base.image_id).startswith("docker:") or image_of(base)
     if is_container and not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]*", image_of(base)):

@@ -47,6 +47,8 @@ class Resources:
     disk_size: int | None = None  # GiB.
     disk_tier: str | None = None
     ports: tuple[str, ...] = ()  # Each is `80` or `90-92`.
+    # `16+` or `4x`. It is no part of a machine's size, so a pool's workers are not replaced over it.
+    memory_or_more: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -363,3 +363,9 @@ def test_a_warning_that_repeats_is_given_once():
     ports, infra = parse(f"{stage}---\n{stage}").warnings
     assert (ports.line, ports.field) == (1, "resources.ports")
     assert ports.message.endswith("(1 more like this)") and infra.message.endswith("(3 more like this)")
+
+
+@pytest.mark.parametrize(("written", "or_more"), [("16", False), ("16GB", False), ("16+", True), ("4x", True)])
+def test_memory_says_whether_it_is_a_least_amount(written, or_more):
+    assert task(f"resources: {{memory: {written}}}").resources[0].memory_or_more == or_more
+    assert task("resources: {memory: 8+}", memory=written).resources[0].memory_or_more == or_more
