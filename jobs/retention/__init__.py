@@ -16,6 +16,7 @@ from django.utils.module_loading import autodiscover_modules
 from jobs.retention import inventories, shelves
 from jobs.retention.shelves import BATCH, Item, Shelf
 from pools.models import PoolEvent
+from skyweb.base import clock
 from users.models import AuditEntry
 
 INTERVAL = 300
@@ -38,7 +39,7 @@ class Rounds:
         self._round: Iterator[object] | None = None
 
     def step(self) -> bool:
-        batches, self._round = self._round or one_round(timezone.now()), None
+        batches, self._round = self._round or one_round(timezone.now() - clock.jumps.ahead()), None
         if next(batches, None):
             self._round = batches
         return self._round is not None

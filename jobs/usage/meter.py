@@ -12,11 +12,13 @@ from itertools import islice
 from typing import Any
 
 from django.db.models import Max, Q, QuerySet
+from django.utils import timezone
 
 from jobs.models import Allocation, Job, JobCost, Label, Meter, Price, Usage
 from jobs.usage.prices import timeline
 from jobs.usage.shares import Amount, Holding, divide, held_since
 from pools.models import Worker
+from skyweb.base import clock
 from skyweb.base.database import writing
 from skyweb.protocol import Phase
 
@@ -78,6 +80,8 @@ def _read(meter: Meter, prices: Sequence[Price], top: int = 0) -> Reading | None
     start = meter.until or (worker.made_at if billed else worker.joined_at)
     end = (billed and worker.gone_at) or worker.last_seen
     gone = worker.state == Worker.State.GONE
+    if (jump := clock.jumps.ahead()) and end > (trusted := timezone.now() - jump):  # Hours that may never have been.
+        end, gone = trusted, False
     if not start or end <= start:
         return Reading(meter, Meter(worker=worker, until=meter.until, closed=True), {}) if gone else None
     nodes: Any = Allocation.objects.filter(purpose=Allocation.Purpose.NODE).values_list(*SPAN, *SIZE, named=True)

@@ -112,12 +112,13 @@ def test_an_email_arrives(world):
 
 
 def test_after_a_day_it_gives_up_and_says_so_on_the_job(world):
-    with receiving(503) as receiver:
+    with receiving(*[503] * 50) as receiver:
         set_destination(world.admin, "hook", receiver.url, SECRET)
         world.join("a").end(job := world.submit(notify="hook"))
-        world.now += timedelta(days=1)
-        deliver(world)
-    assert Notification.objects.get().due_at is None
+        while due_at := Notification.objects.get().due_at:
+            world.now = due_at
+            deliver(world)
+    assert timedelta(hours=24) <= world.now - Notification.objects.get().created_at < timedelta(hours=25)
     assert world.events(job)[-1] == "Gave up notifying hook. It answered with status 503."
 
 
