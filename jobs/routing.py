@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -18,7 +19,8 @@ from pools.offers import Choice
 from pools.providers import is_fixed
 from pools.providers.base import Provider
 from pools.rooms import possible_rooms
-from skyweb.base.errors import Conflict, Forbidden, Refused
+from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
+from skyweb.base.sharing import pack
 from skyweb.base.stored import to_json
 from skyweb.base.wording import count
 from skyweb.spec.values import Accelerator, ArraySpec, TaskSpec
@@ -199,7 +201,9 @@ def _make_own_pool(submission: Submission, routes: list[Route]) -> Pool:
     )
     for stage, each in enumerate(sources):
         if each:
-            alone = to_json(replace(spec, tasks=(spec.tasks[stage],), array=ArraySpec()))
+            # A machine needs no script or variable, and each task may have a large copy of them.
+            task = replace(spec.tasks[stage], setup="", run="", event_callback="", envs={}, secrets={})
+            alone = pack(to_json(replace(spec, tasks=(task,), array=ArraySpec())))
             fields = {"infra": each[0].infra, "spec_json": alone, "sources": list(map(to_json, each))}
             PoolVersion.objects.create(pool=pool, number=stage + 1, author=submission.owner, **fields)
     return pool
@@ -236,7 +240,7 @@ def _candidates(caller: Caller, submission: Submission) -> list[Pool]:
     """In order of preference. The pool `default` serves every workspace that may use local infra."""
     workspace = submission.workspace
     if submission.named_pool:
-        pool = get_pool_to_launch_in(caller, submission.named_pool)
+        pool = _named_pool(caller, submission)
         if pool.name == DEFAULT_POOL and not workspace.allows_infra("local"):
             raise Forbidden(f"Workspace {workspace} may not use local infra, which includes the pool `default`.")
         if pool.down_requested_at:
@@ -249,6 +253,16 @@ def _candidates(caller: Caller, submission: Submission) -> list[Pool]:
     seen = visible_pools(Caller(caller.user)).select_related(None).select_related("owner")
     serving = (pool for pool in seen if not pool.down_requested_at and _serves_unasked(pool, submission))
     return sorted(serving, key=lambda pool: pool.name != DEFAULT_POOL)
+
+
+def _named_pool(caller: Caller, submission: Submission) -> Pool:
+    with suppress(NotFound):
+        if (pool := get_pool_to_launch_in(caller, submission.named_pool)).id == submission.pool_id:
+            return pool
+    raise Conflict(
+        f"The pool {submission.named_pool} that this was made for has been deleted, or is out of your reach."
+        " Launch or schedule the file anew, to choose among today's pools."
+    )
 
 
 def _serves_unasked(pool: Pool, submission: Submission) -> bool:

@@ -9,6 +9,7 @@ from jobs.needs import abilities_for
 from jobs.placement import Part, Request
 from pools.capacity import Need
 from skyweb.base import sql
+from skyweb.base.sharing import pack
 from skyweb.base.stored import to_json
 from skyweb.spec.values import Resources, TaskSpec
 
@@ -23,7 +24,7 @@ def shape_of(pool_id: int, request: Request) -> Shape:
     data = to_json(request)
     digest = hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
     known = sql.select(Shape, "pool_id = %s AND digest = %s", pool_id, digest)
-    return known[0] if known else Shape.objects.create(pool_id=pool_id, digest=digest, request_json=data)
+    return known[0] if known else Shape.objects.create(pool_id=pool_id, digest=digest, request_json=pack(data))
 
 
 def _need(resources: Resources, named_pool: bool) -> Need:

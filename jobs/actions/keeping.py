@@ -23,7 +23,6 @@ from pools.new_volumes import tell_cluster
 from skyweb.base import sql
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
-from skyweb.base.stored import to_json
 from skyweb.base.wording import listed
 from skyweb.spec.values import Resources, Spec, TaskSpec, VolumeMount
 from users import audit
@@ -129,7 +128,7 @@ def _start_cleanup(caller: Caller, kept: Kept) -> int | None:
     )
     if isinstance(kept, Volume):
         task = replace(task, volumes=(VolumeMount("~/volume", kept.name),))
-        submission.named_pool = kept.pool.name if kept.pool else ""  # A member's pool takes no other job unasked.
+        submission.set_pool(kept.pool)  # A member's pool takes no other job unasked.
     else:  # With the credentials that last worked, and in the same pool.
         node = nodes.exclude(started_at=None).order_by("id").last() or nodes.latest("id")
         assert node.job and node.task
@@ -142,13 +141,13 @@ def _start_cleanup(caller: Caller, kept: Kept) -> int | None:
         if pool.job_id or pool.down_requested_at or pool.removed_at:
             task = replace(task, resources=(replace(task.resources[0], infra=used.resources[node.alternative].infra),))
         else:
-            submission.named_pool = pool.name
+            submission.set_pool(pool)
         try:
             sealed = earlier.sealed_secrets
             submission.sealed_secrets = sealed and seal([unseal(sealed)[node.task.stage]])
         except InvalidToken:
             raise Conflict("Its secrets cannot be decrypted. Restore encryption.key in SKYWEB_HOME.") from None
-    submission.spec_json = to_json(Spec("task", f"delete-{kept.name}", (task,)))
+    submission.set_spec(Spec("task", f"delete-{kept.name}", (task,)))
     submission.yaml = f"# skyweb made this job to delete {type(kept).__name__.lower()} {kept}.\n"
     kept.cleanup_job, kept.error = create_jobs(caller, submission, {0: None}, []).job_ids[0], ""
     kept.save()

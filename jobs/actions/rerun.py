@@ -5,6 +5,7 @@ from typing import Any
 
 from jobs.actions.submit import Launch, Submitted, create_jobs, draft, fingerprint_of, repeat_of
 from jobs.models import Job, Submission
+from jobs.ownership import require_same_volume_owners
 from jobs.states import UNFINISHED
 from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
@@ -43,6 +44,10 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
         git_commit=original.git_commit,
     )
     submission, after = draft(caller if job.owner == caller.user else Caller(job.owner), completed)
+    if launch.pool and launch.pool == original.named_pool:
+        submission.pool = original.pool
+    if submission.workspace_id == original.workspace_id:
+        require_same_volume_owners(original, submission)
     if original.num_jobs > 1 and not whole_array:
         submission.is_array = False
         if 1 < submission.num_jobs <= job.rank:

@@ -6,17 +6,17 @@ from django.conf import settings
 from jobs.access import Target, parse_target, require_job_owner, select_jobs
 from jobs.actions.submit import Submitted, create_jobs, fingerprint_of, repeat_of
 from jobs.models import Submission
+from jobs.ownership import require_same_volume_owners
 from jobs.states import UNFINISHED, Status
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict
-from skyweb.base.stored import to_json
 from skyweb.spec.values import Spec
 from users import policy
 from users.access import Caller
 
 CARRIED_OVER = (
     *("owner", "workspace", "yaml", "spec_json", "overrides_json", "sealed_secrets", "uploads"),
-    *("command", "git_commit", "warnings", "named_pool", "num_jobs"),
+    *("command", "git_commit", "warnings", "named_pool", "pool_id", "num_jobs"),
 )
 
 
@@ -43,7 +43,8 @@ def retry(caller: Caller, targets: Sequence[Target], idempotency_key: str = "") 
             key = idempotency_key and f"{idempotency_key}/{original.id}"
             if original.id in reviewed:
                 spec, changes = reviewed[original.id]
-                original.spec_json, original.warnings = to_json(spec), original.warnings + changes
+                original.set_spec(spec)
+                original.warnings += changes
             made.append(
                 repeat_of(original.owner, key, fingerprint) or _copy(caller, original, members, key, fingerprint)
             )
@@ -71,6 +72,7 @@ def _copy(
 ) -> Submitted:
     copy = Submission(**{name: getattr(original, name) for name in CARRIED_OVER})
     copy.idempotency_key, copy.fingerprint, copy.is_array = key, fingerprint, len(members[original.id]) > 1
+    require_same_volume_owners(original, copy)
     # What it was to wait for still holds, but a dependency that failed is the retrying user's to overrule.
     awaited = list(original.after.filter(status__in=UNFINISHED).values_list("id", flat=True))
     return create_jobs(caller, copy, members[original.id], awaited)

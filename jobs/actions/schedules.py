@@ -4,7 +4,7 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from jobs import cron, routing
+from jobs import cron, ownership, routing
 from jobs.actions.submit import Launch, create_jobs, draft
 from jobs.models import Schedule, Submission
 from skyweb.base.database import writing
@@ -66,6 +66,10 @@ def draft_schedule(caller: Caller, launch: Launch, timing: Timing) -> tuple[Sche
         name=submission.spec.name,
         **vars(replace(timing, cron=expression, time_zone=zone)),
         next_at=next(cron.times_after(expression, zone, now)),
+        planned_at=now,
+        active_since=now,
+        pool=submission.pool,
+        owners=ownership.owners_now(submission, with_secrets=True),
         sealed_launch=seal(to_json(replace(launch, workspace=submission.workspace.name))),
         yaml=submission.yaml,
         uploads=submission.uploads,
@@ -80,9 +84,9 @@ def set_paused(caller: Caller, schedule_id: int, paused: bool) -> Schedule:
     with writing(wake=None):
         schedule = _owned(caller, schedule_id)
         if paused != (schedule.next_at is None):
-            later = cron.times_after(schedule.cron, schedule.time_zone, timezone.now())
-            schedule.next_at = None if paused else next(later)
-            schedule.save(update_fields=["next_at"])
+            schedule.planned_at = schedule.active_since = now = timezone.now()
+            schedule.next_at = None if paused else next(cron.times_after(schedule.cron, schedule.time_zone, now))
+            schedule.save(update_fields=["next_at", "planned_at", "active_since"])
             audit.record(caller, "schedule.pause" if paused else "schedule.resume", str(schedule))
     return schedule
 

@@ -76,17 +76,17 @@ def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submis
         owner=caller.user,
         workspace=workspace,
         yaml=parsed.shown_yaml,
-        spec_json=to_json(spec),
         overrides_json=_flags_given(launch.overrides, parsed),
         sealed_secrets=seal_secrets(caller, workspace, parsed),
         uploads={} if dry_run else owned_uploads(caller, spec, launch.uploads),
         command=_without_secrets(launch.command, parsed),
         git_commit=launch.git_commit,
         warnings=[str(warning) for warning in parsed.warnings] + changes,
-        named_pool=pool.name if pool else "",
         num_jobs=num_jobs,
         is_array=num_jobs > 1,
     )
+    submission.set_spec(spec)
+    submission.set_pool(pool)
     return submission, _dependencies(caller, launch.after)
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Annotated
 
 from django.http import HttpRequest
@@ -9,6 +10,8 @@ from pools.models import Worker
 from skyweb.base.database import writing
 from skyweb.base.errors import NotFound
 from skyweb.base.fields import Id
+from skyweb.base.sharing import pack
+from skyweb.base.stored import to_json
 from skyweb.protocol import LIVE
 
 router = Router()
@@ -29,8 +32,8 @@ def settle_commit(request: HttpRequest, allocation: Id, commit: Commit) -> dict[
             return {"commit": source.commit}
         if isinstance(holder, Submission) and not any(each.git and each.git.commit for each in holder.spec.tasks):
             Submission.objects.filter(id=holder.id).update(git_commit=commit)
-        for each, stored in zip(holder.spec.tasks, holder.spec_json["tasks"], strict=True):
-            if each.git == source:
-                stored["git"]["commit"] = commit
+        settled = replace(source, commit=commit)
+        tasks = tuple(replace(each, git=settled) if each.git == source else each for each in holder.spec.tasks)
+        holder.spec_json = pack(to_json(replace(holder.spec, tasks=tasks)))
         holder.save(update_fields=["spec_json"])
     return {"commit": commit}

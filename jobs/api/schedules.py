@@ -93,7 +93,7 @@ def schedules_out(found: list[Schedule]) -> list[ScheduleOut]:
 
 
 def schedule_detail(schedule: Schedule) -> ScheduleDetail:
-    runs = [_run_out(run) for run in schedule.runs.order_by("-due_at")]
+    runs = [_run_out(run) for run in schedule.runs.order_by("-id")]
     return {**_schedule_out(schedule, runs[0] if runs else None), "yaml": schedule.yaml, "runs": runs}
 
 

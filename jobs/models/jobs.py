@@ -12,7 +12,8 @@ from jobs.placement import Request
 from jobs.recovery import NodeEnd
 from jobs.states import FINAL_STATUS, EndReason, Status, TaskState
 from pools.models import Pool, PoolVersion, Worker
-from skyweb.base.stored import from_json
+from skyweb.base.sharing import pack
+from skyweb.base.stored import from_json, to_json
 from skyweb.protocol import Cause, Phase, Want
 from skyweb.spec.values import Spec
 from users.models import User, Workspace
@@ -47,14 +48,18 @@ class Submission(models.Model):
     idempotency_key = models.CharField(max_length=200, blank=True)
     fingerprint = models.CharField(max_length=64, blank=True, help_text="Tells a repeat from a reused key.")
     yaml = models.TextField()
-    spec_json = models.JSONField()
+    spec_json = models.JSONField()  # Packed; see skyweb/base/sharing.py.
     overrides_json = models.JSONField(default=dict, blank=True)  # The flags, but for secrets, for an edit and rerun.
     sealed_secrets = models.TextField(blank=True)
     uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest.
     command = models.TextField(blank=True)
-    git_commit = models.CharField(max_length=100, blank=True)
+    git_commit = models.CharField(
+        max_length=100, blank=True, help_text="With `-dirty` the tree had changes; with `-unverified` it may have had."
+    )
     warnings = models.JSONField(default=list, blank=True)
     named_pool = models.CharField(max_length=63, blank=True)
+    # What that name meant at the launch. Once the pool is deleted, anyone may give the name to another.
+    pool = models.ForeignKey(Pool, models.PROTECT, null=True, blank=True, related_name="+", db_index=False)
     num_jobs = models.PositiveIntegerField(help_text="Of the original array: a retry may hold fewer.")
     is_array = models.BooleanField()
     after: "models.ManyToManyField[Job, Any]" = models.ManyToManyField("Job", blank=True, related_name="dependents")
@@ -79,6 +84,13 @@ class Submission(models.Model):
     @cached_property
     def spec(self) -> Spec:
         return from_json(Spec, self.spec_json)
+
+    def set_spec(self, spec: Spec) -> None:
+        self.spec_json = pack(to_json(spec))
+        self.__dict__.pop("spec", None)
+
+    def set_pool(self, pool: Pool | None) -> None:
+        self.pool, self.named_pool = pool, pool.name if pool else ""
 
     @property
     def array_id(self) -> str | None:

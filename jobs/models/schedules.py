@@ -1,8 +1,10 @@
 """Launches that recur, and what became of each time that one was due."""
 
 from django.db import models
+from django.utils import timezone
 
 from jobs.models.jobs import Submission
+from pools.models import Pool
 from users.models import User, Workspace
 
 
@@ -24,9 +26,15 @@ class Schedule(models.Model):
     overlap = models.CharField(max_length=10, choices=Overlap)
     missed = models.CharField(max_length=10, choices=Missed)
     next_at = models.DateTimeField(null=True, blank=True, db_index=True, help_text="Empty while it is paused.")
+    # These two are there for a clock that jumps.
+    planned_at = models.DateTimeField(default=timezone.now, help_text="When its next time was worked out.")
+    active_since = models.DateTimeField(null=True, blank=True, help_text="When it was made or last resumed.")
     latest = models.ForeignKey(Submission, models.SET_NULL, null=True, blank=True, related_name="+")
 
     sealed_launch = models.TextField()  # The request itself, which each run makes anew. It may hold secrets.
+    # What the request's names meant when it was made. See jobs/ownership.py for the second.
+    pool = models.ForeignKey(Pool, models.PROTECT, null=True, blank=True, related_name="+", db_index=False)
+    owners = models.JSONField(default=dict, blank=True)
     yaml = models.TextField()  # Without them.
     uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest. Its runs need these kept.
     notify = models.JSONField(default=list, blank=True, help_text="The destinations that hear of a refused run.")
