@@ -16,7 +16,7 @@ from skyweb.agent.server import is_loopback
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
 from skyweb.base.wording import count, listed
-from users import audit
+from users import audit, tokens
 from users.access import Caller, get_workspace
 from users.models import DEFAULT_WORKSPACE
 
@@ -103,7 +103,10 @@ def invite(caller: Caller, pool: Pool, server_url: str, lifetime: timedelta = JO
     if pool.job_id:
         raise Refused(f"Pool {pool} holds the machines that were made for one job, so no other can join it.")
     with writing(wake=None):
-        token, secret = issue_join_token(pool, lifetime, created_by=caller.user)
+        token, secret = issue_join_token(pool, lifetime, created_by=caller.user, parent_id=caller.parent_token_id)
+        if (limit := tokens.expiry_for(caller, None)) and limit < token.expires_at:
+            token.expires_at = limit
+            token.save(update_fields=["expires_at"])
         note(caller, pool, "pool.token", f"Join token {token.id} made.")
     return Invitation(token.id, secret, token.expires_at, join_command(server_url, pool, secret))
 

@@ -70,10 +70,12 @@ def with_descendants(ids: Iterable[int]) -> set[int]:
 
 
 def revoke(ids: Iterable[int], keep: int | None = None) -> int:
-    """With all that was made with them, but for `keep`. Call it inside `writing`. Gives how many tokens it revoked."""
+    """With the tokens and join tokens made with them, but for `keep`. Call it inside `writing`. Gives a count."""
     ended = with_descendants(ids) - {keep}
+    now = timezone.now()
+    sql.values("UPDATE pools_jointoken SET revoked_at = %s WHERE parent_id IN %s AND revoked_at IS NULL", now, ended)
     statement = "UPDATE users_token SET revoked_at = %s WHERE id IN %s AND revoked_at IS NULL RETURNING id"
-    return len(sql.values(statement, timezone.now(), ended))
+    return len(sql.values(statement, now, ended))
 
 
 def sign_in_path(user: User, parent_token_id: int | None = None) -> str:

@@ -10,6 +10,7 @@ import pytest
 from django.test import Client, RequestFactory
 from django.utils import timezone
 
+from pools.models import JoinToken
 from skyweb.base.errors import Forbidden
 from skyweb.client.login import saved_login
 from skyweb.up import first_run
@@ -205,3 +206,16 @@ def test_sessions_and_links_do_not_come_back_with_a_deactivated_user(team):
     assert not works(idle)
     assert Client().get(link).status_code == 403
     assert works(bystander) and works(team.owner) and works(open_link(team.owner))
+
+
+def test_a_join_token_ends_with_the_token_too_and_its_workers_stay(team, world):
+    first = make(team, team.owner, expires_in=600)
+    first("POST", "/pools", {"name": "desk"})
+    bound, lasting = (maker("POST", "/pools/desk/tokens", {}) for maker in (make(team, first), team.owner))
+    assert bound["expires_at"] == first.reply["expires_at"] < lasting["expires_at"]
+    worker = world.join("box", "desk")
+    first("POST", "/logout")
+    assert list(JoinToken.objects.exclude(revoked_at=None).values_list("id", flat=True)) == [bound["id"]]
+    team.owner.launch(pool="desk")
+    world.settle()
+    assert worker.assignments
