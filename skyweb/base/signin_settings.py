@@ -12,6 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from skyweb.base.environment import words
 
 SHORTEST_PROXY_SECRET = 16
+EVERYONE = frozenset("*")  # As the allowed domains: whoever the issuer signs in, with or without an address.
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def oidc() -> Oidc | None:
     given = {name.removeprefix(prefix): _text(name) for name in os.environ if name.startswith(prefix) and _text(name)}
     if not given:
         return None
-    # A misspelt limit on who may sign in would let everyone in.
+    # A misspelt limit on who may sign in would be ignored.
     known = (*required, "SCOPES", "ALLOWED_DOMAINS", "ALLOWED_GROUPS", "GROUPS_CLAIM")
     if unknown := given.keys() - known:
         raise ImproperlyConfigured(f"{prefix}{min(unknown)} is no setting. After {prefix} come {', '.join(known)}.")
@@ -85,12 +86,18 @@ def oidc() -> Oidc | None:
     issuer = given["ISSUER"].removesuffix("/.well-known/openid-configuration").rstrip("/")
     if not _is_private_channel(issuer):
         raise ImproperlyConfigured(f"{prefix}ISSUER is {issuer!r}. Set it to the provider's https:// address.")
+    domains = frozenset(domain.lower().lstrip("@") for domain in words(f"{prefix}ALLOWED_DOMAINS"))
+    if domains != EVERYONE and any(not domain or "*" in domain for domain in domains):
+        raise ImproperlyConfigured(
+            f"{prefix}ALLOWED_DOMAINS is {given['ALLOWED_DOMAINS']!r}."
+            " List whole domains, or give * alone for everyone at the issuer."
+        )
     return Oidc(
         issuer,
         given["CLIENT_ID"],
         given["CLIENT_SECRET"],
         scopes=tuple(dict.fromkeys(["openid", "profile", "email", *words(f"{prefix}SCOPES")])),
-        domains=frozenset(domain.lower().lstrip("@") for domain in words(f"{prefix}ALLOWED_DOMAINS")),
+        domains=domains,
         groups=frozenset(group.strip() for group in given.get("ALLOWED_GROUPS", "").split(",") if group.strip()),
         groups_claim=given.get("GROUPS_CLAIM", "groups"),
     )

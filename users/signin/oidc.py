@@ -22,6 +22,7 @@ from requests import RequestException
 
 from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
+from skyweb.base.signin_settings import EVERYONE
 from users.models import User, fold
 from users.signin import sessions
 from users.signin.enrolment import enrol
@@ -87,7 +88,8 @@ class Adapter(DefaultSocialAccountAdapter):
 
 
 def _require_allowed(claims: dict[str, Any]) -> None:
-    if OIDC.domains and _verified_email(claims).rpartition("@")[2].lower() not in OIDC.domains:
+    domains = OIDC.domains - EVERYONE
+    if domains and _verified_email(claims).rpartition("@")[2].lower() not in domains:
         raise Forbidden("You have no verified e-mail address at a domain that this server admits. Ask an admin.")
     groups = claims.get(OIDC.groups_claim)
     if OIDC.groups and not any(group in (groups if isinstance(groups, list) else [groups]) for group in OIDC.groups):
@@ -101,6 +103,12 @@ def _account_of(claims: dict[str, Any]) -> User:
     with writing(wake=None):
         if link := SocialAccount.objects.filter(**key).first():
             return link.user
+        if not (OIDC.domains or OIDC.groups):
+            raise Forbidden(
+                "You have no account here, and this server admits nobody new until an admin says whom."
+                " Ask one to set SKYWEB_OIDC_ALLOWED_DOMAINS or SKYWEB_OIDC_ALLOWED_GROUPS."
+                " SKYWEB_OIDC_ALLOWED_DOMAINS=* admits everyone at this issuer."
+            )
         wanted = _wanted_name(claims)
         names = chain([wanted], (f"{wanted}-{number}" for number in count(2)))
         name = next(name for name in names if not User.objects.filter(folded_name=fold(name)).exists())

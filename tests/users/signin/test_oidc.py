@@ -1,5 +1,7 @@
 """A real skyweb against a real OpenID provider, both on loopback."""
 
+import signal
+from functools import partial
 from urllib.parse import parse_qs, urlsplit
 
 import oidc_provider_mock
@@ -31,13 +33,14 @@ def site(provider):
 def sign_in(site, provider):
     """Gives the browser, and the page where it ended up."""
 
-    def as_subject(subject, **claims):
-        browser = requests.Session()
-        browser.put(f"{provider}/users/{subject}", json=MEMBER | claims).raise_for_status()
-        consent = browser.get(f"{site.url}/login/sso/", params={"next": "/api/v1/me"})
-        return browser, browser.post(consent.url, data={"sub": subject})
+    return partial(sign_in_at, site, provider)
 
-    return as_subject
+
+def sign_in_at(site, provider, subject, **claims):
+    browser = requests.Session()
+    browser.put(f"{provider}/users/{subject}", json=MEMBER | claims).raise_for_status()
+    consent = browser.get(f"{site.url}/login/sso/", params={"next": "/api/v1/me"})
+    return browser, browser.post(consent.url, data={"sub": subject})
 
 
 def deployment_with(issuer, **settings):
@@ -111,6 +114,22 @@ def test_none_of_allauths_own_pages_exist(sign_in, site):
     assert console.status_code == 200 and "socialaccount" not in console.text and "/account/email" not in console.text
     for path in ("accounts/signup/", "accounts/password/reset/", "accounts/login/", "login/sso/signup/"):
         assert admin.get(f"{site.url}/{path}").status_code == 404
+
+
+@pytest.mark.slow
+def test_nobody_new_gets_in_until_an_admin_says_whom(provider):
+    with deployment_with(provider, OIDC_ALLOWED_DOMAINS="*") as site:
+        site.up("--no-worker")
+        known = sign_in_at(site, provider, "known", email_verified=False)[1]
+        assert known.json()["username"] == "known"
+        site.kill("up", signal.SIGTERM)
+        del site.env["SKYWEB_OIDC_ALLOWED_DOMAINS"]
+        site.up("--no-worker")
+        browser, page = sign_in_at(site, provider, "stranger")
+        assert page.status_code == 403 and "SKYWEB_OIDC_ALLOWED_DOMAINS" in page.text
+        assert browser.get(f"{site.url}/api/v1/me").status_code == 401
+        assert [user["username"] for user in site.api("GET", "/users")["users"]] == ["admin", "known"]
+        assert sign_in_at(site, provider, "known")[1].json()["username"] == "known"
 
 
 @pytest.mark.slow

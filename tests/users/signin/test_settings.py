@@ -35,6 +35,9 @@ def read(monkeypatch):
         ({"OIDC_ISSUER": "https://provider.test"}, "SKYWEB_OIDC_CLIENT_ID and SKYWEB_OIDC_CLIENT_SECRET"),
         (OIDC | {"OIDC_ISSUER": "http://provider.test"}, "https://"),
         (OIDC | {"OIDC_ALLOWED_DOMAIN": "team.test"}, "SKYWEB_OIDC_ALLOWED_DOMAIN is no setting"),
+        (OIDC | {"OIDC_ALLOWED_DOMAINS": "team.test, *"}, "alone for everyone"),
+        (OIDC | {"OIDC_ALLOWED_DOMAINS": "*.team.test"}, "alone for everyone"),
+        (OIDC | {"OIDC_ALLOWED_DOMAINS": "@"}, "alone for everyone"),
     ],
 )
 def test_an_unsafe_or_malformed_setting_stops_the_start(read, variables, complaint):
