@@ -5,7 +5,7 @@ from typing import Any
 
 from django.contrib import admin
 from django.core.paginator import Paginator
-from django.db.models import Max, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest
 
 MOST_COUNTED = 10_000
@@ -46,5 +46,5 @@ class RecordInline(ReadOnly, admin.TabularInline):
 
 def newest(rows: QuerySet[Any]) -> QuerySet[Any]:
     """For a search that no index serves."""
-    last = rows.model.objects.aggregate(id=Max("id"))["id"] or 0
-    return rows.filter(id__range=(last - NEWEST_SEARCHED + 1, last))
+    latest = rows.model.objects.order_by("-id").values_list("id", flat=True)  # Counted, since a restore skips ids.
+    return rows.filter(id__gt=next(iter(latest[NEWEST_SEARCHED : NEWEST_SEARCHED + 1]), 0))

@@ -51,7 +51,7 @@ def note_serving() -> None:
 
 def downtime() -> str:
     """A random word that stays the same until a server starts on this home. Empty while one runs."""
-    with open(os.open(_serving(), os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
+    with os.fdopen(os.open(_serving(), os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -19,7 +19,7 @@ from django.conf import settings
 
 from jobs.models import Output
 from skyweb import __version__
-from skyweb.base import schema
+from skyweb.base import restores, schema
 from skyweb.base.errors import Refused
 from skyweb.ops import backup_file, tables
 from skyweb.ops.backup_file import Header, Table, Writer
@@ -28,6 +28,7 @@ from skyweb.protocol import Phase
 KEYS = ("encryption.key", "signing.key")
 OUTPUTS = "jobs_output"
 SESSIONS = "django_session"  # Left out: whoever read one in a backup could use it on the server.
+LINKS, STAGING = ".backup", ".restore"
 PART_BYTES = 4 << 20
 
 
@@ -35,9 +36,12 @@ def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> 
     """Returns how many of each thing it holds, and how many files were `missing` from the home."""
     with ExitStack() as stack:
         stack.enter_context(alone(settings.HOME, f"A backup or a restore is already running in {settings.HOME}."))
+        for left in (settings.UPLOAD_DIR / LINKS, settings.OUTPUT_DIR / LINKS, settings.HOME / STAGING):
+            shutil.rmtree(left, ignore_errors=True)  # By a backup or a restore that was killed.
+        downtime = restores.downtime()  # Before the snapshot, so that it covers all that the snapshot lacks.
         uploads = stack.enter_context(_links_in(settings.UPLOAD_DIR))
         with tables.snapshot():
-            header = _header(database_only)
+            header = _header(database_only, downtime)
             for upload in () if database_only else settings.UPLOAD_DIR.glob("*.tar.gz"):
                 _link(upload, uploads)
             writer = stack.enter_context(backup_file.create(path, header))
@@ -77,7 +81,7 @@ def alone(path: Path, complaint: str) -> Iterator[None]:
         os.close(lock)
 
 
-def _header(database_only: bool) -> Header:
+def _header(database_only: bool, downtime: str) -> Header:
     schema.pending()  # An older database is fine, as between an upgrade and its `migrate`.
     if OUTPUTS not in (names := tables.names()):
         raise Refused("The database holds no skyweb. Set SKYWEB_HOME and SKYWEB_DATABASE_URL as the server has them.")
@@ -88,6 +92,7 @@ def _header(database_only: bool) -> Header:
         migrations=schema.applied(),
         tables={name: Table(columns=tables.columns(name), last_id=tables.last_id(name)) for name in sorted(names)},
         database_only=database_only,
+        downtime=downtime,
     )
 
 
@@ -134,8 +139,7 @@ def _add_output(writer: Writer, job_id: int, last_output: int, columns: list[str
 @contextmanager
 def _links_in(folder: Path) -> Iterator[Path]:
     """A place for hard links, which keep a file that is removed while the backup runs."""
-    shutil.rmtree(links := folder / ".backup", ignore_errors=True)  # Left by one that was killed.
-    links.mkdir()
+    (links := folder / LINKS).mkdir()
     try:
         yield links
     finally:

@@ -1,5 +1,6 @@
 """A backup is a tar.gz: a header, then plain files under a few folders, then a mark that nothing is missing."""
 
+import fcntl
 import gzip
 import io
 import os
@@ -42,6 +43,7 @@ class Header(BaseModel):
     migrations: set[schema.Migration]
     tables: dict[str, Table]
     database_only: bool
+    downtime: str = ""  # Set if the server was stopped; see skyweb/base/restores.py.
 
 
 class Writer:
@@ -83,12 +85,15 @@ def create(path: Path, header: Header) -> Iterator[Writer]:
         raise Refused(f"{path} exists, and is not a skyweb backup. Name another file.")
     if not path.parent.is_dir():
         raise Refused(f"There is no folder {path.parent}.")
+    _remove_abandoned(path)
     descriptor, draft = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
             writer = Writer(file)
             try:
                 writer.add(HEADER, header.model_dump_json().encode())
+                writer.stream.flush()  # From here on it can be told from other programs' files.
                 yield writer
                 writer.add(END, b"")
                 writer.stream.write(bytes(2 * tarfile.BLOCKSIZE))
@@ -96,7 +101,7 @@ def create(path: Path, header: Header) -> Iterator[Writer]:
                 writer.stream.close()
             file.flush()
             os.fsync(descriptor)
-        Path(draft).replace(path)
+            Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
@@ -124,11 +129,23 @@ def unpack(path: Path, into: Path) -> Header:
     raise Refused(f"{path} is cut short, damaged, or not a skyweb backup.")
 
 
+def _remove_abandoned(path: Path) -> None:
+    """The drafts of killed backups, which may have had other names. One that is being written is locked."""
+    for draft in path.parent.glob("*.????????.partial"):
+        with suppress(OSError):
+            if draft.is_file() and (draft.name.rsplit(".", 2)[0] == path.name or _is_backup(draft)):
+                with draft.open("r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    draft.unlink()
+
+
 def _is_backup(path: Path) -> bool:
     with suppress(Refused, *DAMAGE):
         if path.is_file():
-            with tarfile.open(path, "r:gz") as tar:
-                return bool(_header_of(path, tar))
+            with path.open("rb") as file:  # Not with gzip, which reads ahead and fails on a draft.
+                start = zlib.decompressobj(zlib.MAX_WBITS + 16).decompress(file.read(BLOCK), BLOCK)
+            with tarfile.open(fileobj=io.BytesIO(start), mode="r:") as tar:
+                return bool((first := tar.next()) and first.name == HEADER)
     return False
 
 

@@ -2,60 +2,72 @@
 
 import os
 import shutil
-import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from django.conf import settings
 from django.core.management import call_command
+from django.core.management.commands import migrate
 from django.db import DataError, IntegrityError, OperationalError, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 
 from pools.models import Worker
+from skyweb.base import restores
 from skyweb.base.errors import Refused
 from skyweb.base.wording import listed
-from skyweb.ops import backup_file, tables
-from skyweb.ops.backup import alone
+from skyweb.ops import backup_file, ids, tables
+from skyweb.ops.backup import STAGING, alone
 from skyweb.ops.backup_file import Header
 
-# Agents and machines may still carry ids that were given after the backup. These are more than a server gives.
-IDS_PER_SECOND = {"jobs_allocation": 1000, "pools_worker": 1}
-CLOCK_ERROR = 600
 OTHER_SESSIONS = """SELECT 1 FROM pg_stat_activity
     WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL"""
 
 
-def restore(path: Path, drop_unknown: bool = False, next_job_id: int = 1) -> Header:
+def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = None) -> Header:
     """Nothing changes unless the whole backup loads. It loads into its own release's tables, which then migrate."""
+    folders = [settings.LOG_DIR, settings.UPLOAD_DIR, settings.OUTPUT_DIR]
     with _idle_home(), _staging() as staged:
-        _require_idle_and_empty_database()
+        is_repeat = restores.database_is_unfinished()
+        _require_idle_database(and_empty=not is_repeat)
+        if restores.files_are_unfinished():
+            _empty(folders)
         header = backup_file.unpack(path, staged)
-        folders = [] if header.database_only else [settings.LOG_DIR, settings.UPLOAD_DIR, settings.OUTPUT_DIR]
+        folders = [] if header.database_only else folders
         if used := [folder for folder in folders if _content(folder)]:
             raise Refused(f"{used[0]} holds files. Set SKYWEB_HOME to a new folder.")
-        last_ids = _last_ids(header, next_job_id)
-        try:
-            # SQLite can change tables inside a transaction only if its checks were turned off before it.
-            with connection.constraint_checks_disabled(), transaction.atomic():
+        restores.note_begun(with_files=bool(folders))
+        # SQLite can change tables inside a transaction only if its checks were turned off before it.
+        with connection.constraint_checks_disabled(), transaction.atomic():
+            try:
                 _make_tables(header)
                 _load(header, staged / "tables", drop_unknown)
-                _skip_ids(last_ids)
-                for folder in folders:
-                    for entry in _content(staged / folder.name):
-                        shutil.move(entry, folder)
-                _adopt_keys(staged / "keys")
-                (settings.HOME / "restored").touch()  # Tells agents that saves which they have sent may be lost.
-                os.sync()
-        except BaseException:
-            for entry in (entry for folder in folders for entry in _content(folder)):
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-            raise
+            except BaseException:
+                if not is_repeat:
+                    restores.note_finished()
+                raise
+        for folder in folders:
+            for entry in _content(staged / folder.name):
+                shutil.move(entry, folder)
+        _adopt_keys(staged / "keys")
         connection.close()  # The next one turns SQLite's write-ahead log on again.
-        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
-        _skip_ids(last_ids)  # SQLite forgets them when a migration rebuilds a table.
-        Worker.objects.update(connected=False)  # No job is placed on a worker until it is back.
+        call_command(migrate.Command(), verbosity=0, interactive=False, skip_checks=True)  # Ours would refuse.
+        _take_over(header, next_job_id)
+        os.sync()
+        restores.note_serving()  # The same backup is not restored twice without a gap in its ids.
     return header
+
+
+def _take_over(header: Header, next_job_id: int | None) -> None:
+    """After the migrations, since SQLite forgets a table's last id when one rebuilds it."""
+    with transaction.atomic():
+        for name in tables.names() & header.tables.keys():
+            tables.skip_ids(name, header.tables[name].last_id)
+        tables.skip_ids("jobs_job", (next_job_id or 1) - 1)
+        Worker.objects.update(connected=False)  # No job is placed on a worker until it is back.
+        if not header.downtime or header.downtime != restores.downtime():  # Otherwise nothing has happened since.
+            (settings.HOME / "restored").touch()  # Tells agents that saves which they have sent may be lost.
+            ids.skip_unknown(header.made_at, but_for_jobs=next_job_id is not None)
 
 
 @contextmanager
@@ -71,7 +83,7 @@ def _idle_home() -> Iterator[None]:
 
 @contextmanager
 def _staging() -> Iterator[Path]:
-    shutil.rmtree(staged := settings.HOME / ".restore", ignore_errors=True)  # Left by one that was killed.
+    shutil.rmtree(staged := settings.HOME / STAGING, ignore_errors=True)  # Left by one that was killed.
     staged.mkdir(mode=0o700)
     try:
         yield staged
@@ -79,12 +91,11 @@ def _staging() -> Iterator[Path]:
         shutil.rmtree(staged)
 
 
-def _require_idle_and_empty_database() -> None:
+def _require_idle_database(and_empty: bool) -> None:
     """One that has only been migrated counts as empty: there is no data without a user."""
     found, name = tables.names(), connection.settings_dict["NAME"]
-    if found - set(connection.introspection.django_table_names()) or (
-        "users_user" in found and tables.has_rows("users_user")
-    ):
+    is_strange = found - set(connection.introspection.django_table_names())
+    if and_empty and (is_strange or ("users_user" in found and tables.has_rows("users_user"))):
         raise Refused(f"The database {name} holds data. Restore into a new SKYWEB_HOME, or a new database.")
     if _has_other_connections():
         raise Refused(f"The database {name} is in use. Stop every process that is connected to it.")
@@ -132,17 +143,6 @@ def _load(header: Header, staged: Path, drop_unknown: bool) -> None:
     connection.check_constraints()
 
 
-def _last_ids(header: Header, next_job_id: int) -> dict[str, int]:
-    age = int(max(0, time.time() - header.made_at)) + CLOCK_ERROR
-    ids = {name: table.last_id + age * IDS_PER_SECOND.get(name, 0) for name, table in header.tables.items()}
-    return ids | {"jobs_job": max(ids["jobs_job"], next_job_id - 1)}
-
-
-def _skip_ids(last_ids: dict[str, int]) -> None:
-    for name in tables.names() & last_ids.keys():
-        tables.skip_ids(name, last_ids[name])
-
-
 def _adopt_keys(staged: Path) -> None:
     for key in _content(staged):
         own = settings.HOME / key.name
@@ -151,6 +151,11 @@ def _adopt_keys(staged: Path) -> None:
                 "".join(f"{line}\n" for line in dict.fromkeys(f"{key.read_text()} {own.read_text()}".split()))
             )
         key.replace(own)
+
+
+def _empty(folders: list[Path]) -> None:
+    for entry in (entry for folder in folders for entry in _content(folder)):
+        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
 def _content(folder: Path) -> Collection[Path]:

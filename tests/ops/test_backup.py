@@ -75,6 +75,16 @@ def test_a_backup_that_fails_leaves_the_earlier_one(tmp_path):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
 
 
+def test_the_drafts_of_killed_backups_are_removed_and_no_others(tmp_path):
+    with backup_file.create(tmp_path / "running", backup_file.Header(**HEADER)):
+        [running] = tmp_path.iterdir()
+        (tmp_path / "monday.abcd1234.partial").write_bytes(write(tmp_path / "sunday").read_bytes()[:-200])
+        (tmp_path / "tuesday.abcd1234.partial").touch()
+        (theirs := tmp_path / "film.abcd1234.partial").write_text("another program's")
+        write(tmp_path / "tuesday")
+        assert set(tmp_path.glob("*.partial")) == {running, theirs}
+
+
 def test_an_output_is_one_whole_save_though_others_come_meanwhile(world, tmp_path, monkeypatch):
     world.join("box")
     job, saves, link = world.submit(), iter(range(9)), backup._link

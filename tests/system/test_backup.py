@@ -85,6 +85,14 @@ def daphne(deployment):
     return [BIN / "daphne", "-b", deployment.host, "-p", deployment.port, "skyweb.asgi:application"]
 
 
+def drop_database(deployment):
+    for file in deployment.home.glob("skyweb.sqlite3*"):
+        file.unlink()
+    if deployment.postgres:
+        deployment._sql(f"DROP DATABASE {deployment.database} WITH (FORCE)")
+        deployment._sql(f"CREATE DATABASE {deployment.database}")
+
+
 def gated(scratch, name):
     """A script that waits for a file, and notes each of its starts."""
     return f"echo start >> {scratch}/{name}.starts; until [ -e {scratch}/{name} ]; do sleep 0.05; done"
@@ -149,6 +157,35 @@ def test_a_job_runs_through_a_restore_and_one_from_after_the_backup_is_stopped(d
         new.cli("jobs", "download", job, "results", check=True)
         assert (new.folder / "results/file").read_text() == "kept\n"
         assert not new.new_tracebacks()
+
+
+def test_no_id_is_given_twice_however_often_a_backup_is_restored(deployment, scratch):
+    def launch(server):
+        made = server.up("--no-worker").api("POST", "/jobs", {"yaml": "run: work", "num_jobs": 2000})
+        server.kill("up", signal.SIGTERM)
+        return [*made["job_ids"], made["array"]]
+
+    given = launch(deployment)
+    deployment.cli("manage", "backup", "--database-only", scratch / "backup", check=True)
+    given += launch(deployment)
+    for _ in range(2):  # In the same home, which must notice that its server has run since.
+        drop_database(deployment)
+        deployment.cli("manage", "restore", "-y", scratch / "backup", check=True)
+        given += launch(deployment)
+    assert len(set(given)) == 4 * 2001
+
+
+def test_a_killed_restore_is_refused_by_the_server_and_cleared_by_the_next(deployment, scratch):
+    deployment.up("--cpus=1").until(deployment.launch("run: echo kept"), "SUCCEEDED")
+    deployment.cli("manage", "backup", backup := scratch / "backup", check=True)
+    with Deployment() as new:
+        killed = f"""import os, pathlib; from skyweb.ops import restore
+restore._adopt_keys = lambda *_: os.kill(os.getpid(), 9); restore.restore(pathlib.Path('{backup}'))"""
+        assert new.cli("manage", "shell", "-c", killed).returncode == -9 and any(new.home.glob("logs/*"))
+        assert "Run `skyweb manage restore` again" in refusal(new, "manage", "migrate")
+        new.cli("manage", "restore", "-y", backup, check=True)
+        assert new.up("--no-worker").log(1) == "kept\n"
+        assert new.launch("run: work") > 1_000_000
 
 
 def test_a_job_runs_through_an_upgrade_and_the_old_release_refuses_what_is_left(deployment, scratch, next_release):
@@ -233,7 +270,7 @@ def contents(backup):
     with tarfile.open(backup) as tar:
         tables = json.load(tar.extractfile("skyweb-backup.json"))["tables"]
         for name, table in tables.items():
-            found[name]["last_id"] = name in ("jobs_allocation", "pools_worker") or table["last_id"]
+            found[name]["last_id"] = table["last_id"]
         for member in (one for one in tar if one.name.startswith("tables/")):
             name = member.name.split("/")[1]
             for line in tar.extractfile(member):

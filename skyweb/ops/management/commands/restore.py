@@ -27,13 +27,14 @@ class Command(PlainCommand):
         parser.add_argument(
             "--next-job-id",
             type=int,
-            default=1,
             metavar="ID",
-            help="Skip the job ids that were given after the backup.",
+            help="If you know the last id given. Default: far above any that could have been.",
         )
 
-    def handle(self, *args: Any, file: Path, yes: bool, drop_unknown: bool, next_job_id: int, **options: Any) -> None:
-        if not 0 < next_job_id < 10**15:
+    def handle(
+        self, *args: Any, file: Path, yes: bool, drop_unknown: bool, next_job_id: int | None, **options: Any
+    ) -> None:
+        if next_job_id is not None and not 0 < next_job_id < 10**15:
             raise CommandError("--next-job-id must be a positive number of at most 15 digits.")
         if not yes and sys.stdin.isatty() and input(f"{WARNING}\nRestore? [y/N] ").strip().lower() not in ("y", "yes"):
             raise CommandError("Nothing was restored.")
