@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 
-from jobs import idleness, logs, recovery
+from jobs import clock, idleness, logs, recovery
 from jobs.agents.assignments import assignments_for
 from jobs.models import Allocation, Event
 from pools import joining
@@ -91,8 +91,11 @@ def greet(hellos: Sequence[protocol.Hello], now: datetime) -> list[Greeted]:
 
 def beat(now: datetime, fresh: bool = False) -> None:
     """Records that the server can hear its workers. After a start or a gap, their silence counts afresh."""
+    gap = timedelta(seconds=3 * settings.HEARTBEAT)
     with writing(wake=None):
-        unbroken = Listening.objects.filter(until__gte=now - timedelta(seconds=3 * settings.HEARTBEAT))
+        if ahead := sql.select(Listening, "until > %s", now + gap):
+            clock.set_back(ahead[0].until - now, now)
+        unbroken = Listening.objects.filter(until__gte=now - gap)
         if fresh or not unbroken.update(until=now):
             Listening.objects.update_or_create(id=1, defaults={"since": now, "until": now})
 
@@ -114,7 +117,7 @@ def record(news: dict[Link, News], now: datetime) -> bool:
         current = {link for link in news if workers[link.worker_id].epoch == link.epoch}
         notable = False
         for link in current:
-            notable |= _note_contact(changes.track(workers[link.worker_id]), news[link])
+            notable |= _note_contact(changes.track(workers[link.worker_id]), news[link], now)
         idleness.note([one for link in current for one in news[link].samples if one.id in link.allocations], now)
         due = set()
         for allocation in sql.by_id(Allocation, observed).values():
@@ -179,10 +182,11 @@ def _desired(link: Link, own: Sequence[Allocation], assignments: dict[int, proto
     return desired
 
 
-def _note_contact(worker: Worker, news: News) -> bool:
+def _note_contact(worker: Worker, news: News, now: datetime) -> bool:
     """Returns whether the scheduler should know at once."""
     before = worker.connected, worker.unhealthy
-    worker.last_seen, worker.connected = max(worker.last_seen, news.heard_at), not news.closed
+    heard_at = min(max(worker.last_seen, news.heard_at), now)  # The clock may have been set back.
+    worker.last_seen, worker.connected = heard_at, not news.closed
     if gpus := {gpu.index: (gpu.index, gpu.use, gpu.memory) for sample in news.samples for gpu in sample.gpus}:
         worker.gpu_readings = json.dumps([news.heard_at.timestamp(), list(gpus.values())[:MOST_GPUS_READ]])
     if news.health is not None:
@@ -195,8 +199,8 @@ def _note_contact(worker: Worker, news: News) -> bool:
 
 
 def _observe(allocation: Allocation, seen: Observation, skew: float, worker: Worker, now: datetime) -> None:
-    def moment(clock: float | None) -> datetime | None:
-        ago = now.timestamp() - (clock + skew) if clock else None
+    def moment(reading: float | None) -> datetime | None:
+        ago = now.timestamp() - (reading + skew) if reading else None
         return None if ago is None else now - timedelta(seconds=ago if 0 < ago < 1e9 else 0)
 
     if seen.cause == Cause.HANDED_BACK and (allocation.observed or not allocation.lane):
