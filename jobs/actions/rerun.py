@@ -11,6 +11,7 @@ from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.stored import to_json
 from skyweb.spec import REDACTED
+from skyweb.spec.values import DIRTY, UNVERIFIED
 from users.access import Caller
 from users.editing import restore_secrets
 
@@ -41,9 +42,9 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
         overrides=replace(launch.overrides, secrets=secrets | launch.overrides.secrets),
         uploads=original.uploads,
         after=list(original.after.filter(status__in=UNFINISHED).values_list("id", flat=True)),
-        git_commit=original.git_commit,
     )
     submission, after = draft(caller if job.owner == caller.user else Caller(job.owner), completed)
+    submission.git_commit = _commit_after_edit(original, submission)
     if launch.pool and launch.pool == original.named_pool:
         submission.pool = original.pool
     if submission.workspace_id == original.workspace_id:
@@ -56,6 +57,15 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
         warning = f"A script has {REDACTED} where the original had a secret's value. Use the secret's variable there."
         submission.warnings = [*submission.warnings, warning]
     return submission, after
+
+
+def _commit_after_edit(original: Submission, edited: Submission) -> str:
+    """The commit is that of the workdir. Without one, it is that of the file."""
+    if not original.git_commit or any(task.git for one in (original, edited) for task in one.spec.tasks):
+        return ""  # A worker records what it fetches.
+    if any(task.workdir for task in edited.spec.tasks) or edited.yaml.rstrip() == original.yaml.rstrip():
+        return original.git_commit
+    return original.git_commit.removesuffix(DIRTY).removesuffix(UNVERIFIED)[:64] + DIRTY
 
 
 def require_may_rerun(caller: Caller, job: Job) -> None:

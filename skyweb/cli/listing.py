@@ -149,7 +149,7 @@ def _print_summary(job: Reply) -> None:
             "Cost": wording.dollars(job.get("cost")),
             "Recoveries": job["recovery_count"],
             "Command": job["command"],
-            "Git commit": job["git_commit"],
+            "Git commit": job["git_commit"] + " (with uncommitted changes)" * job["git_commit"].endswith("-dirty"),
         }
     )
 

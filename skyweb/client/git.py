@@ -12,6 +12,36 @@ def commit(folder: Path) -> str | None:
     return found.stdout.decode().strip() if found.returncode == 0 else None
 
 
+def top_of(folder: Path) -> Path | None:
+    found = _git(folder, "rev-parse", "--show-toplevel")
+    return Path(os.fsdecode(found.stdout.removesuffix(b"\n"))) if found.returncode == 0 else None
+
+
+def tracked(folder: Path) -> set[str]:
+    """The files under `folder` that git follows, in submodules too."""
+    return set(_names(folder, "ls-files", "-z", "--recurse-submodules") or ())
+
+
+def changed(folder: Path) -> set[str] | None:
+    """The tracked paths under `folder` that differ from the commit, or are gone."""
+    options = ("--porcelain", "-z", "--no-renames", "--untracked-files=no", "--ignore-submodules=untracked")
+    status, listed = _names(folder, "status", *options, "."), _names(folder, "ls-files", "-z", "-v", "--stage")
+    if status is None or listed is None:
+        return None
+    prefix = os.fsdecode(_git(folder, "rev-parse", "--show-prefix").stdout.removesuffix(b"\n"))
+    names = {line[3:].removeprefix(prefix) for line in status}
+    # `status` does not look at files that are marked assume-unchanged or skip-worktree.
+    unwatched = {}
+    for facts, name in (line.split("\t", 1) for line in listed if not line.startswith("H")):
+        if (folder / name).is_file() and not (folder / name).is_symlink():
+            unwatched[name] = facts.split()[2]
+    if unwatched:
+        paths = os.fsencode("".join(f"{prefix}{name}\n" for name in unwatched))
+        digests = _git(folder, "hash-object", "--stdin-paths", stdin=paths).stdout.decode().split()
+        names |= {name for name, _ in unwatched.items() - zip(unwatched, digests, strict=False)}
+    return names
+
+
 def ignored(folder: Path) -> dict[str, str] | None:
     """Each untracked, ignored path under `folder`, and the file whose rule matched it.
 
@@ -25,7 +55,7 @@ def ignored(folder: Path) -> dict[str, str] | None:
     # `./` keeps a name that starts with a colon from being read as an instruction.
     names = b"".join(b"./" + name.rstrip(b"/") + b"\0" for name in listed.stdout.split(b"\0") if name)
     matched = _git(folder, "check-ignore", "-z", "--verbose", "--no-index", "--stdin", stdin=names)
-    top = os.fsdecode(_git(folder, "rev-parse", "--show-toplevel").stdout.removesuffix(b"\n"))
+    top = top_of(folder) or folder
     fields = os.fsdecode(matched.stdout).split("\0")[:-1]
     return {
         name.removeprefix("./"): str(Path(top, source))
@@ -34,9 +64,15 @@ def ignored(folder: Path) -> dict[str, str] | None:
     }
 
 
+def _names(folder: Path, *arguments: str) -> list[str] | None:
+    found = _git(folder, *arguments)
+    return os.fsdecode(found.stdout).split("\0")[:-1] if found.returncode == 0 else None
+
+
 def _git(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
     # Inside a git hook these would point every question at the hook's repository.
     env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+    env["GIT_OPTIONAL_LOCKS"] = "0"  # Else `status` rewrites the index, which may be part of an upload.
     try:
         return subprocess.run(["git", *arguments], cwd=folder, env=env, input=stdin, capture_output=True)
     except OSError:

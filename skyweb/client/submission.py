@@ -3,13 +3,15 @@
 import dataclasses
 import re
 import shlex
+import stat
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from skyweb.client import git
+from skyweb.client import git, ignore
 from skyweb.client.task_file import TaskFile, local_path, parse_task
 from skyweb.spec import Overrides, Parsed, Problem, SpecError, decode_text
+from skyweb.spec.values import DIRTY
 
 MAX_COMMAND_LENGTH = 4000
 _SHORTEST_SECRET_SOUGHT = 4  # Hiding every `1` would garble the line.
@@ -69,7 +71,33 @@ def _git_commit(task: TaskFile, parsed: Parsed) -> str | None:
     """Of the workdir, which is the code that runs; without one, of the task file."""
     if any(stage.git for stage in parsed.spec.tasks):
         return None  # The worker records the commit that it fetches.
-    if workdir := next((stage.workdir for stage in parsed.spec.tasks if stage.workdir), None):
-        return git.commit(local_path(workdir))
+    workdirs = [local_path(stage.workdir).resolve() for stage in parsed.spec.tasks if stage.workdir]
     file = local_path(task.name)
-    return git.commit(file.parent) if file.is_file() else None
+    if not (code := workdirs or [file.resolve()] * file.is_file()) or not (commit := git.commit(_folder(code[0]))):
+        return None
+    top = git.top_of(_folder(code[0]))
+    sent = {local_path(written).resolve() for stage in parsed.spec.tasks for written in stage.local_paths}
+    in_checkout = {path for path in {*code, *sent} if top and path.is_relative_to(top)}
+    return commit + DIRTY * (not top or any(map(_differs_from_commit, in_checkout)))
+
+
+def _differs_from_commit(path: Path) -> bool:
+    """By what is uploaded: an untracked file counts if it travels, and a change to one that is left out does not."""
+    folder = _folder(path)
+    if (changed := git.changed(folder)) is None:
+        return True
+    if path != folder:
+        return path.name in changed or path.name not in git.tracked(folder)
+    try:
+        selection = ignore.select(path)
+    except OSError:  # The upload says what is wrong.
+        return True
+    files = {one.name for one in selection.entries if not stat.S_ISDIR(one.mode) and ".git" not in one.name.split("/")}
+    left_out = {Path(name) for names in selection.left_out.values() for name in names}
+    return not files <= git.tracked(folder) or any(
+        left_out.isdisjoint([name, *name.parents]) for name in map(Path, changed)
+    )
+
+
+def _folder(path: Path) -> Path:
+    return path if path.is_dir() else path.parent

@@ -11,6 +11,8 @@ Strategy = Literal["EAGER_NEXT_REGION", "FAILOVER"]
 
 # Stands for a secret's value. A bare word is valid wherever YAML takes text, and as a name.
 REDACTED = "REDACTED"
+# These follow a submission's git commit when what it sent differs from that commit, and when nobody has looked.
+DIRTY, UNVERIFIED = "-dirty", "-unverified"
 
 
 @dataclass(frozen=True)

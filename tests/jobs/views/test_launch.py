@@ -3,11 +3,13 @@ import html
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 
+from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
 from jobs.models import Job, Upload
 from jobs.views.launch import examples
 from skyweb.base import upload_files
 from skyweb.spec import Overrides
+from tests.jobs.test_schedules import hourly
 from users.encryption import unseal
 
 DIGEST = "a" * 64
@@ -152,3 +154,26 @@ def test_rerunning_an_array_links_each_member_to_its_own_original(world, signed_
     job_ids = world.submit(num_jobs=3)
     members = rerun(signed_in(), job_ids[1], scope="array").submission.jobs.order_by("rank")
     assert [job.retry_of_id for job in members] == job_ids
+
+
+@pytest.mark.parametrize(
+    ("text", "edit", "recorded"),
+    [
+        ("run: old", "old", "abc123"),
+        ("run: old", "new", "abc123-dirty"),
+        ("run: old\nworkdir: {url: 'https://git.test/a'}", "old", ""),  # Its worker will say what it has fetched.
+    ],
+)
+def test_a_rerun_of_an_edited_file_is_not_the_files_commit(signed_in, owner, text, edit, recorded):
+    [job_id] = submit(owner, Launch(text, git_commit="abc123")).job_ids
+    job = rerun(signed_in(owner), job_id, lambda text: text.replace("old", edit).replace("\n", "\r\n"))
+    assert job.submission.git_commit == recorded
+
+
+def test_a_changed_tree_stays_marked_in_schedules_and_retries(world, signed_in):
+    agent, client = world.join("a"), signed_in()
+    hourly(world, launch={"git_commit": "abc123-dirty"})(0)
+    agent.end(first := agent.job_ids[0], exit_code=1)
+    for job_id in (first, *retry(world.admin, [first]).job_ids):
+        assert world.job(job_id)["git_commit"] == "abc123-dirty"
+        assert "with uncommitted changes" in client.get(f"/jobs/{job_id}/").text
