@@ -1,6 +1,7 @@
 """From the client's rewrite of a task file back to a file that a person would write, and that is safe to keep."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -9,9 +10,9 @@ from urllib.parse import unquote
 import yaml
 
 from skyweb.spec import SpecError
-from skyweb.spec.nodes import Loader
+from skyweb.spec.nodes import Loader, Node
 from skyweb.spec.text import read_text
-from skyweb.spec.values import Problem
+from skyweb.spec.values import UNVERIFIED, Problem
 
 FILE = "task.yaml"
 # `_user_specified_yaml` repeats the whole file, with the secrets in it that flags have replaced.
@@ -37,10 +38,12 @@ def restore(sent: str, credential: str) -> Restored:
     paths, commit = dict[str, str](), ""
     for task in (document for document in documents if isinstance(document, dict)):
         paths |= {written: str(place) for written, place in _mapping(task, "file_mounts_mapping").items()}
-        commit = commit or str(_mapping(task, "_metadata").get("git_commit") or "")
+        if not _mapping(task, "workdir"):  # For a git workdir it gives the ref, and the worker records the commit.
+            commit = commit or str(_mapping(task, "_metadata").get("git_commit") or "")
         _refuse_secrets_in_paths(task)
         _restore_variables(task, credential)
         _restore_resources(task)
+        _restore_numbers(task)
         if "pool" in _mapping(task, "service"):
             task["pool"] = task.pop("service")["pool"]
         _tidy(task, *BOOKKEEPING)
@@ -50,7 +53,7 @@ def restore(sent: str, credential: str) -> Restored:
     elif documents and documents[0] == {}:
         del documents[0]
     text = yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
-    return Restored(text, paths, commit if re.fullmatch("[0-9a-zA-Z-]{1,100}", commit) else "")
+    return Restored(text, paths, commit + UNVERIFIED if re.fullmatch("[0-9a-zA-Z-]{1,64}", commit) else "")
 
 
 def without_places(message: str) -> str:
@@ -111,6 +114,30 @@ def _restore_resources(task: dict[str, Any]) -> None:
         _tidy(choice, *(key for key in choice if key.startswith("_")))  # One holds a copy of the registry's password.
     if isinstance(resources.get("any_of"), list):
         resources["any_of"].sort(key=repr)  # It comes from a set, and a pool would get a new version for each order.
+
+
+def _restore_numbers(task: dict[str, Any]) -> None:
+    """The client respells `3.10` as `3.1`. Only the SDK's `Task.from_yaml` sends the user's own text beside that."""
+    if not isinstance(text := task.get("_user_specified_yaml"), str):
+        return
+    with suppress(SpecError):
+        for typed in Loader(text, FILE).documents()[:1]:
+            _as_typed(_mapping(task, "envs"), typed["envs"])
+            _as_typed(_mapping(task, "secrets"), typed["secrets"])
+            _as_typed(
+                _mapping(_mapping(_mapping(task, "config"), "skyweb"), "sweep"), typed["config"]["skyweb"]["sweep"]
+            )
+
+
+def _as_typed(sent: Any, typed: Node) -> Any:
+    if isinstance(sent, dict):
+        sent |= {name: _as_typed(sent[name], node) for name, node in typed.entries.items() if name in sent}
+    elif isinstance(sent, list) and len(sent) == len(typed.items):
+        return list(map(_as_typed, sent, typed.items))
+    elif typed.is_number and str(sent) == str(typed.value):
+        is_the_clients_dump = typed.text == yaml.safe_dump(typed.value).split()[0]
+        return sent if is_the_clients_dump else typed.text
+    return sent
 
 
 def _tidy(mapping: dict[str, Any], *unwanted: str) -> None:

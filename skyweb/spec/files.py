@@ -125,4 +125,5 @@ def substitute(text: str, node: Node, variables: Variables, report: Report, may_
     if len(path) > MAX_PATH_LENGTH or not (path or may_be_empty):
         report.error(node, f"with its variables replaced, this must have 1 to {MAX_PATH_LENGTH:,} characters")
         return text
+    report.expands(node, len(path))
     return path

@@ -22,7 +22,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def _read_variable(node: Node, report: Report) -> str:
-    value = str(node.plain())
+    value = node.text if node.is_number else str(node.plain())
     if value != node.text:
         change = f"{quote(node.text)} as {quote(value)}"
         report.warn(node, f"YAML reads {change}, and the job gets that; put it in quotes to keep it as written")
@@ -32,9 +32,14 @@ def _read_variable(node: Node, report: Report) -> str:
 def _read_secret(node: Node, report: Report) -> str:
     if isinstance(node.value, dict | list):
         raise quantities.invalid("must be text; put the value in quotes")
-    if str(node.value) != node.text:
-        report.warn(node, "YAML reads this as a number or boolean and respells it; put it in quotes")
-    return str(node.value)
+    value = node.text if node.is_number else str(node.value)
+    if value != node.text:
+        report.warn(node, "YAML reads this as a boolean and respells it; put it in quotes")
+    return value
+
+
+def _read_label(node: Node, report: Report) -> Any:
+    return node.text if node.is_number else SHORT.read(node, report)
 
 
 TEXT, BOOLEAN, COUNT = text(), rules.BOOLEAN, integer(0)
@@ -59,7 +64,8 @@ STORED = text(_STORED, _NAME_RULE, limits.MAX_LABEL_LENGTH)
 REFERENCE = text(f"secrets:{_STORED}", "a list names stored secrets: write secrets:NAME", limits.MAX_LABEL_LENGTH)
 SECRET_KEY = text(f"{VARIABLE_NAME}|secrets:{_STORED}", f"{_NAME_RULE}; write `NAME: value`", limits.MAX_LABEL_LENGTH)
 SCALAR = {"type": ["string", "number", "boolean"]}
-LABELS = mapping(text(".+", "a label needs a name", limits.MAX_LABEL_LENGTH), SHORT, limits.MAX_LABELS)
+LABEL = Rule(_read_label, SHORT.schema | {"type": ["string", "number"]})
+LABELS = mapping(text(".+", "a label needs a name", limits.MAX_LABEL_LENGTH), LABEL, limits.MAX_LABELS)
 
 SWEEP = either(word(quantities.parse_sweep), sequence(Rule(word(str).read, SCALAR), 1))
 SKYWEB_JOB = {

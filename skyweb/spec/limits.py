@@ -18,6 +18,7 @@ MAX_PATH_LENGTH = 4096
 MAX_LABELS = 64
 MAX_LABEL_LENGTH = 256
 MAX_NUMBER = 10**9
+MAX_VARIABLES = 250_000  # Those of flags, counted for each task.
 MAX_SECRET_LINES = 2000
 
 # Linux refuses to start a program with a longer `NAME=value\0`, or with about twice this much in all.

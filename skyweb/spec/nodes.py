@@ -42,6 +42,10 @@ class Node:
         return cls(value, "a huge number" if huge else str(value), field=field)
 
     @property
+    def is_number(self) -> bool:
+        return type(self.value) in (int, float)
+
+    @property
     def entries(self) -> "dict[str, Node]":
         return self.value if isinstance(self.value, dict) else {}
 

@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from skyweb.spec import keys
-from skyweb.spec.limits import MAX_JOBS, MAX_NAME_LENGTH, MAX_PROBLEMS, MAX_TASKS
+from skyweb.spec.limits import MAX_JOBS, MAX_NAME_LENGTH, MAX_PROBLEMS, MAX_TASKS, MAX_VARIABLES
 from skyweb.spec.nodes import Loader, Node
 from skyweb.spec.overrides import Flags
 from skyweb.spec.report import Report, quote, suggest
@@ -31,8 +32,8 @@ def parse(
         key = "this key" if re.search("[=:]", second.text) else quote(second.text)  # NAME=value may hold a secret.
         report.error(second, f"{key} is given twice, on lines {first.line} and {second.line}; keep one")
 
-    def tidy(problems: list[Problem]) -> tuple[Problem, ...]:
-        in_order = sorted(dict.fromkeys(problems), key=lambda problem: (problem.line or 0, problem.column or 0))
+    def tidy(problems: Iterable[Problem]) -> tuple[Problem, ...]:
+        in_order = sorted(problems, key=lambda problem: (problem.line or 0, problem.column or 0))
         return tuple(map(secrets.hide_in, in_order[:MAX_PROBLEMS]))
 
     header, bodies = _split(documents, file, report)
@@ -80,10 +81,16 @@ def _read_job(
     header: Node, bodies: list[Node], overrides: Overrides, secrets: Secrets, report: Report
 ) -> tuple[Spec, tuple[dict[str, str], ...]]:
     flags = Flags(overrides, report, several_tasks=len(bodies) > 1)
+    if (total := len(bodies) * (len(flags.envs) + len(flags.secrets))) > MAX_VARIABLES:
+        message = f"the tasks would get {total:,} variables in all, and the limit is {MAX_VARIABLES:,}; use a file"
+        raise SpecError(Problem(message, field="--env"))
     documents = [read_document(body, flags, report) for body in bodies]
     kind = _kind(header, documents, report)
     name, task_names = _names(kind, header, documents, flags, report)
     sweep = {} if kind == "pool" else _sweep(documents, flags, report)
+    for node in sweep.values():
+        if node.value and secrets.copied_to(node):
+            report.warn(node, "holds the value of a secret, and is stored readable; take the value out")
     read = [read_task(each, n, flags, sweep, secrets, report) for each, n in zip(documents, task_names, strict=True)]
     tasks = [task for task, _ in read]
     for node in (each.skyweb["preemptible"] for each in documents):

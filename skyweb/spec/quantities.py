@@ -1,6 +1,8 @@
 """Amounts, durations and other values that are written as one word."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from skyweb.spec.limits import MAX_JOBS, MAX_NUMBER
 from skyweb.spec.report import quote
@@ -86,22 +88,38 @@ def parse_infra(text: str) -> str:
     return provider + re.sub(r"(/\*)+$", "", rest)
 
 
-def parse_sweep(text: str) -> tuple[str, ...]:
-    """`a,b,c`, or `1..5` with both ends. The two can be mixed."""
-    values: list[str] = []
+@dataclass(frozen=True)
+class Range:
+    """`1..5` in a sweep. It is spelt out only once the whole grid is known to be within the limit."""
+
+    numbers: range
+    digits: int  # At least, as in `08..10`.
+
+    def __iter__(self) -> Iterator[str]:
+        return ("-" * (number < 0) + str(abs(number)).zfill(self.digits) for number in self.numbers)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+
+def parse_sweep(text: str) -> tuple[Range | tuple[str], ...]:
+    """`a,b,c`, or `1..5` with both ends. The two can be mixed. Gives the values of each part."""
+    parts: list[Range | tuple[str]] = []
+    size = 0
     for part in map(str.strip, text.split(",")):
         if re.fullmatch(r"-?[0-9][0-9.]{0,40}\.\.[0-9.-]*", part):
             ends = _match(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})", part, "a range of whole numbers; write 1..5, or a,b,c")
             if int(ends[1]) > int(ends[2]):
                 raise invalid(f"{quote(part)} is empty; write the lower number first")
-            values += map(str, range(int(ends[1]), int(ends[2]) + 1)[: MAX_JOBS + 1])
+            padded = [digits for digits in part.replace("-", "").split("..") if re.match("0.", digits)]
+            parts.append(Range(range(int(ends[1]), int(ends[2]) + 1), max(map(len, padded), default=1)))
         elif part:
-            values.append(part)
+            parts.append((part,))
         else:
             raise invalid("a value is empty; write a,b,c or 1..5")
-        if len(values) > MAX_JOBS:
+        if (size := size + len(parts[-1])) > MAX_JOBS:
             raise invalid(f"a sweep makes at most {MAX_JOBS:,} jobs; split it")
-    return tuple(values)
+    return tuple(parts)
 
 
 def invalid(message: str) -> SpecError:

@@ -4,28 +4,39 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 from skyweb.spec.effects import EFFECTS, REFUSE
+from skyweb.spec.limits import MAX_EXPANDED_CHARACTERS
 from skyweb.spec.nodes import Node
-from skyweb.spec.values import Problem
+from skyweb.spec.values import Problem, SpecError
 
 LONGEST_QUOTE = 140
 
 
 class Report:
     def __init__(self) -> None:
-        self.errors: list[Problem] = []
-        self.warnings: list[Problem] = []
-        self.unsupported: list[Problem] = []
+        # Ordered sets: a flag or a default has the same problem in each task or alternative.
+        self.errors: dict[Problem, None] = {}
+        self.warnings: dict[Problem, None] = {}
+        self.unsupported: dict[Problem, None] = {}
+        self._expanded = 0
 
     def error(self, node: Node, message: str) -> None:
-        self.errors.append(node.problem(message))
+        self.errors[node.problem(message)] = None
 
     def warn(self, node: Node, message: str) -> None:
-        self.warnings.append(node.problem(message))
+        self.warnings[node.problem(message)] = None
+
+    def expands(self, node: Node, characters: int) -> None:
+        """Counts what defaults and variables make of the file, and ends the reading before that fills the memory."""
+        self._expanded += characters
+        if self._expanded > MAX_EXPANDED_CHARACTERS:
+            limit = f"{MAX_EXPANDED_CHARACTERS:,} characters"
+            message = f"with defaults and variables filled in, resources and paths come to over {limit}; shorten them"
+            raise SpecError(Problem(message, node.file, node.line, node.column))
 
     def uses(self, feature: str, node: Node) -> None:
         if feature in EFFECTS:
             level, message = EFFECTS[feature]
-            (self.unsupported if level == REFUSE else self.warnings).append(node.problem(message))
+            (self.unsupported if level == REFUSE else self.warnings)[node.problem(message)] = None
 
     def uses_keys(self, section: str, mapping: Node) -> None:
         for key, node in mapping.entries.items():

@@ -13,6 +13,7 @@ from skyweb.spec.report import Report
 from skyweb.spec.values import Accelerator, Recovery, Resources, SpecError
 
 OLD_INFRA = ("cloud", "region", "zone")
+BLANK_LENGTH = len(repr(Resources()))
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ def read_resources(resources: Node, flags: Flags, report: Report) -> Needs:
     for choice in choices:
         if len(found) > MAX_ALTERNATIVES:
             break
-        found |= {repr(each): each for each in _alternatives(choice, report)}
+        for each in _alternatives(choice, report):
+            found[key := repr(each)] = each
+            report.expands(resources, len(key) - BLANK_LENGTH)
     if len(found) > MAX_ALTERNATIVES:
         report.error(resources, f"makes over {MAX_ALTERNATIVES} alternatives; remove some")
     recoveries = [_recovery(choice["job_recovery"], flags) for choice in choices]

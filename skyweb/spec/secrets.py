@@ -28,13 +28,16 @@ class Secrets:
         if len(values) > MAX_SECRET_LINES:
             raise SpecError(Problem(f"the secrets have over {MAX_SECRET_LINES:,} lines in all; store them", file))
         self.values = sorted((v for v in values - {REDACTED} if len(v) >= SHORTEST), key=lambda v: (-len(v), v))
+        self._holds_one: dict[str, bool] = {}
         # The `sky` client repeats the whole file there, secrets included.
         self.spans |= {span for document in documents if (span := document["_user_specified_yaml"].span)}
 
     def copied_to(self, node: Node) -> bool:
         """Whether this is an alias of a secret, or plainly holds one."""
         text = str(node.plain())
-        return node.span in self.spans or any(value in text for value in self.values if len(value) >= DISTINCTIVE)
+        if text not in self._holds_one:  # A flag's value is asked about for each task.
+            self._holds_one[text] = any(value in text for value in self.values if len(value) >= DISTINCTIVE)
+        return node.span in self.spans or self._holds_one[text]
 
     def hide(self, text: str) -> str:
         for value in self.values:

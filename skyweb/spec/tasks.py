@@ -63,7 +63,7 @@ def read_task(
         if re.search(r"\\[ \t]+\n", node.text):
             report.warn(node, "a line ends in a backslash and a space, so bash does not continue it; remove the space")
     paths = [replace(node, value=f"{key} {node.plain()}") for key, node in task["file_mounts"].entries.items()]
-    for node in (task["workdir"], *paths, *sweep.values(), *(choice["labels"] for choice in needs.choices)):
+    for node in (task["workdir"], *paths, *(choice["labels"] for choice in needs.choices)):
         if node.value and secrets.copied_to(node):
             report.warn(node, "holds the value of a secret, and is stored readable; take the value out")
     git = read_git(task["workdir"], variables, report)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import chain
 
 from skyweb.spec.containers import REGISTRY_VARIABLES
 from skyweb.spec.limits import MAX_ENVIRONMENT_BYTES
@@ -60,7 +61,8 @@ def read_variables(task: Node, flags: Flags, sweep: dict[str, Node], known: Secr
 
 
 def sweep_values(name: str, node: Node, report: Report) -> tuple[str, ...]:
-    values = tuple(value for value in node.plain() or () if value is not None)
+    listed = chain.from_iterable(node.value) if isinstance(node.value, tuple) else node.plain() or ()
+    values = tuple(value for value in listed if value is not None)
     if reason := unfit_for_exec(name, max(values, key=lambda value: len(value.encode()), default="")):
         report.error(node, reason)
     return values

@@ -74,7 +74,7 @@ def test_one_reading_finds_every_problem():
         ("envs: {1A: x}", "no digit first"),
         ('run: "a\\0"', "NUL"),
         ("run: a\ud800", "control character"),
-        ("resources: {labels: {a: 1}}", "in quotes"),
+        ("resources: {labels: {a: true}}", "in quotes"),
         ("resources: {gpus: L4, accelerators: L4}", "keep one"),
         ("resources: {infra: aws, region: x}", "cannot be combined"),
         ("resources: {any_of: [{}], ordered: [{}]}", "cannot be combined"),
@@ -202,9 +202,37 @@ def test_an_empty_or_working_key_is_quiet(source):
     assert (parsed.spec.name, parsed.warnings, parsed.unsupported) == ("task", (), ())
 
 
+@pytest.mark.parametrize("written", ["3.10", "010", "1:30", "1_000", "0x1F", "+1", "1.", "1.0e-05", ".inf", "-0"])
+def test_a_number_arrives_as_typed(written):
+    parsed = parse(
+        f"envs: {{A: &a {written}, B: *a}}\nworkdir: v$A\nresources: {{labels: {{c: {written}}}}}\n"
+        f"config: {{skyweb: {{sweep: {{D: [{written}], E: {written}}}}}}}"
+    )
+    [spec], hidden = parsed.spec.tasks, parse(f"secrets: {{F: {written}}}")
+    assert (spec.envs, spec.labels, spec.workdir) == ({"A": written, "B": written}, {"c": written}, f"v{written}")
+    assert parsed.spec.array.sweep == {"D": (written,), "E": (written,)}
+    assert hidden.secret_values == ({"F": written},)
+    assert parsed.warnings == hidden.warnings == ()
+
+
 @pytest.mark.parametrize(
-    ("written", "value"), [("3.10", "3.1"), ("010", "8"), ("1:30", "90"), ("true", "True"), ("no", "False")]
+    ("written", "values"),
+    [
+        ("08..10", "08 09 10"),
+        ("000..002", "000 001 002"),
+        ("098..100,7", "098 099 100 7"),
+        ("-01..01", "-01 00 01"),
+        ("0..2", "0 1 2"),
+        ("9..10", "9 10"),
+    ],
 )
+def test_a_range_keeps_its_leading_zeros(written, values):
+    in_file, as_flag = f"config:\n  skyweb:\n    sweep:\n      S: {written}", Overrides(sweep={"S": written})
+    for parsed in (parse(in_file), parse("run: a", overrides=as_flag)):
+        assert parsed.spec.array.sweep == {"S": tuple(values.split())}
+
+
+@pytest.mark.parametrize(("written", "value"), [("true", "True"), ("no", "False"), ("[1,2]", "[1, 2]")])
 def test_an_env_that_yaml_respells_warns(written, value):
     parsed = parse(f"envs:\n  A: {written}\n  B: '{written}'\n  NO: 7")
     assert parsed.spec.tasks[0].envs == {"A": value, "B": written, "NO": "7"}

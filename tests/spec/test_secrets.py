@@ -76,10 +76,10 @@ def test_no_refusal_quotes_a_secret(source):
 
 
 def test_a_respelled_secret_warns_without_its_value():
-    parsed = parse("secrets: {A: 0123456}")
+    parsed = parse("secrets: {A: yes}")
     [warning] = parsed.warnings
-    assert not any(character.isdigit() for character in warning.message)
-    assert parsed.secret_values == ({"A": "42798"},)
+    assert "yes" not in warning.message and "True" not in warning.message
+    assert parsed.secret_values == ({"A": "True"},)
 
 
 def test_a_secret_without_a_value_refers_to_a_stored_one():
