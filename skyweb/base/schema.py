@@ -14,6 +14,7 @@ from django.db import Error, connection
 from django.db.backends.signals import connection_created
 
 from skyweb import __version__
+from skyweb.base import restores
 from skyweb.base.wording import listed
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ def guard() -> None:
         except ImproperlyConfigured as error:
             logger.critical("%s", error)
             os._exit(1)
+        restores.note_serving()
         connection_created.disconnect(check)
 
     def connect() -> None:
@@ -52,7 +54,8 @@ def require_current() -> None:
 
 
 def pending() -> set[Migration]:
-    """What `migrate` would apply. Raises for a database that is newer than this release."""
+    """What `migrate` would apply. Raises for a database that is newer than this release, or half restored."""
+    restores.require_finished()
     lacking, unknown = compare(applied())
     if unknown:
         raise ImproperlyConfigured(
