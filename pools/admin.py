@@ -12,9 +12,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
 
-from pools import actions, infra
+from pools import actions, foreign, infra
 from pools.apply import apply_pool, resize_pool
-from pools.models import Infra, JoinToken, Pool, PoolEvent, PoolVersion, Worker
+from pools.models import ForeignMachine, Infra, JoinToken, Pool, PoolEvent, PoolVersion, Worker
 from pools.providers import kinds
 from skyweb.base.console import RecordAdmin, RecordInline
 from skyweb.base.errors import Refused
@@ -192,6 +192,14 @@ class PoolEventAdmin(RecordAdmin):
     list_select_related = ["pool", "worker"]
     list_filter = ["at"]
     search_fields = ["pool__name", "worker__name", "actor", "message"]
+
+
+@admin.register(ForeignMachine)
+class ForeignMachineAdmin(RecordAdmin):
+    list_display = ["name", "infra", "host", "found_at", "removal_requested_at"]
+    list_filter = ["infra"]
+    search_fields = ["name", "host"]
+    actions = [row_action("remove", lambda caller, machine: foreign.request_removal(caller, machine.name))]
 
 
 @admin.register(Infra)

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from pools import offers
 from pools.joining import IN_IMAGE, JOIN_TOKEN_LIFETIME, issue_join_token, own_word, printable
-from pools.models import Deployment, Infra, JoinToken, PoolEvent, Worker
+from pools.models import LOCAL, Deployment, Infra, JoinToken, PoolEvent, Worker
 from pools.providers import class_of, provider_for
 from pools.providers.base import Machine, Offer, Order, Provider, ProviderError
 from skyweb.base import sql
@@ -33,7 +33,7 @@ def worker_row(worker_id: int) -> Worker:
 
 def load(worker_id: int) -> tuple[Worker, Provider, Order]:
     worker = worker_row(worker_id)
-    return worker, provider_for(worker.infra), order_of(worker, f"{name_prefix()}{worker_id}")
+    return worker, provider_for(worker.infra), order_of(worker, name_of(worker))
 
 
 def order_of(worker: Worker, name: str) -> Order:
@@ -49,15 +49,31 @@ def order_of(worker: Worker, name: str) -> Order:
 
 
 def machine_names(**which: object) -> dict[str, int]:
-    prefix = name_prefix()
-    return {f"{prefix}{key}": key for key in Worker.objects.filter(**which).values_list("id", flat=True)}
+    prefix, workers = name_prefix(), Worker.objects.filter(**which).values_list("id", "machine_name")
+    return {name or f"{prefix}-{key}": key for key, name in workers}
+
+
+def name_of(worker: Worker) -> str:
+    return worker.machine_name or f"{name_prefix()}-{worker.id}"  # The second is from before names were stored.
+
+
+def new_name(worker: Worker) -> str:
+    """A copy of this database may give the same id to another worker, and must not come to the same name."""
+    return f"{name_prefix()}{secrets.token_hex(3)}-{worker.id}"
 
 
 def name_prefix() -> str:
+    """Every copy of this database shares it."""
     if not Deployment.get().key:
         with writing(wake=None):
             Deployment.objects.filter(key="").update(key=secrets.token_hex(4))
-    return f"skyweb-{Deployment.get().key}-"
+    return f"skyweb-{Deployment.get().key}"
+
+
+def may_be_in_another_home(worker: Worker) -> bool:
+    """A local agent's folder is in the home that made it, and outlives a restore into a new one."""
+    restored_at = Deployment.get().restored_at
+    return worker.infra == LOCAL and restored_at is not None and worker.created_at < restored_at
 
 
 def needing_attention() -> list[tuple[Any, ...]]:

@@ -1,10 +1,11 @@
 from collections import Counter
+from datetime import datetime
 from typing import Any
 
 from django.http import HttpRequest
 from ninja import Field, Query, Router, Schema, Status
 
-from pools import infra
+from pools import foreign, infra
 from pools.access import get_pool, visible_pools
 from pools.availability import Availability, available, visible_infra
 from pools.models import LOCAL
@@ -40,9 +41,20 @@ class InfraOut(Schema):
     options: dict[str, Any] | None = Field(description="Only admins see these, and nobody the credentials.")
 
 
+class ForeignMachineOut(Schema):
+    name: str
+    infra: str
+    host: str
+    found_at: datetime
+    removal_requested_at: datetime | None
+
+
 class InfraList(Schema):
     infra: list[InfraOut]
     stands_for: dict[str, list[str]] = Field(description="By pool.")
+    foreign_machines: list[ForeignMachineOut] = Field(
+        description="For admins: those that another copy of this server may use, and that are left alone."
+    )
     next: str | None = None
 
 
@@ -90,6 +102,13 @@ def remove_infra(request: HttpRequest, name: Text) -> Status[None]:
     return Status(204, None)
 
 
+@router.delete("/foreign-machines/{name}", response={202: None})
+def remove_foreign_machine(request: HttpRequest, name: Text) -> Status[None]:
+    """Kills whatever runs on it. It leaves the list once it is gone."""
+    foreign.request_removal(caller_of(request), name)
+    return Status(202, None)
+
+
 @router.get("/infra-kinds", response=dict[str, list[infra.Option]])
 def list_infra_kinds(request: HttpRequest) -> dict[str, list[infra.Option]]:
     """The options that each kind takes."""
@@ -130,4 +149,5 @@ def listing(caller: Caller, names: list[str] | None = None) -> InfraList:
             if names is None or provider.infra in names
         ],
         stands_for={pool.name: pool.stands_for for pool in pools if pool.stands_for},
+        foreign_machines=[ForeignMachineOut.from_orm(machine) for machine in foreign.visible(caller)],
     )

@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
-from pools import infra
+from pools import foreign, infra
 from pools.access import get_pool, visible_pools
 from pools.availability import available
 from pools.infra_api import listing
@@ -65,6 +65,7 @@ def show(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
     context = {
         "infra": listing(caller).infra,
+        "foreign_machines": foreign.visible(caller),
         "available": available(caller, refresh="HX-Request" in request.headers),  # The page itself never waits.
         "kinds": kinds(),
         "pools": visible_pools(caller),
@@ -105,6 +106,13 @@ def check(request: HttpRequest, name: str) -> HttpResponse:
 def remove(request: HttpRequest, name: str) -> HttpResponse:
     infra.remove_infra(caller_of(request), name)
     messages.success(request, f"Removed {name}.")
+    return redirect("/infra/")
+
+
+@require_POST
+def remove_foreign_machine(request: HttpRequest, name: str) -> HttpResponse:
+    foreign.request_removal(caller_of(request), name)
+    messages.success(request, f"Machine {name} is being removed.")
     return redirect("/infra/")
 
 

@@ -58,6 +58,7 @@ def admit(hello: protocol.Hello, now: datetime) -> Worker:
     if worker.state == Worker.State.GONE:
         raise TurnedAway(f"Worker {worker.name} has been removed from pool {worker.pool.name}.", removed=True)
     worker.token_digest, worker.epoch, worker.connected, worker.last_seen = digest, worker.epoch + 1, True, now
+    worker.inherited = False
     worker.cpus, worker.memory, worker.separate_user = hello.cpus, hello.memory, hello.separate_user
     worker.gpus = [asdict(gpu) | {"name": printable(gpu.name)} for gpu in hello.gpus]
     for name in ("address", "machine", "job_user", "limits", "agent_version"):

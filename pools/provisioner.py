@@ -19,7 +19,7 @@ from django.db import Error
 from django.db.models import Q
 from django.utils import timezone
 
-from pools import books, stock
+from pools import books, foreign, stock
 from pools.books import ENDING, MAY_EXIST
 from pools.failover import Failover
 from pools.models import Worker
@@ -40,7 +40,7 @@ SILENT_PAUSE = 5  # The longest between two lists of an elastic infra, while one
 MOST_AT_ONCE = 16  # Calls that make or remove machines, for each elastic infra.
 PLACED = (
     *("infra", "alternative", "offer", "spot", "hourly_cost", "abilities", "on_server"),
-    *("host", "plan", "machine_error", "last_seen"),
+    *("host", "plan", "machine_name", "machine_error", "last_seen"),
 )
 
 
@@ -68,6 +68,7 @@ class Provisioner:
         self._failover = Failover()
         self._turns: defaultdict[str, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(MOST_AT_ONCE))
         self._listed: dict[int, Machine | None] = {}  # By worker, until its own errand has dealt with it.
+        self._restarted: dict[int, int] = {}  # By worker: its epoch when its agent was last started again.
 
     def run_forever(self) -> None:
         listener = wakeups.listen("web")
@@ -88,6 +89,7 @@ class Provisioner:
             self._swept_at = self._sought_at = now
         elif now - self._sought_at > SILENT_PAUSE:  # For infra that has just been added.
             self._unstocked |= self.in_books(books.elastic_infra, Q(stock_at=None, stock_error=""))
+            self._unswept |= self.in_books(foreign.hosts_with_removals)
             self._sought_at = now
         wanted: dict[Hashable, partial[None]] = {infra: partial(self._restock, infra) for infra in set(self._unstocked)}
         for worker_id in list(self._listed):
@@ -192,6 +194,7 @@ class Provisioner:
         provider = provider_for(worker.infra)
         worker.host, worker.plan = provider.place(worker)
         worker.on_server |= provider.as_server
+        worker.machine_name = worker.machine_name or books.new_name(worker)
         worker.machine_error, worker.last_seen = "", timezone.now()  # The time that it has for joining starts now.
         with writing(wake=None):
             worker.save(update_fields=PLACED)
@@ -204,18 +207,24 @@ class Provisioner:
 
     def _remove(self, worker_id: int) -> None:
         self._listed.pop(worker_id, None)
+        self._restarted.pop(worker_id, None)
         worker = self.in_books(books.worker_row, worker_id)
         try:
             if worker.machine_state in MAY_EXIST:
-                _, provider, order = self.in_books(books.load, worker_id)
-                self._call(provider, provider.remove, order)
+                self._give_up(*self.in_books(books.load, worker_id))
         except (ProviderError, Refused) as error:
             self.in_books(books.record, worker, ProviderError(str(error), getattr(error, "output", "")))
         else:
             self._record_gone(worker)
 
+    def _give_up(self, worker: Worker, provider: Provider, order: Order) -> None:
+        """An inherited machine looks lost from here while it serves the server that was backed up."""
+        self._call(provider, provider.disconnect if worker.inherited else provider.remove, order)
+
     def _record_gone(self, worker: Worker, cause: ProviderError | None = None) -> None:
         self.in_books(books.record, worker, cause, machine_state=MachineState.GONE)
+        if worker.inherited and worker.host:
+            self._unswept.add((worker.infra, worker.host))  # So that it is soon shown as foreign.
         for errand in list(self._errands.values()) if worker.host else ():
             if errand.purpose == self._create:  # It may be waiting for this very place.
                 errand.not_before, errand.tries = 0, 0
@@ -226,21 +235,30 @@ class Provisioner:
         expected = self.in_books(books.machine_names, infra=infra, host=host, machine_state=MachineState.UP)
         provider = self.in_books(provider_for, infra)
         try:
-            with stock.explained(provider):
-                machines = provider.machines(host, self.in_books(books.name_prefix))
+            machines = self._list(provider, host)
         except ProviderError as error:
             self.in_books(books.note_blindness, list(expected.values()), error)
             raise
         known = self.in_books(books.machine_names, machine_state__in=MAY_EXIST)
         found = {worker_id: machines.get(name) for name, worker_id in expected.items()}
         self._listed.update(self.in_books(books.note_running, found) if provider.elastic else found)
-        for name in machines.keys() - known.keys():
+        for name in self.in_books(foreign.sort_out, infra, host, machines.keys() - known.keys()):
             self._call(provider, provider.remove, Order(name, host, {}))
+            self.in_books(foreign.note_removed, infra, host, name)
+
+    def _list(self, provider: Provider, host: str) -> dict[str, Machine]:
+        prefix = self.in_books(books.name_prefix)
+        with stock.explained(provider):
+            return provider.machines(host, prefix)
 
     def _tend(self, worker_id: int) -> None:
         machine = self._listed.pop(worker_id)
         worker, provider, order = self.in_books(books.load, worker_id)
         if worker.state in ENDING or worker.machine_state != MachineState.UP:
+            return
+        if not machine and self.in_books(books.may_be_in_another_home, worker):
+            return
+        if machine and not machine.running and not provider.elastic and self._restart(worker, provider, order):
             return
         machine = machine or Machine(running=False, why="Its machine no longer exists." * provider.elastic)
         if machine.running and not provider.elastic:
@@ -250,10 +268,21 @@ class Provisioner:
             self._failover.note(worker, self.clock(), only_offer=True)
             if worker.token_digest or not self._could_go_elsewhere(worker):
                 return
-        self._call(provider, provider.remove, order)  # Its jobs are about to run elsewhere, so none may live on here.
+        self._give_up(worker, provider, order)  # Its jobs are about to run elsewhere, so none may live on here.
         last_words = (machine.output.splitlines() or ["nothing of it is left."])[-1]
         why = worker.notice if worker.fault else machine.why or f"Its agent has ended: {last_words}"
         self._record_gone(worker, ProviderError(why, machine.output, machine.fault))
+
+    def _restart(self, worker: Worker, provider: Provider, order: Order) -> bool:
+        """Its folder may hold the results of jobs, as after a reboot. Returns whether it still has a chance."""
+        if not worker.token_digest:
+            return False
+        if self._restarted.get(worker.id) != worker.epoch:
+            started = self._call(provider, provider.restart, order)
+            self._restarted[worker.id] = worker.epoch
+            return started
+        machine = self._list(provider, order.host).get(order.name)  # The last list may be older than that start.
+        return bool(machine and machine.running)
 
     def _restock(self, infra: str) -> None:
         self._unstocked.discard(infra)

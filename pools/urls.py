@@ -9,6 +9,7 @@ urlpatterns = [
     path("infra/", infra_views.show),
     path("infra/_add/<slug:kind>/", infra_views.edit),
     path("infra/_map/", infra_views.map_pool),
+    path("infra/_foreign/<slug:name>/remove/", infra_views.remove_foreign_machine),
     re_path(r"^infra/(?P<name>[A-Za-z0-9._-]+)/edit/$", infra_views.edit),
     re_path(r"^infra/(?P<name>[A-Za-z0-9._-]+)/check/$", infra_views.check),
     re_path(r"^infra/(?P<name>[A-Za-z0-9._-]+)/remove/$", infra_views.remove),

@@ -28,7 +28,7 @@ from jobs.sockets import socket_routes
 from pools.actions import create_pool, invite
 from pools.apply import apply_pool
 from pools.infra import save_infra
-from pools.models import Pool
+from pools.models import ForeignMachine, Pool
 from pools.new_volumes import NewVolume, create_volume
 from skyweb import protocol
 from users import tokens
@@ -64,6 +64,7 @@ class Scene:
         self.cookies = {name: _session_of(self.callers[name].user) for name in PEOPLE}
         for name in ("rack", "idle"):
             save_infra(world.admin, "ssh", name, {"hosts": ["127.0.0.1"]})  # Nothing here runs a provider.
+        ForeignMachine.objects.create(infra="ssh/rack", host="127.0.0.1", name="skyweb-0-1")
         create_workspace(world.admin, "spare")
         world.join("shared")
         world.submit(caller=self.callers["outsider"])

@@ -83,7 +83,7 @@ class Stock:
 class Order:
     """A worker's machine, as plain values."""
 
-    name: str  # Derived from the worker's row and this deployment's key.
+    name: str  # It starts with this deployment's prefix, and ends with the worker's id.
     host: str
     plan: Plan
     alternatives: tuple[Resources, ...] = (Resources(),)  # With an offer, only the one that it is for.
@@ -212,6 +212,14 @@ class Provider(ABC):
     def reconnect(self, order: Order) -> None:
         """Mends a running machine's way to the server, which may have moved."""
         return
+
+    def disconnect(self, order: Order) -> None:
+        """Undoes `reconnect`, and leaves the machine alone."""
+        return
+
+    def restart(self, order: Order) -> bool:
+        """Starts a fixed host's agent again in the folder that it had. Returns whether this provider can."""
+        return False
 
     def take_stock(self) -> list[Stock]:
         """What it has now. It also renews whatever else `offers` and `catalogue` read, such as prices."""

@@ -143,7 +143,7 @@ class SlurmProvider(Provider):
 
     def machines(self, host: str, prefix: str) -> dict[str, Machine]:
         found = self._ask("list", dict[str, tuple[str, str, str, str, str]], prefix=prefix)
-        return {name: self._machine(*found[name]) for name in found if re.fullmatch(f"{prefix}[0-9]*", name)}
+        return {name: self._machine(*found[name]) for name in found if re.fullmatch(f"{prefix}[0-9a-f-]*", name)}
 
     def remove(self, order: Order) -> None:
         self._ask("remove", type(None), name=order.name)

@@ -92,15 +92,22 @@ class SshProvider(Provider):
     def machines(self, host: str, prefix: str) -> dict[str, Machine]:
         found = self._to(host).ask("list", dict[str, tuple[bool, str]], prefix=prefix)
         # An orphan's name becomes the path of a tunnel's folder on the server.
-        return {name: Machine(*found[name]) for name in found if re.fullmatch(f"{re.escape(prefix)}[0-9]*", name)}
+        return {name: Machine(*found[name]) for name in found if re.fullmatch(f"{re.escape(prefix)}[0-9a-f-]*", name)}
 
     def remove(self, order: Order) -> None:
-        close_tunnel(_tunnel_folder(order.name))
+        self.disconnect(order)
         self._to(order.host).ask("remove", dict, name=order.name)
 
     def reconnect(self, order: Order) -> None:
         if port := order.plan["tunnel_port"]:
             self._to(order.host).keep_tunnel(_tunnel_folder(order.name), port, _tunnel_target())
+
+    def disconnect(self, order: Order) -> None:
+        close_tunnel(_tunnel_folder(order.name))
+
+    def restart(self, order: Order) -> bool:
+        self.create(order, "")
+        return True
 
     def check(self) -> list[Finding]:
         with ThreadPoolExecutor(CHECKS_AT_ONCE) as threads:

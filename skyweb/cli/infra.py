@@ -132,6 +132,11 @@ def list_infra(as_json: bool) -> None:
         print_table(["INFRA", "HOSTS", "WORKERS", "POOLS"], rows)
         for pool, names in reply["stands_for"].items():
             notice(f"Pool {pool} stands for {', '.join(names)}.")
+        for machine in reply.get("foreign_machines", ()):
+            notice(
+                f"Machine {machine['name']} on {machine['infra']} may serve another copy of this server, and is left"
+                " alone. `skyweb infra remove-machine` removes it."
+            )
 
 
 @infra.command(name="map")
@@ -177,6 +182,17 @@ def remove(name: str, yes: bool) -> None:
     confirm(f"Remove {name}?", yes)
     connect().request("DELETE", f"/infra/{_bare(name)}")
     notice(f"Removed {name}.")
+
+
+@infra.command(name="remove-machine")
+@click.argument("names", nargs=-1, required=True, type=NAME, metavar="NAME...")
+@yes_option
+def remove_machine(names: tuple[str, ...], yes: bool) -> None:
+    """Remove machines that `infra list` shows as left alone, as after a restore. For admins."""
+    confirm(f"Remove {', '.join(names)}, and kill whatever runs there?", yes)
+    for name in names:
+        connect().request("DELETE", f"/foreign-machines/{name}")
+        notice(f"Machine {name} is being removed.")
 
 
 def _bare(name: str) -> str:

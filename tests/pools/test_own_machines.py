@@ -11,7 +11,9 @@ from jobs.models import Job
 from pools.access import get_pool, visible_pools
 from pools.actions import drain
 from pools.apply import apply_pool
+from pools.books import name_of
 from pools.infra import map_pool, remove_infra
+from pools.joining import add_worker
 from pools.models import Pool, Worker
 from pools.providers.base import Fault, Machine, Order, ProviderError
 from skyweb.base.errors import Conflict, Refused
@@ -414,6 +416,7 @@ def test_a_worker_that_lacks_what_its_offer_promised_is_not_kept_idle(world, sky
 
 
 def test_orphans_are_reaped_on_infra_that_has_no_worker(sky, aws):
-    sky.machines["orphan"], sky.orders["orphan"] = Machine(False), Order("orphan", AWS, {})
+    name = name_of(add_worker(Pool.objects.get(), None, sky.world.now, state="gone", machine_state="gone"))
+    sky.machines[name], sky.orders[name] = Machine(False), Order(name, AWS, {})
     sky.provisioner.look()
     assert not sky.machines

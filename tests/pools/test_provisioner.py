@@ -34,6 +34,7 @@ class Inline(provisioner.Provisioner):
 class Fleet:
     def __init__(self, world):
         self.world, self.made, self.down, self.calls, self.kill_after = world, {}, set(), [], None
+        self.stopped, self.broken = set(), set()  # Machines whose agents have ended, and those that cannot start.
         self.restart()
 
     def restart(self):
@@ -70,11 +71,17 @@ class Fleet:
 
     def machines(self, host, prefix):
         self.call("list", host)
-        return {name: Machine(True) for name, there in self.made.items() if there == host and name.startswith(prefix)}
+        names = [name for name, there in self.made.items() if there == host and name.startswith(prefix)]
+        return {name: Machine(name not in self.stopped) for name in names}
 
     def remove(self, order):
         self.call("remove", order.host)
         self.made.pop(order.name, None)
+
+    def restart_agent(self, order):
+        self.call("restart", order.host)
+        self.stopped -= {order.name} - self.broken
+        return True
 
     def reconnect(self, order):
         self.call("reconnect", order.host)
@@ -86,6 +93,7 @@ def fleet(world, monkeypatch):
     for kind in (LocalProvider, SshProvider):
         for name in ("survey", "create", "machines", "remove", "reconnect"):
             monkeypatch.setattr(kind, name, getattr(made, name))
+        monkeypatch.setattr(kind, "restart", made.restart_agent)
     world.join("server", cpus=8, memory=32, gpus=["NVIDIA L4", "NVIDIA L4", "NVIDIA A100-SXM4-80GB"], on_server=True)
     save_infra(world.admin, "ssh", "lab", {"hosts": ["a", "b", "c"]})
     return made
@@ -163,13 +171,37 @@ def test_a_failed_list_is_not_an_empty_list(world, fleet):
     assert [one.number for one in ready(pool)] == [2]
 
 
-def test_only_this_deployments_orphans_are_reaped(fleet):
-    fleet.apply(sized(1))
+def test_only_the_machines_of_this_databases_removed_workers_are_reaped(world, fleet):
+    pool = fleet.apply(sized(1))
     [ours] = fleet.made
-    fleet.made |= {f"{ours}000": "a", "skyweb-another-1": "a"}
+    actions.bring_down(world.admin, pool)
+    fleet.run()
+    fleet.made |= {ours: "a", f"{ours}000": "a", "skyweb-another-1": "a"}
     fleet.restart()
     fleet.run()
-    assert set(fleet.made) == {ours, "skyweb-another-1"}
+    assert set(fleet.made) == {f"{ours}000", "skyweb-another-1"}
+
+
+@pytest.mark.parametrize("file", [sized(1), local(1, "L4")])
+def test_an_agent_that_has_ended_is_started_again_and_replaced_only_if_that_fails(world, fleet, file):
+    def reboot():
+        agent.cut_off()
+        pool.workers.update(connected=False)
+        fleet.stopped = set(fleet.made)
+        fleet.run()
+        fleet.run(5)
+
+    pool, agent = fleet.apply(file), world.agents[-1]
+    job = world.submit(pool="p")
+    reboot()
+    agent.connect()
+    agent.end(job)
+    assert (world.status(job), world.job(job)["recovery_count"], fleet.calls.count("remove")) == ("SUCCEEDED", 0, 0)
+    fleet.run()
+    fleet.broken = set(fleet.made)
+    reboot()
+    fleet.run(5)
+    assert ([worker.number for worker in ready(pool)], fleet.calls.count("restart")) == ([2], 2)
 
 
 def test_a_removal_that_fails_backs_off_and_is_told_once(world, fleet):

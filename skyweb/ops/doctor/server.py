@@ -13,6 +13,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connection
 
 from jobs import log_stores
+from pools.models import ForeignMachine
 from skyweb.base import schema
 from skyweb.base.pulse import Pulse
 from skyweb.base.wording import listed
@@ -97,6 +98,9 @@ def _database() -> Iterator[Result]:
     schema.require_current()
     yield Result("migrations", "ok", "All are applied.")
     yield verdict("keys", "Every stored secret can be decrypted.", keys.trouble())
+    if machines := list(ForeignMachine.objects.order_by("id")):
+        advice = "If none does, `skyweb infra remove-machine` stops paying for them."
+        yield Result("machines", "warning", f"Another copy of this server may use {listed(machines, 3)}. {advice}")
     if not User.objects.filter(role=Role.ADMIN, is_active=True).exists():
         yield Result("admin", "fault", "There is no admin. Run `skyweb manage createsuperuser`.")
 

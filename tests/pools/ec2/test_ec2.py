@@ -11,9 +11,10 @@ import pytest
 from django.utils import timezone
 
 from pools.apply import apply_pool
-from pools.books import name_prefix
+from pools.books import name_of
 from pools.infra import save_infra
-from pools.models import PoolEvent, Worker
+from pools.joining import add_worker
+from pools.models import Pool, PoolEvent, Worker
 from pools.providers import ec2, ec2_instances, provider_for
 from pools.providers.base import Order, ProviderError
 from skyweb.base.errors import Conflict, Refused
@@ -157,7 +158,7 @@ def test_a_shortage_moves_on_through_zones_regions_and_alternatives(world, aws, 
 
 
 def test_a_region_that_is_down_is_passed_over_and_hides_nothing_in_the_others(world, provider, aws, options, run):
-    provider.create(replace(order_for(provider, "infra: aws/us-west-2"), name=f"{name_prefix()}999"), "token")
+    provider.create(replace(order_for(provider, "infra: aws/us-west-2"), name=orphan(world)), "token")
     aws.refuse = lambda action, asked: "AuthFailure" * (asked["Region"] == "us-east-1")
     job = world.submit("run: x\nresources: {infra: aws}")
     assert run() == []
@@ -204,8 +205,13 @@ def test_a_pool_falls_back_to_on_demand_and_returns_to_spot(world, aws, run, mon
     assert run(1) == [("us-east-1a", "spot")]
 
 
-def test_only_this_deployments_orphans_are_reaped(provider, aws, run):
-    for name in (f"{name_prefix()}999", "skyweb-another-999"):
+def orphan(world):
+    """The name of a removed worker's machine."""
+    return name_of(add_worker(Pool.objects.get(), None, world.now, state="gone", machine_state="gone"))
+
+
+def test_only_this_deployments_orphans_are_reaped(world, provider, aws, run):
+    for name in (orphan(world), "skyweb-another-999"):
         provider.create(replace(order_for(provider, "infra: aws/us-west-2, ports: 80"), name=name), "token")
     assert len(run()) == 1
     assert [group.name for group in aws.groups()] == ["skyweb-another-999"]
