@@ -43,6 +43,8 @@ NAME_IS_TAKEN =  (401,     403,   409,     403,     OK,   OK,   401,   OK)
 
 POOL_FILE = "pool:\n  workers: 1\nresources:\n  infra: ssh/rack\nsetup: prepare"
 NEW_PASSWORD = "another long phrase"
+USER_FORM = {"form": "edit", "initial-email": "", "initial-role": "user", "initial-is_active": "True"}
+WORKSPACE_FORM = {"form": "edit", "initial-private": "True", "initial-members": "", "initial-allowed_infra": "any"}
 ROWS = [
     ("GET /api/v1/health", ANYONE),
     ("GET /api/v1/docs", ANYONE),
@@ -250,7 +252,7 @@ ROWS = [
     ("GET /users/", ADMIN),
     ("POST /users/", ADMIN, {"form": "user", "username": "new", "role": "admin"}),
     ("GET /users/owner/", ADMIN),
-    ("POST /users/owner/", ADMIN, {"form": "edit", "role": "admin", "is_active": "on"}),
+    ("POST /users/owner/", ADMIN, USER_FORM | {"role": "admin", "is_active": "on"}),
     ("POST /users/owner/remove/", ADMIN),
     ("GET /workspaces/", SIGNED_IN),
     ("GET /infra/", SIGNED_IN),
@@ -263,7 +265,7 @@ ROWS = [
     ("POST /infra/_map/", ADMIN, {"pool": "default", "names": "gcp"}),
     ("POST /workspaces/", ADMIN, {"form": "workspace", "name": "new", "allowed_infra": "any"}),
     ("GET /workspaces/lab/", SEES_LAB),
-    ("POST /workspaces/lab/", (401, 403, 404, 403, 403, OK), {"form": "edit", "allowed_infra": "any"}),
+    ("POST /workspaces/lab/", (401, 403, 404, 403, 403, OK), WORKSPACE_FORM | {"allowed_infra": "any"}),
     ("POST /workspaces/spare/delete/", ADMIN),
     ("GET /tokens/", SIGNED_IN),
     ("POST /tokens/", OWNS_TOKEN, {"rotate": "{token}"}),

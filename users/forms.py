@@ -1,5 +1,6 @@
 """Forms that each call one action. The dashboard and the admin show the same ones."""
 
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -7,13 +8,14 @@ from django import forms
 from django.contrib import messages
 from django.http import HttpRequest
 
-from skyweb.base.errors import Refused
+from skyweb.base.database import writing
+from skyweb.base.errors import Conflict, Refused
 from skyweb.base.wording import count
 from skyweb.spec.text import trim_secret
 from users import spreadsheet
-from users.access import caller_of, visible_workspaces
+from users.access import caller_of, get_workspace, visible_workspaces
 from users.actions import passwords, secrets, tokens, transfer, users, workspaces
-from users.models import Role
+from users.models import Role, fold
 
 ROLE_HELP = "A viewer only looks. A user also launches jobs and makes pools. An admin may do everything."
 PASSWORD_HELP = "At least 8 characters, and not a common one."
@@ -57,6 +59,37 @@ class ActionForm(forms.Form):
         return False
 
 
+class EditForm(ActionForm):
+    """Saves only what was edited, so that a form that stood open undoes nobody's change.
+
+    The page sends back what each field first showed. `prepare` puts the subject's values in `initial`.
+    """
+
+    def __init__(self, request: HttpRequest, subject: Any = None, blank: bool = False) -> None:
+        super().__init__(request, subject, blank)
+        for name, field in self.fields.items():
+            field.show_hidden_initial = True
+            if self.is_bound and self.add_initial_prefix(name) not in self.data:
+                raise Conflict("Nothing was changed: this page is out of date. Reload it, and edit it again.")
+
+    def save(self, **edits: Any) -> str:
+        """Like `perform`, with only the edited fields. What it reads stays true until it has written."""
+        raise NotImplementedError
+
+    def perform(self, **values: Any) -> str:
+        with writing(wake=None):
+            return self.save(**{name: values[name] for name in self.changed_data})
+
+    def shown(self, name: str) -> str:
+        return self.data[self.add_initial_prefix(name)]
+
+
+def merged(shown: Iterable[str], typed: Iterable[str], stored: Iterable[str]) -> list[str]:
+    """For an EditForm's list: what is stored now, with what the user added and without what they removed."""
+    before, after = set(shown), set(typed)
+    return sorted(set(stored) - (before - after) | (after - before))
+
+
 class WriteOnlyTextarea(forms.Textarea):
     def format_value(self, value: Any) -> None:
         return None
@@ -69,6 +102,15 @@ def _text(**options: Any) -> forms.CharField:
 def _password(kind: str = "new-password", **options: Any) -> forms.CharField:
     widget = forms.PasswordInput({"autocomplete": kind})
     return forms.CharField(max_length=passwords.MAX_PASSWORD, strip=False, widget=widget, **options)
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _infra(text: str) -> list[str] | None:
+    entries = _names(text.lower())
+    return None if entries == ["any"] else [] if entries == ["none"] else entries
 
 
 class NewUser(ActionForm):
@@ -91,8 +133,8 @@ class ImportUsers(ActionForm):
     key, title, button = "import", "Import users", "Import"
     file = forms.FileField(
         label="CSV file",
-        help_text="Columns: username, and any of password, role, email, active and service_account."
-        " If a row is wrong, nobody is added.",
+        help_text="Columns: username, and any of password, password_hash, role, email, active and service_account."
+        " SkyPilot's export works as it is. If a row is wrong, nobody is added.",
     )
 
     def perform(self, **values: Any) -> str:
@@ -103,7 +145,7 @@ class ImportUsers(ActionForm):
         return f"Added {count(len(imported.created), 'user')}."
 
 
-class EditUser(ActionForm):
+class EditUser(EditForm):
     key, title, button = "edit", "Profile", "Save"
     email = _text(required=False)
     role = forms.ChoiceField(choices=Role.choices, help_text=ROLE_HELP)
@@ -112,8 +154,8 @@ class EditUser(ActionForm):
     def prepare(self) -> None:
         self.initial = {name: getattr(self.subject, name) for name in self.fields}
 
-    def perform(self, **values: Any) -> str:
-        return f"Saved {users.update_user(self.caller, self.subject.username, **values)}."
+    def save(self, **edits: Any) -> str:
+        return f"Saved {users.update_user(self.caller, self.subject.username, **edits)}."
 
 
 class EditOwnEmail(EditUser):
@@ -150,8 +192,7 @@ class ChangePassword(ResetPassword):
         return "Set your password, and signed your other browsers out."
 
 
-class EditWorkspace(ActionForm):
-    key, title, button = "edit", "Settings", "Save"
+class WorkspaceFields(ActionForm):
     private = forms.BooleanField(required=False, help_text="Only its members and admins see its jobs and pools.")
     members = forms.CharField(
         required=False, widget=forms.Textarea({"rows": 3, **PLAIN}), help_text="Usernames, with spaces or commas."
@@ -160,24 +201,34 @@ class EditWorkspace(ActionForm):
         initial="any", help_text="Where its work may run: any, none, or a list such as local, ssh/lab, aws."
     )
 
-    def prepare(self) -> None:
-        if workspace := self.subject:
-            infra = "any" if workspace.allowed_infra is None else ", ".join(workspace.allowed_infra) or "none"
-            members = ", ".join(workspace.members.order_by("folded_name").values_list("username", flat=True))
-            self.initial = {"private": workspace.private, "members": members, "allowed_infra": infra}
-
     def clean_members(self) -> list[str]:
-        return self.cleaned_data["members"].replace(",", " ").split()
+        return _names(self.cleaned_data["members"])
 
     def clean_allowed_infra(self) -> list[str] | None:
-        entries = self.cleaned_data["allowed_infra"].lower().replace(",", " ").split()
-        return None if entries == ["any"] else [] if entries == ["none"] else entries
-
-    def perform(self, **values: Any) -> str:
-        return f"Saved {workspaces.update_workspace(self.caller, self.subject.name, **values)}."
+        return _infra(self.cleaned_data["allowed_infra"])
 
 
-class NewWorkspace(EditWorkspace):
+class EditWorkspace(WorkspaceFields, EditForm):
+    key, title, button = "edit", "Settings", "Save"
+
+    def prepare(self) -> None:
+        workspace = self.subject
+        infra = "any" if workspace.allowed_infra is None else ", ".join(workspace.allowed_infra) or "none"
+        members = ", ".join(workspace.members.order_by("folded_name").values_list("username", flat=True))
+        self.initial = {"private": workspace.private, "members": members, "allowed_infra": infra}
+
+    def save(self, **edits: Any) -> str:
+        workspace = get_workspace(self.caller, self.subject.name)
+        if "members" in edits:
+            stored = workspace.members.values_list("folded_name", flat=True)
+            edits["members"] = merged(map(fold, _names(self.shown("members"))), map(fold, edits["members"]), stored)
+        shown, typed = _infra(self.shown("allowed_infra")), edits.get("allowed_infra")
+        if typed and shown and workspace.allowed_infra is not None:  # `any` and `none` are no lists to edit.
+            edits["allowed_infra"] = merged(shown, typed, workspace.allowed_infra)
+        return f"Saved {workspaces.update_workspace(self.caller, workspace.name, **edits)}."
+
+
+class NewWorkspace(WorkspaceFields):
     key, title, button = "workspace", "Add a workspace", "Add workspace"
     name = _text()
     field_order = ["name"]

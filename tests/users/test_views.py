@@ -19,6 +19,11 @@ def post(browser, path, **fields):
     return browser.post(path, fields, follow=True).text
 
 
+def shown(**fields):
+    """What an edit form sends back of how it was opened."""
+    return {f"initial-{name}": value for name, value in fields.items()}
+
+
 def act(browser, model, action, rows, **more):
     return post(browser, f"/admin/users/{model}/", action=action, _selected_action=[row.id for row in rows], **more)
 
@@ -35,7 +40,7 @@ def test_pages_open_only_to_those_who_may_see_them(team):
 def test_a_form_that_the_page_did_not_offer_is_refused(team):
     owner = team.owner.browser()
     assert owner.post("/workspaces/lab/", {"form": "edit", "allowed_infra": "any"}).status_code == 403
-    post(owner, "/account/", form="edit", email="o@example.org", role="admin")
+    post(owner, "/account/", form="edit", email="o@example.org", role="admin", **shown(email="", role="user"))
     assert User.objects.values_list("role", "email").get(username="owner") == ("user", "o@example.org")
     assert Workspace.objects.get(name="lab").private
 
@@ -79,10 +84,11 @@ def test_a_refused_form_keeps_what_was_typed_but_not_the_password(team, path):
 
 def test_no_page_lets_the_last_admin_go(team):
     admin, user = team.admin.browser(), team.admin.caller.user
+    opened = shown(email="", role="admin", is_active=True)
     pages = [
-        post(admin, "/users/admin/", form="edit", role="user", is_active="on"),
+        post(admin, "/users/admin/", form="edit", role="user", is_active="on", **opened),
         post(admin, "/users/admin/remove/"),
-        post(admin, f"/admin/users/user/{user.id}/change/", form="edit", role="admin"),
+        post(admin, f"/admin/users/user/{user.id}/change/", form="edit", role="admin", **opened),
         act(admin, "user", "deactivate", User.objects.all()),
         act(admin, "user", "remove", User.objects.all(), confirmed="yes"),
     ]
@@ -148,7 +154,7 @@ def test_saving_a_workspace_form_as_it_is_changes_nothing(team):
     for allowed in (None, [], ["local", "ssh/rack"]):
         before = team.admin("PATCH", "/workspaces/lab", {"allowed_infra": allowed})
         initial = admin.get("/workspaces/lab/").context["forms"][0].initial
-        assert "Saved lab." in post(admin, "/workspaces/lab/", form="edit", **initial)
+        assert "Saved lab." in post(admin, "/workspaces/lab/", form="edit", **initial, **shown(**initial))
         assert team.admin("GET", "/workspaces/lab") == before
 
 
