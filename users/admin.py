@@ -105,7 +105,7 @@ class UserAdmin(ActionAdmin):
     search_fields = ["username", "email"]
     add_forms = [forms.NewUser, forms.ImportUsers]
     change_forms = [forms.EditUser, forms.ResetPassword]
-    actions = ["deactivate", "activate", "remove", "export"]
+    actions = ["deactivate", "activate", "remove", "export", "export_with_hashes"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[User]:
         return visible_users(caller_of(request))
@@ -134,6 +134,10 @@ class UserAdmin(ActionAdmin):
     @admin.action(description="Export as CSV")
     def export(self, request: HttpRequest, rows: QuerySet[User]) -> HttpResponse:
         return HttpResponse(transfer.export_users(caller_of(request), rows), headers=transfer.CSV_HEADERS)
+
+    @admin.action(description="Export as CSV, with password hashes")
+    def export_with_hashes(self, request: HttpRequest, rows: QuerySet[User]) -> HttpResponse:
+        return HttpResponse(transfer.export_users(caller_of(request), rows, True), headers=transfer.CSV_HEADERS)
 
 
 @admin.register(Workspace)

@@ -3,6 +3,7 @@ import unicodedata
 from typing import Any
 
 from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
+from django.contrib.auth.hashers import make_password, verify_password
 from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models import Q
@@ -10,6 +11,7 @@ from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
 from skyweb.base.database import writing
+from users import hashes
 
 DEFAULT_WORKSPACE = "default"
 USERNAME = re.compile(r"\w[\w.@+-]{0,149}")
@@ -72,6 +74,21 @@ class User(AbstractBaseUser):
     @property
     def has_password(self) -> bool:
         return bool(self.password) and self.has_usable_password()
+
+    def check_password(self, raw_password: str) -> bool:
+        """Unlike Django's, it takes no hash for a password, and its rehashing cannot undo a reset that came between."""
+        is_correct, is_outdated = verify_password(raw_password, self.password)
+        if not is_correct or hashes.is_hash(raw_password):
+            return False
+        if is_outdated:
+            rehashed = make_password(raw_password)
+            with writing(wake=None):
+                if User.objects.filter(id=self.id, password=self.password).update(password=rehashed):
+                    self.password = rehashed
+                    return True
+            self.refresh_from_db(fields=["password"])
+            return self.check_password(raw_password)
+        return True
 
     def get_session_auth_hash(self) -> str:
         """A session ends when this changes: with the password, as in Django, and with each deactivation."""

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from skyweb.base.errors import Refused, TooLarge
 from skyweb.spec import SpecError, decode_text
+from users import hashes
 from users.models import User
 
 MAX_BYTES = 1 << 20
 MAX_ROWS = 5000
 HEADER_WITHIN = 30  # Lines. A title and notes may come before it.
 DELIMITERS = ",;\t|"
-COLUMNS = ("username", "password", "role", "email", "active", "service_account")
+COLUMNS = ("username", "password", "password_hash", "role", "email", "active", "service_account")
 # Headings are compared in lower case, and by their letters alone. `user` cannot be one: it is also a role.
 HEADINGS = {column.replace("_", ""): column for column in COLUMNS} | {"emailaddress": "email"}
 FORMULA_START = tuple("=+-@\t\r\n")
@@ -63,13 +64,15 @@ def read(source: bytes, file: str) -> Sheet:
     return Sheet(rows, [heading for heading, column in zip(headings, columns, strict=True) if heading and not column])
 
 
-def write(users: Iterable[User]) -> bytes:
+def write(users: Iterable[User], with_hashes: bool) -> bytes:
+    """Hashes get a column of their own, so that no program takes them for passwords."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([column for column in COLUMNS if column != "password"])
+    writer.writerow(["username", "role", "email", "active", "service_account", *["password_hash"] * with_hashes])
     for user in users:
         flags = ["yes" if flag else "no" for flag in (user.is_active, user.is_service)]
-        writer.writerow([guarded(user.username), user.role, guarded(user.email), *flags])
+        hashed = [hashes.from_stored(user.password)] * with_hashes
+        writer.writerow([guarded(user.username), user.role, guarded(user.email), *flags, *hashed])
     return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel does not take it for UTF-8.
 
 

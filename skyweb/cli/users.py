@@ -1,3 +1,7 @@
+import io
+import os
+import stat
+from contextlib import suppress
 from typing import BinaryIO
 
 import click
@@ -11,7 +15,6 @@ from skyweb.cli.options import (
     name_argument,
     output_option,
     read_secret,
-    save_reply,
     yes_option,
 )
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_list, report
@@ -124,16 +127,25 @@ def reset_password(name: str) -> None:
 @click.argument("file", type=click.File("rb"))
 @output_option
 def import_users(file: BinaryIO, as_json: bool) -> None:
-    """Add all the users of a CSV file, or none. Columns: username, password, role, email, active, service_account."""
+    """Add all the users of a CSV file, such as SkyPilot's export, or none.
+
+    Columns: username, password, password_hash, role, email, active, service_account.
+    """
     reply = connect().request("POST", "/users.csv", file.read(MOST_CSV_BYTES), file_name=file.name[-255:])
     report(reply, as_json, f"Added {wording.counted(len(reply['created']), 'user')}.")
 
 
 @users.command("export")
 @click.argument("file", type=click.File("wb", lazy=True), default="-")
-def export_users(file: BinaryIO) -> None:
-    """Write the users as CSV, without passwords, to FILE or stdout."""
-    save_reply("/users.csv", file)
+@click.option("--password-hashes", is_flag=True, help="So that an import keeps everyone's password.")
+def export_users(file: BinaryIO, password_hashes: bool) -> None:
+    """Write the users as CSV to FILE or stdout."""
+    content = connect().export_users(password_hashes=password_hashes)
+    if password_hashes:
+        with suppress(io.UnsupportedOperation):
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                os.fchmod(file.fileno(), 0o600)
+    file.write(content)
 
 
 @click.command()

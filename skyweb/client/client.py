@@ -249,6 +249,12 @@ class Client:
     def remove_worker(self, pool: str, worker: str) -> replies.Pool:
         return self.request("DELETE", _pool_path(pool, worker))
 
+    def export_users(self, *, password_hashes: bool = False) -> bytes:
+        """For admins: a CSV file that `POST /users.csv` takes. With the hashes, people keep their passwords."""
+        query = {"password_hashes": True} if password_hashes else {}
+        with self._connection.open("GET", "/users.csv", query=query) as response:
+            return response.read()
+
     def _warn(self, warnings: Iterable[str]) -> None:
         """Each once: the server repeats those of the local parse."""
         for warning in warnings:

@@ -152,6 +152,9 @@ def test_users_from_the_command_line(site):
     assert json.loads(users("update", "visitor", "--role=user", "-o", "json").stdout)["role"] == "user"
     users("deactivate", "visitor")
     assert "visitor,user,,no,no\n" in users("export").stdout
+    users("export", site.folder / "all.csv", "--password-hashes")
+    assert 'guest,viewer,,yes,no,"$argon2id$' in (site.folder / "all.csv").read_text()
+    assert (site.folder / "all.csv").stat().st_mode & 0o777 == 0o600
     users("delete", "visitor")
     assert [line.split()[0] for line in users().stdout.splitlines()] == ["USER", "admin", "guest", "outsider", "owner"]
     latest = command(site, "audit", "--action=user", "--limit=1").stdout

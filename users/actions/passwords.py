@@ -11,10 +11,9 @@ from skyweb.base.errors import Forbidden, Refused
 from skyweb.spec.text import unfit_text
 from users import audit
 from users.access import Caller, caller_of, get_user
+from users.hashes import MAX_PASSWORD, is_hash
 from users.models import Token, User
 from users.signin.passwords import WrongPassword, check_password
-
-MAX_PASSWORD = 255
 
 
 def change_password(request: HttpRequest, old_password: str, password: str) -> None:
@@ -45,6 +44,8 @@ def check_new_password(user: User, password: str) -> None:
         raise Refused("password: a service account has none. Give it a token.")
     if len(password) > MAX_PASSWORD or unfit_text(password) or "\n" in password:
         raise Refused(f"password: use one line of at most {MAX_PASSWORD} characters.")
+    if is_hash(password):
+        raise Refused("password: this is a hash. Give the password itself, or add the user with `skyweb users import`.")
     try:
         validate_password(password, user)
     except ValidationError as error:

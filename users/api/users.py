@@ -67,8 +67,11 @@ def create_user(request: HttpRequest, body: UserIn) -> Status[UserOut]:
 
 
 @router.get("/users.csv", openapi_extra={"responses": {200: {"description": "OK", "content": CSV}}})
-def export_users(request: HttpRequest) -> HttpResponse:
-    return HttpResponse(transfer.export_users(caller_of(request)), headers=transfer.CSV_HEADERS)
+def export_users(request: HttpRequest, password_hashes: bool = False) -> HttpResponse:
+    """With the hashes, an import keeps everyone's password. Whoever has that file can guess at them without limit."""
+    return HttpResponse(
+        transfer.export_users(caller_of(request), with_hashes=password_hashes), headers=transfer.CSV_HEADERS
+    )
 
 
 @router.post("/users.csv", response={201: transfer.Imported}, openapi_extra={"requestBody": {"content": CSV}})
