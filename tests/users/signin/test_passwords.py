@@ -105,7 +105,8 @@ def test_no_password_is_stored_or_logged_wherever_it_was_typed(owner, client, ca
     by_form("marker-1", repeat="marker-2")
     by_form("wrong", username="marker-3")
     as_curl_sends_it = ('{"username": "owner", "password": "marker-4"}', "application/x-www-form-urlencoded")
-    assert client.post("/api/v1/login?password=marker-5", *as_curl_sends_it).status_code == 401
+    assert client.post("/api/v1/login", *as_curl_sends_it).status_code == 401
+    assert client.post("/api/v1/login?password=marker-5", *as_curl_sends_it).status_code == 422
     stored = serializers.serialize("json", [*AccessAttempt.objects.all(), *AuditEntry.objects.all()])
     assert AuditEntry.objects.count() == 3
     assert "marker" not in stored + caplog.text
