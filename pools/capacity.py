@@ -102,8 +102,10 @@ class Room:
         """Why there is no offer, in words. Empty if there is one."""
         if lacking := self.lacks(need.requires):
             return [f"it lacks {describe_abilities(lacking)}"]
-        if self.whole_occupants or need.whole_worker:
-            return [] if self.offer(need) else ["it is in use, and a whole worker is not shared"]
+        if self.whole_occupants or (need.whole_worker and self.occupants):
+            return ["it is in use, and a whole worker is not shared"]
+        if need.whole_worker:
+            return [] if self.offer(need) else ["a job on another worker of its machine holds one of its GPUs"]
         amounts = [
             (Need(cpus=need.cpus), self.cpus - self.used_cpus, self.cpus),
             (Need(memory=need.memory), self.memory - self.used_memory, self.memory),
@@ -120,8 +122,9 @@ class Room:
         if self.whole_occupants or (need.requires and self.lacks(need.requires)):
             return None
         if need.whole_worker:
-            free = tuple(gpu.index for gpu in self.gpus if self._used(gpu.index) < SLACK)
-            return None if self.occupants else Share(self.cpus, self.memory, free, whole_worker=True)
+            if self.occupants or any(self._used(gpu.index) > SLACK for gpu in self.gpus):
+                return None
+            return Share(self.cpus, self.memory, tuple(gpu.index for gpu in self.gpus), whole_worker=True)
         if need.cpus and need.cpus > self.cpus - self.used_cpus + SLACK:
             return None
         if need.memory and need.memory > self.memory - self.used_memory + SLACK:
@@ -137,7 +140,7 @@ class Room:
     def claim(self, need: Need) -> Share:
         """The share to keep for a need that fits only once others have left. It may overdraw the room."""
         if need.whole_worker:
-            return Share(whole_worker=True)
+            return Share(gpus=tuple(gpu.index for gpu in self.gpus), whole_worker=True)
         if not need.accelerator:
             return Share(need.cpus, need.memory)
         wanted, fraction = gpu_demand(need.accelerator)
