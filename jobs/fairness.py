@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jobs.placement import Request
-from pools.capacity import SLACK, Need, Room, Share
+from pools.capacity import Need, Room, Share
 
 HALF_LIFE = 24 * 3600
 FORGOTTEN = 1e-6
@@ -25,6 +25,7 @@ class Account:
     max_priority: float = math.inf
     gpus: float = 0
     jobs: set[int] = field(default_factory=set)
+    awaits_workers: bool = False  # Some of what it holds is for workers that are yet to be made.
 
     @property
     def gpus_left(self) -> float:
@@ -33,10 +34,11 @@ class Account:
     def admits(self, job_id: int) -> bool:
         return len(self.jobs) < self.max_jobs or job_id in self.jobs
 
-    def allowance(self, request: Request) -> float:
-        """How many more such tasks it may start, at most."""
-        by_gpus = (self.gpus_left + SLACK) / request.least_gpus if request.least_gpus else math.inf
-        return min(by_gpus, max(1, self.max_jobs - len(self.jobs)))
+    def binds(self, request: Request) -> bool:
+        """Whether a cap could stop such a task."""
+        needs = (need for part in request.parts for need in part.alternatives)
+        by_gpus = self.max_gpus < math.inf and any(need.accelerator or need.whole_worker for need in needs)
+        return by_gpus or self.max_jobs < math.inf
 
     def take(self, job_id: int, shares: Iterable[Share | Need]) -> None:
         self.jobs.add(job_id)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from jobs.fairness import Line, Payer, Turns, Waiting
+from jobs.growth import Demand, Growth
 from jobs.packing import Floor, Shares
 from jobs.placement import Request, Seat, allowed, seat, shares_of, shortlist, suits, would_take
 from jobs.preemption import Preemption
@@ -24,7 +25,7 @@ class Plan:
     starts: list[tuple[Waiting, list[list[Seat]]]] = field(default_factory=list)  # Seats by part, then by rank.
     evictions: list[tuple[Running, int]] = field(default_factory=list)  # With the job that each makes way for.
     wait_reasons: dict[int, str] = field(default_factory=dict)  # By line.
-    allowances: dict[int, float] = field(default_factory=dict)  # By line: how many more tasks the caps let start.
+    allowances: dict[int, int] = field(default_factory=dict)  # By capped line: the tasks that workers may be made for.
     held: dict[int, int] = field(default_factory=dict)  # Worker id -> the job that it is kept for.
     turns: dict[int, float] = field(default_factory=dict)  # Job id -> from when it goes first within its priority.
 
@@ -64,13 +65,20 @@ class Planner:
         self.turns = Turns(lines, self.standing, {job: at for job, at in scene.turns.items() if at <= scene.now})
 
     def plan_for(self, most: int) -> Plan:
+        for line in self.lines:
+            if any(account.binds(line.request) for account in self.scene.accounts(line.request.payer)):
+                self.plan.allowances[line.key] = 0
         for task, line in self.turns:
             if len(self.plan.starts) >= most:
                 break
-            if self._start(task, line.request) or (len(self.reservations) < most and self._preempt(task, line)):
-                self.turns.advance(line)
+            if self.plan.allowances.get(line.key):
+                goes_on = self._allow_another(task, line)
+            elif self._start(task, line.request) or (len(self.reservations) < most and self._preempt(task, line)):
+                goes_on = True
             else:
-                self.plan.wait_reasons.setdefault(line.key, self._wait(task, line))
+                goes_on = self._block(task, line)
+            if goes_on:
+                self.turns.advance(line)
         self.floor.take(_shares(self.reservations), -1)
         return self.plan
 
@@ -114,19 +122,25 @@ class Planner:
         self.plan.wait_reasons[line.key] = f"Waiting for room in pool {scene.pool}, where other jobs are being stopped."
         return True
 
-    def _wait(self, task: Waiting, line: Line) -> str:
-        request, pool = line.request, self.scene.pool
-        could_fit = self._could_fit(request)
-        if reason := self._cap_in_the_way(task, request, could_fit):
-            self.plan.allowances[line.key] = 0
-            return reason
-        accounts = self.scene.accounts(request.payer)
-        self.plan.allowances[line.key] = min((account.allowance(request) for account in accounts), default=math.inf)
-        if not could_fit:
-            for account in accounts if self.scene.is_private else ():  # Its machines are about to be paid for.
-                account.take(task.job_id, request.needs)
-            return ""  # The caller knows which workers are missing, and why.
-        reason = self._shortage(request)
+    def _block(self, task: Waiting, line: Line) -> bool:
+        """For a line's first task that cannot start. Returns whether workers may be made for those behind it too."""
+        request, accounts = line.request, self.scene.accounts(line.request.payer)
+        could_fit, demand = self._could_fit(request), self._demand(line)
+        if reason := self._cap_in_the_way(task, request, could_fit, demand):
+            self.plan.wait_reasons.setdefault(line.key, reason)
+            return False
+        held, left = [account.gpus for account in accounts], self.scene.gpus_left(request)
+        # With no reason, the caller knows which workers are missing, and why.
+        self.plan.wait_reasons.setdefault(line.key, self._wait(task, request) if could_fit else "")
+        if not (demand and self._growth and self._growth.may_add) or demand.gpus > left + SLACK:
+            return False
+        for account, before in zip(accounts, held, strict=True):  # Its reservation must not count on top.
+            account.gpus -= min(account.gpus - before, demand.gpus)
+        self._allow(task, line, demand)
+        return not (demand.is_guess and left < math.inf)  # One worker shows the size of the rest.
+
+    def _wait(self, task: Waiting, request: Request) -> str:
+        reason, pool = self._shortage(request), self.scene.pool
         if self.reservations and (shares := self.scene.would_take(request, self._unreserved())):
             ahead = [kept for kept in self.reservations if kept.meets(shares)] or self.reservations
             holder = self.scene.name_of(ahead[0].job_id)
@@ -140,13 +154,15 @@ class Planner:
             self._keep(task, request, *(self._soonest(task, request, nearest) or self._claim(request, nearest)))
         return reason
 
-    def _cap_in_the_way(self, task: Waiting, request: Request, could_fit: bool) -> str:
+    def _cap_in_the_way(self, task: Waiting, request: Request, could_fit: bool, demand: Demand | None) -> str:
         accounts = self.scene.accounts(request.payer)
 
         def exceeds(gpus: float) -> bool:
             if gpus == math.inf:
                 return False
-            return request.least_gpus > gpus + SLACK or (could_fit and not self._could_fit(request, gpus))
+            if could_fit:
+                return request.least_gpus > gpus + SLACK or not self._could_fit(request, gpus)
+            return (demand.gpus if demand else request.least_gpus) > gpus + SLACK
 
         for account in accounts:
             if exceeds(account.max_gpus):
@@ -157,7 +173,7 @@ class Planner:
                 cap = count(account.max_jobs, "running job")
             elif exceeds(account.gpus_left):
                 cap = count(account.max_gpus, "GPU")
-                if could_fit:  # Or smaller tasks would take each GPU as it comes back.
+                if could_fit or demand:  # Or smaller tasks would take each GPU as it comes back.
                     account.gpus = account.max_gpus
                     self._promise(task.job_id, self.scene.now + PATIENCE)
             else:
@@ -184,6 +200,31 @@ class Planner:
     @cached_property
     def _empty(self) -> Floor:
         return Floor(room.emptied() for room in self.scene.rooms)
+
+    # Workers that are yet to be made. They are paid for before their tasks start, so the caps count them at once.
+
+    @cached_property
+    def _growth(self) -> Growth | None:
+        return self.scene.growth()
+
+    def _demand(self, line: Line) -> Demand | None:
+        return self._growth.demand(line.request) if line.key in self.plan.allowances and self._growth else None
+
+    def _allow_another(self, task: Waiting, line: Line) -> bool:
+        demand, request = self._demand(line), line.request
+        assert demand and self._growth
+        has_room = demand.workers <= self._growth.spare + SLACK and demand.gpus <= self.scene.gpus_left(request) + SLACK
+        if is_allowed := has_room and self.scene.admits(request, task.job_id):
+            self._allow(task, line, demand)
+        return is_allowed
+
+    def _allow(self, task: Waiting, line: Line, demand: Demand) -> None:
+        assert self._growth
+        self._growth.spare -= demand.workers
+        self.plan.allowances[line.key] += 1
+        for account in self.scene.accounts(line.request.payer):
+            account.jobs.add(task.job_id)
+            account.gpus, account.awaits_workers = account.gpus + demand.gpus, True
 
     # Reservations
 

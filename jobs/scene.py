@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from jobs.fairness import Account, Capacity, History, Payer
+from jobs.growth import Growth
 from jobs.packing import Floor, Mix, Shares
 from jobs.placement import Request, would_take
 from pools.capacity import Room, Share
@@ -35,13 +36,13 @@ class Scene:
     rooms: Sequence[Room]
     now: float = 0
     preempts: bool = False
-    is_private: bool = False
     history: History = field(default_factory=History)  # Of the attempts that have ended.
     turns: Mapping[int, float] = field(default_factory=dict)  # As the last plan left them.
     held: Mapping[int, int | None] = field(default_factory=dict)  # Likewise.
     running: Callable[[], Sequence[Running]] = list
     in_bulk: Callable[[], Sequence[Running]] | None = None  # The same, with tasks that are alike rolled into one.
     mix: Callable[[], Mix] = dict
+    growth: Callable[[], Growth | None] = lambda: None  # None if waiting tasks do not make it grow.
     accounts: Callable[[Payer], Sequence[Account]] = lambda payer: ()
     name_of: Callable[[int], str] = "job {}".format
 

@@ -51,7 +51,7 @@ def wanted_size(limits: PoolSpec, size: int, busy: int, backlog: Sequence[Backlo
     """Room for all that runs and waits, in one step. `kinds` is empty while the workers' size is unknown."""
     workers, largest_gang, waiting = 0.0, 0, 0
     for tasks in backlog:
-        per_worker = max((_copies(need, kind) for need in tasks.alternatives for kind in kinds), default=None)
+        per_worker = max((copies(need, kind) for need in tasks.alternatives for kind in kinds), default=None)
         if per_worker == 0 or tasks.nodes > limits.max_workers:
             continue  # More workers would not help it.
         workers += tasks.tasks * tasks.nodes / (per_worker or 1)
@@ -107,7 +107,8 @@ def _shed(members: list[Member], keep: int, moves: Moves) -> None:
             moves.remove.append(member.id)
 
 
-def _copies(need: Need, kind: Room) -> int:
+def copies(need: Need, kind: Room) -> int:
+    """How many such nodes one worker holds."""
     room = kind.emptied()
     while room.occupants < MOST_PER_WORKER and (share := room.offer(need)):
         room.take(share)

@@ -16,6 +16,7 @@ from jobs.actions import keeping
 from jobs.models import Job
 from jobs.scheduler import callbacks, gates, lifecycle, pools, queue, workers
 from jobs.scheduler.batch import BATCH_SIZE, Batch
+from jobs.scheduler.holdings import Holdings
 from skyweb.base import wakeups
 from skyweb.base.database import reconnecting, writing
 from skyweb.base.pulse import Pulse
@@ -57,9 +58,10 @@ def run_pass(now: datetime | None = None) -> bool:
             batch.again = True
         workers.release_idle(batch)
         pools.update(batch)  # Before placement, so that no job lands on a version that has just been replaced.
-        queue.start_what_fits(batch)
+        holdings = Holdings(batch)
+        queue.start_what_fits(holdings, batch)
         batch.save()
-        pools.autoscale(batch)
+        pools.autoscale(holdings, batch)
         callbacks.dispatch(batch)
         batch.save()
         batch.again |= keeping.tidy()

@@ -56,9 +56,10 @@ class Batch:
         self.pools = {pool.id: self.changes.track(pool) for pool in sql.select(Pool, "removed_at IS NULL")}
         live = sql.select(Worker, "state IN %s ORDER BY id", LIVE_WORKER_STATES)
         self.workers = {worker.id: self.changes.track(worker) for worker in live}
+        self.arriving = [one for one in live if one.state in (Worker.State.PROVISIONING, Worker.State.STARTING)]
         self.unheard: set[int] = set()  # Workers that look connected, but have missed heartbeats.
         self.waiting_shapes: defaultdict[int, list[Shape]] = defaultdict(list)  # By pool.
-        self.allowances: dict[int, float] = {}  # By waiting shape: how many more of its tasks the caps let start.
+        self.allowances: dict[int, int] = {}  # By capped shape: how many of its tasks workers may be made for.
         self.under_way: list[tuple[LiveJob, LiveTask]] = []  # As they were loaded.
         self._versions: dict[int, PoolVersion] = {}
         self._submissions: dict[int, Submission] = {}

@@ -26,6 +26,7 @@ NODES_IN_BULK = f"""SELECT task.shape_id, count(DISTINCT {LANE}), avg({{since}})
     FROM jobs_allocation node JOIN jobs_attempt attempt ON attempt.id = node.attempt_id
     JOIN jobs_task task ON task.id = node.task_id
     WHERE node.observed IN %s AND attempt.ended_at IS NULL GROUP BY task.shape_id, {SHARE}, round({{since}} / 3600)"""
+RESTING = "SELECT job_id, shape_id FROM jobs_task WHERE state = 'resting' AND pool_id IN %s"
 LATEST_SHAPES = """SELECT shape_id, count(*) FROM jobs_task WHERE job_id IN
     (SELECT id FROM jobs_job WHERE pool_id = %s ORDER BY submission_id DESC, id DESC LIMIT %s)
     GROUP BY shape_id ORDER BY shape_id"""
@@ -35,15 +36,24 @@ class Holdings:
     """Each part is read on first use: one user's plain jobs need none of what runs."""
 
     def __init__(self, batch: Batch) -> None:
-        self._now = batch.now.timestamp()
+        self._batch, self._now = batch, batch.now.timestamp()
 
     @cached_property
     def limits(self) -> Limits:
         limits = Limits()
-        for tasks in self.running.values() if limits.has_caps else ():
+        if not limits.has_caps:
+            return limits
+        for tasks in self.running.values():
             for task in tasks:
                 for account in limits.accounts(task.payer):
                     account.take(task.job_id, (share for _, share in task.shares))
+        # Between attempts a job keeps the machines that were made for it.
+        private = [pool.id for pool in self._batch.pools.values() if pool.job_id]
+        resting = sql.values(RESTING, private) if private else []
+        shapes = sql.by_id(Shape, {shape_id for _, shape_id in resting})
+        for job_id, shape_id in resting:
+            for account in limits.accounts((request := shapes[shape_id].request).payer):
+                account.take(job_id, request.needs)
         return limits
 
     @cached_property

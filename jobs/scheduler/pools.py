@@ -7,17 +7,25 @@ from jobs.actions.cancel import request_cancel
 from jobs.models import Job
 from jobs.scheduler import callbacks, own_machines, queue, workers
 from jobs.scheduler.batch import Batch
+from jobs.scheduler.holdings import Holdings
 from jobs.states import EndReason
 from pools import sizing
+from pools.capacity import SLACK
 from pools.models import Pool, PoolEvent, PoolVersion, Worker
 from pools.rooms import worker_kinds
+from skyweb.base import sql
 from skyweb.base.wording import count
+from skyweb.protocol import Phase
 
 State = Worker.State
 # After this long without a ready worker, a new version counts as broken, and the old one takes jobs again.
 PROVE_WITHIN = timedelta(minutes=10)
 FAILURES_SHOWN = 3
 MOST_COUNTED = 10_000
+LAST_PAYERS = """SELECT node.worker_id, job.owner_id, job.workspace_id
+    FROM jobs_allocation node JOIN jobs_job job ON job.id = node.job_id WHERE node.id IN
+    (SELECT max(id) FROM jobs_allocation WHERE observed = %s AND worker_id IN %s AND purpose = 'node'
+    GROUP BY worker_id)"""
 
 
 def end_jobs_of_removed(batch: Batch) -> None:
@@ -41,10 +49,10 @@ def update(batch: Batch) -> None:
                 _replace(pool, version, troubled, batch)
 
 
-def autoscale(batch: Batch) -> None:
+def autoscale(holdings: Holdings, batch: Batch) -> None:
     for pool in batch.pools.values():
-        if pool.version_id and pool.infra and pool.min_workers < pool.max_workers and not pool.down_requested_at:
-            _scale(pool, batch.version(pool.version_id), batch)
+        if pool.version_id and queue.autoscales(pool):
+            _scale(pool, batch.version(pool.version_id), holdings, batch)
     own_machines.supply(batch)
 
 
@@ -55,7 +63,7 @@ def _finish_removal(pool: Pool, batch: Batch) -> None:
         batch.add(PoolEvent(pool=pool, at=batch.now, message="The pool is down."))
 
 
-def _scale(pool: Pool, version: PoolVersion, batch: Batch) -> None:
+def _scale(pool: Pool, version: PoolVersion, holdings: Holdings, batch: Batch) -> None:
     assert version.spec.pool
     limits = replace(version.spec.pool, min_workers=pool.min_workers, max_workers=pool.max_workers)
     backlog = [
@@ -63,8 +71,7 @@ def _scale(pool: Pool, version: PoolVersion, batch: Batch) -> None:
         for shape in batch.waiting_shapes[pool.id]
         for part in shape.request.parts
     ]
-    made = [worker for worker in batch.workers_of(pool.id) if worker.infra and not worker.lost_at]
-    busy = sum(bool(batch.rooms[worker.id].occupants) for worker in made if worker.state == State.READY)
+    busy = queue.busy_workers(pool, batch)
     backlog = [tasks for tasks in backlog if tasks.tasks]
     wanted = sizing.wanted_size(limits, pool.size, busy, backlog, worker_kinds(pool) if backlog else [])
     # The delay counts how long the pool has been too small, or too large, without a break.
@@ -73,9 +80,27 @@ def _scale(pool: Pool, version: PoolVersion, batch: Batch) -> None:
     pool.wanted_size = wanted
     wanted_for = (batch.now - (pool.wanted_since or batch.now)).total_seconds()
     size = sizing.settled_size(limits, pool.size, wanted, wanted_for)
+    if wanted < size and any(batch.allowances.values()):
+        size = max(wanted, size - _over_caps(pool, holdings, batch))
     if size != pool.size:
         batch.add(PoolEvent(pool=pool, at=batch.now, message=f"Scaling from {pool.size} to {count(size, 'worker')}."))
         pool.size, pool.wanted_since, batch.again = size, None, True
+
+
+def _over_caps(pool: Pool, holdings: Holdings, batch: Batch) -> int:
+    """Idle workers whose last user now rents others. Kept for the delay, they would put that user over a cap."""
+    idle = [worker.id for worker in batch.workers_of(pool.id) if worker.infra and not batch.rooms[worker.id].occupants]
+    over = 0
+    for worker_id, *payer in sql.values(LAST_PAYERS, Phase.ENDED.value, idle):
+        accounts = [account for account in holdings.limits.accounts(tuple(payer)) if account.awaits_workers]
+        gpus = len(batch.rooms[worker_id].gpus)
+        if any(gpus > account.gpus_left + SLACK or len(account.jobs) >= account.max_jobs for account in accounts):
+            over += 1
+            continue
+        for account in accounts:
+            account.gpus += gpus
+            account.jobs.add(-worker_id)  # It counts as a job, and no job has that id.
+    return over
 
 
 def _replace(pool: Pool, version: PoolVersion, troubled: bool, batch: Batch) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property, partial
 
 from jobs.fairness import Line, Waiting
+from jobs.growth import Growth
 from jobs.models import Job, Shape
 from jobs.packing import Floor
 from jobs.placement import Request, would_take
@@ -15,7 +16,8 @@ from jobs.scheduler.batch import BATCH_SIZE, Batch
 from jobs.scheduler.holdings import Holdings, charge_ended, history_of, mix_of
 from jobs.states import EndReason
 from pools.capacity import describe_rooms
-from pools.models import DEFAULT_POOL, Pool
+from pools.models import DEFAULT_POOL, Pool, Worker
+from pools.rooms import worker_kinds
 from skyweb.base import sql
 from skyweb.base.wording import listed
 from skyweb.protocol import Want
@@ -32,14 +34,15 @@ WAITED_FOR = f"""id IN (WITH RECURSIVE hops (shape) AS (
     ) SELECT shape FROM hops UNION ALL SELECT id FROM jobs_shape WHERE wait_reason > '')"""
 
 
-def start_what_fits(batch: Batch) -> None:
+def start_what_fits(holdings: Holdings, batch: Batch) -> None:
     charge_ended(batch)
-    shapes, holdings = batch.waiting_shapes, Holdings(batch)
+    shapes = batch.waiting_shapes
     for shape in sql.select(Shape, WAITED_FOR):
         shapes[shape.pool_id].append(batch.changes.track(shape))
     pools = list(batch.pools.values())
     if len(shapes) > 1 and holdings.limits.has_caps:  # Caps span pools, and the first to be planned has first pick.
-        pools.sort(key=lambda pool: _first_of(shapes[pool.id]))
+        growing = {worker.pool_id for worker in batch.arriving if _grows(batch.pools[worker.pool_id])}
+        pools.sort(key=lambda pool: _first_of(shapes[pool.id], pool.id in growing))
     for pool in pools:
         plan = _plan(pool, shapes[pool.id], holdings, batch) if shapes[pool.id] else Plan()
         pool.turns = {str(job_id): at for job_id, at in plan.turns.items()}
@@ -53,8 +56,17 @@ def start_what_fits(batch: Batch) -> None:
 
 def may_start(shape: Shape, batch: Batch, most: int) -> int:
     """How many of its tasks wait only for workers. Ask after `start_what_fits`."""
-    most = int(min(most, batch.allowances.get(shape.id, most)))
+    most = min(most, batch.allowances.get(shape.id, most))
     return sql.values(f"SELECT count(*) FROM (SELECT 1 FROM {QUEUED} LIMIT %s) AS some_tasks", shape.id, most)[0][0]
+
+
+def autoscales(pool: Pool) -> bool:
+    return bool(pool.version_id and pool.infra and pool.min_workers < pool.max_workers and not pool.down_requested_at)
+
+
+def busy_workers(pool: Pool, batch: Batch) -> int:
+    made = [worker for worker in batch.workers_of(pool.id) if worker.infra and not worker.lost_at]
+    return sum(bool(batch.rooms[worker.id].occupants) for worker in made if worker.state == Worker.State.READY)
 
 
 def scene_of(pool: Pool, holdings: Holdings, batch: Batch) -> Scene:
@@ -64,13 +76,13 @@ def scene_of(pool: Pool, holdings: Holdings, batch: Batch) -> Scene:
         [batch.rooms[worker.id] for worker in workers if batch.takes_jobs(worker)],
         batch.now.timestamp(),
         preempts=pool.preemption,
-        is_private=pool.job_id is not None,
         history=history_of(pool, batch),
         turns={int(job_id): at for job_id, at in pool.turns.items()},
         held={worker.id: worker.held_for for worker in workers if worker.held_for},
         running=lambda: holdings.running[pool.id],
         in_bulk=lambda: holdings.in_bulk[pool.id],
         mix=partial(mix_of, pool),
+        growth=partial(_growth_of, pool, holdings, batch),
         accounts=holdings.limits.accounts,
         name_of=cache(partial(_name_in, pool)),
     )
@@ -91,9 +103,23 @@ def _plan(pool: Pool, shapes: list[Shape], holdings: Holdings, batch: Batch) -> 
     return plan
 
 
-def _first_of(shapes: list[Shape]) -> tuple[float, int]:
+def _first_of(shapes: list[Shape], is_growing: bool) -> tuple[float, ...]:
+    """A pool whose new workers are on their way goes before its equals, or they could be paid for in vain."""
     heads = filter(None, (next(_in_order(shape), None) for shape in shapes))
-    return min(((-head.priority, head.job_id) for head in heads), default=(math.inf, 0))
+    return min(((-head.priority, not is_growing, head.job_id) for head in heads), default=(math.inf,))
+
+
+def _grows(pool: Pool) -> bool:
+    return bool(pool.job_id) or autoscales(pool)
+
+
+def _growth_of(pool: Pool, holdings: Holdings, batch: Batch) -> Growth | None:
+    if not _grows(pool):
+        return None
+    if pool.job_id:
+        busy = sum({task.job_id: len(task.shares) for task in holdings.running[pool.id]}.values())
+        return Growth(pool.max_workers, pool.max_workers - busy, is_private=True)
+    return Growth(pool.max_workers, pool.max_workers - busy_workers(pool, batch), worker_kinds(pool))
 
 
 def _name_in(pool: Pool, job_id: int) -> str:
