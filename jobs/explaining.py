@@ -1,5 +1,6 @@
 """Why a job waits, in more detail than a pass records. It is worked out on demand, and changes nothing."""
 
+from dataclasses import replace
 from itertools import islice
 
 from django.utils import timezone
@@ -55,9 +56,11 @@ def why(caller: Caller, job: Job) -> Why:
     holders = {worker.held_for for worker in workers if worker.held_for}
     seen = set(visible_jobs(caller).filter(id__in=holders).values_list("id", flat=True))
     found["queued"], found["place"], found["worker_count"] = True, _place(caller, job, pool, batch), len(workers)
+    request = job.queued_as.request
+    request = replace(request, by_admin=request.by_admin and Caller(job.owner).is_admin)
     for worker in workers[:MOST_WORKERS]:
         holder = worker.held_for if worker.held_for in seen else None
-        missing = _missing(job.queued_as.request, worker, batch)
+        missing = _missing(request, worker, batch)
         if worker.held_for and worker.held_for != job.id and not missing:
             missing = [f"what is free is kept for {f'job {holder}' if holder else 'another job'}"]
         found["workers"].append({"name": worker.name, "missing": missing, "held_for": holder})
@@ -66,9 +69,10 @@ def why(caller: Caller, job: Job) -> Why:
 
 def _place(caller: Caller, job: Job, pool: Pool, batch: Batch) -> int | None:
     workspaces = set(visible_workspaces(caller).values_list("id", flat=True))
-    shapes = sql.select(Shape, f"pool_id = %s AND {queue.WAITED_FOR}", pool.id)
+    shapes = batch.waiting_shapes[pool.id] = sql.select(Shape, f"pool_id = %s AND {queue.WAITED_FOR}", pool.id)
+    queue.take_out_barred(holdings := Holdings(batch), batch)
     lines = queue.lines_of([shape for shape in shapes if shape.request.workspace in workspaces])
-    order = Planner(queue.scene_of(pool, Holdings(batch), batch), lines).order()
+    order = Planner(queue.scene_of(pool, holdings, batch), lines).order()
     return next((place for place, task in enumerate(islice(order, MOST_PLACES), 1) if task.job_id == job.id), None)
 
 

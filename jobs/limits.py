@@ -1,7 +1,8 @@
 """The weights, caps and ceilings that admins have set, as they apply to a user in a workspace."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from enum import StrEnum
 
 from django.db.models import Q, QuerySet
 from typing_extensions import TypedDict
@@ -30,14 +31,29 @@ LimitOut = TypedDict(
         "max_priority": int | None,
     },
 )
+# One statement, so that a pass makes no query of its own for the few owners who have lost a right.
+LIMITS_AND_OWNERS = f"""SELECT user_id, workspace_id, {", ".join(RANGES)}, '' FROM {Limit._meta.db_table}
+    UNION ALL SELECT id, NULL, {"NULL, " * len(RANGES)} CASE WHEN removed_at IS NOT NULL THEN 'deleted'
+    WHEN NOT is_active THEN 'deactivated' WHEN role = 'admin' THEN 'admin' ELSE 'member' END
+    FROM users_user WHERE id IN %s"""
+
+
+class OwnerStatus(StrEnum):
+    ADMIN = "admin"
+    MEMBER = "member"
+    DEACTIVATED = "deactivated"
+    DELETED = "deleted"
 
 
 class Limits:
-    def __init__(self) -> None:
-        columns = f"SELECT user_id, workspace_id, {', '.join(RANGES)} FROM {Limit._meta.db_table}"
+    def __init__(self, owners: Collection[int] = ()) -> None:
+        """`statuses` is filled for those users."""
+        found = sql.values(LIMITS_AND_OWNERS, set(owners))
+        self.statuses = {user: OwnerStatus(status) for user, *_, status in found if status}
         self._set = {
             (user, workspace): {name: value for name, value in zip(RANGES, values, strict=True) if value is not None}
-            for user, workspace, *values in sql.values(columns)
+            for user, workspace, *values, status in found
+            if not status
         }
         self._accounts: dict[tuple[int | None, int | None], Account] = {}
         self.has_caps = any(values.keys() & {"max_gpus", "max_jobs"} for values in self._set.values())

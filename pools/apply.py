@@ -14,6 +14,7 @@ from pools.offers import Source
 from pools.providers import provider_for
 from pools.providers.base import Provider
 from pools.rooms import distinct
+from pools.secrets import are_withdrawn
 from skyweb.base import upload_files
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden, Refused
@@ -170,7 +171,8 @@ def _still_live(pool: Pool) -> Pool:
 
 def _save_version(pool: Pool, version: PoolVersion) -> str:
     current = pool.version
-    if current and not current.failures and _workers_get(current) == _workers_get(version):
+    is_sound = current and not current.failures and not are_withdrawn(current)
+    if current and is_sound and _workers_get(current) == _workers_get(version):
         current.yaml, current.spec_json, current.mode = version.yaml, version.spec_json, version.mode
         current.foreseen_rooms, current.sources = version.foreseen_rooms, version.sources
         current.save()

@@ -14,6 +14,7 @@ from pools import actions
 from pools.access import get_pool, get_worker, require_pool_owner, visible_pools
 from pools.apply import apply_pool, resize_pool
 from pools.models import Pool, PoolVersion, Worker
+from pools.secrets import are_withdrawn
 from skyweb.base import file_editor
 from skyweb.base.pages import back, cleaned, server_url
 from skyweb.base.wording import count
@@ -134,7 +135,7 @@ def remove_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
 
 def _file_of(form: ApplyForm, version: PoolVersion | None) -> tuple[str, Overrides]:
     text, overrides = form.cleaned_data["yaml"], form.overrides()
-    if version is None:
+    if version is None or are_withdrawn(version):
         return text, overrides
     text, secrets = restore_secrets(text, version.yaml, version.spec, version.sealed_secrets, FILE_NAME)
     return text, replace(overrides, secrets=secrets | overrides.secrets)

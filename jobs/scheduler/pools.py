@@ -13,6 +13,7 @@ from pools import sizing
 from pools.capacity import SLACK
 from pools.models import Pool, PoolEvent, PoolVersion, Worker
 from pools.rooms import worker_kinds
+from pools.secrets import are_withdrawn
 from skyweb.base import sql
 from skyweb.base.wording import count
 from skyweb.protocol import Phase
@@ -108,10 +109,13 @@ def _replace(pool: Pool, version: PoolVersion, troubled: bool, batch: Batch) -> 
     failed = [worker for worker in made if worker.state == State.FAILED]
     members = [worker for worker in made if worker.state not in (State.FAILED, State.STOPPING)]
     backing_off = [worker for worker in failed if worker.retry_at and worker.retry_at > batch.now]
+    serving_id = pool.serving_version_id
+    if serving_id and serving_id != version.id and are_withdrawn(batch.version(serving_id)):
+        serving_id = None  # There is nothing to fall back on.
     # What an earlier version's failures called for must not hold up the version that mends them.
-    backing_off = [worker for worker in backing_off if worker.version_id in (version.id, pool.serving_version_id)]
+    backing_off = [worker for worker in backing_off if worker.version_id in (version.id, serving_id)]
     blue_green = version.mode == PoolVersion.Mode.BLUE_GREEN
-    change = sizing.Update(version.id, pool.serving_version_id, blue_green, troubled, len(backing_off))
+    change = sizing.Update(version.id, serving_id, blue_green, troubled, len(backing_off))
     moves = sizing.plan_moves([_member(worker, batch) for worker in members], pool.size, change)
     if moves.proven:
         _promote(pool, version, batch)

@@ -11,7 +11,7 @@ from jobs.packing import Floor
 from jobs.placement import Request, would_take
 from jobs.planning import Plan, place
 from jobs.scene import Scene
-from jobs.scheduler import lanes, lifecycle
+from jobs.scheduler import lanes, lifecycle, owners
 from jobs.scheduler.batch import BATCH_SIZE, Batch
 from jobs.scheduler.holdings import Holdings, charge_ended, history_of, mix_of
 from jobs.states import EndReason
@@ -39,6 +39,10 @@ def start_what_fits(holdings: Holdings, batch: Batch) -> None:
     shapes = batch.waiting_shapes
     for shape in sql.select(Shape, WAITED_FOR):
         shapes[shape.pool_id].append(batch.changes.track(shape))
+    for shape, reason in take_out_barred(holdings, batch):
+        shape.wait_reason = reason if next(_in_order(shape), None) else ""
+        if shape.wait_reason == owners.DELETED:
+            owners.cancel_queued(shape, batch)
     pools = list(batch.pools.values())
     if len(shapes) > 1 and holdings.limits.has_caps:  # Caps span pools, and the first to be planned has first pick.
         growing = {worker.pool_id for worker in batch.arriving if _grows(batch.pools[worker.pool_id])}
@@ -52,6 +56,18 @@ def start_what_fits(holdings: Holdings, batch: Batch) -> None:
         _carry_out(plan, batch)
         if len(shapes[pool.id]) == 1 and shapes[pool.id][0].id in plan.wait_reasons and not holdings.limits.has_caps:
             lanes.fill(pool, _in_order(shapes[pool.id][0]), batch)
+
+
+def take_out_barred(holdings: Holdings, batch: Batch) -> list[tuple[Shape, str]]:
+    """Those whose owner may not start them leave the waiting shapes, so that nothing is kept or rented for them."""
+    barred = []
+    for pool_id in batch.waiting_shapes.keys() & batch.pools.keys():
+        for shape in list(batch.waiting_shapes[pool_id]):
+            status = holdings.limits.statuses[shape.request.owner]
+            if reason := owners.obstacle(shape, status, batch.pools[pool_id]):
+                batch.waiting_shapes[pool_id].remove(shape)
+                barred.append((shape, reason))
+    return barred
 
 
 def may_start(shape: Shape, batch: Batch, most: int) -> int:

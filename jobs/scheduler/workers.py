@@ -9,6 +9,7 @@ from jobs import recovery
 from jobs.models import Allocation, Attempt, Job
 from jobs.scheduler.batch import Batch
 from jobs.states import EndReason
+from pools import secrets
 from pools.joining import add_worker
 from pools.models import LOCAL, Listening, Pool, PoolVersion, Worker
 from skyweb.base import sql
@@ -20,6 +21,10 @@ SET_ASIDE_FOR = timedelta(minutes=10)
 JOIN_WITHIN = timedelta(minutes=10)
 FIRST_RETRY, LONGEST_RETRY = 10, 900
 CROWD, CROWD_PATIENCE = 3, 5
+WITHDRAWN = (
+    "The pool's file has secrets of a user who has been deleted, so no new worker is set up with it."
+    " Apply it again with secrets of your own: `skyweb pool apply -p {} FILE`."
+)
 SETUPS = "worker_id IN %s AND purpose = 'pool_setup' ORDER BY id"
 
 
@@ -64,7 +69,10 @@ def make(pool: Pool, version: PoolVersion, batch: Batch) -> None:
     """The provisioner sees the new row, and gets it a machine."""
     place = {"version_id": version.id, "infra": version.infra, "on_server": version.infra == LOCAL}
     worker = add_worker(pool, None, batch.now, state=State.PROVISIONING, **place)
-    batch.worker_event(worker, f"Making worker {worker}.")
+    if version.prepares_home and secrets.are_withdrawn(version):  # It fails before it costs anything, and shows why.
+        _fail(batch.changes.track(worker), batch, WITHDRAWN.format(pool))
+    else:
+        batch.worker_event(worker, f"Making worker {worker}.")
 
 
 def remove(worker: Worker, batch: Batch) -> None:
@@ -132,6 +140,9 @@ def _watch_setup(worker: Worker, setup: Allocation | None, batch: Batch) -> None
             return
         setup = None
     if version and version.prepares_home and setup is None:
+        if secrets.are_withdrawn(version):
+            _fail(worker, batch, WITHDRAWN.format(pool))
+            return
         gpus = [gpu["index"] for gpu in worker.gpus]
         purpose = Allocation.Purpose.POOL_SETUP
         batch.add(Allocation(purpose=purpose, worker=worker, pool_version=version, gpus=gpus, desired=Want.SETUP))

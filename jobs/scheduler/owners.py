@@ -1,0 +1,40 @@
+"""Keeps waiting tasks from starting on rights that their owner has lost since the launch."""
+
+from dataclasses import replace
+
+from jobs.actions.cancel import request_cancel
+from jobs.limits import OwnerStatus
+from jobs.models import Job, Shape, Task
+from jobs.scheduler.batch import Batch
+from jobs.states import EndReason, TaskState
+from pools import offers
+from pools.models import Pool
+from pools.rooms import possible_rooms, worker_kinds
+
+DEACTIVATED = "Its owner has been deactivated. It goes on if an admin activates them again."
+DEMOTED = "Its owner is no longer an admin, and the workers that it could use run jobs as the server's user."
+DELETED = "Not run, because its owner has been deleted."
+
+
+def obstacle(shape: Shape, status: OwnerStatus, pool: Pool) -> str:
+    """Why none of the shape's tasks may start, if so. A former admin's shape loses its rights, for this pass."""
+    if status in (OwnerStatus.DEACTIVATED, OwnerStatus.DELETED):
+        return DELETED if status == OwnerStatus.DELETED else DEACTIVATED
+    if shape.request.by_admin and status != OwnerStatus.ADMIN:
+        shape.request = replace(shape.request, by_admin=False)
+        return DEMOTED if _is_for_admins(pool) else ""
+    return ""
+
+
+def cancel_queued(shape: Shape, batch: Batch) -> None:
+    queued = Task.objects.filter(state=TaskState.QUEUED, held=False, shape=shape)
+    if request_cancel(Job.objects.filter(id__in=queued.values("job_id")), EndReason.CANCELLED, DELETED, batch.now):
+        batch.again = True
+
+
+def _is_for_admins(pool: Pool) -> bool:
+    if pool.job_id:
+        used = {source["infra"] for sources in pool.versions.values_list("sources", flat=True) for source in sources}
+        return any(provider.as_server for provider in offers.set_up() if provider.infra in used)
+    rooms = worker_kinds(pool) if pool.infra else possible_rooms(pool)
+    return bool(rooms) and all(room.admins_only for room in rooms)
