@@ -62,6 +62,8 @@ def release_idle(batch: Batch) -> None:
 def is_idle(worker: Worker, batch: Batch) -> bool:
     if batch.rooms[worker.id].occupants:
         return False
+    if worker.unreported and not (worker.lost_at or worker.removal_requested_at):
+        return False  # It may be running what the restored backup lacks.
     return not _live_on(worker).filter(purpose=Allocation.Purpose.CALLBACK).exists()
 
 
