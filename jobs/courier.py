@@ -35,15 +35,11 @@ class Courier:
         self._threads = ThreadPoolExecutor(MAX_DESTINATIONS, "courier")
         self.sending: dict[int, tuple[Notification, Future[str]]] = {}  # By destination.
         self._prune_at: datetime | None = None
-        self._looked_at: datetime | None = None
 
     def look(self, now: datetime) -> bool:
         """Returns whether there is more to do at once."""
         if not self._prune_at or not now < self._prune_at <= now + timedelta(hours=1):
             self._prune_at = now + timedelta(seconds=1 if _prune(now) == PRUNED_AT_ONCE else 3600)
-        if self._looked_at is None or now < self._looked_at:
-            _bring_forward(now)
-        self._looked_at = now
         due = {one.destination_id: one for one in sql.select(Notification, FIRST_OF_EACH, now)}
         for destination in sql.by_id(Destination, due.keys() - self.sending.keys()).values():
             notification = due[destination.id]
@@ -99,17 +95,6 @@ def _tell(url: str, payload: dict[str, Any]) -> str:
     return "" if sent else "The service could not be reached, or refused the message."
 
 
-def _bring_forward(now: datetime) -> None:
-    """After a start, or when the clock has gone back: nothing waits for longer than its pause."""
-    for tries in set(Notification.objects.filter(due_at__gt=now).values_list("tries", flat=True)):
-        with writing(wake=None):
-            Notification.objects.filter(tries=tries, due_at__gt=now + _pause(tries)).update(due_at=now)
-
-
-def _pause(tries: int) -> timedelta:
-    return timedelta(seconds=tries and min(2 ** (tries - 1), LONGEST_PAUSE))
-
-
 def _prune(now: datetime) -> int:
     """Those of a job or an array that has not ended stay, because they keep it from telling the same again."""
     old = Notification.objects.filter(due_at=None, created_at__lt=now - KEPT_FOR)
@@ -123,7 +108,7 @@ def _prune(now: datetime) -> int:
 def _record(notification: Notification, error: str, now: datetime) -> None:
     tries = notification.tries + 1
     again = error and tries < MOST_TRIES
-    due_at = now + _pause(tries) if again else None
+    due_at = now + timedelta(seconds=min(2**notification.tries, LONGEST_PAUSE)) if again else None
     with writing(wake=None):
         row = Notification.objects.filter(id=notification.id)
         kept = row.update(tries=tries, error=error, due_at=due_at, delivered_at=None if error else now)

@@ -10,6 +10,7 @@ from jobs import logs, retention, timekeeper
 from jobs.actions.destinations import send_test, set_destination
 from jobs.actions.schedules import Timing, create_schedule
 from jobs.actions.submit import Launch
+from jobs.agents import sync
 from jobs.api.schedules import schedule_detail, schedules_out
 from jobs.models import Job, JobCost, Notification, Schedule
 from jobs.usage import meter
@@ -82,7 +83,10 @@ def test_a_notification_outlasts_a_jump(world, jump):
         send_test(world.admin, "hook")
         for step in (timedelta(minutes=1), jump, timedelta(minutes=1) - jump):
             world.now += step
+            sync.beat(world.now)
             deliver(world)
+        world.now += timedelta(minutes=1)
+        deliver(world)
     assert Notification.objects.get().delivered_at
 
 
