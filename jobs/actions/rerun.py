@@ -45,6 +45,8 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
     )
     submission, after = draft(caller if job.owner == caller.user else Caller(job.owner), completed)
     submission.git_commit = _commit_after_edit(original, submission)
+    if submission.spec.array.sweep == original.spec.array.sweep:
+        submission.sweep_order = original.sweep_order  # So that each rank keeps its values.
     if launch.pool and launch.pool == original.named_pool:
         submission.pool = original.pool
     if submission.workspace_id == original.workspace_id:

@@ -16,7 +16,7 @@ from users.access import Caller
 
 CARRIED_OVER = (
     *("owner", "workspace", "yaml", "spec_json", "overrides_json", "sealed_secrets", "uploads"),
-    *("command", "git_commit", "warnings", "named_pool", "pool_id", "num_jobs"),
+    *("command", "git_commit", "warnings", "named_pool", "pool_id", "sweep_order", "num_jobs"),
 )
 
 

@@ -76,6 +76,7 @@ def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submis
         owner=caller.user,
         workspace=workspace,
         yaml=parsed.shown_yaml,
+        sweep_order=list(spec.array.sweep),
         overrides_json=_flags_given(launch.overrides, parsed),
         sealed_secrets=seal_secrets(caller, workspace, parsed),
         uploads={} if dry_run else owned_uploads(caller, spec, launch.uploads),

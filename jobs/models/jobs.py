@@ -49,6 +49,7 @@ class Submission(models.Model):
     fingerprint = models.CharField(max_length=64, blank=True, help_text="Tells a repeat from a reused key.")
     yaml = models.TextField()
     spec_json = models.JSONField()  # Packed; see skyweb/base/sharing.py.
+    sweep_order = models.JSONField(default=list, blank=True)  # Its names. PostgreSQL reorders a mapping's keys.
     overrides_json = models.JSONField(default=dict, blank=True)  # The flags, but for secrets, for an edit and rerun.
     sealed_secrets = models.TextField(blank=True)
     uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest.
@@ -98,7 +99,8 @@ class Submission(models.Model):
 
     def sweep_values(self, rank: int) -> dict[str, str]:
         values = {}
-        for name, choices in reversed(self.spec.array.sweep.items()):
+        for name in reversed(self.sweep_order or self.spec.array.sweep):
+            choices = self.spec.array.sweep[name]
             rank, choice = divmod(rank, len(choices))
             values[name] = choices[choice]
         return dict(reversed(values.items()))

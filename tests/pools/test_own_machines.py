@@ -420,3 +420,12 @@ def test_orphans_are_reaped_on_infra_that_has_no_worker(sky, aws):
     sky.machines[name], sky.orders[name] = Machine(False), Order(name, AWS, {})
     sky.provisioner.look()
     assert not sky.machines
+
+
+def test_the_machines_of_each_stage_hold_no_copy_of_its_variables(world, sky, aws):
+    world.submit("run: a\n---\nrun: b", envs={"LARGE": "x" * 10_000})
+    sky.run()
+    assert [len(str(one.spec_json)) < 5000 for one in Pool.objects.exclude(job_id=None).get().versions.all()] == [
+        True
+    ] * 2
+    assert len(sky.running[0].running[0].env["LARGE"]) == 10_000
