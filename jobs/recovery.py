@@ -105,8 +105,10 @@ def explain(node: NodeEnd, place: str = "") -> tuple[EndReason, str]:
     return reason, f"`{script}` {how} with exit code {node.exit_code} on {place}."
 
 
-def decide(outcome: Outcome, troubles: Troubles, policy: Recovery, attempts: int) -> Decision:
-    """Charges the outcome to its own budget."""
+def decide(
+    outcome: Outcome, troubles: Troubles, policy: Recovery, attempts: int, room_may_come: bool = False
+) -> Decision:
+    """Charges the outcome to its own budget. `room_may_come`: its files did not fit on a disk that others are using."""
     message = outcome.message
     if outcome.reason in ERRORS:
         if outcome.own_exit_codes & set(policy.recover_on_exit_codes):
@@ -128,6 +130,8 @@ def decide(outcome: Outcome, troubles: Troubles, policy: Recovery, attempts: int
         if policy.max_evictions is None or troubles.evictions <= policy.max_evictions:
             return Decision(troubles, message, 0)
         message += f" That is more than max_evictions ({policy.max_evictions}) allows."
+    elif outcome.reason == EndReason.LAUNCH_FAILED and room_may_come:
+        return Decision(troubles, message, backoff(attempts))
     elif outcome.reason == EndReason.LAUNCH_FAILED:
         troubles = replace(troubles, launch_failures=troubles.launch_failures + 1)
         if troubles.launch_failures < MAX_LAUNCH_FAILURES:

@@ -28,6 +28,8 @@ _CHUNK = 1024 * 1024
 _LONG_FIELDS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
 _EXTENSIONS = (*_LONG_FIELDS, tarfile.XHDTYPE, tarfile.XGLTYPE)
 
+OnRead = Callable[[bytes], None]  # Sees each piece of the tar, and may raise to stop the reading.
+
 
 class ArchiveError(ValueError):
     """The archive is damaged, too large or unsafe."""
@@ -97,18 +99,18 @@ def check(packed: Path, max_unpacked: int) -> tuple[str, int]:
     return hasher.hexdigest(), reader.size
 
 
-def unpack(packed: Path, destination: Path, within: Path) -> None:
+def unpack(packed: Path, destination: Path, within: Path, on_read: OnRead = lambda data: None) -> None:
     with gzip.GzipFile(packed) as file:
-        extract(file, destination, within)
+        extract(file, destination, within, on_read)
 
 
-def extract(stream: Readable, destination: Path, within: Path) -> None:
+def extract(stream: Readable, destination: Path, within: Path, on_read: OnRead = lambda data: None) -> None:
     """Unpack a plain tar over whatever is at `destination`. No link below `within` is followed."""
     if not destination.is_relative_to(within) or ".." in destination.relative_to(within).parts:
         raise ArchiveError(f"{destination} is outside {within}.")
     base = destination.relative_to(within).parts
     within.mkdir(parents=True, exist_ok=True)
-    reader, folders = _Reader(stream, sys.maxsize), []
+    reader, folders = _Reader(stream, sys.maxsize, on_read), []
     for parts, member in reader.members():
         if member.isdir():
             os.close(open_folder(within, base + parts))
@@ -169,7 +171,7 @@ def _tar_file(member: tarfile.TarInfo, path: Path) -> Iterator[bytes]:
 class _Reader:
     """Walks the blocks itself: `tarfile` reads a header of any size into memory, and takes a cut for the end."""
 
-    def __init__(self, file: Readable, max_size: int, on_read: Callable[[bytes], None] = lambda data: None) -> None:
+    def __init__(self, file: Readable, max_size: int, on_read: OnRead) -> None:
         self.size = 0
         self.is_folder = True
         self._file, self._max_size, self._on_read = file, max_size, on_read

@@ -97,7 +97,9 @@ def _describe_node(assignment: Assignment, node: Allocation, task: Task, submiss
     assignment.volumes = volumes.mounts_for(spec, submission.workspace_id, node.id)
     assignment.save_interval, assignment.restore_output = settings.OUTPUT_INTERVAL, outputs.inherits(task)
     assignment.gpus, assignment.image = node.gpus, image_of(spec.resources[node.alternative])
-    assignment.memory = None if node.whole_worker else node.memory or None
+    or_more = spec.resources[node.alternative].memory_or_more
+    if not (node.whole_worker or (or_more and task.pool.job_id)):  # A job's own machine is all its own.
+        assignment.memory_request, assignment.memory = node.memory, None if or_more else node.memory or None
     assignment.time_limit = spec.time_limit and max(spec.time_limit - task.ran_for, 0.001)
     cluster = {"cluster_name": f"{task.pool.name}-{job.id}", "cloud": "skyweb", "region": task.pool.name, "zone": None}
     assignment.env = _job_variables(job, task, submission) | {

@@ -12,7 +12,7 @@ from jobs.shapes import shape_of
 from jobs.states import EndReason, Status, TaskState
 from skyweb.base import rows
 from skyweb.base.wording import listed
-from skyweb.protocol import Cause, Phase, Want
+from skyweb.protocol import LIVE, Cause, Phase, Want
 
 AHEAD_OF_ALL = 10_000  # Above any priority that a user can give.
 
@@ -186,7 +186,8 @@ def _conclude(job: LiveJob, task: LiveTask, batch: Batch) -> None:
     outcome = recovery.judge(ends, task.attempt.interruption, task.attempt.interrupted_on)
     _end_attempt(task, batch, outcome.reason, outcome.message)
     troubles = recovery.Troubles(row.errors, row.evictions, row.launch_failures, tuple(row.lost_workers))
-    decision = recovery.decide(outcome, troubles, policy, row.attempt_count)
+    room_may_come = any(node.cause == Cause.NO_ROOM and _room_may_come(node, batch) for node in task.nodes)
+    decision = recovery.decide(outcome, troubles, policy, row.attempt_count, room_may_come)
     row.errors, row.evictions = decision.troubles.errors, decision.troubles.evictions
     row.launch_failures, row.lost_workers = decision.troubles.launch_failures, list(decision.troubles.lost_workers)
     for node in task.nodes:
@@ -203,6 +204,12 @@ def _conclude(job: LiveJob, task: LiveTask, batch: Batch) -> None:
         if end.worker == outcome.worker or policy.strategy == "FAILOVER"
     }
     batch.event(job, task, decision.message, "RECOVERING")
+
+
+def _room_may_come(node: Allocation, batch: Batch) -> bool:
+    """Other jobs may be what is in the way, or the worker has said itself that its disk is full."""
+    others = Allocation.objects.filter(observed__in=LIVE, worker_id=node.worker_id).exclude(attempt=None)
+    return bool(batch.worker(node.worker_id).unhealthy) or others.exists()
 
 
 def _take_back(job: LiveJob, task: LiveTask, batch: Batch) -> None:

@@ -68,6 +68,7 @@ def _work(chosen: argparse.Namespace) -> int:
         site = survey.survey(folder, user, chosen.url, chosen.image or "")
         log.info("Jobs run as %s, in %s.", user.name, site.jobs)
         hello = _hello(chosen, site, server.token, join_token)
+        site.memory = hello.memory
         updater = Updater(server, folder.bundles, options.repeat(chosen))
         refusal = asyncio.run(_until_signalled(server, hello, folder, site, updater))
         if not refusal:

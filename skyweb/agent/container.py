@@ -11,7 +11,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from skyweb.agent import cgroups, images
+from skyweb.agent import cgroups, images, termination
 from skyweb.agent.home import Bind, Site, has_nvidia_devices
 from skyweb.agent.tools import Unavailable
 from skyweb.protocol import Assignment
@@ -45,13 +45,31 @@ start() {
     } &
     [ $$ = 1 ] || everyone+=" -$!"
 }
+# As in termination.py. $2 is 1 if the script has ended by itself.
+is_filter() {
+    [[ -p /proc/$1/fd/0 && ! /proc/$1/fd/0 -ef /proc/1/fd/0 ]] || return
+    [ $2 = 1 ] && return
+    [[ -z $(</proc/$1/task/$1/children) && $(</proc/$1/status) =~ SigCgt:.{13}[0-389ab] ]] || return
+    for stream in /proc/[0-9]*/fd/[12]; do [ $stream -ef /proc/$1/fd/0 ] && return; done
+}
+term() { kill -s TERM -- "$@"; kill -s CONT -- "$@"; }
+pause() { read -rt 0.05 || [ $? -gt 128 ]; }
 stop() {
-    kill -s TERM -- $everyone
-    kill -s CONT -- $everyone
-    while kill -s 0 -- $everyone; do read -rt 0.05 || [ $? -gt 128 ] || break; done
+    [ $$ = 1 ] && for path in /proc/[0-9]*; do
+        pid=${path#/proc/}
+        if is_filter $pid $1; then filters+=" $pid"; elif [ $pid != 1 ]; then others+=" $pid"; fi
+    done
+    if [ "$filters" ]; then
+        echo skyweb-filters >&3
+        term $others
+        while kill -s 0 -- $others; do pause || return; done
+        for ((left = $2 * 20; left > 0; left--)); do kill -s 0 -- $filters || break; pause || return; done
+    fi
+    term $everyone
+    while kill -s 0 -- $everyone && pause; do :; done
 }
 echo skyweb-ready >&3
-while IFS= read -rd '' order && eval "$order" && [ "$order" != stop ]; do :; done
+while IFS= read -rd '' order && eval "$order" && [[ $order != stop* ]]; do :; done
 kill -s KILL -- $everyone
 eval "$1"
 exit 0
@@ -60,7 +78,7 @@ exit 0
 
 class Container:
     def __init__(self, site: Site, assignment: Assignment, image: str, binds: Sequence[Bind], output: int) -> None:
-        self.ready = False
+        self.ready = self.has_filters = False
         self.complaint = ""  # What the engine said.
         self._unread = b""
         mounts = any(bucket.mode != "COPY" for bucket in assignment.buckets)
@@ -96,12 +114,15 @@ class Container:
                 result = int(ended[1]), int(ended[2]) > 0
             elif line == b"skyweb-ready":
                 self.ready = True
+            elif line == b"skyweb-filters":
+                self.has_filters = True
             else:
                 self.complaint = f"{self.complaint}\n{line.decode(errors='replace')}"[-2000:]
         return result
 
-    def terminate(self) -> None:
-        self._order("stop")
+    def terminate(self, script_has_ended: bool) -> None:
+        patience = termination.FILTER_PATIENCE if script_has_ended else termination.QUIET
+        self._order(f"stop {script_has_ended:d} {patience}")
 
     def kill(self) -> bool:
         """Returns whether this is the first time."""
@@ -121,7 +142,7 @@ class Container:
 
 
 def _options(site: Site, assignment: Assignment, binds: Sequence[Bind]) -> list[str]:
-    user, memory = site.user, int((assignment.memory or 0) * 2**30)
+    user, memory = site.user, int((site.memory_limit(assignment) or 0) * 2**30)
     options = [f"--name={images.container_name(site.tag, assignment.id)}", "--rm", "--interactive", "--network=host"]
     options += ["--sig-proxy=false", "--stop-timeout=0", "--log-driver=none", "--security-opt=label=disable"]
     options += [f"--pids-limit={cgroups.max_processes()}"] if os.path.exists("/proc/sys") else []
@@ -130,6 +151,7 @@ def _options(site: Site, assignment: Assignment, binds: Sequence[Bind]) -> list[
     if any(option.startswith("--ipc") for option in assignment.run_options):
         options.pop()  # Podman refuses the two together.
     options += [f"--memory={memory}", f"--memory-swap={memory}"] if memory else []
+    options += [f"--oom-score-adj={score}"] if (score := site.oom_score(assignment)) else []
     if user.separate:  # As root it could leave a setuid program in its home, for the next job to run on the host.
         options += [f"--user={user.uid}:{user.gid}", "--security-opt=no-new-privileges"]
         options += [f"--group-add={group}" for group in user.groups if group != user.gid]

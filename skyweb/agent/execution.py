@@ -6,21 +6,24 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from skyweb.agent import cgroups, images, namespace, porter, processes, tools
+from skyweb.agent import cgroups, doubt, images, namespace, porter, processes, space, termination, tools
 from skyweb.agent.cgroups import Cgroup
 from skyweb.agent.container import Container
-from skyweb.agent.folder import Folder, Record
+from skyweb.agent.folder import Folder, Record, sync
 from skyweb.agent.home import Bind, Home, Site
 from skyweb.agent.joblog import JobLog
+from skyweb.agent.logfile import LogFile
+from skyweb.agent.termination import Termination
 from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
 
 ABANDON_GRACE = 5
 KILL_INTERVAL = 0.05
 HELPER_PATIENCE = 20  # For a porter or a container engine that has been told to end at once.
-SETTLE = 0.25  # After a script's own exit, so that `exec > >(tee file)` can pass on its last lines before TERM.
-WORTH_SYNCING = 5  # Seconds of work above which a result is made to survive a power cut.
+SETTLE = 0.25  # After a script's own exit, for children that are about to end too.
+WORTH_SYNCING = 5  # Seconds of work above which a result is made to survive a power cut at once. See runner.py.
 _SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
 
@@ -44,9 +47,11 @@ class Execution:
         site.user.give(self._output_writer)  # Or the job could not open /dev/stdout.
         self._site, self._assignment, self._find_cgroup, self._reaps_all = site, assignment, find_cgroup, reaps_all
         self._home = Home(site, assignment)
-        self._log = JobLog(folder.log(self.id), assignment.secrets.values(), assignment.log_limit)
+        self._files = [folder.log(self.id), folder.state(self.id)]
+        log_file = LogFile(folder.log(self.id), site.tag, self.id)
+        self._log = JobLog(log_file, assignment.secrets.values(), assignment.log_limit)
         self._seen = Observation(self.id, Phase.ASSIGNED)
-        self._record = Record(self._seen, supervisor, assignment.gpus, os.getpid())
+        self._record = Record(self._seen, supervisor, assignment.gpus, os.getpid(), assignment.memory_request, True)
         self._state = os.open(folder.state(self.id), os.O_WRONLY)
         self._want = Want.SETUP
         self._hosts: dict[str, str] = {}
@@ -69,7 +74,11 @@ class Execution:
         self._detail = ""
         self._time_limit_at: float | None = None
         self._term_at: float | None = None
-        self._kill_at = 0.0
+        self._kill_at = self._advanced_at = 0.0
+        self._termination: Termination | None = None
+        self._handled_term = False  # The script that has ended had a handler for it.
+        self._doubted_until = 0.0
+        self._is_abandoned = False
 
     def steer(self, want: Want, hosts: dict[str, str]) -> None:
         self._want, self._hosts = max(self._want, want), hosts
@@ -80,15 +89,27 @@ class Execution:
             try:
                 self._home.set_hosts(hosts)
             except OSError as error:
-                self._stop(Cause.DISK_FULL, f"cannot write the hosts file: {error.strerror}")
+                self._stop(Cause.VANISHED, f"cannot write the hosts file: {error.strerror}")
 
-    def abandon(self, why: str) -> None:
-        if self._site.borrowed and self._cause == Cause.EXITED and self._exit_code and self._term_at:
-            self._cause = None  # The signal reached the script first.
+    def abandon(self, why: str, signalled: bool = False) -> None:
+        if time.monotonic() < self._doubted_until and (signalled or self._exit_code != 0):
+            self._overrule()  # The signal reached the script first.
+        self._is_abandoned, self._doubted_until = True, 0
         self._stop(Cause.VANISHED, why)
         grace = self._assignment.stop_grace if self._site.borrowed else ABANDON_GRACE
         self._kill_at = min(self._kill_at, time.monotonic() + grace)
         self._hurry_porter(grace)
+
+    def kill(self, cause: Cause, detail: str) -> None:
+        """For a job that harms its neighbours, which it would go on doing through a grace period."""
+        if self._cause == Cause.EXITED and self._exit_code:
+            self._overrule()
+        self._stop(Cause.NO_ROOM if self._seen.phase == Phase.ASSIGNED else cause, detail)
+        self._term_at, self._kill_at, self._termination = None, time.monotonic(), None
+        self._hurry_porter(self._assignment.stop_grace)
+
+    def sync(self) -> None:
+        sync(self._files)
 
     @property
     def descriptors(self) -> list[int]:
@@ -102,23 +123,27 @@ class Execution:
     def deadline(self) -> float | None:
         if not self._cause:
             return self._time_limit_at
+        now = time.monotonic()
         if self._dismissed_at and self._porter:
-            return time.monotonic() + 0.2
-        return (self._term_at or self._kill_at) if self._reaps_all else time.monotonic() + KILL_INTERVAL
+            return now + 0.2
+        if not self._reaps_all or (self._termination and not self._termination.is_done):
+            return now + KILL_INTERVAL
+        deadlines = (self._doubted_until, self._term_at or self._kill_at)
+        return min((at for at in deadlines if at > self._advanced_at), default=now + KILL_INTERVAL)
 
     def read_output(self) -> bool:
         try:
             data = os.read(self.output, 1 << 16)
         except BlockingIOError:
             return False
-        try:
-            self._log.write(data)
-        except OSError as error:
-            self._lose_log(error)
+        self._log.write(data)
+        if self._termination:
+            self._termination.note_output()
         self.has_news = True
         return True
 
     def advance(self) -> None:
+        self._advanced_at = time.monotonic()
         self._hear_helpers()
         anyone_left = self._reap()
         if self._time_limit_at and time.monotonic() >= self._time_limit_at:
@@ -138,14 +163,15 @@ class Execution:
             return
         if self._porter and not self._child:
             anyone_left = bool(self._groups or processes.own_descendants(spared=self._porter.pid))
-        # Slurm signals all the processes at once, so a script's death may only be the first news of that.
-        in_doubt = self._site.borrowed and self._cause == Cause.EXITED and self._exit_code and self._term_at
-        if anyone_left or self._child or (in_doubt and time.monotonic() < (self._term_at or 0)):
+        in_doubt = self._advanced_at < self._doubted_until
+        if anyone_left or self._child:
             self._end_processes()
         elif self._porter:
             self._dismiss_porter(self._porter)
-        else:
+        elif not in_doubt:
             self._finish()
+            return
+        self._record_result(in_doubt)
 
     def _prepare(self) -> None:
         self._home.create()
@@ -162,7 +188,7 @@ class Execution:
             self._container = Container(self._site, self._assignment, self._image, self._binds, self._output_writer)
             self._child, self._busy = self._container.pid, True
         else:
-            self._cgroup = self._find_cgroup(self._assignment.memory)
+            self._cgroup = self._find_cgroup(self._site.memory_limit(self._assignment))
             self._oom_kills = self._own_oom_kills()
 
     def _setup(self) -> None:
@@ -194,7 +220,8 @@ class Execution:
         if self._container:
             self._container.start(command, environment, home.workdir)
         else:
-            with self._cgroup.entered() if self._cgroup else contextlib.nullcontext():
+            limits = self._cgroup.entered() if self._cgroup else contextlib.nullcontext()
+            with limits, processes.passing_on_oom_score(self._site.oom_score(self._assignment)):
                 self._child = self._start_process(command, environment)
             if not self._reaps_all:
                 self._groups.append(self._child)
@@ -241,16 +268,18 @@ class Execution:
             self._stop(Cause.EXITED, f"cannot start the script: {error}")
         else:
             self._seen.started_at = None
-            self._stop(Cause.LAUNCH_FAILED, f"cannot start the job: {error}")
+            self._stop(space.cause_of_failed_start(error, self._site.jobs), f"cannot start the job: {error}")
 
     def _reap(self) -> bool:
         """Returns whether any process is left."""
         try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._child:
-                    self._child_ended(os.waitstatus_to_exitcode(ended[1]))
-                elif self._porter and ended[0] == self._porter.pid:
-                    self._porter_ended(self._porter, ended[1])
+            while ended := processes.wait_for_any():
+                pid, status, handled_term = ended
+                if pid == self._child:
+                    self._handled_term = handled_term
+                    self._child_ended(os.waitstatus_to_exitcode(status))
+                elif self._porter and pid == self._porter.pid:
+                    self._porter_ended(self._porter, status)
             any_child = True
         except ChildProcessError:
             any_child = False
@@ -313,8 +342,8 @@ class Execution:
             self._drain()
             os.write(self._output_writer, f"[skyweb: {detail}]\n".encode(errors="replace")[:4096])
         if self._cause == Cause.EXITED and not self._exit_code and detail:
-            self._cause = None
-        self._stop(cause if detail else Cause.VANISHED, self._log.masked(detail))
+            self._overrule()
+        self._stop(cause if detail and not self._is_abandoned else Cause.VANISHED, self._log.masked(detail))
 
     def _hurry_porter(self, grace: float) -> None:
         self._flush_grace = min(grace, grace if self._flush_grace is None else self._flush_grace)
@@ -335,20 +364,43 @@ class Execution:
     def _stop(self, cause: Cause, detail: str = "") -> None:
         """The first cause stands."""
         if not self._cause:
+            now, ran_for = time.monotonic(), time.time() - (self._seen.started_at or time.time())
             self._cause, self._detail = cause, detail
-            self._term_at = time.monotonic() + (SETTLE if cause == Cause.EXITED else 0)
+            self._term_at = now + (SETTLE if cause == Cause.EXITED else 0)
             self._kill_at = self._term_at + self._assignment.stop_grace
+            may_have_handled = self._handled_term or bool(self._container)
+            wait = doubt.seconds(cause, self._exit_code, may_have_handled, ran_for)
+            self._doubted_until = now + wait if wait else 0
 
-    def _lose_log(self, error: OSError) -> None:
-        if self._cause == Cause.EXITED:  # The last of the output can be read after the exit.
-            self._cause = None
-        self._stop(Cause.DISK_FULL, f"cannot write the log on the worker: {error.strerror}")
+    def _overrule(self) -> None:
+        self._cause = None
+        if self._record.result:
+            self._record.result = None
+            self._record.write(self._state)
+
+    def _record_result(self, in_doubt: bool) -> None:
+        """So that a script that has finished is not run again if the machine stops while its leftovers are ended."""
+        may_be_signalled = in_doubt and (self._exit_code or self._handled_term or self._container)
+        has_more_to_send = self._assignment.buckets or self._assignment.pool_mounts
+        if self._cause == Cause.EXITED and not (self._record.result or may_be_signalled or has_more_to_send):
+            self._record.result = self._end()
+            self._record.write(self._state)
 
     def _end_processes(self) -> None:
         now, container, spared = time.monotonic(), self._container, self._porter.pid if self._porter else None
+        by_itself = self._cause == Cause.EXITED and not self._is_abandoned
         if self._term_at and now >= self._term_at:
             self._term_at = None
-            container.terminate() if container else processes.signal_descendants(signal.SIGTERM, self._groups, spared)
+            if container:
+                container.terminate(by_itself)
+            else:
+                self._termination = Termination(self._groups, spared, by_itself)
+        if self._termination and not self._termination.is_done:
+            self._termination.advance()
+            self._kill_at = now + self._assignment.stop_grace if by_itself else self._kill_at
+        if container and container.has_filters:
+            container.has_filters = False
+            self._kill_at += termination.FILTER_PATIENCE * by_itself
         if now < self._kill_at:
             return
         if container and container.kill():  # Our own descendants are the engine's, and get time to clear up.
@@ -362,6 +414,14 @@ class Execution:
             if not self.read_output():
                 break
 
+    def _end(self) -> Observation:
+        phase = self._seen.phase
+        code = None if phase == Phase.READY else self._exit_code
+        end = replace(self._seen, phase=Phase.ENDED, ended_at=time.time(), cause=self._cause, detail=self._detail)
+        end.in_setup = phase < Phase.RUNNING or self._cause in (Cause.LAUNCH_FAILED, Cause.NO_ROOM, Cause.BAD_FILES)
+        end.exit_code, end.signal = code, _SIGNAL_NAMES.get(code or 0, "")
+        return end
+
     def _finish(self) -> None:
         self._drain()
         if self._container:
@@ -371,17 +431,15 @@ class Execution:
         try:
             self._log.close()
         except OSError as error:
-            self._lose_log(error)
-        if self._cgroup and self._assignment.memory:
+            if self._cause == Cause.EXITED:
+                self._cause, self._detail = Cause.DISK_FULL, f"cannot write the log on the worker: {error}"
+        if self._cgroup and self._site.memory_limit(self._assignment):
             self._cgroup.remove()
-        seen = self._seen
-        seen.ended_at, seen.cause, seen.detail = time.time(), self._cause, self._detail
-        seen.in_setup = seen.phase < Phase.RUNNING or self._cause in (Cause.LAUNCH_FAILED, Cause.BAD_FILES)
-        seen.exit_code = None if seen.phase == Phase.READY else self._exit_code
-        seen.signal = _SIGNAL_NAMES.get(seen.exit_code or 0, "")
-        self._enter(Phase.ENDED)
-        if seen.started_at and seen.ended_at - seen.started_at > WORTH_SYNCING:
-            os.fsync(self._state)
+        end = self._record.observation = self._end()
+        self._record.result, self.has_news = None, True
+        self._record.write(self._state)
+        if end.started_at and time.time() - end.started_at > WORTH_SYNCING:
+            self.sync()
         for descriptor in (self._state, self.output, self._output_writer):
             os.close(descriptor)
         self.ended = True

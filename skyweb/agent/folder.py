@@ -5,6 +5,7 @@ allocations/ID.state    written by the agent to claim the id, and from then on b
 allocations/ID.log
 supervisors/NAME        each supervisor's socket
 uploads/, bundles/, volumes/
+reserve                 space that is given up when the disk is full
 notice, heard           why the machine is about to go, if it is; touched while the server answers
 jobs/                   all that the job user may reach; under /var/tmp if it cannot reach this folder
 """
@@ -17,7 +18,7 @@ import socket
 import subprocess
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,11 +41,14 @@ class Record:
     observation: Observation
     supervisor: str
     gpus: list[int]
-    pid: int = 0  # The supervisor's, for measuring the job. Never signalled.
+    pid: int = 0  # The supervisor's. Signalled only while its socket is open.
+    memory_request: float | None = None  # As in the assignment.
+    answers_pings: bool = False
+    result: Observation | None = None  # How the script ended, while the supervisor is still clearing up after it.
 
     def write(self, descriptor: int) -> None:
         self.observation.detail = self.observation.detail[:MAX_DETAIL]
-        text = json.dumps({**vars(self), "observation": vars(self.observation)}).encode()
+        text = json.dumps(self, default=vars).encode()
         os.pwrite(descriptor, (b"%08x%s" % (zlib.crc32(text), text)).ljust(RECORD_SIZE), 0)
 
 
@@ -58,6 +62,7 @@ class Folder:
         self.uploads = path / "uploads"
         self.notice, self.heard = path / "notice", path / "heard"
         self.bundles = path / "bundles"
+        self.reserve = path / "reserve"
         self.token = path / "token"
         self.pid_file = path / "agent.pid"
         self.supervisors_lock = path / "supervisors.lock"  # Shared by all of them, for as long as they live.
@@ -90,12 +95,6 @@ class Folder:
         if data[:8] != b"%08x" % zlib.crc32(data[8:]):
             return None
         return build(Record, json.loads(data[8:]))
-
-    def log_size(self, allocation: int) -> int:
-        try:
-            return os.stat(self.log(allocation)).st_size
-        except FileNotFoundError:
-            return 0
 
     def listen(self, supervisor: str) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX)
@@ -139,6 +138,13 @@ def read_range(path: str, offset: int, size: int) -> bytes:
         return os.pread(descriptor, size, offset)
     finally:
         os.close(descriptor)
+
+
+def sync(paths: Iterable[str]) -> None:
+    """Makes those that exist survive a power cut."""
+    for path in paths:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            os.fsync(file.fileno())
 
 
 def secrets_folder(tag: str, allocation: int | str) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skyweb import archive
+from skyweb.agent.space import RoomCheck
 from skyweb.protocol import Assignment, Mount
 
 VIRTUALENV = ".skyweb-venv"
@@ -87,6 +88,18 @@ class Site:
     namespaces: bool = False
     engine: str = ""  # The path of `docker` or `podman`.
     engine_kind: str = ""
+    memory: float = 0  # The worker's, in GiB.
+
+    def memory_limit(self, assignment: Assignment) -> float | None:
+        """A job that may go over its request may have all the worker's."""
+        return assignment.memory or (self.memory if assignment.memory_request else None)
+
+    def oom_score(self, assignment: Assignment) -> int:
+        """An oom_score_adj with which the kernel too takes the process that is furthest over its job's request."""
+        if assignment.memory_request is None:
+            return 0
+        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+        return max(0, round(1000 * (1 - assignment.memory_request / machine)))
 
 
 def mark(jobs: str | Path, allocation: int) -> str:
@@ -138,7 +151,7 @@ class Home:
         with Path(self._site.folder, "uploads", mount.digest).open("rb") as packed, self._site.user.acting():
             source = Path(f"/dev/fd/{packed.fileno()}")  # Its folder is out of the user's reach.
             if within == Path(self._own):
-                archive.unpack(source, destination, within)
+                archive.unpack(source, destination, within, RoomCheck(self._site.jobs))
             else:
                 self._unpack_shared(mount, source, destination, within)
 
@@ -224,7 +237,7 @@ class Home:
             lines = [line for line in journal.read().splitlines() if line.endswith(f" {destination}")]
             if lines[-1:] != [f"{mount.digest} {destination}"] or not destination.exists():
                 print(f"unfinished {destination}", file=journal, flush=True)
-                archive.unpack(source, destination, within)
+                archive.unpack(source, destination, within, RoomCheck(self._site.jobs))
                 print(f"{mount.digest} {destination}", file=journal)
 
 

@@ -1,99 +1,65 @@
 """A job's log: its output byte for byte, but for masked secrets and the size limit."""
 
-import os
-import re
+import contextlib
 from collections.abc import Iterable
 
-MASK = b"***"
-SHORTEST_SECRET = 4
-SHORTEST_SECRET_LINE = 16  # Shorter lines of a secret are mostly punctuation, such as a JSON key's braces.
+from skyweb.agent.logfile import LogFile
+from skyweb.agent.masking import Masker
+
+MAX_END = 4 << 20  # How much of the end of a log is kept past the limit, and at most a quarter of the limit.
 
 
 class JobLog:
-    def __init__(self, path: str, secrets: Iterable[str], limit: int) -> None:
-        self._path, self._limit = path, limit
-        self._masker = Masker(secrets)
-        self._descriptor: int | None = None  # Opened by the first byte.
-        self._size = 0
-        self._dropping = False
+    """What cannot be written yet, for the limit or for want of room, waits in memory. There the oldest gives way."""
+
+    def __init__(self, file: LogFile, secrets: Iterable[str], limit: int) -> None:
+        self._file, self._limit, self._masker = file, limit, Masker(secrets)
+        self._end_size = min(limit // 4, MAX_END)
+        self._start_left = limit - self._end_size
+        self._waiting = bytearray()
+        self._left_out = 0
+        self._at_limit = False
 
     def write(self, output: bytes) -> None:
-        """Raises OSError once if the file cannot be written, and drops what follows."""
-        if not self._dropping:
-            self._append(self._masker.feed(output))
+        self._waiting += self._masker.feed(output)
+        with contextlib.suppress(OSError):
+            if self._start_left > 0:
+                self._store(self._start_left)
+        if (excess := len(self._waiting) - self._end_size) > 0:
+            del self._waiting[:excess]
+            self._left_out += excess
+            self._tell_of_limit()
 
     def masked(self, text: str) -> str:
         return self._masker.whole(text.encode(errors="replace")).decode(errors="replace")
 
     def close(self) -> None:
+        """Raises OSError if the end of the log cannot be kept."""
+        self._waiting += self._masker.flush()
         try:
-            if not self._dropping:
-                self._append(self._masker.flush())
+            self._store(len(self._waiting))
         finally:
-            if self._descriptor is not None:
-                os.close(self._descriptor)
+            self._file.close()
 
-    def _append(self, data: bytes) -> None:
-        if self._size + len(data) > self._limit:
-            notice = f"\n[skyweb: the log has reached its limit of {self._limit:,} bytes; the job goes on]\n"
-            data = data[: self._limit - self._size] + notice.encode()
-            self._dropping = True
+    def _store(self, most: int) -> None:
+        if self._left_out:
+            self._note(f"{self._left_out:,} bytes are left out here")
+            self._left_out = 0
+        before = self._file.written
         try:
-            while data:
-                if self._descriptor is None:
-                    self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-                written = os.write(self._descriptor, data)
-                self._size += written
-                data = data[written:]
-        except OSError:
-            self._dropping = True
-            raise
+            self._file.append(self._waiting[:most])
+        finally:
+            stored = self._file.written - before
+            del self._waiting[:stored]
+            self._start_left -= stored
 
+    def _tell_of_limit(self) -> None:
+        if self._start_left <= 0 and not self._at_limit:
+            self._at_limit = True
+            with contextlib.suppress(OSError):
+                self._note(f"the log has reached its limit of {self._limit:,} bytes; its end follows when the job ends")
 
-class Masker:
-    """Replaces secrets in a stream. The result does not depend on where the stream is cut."""
-
-    def __init__(self, secrets: Iterable[str]) -> None:
-        forms = {form.encode(errors="replace") for secret in secrets for form in _printed_forms(secret)}
-        self._secrets = sorted(forms, key=len, reverse=True)
-        self._pattern = re.compile(b"|".join(map(re.escape, self._secrets)))
-        self._held = b""
-
-    def feed(self, data: bytes) -> bytes:
-        if not self._secrets:
-            return data
-        data = self._held + data
-        pieces, done, undecided = [], 0, self._first_undecided(data, 0)
-        for match in self._pattern.finditer(data):
-            if match.start() >= undecided:
-                break
-            pieces += [data[done : match.start()], MASK]
-            done = match.end()
-            if done > undecided:
-                undecided = self._first_undecided(data, done)
-        self._held = data[undecided:]
-        return b"".join([*pieces, data[done:undecided]])
-
-    def flush(self) -> bytes:
-        held, self._held = self._held, b""
-        return self.whole(held)
-
-    def whole(self, data: bytes) -> bytes:
-        return self._pattern.sub(MASK, data) if data and self._secrets else data
-
-    def _first_undecided(self, data: bytes, start: int) -> int:
-        """Where the longest tail begins that more data could turn into a secret."""
-        first = len(data)
-        for secret in self._secrets:
-            at = max(start, len(data) - len(secret) + 1)
-            while (at := data.find(secret[:1], at, first)) >= 0:
-                if secret.startswith(data[at:]):
-                    first = at
-                at += 1
-        return first
-
-
-def _printed_forms(secret: str) -> set[str]:
-    whole = {secret.strip(), " ".join(secret.split())}  # The second is what an unquoted `echo $SECRET` prints.
-    lines = {line.strip() for line in secret.splitlines() if len(line.strip()) >= SHORTEST_SECRET_LINE}
-    return {form for form in whole if len(form) >= SHORTEST_SECRET} | lines
+    def _note(self, text: str) -> None:
+        notice = f"\n[skyweb: {text}]\n".encode()
+        self._file.append(notice)
+        self._start_left -= len(notice)

@@ -58,25 +58,34 @@ class Meter:
 
 
 class Health:
-    """Runs the pool's script like any job, under a negative id that the server never hears of."""
+    """Says why the worker should get no job: a full disk, or the pool's script.
+
+    That runs like any job, under a negative id that the server never hears of.
+    """
 
     def __init__(self, runner: ProcessRunner, gpus: list[int], deliver: Callable[[str], None]) -> None:
         self._runner, self._gpus, self._deliver = runner, gpus, deliver
         self._check: HealthCheck | None = None
         self._task: asyncio.Task[None] | None = None
+        self._verdict = ""  # The script's.
+        runner.disks.on_change = lambda: self._conclude(self._verdict)
 
     def follow(self, check: HealthCheck | None) -> None:
         if not check:
-            self._deliver("")  # Clears a failure of a script that has since been removed, even across a restart.
+            self._conclude("")  # Clears a failure of a script that has since been removed, even across a restart.
         if check == self._check:
             return
         if self._task:
             self._task.cancel()
         self._check, self._task = check, background.start(self._repeat(check)) if check else None
 
+    def _conclude(self, verdict: str) -> None:
+        self._verdict = verdict
+        self._deliver(self._runner.disks.problem or verdict)
+
     async def _repeat(self, check: HealthCheck) -> None:
         while True:
-            self._deliver(await self._run(check.script))
+            self._conclude(await self._run(check.script))
             await asyncio.sleep(max(check.interval, 0.1))
 
     async def _run(self, script: str) -> str:

@@ -26,6 +26,7 @@ from skyweb.agent import background
 from skyweb.agent.folder import MAX_DETAIL, remove
 from skyweb.agent.home import Site
 from skyweb.agent.server import NETWORK_ERRORS, Server
+from skyweb.agent.space import RoomCheck
 from skyweb.agent.uploads import BadUpload
 from skyweb.protocol import OUTPUT_PIECE, OUTPUT_ROUTE, Cause, Observation
 
@@ -143,7 +144,7 @@ class _Output:
             with self._talking():
                 self._response = self._server.open(self._route, timeout=TIMEOUT)
             with self._response:
-                archive.extract(self, self._folder, self._folder)
+                archive.extract(self, self._folder, self._folder, RoomCheck(self._site.jobs))
 
         self._patiently(fetch)
         if (user := self._site.user).separate:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from skyweb import archive
-from skyweb.agent import images, storage, volumes
+from skyweb.agent import images, space, storage, volumes
 from skyweb.agent.buckets import Store
 from skyweb.agent.checkout import Checkout
 from skyweb.agent.folder import secrets_folder
@@ -83,9 +83,7 @@ def _serve(errands: "_Errands", line: socket.socket, output: int) -> NoReturn:
                 answer()
             errands.flush()
     except BaseException as error:
-        jobs_fault = isinstance(error, (Unavailable, archive.ArchiveError, *_IN_THE_WAY))
-        cause = Cause.UNSAVED if arrived else errands.blame(error) if jobs_fault else Cause.LAUNCH_FAILED
-        answer(cause=cause, detail=str(error) or errands.shortfall)
+        answer(cause=Cause.UNSAVED if arrived else errands.blame(error), detail=str(error) or errands.shortfall)
     finally:
         os._exit(0)
 
@@ -140,7 +138,11 @@ class _Errands:
         return {"binds": self._binds, "image": image}
 
     def blame(self, error: BaseException) -> Cause:
-        """What an earlier attempt could reach is more likely down for a while than wrong, so it is tried again."""
+        if space.is_out_of_room(error):
+            return Cause.NO_ROOM
+        if not isinstance(error, (Unavailable, archive.ArchiveError, *_IN_THE_WAY)):
+            return Cause.LAUNCH_FAILED
+        # What an earlier attempt could reach is more likely down for a while than wrong, so it is tried again.
         passing = isinstance(error, Unavailable) and self._variables.get("SKYWEB_ATTEMPT", "1") != "1"
         return Cause.LAUNCH_FAILED if passing else Cause.BAD_FILES
 
@@ -247,7 +249,8 @@ class _Errands:
         return slot
 
     def _unpack(self, mount: Mount, path: Path) -> None:
-        archive.unpack(Path(self._site.folder, "uploads", mount.digest), path, path.parent)
+        packed = Path(self._site.folder, "uploads", mount.digest)
+        archive.unpack(packed, path, path.parent, space.RoomCheck(self._site.jobs))
 
     def _unpack_within(self, mount: Mount, folder: Path) -> None:
         self._unpack(mount, Path(folder, mount.destination[2:]))

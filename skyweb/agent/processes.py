@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import os
+import re
+import select
 import signal
+import stat
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +39,18 @@ def trim_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+@contextlib.contextmanager
+def passing_on_oom_score(score: int) -> Iterator[None]:
+    """A child spawned meanwhile has that oom_score_adj. Raising one's own takes no right, nor does putting it back."""
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):
+            undo.callback(os.close, file := os.open("/proc/self/oom_score_adj", os.O_RDWR))
+            if score > int(own := os.read(file, 16)):
+                os.pwrite(file, b"%d" % score, 0)
+                undo.callback(os.pwrite, file, own, 0)
+        yield
+
+
 def snapshot() -> list[Process]:
     if sys.platform != "linux":
         listing = subprocess.run(["ps", "-axo", "pid=,ppid=,pgid=,time=,rss="], capture_output=True, text=True)
@@ -43,8 +58,7 @@ def snapshot() -> list[Process]:
     tick, page = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
     found = []
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):  # It ended meanwhile.
-            fields = read_range(f"/proc/{name}/stat", 0, 2048).rpartition(b")")[2].split()
+        if fields := _stat(name):
             own, reaped = int(fields[11]) + int(fields[12]), int(fields[13]) + int(fields[14])
             resident = int(fields[21]) * page
             found.append(Process(int(name), int(fields[1]), int(fields[2]), own / tick, reaped / tick, resident))
@@ -94,10 +108,67 @@ def kill_marked(variables: Collection[str]) -> None:
 
 
 def is_running(pid: int) -> bool:
+    return _stat(pid)[:1] not in ([], [b"Z"], [b"X"])
+
+
+def wait_for_any() -> tuple[int, int, bool] | None:
+    """A child that has ended, its status, and whether it had a handler for TERM. Raises if there is no child at all."""
+    pid, handled = -1, False
+    if sys.platform == "linux":
+        if not (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+            return None
+        pid, handled = ended.si_pid, handles(ended.si_pid, signal.SIGTERM)
+    pid, status = os.waitpid(pid, os.WNOHANG)
+    return (pid, status, handled) if pid else None
+
+
+def resume(pid: int) -> bool:
+    """Returns whether it had been stopped by a signal."""
+    return _stat(pid)[:1] == [b"T"] and send(pid, signal.SIGCONT)
+
+
+def handles(pid: int, number: int) -> bool:
+    """Whether it has a handler for that signal. This can be asked until it has been waited for."""
+    return bool((fields := _stat(pid)) and int(fields[31]) >> (number - 1) & 1)
+
+
+def own_bytes(process: Process) -> int:
+    """Its share of the memory that the kernel could not free. This takes milliseconds for each gigabyte."""
+    with contextlib.suppress(OSError):
+        text = read_range(f"/proc/{process.pid}/smaps_rollup", 0, 4096)
+        if sizes := re.findall(rb"Pss_(?:Anon|Shmem): +(\d+)", text):
+            return sum(map(int, sizes)) << 10
+    return process.resident_bytes if is_running(process.pid) else 0
+
+
+def pipe_of(pid: int, descriptor: int) -> int | None:
+    """The inode, if that descriptor is a pipe."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISFIFO((found := os.stat(f"/proc/{pid}/fd/{descriptor}")).st_mode):
+            return found.st_ino
+    return None
+
+
+def has_unread_input(pid: int) -> bool:
+    """For a process whose input is a pipe."""
     try:
-        return read_range(f"/proc/{pid}/stat", 0, 2048).rpartition(b")")[2][1:2] not in (b"", b"Z", b"X")
-    except ProcessLookupError:
+        pipe = os.open(f"/proc/{pid}/fd/0", os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
         return False
+    poll = select.poll()
+    poll.register(pipe, select.POLLIN)
+    events = poll.poll(0)
+    os.close(pipe)
+    return any(event & select.POLLIN for _, event in events)
+
+
+def files_written_by(pid: int) -> Iterator[os.stat_result]:
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+        for descriptor in descriptors:
+            with contextlib.suppress(OSError):
+                # The link's own mode says how the file was opened.
+                if os.lstat(descriptor).st_mode & stat.S_IWUSR and stat.S_ISREG((file := os.stat(descriptor)).st_mode):
+                    yield file
 
 
 def send(pid: int, number: int) -> bool:
@@ -106,6 +177,14 @@ def send(pid: int, number: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
+
+
+def _stat(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat after the name. None of them if it has gone."""
+    try:
+        return read_range(f"/proc/{pid}/stat", 0, 2048).rpartition(b")")[2].split()
+    except OSError:
+        return []
 
 
 def _environment(pid: int) -> set[bytes]:

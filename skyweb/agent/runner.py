@@ -6,9 +6,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from skyweb.agent import background, cgroups, home, images, processes
-from skyweb.agent.folder import MAX_DETAIL, Folder, Record, read_range, remove, secrets_folder
+from skyweb.agent import background, cgroups, home, images, memory_watchdog, processes, space
+from skyweb.agent.disk_watchdog import DiskWatchdog
+from skyweb.agent.folder import MAX_DETAIL, Folder, Record, read_range, remove, secrets_folder, sync
+from skyweb.agent.logfile import LogFile
 from skyweb.agent.outputs import Outputs
 from skyweb.agent.supervisors import Line, Supervisors
 from skyweb.agent.uploads import BadUpload, Uploads
@@ -18,6 +21,8 @@ log = logging.getLogger(__name__)
 
 Observer = Callable[[Observation, int], None]  # Takes the log's size too.
 REMOVAL_DELAY = 1
+SYNC_DELAY = 1  # The server has most results sooner, and those need no sync of their own.
+CHECK_INTERVAL = 2
 
 
 @dataclass
@@ -30,6 +35,7 @@ class _Live:
     fetching: asyncio.Task[None] | None = None
     line: Line | None = None
     record: Record | None = None
+    is_ending: bool = False  # Its processes are gone.
 
 
 class ProcessRunner:
@@ -41,8 +47,12 @@ class ProcessRunner:
         self._live: dict[int, _Live] = {}
         self._forgotten: list[int] = []
         self._removing: asyncio.Task[None] | None = None
+        self._unsynced: set[int] = set()  # Results that only this worker has.
+        self._syncing: asyncio.Task[None] | None = None
+        self.disks = DiskWatchdog(folder, site, self._supervised, self._kill)
 
     def adopt(self) -> None:
+        """Call it first. It also starts the watchdogs."""
         for allocation in self._folder.claimed():
             record = self._folder.read(allocation) or self._folder.read(allocation)  # Twice, in case of a write.
             unended = record and record.observation.phase != Phase.ENDED
@@ -62,6 +72,9 @@ class ProcessRunner:
         remove([str(path) for path in folders if path.name not in claimed])
         cgroups.sweep(self._site.cgroups, self._site.tag)
         self._sweep_containers()
+        background.start(self.disks.watch(self._uploads.evict))
+        background.start(memory_watchdog.watch(self._site.memory, self.busy, self._supervised, self._kill))
+        background.start(self._check_supervisors())
 
     def start(
         self, assignment: Assignment, want: Want, hosts: dict[str, str], observer: Observer | None = None
@@ -79,22 +92,22 @@ class ProcessRunner:
             return
         live.want, live.hosts = want, hosts
         if live.line:
-            live.line.send({"id": allocation, "want": want, "hosts": hosts})
+            _order(live)
         elif live.fetching and want == Want.STOP:
             live.fetching.cancel()
             self._end_unstarted(live, Cause.STOPPED, "")
 
     def read_log(self, allocation: int, offset: int, size: int) -> bytes:
-        return read_range(self._folder.log(allocation), offset, size)
+        return self._log(allocation).read(offset, size)
 
     def forget(self, allocation: int) -> None:
+        self._unsynced.discard(allocation)
         self._forgotten.append(allocation)
         if not self._removing or self._removing.done():
             self._removing = background.start(self._remove_forgotten())
 
     def running(self) -> list[Record]:
-        records = [live.record for live in self._live.values() if live.record and live.line and live.id > 0]
-        return [record for record in records if record.observation.phase in (Phase.SETUP, Phase.RUNNING)]
+        return [record for record in self._supervised() if record.observation.phase in (Phase.SETUP, Phase.RUNNING)]
 
     def close(self) -> None:
         """Leaves every job running."""
@@ -102,6 +115,29 @@ class ProcessRunner:
         for live in self._live.values():
             if live.line:
                 live.line.close()
+
+    def _supervised(self) -> list[Record]:
+        """Of the allocations that have processes, but for health checks."""
+        alive = [live for live in self._live.values() if live.line and live.id > 0 and not live.is_ending]
+        return [live.record for live in alive if live.record]
+
+    def _kill(self, allocation: int, cause: Cause, detail: str) -> None:
+        if live := self._live.get(allocation):
+            live.want = Want.STOP  # Which is all that a supervisor from before an update may understand.
+            _order(live, kill=[cause, detail])
+
+    async def _check_supervisors(self) -> None:
+        while await self.busy.wait():
+            await asyncio.sleep(CHECK_INTERVAL)
+            self._supervisors.resume_zygote()
+            for live in list(self._live.values()):
+                if live.line:
+                    self._refresh(live)  # It may have been stopped before it could say what it had written.
+                if live.line and not live.is_ending:
+                    live.line.check(bool(live.record and live.record.answers_pings))
+
+    def _log(self, allocation: int) -> LogFile:
+        return LogFile(self._folder.log(allocation), self._site.tag, allocation)
 
     def _add(self, live: _Live) -> _Live:
         self._live[live.id] = live
@@ -117,7 +153,8 @@ class ProcessRunner:
         except BadUpload as error:
             self._end_unstarted(live, Cause.BAD_FILES, str(error))
         except OSError as error:
-            self._end_unstarted(live, Cause.LAUNCH_FAILED, f"cannot store the job's files: {error}")
+            cause = Cause.NO_ROOM if space.is_out_of_room(error) else Cause.LAUNCH_FAILED
+            self._end_unstarted(live, cause, f"cannot store the job's files: {error}")
         else:
             live.fetching = None
             self._launch(live, assignment)
@@ -129,9 +166,10 @@ class ProcessRunner:
             live.record = Record(Observation(live.id, Phase.ASSIGNED), line.name, assignment.gpus)
             self._folder.claim(live.record)
         except OSError as error:
-            self._end_unstarted(live, Cause.LAUNCH_FAILED, f"cannot start the job: {error}")
+            cause = space.cause_of_failed_start(error, self._site.folder)
+            self._end_unstarted(live, cause, f"cannot start the job: {error}")
         else:
-            line.send({"id": live.id, "want": live.want, "hosts": live.hosts, "assignment": assignment})
+            _order(live, assignment=assignment)
             self._outputs.watch(live.id, assignment.save_interval)
 
     def _watch(self, live: _Live, line: Line | None) -> None:
@@ -140,16 +178,46 @@ class ProcessRunner:
             line.on_nudge = lambda: self._refresh(live)
 
     def _refresh(self, live: _Live) -> None:
+        if live.is_ending:
+            return
         record = live.record = self._folder.read(live.id) or live.record
+        if record and live.line:
+            live.line.pid = record.pid or live.line.pid
         if record and record.observation.phase == Phase.ENDED:
-            self._outputs.finish(record.observation, lambda end: self._end(live, end))
+            live.is_ending, end = True, record.observation
+            if end.cause in (Cause.DISK_FULL, Cause.NO_ROOM) or self.disks.may_explain(end):
+                background.start(self._end_on_full_disk(live, end))
+            else:
+                self._save_and_end(live, end)
         elif not live.line or live.line.closed:
+            live.is_ending = True
             background.start(self._bury(live))
         elif record:
-            live.observer(record.observation, self._folder.log_size(live.id))
+            live.observer(record.observation, self._log(live.id).size())
+
+    async def _end_on_full_disk(self, live: _Live, end: Observation) -> None:
+        end = await self.disks.explain(end) if end.cause == Cause.EXITED else end
+        if end.cause in (Cause.DISK_FULL, Cause.NO_ROOM):  # The others need the room now, not once the server knows.
+            await background.in_thread(remove, [f"{self._site.jobs}/{live.id}/{name}" for name in ("home", "mounts")])
+        self._save_and_end(live, end)
+
+    def _save_and_end(self, live: _Live, end: Observation) -> None:
+        if end.started_at:
+            self._unsynced.add(live.id)
+            if not self._syncing or self._syncing.done():
+                self._syncing = background.start(self._sync_results())
+        self._outputs.finish(end, lambda saved: self._end(live, saved))
+
+    async def _sync_results(self) -> None:
+        """A finished job must not run again after a power cut, however long the server is away."""
+        while earlier := set(self._unsynced):
+            await asyncio.sleep(SYNC_DELAY)
+            due, self._unsynced = earlier & self._unsynced, self._unsynced - earlier
+            if files := [path for one in due for path in (self._folder.log(one), self._folder.state(one))]:
+                await background.in_thread(sync, files)
 
     async def _bury(self, live: _Live) -> None:
-        """Its supervisor is gone, and left no result."""
+        """Its supervisor is gone before it could finish."""
         await background.in_thread(processes.kill_marked, [home.mark(self._site.jobs, live.id)])
         await background.in_thread(self._sweep_containers)
         cgroups.sweep(self._site.cgroups, self._site.tag)
@@ -159,7 +227,7 @@ class ProcessRunner:
             return
         in_setup, detail = last.phase < Phase.RUNNING, "its supervisor was killed, or the machine restarted"
         end = Observation(live.id, Phase.ENDED, last.started_at, time.time(), Cause.VANISHED, in_setup, detail=detail)
-        self._outputs.finish(end, lambda saved: self._end(live, saved))
+        self._save_and_end(live, (live.record and live.record.result) or end)
 
     def _sweep_containers(self) -> None:
         def supervised() -> list[int]:
@@ -168,7 +236,7 @@ class ProcessRunner:
         images.sweep(self._site.jobs, self._site.tag, supervised)
 
     def _end_unstarted(self, live: _Live, cause: Cause, detail: str) -> None:
-        if cause == Cause.LAUNCH_FAILED:
+        if cause in (Cause.LAUNCH_FAILED, Cause.NO_ROOM):
             log.warning("Allocation %s: %s", live.id, detail)
         self._end(live, Observation(live.id, Phase.ENDED, None, time.time(), cause, True, detail=detail[:MAX_DETAIL]))
 
@@ -181,7 +249,7 @@ class ProcessRunner:
             self._supervisors.release(live.line)
         if live.digests:
             self._uploads.release(live.digests)
-        live.observer(observation, self._folder.log_size(live.id))
+        live.observer(observation, self._log(live.id).size())
 
     async def _remove_forgotten(self) -> None:
         while self._forgotten:
@@ -192,4 +260,14 @@ class ProcessRunner:
     def _paths(self, allocation: int) -> list[str]:
         """The record comes last, so that an interrupted removal is taken up again."""
         folders = [f"{self._site.jobs}/{allocation}", secrets_folder(self._site.tag, allocation)]
-        return [*folders, self._folder.log(allocation), self._folder.state(allocation)]
+        return [
+            *folders,
+            self._log(allocation).overflow_path,
+            self._folder.log(allocation),
+            self._folder.state(allocation),
+        ]
+
+
+def _order(live: _Live, **more: Any) -> None:
+    if live.line:
+        live.line.send({"id": live.id, "want": live.want, "hosts": live.hosts, **more})

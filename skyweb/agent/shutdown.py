@@ -48,13 +48,15 @@ def stop_jobs(folder: Folder) -> None:
     cgroups.sweep(cgroups.own_groups(), survey.tag(folder))
     for jobs in places:
         images.sweep(jobs, survey.tag(folder))
-    remove([*map(str, places), *(secrets_folder(survey.tag(folder), allocation) for allocation in unended)])
+    in_memory = Path(secrets_folder(survey.tag(folder), "*"))
+    remove([str(path) for path in (*places, *in_memory.parent.glob(in_memory.name))])
 
 
 def clear(folder: Folder) -> None:
     """Removes what the agent made, and nothing else: the folder may hold other people's files."""
     made = (folder.allocations, folder.supervisors, folder.uploads, folder.heard, folder.bundles, folder.token)
-    remove([str(path) for path in (*made, folder.supervisors_lock, folder.supervisors_log, folder.pid_file)])
+    files = (folder.reserve, folder.supervisors_lock, folder.supervisors_log, folder.pid_file)
+    remove([str(path) for path in (*made, *files)])
 
 
 def _end_agent(folder: Folder) -> int:
@@ -83,8 +85,10 @@ def _settled_pid(path: Path) -> int | None:
 
 
 def _end_supervisors(folder: Folder) -> None:
+    supervisors = {record.supervisor: record.pid for record in map(folder.read, folder.claimed()) if record}
     for path in folder.supervisors.iterdir():
         if connection := folder.dial(path.name):
+            processes.resume(supervisors.get(path.name, 0))
             with connection, contextlib.suppress(OSError):
                 connection.sendall(b'{"quit": true}\n')
     deadline = time.monotonic() + JOBS_PATIENCE

@@ -3,9 +3,11 @@
 The agent connects to its socket and sends lines of JSON, which a later version of the agent must still send:
 
     {"id": 7, "want": 2, "hosts": {}}     with "assignment" as well to start it
+                                          with "kill": [CAUSE, DETAIL] to end it with no grace period
     {"quit": true}                        stop the job soon, as lost
+    {"ping": true}                        answer; only if its record says that it can
 
-Back go single bytes, which only say that the allocation's record or log has changed.
+Back go single bytes, which only say that the allocation's record or log may have changed.
 """
 
 import contextlib
@@ -22,10 +24,11 @@ from skyweb.agent import cgroups, processes
 from skyweb.agent.execution import Execution
 from skyweb.agent.folder import Folder
 from skyweb.agent.home import Site
-from skyweb.protocol import Assignment, Want, build
+from skyweb.protocol import Assignment, Cause, Want, build
 
 NUDGE_DELAY = 0.02  # Gathers lines of output, and spares the server every phase but the last of a very short job.
 ORPHAN_CHECK = 5
+SHUTDOWN_SIGNALS = {signal.SIGTERM, signal.SIGHUP}  # systemd sends both to a login session.
 
 
 class Signals:
@@ -36,7 +39,7 @@ class Signals:
         for end in (self.descriptor, self._writer):
             os.set_blocking(end, False)
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
+        for number in (signal.SIGCHLD, *SHUTDOWN_SIGNALS):
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
@@ -81,8 +84,8 @@ class Supervisor:
         deadlines = [self._nudge_at, job and job.deadline(), None if self._agent else now + ORPHAN_CHECK]
         timeout = min((min(max(0, deadline - now), 3600) for deadline in deadlines if deadline), default=None)
         ready = select.select(sources, [], [], timeout)[0]
-        if self._signals.descriptor in ready and signal.SIGTERM in self._signals.take():
-            self._leave("its supervisor was told to end")
+        if self._signals.descriptor in ready and SHUTDOWN_SIGNALS.intersection(self._signals.take()):
+            self._leave("its machine is shutting down, or its supervisor was told to end", signalled=True)
         if job and job.output in ready:
             job.read_output()
         if line.fileno() in ready:
@@ -111,22 +114,30 @@ class Supervisor:
         if order.get("quit"):
             self._leave("the worker was stopped")
             return
+        if order.get("ping"):
+            if self._job:
+                self._job.has_news = True
+            return
         if fields := order.get("assignment"):
             assignment = build(Assignment, fields)
             self._job = Execution(self._site, self._folder, assignment, self._name, self._cgroup, self._reaps_all)
         if self._job and self._job.id == order["id"]:
+            if kill := order.get("kill"):
+                self._job.kill(Cause(kill[0]), kill[1])
             self._job.steer(Want(order["want"]), order["hosts"])
 
-    def _leave(self, why: str) -> None:
+    def _leave(self, why: str, signalled: bool = False) -> None:
         self._leaving = True
         if self._job:
-            self._job.abandon(why)
+            self._job.abandon(why, signalled)
 
     def _advance(self, job: Execution) -> None:
         job.advance()
         now = time.monotonic()
         if job.ended:
             self._job, self._nudge_at = None, now
+            if self._leaving or not self._agent:
+                job.sync()
         elif job.has_news and not self._nudge_at:
             self._nudge_at = now + NUDGE_DELAY
         if self._nudge_at and self._nudge_at <= now:

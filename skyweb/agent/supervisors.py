@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,10 +13,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from skyweb.agent import processes
 from skyweb.agent.folder import SUPERVISOR_NAME_SIZE, Folder
 from skyweb.agent.home import Site
 
+log = logging.getLogger(__name__)
+
 IDLE_SECONDS = 3
+HUNG_AFTER = 60  # Checks in a row that a supervisor leaves unanswered.
 SEND_TIMEOUT = 30
 
 _START_ZYGOTE = "import sys; sys.path.append(sys.argv[1]); from skyweb.agent import zygote; zygote.main()"
@@ -28,6 +34,8 @@ class Line:
         self.on_nudge: Callable[[], None] | None = None
         self.closed = False
         self.idle_since = 0.0
+        self.pid = 0  # Known once it has written a record.
+        self._unanswered = 0  # Checks since it last said anything.
         self._connection = connection
         connection.settimeout(SEND_TIMEOUT)
         asyncio.get_running_loop().add_reader(connection.fileno(), self._read)
@@ -35,6 +43,20 @@ class Line:
     def send(self, order: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):  # If it is dead, `_read` is about to find out.
             self._connection.sendall(json.dumps(order, default=vars).encode() + b"\n")
+
+    def check(self, answers_pings: bool) -> None:
+        """A supervisor that has been stopped goes on, and says how its job really ended. One that hangs is killed."""
+        if self.closed or not self.pid:
+            return
+        if processes.resume(self.pid):
+            log.warning("Supervisor %s had been stopped, and now goes on.", self.pid)
+        if answers_pings:
+            self._unanswered += 1
+            if self._unanswered == 1:
+                self.send({"ping": True})
+            elif self._unanswered > HUNG_AFTER:
+                log.warning("Supervisor %s does not answer, and is killed.", self.pid)
+                processes.send(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
         if not self.closed:
@@ -47,6 +69,7 @@ class Line:
             alive = os.read(self._connection.fileno(), 4096)
         except ConnectionError:
             alive = b""
+        self._unanswered = 0
         if not alive:
             self.close()
         if self.on_nudge:
@@ -90,6 +113,11 @@ class Supervisors:
         line.idle_since = loop.time()
         self._idle.append(line)
         self._dismissal = self._dismissal or loop.call_later(IDLE_SECONDS, self._dismiss)
+
+    def resume_zygote(self) -> None:
+        """If it has been stopped, the supervisors that were asked of it do not come."""
+        with contextlib.suppress(OSError, ValueError):
+            processes.resume(int(self._zygote.recv(16, socket.MSG_PEEK | socket.MSG_DONTWAIT)))
 
     def close(self) -> None:
         self._zygote.close()

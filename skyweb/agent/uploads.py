@@ -15,6 +15,7 @@ from pathlib import Path
 from skyweb import archive, protocol
 from skyweb.agent import background, housekeeping
 from skyweb.agent.server import NETWORK_ERRORS, Server
+from skyweb.agent.space import RoomCheck
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +83,11 @@ class Uploads:
     def _download(self, digest: str, partial: Path) -> bool:
         """Carries on where the last try stopped. Returns whether the file matches its digest."""
         with partial.open("ab") as file:
+            require_room = RoomCheck(self._folder, file.tell())
             for data in self._receive(digest, file.tell()):
                 if digest not in self._users:
                     raise _Interrupted("no job needs it any more")
+                require_room(data)
                 file.write(data)
             file.flush()
             os.fsync(file.fileno())  # The cache is trusted from now on, even after a power cut.

@@ -1,7 +1,8 @@
 """The small process that forks supervisors, so that no job waits for an interpreter to start.
 
-Its standard input is a socket, which brings a listening socket for each supervisor wanted. It leaves when its agent
-and all its supervisors have gone. Everything is imported now: an update may delete the bundle that it came from.
+Its standard input is a socket, which brings a listening socket for each supervisor wanted, and takes this
+process's id back. It leaves when its agent and all its supervisors have gone. Everything is imported now: an update may
+delete the bundle that it came from.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from skyweb import protocol
 from skyweb.agent import cgroups, processes
 from skyweb.agent.folder import SUPERVISOR_NAME_SIZE, Folder
 from skyweb.agent.home import Site
-from skyweb.agent.supervisor import Signals, Supervisor
+from skyweb.agent.supervisor import SHUTDOWN_SIGNALS, Signals, Supervisor
 
 
 def main() -> None:
@@ -28,6 +29,8 @@ def main() -> None:
     fcntl.flock(lock, fcntl.LOCK_SH)
     if os.fork():
         os._exit(0)  # Nobody's child, so it does not matter how the agent ends.
+    with contextlib.suppress(OSError):
+        os.write(0, b"%d" % os.getpid())
     os.umask(0o022)
     processes.become_subreaper()
     protocol.build(protocol.Assignment, {"id": 0})  # Once, and not in each supervisor.
@@ -44,14 +47,17 @@ def _serve(site: Site, agent: socket.socket) -> None:
     while supervisors or orphans or agent.fileno() in sources:
         ready = select.select(sources, [], [], 0.05 if orphans else None)[0]
         if agent.fileno() in ready:
-            name, descriptors, _, _ = socket.recv_fds(agent, SUPERVISOR_NAME_SIZE, 1)
+            try:
+                name, descriptors, _, _ = socket.recv_fds(agent, SUPERVISOR_NAME_SIZE, 1)
+            except ConnectionResetError:  # The agent has gone without reading the id.
+                name, descriptors = b"", []
             if not name:
                 sources.remove(agent.fileno())
             for listener in descriptors:
                 with contextlib.suppress(OSError):  # The agent sees the socket close, and fails the launch.
                     supervisors.add(os.fork() or _supervise(site, name.decode(), listener, signals))
                 os.close(listener)
-        if signal.SIGTERM in signals.take() and agent.fileno() in sources:
+        if SHUTDOWN_SIGNALS.intersection(signals.take()) and agent.fileno() in sources:
             sources.remove(agent.fileno())
             agent.shutdown(socket.SHUT_RDWR)
         if _reap(supervisors) or orphans:

@@ -116,3 +116,13 @@ def test_a_pools_jobs_start_from_the_container_that_its_setup_left(worker):
     assert log == "made\ndata\n"
     worker.steer(setup, want=Want.STOP)
     worker.reaches(setup, Phase.ENDED)
+
+
+def test_output_that_passes_through_a_filter_in_a_container_is_not_cut_off(worker):
+    seen, log = worker.run("exec > >(sleep 1; cat); sleep 600 & echo last", image=IMAGE, stop_grace=0.1)
+    assert (seen.exit_code, log) == (0, "last\n")
+    trainer = "trap 'sleep 0.3; echo saved; exit' TERM; echo training; while :; do sleep 0.05 & wait; done"
+    job = worker.submit(f'bash -c "{trainer}" | tee copy', image=IMAGE, stop_grace=600)
+    worker.prints(job, "training")
+    worker.steer(job, want=Want.STOP)
+    assert (worker.reaches(job, Phase.ENDED).cause, worker.log(job)) == (Cause.STOPPED, "training\nsaved\n")

@@ -47,13 +47,43 @@ def test_a_log_larger_than_the_window_arrives_whole(worker):
     assert worker.run("seq 800000")[1] == "".join(f"{number}\n" for number in range(1, 800001))
 
 
-def test_the_job_goes_on_past_the_log_limit(worker):
-    seen, log = worker.run("head -c 1000000 /dev/zero; exit 4", log_limit=100)
-    assert (seen.exit_code, log.count("\0"), log.count("limit of 100 bytes")) == (4, 100, 1)
+def test_past_the_log_limit_the_job_goes_on_and_its_last_words_are_kept(worker):
+    seen, log = worker.run("echo first; head -c 1000000 /dev/zero; echo Traceback; exit 4", log_limit=100)
+    assert (seen.exit_code, log.count("\0"), log.count("limit of 100 bytes")) == (4, 84, 1)
+    assert (log[:6], log[-10:]) == ("first\n", "Traceback\n")
 
 
-def test_output_that_passes_through_another_process_is_not_cut_off(worker):
-    assert worker.run("exec > >(tee copy); echo last")[1] == "last\n"
+@pytest.mark.parametrize(
+    "through", ["tee copy", "sleep 0.6; cat", "while read -r line; do sleep 0.2; echo $line; done"]
+)
+def test_output_that_passes_through_another_process_is_not_cut_off(worker, through):
+    seen, log = worker.run(f"exec > >({through}); sleep 600 & seq 3", stop_grace=0.1)
+    assert (seen.exit_code, log) == (0, "1\n2\n3\n")
+
+
+@pytest.mark.slow
+def test_a_leftover_that_only_looks_like_a_filter_is_ended_too(worker):
+    seen, log = worker.run("echo | sh -c 'read line; echo $$; exec sleep 600' &")
+    assert seen.exit_code == 0
+    assert not worker.is_alive(int(log))
+
+
+def test_what_a_stopped_job_prints_through_tee_reaches_the_log(worker):
+    trainer = "trap 'sleep 0.3; echo saved; exit' TERM; echo training; while :; do sleep 0.05 & wait; done"
+    job = worker.submit(f'bash -c "{trainer}" | tee copy', stop_grace=600)
+    worker.prints(job, "training")
+    worker.steer(job, want=Want.STOP)
+    assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
+    assert worker.log(job) == "training\nsaved\n"
+
+
+def test_a_stopped_loop_that_reads_a_pipe_starts_nothing_new(worker):
+    step = "trap exit TERM; echo started; sleep 600 & wait"
+    job = worker.submit(f"{{ seq 9; sleep 600; }} | while read -r line; do bash -c '{step}'; done", stop_grace=600)
+    worker.prints(job, "started")
+    worker.steer(job, want=Want.STOP)
+    assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
+    assert worker.log(job) == "started\n"
 
 
 def test_stopping_ends_a_detached_grandchild_that_ignores_term(worker):
@@ -117,17 +147,3 @@ def test_supervisors_are_reused_and_leave_when_idle(worker):
     supervisors = [int(worker.run("echo $PPID")[1]) for _ in range(10)]
     assert len(set(supervisors)) < 10
     worker.wait_for(lambda: not any(map(worker.is_alive, supervisors)))
-
-
-def test_running_out_of_memory_is_told_apart_from_a_plain_kill(worker):
-    """A job that takes more than its limit is named as out of memory, while its neighbour lives on."""
-    if not worker.hellos[0].limits:
-        pytest.skip("needs the right to make cgroups")
-    neighbour = worker.submit("sleep 600", memory=0.1)
-    greedy, _ = worker.run("python -c 'b\"x\" * 2**29'", memory=0.1)
-    killed, groups = worker.run("cat /proc/self/cgroup; kill -KILL $$", memory=0.1)
-    assert (greedy.cause, greedy.signal, greedy.detail) == (Cause.OUT_OF_MEMORY, "SIGKILL", "the limit is 0.1 GiB")
-    assert (killed.cause, killed.signal) == (Cause.EXITED, "SIGKILL")
-    assert "/skyweb-" in groups
-    assert worker.reaches(neighbour, Phase.RUNNING).phase == Phase.RUNNING
-    worker.steer(neighbour, want=Want.STOP)

@@ -1,54 +1,78 @@
+import os
 import random
+import re
+from pathlib import Path
 
 import pytest
 
-from skyweb.agent.joblog import JobLog, Masker
+from skyweb.agent import logfile
+from skyweb.agent.joblog import JobLog
+from skyweb.agent.logfile import LogFile
 
-KEY = "-----BEGIN KEY-----\n0123456789abcdefghij\n}\n"
-
-
-@pytest.mark.parametrize(
-    ("secrets", "output", "log"),
-    [
-        (["hunter2"], "a hunter2 b hunter", "a *** b hunter"),
-        (["abc", ""], "abc", "abc"),
-        (["pass", "password"], "password pass passw", "*** *** ***w"),
-        (["a.*b", "päßword"], "a.*b axxb päßword", "*** axxb ***"),
-        ([KEY], KEY, "***\n"),
-        ([KEY], " ".join(KEY.split()), "***"),
-        ([KEY], "line 2: 0123456789abcdefghij }", "line 2: *** }"),
-    ],
-)
-def test_secrets_are_masked_even_a_byte_at_a_time(secrets, output, log):
-    masker = Masker(secrets)
-    assert b"".join(masker.feed(bytes([byte])) for byte in output.encode()) + masker.flush() == log.encode()
+OUTPUT = b"".join(b"%d\n" % number for number in range(3000))
 
 
-def test_only_a_possible_start_of_a_secret_is_held_back():
-    masker = Masker(["hunter2"])
-    assert masker.feed(b"progress 50%") == b"progress 50%"
-    assert masker.feed(b" hunt") == b" "
-    assert masker.feed(b"ing") == b"hunting"
+@pytest.fixture
+def file(tmp_path):
+    """Its folder is missing at first, which stands for a disk that cannot be written."""
+    made = LogFile(str(tmp_path / "disk/log"), os.urandom(8).hex(), 1)
+    yield made
+    Path(made.overflow_path).unlink(missing_ok=True)
 
 
-def test_masking_does_not_depend_on_where_the_output_is_cut():
+def mend(file):
+    Path(file.path).parent.mkdir()
+
+
+def write(log, output):
     chance = random.Random(0)
-    for _ in range(2000):
-        secrets = ["".join(chance.choices("ab", k=chance.randint(4, 7))) for _ in range(3)]
-        output = bytes(chance.choices(b"ab", k=40))
-        whole, cut = Masker(secrets), Masker(secrets)
-        cuts = [0, *sorted(chance.sample(range(40), 8)), 40]
-        log = b"".join(cut.feed(output[cuts[at] : cuts[at + 1]]) for at in range(9)) + cut.flush()
-        assert log == whole.feed(output) + whole.flush()
-        assert not any(secret.encode() in log for secret in secrets)
+    while output:
+        size = chance.randint(1, 900)
+        log.write(output[:size])
+        output = output[size:]
 
 
-@pytest.mark.parametrize(("writes", "notices"), [(2, 0), (5, 1)])
-def test_output_past_the_limit_is_dropped_after_one_notice(tmp_path, writes, notices):
-    log = JobLog(str(tmp_path / "log"), [], limit=10)
-    for _ in range(writes):
-        log.write(b"12345")
+def read(file):
+    text = b""
+    while len(text) < file.size():
+        text += file.read(len(text), 1000)
+    return text
+
+
+@pytest.mark.parametrize("size", [0, 2999, 3001, 4000])
+def test_a_log_within_the_limit_is_whole(file, size):
+    mend(file)
+    write(log := JobLog(file, [], limit=4000), OUTPUT[:size])
     log.close()
-    first, *rest = (tmp_path / "log").read_text().splitlines()
-    assert first == "1234512345"
-    assert ["limit of 10 bytes" in line for line in rest] == [True] * notices
+    assert read(file) == OUTPUT[:size]
+
+
+@pytest.mark.parametrize("size", [4001, len(OUTPUT)])
+def test_a_log_past_the_limit_keeps_its_start_and_its_end(file, size):
+    mend(file)
+    write(log := JobLog(file, [], limit=4000), OUTPUT[:size])
+    assert read(file).endswith(b"limit of 4,000 bytes; its end follows when the job ends]\n")
+    log.close()
+    start, _, _, left_out, end = re.split(rb"\n\[skyweb: (.*)\]\n", read(file))
+    assert (start, end) == (OUTPUT[:3000], OUTPUT[size - 1000 : size])
+    assert left_out.decode() == f"{size - 4000:,} bytes are left out here"
+
+
+def test_a_log_goes_on_in_memory_and_moves_back_to_the_disk(file):
+    write(log := JobLog(file, [], limit=1 << 20), OUTPUT[:5000])
+    assert read(file) == OUTPUT[:5000]
+    mend(file)
+    write(log, OUTPUT[5000:])
+    log.close()
+    assert Path(file.path).read_bytes() == read(file) == OUTPUT
+    assert not Path(file.overflow_path).exists()
+
+
+def test_a_log_with_no_room_anywhere_says_what_it_lacks(file, monkeypatch):
+    monkeypatch.setattr(logfile, "MAX_OVERFLOW", 2000)
+    write(log := JobLog(file, [], limit=20_000), OUTPUT)
+    mend(file)
+    log.close()
+    start, left_out, end = re.split(rb"\n\[skyweb: ([\d,]+) bytes are left out here\]\n", read(file))
+    assert (start, end) == (OUTPUT[: len(start)], OUTPUT[-5000:])
+    assert len(start) + int(left_out.replace(b",", b"")) + len(end) == len(OUTPUT)

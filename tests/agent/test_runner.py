@@ -4,7 +4,7 @@ import os
 import random
 import shutil
 import signal
-import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -197,20 +197,29 @@ def test_a_job_left_by_an_agent_whose_folder_is_deleted_ends(new_worker):
 
 
 @pytest.mark.slow
-def test_a_full_disk_fails_jobs_clearly_and_the_worker_recovers(new_worker):
-    worker = new_worker
-    worker.dir.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", worker.dir], capture_output=True).returncode:
-        pytest.skip("needs the right to mount")
-    try:
-        job, pid, _ = start_gated(worker.start(), "trap 'seq 100000' EXIT;")
-        subprocess.run(["cp", "/dev/zero", worker.dir / "filler"], capture_output=True)
-        refused, _ = worker.run("true")
-        assert (refused.cause, "No space left" in refused.detail) == (Cause.LAUNCH_FAILED, True)
-        os.kill(pid, signal.SIGUSR1)
-        assert worker.reaches(job, Phase.ENDED).cause == Cause.DISK_FULL
-        (worker.dir / "filler").unlink()
-        assert worker.run("echo again")[1] == "again\n"
-    finally:
-        worker.stop_all()
-        subprocess.run(["umount", "--lazy", worker.dir], check=True)
+def test_a_stopped_supervisor_or_zygote_is_noticed_and_its_jobs_end_as_they_should(new_worker):
+    worker = new_worker.start()
+    (finished, pid, supervisor), (cancelled, _, other) = start_gated(worker), start_gated(worker)
+    for stopped in (supervisor, other, parent_of(supervisor)):
+        os.kill(stopped, signal.SIGSTOP)
+    os.kill(pid, signal.SIGUSR1)
+    worker.steer(cancelled, want=Want.STOP)
+    assert worker.run("echo next")[1] == "next\n"
+    assert worker.reaches(finished, Phase.ENDED).exit_code == 5
+    assert worker.reaches(cancelled, Phase.ENDED).cause == Cause.STOPPED
+
+
+@pytest.mark.slow
+def test_a_supervisor_that_does_not_answer_is_killed_and_its_job_counts_as_lost(new_worker):
+    """It is stopped and never resumed, which stands for any hang."""
+    program = (
+        "import sys; from skyweb.agent import main, processes, runner, supervisors;"
+        " runner.CHECK_INTERVAL, processes.resume = 0.05, lambda pid: False; sys.exit(main())"
+    )
+    worker = new_worker.start(program=(sys.executable, "-c", program))
+    (hung, pid, supervisor), (sound, other, _) = start_gated(worker), start_gated(worker)
+    os.kill(supervisor, signal.SIGSTOP)
+    assert worker.reaches(hung, Phase.ENDED).cause == Cause.VANISHED
+    assert not worker.is_alive(pid)
+    os.kill(other, signal.SIGUSR1)
+    assert worker.reaches(sound, Phase.ENDED).exit_code == 5

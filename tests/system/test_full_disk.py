@@ -72,29 +72,32 @@ def test_a_full_server_refuses_clearly_and_catches_up(scratch):
             assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
-def test_a_full_worker_says_so_and_takes_jobs_again_once_it_is_put_back(scratch):
+def test_a_full_worker_fails_no_job_and_takes_new_ones_once_it_has_room(scratch):
     with deployment_with_small_disk("worker") as (deployment, disk):
         deployment.up("--no-worker").agent("worker")
         talker = deployment.launch(printing_later(scratch))
-        silent = deployment.launch(f"run: until [ -e {scratch}/end ]; do sleep 0.05; done")
-        for job_id in (talker, silent):
-            deployment.until(job_id, "RUNNING")
+        deployment.until(talker, "RUNNING")
         with filled(disk):
-            (scratch / "go").touch()
-            assert deployment.until(talker, "FAILED")["failure_reason"] == (
-                "The disk is full on worker worker: cannot write the log on the worker: No space left on device."
-            )
-            eventually(lambda: len(list(disk.glob("allocations/*.state"))) == 1)
-            fill(disk)  # With what the failed job's files have freed.
-            deployment.restart("worker")
+            eventually(lambda: fill(disk) or deployment.worker("worker")["status"] == "NOT_READY")
             late = deployment.launch("run: echo late")
-            eventually(lambda: "set aside" in (deployment.job(late)["pending_reason"] or ""))
-            assert "No space left on device" in deployment.job(late)["pending_reason"]
-            (scratch / "end").touch()
-            deployment.until(silent, "SUCCEEDED")
+            eventually(lambda: f"the disk of {disk} is full" in (deployment.job(late)["pending_reason"] or ""))
+            (scratch / "go").touch()
+            assert deployment.until(talker, "SUCCEEDED")["recovery_count"] == 0
+            assert deployment.log(talker).split() == [str(line + 1) for line in range(LINES)]
 
-        deployment.api("POST", "/pools/default/workers/worker/undrain", {})
         deployment.until(late, "SUCCEEDED")
         assert deployment.log(late) == "late\n"
+        assert "Traceback" not in deployment.output()
+        deployment.lose_machine("worker")
+
+
+def test_a_job_that_is_too_large_for_a_workers_disk_holds_up_no_other(scratch):
+    with deployment_with_small_disk("worker") as (deployment, _):
+        deployment.up("--no-worker").agent("worker")
+        (scratch / "weights").write_bytes(bytes(60 << 20))
+        deployment.cli("jobs", "launch", "-d", f"--workdir={scratch}", "true", check=True)
+        eventually(lambda: sum("on a disk of 48 MiB" in one["message"] for one in deployment.events(1)) >= 3)
+        assert deployment.worker("worker")["status"] == "READY"
+        deployment.until(deployment.launch("run: exit 0"), "SUCCEEDED")
         assert "Traceback" not in deployment.output()
         deployment.lose_machine("worker")

@@ -1,0 +1,131 @@
+"""Keeps secrets out of a job's output, in the forms that programs print them in."""
+
+import base64
+import html
+import json
+import re
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote, quote_plus
+
+MASK = b"***"
+SHORTEST_SECRET = 4
+SHORTEST_PART = 16  # Shorter lines and words of a secret are mostly punctuation and names, such as a JSON key's.
+SHORTEST_BASE64 = 8
+BASE64_WIDTHS = (64, 76)  # Of openssl, and of base64(1).
+
+_C_ESCAPES = dict(zip("\\'\a\b\x1b\f\n\r\t\v", (rf"\{letter}" for letter in "\\'abEfnrtv"), strict=True))
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+
+
+class Masker:
+    """Replaces secrets in a stream. The result does not depend on where the stream is cut."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._forms = {form.encode(errors="replace") for secret in secrets for form in printed_forms(secret)}
+        self._held = b""
+        self._masked = 0  # How much of the start of `_held` a mask that was already given covers.
+
+    def feed(self, data: bytes) -> bytes:
+        if not self._forms:
+            return data
+        data = self._held + data
+        decided = self._first_undecided(data)
+        text, done = self._mask(data, self._masked, decided)
+        self._held, self._masked = data[decided:], max(0, done - decided)
+        return text
+
+    def flush(self) -> bytes:
+        held, masked, self._held, self._masked = self._held, self._masked, b"", 0
+        return self._mask(held, masked, len(held))[0]
+
+    def whole(self, data: bytes) -> bytes:
+        return self._mask(data, 0, len(data))[0]
+
+    def _mask(self, data: bytes, done: int, end: int) -> tuple[bytes, int]:
+        """`data[done:end]` with one mask for each run of overlapping secrets, and where the last run ends."""
+        pieces = []
+        for start, stop in sorted(self._spans(data, end)):
+            if start >= done:
+                pieces += [data[done:start], MASK]
+            done = max(done, stop)
+        return b"".join([*pieces, data[done:end]]), done
+
+    def _spans(self, data: bytes, end: int) -> Iterator[tuple[int, int]]:
+        for form in self._forms:
+            at = -1
+            while 0 <= (at := data.find(form, at + 1)) < end:
+                yield at, at + len(form)
+
+    def _first_undecided(self, data: bytes) -> int:
+        """Where the longest tail begins that more data could turn into a secret."""
+        first = len(data)
+        for form in self._forms:
+            at = max(0, len(data) - len(form) + 1)
+            while (at := data.find(form[:1], at, first)) >= 0:
+                if form.startswith(data[at:]):
+                    first = at
+                at += 1
+        return first
+
+
+def printed_forms(secret: str) -> set[str]:
+    secret = secret.encode(errors="replace").decode()
+    text = secret.strip()
+    if len(text) < SHORTEST_SECRET:
+        return set()
+    plain = {text, " ".join(text.split())}  # The second is what an unquoted `echo $SECRET` prints.
+    encoded = {form for each in {secret, *plain} for form in _in_base64(each.encode())}
+    escaped = {form for each in plain for form in _escaped(each)}
+    escaped |= {form for each in escaped for form in _quoted(each)}  # Such as a JSON body in a `set -x` line.
+    # Long runs of letters and digits come through any escaping, also one that is not known here.
+    parts = {*map(str.strip, text.splitlines()), *re.findall("[A-Za-z0-9]+", text)}
+    forms = plain | escaped | encoded | {part for part in parts if len(part) >= SHORTEST_PART}
+    return {form for form in forms if len(form) >= SHORTEST_SECRET}
+
+
+def _quoted(text: str) -> set[str]:
+    """As it stands between the quotes of bash, Python and JSON."""
+    return {
+        text.replace("'", r"'\''"),
+        *("".join(_c_escaped(letter, ascii_only) for letter in text) for ascii_only in (False, True)),
+        repr(text)[1:-1],
+        repr(f'{text}"')[1:-2],  # Inside a string that has both kinds of quote.
+        json.dumps(text)[1:-1],
+        json.dumps(text, ensure_ascii=False)[1:-1],
+    }
+
+
+def _escaped(text: str) -> set[str]:
+    in_urls = {quote_plus(text), *(quote(text, safe) for safe in ("", "/", "!'()*", "!#$%&'()*+,/:;=?@[]"))}
+    return {
+        *_quoted(text),
+        *in_urls,
+        *(re.sub("%..", lambda code: code[0].lower(), form) for form in in_urls),
+        text.replace("'", "'\"'\"'"),  # shlex.quote.
+        re.sub(r'["$`\\]', r"\\\g<0>", text),  # `export -p`.
+        re.sub(r"""[ !"$&'()*,;<>?[\\\]^`{|}]|^[#~]|(?<=[:=])~""", r"\\\g<0>", text),  # `printf %q`.
+        text.replace("'", "''"),  # YAML and SQL.
+        text.replace('"', '""'),  # CSV.
+        json.dumps(text)[1:-1].replace("/", r"\/"),
+        repr(text.encode())[2:-1],
+        repr(f'{text}"'.encode())[2:-2],
+        html.escape(text),
+    }
+
+
+def _c_escaped(letter: str, ascii_only: bool) -> str:
+    """As in bash's `$'...'`, which depends on the locale."""
+    if letter.isprintable() and (letter.isascii() or not ascii_only):
+        return _C_ESCAPES.get(letter, letter)
+    return _C_ESCAPES.get(letter) or "".join(rf"\{byte:03o}" for byte in letter.encode())
+
+
+def _in_base64(data: bytes) -> set[str]:
+    alone = [base64.b64encode(each) for each in (data, data + b"\n")]
+    forms = {*alone, *(each.rstrip(b"=") for each in alone)}
+    forms |= {b"\n".join(re.findall(b".{1,%d}" % width, each)) for each in alone for width in BASE64_WIDTHS}
+    for before in range(3):  # Inside longer text, as in `user:TOKEN`, the letters at each end depend on that too.
+        first, end = -(-before * 4 // 3), (before + len(data)) * 4 // 3
+        forms.add(base64.b64encode(bytes(before) + data)[first:end])
+    forms |= {form.translate(_URL_SAFE) for form in forms}
+    return {form.decode() for form in forms if len(form) >= SHORTEST_BASE64}

@@ -1,0 +1,115 @@
+"""A worker whose folder is a disk of 16 MiB."""
+
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from skyweb.agent.folder import Folder
+from skyweb.protocol import Cause, Phase
+from tests.agent.conftest import serving
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small disk")]
+COUNTING = "until [ -e {0}/end ]; do echo $((++n)); sleep 0.002; done; echo $n lines"
+FLOOD = "head -c 30M /dev/zero >"
+
+
+@pytest.fixture
+def worker():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)  # So that the jobs' folders are on that disk too.
+        (disk := Path(folder, "agent")).mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m,nr_inodes=4k,mode=711", "tmpfs", disk], check=True)
+        try:
+            with serving(Path(folder)) as worker:
+                yield worker.start()
+        finally:
+            subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def verdicts(worker):
+    return {report.health for report in worker.reports} - {None, ""}
+
+
+def assert_counted_to_the_end(worker, job, scratch):
+    (scratch / "end").touch()
+    seen = worker.reaches(job, Phase.ENDED)
+    *numbers, last = worker.log(job).splitlines()
+    assert (seen.cause, seen.exit_code) == (Cause.EXITED, 0)
+    assert (numbers, last) == ([str(number + 1) for number in range(len(numbers))], f"{len(numbers)} lines")
+
+
+@pytest.mark.parametrize(
+    "flood",
+    [
+        f"{FLOOD} big",
+        f"{FLOOD} big; sleep 600",
+        "exec 3> ~/.cache/big; rm ~/.cache/big; head -c 30M /dev/zero >&3; sleep 600",
+        "seq 5000 | xargs touch 2>/dev/null; sleep 600",
+        "yes | head -c 30M; sleep 600",
+    ],
+    ids=["fails", "goes-on", "outside-its-folder", "inodes", "its-log"],
+)
+def test_a_job_that_fills_the_disk_is_the_only_one_to_fail(worker, scratch, flood):
+    neighbour = worker.submit(COUNTING.format(scratch))
+    worker.prints(neighbour, "5")
+    seen, _ = worker.run(flood)
+    assert (seen.cause, "to a disk of 16 MiB" in seen.detail) == (Cause.DISK_FULL, True)
+    worker.wait_for(lambda: worker.run("head -c 1M /dev/zero > small")[0].exit_code == 0)
+    assert_counted_to_the_end(worker, neighbour, scratch)
+
+
+def test_a_larger_job_that_has_stopped_writing_is_not_the_culprit(worker, scratch):
+    holder = worker.submit(f"head -c 9M /dev/zero > data; sleep 2; {COUNTING.format(scratch)}")
+    worker.prints(holder, "5")
+    assert worker.run(f"{FLOOD} big; sleep 600")[0].cause == Cause.DISK_FULL
+    assert_counted_to_the_end(worker, holder, scratch)
+
+
+def test_a_neighbour_whose_own_write_met_the_full_disk_is_not_held_to_have_failed(worker, scratch):
+    neighbour = worker.submit(f"mkfifo {scratch}/full; echo ready; read <{scratch}/full; head -c 1500K /dev/zero > own")
+    worker.prints(neighbour, "ready")
+    culprit = worker.submit(
+        f"echo ready; until [ -e {scratch}/go ]; do sleep 0.02; done; {FLOOD} big; echo >{scratch}/full; sleep 600"
+    )
+    worker.prints(culprit, "ready")
+    worker.process.send_signal(signal.SIGSTOP)  # The disk fills between two of the watchdog's looks.
+    (scratch / "go").touch()
+    worker.wait_for(lambda: Folder(worker.dir).read(neighbour).observation.phase == Phase.ENDED)
+    worker.process.send_signal(signal.SIGCONT)
+    assert worker.reaches(culprit, Phase.ENDED).cause == Cause.DISK_FULL
+    assert worker.reaches(neighbour, Phase.ENDED).cause == Cause.DISPLACED
+
+
+@pytest.mark.parametrize("packs_well", [False, True])
+def test_files_that_do_not_fit_never_fill_the_disk(worker, scratch, packs_well):
+    neighbour = worker.submit(f"until [ -e {scratch}/end ]; do head -c 100K /dev/zero > own || exit; done")
+    seen, _ = worker.run(
+        "true", mounts=[worker.upload({"big": "0" * (20 << 20) if packs_well else os.urandom(20 << 20).hex()})]
+    )
+    assert (seen.cause, seen.detail.endswith("on a disk of 16 MiB")) == (Cause.NO_ROOM, True)
+    (scratch / "end").touch()
+    assert worker.reaches(neighbour, Phase.ENDED).exit_code == 0
+    assert not verdicts(worker)
+
+
+def test_a_disk_that_something_else_has_filled_stops_no_job_and_is_reported_until_there_is_room(worker, scratch):
+    job = worker.submit(COUNTING.format(scratch))
+    worker.prints(job, "5")
+    while (worker.dir / "reserve").exists() or not verdicts(worker):
+        subprocess.run(f"cat /dev/zero >> {worker.dir}/ballast; sleep 0.1", shell=True, capture_output=True)
+    assert verdicts(worker) == {f"the disk of {worker.dir} is full"}
+    assert worker.run("true")[0].cause == Cause.NO_ROOM
+    assert_counted_to_the_end(worker, job, scratch)
+    (worker.dir / "ballast").unlink()
+    worker.wait_for(lambda: worker.reports[-1].health == "")
+    assert worker.run("echo again")[1] == "again\n"
+
+
+def test_a_shared_cache_that_keeps_the_disk_full_is_emptied(worker):
+    worker.run(f"{FLOOD} ~/.cache/big")
+    worker.wait_for(lambda: not (worker.dir / "jobs/cache/big").exists())
+    worker.wait_for(lambda: worker.run("head -c 5M /dev/zero > small")[0].exit_code == 0)

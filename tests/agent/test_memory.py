@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import pytest
+
+from skyweb.protocol import Cause, Phase, Want
+from tests.agent.conftest import serving
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("worker")) as worker:
+        yield worker.start("--memory=0.5")
+
+
+def holding(mib, then="time.sleep(600)"):
+    return f'python3 -c \'import os, time; held = b"x" * ({mib} << 20); print("held"); {then}\''
+
+
+def stop(worker, job):
+    worker.steer(job, want=Want.STOP)
+    assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
+
+
+def test_running_out_of_memory_is_told_apart_from_a_plain_kill(worker):
+    """A job that takes more than its limit is named as out of memory, while its neighbour lives on."""
+    if not worker.hellos[0].limits:
+        pytest.skip("needs the right to make cgroups")
+    neighbour = worker.submit("sleep 600", memory=0.1)
+    greedy, _ = worker.run("python -c 'b\"x\" * 2**29'", memory=0.1)
+    killed, groups = worker.run("cat /proc/self/cgroup; kill -KILL $$", memory=0.1)
+    assert (greedy.cause, greedy.signal, greedy.detail) == (Cause.OUT_OF_MEMORY, "SIGKILL", "the limit is 0.1 GiB")
+    assert (killed.cause, killed.signal) == (Cause.EXITED, "SIGKILL")
+    assert "/skyweb-" in groups
+    assert worker.reaches(neighbour, Phase.RUNNING).phase == Phase.RUNNING
+    worker.steer(neighbour, want=Want.STOP)
+
+
+def test_a_job_may_go_over_its_request_while_the_worker_has_room(worker):
+    """Its forked children share that memory, which counts once."""
+    seen, log = worker.run(holding(300, "os.fork(); os.fork(); time.sleep(1)"), memory_request=0.05)
+    assert (seen.cause, seen.exit_code, log) == (Cause.EXITED, 0, "held\n")
+
+
+def test_when_the_worker_has_no_room_the_job_furthest_over_its_request_goes(worker):
+    """Not the largest, and not the one that grew last."""
+    furthest = worker.submit(holding(230), memory_request=0.05)
+    worker.prints(furthest, "held")
+    largest = worker.submit(holding(300), memory_request=0.25)
+    seen = worker.reaches(furthest, Phase.ENDED)
+    assert seen.cause == Cause.OUT_OF_MEMORY
+    assert seen.detail.endswith("and asked for 0.05 GiB")
+    worker.prints(largest, "held")
+    stop(worker, largest)
+
+
+def test_the_kernel_is_told_to_take_jobs_by_their_requests_and_not_their_supervisors(worker):
+    run = "cat /proc/self/oom_score_adj /proc/$PPID/oom_score_adj; sleep 0.1; cat /proc/$PPID/oom_score_adj"
+    unstated, stated = (list(map(int, worker.run(run, memory_request=gib)[1].split())) for gib in (0, 0.4))
+    assert unstated[0] == 1000 >= stated[0]
+    assert unstated[2] == stated[2] == int(Path("/proc/self/oom_score_adj").read_text())

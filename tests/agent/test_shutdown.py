@@ -1,0 +1,54 @@
+"""A machine that shuts down signals every process, in no set order."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from skyweb.protocol import Cause, Phase
+
+WAIT = 'echo "pid $$ $PPID."; while :; do sleep 0.05 & wait; done'
+
+
+def start(worker, **fields):
+    job = worker.submit(**fields)
+    script, supervisor = map(int, worker.prints(job, r"pid (\d+) (\d+)\.").groups())
+    return job, script, supervisor
+
+
+@pytest.mark.parametrize(
+    ("stage", "script", "first", "second"),
+    [
+        ("run", WAIT, signal.SIGTERM, signal.SIGTERM),
+        ("setup", WAIT, signal.SIGTERM, signal.SIGTERM),
+        ("run", f"trap 'exit 0' TERM; sleep 0.5; {WAIT}", signal.SIGTERM, signal.SIGTERM),
+        ("run", f"trap 'exit 1' TERM; sleep 0.5; {WAIT}", signal.SIGTERM, signal.SIGHUP),
+        ("run", f"trap 'exit 0' TERM; sleep 0.5; {WAIT}", signal.SIGTERM, signal.SIGKILL),
+        ("run", WAIT, signal.SIGKILL, signal.SIGKILL),
+    ],
+    ids=["dies", "in-setup", "traps", "hangup", "trap-then-kill", "killed"],
+)
+def test_a_job_that_a_shutdown_reaches_before_its_supervisor_is_lost(worker, stage, script, first, second):
+    job, pid, supervisor = start(worker, **{stage: script})
+    os.killpg(pid, first)
+    worker.wait_for(lambda: not Path(f"/proc/{pid}").exists())
+    os.kill(supervisor, second)
+    assert worker.reaches(job, Phase.ENDED).cause == Cause.VANISHED
+
+
+def test_a_script_that_traps_a_signal_meant_for_it_alone_has_its_own_result(worker):
+    job, pid, _ = start(worker, run=f"trap 'exit 0' TERM; {WAIT}")
+    os.killpg(pid, signal.SIGTERM)
+    seen = worker.reaches(job, Phase.ENDED)
+    assert (seen.cause, seen.exit_code) == (Cause.EXITED, 0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_finished_script_keeps_its_result_if_the_machine_stops_before_its_leftovers_have_gone(worker, number):
+    leftover = "(trap 'echo told' TERM; touch ready; while :; do sleep 0.05; done) & until [ -e ready ]; do :; done"
+    job, _, supervisor = start(worker, run=f'{leftover}; echo "pid $! $PPID."', stop_grace=1)
+    worker.prints(job, "told")
+    os.kill(supervisor, number)
+    seen = worker.reaches(job, Phase.ENDED)
+    assert (seen.cause, seen.exit_code) == (Cause.EXITED, 0)
