@@ -49,9 +49,9 @@ def is_hash(text: str) -> bool:
     return bool(_ANY_SCHEME.fullmatch(text))
 
 
-def starts_as_hash(text: str) -> bool:
-    """Also one that was cut short."""
-    return is_hash(text) or bool(_KNOWN_START.match(text))
+def holds_hash(text: str) -> bool:
+    """Also one that was cut short, or has picked up a quote or another stray character."""
+    return bool(_ANY_SCHEME.search(text[:MAX_PASSWORD]) or _KNOWN_START.match(text))
 
 
 def may_be_des(text: str) -> bool:

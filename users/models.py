@@ -75,10 +75,10 @@ class User(AbstractBaseUser):
     def has_password(self) -> bool:
         return bool(self.password) and self.has_usable_password()
 
-    def check_password(self, raw_password: str) -> bool:
+    def check_password(self, raw_password: str | None) -> bool:
         """Unlike Django's, it takes no hash for a password, and its rehashing cannot undo a reset that came between."""
         is_correct, is_outdated = verify_password(raw_password, self.password)
-        if not is_correct or hashes.is_hash(raw_password):
+        if not is_correct or hashes.is_hash(raw_password or ""):
             return False
         if is_outdated:
             rehashed = make_password(raw_password)

@@ -87,6 +87,8 @@ def test_no_guess_breaks_the_check_or_makes_it_slow(team, monkeypatch):
         (HASHES["argon2"].replace("t=1", "t=4000000"), "too costly"),
         (HASHES["argon2"].replace("p=1", "p=4000"), "too costly"),
         (BCRYPT[:-1], "is damaged, or"),
+        (f"'{BCRYPT}'", "is damaged, or"),
+        (f"\u200b{BCRYPT}", "is damaged, or"),
         (BCRYPT[:12], "is damaged, or"),
         (BCRYPT[:29], "is damaged, or"),
         (HASHES["argon2"].rpartition("$")[0], "is damaged, or"),

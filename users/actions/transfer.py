@@ -41,7 +41,7 @@ def import_users(caller: Caller, source: bytes, file: str = "users.csv") -> Impo
     # SkyPilot's export has hashes in this column.
     des = [number for number, cell in cells.items() if hashes.may_be_des(cell)]
     passwords = {
-        number: cell for number, cell in cells.items() if not (hashes.starts_as_hash(cell) or hashes.may_be_des(cell))
+        number: cell for number, cell in cells.items() if not (hashes.holds_hash(cell) or hashes.may_be_des(cell))
     }
     if len(passwords) > MAX_PASSWORDS:
         raise TooLarge(f"{file} has {len(passwords):,} passwords. Split it into files of at most {MAX_PASSWORDS}.")
