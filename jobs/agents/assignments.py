@@ -31,7 +31,7 @@ def assignments_for(allocations: Sequence[Allocation]) -> dict[int, Assignment]:
     tasks = sql.by_id(Task, [allocation.task_id for allocation in allocations])
     jobs = sql.by_id(Job, [task.job_id for task in tasks.values()])
     pools = sql.by_id(Pool, [task.pool_id for task in tasks.values()])
-    submissions = sql.by_id(Submission, [job.submission_id for job in jobs.values()], defer=Submission.FOR_PEOPLE)
+    submissions = sql.by_id(Submission, [job.submission_id for job in jobs.values()])
     owners = sql.by_id(User, [submission.owner_id for submission in submissions.values()])
     versions = sql.by_id(PoolVersion, [allocation.pool_version_id for allocation in allocations], defer=("yaml",))
     for submission in submissions.values():
@@ -41,9 +41,10 @@ def assignments_for(allocations: Sequence[Allocation]) -> dict[int, Assignment]:
         task.job.submission = submissions[task.job.submission_id]
     assignments = {}
     for allocation in allocations:
+        allocation.task = tasks.get(allocation.task_id)  # For its receipt, which needs the whole submission too.
         assignment = Assignment(allocation.id, stop_grace=settings.STOP_GRACE, log_limit=settings.MAX_LOG_BYTES)
         try:
-            _describe(assignment, allocation, tasks.get(allocation.task_id), versions.get(allocation.pool_version_id))
+            _describe(assignment, allocation, allocation.task, versions.get(allocation.pool_version_id))
         except InvalidToken:
             assignment.setup = FAIL.format("its secrets cannot be decrypted; restore encryption.key in SKYWEB_HOME")
         except (LookupError, ValueError):  # One damaged row must not keep every worker from its work.

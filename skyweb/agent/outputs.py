@@ -146,11 +146,13 @@ class _Output:
             with self._response:
                 archive.extract(self, self._folder, self._folder, RoomCheck(self._site.jobs))
 
+        restored_at = self._call("GET", "/terms").get("restored_at")  # A restored server may lack these files too.
         self._patiently(fetch)
         if (user := self._site.user).separate:
             for name in [*reversed(dict(_walk(self._folder))), ""]:  # A folder after all that is in it.
                 os.lchown(self._folder / name, user.uid, user.gid)
         self._stamps = {name: _stamp(found) for name, (found, _) in _walk(self._folder)}
+        self._restored_at = restored_at
         self._remember()
 
     def read(self, size: int) -> bytes:
