@@ -108,8 +108,8 @@ class Client:
         settled_by_server = tuple(DEPENDS.values())  # Only it knows the infra.
         self._warn(str(one) for one in parsed.warnings if not one.message.startswith(settled_by_server))
         paths = dict.fromkeys(path for stage in parsed.spec.tasks for path in stage.local_paths)
-        uploads = {path: self.upload(path) for path in paths}
-        return request_body(task, overrides, parsed, command_line) | {"uploads": uploads}
+        body = request_body(task, overrides, parsed, command_line)  # First: the tree may change during a long upload.
+        return body | {"uploads": {path: self.upload(path) for path in paths}}
 
     def upload(self, path: str | Path) -> str:
         """Send a file or a folder, less what its ignore rules leave out, and give its digest."""

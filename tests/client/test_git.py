@@ -2,10 +2,11 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from skyweb.client import TaskFile
+from skyweb.client import Client, TaskFile
 from skyweb.client.submission import request_body
 from skyweb.client.task_file import parse_task
 
@@ -16,6 +17,21 @@ git add . && git commit -qm first"""
 SUBMODULE = """git init -q code/lib && (cd code/lib && echo 1 >c.py && git add . && git commit -qm lib)
 git submodule add -q ./code/lib code/lib && git commit -qm add"""
 SKIPS_B = "echo 'b*' >code/.skyignore && git add . && git commit -qm skip"
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """Makes one with this task file, runs a script in it, and gives its commit."""
+    (top := tmp_path / "checkout").mkdir()
+    monkeypatch.chdir(top)
+    (tmp_path / "config").write_text("[user]\nname = a\nemail = a@b.test\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config"))
+
+    def make(text, change):
+        (top / "task.yaml").write_text(text + "\n")
+        return subprocess.check_output(["bash", "-ec", f"{START}\n{change}\ngit rev-parse HEAD"], text=True).split()[-1]
+
+    return make
 
 
 @pytest.mark.parametrize(
@@ -48,13 +64,14 @@ SKIPS_B = "echo 'b*' >code/.skyignore && git add . && git commit -qm skip"
         (ALONE, "git rm -q --cached task.yaml; git commit -qm drop", "-dirty"),
     ],
 )
-def test_a_launch_is_the_commit_only_if_all_that_it_sends_is(tmp_path, monkeypatch, text, change, mark):
-    (top := tmp_path / "checkout").mkdir()
-    monkeypatch.chdir(top)
-    (tmp_path / "config").write_text("[user]\nname = a\nemail = a@b.test\n")
-    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config"))
-    (top / "task.yaml").write_text(text + "\n")
-    said = subprocess.check_output(["bash", "-ec", f"{START}\n{change}\ngit rev-parse HEAD"], text=True)
-    task, index = TaskFile.read("task.yaml"), (top / ".git/index").read_bytes()
-    assert request_body(task, None, parse_task(task), ())["git_commit"] == said.split()[-1] + mark
-    assert (top / ".git/index").read_bytes() == index  # It may be part of the upload.
+def test_a_launch_is_the_commit_only_if_all_that_it_sends_is(checkout, text, change, mark):
+    commit = checkout(text, change)
+    task, index = TaskFile.read("task.yaml"), Path(".git/index").read_bytes()
+    assert request_body(task, None, parse_task(task), ())["git_commit"] == commit + mark
+    assert Path(".git/index").read_bytes() == index  # It may be part of the upload.
+
+
+def test_the_tree_is_looked_at_before_a_long_upload(checkout, monkeypatch):
+    commit, client = checkout(IN_CODE, "echo 2 >code/a.py"), Client("http://unused.test", "token")
+    monkeypatch.setattr(client, "upload", lambda path: subprocess.check_call(["git", "stash", "-q"]))
+    assert client.prepare("task.yaml")["git_commit"] == f"{commit}-dirty"
