@@ -192,7 +192,7 @@ def test_the_next_attempt_gets_it_back_and_the_stale_one_cannot_save(world, star
     assert (new / "link").readlink() == tmp_path / "private" and "not the job's" not in on_disk(settings, job)
     assert [(new / name).stat().st_mtime for name in ("run/step", "run")] == [1000.5, 2000]
     assert os.access(new / "run/step", os.X_OK)
-    assert output.save() and [method for method, _ in wire.requests] == ["GET"]
+    assert output.save() and [method for method, _ in wire.requests] == ["GET", "GET"]
 
     write(old, run__step="stale")
     assert stale.save_last() == ""
