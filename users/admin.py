@@ -128,7 +128,9 @@ class UserAdmin(ActionAdmin):
             return page
         left = self.for_each(request, rows, "Removed", lambda row: users.remove_user(caller_of(request), row.username))
         if jobs := [job for own in left for job in own]:
-            messages.warning(request, f"Their unfinished jobs carry on, unless you cancel them: {listed(jobs)}.")
+            messages.warning(
+                request, f"Of their unfinished jobs, only those that are running carry on: {listed(jobs)}."
+            )
         return None
 
     @admin.action(description="Export as CSV")

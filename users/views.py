@@ -54,7 +54,7 @@ def remove_user(request: HttpRequest, username: str) -> HttpResponse:
     jobs = users.remove_user(caller_of(request), username)
     messages.success(request, f"Removed {username}.")
     if jobs:
-        messages.warning(request, f"Their unfinished jobs carry on, unless you cancel them: {listed(jobs)}.")
+        messages.warning(request, f"Of their unfinished jobs, only those that are running carry on: {listed(jobs)}.")
     return redirect("users")
 
 

@@ -81,7 +81,7 @@ def update(name: str, role: str | None, email: str | None, as_json: bool) -> Non
 @name_argument
 @output_option
 def deactivate(name: str, as_json: bool) -> None:
-    """Lock a user out, until `activate`. Their jobs carry on."""
+    """Lock a user out, until `activate`. Their running jobs carry on, and the others wait."""
     report(connect().request("PATCH", f"/users/{name}", {"active": False}), as_json, f"Deactivated {name}.")
 
 
@@ -102,7 +102,7 @@ def delete(name: str, yes: bool, as_json: bool) -> None:
     confirm(f"Remove {name}, with their tokens and personal secrets?", yes)
     reply = connect().request("DELETE", f"/users/{name}")
     jobs = wording.id_ranges(reply["unfinished_job_ids"])
-    report(reply, as_json, f"Removed {name}." + (jobs and f" These jobs carry on, unless you cancel them: {jobs}."))
+    report(reply, as_json, f"Removed {name}." + (jobs and f" Of these jobs, only the running ones carry on: {jobs}."))
 
 
 @users.command("change-password")

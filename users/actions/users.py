@@ -60,7 +60,7 @@ def update_user(
 
 
 def remove_user(caller: Caller, username: str) -> list[int]:
-    """Ends every way in, and deletes their personal secrets. Gives their unfinished jobs, which carry on."""
+    """Ends every way in, and deletes their personal secrets. Gives their unfinished jobs: none starts again."""
     caller.require_admin("remove users")
     with writing(wake=None):
         user, now = get_user(caller, username), timezone.now()

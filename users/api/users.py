@@ -93,7 +93,7 @@ def update_user(request: HttpRequest, username: Text, body: UserChanges) -> User
 
 @router.delete("/users/{username}", response=DeletedUser)
 def delete_user(request: HttpRequest, username: Text) -> dict[str, list[int]]:
-    """Their jobs keep their history, and the unfinished ones carry on."""
+    """Their jobs keep their history. Running ones carry on, and waiting ones are cancelled when they would start."""
     return {"unfinished_job_ids": users.remove_user(caller_of(request), username)}
 
 
