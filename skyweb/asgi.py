@@ -20,7 +20,7 @@ from django.urls import re_path  # noqa: E402
 from jobs.agents.hub import hub  # noqa: E402
 from jobs.sockets import socket_routes  # noqa: E402
 from skyweb import protocol  # noqa: E402
-from skyweb.base import daphne_limits, schema  # noqa: E402
+from skyweb.base import daphne_limits, schema, watchdog  # noqa: E402
 from skyweb.base.handler import Handler  # noqa: E402
 from skyweb.skycompat.urls import larger_body_limit  # noqa: E402
 from users import policy  # noqa: E402
@@ -33,6 +33,7 @@ except ImproperlyConfigured as error:
     sys.exit(f"Error: {error}")
 if reactor := sys.modules.get("twisted.internet.reactor"):  # Daphne's. A bare import needs no database.
     reactor.callWhenRunning(schema.guard)
+    reactor.callWhenRunning(watchdog.start, "web server", restart=lambda: os._exit(1))
     reactor.callLater(0, hub)  # Workers' silence counts even if nobody calls.
 daphne_limits.refuse_bodies_over(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, larger_body_limit)
 daphne_limits.refuse_long_lines()

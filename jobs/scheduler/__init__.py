@@ -17,13 +17,14 @@ from jobs.models import Job
 from jobs.scheduler import callbacks, gates, lifecycle, pools, queue, workers
 from jobs.scheduler.batch import BATCH_SIZE, Batch
 from jobs.scheduler.holdings import Holdings
-from skyweb.base import wakeups
+from skyweb.base import wakeups, watchdog
 from skyweb.base.database import reconnecting, writing
 from skyweb.base.pulse import Pulse
 
 logger = logging.getLogger(__name__)
 PAUSE_WHEN_BUSY = 0.002
 QUICK_PASS = 0.05
+BETWEEN_PASSES = 12  # Times the watchdog's patience: more than a wait for the lock and one for the database together.
 pulse = Pulse()
 
 
@@ -31,25 +32,31 @@ def run_forever() -> None:
     listener = wakeups.listen("scheduler")
     gc.set_threshold(50_000)  # A large pass makes many objects and few cycles.
     while True:
-        began = time.monotonic()
-        try:
-            more = reconnecting(run_pass)
-        except Error as error:
-            logger.warning("The database refused a pass, which will be tried again: %s", str(error).strip())
-            time.sleep(wakeups.SWEEP)
-        else:
-            pulse.note_pass(took := time.monotonic() - began)
-            # Every other writer has waited for this pass, so the longer it took, the longer they get.
-            if (pause := max((took - QUICK_PASS) / 4, more * PAUSE_WHEN_BUSY)) > 0:
-                time.sleep(min(pause, wakeups.SWEEP))
-            if not more:
+        with watchdog.watching(BETWEEN_PASSES):
+            if not _try_pass():
                 listener.wait(wakeups.SWEEP)
+
+
+def _try_pass() -> bool:
+    """Returns whether the next should not wait for a wake-up."""
+    began = time.monotonic()
+    try:
+        more = reconnecting(run_pass)
+    except Error as error:
+        logger.warning("The database refused a pass, which will be tried again: %s", str(error).strip())
+        time.sleep(wakeups.SWEEP)
+        return True
+    pulse.note_pass(took := time.monotonic() - began)
+    # Every other writer has waited for this pass, so the longer it took, the longer they get.
+    if (pause := max((took - QUICK_PASS) / 4, more * PAUSE_WHEN_BUSY)) > 0:
+        time.sleep(min(pause, wakeups.SWEEP))
+    return more
 
 
 def run_pass(now: datetime | None = None) -> bool:
     """One transaction. Returns whether work is left for another pass at once."""
     unstarted: list[Job] = []
-    with writing(wake=None):
+    with writing(wake=None), watchdog.watching(watchdog.UNHURRIED):
         batch = Batch(now or timezone.now())
         workers.watch(batch)
         pools.end_jobs_of_removed(batch)

@@ -1,9 +1,8 @@
 """Write transactions, and the threads on which the web server reaches the database."""
 
 import asyncio
-import fcntl
-import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,12 +12,13 @@ from typing import TypeVar
 from django.conf import settings
 from django.db import Error, OperationalError, connection, transaction
 
-from skyweb.base import sql, wakeups
+from skyweb.base import sql, wakeups, watchdog, write_lock
 
 Result = TypeVar("Result")
 
 WRITE_LOCK = int.from_bytes(b"skyweb")
-LONGEST_STALL = 30  # Seconds that a paused or cut-off process can keep the write lock.
+LONGEST_WAIT = 20  # Seconds, for the write lock.
+LONGEST_STALL = 30  # Seconds that a command can stand still with PostgreSQL's write lock. Servers get less.
 # Each thread keeps one connection, so these bound a web process's connections.
 # Workers have threads of their own: slow pages must not make them look silent.
 request_threads = ThreadPoolExecutor(8, "request")
@@ -33,9 +33,7 @@ def writing(wake: wakeups.Topic | None = "scheduler") -> Iterator[None]:
 
     SQLite has one writer anyway. Giving PostgreSQL the same rule leaves one set of races to think about: none.
     """
-    with _turn(), transaction.atomic():
-        if connection.vendor == "postgresql":
-            _lock_postgres()
+    with _in_postgres() if connection.vendor == "postgresql" else _in_sqlite():
         yield
         if wake:
             wakeups.send(wake)
@@ -60,10 +58,22 @@ def reconnecting(function: Callable[[], Result]) -> Result:
         raise
 
 
+@contextmanager
+def _in_postgres() -> Iterator[None]:
+    """The database ends the transaction of a process that stands still."""
+    with transaction.atomic():
+        _lock_postgres()
+        with _timed():
+            yield
+
+
 def _lock_postgres() -> None:
-    statements = [f"SELECT pg_advisory_xact_lock({WRITE_LOCK})"]
+    statements = []
     if not connection.savepoint_ids:
-        statements.insert(0, f"SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_STALL}s'")
+        stall = watchdog.patience() or LONGEST_STALL
+        statements.append(f"SET LOCAL idle_in_transaction_session_timeout = {stall * 1000:.0f}")
+        statements.append(f"SET LOCAL lock_timeout = {LONGEST_WAIT * 1000:.0f}")
+    statements.append(f"SELECT pg_advisory_xact_lock({WRITE_LOCK})")
     if _term is not None:  # Asked under the write lock, so the next leader's first write comes after this one.
         statements.append(f"SELECT pg_try_advisory_xact_lock_shared({_term})")
     if sql.run("; ".join(statements), [])[0][0] is True:
@@ -71,17 +81,24 @@ def _lock_postgres() -> None:
 
 
 @contextmanager
-def _turn() -> Iterator[None]:
-    """SQLite's waiting writers poll, and can starve. On a file lock, the kernel wakes the next one at once."""
-    if connection.vendor != "sqlite" or connection.in_atomic_block:
-        yield
+def _in_sqlite() -> Iterator[None]:
+    """Only its end frees the lock of a process that hangs. The commit is not watched: it may wait for a busy disk."""
+    if connection.in_atomic_block:
+        with transaction.atomic():
+            yield
         return
-    lock = os.open(settings.HOME / "write.lock", os.O_RDONLY | os.O_CREAT, 0o600)
+    turn = write_lock.held(settings.HOME / "write.lock", LONGEST_WAIT)
+    with turn, watchdog.blocking_others(), transaction.atomic(), watchdog.watching(), _timed():
+        yield
+
+
+@contextmanager
+def _timed() -> Iterator[None]:
+    began = time.monotonic()
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
         yield
     finally:
-        os.close(lock)
+        watchdog.allow_for(time.monotonic() - began)
 
 
 class Commits:

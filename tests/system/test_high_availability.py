@@ -70,8 +70,9 @@ def test_nothing_is_lost_when_the_leader_each_web_process_and_the_database_die_u
         through(lambda: deployment.kill("web-2"))
         deployment.restart("web-2")
         through(lambda: deployment.processes["standby"].send_signal(signal.SIGSTOP))
-        deployment.processes["standby"].send_signal(signal.SIGCONT)
-        eventually(lambda: "stands by" in deployment.output("standby").partition("lost the lead")[2])
+        (paused := deployment.processes["standby"]).send_signal(signal.SIGCONT)
+        # On a slow machine, the pause has been long enough for its timer to kill it.
+        eventually(lambda: paused.poll() or "stands by" in deployment.output("standby").partition("lost the lead")[2])
         through(lambda: (postgres.kill(), postgres.start()))
         chaos.finish(jobs=8 * each)
         summary = chaos.judge({})

@@ -7,11 +7,11 @@ from django.core.management.base import BaseCommand
 
 from jobs import background, log_stores, scheduler
 from pools import provisioner
-from skyweb.base import leadership, schema
+from skyweb.base import leadership, schema, watchdog
 
 
 class Command(BaseCommand):
-    help = "Runs the scheduler in the foreground. Any others stand by, and one takes over when it ends."
+    help = "Runs the scheduler in the foreground. Any others stand by, and one takes over when it ends or hangs."
     requires_system_checks = []
     owns_process = False  # Not when `skyweb up` has forked it.
 
@@ -25,6 +25,7 @@ class Command(BaseCommand):
         with suppress(KeyboardInterrupt):
             leadership.take(on_loss=self._start_afresh)
             schema.guard()  # Again: the database may have been migrated while this one stood by.
+            watchdog.start("scheduler", restart=self._start_afresh)
             provisioner.start()
             background.start()
             scheduler.run_forever()

@@ -1,0 +1,159 @@
+"""Ends this process when it hangs, so that its locks are freed and another takes its place.
+
+A thread looks for other threads that hang, and keeps putting off a timer that kills the process if that thread stops
+too. No process signals another, so it works alike under `skyweb up`, under systemd and beside a standby.
+"""
+
+import json
+import logging
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from django.conf import settings
+
+from skyweb.base.kill_timer import KillTimer
+
+logger = logging.getLogger(__name__)
+PATIENCE = 5  # Seconds that a process may stand still while it holds up every other writer.
+UNHURRIED = 4  # How many times longer it may take while it holds up nobody.
+TICK = 0.5
+REMEMBERED_FOR = 600
+FREE_STARTS = 2
+_running: "Watchdog | None" = None
+
+
+@dataclass(eq=False)
+class Span:
+    """Something that a thread should finish. Its age is counted in ticks, which a pause of the process does not add."""
+
+    thread: threading.Thread
+    clock: int  # Of the thread's CPU time, which is what shows progress however loaded the machine is.
+    slack: float
+    age: float = 0
+    moved_at: float = 0
+    first_cpu: float | None = None
+    last_cpu: float | None = None
+
+    def is_hung(self, cpu: float, patience: float) -> bool:
+        """Call it once a tick. It has stood still, or it spins, or it polls for ever."""
+        self.age += TICK
+        if self.first_cpu is None:
+            self.first_cpu = cpu
+        if cpu != self.last_cpu or self._awaits_machine():
+            self.last_cpu, self.moved_at = cpu, self.age
+        limit = self.slack * patience
+        return self.age - self.moved_at >= limit or cpu - self.first_cpu >= 2 * limit or self.age >= 12 * limit
+
+    def _awaits_machine(self) -> bool:
+        """Whether it waits for a CPU or a disk, which a new process would wait for too."""
+        with suppress(OSError):
+            return Path(f"/proc/self/task/{self.thread.native_id}/stat").read_text().rpartition(") ")[2][0] in "RD"
+        return False
+
+
+class Watchdog:
+    def __init__(self, name: str, restart: Callable[[], object]) -> None:
+        self.name, self.restart = name, restart
+        self.spans: set[Span] = set()
+        self.blocks_others = False
+        self.timer: KillTimer | None = None
+        self._extra, self._extra_until = 0.0, 0.0
+        # If it is merely slow, each successor waits longer than the last, until one gets through.
+        self._extend(PATIENCE * 2.0 ** min(self._count_start() - FREE_STARTS, 10))
+
+    @property
+    def patience(self) -> float:
+        return max(PATIENCE, self._extra if time.monotonic() < self._extra_until else 0)
+
+    def allow_for(self, seconds: float) -> None:
+        """After a write that took so long, the next may take twice that."""
+        self._extend(2 * seconds)
+
+    def put_off(self) -> None:
+        if self.timer:
+            self.timer.set(self.patience * (1 if self.blocks_others else UNHURRIED))
+
+    def run_forever(self) -> None:
+        while True:
+            self.put_off()
+            time.sleep(TICK)
+            for span in list(self.spans):
+                with suppress(OSError):  # Its thread has just ended.
+                    if span.is_hung(time.clock_gettime(span.clock), self.patience) and span in self.spans:
+                        self._give_up(span)
+
+    def _give_up(self, span: Span) -> None:
+        place = "".join(traceback.format_stack(sys._current_frames().get(span.thread.ident or 0)))
+        logger.error("The %s hangs, and starts afresh. It has been here for %.0f s:\n%s", self.name, span.age, place)
+        self._count_start()  # Counted twice, so that its successor is already more patient.
+        self.restart()
+
+    def _extend(self, seconds: float) -> None:
+        if seconds > PATIENCE and (seconds := min(seconds, REMEMBERED_FOR)) >= self.patience:
+            self._extra, self._extra_until = seconds, time.monotonic() + REMEMBERED_FOR
+
+    def _count_start(self) -> int:
+        """Returns how many there have lately been."""
+        file, starts = settings.HOME / f"{self.name.replace(' ', '-')}.starts", [time.time()]
+        with suppress(OSError, ValueError, TypeError):
+            starts += [at for at in json.loads(file.read_text()) if abs(starts[0] - at) < REMEMBERED_FOR]
+        with suppress(OSError):
+            file.write_text(json.dumps(starts))
+        return len(starts)
+
+
+def start(name: str, restart: Callable[[], object]) -> None:
+    """For a process that something starts again when it ends. `restart` must end every thread."""
+    global _running
+    if sys.platform != "linux":
+        return
+    _running = Watchdog(name, restart)
+    try:
+        _running.timer = KillTimer()
+    except OSError as error:
+        logger.warning("If the %s is stopped, it will not be replaced: it has no timer: %s", name, error)
+    threading.Thread(target=_running.run_forever, name="watchdog", daemon=True).start()
+
+
+def patience() -> float | None:
+    """None in a process that is not watched, such as a management command."""
+    return _running.patience if _running else None
+
+
+def allow_for(seconds: float) -> None:
+    if _running:
+        _running.allow_for(seconds)
+
+
+@contextmanager
+def watching(slack: float = 1) -> Iterator[None]:
+    """The process starts afresh if this thread hangs in the block. `slack` multiplies the patience."""
+    if not _running:
+        yield
+        return
+    span = Span(threading.current_thread(), time.pthread_getcpuclockid(threading.get_ident()), slack)
+    _running.spans.add(span)
+    try:
+        yield
+    finally:
+        _running.spans.discard(span)
+
+
+@contextmanager
+def blocking_others() -> Iterator[None]:
+    """For as long as the process holds a lock that only its end would free."""
+    if not _running:
+        yield
+        return
+    _running.blocks_others = True
+    _running.put_off()
+    try:
+        yield
+    finally:
+        _running.blocks_others = False
