@@ -304,6 +304,13 @@ def test_queue_and_status_list_the_jobs(skyweb, any_sky, scratch):
     skyweb.until(running)
 
 
+def test_numbers_in_a_file_that_the_sdk_reads_arrive_as_typed(skyweb, sky):
+    file = sky.write("typed.yaml", "envs: {PY: 3.10, N: 010, T: 1:30}\nrun: echo $PY $N $T\n")
+    code = f"print(sky.get(sky.jobs.launch(sky.Task.from_yaml({str(file)!r})))[0][0])"
+    skyweb.until(job_id := int(sky.sdk(code).out.splitlines()[-1]), "SUCCEEDED")
+    assert "3.10 010 1:30" in skyweb.log(job_id)
+
+
 def test_the_sdk_launches_waits_and_lists(skyweb, any_sky, scratch):
     slow = skyweb.launch(held(scratch))
     code = f"""
