@@ -13,6 +13,7 @@ from jobs.states import FAILURES, Status, TaskState
 from jobs.storage import record_uses
 from pools.access import get_pool_to_launch_in
 from pools.models import Pool
+from skyweb.agent.masking import printed_forms
 from skyweb.base import rows, sql, upload_files
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, NotFound, Refused
@@ -201,6 +202,8 @@ def _flags_given(overrides: Overrides, parsed: Parsed) -> dict[str, object]:
 
 
 def _without_secrets(command: str, parsed: Parsed) -> str:
-    for value in {value for secrets in parsed.secret_values for value in secrets.values() if len(value) > 3}:
-        command = command.replace(value, REDACTED)
-    return command
+    values = {value for secrets in parsed.secret_values for value in secrets.values()}
+    forms = {form for value in values if len(value.strip()) <= len(command) for form in printed_forms(value)}
+    for form in sorted(forms, key=len, reverse=True):
+        command = command.replace(form, "\0")  # Two steps, so that no form is found inside the placeholder.
+    return command.replace("\0", REDACTED)
