@@ -9,7 +9,7 @@ from typing import NamedTuple
 from django.db import Error
 from django.utils import timezone
 
-from jobs import courier, log_stores, retention, tallying, timekeeper
+from jobs import courier, log_stores, restoring, retention, tallying, timekeeper
 from jobs.log_stores.forwarder import Forwarder
 from jobs.usage import meter
 from skyweb.base import wakeups
@@ -30,6 +30,7 @@ def chores() -> list[Chore]:
     return [
         Chore("timekeeper", lambda: timekeeper.look(timezone.now())),
         Chore("courier", lambda: sender.look(timezone.now())),
+        Chore("catch-up", lambda: restoring.finish(timezone.now())),
         Chore("meter", meter.advance, every=60),
         Chore("tally", tallying.advance, every=60),
         Chore("retention", retention.Rounds().step, every=retention.INTERVAL),

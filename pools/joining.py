@@ -1,21 +1,26 @@
 """Letting agents in: join tokens, and the first message of each connection."""
 
 import itertools
+import logging
 import math
 import re
 from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import datetime, timedelta
 
+from django.core.exceptions import ValidationError
+from django.db import IntegrityError, transaction
 from django.db.models import Max
 from django.utils import timezone
 
+from pools import receipts
 from pools.models import JoinToken, Pool, PoolEvent, Worker
 from skyweb import protocol
 from skyweb.agent import bundle
 from skyweb.base import rows, sql, versions
 from users import tokens
 
+logger = logging.getLogger(__name__)
 JOIN_TOKEN_LIFETIME = timedelta(days=1)
 MAX_GPUS = 256
 MAX_TEXT = 255
@@ -53,12 +58,12 @@ def admit(hello: protocol.Hello, now: datetime) -> Worker:
     _check(hello)
     digest = tokens.digest_of(hello.token)
     known, changes = sql.select(Worker, "token_digest = %s", digest), rows.Changes()
-    worker = changes.track(known[0] if known else _join(hello, now))
+    worker = changes.track(known[0] if known else _bring_back(hello, digest) or _join(hello, now))
     worker.pool = sql.by_id(Pool, [worker.pool_id])[worker.pool_id]
     if worker.state == Worker.State.GONE:
         raise TurnedAway(f"Worker {worker.name} has been removed from pool {worker.pool.name}.", removed=True)
     worker.token_digest, worker.epoch, worker.connected, worker.last_seen = digest, worker.epoch + 1, True, now
-    worker.inherited = False
+    worker.inherited, worker.unreported = False, worker.unreported and hello.keeps_journal
     worker.cpus, worker.memory, worker.separate_user = hello.cpus, hello.memory, hello.separate_user
     worker.gpus = [asdict(gpu) | {"name": printable(gpu.name)} for gpu in hello.gpus]
     for name in ("address", "machine", "job_user", "limits", "agent_version"):
@@ -89,6 +94,15 @@ def _abilities(worker: Worker, hello: protocol.Hello) -> list[str]:
 def printable(text: str, most: int = MAX_TEXT) -> str:
     """A worker's text, fit for a column and a terminal."""
     return "".join(character if character.isprintable() else " " for character in text[:most]).strip()
+
+
+def _bring_back(hello: protocol.Hello, digest: str) -> Worker | None:
+    try:
+        with transaction.atomic():
+            return receipts.bring_back_worker(hello.receipt, digest) if hello.receipt else None
+    except (IntegrityError, ValidationError, LookupError):  # The others of its batch must still get in.
+        logger.exception("Could not bring back worker %s", printable(hello.name))
+        return None
 
 
 def _join(hello: protocol.Hello, now: datetime) -> Worker:

@@ -5,6 +5,7 @@ Older agents keep working: a new field needs a default, and unknown fields and m
 This module runs on workers, with Python 3.10 and no installed packages.
 
     agent:  Hello                          server: Welcome, or Refusal and a close
+    agent:  Journal, in pages, if the Welcome asks for it; each is answered with Stored
     server: Desired, at once and on every change
     agent:  Report, at once, on every change, and every `heartbeat` seconds; each is answered with Stored
     agent:  log chunks (binary), at most LOG_WINDOW bytes beyond those that Stored has confirmed
@@ -91,6 +92,8 @@ class Hello:
     abilities: list[str] = field(default_factory=list)  # See skyweb/agent/abilities.py.
     agent_version: str = ""
     version: int = VERSION
+    keeps_journal: bool = False
+    receipt: str = ""  # From its last Welcome. A server that was restored without this worker takes it back by this.
 
 
 @dataclass
@@ -99,6 +102,8 @@ class Welcome:
     pool: str
     heartbeat: float  # Seconds. An agent that hears nothing for three of them reconnects.
     bundle_digest: str = ""  # SHA-256 of AGENT_BUNDLE. An agent that runs from another bundle updates itself.
+    receipt: str = ""
+    wants_journal: bool = False  # The server has been restored from a backup, and sends no Desired before it.
 
 
 @dataclass
@@ -194,6 +199,16 @@ class Wanted:
     log_size: int = 0  # Where to resume the log; given on an allocation's first mention on a connection.
     hosts: dict[str, str] = field(default_factory=dict)  # A group's names and addresses, for $SKYWEB_HOSTS_FILE.
     lane: int = 0  # If set, it waits until that allocation has ended, and every earlier one with the same lane.
+    cancelled: str = ""  # If it is stopped because its job was cancelled: the reason, for the journal.
+
+
+@dataclass
+class Receipt:
+    """An allocation's rows, which only the server can read."""
+
+    id: int
+    submission: str  # A key of `submissions`.
+    text: str
 
 
 @dataclass
@@ -210,6 +225,8 @@ class Desired:
     allocations: list[Wanted] = field(default_factory=list)
     assignments: list[Assignment] = field(default_factory=list)  # Once a connection, for those still ASSIGNED.
     health: HealthCheck | None = None
+    receipts: list[Receipt] = field(default_factory=list)  # For the assignments.
+    submissions: dict[str, str] = field(default_factory=dict)  # What the receipts of one submission have in common.
 
 
 @dataclass
@@ -255,13 +272,34 @@ class Report:
 
 
 @dataclass
+class JournalEntry:
+    id: int
+    observation: Observation | None = None
+    forgotten: bool = True  # Its log and its output are no longer on the worker.
+    had_output: bool = False  # It has ended, and had sent an output to the server.
+    cancelled: str = ""
+    submission: str = ""
+    receipt: str = ""
+
+
+@dataclass
+class Journal:
+    """A page of what the agent is running and has run."""
+
+    clock: float = 0
+    entries: list[JournalEntry] = field(default_factory=list)
+    submissions: dict[str, str] = field(default_factory=dict)
+    is_last: bool = False
+
+
+@dataclass
 class Stored:
     """Answers each report, and each log chunk."""
 
     log_bytes: int = 0  # The chunk's size, without its header.
 
 
-Message = Hello | Welcome | Refusal | Desired | Report | Stored
+Message = Hello | Welcome | Refusal | Desired | Report | Journal | Stored
 _MESSAGES = {kind.__name__: kind for kind in typing.get_args(Message)}
 
 

@@ -5,10 +5,12 @@ import struct
 from autobahn.exception import Disconnected
 from django.conf import settings
 from django.db import Error
+from django.utils import timezone
 
 from jobs import logs
 from jobs.agents import sync
 from jobs.agents.hub import hub
+from jobs.restoring import adoption
 from skyweb import protocol
 from skyweb.agent import bundle
 from skyweb.base.database import on_thread, worker_threads
@@ -49,6 +51,9 @@ class AgentConsumer(Consumer):
             elif isinstance(message, protocol.Report):
                 hub().hear(self.link, message)
                 await self._say(protocol.Stored())
+            elif isinstance(message, protocol.Journal):
+                await on_thread(worker_threads, adoption.take, self.link, message, timezone.now())
+                await self._say(protocol.Stored())
         except (ValueError, OverflowError, struct.error, OSError, Error) as error:
             logger.warning("Hanging up on an agent, which will try again: %s", str(error).strip())
             await self._hang_up()
@@ -63,7 +68,10 @@ class AgentConsumer(Consumer):
             await self._deliver(greeted)
             return
         self.link, worker = greeted
-        await self._say(protocol.Welcome(worker.name, worker.pool.name, settings.HEARTBEAT, digest))
+        receipt, self.link.receipt = self.link.receipt, ""
+        await self._say(
+            protocol.Welcome(worker.name, worker.pool.name, settings.HEARTBEAT, digest, receipt, worker.unreported)
+        )
         hub().attach(self.link, self._deliver)
 
     async def _store_log(self, link: sync.Link, frame: bytes) -> None:

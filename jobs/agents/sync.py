@@ -10,10 +10,11 @@ from django.conf import settings
 
 from jobs import clock, idleness, logs, recovery
 from jobs.agents.assignments import assignments_for
+from jobs.agents.receipts import Issuer
 from jobs.models import Allocation, Event
-from pools import joining
+from pools import joining, receipts
 from pools.joining import printable
-from pools.models import Listening, Worker
+from pools.models import Deployment, Listening, Worker
 from skyweb import protocol
 from skyweb.base import rows, sql, wakeups
 from skyweb.base.database import writing
@@ -21,8 +22,9 @@ from skyweb.protocol import LIVE, Cause, Desired, Observation, Phase, Refusal, R
 
 MAX_DETAIL = 1000
 MOST_GPUS_READ = 256
-WORKER_REVISIONS = """SELECT worker.id, epoch, revision, state, health_check, health_interval
+WORKER_REVISIONS = """SELECT worker.id, epoch, revision, state, unreported, health_check, health_interval
     FROM pools_worker AS worker JOIN pools_pool AS pool ON pool.id = pool_id WHERE worker.id IN %s"""
+CANCELS = "SELECT id, cancel_reason FROM jobs_job WHERE id IN %s"
 
 
 @dataclass(eq=False)
@@ -37,6 +39,8 @@ class Link:
     health: tuple[str, float] | None = None
     verdict: str | None = None  # What it last said of its health.
     sent: int = 0
+    issuer: Issuer | None = None  # If its agent keeps a journal.
+    receipt: str = ""  # The worker's own, until it has been sent.
 
 
 Greeted = tuple[Link, Worker] | Refusal
@@ -77,15 +81,21 @@ def greet(hellos: Sequence[protocol.Hello], now: datetime) -> list[Greeted]:
     """One transaction for all, since after a restart a whole fleet comes at once."""
     greeted: list[Greeted] = []
     with writing(wake=None):
+        key = Deployment.get().receipt_key
         for hello in hellos:
             try:
                 worker = joining.admit(hello, now)
             except joining.TurnedAway as error:
                 greeted.append(error.refusal)
             else:
-                greeted.append((Link(worker.id, worker.epoch, now), worker))
+                issuer = Issuer(key) if hello.keeps_journal else None
+                greeted.append((Link(worker.id, worker.epoch, now, issuer=issuer), worker))
         if not all(isinstance(one, Refusal) for one in greeted):
             wakeups.send("scheduler")
+    keepers = dict(one for one in greeted if not isinstance(one, Refusal) and one[0].issuer)
+    own = receipts.for_workers(key, list(keepers.values()))
+    for link in keepers:
+        link.receipt = own[link.worker_id]
     return greeted
 
 
@@ -123,7 +133,7 @@ def record(news: dict[Link, News], now: datetime) -> bool:
         for allocation in sql.by_id(Allocation, observed).values():
             link, observation, skew = observed[allocation.id]
             if link in current and observation.phase > allocation.observed:
-                _observe(changes.track(allocation), observation, skew, workers[link.worker_id], now)
+                observe(changes.track(allocation), observation, skew, workers[link.worker_id], now)
                 notable = True
                 if allocation.attempt_id:
                     due.add(allocation.job_id)
@@ -141,13 +151,13 @@ def updates(links: Collection[Link]) -> list[tuple[Link, Desired | Refusal | Non
     replies: list[tuple[Link, Desired | Refusal | None]] = []
     stale = {}
     for link in links:
-        epoch, revision, state, script, interval = workers[link.worker_id]
+        epoch, revision, state, unreported, script, interval = workers[link.worker_id]
         health = (script, interval) if script else None
         if state == Worker.State.GONE:
             replies.append((link, Refusal("This worker has been removed from its pool.", removed=True)))
         elif epoch != link.epoch:
             replies.append((link, None))
-        elif (revision, health) != (link.revision, link.health):
+        elif (revision, health) != (link.revision, link.health) and not unreported:
             stale[link.worker_id] = link, revision, health
     if not stale:
         return replies
@@ -155,21 +165,30 @@ def updates(links: Collection[Link]) -> list[tuple[Link, Desired | Refusal | Non
     live = sql.select(Allocation, "observed IN %s AND worker_id IN %s ORDER BY id", LIVE, stale)
     unsent = [one for one in live if one.id not in stale[one.worker_id or 0][0].allocations]
     assignments = assignments_for([one for one in unsent if not one.observed and one.desired != Want.STOP])
+    stopped = {one.job_id for one in live if one.desired == Want.STOP and one.attempt_id}
+    cancels = dict(sql.values(CANCELS, stopped)) if stopped else {}
+    submissions: dict[int, str] = {}
     by_worker = defaultdict(list)
     for allocation in live:
         by_worker[allocation.worker_id].append(allocation)
     for worker_id, (link, revision, health) in stale.items():
         link.revision, link.health = revision, health
-        replies.append((link, _desired(link, by_worker[worker_id], assignments)))
+        desired = _desired(link, by_worker[worker_id], assignments, cancels)
+        if link.issuer:
+            link.issuer.add_to(desired, [one for one in by_worker[worker_id] if one.id in assignments], submissions)
+        replies.append((link, desired))
     return replies
 
 
-def _desired(link: Link, own: Sequence[Allocation], assignments: dict[int, protocol.Assignment]) -> Desired:
+def _desired(
+    link: Link, own: Sequence[Allocation], assignments: dict[int, protocol.Assignment], cancels: dict[int | None, str]
+) -> Desired:
     link.sent += 1
     desired = Desired(link.sent, health=protocol.HealthCheck(*link.health) if link.health else None)
     for allocation in own:
         wanted = Wanted(allocation.id, Want(allocation.desired), Phase(allocation.observed), lane=allocation.lane or 0)
         wanted.log_size = 0 if allocation.id in link.allocations else logs.size_of(allocation.id)
+        wanted.cancelled = cancels.get(allocation.job_id, "") if allocation.desired == Want.STOP else ""
         wanted.hosts = {
             f"{name}-{rank}": address
             for name, addresses in allocation.peers.items()
@@ -198,7 +217,7 @@ def _note_contact(worker: Worker, news: News, now: datetime) -> bool:
     return before != (worker.connected, worker.unhealthy) or worker.lost_at is not None
 
 
-def _observe(allocation: Allocation, seen: Observation, skew: float, worker: Worker, now: datetime) -> None:
+def observe(allocation: Allocation, seen: Observation, skew: float, worker: Worker, now: datetime) -> None:
     def moment(reading: float | None) -> datetime | None:
         ago = now.timestamp() - (reading + skew) if reading else None
         return None if ago is None else now - timedelta(seconds=ago if 0 < ago < 1e9 else 0)

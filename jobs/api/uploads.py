@@ -8,9 +8,9 @@ from ninja import P, QueryEx, Router
 from ninja.security import HttpBearer
 
 from jobs import uploads
-from pools.models import Worker
+from pools.models import Deployment, Worker
 from skyweb.base import upload_files
-from skyweb.base.errors import NotFound
+from skyweb.base.errors import NotFound, Refused
 from skyweb.base.fields import Digest, Id
 from skyweb.base.streams import FileStream
 from skyweb.protocol import LIVE
@@ -21,9 +21,18 @@ router = Router(tags=["uploads"])
 BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
 
+class NotYet(Refused):
+    status = 503  # An agent waits that out. Any other refusal would cost its job the output.
+
+
 class WorkerToken(HttpBearer):
     def authenticate(self, request: HttpRequest, token: str) -> Worker | None:
-        return Worker.objects.exclude(state=Worker.State.GONE).filter(token_digest=digest_of(token)).first()
+        worker = Worker.objects.filter(token_digest=digest_of(token)).first()
+        if worker and worker.state == Worker.State.GONE:
+            return None
+        if worker.unreported if worker else Deployment.objects.exclude(restored_at=None).exists():
+            raise NotYet("The server has been restored from a backup, and waits for this worker's agent to connect.")
+        return worker
 
 
 def part_of(request: HttpRequest) -> bytes:

@@ -1,5 +1,6 @@
 """Reconciles what the server wants with what runs here. No I/O and no clock, so a simulation can drive it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -45,8 +46,8 @@ class _Entry:
 
 
 class Ledger:
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, on_forget: Callable[[Observation], None] = lambda end: None) -> None:
+        self._runner, self._on_forget = runner, on_forget
         self._entries: dict[int, _Entry] = {}
         self._unreported: set[int] = set()
         self._unshipped: dict[int, None] = {}  # A queue, so that one loud job cannot starve the others' logs.
@@ -93,6 +94,10 @@ class Ledger:
             self._queue(entry)
         if observation.phase == Phase.ENDED and self.holds_any:
             self._start_next_in_lanes()
+
+    def observations(self) -> list[Observation]:
+        """Of all that it has not forgotten."""
+        return [entry.observation for entry in self._entries.values()]
 
     def hand_back_overdue(self) -> None:
         """Gives up the allocations that were already waiting for their turn at the last call."""
@@ -189,6 +194,7 @@ class Ledger:
         self._unshipped.pop(allocation, None)
         if entry.observation.phase == Phase.ENDED:
             del self._entries[allocation]
+            self._on_forget(entry.observation)
             self._runner.forget(allocation)
         else:
             self._steer(allocation, Want.STOP, entry.hosts)

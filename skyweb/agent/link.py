@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import os
 import random
 import time
 
@@ -14,6 +15,7 @@ from skyweb import protocol
 from skyweb.agent import background, housekeeping, monitoring, processes
 from skyweb.agent.folder import Folder, read_range
 from skyweb.agent.home import Site
+from skyweb.agent.journal import JournalFile
 from skyweb.agent.ledger import Ledger
 from skyweb.agent.outputs import Outputs
 from skyweb.agent.runner import ProcessRunner
@@ -42,7 +44,8 @@ class Link:
         self._server, self._hello, self._updater = server, hello, updater
         self._folder, self._site, self._uploads = folder, site, Uploads(folder.uploads, server)
         self._runner = ProcessRunner(folder, site, self._uploads, Outputs(site, server), self._observe)
-        self._ledger = Ledger(self._runner)
+        self._journal = JournalFile(folder.path / "journal", lambda: self._ledger.observations(), self._has_output)
+        self._ledger: Ledger = Ledger(self._runner, self._journal.note_end)
         self._health = monitoring.Health(self._runner, [gpu.index for gpu in hello.gpus], self._set_health)
         self._verdict: str | None = None
         self._samples: list[Sample] = []
@@ -86,7 +89,9 @@ class Link:
         )
         try:
             address = self._hello.address or socket.local_address[0]
-            await socket.send(protocol.encode(dataclasses.replace(self._hello, address=address)))
+            receipt = self._journal.own_receipt()
+            hello = dataclasses.replace(self._hello, address=address, keeps_journal=True, receipt=receipt)
+            await socket.send(protocol.encode(hello))
             answer = None
             while not isinstance(answer, Welcome | Refusal):
                 answer = protocol.decode(await asyncio.wait_for(socket.recv(decode=True), WELCOME_TIMEOUT))
@@ -98,6 +103,9 @@ class Link:
         log.info("Connected to %s as worker %s of pool %s.", self._server.url, welcome.name, welcome.pool)
         self._heartbeat, self._silent_heartbeats, self._complaint = max(welcome.heartbeat, 0.05), 0, ""
         self._ledger.connected()
+        self._journal.keep_own_receipt(welcome.receipt)
+        if welcome.wants_journal:
+            await self._send_journal(socket)
         processes.trim_memory()
         self._updater.offer(welcome.bundle_digest)
         tasks = [background.start(work) for work in (self._receive(socket), self._send(socket), self._beat())]
@@ -111,12 +119,21 @@ class Link:
                 if not task.cancel():
                     task.exception()
 
+    async def _send_journal(self, socket: ClientConnection) -> None:
+        """One page at a time, so that a long journal is not taken for the server's silence."""
+        log.info("The server has been restored from a backup. Telling it what has run here.")
+        for page in self._journal.pages():
+            await socket.send(protocol.encode(page))
+            if not page.is_last:
+                await asyncio.wait_for(socket.recv(), WELCOME_TIMEOUT)
+
     async def _receive(self, socket: ClientConnection) -> Refusal:
         first = True
         while True:
             message = protocol.decode(await socket.recv(decode=True))
             self._silent_heartbeats = 0
             if isinstance(message, Desired):
+                self._journal.note_desired(message)
                 self._ledger.desire(message)
                 self._health.follow(message.health)
                 self._report_due |= first
@@ -169,12 +186,16 @@ class Link:
             await asyncio.sleep(self._heartbeat)
             with contextlib.suppress(OSError):
                 self._notice = read_range(str(self._folder.notice), 0, 500).decode(errors="replace").strip()
+            self._journal.make_room()
             self._report_soon()
         raise TimeoutError(f"no answer for {SILENT_HEARTBEATS} heartbeats")
 
     def _observe(self, observation: Observation, log_size: int) -> None:
         self._ledger.observe(observation, log_size)
         self._news.set()
+
+    def _has_output(self, allocation: int) -> bool:
+        return os.access(f"{self._site.jobs}/{allocation}/output.json", os.F_OK)
 
     def _add_samples(self, samples: list[Sample]) -> None:
         self._samples = (self._samples + samples)[-MAX_SAMPLES:]

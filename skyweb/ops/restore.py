@@ -11,7 +11,9 @@ from django.core.management import call_command
 from django.core.management.commands import migrate
 from django.db import DataError, IntegrityError, OperationalError, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
+from django.utils import timezone
 
+from jobs import restoring
 from pools.models import Worker
 from skyweb.base import restores
 from skyweb.base.errors import Refused
@@ -68,6 +70,7 @@ def _take_over(header: Header, next_job_id: int | None) -> None:
         if not header.downtime or header.downtime != restores.downtime():  # Otherwise nothing has happened since.
             (settings.HOME / "restored").touch()  # Tells agents that saves which they have sent may be lost.
             ids.skip_unknown(header.made_at, but_for_jobs=next_job_id is not None)
+            restoring.begin(timezone.now())
 
 
 @contextmanager

@@ -132,30 +132,45 @@ def test_a_new_machine_with_a_later_release_has_everything_from_the_backup(deplo
         assert not new.new_tracebacks()
 
 
-def test_a_job_runs_through_a_restore_and_one_from_after_the_backup_is_stopped(deployment, scratch):
+def test_a_restore_kills_and_repeats_no_job(deployment, scratch):
+    def launch(name, **fields):
+        script = f"echo {name}; echo {name} > $SKYWEB_OUTPUT/file; {gated(scratch, name)}; echo done"
+        return old.launch(f"run: {script}", **fields)
+
+    def started(job):
+        return eventually(lambda: old.log(job)) and job
+
     deployment.env["SKYWEB_OUTPUT_INTERVAL"] = "1"
     old, backup = deployment.up("--no-worker"), scratch / "skyweb.tar.gz"
-    old.agent("box", cpus=4)
-    saves = "echo two; echo kept > $SKYWEB_OUTPUT/file"
-    job = old.launch(f"run: echo one; {gated(scratch, 'a')}; {saves}; {gated(scratch, 'b')}; echo three")
-    eventually(lambda: old.log(job) == "one\n")
-    old.cli("manage", "backup", backup, "--with-key", check=True)
+    old.agent("box", cpus=3)
+    jobs = {"a": started(launch("a")), "long": started(launch("long"))}
+    jobs["b"] = launch("b", after=[jobs["a"]])
+    old.cli("manage", "backup", backup, check=True)
     (scratch / "a").touch()
-    forgotten = old.launch(f"run: trap 'touch {scratch}/stopped; exit' TERM; echo forgotten; {gated(scratch, 'never')}")
-    eventually(lambda: old.log(forgotten) and any(old.home.glob(f"outputs/{job}/*")))
+    started(jobs["b"])
+    jobs["c"] = started(launch("c"))
+    old.agent("late", cpus=1)
+    jobs["unheard"] = started(launch("unheard"))
+    eventually(lambda: all(old.api("GET", f"/jobs/{job}/outputs")["files"] for job in jobs.values()))
     old.kill("up", signal.SIGTERM)
+    (scratch / "unheard").touch()
 
-    with Deployment() as new:
+    with Deployment(WORKER_LOST_AFTER=40) as new:
         new.port, new.url = old.port, old.url
         assert not new.cli("manage", "restore", "-y", backup, check=True).stderr
         new.up("--no-worker")
-        later = new.launch("run: echo later")
-        eventually((scratch / "stopped").exists)
-        (scratch / "b").touch()
-        assert [new.until(one, "SUCCEEDED")["recovery_count"] for one in (job, later)] == [0, 0]
-        assert (new.log(job), new.log(later)) == ("one\ntwo\nthree\n", "later\n")
-        new.cli("jobs", "download", job, "results", check=True)
-        assert (new.folder / "results/file").read_text() == "kept\n"
+        eventually(lambda: [new.worker(name).get("status") for name in ("box", "late")] == ["READY"] * 2)
+        assert [new.job(jobs[name])["status"] for name in ("a", "b", "c")] == ["SUCCEEDED", "RUNNING", "RUNNING"]
+        assert "its last save is lost" in new.api("GET", f"/jobs/{jobs['a']}/outputs")["error"]
+        for name, job in jobs.items():
+            (scratch / name).touch()
+            assert new.until(job, "SUCCEEDED")["recovery_count"] == 0
+            assert (scratch / f"{name}.starts").read_text() == "start\n"
+            if name != "a":
+                assert new.log(job) == f"{name}\ndone\n"
+                new.cli("jobs", "download", job, name, check=True)
+                assert (new.folder / name / "file").read_text() == f"{name}\n"
+        assert new.until(new.launch("run: echo later"), "SUCCEEDED")
         assert not new.new_tracebacks()
 
 

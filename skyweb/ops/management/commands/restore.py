@@ -12,8 +12,8 @@ from skyweb.ops.management.base import PlainCommand
 from skyweb.ops.restore import restore
 
 WARNING = (
-    "The restored server takes the old one's place: it runs the same jobs and schedules, and REMOVES MACHINES that the"
-    " old one has, on every infra. Run `skyweb up` or a scheduler on it only when the old one is stopped for good."
+    "The restored server runs the same jobs and schedules as the old one, and rents machines for them. Stop the old one"
+    " for good before this one takes its URL."
 )
 
 
