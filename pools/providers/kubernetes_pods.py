@@ -59,7 +59,7 @@ def worker_pod(order: Order, url: str, image: str, python_image: str, admins_con
     gpus = {order.plan["gpu_resource"]: len(room.gpus)} if room.gpus else {}
     resources = {
         "requests": {"cpu": f"{math.ceil(room.cpus * 1000)}m", "memory": memory, **gpus},
-        "limits": gpus | ({"memory": memory} if order.resources.memory else {}),
+        "limits": gpus | ({"memory": memory} if order.resources.memory and not order.resources.memory_or_more else {}),
     }
     lent = [] if image == python_image else ["/skyweb/python"]
     python = f"{lent[0]}/bin/python3" if lent else "python3"

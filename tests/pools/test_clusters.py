@@ -88,6 +88,14 @@ def test_an_admin_allows_more_and_has_the_last_word():
     assert [mount["name"] for mount in worker["volumeMounts"] if mount["mountPath"] == "/dev/shm"] == ["shm"]
 
 
+@pytest.mark.parametrize(("or_more", "limits"), [(False, {"memory": "16640Mi"}), (True, {})])
+def test_a_pods_memory_is_limited_unless_more_was_allowed(or_more, limits):
+    resources = Resources(memory=16, memory_or_more=or_more)
+    order = Order("w", "", {}, (resources,), offer=Offer(room_for(resources, "", [])))
+    [worker] = worker_pod(order, "https://s", "image", "image", {})["spec"]["containers"]
+    assert worker["resources"]["limits"] == limits
+
+
 @pytest.mark.parametrize("make", [kubernetes, slurm])
 def test_gpus_that_could_not_be_counted_are_not_said_to_be_absent(make):
     for stock, words in ((None, "not known yet"), ([], "it has none")):
