@@ -44,6 +44,7 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
             try:
                 _make_tables(header)
                 _load(header, staged / "tables", drop_unknown)
+                _skip_used_ids(header)  # The migrations add rows.
             except BaseException:
                 if not is_repeat:
                     restores.note_finished()
@@ -63,14 +64,18 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
 def _take_over(header: Header, next_job_id: int | None) -> None:
     """After the migrations, since SQLite forgets a table's last id when one rebuilds it."""
     with transaction.atomic():
-        for name in tables.names() & header.tables.keys():
-            tables.skip_ids(name, header.tables[name].last_id)
+        _skip_used_ids(header)
         tables.skip_ids("jobs_job", (next_job_id or 1) - 1)
         Worker.objects.update(connected=False)  # No job is placed on a worker until it is back.
         if not header.downtime or header.downtime != restores.downtime():  # Otherwise nothing has happened since.
             (settings.HOME / "restored").touch()  # Tells agents that saves which they have sent may be lost.
             ids.skip_unknown(header.made_at, but_for_jobs=next_job_id is not None)
             restoring.begin(timezone.now())
+
+
+def _skip_used_ids(header: Header) -> None:
+    for name in tables.names() & header.tables.keys():
+        tables.skip_ids(name, header.tables[name].last_id)
 
 
 @contextmanager
