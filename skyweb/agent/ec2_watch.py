@@ -9,7 +9,7 @@ import urllib.request
 from pathlib import Path
 
 from skyweb.agent.folder import Folder
-from skyweb.protocol import Phase
+from skyweb.protocol import Cause, Phase
 
 TIME_TO_JOIN = 120
 PAUSE = 2  # AWS gives two minutes, and asks that its notices be looked for every five seconds.
@@ -17,7 +17,7 @@ PAUSE = 2  # AWS gives two minutes, and asks that its notices be looked for ever
 
 def watch(folder: Folder, abandon_after: float, metadata_url: str) -> None:
     notice, needed_at, heard = folder.notice, time.monotonic() + TIME_TO_JOIN, 0.0
-    while time.monotonic() - needed_at < abandon_after:
+    while time.monotonic() - needed_at < max(abandon_after, _unreported_work(folder)):
         time.sleep(min(PAUSE, abandon_after / 4))
         if metadata_url and not notice.exists() and (sentence := interruption(metadata_url)):
             with contextlib.suppress(OSError):
@@ -54,6 +54,13 @@ def _is_working(folder: Folder) -> bool:
     """A pool's finished setup and a gang's waiting node are READY, and only the server could move them on."""
     records = [folder.read(allocation) for allocation in folder.claimed() if allocation > 0]
     return any(record and record.observation.phase in (Phase.SETUP, Phase.RUNNING) for record in records)
+
+
+def _unreported_work(folder: Folder) -> float:
+    """Seconds that the jobs ran whose results the server lacks. Waiting that long costs no more than running again."""
+    records = [folder.read(allocation) for allocation in folder.claimed() if allocation > 0]
+    ends = [record.observation for record in records if record and record.observation.cause == Cause.EXITED]
+    return sum(end.ended_at - end.started_at for end in ends if end.started_at and end.ended_at)
 
 
 if __name__ == "__main__":
