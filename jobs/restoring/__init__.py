@@ -42,8 +42,8 @@ def finish(now: datetime) -> bool:
     if not _all_have_reported():
         return False
     with writing():
-        if not _all_have_reported():
-            return False
+        if not _all_have_reported() or Job.objects.filter(due_at__lte=now, tasks__held=True).exists():
+            return False  # The scheduler has yet to act on what was reported.
         batch = Batch(now)
         if _infer_dependencies(batch):
             return True
@@ -74,7 +74,7 @@ def _skip_due_runs(now: datetime) -> None:
     for schedule in Schedule.objects.filter(next_at__lte=now):
         message = "It was due between a backup and its restore, so it may have been launched."
         skipped = {"outcome": ScheduledRun.Outcome.MISSED, "message": message}
-        ScheduledRun.objects.get_or_create(skipped, schedule=schedule, due_at=schedule.next_at)
+        ScheduledRun.objects.get_or_create(skipped, schedule=schedule, due_at=schedule.next_at or now)
         with suppress(Exception):  # The timekeeper reports a schedule that can no longer be read.
             later = next(cron.times_after(schedule.cron, schedule.time_zone, now), None)
             Schedule.objects.filter(id=schedule.id).update(next_at=later)

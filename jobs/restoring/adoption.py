@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from django.db import InterfaceError, OperationalError
-from django.db.models import Max
+from django.db.models import Max, QuerySet
 
 from jobs.actions.cancel import request_cancel
 from jobs.agents import sync
@@ -97,7 +97,7 @@ class _Adopter:
         if entry.forgotten and row.started_at:
             self._note_losses(row, entry.had_output)
         if entry.had_output:
-            Output.objects.update_or_create(task_id=row.task_id, defaults={"error": LOST_OUTPUT})
+            Output.objects.update_or_create(task_id=row.task_id or 0, defaults={"error": LOST_OUTPUT})
 
     def _note_losses(self, node: Allocation, had_output: bool) -> None:
         lost = "log and its output" if had_output else "log"
@@ -200,14 +200,14 @@ class _Adopter:
         task.attempt, task.nodes, task.row.attempt_count = self.batch.changes.track(attempt), [], number
 
 
-def _setups(worker: Worker) -> Any:
+def _setups(worker: Worker) -> QuerySet[Allocation]:
     return Allocation.objects.filter(worker=worker, purpose=Allocation.Purpose.POOL_SETUP)
 
 
 def _rewind_readers(node: Allocation) -> None:
     """The meter and the log forwarders read rows in order of id, and may have passed this one's place."""
     if (Meter.objects.aggregate(last=Max("worker"))["last"] or 0) > (node.worker_id or 0):
-        Meter.objects.get_or_create(worker_id=node.worker_id)
+        Meter.objects.get_or_create(worker_id=node.worker_id or 0)
     Meter.objects.filter(worker=node.worker_id, last_allocation__gte=node.id).update(last_allocation=node.id - 1)
     for row in Forwarding.objects.filter(last_allocation__gte=node.id):
         row.open_logs[str(node.id)] = 0
