@@ -208,8 +208,8 @@ def _conclude(job: LiveJob, task: LiveTask, batch: Batch) -> None:
 
 def _room_may_come(node: Allocation, batch: Batch) -> bool:
     """Other jobs may be what is in the way, or the worker has said itself that its disk is full."""
-    others = Allocation.objects.filter(observed__in=LIVE, worker_id=node.worker_id).exclude(attempt=None)
-    return bool(batch.worker(node.worker_id).unhealthy) or others.exists()
+    worker = batch.worker(node.worker_id)
+    return bool(worker.unhealthy) or worker.allocations.filter(observed__in=LIVE).exclude(attempt=None).exists()
 
 
 def _take_back(job: LiveJob, task: LiveTask, batch: Batch) -> None:

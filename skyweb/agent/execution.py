@@ -9,20 +9,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from skyweb.agent import cgroups, doubt, images, namespace, porter, processes, space, termination, tools
+from skyweb.agent import cgroups, images, namespace, porter, processes, space, tools
 from skyweb.agent.cgroups import Cgroup
 from skyweb.agent.container import Container
+from skyweb.agent.ending import HELPER_PATIENCE, KILL_INTERVAL, Ending, doubt_for
 from skyweb.agent.folder import Folder, Record, sync
 from skyweb.agent.home import Bind, Home, Site
 from skyweb.agent.joblog import JobLog
 from skyweb.agent.logfile import LogFile
-from skyweb.agent.termination import Termination
 from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
 
 ABANDON_GRACE = 5
-KILL_INTERVAL = 0.05
-HELPER_PATIENCE = 20  # For a porter or a container engine that has been told to end at once.
-SETTLE = 0.25  # After a script's own exit, for children that are about to end too.
 WORTH_SYNCING = 5  # Seconds of work above which a result is made to survive a power cut at once. See runner.py.
 _SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
@@ -70,14 +67,10 @@ class Execution:
         self._porter_interrupted = False
         self._groups: list[int] = []  # Without a subreaper, the only way to find a script's orphans.
         self._exit_code: int | None = None
-        self._cause: Cause | None = None
-        self._detail = ""
-        self._time_limit_at: float | None = None
-        self._term_at: float | None = None
-        self._kill_at = self._advanced_at = 0.0
-        self._termination: Termination | None = None
         self._handled_term = False  # The script that has ended had a handler for it.
-        self._doubted_until = 0.0
+        self._ending: Ending | None = None
+        self._time_limit_at: float | None = None
+        self._advanced_at = 0.0
         self._is_abandoned = False
 
     def steer(self, want: Want, hosts: dict[str, str]) -> None:
@@ -92,20 +85,18 @@ class Execution:
                 self._stop(Cause.VANISHED, f"cannot write the hosts file: {error.strerror}")
 
     def abandon(self, why: str, signalled: bool = False) -> None:
-        if time.monotonic() < self._doubted_until and (signalled or self._exit_code != 0):
+        if self._ending and time.monotonic() < self._ending.doubted_until and (signalled or self._exit_code != 0):
             self._overrule()  # The signal reached the script first.
-        self._is_abandoned, self._doubted_until = True, 0
-        self._stop(Cause.VANISHED, why)
+        self._is_abandoned = True
         grace = self._assignment.stop_grace if self._site.borrowed else ABANDON_GRACE
-        self._kill_at = min(self._kill_at, time.monotonic() + grace)
+        self._stop(Cause.VANISHED, why).hurry(grace)
         self._hurry_porter(grace)
 
     def kill(self, cause: Cause, detail: str) -> None:
         """For a job that harms its neighbours, which it would go on doing through a grace period."""
         if self._cause == Cause.EXITED and self._exit_code:
             self._overrule()
-        self._stop(Cause.NO_ROOM if self._seen.phase == Phase.ASSIGNED else cause, detail)
-        self._term_at, self._kill_at, self._termination = None, time.monotonic(), None
+        self._stop(Cause.NO_ROOM if self._seen.phase == Phase.ASSIGNED else cause, detail).hurry(0)
         self._hurry_porter(self._assignment.stop_grace)
 
     def sync(self) -> None:
@@ -117,19 +108,15 @@ class Execution:
         line = [self._porter.line.fileno()] if self._porter else []
         return line + ([self._container.answers] if self._container else [])
 
-    def is_abandoned(self) -> bool:
+    def is_deleted(self) -> bool:
         return os.fstat(self._state).st_nlink == 0
 
     def deadline(self) -> float | None:
-        if not self._cause:
+        if not self._ending:
             return self._time_limit_at
-        now = time.monotonic()
         if self._dismissed_at and self._porter:
-            return now + 0.2
-        if not self._reaps_all or (self._termination and not self._termination.is_done):
-            return now + KILL_INTERVAL
-        deadlines = (self._doubted_until, self._term_at or self._kill_at)
-        return min((at for at in deadlines if at > self._advanced_at), default=now + KILL_INTERVAL)
+            return time.monotonic() + 0.2
+        return self._ending.deadline(self._advanced_at) if self._reaps_all else time.monotonic() + KILL_INTERVAL
 
     def read_output(self) -> bool:
         try:
@@ -137,8 +124,8 @@ class Execution:
         except BlockingIOError:
             return False
         self._log.write(data)
-        if self._termination:
-            self._termination.note_output()
+        if self._ending:
+            self._ending.note_output()
         self.has_news = True
         return True
 
@@ -159,19 +146,23 @@ class Execution:
                 self._fail_to_start(error)
         if not (self._next or self._busy):
             self._stop(Cause.EXITED)
-        if not self._cause:
+        if not self._ending:
             return
         if self._porter and not self._child:
             anyone_left = bool(self._groups or processes.own_descendants(spared=self._porter.pid))
-        in_doubt = self._advanced_at < self._doubted_until
+        in_doubt = self._advanced_at < self._ending.doubted_until
         if anyone_left or self._child:
-            self._end_processes()
+            self._ending.end_processes(self._container, self._groups, self._porter.pid if self._porter else None)
         elif self._porter:
             self._dismiss_porter(self._porter)
         elif not in_doubt:
             self._finish()
             return
         self._record_result(in_doubt)
+
+    @property
+    def _cause(self) -> Cause | None:
+        return self._ending.cause if self._ending else None
 
     def _prepare(self) -> None:
         self._home.create()
@@ -361,19 +352,16 @@ class Execution:
         elif self._porter_interrupted and now >= self._dismissed_at + HELPER_PATIENCE:
             processes.send(leaving.pid, signal.SIGKILL)
 
-    def _stop(self, cause: Cause, detail: str = "") -> None:
+    def _stop(self, cause: Cause, detail: str = "") -> Ending:
         """The first cause stands."""
-        if not self._cause:
-            now, ran_for = time.monotonic(), time.time() - (self._seen.started_at or time.time())
-            self._cause, self._detail = cause, detail
-            self._term_at = now + (SETTLE if cause == Cause.EXITED else 0)
-            self._kill_at = self._term_at + self._assignment.stop_grace
-            may_have_handled = self._handled_term or bool(self._container)
-            wait = doubt.seconds(cause, self._exit_code, may_have_handled, ran_for)
-            self._doubted_until = now + wait if wait else 0
+        if not self._ending:
+            now, may_have_handled = time.time(), self._handled_term or bool(self._container)
+            doubt = doubt_for(cause, self._exit_code, may_have_handled, now - (self._seen.started_at or now))
+            self._ending = Ending(cause, detail, self._assignment.stop_grace, doubt)
+        return self._ending
 
     def _overrule(self) -> None:
-        self._cause = None
+        self._ending = None
         if self._record.result:
             self._record.result = None
             self._record.write(self._state)
@@ -386,38 +374,16 @@ class Execution:
             self._record.result = self._end()
             self._record.write(self._state)
 
-    def _end_processes(self) -> None:
-        now, container, spared = time.monotonic(), self._container, self._porter.pid if self._porter else None
-        by_itself = self._cause == Cause.EXITED and not self._is_abandoned
-        if self._term_at and now >= self._term_at:
-            self._term_at = None
-            if container:
-                container.terminate(by_itself)
-            else:
-                self._termination = Termination(self._groups, spared, by_itself)
-        if self._termination and not self._termination.is_done:
-            self._termination.advance()
-            self._kill_at = now + self._assignment.stop_grace if by_itself else self._kill_at
-        if container and container.has_filters:
-            container.has_filters = False
-            self._kill_at += termination.FILTER_PATIENCE * by_itself
-        if now < self._kill_at:
-            return
-        if container and container.kill():  # Our own descendants are the engine's, and get time to clear up.
-            self._kill_at = now + HELPER_PATIENCE
-        else:
-            processes.signal_descendants(signal.SIGKILL, self._groups, spared)
-            self._kill_at = time.monotonic() + KILL_INTERVAL
-
     def _drain(self) -> None:
         for _ in range(64):  # Bounded, since the job may have passed its pipe to a process outside it.
             if not self.read_output():
                 break
 
     def _end(self) -> Observation:
-        phase = self._seen.phase
+        assert self._ending
+        phase, detail = self._seen.phase, self._ending.detail
         code = None if phase == Phase.READY else self._exit_code
-        end = replace(self._seen, phase=Phase.ENDED, ended_at=time.time(), cause=self._cause, detail=self._detail)
+        end = replace(self._seen, phase=Phase.ENDED, ended_at=time.time(), cause=self._cause, detail=detail)
         end.in_setup = phase < Phase.RUNNING or self._cause in (Cause.LAUNCH_FAILED, Cause.NO_ROOM, Cause.BAD_FILES)
         end.exit_code, end.signal = code, _SIGNAL_NAMES.get(code or 0, "")
         return end
@@ -432,7 +398,8 @@ class Execution:
             self._log.close()
         except OSError as error:
             if self._cause == Cause.EXITED:
-                self._cause, self._detail = Cause.DISK_FULL, f"cannot write the log on the worker: {error}"
+                self._overrule()
+                self._stop(Cause.DISK_FULL, f"cannot write the log on the worker: {error}")
         if self._cgroup and self._site.memory_limit(self._assignment):
             self._cgroup.remove()
         end = self._record.observation = self._end()

@@ -90,7 +90,7 @@ class Supervisor:
             job.read_output()
         if line.fileno() in ready:
             self._listen()
-        elif job and not self._agent and job.is_abandoned():
+        elif job and not self._agent and job.is_deleted():
             self._leave("the agent's folder was deleted")
 
     def _listen(self) -> None:
