@@ -12,6 +12,7 @@ from django.conf import settings
 from jobs import outputs, storage, volumes
 from jobs.models import Allocation, Job, Submission, Task
 from pools.models import Pool, PoolVersion, Worker
+from pools.secrets import are_withdrawn
 from skyweb.base import sql
 from skyweb.protocol import Assignment, Bucket, Git, Mount
 from skyweb.spec.containers import first_risky, image_of
@@ -55,6 +56,10 @@ def assignments_for(allocations: Sequence[Allocation]) -> dict[int, Assignment]:
 
 
 def _describe(assignment: Assignment, allocation: Allocation, task: Task | None, version: PoolVersion | None) -> None:
+    # It was placed before the deletion, on a worker that was out of touch.
+    if task.job.submission.owner.removed_at if task else version and are_withdrawn(version):
+        assignment.setup = FAIL.format("its owner has been deleted")
+        return
     if task is None:
         assert version
         _describe_pool_setup(assignment, allocation, version)

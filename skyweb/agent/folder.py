@@ -5,6 +5,7 @@ allocations/ID.state    written by the agent to claim the id, and from then on b
 allocations/ID.log
 supervisors/NAME        each supervisor's socket
 uploads/, bundles/, volumes/
+journal/                what it has run of late, for a server that is restored from a backup
 reserve                 space that is given up when the disk is full
 notice, heard           why the machine is about to go, if it is; touched while the server answers
 jobs/                   all that the job user may reach; under /var/tmp if it cannot reach this folder
@@ -62,7 +63,7 @@ class Folder:
         self.uploads = path / "uploads"
         self.notice, self.heard = path / "notice", path / "heard"
         self.bundles = path / "bundles"
-        self.reserve = path / "reserve"
+        self.journal, self.reserve = path / "journal", path / "reserve"
         self.token = path / "token"
         self.pid_file = path / "agent.pid"
         self.supervisors_lock = path / "supervisors.lock"  # Shared by all of them, for as long as they live.

@@ -56,7 +56,7 @@ def clear(folder: Folder) -> None:
     """Removes what the agent made, and nothing else: the folder may hold other people's files."""
     made = (folder.allocations, folder.supervisors, folder.uploads, folder.heard, folder.bundles, folder.token)
     files = (folder.reserve, folder.supervisors_lock, folder.supervisors_log, folder.pid_file)
-    remove([str(path) for path in (*made, *files)])
+    remove([str(path) for path in (*made, folder.journal, *files)])
 
 
 def _end_agent(folder: Folder) -> int:

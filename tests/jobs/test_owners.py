@@ -233,3 +233,18 @@ def test_the_page_that_edits_a_pool_does_not_carry_a_deleted_users_secret_over(w
     assert "secrets.KEY has no value" in page.text
     cloud.run()
     assert secrets_given(world) == []
+
+
+def test_what_was_placed_but_not_yet_sent_carries_no_secret_of_a_deleted_user(world, ann):
+    actions.create_pool(ann, "p", "default")
+    agents = [world.join("a"), world.join("b", pool="p")]
+    for agent in agents:
+        agent.cut_off()
+    world.submit("run: work\nsecrets: {KEY: hers}", ann)
+    apply_pool(ann, "p", "pool: {workers: 1}\nsetup: serve\nsecrets: {KEY: hers}")
+    world.settle()
+    remove_user(world.admin, "ann")
+    for agent in agents:
+        agent.connect()
+        assert "deleted" in agent.running[0].setup
+    assert secrets_given(world) == []
