@@ -72,9 +72,11 @@ def test_every_body_refuses_an_unknown_field(admin):
                 assert (reply.status_code, b"colour" in reply.content) == (422, True), (method, path)
 
 
-def test_a_parameter_that_is_sent_as_a_body_deletes_nothing(admin):
+def test_a_workspace_that_is_sent_as_a_body_or_empty_does_not_mean_your_own_secret(admin):
     admin.put("/api/v1/secrets/KEY", {"value": "hush"}, content_type="application/json")
     assert "?workspace=" in refusal(admin.delete("/api/v1/secrets/KEY", '{"workspace": "lab"}'))
+    assert "?workspace=" in refusal(admin.delete("/api/v1/secrets/KEY", "workspace=lab"))
+    assert "it is empty" in refusal(admin.delete("/api/v1/secrets/KEY?workspace="))
     assert admin.delete("/api/v1/secrets/KEY", "{}").status_code == 204
 
 

@@ -3,7 +3,6 @@
 import inspect
 import json
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -18,7 +17,7 @@ View = Callable[..., Any]
 
 def strict_operation(run: View) -> View:
     """For `add_decorator(mode="view")`. It checks after authentication, and before the declared values are read."""
-    operation: Operation = inspect.unwrap(run).__self__  # type: ignore[attr-defined]
+    operation: Operation = inspect.unwrap(run).__self__
     sources: dict[object, Any] = {model.__ninja_param_source__: model for model in operation.models}
     names = getattr(sources.get("query"), "__ninja_flatten_map__", {})
     lists = getattr(sources.get("query"), "__ninja_collection_fields__", [])
@@ -31,7 +30,10 @@ def strict_operation(run: View) -> View:
 
     def checked_values(request: HttpRequest, *arguments: Any) -> dict[str, Any]:
         check_query(request.GET, names, lists)
-        if not reads_body and (field := _first_field(request.body)):
+        # An unset variable in a script would delete what the default names.
+        if request.method == "DELETE" and (empty := next((name for name in request.GET if not request.GET[name]), "")):
+            raise BadParameter(f"{empty}: it is empty. Give it a value, or leave it out.")
+        if not reads_body and (field := _first_field(request)):
             advice = f" Send it in the address, as ?{field}=." if field in names else ""
             raise BadParameter(f"{field[:100]}: this route takes no body.{advice}")
         return get_values(request, *arguments)
@@ -63,8 +65,11 @@ def check_query(query: QueryDict, names: Collection[str], lists: Collection[str]
             raise BadParameter(f"{name}: give it only once.")
 
 
-def _first_field(body: bytes) -> str:
-    with suppress(ValueError, RecursionError):
-        if body and isinstance(fields := json.loads(body), dict):
-            return next(iter(fields), "")
-    return ""
+def _first_field(request: HttpRequest) -> str:
+    """Of a body that is a JSON object or a form."""
+    try:
+        # The CSRF check may have used up a multipart body.
+        fields = request.POST if request.content_type == "multipart/form-data" else json.loads(request.body or "{}")
+    except (ValueError, RecursionError):
+        fields = QueryDict(request.body)
+    return next((name for name in fields if name != "csrfmiddlewaretoken"), "") if isinstance(fields, dict) else ""
