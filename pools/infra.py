@@ -10,7 +10,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from pools import actions, stock
-from pools.models import LOCAL, Infra, Pool, PoolVersion, Worker
+from pools.models import LOCAL, ForeignMachine, Infra, Pool, PoolVersion, Worker
 from pools.providers import class_of, credentials_of, provider_for, require_kind, require_library
 from pools.providers.base import Finding, ProviderError, holders
 from skyweb.base.database import writing
@@ -55,6 +55,8 @@ def save_infra(caller: Caller, kind: str, name: str, options: dict[str, Any], re
         infra.options, infra.sealed_options = options, seal(credentials) if credentials else ""
         infra.stock, infra.stock_at, infra.stock_error = None, None, ""
         infra.save()
+        if hosts := class_of(kind)(str(infra), options).hosts():  # Those that were dropped are out of reach.
+            ForeignMachine.objects.filter(infra=str(infra)).exclude(host__in=hosts).delete()
         audit.record(caller, "infra.save", str(infra))
     return infra
 
@@ -162,6 +164,7 @@ def remove_infra(caller: Caller, name: str) -> None:
         # Purged machines are given up on for good.
         left = Worker.objects.filter(infra=str(infra)).exclude(machine_state=Worker.MachineState.GONE)
         left.update(machine_state=Worker.MachineState.GONE, gone_at=timezone.now())
+        ForeignMachine.objects.filter(infra=str(infra)).delete()
         infra.delete()
         audit.record(caller, "infra.remove", str(infra))
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from django.conf import settings
-from django.db.models import Exists, OuterRef, Q, Subquery
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
 from jobs import cron
 from jobs.models import Attempt, Event, Job, Output, Schedule, ScheduledRun, Submission, Task
@@ -17,7 +17,7 @@ from jobs.restoring import adoption
 from jobs.scheduler.batch import BATCH_SIZE, Batch
 from jobs.states import UNFINISHED, EndReason, TaskState
 from pools import foreign
-from pools.models import Deployment, Listening, Worker
+from pools.models import Deployment, Listening, Pool, Worker
 from skyweb.base import rows, sql
 from skyweb.base.database import writing
 from skyweb.protocol import Want
@@ -31,7 +31,7 @@ def begin(now: datetime) -> None:
     Deployment.objects.filter(id=Deployment.get().id).update(restored_at=now, catching_up_since=now)
     Listening.objects.all().delete()
     foreign.inherit_all()
-    Worker.objects.exclude(state=Worker.State.GONE).update(unreported=True)
+    Worker.objects.update(unreported=~Q(state=Worker.State.GONE))
     Task.objects.exclude(state=TaskState.ENDED).update(held=True)
     Job.objects.exclude(queued_as=None).update(queued_as=None, wait_reason=WAITING)
     _skip_due_runs(now)
@@ -49,6 +49,7 @@ def finish(now: datetime) -> bool:
             return True
         _stop_incomplete_attempts(batch)
         _hold_those_that_lack_input(now)
+        _hold_those_that_may_have_run(now)
         Task.objects.filter(held=True, job__held=False).update(held=False)
         queued = Task.objects.filter(job=OuterRef("id"), state=TaskState.QUEUED).order_by("stage").values("shape")
         waiting = Job.objects.filter(status__in=UNFINISHED, wait_reason=WAITING)
@@ -109,9 +110,24 @@ def _hold_those_that_lack_input(now: datetime) -> None:
     """They would start from an output that is missing or old, and could succeed with a wrong result."""
     lost = Output.objects.filter(error=adoption.LOST_OUTPUT, task__end_reason=EndReason.SUCCEEDED)
     readers = Q(job__in=lost.values("task__job")) | Q(job__submission__after__in=lost.values("task__job"))
-    tasks = Task.objects.filter(readers, held=True, job__held=False, job__status__in=UNFINISHED, attempt_count=0)
-    tasks = tasks.exclude(state=TaskState.ENDED).exclude(job__tasks__state=TaskState.ACTIVE)
-    if job_ids := sorted(set(tasks.values_list("job", flat=True))):
-        message = "Put on hold: the restore has lost the output of what ran before it. Release it, or cancel it."
-        rows.insert_copies(Event(at=now, message=message), job_id=job_ids)
+    unstarted = Task.objects.filter(readers, attempt_count=0).exclude(state=TaskState.ENDED)
+    _hold(unstarted, "the restore has lost the output of what ran before it", now)
+
+
+def _hold_those_that_may_have_run(now: datetime) -> None:
+    """A machine that is given up when its work is done takes its journal with it."""
+    joined = Worker.objects.filter(pool=OuterRef("id")).exclude(token_digest=None)
+    reported = joined.filter(unreported=False, created_at__lt=Deployment.get().restored_at).exclude(
+        state=Worker.State.GONE
+    )
+    shrinking = Pool.objects.exclude(infra="").filter(min_workers__lt=F("max_workers"))
+    unsure = shrinking.filter(Exists(joined.filter(unreported=True)) | ~Exists(reported))
+    waiting = Task.objects.filter(pool__in=unsure, state__in=[TaskState.QUEUED, TaskState.RESTING])
+    _hold(waiting, "it may have run since the backup, on a machine that is gone", now)
+
+
+def _hold(tasks: QuerySet[Task], why: str, now: datetime) -> None:
+    tasks = tasks.filter(held=True, job__held=False, job__status__in=UNFINISHED)
+    if job_ids := sorted(set(tasks.exclude(job__tasks__state=TaskState.ACTIVE).values_list("job", flat=True))):
+        rows.insert_copies(Event(at=now, message=f"Put on hold: {why}. Release it, or cancel it."), job_id=job_ids)
         sql.values("UPDATE jobs_job SET held = TRUE WHERE id IN %s", job_ids)

@@ -9,6 +9,7 @@ from django.db import transaction
 
 from jobs import restoring, timekeeper
 from jobs.actions.cancel import cancel
+from jobs.actions.queueing import set_held
 from jobs.actions.retry import retry
 from jobs.actions.schedules import Timing, create_schedule
 from jobs.actions.submit import Launch
@@ -344,6 +345,24 @@ def test_a_job_goes_on_on_the_machine_that_was_rented_for_it_after_the_backup(wo
     agent.link = None
     sky.run()
     assert (world.status(job), agent.starts, sky.machines) == ("SUCCEEDED", [job], {})
+
+
+@pytest.mark.parametrize("had_started", [True, False])
+def test_a_job_whose_rented_machine_has_been_given_up_runs_again_only_when_released(world, sky, had_started):  # noqa: F811
+    sky.add("aws/main", price=1)
+    books.name_prefix()
+    job = sky.submit("infra: aws") if had_started else world.submit("run: work\nresources: {infra: aws}")
+    with forgotten(world):
+        sky.run()
+        sky.finish()
+    sky.provisioner = Inline(world)
+    sky.run(40)
+    wait(world, 110)
+    sky.run(1)
+    assert world.job(job)["pending_reason"].startswith("On hold") and not sky.machines
+    set_held(world.admin, [job], False)
+    sky.run(1)
+    assert world.status(job) == "RUNNING"
 
 
 def test_a_worker_that_the_backup_shows_as_idle_is_not_removed_before_it_reports(world, join):
