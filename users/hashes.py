@@ -24,6 +24,7 @@ _ANY_SCHEME = re.compile(
     r"[A-Za-z0-9./+=,:${}_-]{22,}"
 )
 _DES = re.compile(r"[./0-9A-Za-z]{12}[.26AEIMQUYcgkosw]")  # The last letter holds only four bits.
+_WORD = re.compile(r"[A-Za-z][a-z]*[0-9]*")  # As people make passwords. One such hash in 50,000 looks so.
 _BARE_DIGEST = re.compile(r"(?i)[0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64}|[0-9a-f]{128}")
 
 
@@ -56,7 +57,7 @@ def holds_hash(text: str) -> bool:
 
 def may_be_des(text: str) -> bool:
     """Such a hash names no scheme, so it could as well be a password."""
-    return bool(_DES.fullmatch(text))
+    return bool(_DES.fullmatch(text)) and not _WORD.fullmatch(text)
 
 
 def may_be_digest(text: str) -> bool:

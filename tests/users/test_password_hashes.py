@@ -124,6 +124,13 @@ def test_a_password_with_such_signs_is_still_a_password(team, password):
     assert signs_in("guest0", password)
 
 
+@pytest.mark.parametrize("password", ["correcthorses", "Sunflower2026", "tangerine1232"])
+@pytest.mark.parametrize("others", [[], ["some plain words"]])
+def test_a_word_as_long_as_a_des_hash_is_a_password(team, password, others):
+    assert team.admin("POST", "/users.csv", file_of(password, *others))["warnings"] == []
+    assert signs_in("guest0", password)
+
+
 def test_a_cell_that_could_be_either_is_never_taken_silently(team):
     assert "password_hash" in team.admin("POST", "/users.csv", file_of(DES, "some plain words"), 400)
     digest = "5f4dcc3b5aa765d61d8327deb882cf99"
