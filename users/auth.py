@@ -26,7 +26,7 @@ class BearerToken(HttpBearer):
 class BrowserSession(SessionAuth):
     def __call__(self, request: HttpRequest) -> Any:
         # A stranger is told about signing in and not about CSRF, and a bad token is not rescued by a cookie.
-        if bearer_token(request) or not request.user.is_authenticated:
+        if tokens.bearer_token(request) or not request.user.is_authenticated:
             return None
         try:
             return super().__call__(request)
@@ -41,24 +41,18 @@ def socket_caller(scope: dict[str, Any]) -> Caller | None:
     """Cheap enough to ask again while it is open. Without a token, the socket must come from one of our pages."""
     request = ASGIRequest({**scope, "method": "GET"}, BytesIO())
     proxy.believe_if_trusted(request)
-    return caller_now(request) if bearer_token(request) or _is_from_our_page(request) else None
+    return caller_now(request) if tokens.bearer_token(request) or _is_from_our_page(request) else None
 
 
 def caller_now(request: HttpRequest) -> Caller | None:
     """Checks a request's credentials afresh, so that a stream ends when they are revoked."""
-    if token := bearer_token(request):
+    if token := tokens.bearer_token(request):
         return tokens.caller_with(token)
     try:
         user = proxy.vouched_user(request) or _session_user(request)
     except Refused:
         return None
     return Caller(user) if isinstance(user, User) else None
-
-
-def bearer_token(request: HttpRequest) -> str:
-    """Empty unless it is one of ours: a proxy may pass on an Authorization header of its own."""
-    scheme, _, token = request.META.get("HTTP_AUTHORIZATION", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" and token.strip().startswith("sky_") else ""
 
 
 def _session_user(request: HttpRequest) -> object:

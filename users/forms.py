@@ -175,7 +175,7 @@ class ResetPassword(ActionForm):
 
     def perform(self, **values: Any) -> str:
         passwords.reset_password(self.request, self.subject.username, values["password"])
-        return f"Set the password of {self.subject}, and signed their other browsers out."
+        return f"Set the password of {self.subject}, and signed them out of other browsers and command lines."
 
 
 class ChangePassword(ResetPassword):
@@ -189,7 +189,7 @@ class ChangePassword(ResetPassword):
 
     def perform(self, **values: Any) -> str:
         passwords.change_password(self.request, values.get("old_password", ""), values["password"])
-        return "Set your password, and signed your other browsers out."
+        return "Set your password, and signed you out of other browsers and command lines."
 
 
 class WorkspaceFields(ActionForm):

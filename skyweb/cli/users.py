@@ -111,7 +111,7 @@ def change_password() -> None:
     client = connect()
     old = read_secret("Current password") if client.request("GET", "/me")["has_password"] else ""
     client.request("PUT", "/me/password", {"old_password": old, "password": read_secret("New password", twice=True)})
-    notice("Changed your password, and signed your browsers out.")
+    notice("Changed your password, and signed you out of browsers and other command lines.")
 
 
 @users.command("reset-password")
@@ -120,7 +120,7 @@ def reset_password(name: str) -> None:
     """Set a user's password. It is asked for, or read from stdin."""
     client = connect()
     client.request("PUT", f"/users/{name}/password", {"password": read_secret(f"New password for {name}", twice=True)})
-    notice(f"Set the password of {name}, and signed their browsers out.")
+    notice(f"Set the password of {name}, and signed them out. Tokens that they made go on working.")
 
 
 @users.command("import")

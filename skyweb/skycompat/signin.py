@@ -18,7 +18,6 @@ from skyweb.base.errors import NotFound, Refused
 from skyweb.skycompat import versions
 from users import tokens
 from users.access import Caller, caller_of
-from users.auth import bearer_token
 from users.models import Token, User
 from users.signin import sessions
 from users.signin.addresses import throttled_address
@@ -37,7 +36,7 @@ def user_id(owner_id: int) -> str:
 
 def credential_of(request: HttpRequest) -> str:
     """The token or the password that the call came with."""
-    return bearer_token(request) or _basic(request)[1] or request.COOKIES.get(COOKIE, "")
+    return tokens.bearer_token(request) or _basic(request)[1] or request.COOKIES.get(COOKIE, "")
 
 
 def identify(request: HttpRequest) -> Caller | None:

@@ -169,6 +169,23 @@ def test_a_reset_signs_the_user_out_and_not_the_admin(team):
     assert signs_in("owner", PASSWORD)
 
 
+@pytest.mark.parametrize("by_admin", [True, False])
+def test_a_new_password_ends_the_logins_of_the_old_one_but_no_token_that_was_made(team, client, by_admin):
+    credentials = {"username": "owner", "password": "the old words of owner"}
+    here, elsewhere = (
+        team.with_token(client.post("/api/v1/login", credentials, "application/json").json()["token"]) for _ in range(2)
+    )
+    made = team.with_token(here("POST", "/tokens", {"name": "skyweb login"})["token"])
+    if by_admin:
+        team.admin("PUT", "/users/owner/password", {"password": PASSWORD})
+    else:
+        here("PUT", "/me/password", {"old_password": credentials["password"], "password": PASSWORD})
+    elsewhere("GET", "/me", expect=401)
+    here("GET", "/me", expect=401 if by_admin else 200)
+    made("GET", "/me", expect=200)
+    team.owner("GET", "/me", expect=200)  # Like the token of `skyweb up`, it came from no password.
+
+
 def test_a_service_account_never_gets_a_password(team):
     body = {"username": "robot", "service_account": True}
     assert "service account has none" in team.admin("POST", "/users", body | {"password": PASSWORD}, 400)

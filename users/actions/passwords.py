@@ -1,4 +1,4 @@
-"""A session is signed with its user's password hash, so a new password ends every session but the caller's own."""
+"""A new password ends every sign-in but the caller's own. A session does by itself: it is signed with the hash."""
 
 from django.contrib.auth import SESSION_KEY, update_session_auth_hash
 from django.contrib.auth.hashers import make_password
@@ -9,11 +9,13 @@ from django.http import HttpRequest
 from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.spec.text import unfit_text
-from users import audit
+from users import audit, tokens
 from users.access import Caller, caller_of, get_user
 from users.hashes import MAX_PASSWORD, is_hash
 from users.models import Token, User
 from users.signin.passwords import WrongPassword, check_password
+
+LOGINS = ("skyweb login", "sky api login")  # The names of their tokens. That of `skyweb up` came from no password.
 
 
 def change_password(request: HttpRequest, old_password: str, password: str) -> None:
@@ -52,15 +54,17 @@ def check_new_password(user: User, password: str) -> None:
         raise Refused(f"password: {' '.join(error.messages)}") from None
 
 
-def store_password(caller: Caller, user: User, password: str, action: str) -> None:
+def store_password(caller: Caller, user: User, password: str, action: str, own_token: str = "") -> None:
     user.password = make_password(password)
     with writing(wake=None):
         User.objects.filter(id=user.id, removed_at=None).update(password=user.password)
         user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()  # Each is a session in waiting.
+        logins = user.tokens.filter(is_sign_in=True, name__in=LOGINS).exclude(digest=tokens.digest_of(own_token))
+        tokens.revoke(logins.values_list("id", flat=True))
         audit.record(caller, action, user.username)
 
 
 def _store_and_stay_signed_in(request: HttpRequest, user: User, password: str, action: str) -> None:
-    store_password(caller_of(request), user, password, action)
+    store_password(caller_of(request), user, password, action, tokens.bearer_token(request))
     if request.session.get(SESSION_KEY) == str(user.id):
         update_session_auth_hash(request, user)

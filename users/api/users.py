@@ -47,7 +47,7 @@ def show_me(request: HttpRequest) -> UserOut:
 
 @router.put("/me/password", response={204: None})
 def change_password(request: HttpRequest, body: PasswordChange) -> Status[None]:
-    """Ends your other browser sessions. Tokens go on working."""
+    """Ends your other browser sessions, and other tokens from signing in. Tokens that you made go on working."""
     passwords.change_password(request, body.old_password, body.password)
     return Status(204, None)
 

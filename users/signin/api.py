@@ -8,7 +8,7 @@ from skyweb.base.fields import NO_NUL, Body, Text
 from skyweb.base.pages import server_url
 from users import audit, tokens
 from users.access import Caller, caller_of
-from users.auth import BearerToken, bearer_token
+from users.auth import BearerToken
 from users.signin import sessions
 from users.signin.addresses import origin_of
 from users.signin.passwords import check_password
@@ -40,7 +40,7 @@ def log_in(request: HttpRequest, body: Credentials) -> LoginOut:
 @router.post("/logout", auth=BearerToken(), response={204: None})
 def log_out(request: HttpRequest) -> Status[None]:
     """Revokes the token that it is sent with."""
-    sessions.end_token(request, caller_of(request), tokens.digest_of(bearer_token(request)))
+    sessions.end_token(request, caller_of(request), tokens.digest_of(tokens.bearer_token(request)))
     return Status(204, None)
 
 

@@ -26,4 +26,4 @@ class Command(BaseCommand):
         except (Refused, EOFError) as error:
             raise CommandError(str(error) or "No password was given.") from None
         store_password(operator, user, password, "password.reset")
-        return f"Set the password of {user}, and signed their browsers out."
+        return f"Set the password of {user}, and signed them out. Tokens that they made go on working."
