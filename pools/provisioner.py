@@ -278,9 +278,9 @@ class Provisioner:
         if not worker.token_digest:
             return False
         if self._restarted.get(worker.id) != worker.epoch:
-            started = self._call(provider, provider.restart, order)
+            self._call(provider, provider.create, order, "")
             self._restarted[worker.id] = worker.epoch
-            return started
+            return True
         machine = self._list(provider, order.host).get(order.name)  # The last list may be older than that start.
         return bool(machine and machine.running)
 

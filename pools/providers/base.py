@@ -199,7 +199,10 @@ class Provider(ABC):
 
     @abstractmethod
     def create(self, order: Order, join_token: str) -> Plan | None:
-        """Starts an agent that is restarted when it crashes, and that outlives this process. May add to the plan."""
+        """Starts an agent that is restarted when it crashes, and that outlives this process. May add to the plan.
+
+        On a fixed host it is called again, without a token, for an agent that has joined and has since ended.
+        """
 
     @abstractmethod
     def machines(self, host: str, prefix: str) -> dict[str, Machine]:
@@ -216,10 +219,6 @@ class Provider(ABC):
     def disconnect(self, order: Order) -> None:
         """Undoes `reconnect`, and leaves the machine alone."""
         return
-
-    def restart(self, order: Order) -> bool:
-        """Starts a fixed host's agent again in the folder that it had. Returns whether this provider can."""
-        return False
 
     def take_stock(self) -> list[Stock]:
         """What it has now. It also renews whatever else `offers` and `catalogue` read, such as prices."""

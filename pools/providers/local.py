@@ -105,10 +105,6 @@ class LocalProvider(Provider):
         if agents.is_kept(_root() / order.name):
             self.create(order, "")
 
-    def restart(self, order: Order) -> bool:
-        self.create(order, "")
-        return True
-
     def check(self) -> list[Finding]:
         def look() -> str:
             require_local_server()

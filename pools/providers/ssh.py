@@ -105,10 +105,6 @@ class SshProvider(Provider):
     def disconnect(self, order: Order) -> None:
         close_tunnel(_tunnel_folder(order.name))
 
-    def restart(self, order: Order) -> bool:
-        self.create(order, "")
-        return True
-
     def check(self) -> list[Finding]:
         with ThreadPoolExecutor(CHECKS_AT_ONCE) as threads:
             return list(threads.map(lambda host: tried(host, lambda: self._check_host(host)), self.hosts()))

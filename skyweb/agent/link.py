@@ -44,7 +44,7 @@ class Link:
         self._server, self._hello, self._updater = server, hello, updater
         self._folder, self._site, self._uploads = folder, site, Uploads(folder.uploads, server)
         self._runner = ProcessRunner(folder, site, self._uploads, Outputs(site, server), self._observe)
-        self._journal = JournalFile(folder.path / "journal", lambda: self._ledger.observations(), self._has_output)
+        self._journal = JournalFile(folder.journal, lambda: self._ledger.observations(), self._has_output)
         self._ledger: Ledger = Ledger(self._runner, self._journal.note_end)
         self._health = monitoring.Health(self._runner, [gpu.index for gpu in hello.gpus], self._set_health)
         self._verdict: str | None = None

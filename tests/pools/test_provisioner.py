@@ -64,7 +64,8 @@ class Fleet:
         return {}
 
     def create(self, order, token):
-        self.call("create", order.host)
+        self.call("create" if token else "restart", order.host)
+        self.stopped -= {order.name} - self.broken
         self.made[order.name] = order.host
         if self.kill_after == "create":
             raise Killed
@@ -78,11 +79,6 @@ class Fleet:
         self.call("remove", order.host)
         self.made.pop(order.name, None)
 
-    def restart_agent(self, order):
-        self.call("restart", order.host)
-        self.stopped -= {order.name} - self.broken
-        return True
-
     def reconnect(self, order):
         self.call("reconnect", order.host)
 
@@ -93,7 +89,6 @@ def fleet(world, monkeypatch):
     for kind in (LocalProvider, SshProvider):
         for name in ("survey", "create", "machines", "remove", "reconnect"):
             monkeypatch.setattr(kind, name, getattr(made, name))
-        monkeypatch.setattr(kind, "restart", made.restart_agent)
     world.join("server", cpus=8, memory=32, gpus=["NVIDIA L4", "NVIDIA L4", "NVIDIA A100-SXM4-80GB"], on_server=True)
     save_infra(world.admin, "ssh", "lab", {"hosts": ["a", "b", "c"]})
     return made
