@@ -39,7 +39,9 @@ class ListingGroup(click.Group):
 
 
 def connect() -> Client:
-    return Client(on_notice=notice, on_progress=show_progress)
+    context = click.get_current_context(silent=True)
+    secret_files = context.params.get("secret_file", ()) if context else ()
+    return Client(on_notice=notice, on_progress=show_progress, secret_files=secret_files)
 
 
 def save_reply(path: str, file: BinaryIO, **query: object) -> None:

@@ -40,7 +40,10 @@ class JobFilters(TypedDict, total=False):
 
 
 class Client:
-    """Talks to one server. Notices go to `on_notice`; `on_progress` gets an upload's bytes sent and its total."""
+    """Talks to one server. Notices go to `on_notice`; `on_progress` gets an upload's bytes sent and its total.
+
+    `secret_files` are left out of the folders that it uploads.
+    """
 
     def __init__(
         self,
@@ -49,10 +52,12 @@ class Client:
         *,
         on_notice: Callable[[str], None] = lambda text: print(text, file=sys.stderr),
         on_progress: Callable[[int, int], None] = lambda sent, total: None,
+        secret_files: Iterable[str | Path] = (),
     ) -> None:
         self.url, token = find_login(url, token)
         self._connection = Connection(self.url, token, on_notice)
         self._progress = on_progress
+        self._secret_files = list(map(local_path, secret_files))
         self._warned: set[str] = set()
 
     def request(self, method: str, path: str, /, body: object = None, **query: object) -> Any:
@@ -100,7 +105,8 @@ class Client:
         command_line: Sequence[str] = (),
     ) -> dict[str, Any]:
         """Parse a file, upload its local paths, and give the request's body. A bad file raises `SpecError` first."""
-        from skyweb.client.submission import check_locally, request_body
+        from skyweb.client.submission import check_locally, file_with_secrets, request_body
+        from skyweb.client.uploads import upload
         from skyweb.spec.effects import DEPENDS
 
         task = task if isinstance(task, TaskFile) else TaskFile.read(task)
@@ -109,13 +115,16 @@ class Client:
         self._warn(str(one) for one in parsed.warnings if not one.message.startswith(settled_by_server))
         paths = dict.fromkeys(path for stage in parsed.spec.tasks for path in stage.local_paths)
         body = request_body(task, overrides, parsed, command_line)  # First: the tree may change during a long upload.
-        return body | {"uploads": {path: self.upload(path) for path in paths}}
+        secret_files = [*self._secret_files, *filter(None, [file_with_secrets(task, parsed)])]
+        return body | {
+            "uploads": {path: upload(self._connection, path, self._progress, secret_files) for path in paths}
+        }
 
     def upload(self, path: str | Path) -> str:
         """Send a file or a folder, less what its ignore rules leave out, and give its digest."""
         from skyweb.client.uploads import upload
 
-        return upload(self._connection, str(path), self._progress)
+        return upload(self._connection, str(path), self._progress, self._secret_files)
 
     def jobs(self, *, limit: int | None = 50, **filters: Unpack[JobFilters]) -> replies.JobList:
         """The newest `limit` jobs that match the filters of `GET /jobs`; all of them for None."""

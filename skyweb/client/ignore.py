@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,7 +23,7 @@ class Selection:
     warnings: list[str] = field(default_factory=list)
 
 
-def select(source: Path) -> Selection:
+def select(source: Path, secret_files: Iterable[Path] = ()) -> Selection:
     root, own_state = source.resolve(), home().resolve()
     if root == own_state:
         raise ClientError(f"{source} is SKYWEB_HOME, which holds your token and is never uploaded.")
@@ -30,10 +31,11 @@ def select(source: Path) -> Selection:
         return Selection(archive.scan(root))
     selection = Selection()
     rules = _SkyRules(root / ".skyignore", selection.warnings) if (root / ".skyignore").is_file() else _GitRules(root)
-    own_name = str(own_state.relative_to(root)) if own_state.is_relative_to(root) else None
+    private = {file.resolve(): "secrets in plain text" for file in secret_files} | {own_state: "SKYWEB_HOME"}
+    causes = {str(path.relative_to(root)): cause for path, cause in private.items() if path.is_relative_to(root)}
 
     def keep(name: str, is_folder: bool) -> bool:
-        cause = "SKYWEB_HOME" if name == own_name else rules.cause(name, is_folder)
+        cause = causes.get(name) or rules.cause(name, is_folder)
         if cause:
             selection.left_out.setdefault(cause.removeprefix(f"{root}/"), []).append(name + "/" * is_folder)
         return not cause

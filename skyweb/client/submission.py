@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from skyweb.client import git, ignore
-from skyweb.client.task_file import TaskFile, local_path, parse_task
-from skyweb.spec import Overrides, Parsed, Problem, SpecError, decode_text
+from skyweb.client.task_file import TaskFile, local_path, parse_task, read_input
+from skyweb.spec import REDACTED, Overrides, Parsed, Problem, SpecError, decode_text
 from skyweb.spec.values import DIRTY
 
 MAX_COMMAND_LENGTH = 4000
@@ -53,6 +53,14 @@ def request_body(
         "git_commit": _git_commit(task, parsed),
     }
     return {name: value for name, value in body.items() if value is not None and value != {}}
+
+
+def file_with_secrets(task: TaskFile, parsed: Parsed) -> Path | None:
+    """The task file on disk, if a secret's value is written in it."""
+    if parsed.shown_yaml.count(REDACTED) <= decode_text(task.source, task.name).count(REDACTED):
+        return None
+    file = local_path(task.name)
+    return file if file.is_file() and read_input(file) == task.source else None
 
 
 def without_secrets(command_line: Sequence[str], secrets: Iterable[str]) -> str:

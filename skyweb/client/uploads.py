@@ -21,17 +21,18 @@ _RESTARTS_BY_STATUS = {400: 2, 409: 20}
 _NAMES_SHOWN = 8
 
 
-def upload(connection: Connection, written: str, progress: Callable[[int, int], None]) -> str:
+def upload(connection: Connection, written: str, progress: Callable[[int, int], None], secret_files: list[Path]) -> str:
     try:
-        return _upload(connection, written, progress)
+        return _upload(connection, written, ignore.select(local_path(written), secret_files), progress)
     except OSError as error:
         raise ClientError(f"Cannot upload {written}: {error.filename or 'packing it'}: {error.strerror}.") from None
     except archive.ArchiveError as error:
         raise ClientError(f"Cannot upload {written}: {error}") from None
 
 
-def _upload(connection: Connection, written: str, progress: Callable[[int, int], None]) -> str:
-    selection = ignore.select(local_path(written))
+def _upload(
+    connection: Connection, written: str, selection: ignore.Selection, progress: Callable[[int, int], None]
+) -> str:
     entries = selection.entries
     for warning in selection.warnings:
         connection.notify(f"Warning: {warning}")

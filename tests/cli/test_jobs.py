@@ -191,6 +191,18 @@ def test_a_launch_says_what_it_left_out_and_why(skyweb, tmp_path, name):
     assert "because of .skyignore: notes\n" in third.stderr
 
 
+def test_a_file_of_secrets_is_not_uploaded_with_its_folder(skyweb, tmp_path):
+    """An upload is stored readable, and every job in a pool gets the pool's."""
+    task = "workdir: .\nrun: ls; echo ${#A} ${#B}\n"
+    (tmp_path / "task.yaml").write_text(task + "secrets: {A: abc}\n")
+    (tmp_path / "keys").write_text("B=from-a-file\n")
+    hidden = skyweb("jobs", "launch", "task.yaml", "--secret-file", "keys")
+    assert hidden.stdout == "3 11\n"
+    assert "Left out of . because of secrets in plain text: keys, task.yaml\n" in hidden.stderr
+    (tmp_path / "task.yaml").write_text(task + "secrets: {A: null}\n")
+    assert skyweb("jobs", "launch", "task.yaml", "--secret", "A=from-a-flag").stdout == "keys\ntask.yaml\n11 0\n"
+
+
 def test_a_new_pool_gives_a_token_and_shows_in_the_status(skyweb, name):
     skyweb("jobs", "pool", "create", name)
     assert "Error" in skyweb("pool", "create", name, code=1).stderr

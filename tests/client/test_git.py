@@ -73,5 +73,5 @@ def test_a_launch_is_the_commit_only_if_all_that_it_sends_is(checkout, text, cha
 
 def test_the_tree_is_looked_at_before_a_long_upload(checkout, monkeypatch):
     commit, client = checkout(IN_CODE, "echo 2 >code/a.py"), Client("http://unused.test", "token")
-    monkeypatch.setattr(client, "upload", lambda path: subprocess.check_call(["git", "stash", "-q"]))
+    monkeypatch.setattr("skyweb.client.uploads.upload", lambda *_: subprocess.check_call(["git", "stash", "-q"]))
     assert client.prepare("task.yaml")["git_commit"] == f"{commit}-dirty"
