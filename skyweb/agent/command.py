@@ -15,6 +15,7 @@ from skyweb.agent import abilities, cgroups, machine, options, shutdown, survey
 from skyweb.agent.folder import CannotStart, Folder
 from skyweb.agent.home import Site
 from skyweb.agent.link import Link
+from skyweb.agent.loopback import ServerUsers
 from skyweb.agent.server import Server, is_loopback
 from skyweb.agent.update import Updater
 from skyweb.protocol import Hello, Refusal
@@ -64,7 +65,7 @@ def _work(chosen: argparse.Namespace) -> int:
         if not folder.token.exists():
             shutdown.stop_jobs(folder)  # A new worker inherits nothing from one that had the same path.
         folder.create()
-        server = Server(chosen.url, _worker_token(folder))
+        server = Server(chosen.url, _worker_token(folder), ServerUsers(folder.server_users, chosen.url))
         site = survey.survey(folder, user, chosen.url, chosen.image or "")
         log.info("Jobs run as %s, in %s.", user.name, site.jobs)
         hello = _hello(chosen, site, server.token, join_token)

@@ -5,6 +5,7 @@ allocations/ID.state    written by the agent to claim the id, and from then on b
 allocations/ID.log
 supervisors/NAME        each supervisor's socket
 uploads/, bundles/, volumes/
+server-users            who may hold the server's port, if that is on loopback
 journal/                what it has run of late, for a server that is restored from a backup
 reserve                 space that is given up when the disk is full
 notice, heard           why the machine is about to go, if it is; touched while the server answers
@@ -64,7 +65,7 @@ class Folder:
         self.notice, self.heard = path / "notice", path / "heard"
         self.bundles = path / "bundles"
         self.journal, self.reserve = path / "journal", path / "reserve"
-        self.token = path / "token"
+        self.token, self.server_users = path / "token", path / "server-users"
         self.pid_file = path / "agent.pid"
         self.supervisors_lock = path / "supervisors.lock"  # Shared by all of them, for as long as they live.
         self.supervisors_log = path / "supervisors.log"  # Empty, unless one of them has crashed.

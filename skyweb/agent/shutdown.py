@@ -55,7 +55,7 @@ def stop_jobs(folder: Folder) -> None:
 def clear(folder: Folder) -> None:
     """Removes what the agent made, and nothing else: the folder may hold other people's files."""
     made = (folder.allocations, folder.supervisors, folder.uploads, folder.heard, folder.bundles, folder.token)
-    files = (folder.reserve, folder.supervisors_lock, folder.supervisors_log, folder.pid_file)
+    files = (folder.server_users, folder.reserve, folder.supervisors_lock, folder.supervisors_log, folder.pid_file)
     remove([str(path) for path in (*made, folder.journal, *files)])
 
 
