@@ -38,9 +38,6 @@ TICKETS = {
 @pytest.fixture
 def libraries(scratch):
     """Variables that give the example's packages, installed once for both attempts' `setup` and for this test."""
-    wheels = os.environ.get("PIP_FIND_LINKS", "").split()
-    if not any(any(Path(folder).glob("torch-2.13.0+cpu-*.whl")) for folder in wheels):
-        pytest.skip("needs the wheel of torch 2.13.0+cpu in PIP_FIND_LINKS")  # The CUDA build is gigabytes.
     if os.geteuid() or not shutil.which("unshare"):
         pytest.skip("needs root and unshare")
     subprocess.run([sys.executable, "-m", *TASK["setup"].split(), f"--target={scratch}/site"], check=True)
