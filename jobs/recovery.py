@@ -9,6 +9,7 @@ from skyweb.protocol import Cause
 from skyweb.spec.values import Recovery
 
 MAX_LAUNCH_FAILURES = 10
+MAX_DISPLACEMENTS = 3  # The worker may be wrong about whose fault it was.
 MAX_BACKOFF = 60
 ERRORS = (EndReason.RUN_FAILED, EndReason.SETUP_FAILED, EndReason.OUT_OF_MEMORY, EndReason.DISK_FULL)
 
@@ -66,7 +67,7 @@ def judge(nodes: Sequence[NodeEnd], interruption: str = "", interrupted_on: str 
     if interruption == EndReason.WORKER_LOST:
         return Outcome(EndReason.WORKER_LOST, f"Worker {interrupted_on} was lost.", interrupted_on)
     if node := first.get(Cause.DISPLACED):
-        return Outcome(*explain(node), node.worker)
+        return Outcome(*explain(node), node.worker, node.exit_code)
     failed = [node for node in nodes if not node.succeeded and node.cause != Cause.STOPPED]
     if Cause.STOPPED in first and (interruption or not failed):
         worker = interrupted_on or first[Cause.STOPPED].worker
@@ -89,7 +90,7 @@ def explain(node: NodeEnd, place: str = "") -> tuple[EndReason, str]:
         case Cause.DISK_FULL:
             return EndReason.DISK_FULL, f"The disk is full on {place}{detail}"
         case Cause.DISPLACED:
-            return EndReason.EVICTED, f"`{script}` failed on {place} while another job had filled the disk."
+            return EndReason.DISK_FULL, f"`{script}` failed on {place} while another job had filled the disk."
         case Cause.UNSAVED:
             return EndReason.RUN_FAILED, f"`run` succeeded on {place}, but what it wrote could not be saved{detail}"
         case Cause.BAD_FILES:
@@ -105,11 +106,11 @@ def explain(node: NodeEnd, place: str = "") -> tuple[EndReason, str]:
     return reason, f"`{script}` {how} with exit code {node.exit_code} on {place}."
 
 
-def decide(
-    outcome: Outcome, troubles: Troubles, policy: Recovery, attempts: int, room_may_come: bool = False
-) -> Decision:
-    """Charges the outcome to its own budget. `room_may_come`: its files did not fit on a disk that others are using."""
+def decide(outcome: Outcome, troubles: Troubles, policy: Recovery, attempts: int, excused: bool = False) -> Decision:
+    """Charges the outcome to its own budget. It is `excused` if other jobs had taken the room on a disk."""
     message = outcome.message
+    if excused and outcome.reason in (EndReason.LAUNCH_FAILED, EndReason.DISK_FULL):
+        return Decision(troubles, message, backoff(attempts))
     if outcome.reason in ERRORS:
         if outcome.own_exit_codes & set(policy.recover_on_exit_codes):
             return Decision(troubles, f"{message} That code is in recover_on_exit_codes.", backoff(attempts))
@@ -130,8 +131,6 @@ def decide(
         if policy.max_evictions is None or troubles.evictions <= policy.max_evictions:
             return Decision(troubles, message, 0)
         message += f" That is more than max_evictions ({policy.max_evictions}) allows."
-    elif outcome.reason == EndReason.LAUNCH_FAILED and room_may_come:
-        return Decision(troubles, message, backoff(attempts))
     elif outcome.reason == EndReason.LAUNCH_FAILED:
         troubles = replace(troubles, launch_failures=troubles.launch_failures + 1)
         if troubles.launch_failures < MAX_LAUNCH_FAILURES:

@@ -186,8 +186,8 @@ def _conclude(job: LiveJob, task: LiveTask, batch: Batch) -> None:
     outcome = recovery.judge(ends, task.attempt.interruption, task.attempt.interrupted_on)
     _end_attempt(task, batch, outcome.reason, outcome.message)
     troubles = recovery.Troubles(row.errors, row.evictions, row.launch_failures, tuple(row.lost_workers))
-    room_may_come = any(node.cause == Cause.NO_ROOM and _room_may_come(node, batch) for node in task.nodes)
-    decision = recovery.decide(outcome, troubles, policy, row.attempt_count, room_may_come)
+    excused = any(_is_excused(node, batch) for node in task.nodes)
+    decision = recovery.decide(outcome, troubles, policy, row.attempt_count, excused)
     row.errors, row.evictions = decision.troubles.errors, decision.troubles.evictions
     row.launch_failures, row.lost_workers = decision.troubles.launch_failures, list(decision.troubles.lost_workers)
     for node in task.nodes:
@@ -206,8 +206,13 @@ def _conclude(job: LiveJob, task: LiveTask, batch: Batch) -> None:
     batch.event(job, task, decision.message, "RECOVERING")
 
 
-def _room_may_come(node: Allocation, batch: Batch) -> bool:
-    """Other jobs may be what is in the way, or the worker has said itself that its disk is full."""
+def _is_excused(node: Allocation, batch: Batch) -> bool:
+    """Whether it failed for want of room on a disk that others had taken."""
+    if node.cause == Cause.DISPLACED:
+        displaced = Allocation.objects.filter(job=node.job_id, task=node.task_id, rank=node.rank, cause=node.cause)
+        return displaced.count() <= recovery.MAX_DISPLACEMENTS
+    if node.cause != Cause.NO_ROOM:
+        return False
     worker = batch.worker(node.worker_id)
     return bool(worker.unhealthy) or worker.allocations.filter(observed__in=LIVE).exclude(attempt=None).exists()
 

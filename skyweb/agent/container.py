@@ -11,11 +11,13 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from skyweb.agent import cgroups, images, termination
+from skyweb.agent import cgroups, images
 from skyweb.agent.home import Bind, Site, has_nvidia_devices
+from skyweb.agent.termination import LOG_FILTERS, QUIET
 from skyweb.agent.tools import Unavailable
 from skyweb.protocol import Assignment
 
+FILTER_WAIT = 10  # Seconds, after a script's own end. Bash cannot see whether a filter still has work.
 _WANTS_ROOT = re.compile(r"^[^#\n]*\b(sudo|apt|apt-get|dnf|yum|apk) ", re.MULTILINE)
 _NOT_ROOT = (
     "[skyweb: this container runs as {}, so sudo and system packages will fail. Put them in the image, or use the run"
@@ -45,22 +47,20 @@ start() {
     } &
     [ $$ = 1 ] || everyone+=" -$!"
 }
-# As in termination.py. $2 is 1 if the script has ended by itself.
+# As in termination.py. $2 is a pattern for the program's name.
 is_filter() {
-    [[ -p /proc/$1/fd/0 && ! /proc/$1/fd/0 -ef /proc/1/fd/0 ]] || return
-    [ $2 = 1 ] && return
-    [[ -z $(</proc/$1/task/$1/children) && $(</proc/$1/status) =~ SigCgt:.{13}[0-389ab] ]] || return
-    for stream in /proc/[0-9]*/fd/[12]; do [ $stream -ef /proc/$1/fd/0 ] && return; done
+    [[ -p /proc/$1/fd/0 && ! /proc/$1/fd/0 -ef /proc/1/fd/0 && $(</proc/$1/comm) =~ ^($2)$ ]]
 }
 term() { kill -s TERM -- "$@"; kill -s CONT -- "$@"; }
 pause() { read -rt 0.05 || [ $? -gt 128 ]; }
 stop() {
     [ $$ = 1 ] && for path in /proc/[0-9]*; do
         pid=${path#/proc/}
-        if is_filter $pid $1; then filters+=" $pid"; elif [ $pid != 1 ]; then others+=" $pid"; fi
+        if is_filter $pid "$1"; then filters+=" $pid"; elif [ $pid != 1 ]; then others+=" $pid"; fi
     done
     if [ "$filters" ]; then
         echo skyweb-filters >&3
+        kill -s STOP -- $others
         term $others
         while kill -s 0 -- $others; do pause || return; done
         for ((left = $2 * 20; left > 0; left--)); do kill -s 0 -- $filters || break; pause || return; done
@@ -121,8 +121,8 @@ class Container:
         return result
 
     def terminate(self, script_has_ended: bool) -> None:
-        patience = termination.FILTER_PATIENCE if script_has_ended else termination.QUIET
-        self._order(f"stop {script_has_ended:d} {patience}")
+        names, wait = (".*", FILTER_WAIT) if script_has_ended else ("|".join(LOG_FILTERS), QUIET)
+        self._order(f"stop '{names}' {wait}")
 
     def kill(self) -> bool:
         """Returns whether this is the first time."""

@@ -5,8 +5,8 @@ import time
 from collections.abc import Collection
 
 from skyweb.agent import processes
-from skyweb.agent.container import Container
-from skyweb.agent.termination import FILTER_PATIENCE, Termination
+from skyweb.agent.container import FILTER_WAIT, Container
+from skyweb.agent.termination import Termination
 from skyweb.protocol import Cause
 
 SETTLE = 0.25  # After a script's own exit, for children that are about to end too.
@@ -16,9 +16,9 @@ HELPER_PATIENCE = 20  # For a porter or a container engine that has been told to
 # A shutdown signals every process, in no set order. So a script's end, even with code 0 from a trap, may be only the
 # first news of one. It is in doubt for these seconds, and stands if the supervisor gets no signal of its own.
 DOUBT_AFTER_SIGNAL = 2
-DOUBT_AFTER_HANDLER = 0.5
-# TERM would have killed any other script, but may have reached its child first. Short jobs must not wait for that.
-DOUBT_OTHERWISE, SHARE_OF_RUN = 0.1, 0.03
+DOUBT_AFTER_HANDLER = 0.5  # A long job has up to DOUBT_AFTER_SIGNAL.
+DOUBT_OTHERWISE = 0.1  # For a handler that was not seen.
+SHARE_OF_RUN = 0.03  # What a job can wait without being slowed.
 
 _KILLED = {128 + number for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)}
 
@@ -30,7 +30,9 @@ def doubt_for(cause: Cause, exit_code: int | None, handled_term: bool, ran_for: 
         return 0
     if exit_code in _KILLED:
         return DOUBT_AFTER_SIGNAL
-    seconds = min(DOUBT_AFTER_HANDLER, ran_for) if handled_term else min(DOUBT_OTHERWISE, ran_for * SHARE_OF_RUN)
+    seconds = min(DOUBT_AFTER_SIGNAL if handled_term else DOUBT_OTHERWISE, ran_for * SHARE_OF_RUN)
+    if handled_term:
+        seconds = max(seconds, min(DOUBT_AFTER_HANDLER, ran_for))
     return seconds if seconds > 0.001 else 0
 
 
@@ -74,7 +76,7 @@ class Ending:
             self._kill_at = now + self._grace if self._is_patient else self._kill_at
         if container and container.has_filters:
             container.has_filters = False
-            self._kill_at += FILTER_PATIENCE * self._is_patient
+            self._kill_at += FILTER_WAIT * self._is_patient
         if now < self._kill_at:
             return
         if container and container.kill():  # Our own descendants are the engine's, and get time to clear up.

@@ -20,6 +20,7 @@ from skyweb.agent.logfile import LogFile
 from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
 
 ABANDON_GRACE = 5
+HANDLER_LOOKS = 0.01  # Least seconds between looks for a handler of TERM. Python drops its own before it exits.
 WORTH_SYNCING = 5  # Seconds of work above which a result is made to survive a power cut at once. See runner.py.
 _SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
@@ -48,7 +49,8 @@ class Execution:
         log_file = LogFile(folder.log(self.id), site.tag, self.id)
         self._log = JobLog(log_file, assignment.secrets.values(), assignment.log_limit)
         self._seen = Observation(self.id, Phase.ASSIGNED)
-        self._record = Record(self._seen, supervisor, assignment.gpus, os.getpid(), assignment.memory_request, True)
+        self._record = Record(self._seen, supervisor, assignment.gpus, os.getpid(), assignment.memory_request)
+        self._record.answers_pings, self._record.written_before = True, processes.bytes_written(os.getpid())
         self._state = os.open(folder.state(self.id), os.O_WRONLY)
         self._want = Want.SETUP
         self._hosts: dict[str, str] = {}
@@ -67,7 +69,8 @@ class Execution:
         self._porter_interrupted = False
         self._groups: list[int] = []  # Without a subreaper, the only way to find a script's orphans.
         self._exit_code: int | None = None
-        self._handled_term = False  # The script that has ended had a handler for it.
+        self._handled_term = False  # Some process of the latest script was seen to have a handler for it.
+        self._look_for_handler_at = 0.0
         self._ending: Ending | None = None
         self._time_limit_at: float | None = None
         self._advanced_at = 0.0
@@ -133,6 +136,9 @@ class Execution:
         self._advanced_at = time.monotonic()
         self._hear_helpers()
         anyone_left = self._reap()
+        if self._child and not self._handled_term and self._advanced_at >= self._look_for_handler_at:
+            self._look_for_handler_at = self._advanced_at + HANDLER_LOOKS
+            self._handled_term = processes.any_handles(self._child, signal.SIGTERM)
         if self._time_limit_at and time.monotonic() >= self._time_limit_at:
             self._stop(Cause.TIME_LIMIT)
         while self._next and not (self._busy or self._cause):
@@ -205,7 +211,8 @@ class Execution:
         if not self._seen.started_at:
             self._seen.started_at = time.time()
             self._time_limit_at = time.monotonic() + limit if limit else None
-        self._exit_code = None
+        self._exit_code, self._handled_term = None, False
+        self._look_for_handler_at = time.monotonic() + HANDLER_LOOKS
         self._enter(phase)  # First, so that a record never says less than has happened.
         command, environment = home.command(stage), home.environment(stage)
         if self._container:
@@ -267,7 +274,7 @@ class Execution:
             while ended := processes.wait_for_any():
                 pid, status, handled_term = ended
                 if pid == self._child:
-                    self._handled_term = handled_term
+                    self._handled_term |= handled_term
                     self._child_ended(os.waitstatus_to_exitcode(status))
                 elif self._porter and pid == self._porter.pid:
                     self._porter_ended(self._porter, status)
@@ -403,7 +410,8 @@ class Execution:
         if self._cgroup and self._site.memory_limit(self._assignment):
             self._cgroup.remove()
         end = self._record.observation = self._end()
-        self._record.result, self.has_news = None, True
+        self._record.result, self._record.written_after = None, processes.bytes_written(os.getpid())
+        self.has_news = True
         self._record.write(self._state)
         if end.started_at and time.time() - end.started_at > WORTH_SYNCING:
             self.sync()

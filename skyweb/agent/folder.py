@@ -46,6 +46,8 @@ class Record:
     pid: int = 0  # The supervisor's. Signalled only while its socket is open.
     memory_request: float | None = None  # As in the assignment.
     answers_pings: bool = False
+    written_before: int | None = None  # The supervisor's count of bytes written, at the job's start and at its end.
+    written_after: int | None = None
     result: Observation | None = None  # How the script ended, while the supervisor is still clearing up after it.
 
     def write(self, descriptor: int) -> None:

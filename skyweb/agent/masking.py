@@ -11,6 +11,7 @@ MASK = b"***"
 SHORTEST_SECRET = 4
 SHORTEST_PART = 16  # Shorter lines and words of a secret are mostly punctuation and names, such as a JSON key's.
 SHORTEST_BASE64 = 8
+BASE64_PIECE, LONGEST_TOKEN = 12, 256
 BASE64_WIDTHS = (64, 76)  # Of openssl, and of base64(1).
 
 _C_ESCAPES = dict(zip("\\'\a\b\x1b\f\n\r\t\v", (rf"\{letter}" for letter in "\\'abEfnrtv"), strict=True))
@@ -73,8 +74,9 @@ def printed_forms(secret: str) -> set[str]:
     text = secret.strip()
     if len(text) < SHORTEST_SECRET:
         return set()
-    plain = {text, " ".join(text.split())}  # The second is what an unquoted `echo $SECRET` prints.
-    encoded = {form for each in {secret, *plain} for form in _in_base64(each.encode())}
+    # As an unquoted `echo $SECRET` prints it, and as a terminal does.
+    plain = {text, " ".join(text.split()), re.sub("\r?\n", "\r\n", text)}
+    encoded = {form for each in {secret, text, " ".join(text.split())} for form in _in_base64(each.encode())}
     escaped = {form for each in plain for form in _escaped(each)}
     escaped |= {form for each in escaped for form in _quoted(each)}  # Such as a JSON body in a `set -x` line.
     # Long runs of letters and digits come through any escaping, also one that is not known here.
@@ -89,6 +91,7 @@ def _quoted(text: str) -> set[str]:
         text.replace("'", r"'\''"),
         *("".join(_c_escaped(letter, ascii_only) for letter in text) for ascii_only in (False, True)),
         repr(text)[1:-1],
+        ascii(text)[1:-1],
         repr(f'{text}"')[1:-2],  # Inside a string that has both kinds of quote.
         json.dumps(text)[1:-1],
         json.dumps(text, ensure_ascii=False)[1:-1],
@@ -96,7 +99,9 @@ def _quoted(text: str) -> set[str]:
 
 
 def _escaped(text: str) -> set[str]:
-    in_urls = {quote_plus(text), *(quote(text, safe) for safe in ("", "/", "!'()*", "!#$%&'()*+,/:;=?@[]"))}
+    in_json = json.dumps(text)[1:-1]
+    in_urls = {quote(each, safe) for each in (text, in_json) for safe in ("", "/", "!'()*", "!#$%&'()*+,/:;=?@[]")}
+    in_urls |= {quote_plus(text), quote_plus(in_json)}
     return {
         *_quoted(text),
         *in_urls,
@@ -106,11 +111,16 @@ def _escaped(text: str) -> set[str]:
         re.sub(r"""[ !"$&'()*,;<>?[\\\]^`{|}]|^[#~]|(?<=[:=])~""", r"\\\g<0>", text),  # `printf %q`.
         text.replace("'", "''"),  # YAML and SQL.
         text.replace('"', '""'),  # CSV.
-        json.dumps(text)[1:-1].replace("/", r"\/"),
+        " ".join(map(_as_traced, text.split())).strip("'"),  # `set -x` of an unquoted variable.
+        in_json.replace("/", r"\/"),
         repr(text.encode())[2:-1],
         repr(f'{text}"'.encode())[2:-2],
         html.escape(text),
     }
+
+
+def _as_traced(word: str) -> str:
+    return "'{}'".format(word.replace("'", r"'\''")) if re.search(r"""['"\\|&;()<>!{}*[?\]^$`]|^[#~]""", word) else word
 
 
 def _c_escaped(letter: str, ascii_only: bool) -> str:
@@ -126,6 +136,9 @@ def _in_base64(data: bytes) -> set[str]:
     forms |= {b"\n".join(re.findall(b".{1,%d}" % width, each)) for each in alone for width in BASE64_WIDTHS}
     for before in range(3):  # Inside longer text, as in `user:TOKEN`, the letters at each end depend on that too.
         first, end = -(-before * 4 // 3), (before + len(data)) * 4 // 3
-        forms.add(base64.b64encode(bytes(before) + data)[first:end])
+        forms.add(inner := base64.b64encode(bytes(before) + data)[first:end])
+        if len(data) <= LONGEST_TOKEN:  # A line break may fall anywhere in it, and then spoils only one piece.
+            starts = {*range(0, len(inner) - BASE64_PIECE, BASE64_PIECE), max(0, len(inner) - BASE64_PIECE)}
+            forms |= {inner[start : start + BASE64_PIECE] for start in starts}
     forms |= {form.translate(_URL_SAFE) for form in forms}
     return {form.decode() for form in forms if len(form) >= SHORTEST_BASE64}

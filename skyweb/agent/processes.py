@@ -132,6 +132,17 @@ def handles(pid: int, number: int) -> bool:
     return bool((fields := _stat(pid)) and int(fields[31]) >> (number - 1) & 1)
 
 
+def any_handles(root: int, number: int) -> bool:
+    """Whether it or a descendant does. Cheaper than a snapshot, but blind to what other threads have started."""
+    pids = [root]
+    for pid in pids:  # The list grows as it is walked.
+        if handles(pid, number):
+            return True
+        with contextlib.suppress(OSError):
+            pids += map(int, read_range(f"/proc/{pid}/task/{pid}/children", 0, 4096).split())
+    return False
+
+
 def own_bytes(process: Process) -> int:
     """Its share of the memory that the kernel could not free. This takes milliseconds for each gigabyte."""
     with contextlib.suppress(OSError):
@@ -141,34 +152,40 @@ def own_bytes(process: Process) -> int:
     return process.resident_bytes if is_running(process.pid) else 0
 
 
-def pipe_of(pid: int, descriptor: int) -> int | None:
-    """The inode, if that descriptor is a pipe."""
+def name_of(pid: int) -> str:
     with contextlib.suppress(OSError):
-        if stat.S_ISFIFO((found := os.stat(f"/proc/{pid}/fd/{descriptor}")).st_mode):
-            return found.st_ino
-    return None
+        return read_range(f"/proc/{pid}/comm", 0, 64).decode(errors="replace").strip()
+    return ""
+
+
+def bytes_written(pid: int) -> int:
+    """To files, pipes and all, with the children that it has waited for."""
+    with contextlib.suppress(OSError):
+        if count := re.search(rb"wchar: (\d+)", read_range(f"/proc/{pid}/io", 0, 256)):
+            return int(count[1])
+    return 0
+
+
+def input_pipes(pid: int) -> list[str]:
+    """Paths to its standard input if that is a pipe, and to any named pipe that it reads."""
+    pipes = [path for path, file in _open_files(pid, stat.S_IRUSR) if stat.S_ISFIFO(file.st_mode)]
+    with contextlib.suppress(OSError):
+        return [path for path in pipes if path.endswith("/0") or os.readlink(path).startswith("/")]
+    return []
 
 
 def has_unread_input(pid: int) -> bool:
-    """For a process whose input is a pipe."""
-    try:
-        pipe = os.open(f"/proc/{pid}/fd/0", os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return False
     poll = select.poll()
-    poll.register(pipe, select.POLLIN)
-    events = poll.poll(0)
-    os.close(pipe)
-    return any(event & select.POLLIN for _, event in events)
+    with contextlib.ExitStack() as opened, contextlib.suppress(OSError):
+        for path in input_pipes(pid):
+            opened.callback(os.close, pipe := os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            poll.register(pipe, select.POLLIN)
+        return any(event & select.POLLIN for _, event in poll.poll(0))
+    return False
 
 
-def files_written_by(pid: int) -> Iterator[os.stat_result]:
-    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
-        for descriptor in descriptors:
-            with contextlib.suppress(OSError):
-                # The link's own mode says how the file was opened.
-                if os.lstat(descriptor).st_mode & stat.S_IWUSR and stat.S_ISREG((file := os.stat(descriptor)).st_mode):
-                    yield file
+def files_written_by(pid: int) -> list[os.stat_result]:
+    return [file for _, file in _open_files(pid, stat.S_IWUSR) if stat.S_ISREG(file.st_mode)]
 
 
 def send(pid: int, number: int) -> bool:
@@ -177,6 +194,14 @@ def send(pid: int, number: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
+
+
+def _open_files(pid: int, mode: int) -> Iterator[tuple[str, os.stat_result]]:
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+        for descriptor in descriptors:
+            with contextlib.suppress(OSError):
+                if os.lstat(descriptor).st_mode & mode:  # The link's own mode says how the file was opened.
+                    yield descriptor.path, os.stat(descriptor)
 
 
 def _stat(pid: int | str) -> list[bytes]:

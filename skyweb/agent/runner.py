@@ -23,6 +23,7 @@ Observer = Callable[[Observation, int], None]  # Takes the log's size too.
 REMOVAL_DELAY = 1
 SYNC_DELAY = 1  # The server has most results sooner, and those need no sync of their own.
 CHECK_INTERVAL = 2
+LAST_OUTPUT = 1 << 14
 
 
 @dataclass
@@ -72,7 +73,7 @@ class ProcessRunner:
         remove([str(path) for path in folders if path.name not in claimed])
         cgroups.sweep(self._site.cgroups, self._site.tag)
         self._sweep_containers()
-        background.start(self.disks.watch(self._uploads.evict))
+        background.start(self.disks.watch(self.busy, self._uploads.evict))
         background.start(memory_watchdog.watch(self._site.memory, self.busy, self._supervised, self._kill))
         background.start(self._check_supervisors())
 
@@ -185,7 +186,7 @@ class ProcessRunner:
             live.line.pid = record.pid or live.line.pid
         if record and record.observation.phase == Phase.ENDED:
             live.is_ending, end = True, record.observation
-            if end.cause in (Cause.DISK_FULL, Cause.NO_ROOM) or self.disks.may_explain(end):
+            if self.disks.may_explain(end, lambda: self._last_output(live.id)):
                 background.start(self._end_on_full_disk(live, end))
             else:
                 self._save_and_end(live, end)
@@ -196,10 +197,11 @@ class ProcessRunner:
             live.observer(record.observation, self._log(live.id).size())
 
     async def _end_on_full_disk(self, live: _Live, end: Observation) -> None:
-        end = await self.disks.explain(end) if end.cause == Cause.EXITED else end
-        if end.cause in (Cause.DISK_FULL, Cause.NO_ROOM):  # The others need the room now, not once the server knows.
-            await background.in_thread(remove, [f"{self._site.jobs}/{live.id}/{name}" for name in ("home", "mounts")])
-        self._save_and_end(live, end)
+        self._save_and_end(live, await self.disks.explain(end))
+
+    def _last_output(self, allocation: int) -> str:
+        file = self._log(allocation)
+        return file.read(max(0, file.size() - LAST_OUTPUT), LAST_OUTPUT).decode(errors="replace")
 
     def _save_and_end(self, live: _Live, end: Observation) -> None:
         if end.started_at:

@@ -49,8 +49,8 @@ class RoomCheck:
                 raise OSError(f"{os.strerror(errno.ENOSPC)} {sizes}")
 
 
-def is_out_of_room(error: BaseException) -> bool:
-    """By its words, since git, rclone and the container engines give nothing else."""
+def is_out_of_room(error: BaseException | str) -> bool:
+    """By its words, since git, rclone, the container engines and jobs give nothing else."""
     return any(os.strerror(code).lower() in str(error).lower() for code in (errno.ENOSPC, errno.EDQUOT))
 
 

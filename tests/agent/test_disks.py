@@ -34,6 +34,10 @@ def verdicts(worker):
     return {report.health for report in worker.reports} - {None, ""}
 
 
+def fill(file):
+    subprocess.run(f"cat /dev/zero >> {file}; sleep 0.1", shell=True, capture_output=True)
+
+
 def assert_counted_to_the_end(worker, job, scratch):
     (scratch / "end").touch()
     seen = worker.reaches(job, Phase.ENDED)
@@ -57,30 +61,55 @@ def test_a_job_that_fills_the_disk_is_the_only_one_to_fail(worker, scratch, floo
     neighbour = worker.submit(COUNTING.format(scratch))
     worker.prints(neighbour, "5")
     seen, _ = worker.run(flood)
-    assert (seen.cause, "to a disk of 16 MiB" in seen.detail) == (Cause.DISK_FULL, True)
+    assert (seen.cause, "a disk of 16 MiB" in seen.detail) == (Cause.DISK_FULL, True)
     worker.wait_for(lambda: worker.run("head -c 1M /dev/zero > small")[0].exit_code == 0)
     assert_counted_to_the_end(worker, neighbour, scratch)
 
 
-def test_a_larger_job_that_has_stopped_writing_is_not_the_culprit(worker, scratch):
-    holder = worker.submit(f"head -c 9M /dev/zero > data; sleep 2; {COUNTING.format(scratch)}")
+@pytest.mark.parametrize(
+    "flood",
+    [f"{FLOOD} big", *(f"for n in $(seq 200); do head -c 200K /dev/zero > {to}/$n; done" for to in (".", "~/.cache"))],
+    ids=["one-file", "small-files", "in-the-cache"],
+)
+def test_a_larger_job_that_is_hardly_growing_is_not_the_culprit(worker, scratch, flood):
+    touching = "while sleep 0.1; do echo >> data; done 2>/dev/null &"
+    holder = worker.submit(f"head -c 9M /dev/zero > data; {touching} sleep 2; {COUNTING.format(scratch)}")
     worker.prints(holder, "5")
-    assert worker.run(f"{FLOOD} big; sleep 600")[0].cause == Cause.DISK_FULL
+    assert worker.run(f"{flood}; sleep 600")[0].cause == Cause.DISK_FULL
     assert_counted_to_the_end(worker, holder, scratch)
 
 
-def test_a_neighbour_whose_own_write_met_the_full_disk_is_not_held_to_have_failed(worker, scratch):
-    neighbour = worker.submit(f"mkfifo {scratch}/full; echo ready; read <{scratch}/full; head -c 1500K /dev/zero > own")
-    worker.prints(neighbour, "ready")
-    culprit = worker.submit(
-        f"echo ready; until [ -e {scratch}/go ]; do sleep 0.02; done; {FLOOD} big; echo >{scratch}/full; sleep 600"
-    )
-    worker.prints(culprit, "ready")
-    worker.process.send_signal(signal.SIGSTOP)  # The disk fills between two of the watchdog's looks.
+def test_a_second_culprit_is_stopped_as_the_first_was(worker):
+    assert worker.run(f"{FLOOD} big")[0].cause == Cause.DISK_FULL
+    worker.prints(worker.submit("sleep 1; head -c 5M /dev/zero > data; sleep 1; echo held; sleep 600"), "held")
+    assert worker.run(f"{FLOOD} big")[0].cause == Cause.DISK_FULL
+
+
+def test_in_a_shared_home_only_the_culprits_new_file_is_removed(worker):
+    worker.run("head -c 3M /dev/zero > model; sleep 1", home="worker")
+    assert worker.run(f"echo >> model; {FLOOD} big", home="worker")[0].cause == Cause.DISK_FULL
+    assert worker.run("ls", home="worker")[1] == "model\n"
+
+
+@pytest.mark.parametrize(
+    "afterwards", ["sleep 600", "until [ -e {0}/failed ]; do :; done; rm big; false"], ids=["stays", "empties"]
+)
+def test_a_neighbour_whose_own_write_met_the_full_disk_is_not_held_to_have_failed(worker, scratch, afterwards):
+    def has_ended(job):
+        return (record := Folder(worker.dir).read(job)) and record.observation.phase == Phase.ENDED
+
+    waiting = f"echo ready; until [ -e {scratch}/%s ]; do sleep 0.02; done;"
+    neighbour = worker.submit(f"{waiting % 'full'} head -c 1500K /dev/zero > own")
+    culprit = worker.submit(f"{waiting % 'go'} {FLOOD} big; touch {scratch}/full; {afterwards.format(scratch)}")
+    for job in (neighbour, culprit):
+        worker.prints(job, "ready")
+    worker.process.send_signal(signal.SIGSTOP)  # All this happens between two of the watchdog's looks.
     (scratch / "go").touch()
-    worker.wait_for(lambda: Folder(worker.dir).read(neighbour).observation.phase == Phase.ENDED)
+    worker.wait_for(lambda: has_ended(neighbour))
+    (scratch / "failed").touch()
+    worker.wait_for(lambda: "rm" not in afterwards or has_ended(culprit))
     worker.process.send_signal(signal.SIGCONT)
-    assert worker.reaches(culprit, Phase.ENDED).cause == Cause.DISK_FULL
+    assert worker.reaches(culprit, Phase.ENDED).cause == (Cause.EXITED if "rm" in afterwards else Cause.DISK_FULL)
     assert worker.reaches(neighbour, Phase.ENDED).cause == Cause.DISPLACED
 
 
@@ -99,8 +128,9 @@ def test_files_that_do_not_fit_never_fill_the_disk(worker, scratch, packs_well):
 def test_a_disk_that_something_else_has_filled_stops_no_job_and_is_reported_until_there_is_room(worker, scratch):
     job = worker.submit(COUNTING.format(scratch))
     worker.prints(job, "5")
-    while (worker.dir / "reserve").exists() or not verdicts(worker):
-        subprocess.run(f"cat /dev/zero >> {worker.dir}/ballast; sleep 0.1", shell=True, capture_output=True)
+    while not verdicts(worker):
+        fill(worker.dir / "ballast")
+    fill(worker.dir / "ballast")
     assert verdicts(worker) == {f"the disk of {worker.dir} is full"}
     assert worker.run("true")[0].cause == Cause.NO_ROOM
     assert_counted_to_the_end(worker, job, scratch)
@@ -110,6 +140,7 @@ def test_a_disk_that_something_else_has_filled_stops_no_job_and_is_reported_unti
 
 
 def test_a_shared_cache_that_keeps_the_disk_full_is_emptied(worker):
-    worker.run(f"{FLOOD} ~/.cache/big")
-    worker.wait_for(lambda: not (worker.dir / "jobs/cache/big").exists())
+    worker.run("for n in $(seq 200); do head -c 200K /dev/zero > ~/.cache/$n; done")
+    fill(worker.dir / "jobs/cache/more")
+    worker.wait_for(lambda: not (worker.dir / "jobs/cache/1").exists())
     worker.wait_for(lambda: worker.run("head -c 5M /dev/zero > small")[0].exit_code == 0)

@@ -61,6 +61,20 @@ def test_output_that_passes_through_another_process_is_not_cut_off(worker, throu
     assert (seen.exit_code, log) == (0, "1\n2\n3\n")
 
 
+def test_output_that_passes_through_a_named_pipe_is_not_cut_off(worker):
+    reader = "while read -r line <&3; do sleep 0.2; echo $line; done 3<pipe"
+    assert worker.run(f"mkfifo pipe; {reader} & exec >pipe; seq 3", stop_grace=0.1)[1] == "1\n2\n3\n"
+
+
+def test_the_reader_in_a_stopped_pipeline_never_sees_a_clean_end(worker):
+    """It would store a part of the result as the whole."""
+    reader = "import sys; print('reading'); sys.stdin.read(); print('committed')"
+    job = worker.submit(f'sleep 600 | python -c "{reader}" | tee copy', stop_grace=600)
+    worker.prints(job, "reading")
+    worker.steer(job, want=Want.STOP)
+    assert (worker.reaches(job, Phase.ENDED).cause, worker.log(job)) == (Cause.STOPPED, "reading\n")
+
+
 @pytest.mark.slow
 def test_a_leftover_that_only_looks_like_a_filter_is_ended_too(worker):
     seen, log = worker.run("echo | sh -c 'read line; echo $$; exec sleep 600' &")

@@ -1,5 +1,6 @@
 import base64
 import random
+import re
 import subprocess
 import sys
 
@@ -46,6 +47,10 @@ def test_masking_does_not_depend_on_where_the_output_is_cut():
         assert not any(secret.encode() in log for secret in secrets)
 
 
+def test_a_phrase_is_masked_when_bash_traces_it_word_by_word():
+    assert "Z" not in logged("Zone it's Ztwo (Z3) Z", "bash", "-c", "set -x; : $S")
+
+
 def test_secrets_that_overlap_leave_nothing_of_either():
     assert Masker(["abcdef", "defghi"]).whole(b"< abcdefghi >") == b"< *** >"
 
@@ -68,13 +73,14 @@ IN_BASH = [
     'echo "${S@Q}"',
     "export -p | sed -n '/ S=/,$p' | sed '/^declare -x [^S]/,$d'",
     "echo $S",
+    'echo "$S" | sed "s/$/\\r/"',
 ]
 IN_PYTHON = """
 import html, json, os, shlex, urllib.parse as url
 s = os.environ["S"]
 print(repr(s), {"key": s}, repr(s.encode()), repr(f"it's {s}"), repr(json.dumps(s)), shlex.quote(s), html.escape(s))
 print(json.dumps(s), json.dumps(s, ensure_ascii=False), json.dumps(json.dumps({"key": s})))
-print(url.quote(s), url.quote(s, safe=""), url.urlencode({"key": s}))
+print(url.quote(s), url.quote(s, safe=""), url.urlencode({"key": s}), url.quote(json.dumps(s)), ascii(s))
 """
 
 
@@ -98,6 +104,10 @@ def test_a_secret_is_masked_in_base64(size):
     secret = "".join(random.Random(size).choices("ab/+?>~", k=size))
     for script in ('echo "$S" | base64', 'printf %s "$S" | base64', 'printf %s "$S" | base64 -w64'):
         assert logged(secret, "bash", "-c", script) == "***\n"
+    for before in range(76) if size > 20 else ():  # The line breaks fall at each place in turn.
+        wrapped = base64.encodebytes(bytes(before) + secret.encode())
+        shown = re.sub(rb"[*\n=]", b"", Masker([secret]).whole(wrapped)).lstrip(b"A")
+        assert len(shown) < 12 * wrapped.count(b"\n") + 5  # A piece for each break; the last two overlap.
     for user in ("me:", "you:", "them:") if size > 7 else ():
         for encode in (base64.b64encode, base64.urlsafe_b64encode):
             before, after = Masker([secret]).whole(encode(f"{user}{secret}!".encode())).split(b"***")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,14 @@ import pytest
 from skyweb.protocol import Cause, Phase
 
 WAIT = 'echo "pid $$ $PPID."; while :; do sleep 0.05 & wait; done'
+
+TRAINER = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+time.sleep(0.5)
+print(f"pid {os.getpid()} {os.getppid()}.")
+time.sleep(600)
+"""
 
 
 def start(worker, **fields):
@@ -26,13 +35,15 @@ def start(worker, **fields):
         ("run", f"trap 'exit 1' TERM; sleep 0.5; {WAIT}", signal.SIGTERM, signal.SIGHUP),
         ("run", f"trap 'exit 0' TERM; sleep 0.5; {WAIT}", signal.SIGTERM, signal.SIGKILL),
         ("run", WAIT, signal.SIGKILL, signal.SIGKILL),
+        ("run", f"exec python -c '{TRAINER}'", signal.SIGTERM, signal.SIGTERM),
     ],
-    ids=["dies", "in-setup", "traps", "hangup", "trap-then-kill", "killed"],
+    ids=["dies", "in-setup", "traps", "hangup", "trap-then-kill", "killed", "python"],
 )
 def test_a_job_that_a_shutdown_reaches_before_its_supervisor_is_lost(worker, stage, script, first, second):
     job, pid, supervisor = start(worker, **{stage: script})
     os.killpg(pid, first)
     worker.wait_for(lambda: not Path(f"/proc/{pid}").exists())
+    time.sleep(0.05)  # The gap in the shutdown's own order.
     os.kill(supervisor, second)
     assert worker.reaches(job, Phase.ENDED).cause == Cause.VANISHED
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobs.recovery import MAX_LAUNCH_FAILURES
+from jobs.recovery import MAX_DISPLACEMENTS, MAX_LAUNCH_FAILURES
 from skyweb.protocol import Cause
 
 
@@ -42,8 +42,11 @@ def test_a_job_whose_files_do_not_fit_beside_others_waits_for_them(world):
     assert world.status(large) == "RUNNING"
 
 
-def test_a_job_that_failed_on_a_disk_that_another_filled_runs_again(world):
+def test_a_job_that_failed_on_a_disk_that_another_filled_runs_again_a_few_times(world):
     worker, job_id = world.join("one"), world.submit()
-    worker.end(job_id, 1, Cause.DISPLACED)
-    assert world.status(job_id) == "RUNNING"
+    for _ in range(MAX_DISPLACEMENTS + 1):
+        assert world.status(job_id) == "RUNNING"
+        worker.end(job_id, 1, Cause.DISPLACED)
+        world.wait(10)
+    assert world.status(job_id) == "FAILED"
     assert "`run` failed on worker one while another job had filled the disk." in world.events(job_id)
