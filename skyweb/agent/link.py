@@ -88,6 +88,7 @@ class Link:
             max_size=MAX_INCOMING,
         )
         try:
+            self._server.check_peer(socket.local_address, socket.remote_address)
             address = self._hello.address or socket.local_address[0]
             receipt = self._journal.own_receipt()
             hello = dataclasses.replace(self._hello, address=address, keeps_journal=True, receipt=receipt)
