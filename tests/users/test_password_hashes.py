@@ -102,7 +102,7 @@ def test_no_guess_breaks_the_check_or_makes_it_slow(team, monkeypatch):
         ("$y$j9T$F5Jx5fExrKuPp53xLKQ..1$X3DX6M94c7o.9agCG9G317fhZg9SqC.5i5rd.RhAtQ7", "is damaged, or"),
         ("scrypt:32768:8:1$saltsaltsalt$" + "0f" * 64, "is damaged, or"),
     ],
-    ids=lambda value: value[:4],
+    ids=lambda value: value[:3],  # Before any salt, which differs between test processes.
 )
 def test_a_hash_that_cannot_be_taken_is_refused_and_not_quoted(team, cell, complaint):
     detail = team.admin("POST", "/users.csv", file_of(cell), 400)
