@@ -25,6 +25,7 @@ from jobs.states import UNFINISHED
 from pools.joining import printable
 from pools.models import Worker
 from skyweb import archive
+from skyweb.base import restores
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused, TooLarge
 from skyweb.protocol import LIVE, OUTPUT_PIECE
@@ -144,8 +145,7 @@ def terms(node: Allocation) -> dict[str, object]:
     _sweep_incoming()
     held = _latest(node.task).digests | {path.name for path in _incoming(node).glob("?" * 64)}
     limits = {"max_bytes": settings.MAX_OUTPUT_BYTES, "max_entries": MAX_ENTRIES, "too_large": _too_large()}
-    restored_at = mark.stat().st_mtime if (mark := settings.HOME / "restored").exists() else 0
-    return {"interval": settings.OUTPUT_INTERVAL, "held": list(held), "restored_at": restored_at, **limits}
+    return {"interval": settings.OUTPUT_INTERVAL, "held": list(held), "restored_at": restores.restored_at(), **limits}
 
 
 def receive(node: Allocation, body: bytes) -> None:

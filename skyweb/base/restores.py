@@ -1,4 +1,4 @@
-"""What the home records for a restore: that one is unfinished, and that no server has run since a backup."""
+"""What the home records for a restore: that one is unfinished or done, and that no server has run since a backup."""
 
 import fcntl
 import os
@@ -21,6 +21,20 @@ def note_begun(with_files: bool) -> None:
 def note_finished() -> None:
     _files_placed().unlink(missing_ok=True)
     _unfinished().unlink(missing_ok=True)
+
+
+def note_restored(worker_folder: str) -> None:
+    _restored().write_text(worker_folder)
+
+
+def restored_at() -> float:
+    """0 if it never was. It tells agents that saves which they have sent may be lost."""
+    return _restored().stat().st_mtime if _restored().exists() else 0
+
+
+def earlier_worker_folder() -> Path | None:
+    """In the home that was backed up, which may be on another machine."""
+    return Path(text) if _restored().exists() and (text := _restored().read_text()) else None
 
 
 def database_is_unfinished() -> bool:
@@ -71,6 +85,10 @@ def _unfinished() -> Path:
 
 def _files_placed() -> Path:
     return settings.HOME / "restoring-files"
+
+
+def _restored() -> Path:
+    return settings.HOME / "restored"
 
 
 def _serving() -> Path:

@@ -93,6 +93,7 @@ def _header(database_only: bool, downtime: str) -> Header:
         tables={name: Table(columns=tables.columns(name), last_id=tables.last_id(name)) for name in sorted(names)},
         database_only=database_only,
         downtime=downtime,
+        worker_folder=str((settings.HOME / "worker").resolve()),
     )
 
 

@@ -44,6 +44,7 @@ class Header(BaseModel):
     tables: dict[str, Table]
     database_only: bool
     downtime: str = ""  # Set if the server was stopped; see skyweb/base/restores.py.
+    worker_folder: str = ""  # That of the agent of `skyweb up`.
 
 
 class Writer:

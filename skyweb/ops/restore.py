@@ -68,7 +68,7 @@ def _take_over(header: Header, next_job_id: int | None) -> None:
         tables.skip_ids("jobs_job", (next_job_id or 1) - 1)
         Worker.objects.update(connected=False)  # No job is placed on a worker until it is back.
         if not header.downtime or header.downtime != restores.downtime():  # Otherwise nothing has happened since.
-            (settings.HOME / "restored").touch()  # Tells agents that saves which they have sent may be lost.
+            restores.note_restored(header.worker_folder)
             ids.skip_unknown(header.made_at, but_for_jobs=next_job_id is not None)
             restoring.begin(timezone.now())
 

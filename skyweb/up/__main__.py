@@ -54,7 +54,7 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
         from django.conf import settings  # These need Django to be set up.
 
         from jobs import log_stores
-        from skyweb.up import first_run, parts
+        from skyweb.up import first_run, own_worker, parts
         from users import policy
         from users.tokens import sign_in_path
 
@@ -80,6 +80,7 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
         children.start(parts.scheduler(), forked=lambda: call_command("scheduler"))
         started = time.time()
         if worker_flags is not None:
+            own_worker.link_earlier_folder(url)
             children.start(parts.agent(url, join_token, [*parts.address_flag(host), *worker_flags]))
         deadline = time.monotonic() + READY_WITHIN
         while not (parts.answers(url) and (worker_flags is None or first_run.local_worker_joined(started))):
@@ -90,6 +91,7 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
                 raise click.exceptions.Exit(1)
         link = (settings.PUBLIC_URL or url) + sign_in_path(admin)
         first_run.save_client_file(url, admin)
+        own_worker.note_url(url)
         connections.close_all()
         welcome = f"skyweb is ready at {url}. This link signs you in, once:\n\n    {link}\n"
         children.hand_over(welcome, then=parts.launch(file, f"\n{welcome}\nCtrl-C stops skyweb.") if file else None)

@@ -174,6 +174,42 @@ def test_a_restore_kills_and_repeats_no_job(deployment, scratch):
         assert not new.new_tracebacks()
 
 
+def test_a_restore_on_the_same_machine_keeps_its_own_workers_jobs_but_a_copy_leaves_them(deployment, scratch):
+    def start(name, **fields):
+        job = old.launch(f"run: echo {name}; {gated(scratch, name)}", **fields)
+        return job if fields else eventually(lambda: old.log(job)) and job
+
+    def workers(server):
+        return len(server.api("GET", "/pools/default")["workers"])
+
+    old, backup = deployment.up("--cpus=2"), scratch / "backup"
+    a = start("a")
+    b = start("b", after=[a])
+    old.cli("manage", "backup", backup, check=True)
+    (scratch / "a").touch()
+    eventually(lambda: old.log(b))
+    c = start("c")
+    old.kill("up", signal.SIGTERM)
+    (scratch / "c").touch()
+
+    with Deployment(fresh=True) as copy:
+        copy.cli("manage", "restore", "-y", backup, check=True)
+        assert workers(copy.up("--cpus=2")) == 2
+    with Deployment(fresh=True) as new:
+        new.port, new.url = old.port, old.url
+        new.cli("manage", "restore", "-y", backup, check=True)
+        assert workers(new.up("--cpus=2")) == 1
+        (scratch / "b").touch()
+        for name, job in {"a": a, "b": b, "c": c}.items():
+            assert new.until(job, "SUCCEEDED") and (scratch / f"{name}.starts").read_text() == "start\n"
+        new.kill("up", signal.SIGTERM)
+
+        old.cli("agent", "--stop-all", f"--dir={old.home / 'worker'}", check=True)
+        shutil.rmtree(old.home)
+        assert new.up("--cpus=2").until(new.launch("run: 'true'"), "SUCCEEDED") and not old.home.exists()
+        assert not new.new_tracebacks()
+
+
 def test_no_id_is_given_twice_however_often_a_backup_is_restored(deployment, scratch):
     def launch(server):
         made = server.up("--no-worker").api("POST", "/jobs", {"yaml": "run: work", "num_jobs": 2000})
