@@ -58,7 +58,7 @@ def admit(hello: protocol.Hello, now: datetime) -> Worker:
     _check(hello)
     digest = tokens.digest_of(hello.token)
     known, changes = sql.select(Worker, "token_digest = %s", digest), rows.Changes()
-    worker = changes.track(known[0] if known else _bring_back(hello, digest) or _join(hello, now))
+    worker = changes.track(known[0] if known else _bring_back(hello, digest, now) or _join(hello, now))
     worker.pool = sql.by_id(Pool, [worker.pool_id])[worker.pool_id]
     if worker.state == Worker.State.GONE:
         raise TurnedAway(f"Worker {worker.name} has been removed from pool {worker.pool.name}.", removed=True)
@@ -96,10 +96,10 @@ def printable(text: str, most: int = MAX_TEXT) -> str:
     return "".join(character if character.isprintable() else " " for character in text[:most]).strip()
 
 
-def _bring_back(hello: protocol.Hello, digest: str) -> Worker | None:
+def _bring_back(hello: protocol.Hello, digest: str, now: datetime) -> Worker | None:
     try:
         with transaction.atomic():
-            return receipts.bring_back_worker(hello.receipt, digest) if hello.receipt else None
+            return receipts.bring_back_worker(hello.receipt, digest, now) if hello.receipt else None
     except (IntegrityError, ValidationError, LookupError):  # The others of its batch must still get in.
         logger.exception("Could not bring back worker %s", printable(hello.name))
         return None

@@ -7,6 +7,7 @@ receipt outlives a migration.
 import base64
 import json
 import zlib
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ Columns = dict[str, Any]
 
 LONGEST = 400_000  # Two must fit in one message.
 WORTH_PACKING = 1000
+ACCEPTED_FOR = timedelta(days=7)  # After a restore. Not for ever, since every backup holds the key.
 WORKER_COLUMNS = (
     *("id", "pool_id", "name", "number", "created_at", "infra", "on_server", "token_digest", "version_id", "abilities"),
     *("host", "plan", "machine_name", "offer", "alternative", "spot", "hourly_cost", "made_at", "joined_at"),
@@ -35,8 +37,16 @@ def seal(key: str, content: dict[str, Any]) -> str:
     return text if len(text) <= LONGEST else ""
 
 
+def accepted_key(now: datetime) -> str:
+    """Empty unless the server has lately been restored, or has yet to catch up."""
+    lately = Q(restored_at__gt=now - ACCEPTED_FOR) | Q(catching_up_since__isnull=False)
+    return Deployment.objects.filter(lately).values_list("receipt_key", flat=True).first() or ""
+
+
 def unseal(key: str, text: str) -> dict[str, Any]:
     """Empty unless a server with this key has made it."""
+    if not key:
+        return {}
     try:
         data = _cipher(key).decrypt(text.encode(errors="replace"))
     except InvalidToken:
@@ -101,10 +111,9 @@ def for_workers(key: str, workers: list[Worker]) -> dict[int, str]:
     return receipts
 
 
-def bring_back_worker(receipt: str, token_digest: str) -> Worker | None:
+def bring_back_worker(receipt: str, token_digest: str, now: datetime) -> Worker | None:
     """One that joined after the backup that this server was restored from."""
-    deployment = Deployment.get()
-    content = unseal(deployment.receipt_key, receipt) if deployment.restored_at else {}
+    content = unseal(accepted_key(now), receipt)
     if content.get("worker", {}).get("token_digest") != token_digest:
         return None
     known = sql.by_id(Worker, [content["worker"]["id"]]).get(content["worker"]["id"])

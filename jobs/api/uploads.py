@@ -4,11 +4,13 @@ from collections.abc import Generator
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, StreamingHttpResponse
+from django.utils import timezone
 from ninja import P, QueryEx, Router
 from ninja.security import HttpBearer
 
 from jobs import uploads
-from pools.models import Deployment, Worker
+from pools import receipts
+from pools.models import Worker
 from skyweb.base import upload_files
 from skyweb.base.errors import NotFound, Refused
 from skyweb.base.fields import Digest, Id
@@ -30,7 +32,7 @@ class WorkerToken(HttpBearer):
         worker = Worker.objects.filter(token_digest=digest_of(token)).first()
         if worker and worker.state == Worker.State.GONE:
             return None
-        if worker.unreported if worker else Deployment.objects.exclude(restored_at=None).exists():
+        if worker.unreported if worker else receipts.accepted_key(timezone.now()):
             raise NotYet("The server has been restored from a backup, and waits for this worker's agent to connect.")
         return worker
 

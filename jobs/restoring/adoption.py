@@ -75,7 +75,7 @@ def _take(link: sync.Link, page: Journal, now: datetime) -> None:
 class _Adopter:
     def __init__(self, worker: Worker, page: Journal, batch: Batch) -> None:
         self.worker, self.page, self.batch = worker, page, batch
-        self.key = Deployment.get().receipt_key
+        self.key = receipts.accepted_key(batch.now)
 
     def enter(self, entry: JournalEntry, row: Allocation | None) -> None:
         if row and (row.worker_id != self.worker.id or row.ended):
@@ -92,7 +92,7 @@ class _Adopter:
             return
         job = Job.objects.filter(id=row.job_id or 0, ended_at=None)
         job.update(due_at=now)
-        if entry.cancelled in EndReason.values:
+        if entry.cancelled in EndReason.values and entry.cancelled != EndReason.SUCCEEDED:
             request_cancel(job, EndReason(entry.cancelled), "Cancelled after the backup.", now)
         if entry.forgotten and row.started_at:
             self._note_losses(row, entry.had_output)

@@ -399,6 +399,37 @@ def test_a_worker_can_claim_only_what_it_was_given(world, join):
     assert world.status(job) == "RUNNING"
 
 
+def test_a_worker_cannot_make_a_whole_pipeline_succeed_by_the_reason_for_a_cancel(world, join):
+    agent = join("box")
+    with forgotten(world):
+        job = world.submit(PIPELINE)
+    agent.connect(lambda page: replace(page, entries=[replace(one, cancelled="succeeded") for one in page.entries]))
+    wait(world)
+    assert world.status(job) == "RUNNING"
+
+
+def test_receipts_count_only_for_a_week_after_a_restore(world, join):
+    known = join("known")
+    with forgotten(world):
+        world.submit()
+        unknown = join("unknown")
+    wait(world, 130)
+    world.now += timedelta(days=8)
+    assert isinstance(unknown.connect(), Refusal)
+    known.connect()
+    assert not Job.objects.exists()
+
+
+def test_a_worker_that_was_brought_back_and_removed_stays_out(world, join):
+    with forgotten(world):
+        agent = join("box")
+    agent.connect()
+    Worker.objects.update(removal_requested_at=world.now)
+    agent.link = None
+    world.settle()
+    assert agent.connect().removed
+
+
 def test_an_agent_without_a_journal_holds_up_nothing(world):
     agent = world.join("old", cpus=1)
     running, waiting = world.submit(num_jobs=2)
