@@ -88,8 +88,10 @@ def _in_sqlite() -> Iterator[None]:
             yield
         return
     turn = write_lock.held(settings.HOME / "write.lock", LONGEST_WAIT)
-    with turn, watchdog.blocking_others(), transaction.atomic(), watchdog.watching(), _timed():
-        yield
+    with turn, watchdog.blocking_others(), transaction.atomic():
+        sqlite = connection.connection  # The watchdog's thread has a `connection` of its own.
+        with watchdog.watching(progress=lambda: sqlite.total_changes), _timed():
+            yield
 
 
 @contextmanager

@@ -6,6 +6,7 @@ too. No process signals another, so it works alike under `skyweb up`, under syst
 
 import json
 import logging
+import sqlite3
 import sys
 import threading
 import time
@@ -35,20 +36,22 @@ class Span:
     thread: threading.Thread
     clock: int  # Of the thread's CPU time, which is what shows progress however loaded the machine is.
     slack: float
+    progress: Callable[[], int] = lambda: 0  # A count of what it has done. While that rises, it does not spin.
+    done: int | None = None
     age: float = 0
     moved_at: float = 0
-    first_cpu: float | None = None
+    cpu_when_done: float = 0
     last_cpu: float | None = None
 
     def is_hung(self, cpu: float, patience: float) -> bool:
         """Call it once a tick. It has stood still, or it spins, or it polls for ever."""
         self.age += TICK
-        if self.first_cpu is None:
-            self.first_cpu = cpu
+        if (done := self.progress()) != self.done:
+            self.done, self.cpu_when_done = done, cpu
         if cpu != self.last_cpu or self._awaits_machine():
             self.last_cpu, self.moved_at = cpu, self.age
         limit = self.slack * patience
-        return self.age - self.moved_at >= limit or cpu - self.first_cpu >= 2 * limit or self.age >= 12 * limit
+        return self.age - self.moved_at >= limit or cpu - self.cpu_when_done >= 2 * limit or self.age >= 12 * limit
 
     def _awaits_machine(self) -> bool:
         """Whether it waits for a CPU or a disk, which a new process would wait for too."""
@@ -84,7 +87,7 @@ class Watchdog:
             self.put_off()
             time.sleep(TICK)
             for span in list(self.spans):
-                with suppress(OSError):  # Its thread has just ended.
+                with suppress(OSError, sqlite3.Error):  # Its thread has just ended, or closed its connection.
                     if span.is_hung(time.clock_gettime(span.clock), self.patience) and span in self.spans:
                         self._give_up(span)
 
@@ -132,12 +135,12 @@ def allow_for(seconds: float) -> None:
 
 
 @contextmanager
-def watching(slack: float = 1) -> Iterator[None]:
+def watching(slack: float = 1, progress: Callable[[], int] = lambda: 0) -> Iterator[None]:
     """The process starts afresh if this thread hangs in the block. `slack` multiplies the patience."""
     if not _running:
         yield
         return
-    span = Span(threading.current_thread(), time.pthread_getcpuclockid(threading.get_ident()), slack)
+    span = Span(threading.current_thread(), time.pthread_getcpuclockid(threading.get_ident()), slack, progress)
     _running.spans.add(span)
     try:
         yield

@@ -41,6 +41,12 @@ limits.admit = with_fault(limits.admit)
 CommandLineInterface().run(["-v0", "-p", os.environ["PORT"], "skyweb.asgi:application"])
 """
 STOP, BLOCK, SPIN = "os.kill(os.getpid(), signal.SIGSTOP)", "time.sleep(1e6)", "while True: pass"
+WORK = """
+from users.models import User
+until = time.thread_time() + 2 * watchdog.patience() + 1.5
+while time.thread_time() < until:
+    User.objects.update(email="")
+"""
 
 
 def replace(deployment, name, program):
@@ -98,6 +104,15 @@ def test_a_web_process_that_hangs_in_a_write_holds_up_no_other(deployment, fault
     await_fault(deployment)
     write = "from skyweb.base.database import writing\nwith writing(): pass"
     deployment.cli("manage", "shell", "-v0", "-c", write, check=True)
+
+
+def test_a_long_write_that_keeps_changing_rows_is_no_hang(deployment):
+    """As a cancel of several of the largest arrays is."""
+    web = replace(deployment.apart(), "web", WEB)
+    eventually(deployment.answers)
+    plant(deployment, WORK)
+    assert deployment.launch("run: 'true'")
+    assert web.poll() is None
 
 
 @pytest.mark.skipif(not find_programs(), reason="needs initdb")
