@@ -14,6 +14,7 @@ from django.urls import get_resolver, resolve
 from jobs import sockets
 from jobs.actions.submit import Launch, submit
 from jobs.agents import consumer, sync
+from jobs.limits import RANGES
 from skyweb.api import api
 from tests.access_scene import ACTORS, PASSWORD, PEOPLE, Scene, methods_of, routes_under, undone
 
@@ -44,6 +45,7 @@ NAME_IS_TAKEN =  (401,     403,   409,     403,     OK,   OK,   401,   OK)
 POOL_FILE = "pool:\n  workers: 1\nresources:\n  infra: ssh/rack\nsetup: prepare"
 NEW_PASSWORD = "another long phrase"
 USER_FORM = {"form": "edit", "initial-email": "", "initial-role": "user", "initial-is_active": "True"}
+LIMIT_FORM = {"form": "limit"} | {f"initial-{name}": "" for name in ("who", *RANGES)}
 WORKSPACE_FORM = {"form": "edit", "initial-private": "True", "initial-members": "", "initial-allowed_infra": "any"}
 ROWS = [
     ("GET /api/v1/health", ANYONE),
@@ -203,7 +205,7 @@ ROWS = [
     ("POST /jobs/hold/", OWNS, {"job": "{array}"}),
     ("POST /jobs/release/", OWNS, {"job": "{array}"}),
     ("GET /limits/", SIGNED_IN),
-    ("POST /limits/", ADMIN, {"form": "limit", "who": "each user", "max_gpus": "4"}),
+    ("POST /limits/", ADMIN, LIMIT_FORM | {"who": "each user", "max_gpus": "4"}),
     ("POST /pools/bench/preemption/", OWNS, {"preemption": "on"}),
     ("GET /jobs/{ended}/rerun/", OWNS),
     ("POST /jobs/{ended}/rerun/", OWNS, {"yaml": "run: again"}),

@@ -9,22 +9,22 @@ from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from jobs.actions import queueing
-from jobs.limits import limit_out, visible_limits
+from jobs.limits import RANGES, limit_out, visible_limits
 from jobs.views.actions import named_jobs, ticked
 from pools import actions as pool_actions
 from pools.access import get_pool
 from skyweb.base.pages import back, cleaned
 from users.access import caller_of, visible_users, visible_workspaces
-from users.forms import ActionForm
+from users.forms import EditForm
 
 
 class PriorityForm(forms.Form):
     priority = forms.IntegerField()
 
 
-class LimitForm(ActionForm):
+class LimitForm(EditForm):
     key, title, button = "limit", "Set limits", "Save"
-    who = forms.ChoiceField(label="For", help_text="This replaces all four values. An empty one is not set.")
+    who = forms.ChoiceField(label="For", help_text="Clear a value to take it away. One left empty is not changed.")
     weight = forms.FloatField(required=False, help_text="Twice the weight gets twice the share. Default 1.")
     max_gpus = forms.FloatField(label="Most GPUs at once", required=False)
     max_jobs = forms.IntegerField(label="Most running jobs", required=False)
@@ -37,8 +37,11 @@ class LimitForm(ActionForm):
         if self.subject:
             self.initial = {"who": str(self.subject), **limit_out(self.subject)}
 
-    def perform(self, **values: Any) -> str:
-        kind, name = values.pop("who").split(" ", 1)
+    def save(self, **edits: Any) -> str:
+        values = {name: edits[name] for name in RANGES if name in edits}
+        if "who" in edits:  # What the form showed was another's, so all that is filled in is new.
+            values |= {name: self.cleaned_data[name] for name in RANGES if self.cleaned_data[name] is not None}
+        kind, name = self.cleaned_data["who"].split(" ", 1)
         user, workspace = (name if kind == wanted else None for wanted in ("user", "workspace"))
         return f"Saved the limits for {queueing.set_limit(self.caller, user, workspace, values)}."
 

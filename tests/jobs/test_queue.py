@@ -11,6 +11,7 @@ from jobs.actions.queueing import set_held, set_limit, set_priority
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
 from jobs.fairness import HALF_LIFE
+from jobs.limits import RANGES
 from jobs.models import Job, Limit
 from jobs.scheduler.batch import Batch
 from jobs.scheduler.holdings import Holdings
@@ -328,8 +329,9 @@ def test_a_bad_limit_is_refused(world, body):
 
 def test_the_pages_and_the_admin_change_the_queue(world, ann):
     client, job = browser(world.admin), world.submit()
-    client.post("/limits/", {"form": "limit", "who": "user ann", "weight": "2", "max_gpus": "0"})
-    client.post("/admin/jobs/limit/add/", {"form": "limit", "who": "workspace default", "max_jobs": "3"})
+    blank = {"form": "limit"} | {f"initial-{name}": "" for name in ("who", *RANGES)}
+    client.post("/limits/", blank | {"who": "user ann", "weight": "2", "max_gpus": "0"})
+    client.post("/admin/jobs/limit/add/", blank | {"who": "workspace default", "max_jobs": "3"})
     assert [(str(one), one.max_gpus, one.max_jobs) for one in Limit.objects.order_by("id")] == [
         ("user ann", 0, None),
         ("workspace default", None, 3),

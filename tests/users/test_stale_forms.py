@@ -4,11 +4,12 @@ from html.parser import HTMLParser
 
 import pytest
 
+from jobs.models import Limit
 from users.models import User, Workspace
 
 
 class OpenForm(HTMLParser):
-    """What a browser would send from a page's form with the key `edit`."""
+    """What a browser would send from a page's form with the key `edit` or `limit`."""
 
     def __init__(self, browser, path):
         super().__init__()
@@ -18,7 +19,7 @@ class OpenForm(HTMLParser):
     def read(self, page):
         self.forms = []
         self.feed(page)
-        self.values = next((form for form in self.forms if form.get("form") == "edit"), None)
+        self.values = next((form for form in self.forms if form.get("form") in ("edit", "limit")), None)
 
     def handle_starttag(self, tag, attributes):
         given = dict(attributes)
@@ -107,3 +108,23 @@ def test_a_form_that_does_not_say_what_it_showed_is_refused(team):
     before = state(team)
     reply = team.admin.browser().post("/users/owner/", {"form": "edit", "role": "admin", "is_active": "on"})
     assert reply.status_code == 409 and state(team) == before
+
+
+def limits(team):
+    return {one["for"]: (one["max_gpus"], one["max_jobs"]) for one in team.admin("GET", "/limits")["limits"]}
+
+
+@pytest.mark.parametrize("path", ["/limits/?for=user+owner", "/admin/jobs/limit/{}/change/"])
+def test_a_form_of_limits_does_not_raise_a_cap_again(team, path):
+    team.admin("PATCH", "/limits", {"user": "owner", "max_gpus": 8, "max_jobs": 5})
+    form = OpenForm(team.admin.browser(), path.format(Limit.objects.get().id))
+    team.admin("PATCH", "/limits", {"user": "owner", "max_gpus": 1})
+    form.save(max_jobs="")
+    assert limits(team) == {"user owner": (1, None)}
+
+
+def test_a_form_of_limits_that_is_turned_to_another_keeps_what_it_never_showed(team):
+    team.admin("PATCH", "/limits", {"max_gpus": 8})
+    team.admin("PATCH", "/limits", {"user": "owner", "max_jobs": 5})
+    OpenForm(team.admin.browser(), "/limits/").save(who="user owner")
+    assert limits(team) == {"each user": (8, None), "user owner": (8, 5)}
