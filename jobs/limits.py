@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Collection, Sequence
-from enum import StrEnum
 
 from django.db.models import Q, QuerySet
 from typing_extensions import TypedDict
 
 from jobs.fairness import Account, Payer
 from jobs.models import Limit, Shape, Submission
+from jobs.owner_status import OwnerStatus, status_of
 from jobs.placement import could_fit
 from pools.capacity import SLACK
 from pools.rooms import possible_rooms
@@ -32,24 +32,17 @@ LimitOut = TypedDict(
     },
 )
 # One statement, so that a pass makes no query of its own for the few owners who have lost a right.
-LIMITS_AND_OWNERS = f"""SELECT user_id, workspace_id, {", ".join(RANGES)}, '' FROM {Limit._meta.db_table}
-    UNION ALL SELECT id, NULL, {"NULL, " * len(RANGES)} CASE WHEN removed_at IS NOT NULL THEN 'deleted'
-    WHEN NOT is_active THEN 'deactivated' WHEN role = 'admin' THEN 'admin' ELSE 'member' END
-    FROM users_user WHERE id IN %s"""
-
-
-class OwnerStatus(StrEnum):
-    ADMIN = "admin"
-    MEMBER = "member"
-    DEACTIVATED = "deactivated"
-    DELETED = "deleted"
+LIMITS = f"SELECT user_id, workspace_id, {', '.join(RANGES)}, '' FROM {Limit._meta.db_table}"
+AND_OWNERS = f""" UNION ALL SELECT column1, column2, {"NULL, " * len(RANGES)}
+    {status_of("payer.column1", "payer.column2")} FROM (VALUES {{}}) AS payer"""
 
 
 class Limits:
-    def __init__(self, owners: Collection[int] = ()) -> None:
-        """`statuses` is filled for those users."""
-        found = sql.values(LIMITS_AND_OWNERS, set(owners))
-        self.statuses = {user: OwnerStatus(status) for user, *_, status in found if status}
+    def __init__(self, payers: Collection[Payer] = ()) -> None:
+        """`statuses` is filled for those payers."""
+        pairs = ", ".join(f"({user:d}, {workspace:d})" for user, workspace in sorted(set(payers)))
+        found = sql.values(LIMITS + AND_OWNERS.format(pairs) if pairs else LIMITS)
+        self.statuses = {(user, workspace): OwnerStatus(status) for user, workspace, *_, status in found if status}
         self._set = {
             (user, workspace): {name: value for name, value in zip(RANGES, values, strict=True) if value is not None}
             for user, workspace, *values, status in found

@@ -2,11 +2,13 @@
 
 from collections import Counter
 
+from django.db.models.expressions import RawSQL
+
 from jobs.models import Allocation
+from jobs.owner_status import OwnerStatus, status_for_job
 from jobs.scheduler.batch import BATCH_SIZE, Batch
 from skyweb.base import sql
 from skyweb.protocol import LIVE, Cause, Phase, Want
-from users.access import Caller
 
 MOST_PER_WORKER = 4  # They take no share of the worker, so their number is what is bounded.
 
@@ -26,13 +28,15 @@ def dispatch(batch: Batch) -> None:
     # A worker that is draining still serves: a pool that is going down owes its jobs their last callbacks.
     usable = [worker for worker in batch.workers.values() if worker.status in ("READY", "DRAINING")]
     served = live.filter(worker=None, task__pool__in={worker.pool_id for worker in usable})
-    served = served.exclude(job__owner__is_active=False, job__owner__removed_at=None)  # They wait for their owner.
-    for callback in served.select_related("task__shape", "job__owner").order_by("id")[:BATCH_SIZE]:
-        assert callback.task and callback.job
-        if callback.job.owner.removed_at:
+    owned = served.annotate(owner_status=RawSQL(status_for_job("jobs_allocation.job_id"), []))
+    # Any others wait until their owner may launch again.
+    due = owned.filter(owner_status__in=[OwnerStatus.ADMIN.value, OwnerStatus.MEMBER.value, OwnerStatus.DELETED.value])
+    for callback in due.select_related("task__shape").order_by("id")[:BATCH_SIZE]:
+        assert callback.task
+        if callback.owner_status == OwnerStatus.DELETED:
             batch.changes.track(callback).observed, callback.cause = Phase.ENDED, Cause.STOPPED
             continue
-        by_admin = callback.task.shape.request.by_admin and Caller(callback.job.owner).is_admin
+        by_admin = callback.task.shape.request.by_admin and callback.owner_status == OwnerStatus.ADMIN
         candidates = [
             worker
             for worker in usable

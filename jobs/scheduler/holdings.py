@@ -41,7 +41,7 @@ class Holdings:
     @cached_property
     def limits(self) -> Limits:
         """Read it once the waiting shapes are known."""
-        limits = Limits([shape.request.owner for shapes in self._batch.waiting_shapes.values() for shape in shapes])
+        limits = Limits([shape.request.payer for shapes in self._batch.waiting_shapes.values() for shape in shapes])
         if not limits.has_caps:
             return limits
         for tasks in self.running.values():

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job
+from jobs.owner_status import status_for_job
 from jobs.scheduler import queue, workers
 from jobs.scheduler.batch import Batch
 from jobs.states import UNFINISHED, EndReason, TaskState
@@ -18,13 +19,13 @@ from skyweb.base import sql
 from skyweb.protocol import LIVE
 
 State = Worker.State
-OWNER_IS_ACTIVE = "(SELECT is_active FROM users_user WHERE id = (SELECT owner_id FROM jobs_job WHERE id = job_id))"
+OWNER_MAY_LAUNCH = f"{status_for_job('job_id')} IN ('admin', 'member')"
 STARTED = f"""SELECT pool_id, stage, count(*) FROM jobs_task WHERE state IN ('active', 'resting') AND pool_id IN %s
-    AND (state = 'active' OR {OWNER_IS_ACTIVE}) GROUP BY pool_id, stage"""
+    AND (state = 'active' OR {OWNER_MAY_LAUNCH}) GROUP BY pool_id, stage"""
 OVER = """SELECT pool.id FROM pools_pool pool JOIN jobs_job job ON job.id = pool.job_id WHERE pool.id IN %s
     AND NOT EXISTS (SELECT 1 FROM jobs_job WHERE submission_id = job.submission_id AND status IN %s)"""
 OWED_CALLBACKS = f"""SELECT DISTINCT (SELECT pool_id FROM jobs_task WHERE id = task_id) FROM jobs_allocation
-    WHERE observed IN %s AND purpose = 'callback' AND worker_id IS NULL AND {OWNER_IS_ACTIVE}"""
+    WHERE observed IN %s AND purpose = 'callback' AND worker_id IS NULL AND {OWNER_MAY_LAUNCH}"""
 MOST_WASTED = 5  # Failures in a row, after which a machine that was paid for and never joined ends the job.
 HOLD_FOR = timedelta(minutes=2)
 IDLE_MINUTES, REST_FOR = 10, timedelta(minutes=30)  # For a rented machine whose job cannot start.

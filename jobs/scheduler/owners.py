@@ -3,23 +3,28 @@
 from dataclasses import replace
 
 from jobs.actions.cancel import request_cancel
-from jobs.limits import OwnerStatus
 from jobs.models import Job, Shape, Task
+from jobs.owner_status import OwnerStatus
 from jobs.scheduler.batch import Batch
 from jobs.states import EndReason, TaskState
 from pools import offers
 from pools.models import Pool
 from pools.rooms import possible_rooms, worker_kinds
 
-DEACTIVATED = "Its owner has been deactivated. It goes on if an admin activates them again."
 DEMOTED = "Its owner is no longer an admin, and the workers that it could use run jobs as the server's user."
 DELETED = "Not run, because its owner has been deleted."
+BARRED = {
+    OwnerStatus.OUTSIDER: "Its owner is not a member of its private workspace. It goes on if an admin adds them.",
+    OwnerStatus.VIEWER: "Its owner is now a viewer. It goes on if an admin gives them the role `user`.",
+    OwnerStatus.DEACTIVATED: "Its owner has been deactivated. It goes on if an admin activates them again.",
+    OwnerStatus.DELETED: DELETED,
+}
 
 
 def obstacle(shape: Shape, status: OwnerStatus, pool: Pool) -> str:
     """Why none of the shape's tasks may start, if so. A former admin's shape loses its rights, for this pass."""
-    if status in (OwnerStatus.DEACTIVATED, OwnerStatus.DELETED):
-        return DELETED if status == OwnerStatus.DELETED else DEACTIVATED
+    if status in BARRED:
+        return BARRED[status]
     if shape.request.by_admin and status != OwnerStatus.ADMIN:
         shape.request = replace(shape.request, by_admin=False)
         return DEMOTED if _is_for_admins(pool) else ""

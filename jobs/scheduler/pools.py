@@ -110,8 +110,10 @@ def _replace(pool: Pool, version: PoolVersion, troubled: bool, batch: Batch) -> 
     members = [worker for worker in made if worker.state not in (State.FAILED, State.STOPPING)]
     backing_off = [worker for worker in failed if worker.retry_at and worker.retry_at > batch.now]
     serving_id = pool.serving_version_id
-    if serving_id and serving_id != version.id and are_withdrawn(batch.version(serving_id)):
-        serving_id = None  # There is nothing to fall back on.
+    if serving_id and serving_id != version.id:
+        serving = batch.version(serving_id)
+        if are_withdrawn(serving) or any(workers.is_closed_to(worker, serving) for worker in failed):
+            serving_id = None  # There is nothing to fall back on.
     # What an earlier version's failures called for must not hold up the version that mends them.
     backing_off = [worker for worker in backing_off if worker.version_id in (version.id, serving_id)]
     blue_green = version.mode == PoolVersion.Mode.BLUE_GREEN

@@ -63,7 +63,7 @@ def take_out_barred(holdings: Holdings, batch: Batch) -> list[tuple[Shape, str]]
     barred = []
     for pool_id in batch.waiting_shapes.keys() & batch.pools.keys():
         for shape in list(batch.waiting_shapes[pool_id]):
-            status = holdings.limits.statuses[shape.request.owner]
+            status = holdings.limits.statuses[shape.request.payer]
             if reason := owners.obstacle(shape, status, batch.pools[pool_id]):
                 batch.waiting_shapes[pool_id].remove(shape)
                 barred.append((shape, reason))

@@ -14,6 +14,7 @@ from pools.joining import add_worker
 from pools.models import LOCAL, Listening, Pool, PoolVersion, Worker
 from skyweb.base import sql
 from skyweb.protocol import LIVE, Cause, Phase, Want
+from users.access import Caller
 
 State = Worker.State
 SET_ASIDE_AFTER = 3
@@ -24,6 +25,10 @@ CROWD, CROWD_PATIENCE = 3, 5
 WITHDRAWN = (
     "The pool's file has secrets of a user who has been deleted, so no new worker is set up with it."
     " Apply it again with secrets of your own: `skyweb pool apply -p {} FILE`."
+)
+DEMOTED = (
+    "{}, who applied the pool's file, is no longer an admin, and its setup would run as the server's user."
+    " An admin can apply it again: `skyweb pool apply -p {} FILE`."
 )
 SETUPS = "worker_id IN %s AND purpose = 'pool_setup' ORDER BY id"
 
@@ -93,6 +98,11 @@ def prepare(worker: Worker, version_id: int | None, batch: Batch) -> None:
     worker.revision, batch.again = worker.revision + 1, True
 
 
+def is_closed_to(worker: Worker, version: PoolVersion) -> bool:
+    """Whether it would run the version's setup as the server's user, for an author who is no longer an admin."""
+    return bool(worker.token_digest) and worker.admins_only and not Caller(version.author).is_admin
+
+
 def note_launch(worker: Worker, batch: Batch, failure: str = "") -> None:
     """A broken worker is always free, so it would draw every job. Only its own faults count, never a script's."""
     worker.launch_failures = worker.launch_failures + 1 if failure else 0
@@ -144,6 +154,9 @@ def _watch_setup(worker: Worker, setup: Allocation | None, batch: Batch) -> None
     if version and version.prepares_home and setup is None:
         if secrets.are_withdrawn(version):
             _fail(worker, batch, WITHDRAWN.format(pool))
+            return
+        if is_closed_to(worker, version):
+            _fail(worker, batch, DEMOTED.format(version.author, pool))
             return
         gpus = [gpu["index"] for gpu in worker.gpus]
         purpose = Allocation.Purpose.POOL_SETUP

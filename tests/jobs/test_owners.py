@@ -19,10 +19,12 @@ from tests.pools.clouds import Cloud
 from tests.pools.conftest import sky  # noqa: F401 (a fixture)
 from users.actions.secrets import set_secret
 from users.actions.users import remove_user, update_user
+from users.actions.workspaces import create_workspace, set_membership, update_workspace
 from users.models import Role, User
 
 DEACTIVATED = "Its owner has been deactivated. It goes on if an admin activates them again."
 DEMOTED = "Its owner is no longer an admin"
+IN_LAB = "config: {active_workspace: lab}\n"
 POOL = "pool: {workers: 1}\nresources: {infra: aws}\nsetup: serve\nsecrets: {KEY: null}"
 
 
@@ -143,6 +145,71 @@ def test_passes_cost_no_more_once_a_deactivated_users_jobs_are_cancelled(world, 
     assert not Shape.objects.exclude(wait_reason="")
     with queries(7):
         scheduler.run_pass(world.now)
+
+
+@pytest.fixture(params=["viewer", "outsider"])
+def set_entitled(request, world, ann):
+    """Takes away, or gives back, Ann's right to launch in the private workspace `lab`."""
+    create_workspace(world.admin, "lab", private=True, members=["ann"])
+
+    def change(is_entitled):
+        if request.param == "viewer":
+            update_user(world.admin, "ann", role=Role.USER if is_entitled else Role.VIEWER)
+        else:
+            set_membership(world.admin, "lab", "ann", is_entitled)
+        world.settle()
+
+    change.reason = "is now a viewer" if request.param == "viewer" else "is not a member"
+    return change
+
+
+def test_whoever_may_no_longer_launch_in_a_workspace_starts_no_job_or_callback_there(world, ann, set_entitled):
+    set_secret(world.admin, "workspace.KEY", "ours", "lab")
+    job = world.submit(f"{IN_LAB}run: work\nsecrets: [secrets:workspace.KEY]\nevent_callback: tell", ann)
+    set_entitled(False)
+    agent = world.join("a")
+    world.wait(60)
+    assert (agent.assignments, world.status(job)) == ({}, "PENDING")
+    assert set_entitled.reason in reason(world, job)
+    set_entitled(True)
+    assert (world.status(job), secrets_given(world)[0]) == ("RUNNING", "ours")
+
+
+def test_nothing_is_rented_for_whoever_may_no_longer_launch_in_a_workspace(world, ann, cloud, set_entitled):
+    job = cloud.submit("accelerators: L4", f"{IN_LAB}event_callback: tell", caller=ann)
+    set_entitled(False)
+    cloud.stop(cloud.running[0])
+    cloud.run(100)
+    assert (len(cloud.orders), cloud.machines) == (1, {})
+    set_entitled(True)
+    cloud.run()
+    assert world.status(job) == "RUNNING"
+
+
+def test_leaving_a_workspace_holds_up_no_job_elsewhere_and_none_of_an_admin(world, ann):
+    create_workspace(world.admin, "lab", private=True, members=["ann"])
+    jobs = [world.submit(f"{IN_LAB}run: work", ann), world.submit(caller=ann), world.submit(f"{IN_LAB}run: work")]
+    set_membership(world.admin, "lab", "ann", False)
+    world.join("a")
+    assert world.status(*jobs) == ["PENDING", "RUNNING", "RUNNING"]
+    update_workspace(world.admin, "lab", private=False)
+    world.settle()
+    assert world.status(jobs[0]) == "RUNNING"
+
+
+def test_a_demoted_admins_setup_does_not_run_again_as_the_servers_user(world, cloud, monkeypatch):
+    monkeypatch.setattr(Cloud, "as_server", True)
+    file = "pool: {workers: 1}\nresources: {infra: aws}\nsetup: serve"
+    pool = apply_pool(world.user("ann", Role.ADMIN), "p", file)[0]
+    cloud.run()
+    update_user(world.admin, "ann", role=Role.USER)
+    world.agents[0].end(cause=Cause.VANISHED)
+    cloud.run(100)
+    assert sum(len(agent.assignments) for agent in world.agents) == 1
+    assert "ann, who applied the pool's file, is no longer an admin" in pool.workers.latest("id").condition[1]
+    apply_pool(world.admin, "p", file)
+    cloud.run()
+    assert pool.workers.latest("id").status == "READY"
 
 
 def test_a_demoted_admins_jobs_and_callbacks_keep_off_the_servers_own_user(world):
