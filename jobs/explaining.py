@@ -52,10 +52,15 @@ def why(caller: Caller, job: Job) -> Why:
     batch = Batch(timezone.now())
     if not (pool := batch.pools.get(job.queued_as.pool_id)):
         return found
+    batch.waiting_shapes[pool.id] = sql.select(Shape, f"pool_id = %s AND {queue.WAITED_FOR}", pool.id)
+    holdings = Holdings(batch)
+    if any(shape == job.queued_as for shape, _ in queue.take_out_barred(holdings, batch)):
+        return found
     workers = batch.workers_of(pool.id)
     holders = {worker.held_for for worker in workers if worker.held_for}
     seen = set(visible_jobs(caller).filter(id__in=holders).values_list("id", flat=True))
-    found["queued"], found["place"], found["worker_count"] = True, _place(caller, job, pool, batch), len(workers)
+    found["queued"], found["worker_count"] = True, len(workers)
+    found["place"] = _place(caller, job, pool, holdings, batch)
     request = job.queued_as.request
     request = replace(request, by_admin=request.by_admin and Caller(job.owner).is_admin)
     for worker in workers[:MOST_WORKERS]:
@@ -67,11 +72,9 @@ def why(caller: Caller, job: Job) -> Why:
     return found
 
 
-def _place(caller: Caller, job: Job, pool: Pool, batch: Batch) -> int | None:
+def _place(caller: Caller, job: Job, pool: Pool, holdings: Holdings, batch: Batch) -> int | None:
     workspaces = set(visible_workspaces(caller).values_list("id", flat=True))
-    shapes = batch.waiting_shapes[pool.id] = sql.select(Shape, f"pool_id = %s AND {queue.WAITED_FOR}", pool.id)
-    queue.take_out_barred(holdings := Holdings(batch), batch)
-    lines = queue.lines_of([shape for shape in shapes if shape.request.workspace in workspaces])
+    lines = queue.lines_of([shape for shape in batch.waiting_shapes[pool.id] if shape.request.workspace in workspaces])
     order = Planner(queue.scene_of(pool, holdings, batch), lines).order()
     return next((place for place, task in enumerate(islice(order, MOST_PLACES), 1) if task.job_id == job.id), None)
 

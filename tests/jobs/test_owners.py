@@ -59,7 +59,8 @@ def test_a_deactivated_users_job_waits_keeps_no_room_and_goes_on_with_them(world
     running, waiting, others = world.submit(caller=ann), world.submit(caller=ann, priority=5), world.submit()
     set_active(world, False)
     assert (world.status(running), reason(world, waiting)) == ("RUNNING", DEACTIVATED)
-    assert [why(world.admin, get_job(world.admin, job))["place"] for job in (waiting, others)] == [None, 1]
+    explained = [why(world.admin, get_job(world.admin, job)) for job in (waiting, others)]
+    assert [(one["queued"], one["place"]) for one in explained] == [(False, None), (True, 1)]
     agent.end()
     assert agent.job_ids == [others]
     agent.end()
