@@ -4,6 +4,7 @@ Workers report in any order. Ids rise with time, so of two attempts at a task th
 """
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from django.db import InterfaceError, OperationalError
 from django.db.models import Max, QuerySet
 
+from jobs import logs
 from jobs.actions.cancel import request_cancel
 from jobs.agents import sync
 from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Meter, Output, Task
@@ -28,6 +30,7 @@ from skyweb.protocol import Cause, Journal, JournalEntry, Phase, Want
 logger = logging.getLogger(__name__)
 INCOMPLETE = "The server has been restored, and not all of this attempt's workers have reported."
 LOST_OUTPUT = "it ended after the backup that the server was restored from, and its last save is lost"
+LOST_LOG = b"\n[skyweb: this ended after the backup that the server was restored from, so its log may be cut short]\n"
 
 
 def take(link: sync.Link, page: Journal, now: datetime) -> None:
@@ -103,6 +106,8 @@ class _Adopter:
         lost = "log and its output" if had_output else "log"
         message = f"It ended on worker {self.worker} after the backup, and the restore has lost the rest of its {lost}."
         Event.objects.create(job_id=node.job_id or 0, task_id=node.task_id, at=self.batch.now, message=message)
+        with suppress(OSError):
+            logs.write(node.id, logs.size_of(node.id), LOST_LOG)
 
     def _adopt(self, entry: JournalEntry) -> Allocation | None:
         receipt = receipts.unseal(self.key, entry.receipt)

@@ -162,6 +162,7 @@ def test_a_restore_kills_and_repeats_no_job(deployment, scratch):
         eventually(lambda: [new.worker(name).get("status") for name in ("box", "late")] == ["READY"] * 2)
         assert [new.job(jobs[name])["status"] for name in ("a", "b", "c")] == ["SUCCEEDED", "RUNNING", "RUNNING"]
         assert "its last save is lost" in new.api("GET", f"/jobs/{jobs['a']}/outputs")["error"]
+        assert new.log(jobs["a"]).startswith("a\n\n[skyweb: this ended after the backup")
         for name, job in jobs.items():
             (scratch / name).touch()
             assert new.until(job, "SUCCEEDED")["recovery_count"] == 0
