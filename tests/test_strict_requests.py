@@ -1,8 +1,10 @@
 """Nothing in a request to the API is ignored: a misspelt filter would list every job."""
 
+import io
 import re
 
 import pytest
+from django.core.handlers.asgi import ASGIRequest
 from django.test import Client
 from django.urls import get_resolver
 
@@ -98,3 +100,9 @@ def test_the_usage_page_links_to_its_own_question_whatever_else_its_address_hold
     page = browser.get("/usage/?by=pool&since=&utm_source=chat").content.decode()
     link = re.search(r'href="(/api/v1/usage\.csv[^"]*)"', page)[1].replace("&amp;", "&")
     assert browser.get(link).content.decode("utf-8-sig").startswith("pool,")
+
+
+def test_a_request_without_a_body_is_answered_though_its_client_has_hung_up(world):
+    (body := io.BytesIO()).close()  # As Django's handler leaves it.
+    request = ASGIRequest({"method": "GET", "path": "/api/v1/health"}, body)
+    assert get_resolver().resolve(request.path).func(request).status_code == 200

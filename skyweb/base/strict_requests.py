@@ -67,6 +67,8 @@ def check_query(query: QueryDict, names: Collection[str], lists: Collection[str]
 
 def _first_field(request: HttpRequest) -> str:
     """Of a body that is a JSON object or a form."""
+    if request.headers.get("Content-Length", "") in ("", "0") and "Transfer-Encoding" not in request.headers:
+        return ""  # Even an empty body cannot be read once the client has hung up, as a probe that times out does.
     try:
         # The CSRF check may have used up a multipart body.
         fields = request.POST if request.content_type == "multipart/form-data" else json.loads(request.body or "{}")
