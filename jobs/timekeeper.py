@@ -79,10 +79,12 @@ def _fire(schedule: Schedule, now: datetime) -> None:
     passed, recorded = _passed(schedule, now), _recorded(schedule)
     is_late = now - passed[-1] > ON_TIME
     # A clock that was behind and has caught up passes times for which the schedule did not exist, or was paused.
+    since = schedule.active_since
+    earliest = min(since, now - ON_TIME) if since and schedule.planned_at < since - CLOCKS_DIFFER_BY else passed[0]
     runs = [
         ScheduledRun(schedule=schedule, due_at=at, outcome=Outcome.MISSED, message="The scheduler was not running.")
         for at in passed
-        if at not in recorded and (at >= (schedule.active_since or at) or now - at <= ON_TIME)
+        if at >= earliest and at not in recorded
     ]
     run = runs[-1] if runs and runs[-1].due_at == passed[-1] else None
     prepared = _prepare(schedule) if run and not (is_late and schedule.missed == Schedule.Missed.SKIP) else None

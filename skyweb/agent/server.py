@@ -64,7 +64,7 @@ class _CheckingHandler(urllib.request.HTTPHandler):
                 raise
             return connection
 
-        return self.do_open(connect, request)  # type: ignore[arg-type]
+        return self.do_open(connect, request)
 
 
 def is_loopback(url: str) -> bool:

@@ -23,7 +23,7 @@ class Termination:
         self._cpu_seconds = 0.0
         job = {process.pid for process in processes.own_descendants(spared)}
         candidates = job if script_has_ended else {pid for pid in job if processes.name_of(pid) in LOG_FILTERS}
-        self._told = job - set(filter(processes.input_pipes, candidates))
+        self._told = job - {pid for pid in candidates if processes.input_pipes(pid)}
         self.is_done = self._told == job
         if self.is_done:
             processes.signal_descendants(signal.SIGTERM, groups, spared)

@@ -38,6 +38,7 @@ class Reader:
                 "--allow-http": "--allow-http --username teammate --password-stdin",  # There is no terminal to ask on.
                 "# On your colleague's machine": "export SKYWEB_HOME=~/colleague",
                 "git pull && ": "",
+                "download ID": "download $(skyweb jobs queue | awk '/fine-tune/ {print $1}')",
                 "make test": "make --dry-run test",  # It is what runs this.
             }.items():
                 block = block.replace(theirs, ours)
@@ -92,9 +93,11 @@ def reader(deployment):
     made.stop()
 
 
+@pytest.mark.timeout(900)
 def test_the_readme(reader, deployment):
     assert "\nPython 3." in reader.follow("README.md")
     assert "Hello, world!" in deployment.output("up")
+    assert (deployment.folder / "result/model/model.safetensors").exists()
 
 
 def test_the_quick_start(reader, deployment):
