@@ -16,9 +16,10 @@ HELPER_PATIENCE = 20  # For a porter or a container engine that has been told to
 # A shutdown signals every process, in no set order. So a script's end, even with code 0 from a trap, may be only the
 # first news of one. It is in doubt for these seconds, and stands if the supervisor gets no signal of its own.
 DOUBT_AFTER_SIGNAL = 2
-DOUBT_AFTER_HANDLER = 0.5  # A long job has up to DOUBT_AFTER_SIGNAL.
-DOUBT_OTHERWISE = 0.1  # For a handler that was not seen.
-SHARE_OF_RUN = 0.03  # What a job can wait without being slowed.
+DOUBT_AFTER_HANDLER, SHARE_AFTER_HANDLER = 0.5, 0.03  # Or that share of the run, up to DOUBT_AFTER_SIGNAL.
+DOUBT_OTHERWISE, SHARE_OTHERWISE = 0.1, 0.003  # The less of the two. For a handler that was not seen.
+SHORTEST_DOUBT = 0.005
+FIRST_LOOK, BETWEEN_LOOKS = 0.25, 0.02
 
 _KILLED = {128 + number for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)}
 
@@ -30,10 +31,27 @@ def doubt_for(cause: Cause, exit_code: int | None, handled_term: bool, ran_for: 
         return 0
     if exit_code in _KILLED:
         return DOUBT_AFTER_SIGNAL
-    seconds = min(DOUBT_AFTER_SIGNAL if handled_term else DOUBT_OTHERWISE, ran_for * SHARE_OF_RUN)
     if handled_term:
-        seconds = max(seconds, min(DOUBT_AFTER_HANDLER, ran_for))
-    return seconds if seconds > 0.001 else 0
+        return min(ran_for, DOUBT_AFTER_SIGNAL, max(DOUBT_AFTER_HANDLER, ran_for * SHARE_AFTER_HANDLER))
+    seconds = min(DOUBT_OTHERWISE, ran_for * SHARE_OTHERWISE)
+    return seconds if seconds > SHORTEST_DOUBT else 0
+
+
+class TermHandlers:
+    """Whether any process of a script has had a handler for TERM. Python drops its own before it exits."""
+
+    def __init__(self) -> None:
+        self.any_seen = False
+        self._started_at = self._looked_at = time.monotonic()
+
+    @property
+    def next_look(self) -> float | None:
+        """Ever later. It also looks at each output, and whenever the agent pings."""
+        return None if self.any_seen else self._looked_at + max(FIRST_LOOK, self._looked_at - self._started_at)
+
+    def look(self, script: int, now: float) -> None:
+        if not self.any_seen and now >= self._looked_at + BETWEEN_LOOKS:
+            self._looked_at, self.any_seen = now, processes.any_handles(script, signal.SIGTERM)
 
 
 class Ending:

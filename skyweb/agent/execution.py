@@ -6,13 +6,12 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from skyweb.agent import cgroups, images, namespace, porter, processes, space, tools
 from skyweb.agent.cgroups import Cgroup
 from skyweb.agent.container import Container
-from skyweb.agent.ending import HELPER_PATIENCE, KILL_INTERVAL, Ending, doubt_for
+from skyweb.agent.ending import HELPER_PATIENCE, KILL_INTERVAL, Ending, TermHandlers, doubt_for
 from skyweb.agent.folder import Folder, Record, sync
 from skyweb.agent.home import Bind, Home, Site
 from skyweb.agent.joblog import JobLog
@@ -20,8 +19,8 @@ from skyweb.agent.logfile import LogFile
 from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
 
 ABANDON_GRACE = 5
-HANDLER_LOOKS = 0.01  # Least seconds between looks for a handler of TERM. Python drops its own before it exits.
 WORTH_SYNCING = 5  # Seconds of work above which a result is made to survive a power cut at once. See runner.py.
+_NEVER_STARTED = (Cause.LAUNCH_FAILED, Cause.NO_ROOM, Cause.BAD_FILES)
 _SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
 
@@ -37,6 +36,7 @@ class Execution:
         supervisor: str,
         find_cgroup: Callable[[float | None], Cgroup | None],
         reaps_all: bool,
+        own: processes.OwnProcess,
     ) -> None:
         self.id = assignment.id
         self.has_news = self.ended = False
@@ -44,13 +44,13 @@ class Execution:
         os.set_blocking(self.output, False)
         site.user.give(self._output_writer)  # Or the job could not open /dev/stdout.
         self._site, self._assignment, self._find_cgroup, self._reaps_all = site, assignment, find_cgroup, reaps_all
-        self._home = Home(site, assignment)
+        self._own, self._home = own, Home(site, assignment)
         self._files = [folder.log(self.id), folder.state(self.id)]
         log_file = LogFile(folder.log(self.id), site.tag, self.id)
         self._log = JobLog(log_file, assignment.secrets.values(), assignment.log_limit)
         self._seen = Observation(self.id, Phase.ASSIGNED)
         self._record = Record(self._seen, supervisor, assignment.gpus, os.getpid(), assignment.memory_request)
-        self._record.answers_pings, self._record.written_before = True, processes.bytes_written(os.getpid())
+        self._record.answers_pings, self._record.written_before = True, own.bytes_written()
         self._state = os.open(folder.state(self.id), os.O_WRONLY)
         self._want = Want.SETUP
         self._hosts: dict[str, str] = {}
@@ -69,8 +69,7 @@ class Execution:
         self._porter_interrupted = False
         self._groups: list[int] = []  # Without a subreaper, the only way to find a script's orphans.
         self._exit_code: int | None = None
-        self._handled_term = False  # Some process of the latest script was seen to have a handler for it.
-        self._look_for_handler_at = 0.0
+        self._handlers = TermHandlers()  # Of the latest script.
         self._ending: Ending | None = None
         self._time_limit_at: float | None = None
         self._advanced_at = 0.0
@@ -116,7 +115,8 @@ class Execution:
 
     def deadline(self) -> float | None:
         if not self._ending:
-            return self._time_limit_at
+            times = (self._time_limit_at, self._child and self._handlers.next_look)
+            return min(filter(None, times), default=None)
         if self._dismissed_at and self._porter:
             return time.monotonic() + 0.2
         return self._ending.deadline(self._advanced_at) if self._reaps_all else time.monotonic() + KILL_INTERVAL
@@ -135,10 +135,9 @@ class Execution:
     def advance(self) -> None:
         self._advanced_at = time.monotonic()
         self._hear_helpers()
+        if self._child:  # Before it is waited for, while its handlers can still be read.
+            self._handlers.look(self._child, self._advanced_at)
         anyone_left = self._reap()
-        if self._child and not self._handled_term and self._advanced_at >= self._look_for_handler_at:
-            self._look_for_handler_at = self._advanced_at + HANDLER_LOOKS
-            self._handled_term = processes.any_handles(self._child, signal.SIGTERM)
         if self._time_limit_at and time.monotonic() >= self._time_limit_at:
             self._stop(Cause.TIME_LIMIT)
         while self._next and not (self._busy or self._cause):
@@ -211,15 +210,14 @@ class Execution:
         if not self._seen.started_at:
             self._seen.started_at = time.time()
             self._time_limit_at = time.monotonic() + limit if limit else None
-        self._exit_code, self._handled_term = None, False
-        self._look_for_handler_at = time.monotonic() + HANDLER_LOOKS
+        self._exit_code, self._handlers = None, TermHandlers()
         self._enter(phase)  # First, so that a record never says less than has happened.
         command, environment = home.command(stage), home.environment(stage)
         if self._container:
             self._container.start(command, environment, home.workdir)
         else:
             limits = self._cgroup.entered() if self._cgroup else contextlib.nullcontext()
-            with limits, processes.passing_on_oom_score(self._site.oom_score(self._assignment)):
+            with limits, self._own.passing_on_oom_score(self._site.oom_score(self._assignment)):
                 self._child = self._start_process(command, environment)
             if not self._reaps_all:
                 self._groups.append(self._child)
@@ -271,13 +269,11 @@ class Execution:
     def _reap(self) -> bool:
         """Returns whether any process is left."""
         try:
-            while ended := processes.wait_for_any():
-                pid, status, handled_term = ended
-                if pid == self._child:
-                    self._handled_term |= handled_term
-                    self._child_ended(os.waitstatus_to_exitcode(status))
-                elif self._porter and pid == self._porter.pid:
-                    self._porter_ended(self._porter, status)
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._child:
+                    self._child_ended(os.waitstatus_to_exitcode(ended[1]))
+                elif self._porter and ended[0] == self._porter.pid:
+                    self._porter_ended(self._porter, ended[1])
             any_child = True
         except ChildProcessError:
             any_child = False
@@ -362,7 +358,7 @@ class Execution:
     def _stop(self, cause: Cause, detail: str = "") -> Ending:
         """The first cause stands."""
         if not self._ending:
-            now, may_have_handled = time.time(), self._handled_term or bool(self._container)
+            now, may_have_handled = time.time(), self._handlers.any_seen or bool(self._container)
             doubt = doubt_for(cause, self._exit_code, may_have_handled, now - (self._seen.started_at or now))
             self._ending = Ending(cause, detail, self._assignment.stop_grace, doubt)
         return self._ending
@@ -375,7 +371,7 @@ class Execution:
 
     def _record_result(self, in_doubt: bool) -> None:
         """So that a script that has finished is not run again if the machine stops while its leftovers are ended."""
-        may_be_signalled = in_doubt and (self._exit_code or self._handled_term or self._container)
+        may_be_signalled = in_doubt and (self._exit_code or self._handlers.any_seen or self._container)
         has_more_to_send = self._assignment.buckets or self._assignment.pool_mounts
         if self._cause == Cause.EXITED and not (self._record.result or may_be_signalled or has_more_to_send):
             self._record.result = self._end()
@@ -388,12 +384,11 @@ class Execution:
 
     def _end(self) -> Observation:
         assert self._ending
-        phase, detail = self._seen.phase, self._ending.detail
-        code = None if phase == Phase.READY else self._exit_code
-        end = replace(self._seen, phase=Phase.ENDED, ended_at=time.time(), cause=self._cause, detail=detail)
-        end.in_setup = phase < Phase.RUNNING or self._cause in (Cause.LAUNCH_FAILED, Cause.NO_ROOM, Cause.BAD_FILES)
-        end.exit_code, end.signal = code, _SIGNAL_NAMES.get(code or 0, "")
-        return end
+        seen, cause = self._seen, self._ending.cause
+        in_setup = seen.phase < Phase.RUNNING or cause in _NEVER_STARTED
+        code = None if seen.phase == Phase.READY else self._exit_code
+        how = code, _SIGNAL_NAMES.get(code or 0, ""), self._ending.detail
+        return Observation(self.id, Phase.ENDED, seen.started_at, time.time(), cause, in_setup, *how)
 
     def _finish(self) -> None:
         self._drain()
@@ -410,7 +405,7 @@ class Execution:
         if self._cgroup and self._site.memory_limit(self._assignment):
             self._cgroup.remove()
         end = self._record.observation = self._end()
-        self._record.result, self._record.written_after = None, processes.bytes_written(os.getpid())
+        self._record.result, self._record.written_after = None, self._own.bytes_written()
         self.has_news = True
         self._record.write(self._state)
         if end.started_at and time.time() - end.started_at > WORTH_SYNCING:

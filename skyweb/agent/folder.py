@@ -30,6 +30,7 @@ from skyweb.protocol import Observation, build
 RECORD_SIZE = 4096
 MAX_DETAIL = 250
 SUPERVISOR_NAME_SIZE = 16
+_encode = json.JSONEncoder(default=vars).encode
 
 
 class CannotStart(Exception):
@@ -52,7 +53,7 @@ class Record:
 
     def write(self, descriptor: int) -> None:
         self.observation.detail = self.observation.detail[:MAX_DETAIL]
-        text = json.dumps(self, default=vars).encode()
+        text = _encode(self).encode()
         os.pwrite(descriptor, (b"%08x%s" % (zlib.crc32(text), text)).ljust(RECORD_SIZE), 0)
 
 

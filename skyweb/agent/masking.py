@@ -1,7 +1,6 @@
 """Keeps secrets out of a job's output, in the forms that programs print them in."""
 
 import base64
-import html
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -15,6 +14,8 @@ BASE64_PIECE, LONGEST_TOKEN = 12, 256
 BASE64_WIDTHS = (64, 76)  # Of openssl, and of base64(1).
 
 _C_ESCAPES = dict(zip("\\'\a\b\x1b\f\n\r\t\v", (rf"\{letter}" for letter in "\\'abEfnrtv"), strict=True))
+# The module `html` would cost each supervisor its table of entities.
+_IN_HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&#x27;"})
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 
 
@@ -115,7 +116,7 @@ def _escaped(text: str) -> set[str]:
         in_json.replace("/", r"\/"),
         repr(text.encode())[2:-1],
         repr(f'{text}"'.encode())[2:-2],
-        html.escape(text),
+        text.translate(_IN_HTML),
     }
 
 

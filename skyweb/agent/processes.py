@@ -39,16 +39,31 @@ def trim_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-@contextlib.contextmanager
-def passing_on_oom_score(score: int) -> Iterator[None]:
-    """A child spawned meanwhile has that oom_score_adj. Raising one's own takes no right, nor does putting it back."""
-    with contextlib.ExitStack() as undo:
+class OwnProcess:
+    """Keeps its files in /proc open, since opening them would cost a short job a tenth of its time."""
+
+    def __init__(self) -> None:
+        self._io = self._oom_score = -1
+        self._own_score = 1000  # The highest, so that it is never changed where it cannot be read.
         with contextlib.suppress(OSError):
-            undo.callback(os.close, file := os.open("/proc/self/oom_score_adj", os.O_RDWR))
-            if score > int(own := os.read(file, 16)):
-                os.pwrite(file, b"%d" % score, 0)
-                undo.callback(os.pwrite, file, own, 0)
-        yield
+            self._oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+            self._own_score = int(os.read(self._oom_score, 16))
+            self._io = os.open("/proc/self/io", os.O_RDONLY)
+
+    def bytes_written(self) -> int:
+        return _written_in(os.pread(self._io, 256, 0)) if self._io >= 0 else 0
+
+    @contextlib.contextmanager
+    def passing_on_oom_score(self, score: int) -> Iterator[None]:
+        """A child spawned meanwhile has that oom_score_adj. To raise one's own, and put it back, takes no right."""
+        if score <= self._own_score:
+            yield
+            return
+        os.pwrite(self._oom_score, b"%d" % score, 0)
+        try:
+            yield
+        finally:
+            os.pwrite(self._oom_score, b"%d" % self._own_score, 0)
 
 
 def snapshot() -> list[Process]:
@@ -111,17 +126,6 @@ def is_running(pid: int) -> bool:
     return _stat(pid)[:1] not in ([], [b"Z"], [b"X"])
 
 
-def wait_for_any() -> tuple[int, int, bool] | None:
-    """A child that has ended, its status, and whether it had a handler for TERM. Raises if there is no child at all."""
-    pid, handled = -1, False
-    if sys.platform == "linux":
-        if not (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
-            return None
-        pid, handled = ended.si_pid, handles(ended.si_pid, signal.SIGTERM)
-    pid, status = os.waitpid(pid, os.WNOHANG)
-    return (pid, status, handled) if pid else None
-
-
 def resume(pid: int) -> bool:
     """Returns whether it had been stopped by a signal."""
     return _stat(pid)[:1] == [b"T"] and send(pid, signal.SIGCONT)
@@ -161,8 +165,7 @@ def name_of(pid: int) -> str:
 def bytes_written(pid: int) -> int:
     """To files, pipes and all, with the children that it has waited for."""
     with contextlib.suppress(OSError):
-        if count := re.search(rb"wchar: (\d+)", read_range(f"/proc/{pid}/io", 0, 256)):
-            return int(count[1])
+        return _written_in(read_range(f"/proc/{pid}/io", 0, 256))
     return 0
 
 
@@ -194,6 +197,10 @@ def send(pid: int, number: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
+
+
+def _written_in(counts: bytes) -> int:
+    return int(counts.split()[3]) if counts else 0
 
 
 def _open_files(pid: int, mode: int) -> Iterator[tuple[str, os.stat_result]]:

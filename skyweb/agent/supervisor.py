@@ -61,6 +61,7 @@ class Supervisor:
         self._folder = Folder(Path(site.folder))
         self._signals = Signals()
         self._reaps_all = processes.become_subreaper()
+        self._own = processes.OwnProcess()
         self._agent: socket.socket | None = listener.accept()[0]
         self._unread = bytearray()
         self._job: Execution | None = None
@@ -120,7 +121,9 @@ class Supervisor:
             return
         if fields := order.get("assignment"):
             assignment = build(Assignment, fields)
-            self._job = Execution(self._site, self._folder, assignment, self._name, self._cgroup, self._reaps_all)
+            self._job = Execution(
+                self._site, self._folder, assignment, self._name, self._cgroup, self._reaps_all, self._own
+            )
         if self._job and self._job.id == order["id"]:
             if kill := order.get("kill"):
                 self._job.kill(Cause(kill[0]), kill[1])
