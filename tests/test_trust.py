@@ -98,7 +98,7 @@ def test_a_local_pools_setup_gets_the_servers_cloud_credentials_only_from_an_adm
     for name, caller in (("ours", world.admin), ("theirs", member)):
         pool = apply_pool(caller, name, file)[0]
         world.settle()
-        agent = world.join(name, worker=pool.workers.get(), on_server=True)
+        agent = world.join(name, worker=pool.workers.get(), on_server=True, separate_user=True)
         identities.append(agent.running[0].buckets[0].own_identity)
     assert identities == [True, False]
     with pytest.raises(Forbidden, match="job's token"):

@@ -28,12 +28,25 @@ class World:
     def user(self, name, role=Role.USER):
         return Caller(User.objects.create(username=name, role=role))
 
-    def join(self, name, pool="default", cpus=4, memory=16, gpus=(), worker=None, slow_setup=False, **token_fields):
+    def join(
+        self,
+        name,
+        pool="default",
+        cpus=4,
+        memory=16,
+        gpus=(),
+        worker=None,
+        slow_setup=False,
+        separate_user=False,
+        **token_fields,
+    ):
         """`worker` is the row of a machine that a provider was asked for."""
         joined = worker.pool if worker else Pool.objects.get(name=pool, removed_at=None)
         secret = issue_join_token(joined, timedelta(days=300), worker=worker, **token_fields)[1]
         devices = [Gpu(index, model) for index, model in enumerate(gpus)]
-        agent = PuppetAgent(self, Hello(tokens.new_secret(), name, cpus, memory, devices, secret, f"{name}.test"))
+        hello = Hello(tokens.new_secret(), name, cpus, memory, devices, secret, f"{name}.test")
+        hello.separate_user = separate_user
+        agent = PuppetAgent(self, hello)
         agent.slow_setup = slow_setup
         self.agents.append(agent)
         self.settle()

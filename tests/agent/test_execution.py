@@ -157,6 +157,7 @@ def test_a_secret_reaches_the_job_but_no_log_file_or_command_line(worker):
     worker.steer(job, want=Want.STOP)
 
 
+@pytest.mark.slow
 def test_supervisors_are_reused_and_leave_when_idle(worker):
     supervisors = [int(worker.run("echo $PPID")[1]) for _ in range(10)]
     assert len(set(supervisors)) < 10

@@ -21,6 +21,7 @@ def stop(worker, job):
     assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_is_told_apart_from_a_plain_kill(worker):
     """A job that takes more than its limit is named as out of memory, while its neighbour lives on."""
     if not worker.hellos[0].limits:
@@ -35,6 +36,7 @@ def test_running_out_of_memory_is_told_apart_from_a_plain_kill(worker):
     worker.steer(neighbour, want=Want.STOP)
 
 
+@pytest.mark.slow
 def test_a_job_may_go_over_its_request_while_the_worker_has_room(worker):
     """Its forked children share that memory, which counts once."""
     seen, log = worker.run(holding(300, "os.fork(); os.fork(); time.sleep(1)"), memory_request=0.05)

@@ -56,6 +56,7 @@ def test_a_script_that_traps_a_signal_meant_for_it_alone_has_its_own_result(work
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_finished_script_keeps_its_result_if_the_machine_stops_before_its_leftovers_have_gone(worker, number):
     leftover = "(trap 'echo told' TERM; touch ready; while :; do sleep 0.05; done) & until [ -e ready ]; do :; done"
     job, _, supervisor = start(worker, run=f'{leftover}; echo "pid $! $PPID."', stop_grace=1)

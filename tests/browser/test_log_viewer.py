@@ -49,6 +49,7 @@ def test_output_is_drawn_as_a_terminal_would_however_it_is_split(page):
             assert page.evaluate(SHOW, [pieces]) == [row.rstrip() for row in rows], (output, len(pieces))
 
 
+@pytest.mark.slow
 def test_a_long_log_opens_at_its_end_and_every_part_can_be_reached(page, server):
     job_id = server.until(server.launch("run: seq 500000"))["job_id"]
     page.goto(f"/jobs/{job_id}/")

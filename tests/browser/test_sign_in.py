@@ -22,6 +22,7 @@ def test_signing_in_leads_on_to_the_page_that_was_asked_for(browse, server):
     expect(page.get_by_role("heading", name="Approved")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_the_api_page_needs_no_other_host_and_can_send_a_request(page):
     page.goto("/api/v1/docs")
     operation = page.locator(".opblock", has=page.locator("[data-path='/api/v1/login-links']"))

@@ -93,6 +93,7 @@ def containers(value):
             yield from containers(child)
 
 
+@pytest.mark.slow
 def test_odd_values_raise_only_spec_errors():
     rng = random.Random(1)
     outcomes = set()

@@ -64,6 +64,7 @@ def test_single_sign_on_is_not_loaded_while_it_is_off(deployment):
 
 
 @pytest.mark.parametrize("more", [{}, pytest.param(OIDC, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_djangos_deployment_check_is_clean_behind_tls(more):
     with Deployment(PUBLIC_URL="https://skyweb.test", **more) as deployment:
         result = deployment.cli("manage", "check", "--deploy", "--fail-level=WARNING", check=True)
