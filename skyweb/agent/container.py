@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from skyweb.agent import cgroups, images
 from skyweb.agent.home import Bind, Site, has_nvidia_devices
+from skyweb.agent.processes import MACHINE_MEMORY
 from skyweb.agent.termination import LOG_FILTERS, QUIET
 from skyweb.agent.tools import Unavailable
 from skyweb.protocol import Assignment
@@ -147,7 +148,7 @@ def _options(site: Site, assignment: Assignment, binds: Sequence[Bind]) -> list[
     options += ["--sig-proxy=false", "--stop-timeout=0", "--log-driver=none", "--security-opt=label=disable"]
     options += [f"--pids-limit={cgroups.max_processes()}"] if os.path.exists("/proc/sys") else []
     # The usual 64 MB is too little for a data loader.
-    options += [f"--shm-size={memory or os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE') // 2}"]
+    options += [f"--shm-size={memory or MACHINE_MEMORY // 2}"]
     if any(option.startswith("--ipc") for option in assignment.run_options):
         options.pop()  # Podman refuses the two together.
     options += [f"--memory={memory}", f"--memory-swap={memory}"] if memory else []

@@ -169,6 +169,11 @@ class Execution:
     def _cause(self) -> Cause | None:
         return self._ending.cause if self._ending else None
 
+    @property
+    def _may_handle_term(self) -> bool:
+        """A container's handlers cannot be seen from here."""
+        return self._handlers.any_seen or bool(self._container)
+
     def _prepare(self) -> None:
         self._home.create()
         self._next = self._move_in
@@ -358,8 +363,8 @@ class Execution:
     def _stop(self, cause: Cause, detail: str = "") -> Ending:
         """The first cause stands."""
         if not self._ending:
-            now, may_have_handled = time.time(), self._handlers.any_seen or bool(self._container)
-            doubt = doubt_for(cause, self._exit_code, may_have_handled, now - (self._seen.started_at or now))
+            now = time.time()
+            doubt = doubt_for(cause, self._exit_code, self._may_handle_term, now - (self._seen.started_at or now))
             self._ending = Ending(cause, detail, self._assignment.stop_grace, doubt)
         return self._ending
 
@@ -371,7 +376,7 @@ class Execution:
 
     def _record_result(self, in_doubt: bool) -> None:
         """So that a script that has finished is not run again if the machine stops while its leftovers are ended."""
-        may_be_signalled = in_doubt and (self._exit_code or self._handlers.any_seen or self._container)
+        may_be_signalled = in_doubt and (self._exit_code or self._may_handle_term)
         has_more_to_send = self._assignment.buckets or self._assignment.pool_mounts
         if self._cause == Cause.EXITED and not (self._record.result or may_be_signalled or has_more_to_send):
             self._record.result = self._end()

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from skyweb import archive
+from skyweb.agent.processes import MACHINE_MEMORY
 from skyweb.agent.space import RoomCheck
 from skyweb.protocol import Assignment, Mount
 
 VIRTUALENV = ".skyweb-venv"
 WORKDIR = "sky_workdir"
-_MACHINE_GIB = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
 
 _SHELL = 'if [ -f ~/.bashrc ]; then shopt -s expand_aliases; . ~/.bashrc; cd "$1"; fi; shift; . "$0"'
 # A person's .bashrc usually returns early unless the shell is interactive, and an interactive shell ignores TERM.
@@ -99,7 +99,7 @@ class Site:
         """An oom_score_adj with which the kernel too takes the process that is furthest over its job's request."""
         if assignment.memory_request is None:
             return 0
-        return max(0, round(1000 * (1 - assignment.memory_request / _MACHINE_GIB)))
+        return max(0, round(1000 * (1 - assignment.memory_request * 2**30 / MACHINE_MEMORY)))
 
 
 def mark(jobs: str | Path, allocation: int) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from skyweb.agent import cgroups
 from skyweb.agent.folder import CannotStart
+from skyweb.agent.processes import MACHINE_MEMORY
 from skyweb.protocol import Gpu
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def cpus(groups: dict[str, str]) -> float:
 
 
 def memory(groups: dict[str, str]) -> float:
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    sizes = [MACHINE_MEMORY]
     for group in _with_ancestors(groups.get("memory")):
         words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
         sizes += [int(word) for word in words if word.isdigit()]

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from skyweb.agent.folder import read_range
 
+MACHINE_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # Bytes.
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -40,7 +41,7 @@ def trim_memory() -> None:
 
 
 class OwnProcess:
-    """Keeps its files in /proc open, since opening them would cost a short job a tenth of its time."""
+    """Keeps its files in /proc open, so that no job pays for opening them."""
 
     def __init__(self) -> None:
         self._io = self._oom_score = -1
