@@ -1,4 +1,4 @@
-# See docs/deployment.md. It needs POSTGRES_PASSWORD in .env, and fullchain.pem and privkey.pem in tls/.
+# See docs/operations/deployment.md. It needs POSTGRES_PASSWORD in .env, and fullchain.pem and privkey.pem in tls/.
 name: skyweb
 
 x-skyweb: &skyweb

@@ -1,4 +1,4 @@
-# All that skyweb needs of a cluster; see docs/kubernetes.md. Its tests run under exactly this role.
+# All that skyweb needs of a cluster; see docs/operations/kubernetes.md. Its tests run under exactly this role.
 apiVersion: v1
 kind: Namespace
 metadata: {name: skyweb}

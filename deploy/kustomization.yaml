@@ -1,4 +1,4 @@
-# kubectl apply --kustomize deploy; see docs/deployment.md.
+# kubectl apply --kustomize deploy; see docs/operations/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 # Not the workers' namespace: whoever may make pods in this one can read the keys.

@@ -1,4 +1,4 @@
-# Scrapes skyweb. See docs/monitoring.md.
+# Scrapes skyweb. See docs/operations/monitoring.md.
 rule_files: [prometheus-alerts.yml]
 scrape_configs:
   - job_name: skyweb

@@ -1,4 +1,4 @@
-"""The files in deploy/ agree with each other and with the source. docs/deployment.md says which were really run."""
+"""The files in deploy/ agree with each other and with the source."""
 
 import re
 import shutil

@@ -9,7 +9,7 @@ from skyweb.base.signin_settings import Oidc
 from users import server_settings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 SOURCE = [file for package in ("skyweb", "jobs", "pools", "users") for file in ROOT.glob(f"{package}/**/*.py")]
 # skyweb sets these itself, for jobs or for its own processes.
 NOT_SETTINGS = {
@@ -59,7 +59,7 @@ def test_the_table_of_settings_has_those_that_the_source_reads_and_no_other(sett
     asked_for = subprocess.check_output(command, env={"SKYWEB_HOME": str(tmp_path)}, cwd=ROOT, text=True)
     settings.OIDC = Oidc("", "", "", (), frozenset(), frozenset(), "")
     shown = " ".join(server_settings.effective()["Sign-in"])
-    table = (ROOT / "docs/operations.md").read_text().partition("\n## Settings")[2].partition("\n## ")[0]
+    table = (ROOT / "docs/operations/server.md").read_text().partition("\n## Settings")[2].partition("\n## ")[0]
     documented = variables(" ".join(re.findall(r"(?m)^\|[^|]*", table)))
     assert documented == variables(f"{quoted} {asked_for} {shown}") - NOT_SETTINGS
     assert variables((ROOT / "deploy/skyweb.env").read_text()) <= documented

@@ -21,7 +21,9 @@ class Reading(Schema):
     follow: bool = False
     tail: Count | None = Field(None, description="Start this many lines from the end.")
     tail_bytes: Count | None = Field(None, description="Skip all but this many bytes of what is there already.")
-    format: Literal["raw", "frames"] = Field("raw", description="`frames` labels each piece; see docs/api.md.")
+    format: Literal["raw", "frames"] = Field(
+        "raw", description="`frames` labels each piece; see docs/reference/api.md."
+    )
     # The web server refuses a request whose line and headers pass 16 KiB.
     cursor: str | None = Field(None, max_length=12_000, description="From a frame: resume just after it.")
     download: bool = False

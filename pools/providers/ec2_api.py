@@ -30,7 +30,9 @@ NO_ROOM = NO_CAPACITY | {  # Or the account is over a quota.
 }
 _ADVICE = {
     **dict.fromkeys(["AuthFailure", "UnrecognizedClientException"], "Check the credentials, and the region's opt-in."),
-    **dict.fromkeys(["UnauthorizedOperation", "AccessDeniedException"], "docs/ec2.md has the policy that is needed."),
+    **dict.fromkeys(
+        ["UnauthorizedOperation", "AccessDeniedException"], "docs/operations/ec2.md has the policy that is needed."
+    ),
     **dict.fromkeys(["RequestLimitExceeded", "ThrottlingException"], "AWS is throttling this account for now."),
 }
 MOST_TAGS = 47  # EC2 takes 50, and three are ours.

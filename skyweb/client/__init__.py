@@ -1,4 +1,4 @@
-"""skyweb's Python client, which the command line uses too. docs/python.md is its manual.
+"""skyweb's Python client, which the command line uses too. docs/reference/python.md is its manual.
 
 The names in `__all__` are public and stay; the modules behind them may change.
 """

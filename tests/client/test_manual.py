@@ -1,4 +1,4 @@
-"""docs/python.md, and the promises that it makes of names and types."""
+"""docs/reference/python.md, and the promises that it makes of names and types."""
 
 import pickle
 import re
@@ -15,7 +15,7 @@ from jobs.listing import Filters
 from skyweb.client import ApiError, Client, ClientError, JobFilters, TaskFile
 from tests.system.harness import eventually
 
-MANUAL = (Path(__file__).parents[2] / "docs/python.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/python.md").read_text()
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from tests.receiver import SECRET, receiving
 from tests.system.harness import eventually
 from users.actions.workspaces import create_workspace
 
-MANUAL = Path(__file__).parents[2] / "docs/notifications.md"
+MANUAL = Path(__file__).parents[2] / "docs/guide/notifications.md"
 
 
 @pytest.fixture

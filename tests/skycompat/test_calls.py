@@ -139,7 +139,10 @@ def test_each_client_hears_a_version_that_it_knows(wire, sent, told):
 
 
 def test_the_installer_and_the_manual_name_the_tested_versions():
-    for path in (Path(__file__).with_name("install-clients"), Path(__file__).parents[2] / "docs/from-skypilot.md"):
+    for path in (
+        Path(__file__).with_name("install-clients"),
+        Path(__file__).parents[2] / "docs/guide/from-skypilot.md",
+    ):
         assert all(release in path.read_text() for release in versions.TESTED)
 
 

@@ -101,7 +101,7 @@ def test_the_readme(reader, deployment):
 
 
 def test_the_quick_start(reader, deployment):
-    shown = reader.follow("docs/quick-start.md")
+    shown = reader.follow("docs/guide/quick-start.md")
     assert all(part in shown for part in ("step 3: loss", "array A3", "No module named", "\nHello from teammate"))
     eventually(lambda: deployment.worker("second")["status"] == "READY")
     eventually(lambda: not deployment.api("GET", "/jobs", skip_finished=True)["jobs"])

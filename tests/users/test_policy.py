@@ -27,7 +27,12 @@ def use_policy(settings, monkeypatch):
 @pytest.fixture
 def documented(use_policy):
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/teams.md").read_text(), re.S)[1], names)
+    exec(
+        re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/operations/teams.md").read_text(), re.S)[
+            1
+        ],
+        names,
+    )
     return names["review"]
 
 

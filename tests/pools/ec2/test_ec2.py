@@ -29,7 +29,7 @@ from tests.system.harness import eventually
 
 # Tests with a database are run first. Were some without, the test bed would be started twice.
 pytestmark = [pytest.mark.slow, pytest.mark.django_db, pytest.mark.xdist_group("ec2")]
-DOCS = Path(__file__).parents[3] / "docs" / "ec2.md"
+DOCS = Path(__file__).parents[3] / "docs/operations/ec2.md"
 
 
 def offers(provider, resources):
