@@ -4,11 +4,12 @@ import argparse
 import os
 import random
 import time
+from copy import copy
 from datetime import timedelta
+from statistics import median
 
 import django
 
-from benchmarks.pages import time_page
 from tests.system.harness import Deployment
 
 YEAR, WORKERS, USERS, BATCH = timedelta(days=365), 8, 20, 50_000
@@ -26,7 +27,6 @@ def measure(size: int) -> None:
     from pools.models import Worker
     from skyweb.base.database import writing
     from skyweb.base.rows import insert, insert_copies
-    from tests.history import _changed
     from tests.world import World
 
     call_command("migrate", verbosity=0)
@@ -67,8 +67,25 @@ def measure(size: int) -> None:
     client = Client(SERVER_NAME="localhost")
     client.force_login(models[0].owner)
     for page in PAGES:
-        print(f"{page:50}{time_page(client, page.format(job=size // 2)):>14}")
+        print(f"{page:50}{_time_page(client, page.format(job=size // 2)):>14}")
     connection.close()
+
+
+def _changed(row, **columns):
+    changed = copy(row)
+    changed.__dict__.update(columns)
+    return changed
+
+
+def _time_page(client, path: str) -> str:
+    """The median of five requests, after one that warms the caches."""
+    elapsed, cpu = [], []
+    for _ in range(6):
+        began, cpu_began = time.perf_counter(), time.process_time()
+        assert client.get(path).status_code == 200
+        elapsed.append(time.perf_counter() - began)
+        cpu.append(time.process_time() - cpu_began)
+    return f"{median(elapsed[1:]) * 1e3:.0f} ({median(cpu[1:]) * 1e3:.0f})"
 
 
 if __name__ == "__main__":
