@@ -20,8 +20,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from skyweb import protocol
-from skyweb.agent import link, monitoring
-from skyweb.agent.ledger import Ledger
+from skyweb.agent.connection import client, monitoring
+from skyweb.agent.connection.reconciler import Ledger
 from skyweb.protocol import Assignment, Cause, Desired, Hello, Observation, Phase, Report, Sample, Want, Welcome
 from tests.system.harness import Deployment, eventually
 
@@ -59,20 +59,20 @@ class Agent:
         while True:
             with suppress(OSError, WebSocketException):
                 async with connect(
-                    self.url, proxy=None, compression=None, ping_interval=None, open_timeout=link.OPEN_TIMEOUT
+                    self.url, proxy=None, compression=None, ping_interval=None, open_timeout=client.OPEN_TIMEOUT
                 ) as socket:
                     await self.converse(socket)
-            await asyncio.sleep(link.MAX_BACKOFF * random.uniform(0.5, 1))
+            await asyncio.sleep(client.MAX_BACKOFF * random.uniform(0.5, 1))
 
     async def converse(self, socket: ClientConnection) -> None:
         await socket.send(protocol.encode(self.hello))
-        welcome = protocol.decode(await asyncio.wait_for(socket.recv(), link.WELCOME_TIMEOUT))
+        welcome = protocol.decode(await asyncio.wait_for(socket.recv(), client.WELCOME_TIMEOUT))
         assert isinstance(welcome, Welcome), welcome
         self.ledger.connected()
         self.told_at, sending = 0, asyncio.create_task(self.report(socket))
         try:
             while True:
-                async with asyncio.timeout(link.SILENT_HEARTBEATS * welcome.heartbeat):
+                async with asyncio.timeout(client.SILENT_HEARTBEATS * welcome.heartbeat):
                     message = protocol.decode(await socket.recv())
                 if isinstance(message, Desired):
                     self.ledger.desire(message)

@@ -12,8 +12,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jobs.packing import RECENT, Floor
-from jobs.placement import Part, Request, Seat, seat
+from jobs.planner.packing import RECENT, Floor
+from jobs.planner.placement import Part, Request, Seat, seat
 from pools.capacity import Need, Room
 from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator

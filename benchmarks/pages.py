@@ -120,9 +120,9 @@ def answer() -> None:
     from django.db import transaction
     from django.test import Client
 
-    from jobs import scheduler
     from jobs.actions.submit import Launch, submit
     from jobs.models import Allocation, Job, Submission
+    from jobs.scheduler import loop as scheduler_loop
     from skyweb.protocol import LIVE, Cause, Phase
     from skyweb.skycompat import queue
     from tests.history import FILE
@@ -153,13 +153,13 @@ def answer() -> None:
             running = Allocation.objects.filter(observed__in=LIVE)
             Job.objects.filter(id__in=list(running.values_list("job", flat=True))).update(due_at=now)
             running.update(observed=Phase.ENDED, cause=Cause.EXITED, exit_code=0, ended_at=now)
-            scheduler.run_pass(now)
+            scheduler_loop.run_pass(now)
             assert running.count() == 32
             transaction.set_rollback(True)
 
     works = {page: partial(get, page.format(**blanks)) for page in PAGES}
     listings = (partial(queue.queue, get("/jobs/"), queue.Query(limit=50, all_users=every)) for every in (False, True))
-    works |= zip(OTHERS, [*listings, partial(scheduler.run_pass, now), busy_pass], strict=True)
+    works |= zip(OTHERS, [*listings, partial(scheduler_loop.run_pass, now), busy_pass], strict=True)
     for line in sys.stdin:
         began = _clocks(connection)
         works[line.strip()]()

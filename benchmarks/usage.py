@@ -26,7 +26,7 @@ def measure(size: int) -> None:
     from jobs.usage import meter
     from pools.models import Worker
     from skyweb.base.database import writing
-    from skyweb.base.rows import insert, insert_copies
+    from skyweb.base.db.bulk import insert, insert_copies
     from tests.world import World
 
     call_command("migrate", verbosity=0)

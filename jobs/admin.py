@@ -10,16 +10,18 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.utils.html import format_html
 
-from jobs import automation_admin, keeping_admin, limits_admin  # noqa: F401
 from jobs.access import MAX_TARGETS
 from jobs.actions.cancel import cancel
-from jobs.actions.queueing import set_held, set_priority
 from jobs.actions.retry import retry
 from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Submission, Task, Upload
+from jobs.queue import admin as queue_admin  # noqa: F401
+from jobs.queue.actions import set_held, set_priority
+from jobs.queue.views import PriorityForm
+from jobs.schedules import admin as schedules_admin  # noqa: F401
+from jobs.storage import admin as storage_admin  # noqa: F401
 from jobs.usage import admin as usage_admin  # noqa: F401
-from jobs.views.queueing import PriorityForm
-from skyweb.base.console import NEWEST_SEARCHED, RecordAdmin, RecordInline, newest
-from skyweb.base.pages import cleaned
+from skyweb.base.web.admin import NEWEST_SEARCHED, RecordAdmin, RecordInline, newest
+from skyweb.base.web.pages import cleaned
 from skyweb.base.wording import count, listed
 from users.access import caller_of
 from users.admin import change_each

@@ -9,11 +9,16 @@ from typing import NamedTuple
 from django.db import Error
 from django.utils import timezone
 
-from jobs import courier, log_stores, restoring, retention, tallying, timekeeper
+from jobs.listing import counts
+from jobs.log_stores import registry as log_stores
 from jobs.log_stores.forwarder import Forwarder
+from jobs.notifications import sender as notifications_sender
+from jobs.restore import catch_up
+from jobs.retention import prune
+from jobs.schedules import launcher
 from jobs.usage import meter
-from skyweb.base import wakeups
 from skyweb.base.database import reconnecting
+from skyweb.base.db import wakeups
 
 logger = logging.getLogger(__name__)
 PAUSE_WHEN_BEHIND = 0.05  # For other writers.
@@ -26,14 +31,14 @@ class Chore(NamedTuple):
 
 
 def chores() -> list[Chore]:
-    sender = courier.Courier()
+    sender = notifications_sender.Courier()
     return [
-        Chore("timekeeper", lambda: timekeeper.look(timezone.now())),
+        Chore("timekeeper", lambda: launcher.look(timezone.now())),
         Chore("courier", lambda: sender.look(timezone.now())),
-        Chore("catch-up", lambda: restoring.finish(timezone.now())),
+        Chore("catch-up", lambda: catch_up.finish(timezone.now())),
         Chore("meter", meter.advance, every=60),
-        Chore("tally", tallying.advance, every=60),
-        Chore("retention", retention.Rounds().step, every=retention.INTERVAL),
+        Chore("tally", counts.advance, every=60),
+        Chore("retention", prune.Rounds().step, every=prune.INTERVAL),
         *(Chore(f"{name} forwarder", Forwarder(name, make).look) for name, make in log_stores.configured().items()),
     ]
 

@@ -5,9 +5,10 @@ from datetime import datetime
 from django.db.models import F
 from typing_extensions import TypedDict
 
-from jobs import arrays, logs
+from jobs.listing import arrays
+from jobs.logs import files as log_files
 from jobs.models import Allocation, Event, Job, Submission, Task
-from jobs.shapes import part_of
+from jobs.routing.shapes import part_of
 from jobs.usage.meter import cost_of
 from pools.capacity import Need
 from skyweb.spec.values import Accelerator
@@ -228,5 +229,5 @@ def _node_out(node: Allocation) -> NodeOut:
         "alternative": node.alternative,
         "resources": given_to(node),
         "exit_code": node.exit_code,
-        "log_size": logs.size_of(node.id),
+        "log_size": log_files.size_of(node.id),
     }

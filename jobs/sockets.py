@@ -10,15 +10,15 @@ from django.http import QueryDict
 from django.urls import path
 from pydantic import ValidationError
 
-from jobs import following
 from jobs.access import get_job
 from jobs.agents.consumer import AgentConsumer
-from jobs.api.logs import Choice, Reading
+from jobs.logs import follow as follow_logs
+from jobs.logs.api import Choice, Reading
 from skyweb import protocol
 from skyweb.base.database import on_thread, stream_threads
 from skyweb.base.errors import NotFound, Refused
-from skyweb.base.handler import Consumer
-from skyweb.base.strict_requests import check_query
+from skyweb.base.web.handler import Consumer
+from skyweb.base.web.strict_requests import check_query
 from users.auth import socket_caller
 
 
@@ -40,12 +40,12 @@ class LogConsumer(Consumer):
         if self.sending:
             self.sending.cancel()
 
-    def _open(self) -> tuple[following.Snapshot, following.Cursor]:
+    def _open(self) -> tuple[follow_logs.Snapshot, follow_logs.Cursor]:
         given = QueryDict(self.scope["query_string"])
         check_query(given, Choice.model_fields | Reading.model_fields)
         query = {name: value for name, value in given.items() if value}
         choice, reading = Choice.model_validate(query), Reading.model_validate(query)
-        self.source = following.JobLogs.of(self._job(), choice.task, choice.attempt, choice.node)
+        self.source = follow_logs.JobLogs.of(self._job(), choice.task, choice.attempt, choice.node)
         first = self.source.snapshot()
         return first, reading.start(first)
 
@@ -55,15 +55,15 @@ class LogConsumer(Consumer):
             raise NotFound
         return get_job(caller, job_id)
 
-    def _look(self) -> following.Snapshot | None:
+    def _look(self) -> follow_logs.Snapshot | None:
         try:
             return self._job() and self.source.snapshot()
         except NotFound:
             return None
 
-    async def _send_frames(self, first: following.Snapshot, cursor: following.Cursor) -> None:
+    async def _send_frames(self, first: follow_logs.Snapshot, cursor: follow_logs.Cursor) -> None:
         with suppress(Disconnected):
-            async for header, data in following.frames(self._look, first, cursor, follow=True):
+            async for header, data in follow_logs.frames(self._look, first, cursor, follow=True):
                 await self.send(bytes_data=json.dumps(header).encode() + b"\n" + data)
             await self.close()
 

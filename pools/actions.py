@@ -8,11 +8,12 @@ from datetime import datetime, timedelta
 from django.utils import timezone
 
 from pools.access import LOCAL_IS_FOR_ADMINS, require_pool_owner
-from pools.joining import JOIN_TOKEN_LIFETIME, issue_join_token
 from pools.models import DEFAULT_POOL, LOCAL, Pool, PoolEvent, Worker
-from pools.providers import local, provider_for
+from pools.providers import local
+from pools.providers.registry import provider_for
+from pools.workers.join import JOIN_TOKEN_LIFETIME, issue_join_token
 from skyweb import protocol
-from skyweb.agent.server import is_loopback
+from skyweb.agent.system.server import is_loopback
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
 from skyweb.base.wording import count, listed

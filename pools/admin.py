@@ -12,12 +12,14 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template.response import TemplateResponse
 
-from pools import actions, foreign, infra
+from pools import actions
 from pools.apply import apply_pool, resize_pool
+from pools.infra import actions as infra_actions
 from pools.models import ForeignMachine, Infra, JoinToken, Pool, PoolEvent, PoolVersion, Worker
-from pools.providers import kinds
-from skyweb.base.console import RecordAdmin, RecordInline
+from pools.providers.registry import kinds
+from pools.provisioning import foreign
 from skyweb.base.errors import Refused
+from skyweb.base.web.admin import RecordAdmin, RecordInline
 from skyweb.spec.limits import MAX_NUMBER
 from users.access import Caller, caller_of
 from users.admin import change_each, row_action
@@ -58,7 +60,7 @@ class InfraForm(forms.ModelForm):
         given = {"kind": self.instance.kind, "name": self.instance.name} | self.cleaned_data
         try:
             if not self.errors:
-                infra.checked_options(given["kind"], given["name"], given["options"])
+                infra_actions.checked_options(given["kind"], given["name"], given["options"])
         except Refused as error:
             raise ValidationError(str(error)) from None
         return self.cleaned_data
@@ -121,7 +123,7 @@ class PoolAdmin(RecordAdmin):
     @admin.action(description="Map clouds and GPU names")
     def map_names(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
         def change(caller: Caller, pool: Pool, names: str) -> None:
-            infra.map_pool(caller, pool, names.replace(",", " ").split())
+            infra_actions.map_pool(caller, pool, names.replace(",", " ").split())
 
         initial = {"names": " ".join(pools[0].stands_for)} if len(pools) == 1 else {}
         return self._ask(request, pools, "Map clouds and GPU names to", MapForm, change, initial)
@@ -209,7 +211,7 @@ class InfraAdmin(admin.ModelAdmin):
     list_display = ["name", "kind", "created_at"]
     list_filter = ["kind"]
     search_fields = ["name"]
-    actions = ["check_hosts", row_action("remove", lambda caller, row: infra.remove_infra(caller, row.name))]
+    actions = ["check_hosts", row_action("remove", lambda caller, row: infra_actions.remove_infra(caller, row.name))]
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
@@ -218,11 +220,11 @@ class InfraAdmin(admin.ModelAdmin):
         return ["kind", "name"] if obj else []
 
     def save_model(self, request: HttpRequest, obj: Infra, form: Any, change: bool) -> None:
-        obj.pk = infra.save_infra(caller_of(request), obj.kind, obj.name, obj.options).pk
+        obj.pk = infra_actions.save_infra(caller_of(request), obj.kind, obj.name, obj.options).pk
 
     @admin.action(description="Check")
     def check_hosts(self, request: HttpRequest, rows: QuerySet[Infra]) -> None:
         for row in rows:
-            for finding in infra.check_infra(caller_of(request), row.name):
+            for finding in infra_actions.check_infra(caller_of(request), row.name):
                 level = messages.SUCCESS if finding.ok else messages.ERROR
                 messages.add_message(request, level, f"{row}, {finding.subject}: {finding.detail}")

@@ -4,15 +4,16 @@ from typing import Literal
 from django.http import HttpRequest
 from ninja import Field, Query, Router, Schema, Status
 
-from pools import actions, apply, infra_api
+from pools import actions, apply
 from pools.access import get_pool, get_worker, require_pool_owner, visible_pools
-from pools.joining import JOIN_TOKEN_LIFETIME
+from pools.infra import api as infra_api
 from pools.replies import PoolOut, pools_out
+from pools.workers.join import JOIN_TOKEN_LIFETIME
 from skyweb.base.errors import Refused
-from skyweb.base.fields import Body, Id, LongText, Text
-from skyweb.base.pages import server_url
-from skyweb.base.paging import Paging, list_of
-from skyweb.base.task_input import FileInput
+from skyweb.base.web.fields import Body, Id, LongText, Text
+from skyweb.base.web.pages import server_url
+from skyweb.base.web.paging import Paging, list_of
+from skyweb.base.web.task_input import FileInput
 from skyweb.spec.limits import MAX_NUMBER
 from users.access import caller_of
 

@@ -5,20 +5,22 @@ from dataclasses import replace
 
 from cryptography.fernet import InvalidToken
 
-from pools import actions, effects, offers, volumes
+from pools import actions
 from pools.access import require_pool_owner, visible_pools
 from pools.capacity import Room
-from pools.infra_choice import choose_infra, pins_in
+from pools.infra import ignored_keys, offers
+from pools.infra.choice import choose_infra, pins_in
+from pools.infra.offers import Source
 from pools.models import DEFAULT_POOL, LOCAL, Pool, PoolVersion
-from pools.offers import Source
-from pools.providers import provider_for
 from pools.providers.base import Provider
-from pools.rooms import distinct
+from pools.providers.registry import provider_for
 from pools.secrets import are_withdrawn
+from pools.volumes import rules as volume_rules
+from pools.workers.rooms import distinct
 from skyweb.base import upload_files
 from skyweb.base.database import writing
+from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Conflict, Forbidden, Refused
-from skyweb.base.stored import to_json
 from skyweb.base.wording import count
 from skyweb.spec import parse
 from skyweb.spec.values import Overrides, Parsed, SpecError, TaskSpec
@@ -71,7 +73,9 @@ def apply_pool(
     if limits.any_run_options:
         caller.require_admin("let a pool's jobs use any container run option")
     unpinned = any(one.infra for one in task.resources) and not pins_in(task, pool.workspace)
-    warnings = effects.settle(warnings, effects.ignored(task, sources) | ({effects.PIN} if unpinned else set()))
+    warnings = ignored_keys.settle(
+        warnings, ignored_keys.ignored(task, sources) | ({ignored_keys.PIN} if unpinned else set())
+    )
     version = PoolVersion(
         author=caller.user,
         mode=mode,
@@ -86,7 +90,7 @@ def apply_pool(
         version.uploads = owned_uploads(caller, spec, uploads or {})  # Here, so that retention cannot come between.
         upload_files.require_kept(version.uploads)
         pool = _still_live(pool) if existing else actions.create_pool(caller, name, pool.workspace.name)
-        volumes.check_pool_file(pool, infra, task)
+        volume_rules.check_pool_file(pool, infra, task)
         news = _save_version(pool, version)
         if pool.health_check != limits.health_check:
             pool.workers.exclude(unhealthy="").update(unhealthy="")

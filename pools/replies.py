@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from pools.capacity import Room
 from pools.models import Pool, Worker
-from pools.rooms import jobs_by_worker, load_rooms
+from pools.workers.rooms import jobs_by_worker, load_rooms
 from users.access import Caller, visible_workspaces
 
 

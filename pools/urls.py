@@ -1,6 +1,7 @@
 from django.urls import path, re_path
 
-from pools import infra_views, views
+from pools import views
+from pools.infra import views as infra_views
 
 POOL = r"^pools/(?P<pool>[A-Za-z][A-Za-z0-9._-]*)/"
 WORKER = POOL + r"workers/(?P<worker>[A-Za-z0-9._-]+)/"

@@ -15,8 +15,8 @@ from pools.access import get_pool, get_worker, require_pool_owner, visible_pools
 from pools.apply import apply_pool, resize_pool
 from pools.models import Pool, PoolVersion, Worker
 from pools.secrets import are_withdrawn
-from skyweb.base import file_editor
-from skyweb.base.pages import back, cleaned, server_url
+from skyweb.base.web import file_editor
+from skyweb.base.web.pages import back, cleaned, server_url
 from skyweb.base.wording import count
 from skyweb.spec import Overrides, SpecError, parse
 from skyweb.spec.limits import MAX_WORKERS

@@ -18,8 +18,8 @@ import users.api
 import users.signin.api
 from skyweb import API_VERSION, __version__
 from skyweb.base.errors import Refused
-from skyweb.base.pulse import Pulse
-from skyweb.base.strict_requests import strict_operation, without_parameters
+from skyweb.base.scheduler_status import Pulse
+from skyweb.base.web.strict_requests import strict_operation, without_parameters
 from skyweb.ops import plugin_apps, plugins
 from skyweb.spec import SpecError
 from users.auth import BearerToken, BrowserSession

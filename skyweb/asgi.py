@@ -20,8 +20,10 @@ from django.urls import re_path  # noqa: E402
 from jobs.agents.hub import hub  # noqa: E402
 from jobs.sockets import socket_routes  # noqa: E402
 from skyweb import protocol  # noqa: E402
-from skyweb.base import daphne_limits, schema, watchdog  # noqa: E402
-from skyweb.base.handler import Handler  # noqa: E402
+from skyweb.base import watchdog  # noqa: E402
+from skyweb.base.db import schema  # noqa: E402
+from skyweb.base.web import daphne_limits  # noqa: E402
+from skyweb.base.web.handler import Handler  # noqa: E402
 from skyweb.skycompat.urls import larger_body_limit  # noqa: E402
 from users import policy  # noqa: E402
 

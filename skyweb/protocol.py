@@ -89,7 +89,7 @@ class Hello:
     job_user: str = ""
     separate_user: bool = False  # Whether job_user differs from the agent's own user.
     limits: str = ""  # `cgroup v1` or `cgroup v2`; empty when memory and process limits are not enforced.
-    abilities: list[str] = field(default_factory=list)  # See skyweb/agent/abilities.py.
+    abilities: list[str] = field(default_factory=list)  # See skyweb/agent/runtime/abilities.py.
     agent_version: str = ""
     version: int = VERSION
     keeps_journal: bool = False

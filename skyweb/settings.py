@@ -7,7 +7,8 @@ from datetime import timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from skyweb.base import environment, plugins, signin_settings
+from skyweb.base import plugins
+from skyweb.base.config import environment, signin_settings
 
 PACKAGE_DIR = Path(__file__).resolve().parent
 # A wheel keeps the apps inside the package, where they shadow nobody's own `jobs` or `users`.
@@ -81,12 +82,12 @@ INSTALLED_APPS = [
     *map(plugins.app_path, PLUGIN_APPS),
 ]
 MIDDLEWARE = [
-    "skyweb.base.middleware.content_security_policy",
-    "skyweb.base.middleware.api_errors_as_json",
-    "skyweb.base.middleware.compatible_clients_only",
-    "skyweb.base.middleware.no_null_characters",
+    "skyweb.base.web.middleware.content_security_policy",
+    "skyweb.base.web.middleware.api_errors_as_json",
+    "skyweb.base.web.middleware.compatible_clients_only",
+    "skyweb.base.web.middleware.no_null_characters",
     "users.signin.proxy.forwarded",
-    "skyweb.base.middleware.health_at_any_host",
+    "skyweb.base.web.middleware.health_at_any_host",
     "django.middleware.security.SecurityMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
@@ -98,7 +99,7 @@ MIDDLEWARE = [
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
     "axes.middleware.AxesMiddleware",
-    "skyweb.base.pages.RefusalMiddleware",
+    "skyweb.base.web.pages.RefusalMiddleware",
     *(["skyweb.ops.plugin_apps.Guard"] if PLUGIN_APPS else []),
 ]
 ROOT_URLCONF = "skyweb.urls"
@@ -115,7 +116,7 @@ TEMPLATES = [
                 "django.contrib.messages.context_processors.messages",
                 *(["skyweb.ops.plugin_apps.context"] if PLUGIN_APPS else []),
             ],
-            "builtins": ["skyweb.base.template_filters"],
+            "builtins": ["skyweb.base.web.template_filters"],
         },
     }
 ]
@@ -164,7 +165,7 @@ TIME_ZONE = "UTC"
 USE_I18N = False
 
 LOG_FORMAT = environment.choice("SKYWEB_LOG_FORMAT", "text", "json")
-LOGGING_CONFIG = "skyweb.base.server_log.configure"
+LOGGING_CONFIG = "skyweb.base.config.server_log.configure"
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,

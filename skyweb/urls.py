@@ -2,10 +2,10 @@ from django.contrib import admin
 from django.contrib.auth.decorators import login_not_required
 from django.urls import URLPattern, URLResolver, include, path, re_path
 
-from pools import bundle
+from pools.workers import download
 from skyweb import protocol
 from skyweb.api import api
-from skyweb.base import file_editor, static
+from skyweb.base.web import file_editor, static
 from skyweb.ops import metrics
 
 
@@ -23,7 +23,7 @@ urlpatterns = [
     path("metrics", metrics.show),
     path("admin/", admin.site.urls),
     path("sky/", include("skyweb.skycompat.urls")),
-    path(protocol.AGENT_BUNDLE.lstrip("/"), bundle.download),
+    path(protocol.AGENT_BUNDLE.lstrip("/"), download.download),
     re_path(r"^static/(?P<name>.+)$", static.serve),
     path("", include("users.urls")),
     path("", include("pools.urls")),

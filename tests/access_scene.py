@@ -19,17 +19,17 @@ from django.db import connection, transaction
 from django.test import Client
 from django.urls import URLResolver
 
-from jobs import outputs, uploads
-from jobs.actions.destinations import set_destination
-from jobs.actions.schedules import Timing, create_schedule
 from jobs.actions.submit import Launch, submit
-from jobs.models.keeping import Saved, Storage
+from jobs.models.storage import Saved, Storage
+from jobs.notifications.actions import set_destination
+from jobs.schedules.actions import Timing, create_schedule
 from jobs.sockets import socket_routes
+from jobs.storage import outputs, uploads
 from pools.actions import create_pool, invite
 from pools.apply import apply_pool
-from pools.infra import save_infra
+from pools.infra.actions import save_infra
 from pools.models import ForeignMachine, Pool
-from pools.new_volumes import NewVolume, create_volume
+from pools.volumes.actions import NewVolume, create_volume
 from skyweb import protocol
 from users import tokens
 from users.actions.secrets import set_secret

@@ -5,11 +5,11 @@ from datetime import timedelta
 
 from django.db import connection
 
-from jobs import tallying
+from jobs.listing import counts
 from jobs.models import Job, Label, Submission
 from pools.models import Pool
-from skyweb.base import rows, sql
 from skyweb.base.database import writing
+from skyweb.base.db import bulk, sql
 from users.models import Workspace
 
 FILE = "name: train\nresources: {cpus: 4, accelerators: 'L4:1'}\nrun: python train.py"
@@ -57,14 +57,14 @@ def _seed_day(model, dawn, age, users, spaces, pools):
             jobs.append((first_job + len(jobs), key, rank, name, *whose, pool_id, status, at))
     columns = ["id", "owner_id", "workspace_id", "created_at", "num_jobs", "is_array"]
     _copy(model.submission, columns, submissions)
-    rows.insert(labels)
+    bulk.insert(labels)
     columns = ["id", "submission_id", "rank", "name", "owner_id", "workspace_id", "pool_id", "status", "submitted_at"]
     failure = "CASE WHEN substr(column8, 1, 6) = 'FAILED' THEN '`run` failed with exit code 1.' ELSE '' END"
     # Marked as they are written, since writing a million rows twice takes minutes.
     _copy(model, columns, jobs, ended_at="column9", failure_reason=failure, tallied="TRUE")
     job_ids = [job[0] for job in jobs]
-    for start in range(0, len(job_ids), tallying.ROUND):
-        tallying.add(job_ids[start : start + tallying.ROUND])
+    for start in range(0, len(job_ids), counts.ROUND):
+        counts.add(job_ids[start : start + counts.ROUND])
     task, node = model.tasks.get(), model.allocations.get()
     _insert(task, "jobs_job made", f"made.id >= {first_job}", job_id="made.id")
     tasks = f"made.job_id >= {first_job}"

@@ -93,7 +93,7 @@ def rest_lines(schema):
 def cli_lines():
     from django.core import management
 
-    from pools.infra import options_of
+    from pools.infra.actions import options_of
     from skyweb.agent.options import make_parser
     from skyweb.cli import skyweb
     from skyweb.ops.doctor.__main__ import doctor

@@ -14,7 +14,7 @@ from django.urls import get_resolver, resolve
 from jobs import sockets
 from jobs.actions.submit import Launch, submit
 from jobs.agents import consumer, sync
-from jobs.limits import RANGES
+from jobs.routing.limits import RANGES
 from skyweb.api import api
 from tests.access_scene import ACTORS, PASSWORD, PEOPLE, Scene, methods_of, routes_under, undone
 

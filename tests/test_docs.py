@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from skyweb.base.signin_settings import Oidc
+from skyweb.base.config.signin_settings import Oidc
 from users import server_settings
 
 ROOT = Path(__file__).parents[1]

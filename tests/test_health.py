@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from skyweb.base import pulse
+from skyweb.base import scheduler_status
 
 
 @pytest.fixture(autouse=True)
@@ -19,9 +19,9 @@ def test_health_says_whether_the_scheduler_is_alive_without_the_database(client,
     assert scheduler() == "down"
     (tmp_path / "pulse.json").write_text("")  # As after a power cut.
     assert scheduler() == "down"
-    pulse.Pulse().note_pass(0.01)
+    scheduler_status.Pulse().note_pass(0.01)
     assert scheduler() == "alive"
-    monkeypatch.setattr(time, "time", lambda later=time.time() + pulse.DOWN_AFTER: later)  # noqa: B008
+    monkeypatch.setattr(time, "time", lambda later=time.time() + scheduler_status.DOWN_AFTER: later)  # noqa: B008
     assert scheduler() == "down"
 
 
@@ -30,7 +30,7 @@ def test_pages_say_that_the_scheduler_is_down_to_those_signed_in(world, client):
     assert banner not in client.get("/login/").content
     client.force_login(world.admin.user)
     assert banner in client.get("/jobs/").content
-    pulse.Pulse().note_pass(0.01)
+    scheduler_status.Pulse().note_pass(0.01)
     assert banner not in client.get("/jobs/").content
 
 

@@ -5,12 +5,13 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from prometheus_client.parser import text_string_to_metric_families
 
-from jobs import scheduler, tallying
 from jobs.actions.submit import Launch, submit
 from jobs.agents import sync
+from jobs.listing import counts
+from jobs.scheduler import loop as scheduler_loop
 from pools.actions import create_pool
 from pools.models import Pool
-from skyweb.base.pulse import Pulse
+from skyweb.base.scheduler_status import Pulse
 from skyweb.ops import metrics
 from skyweb.protocol import GpuReading, Report, Sample
 from users import tokens
@@ -21,7 +22,7 @@ from users.models import Role, Workspace
 def scrape(world, client, settings, tmp_path, monkeypatch):
     """Gives each sample's value by its name and its labels' values, which are sorted by label."""
     settings.HOME = tmp_path
-    monkeypatch.setattr(scheduler, "pulse", Pulse())
+    monkeypatch.setattr(scheduler_loop, "pulse", Pulse())
 
     def get(caller=world.admin):
         reply = client.get("/metrics", headers={"Authorization": f"Bearer {tokens.issue(caller.user, 'scraper')}"})
@@ -44,7 +45,7 @@ def test_they_give_the_queue_the_waits_and_the_workers(world, scrape):
     assert scrape()["scheduler_alive",] == 0
     world.wait(20)
     world.join("a").end()
-    scheduler.pulse.note_pass(0.05)
+    scheduler_loop.pulse.note_pass(0.05)
     found = scrape()
     assert [found["jobs", "default", status] for status in ("PENDING", "RUNNING", "RECOVERING")] == [1, 1, 0]
     assert found["jobs_ended_total", "SUCCEEDED"] == found["workers", "default", "READY"] == 1
@@ -54,7 +55,7 @@ def test_they_give_the_queue_the_waits_and_the_workers(world, scrape):
     assert found["job_wait_seconds_sum",] >= 40
     assert [found["scheduler_pass_seconds_bucket", bound] for bound in ("0.025", "0.1", "+Inf")] == [0, 1, 1]
     assert found["scheduler_alive",] == 1
-    assert tallying.advance(1) and scrape()["jobs_ended_total", "SUCCEEDED"] == 1
+    assert counts.advance(1) and scrape()["jobs_ended_total", "SUCCEEDED"] == 1
 
 
 def test_each_gpu_has_its_own_reading_for_as_long_as_it_is_fresh_and_held(world, scrape, monkeypatch):
@@ -75,7 +76,7 @@ def test_each_gpu_has_its_own_reading_for_as_long_as_it_is_fresh_and_held(world,
 
 def test_a_private_workspace_counts_only_for_its_members(world, scrape):
     viewer = world.user("prometheus", Role.VIEWER)
-    scheduler.pulse.note_pass(0.05)
+    scheduler_loop.pulse.note_pass(0.05)
     before = scrape(viewer)
     lab = Workspace.objects.create(name="lab", private=True)
     create_pool(world.admin, "bench", "lab")
@@ -83,8 +84,8 @@ def test_a_private_workspace_counts_only_for_its_members(world, scrape):
     world.submit(pool="bench", num_jobs=3)
     agent.end()
     submit(world.admin, Launch("run: work", pool="default", workspace="lab"))
-    scheduler.pulse.at, scheduler.pulse.passes = 0, Pulse().passes
-    scheduler.pulse.note_pass(0.05)
+    scheduler_loop.pulse.at, scheduler_loop.pulse.passes = 0, Pulse().passes
+    scheduler_loop.pulse.note_pass(0.05)
     assert scrape(viewer) == before
     lab.members.add(viewer.user)
     found = scrape(viewer)

@@ -1,7 +1,7 @@
 import json
 import random
 
-from skyweb.base.sharing import pack, unpack
+from skyweb.base.db.json_dedup import pack, unpack
 
 LONG = "x" * 1000
 LEAVES = [None, True, 1, 1.0, 0, False, "", "text", "list", "alike", LONG, LONG + "y", ["text", 0], {}, []]

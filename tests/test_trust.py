@@ -8,7 +8,7 @@ from jobs.actions.submit import Launch
 from jobs.models import Job
 from pools.actions import create_pool, set_health_check
 from pools.apply import apply_pool, resize_pool
-from pools.infra import save_infra
+from pools.infra.actions import save_infra
 from pools.models import Pool, Worker
 from pools.providers import local
 from skyweb.base.errors import Forbidden

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 from django.db import OperationalError, connection
 
-from skyweb.base import database, watchdog, write_lock
+from skyweb.base import database, watchdog
+from skyweb.base.db import write_lock
 from skyweb.base.watchdog import PATIENCE, TICK, Span, Watchdog
 
 

@@ -5,12 +5,14 @@ from datetime import timedelta
 from django.conf import settings
 from django.utils import timezone
 
-from jobs import logs, replies, scheduler
+from jobs import replies
 from jobs.access import get_job
 from jobs.actions.submit import Launch, submit
 from jobs.agents import sync
-from pools.joining import TurnedAway, issue_join_token
+from jobs.logs import files as log_files
+from jobs.scheduler import loop as scheduler_loop
 from pools.models import Pool, Worker
+from pools.workers.join import TurnedAway, issue_join_token
 from skyweb.protocol import Cause, Desired, Gpu, Hello, Observation, Phase, Refusal, Report, Want
 from skyweb.spec import Overrides
 from users import tokens
@@ -76,7 +78,7 @@ class World:
         """Lets the scheduler and the connected agents talk until nothing more happens."""
         self.now = max(self.now + timedelta(microseconds=1), timezone.now())
         for _ in range(100):
-            again = scheduler.run_pass(self.now)
+            again = scheduler_loop.run_pass(self.now)
             if not any([agent.listen() for agent in self.agents if agent.link]) and not again:  # noqa: C419
                 return
         raise AssertionError("the scheduler never came to rest")
@@ -134,7 +136,7 @@ class PuppetAgent:
         key = next(
             one.id for one in self.running if job_id is None or one.env.get("SKYPILOT_MANAGED_JOB_ID") == str(job_id)
         )
-        logs.write(key, 0, output)
+        log_files.write(key, 0, output)
         started_at = None if cause == Cause.LAUNCH_FAILED else self.seen[key].started_at
         ended_at = self.world.now.timestamp()
         self.seen[key] = Observation(key, Phase.ENDED, started_at, ended_at, cause, exit_code=exit_code, **details)

@@ -10,9 +10,9 @@ from django.db.models import Count, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
-from skyweb.base.console import ReadOnly, RecordAdmin
 from skyweb.base.database import writing
 from skyweb.base.errors import Refused
+from skyweb.base.web.admin import ReadOnly, RecordAdmin
 from skyweb.base.wording import count, listed
 from skyweb.spec import SpecError
 from users import forms

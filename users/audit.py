@@ -1,13 +1,13 @@
 from django.db.models import Q, QuerySet
 
-from skyweb.base import rows
+from skyweb.base.db import bulk
 from users.access import Caller
 from users.models import AuditEntry
 
 
 def record(caller: Caller, action: str, detail: str = "") -> None:
     """Call it in the change's own transaction. `action` is like `job.cancel`."""
-    rows.insert([AuditEntry(actor=caller.user.username, action=action, detail=detail)])
+    bulk.insert([AuditEntry(actor=caller.user.username, action=action, detail=detail)])
 
 
 def entries(caller: Caller, actor: str | None = None, action: str | None = None) -> QuerySet[AuditEntry]:

@@ -13,8 +13,8 @@ from django.apps import apps
 from django.conf import settings
 from django.db.models import QuerySet
 
-from skyweb.base.environment import key_file
-from skyweb.base.sharing import pack, unpack
+from skyweb.base.config.environment import key_file
+from skyweb.base.db.json_dedup import pack, unpack
 
 
 def seal(value: Any) -> str:

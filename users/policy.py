@@ -16,8 +16,8 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 
 from skyweb.base import plugins
+from skyweb.base.db.json_values import from_json, to_json
 from skyweb.base.errors import Forbidden
-from skyweb.base.stored import from_json, to_json
 from skyweb.base.wording import listed
 from skyweb.spec import limits
 from skyweb.spec.text import VARIABLE_NAME, unfit_for_exec

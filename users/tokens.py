@@ -13,7 +13,7 @@ from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.crypto import constant_time_compare, salted_hmac
 
-from skyweb.base import sql
+from skyweb.base.db import sql
 from skyweb.base.errors import Forbidden
 from users.access import Caller
 from users.models import Token, User

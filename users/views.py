@@ -7,7 +7,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from skyweb.base.errors import Forbidden
-from skyweb.base.pages import back, server_url
+from skyweb.base.web.pages import back, server_url
 from skyweb.base.wording import listed
 from users import forms, replies, server_settings
 from users.access import (

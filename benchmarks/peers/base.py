@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from skyweb.agent.processes import Process, descendants, snapshot
+from skyweb.agent.system.processes import Process, descendants, snapshot
 
 CACHE = Path(os.environ.get("SKYWEB_TEST_CACHE", "/var/cache/skyweb-tests"))
 SLOTS = 8

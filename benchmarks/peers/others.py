@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 
 from benchmarks.peers.base import Array, Isolated, System, TooLarge
-from skyweb.agent.processes import Process, descendants, snapshot
+from skyweb.agent.system.processes import Process, descendants, snapshot
 from tests.system.harness import eventually
 
 HERE = Path(__file__).parent

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from unittest.mock import patch
 
 from benchmarks.peers.base import Array, System, command_of
-from skyweb.agent.processes import Process, descendants, snapshot
+from skyweb.agent.system.processes import Process, descendants, snapshot
 from tests.system.harness import Deployment, eventually
 from tests.system.partition import Relay
 

@@ -9,8 +9,8 @@ from jobs.access import Target, among, require_job_owner, select_jobs, visible_j
 from jobs.models import Event, Job, Submission, Task
 from jobs.states import UNFINISHED, EndReason, Status, TaskState
 from pools.access import get_pool
-from skyweb.base import rows
 from skyweb.base.database import writing
+from skyweb.base.db import bulk
 from skyweb.base.errors import NotFound, Refused
 from skyweb.base.wording import listed
 from users import audit
@@ -76,7 +76,7 @@ def request_cancel(jobs: QuerySet[Job], reason: EndReason, message: str, now: da
         request = {"cancel_requested_at": now, "cancel_reason": reason, "cancel_message": message}
         jobs.update(**request, status=Status.CANCELLING, due_at=now)
         asked = ASKED if actor else message
-        rows.insert_copies(Event(at=now, status=Status.CANCELLING, actor=actor, message=asked), job_id=job_ids)
+        bulk.insert_copies(Event(at=now, status=Status.CANCELLING, actor=actor, message=asked), job_id=job_ids)
     return job_ids
 
 
@@ -100,8 +100,8 @@ def _end_waiting_members(jobs: QuerySet[Job], message: str, now: datetime, actor
         tasks.update(**outcome, state=TaskState.ENDED, end_reason=EndReason.CANCELLED)
         request = {"cancel_requested_at": now, "cancel_reason": EndReason.CANCELLED, "cancel_message": message}
         members.update(**outcome, **request, status=Status.CANCELLED, queued_as=None, due_at=None, wait_reason="")
-        rows.insert_copies(Event(at=now, status=Status.CANCELLING, actor=actor, message=ASKED), job_id=task_ids)
+        bulk.insert_copies(Event(at=now, status=Status.CANCELLING, actor=actor, message=ASKED), job_id=task_ids)
         end = Event(at=now, status=Status.CANCELLED, message=message)
-        rows.insert_copies(end, job_id=task_ids, task_id=task_ids.values())
+        bulk.insert_copies(end, job_id=task_ids, task_id=task_ids.values())
         ended += task_ids
     return ended

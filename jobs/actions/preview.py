@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from datetime import date
 
-from jobs import routing
 from jobs.models import Submission
-from jobs.needs import check_run_options
 from jobs.replies import asked_for
+from jobs.routing import router
+from jobs.routing.requirements import check_run_options
+from pools.infra.offers import Choice
 from pools.models import Pool
-from pools.offers import Choice
 from users.access import Caller
 
 MOST_CHOICES = 8
@@ -46,7 +46,7 @@ class Preview:
 def preview(caller: Caller, submission: Submission) -> Preview:
     """For a draft. Raises what its submission would."""
     found = []
-    for stage, (task, route) in enumerate(zip(submission.spec.tasks, routing.route(caller, submission), strict=True)):
+    for stage, (task, route) in enumerate(zip(submission.spec.tasks, router.route(caller, submission), strict=True)):
         check_run_options(task, route.pool or Pool(name="of its own machines"))
         machines = [machine_out(choice) for choice in route.choices[:MOST_CHOICES]]
         price = machines[0].hourly_cost if machines else None

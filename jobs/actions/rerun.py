@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from jobs.actions.ownership import require_same_volume_owners
 from jobs.actions.submit import Launch, Submitted, create_jobs, draft, fingerprint_of, repeat_of
 from jobs.models import Job, Submission
-from jobs.ownership import require_same_volume_owners
 from jobs.states import UNFINISHED
 from skyweb.base.database import writing
+from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Forbidden, Refused
-from skyweb.base.stored import to_json
 from skyweb.spec import REDACTED
 from skyweb.spec.values import DIRTY, UNVERIFIED
 from users.access import Caller

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from django.conf import settings
 
 from jobs.access import Target, parse_target, require_job_owner, select_jobs
+from jobs.actions.ownership import require_same_volume_owners
 from jobs.actions.submit import Submitted, create_jobs, fingerprint_of, repeat_of
 from jobs.models import Submission
-from jobs.ownership import require_same_volume_owners
 from jobs.states import UNFINISHED, Status
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict

@@ -5,19 +5,21 @@ from math import prod
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from jobs import limits, outbox, routing
 from jobs.access import Target, select_jobs
 from jobs.models import Event, Job, Label, Submission, Task
-from jobs.needs import check_run_options
+from jobs.notifications import outbox
+from jobs.routing import limits, router
+from jobs.routing.requirements import check_run_options
 from jobs.states import FAILURES, Status, TaskState
-from jobs.storage import record_uses
+from jobs.storage.buckets import record_uses
 from pools.access import get_pool_to_launch_in
 from pools.models import Pool
-from skyweb.agent.masking import printed_forms
-from skyweb.base import rows, sql, upload_files
+from skyweb.agent.logs.masking import printed_forms
+from skyweb.base import upload_files
 from skyweb.base.database import writing
+from skyweb.base.db import bulk, sql
+from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Conflict, NotFound, Refused
-from skyweb.base.stored import to_json
 from skyweb.base.wording import listed
 from skyweb.spec import MAX_JOBS, REDACTED, parse
 from skyweb.spec.values import Overrides, Parsed, Spec, SpecError
@@ -98,19 +100,19 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
         raise Conflict(f"{submission.owner} has been removed, so nothing runs in their name. Launch it as your own.")
     upload_files.require_kept(submission.uploads)
     spec, now = submission.spec, timezone.now()
-    shapes = routing.shapes_for(caller, submission)
+    shapes = router.shapes_for(caller, submission)
     limits.admit(caller, submission, shapes)
     for task, shape in zip(spec.tasks, shapes, strict=True):
         if task.run_options:
             check_run_options(task, shape.pool)
     submission.created_at = now
     submission.gated = bool(after or spec.array.max_parallel or spec.array.max_failures)
-    rows.insert([submission])
+    bulk.insert([submission])
     record_uses(submission)
     if after:
-        rows.insert_copies(Submission.after.through(submission_id=submission.id), job_id=after)
+        bulk.insert_copies(Submission.after.through(submission_id=submission.id), job_id=after)
     labels = {key: value for task in spec.tasks for key, value in task.labels.items()}
-    rows.insert([Label(submission=submission, key=key, value=value) for key, value in labels.items()])
+    bulk.insert([Label(submission=submission, key=key, value=value) for key, value in labels.items()])
 
     # The common job goes straight into the queue. The scheduler looks at any other first.
     queued = not submission.gated and bool(spec.tasks[0].run)
@@ -126,16 +128,16 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
         queued_as=shapes[0] if queued else None,
         due_at=None if queued or submission.gated else now,
     )
-    job_ids = rows.insert_copies(job, rank=members.keys(), retry_of_id=members.values())
-    routing.hand_over(shapes, job_ids[0])
+    job_ids = bulk.insert_copies(job, rank=members.keys(), retry_of_id=members.values())
+    router.hand_over(shapes, job_ids[0])
     if submission.gated:
         Job.objects.filter(id=job_ids[0]).update(due_at=now)
     for stage, (task, shape) in enumerate(zip(spec.tasks, shapes, strict=True)):
         state = TaskState.QUEUED if queued and stage == 0 else TaskState.BLOCKED
         row = Task(stage=stage, name=task.name, pool_id=shape.pool_id, shape=shape, priority=spec.priority, state=state)
-        rows.insert_copies(row, job_id=job_ids)
+        bulk.insert_copies(row, job_id=job_ids)
     message = f"Submitted to pool {shapes[0].pool}{', which is made for it' * bool(shapes[0].pool.job_id)}."
-    rows.insert_copies(
+    bulk.insert_copies(
         Event(at=now, status=Status.PENDING, actor=caller.user.username, message=message), job_id=job_ids
     )
     audit.record(caller, "job.submit", f"{submission.array_id or job_ids[0]} ({spec.name})")

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from cryptography.fernet import InvalidToken
 from django.conf import settings
 
-from jobs import outputs, storage, volumes
 from jobs.models import Allocation, Job, Submission, Task
+from jobs.storage import buckets, outputs, volumes
 from pools.models import Pool, PoolVersion, Worker
 from pools.secrets import are_withdrawn
-from skyweb.base import sql
+from skyweb.base.db import sql
 from skyweb.protocol import Assignment, Bucket, Git, Mount
 from skyweb.spec.containers import first_risky, image_of
 from skyweb.spec.values import TaskSpec
@@ -99,7 +99,7 @@ def _describe_node(assignment: Assignment, node: Allocation, task: Task, submiss
     _add_scripts(assignment, spec, submission.uploads, submission.sealed_secrets, task.stage)
     for sent, bucket in zip(assignment.buckets, spec.buckets, strict=True):
         if bucket.name:
-            storage.describe(sent, bucket, submission, task)
+            buckets.describe(sent, bucket, submission, task)
     assignment.volumes = volumes.mounts_for(spec, submission.workspace_id, node.id)
     assignment.save_interval, assignment.restore_output = settings.OUTPUT_INTERVAL, outputs.inherits(task)
     assignment.gpus, assignment.image = node.gpus, image_of(spec.resources[node.alternative])

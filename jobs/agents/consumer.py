@@ -7,14 +7,14 @@ from django.conf import settings
 from django.db import Error
 from django.utils import timezone
 
-from jobs import logs
 from jobs.agents import sync
 from jobs.agents.hub import hub
-from jobs.restoring import adoption
+from jobs.logs import files as log_files
+from jobs.restore import adoption
 from skyweb import protocol
 from skyweb.agent import bundle
 from skyweb.base.database import on_thread, worker_threads
-from skyweb.base.handler import Consumer
+from skyweb.base.web.handler import Consumer
 
 logger = logging.getLogger(__name__)
 HELLO_WITHIN = 10
@@ -78,7 +78,7 @@ class AgentConsumer(Consumer):
         allocation_id, offset = protocol.LOG_HEADER.unpack_from(frame)
         chunk = memoryview(frame)[protocol.LOG_HEADER.size :]
         if allocation_id in link.allocations:
-            logs.write(allocation_id, offset, chunk)
+            log_files.write(allocation_id, offset, chunk)
         await self._say(protocol.Stored(len(chunk)))
 
     async def _deliver(self, message: protocol.Desired | protocol.Refusal | None) -> None:

@@ -12,10 +12,10 @@ from django.conf import settings
 from django.db import Error
 from django.utils import timezone
 
-from jobs import samples
 from jobs.agents import sync
-from skyweb.base import wakeups
+from jobs.monitoring import samples
 from skyweb.base.database import commits, on_thread, worker_threads
+from skyweb.base.db import wakeups
 from skyweb.protocol import Desired, Hello, Refusal, Report, Sample
 
 logger = logging.getLogger(__name__)

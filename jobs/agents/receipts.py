@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from jobs.models import Allocation, Shape, Task
-from pools.receipts import columns_of, describe_pool, seal
-from skyweb.base import sql
+from pools.workers.receipts import columns_of, describe_pool, seal
+from skyweb.base.db import sql
 from skyweb.protocol import Desired, Receipt
 
 MOST_SHAPES = 100  # Remembered for one connection, so that the common job costs no query.

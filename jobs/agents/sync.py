@@ -8,16 +8,19 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 
-from jobs import clock, idleness, logs, recovery
+from jobs.agents import clock
 from jobs.agents.assignments import assignments_for
 from jobs.agents.receipts import Issuer
+from jobs.logs import files as log_files
 from jobs.models import Allocation, Event
-from pools import joining, receipts
-from pools.joining import printable
+from jobs.monitoring import idle_gpus
+from jobs.planner import recovery
 from pools.models import Deployment, Listening, Worker
+from pools.workers import join, receipts
+from pools.workers.join import printable
 from skyweb import protocol
-from skyweb.base import rows, sql, wakeups
 from skyweb.base.database import writing
+from skyweb.base.db import bulk, sql, wakeups
 from skyweb.protocol import LIVE, Cause, Desired, Observation, Phase, Refusal, Report, Want, Wanted
 
 MAX_DETAIL = 1000
@@ -84,8 +87,8 @@ def greet(hellos: Sequence[protocol.Hello], now: datetime) -> list[Greeted]:
         key = Deployment.get().receipt_key
         for hello in hellos:
             try:
-                worker = joining.admit(hello, now)
-            except joining.TurnedAway as error:
+                worker = join.admit(hello, now)
+            except join.TurnedAway as error:
                 greeted.append(error.refusal)
             else:
                 issuer = Issuer(key) if hello.keeps_journal else None
@@ -120,15 +123,15 @@ def record(news: dict[Link, News], now: datetime) -> bool:
         for allocation_id in said.observations.keys() & link.allocations:
             observed[allocation_id] = link, *said.observations[allocation_id]
             if said.observations[allocation_id][0].phase == Phase.ENDED:
-                logs.make_durable(allocation_id)
+                log_files.make_durable(allocation_id)
     with writing(wake=None):
-        changes = rows.Changes()
+        changes = bulk.Changes()
         workers = sql.by_id(Worker, [link.worker_id for link in news], defer=("gpus", "created_at"))
         current = {link for link in news if workers[link.worker_id].epoch == link.epoch}
         notable = False
         for link in current:
             notable |= _note_contact(changes.track(workers[link.worker_id]), news[link], now)
-        idleness.note([one for link in current for one in news[link].samples if one.id in link.allocations], now)
+        idle_gpus.note([one for link in current for one in news[link].samples if one.id in link.allocations], now)
         due = set()
         for allocation in sql.by_id(Allocation, observed).values():
             link, observation, skew = observed[allocation.id]
@@ -187,7 +190,7 @@ def _desired(
     desired = Desired(link.sent, health=protocol.HealthCheck(*link.health) if link.health else None)
     for allocation in own:
         wanted = Wanted(allocation.id, Want(allocation.desired), Phase(allocation.observed), lane=allocation.lane or 0)
-        wanted.log_size = 0 if allocation.id in link.allocations else logs.size_of(allocation.id)
+        wanted.log_size = 0 if allocation.id in link.allocations else log_files.size_of(allocation.id)
         wanted.cancelled = cancels.get(allocation.job_id, "") if allocation.desired == Want.STOP else ""
         wanted.hosts = {
             f"{name}-{rank}": address
@@ -237,6 +240,6 @@ def observe(allocation: Allocation, seen: Observation, skew: float, worker: Work
         assert allocation.job_id
         why = recovery.explain(end)[1].replace("`run`", "it")
         message = f"The event_callback for {allocation.callback_event}: {why}"
-        if output := printable(logs.last_bytes(allocation.id, 200).decode(errors="replace")):
+        if output := printable(log_files.last_bytes(allocation.id, 200).decode(errors="replace")):
             message += f" Its last output: {output}"
         Event.objects.create(job_id=allocation.job_id, task_id=allocation.task_id, at=now, message=message)

@@ -11,18 +11,20 @@ from django.utils import timezone
 from ninja import Field, Header, P, Query, QueryEx, Router, Schema, Status
 from pydantic import StrictInt
 
-from jobs import arrays, listing, replies
+from jobs import replies
 from jobs.access import MAX_TARGETS, get_job, select_jobs
 from jobs.actions.cancel import Cancelled, cancel
 from jobs.actions.preview import Preview, preview
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, Submitted, draft, submit
+from jobs.listing import arrays
+from jobs.listing import search as job_search
 from jobs.states import UNFINISHED
 from skyweb.base.database import commits, on_thread, stream_threads
 from skyweb.base.errors import BadParameter, Refused
-from skyweb.base.fields import NO_NUL, Body, Id, LongText, Text
-from skyweb.base.paging import Paging, list_of
-from skyweb.base.task_input import FileInput
+from skyweb.base.web.fields import NO_NUL, Body, Id, LongText, Text
+from skyweb.base.web.paging import Paging, list_of
+from skyweb.base.web.task_input import FileInput
 from users.access import caller_of
 
 router = Router(tags=["jobs"])
@@ -99,7 +101,7 @@ def dry_run_jobs(request: HttpRequest, body: LaunchIn) -> Preview:
 @router.get("/jobs", response=replies.JobList)
 def list_jobs(
     request: HttpRequest,
-    filters: Query[listing.Filters],
+    filters: Query[job_search.Filters],
     limit: QueryEx[int, P(ge=1, le=1000)] = 100,
     cursor: Text | None = None,
     fields: QueryEx[
@@ -109,13 +111,13 @@ def list_jobs(
 ) -> replies.JobList:
     """Newest first."""
     caller, now = caller_of(request), timezone.now()
-    for name in listing.Filters.model_fields:
+    for name in job_search.Filters.model_fields:
         if name in request.GET and not any(value.strip(", ") for value in request.GET.getlist(name)):
             raise BadParameter(f"{name}: it is empty. Give it a value, or leave it out.")
     wanted = {name.strip() for names in fields or () for name in names.split(",") if name.strip()}
     if unknown := wanted - set(replies.JobOut.__annotations__):
         raise Refused(f"fields: {min(unknown)!r} is not one of {', '.join(replies.JobOut.__annotations__)}.")
-    jobs = listing.Selection(caller, filters)
+    jobs = job_search.Selection(caller, filters)
     page = jobs.page(limit, cursor, group_arrays)
     summaries = arrays.summaries([job for job in page.jobs if job.submission_id in page.array_counts], now)
     rows: list[Any] = [
@@ -127,7 +129,7 @@ def list_jobs(
     return {
         "jobs": rows,
         "total": jobs.counts.total(),
-        "total_no_filter": listing.Selection(caller, listing.Filters()).counts.total(),
+        "total_no_filter": job_search.Selection(caller, job_search.Filters()).counts.total(),
         "status_counts": jobs.counts,
         "next": page.next,
     }
@@ -159,7 +161,7 @@ def wait_for_jobs(request: HttpRequest, body: WaitIn) -> StreamingHttpResponse:
                     break
             await sleep(QUICKEST_RECOUNT)
             await commits().after(seen)
-        counts = await on_thread(stream_threads, listing.status_counts, jobs)
+        counts = await on_thread(stream_threads, job_search.status_counts, jobs)
         yield json.dumps({"done": not counts.keys() & set(UNFINISHED), "status_counts": counts}).encode()
 
     return StreamingHttpResponse(answer(), content_type="application/json")

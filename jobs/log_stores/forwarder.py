@@ -15,13 +15,13 @@ from datetime import datetime, timedelta
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from jobs import logs
 from jobs.log_stores import lines
 from jobs.log_stores.base import BadBatch, Batch, LinesDropped, LogStore, StoreError
+from jobs.logs import files as log_files
 from jobs.models import Allocation, Forwarding
-from pools.joining import printable
-from skyweb.base import sql
+from pools.workers.join import printable
 from skyweb.base.database import writing
+from skyweb.base.db import sql
 from skyweb.protocol import LIVE
 
 logger = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class Forwarder:
         turns = []
         for key, offset in list(row.open_logs.items()):
             # A log is whole before its end is committed, so the size is read second.
-            turn = Turn(int(key), offset, logs.size_of(int(key)), ended=int(key) not in live)
+            turn = Turn(int(key), offset, log_files.size_of(int(key)), ended=int(key) not in live)
             if turn.size > offset and (turn.ended or turn.size != self._unfinished.get(turn.log_id)):
                 turns.append(turn)
             elif turn.ended:
@@ -136,11 +136,11 @@ class Forwarder:
     def _send(self, store: LogStore, turn: Turn, labels: dict[str, str], now: datetime) -> None:
         began = time.thread_time()
         try:
-            block = logs.read(turn.log_id, turn.offset, min(lines.BLOCK, turn.size - turn.offset))
+            block = log_files.read(turn.log_id, turn.offset, min(lines.BLOCK, turn.size - turn.offset))
             to_the_end = turn.offset + len(block) == turn.size
             found, after = lines.cut(block, turn.offset, final=turn.ended and to_the_end)
             if found:
-                written = logs.path_of(turn.log_id).stat().st_mtime
+                written = log_files.path_of(turn.log_id).stat().st_mtime
                 moment = max(min(written, time.time()), now.timestamp() - OLDEST)
                 batch = Batch(f"{self._server}-{turn.log_id}", labels, moment, found)
                 try:

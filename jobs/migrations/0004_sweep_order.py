@@ -2,7 +2,7 @@ from typing import Any
 
 from django.db import migrations, models
 
-from skyweb.base.sharing import unpack
+from skyweb.base.db.json_dedup import unpack
 
 
 def fill(apps: Any, schema_editor: Any) -> None:

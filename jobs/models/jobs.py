@@ -8,12 +8,12 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from jobs.placement import Request
-from jobs.recovery import NodeEnd
+from jobs.planner.placement import Request
+from jobs.planner.recovery import NodeEnd
 from jobs.states import FINAL_STATUS, EndReason, Status, TaskState
 from pools.models import Pool, PoolVersion, Worker
-from skyweb.base.sharing import pack
-from skyweb.base.stored import from_json, to_json
+from skyweb.base.db.json_dedup import pack
+from skyweb.base.db.json_values import from_json, to_json
 from skyweb.protocol import Cause, Phase, Want
 from skyweb.spec.values import Spec
 from users.models import User, Workspace
@@ -48,7 +48,7 @@ class Submission(models.Model):
     idempotency_key = models.CharField(max_length=200, blank=True)
     fingerprint = models.CharField(max_length=64, blank=True, help_text="Tells a repeat from a reused key.")
     yaml = models.TextField()
-    spec_json = models.JSONField()  # Packed; see skyweb/base/sharing.py.
+    spec_json = models.JSONField()  # Packed; see skyweb/base/db/json_dedup.py.
     sweep_order = models.JSONField(default=list, blank=True)  # Its names. PostgreSQL reorders a mapping's keys.
     overrides_json = models.JSONField(default=dict, blank=True)  # The flags, but for secrets, for an edit and rerun.
     sealed_secrets = models.TextField(blank=True)

@@ -1,4 +1,4 @@
-"""Retention's accounts, which spare it from reading the history again. See jobs/retention/inventories.py."""
+"""Retention's accounts, which spare it from reading the history again. See jobs/retention/job_data.py."""
 
 from django.db import models
 from django.db.models import Q

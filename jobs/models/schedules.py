@@ -32,7 +32,7 @@ class Schedule(models.Model):
     latest = models.ForeignKey(Submission, models.SET_NULL, null=True, blank=True, related_name="+")
 
     sealed_launch = models.TextField()  # The request itself, which each run makes anew. It may hold secrets.
-    # What the request's names meant when it was made. See jobs/ownership.py for the second.
+    # What the request's names meant when it was made. See jobs/actions/ownership.py for the second.
     pool = models.ForeignKey(Pool, models.PROTECT, null=True, blank=True, related_name="+", db_index=False)
     owners = models.JSONField(default=dict, blank=True)
     yaml = models.TextField()  # Without them.

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from jobs import recovery
 from jobs.models import Allocation, Attempt
-from jobs.placement import Seat
+from jobs.planner import recovery
+from jobs.planner.placement import Seat
+from jobs.routing.shapes import shape_of
 from jobs.scheduler import workers
-from jobs.scheduler.batch import Batch, LiveJob, LiveTask
-from jobs.shapes import shape_of
+from jobs.scheduler.state import Batch, LiveJob, LiveTask
 from jobs.states import EndReason, Status, TaskState
-from skyweb.base import rows
+from skyweb.base.db import bulk
 from skyweb.base.wording import listed
 from skyweb.protocol import LIVE, Cause, Phase, Want
 
@@ -22,7 +22,7 @@ def start(starts: list[tuple[LiveJob, LiveTask, list[Seat]]], batch: Batch) -> N
     new = [
         Attempt(task_id=task.row.id, number=task.row.attempt_count + 1, created_at=batch.now) for _, task, _ in starts
     ]
-    rows.insert(new)
+    bulk.insert(new)
     for (job, task, seats), attempt in zip(starts, new, strict=True):
         _stop_nodes(task, batch)  # What a lost worker may still be running is stale from here on.
         task.move(TaskState.ACTIVE)

@@ -5,9 +5,9 @@ from collections import Counter
 from django.db.models.expressions import RawSQL
 
 from jobs.models import Allocation
-from jobs.owner_status import OwnerStatus, status_for_job
-from jobs.scheduler.batch import BATCH_SIZE, Batch
-from skyweb.base import sql
+from jobs.routing.owner_status import OwnerStatus, status_for_job
+from jobs.scheduler.state import BATCH_SIZE, Batch
+from skyweb.base.db import sql
 from skyweb.protocol import LIVE, Cause, Phase, Want
 
 MOST_PER_WORKER = 4  # They take no share of the worker, so their number is what is bounded.

@@ -3,9 +3,9 @@
 import logging
 from datetime import datetime, timedelta
 
-from jobs.placement import Seat
-from jobs.scheduler import attempts, idle
-from jobs.scheduler.batch import Batch, LiveJob, LiveTask
+from jobs.planner.placement import Seat
+from jobs.scheduler import attempts, idle_gpus
+from jobs.scheduler.state import Batch, LiveJob, LiveTask
 from jobs.states import FAILURES, FINAL_STATUS, EndReason, Status, TaskState
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ def advance(job: LiveJob, batch: Batch) -> None:
     if job.row.ended_at:
         return
     try:
-        idle.review(job, batch)
+        idle_gpus.review(job, batch)
         _move_tasks(job, batch)
     except (AssertionError, ArithmeticError, LookupError, TypeError, ValueError, AttributeError):
         # One job that trips a fault of ours must not stop the queue for all.

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job, Shape, Task
-from jobs.owner_status import OwnerStatus
-from jobs.scheduler.batch import Batch
+from jobs.routing.owner_status import OwnerStatus
+from jobs.scheduler.state import Batch
 from jobs.states import EndReason, TaskState
-from pools import offers
+from pools.infra import offers
 from pools.models import Pool
-from pools.rooms import possible_rooms, worker_kinds
+from pools.workers.rooms import possible_rooms, worker_kinds
 
 DEMOTED = "Its owner is no longer an admin, and the workers that it could use run jobs as the server's user."
 DELETED = "Not run, because its owner has been deleted."

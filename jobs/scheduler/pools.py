@@ -5,16 +5,16 @@ from datetime import timedelta
 
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job
-from jobs.scheduler import callbacks, own_machines, queue, workers
-from jobs.scheduler.batch import Batch
-from jobs.scheduler.holdings import Holdings
+from jobs.scheduler import callbacks, job_pools, queue, workers
+from jobs.scheduler.running import Holdings
+from jobs.scheduler.state import Batch
 from jobs.states import EndReason
-from pools import sizing
 from pools.capacity import SLACK
 from pools.models import Pool, PoolEvent, PoolVersion, Worker
-from pools.rooms import worker_kinds
+from pools.provisioning import sizing
 from pools.secrets import are_withdrawn
-from skyweb.base import sql
+from pools.workers.rooms import worker_kinds
+from skyweb.base.db import sql
 from skyweb.base.wording import count
 from skyweb.protocol import Phase
 
@@ -54,7 +54,7 @@ def autoscale(holdings: Holdings, batch: Batch) -> None:
     for pool in batch.pools.values():
         if pool.version_id and queue.autoscales(pool):
             _scale(pool, batch.version(pool.version_id), holdings, batch)
-    own_machines.supply(batch)
+    job_pools.supply(batch)
 
 
 def _finish_removal(pool: Pool, batch: Batch) -> None:

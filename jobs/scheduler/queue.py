@@ -4,21 +4,21 @@ import math
 from collections.abc import Iterator
 from functools import cache, cached_property, partial
 
-from jobs.fairness import Line, Waiting
-from jobs.growth import Growth
 from jobs.models import Job, Shape
-from jobs.packing import Floor
-from jobs.placement import Request, would_take
-from jobs.planning import Plan, place
-from jobs.scene import Scene
-from jobs.scheduler import lanes, lifecycle, owners
-from jobs.scheduler.batch import BATCH_SIZE, Batch
-from jobs.scheduler.holdings import Holdings, charge_ended, history_of, mix_of
+from jobs.planner.fairness import Line, Waiting
+from jobs.planner.growth import Growth
+from jobs.planner.packing import Floor
+from jobs.planner.placement import Request, would_take
+from jobs.planner.planning import Plan, place
+from jobs.planner.snapshot import Scene
+from jobs.scheduler import lifecycle, owners, prefetch
+from jobs.scheduler.running import Holdings, charge_ended, history_of, mix_of
+from jobs.scheduler.state import BATCH_SIZE, Batch
 from jobs.states import EndReason
 from pools.capacity import describe_rooms
 from pools.models import DEFAULT_POOL, Pool, Worker
-from pools.rooms import worker_kinds
-from skyweb.base import sql
+from pools.workers.rooms import worker_kinds
+from skyweb.base.db import sql
 from skyweb.base.wording import listed
 from skyweb.protocol import Want
 
@@ -55,7 +55,7 @@ def start_what_fits(holdings: Holdings, batch: Batch) -> None:
         _evict(plan, pool, batch)
         _carry_out(plan, batch)
         if len(shapes[pool.id]) == 1 and shapes[pool.id][0].id in plan.wait_reasons and not holdings.limits.has_caps:
-            lanes.fill(pool, _in_order(shapes[pool.id][0]), batch)
+            prefetch.fill(pool, _in_order(shapes[pool.id][0]), batch)
 
 
 def take_out_barred(holdings: Holdings, batch: Batch) -> list[tuple[Shape, str]]:

@@ -5,14 +5,14 @@ from datetime import timedelta
 from django.conf import settings
 from django.db.models import QuerySet
 
-from jobs import recovery
 from jobs.models import Allocation, Attempt, Job
-from jobs.scheduler.batch import Batch
+from jobs.planner import recovery
+from jobs.scheduler.state import Batch
 from jobs.states import EndReason
 from pools import secrets
-from pools.joining import add_worker
 from pools.models import LOCAL, Listening, Pool, PoolVersion, Worker
-from skyweb.base import sql
+from pools.workers.join import add_worker
+from skyweb.base.db import sql
 from skyweb.protocol import LIVE, Cause, Phase, Want
 from users.access import Caller
 

@@ -3,7 +3,7 @@
 from django.contrib import admin
 
 from jobs.models import Price, Usage
-from skyweb.base.console import RecordAdmin
+from skyweb.base.web.admin import RecordAdmin
 
 
 @admin.register(Price)

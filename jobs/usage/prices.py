@@ -11,12 +11,12 @@ from typing_extensions import TypedDict
 
 from jobs.models import Price
 from pools.access import get_pool, get_worker, visible_pools
-from pools.availability import visible_infra
-from pools.infra import get_infra
+from pools.infra.actions import get_infra
+from pools.infra.availability import visible_infra
 from pools.models import LOCAL, Worker
 from skyweb.base.database import writing
 from skyweb.base.errors import Refused
-from skyweb.base.fields import Body, Text
+from skyweb.base.web.fields import Body, Text
 from users import audit
 from users.access import Caller
 

@@ -21,7 +21,7 @@ from jobs.models import Usage
 from jobs.usage import meter
 from jobs.usage.shares import Amount
 from skyweb.base.errors import Refused
-from skyweb.base.fields import Text
+from skyweb.base.web.fields import Text
 from users.access import Caller, visible_workspaces
 from users.models import fold
 from users.spreadsheet import guarded

@@ -12,7 +12,7 @@ from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
 from jobs.actions.submit import Submitted, fingerprint_of
 from skyweb.base.errors import Conflict, Refused
-from skyweb.base.pages import back
+from skyweb.base.web.pages import back
 from skyweb.base.wording import listed
 from users.access import caller_of
 

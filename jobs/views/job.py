@@ -10,13 +10,14 @@ from django.shortcuts import render
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
-from jobs import explaining, leftovers, replies
+from jobs import replies
 from jobs.access import get_job
-from jobs.api.outputs import outputs_out
-from jobs.models import Job
+from jobs.models import Job, leftovers
+from jobs.monitoring.charts import Chart, charts_of
+from jobs.queue import explain
 from jobs.states import FINAL_STATUS, EndReason
+from jobs.storage.api.outputs import outputs_out
 from jobs.views.actions import new_key
-from jobs.views.charts import Chart, charts_of
 from skyweb.base.errors import NotFound
 from users.access import caller_of
 
@@ -66,7 +67,7 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
     context = {
         "job": detail,
         "may_change": caller.may_change(job.owner_id),
-        "why": explaining.why(caller, job),
+        "why": explain.why(caller, job),
         "logs": logs,
         "removed": removed,
         "outputs": None if "outputs" in removed else outputs_out(job),

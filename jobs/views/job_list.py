@@ -11,13 +11,13 @@ from django.shortcuts import render
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
-from jobs import listing
 from jobs.access import select_jobs
+from jobs.listing import search as job_search
 from jobs.models import Job
 from jobs.views.actions import new_key
 from jobs.views.rows import GROUPS, progress_of, rows_of
 from pools.access import visible_pools
-from skyweb.base.pages import cleaned
+from skyweb.base.web.pages import cleaned
 from users.access import Caller, caller_of, visible_workspaces
 
 PAGE_SIZE = 50
@@ -45,12 +45,12 @@ def show(request: HttpRequest) -> HttpResponse:
     caller, query = caller_of(request), cleaned(ListQuery(request))
     tab = query["status"].lower()
     exact: dict[str, Any] = {name: query[name] or None for name in FILTERS}
-    filters = listing.Filters(
+    filters = job_search.Filters(
         **exact,
         status=list(GROUPS[tab].statuses) if tab in GROUPS else [query["status"]],
         submitted_after=timezone.now() - timedelta(hours=PERIODS[query["since"]][1]) if query["since"] else None,
     )
-    jobs = listing.Selection(caller, filters)
+    jobs = job_search.Selection(caller, filters)
     counts = jobs.counts_of_any_status
     page = jobs.page(PAGE_SIZE, query["cursor"], fold_arrays=not filters.array)
     rows = rows_of(caller, page)
@@ -68,7 +68,7 @@ def show(request: HttpRequest) -> HttpResponse:
         "array": filters.array and _array(caller, filters.array),
         "key": new_key(),
         # A refresh leaves the filters' form out, and so never runs these.
-        "users": _names(listing.owners(caller), "username"),
+        "users": _names(job_search.owners(caller), "username"),
         "pools": _names(visible_pools(caller)),
         "workspaces": _names(visible_workspaces(caller)),
         "periods": [(name, label) for name, (label, _) in PERIODS.items()],
@@ -88,7 +88,7 @@ def _array(caller: Caller, array_id: str) -> dict[str, Any]:
         "first": first.id,
         "may_change": caller.may_change(first.owner_id),
         "grid": _grid(first),
-        **progress_of(listing.array_counts([first.submission_id])[first.submission_id]),
+        **progress_of(job_search.array_counts([first.submission_id])[first.submission_id]),
     }
 
 

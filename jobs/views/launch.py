@@ -15,8 +15,8 @@ from jobs.actions.submit import Launch, draft, submit
 from jobs.models import Job
 from jobs.views.actions import idempotency_key, new_key, page_of
 from pools.access import visible_pools
-from skyweb.base import file_editor
 from skyweb.base.errors import NotFound
+from skyweb.base.web import file_editor
 from skyweb.spec import MAX_JOBS, SpecError, parse
 from users.access import Caller, caller_of, visible_workspaces
 

@@ -8,8 +8,8 @@ from django.shortcuts import render
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
-from jobs import listing
 from jobs.access import visible_jobs
+from jobs.listing import search as job_search
 from jobs.states import FAILURES, Status
 from jobs.views.rows import GROUPS, rows_of
 from pools.access import visible_pools
@@ -23,10 +23,12 @@ RECENT = timedelta(days=1)
 @require_safe
 def show(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    counts = listing.Selection(caller, listing.Filters()).counts
-    failed = listing.Selection(caller, listing.Filters(status=[*FAILURES]), Q(ended_at__gte=timezone.now() - RECENT))
-    idle = listing.Selection(caller, listing.Filters(), Q(status=Status.RUNNING, idle_since__isnull=False))
-    mine = listing.Selection(caller, listing.Filters(user=caller.user.username))
+    counts = job_search.Selection(caller, job_search.Filters()).counts
+    failed = job_search.Selection(
+        caller, job_search.Filters(status=[*FAILURES]), Q(ended_at__gte=timezone.now() - RECENT)
+    )
+    idle = job_search.Selection(caller, job_search.Filters(), Q(status=Status.RUNNING, idle_since__isnull=False))
+    mine = job_search.Selection(caller, job_search.Filters(user=caller.user.username))
     workers = [worker for pool in pools_out(caller, visible_pools(caller)) for worker in pool["workers"]]
     context = {
         "idle": idle.counts.total(),
@@ -67,4 +69,4 @@ def _queue(caller: Caller) -> list[dict[str, Any]]:
     """By priority and then age, with an array as its first waiting member."""
     waiting = visible_jobs(caller).filter(status__in=GROUPS["pending"].statuses).values("submission")
     firsts = waiting.annotate(first=Min("id"), rank_by=Min("priority")).order_by("-rank_by", "first")[:ROWS]
-    return rows_of(caller, listing.page_of([row["first"] for row in firsts], fold_arrays=True))
+    return rows_of(caller, job_search.page_of([row["first"] for row in firsts], fold_arrays=True))

@@ -7,7 +7,9 @@ from typing import Any
 
 from django.utils import timezone
 
-from jobs import arrays, listing, replies
+from jobs import replies
+from jobs.listing import arrays
+from jobs.listing import search as job_search
 from jobs.states import FAILURES, UNFINISHED, Status
 from users.access import Caller
 
@@ -33,7 +35,7 @@ GROUPS = {
 }
 
 
-def rows_of(caller: Caller, page: listing.Page) -> list[dict[str, Any]]:
+def rows_of(caller: Caller, page: job_search.Page) -> list[dict[str, Any]]:
     now, rows = timezone.now(), []
     for job in page.jobs:
         row: dict[str, Any] = {

@@ -7,7 +7,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from skyweb.base.stored import from_json
+from skyweb.base.db.json_values import from_json
 from skyweb.spec.containers import image_of
 from skyweb.spec.values import Spec
 from users.models import Token, User, Workspace
@@ -127,7 +127,7 @@ class PoolVersion(models.Model):
     spec_json = models.JSONField()
     sealed_secrets = models.TextField(blank=True)
     uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest.
-    sources = models.JSONField(default=list, blank=True)  # Where its machines may come from; see pools/offers.py.
+    sources = models.JSONField(default=list, blank=True)  # Where its machines may come from; see pools/infra/offers.py.
     foreseen_rooms = models.JSONField(default=list, blank=True)  # Its workers' sizes, if its provider can tell.
     failures = models.PositiveIntegerField(default=0, help_text="Workers that have failed since one was last ready.")
 

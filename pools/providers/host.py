@@ -135,7 +135,7 @@ def _survey(bundle: bytes, bundle_url: str) -> dict[str, Any]:
         file.write(bundle)
         file.flush()
         sys.path.insert(0, file.name)
-        from skyweb.agent import machine  # The agent's own count, from the bundle.
+        from skyweb.agent.system import machine  # The agent's own count, from the bundle.
 
         (cpus, memory), gpus = machine.resources(), machine.gpus(None, None)
     return {

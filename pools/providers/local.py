@@ -11,13 +11,14 @@ from django.conf import settings
 
 from pools.access import LOCAL_IS_FOR_ADMINS
 from pools.capacity import Room, Share
-from pools.joining import GIVEN
 from pools.models import LOCAL, Pool, Worker
 from pools.providers import host as agents
 from pools.providers.base import Finding, Machine, NoPlace, Order, Plan, Provider, ProviderError, holders, tried
 from pools.providers.fixed_hosts import describe_needs, first_fit, pools_of, require_local_server
-from pools.rooms import distinct, empty_room
-from skyweb.agent import bundle, machine
+from pools.workers.join import GIVEN
+from pools.workers.rooms import distinct, empty_room
+from skyweb.agent import bundle
+from skyweb.agent.system import machine
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.wording import count
 from skyweb.spec.values import Resources

@@ -42,7 +42,7 @@ def digest() -> str:
 
 def _contents() -> dict[str, bytes]:
     ours, theirs = Path(__file__).parents[1], Path(websockets.__file__).parent
-    own_files = [ours / "__init__.py", ours / "protocol.py", ours / "archive.py", *ours.glob("agent/*.py")]
+    own_files = [ours / "__init__.py", ours / "protocol.py", ours / "archive.py", *ours.glob("agent/**/*.py")]
     their_files = [*theirs.glob("*.py"), *theirs.glob("asyncio/*.py"), *theirs.glob("extensions/*.py")]
     licence = next(file for file in importlib.metadata.files("websockets") or [] if file.name == "LICENSE")
     return {

@@ -8,7 +8,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from skyweb.agent.folder import Folder
+from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Cause, Phase
 
 TIME_TO_JOIN = 120

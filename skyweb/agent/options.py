@@ -10,7 +10,7 @@ import sys
 import urllib.parse
 from pathlib import Path
 
-from skyweb.agent.update import own_bundle
+from skyweb.agent.connection.update import own_bundle
 
 MAX_GPUS = 64
 

@@ -12,7 +12,8 @@ from typing import TypeVar
 from django.conf import settings
 from django.db import Error, OperationalError, connection, transaction
 
-from skyweb.base import sql, wakeups, watchdog, write_lock
+from skyweb.base import watchdog
+from skyweb.base.db import sql, wakeups, write_lock
 
 Result = TypeVar("Result")
 

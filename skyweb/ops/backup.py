@@ -19,7 +19,8 @@ from django.conf import settings
 
 from jobs.models import Output
 from skyweb import __version__
-from skyweb.base import restores, schema
+from skyweb.base import restore_state
+from skyweb.base.db import schema
 from skyweb.base.errors import Refused
 from skyweb.ops import backup_file, tables
 from skyweb.ops.backup_file import Header, Table, Writer
@@ -38,7 +39,7 @@ def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> 
         stack.enter_context(alone(settings.HOME, f"A backup or a restore is already running in {settings.HOME}."))
         for left in (settings.UPLOAD_DIR / LINKS, settings.OUTPUT_DIR / LINKS, settings.HOME / STAGING):
             shutil.rmtree(left, ignore_errors=True)  # By a backup or a restore that was killed.
-        downtime = restores.downtime()  # Before the snapshot, so that it covers all that the snapshot lacks.
+        downtime = restore_state.downtime()  # Before the snapshot, so that it covers all that the snapshot lacks.
         uploads = stack.enter_context(_links_in(settings.UPLOAD_DIR))
         with tables.snapshot():
             header = _header(database_only, downtime)

@@ -18,7 +18,7 @@ from typing import IO
 from pydantic import BaseModel
 
 from skyweb import __version__
-from skyweb.base import schema
+from skyweb.base.db import schema
 from skyweb.base.errors import Refused
 
 FORMAT = 1
@@ -43,7 +43,7 @@ class Header(BaseModel):
     migrations: set[schema.Migration]
     tables: dict[str, Table]
     database_only: bool
-    downtime: str = ""  # Set if the server was stopped; see skyweb/base/restores.py.
+    downtime: str = ""  # Set if the server was stopped; see skyweb/base/restore_state.py.
     worker_folder: str = ""  # That of the agent of `skyweb up`.
 
 

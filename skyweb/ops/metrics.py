@@ -16,12 +16,12 @@ from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
-from jobs import listing
 from jobs.access import visible_jobs
+from jobs.listing import search as job_search
 from jobs.states import UNFINISHED, Status
 from pools.models import Pool, Worker
-from pools.rooms import load_rooms
-from skyweb.base import pulse
+from pools.workers.rooms import load_rooms
+from skyweb.base import scheduler_status
 from users.access import Caller, visible_workspaces
 from users.auth import caller_now
 
@@ -44,7 +44,7 @@ METRICS = {
     "gpu_memory_used_bytes": (_GPU, "The GPU's memory in use, while a job holds it."),
     "gpu_memory_bytes": (_GPU, "All of the GPU's memory."),
 }
-BUCKETS = {"scheduler_pass_seconds": pulse.PASS_BUCKETS, "job_wait_seconds": pulse.WAIT_BUCKETS}
+BUCKETS = {"scheduler_pass_seconds": scheduler_status.PASS_BUCKETS, "job_wait_seconds": scheduler_status.WAIT_BUCKETS}
 
 
 @login_not_required
@@ -78,11 +78,15 @@ def exposition(caller: Caller) -> bytes:
 
 
 def _scheduler(workspaces: set[int]) -> Iterator[Reading]:
-    latest = pulse.Pulse.read()
+    latest = scheduler_status.Pulse.read()
     waits = [own for workspace, own in latest.waits.items() if int(workspace) in workspaces]
     yield "scheduler_alive", (), latest.alive
     yield "scheduler_pass_seconds", (), latest.passes
-    yield "job_wait_seconds", (), list(map(sum, zip(pulse.empty(pulse.WAIT_BUCKETS), *waits, strict=False)))
+    yield (
+        "job_wait_seconds",
+        (),
+        list(map(sum, zip(scheduler_status.empty(scheduler_status.WAIT_BUCKETS), *waits, strict=False))),
+    )
 
 
 def _queue(caller: Caller, workspaces: set[int]) -> Iterator[Reading]:
@@ -100,7 +104,7 @@ def _queue(caller: Caller, workspaces: set[int]) -> Iterator[Reading]:
         waits[pool] = max(waits[pool], (now - (first or now)).total_seconds())
     yield from (("jobs", values, count) for values, count in jobs.items())
     yield from (("longest_wait_seconds", (pool,), seconds) for pool, seconds in waits.items())
-    counts = listing.Selection(caller, listing.Filters()).counts
+    counts = job_search.Selection(caller, job_search.Filters()).counts
     yield from (("jobs_ended_total", (str(one),), counts[one]) for one in Status if one not in UNFINISHED)
 
 

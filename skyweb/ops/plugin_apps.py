@@ -12,8 +12,8 @@ from django.utils.module_loading import module_has_submodule
 from ninja import Router
 
 from skyweb.base import plugins
-from skyweb.base.middleware import API_PREFIX
-from skyweb.base.pages import error_page
+from skyweb.base.web.middleware import API_PREFIX
+from skyweb.base.web.pages import error_page
 from users.access import Caller
 from users.auth import caller_now
 from users.models import User

@@ -15,7 +15,7 @@ from django.shortcuts import render
 from django.urls import path
 from ninja import Field, Router, Schema
 
-from jobs import log_stores
+from jobs.log_stores import registry as log_stores
 from pools.models import LOCAL, Infra
 from skyweb import __version__
 from skyweb.base import plugins

@@ -13,9 +13,9 @@ from django.db import DataError, IntegrityError, OperationalError, connection, t
 from django.db.migrations.executor import MigrationExecutor
 from django.utils import timezone
 
-from jobs import restoring
+from jobs.restore import catch_up
 from pools.models import Worker
-from skyweb.base import restores
+from skyweb.base import restore_state
 from skyweb.base.errors import Refused
 from skyweb.base.wording import listed
 from skyweb.ops import backup_file, ids, tables
@@ -30,15 +30,15 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
     """Nothing changes unless the whole backup loads. It loads into its own release's tables, which then migrate."""
     folders = [settings.LOG_DIR, settings.UPLOAD_DIR, settings.OUTPUT_DIR]
     with _idle_home(), _staging() as staged:
-        is_repeat = restores.database_is_unfinished()
+        is_repeat = restore_state.database_is_unfinished()
         _require_idle_database(and_empty=not is_repeat)
-        if restores.files_are_unfinished():
+        if restore_state.files_are_unfinished():
             _empty(folders)
         header = backup_file.unpack(path, staged)
         folders = [] if header.database_only else folders
         if used := [folder for folder in folders if _content(folder)]:
             raise Refused(f"{used[0]} holds files. Set SKYWEB_HOME to a new folder.")
-        restores.note_begun(with_files=bool(folders))
+        restore_state.note_begun(with_files=bool(folders))
         # SQLite can change tables inside a transaction only if its checks were turned off before it.
         with connection.constraint_checks_disabled(), transaction.atomic():
             try:
@@ -47,7 +47,7 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
                 _skip_used_ids(header)  # The migrations add rows.
             except BaseException:
                 if not is_repeat:
-                    restores.note_finished()
+                    restore_state.note_finished()
                 raise
         for folder in folders:
             for entry in _content(staged / folder.name):
@@ -57,7 +57,7 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
         call_command(migrate.Command(), verbosity=0, interactive=False, skip_checks=True)  # Ours would refuse.
         _take_over(header, next_job_id)
         os.sync()
-        restores.note_serving()  # The same backup is not restored twice without a gap in its ids.
+        restore_state.note_serving()  # The same backup is not restored twice without a gap in its ids.
     return header
 
 
@@ -67,10 +67,10 @@ def _take_over(header: Header, next_job_id: int | None) -> None:
         _skip_used_ids(header)
         tables.skip_ids("jobs_job", (next_job_id or 1) - 1)
         Worker.objects.update(connected=False)  # No job is placed on a worker until it is back.
-        if not header.downtime or header.downtime != restores.downtime():  # Otherwise nothing has happened since.
-            restores.note_restored(header.worker_folder)
+        if not header.downtime or header.downtime != restore_state.downtime():  # Otherwise nothing has happened since.
+            restore_state.note_restored(header.worker_folder)
             ids.skip_unknown(header.made_at, but_for_jobs=next_job_id is not None)
-            restoring.begin(timezone.now())
+            catch_up.begin(timezone.now())
 
 
 def _skip_used_ids(header: Header) -> None:

@@ -19,11 +19,11 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonRespons
 from django.utils import timezone
 from pydantic import BaseModel, Field
 
-from jobs.following import KEEP_ALIVE
+from jobs.logs.follow import KEEP_ALIVE
 from jobs.states import Status as JobStatus
 from skyweb.base.database import commits, on_thread, reconnecting, stream_threads, writing
 from skyweb.base.errors import Forbidden, NotFound, Refused
-from skyweb.base.fields import Text
+from skyweb.base.web.fields import Text
 from skyweb.skycompat import logs, signin
 from skyweb.skycompat.models import KEPT, Request
 from users.access import Caller, caller_of

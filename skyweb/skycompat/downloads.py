@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponseBase
 from pydantic import BaseModel, Field
 
 from skyweb.base.errors import NotFound
-from skyweb.base.fields import Text
+from skyweb.base.web.fields import Text
 from skyweb.skycompat import deferred, logs
 from users.access import caller_of
 

@@ -11,9 +11,9 @@ from jobs.access import MAX_TARGETS, get_job, visible_jobs
 from jobs.actions.cancel import cancel as cancel_jobs
 from jobs.actions.submit import Launch, submit
 from jobs.models import Job
-from jobs.shapes import part_of
+from jobs.routing.shapes import part_of
 from skyweb.base.errors import Forbidden, NotFound, Refused
-from skyweb.base.fields import Digest, Id, Text
+from skyweb.base.web.fields import Digest, Id, Text
 from skyweb.base.wording import listed
 from skyweb.skycompat import downloads, signin, task_files, uploads
 from skyweb.skycompat.deferred import NOT_FOUND, Count, Outcome, exception

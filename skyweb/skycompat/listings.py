@@ -9,14 +9,14 @@ from django.utils import timezone
 from pydantic import BaseModel, Field
 
 from jobs.access import visible_jobs
-from jobs.actions import keeping
-from jobs.api.keeping import kept_out
 from jobs.models import JobCost, Storage
+from jobs.storage import actions as storage_actions
+from jobs.storage.api.volumes import kept_out
 from jobs.usage import meter
-from pools.availability import available, visible_infra
+from pools.infra.availability import available, visible_infra
 from pools.models import Volume
 from skyweb.base.errors import Refused
-from skyweb.base.fields import Text
+from skyweb.base.web.fields import Text
 from skyweb.skycompat.deferred import Count, Outcome
 from skyweb.skycompat.queue import MOST_JOBS
 from skyweb.skycompat.signin import user_id
@@ -101,7 +101,7 @@ def volumes(request: HttpRequest) -> Outcome:
             "error_message": out["error"],
         }
 
-    return Outcome([row(volume, kept_out(volume)) for volume in keeping.visible(caller_of(request), Volume)])
+    return Outcome([row(volume, kept_out(volume)) for volume in storage_actions.visible(caller_of(request), Volume)])
 
 
 def storage(request: HttpRequest) -> Outcome:
@@ -110,7 +110,7 @@ def storage(request: HttpRequest) -> Outcome:
         store = [STORES.get(scheme, scheme.upper())]
         return {"name": kept.name, "launched_at": made_at, "store": store, "last_use": kept.url, "status": "READY"}
 
-    return Outcome([row(kept) for kept in keeping.visible(caller_of(request), Storage)])
+    return Outcome([row(kept) for kept in storage_actions.visible(caller_of(request), Storage)])
 
 
 def costs(request: HttpRequest, query: Period) -> Outcome:

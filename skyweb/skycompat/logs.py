@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from django.db import Error
 
-from jobs import following, leftovers
 from jobs.access import get_job
+from jobs.logs import follow as follow_logs
+from jobs.models import leftovers
 from jobs.states import Status
 from pools.access import get_pool, get_worker
 from skyweb.base.database import commits, on_thread, stream_threads
@@ -51,9 +52,11 @@ class Source:
             leftovers.require_kept(found.id, "setup logs" if self.worker else "logs")
         return self
 
-    def snapshot(self, caller: Caller) -> following.Snapshot:
+    def snapshot(self, caller: Caller) -> follow_logs.Snapshot:
         found = self.owner(caller)
-        return (following.SetupLogs(found.id) if self.worker else following.JobLogs.chosen(found, self.task)).snapshot()
+        return (
+            follow_logs.SetupLogs(found.id) if self.worker else follow_logs.JobLogs.chosen(found, self.task)
+        ).snapshot()
 
 
 def lines(source: Source, caller: Caller, recheck: Recheck, follow: bool, console: bool = True) -> AsyncIterator[bytes]:
@@ -70,8 +73,8 @@ def lines(source: Source, caller: Caller, recheck: Recheck, follow: bool, consol
         start = (ids[source.tail :].first() or 0) if source.tail is not None else 0
         return _events(lambda after: allowed(lambda now: _events_after(source.owner(now), after)), start, follow)
     first = source.snapshot(caller)
-    cursor = following.Cursor() if source.tail is None else following.Cursor.at_tail(first, source.tail)
-    frames = following.frames(lambda: allowed(source.snapshot), first, cursor, follow)
+    cursor = follow_logs.Cursor() if source.tail is None else follow_logs.Cursor.at_tail(first, source.tail)
+    frames = follow_logs.frames(lambda: allowed(source.snapshot), first, cursor, follow)
     names_tasks = not source.worker and source.task is None and len(found.submission.spec.tasks) > 1
     return _output(frames, f"Job {found.id}" if source.job_id and follow else "", names_tasks, console)
 
@@ -93,7 +96,7 @@ async def pause(seen: int) -> None:
 
 
 async def _output(
-    frames: AsyncIterator[following.Frame], title: str, names_tasks: bool, console: bool
+    frames: AsyncIterator[follow_logs.Frame], title: str, names_tasks: bool, console: bool
 ) -> AsyncIterator[bytes]:
     unfinished: dict[int, tuple[bytes, bytes]] = {}  # By log: its prefix, and the start of a line.
     spinning = False
@@ -168,7 +171,7 @@ async def _events(
         elif ended or not follow:
             return
         else:
-            if time.monotonic() > told_at + following.KEEP_ALIVE:
+            if time.monotonic() > told_at + follow_logs.KEEP_ALIVE:
                 told_at = time.monotonic()
                 yield control("heartbeat")
             await pause(seen)

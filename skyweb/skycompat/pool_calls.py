@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from django.http import HttpRequest
 from pydantic import BaseModel, Field
 
-from jobs.shapes import part_of
+from jobs.routing.shapes import part_of
 from pools import actions
 from pools.access import get_pool, visible_pools
 from pools.apply import apply_pool, resize_pool
@@ -14,7 +14,7 @@ from pools.models import DEFAULT_POOL, Pool, Worker
 from pools.replies import PoolOut, WorkerOut, pools_out
 from skyweb.base.database import writing
 from skyweb.base.errors import Refused
-from skyweb.base.fields import Text
+from skyweb.base.web.fields import Text
 from skyweb.base.wording import count, listed
 from skyweb.skycompat import downloads, signin, task_files, uploads
 from skyweb.skycompat.deferred import Count, Outcome

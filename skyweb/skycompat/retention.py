@@ -8,8 +8,8 @@ from django.conf import settings
 from django.db.models.functions import Length
 from django.utils import timezone
 
-from jobs.retention import SHELVES
-from jobs.retention.shelves import ROW_BYTES, Files, Item, Shelf
+from jobs.retention.prune import SHELVES
+from jobs.retention.sources import ROW_BYTES, Files, Item, Shelf
 from skyweb.base.database import writing
 from skyweb.skycompat.models import KEPT, Request
 

@@ -24,10 +24,10 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from pydantic import BaseModel, Field
 
-from jobs import uploads
+from jobs.storage import uploads
 from skyweb import archive
 from skyweb.base.errors import Refused, TooLarge
-from skyweb.base.fields import Digest, Id
+from skyweb.base.web.fields import Digest, Id
 from skyweb.skycompat import signin
 from users.access import Caller, caller_of
 from users.models import Role

@@ -10,7 +10,8 @@ _PROVIDER = ["azure", "gcp", "nvidia_gpus", "ssh", "vast"]
 _NOT_CHOSEN_BY = "has no effect here: workers are chosen by CPUs, memory and GPUs"
 _VOLUMES = (REFUSE, "is not supported; name a volume under the task's own `volumes`")
 
-# What takes effect only on some infra. A file alone warns of each; pools/effects.py settles it once the infra is known.
+# What takes effect only on some infra. A file alone warns of each;
+# pools/infra/ignored_keys.py settles it once the infra is known.
 DEPENDS = {
     "pin": "a cloud, region or zone has no effect unless it is set up or mapped here: the job is placed as if unpinned",
     **{

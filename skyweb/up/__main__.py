@@ -53,12 +53,12 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
         django.setup()
         from django.conf import settings  # These need Django to be set up.
 
-        from jobs import log_stores
+        from jobs.log_stores import registry as log_stores
         from skyweb.up import first_run, own_worker, parts
         from users import policy
         from users.tokens import sign_in_path
 
-        import_module("jobs.scheduler")  # The web server uses much of it too.
+        import_module("jobs.scheduler.loop")  # The web server uses much of it too.
         if settings.PLUGIN_APPS:
             import_module("skyweb.ops.plugins")  # A web server with broken routes would be started again and again.
     policy.load()

@@ -7,9 +7,9 @@ from typing import Any
 from django.conf import settings
 from django.core.management import call_command
 
-from pools.joining import issue_join_token
 from pools.models import DEFAULT_POOL, Pool, Worker
-from skyweb.base import schema
+from pools.workers.join import issue_join_token
+from skyweb.base.db import schema
 from skyweb.client.login import save_login
 from users import tokens
 from users.models import Role, User

@@ -22,7 +22,7 @@ from websockets.http11 import Response
 from websockets.sync.server import serve
 
 from skyweb import protocol
-from skyweb.agent.folder import Folder
+from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Assignment, Desired, Mount, Phase, Stored, Want, Wanted, Welcome
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from skyweb.agent import processes
+from skyweb.agent.system import processes
 from skyweb.protocol import Bucket, Cause, Phase, Want
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]

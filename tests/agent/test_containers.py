@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from skyweb.agent import housekeeping, images
+from skyweb.agent.data import cleanup
+from skyweb.agent.runtime import images
 from skyweb.protocol import Cause, Phase, Want
 from tests.agent.conftest import serving
 from tests.system.stores import IMAGE
@@ -104,7 +105,7 @@ def test_a_private_image_needs_its_password_and_nothing_but_bash_and_goes_when_o
     for name, value in podman.env.items():
         monkeypatch.setenv(name, value)
     os.utime(note, (0, 0))
-    housekeeping.prune([note], images.discard)
+    cleanup.prune([note], images.discard)
     assert (podman("images", "--format={{.Repository}}:{{.Tag}}").split(), note.exists()) == ([IMAGE], False)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from skyweb.agent.folder import Folder
+from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Cause, Phase
 from tests.agent.conftest import serving
 

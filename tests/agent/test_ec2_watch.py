@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from skyweb.agent import ec2_watch
-from skyweb.agent.folder import Folder, Record
+from skyweb.agent.system.folder import Folder, Record
 from skyweb.protocol import Cause, Observation, Phase
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from skyweb.agent import logfile
-from skyweb.agent.joblog import JobLog
-from skyweb.agent.logfile import LogFile
+from skyweb.agent.logs import logfile
+from skyweb.agent.logs.joblog import JobLog
+from skyweb.agent.logs.logfile import LogFile
 
 OUTPUT = b"".join(b"%d\n" % number for number in range(3000))
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from skyweb import protocol
-from skyweb.agent.ledger import Ledger
+from skyweb.agent.connection.reconciler import Ledger
 from skyweb.protocol import Assignment, Cause, Desired, Observation, Phase, Report, Want, Wanted
 
 

@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from skyweb.agent.loopback import ServerUsers
-from skyweb.agent.server import Server
+from skyweb.agent.system.loopback import ServerUsers
+from skyweb.agent.system.server import Server
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a socket to another user")
 SERVER, STRANGER = 4001, 4002

@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from skyweb.agent import cgroups, machine, monitoring
-from skyweb.agent.folder import CannotStart, Record
+from skyweb.agent.connection import monitoring
+from skyweb.agent.system import cgroups, machine
+from skyweb.agent.system.folder import CannotStart, Record
 from skyweb.protocol import Gpu, Observation, Phase
 
 H100, L4, GB10 = Gpu(0, "NVIDIA H100 80GB HBM3", 79.65), Gpu(1, "NVIDIA L4", 22.49), Gpu(2, "NVIDIA GB10", None)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from skyweb.agent.masking import Masker
+from skyweb.agent.logs.masking import Masker
 
 KEY = "-----BEGIN KEY-----\n0123456789abcdefghij\n}\n"
 

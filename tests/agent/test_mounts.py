@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyweb.agent import mounts
-from skyweb.agent.buckets import Store
-from skyweb.agent.tools import Unavailable
+from skyweb.agent.data import mounts
+from skyweb.agent.data.buckets import Store
+from skyweb.agent.system.commands import Unavailable
 from skyweb.protocol import Bucket
 from tests.agent.conftest import wait_for
 

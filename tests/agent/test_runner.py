@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from skyweb.agent import cgroups, processes, survey
-from skyweb.agent.folder import Folder, Record
+from skyweb.agent.runtime import settings
+from skyweb.agent.system import cgroups, processes
+from skyweb.agent.system.folder import Folder, Record
 from skyweb.protocol import Cause, HealthCheck, Observation, Phase, Want
 
 GATED = "trap 'go=1' USR1; echo \"pid $$ $PPID.\"; until [ $go ]; do sleep 0.02; done; echo after; exit 5"
@@ -30,7 +31,7 @@ def parent_of(pid):
 
 
 def own_cgroups(worker):
-    pattern = f"skyweb-{survey.tag(Folder(worker.dir))}-*"
+    pattern = f"skyweb-{settings.tag(Folder(worker.dir))}-*"
     return [path for group in cgroups.own_groups().values() for path in Path(group).glob(pattern)]
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from skyweb.agent import container, housekeeping, stores
+from skyweb.agent.data import cleanup, rclone
+from skyweb.agent.runtime import container
 
 WORKER = {"PATH": "/bin", "AWS_PROFILE": "own", "HOME": "/root"}
 KEYS = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key\n"}
@@ -35,23 +36,23 @@ def settings(remote):
     ],
 )
 def test_a_jobs_credentials_are_the_only_ones_tried_and_nothing_else_of_its_reaches_rclone(url, job, expected):
-    [remote] = stores.remotes(url, job | {"LD_PRELOAD": "mine.so", "RCLONE_LOG_FILE": "/etc/x"}, WORKER)
+    [remote] = rclone.remotes(url, job | {"LD_PRELOAD": "mine.so", "RCLONE_LOG_FILE": "/etc/x"}, WORKER)
     assert remote.path == "store:b/k"
     assert settings(remote).items() >= expected.items()
     assert {name for name in remote.environment if "RCLONE_CONFIG" not in name} == {"PATH"}
 
 
 def test_the_workers_identity_is_tried_before_none_but_never_at_the_jobs_endpoint():
-    own, public = stores.remotes("s3://b", {}, WORKER)
+    own, public = rclone.remotes("s3://b", {}, WORKER)
     assert (settings(own)["env_auth"], own.environment["AWS_PROFILE"]) == ("true", "own")
     assert "env_auth" not in settings(public)
-    [remote] = stores.remotes("s3://b", {"AWS_ENDPOINT_URL": "https://elsewhere.test"}, WORKER | KEYS)
-    assert (remote.identity, set(settings(remote))) == (stores.NOBODY, {"type", "provider", "endpoint"})
+    [remote] = rclone.remotes("s3://b", {"AWS_ENDPOINT_URL": "https://elsewhere.test"}, WORKER | KEYS)
+    assert (remote.identity, set(settings(remote))) == (rclone.NOBODY, {"type", "provider", "endpoint"})
 
 
 def test_a_store_with_no_known_address_is_never_taken_for_aws():
     with pytest.raises(ValueError, match="NEBIUS_ENDPOINT_URL"):
-        stores.remotes("nebius://b", KEYS, WORKER)
+        rclone.remotes("nebius://b", KEYS, WORKER)
 
 
 def test_a_container_gets_only_the_jobs_gpus(monkeypatch):
@@ -70,5 +71,5 @@ def test_old_files_go_after_a_week_or_when_space_is_short(tmp_path, monkeypatch,
     monkeypatch.setattr(
         shutil, "disk_usage", lambda at: real._replace(free=real.total * (len([*at.iterdir()]) <= room_for))
     )
-    housekeeping.prune(tmp_path.iterdir(), Path.unlink)
+    cleanup.prune(tmp_path.iterdir(), Path.unlink)
     assert {path.name for path in tmp_path.iterdir()} == left

@@ -7,7 +7,8 @@ import time
 import pytest
 
 from skyweb import protocol
-from skyweb.agent import server, uploads
+from skyweb.agent.data import uploads
+from skyweb.agent.system import server
 from skyweb.protocol import Cause, Phase, Want
 
 

@@ -32,7 +32,7 @@ def test_each_model_can_be_listed_searched_and_opened_in_few_queries(
 
 
 def test_only_indexed_filters_and_ids_reach_beyond_the_newest_rows(world, operator, monkeypatch):
-    monkeypatch.setattr("skyweb.base.console.NEWEST_SEARCHED", 2)
+    monkeypatch.setattr("skyweb.base.web.admin.NEWEST_SEARCHED", 2)
     jobs = [*world.submit(num_jobs=2, name="train"), world.submit(name="train")]
 
     def found(model, **query):

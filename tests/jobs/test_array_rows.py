@@ -3,8 +3,8 @@
 import pytest
 from django.test import Client
 
-from jobs import tallying
 from jobs.actions.cancel import cancel
+from jobs.listing import counts
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_an_array_with_a_failed_member_has_failed_and_says_why(world, client, ta
         world.wait(10)
         agent.end(job_id, exit_code=exit_code)
     if tallied:
-        tallying.advance()
+        counts.advance()
     first, failed, last = members(client)
 
     row = array_row(client)

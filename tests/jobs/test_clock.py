@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobs import scheduler
 from jobs.actions.cancel import cancel
 from jobs.agents import sync
 from jobs.models import Job
+from jobs.scheduler import loop as scheduler_loop
 from pools.apply import apply_pool
 from pools.models import Pool, Worker
 
@@ -57,7 +57,7 @@ def test_no_worker_is_lost_before_the_web_process_has_noticed_the_jump(world, ju
     jump(seconds)
     reconnecting.connect()
     reporting.report()
-    scheduler.run_pass(world.now)
+    scheduler_loop.run_pass(world.now)
     assert (reconnecting.row.status, reporting.row.status) == ("READY", "READY")
 
 

@@ -6,13 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobs import logs, retention, timekeeper
-from jobs.actions.destinations import send_test, set_destination
-from jobs.actions.schedules import Timing, create_schedule
 from jobs.actions.submit import Launch
 from jobs.agents import sync
-from jobs.api.schedules import schedule_detail, schedules_out
+from jobs.logs import files as log_files
 from jobs.models import Job, JobCost, Notification, Schedule
+from jobs.notifications.actions import send_test, set_destination
+from jobs.retention import prune
+from jobs.schedules import launcher
+from jobs.schedules.actions import Timing, create_schedule
+from jobs.schedules.api import schedule_detail, schedules_out
 from jobs.usage import meter
 from jobs.usage.prices import PriceIn, set_price
 from skyweb.base import clock
@@ -62,18 +64,18 @@ def test_a_clock_that_stays_far_back_stops_no_schedule_and_its_return_repeats_no
 
 def test_no_run_is_made_up_for_a_time_before_the_schedule_existed(world):
     schedule, _ = create_schedule(world.admin, Launch("run: work"), Timing("@yearly"))
-    timekeeper.look(schedule.next_at - timedelta(days=3000))
-    timekeeper.look(schedule.next_at - timedelta(seconds=1))
+    launcher.look(schedule.next_at - timedelta(days=3000))
+    launcher.look(schedule.next_at - timedelta(seconds=1))
     assert not Job.objects.exists() and not schedule.runs.exists()
     assert Schedule.objects.get().next_at == schedule.next_at
 
 
 def test_a_jump_of_decades_is_not_walked_minute_by_minute(world, monkeypatch):
     schedule, _ = create_schedule(world.admin, Launch("run: work"), Timing("* * * * *"))
-    steps, times_after = iter(range(5000)), timekeeper.cron.times_after
-    monkeypatch.setattr(timekeeper.cron, "times_after", lambda *a: (at for at in times_after(*a) if next(steps) + 1))
-    timekeeper.look(schedule.next_at + timedelta(days=20_000))
-    assert (schedule.runs.count(), Job.objects.count()) == (timekeeper.KEPT_RUNS, 1)
+    steps, times_after = iter(range(5000)), launcher.cron.times_after
+    monkeypatch.setattr(launcher.cron, "times_after", lambda *a: (at for at in times_after(*a) if next(steps) + 1))
+    launcher.look(schedule.next_at + timedelta(days=20_000))
+    assert (schedule.runs.count(), Job.objects.count()) == (launcher.KEPT_RUNS, 1)
 
 
 @pytest.mark.parametrize("jump", [timedelta(days=7), timedelta(days=-7)])
@@ -108,11 +110,11 @@ def jump(world, monkeypatch):
 def test_retention_believes_a_jump_forward_only_after_a_day(world, jump, settings):
     settings.KEEP = {"logs": (3, 0)}
     world.join("a").end(job_id := world.submit(), output=b"kept")
-    log = logs.path_of(Job.objects.get(id=job_id).allocations.get().id)
+    log = log_files.path_of(Job.objects.get(id=job_id).allocations.get().id)
     jump(WEEK)
     for hours, is_kept in ((0, True), (23, True), (2, False)):
         world.now += hours * HOUR
-        list(iter(retention.Rounds().step, False))
+        list(iter(prune.Rounds().step, False))
         assert log.exists() == is_kept
 
 

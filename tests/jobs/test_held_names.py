@@ -4,17 +4,17 @@ from datetime import timedelta
 
 import pytest
 
-from jobs import timekeeper
-from jobs.actions import keeping
 from jobs.actions.rerun import rerun
 from jobs.actions.retry import retry
-from jobs.actions.schedules import Timing, create_schedule
 from jobs.actions.submit import Launch
 from jobs.models import Job
+from jobs.schedules import launcher
+from jobs.schedules.actions import Timing, create_schedule
+from jobs.storage import actions as storage_actions
 from pools.access import get_pool
 from pools.actions import bring_down, create_pool
 from pools.models import Volume
-from pools.new_volumes import NewVolume, create_volume
+from pools.volumes.actions import NewVolume, create_volume
 from skyweb.base.errors import Conflict
 from users.actions.secrets import delete_secret, set_secret
 from users.actions.workspaces import set_membership
@@ -39,7 +39,7 @@ def scheduled(world, caller, yaml, **launch):
 
     def next_run():
         schedule.refresh_from_db()
-        timekeeper.look(schedule.next_at + timedelta(seconds=1))
+        launcher.look(schedule.next_at + timedelta(seconds=1))
         world.settle()
         return schedule.runs.latest("due_at")
 
@@ -94,7 +94,7 @@ def test_a_volumes_name_is_not_followed_to_another_members_volume(world, ann, bo
     Volume.objects.update(owner=ann.user)
     next_run = scheduled(world, ann, WITH_VOLUME)
     agent.end(job_id := world.submit(WITH_VOLUME, ann), exit_code=1)
-    keeping.delete(ann, Volume.objects.get(), purge=True)
+    storage_actions.delete(ann, Volume.objects.get(), purge=True)
     create_volume(world.admin, NewVolume("data", worker="a"))
     Volume.objects.filter(removed_at=None).update(owner={"ann": ann, "bob": bob, "admin": world.admin}[taker].user)
     for again in (lambda: retry(ann, [job_id]), lambda: rerun(ann, Job.objects.get(id=job_id), Launch(WITH_VOLUME))):

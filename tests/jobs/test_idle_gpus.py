@@ -4,9 +4,9 @@ from datetime import timedelta
 
 import pytest
 
-from jobs.actions.destinations import set_destination
 from jobs.agents import sync
 from jobs.models import Notification
+from jobs.notifications.actions import set_destination
 from skyweb.protocol import Report, Sample
 from tests.receiver import SECRET
 

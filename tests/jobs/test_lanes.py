@@ -4,13 +4,13 @@ from datetime import timedelta
 import pytest
 
 from jobs.actions.cancel import cancel
-from jobs.actions.queueing import set_held, set_limit
 from jobs.models import Attempt, Job, Usage
-from jobs.scheduler.lanes import LONGEST_LANE, SMALLEST_ARRAY
+from jobs.queue.actions import set_held, set_limit
+from jobs.scheduler.prefetch import LONGEST_LANE, SMALLEST_ARRAY
 from jobs.usage import meter
 from pools.actions import drain, set_preemption
 from pools.models import Pool
-from pools.rooms import load_rooms
+from pools.workers.rooms import load_rooms
 from skyweb.protocol import Cause
 
 

@@ -7,11 +7,12 @@ import pytest
 from django.db import DatabaseError, connection
 from django.test.utils import CaptureQueriesContext
 
-from jobs import listing, tallying
 from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
-from jobs.listing import Filters, Selection
+from jobs.listing import counts as listing_counts
+from jobs.listing import search as job_search
+from jobs.listing.search import Filters, Selection
 from jobs.models import Job, Tally
 from jobs.states import UNFINISHED
 from pools.models import Pool
@@ -70,8 +71,8 @@ def check_against_a_recount(caller, filters, jobs, folded):
 
 @pytest.mark.slow
 def test_counts_and_pages_equal_a_recount_after_every_kind_of_change(world, monkeypatch):
-    monkeypatch.setattr(listing, "MOST_NAMES", 2)
-    monkeypatch.setattr(listing, "WIDENING", 1)
+    monkeypatch.setattr(job_search, "MOST_NAMES", 2)
+    monkeypatch.setattr(job_search, "WIDENING", 1)
     chance, member = random.Random(0), world.user("member")
     Workspace.objects.create(name="closed", private=True)
     Pool.objects.create(name="spare", workspace=Workspace.objects.get(name="default"))
@@ -92,7 +93,7 @@ def test_counts_and_pages_equal_a_recount_after_every_kind_of_change(world, monk
             agent.end(exit_code=chance.choice([0, 0, 1]))
         if chance.random() < 0.7:
             world.settle()
-        tallying.advance(chance.randint(1, 8))
+        listing_counts.advance(chance.randint(1, 8))
         jobs = list(Job.objects.select_related("submission", "owner", "pool", "workspace").order_by("-id"))
         for _ in range(2):
             filters = some_filters(chance, chance.choice(jobs))
@@ -109,7 +110,7 @@ def test_a_period_is_counted_alike_from_whole_months_and_from_the_days_around_th
         Job.objects.filter(id=world.submit()).update(submitted_at=moment)
     cancel(world.admin, mine=True)
     world.settle()
-    assert tallying.advance(len(moments) - 2)
+    assert listing_counts.advance(len(moments) - 2)
     jobs = list(Job.objects.select_related("submission", "owner", "pool", "workspace").order_by("-id"))
     bounds = [None, *(moment.astimezone(tokyo) for moment in moments)]
     for after, before in product(bounds, bounds):
@@ -123,7 +124,7 @@ def test_a_long_period_is_counted_from_the_tallies(world):
     Job.objects.filter(id=world.submit()).update(submitted_at=datetime(2024, 2, 10, tzinfo=UTC))
     cancel(world.admin, mine=True)
     world.settle()
-    tallying.advance(1)
+    listing_counts.advance(1)
     Tally.objects.filter(facet=Tally.Facet.MONTH, value="2024-02").update(jobs=7)
     assert Selection(world.admin, Filters(submitted_before=datetime(2024, 3, 5, tzinfo=UTC))).counts == {"CANCELLED": 7}
 
@@ -138,8 +139,8 @@ def test_a_round_of_tallying_that_fails_counts_nothing_twice(world):
         return execute(statement, *arguments)
 
     with connection.execute_wrapper(fail_to_mark), pytest.raises(DatabaseError):
-        tallying.advance(2)
-    assert [tallying.advance(2), tallying.advance(2)] == [True, False]
+        listing_counts.advance(2)
+    assert [listing_counts.advance(2), listing_counts.advance(2)] == [True, False]
     assert Selection(world.admin, Filters()).counts == {"CANCELLED": 3}
 
 
@@ -163,4 +164,4 @@ def test_an_array_is_submitted_and_cancelled_in_a_fixed_number_of_queries(world)
 
 def test_a_users_name_is_matched_as_it_is_at_sign_in(world):
     world.submit(caller=world.user("Ann"))
-    assert listing.Selection(world.admin, listing.Filters(user=" ANN ")).counts.total() == 1
+    assert job_search.Selection(world.admin, job_search.Filters(user=" ANN ")).counts.total() == 1

@@ -2,7 +2,9 @@ import random
 
 import pytest
 
-from jobs import following, log_search, logs
+from jobs.logs import files as log_files
+from jobs.logs import follow as follow_logs
+from jobs.logs import search as log_search
 
 LOG = 1
 
@@ -10,7 +12,7 @@ LOG = 1
 @pytest.fixture(autouse=True)
 def small_limits(settings, tmp_path, monkeypatch):
     settings.LOG_DIR = tmp_path
-    monkeypatch.setattr(logs, "BLOCK", 16)
+    monkeypatch.setattr(log_files, "BLOCK", 16)
     monkeypatch.setattr(log_search, "MOST_BYTES", 100)
     monkeypatch.setattr(log_search, "MOST_MATCHES", 3)
 
@@ -29,28 +31,28 @@ def test_each_matching_line_is_found_once_wherever_the_blocks_fall(seed):
     chance = random.Random(seed)
     lines = ["".join(chance.choices(["x", " ", "é", "Loss", "los"], k=chance.randrange(12))) for _ in range(80)]
     content = "\n".join(lines).encode()
-    logs.write(LOG, 0, content)
+    log_files.write(LOG, 0, content)
     found = find_all("lOSS")
     assert [match.text for match in found] == [line for line in lines if "Loss" in line]
     assert {content[match.offset : match.offset + 4] for match in found} == {b"Loss"}
 
 
 def test_one_call_reads_a_bounded_stretch():
-    logs.write(LOG, 0, b"x" * 1000 + b"needle")
+    log_files.write(LOG, 0, b"x" * 1000 + b"needle")
     assert log_search.search(LOG, "needle") == log_search.Found([], 112, 1006)
     assert [(match.offset, len(match.text)) for match in find_all("needle")] == [(1000, 126)]
 
 
 def test_the_text_is_no_pattern_and_matches_lose_their_colours():
-    logs.write(LOG, 0, b"abc\n\x1b[31ma.*c\x1b[0m \xff\n")
+    log_files.write(LOG, 0, b"abc\n\x1b[31ma.*c\x1b[0m \xff\n")
     assert [match.text for match in find_all("a.*c")] == ["a.*c \ufffd"]
 
 
 def test_a_tail_in_bytes_spans_logs_and_never_goes_back():
-    logs.write(1, 0, b"x" * 100)
-    logs.write(2, 0, b"x" * 10)
-    snapshot = following.Snapshot([following.Log(one, 0, "", one, 0, 1, True) for one in (1, 2)], "", "", 0, True)
-    fresh, resumed = following.Cursor(), following.Cursor(0, {1: 95})
+    log_files.write(1, 0, b"x" * 100)
+    log_files.write(2, 0, b"x" * 10)
+    snapshot = follow_logs.Snapshot([follow_logs.Log(one, 0, "", one, 0, 1, True) for one in (1, 2)], "", "", 0, True)
+    fresh, resumed = follow_logs.Cursor(), follow_logs.Cursor(0, {1: 95})
     for cursor in (fresh, resumed):
         cursor.skip_all_but(snapshot, 30)
     assert (fresh.offsets, resumed.offsets) == ({1: 80, 2: 0}, {1: 95, 2: 0})

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from jobs import logs, samples
+from jobs.logs import files as log_files
+from jobs.monitoring import samples
 from skyweb.protocol import Sample
 
 
@@ -14,38 +15,38 @@ def log_folder(settings, tmp_path):
 
 
 def test_a_repeated_chunk_changes_nothing_and_a_gap_is_refused():
-    logs.write(1, 0, b"abcd")
-    logs.write(1, 2, b"cdef")
-    logs.write(1, 0, b"ab")
+    log_files.write(1, 0, b"abcd")
+    log_files.write(1, 2, b"cdef")
+    log_files.write(1, 0, b"ab")
     with pytest.raises(ValueError, match="gap"):
-        logs.write(1, 7, b"h")
-    assert logs.read(1, 0) == b"abcdef"
+        log_files.write(1, 7, b"h")
+    assert log_files.read(1, 0) == b"abcdef"
 
 
 def test_the_server_keeps_to_the_log_limit_whatever_a_worker_sends(settings):
     settings.MAX_LOG_BYTES = 1000
     for offset in range(0, 100_000, 1000):
-        logs.write(1, offset, b"x" * 1000)
-    assert logs.size_of(1) <= 1000 + logs.NOTICE_ROOM + 1000
+        log_files.write(1, offset, b"x" * 1000)
+    assert log_files.size_of(1) <= 1000 + log_files.NOTICE_ROOM + 1000
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_tail_is_the_last_lines(seed, monkeypatch):
-    monkeypatch.setattr(logs, "BLOCK", 7)
+    monkeypatch.setattr(log_files, "BLOCK", 7)
     dice = random.Random(seed)
     text = bytes(dice.choices(b"ab\n", k=dice.randint(0, 60)))
-    logs.write(1, 0, text)
+    log_files.write(1, 0, text)
     lines = text.splitlines(keepends=True)
     for wanted in range(len(lines) + 3):
-        offset, lacking = logs.start_of_tail(1, wanted)
+        offset, lacking = log_files.start_of_tail(1, wanted)
         assert text[offset:] == b"".join(lines[max(0, len(lines) - wanted) :])
         assert lacking == max(0, wanted - len(lines))
 
 
 def test_a_tail_reads_only_the_end_of_a_log_that_has_no_newline():
-    logs.write(1, 0, b"\r")
-    os.truncate(logs.path_of(1), 1 << 28)
-    assert logs.start_of_tail(1, 10) == ((1 << 28) - (64 << 20), 0)
+    log_files.write(1, 0, b"\r")
+    os.truncate(log_files.path_of(1), 1 << 28)
+    assert log_files.start_of_tail(1, 10) == ((1 << 28) - (64 << 20), 0)
 
 
 def test_samples_stay_few_and_keep_the_whole_span():

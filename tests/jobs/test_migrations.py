@@ -5,9 +5,9 @@ import pytest
 from django.apps import apps
 from django.utils import timezone
 
-from jobs import timekeeper
 from jobs.actions.retry import retry
 from jobs.models import Job, Schedule, Submission
+from jobs.schedules import launcher
 from pools.actions import create_pool
 from pools.models import Pool
 from skyweb.base.errors import Conflict
@@ -54,7 +54,7 @@ def test_a_schedule_that_a_wrong_clock_has_stopped_goes_on(world):
     due = Schedule.objects.get().next_at
     Schedule.objects.update(next_at=due + timedelta(days=7))
     upgrade()
-    timekeeper.look(due)
+    launcher.look(due)
     assert Job.objects.count() == 1
 
 

@@ -8,12 +8,12 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from jobs import scheduler
 from jobs.actions.cancel import cancel
-from jobs.actions.destinations import delete_destination, send_test, set_destination
 from jobs.actions.submit import Launch, submit
-from jobs.courier import FIRST_OF_EACH, KEPT_FOR, Courier
 from jobs.models import Destination, Notification
+from jobs.notifications.actions import delete_destination, send_test, set_destination
+from jobs.notifications.sender import FIRST_OF_EACH, KEPT_FOR, Courier
+from jobs.scheduler import loop as scheduler_loop
 from skyweb.base.errors import Refused
 from skyweb.spec import Overrides, SpecError, parse
 from tests.receiver import SECRET, receiving
@@ -179,7 +179,7 @@ def test_a_move_that_is_rolled_back_takes_its_notification_along(world, hook, mo
     agent = world.join("a")
     job = world.submit(notify="hook")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(scheduler.callbacks, "dispatch", lambda batch: 1 / 0)
+        patch.setattr(scheduler_loop.callbacks, "dispatch", lambda batch: 1 / 0)
         agent.end(job)
     assert (world.status(job), told()) == ("RUNNING", [])
     world.settle()

@@ -14,9 +14,9 @@ import pytest
 from asgiref.sync import async_to_sync
 from django.test import Client
 
-from jobs import outputs
-from skyweb.agent import outputs as agent_outputs
-from skyweb.agent.outputs import _Output
+from jobs.storage import outputs
+from skyweb.agent.data import outputs as agent_outputs
+from skyweb.agent.data.outputs import _Output
 from skyweb.protocol import OUTPUT_PIECE, Cause
 from users import tokens
 

@@ -3,12 +3,12 @@
 import pytest
 from django.test import Client
 
-from jobs import scheduler
 from jobs.access import get_job
 from jobs.actions.cancel import cancel
-from jobs.explaining import why
 from jobs.models import Allocation, Shape
-from jobs.scheduler.lanes import SMALLEST_ARRAY
+from jobs.queue.explain import why
+from jobs.scheduler import loop as scheduler_loop
+from jobs.scheduler.prefetch import SMALLEST_ARRAY
 from pools import actions
 from pools.apply import apply_pool, resize_pool
 from pools.models import Pool, Worker
@@ -145,7 +145,7 @@ def test_passes_cost_no_more_once_a_deactivated_users_jobs_are_cancelled(world, 
     world.settle()
     assert not Shape.objects.exclude(wait_reason="")
     with queries(7):
-        scheduler.run_pass(world.now)
+        scheduler_loop.run_pass(world.now)
 
 
 @pytest.fixture(params=["viewer", "outsider"])

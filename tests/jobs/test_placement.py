@@ -3,11 +3,11 @@ import random
 import pytest
 
 from benchmarks.packing import pack
-from jobs import planning
-from jobs.fairness import Line, Waiting
-from jobs.placement import Part, Request, could_fit
-from jobs.preemption import ENOUGH_EVICTIONS
-from jobs.scene import Running, Scene
+from jobs.planner import planning
+from jobs.planner.fairness import Line, Waiting
+from jobs.planner.placement import Part, Request, could_fit
+from jobs.planner.preemption import ENOUGH_EVICTIONS
+from jobs.planner.snapshot import Running, Scene
 from pools.capacity import Need, Room, Share, describe_rooms
 from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator

@@ -2,11 +2,11 @@
 
 import pytest
 
-from jobs import scheduler
 from jobs.actions.submit import Launch, submit
 from jobs.agents import sync
 from jobs.models import Job
-from skyweb.base import sql
+from jobs.scheduler import loop as scheduler_loop
+from skyweb.base.db import sql
 from skyweb.protocol import Cause, Observation, Phase, Report
 from tests.counting import queries
 
@@ -24,7 +24,7 @@ def test_a_round_of_jobs(world, workers, jobs, in_pass):
     with queries(5):
         sync.record(news, world.now)
     with queries(in_pass):
-        scheduler.run_pass(world.now)
+        scheduler_loop.run_pass(world.now)
     with queries(7):
         sync.updates(list(news))
     assert (
@@ -37,7 +37,7 @@ def test_a_round_of_jobs(world, workers, jobs, in_pass):
 def test_a_pass_with_nothing_to_do(world):
     world.join("a")
     with queries(7):
-        scheduler.run_pass(world.now)
+        scheduler_loop.run_pass(world.now)
 
 
 def test_one_query_takes_more_ids_than_sqlite_takes_parameters(world):

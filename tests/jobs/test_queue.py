@@ -5,16 +5,17 @@ from collections import Counter
 import pytest
 from django.test import Client
 
-from jobs import explaining, scheduler
 from jobs.access import get_job
-from jobs.actions.queueing import set_held, set_limit, set_priority
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
-from jobs.fairness import HALF_LIFE
-from jobs.limits import RANGES
 from jobs.models import Job, Limit
-from jobs.scheduler.batch import Batch
-from jobs.scheduler.holdings import Holdings
+from jobs.planner.fairness import HALF_LIFE
+from jobs.queue import explain
+from jobs.queue.actions import set_held, set_limit, set_priority
+from jobs.routing.limits import RANGES
+from jobs.scheduler import loop as scheduler_loop
+from jobs.scheduler.running import Holdings
+from jobs.scheduler.state import Batch
 from pools.actions import create_pool, drain, set_preemption
 from pools.models import Pool
 from skyweb.base.errors import Conflict, Forbidden, Refused
@@ -43,7 +44,7 @@ def reason(world, job_id):
 
 
 def why(caller, job_id):
-    return explaining.why(caller, get_job(caller, job_id))
+    return explain.why(caller, get_job(caller, job_id))
 
 
 def browser(caller):
@@ -350,7 +351,7 @@ def test_a_contended_pass_makes_few_queries_however_long_the_queue(world, ann, w
     world.join("a")
     world.submit(num_jobs=waiting), world.submit(caller=ann, num_jobs=waiting)
     with django_assert_max_num_queries(18):
-        scheduler.run_pass(world.now)
+        scheduler_loop.run_pass(world.now)
 
 
 def test_what_runs_counts_the_same_in_bulk(world):

@@ -63,7 +63,7 @@ def test_a_returning_workers_jobs_are_not_started_again_while_they_wait_behind_o
     world.wait(LOST)
     for job_id in jobs:
         worker.end(job_id)
-    for module in ("jobs.scheduler", "jobs.scheduler.batch"):
+    for module in ("jobs.scheduler.loop", "jobs.scheduler.state"):
         monkeypatch.setattr(f"{module}.BATCH_SIZE", 1)
     worker.connect()
     world.settle()

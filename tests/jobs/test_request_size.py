@@ -9,7 +9,7 @@ from django.apps import apps
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
 from jobs.models import Submission
-from skyweb.base.stored import to_json
+from skyweb.base.db.json_values import to_json
 from skyweb.spec import Overrides, SpecError, parse
 from users.actions.secrets import set_secret
 

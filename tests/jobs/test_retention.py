@@ -11,13 +11,17 @@ from django.core.management import call_command
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from jobs import log_stores, logs, outputs, retention, samples, uploads
-from jobs.actions import schedules
 from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
+from jobs.log_stores import registry as log_stores
+from jobs.logs import files as log_files
 from jobs.models import Allocation, Inventory, Job, Output, Upload
-from jobs.retention import inventories, shelves
+from jobs.monitoring import samples
+from jobs.retention import job_data, sources
+from jobs.retention import prune as retention_prune
+from jobs.schedules import actions as schedules_actions
+from jobs.storage import outputs, uploads
 from pools import apply
 from pools.actions import create_pool, remove_worker
 from pools.apply import apply_pool
@@ -43,7 +47,9 @@ def prune(world, settings):
 
     def run(later=2 * DAY, **limits):
         settings.KEEP = limits or settings.KEEP
-        return [item.key for _, items in retention.one_round(world.now + timedelta(seconds=later)) for item in items]
+        return [
+            item.key for _, items in retention_prune.one_round(world.now + timedelta(seconds=later)) for item in items
+        ]
 
     return run
 
@@ -55,7 +61,7 @@ def run(world, agent, settings):
     def run_one(end=True, **options):
         job = Job.objects.get(id=world.submit(cpus="1", **options))
         node = job.allocations.get()
-        logs.write(node.id, 0, b"x" * 100)
+        log_files.write(node.id, 0, b"x" * 100)
         samples.append([Sample(node.id, 1000, 1, 1)])
         (incoming := settings.OUTPUT_DIR / f"incoming/{node.id}").mkdir(parents=True)
         (incoming / ("0" * 64)).write_bytes(b"x" * 100)
@@ -103,7 +109,7 @@ def test_every_reader_is_told_what_was_removed(world, run, prune, client, tmp_pa
 
 @pytest.mark.parametrize(("kind", "each"), [("logs", 100), ("outputs", 100), ("samples", 24)])
 def test_a_size_limit_takes_the_oldest_until_the_rest_fits(run, prune, monkeypatch, kind, each):
-    for module in (retention, inventories):
+    for module in (retention_prune, job_data):
         monkeypatch.setattr(module, "BATCH", 2)
     jobs = [run() for _ in range(5)]
     Job.objects.update(ended_at=Job.objects.last().ended_at)  # As a cancel ends an array.
@@ -153,7 +159,7 @@ def test_uploads_go_unless_something_needs_them(world, agent, prune):
 
     waiting, ended = (submit(world.admin, launch(letter)).job_ids for letter in "ab")
     cancel(world.admin, ended)
-    schedules.create_schedule(world.admin, launch("c"), schedules.Timing("@daily"))
+    schedules_actions.create_schedule(world.admin, launch("c"), schedules_actions.Timing("@daily"))
     create_pool(world.admin, "bench", "default")
     apply_pool(world.admin, "bench", "pool: {workers: 1}\nworkdir: .", uploads=upload(world, "d"))
     world.settle()
@@ -169,9 +175,9 @@ def test_uploads_go_unless_something_needs_them(world, agent, prune):
 
 def test_an_upload_that_is_asked_for_during_a_round_stays(world, agent):
     upload(world, "a")
-    due = shelves.Uploads().oldest()
+    due = sources.Uploads().oldest()
     uploads.progress(world.admin, "a" * 64)
-    assert len(due) == 1 and shelves.Uploads().remove(due) == []
+    assert len(due) == 1 and sources.Uploads().remove(due) == []
 
 
 def test_an_upload_that_has_its_row_and_no_file_is_refused(world, agent):
@@ -215,19 +221,19 @@ def test_events_leave_the_audit_log_alone(run, prune):
     prune(events=(1, 0))
     assert (PoolEvent.objects.count(), AuditEntry.objects.count()) == (0, 2)
     newest = AuditEntry.objects.last()
-    prune(audit=(0, shelves.ROW_BYTES))
+    prune(audit=(0, sources.ROW_BYTES))
     assert AuditEntry.objects.get() == newest
 
 
 def test_a_round_that_was_cut_short_is_finished_by_the_next(world, run, settings, monkeypatch):
-    job, chore = run(), retention.Rounds()
+    job, chore = run(), retention_prune.Rounds()
     Job.objects.update(ended_at=world.now - timedelta(2))
     settings.KEEP = {"logs": (1, 0)}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(inventories.leftovers, "strike", lambda *_, **__: 1 / 0)
+        patch.setattr(job_data.leftovers, "strike", lambda *_, **__: 1 / 0)
         list(iter(chore.step, False))
     list(iter(chore.step, False))
-    assert inventories.leftovers.notices(job, "logs") and Inventory.objects.get(name="logs").size == 0
+    assert job_data.leftovers.notices(job, "logs") and Inventory.objects.get(name="logs").size == 0
 
 
 def test_a_later_round_reads_no_history(run, prune, settings):
@@ -258,7 +264,7 @@ def test_a_dry_run_says_what_the_command_then_removes(world, run, settings, tmp_
 
 def test_the_command_removes_nothing_beside_a_database_that_is_not_the_servers(world, agent, settings, monkeypatch):
     digest, settings.KEEP = upload(world, "a")["."], {"uploads": (1, 0)}
-    monkeypatch.setattr("skyweb.base.schema.applied", set)
+    monkeypatch.setattr("skyweb.base.db.schema.applied", set)
     with pytest.raises(ImproperlyConfigured, match="SKYWEB_DATABASE_URL"):
         call_command("prune")
     assert upload_files.path_of(digest).exists()
@@ -266,7 +272,7 @@ def test_the_command_removes_nothing_beside_a_database_that_is_not_the_servers(w
 
 def test_a_file_that_will_not_go_is_reported_and_stops_no_other_kind(run, prune):
     job_id = run()
-    (log := logs.path_of(Allocation.objects.get(job=job_id).id)).unlink()
+    (log := log_files.path_of(Allocation.objects.get(job=job_id).id)).unlink()
     (log / "in-the-way").mkdir(parents=True)
     with pytest.raises(OSError, match=log.name):
         prune(logs=(1, 0), outputs=(1, 0))

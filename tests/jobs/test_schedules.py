@@ -4,11 +4,11 @@ from itertools import islice
 import pytest
 from django.db import OperationalError
 
-from jobs import cron, timekeeper
-from jobs.actions.destinations import set_destination
-from jobs.actions.schedules import Timing, create_schedule, delete_schedule, set_paused
 from jobs.actions.submit import Launch
 from jobs.models import Job, Limit, Notification, Schedule, ScheduledRun
+from jobs.notifications.actions import set_destination
+from jobs.schedules import cron, launcher
+from jobs.schedules.actions import Timing, create_schedule, delete_schedule, set_paused
 from skyweb.base.errors import Refused
 from skyweb.spec import Overrides
 from tests.receiver import SECRET
@@ -24,7 +24,7 @@ def hourly(world, yaml="run: work", caller=None, launch=None, **timing):
     schedule, _ = create_schedule(caller or world.admin, Launch(yaml, **launch or {}), Timing("0 * * * *", **timing))
 
     def look(hours):
-        timekeeper.look(schedule.next_at + hours * HOUR)
+        launcher.look(schedule.next_at + hours * HOUR)
         world.settle()
         return [run.outcome for run in schedule.runs.order_by("due_at")]
 
@@ -69,14 +69,14 @@ def test_a_run_is_launched_once_through_a_crash_and_beside_a_second_timekeeper(w
         patch.setattr(ScheduledRun.objects, "bulk_create", crash)  # The jobs have been written by then.
         look(0)
     assert not Job.objects.exists()
-    prepare = timekeeper._prepare
+    prepare = launcher._prepare
 
     def overtaken(schedule):
-        monkeypatch.setattr(timekeeper, "_prepare", prepare)
+        monkeypatch.setattr(launcher, "_prepare", prepare)
         look(0)
         return prepare(schedule)
 
-    monkeypatch.setattr(timekeeper, "_prepare", overtaken)
+    monkeypatch.setattr(launcher, "_prepare", overtaken)
     assert look(0) == ["LAUNCHED"] and Job.objects.count() == 1
 
 
@@ -137,7 +137,7 @@ def test_a_workspace_does_not_take_its_schedules_with_it(world):
 def test_a_long_outage_leaves_a_bounded_history(world):
     look = hourly(world)
     look(0)
-    assert look(5000) == ["MISSED"] * (timekeeper.KEPT_RUNS - 1) + ["SKIPPED"]
+    assert look(5000) == ["MISSED"] * (launcher.KEPT_RUNS - 1) + ["SKIPPED"]
 
 
 @pytest.mark.parametrize(

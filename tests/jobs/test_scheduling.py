@@ -2,11 +2,11 @@
 
 import pytest
 
-from jobs import scheduler
 from jobs.actions.cancel import cancel
 from jobs.actions.submit import Launch, submit
 from jobs.agents import sync
 from jobs.models import Job, Submission
+from jobs.scheduler import loop as scheduler_loop
 from pools.actions import drain
 from skyweb.base.errors import Forbidden, NotFound, Refused
 from skyweb.protocol import Cause, Observation, Phase, Report
@@ -112,11 +112,11 @@ def test_no_member_of_a_large_cancelled_array_starts_while_the_scheduler_catches
 
 
 def test_a_large_cancel_does_not_hold_up_a_later_one(world, monkeypatch):
-    monkeypatch.setattr("jobs.scheduler.batch.BATCH_SIZE", 2)
+    monkeypatch.setattr("jobs.scheduler.state.BATCH_SIZE", 2)
     members, other = world.submit(num_jobs=10), world.submit()
     cancel(world.admin, members)
     cancel(world.admin, [other])
-    scheduler.run_pass()
+    scheduler_loop.run_pass()
     assert world.status(members[-1], other) == ["CANCELLING", "CANCELLED"]
 
 
@@ -258,7 +258,7 @@ def test_a_job_that_trips_a_fault_fails_alone(world, monkeypatch):
     worker = world.join("a")
     unlucky, other = world.submit(), world.submit()
     with monkeypatch.context() as patch:
-        patch.setattr("jobs.recovery.judge", lambda *_: 1 / 0)
+        patch.setattr("jobs.planner.recovery.judge", lambda *_: 1 / 0)
         worker.end(unlucky)
     worker.end(other)
     assert world.status(unlucky, other) == ["FAILED_CONTROLLER", "SUCCEEDED"]
@@ -286,5 +286,5 @@ def test_an_exit_that_an_old_connection_also_reported_is_not_lost(world):
         ends = [Observation(key, Phase.ENDED, cause=Cause.EXITED, exit_code=0) for key in agent.seen]
         said.add(Report(world.now.timestamp(), ends), world.now)
     sync.record(news, world.now)
-    scheduler.run_pass(world.now)
+    scheduler_loop.run_pass(world.now)
     assert world.status(job) == "SUCCEEDED"

@@ -4,17 +4,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobs.actions import keeping
 from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
-from jobs.api.keeping import all_out
 from jobs.models import Job, Storage
-from pools import new_volumes
+from jobs.storage import actions as storage_actions
+from jobs.storage.api.volumes import all_out
 from pools.actions import create_pool, remove_worker
 from pools.apply import apply_pool
 from pools.models import Volume, Worker
+from pools.volumes import actions as volume_actions
 from skyweb import protocol
-from skyweb.agent.volumes import MARKER, locate
+from skyweb.agent.data.volumes import MARKER, locate
 from skyweb.archive import ArchiveError
 from skyweb.base.errors import Conflict, Forbidden, Refused
 from skyweb.spec import SpecError, parse
@@ -31,7 +31,7 @@ run: work
 
 
 def create(caller, name="data", **fields):
-    return new_volumes.create_volume(caller, new_volumes.NewVolume(name, **fields))
+    return volume_actions.create_volume(caller, volume_actions.NewVolume(name, **fields))
 
 
 def listing(world, kind=Volume):
@@ -80,17 +80,17 @@ def test_deleting_waits_for_its_users_and_then_runs_a_job(world):
     volume, job = create(world.admin), world.submit(USES_DATA)
     for purge in (False, True):
         with pytest.raises(Conflict, match=f"in use by job {job}"):
-            keeping.delete(world.admin, volume, purge)
+            storage_actions.delete(world.admin, volume, purge)
     assert not agent.running[0].volumes[0].erase
     agent.end()
-    keeping.delete(world.admin, volume)
+    storage_actions.delete(world.admin, volume)
     with pytest.raises(Conflict, match="being deleted"):
         world.submit(USES_DATA)
     world.settle()
     assert agent.running[0].volumes[0].erase
     agent.end(exit_code=1)
     assert "did not delete it" in all_out(world.admin, Volume)[0]["error"]
-    keeping.delete(world.admin, volume)
+    storage_actions.delete(world.admin, volume)
     world.settle()
     agent.end()
     assert listing(world) == []
@@ -107,10 +107,10 @@ def test_purging_forgets_a_volume_whose_worker_is_away(world):
     agent.end()
     agent.cut_off()
     Worker.objects.update(connected=False)
-    keeping.delete(world.admin, volume)
+    storage_actions.delete(world.admin, volume)
     world.settle()
     assert listing(world) == [("data", "DELETING", [volume.cleanup_job])]
-    assert "Its data stays" in keeping.delete(world.admin, volume, purge=True)
+    assert "Its data stays" in storage_actions.delete(world.admin, volume, purge=True)
     world.settle()
     assert listing(world) == [] and world.status(volume.cleanup_job) == "CANCELLED"
 
@@ -139,8 +139,8 @@ def test_only_those_who_own_the_machines_may_name_a_path_and_its_data_is_never_d
     assert agent.running[0].volumes == [protocol.Volume("data", "~/data", "/mnt/nfs", create=True, shared=True)]
     agent.end()
     with pytest.raises(Forbidden):
-        keeping.delete(member, volume)
-    assert "Its data stays" in keeping.delete(owner, volume) and Job.objects.count() == 1
+        storage_actions.delete(member, volume)
+    assert "Its data stays" in storage_actions.delete(owner, volume) and Job.objects.count() == 1
 
 
 def test_a_pool_or_workspace_keeps_the_volume_that_it_has(world):
@@ -152,11 +152,11 @@ def test_a_pool_or_workspace_keeps_the_volume_that_it_has(world):
         apply_pool(world.admin, "lab", "pool: {workers: 1}\nfile_mounts: {~/b: {name: bucket}}")
     apply_pool(world.admin, "lab", "pool: {workers: 1}\nvolumes: {~/data: data}")
     with pytest.raises(Conflict, match="in use by pool lab"):
-        keeping.delete(world.admin, volume)
+        storage_actions.delete(world.admin, volume)
     volume = create(world.admin, workspace="team")
     with pytest.raises(Conflict, match="has volume data"):
         delete_workspace(world.admin, "team")
-    keeping.delete(world.admin, volume)
+    storage_actions.delete(world.admin, volume)
     delete_workspace(world.admin, "team")
 
 
@@ -266,16 +266,16 @@ def test_storage_is_kept_if_any_job_wants_it_kept(world, able):
 def test_an_admin_can_delete_a_volume_in_a_members_pool(world):
     create_pool(ann := world.user("ann"), "hers")
     worker = world.join("laptop", "hers")
-    volume = new_volumes.create_volume(ann, new_volumes.NewVolume("data", pool="hers"))
+    volume = volume_actions.create_volume(ann, volume_actions.NewVolume("data", pool="hers"))
     worker.end(world.submit(USES_DATA, ann))
-    assert "is deleting volume data" in keeping.delete(world.admin, volume)
+    assert "is deleting volume data" in storage_actions.delete(world.admin, volume)
     world.settle()
     assert worker.running[0].volumes[0].erase
 
 
 def test_the_admin_deletes_a_volume_once_and_says_why_it_keeps_one(world, able, client):
     client.force_login(world.admin.user)
-    ids = [new_volumes.create_volume(world.admin, new_volumes.NewVolume(name)).id for name in ("data", "spare")]
+    ids = [volume_actions.create_volume(world.admin, volume_actions.NewVolume(name)).id for name in ("data", "spare")]
     world.submit(USES_DATA)
     for said in ("Deleted volume spare.", "Volume spare has been deleted already."):
         page = client.post("/admin/pools/volume/", {"action": "delete_kept", "_selected_action": ids}, follow=True).text

@@ -1,7 +1,7 @@
 """Workers on one machine share its GPUs, and a job that takes a whole worker takes all of that worker's."""
 
 from jobs.access import get_job
-from jobs.explaining import why
+from jobs.queue.explain import why
 from pools.apply import apply_pool
 from pools.models import Worker
 

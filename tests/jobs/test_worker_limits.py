@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobs.recovery import MAX_DISPLACEMENTS, MAX_LAUNCH_FAILURES
+from jobs.planner.recovery import MAX_DISPLACEMENTS, MAX_LAUNCH_FAILURES
 from skyweb.protocol import Cause
 
 

@@ -10,11 +10,11 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db.migrations.recorder import MigrationRecorder
 
-from jobs import outputs
 from jobs.models import Allocation
-from jobs.models.keeping import Saved
+from jobs.models.storage import Saved
+from jobs.storage import outputs
 from skyweb import __version__
-from skyweb.base import schema
+from skyweb.base.db import schema
 from skyweb.base.errors import Refused
 from skyweb.ops import backup, backup_file, tables
 from skyweb.protocol import OUTPUT_PIECE

@@ -7,23 +7,23 @@ from datetime import timedelta
 import pytest
 from django.db import transaction
 
-from jobs import restoring, timekeeper
 from jobs.actions.cancel import cancel
-from jobs.actions.queueing import set_held
 from jobs.actions.retry import retry
-from jobs.actions.schedules import Timing, create_schedule
 from jobs.actions.submit import Launch
 from jobs.agents import sync
 from jobs.models import Allocation, Job, Output
-from jobs.restoring import adoption
-from pools import books
+from jobs.queue.actions import set_held
+from jobs.restore import adoption, catch_up
+from jobs.schedules import launcher
+from jobs.schedules.actions import Timing, create_schedule
 from pools.actions import create_pool
 from pools.apply import apply_pool
-from pools.joining import issue_join_token
 from pools.models import ForeignMachine, Pool, Worker
+from pools.provisioning import queries as provisioning_queries
+from pools.workers.join import issue_join_token
 from skyweb import protocol
-from skyweb.agent import journal
-from skyweb.agent.ledger import Ledger
+from skyweb.agent.connection import journal
+from skyweb.agent.connection.reconciler import Ledger
 from skyweb.ops import ids
 from skyweb.protocol import Cause, Desired, Hello, Observation, Phase, Refusal, Report, Want
 from tests.counting import queries
@@ -122,14 +122,14 @@ def forgotten(world):
         agent.link = None
     Worker.objects.update(connected=False)
     ids.skip_unknown(world.now.timestamp())
-    restoring.begin(world.now)
+    catch_up.begin(world.now)
     sync.beat(world.now, fresh=True)
     world.settle()
 
 
 def wait(world, seconds=20):
     world.wait(seconds)
-    while restoring.finish(world.now):
+    while catch_up.finish(world.now):
         world.settle()
     world.settle()
 
@@ -161,7 +161,7 @@ def test_a_waiting_job_says_why_and_runs_once_a_silent_worker_is_lost_but_a_new_
         heard.end(brief)
     heard.connect()
     wait(world, 100)
-    assert world.job(waiting)["pending_reason"] == restoring.WAITING
+    assert world.job(waiting)["pending_reason"] == catch_up.WAITING
     heard.end(new := world.submit())
     wait(world, 30)
     assert heard.starts == [brief, new, silent.starts[0]]
@@ -328,7 +328,7 @@ def test_a_worker_a_pool_and_a_user_from_after_the_backup_keep_their_job(world, 
 @pytest.mark.parametrize("was_asked_for", [True, False])
 def test_a_job_goes_on_on_the_machine_that_was_rented_for_it_after_the_backup(world, join, sky, was_asked_for):  # noqa: F811
     sky.add("aws/main", price=1)
-    books.name_prefix()
+    provisioning_queries.name_prefix()
     sky.joins = False
     job = was_asked_for and sky.submit("infra: aws")
     with forgotten(world):
@@ -350,7 +350,7 @@ def test_a_job_goes_on_on_the_machine_that_was_rented_for_it_after_the_backup(wo
 @pytest.mark.parametrize("had_started", [True, False])
 def test_a_job_whose_rented_machine_has_been_given_up_runs_again_only_when_released(world, sky, had_started):  # noqa: F811
     sky.add("aws/main", price=1)
-    books.name_prefix()
+    provisioning_queries.name_prefix()
     job = sky.submit("infra: aws") if had_started else world.submit("run: work\nresources: {infra: aws}")
     with forgotten(world):
         sky.run()
@@ -458,10 +458,10 @@ def test_a_schedule_does_not_make_up_a_run_that_may_have_been_launched(world):
     schedule = create_schedule(world.admin, Launch("run: work"), Timing("@hourly"))[0]
     world.now = schedule.next_at + timedelta(seconds=1)
     with forgotten(world):
-        timekeeper.look(world.now)
-    timekeeper.look(world.now)
+        launcher.look(world.now)
+    launcher.look(world.now)
     assert not Job.objects.exists()
-    timekeeper.look(world.now + timedelta(hours=1))
+    launcher.look(world.now + timedelta(hours=1))
     assert Job.objects.count() == 1
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from pools.capacity import Room
-from pools.infra import save_infra
+from pools.infra.actions import save_infra
 from pools.models import Worker
 from pools.providers.base import Finding, Machine, NoPlace, Offer, Options, Provider, SecretFile, Stock
 from skyweb.base.errors import Refused

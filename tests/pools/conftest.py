@@ -3,7 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pools import books, failover, provisioner
+from pools.provisioning import failover, provisioner
+from pools.provisioning import queries as provisioning_queries
 from skyweb.base import plugins
 from tests.pools.clouds import Cloud, Sky
 
@@ -11,7 +12,7 @@ from tests.pools.clouds import Cloud, Sky
 @pytest.fixture
 def sky(world, monkeypatch, settings):
     settings.HEARTBEAT, settings.WORKER_LOST_AFTER = 50, 400  # Time passes in fewer steps.
-    for module in (books, failover, provisioner):
+    for module in (provisioning_queries, failover, provisioner):
         monkeypatch.setattr(module, "timezone", SimpleNamespace(now=lambda: world.now))
     for kind in ("aws", "kubernetes", "nimbus"):
         monkeypatch.setitem(plugins.found("provider"), kind, [EntryPoint(kind, "tests.pools.clouds:Cloud", "")])

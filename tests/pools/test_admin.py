@@ -1,8 +1,8 @@
 import pytest
 
 from pools.apply import apply_pool
-from pools.joining import issue_join_token
 from pools.models import Infra, JoinToken, Pool, PoolEvent, PoolVersion, Worker
+from pools.workers.join import issue_join_token
 
 
 @pytest.fixture

@@ -4,8 +4,9 @@ import os
 import pytest
 
 from jobs.models import Upload
-from pools import actions, infra
+from pools import actions
 from pools.apply import apply_pool, resize_pool
+from pools.infra import actions as infra_actions
 from pools.models import Infra, Pool, PoolVersion, Worker
 from skyweb.base import upload_files
 from skyweb.base.errors import Conflict, Forbidden, Refused
@@ -29,7 +30,9 @@ def apply(world):
 
 @pytest.fixture
 def add_ssh(world):
-    return lambda name="lab", **options: infra.save_infra(world.admin, "ssh", name, {"hosts": ["a", "b"]} | options)
+    return lambda name="lab", **options: infra_actions.save_infra(
+        world.admin, "ssh", name, {"hosts": ["a", "b"]} | options
+    )
 
 
 def test_only_a_change_to_what_workers_get_makes_a_version(apply):
@@ -198,7 +201,7 @@ def test_an_admins_file_picks_up_skypilots_node_pools(world, apply, tmp_path):
 )
 def test_a_bad_node_pools_file_adds_nothing(world, text, complaint):
     with pytest.raises((Refused, SpecError), match=complaint) as refusal:
-        infra.import_node_pools(world.admin, text, "pools.yaml")
+        infra_actions.import_node_pools(world.admin, text, "pools.yaml")
     assert "hunter2" not in str(refusal.value)
     assert not Infra.objects.exists()
 
@@ -223,16 +226,16 @@ def test_bad_ssh_options_are_refused_by_name(add_ssh, options):
 
 def test_hosts_are_written_as_for_ssh(world, add_ssh):
     add_ssh(hosts=[" ml@gpu1 ", "gpu1:2222", "::1", "[::1]:2222"])
-    assert infra.provider_for("ssh/lab").hosts() == ["gpu1", "gpu1:2222", "::1", "[::1]:2222"]
+    assert infra_actions.provider_for("ssh/lab").hosts() == ["gpu1", "gpu1:2222", "::1", "[::1]:2222"]
 
 
 def test_infra_is_for_admins_and_stays_while_in_use(world, apply, add_ssh):
     add_ssh()
     owner = world.user("owner")
     for change in (
-        infra.remove_infra,
-        infra.check_infra,
-        lambda caller, name: infra.save_infra(caller, "ssh", name, {}),
+        infra_actions.remove_infra,
+        infra_actions.check_infra,
+        lambda caller, name: infra_actions.save_infra(caller, "ssh", name, {}),
     ):
         with pytest.raises(Forbidden):
             change(owner, "lab")
@@ -240,7 +243,7 @@ def test_infra_is_for_admins_and_stays_while_in_use(world, apply, add_ssh):
     world.settle()
     pool.workers.update(host="a")
     with pytest.raises(Conflict, match="Pool p is on ssh/lab"):
-        infra.remove_infra(world.admin, "lab")
+        infra_actions.remove_infra(world.admin, "lab")
     with pytest.raises(Conflict, match="carries worker p-1"):
         add_ssh(hosts=["b"])
 
@@ -250,4 +253,4 @@ def test_infra_stays_while_a_pool_that_is_leaving_it_could_fall_back(world, appl
     Pool.objects.filter(name="p").update(serving_version=apply().version)
     apply(ONE + "resources: {infra: local}")
     with pytest.raises(Conflict, match="Pool p is on ssh/lab"):
-        infra.remove_infra(world.admin, "lab")
+        infra_actions.remove_infra(world.admin, "lab")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobs.actions.queueing import set_limit
 from jobs.models import Job
+from jobs.queue.actions import set_limit
 from pools.apply import apply_pool
 from pools.models import Worker
 

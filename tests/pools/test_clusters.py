@@ -9,9 +9,9 @@ import pytest
 
 from pools.providers.base import Fault, NoPlace, Offer, Order, ProviderError, Stock
 from pools.providers.clusters import room_for
-from pools.providers.kubernetes import KubernetesProvider
-from pools.providers.kubernetes_pods import read_status, worker_pod
-from pools.providers.slurm import SlurmProvider
+from pools.providers.kubernetes.pods import read_status, worker_pod
+from pools.providers.kubernetes.provider import KubernetesProvider
+from pools.providers.slurm.provider import SlurmProvider
 from skyweb.base.errors import Refused
 from skyweb.spec.values import Accelerator, Resources, TaskSpec
 

@@ -3,10 +3,11 @@
 import pytest
 from django.db import transaction
 
-from pools import books, foreign
 from pools.apply import apply_pool
-from pools.infra_api import listing
+from pools.infra.api import listing
 from pools.models import Worker
+from pools.provisioning import foreign
+from pools.provisioning import queries as provisioning_queries
 from skyweb.base.errors import Forbidden
 from tests.pools.test_provisioner import Inline
 
@@ -17,7 +18,7 @@ def shown(world):
 
 def test_a_machine_that_was_rented_after_a_backup_is_left_alone_until_an_admin_removes_it(world, sky):
     sky.add("aws/main", price=1)
-    books.name_prefix()
+    provisioning_queries.name_prefix()
     with transaction.atomic():
         sky.submit("infra: aws")
         [theirs] = sky.machines
@@ -69,7 +70,7 @@ def test_a_machine_whose_name_was_never_stored_is_still_its_workers(world, sky):
     job = sky.submit("infra: aws")
     [(name, agent)] = sky.agents.items()
     for table in (sky.machines, sky.orders, sky.agents):
-        table[f"{books.name_prefix()}-{agent.worker_id}"] = table.pop(name)
+        table[f"{provisioning_queries.name_prefix()}-{agent.worker_id}"] = table.pop(name)
     Worker.objects.update(machine_name="")
     sky.provisioner = Inline(world)
     sky.run(20)

@@ -10,8 +10,8 @@ import pytest
 
 from pools.providers import host
 from pools.providers.base import ProviderError
-from pools.providers.openssh import Connection
-from pools.providers.ssh import SshProvider
+from pools.providers.ssh.connection import Connection
+from pools.providers.ssh.provider import SshProvider
 
 PREFIX = "skyweb-key-"
 

@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from jobs.models import Job
-from pools import stock
+from pools.infra import stock
 from pools.models import Infra, Pool
-from pools.providers import provider_for
 from pools.providers.base import ProviderError
+from pools.providers.registry import provider_for
 from skyweb.cli import skyweb
 from skyweb.client import Client, ClientError
 from tests.pools.clouds import Cloud

@@ -5,17 +5,17 @@ from datetime import timedelta
 import pytest
 
 from jobs.actions.cancel import cancel
-from jobs.actions.queueing import set_held, set_limit
 from jobs.actions.retry import retry
 from jobs.models import Job
+from jobs.queue.actions import set_held, set_limit
 from pools.access import get_pool, visible_pools
 from pools.actions import drain
 from pools.apply import apply_pool
-from pools.books import name_of
-from pools.infra import map_pool, remove_infra
-from pools.joining import add_worker
+from pools.infra.actions import map_pool, remove_infra
 from pools.models import Pool, Worker
 from pools.providers.base import Fault, Machine, Order, ProviderError
+from pools.provisioning.queries import name_of
+from pools.workers.join import add_worker
 from skyweb.base.errors import Conflict, Refused
 from users.models import Workspace
 

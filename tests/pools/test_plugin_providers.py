@@ -4,11 +4,11 @@ from importlib.metadata import EntryPoint
 
 import pytest
 
-from pools import infra
 from pools.apply import apply_pool
-from pools.infra_api import listing
+from pools.infra import actions as infra_actions
+from pools.infra.api import listing
 from pools.models import Worker
-from pools.providers import kinds
+from pools.providers.registry import kinds
 from skyweb.base import plugins
 from skyweb.base.errors import Refused
 from tests.pools.clouds import Cloud
@@ -48,7 +48,7 @@ def test_infra_whose_plugin_has_gone_stops_nothing_else(world, sky, monkeypatch)
     sky.provisioner = type(sky.provisioner)(world)
     assert world.status(running, sky.submit("infra: aws")) == ["RUNNING", "RUNNING"]
     assert "nimbus" not in kinds() and "nimbus/main" in [one.infra for one in listing(world.admin).infra]
-    [finding] = infra.check_infra(world.admin, "main")
+    [finding] = infra_actions.check_infra(world.admin, "main")
     assert not finding.ok and finding.detail.startswith("No provider named 'nimbus' is installed.")
     with pytest.raises(Refused, match="'nimbus' is not a kind of infra"):
         sky.add("nimbus/more")

@@ -12,11 +12,11 @@ from dataclasses import replace
 import pytest
 
 from pools.apply import apply_pool
-from pools.books import order_of
-from pools.infra import save_infra
-from pools.providers import provider_for
+from pools.infra.actions import save_infra
 from pools.providers.base import Order
-from pools.provisioner import Provisioner
+from pools.providers.registry import provider_for
+from pools.provisioning.provisioner import Provisioner
+from pools.provisioning.queries import order_of
 from tests.system.harness import eventually, is_running
 from tests.system.live_files import command_lines
 from tests.system.pooling import workers

@@ -5,13 +5,15 @@ import threading
 
 import pytest
 
-from pools import actions, books, provisioner
+from pools import actions
 from pools.apply import apply_pool, resize_pool
-from pools.infra import save_infra
+from pools.infra.actions import save_infra
 from pools.models import PoolEvent, Worker
 from pools.providers.base import Machine, ProviderError
 from pools.providers.local import LocalProvider
-from pools.providers.ssh import SshProvider
+from pools.providers.ssh.provider import SshProvider
+from pools.provisioning import provisioner
+from pools.provisioning import queries as provisioning_queries
 from users.models import Workspace
 
 
@@ -283,9 +285,9 @@ def test_a_local_worker_has_the_files_share_and_the_servers_job_user(fleet, monk
 def test_a_host_that_hangs_holds_up_no_other(monkeypatch):
     hanging, done = threading.Event(), threading.Event()
     rows = [(number, "provisioning", "", "ssh/lab", "", True) for number in (1, 2)]
-    monkeypatch.setattr(books, "needing_attention", lambda: rows)
-    monkeypatch.setattr(books, "hosts_to_sweep", set)
-    monkeypatch.setattr(books, "elastic_infra", lambda which: set())
+    monkeypatch.setattr(provisioning_queries, "needing_attention", lambda: rows)
+    monkeypatch.setattr(provisioning_queries, "hosts_to_sweep", set)
+    monkeypatch.setattr(provisioning_queries, "elastic_infra", lambda which: set())
     threaded = provisioner.Provisioner()
     threaded._create = lambda worker_id: hanging.wait(60) if worker_id == 1 else done.set()
     threaded.look()

@@ -11,15 +11,16 @@ from unittest.mock import patch
 from django.db import transaction
 from django.test import override_settings
 
-from jobs import logs, scheduler
 from jobs.actions.cancel import cancel
-from jobs.actions.queueing import set_held, set_limit, set_priority
 from jobs.actions.submit import submit
+from jobs.logs import files as log_files
 from jobs.models import Allocation, Event, Job
+from jobs.queue.actions import set_held, set_limit, set_priority
+from jobs.scheduler import loop as scheduler_loop
 from jobs.states import Status
 from pools import actions
-from pools.joining import issue_join_token
 from pools.models import DEFAULT_POOL, Pool, Worker
+from pools.workers.join import issue_join_token
 from skyweb.base.errors import Conflict, Refused
 from skyweb.protocol import LIVE, Gpu, Hello, Phase
 from tests.simulation.machines import Machine
@@ -132,7 +133,7 @@ class History:
 
     def _schedule(self):
         if self.clock >= self.scheduler_down_until:
-            self.promises.after_pass(at_rest=not scheduler.run_pass(self.now))
+            self.promises.after_pass(at_rest=not scheduler_loop.run_pass(self.now))
 
     def _set_terms(self):
         self.promises.preempts = self.random.random() < 0.5
@@ -228,13 +229,13 @@ class History:
     def crash_web(self):
         self.web.crash(self._outage("the web server is down"))
         for allocation in Allocation.objects.filter(observed__in=LIVE).order_by("id").values_list("id", flat=True):
-            if (size := logs.size_of(allocation)) and self.random.random() < 0.3:  # It had not reached the disk.
-                with logs.path_of(allocation).open("r+b") as file:
+            if (size := log_files.size_of(allocation)) and self.random.random() < 0.3:  # It had not reached the disk.
+                with log_files.path_of(allocation).open("r+b") as file:
                     file.truncate(self.random.randrange(size))
 
     def crash_scheduler(self):
         with transaction.atomic():
-            scheduler.run_pass(self.now)
+            scheduler_loop.run_pass(self.now)
             transaction.set_rollback(True)
         self.scheduler_down_until = self.clock + self._outage("the scheduler dies in a pass, and is down")
 

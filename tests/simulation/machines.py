@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from django.conf import settings
 
 from skyweb import protocol
-from skyweb.agent.ledger import Ledger
+from skyweb.agent.connection.reconciler import Ledger
 from skyweb.protocol import Assignment, Cause, Desired, Observation, Phase, Refusal, Report, Stored, Want
 from tests.simulation.workload import SERVE
 

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 
 from django.conf import settings
 
-from jobs import logs, tallying
-from jobs.listing import Filters, Selection
+from jobs.listing import counts as listing_counts
+from jobs.listing.search import Filters, Selection
+from jobs.logs import files as log_files
 from jobs.models import Allocation, Attempt, Job
-from jobs.recovery import ERRORS
+from jobs.planner.recovery import ERRORS
 from jobs.states import UNFINISHED, EndReason, Status
 from skyweb.protocol import LIVE, Cause, Phase
 from tests.simulation.workload import CPUS
@@ -64,7 +65,7 @@ class Promises:
             if status not in UNFINISHED and job_id not in self.final:
                 self.final[job_id] = status
                 self._check_end(job_id, status)
-                tallying.advance(2)
+                listing_counts.advance(2)
             spec, _, array = self.acknowledged[job_id]
             under_way = sum(statuses[one] in (Status.STARTING, Status.RUNNING, Status.RECOVERING) for one in array)
             assert under_way <= (spec.array.max_parallel or under_way), f"the array of job {job_id} passed its limit"
@@ -86,7 +87,7 @@ class Promises:
         for allocation in Allocation.objects.select_related("worker"):
             process = self.processes.get(allocation.id)
             if process and process.log is not None and allocation.worker.state != "gone":
-                assert logs.read(allocation.id, 0) == process.log, f"the log of {allocation} is not whole"
+                assert log_files.read(allocation.id, 0) == process.log, f"the log of {allocation} is not whole"
 
     @property
     def all_ended(self):

@@ -7,10 +7,10 @@ from itertools import count
 
 import pytest
 
-from jobs.fairness import Account, Capacity, History, Line, Waiting
-from jobs.placement import Part, Request
-from jobs.planning import PATIENCE, place
-from jobs.scene import Running, Scene
+from jobs.planner.fairness import Account, Capacity, History, Line, Waiting
+from jobs.planner.placement import Part, Request
+from jobs.planner.planning import PATIENCE, place
+from jobs.planner.snapshot import Running, Scene
 from pools.capacity import Need, Room
 from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator

@@ -4,8 +4,8 @@ import json
 from collections import Counter
 
 from jobs.actions.submit import Launch
-from jobs.scheduler import lanes
-from skyweb.agent.ledger import Ledger
+from jobs.scheduler import prefetch
+from skyweb.agent.connection.reconciler import Ledger
 from skyweb.protocol import Cause
 from tests.simulation import history
 from tests.simulation.test_histories import COUNT, FIRST
@@ -31,9 +31,9 @@ def test_every_promise_holds_with_lanes(db, monkeypatch):
             real(self)
 
     monkeypatch.setattr(Ledger, "observe", observe)
-    monkeypatch.setattr(lanes, "SMALLEST_ARRAY", 2)
-    monkeypatch.setattr(lanes, "SHORT", 30)
-    monkeypatch.setattr(lanes, "AHEAD", 10)
+    monkeypatch.setattr(prefetch, "SMALLEST_ARRAY", 2)
+    monkeypatch.setattr(prefetch, "SHORT", 30)
+    monkeypatch.setattr(prefetch, "AHEAD", 10)
     monkeypatch.setattr(history, "random_launch", lambda *_: Launch(json.dumps(TASK), num_jobs=40))
     monkeypatch.setattr(history.History, "_set_terms", lambda self: None)
     monkeypatch.setattr(history.History, "launch", launch)

@@ -6,11 +6,11 @@ import textwrap
 import pytest
 
 from jobs.actions import cancel, submit
-from jobs.fairness import Account
-from jobs.scheduler import attempts, gates
+from jobs.planner.fairness import Account
+from jobs.scheduler import attempts, dependencies
 from pools.capacity import Room
 from pools.models import Listening
-from skyweb.agent.ledger import Ledger
+from skyweb.agent.connection.reconciler import Ledger
 from tests.simulation.history import play
 
 MOST_HISTORIES = 100
@@ -30,7 +30,7 @@ MUTATIONS = {
     "a returning worker's result is ignored": (attempts, "has_come_back", "not task.attempt", "True", "yet reran"),
     "a cancel is not kept": (cancel, "request_cancel", "**request, ", "", "cancelled job"),
     "a cancel reaches an ended job": (cancel, "request_cancel", "status__in=UNFINISHED, ", "", "its final status"),
-    "a dependency is not awaited": (gates, "_review", "if awaited :=", "if awaited := [] and", "started before"),
+    "a dependency is not awaited": (dependencies, "_review", "if awaited :=", "if awaited := [] and", "started before"),
     "an exit overtakes its log": (Ledger, "take_observations", "allocation in self._unshipped", "False", "not whole"),
     "an assignment that is sent again starts again": (
         *(Ledger, "desire", "if wanted.id in self._entries", "if wanted.id in self._entries.keys() - assignments"),

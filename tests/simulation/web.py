@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from jobs import logs
 from jobs.agents import sync
+from jobs.logs import files as log_files
 from skyweb import protocol
 from skyweb.protocol import Desired, Stored
 from tests.simulation.machines import Machine
@@ -106,7 +106,7 @@ class Web:
             return
         allocation, offset, data = message
         if allocation in link.allocations:
-            logs.write(allocation, offset, data)
+            log_files.write(allocation, offset, data)
         connection.to_agent.put(protocol.encode(Stored(len(data))))
 
     def _news_of(self, connection):

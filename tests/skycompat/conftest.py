@@ -8,7 +8,7 @@ from asgiref.sync import sync_to_async
 @pytest.fixture
 def wire(world, settings, tmp_path, monkeypatch):
     """The client's calls, made in this process as the admin. Streams run on the test's thread, in its transaction."""
-    from jobs import following
+    from jobs.logs import follow as follow_logs
     from skyweb.skycompat import deferred, logs
     from tests.skycompat.wire import Wire
 
@@ -20,7 +20,7 @@ def wire(world, settings, tmp_path, monkeypatch):
     settings.UPLOAD_DIR.mkdir()
     settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
     ticks = iter(range(10**9))
-    for module in (following, deferred, logs):
+    for module in (follow_logs, deferred, logs):
         monkeypatch.setattr(module, "on_thread", on_the_tests_thread)
         monkeypatch.setattr(
             module, "commits", lambda: SimpleNamespace(count=next(ticks), after=lambda *_: asyncio.sleep(0))

@@ -92,7 +92,7 @@ VARYING = re.compile(r"[0-9a-f-]{36}")
 
 @pytest.fixture
 def scene(wire, world, monkeypatch):
-    monkeypatch.setattr("pools.stock.refresh", lambda infra: None)  # It would log in to the hosts.
+    monkeypatch.setattr("pools.infra.stock.refresh", lambda infra: None)  # It would log in to the hosts.
     return Scene(world)
 
 

@@ -19,10 +19,10 @@ from django.db import OperationalError
 from django.test import Client
 from django.utils import timezone
 
-from jobs import logs as log_files
-from jobs import retention
 from jobs.actions.cancel import cancel
+from jobs.logs import files as log_files
 from jobs.models import Job
+from jobs.retention import prune
 from skyweb import archive, skycompat
 from skyweb.base import upload_files
 from skyweb.skycompat import deferred, logs, queue, signin, uploads, versions
@@ -448,7 +448,7 @@ def test_a_bad_zip_is_refused_with_the_reason(wire, settings, monkeypatch):
 
 def test_requests_and_zips_that_nobody_has_used_for_a_day_are_deleted(wire, world, settings):
     def left_after(hours):
-        list(retention.one_round(world.now + timedelta(hours=hours)))
+        list(prune.one_round(world.now + timedelta(hours=hours)))
         return Request.objects.count(), len(list(settings.UPLOAD_DIR.glob("sky/*")))
 
     wire.upload({"file": "content"})
@@ -461,7 +461,7 @@ def test_a_removed_log_is_said_to_be_and_its_job_can_still_be_awaited(wire, worl
     settings.KEEP = {"logs": (1, 0)}
     agent, job = running
     agent.end(output=b"hello")
-    list(retention.one_round(world.now + timedelta(days=2)))
+    list(prune.one_round(world.now + timedelta(days=2)))
     assert b"log of job %d was removed" % job in wire.read(wire.send("POST jobs/logs", {"job_id": job}))
     with pytest.raises(Failed, match="was removed"):
         wire.call("POST jobs/download_logs", {"job_id": job})

@@ -13,7 +13,7 @@ import pytest
 from daphne.http_protocol import WebRequest
 from twisted.internet.testing import StringTransport
 
-from skyweb.base import daphne_limits
+from skyweb.base.web import daphne_limits
 from tests.system.harness import eventually
 
 

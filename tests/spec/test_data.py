@@ -1,6 +1,6 @@
 import pytest
 
-from jobs.needs import abilities_for
+from jobs.routing.requirements import abilities_for
 from skyweb.spec import SpecError, parse
 from skyweb.spec.containers import first_risky
 from skyweb.spec.values import BucketMount, GitSource

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psycopg2
 
-from skyweb.agent import processes
+from skyweb.agent.system import processes
 from tests.system.harness import eventually
 from tests.system.ports import free_port
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pools.providers.openssh import close_tunnel
+from pools.providers.ssh.connection import close_tunnel
 from tests.system.harness import eventually
 
 SSHD = "/usr/sbin/sshd"

@@ -21,7 +21,7 @@ from pathlib import Path
 
 import pytest
 
-from skyweb.agent.folder import remove
+from skyweb.agent.system.folder import remove
 from tests.system.harness import eventually
 from tests.system.ports import free_port
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from skyweb.agent import processes
+from skyweb.agent.system import processes
 from tests.system.harness import eventually, is_running
 
 EXAMPLE = Path(__file__).parents[2] / "examples/fine-tune"

@@ -32,7 +32,9 @@ def children_of(pid):
         pytest.param(LOAD_THE_SERVER, {"OpenSSL", "cbor2", "jinja2", *LOADED_ON_USE}, id="server"),
         pytest.param("import skyweb.up.children", {"django", "click", "dataclasses", "socket"}, id="parent"),
         pytest.param("import skyweb.agent.command", {"click", "yaml", "requests", "skyweb.spec"}, id="agent"),
-        pytest.param("import skyweb.agent.zygote", {"asyncio", "ssl", "logging", "http", "email"}, id="zygote"),
+        pytest.param(
+            "import skyweb.agent.supervision.fork_server", {"asyncio", "ssl", "logging", "http", "email"}, id="zygote"
+        ),
     ],
 )
 def test_a_process_loads_nothing_that_it_may_never_use(program, unwanted, tmp_path):

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pools.infra import save_infra
-from pools.providers import kubernetes_api, provider_for
+from pools.infra.actions import save_infra
+from pools.providers.kubernetes import api as kubernetes_api
+from pools.providers.registry import provider_for
 from tests.pools.test_provider_contract import *  # noqa: F403
 from tests.system import clusters
 from tests.system.harness import ApiError, Deployment, eventually

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from pools.infra import save_infra
-from pools.providers import provider_for
+from pools.infra.actions import save_infra
+from pools.providers.registry import provider_for
 from tests.pools.test_provider_contract import *  # noqa: F403
 from tests.pools.test_provider_contract import processes_with
 from tests.system import clusters

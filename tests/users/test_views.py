@@ -5,7 +5,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from skyweb.base.signin_settings import Oidc, Proxy
+from skyweb.base.config.signin_settings import Oidc, Proxy
 from users.encryption import unseal
 from users.models import AuditEntry, Secret, Token, User, Workspace
 

@@ -3,8 +3,8 @@ from datetime import datetime
 from django.http import HttpRequest
 from ninja import Field, Query, Router, Schema
 
-from skyweb.base.fields import Text
-from skyweb.base.paging import Paging, list_of
+from skyweb.base.web.fields import Text
+from skyweb.base.web.paging import Paging, list_of
 from users import audit
 from users.access import caller_of
 

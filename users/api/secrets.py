@@ -1,8 +1,8 @@
 from django.http import HttpRequest
 from ninja import Field, Query, Router, Status
 
-from skyweb.base.fields import NO_NUL, Body, Text
-from skyweb.base.paging import Paging, list_of
+from skyweb.base.web.fields import NO_NUL, Body, Text
+from skyweb.base.web.paging import Paging, list_of
 from skyweb.spec.limits import MAX_VARIABLE_BYTES
 from users.access import caller_of, visible_secrets
 from users.actions import secrets

@@ -4,8 +4,8 @@ from django.http import HttpRequest
 from ninja import Field, Query, Router, Status
 
 from skyweb.base.errors import Refused
-from skyweb.base.fields import Body, Id, Text
-from skyweb.base.paging import Paging, list_of
+from skyweb.base.web.fields import Body, Id, Text
+from skyweb.base.web.paging import Paging, list_of
 from users.access import caller_of, get_user, visible_tokens
 from users.actions import tokens
 from users.replies import NewTokenOut, TokenOut, token_out

@@ -3,8 +3,8 @@ from typing import Literal
 from django.http import HttpRequest, HttpResponse
 from ninja import Field, Query, Router, Schema, Status
 
-from skyweb.base.fields import Body, Text
-from skyweb.base.paging import Paging, list_of
+from skyweb.base.web.fields import Body, Text
+from skyweb.base.web.paging import Paging, list_of
 from users.access import caller_of, get_user, visible_users
 from users.actions import passwords, transfer, users
 from users.replies import UserOut, user_out, users_out

@@ -4,8 +4,8 @@ from django.http import HttpRequest
 from ninja import Query, Router, Status
 from pydantic import Field
 
-from skyweb.base.fields import Body, Text
-from skyweb.base.paging import Paging, list_of
+from skyweb.base.web.fields import Body, Text
+from skyweb.base.web.paging import Paging, list_of
 from users.access import caller_of, get_workspace, visible_workspaces
 from users.actions import workspaces
 from users.replies import WorkspaceOut, workspace_out, workspaces_out

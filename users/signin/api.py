@@ -4,8 +4,8 @@ from django.http import HttpRequest
 from ninja import Field, Router, Schema, Status
 
 from skyweb.base.database import writing
-from skyweb.base.fields import NO_NUL, Body, Text
-from skyweb.base.pages import server_url
+from skyweb.base.web.fields import NO_NUL, Body, Text
+from skyweb.base.web.pages import server_url
 from users import audit, tokens
 from users.access import Caller, caller_of
 from users.auth import BearerToken

@@ -20,9 +20,9 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_GET
 from requests import RequestException
 
+from skyweb.base.config.signin_settings import EVERYONE
 from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
-from skyweb.base.signin_settings import EVERYONE
 from users.models import User, fold
 from users.signin import sessions
 from users.signin.enrolment import enrol

@@ -12,8 +12,8 @@ from django.utils.crypto import constant_time_compare
 
 from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
-from skyweb.base.middleware import API_PREFIX, Respond
-from skyweb.base.pages import error_page
+from skyweb.base.web.middleware import API_PREFIX, Respond
+from skyweb.base.web.pages import error_page
 from users.models import User, fold
 from users.signin import sessions
 from users.signin.addresses import address_in

@@ -5,9 +5,12 @@ from typing import Any, NoReturn
 
 from django.core.management.base import BaseCommand
 
-from jobs import background, log_stores, scheduler
-from pools import provisioner
-from skyweb.base import leadership, schema, watchdog
+from jobs import background
+from jobs.log_stores import registry as log_stores
+from jobs.scheduler import loop as scheduler_loop
+from pools.provisioning import provisioner
+from skyweb.base import watchdog
+from skyweb.base.db import leadership, schema
 
 
 class Command(BaseCommand):
@@ -28,7 +31,7 @@ class Command(BaseCommand):
             watchdog.start("scheduler", restart=self._start_afresh)
             provisioner.start()
             background.start()
-            scheduler.run_forever()
+            scheduler_loop.run_forever()
 
     def _start_afresh(self) -> NoReturn:
         """It is safe to be killed at any instant, and nothing else stops every thread at once."""

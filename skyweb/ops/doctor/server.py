@@ -12,10 +12,10 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connection
 
-from jobs import log_stores
+from jobs.log_stores import registry as log_stores
 from pools.models import ForeignMachine
-from skyweb.base import schema
-from skyweb.base.pulse import Pulse
+from skyweb.base.db import schema
+from skyweb.base.scheduler_status import Pulse
 from skyweb.base.wording import listed
 from skyweb.ops import keys
 from skyweb.ops.doctor import Result, remote, verdict

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobs import log_stores, logs
 from jobs.log_stores import forwarder
+from jobs.log_stores import registry as log_stores
+from jobs.logs import files as log_files
 
 
 class Rig:
@@ -26,7 +27,7 @@ class Rig:
     def run(self, output, name="train", end=True, age=0):
         job_id = self.world.submit(f"name: {name}\nrun: work\nresources: {{cpus: 1}}")
         self.print(output)
-        path = logs.path_of(self.agent.running[-1].id)
+        path = log_files.path_of(self.agent.running[-1].id)
         os.utime(path, (path.stat().st_mtime - age,) * 2)
         if end:
             self.agent.end(job_id)
@@ -34,7 +35,7 @@ class Rig:
 
     def print(self, output):
         key = self.agent.running[-1].id
-        logs.write(key, logs.size_of(key), output)
+        log_files.write(key, log_files.size_of(key), output)
 
     def forward(self, after=0):
         self.world.now += timedelta(seconds=after)

@@ -4,8 +4,9 @@ import time
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
-from jobs import background, log_stores
+from jobs import background
 from jobs.log_stores import forwarder, lines
+from jobs.log_stores import registry as log_stores
 from jobs.log_stores.base import BadBatch, LogStore, StoreError
 from jobs.log_stores.otlp import Otlp
 from jobs.models import Forwarding

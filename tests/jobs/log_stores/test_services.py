@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from jobs import log_stores
 from jobs.log_stores import forwarder, lines
+from jobs.log_stores import registry as log_stores
 from tests.pools.ec2.conftest import no_route_out  # noqa: F401 (a fixture)
 
 DAY = 86400

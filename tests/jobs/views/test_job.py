@@ -1,5 +1,5 @@
-from jobs import samples
 from jobs.models import Allocation
+from jobs.monitoring import samples
 from pools import actions
 from pools.apply import apply_pool
 from skyweb.protocol import Sample

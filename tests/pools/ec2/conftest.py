@@ -7,8 +7,8 @@ from importlib.util import find_spec
 import pytest
 from django.db import connection
 
-from pools.infra import save_infra
-from pools.providers import provider_for
+from pools.infra.actions import save_infra
+from pools.providers.registry import provider_for
 from tests.pools.ec2.fake_aws import REGIONS, FakeAws
 from tests.system.harness import Deployment
 from tests.system.ports import unanswered

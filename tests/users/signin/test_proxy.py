@@ -3,7 +3,7 @@ from ipaddress import ip_network
 import pytest
 from django.test import Client
 
-from skyweb.base.signin_settings import Proxy
+from skyweb.base.config.signin_settings import Proxy
 from users import tokens
 from users.auth import socket_caller
 from users.models import AuditEntry, User

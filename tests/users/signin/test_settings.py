@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
-from skyweb.base import signin_settings
+from skyweb.base.config import signin_settings
 from tests.system.harness import Deployment
 
 OIDC = {"OIDC_ISSUER": "https://provider.test", "OIDC_CLIENT_ID": "skyweb", "OIDC_CLIENT_SECRET": "secret"}

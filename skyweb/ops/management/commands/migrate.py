@@ -2,7 +2,7 @@ from typing import Any
 
 from django.core.management.commands import migrate
 
-from skyweb.base import schema
+from skyweb.base.db import schema
 
 
 class Command(migrate.Command):

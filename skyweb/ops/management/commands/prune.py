@@ -6,8 +6,9 @@ from typing import Any
 from django.conf import settings
 from django.utils import timezone
 
-from jobs import background, retention
-from skyweb.base import schema
+from jobs import background
+from jobs.retention import prune
+from skyweb.base.db import schema
 from skyweb.base.wording import count
 from skyweb.client.uploads import size_text
 from skyweb.ops.management.base import PlainCommand
@@ -22,7 +23,7 @@ class Command(PlainCommand):
     def handle(self, *args: Any, dry_run: bool, **options: Any) -> None:
         schema.require_current()  # Only the server's own database knows what is still needed.
         counts, sizes = Counter[str](), Counter[str]()
-        for kind, items in retention.one_round(timezone.now(), dry_run):
+        for kind, items in prune.one_round(timezone.now(), dry_run):
             counts[kind] += len(items)
             sizes[kind] += sum(item.size for item in items)
             time.sleep(background.PAUSE_WHEN_BEHIND)

@@ -1,0 +1,90 @@
+import json
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Literal
+
+from django.http import HttpRequest, StreamingHttpResponse
+from ninja import Field, Query, Router, Schema
+
+from jobs.access import get_job
+from jobs.logs import follow as follow_logs
+from pools.access import get_pool, get_worker
+from skyweb.base.errors import NotFound
+from skyweb.base.web.fields import Id, Text
+from users.access import Caller, caller_of
+from users.auth import caller_now
+
+router = Router(tags=["logs"])
+Count = Annotated[int, Field(ge=0, le=10**9)]
+
+
+class Reading(Schema):
+    follow: bool = False
+    tail: Count | None = Field(None, description="Start this many lines from the end.")
+    tail_bytes: Count | None = Field(None, description="Skip all but this many bytes of what is there already.")
+    format: Literal["raw", "frames"] = Field(
+        "raw", description="`frames` labels each piece; see docs/reference/api.md."
+    )
+    # The web server refuses a request whose line and headers pass 16 KiB.
+    cursor: str | None = Field(None, max_length=12_000, description="From a frame: resume just after it.")
+    download: bool = False
+
+    def start(self, snapshot: follow_logs.Snapshot) -> follow_logs.Cursor:
+        if self.cursor:
+            cursor = follow_logs.Cursor.parse(self.cursor)
+        else:
+            cursor = follow_logs.Cursor() if self.tail is None else follow_logs.Cursor.at_tail(snapshot, self.tail)
+        if self.tail_bytes is not None:
+            cursor.skip_all_but(snapshot, self.tail_bytes)
+        return cursor
+
+
+class Choice(Schema):
+    task: Text | None = Field(None, description="Its name, or its stage from 0.")
+    attempt: int | None = Field(None, ge=1, le=10**9)
+    node: Count | None = None
+
+
+@router.get("/jobs/{int:job_id}/logs")
+def read_job_logs(
+    request: HttpRequest, job_id: Id, reading: Query[Reading], choice: Query[Choice]
+) -> StreamingHttpResponse:
+    """The job's own output, byte for byte but for masked secrets: every matching log, oldest first."""
+    source = follow_logs.JobLogs.of(get_job(caller_of(request), job_id), choice.task, choice.attempt, choice.node)
+    choices = {"task": source.stage, "attempt": source.attempt, "node": source.node}
+    name = "-".join([f"job-{job_id}", *(f"{key}-{value}" for key, value in choices.items() if value is not None)])
+    return _stream(request, reading, name, source.snapshot, lambda caller: get_job(caller, job_id))
+
+
+@router.get("/pools/{pool}/workers/{worker}/logs")
+def read_worker_logs(request: HttpRequest, pool: Text, worker: Text, reading: Query[Reading]) -> StreamingHttpResponse:
+    """The output of the pool's setup on one worker. Following ends when the worker is ready or has failed."""
+    found = get_worker(get_pool(caller_of(request), pool), worker)
+    source = follow_logs.SetupLogs(found.id)
+    return _stream(request, reading, found.name, source.snapshot, lambda caller: get_pool(caller, pool))
+
+
+def _stream(
+    request: HttpRequest,
+    reading: Reading,
+    name: str,
+    snapshot: Callable[[], follow_logs.Snapshot],
+    check_access: Callable[[Caller], object],
+) -> StreamingHttpResponse:
+    def look() -> follow_logs.Snapshot | None:
+        try:
+            return snapshot() if (caller := caller_now(request)) and check_access(caller) else None
+        except NotFound:
+            return None
+
+    first = snapshot()
+    cursor = reading.start(first)
+
+    async def body() -> AsyncIterator[bytes]:
+        async for header, data in follow_logs.frames(look, first, cursor, reading.follow):
+            yield json.dumps(header).encode() + b"\n" + data if reading.format == "frames" else data
+
+    content_type = "text/plain; charset=utf-8" if reading.format == "raw" else "application/octet-stream"
+    response = StreamingHttpResponse(body(), content_type=content_type, headers={"X-Accel-Buffering": "no"})
+    if reading.download:
+        response["Content-Disposition"] = f'attachment; filename="{name}.log"'
+    return response

@@ -1,0 +1,233 @@
+"""Reading logs as they grow. The API, the page's socket and pool logs all use this one follower."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from typing import Any
+
+from django.db import Error
+
+from jobs.logs import files
+from jobs.models import Allocation, Job, Task, leftovers
+from jobs.states import TaskState
+from pools.models import Worker
+from skyweb.base.database import commits, on_thread, stream_threads
+from skyweb.base.errors import NotFound, Refused
+from skyweb.protocol import Cause, Phase
+
+Frame = tuple[dict[str, Any], bytes]  # A header, and the log's bytes if it is a `log` frame.
+QUICKEST_LOOK, SLOWEST_LOOK = 0.02, 0.25
+QUICKEST_QUERY, SLOWEST_QUERY = 0.05, 2
+KEEP_ALIVE = 10
+LARGE_FRAME, REST_AFTER_LARGE_FRAME = 1 << 14, 0.001
+REST_PER_QUERY_SECOND = 3
+
+
+@dataclass(frozen=True)
+class Log:
+    id: int  # Its allocation's.
+    task: int
+    task_name: str
+    attempt: int
+    node: int
+    num_nodes: int
+    complete: bool
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    logs: list[Log]
+    status: str
+    reason: str
+    exit_code: int | None
+    finished: bool
+
+
+@dataclass
+class Cursor:
+    """How far a reader has come. It stays short, because finished logs at the front are dropped."""
+
+    floor: int = 0  # Every log with a lower id has been read to its end.
+    offsets: dict[int, int] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return "_".join([str(self.floor), *(f"{log_id}.{offset}" for log_id, offset in self.offsets.items())])
+
+    @classmethod
+    def parse(cls, text: str) -> "Cursor":
+        if not re.fullmatch(r"[0-9]{1,18}(_[0-9]{1,18}\.[0-9]{1,18})*", text):
+            raise Refused("cursor: pass back the `cursor` of a frame, unchanged.")
+        floor, *pairs = text.split("_")
+        return cls(int(floor), {int(log_id): int(offset) for log_id, offset in (pair.split(".") for pair in pairs)})
+
+    @classmethod
+    def at_tail(cls, snapshot: Snapshot, lines: int) -> "Cursor":
+        cursor = cls()
+        for log in reversed(snapshot.logs):
+            cursor.offsets[log.id], lines = files.start_of_tail(log.id, lines)
+        return cursor
+
+    def skip_all_but(self, snapshot: Snapshot, size: int) -> None:
+        for log in reversed(snapshot.logs):
+            if log.id >= self.floor:
+                end = files.size_of(log.id)
+                self.offsets[log.id] = max(self.offsets.get(log.id, 0), end - size)
+                size = max(0, size - end)
+
+
+@dataclass(frozen=True)
+class JobLogs:
+    """A choice among one job's logs. What is left out means all."""
+
+    job_id: int
+    stage: int | None = None
+    attempt: int | None = None
+    node: int | None = None
+
+    @classmethod
+    def of(cls, job: Job, task: str | None, attempt: int | None, node: int | None) -> "JobLogs":
+        """For a reader."""
+        if job.ended_at:
+            leftovers.require_kept(job.id, "logs")
+        return cls.chosen(job, task, attempt, node)
+
+    @classmethod
+    def chosen(cls, job: Job, task: str | None, attempt: int | None = None, node: int | None = None) -> "JobLogs":
+        specs = job.submission.spec.tasks
+        stages = {str(stage): stage for stage in range(len(specs))} | {
+            spec.name: stage for stage, spec in enumerate(specs)
+        }
+        if task is not None and task not in stages:
+            raise NotFound(f"Job {job.id} has no task {task!r}. It has: {', '.join(spec.name for spec in specs)}.")
+        chosen = job.tasks.all() if task is None else job.tasks.filter(stage=stages[task])
+        if node is not None and all(node >= specs[one.stage].num_nodes for one in chosen):
+            raise NotFound(f"Job {job.id} has no node {node}. Nodes count from 0.")
+        if attempt is not None and all(attempt > one.attempt_count + (not one.ended_at) for one in chosen):
+            raise NotFound(f"Job {job.id} has no attempt {attempt}. Attempts count from 1.")
+        return cls(job.id, None if task is None else stages[task], attempt, node)
+
+    def snapshot(self) -> Snapshot:
+        # The status is read first, so that a finished job's list of logs is known to be whole.
+        job = Job.objects.select_related("queued_as", "submission").defer("submission__yaml").get(id=self.job_id)
+        finished = job.ended_at is not None
+        status, reason, exit_code = job.status, job.pending_reason or job.failure_reason, job.exit_code
+        if self.stage is not None:
+            task = Task.objects.get(job=job, stage=self.stage)
+            finished, status, exit_code = task.state == TaskState.ENDED, task.status, task.exit_code
+            reason = task.failure_reason if finished else reason
+        chosen = {"task__stage": self.stage, "attempt__number": self.attempt, "rank": self.node}
+        nodes = (
+            job.allocations.exclude(attempt=None)
+            .exclude(cause=Cause.HANDED_BACK.value)
+            .filter(**{key: one for key, one in chosen.items() if one is not None})
+        )
+        specs = job.submission.spec.tasks
+        found = [
+            Log(log_id, stage, specs[stage].name, number, rank, specs[stage].num_nodes, observed == Phase.ENDED)
+            for log_id, stage, number, rank, observed in nodes.order_by("id").values_list("id", *chosen, "observed")
+        ]
+        one_attempt = self.attempt is not None and (self.stage is not None or len(specs) == 1)
+        finished |= one_attempt and bool(found) and all(log.complete for log in found)
+        return Snapshot(found, status, reason, exit_code, finished)
+
+
+@dataclass(frozen=True)
+class SetupLogs:
+    """A worker's runs of its pool's setup, each as an attempt."""
+
+    worker_id: int
+
+    def snapshot(self) -> Snapshot:
+        worker = Worker.objects.get(id=self.worker_id)
+        if worker.state == Worker.State.GONE:
+            leftovers.require_kept(worker.id, "setup logs")
+        setups = worker.allocations.filter(purpose=Allocation.Purpose.POOL_SETUP).order_by("id")
+        found = [Log(setup.id, 0, worker.name, number, 0, 1, setup.ended) for number, setup in enumerate(setups, 1)]
+        preparing = worker.state in (Worker.State.PROVISIONING, Worker.State.STARTING)
+        return Snapshot(found, *worker.condition, None, finished=not preparing)
+
+
+async def frames(
+    look: Callable[[], Snapshot | None], first: Snapshot, cursor: Cursor, follow: bool
+) -> AsyncIterator[Frame]:
+    """Yields every byte after the cursor, and each change of status. `look` gives None once access is withdrawn."""
+    snapshot: Snapshot | None = first
+    query: asyncio.Task[Snapshot | None] | None = None  # The files are followed while it waits for its turn.
+    told, told_at, queried_at, seen, pause = None, 0.0, time.monotonic(), -1, QUICKEST_LOOK
+    turns = _turns_of(asyncio.get_running_loop())
+    try:
+        while snapshot:
+            status = {"status": snapshot.status, "reason": snapshot.reason, "exit_code": snapshot.exit_code}
+            done = snapshot.finished or not follow
+            if not done and (status != told or time.monotonic() > told_at + KEEP_ALIVE):
+                told, told_at = status, time.monotonic()
+                yield {"type": "status", **status, "done": False, "size": 0, "cursor": str(cursor)}, b""
+            pause = min(pause * 1.5, SLOWEST_LOOK)
+            for header, data in _unread(snapshot, cursor):
+                pause = QUICKEST_LOOK
+                yield header, data
+                await turns.after_sending(len(data))
+            if done:
+                yield {"type": "status", **status, "done": True, "size": 0, "cursor": str(cursor)}, b""
+                return
+            if not query:
+                await asyncio.sleep(QUICKEST_LOOK)
+                await commits().after(seen, pause - QUICKEST_LOOK)
+                if time.monotonic() > queried_at + (SLOWEST_QUERY if commits().count == seen else QUICKEST_QUERY):
+                    seen, query = commits().count, asyncio.create_task(turns.query(look, snapshot))
+            if query and (await asyncio.wait([query], timeout=pause))[0]:
+                snapshot, query, queried_at = query.result(), None, time.monotonic()
+    finally:
+        if query:
+            query.cancel()
+
+
+class Turns:
+    """Followers take turns, so that a hundred leave as much time to workers and to requests as a few do."""
+
+    def __init__(self) -> None:
+        self._sending, self._querying = asyncio.Lock(), asyncio.Lock()
+        self._rested_at = 0.0
+
+    async def after_sending(self, size: int) -> None:
+        if size < LARGE_FRAME:
+            await asyncio.sleep(0)
+            return
+        async with self._sending:
+            await asyncio.sleep(REST_AFTER_LARGE_FRAME)
+
+    async def query(self, look: Callable[[], Snapshot | None], last: Snapshot) -> Snapshot | None:
+        async with self._querying:
+            await asyncio.sleep(self._rested_at - time.monotonic())
+            began = time.monotonic()
+            try:
+                return await on_thread(stream_threads, look)
+            except Error:
+                return last  # The files can be followed while the database is away.
+            finally:
+                now = time.monotonic()
+                self._rested_at = now + min((now - began) * REST_PER_QUERY_SECOND, SLOWEST_LOOK)
+
+
+@cache
+def _turns_of(loop: asyncio.AbstractEventLoop) -> Turns:
+    return Turns()
+
+
+def _unread(snapshot: Snapshot, cursor: Cursor) -> Iterator[Frame]:
+    at_front = True
+    for log in snapshot.logs:
+        if log.id < cursor.floor:
+            continue
+        offset, end = cursor.offsets.get(log.id, 0), files.size_of(log.id)
+        while offset < end and (data := files.read(log.id, offset, min(files.BLOCK, end - offset))):
+            cursor.offsets[log.id] = offset + len(data)
+            yield {"type": "log", **asdict(log), "offset": offset, "size": len(data), "cursor": str(cursor)}, data
+            offset += len(data)
+        at_front &= log.complete
+        if at_front:
+            cursor.floor = log.id + 1
+            cursor.offsets.pop(log.id, None)

@@ -1,0 +1,80 @@
+"""Writes notifications, in the transaction of the move that they tell of. jobs/notifications/sender.py sends them."""
+
+from collections.abc import Collection, Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from django.conf import settings
+from django.db.models import Q, QuerySet
+
+from jobs.listing.search import status_counts
+from jobs.models import Destination, Notification
+from jobs.states import FAILURES, UNFINISHED, Status
+from skyweb.base.errors import Refused
+from users.models import Workspace
+
+if TYPE_CHECKING:
+    from jobs.scheduler.state import LiveJob
+
+
+def allowed(workspace_id: int) -> QuerySet[Destination]:
+    return Destination.objects.filter(Q(workspace=None) | Q(workspace=workspace_id))
+
+
+def require_allowed(names: Collection[str], workspace: Workspace) -> None:
+    if names and (missing := set(names) - set(allowed(workspace.id).values_list("name", flat=True))):
+        raise Refused(
+            f"notify: workspace {workspace} has no destination named {min(missing)!r}."
+            " `skyweb destinations` lists those that you may use, and an admin can add one."
+        )
+
+
+def post(to: QuerySet[Destination], occasion: str, now: datetime, event: str, path: str, **facts: Any) -> None:
+    """Does nothing for a destination that has been told of this occasion."""
+    link = f"{settings.PUBLIC_URL or settings.LOCAL_URL}{path}"
+    payload = {"event": event, "at": now.isoformat(), "url": link, **facts}
+    common = {"occasion": occasion, "job_id": facts.get("job_id"), "payload": payload, "created_at": now, "due_at": now}
+    Notification.objects.bulk_create([Notification(destination=one, **common) for one in to], ignore_conflicts=True)
+
+
+def announce(jobs: "list[LiveJob]", now: datetime) -> None:
+    """Call it once the jobs' moves are saved. It makes no query for a job that notifies nobody."""
+    news: dict[tuple[int, str, str], tuple[LiveJob, str]] = {}
+    for job in jobs:
+        for event, which, reason in _news_of(job) if job.submission.spec.notify else ():
+            # An array tells of each kind of event once.
+            news.setdefault((job.submission.id, event, "" if job.submission.is_array else which), (job, reason))
+    for (submission_id, event, which), (job, reason) in news.items():
+        row, submission, counts = job.row, job.submission, None
+        subject, path = f"Job {row.id} ({row.name})", f"/jobs/{row.id}/"
+        if event == "end":
+            if submission.is_array:
+                if submission.jobs.filter(status__in=UNFINISHED).exists():
+                    continue
+                counts = status_counts(submission.jobs.all())
+                row = submission.jobs.filter(status__in=FAILURES).order_by("rank").first() or row
+                subject, path = f"Array {submission.array_id} ({row.name})", f"/jobs/{submission.array_id}/"
+                reason = ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items())) + "."
+                reason += f" Job {row.id}: {row.failure_reason}" if row.status in FAILURES else ""
+            succeeded = set(counts or [row.status]) == {Status.SUCCEEDED}
+            event = "failure" if row.status in FAILURES else "success" if succeeded else "cancel"
+        if event in submission.spec.notify_on:
+            verb = {"failure": "failed", "success": "succeeded", "recovery": "is recovering", "idle": "has idle GPUs"}
+            facts: dict[str, Any] = {"job_id": row.id, "array": submission.array_id, "name": row.name}
+            facts |= {"user": row.owner.username, "workspace": row.workspace.name, "exit_code": row.exit_code}
+            facts |= {"title": f"{subject} {verb[event]}", "reason": reason}
+            facts |= {"status": str(row.status), "status_counts": counts}
+            to = allowed(row.workspace_id).filter(name__in=submission.spec.notify)
+            post(to, f"submission {submission_id} {event} {which}".strip(), now, event, path, **facts)
+
+
+def _news_of(job: "LiveJob") -> Iterator[tuple[str, str, str]]:
+    """The kind of event, what tells it from another of that kind, and the reason."""
+    if job.row.ended_at:
+        yield "end", "", job.row.failure_reason
+    if job.row.idle_since:
+        since = f"{job.row.idle_since:%Y-%m-%d %H:%M:%S}"
+        yield "idle", since, job.row.cancel_message or f"Its GPUs have been idle since {since} UTC."
+    for task in job.tasks:
+        if task.attempt and task.attempt.ended_at and not task.ended:
+            yield "recovery", str(task.attempt.id), task.attempt.end_message

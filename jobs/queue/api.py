@@ -1,0 +1,76 @@
+from django.http import HttpRequest
+from ninja import Query, Router
+from pydantic import StrictBool, StrictFloat, StrictInt
+
+from jobs.access import get_job
+from jobs.api.jobs import JobsIn
+from jobs.queue import actions, explain
+from jobs.queue.actions import Changed
+from jobs.routing.limits import LimitOut, limit_out, visible_limits
+from pools import actions as pool_actions
+from pools.access import get_pool
+from pools.replies import PoolOut, pools_out
+from skyweb.base.web.fields import Body, Id, Text
+from skyweb.base.web.paging import ShortPaging, list_of
+from users.access import caller_of
+
+router = Router(tags=["queue"])
+
+
+class PriorityIn(JobsIn):
+    priority: StrictInt
+
+
+class LimitIn(Body):
+    user: Text | None = None
+    workspace: Text | None = None
+    weight: StrictFloat | None = None
+    max_gpus: StrictFloat | None = None
+    max_jobs: StrictInt | None = None
+    max_priority: StrictInt | None = None
+
+
+class PreemptionIn(Body):
+    enabled: StrictBool
+
+
+@router.post("/jobs/priority", response=Changed)
+def set_priority(request: HttpRequest, body: PriorityIn) -> Changed:
+    """Changes those of the jobs that wait."""
+    return actions.set_priority(caller_of(request), body.job_ids, body.priority)
+
+
+@router.post("/jobs/hold", response=Changed)
+def hold_jobs(request: HttpRequest, body: JobsIn) -> Changed:
+    return actions.set_held(caller_of(request), body.job_ids, True)
+
+
+@router.post("/jobs/release", response=Changed)
+def release_jobs(request: HttpRequest, body: JobsIn) -> Changed:
+    return actions.set_held(caller_of(request), body.job_ids, False)
+
+
+@router.get("/jobs/{int:job_id}/why", response=explain.Why)
+def explain_wait(request: HttpRequest, job_id: Id) -> explain.Why:
+    """Its place among the jobs that you may see, up to 1,000, and what each of the first 200 workers lacks."""
+    return explain.why(caller_of(request), get_job(caller_of(request), job_id))
+
+
+@router.get("/limits", response=list_of("limits", LimitOut))
+def list_limits(request: HttpRequest, paging: Query[ShortPaging]) -> object:
+    """Those that bear on you; for an admin, all."""
+    return paging.page("limits", [limit_out(limit) for limit in visible_limits(caller_of(request))])
+
+
+@router.patch("/limits", response=LimitOut)
+def set_limits(request: HttpRequest, body: LimitIn) -> LimitOut:
+    """For a user, a workspace, or with neither each user. What is left out stays, and null takes a value away."""
+    values = body.model_dump(exclude_unset=True, exclude={"user", "workspace"})
+    return limit_out(actions.set_limit(caller_of(request), body.user, body.workspace, values))
+
+
+@router.put("/pools/{pool}/preemption", response=PoolOut)
+def set_preemption(request: HttpRequest, pool: Text, body: PreemptionIn) -> PoolOut:
+    caller = caller_of(request)
+    pool_actions.set_preemption(caller, get_pool(caller, pool), body.enabled)
+    return pools_out(caller, [get_pool(caller, pool)])[0]

@@ -1,0 +1,89 @@
+"""Why a job waits, in more detail than a pass records. It is worked out on demand, and changes nothing."""
+
+from dataclasses import replace
+from itertools import islice
+
+from django.utils import timezone
+from typing_extensions import TypedDict
+
+from jobs.access import visible_jobs
+from jobs.models import Job, Shape
+from jobs.planner.placement import Request, allowed
+from jobs.planner.planning import Planner
+from jobs.scheduler import queue
+from jobs.scheduler.running import Holdings
+from jobs.scheduler.state import Batch
+from pools.models import Pool, Worker
+from skyweb.base.db import sql
+from users.access import Caller, visible_workspaces
+
+MOST_PLACES = 1000
+MOST_WORKERS = 200
+
+
+class Obstacles(TypedDict):
+    name: str
+    missing: list[str]
+    held_for: int | None
+
+
+class Why(TypedDict):
+    job_id: int
+    status: str
+    reason: str | None
+    queued: bool
+    place: int | None  # Among the jobs that the caller may see. None past MOST_PLACES, and outside the queue.
+    workers: list[Obstacles]
+    worker_count: int
+
+
+def why(caller: Caller, job: Job) -> Why:
+    found: Why = {
+        "job_id": job.id,
+        "status": job.status,
+        "reason": job.pending_reason or None,
+        "queued": False,
+        "place": None,
+        "workers": [],
+        "worker_count": 0,
+    }
+    if not job.queued_as or job.held or not job.pending_reason:
+        return found
+    batch = Batch(timezone.now())
+    if not (pool := batch.pools.get(job.queued_as.pool_id)):
+        return found
+    batch.waiting_shapes[pool.id] = sql.select(Shape, f"pool_id = %s AND {queue.WAITED_FOR}", pool.id)
+    holdings = Holdings(batch)
+    if any(shape == job.queued_as for shape, _ in queue.take_out_barred(holdings, batch)):
+        return found
+    workers = batch.workers_of(pool.id)
+    holders = {worker.held_for for worker in workers if worker.held_for}
+    seen = set(visible_jobs(caller).filter(id__in=holders).values_list("id", flat=True))
+    found["queued"], found["worker_count"] = True, len(workers)
+    found["place"] = _place(caller, job, pool, holdings, batch)
+    request = job.queued_as.request
+    request = replace(request, by_admin=request.by_admin and Caller(job.owner).is_admin)
+    for worker in workers[:MOST_WORKERS]:
+        holder = worker.held_for if worker.held_for in seen else None
+        missing = _missing(request, worker, batch)
+        if worker.held_for and worker.held_for != job.id and not missing:
+            missing = [f"what is free is kept for {f'job {holder}' if holder else 'another job'}"]
+        found["workers"].append({"name": worker.name, "missing": missing, "held_for": holder})
+    return found
+
+
+def _place(caller: Caller, job: Job, pool: Pool, holdings: Holdings, batch: Batch) -> int | None:
+    workspaces = set(visible_workspaces(caller).values_list("id", flat=True))
+    lines = queue.lines_of([shape for shape in batch.waiting_shapes[pool.id] if shape.request.workspace in workspaces])
+    order = Planner(queue.scene_of(pool, holdings, batch), lines).order()
+    return next((place for place, task in enumerate(islice(order, MOST_PLACES), 1) if task.job_id == job.id), None)
+
+
+def _missing(request: Request, worker: Worker, batch: Batch) -> list[str]:
+    """For the alternative, or the group's member, that comes nearest to fitting there."""
+    room = batch.rooms[worker.id]
+    if not batch.takes_jobs(worker):
+        return [worker.condition[1].rstrip(".") or worker.status.lower()]
+    if not allowed(request, room):
+        return ["it is for admins only"]
+    return min((room.missing(need) for part in request.parts for need in part.alternatives), key=len)

@@ -1,0 +1,85 @@
+"""The page of limits, and the buttons for priority, hold and preemption."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
+
+from jobs.queue import actions
+from jobs.routing.limits import RANGES, limit_out, visible_limits
+from jobs.views.actions import named_jobs, ticked
+from pools import actions as pool_actions
+from pools.access import get_pool
+from skyweb.base.web.pages import back, cleaned
+from users.access import caller_of, visible_users, visible_workspaces
+from users.forms import EditForm
+
+
+class PriorityForm(forms.Form):
+    priority = forms.IntegerField()
+
+
+class LimitForm(EditForm):
+    key, title, button = "limit", "Set limits", "Save"
+    who = forms.ChoiceField(label="For", help_text="Clear a value to take it away. One left empty is not changed.")
+    weight = forms.FloatField(required=False, help_text="Twice the weight gets twice the share. Default 1.")
+    max_gpus = forms.FloatField(label="Most GPUs at once", required=False)
+    max_jobs = forms.IntegerField(label="Most running jobs", required=False)
+    max_priority = forms.IntegerField(label="Highest priority", required=False)
+
+    def prepare(self) -> None:
+        users = [f"user {user}" for user in visible_users(self.caller)]
+        workspaces = [f"workspace {one}" for one in visible_workspaces(self.caller).order_by("name")]
+        self.fields["who"].choices = [(one, one) for one in ("each user", *workspaces, *users)]  # type: ignore[attr-defined]
+        if self.subject:
+            self.initial = {"who": str(self.subject), **limit_out(self.subject)}
+
+    def save(self, **edits: Any) -> str:
+        values = {name: edits[name] for name in RANGES if name in edits}
+        if "who" in edits:  # What the form showed was another's, so all that is filled in is new.
+            values |= {name: self.cleaned_data[name] for name in RANGES if self.cleaned_data[name] is not None}
+        kind, name = self.cleaned_data["who"].split(" ", 1)
+        user, workspace = (name if kind == wanted else None for wanted in ("user", "workspace"))
+        return f"Saved the limits for {actions.set_limit(self.caller, user, workspace, values)}."
+
+
+def show_limits(request: HttpRequest) -> HttpResponse:
+    caller = caller_of(request)
+    if request.method == "POST":
+        caller.require_admin("set limits")
+    limits = list(visible_limits(caller))
+    chosen = next((limit for limit in limits if str(limit) == request.GET.get("for", "each user")), None)
+    offered = [LimitForm(request, chosen)] if caller.is_admin else []
+    if any(form.succeeds() for form in offered):
+        return redirect(request.path)
+    return render(request, "jobs/limits.html", {"limits": limits, "forms": offered})
+
+
+@require_POST
+def set_priority(request: HttpRequest) -> HttpResponse:
+    priority = cleaned(PriorityForm(request.POST))["priority"]
+    changed = actions.set_priority(caller_of(request), ticked(request), priority)
+    return _done(request, f"Set the priority to {priority} for", changed)
+
+
+@require_POST
+def set_held(request: HttpRequest, held: bool) -> HttpResponse:
+    return _done(
+        request, "Holding" if held else "Released", actions.set_held(caller_of(request), ticked(request), held)
+    )
+
+
+@require_POST
+def set_preemption(request: HttpRequest, pool: str) -> HttpResponse:
+    caller = caller_of(request)
+    pool_actions.set_preemption(caller, get_pool(caller, pool), request.POST.get("preemption") == "on")
+    return back(request, f"/pools/{pool}/")
+
+
+def _done(request: HttpRequest, what: str, changed: actions.Changed) -> HttpResponse:
+    others = f" {changed.not_waiting:,} had already started or ended." * bool(changed.not_waiting)
+    messages.success(request, f"{what} {named_jobs(changed.job_ids)}.{others}")
+    return back(request, "/jobs/")

@@ -1,0 +1,219 @@
+"""Enters a worker's journal in the database: the ends that the backup lacks, and the attempts that began after it.
+
+Workers report in any order. Ids rise with time, so of two attempts at a task the one with the higher id stands.
+"""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from django.db import InterfaceError, OperationalError
+from django.db.models import Max, QuerySet
+
+from jobs.actions.cancel import request_cancel
+from jobs.agents import sync
+from jobs.logs import files as log_files
+from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Meter, Output, Task
+from jobs.restore import submissions
+from jobs.routing.shapes import shape_of
+from jobs.scheduler import attempts
+from jobs.scheduler.state import Batch, LiveJob, LiveTask
+from jobs.states import EndReason, TaskState
+from pools.models import Deployment, PoolVersion, Worker
+from pools.workers import receipts
+from skyweb.base.database import writing
+from skyweb.base.db import sql, wakeups
+from skyweb.protocol import Cause, Journal, JournalEntry, Phase, Want
+
+logger = logging.getLogger(__name__)
+INCOMPLETE = "The server has been restored, and not all of this attempt's workers have reported."
+LOST_OUTPUT = "it ended after the backup that the server was restored from, and its last save is lost"
+LOST_LOG = b"\n[skyweb: this ended after the backup that the server was restored from, so its log may be cut short]\n"
+
+
+def take(link: sync.Link, page: Journal, now: datetime) -> None:
+    """Taking a page twice changes nothing. What cannot be adopted is not listed to its agent, which stops it."""
+    try:
+        _take(link, page, now)
+    except (OperationalError, InterfaceError):
+        raise
+    except Exception:  # One entry must not keep a worker out for ever.
+        if len(page.entries) == 1:
+            logger.exception("Could not adopt allocation %s", page.entries[0].id)
+        else:
+            for entry in page.entries:
+                take(link, replace(page, entries=[entry], is_last=False), now)
+        _take(link, replace(page, entries=[]), now)
+
+
+def infer_success(job: LiveJob, task: LiveTask, batch: Batch, evidence: str) -> None:
+    attempts.follow(job, task, batch)
+    if not task.ended:
+        attempts.abandon(job, task, batch, EndReason.SUCCEEDED, f"Succeeded after the backup: {evidence}.")
+        task.row.exit_code = 0
+    job.row.admitted, job.row.due_at = True, batch.now
+
+
+def _take(link: sync.Link, page: Journal, now: datetime) -> None:
+    with writing():
+        batch = Batch(now)
+        worker = batch.workers.get(link.worker_id)
+        if not worker or not worker.unreported or worker.epoch != link.epoch:
+            return
+        adopter = _Adopter(worker, page, batch)
+        known = sql.by_id(Allocation, [entry.id for entry in page.entries])
+        for entry in page.entries:
+            adopter.enter(entry, known.get(entry.id))
+        worker.last_seen = max(worker.last_seen, now)
+        if page.is_last:
+            worker.unreported = False
+            if worker.state == Worker.State.READY and not _setups(worker).exists():
+                worker.state = Worker.State.STARTING  # The scheduler sees whether it needs one.
+            wakeups.send("web")
+        batch.save()
+
+
+class _Adopter:
+    def __init__(self, worker: Worker, page: Journal, batch: Batch) -> None:
+        self.worker, self.page, self.batch = worker, page, batch
+        self.key = receipts.accepted_key(batch.now)
+
+    def enter(self, entry: JournalEntry, row: Allocation | None) -> None:
+        if row and (row.worker_id != self.worker.id or row.ended):
+            return
+        if not entry.observation or not (row := row or self._adopt(entry)):
+            return
+        seen, now = entry.observation, self.batch.now
+        if seen.phase == Phase.ENDED and not entry.forgotten:  # It reports this itself, after the rest of its log.
+            seen = replace(seen, phase=Phase.SETUP if seen.started_at else Phase.ASSIGNED)
+        if seen.phase > row.observed:
+            sync.observe(self.batch.changes.track(row), seen, now.timestamp() - self.page.clock, self.worker, now)
+            self.batch.save()
+        if not row.attempt_id:
+            return
+        job = Job.objects.filter(id=row.job_id or 0, ended_at=None)
+        job.update(due_at=now)
+        if entry.cancelled in EndReason.values and entry.cancelled != EndReason.SUCCEEDED:
+            request_cancel(job, EndReason(entry.cancelled), "Cancelled after the backup.", now)
+        if entry.forgotten and row.started_at:
+            self._note_losses(row, entry.had_output)
+        if entry.had_output:
+            Output.objects.update_or_create(task_id=row.task_id or 0, defaults={"error": LOST_OUTPUT})
+
+    def _note_losses(self, node: Allocation, had_output: bool) -> None:
+        lost = "log and its output" if had_output else "log"
+        message = f"It ended on worker {self.worker} after the backup, and the restore has lost the rest of its {lost}."
+        Event.objects.create(job_id=node.job_id or 0, task_id=node.task_id, at=self.batch.now, message=message)
+        with suppress(OSError):
+            log_files.write(node.id, log_files.size_of(node.id), LOST_LOG)
+
+    def _adopt(self, entry: JournalEntry) -> Allocation | None:
+        receipt = receipts.unseal(self.key, entry.receipt)
+        columns = receipt.get("allocation", {})
+        if (columns.get("id"), columns.get("worker_id")) != (entry.id, self.worker.id):
+            return None
+        if columns["purpose"] == Allocation.Purpose.POOL_SETUP:
+            return None if entry.forgotten else self._adopt_setup(receipt)
+        assert entry.observation
+        if entry.observation.cause == Cause.HANDED_BACK:
+            return None
+        if not Job.objects.filter(id=columns["job_id"]).exists():
+            submissions.bring_back(receipts.unseal(self.key, self.page.submissions.get(entry.submission, "")), receipt)
+        self.batch.jobs.pop(columns["job_id"], None)
+        self.batch.load([columns["job_id"]])
+        job = self.batch.jobs.get(columns["job_id"])
+        if not job or job.row.submission_id != receipt["submission"] or job.row.ended_at:
+            return None
+        node = self._adopt_node(job, job.tasks[receipt["stage"]], receipt)
+        job.row.due_at = self.batch.now
+        self.batch.save()
+        if node:
+            Task.objects.filter(job=job.row.id).update(held=True)  # This worker may be late, and others with it.
+            Deployment.objects.filter(catching_up_since=None).update(catching_up_since=self.batch.now)
+            _rewind_readers(node)
+        return node
+
+    def _adopt_setup(self, receipt: dict[str, Any]) -> Allocation | None:
+        """Running it again would empty the home under the worker's jobs."""
+        if "pool" in receipt:
+            receipts.bring_back_pool(receipt["pool"])
+        if not PoolVersion.objects.filter(id=receipt["allocation"]["pool_version_id"]).exists():
+            return None
+        setup = receipts.row_from(Allocation, receipt["allocation"])
+        _setups(self.worker).filter(id__gt=setup.id, observed=Phase.ASSIGNED).delete()  # It was never sent.
+        _setups(self.worker).update(desired=Want.STOP.value)
+        setup.save(force_insert=True)
+        self.worker.version_id = setup.pool_version_id
+        if self.worker.state in (Worker.State.READY, Worker.State.FAILED):
+            self.worker.state = Worker.State.STARTING
+        return setup
+
+    def _adopt_node(self, job: LiveJob, task: LiveTask, receipt: dict[str, Any]) -> Allocation | None:
+        batch, attempt_id = self.batch, receipt["allocation"]["attempt_id"]
+        if task.attempt and task.attempt.id > attempt_id:
+            return None
+        if not task.attempt or task.attempt.id < attempt_id:
+            attempts.follow(job, task, batch)  # It charges the earlier attempt's end to its budget.
+            if task.ended:
+                return None
+            self._make_way(job, task, receipt["attempt"])
+            self._add_attempt(task, attempt_id, receipt["attempt"])
+        assert task.attempt
+        node = receipts.row_from(Allocation, receipt["allocation"] | {"task_id": task.row.id})
+        is_stopped = task.ended or any(other.desired == Want.STOP for other in task.nodes)
+        node.desired = Want.STOP if is_stopped else node.desired
+        node.save(force_insert=True)
+        if len(task.nodes) + 1 == task.spec.num_nodes and not task.ended:
+            task.move(TaskState.ACTIVE)
+            task.attempt.ended_at, task.attempt.end_reason, task.attempt.end_message = None, "", ""
+            task.attempt.interruption = EndReason.WORKER_LOST if is_stopped else ""
+            task.attempt.interrupted_on = self.worker.name * is_stopped
+            batch.event(job, task, f"Attempt {task.attempt.number} began after the backup, and has been adopted.")
+        return node
+
+    def _make_way(self, job: LiveJob, task: LiveTask, number: int) -> None:
+        """Brings the job to where it was when that attempt began."""
+        batch = self.batch
+        job.row.admitted, job.row.held = True, False
+        for earlier in () if job.is_group else job.tasks[: task.row.stage]:
+            infer_success(job, earlier, batch, "a later task has started")
+        if job.is_group:  # From its start on, each member is recovered alone.
+            first = job.tasks[0].row
+            first.shape_id = shape_of(
+                first.pool_id, replace(first.shape.request, parts=first.shape.request.parts[:1])
+            ).id
+        for member in job.tasks if job.is_group else [task]:
+            if member.row.state == TaskState.BLOCKED:
+                member.move(TaskState.QUEUED)
+        for node in task.nodes:
+            batch.want(node, Want.STOP)
+        if task.attempt and not task.attempt.ended_at:
+            task.attempt.ended_at, task.attempt.end_reason = task.attempt.started_at or batch.now, EndReason.EVICTED
+            task.attempt.end_message, task.row.running_since = "A later attempt took its place after the backup.", None
+        if task.row.state != TaskState.QUEUED:
+            task.move(TaskState.QUEUED)
+        batch.save()
+        Attempt.objects.filter(task=task.row.id, number__gte=number).delete()  # Its lane had handed it back.
+
+    def _add_attempt(self, task: LiveTask, attempt_id: int, number: int) -> None:
+        """It counts as ended until it has all its nodes, so that the scheduler never judges part of a gang."""
+        now = self.batch.now
+        ending = {"ended_at": now, "end_reason": EndReason.EVICTED, "end_message": INCOMPLETE}
+        attempt = Attempt.objects.create(id=attempt_id, task=task.row, number=number, created_at=now, **ending)
+        task.attempt, task.nodes, task.row.attempt_count = self.batch.changes.track(attempt), [], number
+
+
+def _setups(worker: Worker) -> QuerySet[Allocation]:
+    return Allocation.objects.filter(worker=worker, purpose=Allocation.Purpose.POOL_SETUP)
+
+
+def _rewind_readers(node: Allocation) -> None:
+    """The meter and the log forwarders read rows in order of id, and may have passed this one's place."""
+    if (Meter.objects.aggregate(last=Max("worker"))["last"] or 0) > (node.worker_id or 0):
+        Meter.objects.get_or_create(worker_id=node.worker_id or 0)
+    Meter.objects.filter(worker=node.worker_id, last_allocation__gte=node.id).update(last_allocation=node.id - 1)
+    for row in Forwarding.objects.filter(last_allocation__gte=node.id):
+        row.open_logs[str(node.id)] = 0
+        row.save(update_fields=["open_logs"])

@@ -1,0 +1,133 @@
+"""A restored server catches up with its workers, which know what they have run since the backup.
+
+`begin` keeps every unfinished job out of the queue. Each worker then sends its journal, before it is told what to run,
+and `adoption` enters that in the database. `finish` lets the jobs go on once every worker has reported or is lost.
+A task that waits for this is held, while its job is not.
+"""
+
+from contextlib import suppress
+from datetime import datetime
+
+from django.conf import settings
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
+
+from jobs.models import Attempt, Event, Job, Output, Schedule, ScheduledRun, Submission, Task
+from jobs.restore import adoption
+from jobs.scheduler.state import BATCH_SIZE, Batch
+from jobs.schedules import cron
+from jobs.states import UNFINISHED, EndReason, TaskState
+from pools.models import Deployment, Listening, Pool, Worker
+from pools.provisioning import foreign
+from skyweb.base.database import writing
+from skyweb.base.db import bulk, sql
+from skyweb.protocol import Want
+
+WAITING = "The server has been restored, and waits for its workers to say whether this has run."
+HEARTBEATS = 2  # How long it listens for the workers that joined after the backup.
+
+
+def begin(now: datetime) -> None:
+    """Call it while no server runs."""
+    Deployment.objects.filter(id=Deployment.get().id).update(restored_at=now, catching_up_since=now)
+    Listening.objects.all().delete()
+    foreign.inherit_all()
+    Worker.objects.update(unreported=~Q(state=Worker.State.GONE))
+    Task.objects.exclude(state=TaskState.ENDED).update(held=True)
+    Job.objects.exclude(queued_as=None).update(queued_as=None, wait_reason=WAITING)
+    _skip_due_runs(now)
+
+
+def finish(now: datetime) -> bool:
+    """A chore. Returns whether more is left to do at once."""
+    if not _all_have_reported():
+        return False
+    with writing():
+        if not _all_have_reported() or Job.objects.filter(due_at__lte=now, tasks__held=True).exists():
+            return False  # The scheduler has yet to act on what was reported.
+        batch = Batch(now)
+        if _infer_dependencies(batch):
+            return True
+        _stop_incomplete_attempts(batch)
+        _hold_those_that_lack_input(now)
+        _hold_those_that_may_have_run(now)
+        Task.objects.filter(held=True, job__held=False).update(held=False)
+        queued = Task.objects.filter(job=OuterRef("id"), state=TaskState.QUEUED).order_by("stage").values("shape")
+        waiting = Job.objects.filter(status__in=UNFINISHED, wait_reason=WAITING)
+        waiting.update(wait_reason="", queued_as=Subquery(queued[:1]))
+        Deployment.objects.update(catching_up_since=None)
+    return False
+
+
+def _all_have_reported() -> bool:
+    if not (catching_up := sql.select(Deployment, "catching_up_since IS NOT NULL")):
+        return False
+    since, listening = catching_up[0].catching_up_since, Listening.objects.first()
+    if not (since and listening):
+        return False
+    listened = min(listening.until - listening.since, abs(listening.until - since))  # The clock may have gone back.
+    awaited = Worker.objects.filter(unreported=True, lost_at=None).exclude(token_digest=None)
+    awaited = awaited.exclude(state__in=[Worker.State.FAILED, Worker.State.STOPPING, Worker.State.GONE])
+    return listened.total_seconds() >= HEARTBEATS * settings.HEARTBEAT and not awaited.exists()
+
+
+def _skip_due_runs(now: datetime) -> None:
+    """The old server may have launched them."""
+    for schedule in Schedule.objects.filter(next_at__lte=now):
+        message = "It was due between a backup and its restore, so it may have been launched."
+        skipped = {"outcome": ScheduledRun.Outcome.MISSED, "message": message}
+        ScheduledRun.objects.get_or_create(skipped, schedule=schedule, due_at=schedule.next_at or now)
+        with suppress(Exception):  # The timekeeper reports a schedule that can no longer be read.
+            later = next(cron.times_after(schedule.cron, schedule.time_zone, now), None)
+            Schedule.objects.filter(id=schedule.id).update(next_at=later)
+
+
+def _infer_dependencies(batch: Batch) -> bool:
+    """A job that has started shows that those it depends on had succeeded, though their workers may be gone."""
+    begun = Job.objects.filter(admitted=True, submission=OuterRef("submission"))
+    links = Submission.after.through.objects.filter(job__status__in=UNFINISHED, job__cancel_requested_at=None)
+    links = links.filter(Exists(begun))
+    open_tasks = Task.objects.filter(job__in=links.values("job")).exclude(state=TaskState.ENDED)
+    job_ids = list(open_tasks.values_list("job", flat=True).distinct()[:BATCH_SIZE])
+    batch.load(job_ids)
+    for job in batch.jobs.values():
+        for task in job.tasks:
+            adoption.infer_success(job, task, batch, "a job that depends on it has started")
+    batch.save()
+    return bool(job_ids)
+
+
+def _stop_incomplete_attempts(batch: Batch) -> None:
+    """Of gangs that have lost a worker. They start again, like any other."""
+    incomplete = Attempt.objects.filter(task__in=Task.objects.filter(held=True), end_message=adoption.INCOMPLETE)
+    batch.load(set(incomplete.values_list("task__job", flat=True)))
+    for task in (task for job in batch.jobs.values() for task in job.tasks):
+        for node in task.nodes if task.attempt and task.attempt.end_message == adoption.INCOMPLETE else ():
+            batch.want(node, Want.STOP)
+    batch.save()
+
+
+def _hold_those_that_lack_input(now: datetime) -> None:
+    """They would start from an output that is missing or old, and could succeed with a wrong result."""
+    lost = Output.objects.filter(error=adoption.LOST_OUTPUT, task__end_reason=EndReason.SUCCEEDED)
+    readers = Q(job__in=lost.values("task__job")) | Q(job__submission__after__in=lost.values("task__job"))
+    unstarted = Task.objects.filter(readers, attempt_count=0).exclude(state=TaskState.ENDED)
+    _hold(unstarted, "the restore has lost the output of what ran before it", now)
+
+
+def _hold_those_that_may_have_run(now: datetime) -> None:
+    """A machine that is given up when its work is done takes its journal with it."""
+    joined = Worker.objects.filter(pool=OuterRef("id")).exclude(token_digest=None)
+    reported = joined.filter(unreported=False, created_at__lt=Deployment.get().restored_at).exclude(
+        state=Worker.State.GONE
+    )
+    shrinking = Pool.objects.exclude(infra="").filter(min_workers__lt=F("max_workers"))
+    unsure = shrinking.filter(Exists(joined.filter(unreported=True)) | ~Exists(reported))
+    waiting = Task.objects.filter(pool__in=unsure, state__in=[TaskState.QUEUED, TaskState.RESTING])
+    _hold(waiting, "it may have run since the backup, on a machine that is gone", now)
+
+
+def _hold(tasks: QuerySet[Task], why: str, now: datetime) -> None:
+    tasks = tasks.filter(held=True, job__held=False, job__status__in=UNFINISHED)
+    if job_ids := sorted(set(tasks.exclude(job__tasks__state=TaskState.ACTIVE).values_list("job", flat=True))):
+        bulk.insert_copies(Event(at=now, message=f"Put on hold: {why}. Release it, or cancel it."), job_id=job_ids)
+        sql.values("UPDATE jobs_job SET held = TRUE WHERE id IN %s", job_ids)

@@ -1,0 +1,175 @@
+"""Shelves for what jobs and workers leave behind.
+
+Each job is measured once, after it has ended, and entered in an inventory that keeps the sum. So a round reads only the
+jobs that are new, unfinished or due. Files go before their entry is struck, so the next round mends a crash.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from django.db.models import Count, F, QuerySet
+from django.utils import timezone
+
+from jobs.log_stores import registry as log_stores
+from jobs.logs import files as log_files
+from jobs.models import Allocation, Event, Inventory, Job, Leftover, Submission, leftovers
+from jobs.monitoring import samples
+from jobs.retention.sources import BATCH, ROW_BYTES, Item, Shelf
+from jobs.states import UNFINISHED
+from jobs.storage import outputs
+from pools.models import Worker
+from skyweb.base.database import writing
+from skyweb.base.db import bulk
+from skyweb.protocol import LIVE
+
+
+class Inventoried(Shelf):
+    model: Any = Job
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def measure(self, keys: Collection[int]) -> dict[int, int]:
+        raise NotImplementedError
+
+    def erase(self, keys: list[int]) -> None:
+        raise NotImplementedError
+
+    def ended(self, keys: list[int]) -> dict[int, datetime]:
+        """A callback, or a node on a lost worker, may write after its job's end."""
+        live = Allocation.objects.filter(job__in=keys).values_list("job", "observed")
+        busy = {job_id for job_id, observed in live if observed in LIVE}
+        return {key: at for key, at in Job.objects.filter(id__in=set(keys) - busy).values_list("id", "ended_at") if at}
+
+    def needed(self) -> set[int]:
+        """A job may read what those before it have left."""
+        unfinished = Job.objects.filter(status__in=UNFINISHED).values("submission")
+        return set(Submission.after.through.objects.filter(submission__in=unfinished).values_list("job", flat=True))
+
+    def survey(self) -> Iterator[None]:
+        with writing(wake=None):
+            last = Inventory.objects.get_or_create(name=self.name)[0].last_key
+        growing = list(self._kept().filter(ended_at=None).values_list("key", flat=True))
+        for start in range(0, len(growing), BATCH):
+            if ended := self.ended(growing[start : start + BATCH]):
+                self._enter(list(ended), ended)
+            yield
+        while keys := list(self.model.objects.filter(id__gt=last).order_by("id").values_list("id", flat=True)[:BATCH]):
+            self._enter(keys, self.ended(keys))
+            last = keys[-1]
+            yield
+
+    def size(self) -> int:
+        return Inventory.objects.get(name=self.name).size
+
+    def oldest(self) -> Iterator[Item]:
+        needed, kept = self.needed(), self._kept().order_by("ended_at", "key").values_list("ended_at", "key", "size")
+        rest = kept.filter(ended_at__isnull=False)
+        while page := list(map(Item._make, rest[:BATCH])):
+            yield from (item for item in page if item.key not in needed)
+            rest = kept.filter(ended_at__gte=page[-1].at).exclude(ended_at=page[-1].at, key__lte=page[-1].key)
+
+    def remove(self, items: Sequence[Item]) -> Sequence[Item]:
+        needed = self.needed()  # A first round can take minutes.
+        keys = [item.key for item in items if item.key not in needed]
+        self.erase(keys)
+        with writing(wake=None):
+            leftovers.strike(self.name, keys, with_notice=self.name in leftovers.SUBJECTS)
+        return [item for item in items if item.key not in needed]
+
+    def _kept(self) -> QuerySet[Leftover]:
+        return Leftover.objects.filter(inventory=self.name, removed_at=None)
+
+    def _enter(self, keys: list[int], ended: dict[int, datetime]) -> None:
+        sizes = self.measure(ended)
+        with writing(wake=None):
+            inventory = Inventory.objects.get(name=self.name)
+            entries = inventory.leftovers.filter(key__in=keys)
+            # The command may be running beside the chore, and have entered some.
+            growing = {entry.key: entry.id for entry in entries if not entry.ended_at}
+            Leftover.objects.filter(id__in=growing.values()).delete()
+            new = [
+                Leftover(inventory=inventory, key=key, ended_at=ended.get(key), size=sizes.get(key, 0))
+                for key in keys
+                if (key in growing or key > inventory.last_key) and (sizes.get(key) or key not in ended)
+            ]
+            bulk.insert(new)
+            inventory.size, inventory.last_key = (
+                F("size") + sum(one.size for one in new),
+                max(inventory.last_key, *keys),
+            )
+            inventory.save()
+
+
+class AllocationFiles(Inventoried):
+    suffixes: tuple[str, ...]
+
+    def allocations(self, keys: Collection[int]) -> QuerySet[Any, Any]:
+        return Allocation.objects.filter(job__in=keys).values_list("job", "id")
+
+    def measure(self, keys: Collection[int]) -> dict[int, int]:
+        sizes = Counter[int]()
+        for key, path in self._files(keys):
+            with suppress(FileNotFoundError):
+                sizes[key] += path.stat().st_size
+        return sizes
+
+    def erase(self, keys: list[int]) -> None:
+        for _, path in self._files(keys):
+            path.unlink(missing_ok=True)
+
+    def _files(self, keys: Collection[int]) -> list[tuple[int, Path]]:
+        return [
+            (key, log_files.path_of(one, suffix)) for key, one in self.allocations(keys) for suffix in self.suffixes
+        ]
+
+
+class JobLogs(AllocationFiles):
+    suffixes = (".log",)
+
+    def needed(self) -> set[int]:
+        return super().needed() | log_stores.unsent_jobs()
+
+
+class Samples(AllocationFiles):
+    suffixes = (samples.SUFFIX,)
+
+
+class SetupLogs(AllocationFiles):
+    model, suffixes = Worker, (".log", samples.SUFFIX)
+
+    def ended(self, keys: list[int]) -> dict[int, datetime]:
+        return dict(Worker.objects.filter(id__in=keys, state=Worker.State.GONE).values_list("id", "last_seen"))
+
+    def needed(self) -> set[int]:
+        return set()
+
+    def allocations(self, keys: Collection[int]) -> QuerySet[Any, Any]:
+        setups = Allocation.objects.filter(purpose=Allocation.Purpose.POOL_SETUP, worker__in=keys)
+        return setups.values_list("worker", "id")
+
+
+class Outputs(Inventoried):
+    def measure(self, keys: Collection[int]) -> dict[int, int]:
+        return {key: outputs.size_of(key) for key in keys}
+
+    def erase(self, keys: list[int]) -> None:
+        for key in keys:
+            outputs.erase(key)
+
+
+class Events(Inventoried):
+    """One event takes the place of them all, and is what every reader is told."""
+
+    def measure(self, keys: Collection[int]) -> dict[int, int]:
+        return dict(Event.objects.filter(job__in=keys).values_list("job").annotate(size=Count("id") * ROW_BYTES))
+
+    def erase(self, keys: list[int]) -> None:
+        message, now = "Its earlier events were removed, by this server's retention limits.", timezone.now()
+        with writing(wake=None):
+            Event.objects.filter(job__in=keys).delete()
+            bulk.insert([Event(job_id=key, at=now, message=message) for key in keys])

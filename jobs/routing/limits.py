@@ -1,0 +1,107 @@
+"""The weights, caps and ceilings that admins have set, as they apply to a user in a workspace."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from django.db.models import Q, QuerySet
+from typing_extensions import TypedDict
+
+from jobs.models import Limit, Shape, Submission
+from jobs.planner.fairness import Account, Payer
+from jobs.planner.placement import could_fit
+from jobs.routing.owner_status import OwnerStatus, status_of
+from pools.capacity import SLACK
+from pools.workers.rooms import possible_rooms
+from skyweb.base.db import sql
+from skyweb.base.errors import Forbidden, Refused
+from skyweb.base.wording import count
+from skyweb.spec.limits import MAX_PRIORITY
+from users.access import Caller, visible_users, visible_workspaces
+
+RANGES = {"weight": (0.01, 1000), "max_gpus": (0, 10**6), "max_jobs": (1, 10**6), "max_priority": (0, MAX_PRIORITY)}
+LimitOut = TypedDict(
+    "LimitOut",
+    {
+        "for": str,
+        "user": str | None,
+        "workspace": str | None,
+        "weight": float | None,
+        "max_gpus": float | None,
+        "max_jobs": int | None,
+        "max_priority": int | None,
+    },
+)
+# One statement, so that a pass makes no query of its own for the few owners who have lost a right.
+LIMITS = f"SELECT user_id, workspace_id, {', '.join(RANGES)}, '' FROM {Limit._meta.db_table}"
+AND_OWNERS = f""" UNION ALL SELECT column1, column2, {"NULL, " * len(RANGES)}
+    {status_of("payer.column1", "payer.column2")} FROM (VALUES {{}}) AS payer"""
+
+
+class Limits:
+    def __init__(self, payers: Collection[Payer] = ()) -> None:
+        """`statuses` is filled for those payers."""
+        pairs = ", ".join(f"({user:d}, {workspace:d})" for user, workspace in sorted(set(payers)))
+        found = sql.values(LIMITS + AND_OWNERS.format(pairs) if pairs else LIMITS)
+        self.statuses = {(user, workspace): OwnerStatus(status) for user, workspace, *_, status in found if status}
+        self._set = {
+            (user, workspace): {name: value for name, value in zip(RANGES, values, strict=True) if value is not None}
+            for user, workspace, *values, status in found
+            if not status
+        }
+        self._accounts: dict[tuple[int | None, int | None], Account] = {}
+        self.has_caps = any(values.keys() & {"max_gpus", "max_jobs"} for values in self._set.values())
+
+    def accounts(self, payer: Payer) -> Sequence[Account]:
+        """The same objects each time, so that they add up what is taken."""
+        return (self._account(payer[0], None), self._account(None, payer[1])) if self._set else ()
+
+    def require_priority(self, caller: Caller, payer: Payer, priority: int) -> None:
+        ceiling = min(account.max_priority for account in (Account(), *self.accounts(payer)))
+        if priority > ceiling and not caller.is_admin:
+            raise Forbidden(
+                f"priority: {priority} is above your ceiling of {ceiling:g}. Ask for less, or ask an admin."
+            )
+
+    def _account(self, user: int | None, workspace: int | None) -> Account:
+        if (user, workspace) not in self._accounts:
+            defaults = self._set.get((None, None), {}) if workspace is None else {}
+            name = "its owner" if workspace is None else "its workspace"
+            self._accounts[user, workspace] = Account(name, **defaults | self._set.get((user, workspace), {}))
+        return self._accounts[user, workspace]
+
+
+def visible_limits(caller: Caller) -> QuerySet[Limit]:
+    seen = (
+        Q(user__in=visible_users(caller)) | Q(workspace__in=visible_workspaces(caller)) | Q(user=None, workspace=None)
+    )
+    return Limit.objects.filter(seen).select_related("user", "workspace").order_by("id")
+
+
+def limit_out(limit: Limit) -> LimitOut:
+    return {
+        "for": str(limit),
+        "user": limit.user.username if limit.user else None,
+        "workspace": limit.workspace.name if limit.workspace else None,
+        "weight": limit.weight,
+        "max_gpus": limit.max_gpus,
+        "max_jobs": limit.max_jobs,
+        "max_priority": limit.max_priority,
+    }
+
+
+def admit(caller: Caller, submission: Submission, shapes: Sequence[Shape]) -> None:
+    """Refuses what asks for too high a priority, or could never start under a cap."""
+    limits, payer = Limits(), (submission.owner_id, submission.workspace_id)
+    limits.require_priority(caller, payer, submission.spec.priority)
+    for account, whose in zip(
+        limits.accounts(payer), (f"user {submission.owner}", f"workspace {submission.workspace}"), strict=False
+    ):
+        for shape in shapes if account.max_gpus < math.inf else ():
+            request, rooms = shape.request, possible_rooms(shape.pool)
+            if request.least_gpus > account.max_gpus + SLACK or (
+                could_fit(request, rooms) and not could_fit(request, rooms, account.max_gpus)
+            ):
+                raise Refused(
+                    f"The job can never start: it asks for {request}, and {whose} is capped at"
+                    f" {count(account.max_gpus, 'GPU')}. Ask for less, or ask an admin to raise the cap."
+                )

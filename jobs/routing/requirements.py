@@ -1,0 +1,36 @@
+"""What a task's image, code and data ask of a worker and of its pool."""
+
+from collections.abc import Iterator
+
+from pools.models import Pool
+from skyweb.base.errors import Forbidden
+from skyweb.spec.containers import first_risky, image_of
+from skyweb.spec.values import Resources, TaskSpec
+
+
+def abilities_for(task: TaskSpec, resources: Resources) -> tuple[str, ...]:
+    return tuple(sorted(set(_abilities(task, resources))))
+
+
+def check_run_options(task: TaskSpec, pool: Pool) -> None:
+    settings = pool.version.spec.pool if pool.version else None
+    if (option := first_risky(task.run_options)) and not (settings and settings.any_run_options):
+        raise Forbidden(
+            f"config.docker.run_options: {option} could hand a worker's machine to the job, and pool {pool} does"
+            " not allow that. Remove it, or have an admin set config.skyweb.any_run_options in the pool's file."
+        )
+
+
+def _abilities(task: TaskSpec, resources: Resources) -> Iterator[str]:
+    if image := image_of(resources):
+        yield f"image:{image}"
+    elif resources.image_id:
+        yield "machine-image"
+    if not image and (task.host_names or any(path.startswith("/") for path in task.destinations)):
+        yield "mounts"
+    if task.git:
+        yield "git"
+    for bucket in task.buckets:
+        yield "rclone"
+        if bucket.mode != "COPY" and not bucket.erase:
+            yield "fuse"

@@ -1,0 +1,33 @@
+"""From what a task file asks for to the shape by which the queue knows it."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+from jobs.models import Shape
+from jobs.planner.placement import Part, Request
+from jobs.routing.requirements import abilities_for
+from pools.capacity import Need
+from skyweb.base.db import sql
+from skyweb.base.db.json_dedup import pack
+from skyweb.base.db.json_values import to_json
+from skyweb.spec.values import Resources, TaskSpec
+
+
+def part_of(task: TaskSpec, named_pool: bool, also: tuple[str, ...] = ()) -> Part:
+    needs = (replace(_need(each, named_pool), requires=abilities_for(task, each) + also) for each in task.resources)
+    return Part(tuple(needs), task.ordered, task.num_nodes, task.time_limit, task.preemptible)
+
+
+def shape_of(pool_id: int, request: Request) -> Shape:
+    """Call it inside `writing`."""
+    data = to_json(request)
+    digest = hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+    known = sql.select(Shape, "pool_id = %s AND digest = %s", pool_id, digest)
+    return known[0] if known else Shape.objects.create(pool_id=pool_id, digest=digest, request_json=pack(data))
+
+
+def _need(resources: Resources, named_pool: bool) -> Need:
+    if resources.cpus or resources.memory or resources.accelerator:
+        return Need(float(resources.cpus or 0), float(resources.memory or 0), resources.accelerator)
+    return Need(whole_worker=True) if named_pool else Need(cpus=1.0)

@@ -1,0 +1,50 @@
+"""Flags or stops a job whose GPUs have all been idle for too long. jobs/monitoring/idle_gpus.py keeps the evidence."""
+
+from datetime import datetime, timedelta
+
+from django.conf import settings
+
+from jobs.models import Allocation
+from jobs.monitoring.idle_gpus import LONGEST_GAP
+from jobs.scheduler.attempts import look_again
+from jobs.scheduler.state import Batch, LiveJob
+from jobs.states import EndReason, TaskState
+from skyweb.base.web.template_filters import duration
+
+RECHECK = timedelta(seconds=5)
+
+
+def review(job: LiveJob, batch: Batch) -> None:
+    active = (task for task in job.tasks if task.row.state == TaskState.ACTIVE)
+    nodes = [node for task in active for node in task.nodes if node.gpus and not node.ended]
+    row, rule = job.row, job.submission.spec.idle_gpu
+    was_idle, row.idle_since = row.idle_since, None
+    if not nodes or row.cancel_requested_at or (action := rule.action or settings.IDLE_GPU_ACTION) == "ignore":
+        return
+    below, after = rule.below or settings.IDLE_GPU_BELOW, rule.after or settings.IDLE_GPU_AFTER
+    for node in nodes:
+        node.idle_below = below
+    row.idle_since = _verdict(job, nodes, timedelta(seconds=after), batch.now)
+    if row.idle_since and (action == "stop" or not was_idle):  # The server's default may have changed meanwhile.
+        finding = f"GPUs have been under {below:g}% use for {duration(after)}."
+        batch.event(job, None, f"Its {finding}")
+        if action == "stop":
+            row.cancel_requested_at, row.cancel_reason = batch.now, EndReason.IDLE_GPUS
+            row.cancel_message = f"Stopped, because its {finding.replace('have', 'had')}"
+    elif was_idle and not row.idle_since:
+        batch.event(job, None, "No longer flagged as idle: its GPUs are in use, or their readings have stopped.")
+
+
+def _verdict(job: LiveJob, nodes: list[Allocation], after: timedelta, now: datetime) -> datetime | None:
+    """Since when all have been idle, if that is long enough. Only time that readings cover counts."""
+    stretches = [(node.idle_since, node.idle_until) for node in nodes if node.idle_since and node.idle_until]
+    if len(stretches) < len(nodes):
+        return None
+    since, until = max(since for since, _ in stretches), min(until for _, until in stretches)
+    if until + LONGEST_GAP < now:
+        return None
+    if until - since < after:
+        look_again(job, max(since + after, now + RECHECK))
+        return None
+    look_again(job, until + LONGEST_GAP + RECHECK)  # To take the flag off if the readings stop.
+    return since

@@ -1,0 +1,74 @@
+"""Sends the next members of an array of very short jobs to their workers ahead of time.
+
+A lane is one share of a worker, with allocations that use it one after another. The agent starts each as the one
+before it ends, so the share is not idle while the server hears of that and answers. One whose turn does not come
+within seconds is handed back, and rejoins the queue as if it had never left.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import UTC
+from itertools import islice, takewhile
+
+from jobs.models import Submission
+from jobs.planner.fairness import Waiting
+from jobs.planner.placement import Seat
+from jobs.scheduler import lifecycle
+from jobs.scheduler.state import BATCH_SIZE, Batch, LiveJob, LiveTask
+from jobs.states import EndReason
+from pools.models import Pool
+from pools.workers.rooms import LANE, SHARE, share_of
+from skyweb.base.db import sql
+from skyweb.protocol import LIVE
+
+SMALLEST_ARRAY = 100  # A smaller one would save too little to be worth the loss of order.
+SHORT = 1.5  # Seconds. The agent holds an allocation for no less than this and AHEAD together.
+AHEAD, LONGEST_LANE = 0.5, 16  # Seconds of work to wait in each lane, and allocations.
+IN_LANES = f"""SELECT {LANE}, attempt.created_at, attempt.started_at, node.worker_id, node.alternative, {SHARE}
+    FROM jobs_allocation node JOIN jobs_attempt attempt ON attempt.id = node.attempt_id
+    JOIN jobs_job job ON job.id = node.job_id
+    WHERE node.observed IN %s AND node.worker_id IN %s AND job.submission_id + 0 = %s ORDER BY node.id"""
+
+
+def fill(pool: Pool, queue: Iterator[Waiting], batch: Batch) -> None:
+    """Call it only when this queue is all that waits in the pool, so that it gives nobody's turn away."""
+    ended = [(job, task) for job, task in batch.under_way if task.row.pool_id == pool.id and _was_short(job, task)]
+    if not ended or pool.preemption:
+        return
+    batch.save()  # What has just started leaves the queue, and may head a lane.
+    array = ended[0][0].submission
+    ended = [(job, task) for job, task in ended if job.submission is array]
+    usual = sum(task.row.ran_for for _, task in ended) / len(ended)
+    worker_ids = {task.nodes[0].worker_id for _, task in ended}
+    places = _free_places(array, worker_ids, math.ceil(AHEAD / max(usual, AHEAD / LONGEST_LANE)), batch)
+    job_ids = [waiting.job_id for waiting in islice(queue, min(len(places), BATCH_SIZE))]
+    batch.load(job_ids)
+    next_up = (batch.jobs[job_id] for job_id in job_ids)
+    jobs = takewhile(lambda job: job.submission is array and not job.tasks[0].attempt, next_up)
+    lifecycle.start([(job, job.tasks[0], [seat]) for job, seat in zip(jobs, places, strict=False)], batch)
+
+
+def _was_short(job: LiveJob, task: LiveTask) -> bool:
+    """And is of an array whose members need nothing of the server between one and the next."""
+    spec = job.submission.spec
+    is_plain = len(spec.tasks) == task.spec.num_nodes == 1 and not task.spec.event_callback
+    is_large = job.submission.num_jobs >= SMALLEST_ARRAY and not spec.array.max_failures
+    is_hardy = task.spec.recovery.max_lost_workers > 1  # Those that wait on a lost worker may have run.
+    is_short = task.row.end_reason == EndReason.SUCCEEDED and task.row.ran_for < SHORT
+    return is_plain and is_large and is_hardy and is_short
+
+
+def _free_places(array: Submission, worker_ids: set[int | None], depth: int, batch: Batch) -> list[Seat]:
+    """In the order in which their turns are likely to come."""
+    lanes = defaultdict(list)
+    usable = [key for key in worker_ids if batch.takes_jobs(batch.worker(key))]
+    for lane, *columns in sql.values(IN_LANES, LIVE, usable, array.id):
+        lanes[lane].append(columns)
+    places = []
+    for lane, members in lanes.items():
+        made, started, worker_id, alternative, *share = members[0]
+        if (batch.now - (started or made).replace(tzinfo=UTC)).total_seconds() < SHORT:  # Its head may prove long.
+            seat = Seat(batch.rooms[worker_id], share_of(*share), alternative, lane)
+            places += [(turn, seat) for turn in range(len(members), depth + 1)]
+    return [seat for _, seat in sorted(places, key=lambda place: place[0])]

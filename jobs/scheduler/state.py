@@ -1,0 +1,146 @@
+"""The rows that one pass works on. They are changed in memory, and written together."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+
+from jobs.models import Allocation, Attempt, Event, Job, Shape, Submission, Task
+from jobs.states import MOVES, TaskState
+from pools.capacity import Room
+from pools.models import Pool, PoolEvent, PoolVersion, Worker
+from pools.workers.rooms import load_rooms
+from skyweb.base.db import bulk, sql
+from skyweb.protocol import Want
+from skyweb.spec.values import TaskSpec
+
+BATCH_SIZE = 500
+LIVE_WORKER_STATES = [state.value for state in Worker.State if state != Worker.State.GONE]
+
+
+@dataclass
+class LiveTask:
+    row: Task
+    spec: TaskSpec
+    attempt: Attempt | None = None  # The latest.
+    nodes: list[Allocation] = field(default_factory=list)  # That attempt's, by rank.
+
+    @property
+    def ended(self) -> bool:
+        return self.row.state == TaskState.ENDED
+
+    def move(self, state: TaskState) -> None:
+        assert state in MOVES[TaskState(self.row.state)], f"{self.row} cannot go from {self.row.state} to {state}"
+        self.row.state = state
+
+
+@dataclass
+class LiveJob:
+    row: Job
+    submission: Submission
+    tasks: list[LiveTask] = field(default_factory=list)
+
+    @property
+    def is_group(self) -> bool:
+        return self.submission.spec.kind == "group"
+
+
+class Batch:
+    def __init__(self, now: datetime) -> None:
+        self.now = now
+        self.changed = False
+        self.again = False  # Set by a step whose effect only the next pass would act on.
+        self.changes = bulk.Changes()
+        self.jobs: dict[int, LiveJob] = {}
+        self.pools = {pool.id: self.changes.track(pool) for pool in sql.select(Pool, "removed_at IS NULL")}
+        live = sql.select(Worker, "state IN %s ORDER BY id", LIVE_WORKER_STATES)
+        self.workers = {worker.id: self.changes.track(worker) for worker in live}
+        self.arriving = [one for one in live if one.state in (Worker.State.PROVISIONING, Worker.State.STARTING)]
+        self.unheard: set[int] = set()  # Workers that look connected, but have missed heartbeats.
+        self.waiting_shapes: defaultdict[int, list[Shape]] = defaultdict(list)  # By pool.
+        self.allowances: dict[int, int] = {}  # By capped shape: how many of its tasks workers may be made for.
+        self.under_way: list[tuple[LiveJob, LiveTask]] = []  # As they were loaded.
+        self._versions: dict[int, PoolVersion] = {}
+        self._submissions: dict[int, Submission] = {}
+        self._new_rows: defaultdict[type, list[Event | PoolEvent | Allocation]] = defaultdict(list)
+
+    def load_due(self) -> list[LiveJob]:
+        """The latest first, so that the backlog of a large array's cancel holds up nobody else."""
+        latest = "SELECT id FROM jobs_job WHERE due_at <= %s ORDER BY due_at DESC, id LIMIT %s"  # Sorts no whole rows.
+        return self._load(sql.select(Job, f"id IN ({latest}) ORDER BY due_at, id", self.now, BATCH_SIZE))
+
+    def load(self, job_ids: Collection[int]) -> None:
+        self._load(list(sql.by_id(Job, set(job_ids) - set(self.jobs)).values()))
+
+    @cached_property
+    def rooms(self) -> dict[int, Room]:
+        """Read on first use, and kept current by placement."""
+        return load_rooms(list(self.workers.values()))
+
+    def worker(self, worker_id: int | None) -> Worker:
+        assert worker_id is not None
+        return self.workers.get(worker_id) or Worker.objects.get(id=worker_id)
+
+    def version(self, version_id: int) -> PoolVersion:
+        if version_id not in self._versions:
+            self._versions |= sql.by_id(PoolVersion, [version_id], defer=("yaml",))
+            self.changes.track(self._versions[version_id])
+        return self._versions[version_id]
+
+    def workers_of(self, pool_id: int) -> list[Worker]:
+        workers = self.workers.values()
+        return [worker for worker in workers if worker.pool_id == pool_id and worker.state != Worker.State.GONE]
+
+    def takes_jobs(self, worker: Worker) -> bool:
+        return worker.status == "READY" and worker.id not in self.unheard
+
+    def want(self, allocation: Allocation, want: Want) -> None:
+        if allocation.desired < want and not allocation.ended:
+            allocation.desired = want
+            self.worker(allocation.worker_id).revision += 1
+
+    def event(self, job: LiveJob, task: LiveTask | None, message: str, callback: str = "") -> None:
+        """Records a move that has just been made. `callback` is its name for the task's event_callback."""
+        status, task_id = (task.row.status, task.row.id) if task else (job.row.status, None)
+        self.add(Event(job_id=job.row.id, task_id=task_id, at=self.now, status=status, message=message))
+        if task and task.spec.event_callback:
+            for name in callback.split():
+                purpose = Allocation.Purpose.CALLBACK
+                self.add(Allocation(purpose=purpose, job_id=job.row.id, task_id=task_id, callback_event=name))
+
+    def worker_event(self, worker: Worker, message: str) -> None:
+        self.add(PoolEvent(pool_id=worker.pool_id, worker_id=worker.id, at=self.now, message=message))
+
+    def add(self, row: Event | PoolEvent | Allocation) -> None:
+        self._new_rows[type(row)].append(row)
+
+    def save(self) -> None:
+        self.changed |= self.changes.save() | bool(self._new_rows)
+        while self._new_rows:
+            bulk.insert(self._new_rows.popitem()[1])
+
+    def _load(self, jobs: list[Job]) -> list[LiveJob]:
+        if not jobs:
+            return []
+        missing = {job.submission_id for job in jobs} - set(self._submissions)
+        self._submissions |= sql.by_id(Submission, missing, defer=Submission.FOR_PEOPLE)
+        track = self.changes.track
+        loaded = {job.id: LiveJob(track(job), self._submissions[job.submission_id]) for job in jobs}
+        tasks = {}
+        for row in sql.select(Task, "job_id IN %s ORDER BY job_id, stage", loaded):
+            job = loaded[row.job_id]
+            tasks[row.id] = LiveTask(track(row), job.submission.spec.tasks[row.stage])
+            job.tasks.append(tasks[row.id])
+        if tried := [task_id for task_id, task in tasks.items() if task.row.attempt_count]:
+            is_latest = "task_id IN %s AND number = (SELECT attempt_count FROM jobs_task WHERE id = task_id)"
+            latest = sql.select(Attempt, is_latest, tried)
+            for attempt in latest:
+                task = tasks[attempt.task_id]
+                task.attempt = track(attempt)
+                if not attempt.ended_at:
+                    self.under_way.append((loaded[task.row.job_id], task))
+            for node in sql.select(Allocation, "attempt_id IN %s ORDER BY rank", [attempt.id for attempt in latest]):
+                tasks[node.task_id or 0].nodes.append(track(node))
+        self.jobs |= loaded
+        return list(loaded.values())

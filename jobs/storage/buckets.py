@@ -1,0 +1,48 @@
+"""Records which volumes and named buckets a submission uses, and tells workers what to do to the buckets."""
+
+import posixpath
+
+from jobs.models import Allocation, Storage, Submission, Task, Use
+from pools.volumes.rules import named_in
+from skyweb import protocol
+from skyweb.base.errors import Conflict
+from skyweb.spec.values import BucketMount
+
+CLEANUP = "cleanup"  # The fingerprint of a submission that deletes something. A retry does not carry it over.
+
+
+def record_uses(submission: Submission) -> None:
+    for stage, task in enumerate(submission.spec.tasks):
+        for volume in named_in(task, submission.workspace_id):
+            Use.objects.create(submission=submission, stage=stage, volume=volume)
+        for bucket in task.buckets:
+            if bucket.name:
+                Use.objects.create(submission=submission, stage=stage, storage=_storage_for(submission, bucket))
+
+
+def describe(sent: protocol.Bucket, bucket: BucketMount, submission: Submission, task: Task) -> None:
+    storage = Storage.objects.filter(uses__submission=submission, name=bucket.name)[0]
+    sent.claim, sent.erase = storage.key, bucket.erase
+    # Once a node has started, the source is in the bucket, and filling it again would undo the job's own changes.
+    started = Allocation.objects.filter(job__submission=submission, task__stage=task.stage, purpose="node")
+    if bucket.sources and not started.exclude(started_at=None).exists():
+        for source in bucket.sources:
+            name = posixpath.basename(posixpath.normpath(source)) if bucket.listed else ""
+            sent.fill.append(protocol.Mount(submission.uploads[source], f"~/{'' if name in ('~', '..') else name}"))
+
+
+def _storage_for(submission: Submission, bucket: BucketMount) -> Storage:
+    if bucket.erase and submission.fingerprint != CLEANUP:
+        raise Conflict(f"This job deletes storage. To try again, run `skyweb storage delete {bucket.name}`.")
+    new = {"url": bucket.url, "owner": submission.owner, "persistent": bucket.persistent}
+    storage, _ = Storage.objects.get_or_create(new, workspace=submission.workspace, name=bucket.name, removed_at=None)
+    if storage.cleanup_job:
+        raise Conflict(f"file_mounts: job {storage.cleanup_job} is deleting storage {storage}. Wait for it to end.")
+    if storage.url != bucket.url:
+        raise Conflict(f"file_mounts: storage {storage} is {storage.url}, not {bucket.url}. Change `store` or `name`.")
+    if storage.persistent and not bucket.persistent:
+        submission.warnings.append(f"file_mounts: storage {storage} is persistent already, so it will be kept.")
+        submission.save(update_fields=["warnings"])
+    storage.persistent, storage.error = storage.persistent or bucket.persistent, ""
+    storage.save()
+    return storage

@@ -1,0 +1,66 @@
+"""The page of volumes and named storage, and the deletion of outputs."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.views.decorators.http import require_POST
+
+from jobs.access import get_job
+from jobs.models import Storage
+from jobs.storage import actions, outputs
+from jobs.storage.api.volumes import all_out
+from pools.models import Volume
+from pools.volumes import actions as volume_actions
+from skyweb.spec.limits import MAX_PATH_LENGTH
+from users.access import caller_of
+from users.forms import PLAIN, ActionForm
+from users.models import Role
+
+
+def _optional(help_text: str, max_length: int = 255) -> forms.CharField:
+    return forms.CharField(required=False, max_length=max_length, help_text=help_text, widget=forms.TextInput(PLAIN))
+
+
+class NewVolume(ActionForm):
+    key, title, button = "volume", "Create a volume", "Create volume"
+    name = forms.CharField(max_length=255, widget=forms.TextInput(PLAIN))
+    pool = _optional("Leave it empty for the default pool.")
+    worker = _optional("The one that holds it. Leave it empty if there is only one, or for a shared path.")
+    path = _optional("A folder that exists already. Leave it empty for a new one.", MAX_PATH_LENGTH)
+    workspace = _optional("By default, the pool's.")
+
+    def perform(self, **values: Any) -> str:
+        return f"Created volume {volume_actions.create_volume(self.caller, volume_actions.NewVolume(**values))}."
+
+
+def show(request: HttpRequest) -> HttpResponse:
+    caller, form = caller_of(request), NewVolume(request)
+    if request.method == "POST":
+        caller.require_member("create volumes")
+    if form.succeeds():
+        return redirect(request.path)
+    context = {
+        "forms": [] if caller.user.role == Role.VIEWER else [form],
+        "volumes": all_out(caller, Volume),
+        "storage": all_out(caller, Storage),
+    }
+    return render(request, "jobs/volumes.html", context)
+
+
+@require_POST
+def delete(request: HttpRequest, kind: str, name: str) -> HttpResponse:
+    caller = caller_of(request)
+    kept = actions.get(caller, Volume if kind == "volumes" else Storage, name, request.POST.get("workspace"))
+    messages.success(request, actions.delete(caller, kept, purge="purge" in request.POST))
+    return redirect("/volumes/")
+
+
+@require_POST
+def delete_output(request: HttpRequest, job_id: int) -> HttpResponse:
+    caller = caller_of(request)
+    outputs.delete(caller, get_job(caller, job_id))
+    messages.success(request, f"Deleted the output of job {job_id}.")
+    return redirect(f"/jobs/{job_id}/")

@@ -1,0 +1,32 @@
+"""What a worker is told of a task's volumes."""
+
+from django.db.models import F, QuerySet
+
+from jobs.models import Allocation
+from pools.models import Volume
+from pools.volumes.rules import named_in
+from skyweb import protocol
+from skyweb.base.errors import Refused
+from skyweb.spec.values import TaskSpec
+
+
+def mounts_for(task: TaskSpec, workspace_id: int, allocation_id: int) -> list[protocol.Volume]:
+    try:
+        volumes = {volume.name: volume for volume in named_in(task, workspace_id)}
+    except Refused as error:
+        raise LookupError(error) from None
+    mounts = []
+    for number, mount in enumerate(task.volumes):
+        sent = protocol.Volume(mount.name, mount.destination, f"{allocation_id}/volume-{number}", mount.sub_path, True)
+        if volume := volumes.get(mount.name):
+            sent.path, sent.shared = volume.path, volume.type == Volume.Type.SHARED
+            sent.create = not nodes_given(volume=volume).exclude(started_at=None).exists()
+            sent.erase = bool(volume.cleanup_job)  # No other job can be using it.
+        mounts.append(sent)
+    return mounts
+
+
+def nodes_given(**subject: object) -> QuerySet[Allocation]:
+    """Those of every task that has named a `volume` or a `storage`."""
+    uses = {f"job__submission__uses__{name}": value for name, value in subject.items()}
+    return Allocation.objects.filter(purpose="node", task__stage=F("job__submission__uses__stage"), **uses)

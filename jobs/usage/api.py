@@ -1,0 +1,32 @@
+from django.http import HttpRequest, HttpResponse
+from ninja import Query, Router
+
+from jobs.usage import prices, report
+from skyweb.base.web.paging import ShortPaging, list_of
+from users.access import caller_of
+from users.api.users import CSV
+
+router = Router(tags=["usage"])
+CSV_HEADERS = {"Content-Type": "text/csv; charset=utf-8", "Content-Disposition": 'attachment; filename="usage.csv"'}
+
+
+@router.get("/usage", response=report.Report)
+def show_usage(request: HttpRequest, question: Query[report.Question]) -> report.Report:
+    """GPU-hours, CPU-hours and cost in the workspaces that you can see, idle time included."""
+    return report.report(caller_of(request), question)
+
+
+@router.get("/usage.csv", openapi_extra={"responses": {200: {"description": "OK", "content": CSV}}})
+def export_usage(request: HttpRequest, question: Query[report.Question]) -> HttpResponse:
+    return HttpResponse(report.as_csv(report.report(caller_of(request), question)), headers=CSV_HEADERS)
+
+
+@router.get("/prices", response=list_of("prices", prices.PriceOut))
+def list_prices(request: HttpRequest, paging: Query[ShortPaging]) -> object:
+    return paging.page("prices", prices.current_prices(caller_of(request)))
+
+
+@router.post("/prices", response=prices.PriceOut)
+def set_price(request: HttpRequest, body: prices.PriceIn) -> prices.PriceOut:
+    """Gives owned machines a price from now on. What they cost until now stays as it is."""
+    return prices.set_price(caller_of(request), body)

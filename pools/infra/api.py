@@ -1,0 +1,154 @@
+from collections import Counter
+from datetime import datetime
+from typing import Any
+
+from django.http import HttpRequest
+from ninja import Field, Query, Router, Schema, Status
+
+from pools.access import get_pool, visible_pools
+from pools.infra import actions
+from pools.infra.availability import Availability, available, visible_infra
+from pools.models import LOCAL
+from pools.providers.base import Finding, holders
+from pools.providers.registry import class_of, kinds, provider_for
+from pools.provisioning import foreign
+from skyweb.base.web.fields import Body, Text
+from skyweb.base.web.paging import ShortPaging
+from users.access import Caller, caller_of, visible_workspaces
+
+router = Router(tags=["infra"])
+
+
+class InfraIn(Body):
+    kind: Text
+    options: dict[str, Any] = Field(description="As /infra-kinds lists them. A credential that is left out is kept.")
+    replace: bool = Field(True, description="If false, a name that is taken is refused.")
+
+
+class NodePoolsIn(Body):
+    yaml: str = Field(description="The text of an ssh_node_pools.yaml.")
+    file_name: Text = "ssh_node_pools.yaml"
+    name: Text | None = Field(None, description="Only this entry.")
+    options: dict[str, Any] = Field({}, description="Added to each entry.")
+
+
+class InfraOut(Schema):
+    infra: str = Field(description="As a pool's file names it.")
+    name: str
+    hosts: int
+    workers: int
+    max_workers: int | None
+    pools: list[str]
+    options: dict[str, Any] | None = Field(description="Only admins see these, and nobody the credentials.")
+
+
+class ForeignMachineOut(Schema):
+    name: str
+    infra: str
+    host: str
+    found_at: datetime
+    removal_requested_at: datetime | None
+
+
+class InfraList(Schema):
+    infra: list[InfraOut]
+    stands_for: dict[str, list[str]] = Field(description="By pool.")
+    foreign_machines: list[ForeignMachineOut] = Field(
+        description="For admins: those that another copy of this server may use, and that are left alone."
+    )
+    next: str | None = None
+
+
+class StandsFor(Body):
+    names: list[Text]
+
+
+class InfraCheck(Schema):
+    infra: str
+    ok: bool
+    findings: list[Finding]
+
+
+@router.get("/infra", response=InfraList)
+def list_infra(request: HttpRequest, paging: Query[ShortPaging]) -> InfraList:
+    whole = listing(caller_of(request))
+    return whole.model_copy(update=paging.page("infra", whole.infra))
+
+
+@router.post("/infra", response={201: InfraList})
+def import_node_pools(request: HttpRequest, body: NodePoolsIn) -> Status[InfraList]:
+    """Sets up SSH infra from SkyPilot's file: every entry, or none."""
+    saved = actions.import_node_pools(caller_of(request), body.yaml, body.file_name, body.name, body.options)
+    return Status(201, listing(caller_of(request), list(map(str, saved))))
+
+
+@router.put("/infra/{name}", response=InfraOut)
+def set_infra(request: HttpRequest, name: Text, body: InfraIn) -> InfraOut:
+    """Adds it, or replaces its options."""
+    saved = actions.save_infra(caller_of(request), body.kind, name, body.options, body.replace)
+    return listing(caller_of(request), [str(saved)]).infra[0]
+
+
+@router.post("/infra/{name}/check", response=InfraCheck)
+def check_infra(request: HttpRequest, name: Text) -> InfraCheck:
+    """Tries its credentials, its rights and the way back to the server, and makes nothing."""
+    findings = actions.check_infra(caller_of(request), name)
+    label = name if name == LOCAL else str(actions.get_infra(name))
+    return InfraCheck(infra=label, ok=all(finding.ok for finding in findings), findings=findings)
+
+
+@router.delete("/infra/{name}", response={204: None})
+def remove_infra(request: HttpRequest, name: Text) -> Status[None]:
+    actions.remove_infra(caller_of(request), name)
+    return Status(204, None)
+
+
+@router.delete("/foreign-machines/{name}", response={202: None})
+def remove_foreign_machine(request: HttpRequest, name: Text) -> Status[None]:
+    """Kills whatever runs on it. It leaves the list once it is gone."""
+    foreign.request_removal(caller_of(request), name)
+    return Status(202, None)
+
+
+@router.get("/infra-kinds", response=dict[str, list[actions.Option]])
+def list_infra_kinds(request: HttpRequest) -> dict[str, list[actions.Option]]:
+    """The options that each kind takes."""
+    return {kind: actions.options_of(kind) for kind in kinds()}
+
+
+@router.put("/pools/{pool}/stands-for", response=StandsFor)
+def map_pool(request: HttpRequest, pool: Text, body: StandsFor) -> StandsFor:
+    """Jobs that pin one of these clouds go to the pool, and one of these GPU names means any GPU there."""
+    caller = caller_of(request)
+    caller.require_admin("map clouds and GPU names to a pool")
+    return StandsFor(names=actions.map_pool(caller, get_pool(caller, pool), body.names))
+
+
+@router.get("/gpus", response=Availability)
+def list_gpus(request: HttpRequest, gpu: Text = "") -> Availability:
+    """Asks each cluster whose count is over 10 s old, and waits up to 5 s for them."""
+    return available(caller_of(request), gpu.strip()[:100])
+
+
+def listing(caller: Caller, names: list[str] | None = None) -> InfraList:
+    pools = list(visible_pools(caller))
+    workers = Counter(holders().filter(pool__workspace__in=visible_workspaces(caller)).values_list("infra", flat=True))
+    # With no credentials, so that one whose key is lost is still listed.
+    providers = [provider_for(LOCAL), *(class_of(row.kind)(str(row), row.options) for row in visible_infra(caller))]
+    return InfraList(
+        infra=[
+            InfraOut(
+                infra=provider.infra,
+                name=provider.infra.rpartition("/")[2],
+                hosts=0 if provider.elastic else len(provider.hosts()),
+                workers=workers[provider.infra],
+                max_workers=provider.max_workers if provider.elastic else None,
+                pools=[pool.name for pool in pools if pool.infra == provider.infra],
+                options=provider.options if caller.is_admin else None,
+            )
+            for provider in providers
+            if names is None or provider.infra in names
+        ],
+        stands_for={pool.name: pool.stands_for for pool in pools if pool.stands_for},
+        foreign_machines=[ForeignMachineOut.from_orm(machine) for machine in foreign.visible(caller)],
+    )

@@ -1,0 +1,68 @@
+"""Which of the infra that is set up a pool's file means."""
+
+from pathlib import Path
+
+from pools.infra import offers
+from pools.infra.actions import import_node_pools, read_node_pools
+from pools.models import LOCAL, Infra
+from pools.providers.registry import is_fixed
+from skyweb.base.errors import Forbidden, Refused
+from skyweb.base.wording import listed
+from skyweb.spec.values import TaskSpec
+from users.access import Caller
+from users.models import Workspace
+
+NODE_POOLS_FILE = "~/.sky/ssh_node_pools.yaml"
+
+
+def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: str = "") -> str:
+    """What a pool's file pins. Without a pin: where the pool is, else the one infra that is set up, else local."""
+    pins = sorted(pins_in(task, workspace, current))
+    if len(pins) > 1:
+        raise Refused(f"resources.infra: a pool is on one infra, and this file names {listed(pins)}. Keep one.")
+    kind, _, name = (pins[0] if pins else "").partition("/")
+    if kind == LOCAL:
+        chosen = LOCAL
+    elif kind and not is_fixed(kind):
+        chosen = pins[0]
+    elif name:
+        chosen = _named(caller, kind, name)
+    elif current and kind in ("", current.partition("/")[0]):
+        chosen = current
+    else:
+        known = [str(infra) for infra in Infra.objects.order_by("name") if kind in ("", infra.kind)]
+        choices = [infra for infra in known if workspace.allows_infra(infra)]
+        if len(choices) > 1:
+            everything = listed([*choices, LOCAL], 20)
+            raise Refused(
+                f"Say where the pool goes, with `infra` under `resources` or --infra. There are {everything}."
+            )
+        if kind and not known:
+            raise Refused(f"resources.infra: no {kind} infra is set up. An admin adds one with `skyweb infra add`.")
+        chosen = choices[0] if choices else known[0] if kind else LOCAL
+    if not workspace.allows_infra(chosen):
+        raise Forbidden(f"Workspace {workspace} may not use infra {chosen}. An admin can allow it.")
+    return chosen
+
+
+def pins_in(task: TaskSpec, workspace: Workspace, current: str = "") -> set[str]:
+    """Those that have an effect here. One that fits several infra means the pool's own, or those that are allowed."""
+    fixed = {one.infra for one in task.resources if one.infra and is_fixed(one.infra.partition("/")[0])}
+    meant = {one.infra for one in offers.pinned_sources([one for one in offers.set_up() if one.elastic], task)}
+    return fixed | (meant & {current} or set(filter(workspace.allows_infra, meant)) or meant)
+
+
+def _named(caller: Caller, kind: str, name: str) -> str:
+    if infra := Infra.objects.filter(kind=kind, name__iexact=name).first():
+        return str(infra)
+    path = Path(NODE_POOLS_FILE).expanduser()
+    if kind == "ssh" and caller.is_admin and path.is_file():
+        source = path.read_bytes()
+        for key in read_node_pools(source, NODE_POOLS_FILE):
+            if key.lower() == name.lower():
+                return str(import_node_pools(caller, source, NODE_POOLS_FILE, key)[0])
+    known = listed([*map(str, Infra.objects.order_by("name")), LOCAL], 20)
+    raise Refused(
+        f"resources.infra: {kind}/{name} is not set up; there is {known}. An admin adds it with `skyweb infra add`"
+        + (f", or with `skyweb infra add ssh --from-file {NODE_POOLS_FILE}`." if kind == "ssh" else ".")
+    )

@@ -1,0 +1,93 @@
+"""What each infra has now. It is kept in the infra's row, so that choosing one never waits for a provider."""
+
+import logging
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from datetime import timedelta
+
+from django.utils import timezone
+
+from pools.models import Infra
+from pools.providers.base import Provider, ProviderError, Stock
+from pools.providers.registry import provider_of
+from pools.workers.join import printable
+from skyweb.base.database import writing
+from skyweb.base.db.json_values import to_json
+from skyweb.base.errors import Conflict, Refused
+
+logger = logging.getLogger(__name__)
+FRESH_FOR = timedelta(seconds=10)
+PATIENCE = 5
+# Of the web server's few threads, those that may be waiting for providers. Checks take long, so they have their own.
+_may_wait, _may_check = threading.Semaphore(2), threading.Semaphore(2)
+_threads = ThreadPoolExecutor(8, "stock")
+_asked: dict[str, Future[list[Stock] | str]] = {}
+
+
+@contextmanager
+def explained(provider: Provider) -> Iterator[None]:
+    """Turns an error that a provider did not foresee into a sentence. Its text may hold anything, so it is logged."""
+    try:
+        yield
+    except (ProviderError, Refused):
+        raise
+    except Exception as error:
+        logger.exception("A call to %s failed.", provider.infra)
+        raise ProviderError(
+            f"A call to {provider.infra} failed with {type(error).__name__}; see the server's log."
+        ) from None
+
+
+@contextmanager
+def turn_to_check() -> Iterator[None]:
+    if not _may_check.acquire(blocking=False):
+        raise Conflict("Other checks are still waiting for their answers. Try again in a moment.")
+    try:
+        yield
+    finally:
+        _may_check.release()
+
+
+def take(provider: Provider) -> list[Stock] | str:
+    """The stock, or why it is not known."""
+    try:
+        with explained(provider):
+            return provider.take_stock()
+    except (ProviderError, Refused) as error:
+        return printable(str(error), 1000)
+
+
+def record(infra: str, taken: list[Stock] | str) -> None:
+    """A failed count is not an empty one, so the last that succeeded stays."""
+    if isinstance(taken, str):
+        fields: dict[str, object] = {"stock_error": taken}
+    else:
+        fields = {"stock": [to_json(one) for one in taken], "stock_at": timezone.now(), "stock_error": ""}
+    with writing(wake=None):
+        Infra.objects.filter(name=infra.partition("/")[2]).update(**fields)
+
+
+def refresh(rows: Iterable[Infra]) -> None:
+    """Asks those whose count is stale, side by side and one call each, and waits a little for their answers."""
+    stale = [row for row in rows if not row.stock_at or row.stock_at < timezone.now() - FRESH_FOR]
+    if not _may_wait.acquire(blocking=False):
+        return
+    try:
+        calls = {}
+        for row in stale:
+            try:
+                provider = provider_of(row)
+            except Refused as error:
+                record(str(row), str(error))
+                continue
+            if provider.elastic:
+                calls[str(row)] = _asked[str(row)] = _asked.get(str(row)) or _threads.submit(take, provider)
+        wait(calls.values(), PATIENCE)
+        for infra, call in calls.items():
+            if done := call.done():
+                _asked.pop(infra, None)
+            record(infra, call.result() if done else f"It has not answered within {PATIENCE} s.")
+    finally:
+        _may_wait.release()

@@ -1,0 +1,69 @@
+"""Where workers' machines come from. To add a kind, subclass Provider and give it an entry point."""
+
+from importlib.util import find_spec
+
+from cryptography.fernet import InvalidToken
+
+from pools.models import LOCAL, Infra
+from pools.providers.base import Provider, Stock
+from pools.providers.missing import MissingProvider
+from skyweb.base import plugins
+from skyweb.base.db.json_values import from_json
+from skyweb.base.errors import NotFound, Refused
+from skyweb.base.wording import listed
+from users.encryption import unseal
+
+
+def kinds() -> list[str]:
+    """Those that an admin can add."""
+    others = sorted(plugins.found("provider").keys() - {LOCAL})
+    return [kind for kind in others if not issubclass(class_of(kind), MissingProvider)]
+
+
+def class_of(kind: str) -> type[Provider]:
+    try:
+        return plugins.load("provider", kind)
+    except plugins.PluginError as error:
+        return type(kind, (MissingProvider,), {"why": str(error)})
+
+
+def is_fixed(kind: str) -> bool:
+    """Whether it is a kind of infra whose machines are a fixed set."""
+    return kind in plugins.found("provider") and not class_of(kind).elastic
+
+
+def require_kind(kind: str) -> type[Provider]:
+    if kind == LOCAL or (kind not in plugins.found("provider") and kinds()):
+        raise Refused(f"kind: {kind!r} is not a kind of infra. Use {listed(kinds())}, or install its plugin.")
+    if issubclass(provider := class_of(kind), MissingProvider):
+        raise Refused(f"kind: {provider.why}")
+    return provider
+
+
+def require_library(kind: str) -> None:
+    if (library := require_kind(kind).library) and not find_spec(library):
+        raise Refused(
+            f"{kind} infra needs an extra on the server: run `pip install '.[{kind}]'` in its clone, and restart."
+        )
+
+
+def provider_for(infra: str) -> Provider:
+    """`infra` is `local` or `KIND/NAME`."""
+    if infra == LOCAL:
+        return class_of(LOCAL)(LOCAL, {})
+    kind, _, name = infra.partition("/")
+    if row := Infra.objects.filter(kind=kind, name=name).first():
+        return provider_of(row)
+    raise NotFound(f"No infra {infra} is set up. `skyweb infra list` shows what is, and `skyweb infra add` adds more.")
+
+
+def provider_of(row: Infra) -> Provider:
+    stock = None if row.stock is None else from_json(list[Stock], row.stock)
+    return class_of(row.kind)(str(row), row.options | credentials_of(row), stock)
+
+
+def credentials_of(row: Infra) -> dict[str, str]:
+    try:
+        return unseal(row.sealed_options) if row.sealed_options else {}
+    except InvalidToken:
+        raise Refused(f"The server's key no longer opens the credentials of {row}. An admin adds it again.") from None

@@ -1,0 +1,156 @@
+"""Receipts: rows that the server gives to a worker, which gives them back if the server is restored without them.
+
+They are encrypted and signed, so a worker can neither read one nor make one up. A row is its columns by name, so a
+receipt outlives a migration.
+"""
+
+import base64
+import json
+import zlib
+from datetime import datetime, timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+from cryptography.fernet import Fernet, InvalidToken
+from django.db.models import Model, Q
+
+from pools.models import Deployment, ForeignMachine, Pool, PoolEvent, PoolVersion, Worker
+from skyweb.base.db import sql
+from users.models import Role, User, Workspace
+
+Row = TypeVar("Row", bound=Model)
+Columns = dict[str, Any]
+
+LONGEST = 400_000  # Two must fit in one message.
+WORTH_PACKING = 1000
+ACCEPTED_FOR = timedelta(days=7)  # After a restore. Not for ever, since every backup holds the key.
+WORKER_COLUMNS = (
+    *("id", "pool_id", "name", "number", "created_at", "infra", "on_server", "token_digest", "version_id", "abilities"),
+    *("host", "plan", "machine_name", "offer", "alternative", "spot", "hourly_cost", "made_at", "joined_at"),
+)
+
+
+def seal(key: str, content: dict[str, Any]) -> str:
+    """Empty if it would be too long."""
+    data = json.dumps(content, default=str, separators=(",", ":")).encode()
+    text = _cipher(key).encrypt(zlib.compress(data, 1) if len(data) > WORTH_PACKING else data).decode()
+    return text if len(text) <= LONGEST else ""
+
+
+def accepted_key(now: datetime) -> str:
+    """Empty unless the server has lately been restored, or has yet to catch up."""
+    lately = Q(restored_at__gt=now - ACCEPTED_FOR) | Q(catching_up_since__isnull=False)
+    return Deployment.objects.filter(lately).values_list("receipt_key", flat=True).first() or ""
+
+
+def unseal(key: str, text: str) -> dict[str, Any]:
+    """Empty unless a server with this key has made it."""
+    if not key:
+        return {}
+    try:
+        data = _cipher(key).decrypt(text.encode(errors="replace"))
+    except InvalidToken:
+        return {}
+    return json.loads(data if data.startswith(b"{") else zlib.decompress(data))
+
+
+def columns_of(row: Model) -> Columns:
+    """Without those that have their default."""
+    values = row.__dict__
+    return {name: values[name] for name, default in _defaults(type(row)).items() if values[name] != default}
+
+
+def row_from(model: type[Row], columns: Columns) -> Row:
+    """Unsaved. A user or a workspace that the backup lacks gets a stand-in; any other missing row is left out."""
+    row = model()
+    fields: list[Any] = [field for field in model._meta.concrete_fields if field.attname in columns]
+    for field in fields:
+        value = field.to_python(columns[field.attname])
+        other = field.related_model
+        if other in (User, Workspace) and value and not other.objects.filter(id=value).exists():
+            _stand_in(other, value)
+        elif other in (Pool, PoolVersion) and field.null and not other.objects.filter(id=value or 0).exists():
+            value = None
+        setattr(row, field.attname, value)
+    return row
+
+
+def describe_pool(pool: Pool, version_id: int | None) -> dict[str, Any]:
+    wanted = Q() if pool.job_id else Q(id__in=[version_id, pool.version_id, pool.serving_version_id])
+    versions = pool.versions.filter(wanted) if pool.job_id or pool.version_id else ()
+    return {"row": columns_of(pool), "versions": [columns_of(version) for version in versions]}
+
+
+def bring_back_pool(described: dict[str, Any]) -> None:
+    """Adds the pool if it was made after the backup, and the versions that were applied after it."""
+    columns = described["row"]
+    if is_new := not Pool.objects.filter(id=columns["id"]).exists():
+        pool = row_from(Pool, columns)
+        if Pool.objects.filter(name=pool.name, removed_at=None).exists():
+            pool.name = f"{pool.name[:40]}-{pool.id}"
+        pool.save(force_insert=True)
+        PoolEvent.objects.create(pool=pool, message="Made after the backup, and brought back by a worker.")
+    pools = Pool.objects.filter(id=columns["id"])
+    for version in sorted(described["versions"], key=lambda one: one["number"]):
+        if not PoolVersion.objects.filter(pool=columns["id"], number=version["number"]).exists():
+            row_from(PoolVersion, version).save(force_insert=True)
+            pools.filter(version__number__lt=version["number"]).update(
+                version=version["id"], infra=version.get("infra", "")
+            )
+    if is_new:
+        pools.update(version=columns.get("version_id"), serving_version=columns.get("serving_version_id"))
+
+
+def for_workers(key: str, workers: list[Worker]) -> dict[int, str]:
+    describe = cache(describe_pool)
+    receipts = {}
+    for worker in workers:
+        content = {"worker": {name: getattr(worker, name) for name in WORKER_COLUMNS}}
+        pool = describe(worker.pool, worker.version_id)
+        receipts[worker.id] = seal(key, content | {"pool": pool}) or seal(key, content)
+    return receipts
+
+
+def bring_back_worker(receipt: str, token_digest: str, now: datetime) -> Worker | None:
+    """One that joined after the backup that this server was restored from."""
+    content = unseal(accepted_key(now), receipt)
+    if content.get("worker", {}).get("token_digest") != token_digest:
+        return None
+    known = sql.by_id(Worker, [content["worker"]["id"]]).get(content["worker"]["id"])
+    if known and (known.token_digest or not known.inherited):
+        return None
+    if "pool" in content:
+        bring_back_pool(content["pool"])
+    worker = row_from(Worker, content["worker"])
+    if not Pool.objects.filter(id=worker.pool_id, removed_at=None).exists() or (worker.infra and not worker.version_id):
+        return None
+    if Worker.objects.filter(pool=worker.pool_id, name=worker.name).exclude(state=Worker.State.GONE).exists():
+        worker.name = f"{worker.name[:80]}-{worker.id}"
+    if worker.infra:
+        worker.machine_state, worker.made_at = Worker.MachineState.UP, worker.made_at or worker.created_at
+    worker.state, worker.unreported = Worker.State.READY, True  # Its journal tells whether the pool's setup has run.
+    worker.save()
+    ForeignMachine.objects.filter(name=worker.machine_name).delete()
+    message = f"Worker {worker} had joined after the backup, and is back."
+    PoolEvent.objects.create(pool_id=worker.pool_id, worker=worker, message=message)
+    return worker
+
+
+def _stand_in(model: type[Model], key: int) -> None:
+    """It gives nobody any access."""
+    if model is User:
+        User.objects.create(id=key, username=f"restored-{key}", role=Role.USER, is_active=False)
+    else:
+        Workspace.objects.create(id=key, name=f"restored-{key}", private=True)
+
+
+@cache
+def _cipher(key: str) -> Fernet:
+    return Fernet(base64.urlsafe_b64encode(bytes.fromhex(key)))
+
+
+@cache
+def _defaults(model: type[Model]) -> dict[str, Any]:
+    """Only those that are nothing, zero or empty: a later release may change another."""
+    defaults = {field.attname: field.get_default() for field in model._meta.concrete_fields}
+    return {name: NotImplemented if default else default for name, default in defaults.items()}

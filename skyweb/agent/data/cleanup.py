@@ -1,0 +1,41 @@
+"""Clears what jobs have left on the worker, by age and by free space."""
+
+import asyncio
+import contextlib
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Protocol
+
+from skyweb.agent.runtime import images
+from skyweb.agent.runtime.home import Site
+from skyweb.agent.system import background
+from skyweb.agent.system.folder import remove
+
+INTERVAL = 600
+MAX_AGE = 7 * 86400
+LOW_SHARE, LOW_BYTES = 0.05, 10 << 30  # A disk is short of space below both.
+
+
+class Cache(Protocol):
+    def evict(self) -> None: ...
+
+
+async def repeat(site: Site, uploads: Cache) -> None:
+    """Uploads and images go first, since they can be fetched again."""
+    while True:
+        with contextlib.suppress(OSError):
+            uploads.evict()
+            await background.in_thread(prune, Path(site.jobs, images.PULLED).glob("*"), images.discard)
+            await background.in_thread(prune, Path(site.jobs).glob("unsaved/*"), lambda path: remove([str(path)]))
+        await asyncio.sleep(INTERVAL)
+
+
+def prune(paths: Iterable[Path], delete: Callable[[Path], object]) -> None:
+    """Deletes those that are too old, and then the oldest for as long as their disk is short of space."""
+    for changed_at, path in sorted((path.lstat().st_mtime, path) for path in paths):
+        disk = shutil.disk_usage(path.parent)
+        if time.time() - changed_at < MAX_AGE and disk.free >= min(disk.total * LOW_SHARE, LOW_BYTES):
+            return
+        delete(path)

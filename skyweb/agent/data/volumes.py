@@ -1,0 +1,56 @@
+"""Finds a volume's folder on this worker. One that is missing is never replaced with a plain folder."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from skyweb import archive
+from skyweb.agent.runtime.home import Site
+from skyweb.agent.system.folder import remove
+from skyweb.protocol import Volume
+
+MARKER = ".skyweb-volume"
+
+
+def locate(site: Site, volume: Volume) -> str:
+    """Raises ArchiveError. A volume with no name lies in its allocation's folder, and goes with that."""
+    path = Path(site.folder if volume.name else site.jobs, volume.path)
+    try:
+        if volume.erase:
+            remove([str(path)])
+            if path.exists():
+                raise archive.ArchiveError(f"some of volume {volume.name} cannot be deleted from {path}")
+            return f"{site.jobs}/cache"  # Any folder will do: the job runs nothing.
+        if volume.create and not Path(volume.path).is_absolute():
+            path.parent.mkdir(mode=0o711, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                path.mkdir(mode=0o700)
+            site.user.give(str(path))
+        os.close(archive.open_folder(path, []))
+        if volume.shared:
+            _check_marker(path, volume)
+        parts = Path(volume.sub_path).parts
+        for depth, part in enumerate(parts):
+            parent = archive.open_folder(path, parts[:depth], create=False)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(part, dir_fd=parent)
+                if site.user.separate:
+                    os.chown(part, site.user.uid, site.user.gid, dir_fd=parent, follow_symlinks=False)
+            os.close(parent)
+        os.close(archive.open_folder(path, parts, create=False))  # Refuses a link, which could lead out of the volume.
+    except OSError as error:
+        raise archive.ArchiveError(f"volume {volume.name} cannot be opened at {path}: {error.strerror}") from None
+    return str(path.joinpath(*parts))
+
+
+def _check_marker(path: Path, volume: Volume) -> None:
+    """A mount point with nothing mounted on it is a folder too, and would swallow whatever a job wrote."""
+    if os.path.lexists(path / MARKER) or not os.access(path, os.W_OK):
+        return
+    if not volume.create:
+        raise archive.ArchiveError(
+            f"volume {volume.name}: {path} lacks the file {MARKER} from its first use, so it is not the shared"
+            " folder. Mount it on this worker, or put the file back"
+        )
+    with contextlib.suppress(FileExistsError):
+        (path / MARKER).touch(exist_ok=False)

@@ -1,0 +1,79 @@
+"""A job's log on the worker. While the disk is full it goes on in memory, so the job neither fails nor waits."""
+
+import contextlib
+import os
+
+from skyweb.agent.system.folder import read_range, secrets_folder
+
+MAX_OVERFLOW = 64 << 20
+COPY_SIZE = 1 << 20
+
+
+class LogFile:
+    """The overflow is a sparse file in memory, in which each byte has the offset that it has in the log.
+
+    The supervisor appends, and the agent reads. The overflow is removed only once the file has all of it.
+    """
+
+    def __init__(self, path: str, tag: str, allocation: int) -> None:
+        self.path, self.overflow_path = path, f"{secrets_folder(tag, allocation)}.log"
+        self.written = 0
+        self._on_disk = 0
+        self._file: int | None = None  # Opened by the first byte.
+        self._overflow: int | None = None
+
+    def append(self, data: bytes | bytearray) -> None:
+        """Raises OSError if there is no room in either place. `written` then says how far it came."""
+        end = self.written + len(data)
+        with contextlib.suppress(OSError):
+            self._catch_up()
+            while self.written < end:
+                self._write_to_disk(data[self.written - end :])
+                self.written = self._on_disk
+        while self.written < end:
+            if self.written - self._on_disk > MAX_OVERFLOW:
+                raise OSError("its disk cannot be written")
+            if self._overflow is None:
+                self._overflow = os.open(self.overflow_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            self.written += os.pwrite(self._overflow, data[self.written - end :], self.written)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._catch_up()
+        for descriptor in (self._file, self._overflow):
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def size(self) -> int:
+        in_memory = self._overflow_size()  # First, since it is removed last.
+        try:
+            return max(in_memory, os.stat(self.path).st_size)
+        except FileNotFoundError:
+            return in_memory
+
+    def read(self, offset: int, size: int) -> bytes:
+        if data := read_range(self.path, offset, size):
+            return data
+        in_memory = read_range(self.overflow_path, offset, size) if self._overflow_size() else b""
+        return read_range(self.path, offset, size) or in_memory  # The supervisor may have caught up meanwhile.
+
+    def _overflow_size(self) -> int:
+        try:
+            found = os.lstat(self.overflow_path)
+        except OSError:
+            return 0
+        return found.st_size if found.st_uid == os.geteuid() else 0  # Anyone can make a file there.
+
+    def _catch_up(self) -> None:
+        if self._overflow is None:
+            return
+        while self._on_disk < self.written:
+            self._write_to_disk(os.pread(self._overflow, COPY_SIZE, self._on_disk))
+        overflow, self._overflow = self._overflow, None
+        os.close(overflow)
+        os.unlink(self.overflow_path)
+
+    def _write_to_disk(self, data: bytes | bytearray) -> None:
+        if self._file is None:
+            self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._on_disk += os.write(self._file, data)

@@ -1,0 +1,123 @@
+"""Starts a script in a mount namespace of its own, where the job's absolute destinations exist.
+
+Root makes the mounts, but every destination is looked up and made with the job user's rights, so the job sees nothing
+that it could not see before. Any other user borrows the right to mount from a user namespace.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import stat
+import urllib.parse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from skyweb.agent.runtime.home import Bind, JobUser
+from skyweb.agent.system.commands import Unavailable
+
+_NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
+_BIND, _MOVE, _RECURSIVE, _UNBINDABLE, _PRIVATE, _SLAVE = (1 << bit for bit in (12, 13, 14, 17, 18, 19))
+_PR_SET_NO_NEW_PRIVS = 38
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def fork(work: Callable[[], object]) -> int:
+    """Gives the pid of a child once `work` has replaced it or ended, or raises what went wrong in it."""
+    reader, writer = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            work()
+        except BaseException as error:
+            os.write(writer, (str(error) or "interrupted").encode(errors="replace"))
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as errors:
+        if problem := errors.read():
+            os.waitpid(pid, 0)
+            raise Unavailable(problem.decode())
+    return pid
+
+
+def enter(binds: Sequence[Bind], shadows: str, user: JobUser) -> None:
+    """For a new child, which is left as the job user."""
+    unshare()
+    sources = [os.open(bind.source, os.O_PATH) for bind in binds]
+    for bind, source in zip(binds, sources, strict=True):
+        if os.readlink(f"/proc/self/fd/{source}") != bind.source:
+            raise OSError(f"what belongs at {bind.destination} has been replaced with a link")
+    shadowed: set[str] = set()
+    for bind, source in zip(binds, sources, strict=True):
+        with user.acting():
+            target = Path(os.path.realpath(bind.destination))
+            nearest = next(str(path) for path in (target, *target.parents) if os.path.lexists(path))
+            writable = nearest != "/" and os.access(nearest, os.W_OK)
+        if nearest != str(target) and not writable and nearest not in shadowed:
+            _shadow(nearest, f"{shadows}/{urllib.parse.quote(nearest, safe='')}", user)
+            shadowed.add(nearest)
+        _bind(source, target, user)
+    if user.separate:
+        if any(not bind.trusted for bind in binds):  # Or its own /etc/sudoers would make the job root.
+            _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "give up privileges")
+        os.setgroups(user.groups)
+        os.setgid(user.gid)
+        os.setuid(user.uid)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+        signal.signal(number, signal.SIG_DFL)
+
+
+def unshare() -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    _check(_libc.unshare(_NEW_MOUNTS | (_NEW_USERS if uid else 0)), "make a mount namespace")
+    if uid:
+        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+            Path("/proc/self", name).write_text(text)
+    _mount("none", "/", _SLAVE | _RECURSIVE)
+
+
+def _shadow(folder: str, copy: str, user: JobUser) -> None:
+    """Covers a folder with one of the job's own that holds the same entries, so that more can be added."""
+    os.makedirs(copy, exist_ok=True)
+    user.give(copy)
+    with user.acting():
+        names = os.listdir(folder) if os.access(folder, os.R_OK | os.X_OK) else []
+        original = os.open(folder, os.O_PATH)
+    # Unbindable meanwhile, or the entry that leads to it would bring along a copy of all the mounts in it.
+    _mount(copy, copy, _BIND)
+    _mount("none", copy, _UNBINDABLE)
+    for name in names:
+        with user.acting(), contextlib.suppress(FileExistsError, FileNotFoundError):
+            entry = None
+            if os.path.islink(f"{folder}/{name}"):
+                os.symlink(os.readlink(f"{folder}/{name}"), f"{copy}/{name}")
+            else:
+                entry = os.open(name, os.O_PATH, dir_fd=original)
+        if entry is not None:
+            _bind(entry, Path(copy, name), user)
+    os.chdir(copy)
+    _mount("none", ".", _PRIVATE)
+    _mount(".", f"/proc/self/fd/{original}", _MOVE)
+    if folder == "/":
+        os.chroot(".")
+
+
+def _bind(source: int, target: Path, user: JobUser) -> None:
+    with user.acting():
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.mkdir() if stat.S_ISDIR(os.fstat(source).st_mode) else target.touch()
+        point = os.open(target, os.O_PATH)
+    _mount(f"/proc/self/fd/{source}", f"/proc/self/fd/{point}", _BIND | _RECURSIVE, str(target))
+    os.close(point)
+    os.close(source)
+
+
+def _mount(source: str, target: str, flags: int, name: str = "") -> None:
+    result = _libc.mount(os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(flags), None)
+    _check(result, f"mount {name or target}")
+
+
+def _check(result: int, action: str) -> None:
+    if result:
+        raise OSError(f"cannot {action}: {os.strerror(ctypes.get_errno())}")

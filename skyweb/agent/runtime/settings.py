@@ -1,0 +1,129 @@
+"""What every job on this worker has in common: its user, folder, variables and limits. Surveyed once, at start."""
+
+import fnmatch
+import hashlib
+import os
+import pwd
+import shutil
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+from skyweb.agent.runtime import virtualenv
+from skyweb.agent.runtime.home import JobUser, Site
+from skyweb.agent.system import cgroups
+from skyweb.agent.system.folder import CannotStart, Folder
+
+_INHERITED = (
+    *("LANG", "LANGUAGE", "LC_*", "TZ", "LD_LIBRARY_PATH"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "all_proxy", "no_proxy"),
+    *("*_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
+    *("PIP_*", "UV_*", "HF_HUB_*", "HF_ENDPOINT"),
+    *("CUDA_*", "NVIDIA_*", "NCCL_*", "GLOO_*", "OPENBLAS_*", "OMP_*", "MKL_*", "NVPL_*"),
+)
+_WITHHELD = (
+    *("SKYWEB_*", "*_TOKEN", "*_KEY", "*_PASSWORD", "*_SECRET", "CUDA_VISIBLE_DEVICES"),
+    # These would send a job's `pip install` somewhere other than its virtualenv.
+    *("PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_PYTHON", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT"),
+    "UV_SYSTEM_PYTHON",
+)
+
+
+def survey(folder: Folder, user: JobUser, url: str, image: str) -> Site:
+    jobs = _make_jobs_folder(folder, user)
+    own = {name: value for name, value in os.environ.items() if not name.startswith("SKYWEB_")}
+    environment = {
+        name: value
+        for name, value in own.items()
+        # An image's own variables are meant for what runs in it.
+        if (image and name != "CUDA_VISIBLE_DEVICES") or (_matches(name, _INHERITED) and not _matches(name, _WITHHELD))
+    }
+    path = _reachable(user, _search_path())
+    bash = shutil.which("bash", path=os.pathsep.join(path))
+    if not bash:
+        raise CannotStart(f"Jobs need bash, and {user.name} has none on the PATH. Install it.")
+    shims = [] if image else virtualenv.prepare(jobs / "python", user, path)
+    environment |= {
+        "PATH": os.pathsep.join([*shims, *path]),
+        "USER": user.name,
+        "LOGNAME": user.name,
+        "SHELL": bash,
+        "PYTHONUNBUFFERED": "1",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order of nvidia-smi's indexes.
+    }
+    limits, borrowed = cgroups.prepare(tag(folder)), bool(image or os.environ.get("SKYWEB_MACHINE"))
+    site = Site(str(folder.path), str(jobs), tag(folder), url, user, bash, environment, limits, own, image, borrowed)
+    site.own_memory_group = cgroups.own_groups().get("memory", "") if borrowed and not limits else ""
+    return site
+
+
+def choose_user(name: str | None, in_image: bool = False) -> JobUser:
+    uid = os.geteuid()
+    name = name or ("nobody" if uid == 0 and not in_image else None)
+    try:
+        entry = pwd.getpwnam(name) if name else pwd.getpwuid(uid)
+    except KeyError:
+        if name:
+            raise CannotStart(f"There is no user {name!r} here. Name one with --job-user.") from None
+        return JobUser(str(uid), uid, os.getegid(), [], os.environ.get("HOME", "/"), separate=False)  # A container.
+    if uid not in (0, entry.pw_uid):
+        raise CannotStart(f"Only root can run jobs as {name}. Leave out --job-user, or start the agent as root.")
+    groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+    return JobUser(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, separate=entry.pw_uid != uid)
+
+
+def tag(folder: Folder) -> str:
+    """Tells this agent's things from another's, in places that they share."""
+    return hashlib.sha256(bytes(folder.path)).hexdigest()[:16]
+
+
+def jobs_folders(folder: Folder) -> list[Path]:
+    """Those of the two places for jobs that exist, and are ours."""
+    return [path for path in (_outside(folder), folder.path / "jobs") if _is_ours(path)]
+
+
+def _outside(folder: Folder) -> Path:
+    return Path(f"/var/tmp/skyweb-{tag(folder)}")
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        status = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def _make_jobs_folder(folder: Folder, user: JobUser) -> Path:
+    inside = not _is_ours(_outside(folder)) and _reachable(user, [str(folder.path)])
+    jobs = folder.path / "jobs" if inside else _outside(folder)
+    if not os.path.lexists(jobs):
+        jobs.mkdir(mode=0o700)
+    if not _is_ours(jobs):
+        raise CannotStart(f"{jobs} is meant for this agent's jobs, but another user can change it. Remove it.")
+    if user.separate:
+        os.chown(jobs, -1, user.gid)
+        jobs.chmod(0o750)
+    for shared in (jobs / "home", jobs / "cache"):
+        shared.mkdir(mode=0o700, exist_ok=True)
+        user.give(str(shared))
+    return jobs
+
+
+def _search_path() -> list[str]:
+    own_virtualenv = Path(sys.prefix, "bin") if sys.prefix != sys.base_prefix else None
+    entries = [*os.environ.get("PATH", "").split(os.pathsep), "/usr/local/bin", "/usr/bin", "/bin"]
+    return [entry for entry in dict.fromkeys(entries) if entry.startswith("/") and Path(entry) != own_virtualenv]
+
+
+def _reachable(user: JobUser, folders: list[str]) -> list[str]:
+    if not user.separate:
+        return folders
+    script = 'for folder; do [ -x "$folder" ] && printf "%s\\0" "$folder"; done'
+    found = subprocess.run(["/bin/sh", "-c", script, "sh", *folders], capture_output=True, **user.popen_arguments())
+    return os.fsdecode(found.stdout).split("\0")[:-1]
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,0 +1,106 @@
+"""Gives each home a virtualenv, at no cost to jobs that never start Python.
+
+`python` and `pip` on a job's PATH are shims. The first call copies a template of a few small files to $SKYWEB_VENV,
+whose `bin` comes before them on the PATH.
+"""
+
+import hashlib
+import importlib.util
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from skyweb.agent.runtime.home import VIRTUALENV, JobUser
+
+log = logging.getLogger(__name__)
+
+_PROBE = """
+import importlib.util, os, sys
+print(os.path.realpath(sys._base_executable), "%d.%d.%d" % sys.version_info[:3], os.path.dirname(os.__file__),
+      bool(importlib.util.find_spec("pip")), sep="\\n")
+"""
+_SHIM = """#!/bin/sh
+venv=${{SKYWEB_VENV:-$HOME/{name}}}
+if [ ! -e "$venv/pyvenv.cfg" ]; then
+    # Of two callers at once, one renames its whole copy into place and the other's rename fails.
+    mkdir -p "$venv.$$" && cp -RP {template} "$venv.$$/" && mv "$venv.$$/{name}" "${{venv%/*}}/" 2>/dev/null
+    rm -rf "$venv.$$"
+fi
+exec "$venv/bin/{program}" "$@"
+"""
+_PIP = '#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n'
+
+
+def prepare(folder: Path, user: JobUser, path: list[str]) -> list[str]:
+    """Returns the entries that go first on a job's PATH."""
+    for candidate in _candidates(path):
+        try:
+            probe = subprocess.run(
+                [candidate, "-Ic", _PROBE], capture_output=True, check=True, timeout=60, **user.popen_arguments()
+            )
+            python, version, library, has_pip = os.fsdecode(probe.stdout).splitlines()
+        except (OSError, ValueError, subprocess.SubprocessError):
+            continue
+        # Named for its contents and never changed, since running jobs may be using an earlier one.
+        folder /= hashlib.sha256(probe.stdout + (_SHIM + _PIP).encode()).hexdigest()[:12]
+        if not (folder / "complete").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            _lay_out(folder, Path(python), version, None if has_pip == "True" else Path(library))
+            (folder / "complete").touch()
+        return [str(folder / "bin")]
+    log.warning("There is no Python here that %s can run, so jobs get none.", user.name)
+    return []
+
+
+def _candidates(path: list[str]) -> Iterator[str]:
+    yield os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    for entry in path:
+        if not Path(entry, "../pyvenv.cfg").exists():
+            yield f"{entry}/python3"
+
+
+def _lay_out(folder: Path, python: Path, version: str, library_without_pip: Path | None) -> None:
+    template, minor = folder / VIRTUALENV, version.rpartition(".")[0]
+    packages = template / f"lib/python{minor}/site-packages"
+    for made in (packages, template / "bin", folder / "bin"):
+        made.mkdir(parents=True)
+    (template / "lib64").symlink_to("lib")
+    settings = f"home = {python.parent}\ninclude-system-site-packages = true\nversion = {version}\n"
+    (template / "pyvenv.cfg").write_text(settings)
+    for program in ("python", "python3", f"python{minor}", "pip", "pip3"):
+        if program.startswith("pip"):
+            _write_program(template / "bin" / program, _PIP)
+        else:
+            (template / "bin" / program).symlink_to(python)
+        shim = _SHIM.format(name=VIRTUALENV, template=shlex.quote(str(template)), program=program)
+        _write_program(folder / "bin" / program, shim)
+    if library_without_pip:
+        _copy_pip(library_without_pip, folder / "pip")
+        (packages / "skyweb-pip.pth").write_text(f"{folder / 'pip'}\n")
+
+
+def _copy_pip(library: Path, destination: Path) -> None:
+    places = (
+        library / "ensurepip/_bundled",
+        Path("/usr/share/python-wheels"),
+        Path(sysconfig.get_path("stdlib"), "ensurepip/_bundled"),
+    )
+    if wheel := next((wheel for place in places for wheel in place.glob("pip-*.whl")), None):
+        with zipfile.ZipFile(wheel) as packed:
+            packed.extractall(destination)
+    elif (own := importlib.util.find_spec("pip")) and own.origin:
+        shutil.copytree(Path(own.origin).parent, destination / "pip")
+    else:
+        log.warning("This machine has no pip, so jobs cannot `pip install`. Install python3-pip or python3-venv.")
+
+
+def _write_program(path: Path, text: str) -> None:
+    path.write_text(text)
+    path.chmod(0o755)

@@ -1,0 +1,95 @@
+"""The small process that forks supervisors, so that no job waits for an interpreter to start.
+
+Its standard input is a socket, which brings a listening socket for each supervisor wanted, and takes this
+process's id back. It leaves when its agent and all its supervisors have gone. Everything is imported now: an update may
+delete the bundle that it came from.
+"""
+
+import contextlib
+import fcntl
+import gc
+import json
+import os
+import select
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from skyweb import protocol
+from skyweb.agent.runtime.home import Site
+from skyweb.agent.supervision.supervisor import SHUTDOWN_SIGNALS, Signals, Supervisor
+from skyweb.agent.system import cgroups, processes
+from skyweb.agent.system.folder import SUPERVISOR_NAME_SIZE, Folder
+
+
+def main() -> None:
+    site = protocol.build(Site, json.loads(os.environ.pop("SKYWEB_SITE")))
+    lock = os.open(Folder(Path(site.folder)).supervisors_lock, os.O_RDONLY | os.O_CREAT, 0o600)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    if os.fork():
+        os._exit(0)  # Nobody's child, so it does not matter how the agent ends.
+    with contextlib.suppress(OSError):
+        os.write(0, b"%d" % os.getpid())
+    os.umask(0o022)
+    processes.become_subreaper()
+    protocol.build(protocol.Assignment, {"id": 0})  # Once, and not in each supervisor.
+    gc.freeze()
+    processes.trim_memory()
+    _serve(site, socket.socket(fileno=0))
+
+
+def _serve(site: Site, agent: socket.socket) -> None:
+    signals = Signals()
+    supervisors: set[int] = set()
+    sources: list[int] = [signals.descriptor, agent.fileno()]
+    orphans = False
+    while supervisors or orphans or agent.fileno() in sources:
+        ready = select.select(sources, [], [], 0.05 if orphans else None)[0]
+        if agent.fileno() in ready:
+            try:
+                name, descriptors, _, _ = socket.recv_fds(agent, SUPERVISOR_NAME_SIZE, 1)
+            except ConnectionResetError:  # The agent has gone without reading the id.
+                name, descriptors = b"", []
+            if not name:
+                sources.remove(agent.fileno())
+            for listener in descriptors:
+                with contextlib.suppress(OSError):  # The agent sees the socket close, and fails the launch.
+                    supervisors.add(os.fork() or _supervise(site, name.decode(), listener, signals))
+                os.close(listener)
+        if SHUTDOWN_SIGNALS.intersection(signals.take()) and agent.fileno() in sources:
+            sources.remove(agent.fileno())
+            agent.shutdown(socket.SHUT_RDWR)
+        if _reap(supervisors) or orphans:
+            orphans = _kill_orphans(supervisors)
+            cgroups.sweep(site.cgroups, site.tag)
+
+
+def _supervise(site: Site, name: str, listener: int, inherited: Signals) -> int:
+    try:
+        os.setsid()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.set_inheritable(listener, False)
+        inherited.close()
+        Supervisor(site, name, socket.socket(fileno=listener)).serve()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+    os._exit(0)
+
+
+def _reap(supervisors: set[int]) -> bool:
+    """Returns whether a supervisor has died with its work undone."""
+    crashed = False
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            crashed |= ended[0] in supervisors and ended[1] != 0
+            supervisors.discard(ended[0])
+    return crashed
+
+
+def _kill_orphans(supervisors: set[int]) -> bool:
+    """A dead supervisor's processes fall to this one."""
+    others = [process for process in processes.snapshot() if process.pid not in supervisors]
+    orphans = processes.descendants(others, [os.getpid()])
+    return sum(processes.send(orphan.pid, signal.SIGKILL) for orphan in orphans) > 0

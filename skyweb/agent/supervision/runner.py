@@ -1,0 +1,277 @@
+"""Runs allocations as real processes, and takes over those that an earlier agent left."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from skyweb.agent.data.outputs import Outputs
+from skyweb.agent.data.uploads import BadUpload, Uploads
+from skyweb.agent.logs.logfile import LogFile
+from skyweb.agent.runtime import home, images
+from skyweb.agent.supervision.supervisor_pool import Line, Supervisors
+from skyweb.agent.system import background, cgroups, processes, space
+from skyweb.agent.system.folder import MAX_DETAIL, Folder, Record, read_range, remove, secrets_folder, sync
+from skyweb.agent.watchdogs import memory
+from skyweb.agent.watchdogs.disk import DiskWatchdog
+from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
+
+log = logging.getLogger(__name__)
+
+Observer = Callable[[Observation, int], None]  # Takes the log's size too.
+REMOVAL_DELAY = 1
+SYNC_DELAY = 1  # The server has most results sooner, and those need no sync of their own.
+CHECK_INTERVAL = 2
+LAST_OUTPUT = 1 << 14
+
+
+@dataclass
+class _Live:
+    id: int
+    observer: Observer
+    want: Want = Want.SETUP
+    hosts: dict[str, str] = field(default_factory=dict)
+    digests: list[str] = field(default_factory=list)
+    fetching: asyncio.Task[None] | None = None
+    line: Line | None = None
+    record: Record | None = None
+    is_ending: bool = False  # Its processes are gone.
+
+
+class ProcessRunner:
+    def __init__(self, folder: Folder, site: home.Site, uploads: Uploads, outputs: Outputs, observer: Observer) -> None:
+        self.busy = asyncio.Event()  # Set while any allocation is live.
+        self._folder, self._site, self._uploads, self._observer = folder, site, uploads, observer
+        self._outputs = outputs
+        self._supervisors = Supervisors(folder, site)
+        self._live: dict[int, _Live] = {}
+        self._forgotten: list[int] = []
+        self._removing: asyncio.Task[None] | None = None
+        self._unsynced: set[int] = set()  # Results that only this worker has.
+        self._syncing: asyncio.Task[None] | None = None
+        self.disks = DiskWatchdog(folder, site, self._supervised, self._kill)
+
+    def adopt(self) -> None:
+        """Call it first. It also starts the watchdogs."""
+        for allocation in self._folder.claimed():
+            record = self._folder.read(allocation) or self._folder.read(allocation)  # Twice, in case of a write.
+            unended = record and record.observation.phase != Phase.ENDED
+            line = self._supervisors.adopt(record.supervisor) if record and unended else None
+            record = self._folder.read(allocation) or record
+            unwritten = not read_range(self._folder.state(allocation), 0, 1)
+            if unwritten or (record and record.observation.phase == Phase.ASSIGNED and not line):
+                remove(self._paths(allocation))  # No script was started, so the server may send it again.
+                continue
+            live = self._add(_Live(allocation, self._observer, record=record))
+            self._observer(Observation(allocation, Phase.ASSIGNED), 0)
+            self._watch(live, line)
+            self._outputs.watch(allocation)
+            self._refresh(live)
+        claimed = {str(allocation) for allocation in self._folder.claimed()}
+        folders = [path for path in Path(self._site.jobs).iterdir() if path.name.lstrip("-").isdigit()]
+        remove([str(path) for path in folders if path.name not in claimed])
+        cgroups.sweep(self._site.cgroups, self._site.tag)
+        self._sweep_containers()
+        background.start(self.disks.watch(self.busy, self._uploads.evict))
+        background.start(memory.watch(self._site.memory, self.busy, self._supervised, self._kill))
+        background.start(self._check_supervisors())
+
+    def start(
+        self, assignment: Assignment, want: Want, hosts: dict[str, str], observer: Observer | None = None
+    ) -> None:
+        digests = assignment.digests
+        live = self._add(_Live(assignment.id, observer or self._observer, want, hosts, digests))
+        if digests or assignment.restore_output:
+            self._uploads.hold(digests)
+            live.fetching = background.start(self._fetch(live, assignment))
+        else:
+            self._launch(live, assignment)
+
+    def steer(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
+        if not (live := self._live.get(allocation)):
+            return
+        live.want, live.hosts = want, hosts
+        if live.line:
+            _order(live)
+        elif live.fetching and want == Want.STOP:
+            live.fetching.cancel()
+            self._end_unstarted(live, Cause.STOPPED, "")
+
+    def read_log(self, allocation: int, offset: int, size: int) -> bytes:
+        return self._log(allocation).read(offset, size)
+
+    def forget(self, allocation: int) -> None:
+        self._unsynced.discard(allocation)
+        self._forgotten.append(allocation)
+        if not self._removing or self._removing.done():
+            self._removing = background.start(self._remove_forgotten())
+
+    def running(self) -> list[Record]:
+        return [record for record in self._supervised() if record.observation.phase in (Phase.SETUP, Phase.RUNNING)]
+
+    def close(self) -> None:
+        """Leaves every job running."""
+        self._supervisors.close()
+        for live in self._live.values():
+            if live.line:
+                live.line.close()
+
+    def _supervised(self) -> list[Record]:
+        """Of the allocations that have processes, but for health checks."""
+        alive = [live for live in self._live.values() if live.line and live.id > 0 and not live.is_ending]
+        return [live.record for live in alive if live.record]
+
+    def _kill(self, allocation: int, cause: Cause, detail: str) -> None:
+        if live := self._live.get(allocation):
+            live.want = Want.STOP  # Which is all that a supervisor from before an update may understand.
+            _order(live, kill=[cause, detail])
+
+    async def _check_supervisors(self) -> None:
+        while await self.busy.wait():
+            await asyncio.sleep(CHECK_INTERVAL)
+            self._supervisors.resume_zygote()
+            for live in list(self._live.values()):
+                if live.line:
+                    self._refresh(live)  # It may have been stopped before it could say what it had written.
+                if live.line and not live.is_ending:
+                    live.line.check(bool(live.record and live.record.answers_pings))
+
+    def _log(self, allocation: int) -> LogFile:
+        return LogFile(self._folder.log(allocation), self._site.tag, allocation)
+
+    def _add(self, live: _Live) -> _Live:
+        self._live[live.id] = live
+        self.busy.set()
+        return live
+
+    async def _fetch(self, live: _Live, assignment: Assignment) -> None:
+        try:
+            for digest in live.digests:
+                await self._uploads.fetch(digest)
+            if assignment.restore_output:
+                await self._outputs.restore(live.id)
+        except BadUpload as error:
+            self._end_unstarted(live, Cause.BAD_FILES, str(error))
+        except OSError as error:
+            cause = Cause.NO_ROOM if space.is_out_of_room(error) else Cause.LAUNCH_FAILED
+            self._end_unstarted(live, cause, f"cannot store the job's files: {error}")
+        else:
+            live.fetching = None
+            self._launch(live, assignment)
+
+    def _launch(self, live: _Live, assignment: Assignment) -> None:
+        try:
+            line = self._supervisors.hire()
+            self._watch(live, line)
+            live.record = Record(Observation(live.id, Phase.ASSIGNED), line.name, assignment.gpus)
+            self._folder.claim(live.record)
+        except OSError as error:
+            cause = space.cause_of_failed_start(error, self._site.folder)
+            self._end_unstarted(live, cause, f"cannot start the job: {error}")
+        else:
+            _order(live, assignment=assignment)
+            self._outputs.watch(live.id, assignment.save_interval)
+
+    def _watch(self, live: _Live, line: Line | None) -> None:
+        live.line = line
+        if line:
+            line.on_nudge = lambda: self._refresh(live)
+
+    def _refresh(self, live: _Live) -> None:
+        if live.is_ending:
+            return
+        record = live.record = self._folder.read(live.id) or live.record
+        if record and live.line:
+            live.line.pid = record.pid or live.line.pid
+        if record and record.observation.phase == Phase.ENDED:
+            live.is_ending, end = True, record.observation
+            if self.disks.may_explain(end, lambda: self._last_output(live.id)):
+                background.start(self._end_on_full_disk(live, end))
+            else:
+                self._save_and_end(live, end)
+        elif not live.line or live.line.closed:
+            live.is_ending = True
+            background.start(self._bury(live))
+        elif record:
+            live.observer(record.observation, self._log(live.id).size())
+
+    async def _end_on_full_disk(self, live: _Live, end: Observation) -> None:
+        self._save_and_end(live, await self.disks.explain(end))
+
+    def _last_output(self, allocation: int) -> str:
+        file = self._log(allocation)
+        return file.read(max(0, file.size() - LAST_OUTPUT), LAST_OUTPUT).decode(errors="replace")
+
+    def _save_and_end(self, live: _Live, end: Observation) -> None:
+        if end.started_at:
+            self._unsynced.add(live.id)
+            if not self._syncing or self._syncing.done():
+                self._syncing = background.start(self._sync_results())
+        self._outputs.finish(end, lambda saved: self._end(live, saved))
+
+    async def _sync_results(self) -> None:
+        """A finished job must not run again after a power cut, however long the server is away."""
+        while earlier := set(self._unsynced):
+            await asyncio.sleep(SYNC_DELAY)
+            due, self._unsynced = earlier & self._unsynced, self._unsynced - earlier
+            if files := [path for one in due for path in (self._folder.log(one), self._folder.state(one))]:
+                await background.in_thread(sync, files)
+
+    async def _bury(self, live: _Live) -> None:
+        """Its supervisor is gone before it could finish."""
+        await background.in_thread(processes.kill_marked, [home.mark(self._site.jobs, live.id)])
+        await background.in_thread(self._sweep_containers)
+        cgroups.sweep(self._site.cgroups, self._site.tag)
+        last = live.record.observation if live.record else Observation(live.id, Phase.RUNNING)
+        if last.phase == Phase.ASSIGNED:
+            self._end_unstarted(live, Cause.LAUNCH_FAILED, "its supervisor ended before the job began")
+            return
+        in_setup, detail = last.phase < Phase.RUNNING, "its supervisor was killed, or the machine restarted"
+        end = Observation(live.id, Phase.ENDED, last.started_at, time.time(), Cause.VANISHED, in_setup, detail=detail)
+        self._save_and_end(live, (live.record and live.record.result) or end)
+
+    def _sweep_containers(self) -> None:
+        def supervised() -> list[int]:
+            return [live.id for live in list(self._live.values()) if live.line and not live.line.closed]
+
+        images.sweep(self._site.jobs, self._site.tag, supervised)
+
+    def _end_unstarted(self, live: _Live, cause: Cause, detail: str) -> None:
+        if cause in (Cause.LAUNCH_FAILED, Cause.NO_ROOM):
+            log.warning("Allocation %s: %s", live.id, detail)
+        self._end(live, Observation(live.id, Phase.ENDED, None, time.time(), cause, True, detail=detail[:MAX_DETAIL]))
+
+    def _end(self, live: _Live, observation: Observation) -> None:
+        del self._live[live.id]
+        self._outputs.unwatch(live.id)
+        if not self._live:
+            self.busy.clear()
+        if live.line:
+            self._supervisors.release(live.line)
+        if live.digests:
+            self._uploads.release(live.digests)
+        live.observer(observation, self._log(live.id).size())
+
+    async def _remove_forgotten(self) -> None:
+        while self._forgotten:
+            await asyncio.sleep(REMOVAL_DELAY)
+            batch, self._forgotten = self._forgotten, []
+            await background.in_thread(remove, [path for allocation in batch for path in self._paths(allocation)])
+
+    def _paths(self, allocation: int) -> list[str]:
+        """The record comes last, so that an interrupted removal is taken up again."""
+        folders = [f"{self._site.jobs}/{allocation}", secrets_folder(self._site.tag, allocation)]
+        return [
+            *folders,
+            self._log(allocation).overflow_path,
+            self._folder.log(allocation),
+            self._folder.state(allocation),
+        ]
+
+
+def _order(live: _Live, **more: Any) -> None:
+    if live.line:
+        live.line.send({"id": live.id, "want": live.want, "hosts": live.hosts, **more})

@@ -1,0 +1,143 @@
+"""Memory and process limits, in control groups below the agent's own."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from skyweb.agent.system import processes
+
+_CONTROLLERS = ("memory", "pids")
+_AGENT_LEAF = "skyweb-agent"  # Version 2 allows no process in a group that gives controllers to its children.
+
+
+class Cgroup:
+    """The limits of one job, or of a supervisor's successive jobs while they state no memory."""
+
+    def __init__(self, own: dict[str, str], name: str, memory: float | None) -> None:
+        unified = _is_unified(own)
+        used = _CONTROLLERS if memory else ("pids",)
+        paths = {controller: _parent(own[controller]) / name for controller in used}
+        self._memory = paths.get("memory")
+        self._paths = set(paths.values())
+        self._doors: list[tuple[int, int]] = []
+        try:
+            for path, outside in {paths[controller]: Path(own[controller]) for controller in used}.items():
+                path.mkdir(exist_ok=True)
+                # Moving one thread by `tasks` takes no machine-wide lock, and a supervisor has only one.
+                door = "cgroup.procs" if unified else "tasks"
+                self._doors.append((os.open(path / door, os.O_WRONLY), os.open(outside / door, os.O_WRONLY)))
+            (paths["pids"] / "pids.max").write_text(str(max_processes()))
+            if self._memory and memory:
+                size = str(int(memory * 2**30))
+                (self._memory / ("memory.max" if unified else "memory.limit_in_bytes")).write_text(size)
+                swap = self._memory / ("memory.swap.max" if unified else "memory.memsw.limit_in_bytes")
+                if swap.exists():
+                    swap.write_text("0" if unified else size)
+        except OSError:
+            self.remove()
+            raise
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """A child spawned meanwhile is limited from its first instruction, and its parent is not."""
+        try:
+            for inward, _ in self._doors:
+                os.write(inward, b"0")
+            yield
+        finally:
+            for _, outward in self._doors:
+                os.write(outward, b"0")
+
+    def ran_out_of_memory(self) -> bool:
+        return bool(self._memory and oom_kills(self._memory))
+
+    def remove(self) -> None:
+        while self._doors:
+            for descriptor in self._doors.pop():
+                os.close(descriptor)
+        for path in self._paths:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+
+
+def prepare(tag: str) -> dict[str, str]:
+    """Returns this process's group for each controller if limits can be enforced, else nothing."""
+    try:
+        own = own_groups()
+        if _is_unified(own):
+            own = dict.fromkeys(_CONTROLLERS, str(_delegate(Path(own["memory"]))))
+        own = {controller: own[controller] for controller in _CONTROLLERS}
+        Cgroup(own, name(tag, os.getpid(), "trial"), memory=1).remove()
+    except (OSError, KeyError):
+        return {}
+    return own
+
+
+def oom_kills(group: Path) -> int:
+    for name in ("memory.events", "memory.oom_control"):
+        with contextlib.suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", (group / name).read_text(), re.MULTILINE):
+                return int(count[1])
+    return 0
+
+
+def max_processes() -> int:
+    """Threads count too, and real jobs have thousands, so this only keeps half of the machine's for others."""
+    return min(int(Path("/proc/sys/kernel", limit).read_text()) for limit in ("pid_max", "threads-max")) // 2
+
+
+def describe(own: dict[str, str]) -> str:
+    return f"cgroup v{2 if _is_unified(own) else 1}" if own else ""
+
+
+def name(tag: str, pid: int, purpose: str) -> str:
+    return f"skyweb-{tag}-{pid}-{purpose}"
+
+
+def sweep(own: dict[str, str], tag: str) -> None:
+    """Removes the groups of supervisors that were killed. The kernel refuses while one holds a process."""
+    for parent in {_parent(path) for path in own.values()}:
+        for path in parent.glob(f"skyweb-{tag}-*"):
+            if not processes.is_running(int(path.name.split("-")[2])):
+                with contextlib.suppress(OSError):
+                    path.rmdir()
+
+
+def own_groups(proc: Path = Path("/proc/self")) -> dict[str, str]:
+    """The folder of this process's group for `cpu`, `memory` and `pids`, where there is one."""
+    try:
+        memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
+        mounts = [line.split() for line in (proc / "mountinfo").read_text().splitlines()]
+    except OSError:
+        return {}
+    groups = {controller: Path(group) for _, names, group in memberships for controller in names.split(",")}
+    found = {}
+    for controller in ("cpu", *_CONTROLLERS):
+        group = groups.get(controller, groups.get(""))
+        for _, _, _, root, mount_point, *_, kind, _, options in mounts:
+            serves = kind == "cgroup" and controller in options.split(",")
+            if group and group.is_relative_to(root) and (serves if controller in groups else kind == "cgroup2"):
+                found[controller] = str(mount_point / group.relative_to(root))
+    return found
+
+
+def _is_unified(own: dict[str, str]) -> bool:
+    return Path(own["memory"], "cgroup.controllers").exists()
+
+
+def _parent(own: str) -> Path:
+    path = Path(own)
+    return path.parent if path.name == _AGENT_LEAF else path
+
+
+def _delegate(own: Path) -> Path:
+    # Under systemd the unit has to ask for the leaf: one that we made would keep it from restarting the agent.
+    alone = (own / "cgroup.procs").read_text().split() == [str(os.getpid())]
+    if own.name != _AGENT_LEAF and alone and "INVOCATION_ID" not in os.environ:
+        own /= _AGENT_LEAF
+        own.mkdir(exist_ok=True)
+        (own / "cgroup.procs").write_text("0")
+    (_parent(str(own)) / "cgroup.subtree_control").write_text("+memory +pids")
+    return own

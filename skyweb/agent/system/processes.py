@@ -1,0 +1,232 @@
+"""Finds and signals all the processes of a job, wherever they have moved."""
+
+import contextlib
+import ctypes
+import os
+import re
+import select
+import signal
+import stat
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from skyweb.agent.system.folder import read_range
+
+MACHINE_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # Bytes.
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    own_seconds: float = 0  # Of CPU.
+    reaped_seconds: float = 0  # Of CPU, used by the children that it has waited for.
+    resident_bytes: int = 0
+
+
+def become_subreaper() -> bool:
+    """Makes orphaned descendants this process's children, so that having no child means that all are gone."""
+    return sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+
+
+def trim_memory() -> None:
+    """Gives back what the start has used and freed. Only glibc can."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class OwnProcess:
+    """Keeps its files in /proc open, so that no job pays for opening them."""
+
+    def __init__(self) -> None:
+        self._io = self._oom_score = -1
+        self._own_score = 1000  # The highest, so that it is never changed where it cannot be read.
+        with contextlib.suppress(OSError):
+            self._oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+            self._own_score = int(os.read(self._oom_score, 16))
+            self._io = os.open("/proc/self/io", os.O_RDONLY)
+
+    def bytes_written(self) -> int:
+        return _written_in(os.pread(self._io, 256, 0)) if self._io >= 0 else 0
+
+    @contextlib.contextmanager
+    def passing_on_oom_score(self, score: int) -> Iterator[None]:
+        """A child spawned meanwhile has that oom_score_adj. To raise one's own, and put it back, takes no right."""
+        if score <= self._own_score:
+            yield
+            return
+        os.pwrite(self._oom_score, b"%d" % score, 0)
+        try:
+            yield
+        finally:
+            os.pwrite(self._oom_score, b"%d" % self._own_score, 0)
+
+
+def snapshot() -> list[Process]:
+    if sys.platform != "linux":
+        listing = subprocess.run(["ps", "-axo", "pid=,ppid=,pgid=,time=,rss="], capture_output=True, text=True)
+        return [_from_ps(*line.split()) for line in listing.stdout.splitlines()]
+    tick, page = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        if fields := _stat(name):
+            own, reaped = int(fields[11]) + int(fields[12]), int(fields[13]) + int(fields[14])
+            resident = int(fields[21]) * page
+            found.append(Process(int(name), int(fields[1]), int(fields[2]), own / tick, reaped / tick, resident))
+    return found
+
+
+def descendants(processes: Iterable[Process], roots: Collection[int]) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for process in processes:
+        children.setdefault(process.parent, []).append(process)
+    found = [child for root in roots for child in children.pop(root, [])]
+    for process in found:  # The list grows as it is walked.
+        found += children.pop(process.pid, [])
+    return found
+
+
+def own_descendants(spared: int | None = None) -> list[Process]:
+    """Without `spared`, and what descends from it."""
+    return descendants((process for process in snapshot() if spared not in (process.pid, process.group)), [os.getpid()])
+
+
+def signal_descendants(number: int, groups: Collection[int] = (), spared: int | None = None) -> None:
+    """Signals whole process groups, which reaches even a child that is being forked, and each group once."""
+    done = {os.getpgrp()}
+    for _ in range(3):  # A process may have moved to a new group since the last look.
+        fresh = {*groups, *(process.group for process in own_descendants(spared))} - done
+        if not fresh:
+            return
+        done |= fresh
+        for group in fresh:
+            send(-group, number)
+            send(-group, signal.SIGCONT)  # A stopped process would never act on TERM.
+
+
+def kill_marked(variables: Collection[str]) -> None:
+    """Kills what a dead supervisor left: processes that have one of these NAME=VALUE, and their descendants."""
+    marks = {os.fsencode(variable) for variable in variables}
+    while marks:
+        processes = snapshot()
+        marked = [process.pid for process in processes if marks & _environment(process.pid)]
+        doomed = marked + [process.pid for process in descendants(processes, marked)]
+        killed = [pid for pid in doomed if send(pid, signal.SIGKILL)]
+        if not killed:
+            return
+        while killed := list(filter(is_running, killed)):  # Freeing a GPU can take seconds.
+            time.sleep(0.02)
+
+
+def is_running(pid: int) -> bool:
+    return _stat(pid)[:1] not in ([], [b"Z"], [b"X"])
+
+
+def resume(pid: int) -> bool:
+    """Returns whether it had been stopped by a signal."""
+    return _stat(pid)[:1] == [b"T"] and send(pid, signal.SIGCONT)
+
+
+def handles(pid: int, number: int) -> bool:
+    """Whether it has a handler for that signal. This can be asked until it has been waited for."""
+    return bool((fields := _stat(pid)) and int(fields[31]) >> (number - 1) & 1)
+
+
+def any_handles(root: int, number: int) -> bool:
+    """Whether it or a descendant does. Cheaper than a snapshot, but blind to what other threads have started."""
+    pids = [root]
+    for pid in pids:  # The list grows as it is walked.
+        if handles(pid, number):
+            return True
+        with contextlib.suppress(OSError):
+            pids += map(int, read_range(f"/proc/{pid}/task/{pid}/children", 0, 4096).split())
+    return False
+
+
+def own_bytes(process: Process) -> int:
+    """Its share of the memory that the kernel could not free. This takes milliseconds for each gigabyte."""
+    with contextlib.suppress(OSError):
+        text = read_range(f"/proc/{process.pid}/smaps_rollup", 0, 4096)
+        if sizes := re.findall(rb"Pss_(?:Anon|Shmem): +(\d+)", text):
+            return sum(map(int, sizes)) << 10
+    return process.resident_bytes if is_running(process.pid) else 0
+
+
+def name_of(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        return read_range(f"/proc/{pid}/comm", 0, 64).decode(errors="replace").strip()
+    return ""
+
+
+def bytes_written(pid: int) -> int:
+    """To files, pipes and all, with the children that it has waited for."""
+    with contextlib.suppress(OSError):
+        return _written_in(read_range(f"/proc/{pid}/io", 0, 256))
+    return 0
+
+
+def input_pipes(pid: int) -> list[str]:
+    """Paths to its standard input if that is a pipe, and to any named pipe that it reads."""
+    pipes = [path for path, file in _open_files(pid, stat.S_IRUSR) if stat.S_ISFIFO(file.st_mode)]
+    with contextlib.suppress(OSError):
+        return [path for path in pipes if path.endswith("/0") or os.readlink(path).startswith("/")]
+    return []
+
+
+def has_unread_input(pid: int) -> bool:
+    poll = select.poll()
+    with contextlib.ExitStack() as opened, contextlib.suppress(OSError):
+        for path in input_pipes(pid):
+            opened.callback(os.close, pipe := os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+            poll.register(pipe, select.POLLIN)
+        return any(event & select.POLLIN for _, event in poll.poll(0))
+    return False
+
+
+def files_written_by(pid: int) -> list[os.stat_result]:
+    return [file for _, file in _open_files(pid, stat.S_IWUSR) if stat.S_ISREG(file.st_mode)]
+
+
+def send(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def _written_in(counts: bytes) -> int:
+    return int(counts.split()[3]) if counts else 0
+
+
+def _open_files(pid: int, mode: int) -> Iterator[tuple[str, os.stat_result]]:
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+        for descriptor in descriptors:
+            with contextlib.suppress(OSError):
+                if os.lstat(descriptor).st_mode & mode:  # The link's own mode says how the file was opened.
+                    yield descriptor.path, os.stat(descriptor)
+
+
+def _stat(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat after the name. None of them if it has gone."""
+    try:
+        return read_range(f"/proc/{pid}/stat", 0, 2048).rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def _environment(pid: int) -> set[bytes]:
+    try:
+        return set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"))
+    except OSError:
+        return set()
+
+
+def _from_ps(pid: str, parent: str, group: str, cpu_time: str, kib: str) -> Process:
+    minutes, _, seconds = cpu_time.partition(":")
+    return Process(int(pid), int(parent), int(group), int(minutes) * 60 + float(seconds), 0, int(kib) << 10)

@@ -1,0 +1,117 @@
+"""Writing many model rows at once. The ORM's bulk methods cost ten to forty times as much CPU per row."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
+from functools import cache
+from itertools import chain
+from typing import Any, TypeVar
+
+from django.db import connection
+from django.db.models import DateTimeField, JSONField, Model
+
+from skyweb.base.db import sql
+
+Row = TypeVar("Row", bound=Model)
+MAX_PARAMETERS = 30_000  # SQLite takes 32,766.
+
+
+def insert(rows: Sequence[Model]) -> None:
+    """Inserts rows of one model, and sets their ids. Foreign keys must already have theirs."""
+    if rows:
+        columns = _columns(type(rows[0]))
+        values = [[prepare(row.__dict__[name]) for name, prepare in columns.items()] for row in rows]
+        for row, row_id in zip(rows, _insert(rows[0], columns, "VALUES {}", [], values), strict=True):
+            row.pk, row._state.adding = row_id, False
+
+
+def insert_copies(template: Model, **varying: Iterable[int | None]) -> list[int]:
+    """Inserts copies of one row that differ in some integer columns, and returns their ids."""
+    columns = _columns(type(template))
+    common = {name: prepare(template.__dict__[name]) for name, prepare in columns.items() if name not in varying}
+    # What they share is sent once, since every other writer waits meanwhile. Both databases name VALUES' columns so.
+    selected = ["%s"] * len(common) + [f"CAST(column{index + 1} AS bigint)" for index in range(len(varying))]
+    source = f"SELECT {', '.join(selected)} FROM (VALUES {{}}) AS copies"
+    copies = list(zip(*varying.values(), strict=True))
+    return _insert(template, [*common, *varying], source, list(common.values()), copies)
+
+
+class Changes:
+    """Remembers how rows were loaded, and later writes the columns that differ.
+
+    Replace a JSON value to change it: one changed in place looks the same as before.
+    """
+
+    def __init__(self) -> None:
+        self._loaded: list[tuple[Model, dict[str, Any]]] = []
+
+    def track(self, row: Row) -> Row:
+        self._loaded.append((row, dict(row.__dict__)))
+        return row
+
+    def save(self) -> bool:
+        """Returns whether anything had changed."""
+        updates = defaultdict(list)
+        for row, before in self._loaded:
+            if (after := row.__dict__) == before:
+                continue
+            columns = _columns(type(row))
+            if names := tuple([name for name, old in before.items() if after[name] != old and name in columns]):
+                updates[type(row), names].append([*[columns[name](after[name]) for name in names], row.pk])
+                before.update(after)
+        for (model, names), values in updates.items():
+            _update(model, names, values)
+        return bool(updates)
+
+
+def _update(model: type[Model], names: Sequence[str], values: list[list[Any]]) -> None:
+    """Each of the values ends with its row's id."""
+    table = model._meta.db_table
+    if connection.vendor == "sqlite":
+        assignments = ", ".join(f'"{name}" = %s' for name in names)
+        sql.run(f'UPDATE "{table}" SET {assignments} WHERE id = %s', values, many=True)
+        return
+    # PostgreSQL plans each statement anew, which costs as much as changing a row.
+    kinds = [_cast_of(model, name) for name in names]
+    assignments = ", ".join(f'"{name}" = column{index + 1}::{kinds[index]}' for index, name in enumerate(names))
+    marks = ", ".join([f"({', '.join(['%s'] * (len(names) + 1))})"] * len(values))
+    statement = f'UPDATE "{table}" SET {assignments} FROM (VALUES {marks}) AS new WHERE id = column{len(names) + 1}'
+    sql.run(statement, list(chain.from_iterable(values)))
+
+
+@cache
+def _cast_of(model: type[Model], name: str) -> str:
+    """Without a length, to which a cast would cut a text in silence."""
+    field: Any = model._meta.get_field(name)
+    return field.db_type(connection).partition("(")[0]
+
+
+def _insert(
+    like: Model, names: Iterable[str], source: str, common: list[Any], values: Sequence[Sequence[Any]]
+) -> list[int]:
+    """`source` takes the common parameters, and then has `{}` for the rows of values."""
+    listed, width = ", ".join(f'"{name}"' for name in names), len(values[0])
+    statement = f'INSERT INTO "{like._meta.db_table}" ({listed}) {source} RETURNING id'
+    marks, step = f"({', '.join(['%s'] * width)})", MAX_PARAMETERS // width
+    ids: list[int] = []
+    for start in range(0, len(values), step):
+        part = values[start : start + step]
+        made = sql.run(statement.format(", ".join([marks] * len(part))), [*common, *chain.from_iterable(part)])
+        ids += sorted(row_id for (row_id,) in made)  # They are given out in the rows' order, but returned in any.
+    return ids
+
+
+@cache
+def _columns(model: type[Model]) -> dict[str, Callable[[Any], Any]]:
+    """Maps each column but the id to the function that makes its value fit for the driver."""
+
+    def plain(value: Any) -> Any:
+        return value.value if isinstance(value, Enum) else value
+
+    def preparer(field: object) -> Callable[[Any], Any]:
+        if isinstance(field, DateTimeField):
+            return sql.moment
+        return json.dumps if isinstance(field, JSONField) else plain
+
+    return {field.attname: preparer(field) for field in model._meta.concrete_fields if not field.primary_key}

@@ -1,0 +1,100 @@
+"""How statuses, times and amounts are written. Every template has these filters without loading them."""
+
+import re
+from datetime import UTC, datetime
+
+from django import template
+from django.utils import timezone
+from django.utils.html import escape, format_html
+from django.utils.safestring import mark_safe
+
+from skyweb.base.scheduler_status import Pulse
+
+register = template.Library()
+
+NOTHING = "–"
+# Each tone has a shape as well as a colour.
+TONES = {
+    "good": ("SUCCEEDED", "READY", "ACTIVE"),
+    "busy": ("RUNNING",),
+    "wait": ("PENDING", "STARTING", "PROVISIONING"),
+    "warn": ("RECOVERING", "CANCELLING", "DRAINING", "SHUTTING_DOWN", "NOT_READY", "EVICTED", "WORKER_LOST"),
+    "bad": ("FAILED", "LOST"),
+}
+
+
+@register.filter
+def tone(status: str) -> str:
+    return next((name for name, starts in TONES.items() if status.upper().startswith(starts)), "off")
+
+
+@register.filter
+def status_words(status: str) -> str:
+    return status.replace("_", " ").capitalize()
+
+
+@register.filter
+def badge(status: str, own_tone: str = "") -> str:
+    """`{{ job.status|badge }}`, or with a tone of your own, `{{ "Expired"|badge:"warn" }}`."""
+    return format_html('<span class="badge {}">{}</span>', own_tone or tone(status), status_words(status))
+
+
+@register.filter
+def local_time(moment: datetime | None) -> str:
+    """In UTC, until app.js rewrites it in the browser's zone."""
+    if not moment:
+        return NOTHING
+    return format_html('<time datetime="{}">{}</time>', _stamp(moment), f"{moment.astimezone(UTC):%b %d, %H:%M:%S} UTC")
+
+
+@register.filter
+def ago(moment: datetime | None) -> str:
+    """`5m ago` or `in 3d`, with the local time as its tooltip."""
+    if not moment:
+        return NOTHING
+    seconds = (timezone.now() - moment).total_seconds()
+    span = duration(abs(seconds)).split()[0]
+    words = "just now" if abs(seconds) < 60 else f"{span} ago" if seconds > 0 else f"in {span}"
+    return format_html('<time datetime="{}" data-relative>{}</time>', _stamp(moment), words)
+
+
+@register.filter
+def duration(seconds: float | None) -> str:
+    """The two largest units: `45s`, `3m 20s`, `2d 4h`."""
+    if not seconds:
+        return NOTHING
+    if seconds < 1:
+        return "<1s"
+    minutes, second = divmod(int(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    day, hour = divmod(hours, 24)
+    parts = [(day, "d"), (hour, "h"), (minute, "m"), (second, "s")]
+    first = next(index for index, (amount, _) in enumerate(parts) if amount)
+    return " ".join(f"{amount}{unit}" for amount, unit in parts[first : first + 2] if amount)
+
+
+@register.filter
+def number(value: float | None) -> str:
+    """`1,200` or `0.5`."""
+    return f"{value or 0:,.2f}".rstrip("0").rstrip(".")
+
+
+@register.filter
+def with_code(message: object) -> str:
+    """A message, with what it has between backticks set as code."""
+    return mark_safe(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(message)))
+
+
+@register.filter
+def section(path: str) -> str:
+    """`/jobs/` for `/jobs/12/`."""
+    return path[: path.find("/", 1) + 1] or path
+
+
+@register.simple_tag
+def scheduler_is_alive() -> bool:
+    return Pulse.read().alive
+
+
+def _stamp(moment: datetime) -> str:
+    return moment.isoformat(timespec="seconds")
