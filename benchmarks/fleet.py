@@ -23,7 +23,7 @@ from skyweb import protocol
 from skyweb.agent.connection import client, monitoring
 from skyweb.agent.connection.reconciler import Ledger
 from skyweb.protocol import Assignment, Cause, Desired, Hello, Observation, Phase, Report, Sample, Want, Welcome
-from tests.system.harness import Deployment, eventually
+from tests.support.harness import Deployment, eventually
 
 SLOTS, USERS, BACKLOG = 20, 4, 5
 MEAN_LENGTH = 900

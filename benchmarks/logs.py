@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-from tests.system.harness import Deployment
+from tests.support.harness import Deployment
 
 MB, MIB = 10**6, 1 << 20
 LOUD_BYTES = 500 * MB

@@ -1,6 +1,6 @@
 """Lists, filters, search and scheduler passes on a short history and on a long one: `python -m benchmarks.pages`.
 
-tests/history.py has the histories' mix. Set SKYWEB_TEST_POSTGRES to a server's URL to measure on PostgreSQL.
+tests/support/history.py has the histories' mix. Set SKYWEB_TEST_POSTGRES to a server's URL to measure on PostgreSQL.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from statistics import median
 
 import django
 
-from tests.system.harness import Deployment
+from tests.support.harness import Deployment
 
 ROUNDS = 5
 PAGES = [
@@ -96,8 +96,8 @@ def seed(size: int) -> None:
     from django.db import Error
 
     from jobs.models import Job
-    from tests.history import seed_history
-    from tests.world import World
+    from tests.support.history import seed_history
+    from tests.support.world import World
 
     call_command("migrate", verbosity=0)
     if Job.objects.exists():
@@ -125,7 +125,7 @@ def answer() -> None:
     from jobs.scheduler import loop as scheduler_loop
     from skyweb.protocol import LIVE, Cause, Phase
     from skyweb.skycompat import queue
-    from tests.history import FILE
+    from tests.support.history import FILE
     from users.access import Caller
     from users.models import User
 

@@ -7,8 +7,8 @@ import argparse
 import signal
 import time
 
-from tests.system.harness import Deployment, eventually
-from tests.system.postgres import Postgres
+from tests.support.harness import Deployment, eventually
+from tests.support.postgres import Postgres
 
 ROUNDS = 3
 

@@ -10,7 +10,7 @@ import os
 import time
 from pathlib import Path
 
-from tests.system.harness import Deployment
+from tests.support.harness import Deployment
 
 LIMIT_MIB = 100
 TASK = """name: transfer

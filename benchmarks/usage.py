@@ -10,7 +10,7 @@ from statistics import median
 
 import django
 
-from tests.system.harness import Deployment
+from tests.support.harness import Deployment
 
 YEAR, WORKERS, USERS, BATCH = timedelta(days=365), 8, 20, 50_000
 PAGES = ["/usage/", "/usage/?since=365d", "/api/v1/usage?since=365d&by=month,label:team", "/api/v1/jobs/{job}"]
@@ -27,7 +27,7 @@ def measure(size: int) -> None:
     from pools.models import Worker
     from skyweb.base.database import writing
     from skyweb.base.db.bulk import insert, insert_copies
-    from tests.world import World
+    from tests.support.world import World
 
     call_command("migrate", verbosity=0)
     world, chance = World(), random.Random(0)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.harness import Deployment
-from tests.system.ports import unanswered
-from tests.system.stores import gate, podman, registry, s3  # noqa: F401 (fixtures)
+from tests.support.harness import Deployment
+from tests.support.ports import unanswered
+from tests.support.stores import gate, podman, registry, s3  # noqa: F401 (fixtures)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -76,7 +76,7 @@ def server():
 @pytest.fixture
 def world(db, settings, tmp_path):
     """The real actions, scheduler and sync in this process, with a clock and workers that the test moves."""
-    from tests.world import World  # It imports models, which need Django to be set up.
+    from tests.support.world import World  # It imports models, which need Django to be set up.
 
     settings.LOG_DIR = tmp_path
     settings.OUTPUT_DIR = tmp_path / "outputs"

@@ -16,7 +16,7 @@ from jobs.actions.submit import Launch, submit
 from jobs.agents import consumer, sync
 from jobs.routing.limits import RANGES
 from skyweb.api import api
-from tests.access_scene import ACTORS, PASSWORD, PEOPLE, Scene, methods_of, routes_under, undone
+from tests.support.access_cases import ACTORS, PASSWORD, PEOPLE, Scene, methods_of, routes_under, undone
 
 OK = 200  # Or any other success.
 # Pages take no tokens, so there the last two columns are those of the first.

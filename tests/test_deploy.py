@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from skyweb.agent import options
-from tests.system.harness import BIN
+from tests.support.harness import BIN
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"

@@ -81,7 +81,7 @@ def test_the_readme_leads_to_every_page():
 
 def test_each_example_is_named_by_a_test_that_runs_examples():
     """A task file by a test, and any other file by a neighbour."""
-    tests = [text for file in ROOT.glob("tests/system/test_*.py") if "examples" in (text := file.read_text())]
+    tests = [text for file in ROOT.glob("tests/**/test_*.py") if "examples" in (text := file.read_text())]
     for file in ROOT.glob("examples/**/*.yaml"):
         assert any(file.parent.name in text and re.search(rf'"{file.stem}(\.yaml)?"', text) for text in tests), file
         if file.parent != ROOT / "examples":

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from benchmarks.peers.base import Array, Isolated, System, TooLarge
 from skyweb.agent.system.processes import Process, descendants, snapshot
-from tests.system.harness import eventually
+from tests.support.harness import eventually
 
 HERE = Path(__file__).parent
 SLURM_TESTBED = HERE.parents[1] / "tests/testbeds/slurm-testbed"

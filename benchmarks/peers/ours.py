@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 from benchmarks.peers.base import Array, System, command_of
 from skyweb.agent.system.processes import Process, descendants, snapshot
-from tests.system.harness import Deployment, eventually
-from tests.system.partition import Relay
+from tests.support.harness import Deployment, eventually
+from tests.support.partition import Relay
 
 
 class Skyweb(System):

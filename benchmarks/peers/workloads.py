@@ -22,7 +22,7 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.peers.base import SLOTS, System, command_of
-from tests.system.harness import eventually
+from tests.support.harness import eventually
 
 LONG_JOB = "sleep 3000"
 MANY_SLOTS = 64

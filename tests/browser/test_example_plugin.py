@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.system.harness import ApiError, eventually
+from tests.support.harness import ApiError, eventually
 
 NOTICE = "/plugins/notice/latest"
 

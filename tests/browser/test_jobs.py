@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.system.harness import eventually
+from tests.support.harness import eventually
 
 MARKUP = "<img src=x onerror=alert(1)>"
 TRAINING = """\

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.harness import BIN, eventually
+from tests.support.harness import BIN, eventually
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 import skyweb.client
 from jobs.listing.search import Filters
 from skyweb.client import ApiError, Client, ClientError, JobFilters, TaskFile
-from tests.system.harness import eventually
+from tests.support.harness import eventually
 
 MANUAL = (Path(__file__).parents[2] / "docs/reference/python.md").read_text()
 

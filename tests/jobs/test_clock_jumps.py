@@ -18,9 +18,9 @@ from jobs.schedules.api import schedule_detail, schedules_out
 from jobs.usage import meter
 from jobs.usage.prices import PriceIn, set_price
 from skyweb.base import clock
-from tests.jobs.test_notifications import deliver
-from tests.jobs.test_schedules import HOUR, hourly
-from tests.receiver import SECRET, receiving
+from tests.jobs.notifications.test_notifications import deliver
+from tests.jobs.schedules.test_schedules import HOUR, hourly
+from tests.support.receiver import SECRET, receiving
 
 WEEK = 168  # Hours.
 

@@ -11,8 +11,8 @@ from jobs.schedules import launcher
 from pools.actions import create_pool
 from pools.models import Pool
 from skyweb.base.errors import Conflict
-from tests.jobs.test_held_names import scheduled, take_over_pool
-from tests.jobs.test_schedules import HOUR, hourly
+from tests.jobs.actions.test_ownership import scheduled, take_over_pool
+from tests.jobs.schedules.test_schedules import HOUR, hourly
 
 
 def upgrade():

@@ -8,7 +8,7 @@ from jobs.models import Job
 from jobs.scheduler import loop as scheduler_loop
 from skyweb.base.db import sql
 from skyweb.protocol import Cause, Observation, Phase, Report
-from tests.counting import queries
+from tests.support.counting import queries
 
 
 @pytest.mark.parametrize(("workers", "jobs", "in_pass"), [(1, 20, 28), (1, 2000, 28), (10, 2000, 31)])

@@ -10,8 +10,8 @@ from skyweb.ops import keys
 from skyweb.ops.doctor import remote
 from skyweb.ops.doctor import server as server_checks
 from skyweb.ops.doctor.__main__ import NOT_THE_SERVERS
-from tests.system import nginx
-from tests.system.harness import BIN, eventually
+from tests.support import nginx
+from tests.support.harness import BIN, eventually
 from users import encryption
 
 

@@ -11,7 +11,7 @@ from pools.models import Worker
 from pools.providers.base import Finding, Machine, NoPlace, Offer, Options, Provider, SecretFile, Stock
 from skyweb.base.errors import Refused
 from skyweb.protocol import Gpu
-from tests.pools.test_provisioner import Inline
+from tests.pools.provisioning.test_provisioner import Inline
 
 
 class CloudOptions(Options):

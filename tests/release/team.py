@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from tests.release.releases import SKYWEB, run
-from tests.system.harness import ApiError, eventually
+from tests.support.harness import ApiError, eventually
 
 PASSWORD = "correct horse battery"
 SECRETS = {"PERSONAL": "personal-value", "SHARED": "the workspace's value", "EVERYONES": "global-value-1"}

@@ -9,8 +9,8 @@ import pytest
 
 from tests.release.releases import SKYWEB, SOURCES, Release, run
 from tests.release.team import RunningJob, Team
-from tests.system.harness import Deployment, eventually
-from tests.system.postgres import Postgres, find_programs
+from tests.support.harness import Deployment, eventually
+from tests.support.postgres import Postgres, find_programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 TODAY = Path(__file__).parents[2]

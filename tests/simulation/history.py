@@ -23,8 +23,8 @@ from pools.models import DEFAULT_POOL, Pool, Worker
 from pools.workers.join import issue_join_token
 from skyweb.base.errors import Conflict, Refused
 from skyweb.protocol import LIVE, Gpu, Hello, Phase
+from tests.simulation.invariants import Promises
 from tests.simulation.machines import Machine
-from tests.simulation.promises import Promises
 from tests.simulation.web import Web
 from tests.simulation.workload import CPUS, GPUS, random_launch
 from users.access import Caller

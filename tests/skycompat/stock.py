@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.system.harness import eventually
+from tests.support.harness import eventually
 
 CACHE = Path(os.environ.get("SKYWEB_TEST_CACHE", "/var/cache/skyweb-tests"))
 NEW_NETWORK = 0x40000000

@@ -12,8 +12,8 @@ from django.db import connection
 from jobs.models import JobCost
 from pools.models import Pool, Worker
 from skyweb.skycompat import routes, signin
-from tests.access_scene import ACTORS, CHANGE, PASSWORD, PEOPLE, Scene, undone
 from tests.skycompat.wire import Failed, zip_of
+from tests.support.access_cases import ACTORS, CHANGE, PASSWORD, PEOPLE, Scene, undone
 
 OK, NO = 200, 404  # NO is any refusal but of a role: to the client, a ValueError or exit code 102.
 # fmt: off

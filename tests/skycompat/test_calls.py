@@ -27,8 +27,8 @@ from skyweb import archive, skycompat
 from skyweb.base import upload_files
 from skyweb.skycompat import deferred, logs, queue, signin, uploads, versions
 from skyweb.skycompat.models import Request
-from tests.counting import queries
 from tests.skycompat.wire import Failed, zip_of
+from tests.support.counting import queries
 from users import tokens
 from users.encryption import unseal
 from users.models import Token

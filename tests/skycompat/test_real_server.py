@@ -14,7 +14,7 @@ from daphne.http_protocol import WebRequest
 from twisted.internet.testing import StringTransport
 
 from skyweb.base.web import daphne_limits
-from tests.system.harness import eventually
+from tests.support.harness import eventually
 
 
 def send(server, method, path, body=None):

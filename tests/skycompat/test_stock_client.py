@@ -14,8 +14,8 @@ import pytest
 from skyweb.skycompat.versions import NEWEST, TESTED
 from tests.skycompat import stock
 from tests.skycompat.same_task import DIFFERENCES, differences
-from tests.system.harness import Deployment, eventually
-from tests.system.live_files import files_under
+from tests.support.harness import Deployment, eventually
+from tests.support.live_files import files_under
 
 pytestmark = [
     pytest.mark.slow,

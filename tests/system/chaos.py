@@ -16,9 +16,9 @@ from dataclasses import dataclass
 
 from skyweb.client import Client, LogChunk
 from skyweb.client.task_file import TaskFile
-from tests.system.harness import UNFINISHED, Deployment, eventually
-from tests.system.partition import Namespace
-from tests.system.postgres import Postgres, find_programs
+from tests.support.harness import UNFINISHED, Deployment, eventually
+from tests.support.partition import Namespace
+from tests.support.postgres import Postgres, find_programs
 
 AGENTS = ("worker-a", "worker-b", "worker-c")
 FOLLOWED_SHARE = 0.1

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.harness import BIN
+from tests.support.harness import BIN
 
 OWN_TOKEN_ID = 1
 SEED = """

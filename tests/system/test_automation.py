@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.receiver import SECRET, receiving
-from tests.system.harness import eventually
+from tests.support.harness import eventually
+from tests.support.receiver import SECRET, receiving
 
 # As if the scheduler had been down across three New Years.
 TURN_BACK = (

@@ -1,8 +1,8 @@
 import pytest
 
+from tests.support.partition import Namespace
+from tests.support.postgres import find_programs
 from tests.system import chaos
-from tests.system.partition import Namespace
-from tests.system.postgres import find_programs
 
 
 @pytest.mark.slow

@@ -15,8 +15,8 @@ import pytest
 
 from skyweb.client import Client
 from skyweb.client.task_file import TaskFile
-from tests.system.harness import BIN, UNFINISHED, Deployment, eventually, is_running
-from tests.system.partition import Namespace, Relay
+from tests.support.harness import BIN, UNFINISHED, Deployment, eventually, is_running
+from tests.support.partition import Namespace, Relay
 
 SYSTEM_PATH = "/usr/bin:/bin"
 EXAMPLE = Path(__file__).parents[2] / "examples/distributed"

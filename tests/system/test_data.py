@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.harness import ApiError, Deployment, eventually
-from tests.system.ports import free_port
-from tests.system.stores import IMAGE
+from tests.support.harness import ApiError, Deployment, eventually
+from tests.support.ports import free_port
+from tests.support.stores import IMAGE
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
 EXAMPLE = Path(__file__).parents[2] / "examples/checkpoints"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.harness import eventually
-from tests.system.live_files import files_under, matching
+from tests.support.harness import eventually
+from tests.support.live_files import files_under, matching
 
 pytestmark = pytest.mark.slow
 WRITES = "run: head -c 60000000 /dev/zero > $SKYWEB_OUTPUT/model"

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from skyweb.agent.system import processes
-from tests.system.harness import eventually, is_running
+from tests.support.harness import eventually, is_running
 
 EXAMPLE = Path(__file__).parents[2] / "examples/fine-tune"
 TASK = yaml.safe_load((EXAMPLE / "task.yaml").read_text())

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import logs
-from tests.system.harness import eventually, is_running
+from tests.support.harness import eventually, is_running
 
 LOAD_THE_SERVER = """
 from skyweb.up import loading, web

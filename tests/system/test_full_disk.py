@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager, suppress
 
 import pytest
 
-from tests.system.harness import ApiError, Deployment, eventually
+from tests.support.harness import ApiError, Deployment, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small disk")]
 LINES = 100_000

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.harness import BIN, ApiError, Deployment, eventually, is_running
-from tests.system.postgres import Postgres, find_programs
+from tests.support.harness import BIN, ApiError, Deployment, eventually, is_running
+from tests.support.postgres import Postgres, find_programs
 
 pytestmark = pytest.mark.slow
 

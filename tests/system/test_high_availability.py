@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
+from tests.support.harness import BIN, Deployment, eventually
+from tests.support.nginx import Nginx
+from tests.support.ports import free_port
+from tests.support.postgres import Postgres, find_programs
 from tests.system.chaos import AGENTS, Chaos
-from tests.system.harness import BIN, Deployment, eventually
-from tests.system.nginx import Nginx
-from tests.system.ports import free_port
-from tests.system.postgres import Postgres, find_programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_programs(), reason="needs initdb")]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.system import harness
+from tests.support import harness
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]

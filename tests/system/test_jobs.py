@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from websockets.sync.client import connect
 
-from tests.system.harness import ApiError, eventually, is_running
+from tests.support.harness import ApiError, eventually, is_running
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

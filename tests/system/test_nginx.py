@@ -9,9 +9,9 @@ import pytest
 import requests
 from websockets.sync.client import connect
 
-from tests.system.harness import BIN, Deployment
-from tests.system.nginx import Nginx
-from tests.system.ports import unanswered
+from tests.support.harness import BIN, Deployment
+from tests.support.nginx import Nginx
+from tests.support.ports import unanswered
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("nginx")]
 PASSWORD = "correct horse battery"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.harness import BIN, eventually
+from tests.support.harness import BIN, eventually
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow

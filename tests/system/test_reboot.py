@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from pools.providers import host
-from tests.system import pooling
-from tests.system.harness import eventually, is_running
+from tests.support import pooling
+from tests.support.harness import eventually, is_running
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from tests.system.harness import Deployment, eventually, is_running
+from tests.support.harness import Deployment, eventually, is_running
 
 WORKERS = ("worker-a", "worker-b", "worker-c")
 CALLBACK_TIME_LIMIT = 5

@@ -12,8 +12,8 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from skyweb.cli import skyweb
-from tests.system.harness import ApiError, Deployment, eventually
-from tests.system.live_files import command_lines, contents_under
+from tests.support.harness import ApiError, Deployment, eventually
+from tests.support.live_files import command_lines, contents_under
 
 PASSWORD = "quite some new words"
 no_proxy = urllib.request.ProxyHandler({})

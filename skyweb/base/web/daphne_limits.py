@@ -1,4 +1,4 @@
-"""The bounds that Daphne lacks. They use its internals, so it is pinned and tests/system checks them."""
+"""The bounds that Daphne lacks. They use its internals, so it is pinned and tests check them."""
 
 import asyncio
 import io

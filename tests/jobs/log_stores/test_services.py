@@ -14,7 +14,7 @@ from werkzeug.serving import make_server
 
 from jobs.log_stores import forwarder, lines
 from jobs.log_stores import registry as log_stores
-from tests.pools.ec2.conftest import no_route_out  # noqa: F401 (a fixture)
+from tests.pools.providers.ec2.conftest import no_route_out  # noqa: F401 (a fixture)
 
 DAY = 86400
 HARD = b'say "hi"\n\n\xff\n' + b"\x01" * lines.LONGEST * 4 + b"\n" + b"\xff" * lines.LONGEST + b"\nno newline"

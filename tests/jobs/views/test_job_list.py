@@ -6,7 +6,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from jobs.models import Job
-from tests.history import seed_history
+from tests.support.history import seed_history
 from users.access import Caller
 from users.models import Role, User, Workspace
 

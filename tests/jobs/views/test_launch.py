@@ -9,7 +9,7 @@ from jobs.models import Job, Upload
 from jobs.views.launch import examples
 from skyweb.base import upload_files
 from skyweb.spec import Overrides
-from tests.jobs.test_schedules import hourly
+from tests.jobs.schedules.test_schedules import hourly
 from users.encryption import unseal
 
 DIGEST = "a" * 64

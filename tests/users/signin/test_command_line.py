@@ -8,7 +8,7 @@ import requests
 from click.testing import CliRunner
 
 from skyweb.cli import login
-from tests.system.harness import BIN
+from tests.support.harness import BIN
 
 PASSWORD = " correct horse é "
 

@@ -8,7 +8,7 @@ import oidc_provider_mock
 import pytest
 import requests
 
-from tests.system.harness import Deployment
+from tests.support.harness import Deployment
 
 MEMBER = {"email": "someone@team.test", "email_verified": True, "roles": ["ops", "ML Team"]}
 

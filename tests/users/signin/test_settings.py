@@ -5,7 +5,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from skyweb.base.config import signin_settings
-from tests.system.harness import Deployment
+from tests.support.harness import Deployment
 
 OIDC = {"OIDC_ISSUER": "https://provider.test", "OIDC_CLIENT_ID": "skyweb", "OIDC_CLIENT_SECRET": "secret"}
 

@@ -1,0 +1,129 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from skyweb.agent.data import cleanup
+from skyweb.agent.runtime import images
+from skyweb.protocol import Cause, Phase, Want
+from tests.agent.conftest import serving
+from tests.support.stores import IMAGE
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("containers")]
+
+
+@pytest.fixture(scope="module")
+def worker(tmp_path_factory, podman):
+    with serving(tmp_path_factory.mktemp("worker")) as worker:
+        yield worker.start(env=podman.env)
+    assert not podman.containers()
+
+
+def test_a_container_has_the_jobs_files_and_secrets_and_none_of_the_hosts_rights(worker, podman):
+    job = worker.submit(
+        "cat /tmp/from-setup code /data/set /etc/key ~/key; echo $TEXT $CUDA_VISIBLE_DEVICES; id -u;"
+        " getent hosts peer-0.team; test -e /etc/debian_version -a ! -e /usr/bin/podman; exit 7",
+        Want.SETUP,
+        {"peer-0": "192.0.2.7"},
+        setup="echo -n 'setup ' >/tmp/from-setup",
+        image=IMAGE,
+        group="team",
+        gpus=[1],
+        env={"TEXT": "it's $HOME `id`"},
+        secrets={"KEY": "hidden-value"},
+        secret_files={"/etc/key": "KEY", "~/key": "KEY"},
+        mounts=[worker.upload({"code": "code "}), worker.upload({"set": "data "}, "/data")],
+    )
+    worker.reaches(job, Phase.READY)
+    assert {"containers", "podman"} <= set(worker.hellos[0].abilities)
+    assert "hidden-value" not in podman("inspect", *podman.containers())
+    worker.steer(job, want=Want.RUN)
+    assert worker.reaches(job, Phase.ENDED).exit_code == 7
+    expected = "setup code data ******it's $HOME `id` 1 65534 192.0.2.7 peer-0.team"
+    assert " ".join(worker.log(job).split()) == expected
+    assert not podman.containers()
+
+
+def test_sudo_works_for_root_in_an_image_without_it_and_any_other_user_is_told_the_way(worker):
+    run = "sudo -E A=made bash -c 'echo $A >/usr/bin/tool' && cat /usr/bin/tool"
+    assert worker.run(run, image=IMAGE, run_options=["--user=0"])[1] == "made\n"
+    seen, log = worker.run(run, image=IMAGE)
+    assert seen.exit_code and log.startswith("[skyweb: this container runs as nobody, so sudo")
+
+
+def test_a_container_outlives_the_agent_and_a_stop_gives_its_processes_term_then_kill(worker, podman):
+    run = "setsid bash -c 'trap \"sleep 0.3; echo saved; exit\" TERM; echo up; sleep 999 & wait' &"
+    job = worker.submit(f"{run} trap '' TERM; echo on; sleep 999", image=IMAGE, stop_grace=3)
+    worker.prints(job, "(?s)up.*on|on.*up")
+    worker.kill()
+    worker.start(env=podman.env)
+    worker.steer(job, want=Want.STOP)
+    assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
+    assert "saved" in worker.log(job)
+    assert not podman.containers()
+
+
+def test_a_container_that_passes_its_memory_is_out_of_memory(worker):
+    seen, _ = worker.run("python3 -c 'b\"x\" * 2**29'", image=IMAGE, memory=0.0625)
+    assert (seen.cause, seen.detail) == (Cause.OUT_OF_MEMORY, "the limit is 0.0625 GiB")
+
+
+def test_a_container_goes_with_its_supervisor_and_a_job_with_its_container(worker, podman):
+    job = worker.submit("echo on; sleep 999", image=IMAGE)
+    worker.prints(job, "on")
+    os.kill(worker.supervisor_of(job), signal.SIGKILL)
+    assert worker.reaches(job, Phase.ENDED).cause == Cause.VANISHED
+    assert not podman.containers()
+    job = worker.submit("echo on; sleep 999", image=IMAGE)
+    worker.prints(job, "on")
+    podman("kill", *podman.containers())
+    assert worker.reaches(job, Phase.ENDED).cause == Cause.VANISHED
+
+
+def test_a_private_image_needs_its_password_and_nothing_but_bash_and_goes_when_old(
+    worker, podman, registry, monkeypatch
+):
+    def run(image, password):
+        login = {"USERNAME": "ada", "PASSWORD": password, "SERVER": registry}
+        return worker.run(
+            "echo $SKYWEB_OUTPUT", image=image, secrets={f"SKYPILOT_DOCKER_{k}": v for k, v in login.items()}
+        )
+
+    for image, password, cause in (("team/bash:1", "guess", "unauthorized"), ("team/bash:2", "open-sesame", "unknown")):
+        seen, log = run(image, password)
+        assert (seen.cause, seen.started_at) == (Cause.BAD_FILES, None)
+        assert seen.detail.startswith(f"cannot pull {image}: ")
+        assert cause in seen.detail
+    seen, log = run("team/bash:1", "open-sesame")
+    jobs = Path(log.split()[-1]).parents[1]
+    assert seen.exit_code == 0
+    assert "Copying blob" in log
+    assert not list(Path("/dev/shm").glob(f"skyweb-*-{seen.id}/config.json"))
+
+    [note] = (jobs / images.PULLED).iterdir()  # None for IMAGE, which the machine had.
+    for name, value in podman.env.items():
+        monkeypatch.setenv(name, value)
+    os.utime(note, (0, 0))
+    cleanup.prune([note], images.discard)
+    assert (podman("images", "--format={{.Repository}}:{{.Tag}}").split(), note.exists()) == ([IMAGE], False)
+
+
+def test_a_pools_jobs_start_from_the_container_that_its_setup_left(worker):
+    data = [worker.upload({"set": "data\n"}, "/data")]
+    setup = worker.submit(want=Want.SETUP, setup="echo made >/tmp/made", image=IMAGE, prepares_home=True, mounts=data)
+    assert worker.reaches(setup, Phase.READY).phase == Phase.READY
+    _, log = worker.run("cat /tmp/made /data/set", image=IMAGE, pool_image=True, pool_mounts=True, home="worker")
+    assert log == "made\ndata\n"
+    worker.steer(setup, want=Want.STOP)
+    worker.reaches(setup, Phase.ENDED)
+
+
+def test_output_that_passes_through_a_filter_in_a_container_is_not_cut_off(worker):
+    seen, log = worker.run("exec > >(sleep 1; cat); sleep 600 & echo last", image=IMAGE, stop_grace=0.1)
+    assert (seen.exit_code, log) == (0, "last\n")
+    trainer = "trap 'sleep 0.3; echo saved; exit' TERM; echo training; while :; do sleep 0.05 & wait; done"
+    job = worker.submit(f'bash -c "{trainer}" | tee copy', image=IMAGE, stop_grace=600)
+    worker.prints(job, "training")
+    worker.steer(job, want=Want.STOP)
+    assert (worker.reaches(job, Phase.ENDED).cause, worker.log(job)) == (Cause.STOPPED, "training\nsaved\n")

@@ -1,0 +1,236 @@
+"""A real skyweb: real processes, on a home of its own and, with SKYWEB_TEST_POSTGRES, a database of its own."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import closing, suppress
+from pathlib import Path
+from urllib.parse import urlencode, urlsplit
+
+import psycopg2
+
+from tests.support.ports import free_port
+
+BIN = Path(sys.executable).parent
+UNFINISHED = ("PENDING", "STARTING", "RUNNING", "RECOVERING", "CANCELLING")
+FIRST_ADMIN = """
+import sys
+from skyweb.up import first_run
+first_run.migrate()
+first_run.save_client_file(sys.argv[-1].rpartition("#")[2], first_run.first_admin())
+"""
+_no_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def eventually(check, within=60, pause=0.05):
+    """Returns the first true result. The deadline is generous: it only keeps a broken test from hanging."""
+    deadline = time.monotonic() + within
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still not true after {within} s: {check}"
+        time.sleep(pause)
+    return result
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+class ApiError(Exception):
+    def __init__(self, status, body):
+        super().__init__(f"{status}: {body}")
+        self.status, self.body = status, body
+
+
+class Deployment:
+    """Keyword arguments are settings: `Deployment(WORKER_LOST_AFTER=4)`. Change `env` before starting, likewise.
+
+    Migrating takes seconds, so in a test run its database starts as a copy of a migrated one, unless it is `fresh`.
+    """
+
+    templates = None  # An ExitStack, for as long as the run lasts.
+    _migrated = None
+
+    def __init__(self, host="127.0.0.1", postgres=None, fresh=False, **settings):
+        self.folder = Path(tempfile.mkdtemp(prefix="skyweb-"))
+        self.folder.chmod(0o755)
+        self.home = self.folder / "home"
+        self.host, self.port = host, free_port()
+        self.url = f"http://{host}:{self.port}"
+        self.processes, self.commands, self.agent_dirs = {}, {}, [self.home / "worker"]
+        self._tracebacks = 0
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SKYWEB_", "DJANGO_"))}
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)
+        inherited.pop("COLUMNS", None)  # pytest-xdist sets it, and tables would wrap to it.
+        own = {"HOME": self.home, "STOP_GRACE": 2, "ALLOWED_HOSTS": host, **settings}
+        self.env = inherited | {f"SKYWEB_{name}": str(value) for name, value in own.items()}
+        self.postgres = postgres or os.environ.get("SKYWEB_TEST_POSTGRES")
+        self.database = f"skyweb_{secrets.token_hex(6)}"
+        if self.postgres:
+            self.env["SKYWEB_DATABASE_URL"] = urlsplit(self.postgres)._replace(path=f"/{self.database}").geturl()
+        if fresh or postgres or not self.templates:
+            if self.postgres:
+                self._sql(f"CREATE DATABASE {self.database}")
+        elif self.postgres:
+            self._sql(f"CREATE DATABASE {self.database} TEMPLATE {self._template().database}")
+        else:
+            self.home.mkdir(mode=0o700)
+            shutil.copy(self._template().home / "skyweb.sqlite3", self.home)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for name in list(self.processes):
+            self.kill(name)
+        for folder in {*self.agent_dirs, *(pid_file.parent for pid_file in self.home.glob("*/*/agent.pid"))}:
+            if folder.exists():
+                self.cli("agent", "--stop-all", f"--dir={folder}")
+        if self.postgres:
+            self._sql(f"DROP DATABASE {self.database} WITH (FORCE)")
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    # Processes
+
+    def up(self, *flags):
+        """`skyweb up`, as the process named "up"."""
+        before = self.output("up").count("skyweb is ready")
+        process = self.spawn("up", BIN / "skyweb", "up", f"--host={self.host}", f"--port={self.port}", *flags)
+        eventually(lambda: self.output("up").count("skyweb is ready") > before or process.poll() is not None)
+        assert process.poll() is None, self.output()
+        return self
+
+    def apart(self):
+        """As in production: the processes "web" and "scheduler", and no worker."""
+        self.cli("manage", "shell", "-v0", "-c", f"{FIRST_ADMIN}#{self.url}", check=True)
+        self.spawn("web", BIN / "daphne", "-v0", "-b", self.host, "-p", self.port, "skyweb.asgi:application")
+        self.spawn("scheduler", BIN / "skyweb", "manage", "scheduler")
+        eventually(self.answers)
+        return self
+
+    def agent(self, name, *flags, pool="default", url=None, prefix=(), cpus=2):
+        """Joins a worker, as the process and the worker of that name, and waits until it is ready."""
+        token = self.api("POST", f"/pools/{pool}/tokens", {})["token"]
+        self.agent_dirs.append(self.folder / name)
+        own = [f"--url={url or self.url}", f"--token={token}", f"--dir={self.folder / name}", f"--name={name}"]
+        process = self.spawn(name, *prefix, BIN / "skyweb", "agent", *own, f"--cpus={cpus}", "--memory=8", *flags)
+        eventually(lambda: self.worker(name, pool).get("status") == "READY" or process.poll() is not None)
+        assert process.poll() is None, self.output()
+
+    def spawn(self, name, *command):
+        self.commands[name] = command
+        with (self.folder / f"{name}.out").open("ab") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            process = subprocess.Popen(
+                map(str, command), env=self.env, cwd=self.folder, start_new_session=True, **streams
+            )
+        self.processes[name] = process
+        return process
+
+    def kill(self, name, how=signal.SIGKILL):
+        process = self.processes.pop(name)
+        process.send_signal(how)
+        return process.wait(60)
+
+    def restart(self, name):
+        """Starts it again with the same command, killing it first if it runs."""
+        if name in self.processes:
+            self.kill(name)
+        self.spawn(name, *self.commands[name])
+
+    def lose_machine(self, name):
+        """The agent and all its jobs die at once, and say nothing."""
+        self.kill(name)
+        self.cli("agent", "--stop-all", f"--dir={self.folder / name}", check=True)
+
+    def output(self, name="*"):
+        files = sorted(self.folder.glob(f"{name}.out"))
+        return "".join(f"--- {file.stem}\n{file.read_text(errors='replace')}" for file in files)
+
+    def new_tracebacks(self):
+        """How many its processes have printed since the last call."""
+        before, self._tracebacks = self._tracebacks, self.output().count("Traceback (most recent call last)")
+        return self._tracebacks - before
+
+    # As a user
+
+    @property
+    def token(self):
+        return json.loads((self.home / "client.json").read_text())["token"]
+
+    def cli(self, *arguments, check=False, env=None, **options):
+        command = [BIN / "skyweb", *map(str, arguments)]
+        options = {"capture_output": True, "text": True, "timeout": 150, "cwd": self.folder} | options
+        result = subprocess.run(command, env=self.env | (env or {}), **options)
+        assert not (check and result.returncode), f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
+        return result
+
+    def api(self, method, path, body=None, token=None, headers=None, **query):
+        """Gives JSON decoded and anything else as bytes. Raises ApiError, or OSError when nothing answers."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {
+            "Authorization": f"Bearer {token or self.token}",
+            "Content-Type": "application/json",
+            **(headers or {}),
+        }
+        url = f"{self.url}/api/v1{path}?{urlencode(query, doseq=True)}"
+        try:
+            with _no_proxy.open(urllib.request.Request(url, data, headers, method=method), timeout=90) as reply:
+                content = reply.read()
+                return json.loads(content) if "json" in reply.headers.get("Content-Type", "") else content
+        except urllib.error.HTTPError as error:
+            raise ApiError(error.code, error.read().decode()) from None
+
+    def answers(self):
+        with suppress(OSError, ApiError):
+            return bool(self.api("GET", "/me"))
+        return False
+
+    def launch(self, yaml, **fields):
+        """Returns the first job's id."""
+        return self.api("POST", "/jobs", {"yaml": yaml, **fields})["job_ids"][0]
+
+    def job(self, job_id):
+        return self.api("GET", f"/jobs/{job_id}")
+
+    def until(self, job_id, *statuses, within=90):
+        """Waits for one of the statuses, or by default for the end, and returns the job."""
+
+        def reached():
+            job = self.job(job_id)
+            over = job["status"] not in UNFINISHED
+            assert not over or not statuses or job["status"] in statuses, f"{job['status']}: {job['failure_reason']}"
+            return job if over or job["status"] in statuses else None
+
+        return eventually(reached, within)
+
+    def log(self, job_id, **query):
+        return self.api("GET", f"/jobs/{job_id}/logs", **query).decode()
+
+    def events(self, job_id):
+        return self.api("GET", f"/jobs/{job_id}/events")["events"]
+
+    def worker(self, name, pool="default"):
+        return next((one for one in self.api("GET", f"/pools/{pool}")["workers"] if one["name"] == name), {})
+
+    def _template(self):
+        if not Deployment._migrated:
+            made = self.templates.enter_context(Deployment(fresh=True))
+            made.cli("manage", "migrate", "-v0", "--skip-checks", check=True)
+            Deployment._migrated = made
+        return Deployment._migrated
+
+    def _sql(self, statement):
+        with closing(psycopg2.connect(self.postgres)) as connection:
+            connection.autocommit = True
+            connection.cursor().execute(statement)

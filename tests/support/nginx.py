@@ -1,0 +1,96 @@
+"""A real nginx on deploy/nginx.conf, with nothing changed but its ports and paths."""
+
+import os
+import re
+import shutil
+import ssl
+import subprocess
+import tempfile
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from tests.support.harness import eventually
+from tests.support.ports import free_port
+
+CONF = Path(__file__).parents[2] / "deploy/nginx.conf"
+TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+AROUND = f"""
+daemon off;
+pid nginx.pid;
+events {{ worker_connections 1024; }}
+http {{
+    access_log off;
+    {" ".join(f"{kind}_temp_path {kind};" for kind in TEMPORARY)}
+    include skyweb.conf;
+}}
+"""
+
+
+class Nginx:
+    """In front of the web processes on these loopback ports.
+
+    `url`, `ca_file` and `env` are known before it starts, so that the servers can be given `env` first.
+    """
+
+    def __init__(self, ports):
+        self.program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin") or pytest.skip("needs nginx")
+        self.ports, self.port, self.plain_port = list(ports), free_port(), free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="skyweb-nginx-"))
+        self.folder.chmod(0o755)  # Started by root, its workers run as nobody.
+        self.url, self.ca_file = f"https://127.0.0.1:{self.port}", self.folder / "fullchain.pem"
+        make_certificate(self.folder)
+        self.tls = ssl.create_default_context(cafile=self.ca_file)
+        # What skyweb needs to stand behind it, and what the CLI and agents need to trust it.
+        self.env = {
+            "SKYWEB_PUBLIC_URL": self.url,
+            "SKYWEB_TRUSTED_PROXIES": "127.0.0.1",
+            "SSL_CERT_FILE": str(self.ca_file),
+        }
+
+    def __enter__(self):
+        text = CONF.read_text()
+        for pattern, ours in {
+            r"( +server 127\.0\.0\.1):\d+(.*\n)(?:\1:\d+\2)*": "".join(rf"\1:{port}\2" for port in self.ports),
+            "listen 80;": f"listen 127.0.0.1:{self.plain_port};",
+            "listen 443 ": f"listen 127.0.0.1:{self.port} ",
+            "/etc/skyweb/tls": str(self.folder),
+        }.items():
+            text, count = re.subn(pattern, ours, text)
+            assert count, f"{CONF} no longer has {pattern}"
+        (self.folder / "skyweb.conf").write_text(text)
+        (self.folder / "nginx.conf").write_text(AROUND)
+        with (self.folder / "log").open("w") as log:
+            command = [self.program, "-p", self.folder, "-c", "nginx.conf", "-e", "stderr"]
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        # It writes this file once it listens.
+        eventually(lambda: (self.folder / "nginx.pid").exists() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.output()
+        return self
+
+    def __exit__(self, *error):
+        self.process.terminate()
+        self.process.wait(60)
+        shutil.rmtree(self.folder)
+
+    def output(self):
+        return (self.folder / "log").read_text()
+
+
+def make_certificate(folder):
+    """For 127.0.0.1, and signed by itself."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=skyweb test")
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(days=1), now + timedelta(days=1))
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    (folder / "fullchain.pem").write_bytes(certificate.public_bytes(pem))
+    (folder / "privkey.pem").write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
