@@ -2,7 +2,7 @@
 ARG BASE=docker.io/library/python:3.13-slim
 FROM $BASE
 
-# ssh is for SSH hosts and Slurm. tini passes signals on, and reaps what tunnels and local agents leave.
+# ssh is for SSH hosts and Slurm. tini forwards signals, and reaps the orphans of tunnels and local agents.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends openssh-client tini \
     && rm -r /var/lib/apt/lists/* \

@@ -1,4 +1,4 @@
-# See docs/operations/deployment.md. It needs POSTGRES_PASSWORD in .env, and fullchain.pem and privkey.pem in tls/.
+# Needs POSTGRES_PASSWORD in .env, and fullchain.pem and privkey.pem in tls/. See docs/operations/deployment.md.
 name: skyweb
 
 x-skyweb: &skyweb
@@ -14,7 +14,7 @@ x-skyweb: &skyweb
     migrate: {condition: service_completed_successfully}
 
 services:
-  # The others share this one's loopback, as on one machine, and any of them can restart alone.
+  # Holds the network namespace that the server's containers share, so that each can restart without the others.
   network:
     image: localhost/skyweb
     build: {context: .., dockerfile: deploy/Dockerfile}

@@ -1,4 +1,4 @@
-# All that skyweb needs of a cluster; see docs/operations/kubernetes.md. Its tests run under exactly this role.
+# The permissions that skyweb needs to run workers. The tests use exactly these. See docs/operations/kubernetes.md.
 apiVersion: v1
 kind: Namespace
 metadata: {name: skyweb}
@@ -13,9 +13,9 @@ kind: Role
 metadata: {name: skyweb, namespace: skyweb}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, get, list, delete]}
-  # A worker's join token. The pod owns its secret, which goes with it.
+  # A Secret holds each worker's join token. The pod owns the Secret, so both are deleted together.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
-  # Why a pod does not start.
+  # Events say why a pod does not start.
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create, get, delete]}
 ---
@@ -29,9 +29,9 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: skyweb}
 rules:
-  # Sizes and GPU labels.
+  # Nodes give their sizes and GPU labels.
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
-  # Only to count what is free. It shows every namespace's pod specs; without it, `skyweb gpus` gives totals alone.
+  # Optional, and exposes every namespace's pod specs. Without it, `skyweb gpus` shows totals but not what is free.
   - {apiGroups: [""], resources: [pods], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -18,10 +18,10 @@ spec:
       annotations: {kubectl.kubernetes.io/default-container: scheduler}
     spec:
       automountServiceAccountToken: false
-      enableServiceLinks: false  # They would be variables named SKYWEB_*.
+      enableServiceLinks: false  # Service links would add variables named SKYWEB_*.
       securityContext:
         fsGroup: 10001
-        fsGroupChangePolicy: OnRootMismatch  # Or each start would open the keys to the group.
+        fsGroupChangePolicy: OnRootMismatch  # Otherwise each start would make the key files group-readable.
       initContainers:
         - &skyweb
           name: migrate

@@ -1,7 +1,7 @@
 # kubectl apply --kustomize deploy; see docs/operations/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-# Not the workers' namespace: whoever may make pods in this one can read the keys.
+# Keep this apart from the workers' namespace: whoever can create pods here can read the server's keys.
 namespace: skyweb-server
 resources: [kubernetes-server.yaml]
 images:

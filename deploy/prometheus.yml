@@ -6,6 +6,6 @@ scrape_configs:
     scheme: https
     authorization:
       credentials_file: skyweb.token
-    # One address, however many web processes stand behind it: each gives the whole server's figures.
+    # List only one address: every web process reports the whole server's figures.
     static_configs:
       - targets: [skyweb.example.com]

@@ -1,4 +1,4 @@
-"""Every setting comes from the environment; docs/operations/server.md lists them."""
+"""Every setting comes from the environment; docs/reference/settings.md lists them."""
 
 import os
 import secrets

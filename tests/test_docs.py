@@ -59,7 +59,7 @@ def test_the_table_of_settings_has_those_that_the_source_reads_and_no_other(sett
     asked_for = subprocess.check_output(command, env={"SKYWEB_HOME": str(tmp_path)}, cwd=ROOT, text=True)
     settings.OIDC = Oidc("", "", "", (), frozenset(), frozenset(), "")
     shown = " ".join(server_settings.effective()["Sign-in"])
-    table = (ROOT / "docs/operations/server.md").read_text().partition("\n## Settings")[2].partition("\n## ")[0]
+    table = (ROOT / "docs/reference/settings.md").read_text()
     documented = variables(" ".join(re.findall(r"(?m)^\|[^|]*", table)))
     assert documented == variables(f"{quoted} {asked_for} {shown}") - NOT_SETTINGS
     assert variables((ROOT / "deploy/skyweb.env").read_text()) <= documented

@@ -73,7 +73,7 @@ def test_it_says_which_secrets_a_missing_key_loses(world, settings, tmp_path):
 
 
 def test_it_knows_every_setting_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/operations/server.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/settings.md").read_text()
     cells = " ".join(re.findall(r"^\| (`SKYWEB_[^|]*)", manual, re.MULTILINE))
     names = {name for name in re.findall(r"`SKYWEB_([A-Z_]+)`", cells) if not name.startswith(("OIDC_", "LOGS_"))}
     assert names and not names - server_checks.variables() - NOT_THE_SERVERS

@@ -27,12 +27,8 @@ def use_policy(settings, monkeypatch):
 @pytest.fixture
 def documented(use_policy):
     names = {}
-    exec(
-        re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/operations/teams.md").read_text(), re.S)[
-            1
-        ],
-        names,
-    )
+    manual = (Path(__file__).parents[2] / "docs/operations/admin-policy.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], names)
     return names["review"]
 
 

@@ -1,4 +1,4 @@
-"""Reading the settings for proxies and single sign-on. docs/operations/security.md explains them."""
+"""Reading the settings for proxies and single sign-on. docs/operations/authentication.md explains them."""
 
 import ipaddress
 import os
