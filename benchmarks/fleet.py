@@ -1,6 +1,6 @@
 """A large fleet on one server: `python -m benchmarks.fleet`.
 
-The agents are simulated in this process, on real sockets, with the real ledger. Each sends a heartbeat, and a sample
+The agents are simulated here, on real sockets, with the real reconciler. Each sends a heartbeat, and a sample
 of each of its jobs, as often as a real one. Four users fill every slot and queue five times as many jobs again. Jobs
 last a quarter of an hour on average. After a spell of that, the web server and the scheduler are killed and restarted.
 """
@@ -21,7 +21,7 @@ from websockets.exceptions import WebSocketException
 
 from skyweb import protocol
 from skyweb.agent.connection import client, monitoring
-from skyweb.agent.connection.reconciler import Ledger
+from skyweb.agent.connection.reconciler import Reconciler
 from skyweb.protocol import Assignment, Cause, Desired, Hello, Observation, Phase, Report, Sample, Want, Welcome
 from tests.support.harness import Deployment, eventually
 
@@ -31,22 +31,22 @@ SERVERS = ("web", "scheduler")
 
 
 class Agent:
-    """It is its ledger's runner, and its jobs are timers."""
+    """It is its reconciler's runner, and its jobs are timers."""
 
     def __init__(self, url: str, hello: Hello) -> None:
-        self.url, self.hello, self.ledger = url, hello, Ledger(self)
+        self.url, self.hello, self.reconciler = url, hello, Reconciler(self)
         self.running: set[int] = set()
         self.told_at = 0.0  # When its present connection brought the first word of what to run.
         self.news = asyncio.Event()
 
     def start(self, assignment: Assignment, want: Want, hosts: dict[str, str]) -> None:
         self.running.add(assignment.id)
-        self.ledger.observe(Observation(assignment.id, Phase.RUNNING, time.time()), 0)
+        self.reconciler.observe(Observation(assignment.id, Phase.RUNNING, time.time()), 0)
         asyncio.get_running_loop().call_later(random.expovariate(1 / MEAN_LENGTH), self.end, assignment.id)
 
     def end(self, allocation: int) -> None:
         self.running.remove(allocation)
-        self.ledger.observe(Observation(allocation, Phase.ENDED, None, time.time(), Cause.EXITED, exit_code=0), 0)
+        self.reconciler.observe(Observation(allocation, Phase.ENDED, None, time.time(), Cause.EXITED, exit_code=0), 0)
         self.news.set()
 
     def steer(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
@@ -68,14 +68,14 @@ class Agent:
         await socket.send(protocol.encode(self.hello))
         welcome = protocol.decode(await asyncio.wait_for(socket.recv(), client.WELCOME_TIMEOUT))
         assert isinstance(welcome, Welcome), welcome
-        self.ledger.connected()
+        self.reconciler.reset_connection()
         self.told_at, sending = 0, asyncio.create_task(self.report(socket))
         try:
             while True:
                 async with asyncio.timeout(client.SILENT_HEARTBEATS * welcome.heartbeat):
                     message = protocol.decode(await socket.recv())
                 if isinstance(message, Desired):
-                    self.ledger.desire(message)
+                    self.reconciler.apply_desired(message)
                     self.told_at = self.told_at or time.monotonic()
                     self.news.set()
         finally:
@@ -93,7 +93,7 @@ class Agent:
                     due = time.monotonic() + monitoring.SAMPLE_INTERVAL
                     await socket.send(protocol.encode(Report(time.time())))
                 samples = [Sample(key, time.time(), 1, 1) for key in self.running if beat]
-                if (observations := self.ledger.take_observations()) or samples:
+                if (observations := self.reconciler.take_observations()) or samples:
                     await socket.send(protocol.encode(Report(time.time(), observations, samples)))
 
 

@@ -13,7 +13,8 @@ from django.urls import get_resolver, resolve
 
 from jobs import sockets
 from jobs.actions.submit import Launch, submit
-from jobs.agents import consumer, sync
+from jobs.agents import consumer
+from jobs.agents.admission import admit_agents
 from jobs.routing.limits import RANGES
 from skyweb.api import api
 from tests.support.access_cases import ACTORS, PASSWORD, PEOPLE, Scene, methods_of, routes_under, undone
@@ -294,14 +295,14 @@ def scene(world, settings, tmp_path, monkeypatch):
     async def on_the_tests_thread(threads, function, *arguments):
         return await sync_to_async(function)(*arguments)
 
-    async def greet(hello):
-        return (await on_the_tests_thread(None, sync.greet, [hello], world.now))[0]
+    async def admit(hello):
+        return (await on_the_tests_thread(None, admit_agents, [hello], world.now))[0]
 
     settings.UPLOAD_DIR = tmp_path
     settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
     for module in (sockets, consumer):
         monkeypatch.setattr(module, "on_thread", on_the_tests_thread)
-    monkeypatch.setattr(consumer, "hub", lambda: Mock(greet=greet))
+    monkeypatch.setattr(consumer, "hub", lambda: Mock(admit=admit))
     monkeypatch.setattr("pools.providers.local.require_local_server", Mock())  # It would connect to port 8000.
     monkeypatch.setattr(sockets.LogConsumer, "_send_frames", AsyncMock())
     return Scene(world)

@@ -12,7 +12,11 @@ from django.conf import settings
 from django.db import Error
 from django.utils import timezone
 
-from jobs.agents import sync
+from jobs.agents.admission import Admission, admit_agents
+from jobs.agents.connection import AgentConnection
+from jobs.agents.desired_state import pending_messages
+from jobs.agents.listening import record_listening
+from jobs.agents.reports import PendingReports, record_reports
 from jobs.monitoring import samples
 from skyweb.base.database import commits, on_thread, worker_threads
 from skyweb.base.db import wakeups
@@ -28,45 +32,45 @@ MOST_SAMPLES = 100_000  # Waiting for the disk. Beyond that, the charts lose the
 
 class Hub:
     def __init__(self) -> None:
-        self._links: dict[sync.Link, Deliver] = {}
-        self._news: dict[sync.Link, sync.News] = {}
-        self._hellos: asyncio.Queue[tuple[Hello, asyncio.Future[sync.Greeted]]] = asyncio.Queue()
+        self._connections: dict[AgentConnection, Deliver] = {}
+        self._news: dict[AgentConnection, PendingReports] = {}
+        self._hellos: asyncio.Queue[tuple[Hello, asyncio.Future[Admission]]] = asyncio.Queue()
         self._urgent = asyncio.Event()
         self._beat_at: float | None = None
         self._samples: deque[Sample] = deque(maxlen=MOST_SAMPLES)
         self._sampled = asyncio.Event()
-        steps = (self._greet, self._record, self._update, self._store_samples)
+        steps = (self._admit, self._record, self._update, self._store_samples)
         self._loops = [asyncio.create_task(self._forever(step)) for step in steps]
 
-    async def greet(self, hello: Hello) -> sync.Greeted:
-        answer: asyncio.Future[sync.Greeted] = asyncio.get_running_loop().create_future()
+    async def admit(self, hello: Hello) -> Admission:
+        answer: asyncio.Future[Admission] = asyncio.get_running_loop().create_future()
         self._hellos.put_nowait((hello, answer))
         return await answer
 
-    def attach(self, link: sync.Link, deliver: Deliver) -> None:
-        self._links[link] = deliver
+    def attach(self, connection: AgentConnection, deliver: Deliver) -> None:
+        self._connections[connection] = deliver
         commits().announce()
 
-    def detach(self, link: sync.Link) -> None:
-        self._links.pop(link, None)
-        self._news.setdefault(link, sync.News(link.heard_at)).closed = True
+    def detach(self, connection: AgentConnection) -> None:
+        self._connections.pop(connection, None)
+        self._news.setdefault(connection, PendingReports(connection.heard_at)).closed = True
         self._urgent.set()
 
-    def hear(self, link: sync.Link, report: Report) -> None:
-        link.heard_at = timezone.now()
-        self._news.setdefault(link, sync.News(link.heard_at)).add(report, link.heard_at)
+    def add_report(self, connection: AgentConnection, report: Report) -> None:
+        connection.heard_at = timezone.now()
+        self._news.setdefault(connection, PendingReports(connection.heard_at)).add(report, connection.heard_at)
         if report.samples:
-            self._samples += (sample for sample in report.samples if sample.id in link.allocations)
+            self._samples += (sample for sample in report.samples if sample.id in connection.allocations)
             self._sampled.set()
-        if report.observations or report.health != link.verdict:  # A bare heartbeat can wait for the next beat.
-            link.verdict = report.health
+        if report.observations or report.health != connection.verdict:  # A bare heartbeat can wait for the next beat.
+            connection.verdict = report.health
             self._urgent.set()
 
-    async def _greet(self) -> None:
+    async def _admit(self) -> None:
         waiting = [await self._hellos.get()]
         waiting += [self._hellos.get_nowait() for _ in range(min(self._hellos.qsize(), MOST_HELLOS))]
         try:
-            greeted = await on_thread(worker_threads, sync.greet, [hello for hello, _ in waiting], timezone.now())
+            greeted = await on_thread(worker_threads, admit_agents, [hello for hello, _ in waiting], timezone.now())
             for (_, answer), outcome in zip(waiting, greeted, strict=True):
                 if not answer.done():
                     answer.set_result(outcome)
@@ -84,24 +88,26 @@ class Hub:
         now, news, self._news = timezone.now(), self._news, {}
         seen = commits().count
         try:
-            woke_scheduler = bool(news) and await on_thread(worker_threads, sync.record, news, now)
+            woke_scheduler = bool(news) and await on_thread(worker_threads, record_reports, news, now)
         except BaseException:
             # An agent repeats itself only on a new connection, so what it said must be kept.
-            for link, earlier in news.items():
-                self._news[link] = earlier.followed_by(self._news[link]) if link in self._news else earlier
+            for connection, earlier in news.items():
+                self._news[connection] = (
+                    earlier.followed_by(self._news[connection]) if connection in self._news else earlier
+                )
             self._urgent.set()
             raise
         if self._beat_at is None or time.monotonic() >= self._beat_at + settings.HEARTBEAT:
-            await on_thread(worker_threads, sync.beat, now, self._beat_at is None)
+            await on_thread(worker_threads, record_listening, now, self._beat_at is None)
             self._beat_at = time.monotonic()
         if woke_scheduler:  # The next commit would have to wait for its pass anyway, and takes more if it starts later.
             await commits().after(seen, USUAL_PASS)
 
     async def _update(self) -> None:
         seen = commits().count
-        if self._links:
-            for link, message in await on_thread(worker_threads, sync.updates, list(self._links)):
-                if deliver := self._links.get(link):
+        if self._connections:
+            for connection, message in await on_thread(worker_threads, pending_messages, list(self._connections)):
+                if deliver := self._connections.get(connection):
                     await deliver(message)
         await commits().after(seen, min(wakeups.SWEEP, settings.HEARTBEAT))
 

@@ -13,7 +13,8 @@ from django.db import InterfaceError, OperationalError
 from django.db.models import Max, QuerySet
 
 from jobs.actions.cancel import request_cancel
-from jobs.agents import sync
+from jobs.agents.connection import AgentConnection
+from jobs.agents.reports import apply_observation
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Meter, Output, Task
 from jobs.restore import submissions
@@ -33,10 +34,10 @@ LOST_OUTPUT = "it ended after the backup that the server was restored from, and 
 LOST_LOG = b"\n[skyweb: this ended after the backup that the server was restored from, so its log may be cut short]\n"
 
 
-def take(link: sync.Link, page: Journal, now: datetime) -> None:
+def take(connection: AgentConnection, page: Journal, now: datetime) -> None:
     """Taking a page twice changes nothing. What cannot be adopted is not listed to its agent, which stops it."""
     try:
-        _take(link, page, now)
+        _take(connection, page, now)
     except (OperationalError, InterfaceError):
         raise
     except Exception:  # One entry must not keep a worker out for ever.
@@ -44,8 +45,8 @@ def take(link: sync.Link, page: Journal, now: datetime) -> None:
             logger.exception("Could not adopt allocation %s", page.entries[0].id)
         else:
             for entry in page.entries:
-                take(link, replace(page, entries=[entry], is_last=False), now)
-        _take(link, replace(page, entries=[]), now)
+                take(connection, replace(page, entries=[entry], is_last=False), now)
+        _take(connection, replace(page, entries=[]), now)
 
 
 def infer_success(job: LiveJob, task: LiveTask, batch: Batch, evidence: str) -> None:
@@ -56,11 +57,11 @@ def infer_success(job: LiveJob, task: LiveTask, batch: Batch, evidence: str) -> 
     job.row.admitted, job.row.due_at = True, batch.now
 
 
-def _take(link: sync.Link, page: Journal, now: datetime) -> None:
+def _take(connection: AgentConnection, page: Journal, now: datetime) -> None:
     with writing():
         batch = Batch(now)
-        worker = batch.workers.get(link.worker_id)
-        if not worker or not worker.unreported or worker.epoch != link.epoch:
+        worker = batch.workers.get(connection.worker_id)
+        if not worker or not worker.unreported or worker.epoch != connection.epoch:
             return
         adopter = _Adopter(worker, page, batch)
         known = sql.by_id(Allocation, [entry.id for entry in page.entries])
@@ -89,7 +90,7 @@ class _Adopter:
         if seen.phase == Phase.ENDED and not entry.forgotten:  # It reports this itself, after the rest of its log.
             seen = replace(seen, phase=Phase.SETUP if seen.started_at else Phase.ASSIGNED)
         if seen.phase > row.observed:
-            sync.observe(self.batch.changes.track(row), seen, now.timestamp() - self.page.clock, self.worker, now)
+            apply_observation(self.batch.changes.track(row), seen, now.timestamp() - self.page.clock, self.worker, now)
             self.batch.save()
         if not row.attempt_id:
             return

@@ -12,7 +12,7 @@ import sys
 
 from skyweb import __version__
 from skyweb.agent import options
-from skyweb.agent.connection.client import Link
+from skyweb.agent.connection.client import AgentClient
 from skyweb.agent.connection.update import Updater
 from skyweb.agent.runtime import abilities, settings
 from skyweb.agent.runtime.home import Site
@@ -89,7 +89,7 @@ def _work(chosen: argparse.Namespace) -> int:
 async def _until_signalled(
     server: Server, hello: Hello, folder: Folder, site: Site, updater: Updater
 ) -> Refusal | None:
-    task = asyncio.create_task(Link(server, hello, folder, site, updater).run())
+    task = asyncio.create_task(AgentClient(server, hello, folder, site, updater).run())
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with contextlib.suppress(asyncio.CancelledError):

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from jobs.agents import sync
+from jobs.agents.admission import admit_agents
 from pools.models import Worker
 from skyweb import API_VERSION, OLDEST_API_VERSION, __version__, protocol
 from skyweb.agent import bundle
@@ -36,7 +36,7 @@ def test_a_client_of_another_version_is_refused_on_any_route(server, monkeypatch
 def test_an_agent_of_another_version_is_offered_the_servers_own(world, speaks, advice):
     agent = world.join("a")
     before = list(Worker.objects.values())
-    [refusal] = sync.greet([dataclasses.replace(agent.hello, version=speaks)], world.now)
+    [refusal] = admit_agents([dataclasses.replace(agent.hello, version=speaks)], world.now)
     assert advice in refusal.reason
     assert (refusal.removed, refusal.bundle_digest) == (False, bundle.digest())
     assert list(Worker.objects.values()) == before

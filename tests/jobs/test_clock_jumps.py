@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from jobs.actions.submit import Launch
-from jobs.agents import sync
+from jobs.agents.listening import record_listening
 from jobs.logs import files as log_files
 from jobs.models import Job, JobCost, Notification, Schedule
 from jobs.notifications.actions import send_test, set_destination
@@ -85,7 +85,7 @@ def test_a_notification_outlasts_a_jump(world, jump):
         send_test(world.admin, "hook")
         for step in (timedelta(minutes=1), jump, timedelta(minutes=1) - jump):
             world.now += step
-            sync.beat(world.now)
+            record_listening(world.now)
             deliver(world)
         world.now += timedelta(minutes=1)
         deliver(world)

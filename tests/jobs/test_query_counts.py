@@ -3,7 +3,8 @@
 import pytest
 
 from jobs.actions.submit import Launch, submit
-from jobs.agents import sync
+from jobs.agents.desired_state import pending_messages
+from jobs.agents.reports import PendingReports, record_reports
 from jobs.models import Job
 from jobs.scheduler import loop as scheduler_loop
 from skyweb.base.db import sql
@@ -17,16 +18,16 @@ def test_a_round_of_jobs(world, workers, jobs, in_pass):
     agents = [world.join(f"w{number}", cpus=8) for number in range(workers)]
     world.submit(num_jobs=jobs)
     world.wait(5)
-    news = {agent.link: sync.News(world.now) for agent in agents}
+    news = {agent.connection: PendingReports(world.now) for agent in agents}
     for agent in agents:
         ends = [Observation(key, Phase.ENDED, cause=Cause.EXITED, exit_code=0) for key in agent.seen]
-        news[agent.link].add(Report(world.now.timestamp(), ends), world.now)
+        news[agent.connection].add(Report(world.now.timestamp(), ends), world.now)
     with queries(5):
-        sync.record(news, world.now)
+        record_reports(news, world.now)
     with queries(in_pass):
         scheduler_loop.run_pass(world.now)
     with queries(7):
-        sync.updates(list(news))
+        pending_messages(list(news))
     assert (
         Job.objects.filter(status="STARTING").count() == Job.objects.filter(status="SUCCEEDED").count() == 8 * workers
     )

@@ -6,7 +6,7 @@ from django.test.utils import CaptureQueriesContext
 from prometheus_client.parser import text_string_to_metric_families
 
 from jobs.actions.submit import Launch, submit
-from jobs.agents import sync
+from jobs.agents.reports import PendingReports, record_reports
 from jobs.listing import counts
 from jobs.scheduler import loop as scheduler_loop
 from pools.actions import create_pool
@@ -35,9 +35,9 @@ def scrape(world, client, settings, tmp_path, monkeypatch):
 
 
 def read_gpus(world, agent, *readings):
-    news = sync.News(world.now)
+    news = PendingReports(world.now)
     news.add(Report(0, samples=[Sample(agent.running[0].id, 1, 1, 1, gpus=list(readings))]), world.now)
-    sync.record({agent.link: news}, world.now)
+    record_reports({agent.connection: news}, world.now)
 
 
 def test_they_give_the_queue_the_waits_and_the_workers(world, scrape):

@@ -1,4 +1,4 @@
-"""Workers with the agent's real ledger, and processes that exist only on the virtual clock."""
+"""Workers with the agent's real reconciler, and processes that exist only on the virtual clock."""
 
 import math
 from contextlib import suppress
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from django.conf import settings
 
 from skyweb import protocol
-from skyweb.agent.connection.reconciler import Ledger
+from skyweb.agent.connection.reconciler import Reconciler
 from skyweb.protocol import Assignment, Cause, Desired, Observation, Phase, Refusal, Report, Stored, Want
 from tests.simulation.workload import SERVE
 
@@ -43,12 +43,12 @@ class Process:
 
 
 class Machine:
-    """It is the ledger's runner. `records` is its disk, which outlives the agent."""
+    """It is the reconciler's runner. `records` is its disk, which outlives the agent."""
 
     def __init__(self, history, hello):
         self.history, self.hello, self.random = history, hello, history.random
         self.records = {}
-        self.ledger = self.connection = None
+        self.reconciler = self.socket = None
         self.cut_off_until = self.down_until = self.answered_at = 0
 
     def __str__(self):
@@ -61,7 +61,7 @@ class Machine:
     # Faults
 
     def kill_agent(self, seconds):
-        self.ledger, self.down_until = None, max(self.down_until, self.history.clock + seconds)
+        self.reconciler, self.down_until = None, max(self.down_until, self.history.clock + seconds)
         self.hang_up()
 
     def lose_power(self, seconds, unsaved=()):
@@ -74,9 +74,9 @@ class Machine:
         self.records = {key: process for key, process in self.records.items() if process.log is not None}
 
     def hang_up(self):
-        if self.connection:
-            self.connection.agent_has_left = True
-        self.connection = None
+        if self.socket:
+            self.socket.agent_has_left = True
+        self.socket = None
 
     # The agent
 
@@ -85,36 +85,36 @@ class Machine:
             self._advance(process)
         if self.history.clock < self.down_until:
             return
-        if not self.ledger:
-            self.ledger = Ledger(self)
+        if not self.reconciler:
+            self.reconciler = Reconciler(self)
             for process in list(self.records.values()):
                 self._tell(process)
-        self.ledger.hand_back_overdue()
+        self.reconciler.hand_back_overdue()
         silent = self.history.clock > self.answered_at + 3 * settings.HEARTBEAT
-        if self.connection and (silent or (self.reachable and self.connection.server_has_left)):
+        if self.socket and (silent or (self.reachable and self.socket.server_has_left)):
             self.hang_up()
-        if not self.connection and self.reachable:
-            self.connection, self.answered_at = self.history.web.dial(self), self.history.clock
-            self.ledger.connected()
-        if self.connection:
+        if not self.socket and self.reachable:
+            self.socket, self.answered_at = self.history.web.dial(self), self.history.clock
+            self.reconciler.reset_connection()
+        if self.socket:
             self._receive()
             self._send()
 
     def _receive(self):
-        while self.reachable and self.connection.to_agent.waiting:
-            message = protocol.decode(self.connection.to_agent.take())
+        while self.reachable and self.socket.to_agent.waiting:
+            message = protocol.decode(self.socket.to_agent.take())
             self.answered_at = self.history.clock
             assert not isinstance(message, Refusal), message
             if isinstance(message, Desired):
-                self.ledger.desire(message)
+                self.reconciler.apply_desired(message)
             elif isinstance(message, Stored):
-                self.ledger.stored(message.log_bytes)
+                self.reconciler.confirm_log_bytes(message.log_bytes)
 
     def _send(self):
         window_is_full = self.history.stormy and self.random.random() < 0.2
-        while not window_is_full and (chunk := self.ledger.take_chunk()):
-            self.connection.to_server.put(chunk)
-        self.connection.to_server.put(protocol.encode(Report(self.history.clock, self.ledger.take_observations())))
+        while not window_is_full and (chunk := self.reconciler.take_chunk()):
+            self.socket.to_server.put(chunk)
+        self.socket.to_server.put(protocol.encode(Report(self.history.clock, self.reconciler.take_observations())))
 
     # The runner
 
@@ -181,5 +181,5 @@ class Machine:
         self._tell(process)
 
     def _tell(self, process):
-        if self.ledger and process.assignment.id in self.records:
-            self.ledger.observe(replace(process.seen), len(process.log))
+        if self.reconciler and process.assignment.id in self.records:
+            self.reconciler.observe(replace(process.seen), len(process.log))

@@ -10,7 +10,7 @@ from jobs.planner.fairness import Account
 from jobs.scheduler import attempts, dependencies
 from pools.capacity import Room
 from pools.models import Listening
-from skyweb.agent.connection.reconciler import Ledger
+from skyweb.agent.connection.reconciler import Reconciler
 from tests.simulation.history import play
 
 MOST_HISTORIES = 100
@@ -31,9 +31,20 @@ MUTATIONS = {
     "a cancel is not kept": (cancel, "request_cancel", "**request, ", "", "cancelled job"),
     "a cancel reaches an ended job": (cancel, "request_cancel", "status__in=UNFINISHED, ", "", "its final status"),
     "a dependency is not awaited": (dependencies, "_review", "if awaited :=", "if awaited := [] and", "started before"),
-    "an exit overtakes its log": (Ledger, "take_observations", "allocation in self._unshipped", "False", "not whole"),
+    "an exit overtakes its log": (
+        Reconciler,
+        "take_observations",
+        "allocation in self._unshipped",
+        "False",
+        "not whole",
+    ),
     "an assignment that is sent again starts again": (
-        *(Ledger, "desire", "if wanted.id in self._entries", "if wanted.id in self._entries.keys() - assignments"),
+        *(
+            Reconciler,
+            "apply_desired",
+            "if wanted.id in self._entries",
+            "if wanted.id in self._entries.keys() - assignments",
+        ),
         "started twice",
     ),
 }

@@ -5,7 +5,7 @@ from collections import Counter
 
 from jobs.actions.submit import Launch
 from jobs.scheduler import prefetch
-from skyweb.agent.connection.reconciler import Ledger
+from skyweb.agent.connection.reconciler import Reconciler
 from skyweb.protocol import Cause
 from tests.simulation import history
 from tests.simulation.test_histories import COUNT, FIRST
@@ -20,17 +20,17 @@ TASK = {
 def test_every_promise_holds_with_lanes(db, monkeypatch):
     seen = Counter()
 
-    def observe(ledger, observation, log_size, real=Ledger.observe):
-        entry = ledger._entries.get(observation.id)
+    def observe(reconciler, observation, log_size, real=Reconciler.observe):
+        entry = reconciler._entries.get(observation.id)
         if entry and entry.lane not in (0, observation.id):
             seen[observation.cause] += 1
-        real(ledger, observation, log_size)
+        real(reconciler, observation, log_size)
 
     def launch(self, real=history.History.launch):
         if not self.submissions:
             real(self)
 
-    monkeypatch.setattr(Ledger, "observe", observe)
+    monkeypatch.setattr(Reconciler, "observe", observe)
     monkeypatch.setattr(prefetch, "SMALLEST_ARRAY", 2)
     monkeypatch.setattr(prefetch, "SHORT", 30)
     monkeypatch.setattr(prefetch, "AHEAD", 10)

@@ -3,7 +3,11 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from jobs.agents import sync
+from jobs.agents.admission import admit_agents
+from jobs.agents.connection import AgentConnection
+from jobs.agents.desired_state import pending_messages
+from jobs.agents.listening import record_listening
+from jobs.agents.reports import PendingReports, record_reports
 from jobs.logs import files as log_files
 from skyweb import protocol
 from skyweb.protocol import Desired, Stored
@@ -26,9 +30,9 @@ class Stream:
 
 
 @dataclass
-class Connection:
+class Socket:
     machine: Machine
-    link: sync.Link
+    connection: AgentConnection
     to_server: Stream = field(default_factory=Stream)
     to_agent: Stream = field(default_factory=Stream)
     agent_has_left: bool = False
@@ -38,7 +42,7 @@ class Connection:
 class Web:
     def __init__(self, history):
         self.history = history
-        self.connections, self.news = [], {}
+        self.sockets, self.news = [], {}
         self.down_until = 0
         self.listening_since = None
         self.last_heard = {}  # By machine, as far as the database has been told.
@@ -48,66 +52,66 @@ class Web:
         return self.history.clock >= self.down_until
 
     def crash(self, seconds):
-        for connection in self.connections:
-            connection.server_has_left = True
-        self.connections, self.news, self.listening_since = [], {}, None
+        for socket in self.sockets:
+            socket.server_has_left = True
+        self.sockets, self.news, self.listening_since = [], {}, None
         self.down_until = max(self.down_until, self.history.clock + seconds)
 
     def dial(self, machine):
         if not self.up:
             return None
-        self.connections.append(Connection(machine, sync.greet([machine.hello], self.history.now)[0][0]))
+        self.sockets.append(Socket(machine, admit_agents([machine.hello], self.history.now)[0][0]))
         self.last_heard[machine] = self.history.clock
-        return self.connections[-1]
+        return self.sockets[-1]
 
-    def hang_up(self, connection):
-        connection.server_has_left = True
-        self.connections.remove(connection)
-        self._news_of(connection).closed = True
+    def hang_up(self, socket):
+        socket.server_has_left = True
+        self.sockets.remove(socket)
+        self._news_of(socket).closed = True
 
     def receive(self):
-        for connection in [one for one in self.connections if one.machine.reachable]:
-            # What an abandoned connection had in flight may arrive late, even after its successor has spoken.
-            if connection.agent_has_left and self.history.stormy and self.history.random.random() < 0.5:
+        for socket in [one for one in self.sockets if one.machine.reachable]:
+            # What an abandoned socket had in flight may arrive late, even after its successor has spoken.
+            if socket.agent_has_left and self.history.stormy and self.history.random.random() < 0.5:
                 continue
-            while connection.to_server.waiting:
-                self._take(connection, connection.to_server.take())
-            if connection.agent_has_left:
-                self.hang_up(connection)
+            while socket.to_server.waiting:
+                self._take(socket, socket.to_server.take())
+            if socket.agent_has_left:
+                self.hang_up(socket)
 
     def record(self):
         if not self.up:
             return
         news, self.news = self.news, {}
         if news:
-            sync.record({link: said for link, (_, said) in news.items()}, self.history.now)
-        for link, (machine, said) in news.items():
-            if machine.connection and machine.connection.link is link:
+            record_reports({connection: said for connection, (_, said) in news.items()}, self.history.now)
+        for connection, (machine, said) in news.items():
+            if machine.socket and machine.socket.connection is connection:
                 self.last_heard[machine] = max(self.last_heard[machine], said.heard_at.timestamp())
-        sync.beat(self.history.now, fresh=self.listening_since is None)
+        record_listening(self.history.now, fresh=self.listening_since is None)
         self.listening_since = self.listening_since or self.history.clock
         for machine, heard in self.last_heard.items():
             self.history.promises.silent(machine, self.history.clock - max(heard, self.listening_since))
 
     def update(self):
-        by_link = {connection.link: connection for connection in self.connections}
-        for link, message in sync.updates(by_link) if by_link else ():
+        by_connection = {socket.connection: socket for socket in self.sockets}
+        for connection, message in pending_messages(by_connection) if by_connection else ():
             if message:
-                by_link[link].to_agent.put(protocol.encode(message))
+                by_connection[connection].to_agent.put(protocol.encode(message))
             if not isinstance(message, Desired):
-                self.hang_up(by_link[link])
+                self.hang_up(by_connection[connection])
 
-    def _take(self, connection, message):
-        link, now = connection.link, self.history.now
+    def _take(self, socket, message):
+        connection, now = socket.connection, self.history.now
         if isinstance(message, str):
-            link.heard_at = now
-            self._news_of(connection).add(protocol.decode(message), now)
-            connection.to_agent.put(protocol.encode(Stored()))
+            connection.heard_at = now
+            self._news_of(socket).add(protocol.decode(message), now)
+            socket.to_agent.put(protocol.encode(Stored()))
             return
         allocation, offset, data = message
-        if allocation in link.allocations:
+        if allocation in connection.allocations:
             log_files.write(allocation, offset, data)
-        connection.to_agent.put(protocol.encode(Stored(len(data))))
+        socket.to_agent.put(protocol.encode(Stored(len(data))))
 
-    def _news_of(self, connection):
-        return self.news.setdefault(connection.link, (connection.machine, sync.News(connection.link.heard_at)))[1]
+    def _news_of(self, socket):
+        return self.news.setdefault(socket.connection, (socket.machine, PendingReports(socket.connection.heard_at)))[1]

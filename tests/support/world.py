@@ -8,7 +8,10 @@ from django.utils import timezone
 from jobs import replies
 from jobs.access import get_job
 from jobs.actions.submit import Launch, submit
-from jobs.agents import sync
+from jobs.agents.admission import admit_agents
+from jobs.agents.desired_state import pending_messages
+from jobs.agents.listening import record_listening
+from jobs.agents.reports import PendingReports, record_reports
 from jobs.logs import files as log_files
 from jobs.scheduler import loop as scheduler_loop
 from pools.models import Pool, Worker
@@ -25,7 +28,7 @@ class World:
         self.now = timezone.now()
         self.agents = []
         self.admin = self.user("admin", Role.ADMIN)
-        sync.beat(self.now)
+        record_listening(self.now)
 
     def user(self, name, role=Role.USER):
         return Caller(User.objects.create(username=name, role=role))
@@ -79,7 +82,7 @@ class World:
         self.now = max(self.now + timedelta(microseconds=1), timezone.now())
         for _ in range(100):
             again = scheduler_loop.run_pass(self.now)
-            if not any([agent.listen() for agent in self.agents if agent.link]) and not again:  # noqa: C419
+            if not any([agent.listen() for agent in self.agents if agent.connection]) and not again:  # noqa: C419
                 return
         raise AssertionError("the scheduler never came to rest")
 
@@ -90,7 +93,7 @@ class World:
             self.now, seconds = self.now + timedelta(seconds=step), seconds - step
             for agent in self.agents:
                 agent.report()
-            sync.beat(self.now)
+            record_listening(self.now)
             self.settle()
 
 
@@ -120,16 +123,16 @@ class PuppetAgent:
 
     def connect(self):
         self.world.now += timedelta(microseconds=1)
-        [greeted] = sync.greet([self.hello], self.world.now)
+        [greeted] = admit_agents([self.hello], self.world.now)
         if isinstance(greeted, Refusal):
             raise TurnedAway(greeted.reason, greeted.removed)
-        self.link, worker = greeted
+        self.connection, worker = greeted
         self.worker_id = worker.id
         self.listen()
         self.report()
 
     def cut_off(self):
-        self.link = None
+        self.connection = None
 
     def end(self, job_id=None, exit_code=0, cause=Cause.EXITED, output=b"", **details):
         """Ends that job's allocation, or the oldest of any kind."""
@@ -151,17 +154,17 @@ class PuppetAgent:
         self.world.settle()
 
     def report(self, health=None):
-        if self.link:
-            news = sync.News(self.world.now)
+        if self.connection:
+            news = PendingReports(self.world.now)
             news.add(Report(self.world.now.timestamp(), list(self.seen.values()), health=health), self.world.now)
-            sync.record({self.link: news}, self.world.now)
+            record_reports({self.connection: news}, self.world.now)
 
     def listen(self):
         """Returns whether the server had anything to say."""
-        updates = sync.updates([self.link])
+        updates = pending_messages([self.connection])
         for _, message in updates:
             if not isinstance(message, Desired):
-                self.link, self.refusal = None, message
+                self.connection, self.refusal = None, message
                 break
             self.health_check = message.health
             self.assignments |= {assignment.id: assignment for assignment in message.assignments}

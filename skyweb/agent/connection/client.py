@@ -14,7 +14,7 @@ from websockets.exceptions import WebSocketException
 from skyweb import protocol
 from skyweb.agent.connection import monitoring
 from skyweb.agent.connection.journal import JournalFile
-from skyweb.agent.connection.reconciler import Ledger
+from skyweb.agent.connection.reconciler import Reconciler
 from skyweb.agent.connection.update import Updater
 from skyweb.agent.data import cleanup
 from skyweb.agent.data.outputs import Outputs
@@ -41,13 +41,13 @@ MAX_INCOMING = 1 << 28
 _BROKEN = (OSError, EOFError, asyncio.TimeoutError, WebSocketException, ValueError, ImportError)
 
 
-class Link:
+class AgentClient:
     def __init__(self, server: Server, hello: Hello, folder: Folder, site: Site, updater: Updater) -> None:
         self._server, self._hello, self._updater = server, hello, updater
         self._folder, self._site, self._uploads = folder, site, Uploads(folder.uploads, server)
         self._runner = ProcessRunner(folder, site, self._uploads, Outputs(site, server), self._observe)
-        self._journal = JournalFile(folder.journal, lambda: self._ledger.observations(), self._has_output)
-        self._ledger: Ledger = Ledger(self._runner, self._journal.note_end)
+        self._journal = JournalFile(folder.journal, lambda: self._reconciler.observations(), self._has_output)
+        self._reconciler: Reconciler = Reconciler(self._runner, self._journal.note_end)
         self._health = monitoring.Health(self._runner, [gpu.index for gpu in hello.gpus], self._set_health)
         self._verdict: str | None = None
         self._samples: list[Sample] = []
@@ -105,7 +105,7 @@ class Link:
     async def _converse(self, socket: ClientConnection, welcome: Welcome) -> Refusal:
         log.info("Connected to %s as worker %s of pool %s.", self._server.url, welcome.name, welcome.pool)
         self._heartbeat, self._silent_heartbeats, self._complaint = max(welcome.heartbeat, 0.05), 0, ""
-        self._ledger.connected()
+        self._reconciler.reset_connection()
         self._journal.keep_own_receipt(welcome.receipt)
         if welcome.wants_journal:
             await self._send_journal(socket)
@@ -137,7 +137,7 @@ class Link:
             self._silent_heartbeats = 0
             if isinstance(message, Desired):
                 self._journal.note_desired(message)
-                self._ledger.desire(message)
+                self._reconciler.apply_desired(message)
                 self._health.follow(message.health)
                 self._report_due |= first
                 first = False
@@ -145,7 +145,7 @@ class Link:
             elif isinstance(message, Stored):
                 self._backoff = FIRST_BACKOFF  # Not at the welcome: a server that then fails would be hammered.
                 if message.log_bytes:
-                    self._ledger.stored(message.log_bytes)
+                    self._reconciler.confirm_log_bytes(message.log_bytes)
                     self._news.set()
             elif isinstance(message, Refusal):
                 return message
@@ -161,22 +161,22 @@ class Link:
         while True:
             await self._news.wait()
             self._news.clear()
-            while chunk := self._ledger.take_chunk():
+            while chunk := self._reconciler.take_chunk():
                 await socket.send(protocol.LOG_HEADER.pack(chunk[0], chunk[1]) + chunk[2])
-            if gathering and self._ledger.holds_any:
+            if gathering and self._reconciler.has_waiting:
                 continue
-            while (observations := self._ledger.take_observations()) or self._report_due:
+            while (observations := self._reconciler.take_observations()) or self._report_due:
                 report = Report(time.time(), observations, self._samples, self._verdict, self._notice)
                 self._samples, self._report_due = [], False
                 await socket.send(protocol.encode(report))
-                if self._ledger.holds_any and not gathering:
+                if self._reconciler.has_waiting and not gathering:
                     gathering = True
                     asyncio.get_running_loop().call_later(GATHER, end_gathering)
 
     async def _hand_back(self) -> None:
         while True:
             await asyncio.sleep(LANE_PATIENCE)
-            self._ledger.hand_back_overdue()
+            self._reconciler.hand_back_overdue()
             self._news.set()
 
     async def _beat(self) -> Refusal:
@@ -194,7 +194,7 @@ class Link:
         raise TimeoutError(f"no answer for {SILENT_HEARTBEATS} heartbeats")
 
     def _observe(self, observation: Observation, log_size: int) -> None:
-        self._ledger.observe(observation, log_size)
+        self._reconciler.observe(observation, log_size)
         self._news.set()
 
     def _has_output(self, allocation: int) -> bool:

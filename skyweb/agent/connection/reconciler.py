@@ -19,7 +19,7 @@ from skyweb.protocol import (
 
 
 class Runner(Protocol):
-    """Whatever runs allocations. It answers through `Ledger.observe`, at once or later."""
+    """Whatever runs allocations. It answers through `Reconciler.observe`, at once or later."""
 
     def start(self, assignment: Assignment, want: Want, hosts: dict[str, str]) -> None: ...
 
@@ -45,7 +45,7 @@ class _Entry:
     is_overdue: bool = False
 
 
-class Ledger:
+class Reconciler:
     def __init__(self, runner: Runner, on_forget: Callable[[Observation], None] = lambda end: None) -> None:
         self._runner, self._on_forget = runner, on_forget
         self._entries: dict[int, _Entry] = {}
@@ -53,9 +53,9 @@ class Ledger:
         self._unshipped: dict[int, None] = {}  # A queue, so that one loud job cannot starve the others' logs.
         self._revision: int | None = None
         self._in_flight = 0
-        self.holds_any = False
+        self.has_waiting = False
 
-    def connected(self) -> None:
+    def reset_connection(self) -> None:
         """Nothing sent on an earlier connection is taken to have arrived."""
         self._revision, self._in_flight = None, 0
         self._unreported.clear()
@@ -63,11 +63,11 @@ class Ledger:
         for entry in self._entries.values():
             entry.log_sent = entry.reported = None
 
-    def desire(self, desired: Desired) -> None:
+    def apply_desired(self, desired: Desired) -> None:
         if self._revision is not None and desired.revision <= self._revision:
             return
         self._revision = desired.revision
-        self.holds_any = False  # So that none starts until all of this has been read.
+        self.has_waiting = False  # So that none starts until all of this has been read.
         assignments = {assignment.id: assignment for assignment in desired.assignments}
         for allocation in sorted(self._entries.keys() - {wanted.id for wanted in desired.allocations}):
             self._drop(allocation)
@@ -92,7 +92,7 @@ class Ledger:
             self._drop(observation.id)
         elif entry.log_sent is not None:
             self._queue(entry)
-        if observation.phase == Phase.ENDED and self.holds_any:
+        if observation.phase == Phase.ENDED and self.has_waiting:
             self._start_next_in_lanes()
 
     def observations(self) -> list[Observation]:
@@ -101,12 +101,12 @@ class Ledger:
 
     def hand_back_overdue(self) -> None:
         """Gives up the allocations that were already waiting for their turn at the last call."""
-        for entry in list(self._entries.values()) if self.holds_any else ():
+        for entry in list(self._entries.values()) if self.has_waiting else ():
             if entry.held and entry.is_overdue:
                 self._hand_back(entry)
             entry.is_overdue = True
 
-    def stored(self, log_bytes: int) -> None:
+    def confirm_log_bytes(self, log_bytes: int) -> None:
         self._in_flight = max(0, self._in_flight - log_bytes)
 
     def take_chunk(self) -> tuple[int, int, bytes] | None:
@@ -164,7 +164,7 @@ class Ledger:
         while True:  # Afresh after each start, which may at once have failed and started others.
             unended = [entry for entry in self._entries.values() if entry.observation.phase != Phase.ENDED]
             held, busy = [one for one in unended if one.held], {one.lane for one in unended if not one.held}
-            self.holds_any = bool(held)
+            self.has_waiting = bool(held)
             if not (entry := next((one for one in held if one.lane not in busy), None)):
                 return
             self._start(entry)

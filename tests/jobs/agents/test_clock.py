@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from jobs.actions.cancel import cancel
-from jobs.agents import sync
+from jobs.agents.reports import PendingReports, record_reports
 from jobs.models import Job
 from jobs.scheduler import loop as scheduler_loop
 from pools.apply import apply_pool
@@ -62,10 +62,10 @@ def test_no_worker_is_lost_before_the_web_process_has_noticed_the_jump(world, ju
 
 
 def test_a_report_from_before_the_jump_that_is_recorded_after_it_delays_no_loss(world, jump):
-    agent, news = world.join("a"), sync.News(world.now)
+    agent, news = world.join("a"), PendingReports(world.now)
     jump(-HOUR)
     world.wait(10)
-    sync.record({agent.link: news}, world.now)
+    record_reports({agent.connection: news}, world.now)
     agent.cut_off()
     world.wait(130)
     assert agent.row.status == "LOST"

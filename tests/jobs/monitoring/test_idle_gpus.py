@@ -4,7 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from jobs.agents import sync
+from jobs.agents.listening import record_listening
+from jobs.agents.reports import PendingReports, record_reports
 from jobs.models import Notification
 from jobs.notifications.actions import set_destination
 from skyweb.protocol import Report, Sample
@@ -21,11 +22,11 @@ def measure(world, seconds, uses):
     for _ in range(seconds // 30):
         world.now += timedelta(seconds=30)
         for agent, readings in uses.items():
-            at, news = world.now.timestamp(), sync.News(world.now)
+            at, news = world.now.timestamp(), PendingReports(world.now)
             samples = [Sample(one.id, at, 1, 1, use) for one, use in zip(agent.running, readings, strict=False)]
             news.add(Report(at, samples=samples), world.now)
-            sync.record({agent.link: news}, world.now)
-        sync.beat(world.now)
+            record_reports({agent.connection: news}, world.now)
+        record_listening(world.now)
         world.settle()
 
 

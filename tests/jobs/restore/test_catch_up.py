@@ -1,4 +1,4 @@
-"""A server is restored under its workers: the real ledger and journal, and a database that is rolled back."""
+"""A server is restored under its workers: the real reconciler and journal, and a database that is rolled back."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +10,10 @@ from django.db import transaction
 from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch
-from jobs.agents import sync
+from jobs.agents.admission import admit_agents
+from jobs.agents.desired_state import pending_messages
+from jobs.agents.listening import record_listening
+from jobs.agents.reports import PendingReports, record_reports
 from jobs.models import Allocation, Job, Output
 from jobs.queue.actions import set_held
 from jobs.restore import adoption, catch_up
@@ -23,7 +26,7 @@ from pools.provisioning import queries as provisioning_queries
 from pools.workers.join import issue_join_token
 from skyweb import protocol
 from skyweb.agent.connection import journal
-from skyweb.agent.connection.reconciler import Ledger
+from skyweb.agent.connection.reconciler import Reconciler
 from skyweb.ops import ids
 from skyweb.protocol import Cause, Desired, Hello, Observation, Phase, Refusal, Report, Want
 from tests.pools.conftest import sky  # noqa: F401 (a fixture)
@@ -37,47 +40,49 @@ GANG = "run: work\nnum_nodes: 2"
 
 
 class Agent:
-    """Its ledger's runner too. `starts` and `stops` list job ids, and 0 for a pool's setup."""
+    """Its reconciler's runner too. `starts` and `stops` list job ids, and 0 for a pool's setup."""
 
     def __init__(self, world, folder, name, pool="default", cpus=1, worker=None):
         pool = worker.pool if worker else Pool.objects.get(name=pool)
         join_token = issue_join_token(pool, worker=worker)[1]
         self.hello = Hello(tokens.new_secret(), name, cpus, 16, join_token=join_token, keeps_journal=True)
         self.world, self.jobs, self.seen, self.starts, self.stops, self.outputs = world, {}, {}, [], [], set()
-        self.journal = journal.JournalFile(folder / name, lambda: self.ledger.observations(), self.outputs.__contains__)
-        self.ledger = Ledger(self, self.journal.note_end)
+        self.journal = journal.JournalFile(
+            folder / name, lambda: self.reconciler.observations(), self.outputs.__contains__
+        )
+        self.reconciler = Reconciler(self, self.journal.note_end)
         world.agents.append(self)
         self.connect()
 
     def connect(self, edit=lambda page: page):
-        [greeted] = sync.greet([replace(self.hello, receipt=self.journal.own_receipt())], self.world.now)
+        [greeted] = admit_agents([replace(self.hello, receipt=self.journal.own_receipt())], self.world.now)
         if isinstance(greeted, Refusal):
             return greeted
-        self.link, worker = greeted
+        self.connection, worker = greeted
         self.worker_id = worker.id
-        self.journal.keep_own_receipt(self.link.receipt)
-        self.ledger.connected()
+        self.journal.keep_own_receipt(self.connection.receipt)
+        self.reconciler.reset_connection()
         self.world.settle()  # The scheduler does not wait for the journal.
         for page in self.journal.pages() if worker.unreported else ():
             page = protocol.decode(protocol.encode(replace(edit(page), clock=self.world.now.timestamp())))
-            adoption.take(self.link, page, self.world.now)
+            adoption.take(self.connection, page, self.world.now)
         return self.world.settle()
 
     def listen(self):
-        updates = sync.updates([self.link])
+        updates = pending_messages([self.connection])
         for _, message in updates:
             assert isinstance(message, Desired), message
             self.journal.note_desired(message := protocol.decode(protocol.encode(message)))
-            self.ledger.desire(message)
+            self.reconciler.apply_desired(message)
             self.journal.make_room()
         return self.report() or bool(updates)
 
     def report(self):
-        observations = self.link and self.ledger.take_observations()
-        if self.link:
-            news = sync.News(self.world.now)
+        observations = self.connection and self.reconciler.take_observations()
+        if self.connection:
+            news = PendingReports(self.world.now)
             news.add(Report(self.world.now.timestamp(), observations), self.world.now)
-            sync.record({self.link: news}, self.world.now)
+            record_reports({self.connection: news}, self.world.now)
         return bool(observations)
 
     def end(self, job, exit_code=0, output=False):
@@ -104,7 +109,7 @@ class Agent:
 
     def _move(self, allocation, phase, **facts):
         self.seen[allocation] = replace(self.seen[allocation], phase=phase, **facts)
-        self.ledger.observe(self.seen[allocation], 0)
+        self.reconciler.observe(self.seen[allocation], 0)
 
 
 @pytest.fixture
@@ -119,11 +124,11 @@ def forgotten(world):
         yield
         transaction.set_rollback(True)
     for agent in world.agents:
-        agent.link = None
+        agent.connection = None
     Worker.objects.update(connected=False)
     ids.skip_unknown(world.now.timestamp())
     catch_up.begin(world.now)
-    sync.beat(world.now, fresh=True)
+    record_listening(world.now, fresh=True)
     world.settle()
 
 
@@ -157,7 +162,7 @@ def test_a_waiting_job_says_why_and_runs_once_a_silent_worker_is_lost_but_a_new_
     silent, heard = join("silent"), join("heard")
     _, brief, waiting = world.submit(num_jobs=3)
     with forgotten(world):
-        heard.link = None
+        heard.connection = None
         heard.end(brief)
     heard.connect()
     wait(world, 100)
@@ -202,7 +207,7 @@ def test_an_array_of_very_short_jobs_in_lanes_runs_each_once(world, join):
     assert Allocation.objects.exclude(lane=None).exists()
     with forgotten(world):
         for _ in range(2):
-            agents[0].ledger.hand_back_overdue()
+            agents[0].reconciler.hand_back_overdue()
         work(15)
     for agent in agents[::-1]:
         agent.connect()
@@ -342,7 +347,7 @@ def test_a_job_goes_on_on_the_machine_that_was_rented_for_it_after_the_backup(wo
     sky.run()
     assert (world.status(job), len(sky.machines), ForeignMachine.objects.count()) == ("RUNNING", 1, 0)
     agent.end(job)
-    agent.link = None
+    agent.connection = None
     sky.run()
     assert (world.status(job), agent.starts, sky.machines) == ("SUCCEEDED", [job], {})
 
@@ -425,7 +430,7 @@ def test_a_worker_that_was_brought_back_and_removed_stays_out(world, join):
         agent = join("box")
     agent.connect()
     Worker.objects.update(removal_requested_at=world.now)
-    agent.link = None
+    agent.connection = None
     world.settle()
     assert agent.connect().removed
 
@@ -483,8 +488,8 @@ def test_a_full_journal_keeps_what_is_running_and_the_latest_ends(world, join, m
 def test_receipts_cost_the_common_job_no_query(world, join):
     agent = join("box", cpus=2)
     world.submit()
-    link, agent.link = agent.link, None
+    connection, agent.connection = agent.connection, None
     world.submit()
     with queries(7):
-        [(_, desired)] = sync.updates([link])
+        [(_, desired)] = pending_messages([connection])
     assert len(desired.receipts) == len(desired.submissions) == 1

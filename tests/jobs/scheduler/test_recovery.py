@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from jobs.agents import sync
+from jobs.agents.listening import record_listening
 from pools import actions
 from skyweb.protocol import Cause
 
@@ -75,7 +75,7 @@ def test_silence_is_not_counted_while_the_server_is_down(world):
     worker.cut_off()
     world.now += timedelta(hours=5)
     world.settle()
-    sync.beat(world.now)
+    record_listening(world.now)
     world.wait(110)
     assert world.status(job_id) == "RUNNING"
     world.wait(20)

@@ -4,7 +4,7 @@ import pytest
 
 from jobs.actions.cancel import cancel
 from jobs.actions.submit import Launch, submit
-from jobs.agents import sync
+from jobs.agents.reports import PendingReports, record_reports
 from jobs.models import Job, Submission
 from jobs.scheduler import loop as scheduler_loop
 from pools.actions import drain
@@ -279,12 +279,12 @@ def test_a_job_that_cannot_be_described_says_so_and_holds_up_no_other(world, dam
 
 def test_an_exit_that_an_old_connection_also_reported_is_not_lost(world):
     agent = world.join("a")
-    job, old = world.submit(), agent.link
+    job, old = world.submit(), agent.connection
     agent.connect()
-    news = {link: sync.News(world.now) for link in (agent.link, old)}
+    news = {connection: PendingReports(world.now) for connection in (agent.connection, old)}
     for said in news.values():
         ends = [Observation(key, Phase.ENDED, cause=Cause.EXITED, exit_code=0) for key in agent.seen]
         said.add(Report(world.now.timestamp(), ends), world.now)
-    sync.record(news, world.now)
+    record_reports(news, world.now)
     scheduler_loop.run_pass(world.now)
     assert world.status(job) == "SUCCEEDED"
