@@ -75,8 +75,9 @@ def test_every_link_leads_to_a_file_and_a_heading():
     assert broken == []
 
 
-def test_the_readme_leads_to_every_page():
-    assert set(PAGES[1:]) - {ROOT / path for path, _ in links(PAGES[0])} == set()
+def test_the_readme_or_the_index_leads_to_every_page():
+    linked = {page.parent / path for page in (ROOT / "README.md", ROOT / "docs/README.md") for path, _ in links(page)}
+    assert set(PAGES[1:]) - linked == set()
 
 
 def test_each_example_is_named_by_a_test_that_runs_examples():

@@ -1,4 +1,4 @@
-"""Every limit on a task file. docs/reference/task-files.md lists them for users."""
+"""Every limit on a task file. docs/reference/limits.md lists them for users."""
 
 MAX_FILE_BYTES = 1024 * 1024
 MAX_DEPTH = 32

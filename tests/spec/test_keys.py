@@ -70,9 +70,8 @@ def test_every_effect_is_of_a_real_key():
 
 
 def test_the_manual_names_every_key():
-    manual = "".join(
-        (Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("reference/task-files", "guide/pools")
-    )
+    reference = Path(__file__).parents[2] / "docs/reference"
+    manual = "".join((reference / page).read_text() for page in ("task-files.md", "pool-files.md"))
     internal = {"file_mounts_mapping", "volume_mounts", "skyweb"}
     assert [key for key in keys.FORMAT_KEYS - internal if key[0] != "_" and f"`{key}`" not in manual] == []
 
