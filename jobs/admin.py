@@ -14,6 +14,7 @@ from jobs.access import MAX_TARGETS
 from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
 from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Submission, Task, Upload
+from jobs.notifications import admin as notifications_admin  # noqa: F401
 from jobs.queue import admin as queue_admin  # noqa: F401
 from jobs.queue.actions import set_held, set_priority
 from jobs.queue.views import PriorityForm

@@ -13,6 +13,15 @@ from ninja.errors import AuthenticationError, ValidationError
 from ninja.operation import Operation
 
 import jobs.api
+import jobs.logs.api
+import jobs.notifications.api
+import jobs.queue.api
+import jobs.schedules.api
+import jobs.storage.api.commits
+import jobs.storage.api.outputs
+import jobs.storage.api.uploads
+import jobs.storage.api.volumes
+import jobs.usage.api
 import pools.api
 import users.api
 import users.signin.api
@@ -41,8 +50,23 @@ api = Api(
     docs_decorator=without_parameters,
 )
 api.add_decorator(strict_operation, mode="view")
-for app in (jobs.api, pools.api, users.api, users.signin.api, plugins):
-    api.add_router("", app.router)
+for module in (
+    jobs.api,
+    jobs.queue.api,
+    jobs.schedules.api,
+    jobs.notifications.api,
+    jobs.usage.api,
+    jobs.logs.api,
+    jobs.storage.api.outputs,
+    jobs.storage.api.volumes,
+    jobs.storage.api.uploads,
+    jobs.storage.api.commits,
+    pools.api,
+    users.api,
+    users.signin.api,
+    plugins,
+):
+    api.add_router("", module.router)
 
 
 class Health(Schema):

@@ -15,6 +15,7 @@ from jobs import sockets
 from jobs.actions.submit import Launch, submit
 from jobs.agents import consumer
 from jobs.agents.admission import admit_agents
+from jobs.logs.consumer import LogConsumer
 from jobs.routing.limits import RANGES
 from skyweb.api import api
 from tests.support.access_cases import ACTORS, PASSWORD, PEOPLE, Scene, methods_of, routes_under, undone
@@ -304,7 +305,7 @@ def scene(world, settings, tmp_path, monkeypatch):
         monkeypatch.setattr(module, "on_thread", on_the_tests_thread)
     monkeypatch.setattr(consumer, "hub", lambda: Mock(admit=admit))
     monkeypatch.setattr("pools.providers.local.require_local_server", Mock())  # It would connect to port 8000.
-    monkeypatch.setattr(sockets.LogConsumer, "_send_frames", AsyncMock())
+    monkeypatch.setattr(LogConsumer, "_send_frames", AsyncMock())
     return Scene(world)
 
 

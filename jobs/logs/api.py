@@ -2,10 +2,11 @@ import json
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Literal
 
-from django.http import HttpRequest, StreamingHttpResponse
-from ninja import Field, Query, Router, Schema
+from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
+from ninja import Field, P, Query, QueryEx, Router, Schema
 
 from jobs.access import get_job
+from jobs.logs import files, search
 from jobs.logs import follow as follow_logs
 from pools.access import get_pool, get_worker
 from skyweb.base.errors import NotFound
@@ -15,6 +16,8 @@ from users.auth import caller_now
 
 router = Router(tags=["logs"])
 Count = Annotated[int, Field(ge=0, le=10**9)]
+MOST_BYTES = 1 << 20
+FURTHEST = 1 << 50
 
 
 class Reading(Schema):
@@ -61,6 +64,39 @@ def read_worker_logs(request: HttpRequest, pool: Text, worker: Text, reading: Qu
     found = get_worker(get_pool(caller_of(request), pool), worker)
     source = follow_logs.SetupLogs(found.id)
     return _stream(request, reading, found.name, source.snapshot, lambda caller: get_pool(caller, pool))
+
+
+@router.get("/jobs/{int:job_id}/logs/range")
+def read_log_range(
+    request: HttpRequest,
+    job_id: Id,
+    choice: Query[Choice],
+    offset: QueryEx[int, P(ge=0, le=FURTHEST)] = 0,
+    size: QueryEx[int, P(ge=0, le=MOST_BYTES)] = files.BLOCK,
+) -> HttpResponse:
+    """Bytes of the newest log that matches. The header `Log-Size` gives its whole length."""
+    log_id = _newest_log(request, job_id, choice)
+    data = files.read(log_id, offset, size)
+    return HttpResponse(data, content_type="application/octet-stream", headers={"Log-Size": files.size_of(log_id)})
+
+
+@router.get("/jobs/{int:job_id}/logs/search", response=search.Found)
+def search_log(
+    request: HttpRequest,
+    job_id: Id,
+    choice: Query[Choice],
+    text: QueryEx[str, P(min_length=1, max_length=200)],
+    offset: QueryEx[int, P(ge=0, le=FURTHEST)] = 0,
+) -> search.Found:
+    """Up to 100 lines, from up to 32 MiB, of the newest log that matches. Pass `next` as `offset` to go on."""
+    return search.search(_newest_log(request, job_id, choice), text, offset)
+
+
+def _newest_log(request: HttpRequest, job_id: int, choice: Choice) -> int:
+    source = follow_logs.JobLogs.of(get_job(caller_of(request), job_id), choice.task, choice.attempt, choice.node)
+    if found := source.snapshot().logs:
+        return found[-1].id
+    raise NotFound(f"Job {job_id} has no such log yet.")
 
 
 def _stream(

@@ -3,7 +3,7 @@ from ninja import Query, Router
 from pydantic import StrictBool, StrictFloat, StrictInt
 
 from jobs.access import get_job
-from jobs.api.jobs import JobsIn
+from jobs.api import JobsIn
 from jobs.queue import actions, explain
 from jobs.queue.actions import Changed
 from jobs.routing.limits import LimitOut, limit_out, visible_limits

@@ -5,7 +5,7 @@ from django.http import HttpRequest
 from ninja import Field, Query, Router, Status
 from typing_extensions import TypedDict
 
-from jobs.api.jobs import LaunchIn
+from jobs.api import LaunchIn
 from jobs.models import Schedule, ScheduledRun
 from jobs.schedules import actions
 from skyweb.base.web.fields import Body, Id, Text

@@ -1,0 +1,25 @@
+"""Destinations and notifications in Django admin. The encrypted `sealed_address` is not shown."""
+
+from django.contrib import admin
+
+from jobs.models import Destination, Notification
+from jobs.notifications import actions as notifications_actions
+from skyweb.base.web.admin import RecordAdmin
+from users.admin import row_action
+
+
+@admin.register(Destination)
+class DestinationAdmin(RecordAdmin):
+    list_display = ["name", "kind", "workspace"]
+    exclude = ["sealed_address"]
+    actions = [
+        row_action("send_a_test", lambda caller, row: notifications_actions.send_test(caller, row.name)),
+        row_action("delete", lambda caller, row: notifications_actions.delete_destination(caller, row.name)),
+    ]
+
+
+@admin.register(Notification)
+class NotificationAdmin(RecordAdmin):
+    list_display = ["id", "created_at", "destination", "occasion", "job_id", "tries", "due_at", "delivered_at", "error"]
+    list_select_related = ["destination"]
+    list_filter = ["destination"]
