@@ -14,7 +14,7 @@ from skyweb import __version__
 from skyweb.agent import options
 from skyweb.agent.connection.client import AgentClient
 from skyweb.agent.connection.update import Updater
-from skyweb.agent.runtime import abilities, settings
+from skyweb.agent.runtime import abilities, discovery
 from skyweb.agent.runtime.home import Site
 from skyweb.agent.supervision import shutdown
 from skyweb.agent.system import cgroups, machine
@@ -54,7 +54,7 @@ def main(argv: list[str] | None) -> int:
 
 
 def _work(chosen: argparse.Namespace) -> int:
-    folder, user = Folder(chosen.dir), settings.choose_user(chosen.job_user, bool(chosen.image))
+    folder, user = Folder(chosen.dir), discovery.choose_user(chosen.job_user, bool(chosen.image))
     from_environment = os.environ.pop("SKYWEB_JOIN_TOKEN", "")
     join_token = (chosen.token or from_environment).strip()
     if not join_token and not folder.token.exists():
@@ -69,7 +69,7 @@ def _work(chosen: argparse.Namespace) -> int:
             shutdown.stop_jobs(folder)  # A new worker inherits nothing from one that had the same path.
         folder.create()
         server = Server(chosen.url, _worker_token(folder), ServerUsers(folder.server_users, chosen.url))
-        site = settings.survey(folder, user, chosen.url, chosen.image or "")
+        site = discovery.survey(folder, user, chosen.url, chosen.image or "")
         log.info("Jobs run as %s, in %s.", user.name, site.jobs)
         hello = _hello(chosen, site, server.token, join_token)
         site.memory = hello.memory

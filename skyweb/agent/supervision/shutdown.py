@@ -7,7 +7,7 @@ import signal
 import time
 from pathlib import Path
 
-from skyweb.agent.runtime import home, images, settings
+from skyweb.agent.runtime import discovery, home, images
 from skyweb.agent.system import cgroups, processes
 from skyweb.agent.system.folder import Folder, remove, secrets_folder
 from skyweb.protocol import Phase
@@ -42,14 +42,14 @@ def stop_jobs(folder: Folder) -> None:
     """For the holder of the lock. Records stay, so that a later agent reports the jobs as lost."""
     if folder.supervisors.is_dir():
         _end_supervisors(folder)
-    places = settings.jobs_folders(folder)
+    places = discovery.jobs_folders(folder)
     records = {allocation: folder.read(allocation) for allocation in folder.claimed()}
     unended = [key for key, record in records.items() if not record or record.observation.phase != Phase.ENDED]
     processes.kill_marked([home.mark(jobs, allocation) for jobs in places for allocation in unended])
-    cgroups.sweep(cgroups.own_groups(), settings.tag(folder))
+    cgroups.sweep(cgroups.own_groups(), discovery.tag(folder))
     for jobs in places:
-        images.sweep(jobs, settings.tag(folder))
-    in_memory = Path(secrets_folder(settings.tag(folder), "*"))
+        images.sweep(jobs, discovery.tag(folder))
+    in_memory = Path(secrets_folder(discovery.tag(folder), "*"))
     remove([str(path) for path in (*places, *in_memory.parent.glob(in_memory.name))])
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from skyweb.agent.runtime import home, settings, virtualenv
+from skyweb.agent.runtime import discovery, home, virtualenv
 from skyweb.protocol import Cause, Phase, Want
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -152,5 +152,5 @@ def test_root_can_opt_to_run_jobs_itself(new_worker):
 
 
 def test_an_unknown_job_user_is_refused():
-    with pytest.raises(settings.CannotStart, match="no user 'no-such-user'"):
-        settings.choose_user("no-such-user")
+    with pytest.raises(discovery.CannotStart, match="no user 'no-such-user'"):
+        discovery.choose_user("no-such-user")

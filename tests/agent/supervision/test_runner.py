@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from skyweb.agent.runtime import settings
+from skyweb.agent.runtime import discovery
 from skyweb.agent.system import cgroups, processes
 from skyweb.agent.system.folder import Folder, Record
 from skyweb.protocol import Cause, HealthCheck, Observation, Phase, Want
@@ -31,7 +31,7 @@ def parent_of(pid):
 
 
 def own_cgroups(worker):
-    pattern = f"skyweb-{settings.tag(Folder(worker.dir))}-*"
+    pattern = f"skyweb-{discovery.tag(Folder(worker.dir))}-*"
     return [path for group in cgroups.own_groups().values() for path in Path(group).glob(pattern)]
 
 
