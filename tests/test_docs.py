@@ -21,9 +21,9 @@ NOT_SETTINGS = {
         "HOSTS_FILE",
         "MACHINE",
         "OUTPUT",
-        "SITE",
         "UP_STATE",
         "VENV",
+        "WORKER_SETTINGS",
     )
 }
 PRINT_WHAT_SETTINGS_READ = """

@@ -67,7 +67,7 @@ class Skyweb(System):
         return self.server.cli("jobs", "queue", *["--all"] * everything, check=True, timeout=None).stdout
 
     def processes(self) -> list[Process]:
-        # The zygote does not descend from `up`, but its command names the worker's folder.
+        # The fork server does not descend from `up`, but its command names the worker's folder.
         everyone, up, home = snapshot(), self.server.processes["up"].pid, str(self.server.home)
         roots = [process for process in everyone if process.pid == up or home in command_of(process.pid)]
         return list({*roots, *descendants(everyone, [root.pid for root in roots])})

@@ -92,7 +92,7 @@ def idle(kind: type[System], size: float, rounds: int) -> Figures:
         pids = [process.pid for process in system.processes()]
         yield Row("Idle memory", "MiB", "skypilot"), memory(pids)
         if agent := [pid for pid in pids if "skyweb.agent" in command_of(pid)]:
-            yield Row("Idle memory of the agent and its zygote", "MiB"), memory(agent)
+            yield Row("Idle memory of the agent and its fork server", "MiB"), memory(agent)
 
 
 def large_array(kind: type[System], size: float, rounds: int) -> Figures:

@@ -15,7 +15,7 @@ from skyweb.agent import options
 from skyweb.agent.connection.client import AgentClient
 from skyweb.agent.connection.update import Updater
 from skyweb.agent.runtime import abilities, discovery
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.supervision import shutdown
 from skyweb.agent.system import cgroups, machine
 from skyweb.agent.system.folder import CannotStart, Folder
@@ -69,12 +69,12 @@ def _work(chosen: argparse.Namespace) -> int:
             shutdown.stop_jobs(folder)  # A new worker inherits nothing from one that had the same path.
         folder.create()
         server = Server(chosen.url, _worker_token(folder), ServerUsers(folder.server_users, chosen.url))
-        site = discovery.survey(folder, user, chosen.url, chosen.image or "")
-        log.info("Jobs run as %s, in %s.", user.name, site.jobs)
-        hello = _hello(chosen, site, server.token, join_token)
-        site.memory = hello.memory
+        settings = discovery.discover_settings(folder, user, chosen.url, chosen.image or "")
+        log.info("Jobs run as %s, in %s.", user.name, settings.jobs)
+        hello = _hello(chosen, settings, server.token, join_token)
+        settings.memory = hello.memory
         updater = Updater(server, folder.bundles, options.repeat(chosen))
-        refusal = asyncio.run(_until_signalled(server, hello, folder, site, updater))
+        refusal = asyncio.run(_until_signalled(server, hello, folder, settings, updater))
         if not refusal:
             log.info("The agent has stopped. Its jobs go on, and it adopts them when it is started again.")
             return 0
@@ -87,9 +87,9 @@ def _work(chosen: argparse.Namespace) -> int:
 
 
 async def _until_signalled(
-    server: Server, hello: Hello, folder: Folder, site: Site, updater: Updater
+    server: Server, hello: Hello, folder: Folder, settings: WorkerSettings, updater: Updater
 ) -> Refusal | None:
-    task = asyncio.create_task(AgentClient(server, hello, folder, site, updater).run())
+    task = asyncio.create_task(AgentClient(server, hello, folder, settings, updater).run())
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with contextlib.suppress(asyncio.CancelledError):
@@ -108,7 +108,7 @@ def _worker_token(folder: Folder) -> str:
     return folder.token.read_text().strip()
 
 
-def _hello(chosen: argparse.Namespace, site: Site, token: str, join_token: str) -> Hello:
+def _hello(chosen: argparse.Namespace, settings: WorkerSettings, token: str, join_token: str) -> Hello:
     cpus, memory = machine.resources()
     return Hello(
         token=token,
@@ -119,9 +119,9 @@ def _hello(chosen: argparse.Namespace, site: Site, token: str, join_token: str) 
         join_token=join_token,
         address=chosen.address or "",
         machine=machine.identity(),
-        job_user=site.user.name,
-        separate_user=site.user.separate,
-        limits=cgroups.describe(site.cgroups),
-        abilities=abilities.probe(site),
+        job_user=settings.user.name,
+        separate_user=settings.user.separate,
+        limits=cgroups.describe(settings.cgroups),
+        abilities=abilities.probe(settings),
         agent_version=__version__,
     )

@@ -33,7 +33,9 @@ def children_of(pid):
         pytest.param("import skyweb.up.children", {"django", "click", "dataclasses", "socket"}, id="parent"),
         pytest.param("import skyweb.agent.command", {"click", "yaml", "requests", "skyweb.spec"}, id="agent"),
         pytest.param(
-            "import skyweb.agent.supervision.fork_server", {"asyncio", "ssl", "logging", "http", "email"}, id="zygote"
+            "import skyweb.agent.supervision.fork_server",
+            {"asyncio", "ssl", "logging", "http", "email"},
+            id="fork_server",
         ),
     ],
 )

@@ -19,7 +19,7 @@ from skyweb.agent.connection.update import Updater
 from skyweb.agent.data import cleanup
 from skyweb.agent.data.outputs import Outputs
 from skyweb.agent.data.uploads import Uploads
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.supervision.runner import ProcessRunner
 from skyweb.agent.system import background, processes
 from skyweb.agent.system.folder import Folder, read_range
@@ -42,10 +42,12 @@ _BROKEN = (OSError, EOFError, asyncio.TimeoutError, WebSocketException, ValueErr
 
 
 class AgentClient:
-    def __init__(self, server: Server, hello: Hello, folder: Folder, site: Site, updater: Updater) -> None:
+    def __init__(
+        self, server: Server, hello: Hello, folder: Folder, settings: WorkerSettings, updater: Updater
+    ) -> None:
         self._server, self._hello, self._updater = server, hello, updater
-        self._folder, self._site, self._uploads = folder, site, Uploads(folder.uploads, server)
-        self._runner = ProcessRunner(folder, site, self._uploads, Outputs(site, server), self._observe)
+        self._folder, self._settings, self._uploads = folder, settings, Uploads(folder.uploads, server)
+        self._runner = ProcessRunner(folder, settings, self._uploads, Outputs(settings, server), self._observe)
         self._journal = JournalFile(folder.journal, lambda: self._reconciler.observations(), self._has_output)
         self._reconciler: Reconciler = Reconciler(self._runner, self._journal.note_end)
         self._health = monitoring.Health(self._runner, [gpu.index for gpu in hello.gpus], self._set_health)
@@ -63,7 +65,7 @@ class AgentClient:
         try:
             self._runner.adopt()
             background.start(monitoring.sample(self._runner, self._add_samples))
-            background.start(cleanup.repeat(self._site, self._uploads))
+            background.start(cleanup.run_periodically(self._settings, self._uploads))
             background.start(self._hand_back())
             while True:
                 try:
@@ -198,7 +200,7 @@ class AgentClient:
         self._news.set()
 
     def _has_output(self, allocation: int) -> bool:
-        return os.access(f"{self._site.jobs}/{allocation}/output.json", os.F_OK)
+        return os.access(f"{self._settings.jobs}/{allocation}/output.json", os.F_OK)
 
     def _add_samples(self, samples: list[Sample]) -> None:
         self._samples = (self._samples + samples)[-MAX_SAMPLES:]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from skyweb.agent.data import rclone as data_rclone
 from skyweb.agent.data.mounts import Mounted
-from skyweb.agent.runtime.home import JobUser
+from skyweb.agent.runtime.settings import JobUser
 from skyweb.agent.system import commands
 from skyweb.agent.system.commands import Unavailable
 from skyweb.protocol import Bucket

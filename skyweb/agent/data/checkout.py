@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from skyweb import protocol
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import commands
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.folder import Folder
@@ -18,27 +18,29 @@ _ASK_TOKEN = '!f() { echo "username=${GIT_USERNAME:-x-access-token}"; echo "pass
 class Checkout:
     """git runs as the job user, with none of the job's variables but its credentials."""
 
-    def __init__(self, site: Site, source: protocol.Git, workdir: str, variables: dict[str, str], key: str) -> None:
-        self._site, self._source, self._workdir = site, source, workdir
+    def __init__(
+        self, settings: WorkerSettings, source: protocol.Git, workdir: str, variables: dict[str, str], key: str
+    ) -> None:
+        self._settings, self._source, self._workdir = settings, source, workdir
         ssh = "ssh -o BatchMode=yes -o StrictHostKeyChecking=accept-new -o ConnectTimeout=30 -o LogLevel=ERROR"
-        self._environment = site.environment | {
-            "HOME": site.user.home,
+        self._environment = settings.environment | {
+            "HOME": settings.user.home,
             "GIT_TERMINAL_PROMPT": "0",
             "GIT_ALLOW_PROTOCOL": "https:http:ssh:git:file",
             "GIT_SSH_COMMAND": f"{ssh} -o IdentitiesOnly=yes -i {shlex.quote(key)}" if key else ssh,
         }
-        self._settings = ["-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=300"]
+        self._git_options = ["-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=300"]
         if variables.get("GIT_TOKEN") and (origin := re.match("https?://[^/]+", source.url)):
             self._environment |= {name: variables.get(name, "").strip() for name in ("GIT_TOKEN", "GIT_USERNAME")}
             # For this host alone, since a submodule may be anywhere. The empty one keeps others from storing it.
-            self._settings += ["-c", "credential.helper=", "-c", f"credential.{origin[0]}.helper={_ASK_TOKEN}"]
+            self._git_options += ["-c", "credential.helper=", "-c", f"credential.{origin[0]}.helper={_ASK_TOKEN}"]
 
     def make(self, allocation: int) -> None:
         self._git("init", "--quiet")
         self._git("config", "remote.origin.url", self._source.url)
         self._git("config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*")
         fetched = self._fetch(self._source.commit or self._source.ref or "HEAD")
-        commit = self._source.commit or _settle(self._site, allocation, fetched)
+        commit = self._source.commit or _settle(self._settings, allocation, fetched)
         self._git("checkout", "--quiet", "--force", "--detach", fetched if commit == fetched else self._fetch(commit))
         if Path(self._workdir, ".gitmodules").exists():
             self._git("submodule", "update", "--quiet", "--init", "--recursive")
@@ -58,19 +60,21 @@ class Checkout:
     def _git(self, *arguments: str) -> str:
         source = self._source
         failure = f"cannot fetch {source.commit or source.ref or 'the default branch'} of {source.url}"
-        options = self._site.user.popen_arguments() | {"cwd": self._workdir, "env": self._environment}
-        return commands.run(["git", *self._settings, *arguments], failure, **options)
+        options = self._settings.user.popen_arguments() | {"cwd": self._workdir, "env": self._environment}
+        return commands.run(["git", *self._git_options, *arguments], failure, **options)
 
 
-def _settle(site: Site, allocation: int, commit: str) -> str:
+def _settle(settings: WorkerSettings, allocation: int, commit: str) -> str:
     """Waits out any outage of the server. The imports are late, since they would add megabytes to every supervisor."""
     import http.client
     import urllib.parse
     import urllib.request
 
-    url = site.url + protocol.COMMIT_ROUTE.format(allocation=allocation, commit=commit)
+    url = settings.url + protocol.COMMIT_ROUTE.format(allocation=allocation, commit=commit)
     request = urllib.request.Request(url, method="POST")
-    request.add_unredirected_header("Authorization", f"Bearer {Folder(Path(site.folder)).token.read_text().strip()}")
+    request.add_unredirected_header(
+        "Authorization", f"Bearer {Folder(Path(settings.folder)).token.read_text().strip()}"
+    )
     local = re.fullmatch(r"localhost|127\..*|::1", urllib.parse.urlsplit(url).hostname or "")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
     while True:

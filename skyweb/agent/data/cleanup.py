@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from skyweb.agent.runtime import images
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
 from skyweb.agent.system.folder import remove
 
@@ -22,13 +22,13 @@ class Cache(Protocol):
     def evict(self) -> None: ...
 
 
-async def repeat(site: Site, uploads: Cache) -> None:
+async def run_periodically(settings: WorkerSettings, uploads: Cache) -> None:
     """Uploads and images go first, since they can be fetched again."""
     while True:
         with contextlib.suppress(OSError):
             uploads.evict()
-            await background.in_thread(prune, Path(site.jobs, images.PULLED).glob("*"), images.discard)
-            await background.in_thread(prune, Path(site.jobs).glob("unsaved/*"), lambda path: remove([str(path)]))
+            await background.in_thread(prune, Path(settings.jobs, images.PULLED).glob("*"), images.discard)
+            await background.in_thread(prune, Path(settings.jobs).glob("unsaved/*"), lambda path: remove([str(path)]))
         await asyncio.sleep(INTERVAL)
 
 

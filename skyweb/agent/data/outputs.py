@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 
 from skyweb import archive
 from skyweb.agent.data.uploads import BadUpload
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
 from skyweb.agent.system.folder import MAX_DETAIL, remove
 from skyweb.agent.system.server import NETWORK_ERRORS, Server
@@ -52,8 +52,8 @@ class _Outage(Exception):
 
 
 class Outputs:
-    def __init__(self, site: Site, server: Server) -> None:
-        self._site, self._server = site, server
+    def __init__(self, settings: WorkerSettings, server: Server) -> None:
+        self._settings, self._server = settings, server
         self._timers: dict[int, asyncio.TimerHandle] = {}
         self._outputs: dict[int, _Output] = {}  # Only of the jobs that have one.
 
@@ -105,11 +105,11 @@ class Outputs:
 
     def _output(self, allocation: int) -> "_Output":
         if allocation not in self._outputs:
-            self._outputs[allocation] = _Output(self._site, self._server, allocation)
+            self._outputs[allocation] = _Output(self._settings, self._server, allocation)
         return self._outputs[allocation]
 
     def _has_any(self, allocation: int) -> bool:
-        folder = f"{self._site.jobs}/{allocation}/output"
+        folder = f"{self._settings.jobs}/{allocation}/output"
         if allocation in self._outputs or os.access(f"{folder}.json", os.F_OK):
             return True
         try:
@@ -122,11 +122,11 @@ class Outputs:
 class _Output:
     """One allocation's. Its methods block, and run on threads."""
 
-    def __init__(self, site: Site, server: Server, allocation: int) -> None:
+    def __init__(self, settings: WorkerSettings, server: Server, allocation: int) -> None:
         self.interval, self.finishing, self.dropped = 0.0, False, threading.Event()
-        self._site, self._server, self._id = site, server, allocation
+        self._settings, self._server, self._id = settings, server, allocation
         self._route = OUTPUT_ROUTE.format(allocation=allocation)
-        self._folder = Path(site.jobs, str(allocation), "output")
+        self._folder = Path(settings.jobs, str(allocation), "output")
         self._lock = threading.Lock()
         self._open_files: dict[str, tuple[int, str]] = {}  # The size and digest that each had at the last save.
         self._pieces = bytearray()
@@ -144,11 +144,11 @@ class _Output:
             with self._talking():
                 self._response = self._server.open(self._route, timeout=TIMEOUT)
             with self._response:
-                archive.extract(self, self._folder, self._folder, RoomCheck(self._site.jobs))
+                archive.extract(self, self._folder, self._folder, RoomCheck(self._settings.jobs))
 
         restored_at = self._call("GET", "/terms").get("restored_at")  # A restored server may lack these files too.
         self._patiently(fetch)
-        if (user := self._site.user).separate:
+        if (user := self._settings.user).separate:
             for name in [*reversed(dict(_walk(self._folder))), ""]:  # A folder after all that is in it.
                 os.lchown(self._folder / name, user.uid, user.gid)
         self._stamps = {name: _stamp(found) for name, (found, _) in _walk(self._folder)}
@@ -180,7 +180,7 @@ class _Output:
 
     def save_last(self) -> str:
         """Returns why it failed. What the server does not have then stays on this worker."""
-        kept = Path(self._site.jobs, "unsaved", str(self._id))
+        kept = Path(self._settings.jobs, "unsaved", str(self._id))
         if not kept.exists() and self.save(last=True):
             return ""
         with contextlib.suppress(OSError):

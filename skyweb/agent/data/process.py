@@ -20,7 +20,8 @@ from skyweb.agent.data.buckets import Store
 from skyweb.agent.data.checkout import Checkout
 from skyweb.agent.data.mounts import Mounted, flush_shared
 from skyweb.agent.runtime import images
-from skyweb.agent.runtime.home import Bind, Home, Site
+from skyweb.agent.runtime.home import Bind, Home
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import space
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.folder import secrets_folder
@@ -30,12 +31,12 @@ KEEP_IMAGE, LEAVE = b"i", b"l"
 _IN_THE_WAY = (NotADirectoryError, IsADirectoryError, FileExistsError, shutil.Error)
 
 
-class Porter:
+class DataProcess:
     """The supervisor's end."""
 
-    def __init__(self, site: Site, assignment: Assignment, home: Home, output: int) -> None:
+    def __init__(self, settings: WorkerSettings, assignment: Assignment, home: Home, output: int) -> None:
         self.line, theirs = socket.socketpair()
-        self.pid = os.fork() or _serve(_Errands(site, assignment, home), theirs, output)
+        self.pid = os.fork() or _serve(_Errands(settings, assignment, home), theirs, output)
         theirs.close()
         self.line.setblocking(False)
         self._unread = b""
@@ -52,7 +53,7 @@ class Porter:
         return [json.loads(line) for line in lines]
 
 
-def is_needed(assignment: Assignment) -> bool:
+def needs_data_process(assignment: Assignment) -> bool:
     brings = assignment.mounts or assignment.git or assignment.buckets or assignment.volumes
     return bool(brings or assignment.secret_files or assignment.image or assignment.pool_mounts)
 
@@ -95,20 +96,20 @@ def _cache_of(slot: Path) -> Path:
 
 
 class _Errands:
-    def __init__(self, site: Site, assignment: Assignment, home: Home) -> None:
+    def __init__(self, settings: WorkerSettings, assignment: Assignment, home: Home) -> None:
         self.cleanup = contextlib.ExitStack()
         self.must_stay = bool(assignment.buckets or assignment.secret_files or assignment.volumes or home.contained)
         self.mounted: list[Mounted] = []
         self.shortfall = ""
-        self._site, self._assignment, self._home, self._user = site, assignment, home, site.user
+        self._settings, self._assignment, self._home, self._user = settings, assignment, home, settings.user
         self._variables = assignment.env | assignment.secrets
         self._binds: list[Bind] = []
         self._pool_caches: list[Path] = []
         self._slots, self._has_secrets = 0, False
 
     def arrive(self) -> dict[str, Any]:
-        site, assignment, home = self._site, self._assignment, self._home
-        pool_binds = Path(site.jobs, "pool-mounts.json")
+        settings, assignment, home = self._settings, self._assignment, self._home
+        pool_binds = Path(settings.jobs, "pool-mounts.json")
         if assignment.pool_mounts:
             self._binds = [Bind(*bind) for bind in json.loads(pool_binds.read_text())]
             if gone := [bind.destination for bind in self._binds if not os.path.exists(bind.source)]:
@@ -119,22 +120,22 @@ class _Errands:
         if assignment.git:
             self._clone()
         for mount in sorted(assignment.mounts, key=lambda mount: mount.destination.count("/")):
-            if mount.destination.startswith("~") or site.image:
+            if mount.destination.startswith("~") or settings.image:
                 home.unpack(mount)
             else:
                 self._unpack(mount, slot := self._slot())
                 self._attach(self._hand_over(slot), mount.destination)
         for volume in assignment.volumes:
             below = Path(volume.sub_path).parts  # The job user can change these, so no link among them is followed.
-            top = Path(volumes.locate(site, volume), *[".."] * len(below))
+            top = Path(volumes.locate(settings, volume), *[".."] * len(below))
             source = Path(os.path.realpath(os.path.normpath(top)), *below)
             self._attach(source, volume.destination, in_reach=not self._user.separate)
         for bucket in assignment.buckets:
             self._bring(bucket)
         for number, (destination, name) in enumerate(assignment.secret_files.items()):
             self._attach(Path(self._keep_secret(str(number), assignment.secrets[name], for_job=True)), destination)
-        image = images.obtain(site, assignment, self._keep_secret) if home.contained else ""
-        Path(secrets_folder(site.tag, assignment.id), "config.json").unlink(missing_ok=True)
+        image = images.obtain(settings, assignment, self._keep_secret) if home.contained else ""
+        Path(secrets_folder(settings.tag, assignment.id), "config.json").unlink(missing_ok=True)
         if assignment.prepares_home:
             pool_binds.write_text(json.dumps(self._binds))
         return {"binds": self._binds, "image": image}
@@ -153,7 +154,7 @@ class _Errands:
             mounted.check()
 
     def keep_image(self) -> None:
-        images.keep_for_pool(self._site, self._assignment.id)
+        images.keep_for_pool(self._settings, self._assignment.id)
 
     def flush(self) -> None:
         self.check()
@@ -168,12 +169,14 @@ class _Errands:
             os.makedirs(self._home.workdir, exist_ok=True)
         key = self._variables.get("GIT_SSH_KEY", "").replace("\r\n", "\n").strip()
         path = key and self._keep_secret("git-key", key + "\n", for_job=True)
-        Checkout(self._site, self._assignment.git, self._home.workdir, self._variables, path).make(self._assignment.id)
+        Checkout(self._settings, self._assignment.git, self._home.workdir, self._variables, path).make(
+            self._assignment.id
+        )
         if path:
             os.unlink(path)
 
     def _bring(self, bucket: Bucket) -> None:
-        store = Store(bucket, self._variables, self._site.own_environment)
+        store = Store(bucket, self._variables, self._settings.own_environment)
         if bucket.claim or bucket.erase:
             named_buckets.prepare(bucket, store.remote.path, store.rclone, self._unpack_within)
         if bucket.erase:
@@ -183,11 +186,11 @@ class _Errands:
         if bucket.mode == "COPY":
             store.copy(slot)
             self._hand_over(slot)
-            if bucket.destination.startswith("~") or self._site.image:
+            if bucket.destination.startswith("~") or self._settings.image:
                 self._move(slot, self._home.locate(bucket.destination))
                 return
         else:
-            for_others = self._user.separate or (self._home.contained and self._site.engine_kind == "docker")
+            for_others = self._user.separate or (self._home.contained and self._settings.engine_kind == "docker")
             mounted = store.mount(slot, _cache_of(slot), self._user, for_others)
             self.cleanup.callback(self._unmount, mounted)
             mounted.wait()
@@ -197,7 +200,7 @@ class _Errands:
     def _unmount(self, mounted: Mounted) -> None:
         mounted.close()
         if mounted.unsent():
-            kept = Path(self._site.jobs, "unsaved", f"{self._assignment.id}-bucket-{mounted.left.parent.name}")
+            kept = Path(self._settings.jobs, "unsaved", f"{self._assignment.id}-bucket-{mounted.left.parent.name}")
             self.shortfall = f"{mounted.shortfall()} in time; they are in {kept}"
             os.renames(mounted.left, kept)
 
@@ -206,11 +209,11 @@ class _Errands:
         home, path = self._home, self._home.locate(destination)
         if Path(home.folder).is_relative_to(path):
             raise Unavailable(f"a mount at {destination} would hide the job's own folder on this worker")
-        can_bind = home.contained or self._site.namespaces
+        can_bind = home.contained or self._settings.namespaces
         if can_bind and not (in_reach and destination.startswith("~") and home.owns(path)):
             self._binds.append(Bind(str(source), str(path)))
             return
-        if not destination.startswith("~") and not self._site.image:
+        if not destination.startswith("~") and not self._settings.image:
             raise OSError(f"this worker cannot make the mount namespace that {destination} needs")
         with self._user.acting():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -251,14 +254,14 @@ class _Errands:
         return slot
 
     def _unpack(self, mount: Mount, path: Path) -> None:
-        packed = Path(self._site.folder, "uploads", mount.digest)
-        archive.unpack(packed, path, path.parent, space.RoomCheck(self._site.jobs))
+        packed = Path(self._settings.folder, "uploads", mount.digest)
+        archive.unpack(packed, path, path.parent, space.RoomCheck(self._settings.jobs))
 
     def _unpack_within(self, mount: Mount, folder: Path) -> None:
         self._unpack(mount, Path(folder, mount.destination[2:]))
 
     def _keep_secret(self, name: str, text: str, for_job: bool = False) -> str:
-        folder = secrets_folder(self._site.tag, self._assignment.id)
+        folder = secrets_folder(self._settings.tag, self._assignment.id)
         if not self._has_secrets:
             shutil.rmtree(folder, ignore_errors=True)
             os.mkdir(folder, 0o711)

@@ -5,27 +5,27 @@ import os
 from pathlib import Path
 
 from skyweb import archive
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system.folder import remove
 from skyweb.protocol import Volume
 
 MARKER = ".skyweb-volume"
 
 
-def locate(site: Site, volume: Volume) -> str:
+def locate(settings: WorkerSettings, volume: Volume) -> str:
     """Raises ArchiveError. A volume with no name lies in its allocation's folder, and goes with that."""
-    path = Path(site.folder if volume.name else site.jobs, volume.path)
+    path = Path(settings.folder if volume.name else settings.jobs, volume.path)
     try:
         if volume.erase:
             remove([str(path)])
             if path.exists():
                 raise archive.ArchiveError(f"some of volume {volume.name} cannot be deleted from {path}")
-            return f"{site.jobs}/cache"  # Any folder will do: the job runs nothing.
+            return f"{settings.jobs}/cache"  # Any folder will do: the job runs nothing.
         if volume.create and not Path(volume.path).is_absolute():
             path.parent.mkdir(mode=0o711, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 path.mkdir(mode=0o700)
-            site.user.give(str(path))
+            settings.user.give(str(path))
         os.close(archive.open_folder(path, []))
         if volume.shared:
             _check_marker(path, volume)
@@ -34,8 +34,8 @@ def locate(site: Site, volume: Volume) -> str:
             parent = archive.open_folder(path, parts[:depth], create=False)
             with contextlib.suppress(FileExistsError):
                 os.mkdir(part, dir_fd=parent)
-                if site.user.separate:
-                    os.chown(part, site.user.uid, site.user.gid, dir_fd=parent, follow_symlinks=False)
+                if settings.user.separate:
+                    os.chown(part, settings.user.uid, settings.user.gid, dir_fd=parent, follow_symlinks=False)
             os.close(parent)
         os.close(archive.open_folder(path, parts, create=False))  # Refuses a link, which could lead out of the volume.
     except OSError as error:

@@ -14,27 +14,27 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 from skyweb.agent.runtime import sandbox
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system.commands import Unavailable
 
 PATIENCE = 20
 
 
-def probe(site: Site) -> list[str]:
-    """Also notes in `site` how jobs are to use what it finds. Call it before there are threads."""
+def probe(settings: WorkerSettings) -> list[str]:
+    """Also notes in `settings` how jobs are to use what it finds. Call it before there are threads."""
     can_mount = _can_mount()
-    site.namespaces = can_mount and not site.image
+    settings.namespaces = can_mount and not settings.image
     with ThreadPoolExecutor() as pool:
         engine, rclone = pool.submit(_engine), pool.submit(_answer, "rclone", "version")
-    site.engine, site.engine_kind = ("", "") if site.image else engine.result()
+    settings.engine, settings.engine_kind = ("", "") if settings.image else engine.result()
     able = {
-        "containers": site.engine,
-        site.engine_kind: site.engine,
-        f"image:{site.image}": site.image,
-        "mounts": site.namespaces or site.image,
+        "containers": settings.engine,
+        settings.engine_kind: settings.engine,
+        f"image:{settings.image}": settings.image,
+        "mounts": settings.namespaces or settings.image,
         "fuse": _has_fuse() and (can_mount or os.geteuid()),  # In most containers root has no right to mount.
         "rclone": rclone.result(),
-        "git": shutil.which("git", path=site.environment["PATH"]),
+        "git": shutil.which("git", path=settings.environment["PATH"]),
     }
     return sorted({word for word, found in able.items() if found} | {*os.environ.get("SKYWEB_ABILITIES", "").split()})
 

@@ -12,7 +12,8 @@ import shlex
 from collections.abc import Sequence
 
 from skyweb.agent.runtime import images
-from skyweb.agent.runtime.home import Bind, Site, has_nvidia_devices
+from skyweb.agent.runtime.home import Bind, has_nvidia_devices
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import cgroups
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.processes import MACHINE_MEMORY
@@ -79,22 +80,34 @@ exit 0
 
 
 class Container:
-    def __init__(self, site: Site, assignment: Assignment, image: str, binds: Sequence[Bind], output: int) -> None:
+    def __init__(
+        self, settings: WorkerSettings, assignment: Assignment, image: str, binds: Sequence[Bind], output: int
+    ) -> None:
         self.ready = self.has_filters = False
         self.complaint = ""  # What the engine said.
         self._unread = b""
         mounts = any(bucket.mode != "COPY" for bucket in assignment.buckets)
-        command = [site.engine, "run", *_options(site, assignment, binds), *assignment.run_options, "--entrypoint=bash"]
-        command += [image, "-c", _FIRST_PROCESS, "skyweb", _give_back(site, binds), "mounts" * mounts]
-        is_root = not site.user.separate or any(word.startswith(("-u", "--user")) for word in assignment.run_options)
+        command = [
+            settings.engine,
+            "run",
+            *_options(settings, assignment, binds),
+            *assignment.run_options,
+            "--entrypoint=bash",
+        ]
+        command += [image, "-c", _FIRST_PROCESS, "skyweb", _give_back(settings, binds), "mounts" * mounts]
+        is_root = not settings.user.separate or any(
+            word.startswith(("-u", "--user")) for word in assignment.run_options
+        )
         if not is_root and _WANTS_ROOT.search(f"{assignment.setup}\n{assignment.run}"):
-            os.write(output, _NOT_ROOT.format(site.user.name).encode())
+            os.write(output, _NOT_ROOT.format(settings.user.name).encode())
         orders, self._orders = os.pipe()
         self.answers, answers = os.pipe()
         os.set_blocking(self.answers, False)
         streams = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in enumerate((orders, output, answers))]
         try:
-            self.pid = os.posix_spawn(site.engine, command, site.own_environment, file_actions=streams, setpgroup=0)
+            self.pid = os.posix_spawn(
+                settings.engine, command, settings.own_environment, file_actions=streams, setpgroup=0
+            )
         finally:
             os.close(orders)
         self._answers_writer = answers  # Kept open, so that the pipe never reads as ended.
@@ -143,9 +156,14 @@ class Container:
             pipe.write(os.fsencode(order) + b"\0")
 
 
-def _options(site: Site, assignment: Assignment, binds: Sequence[Bind]) -> list[str]:
-    user, memory = site.user, int((site.memory_limit(assignment) or 0) * 2**30)
-    options = [f"--name={images.container_name(site.tag, assignment.id)}", "--rm", "--interactive", "--network=host"]
+def _options(settings: WorkerSettings, assignment: Assignment, binds: Sequence[Bind]) -> list[str]:
+    user, memory = settings.user, int((settings.memory_limit(assignment) or 0) * 2**30)
+    options = [
+        f"--name={images.container_name(settings.tag, assignment.id)}",
+        "--rm",
+        "--interactive",
+        "--network=host",
+    ]
     options += ["--sig-proxy=false", "--stop-timeout=0", "--log-driver=none", "--security-opt=label=disable"]
     options += [f"--pids-limit={cgroups.max_processes()}"] if os.path.exists("/proc/sys") else []
     # The usual 64 MB is too little for a data loader.
@@ -153,13 +171,13 @@ def _options(site: Site, assignment: Assignment, binds: Sequence[Bind]) -> list[
     if any(option.startswith("--ipc") for option in assignment.run_options):
         options.pop()  # Podman refuses the two together.
     options += [f"--memory={memory}", f"--memory-swap={memory}"] if memory else []
-    options += [f"--oom-score-adj={score}"] if (score := site.oom_score(assignment)) else []
+    options += [f"--oom-score-adj={score}"] if (score := settings.oom_score(assignment)) else []
     if user.separate:  # As root it could leave a setuid program in its home, for the next job to run on the host.
         options += [f"--user={user.uid}:{user.gid}", "--security-opt=no-new-privileges"]
         options += [f"--group-add={group}" for group in user.groups if group != user.gid]
     else:
         options += ["--user=0:0"]
-    return [*options, *gpu_options(site.engine_kind, assignment.gpus), *(f"--volume={_volume(b)}" for b in binds)]
+    return [*options, *gpu_options(settings.engine_kind, assignment.gpus), *(f"--volume={_volume(b)}" for b in binds)]
 
 
 def gpu_options(engine_kind: str, gpus: list[int]) -> list[str]:
@@ -177,8 +195,8 @@ def _volume(bind: Bind) -> str:
     return f"{bind.source}:{bind.destination}"
 
 
-def _give_back(site: Site, binds: Sequence[Bind]) -> str:
+def _give_back(settings: WorkerSettings, binds: Sequence[Bind]) -> str:
     """An agent that is not root could neither read nor remove what the container's users have made."""
-    owner = "0:0" if site.engine_kind == "podman" else f"{os.geteuid()}:{os.getegid()}"
-    ours = shlex.join(bind.destination for bind in binds if bind.destination.startswith(f"{site.jobs}/"))
+    owner = "0:0" if settings.engine_kind == "podman" else f"{os.geteuid()}:{os.getegid()}"
+    ours = shlex.join(bind.destination for bind in binds if bind.destination.startswith(f"{settings.jobs}/"))
     return f"find {ours} -xdev ! -user {owner.partition(':')[0]} -exec chown -h {owner} {{}} +" if os.geteuid() else ""

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from skyweb.agent.runtime import virtualenv
-from skyweb.agent.runtime.home import JobUser, Site
+from skyweb.agent.runtime.settings import JobUser, WorkerSettings
 from skyweb.agent.system import cgroups
 from skyweb.agent.system.folder import CannotStart, Folder
 
@@ -30,7 +30,7 @@ _WITHHELD = (
 )
 
 
-def survey(folder: Folder, user: JobUser, url: str, image: str) -> Site:
+def discover_settings(folder: Folder, user: JobUser, url: str, image: str) -> WorkerSettings:
     jobs = _make_jobs_folder(folder, user)
     own = {name: value for name, value in os.environ.items() if not name.startswith("SKYWEB_")}
     environment = {
@@ -53,9 +53,11 @@ def survey(folder: Folder, user: JobUser, url: str, image: str) -> Site:
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order of nvidia-smi's indexes.
     }
     limits, borrowed = cgroups.prepare(tag(folder)), bool(image or os.environ.get("SKYWEB_MACHINE"))
-    site = Site(str(folder.path), str(jobs), tag(folder), url, user, bash, environment, limits, own, image, borrowed)
-    site.own_memory_group = cgroups.own_groups().get("memory", "") if borrowed and not limits else ""
-    return site
+    settings = WorkerSettings(
+        str(folder.path), str(jobs), tag(folder), url, user, bash, environment, limits, own, image, borrowed
+    )
+    settings.own_memory_group = cgroups.own_groups().get("memory", "") if borrowed and not limits else ""
+    return settings
 
 
 def choose_user(name: str | None, in_image: bool = False) -> JobUser:

@@ -8,13 +8,11 @@ import contextlib
 import fcntl
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from skyweb import archive
-from skyweb.agent.system.processes import MACHINE_MEMORY
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system.space import RoomCheck
 from skyweb.protocol import Assignment, Mount
 
@@ -37,91 +35,26 @@ class Bind(NamedTuple):
     trusted: bool = False  # The agent wrote it, and the job cannot.
 
 
-@dataclass
-class JobUser:
-    name: str
-    uid: int
-    gid: int
-    groups: list[int]
-    home: str
-    separate: bool  # It is not the agent's user, so the agent is root.
-
-    def give(self, path: str | int) -> None:
-        if self.separate:
-            os.chown(path, self.uid, self.gid)
-
-    def popen_arguments(self) -> dict[str, Any]:
-        identity = {"user": self.uid, "group": self.gid, "extra_groups": self.groups} if self.separate else {}
-        kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
-        return {**identity, "cwd": "/", "env": kept}
-
-    @contextlib.contextmanager
-    def acting(self) -> Iterator[None]:
-        """Keeps root only as the saved id, which `exec` discards. So a job is spawned without a costly fork."""
-        if not self.separate:
-            yield
-            return
-        gid = os.getgid()
-        os.setgroups(self.groups)
-        os.setresgid(self.gid, self.gid, gid)
-        os.setresuid(self.uid, self.uid, 0)
-        try:
-            yield
-        finally:
-            os.setresuid(0, 0, 0)
-            os.setresgid(gid, gid, gid)
-
-
-@dataclass
-class Site:
-    folder: str
-    jobs: str
-    tag: str
-    url: str
-    user: JobUser
-    bash: str
-    environment: dict[str, str]
-    cgroups: dict[str, str]
-    own_environment: dict[str, str] = field(default_factory=dict, repr=False)  # For rclone and the engine.
-    image: str = ""  # The agent runs in a container of this image, which it has to itself.
-    borrowed: bool = False  # It runs in a pod or a Slurm job, whose owner may signal or kill any of its processes.
-    own_memory_group: str = ""
-    namespaces: bool = False
-    engine: str = ""  # The path of `docker` or `podman`.
-    engine_kind: str = ""
-    memory: float = 0  # The worker's, in GiB.
-
-    def memory_limit(self, assignment: Assignment) -> float | None:
-        """A job that may go over its request may have all the worker's."""
-        return assignment.memory or (self.memory if assignment.memory_request else None)
-
-    def oom_score(self, assignment: Assignment) -> int:
-        """An oom_score_adj with which the kernel too takes the process that is furthest over its job's request."""
-        if assignment.memory_request is None:
-            return 0
-        return max(0, round(1000 * (1 - assignment.memory_request * 2**30 / MACHINE_MEMORY)))
-
-
 def mark(jobs: str | Path, allocation: int) -> str:
     """A variable that only this allocation's processes have."""
     return f"SKYWEB_OUTPUT={jobs}/{allocation}/output"
 
 
 class Home:
-    def __init__(self, site: Site, assignment: Assignment) -> None:
-        self._site, self._assignment = site, assignment
-        self.folder = f"{site.jobs}/{assignment.id}"
+    def __init__(self, settings: WorkerSettings, assignment: Assignment) -> None:
+        self._settings, self._assignment = settings, assignment
+        self.folder = f"{settings.jobs}/{assignment.id}"
         self._output = f"{self.folder}/output"
         self._hosts: dict[str, str] = {}
         self._kind = "worker" if assignment.prepares_home and assignment.home == "private" else assignment.home
         self._own = f"{self.folder}/home"
-        self._path = {"worker": f"{site.jobs}/home", "user": site.user.home}.get(self._kind, self._own)
+        self._path = {"worker": f"{settings.jobs}/home", "user": settings.user.home}.get(self._kind, self._own)
         destinations = [mount.destination for mount in assignment.mounts] + [b.destination for b in assignment.buckets]
         brings_workdir = assignment.git or f"~/{WORKDIR}" in destinations
         self._workdir_parent = self._own if brings_workdir and not assignment.prepares_home else self._path
         self.workdir = f"{self._workdir_parent}/{WORKDIR}"
-        self.contained = bool(assignment.image) and not site.image
-        self._named = bool(assignment.group) and (self.contained or site.namespaces)
+        self.contained = bool(assignment.image) and not settings.image
+        self._named = bool(assignment.group) and (self.contained or settings.namespaces)
 
     def create(self) -> None:
         restored = self._assignment.restore_output
@@ -129,7 +62,7 @@ class Home:
             os.mkdir(self.folder)
         for path in (self._output, self._own) if self._workdir_parent == self._own else (self._output,):
             os.makedirs(path, exist_ok=True) if restored else os.mkdir(path)
-            self._site.user.give(path)
+            self._settings.user.give(path)
         for stage, script in (("setup", self._assignment.setup), ("run", self._assignment.run)):
             if script:
                 with open(f"{self.folder}/{stage}.sh", "wb") as file:
@@ -148,10 +81,10 @@ class Home:
         destination = self.locate(mount.destination)
         homes = map(Path, (self._own, self._path))
         within = next((home for home in homes if destination.is_relative_to(home)), destination.parent)
-        with Path(self._site.folder, "uploads", mount.digest).open("rb") as packed, self._site.user.acting():
+        with Path(self._settings.folder, "uploads", mount.digest).open("rb") as packed, self._settings.user.acting():
             source = Path(f"/dev/fd/{packed.fileno()}")  # Its folder is out of the user's reach.
             if within == Path(self._own):
-                archive.unpack(source, destination, within, RoomCheck(self._site.jobs))
+                archive.unpack(source, destination, within, RoomCheck(self._settings.jobs))
             else:
                 self._unpack_shared(mount, source, destination, within)
 
@@ -159,7 +92,7 @@ class Home:
         """All that must be mounted for the scripts, each after whatever it lies in."""
         names = [Bind(f"{self.folder}/etc-hosts", "/etc/hosts", trusted=True)] if self._named else []
         if self.contained:
-            shared = f"{self._site.jobs}/cache" if self._path == self._own else self._path
+            shared = f"{self._settings.jobs}/cache" if self._path == self._own else self._path
             brought = [Bind(self.folder, self.folder), Bind(shared, shared), *brought]
         else:
             brought = [bind for bind in brought if bind.source != bind.destination]
@@ -168,12 +101,12 @@ class Home:
 
     def furnish(self) -> None:
         """After unpacking, so that a mount may take the place of either of these."""
-        with self._site.user.acting():
+        with self._settings.user.acting():
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.workdir)
             if self._path == self._own:
                 with contextlib.suppress(FileExistsError):
-                    os.symlink(f"{self._site.jobs}/cache", f"{self._path}/.cache")
+                    os.symlink(f"{self._settings.jobs}/cache", f"{self._path}/.cache")
 
     def set_hosts(self, hosts: dict[str, str]) -> None:
         if hosts and hosts != self._hosts:
@@ -187,7 +120,7 @@ class Home:
     def _name_hosts(self, lines: str) -> None:
         """In place, since a mount stays with the file that it was made of."""
         path = f"{self.folder}/etc-hosts" if self._named else "/etc/hosts"
-        if self._named or (self._site.image and os.access(path, os.W_OK)):
+        if self._named or (self._settings.image and os.access(path, os.W_OK)):
             ours = f".{self._assignment.group}\n"
             with open("/etc/hosts", errors="replace") as machines:
                 text = "".join(line.rstrip() + "\n" for line in machines if not line.endswith(ours)) + lines
@@ -201,17 +134,17 @@ class Home:
 
     def command(self, stage: str) -> list[str]:
         shell = ["--norc", "--noediting", "-ic", _INTERACTIVE_SHELL] if self.interactive else ["-c", _SHELL]
-        return [self._site.bash, *shell, f"{self.folder}/{stage}.sh", self.workdir]
+        return [self._settings.bash, *shell, f"{self.folder}/{stage}.sh", self.workdir]
 
     def environment(self, stage: str) -> dict[str, str]:
-        site, assignment = self._site, self._assignment
-        venv = f"{site.jobs}/home/{VIRTUALENV}" if self._kind == "user" else f"{self._path}/{VIRTUALENV}"
+        settings, assignment = self._settings, self._assignment
+        venv = f"{settings.jobs}/home/{VIRTUALENV}" if self._kind == "user" else f"{self._path}/{VIRTUALENV}"
         if self.contained:
-            machine = {name: value for name, value in site.environment.items() if _PORTABLE.fullmatch(name)}
-            machine["USER"] = site.user.name if site.user.separate else "root"
+            machine = {name: value for name, value in settings.environment.items() if _PORTABLE.fullmatch(name)}
+            machine["USER"] = settings.user.name if settings.user.separate else "root"
         else:
-            path = f"{venv}/bin:{self._path}/.local/bin:{site.environment['PATH']}"
-            machine = {**site.environment, "PATH": path, "SKYWEB_VENV": venv}
+            path = f"{venv}/bin:{self._path}/.local/bin:{settings.environment['PATH']}"
+            machine = {**settings.environment, "PATH": path, "SKYWEB_VENV": venv}
         variables = {
             **machine,
             "HOME": self._path,
@@ -226,18 +159,18 @@ class Home:
         if self._hosts:
             variables["SKYWEB_HOSTS_FILE"] = f"{self.folder}/hosts"
         if assignment.api_access:
-            variables["SKYWEB_URL"], variables["SKYPILOT_API_SERVER_ENDPOINT"] = site.url, f"{site.url}/sky"
+            variables["SKYWEB_URL"], variables["SKYPILOT_API_SERVER_ENDPOINT"] = settings.url, f"{settings.url}/sky"
         return variables
 
     def _unpack_shared(self, mount: Mount, source: Path, destination: Path, within: Path) -> None:
         """Jobs that bring the same files take turns, and do not rewrite them under one that is running."""
-        with Path(self._site.jobs, "home/.skyweb-mounts").open("a+", encoding="utf-8") as journal:
+        with Path(self._settings.jobs, "home/.skyweb-mounts").open("a+", encoding="utf-8") as journal:
             fcntl.flock(journal, fcntl.LOCK_EX)
             journal.seek(0)
             lines = [line for line in journal.read().splitlines() if line.endswith(f" {destination}")]
             if lines[-1:] != [f"{mount.digest} {destination}"] or not destination.exists():
                 print(f"unfinished {destination}", file=journal, flush=True)
-                archive.unpack(source, destination, within, RoomCheck(self._site.jobs))
+                archive.unpack(source, destination, within, RoomCheck(self._settings.jobs))
                 print(f"{mount.digest} {destination}", file=journal)
 
 

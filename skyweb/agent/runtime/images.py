@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import commands
 from skyweb.agent.system.commands import Unavailable
 from skyweb.protocol import Assignment
@@ -28,13 +28,13 @@ def pool_image(tag: str) -> str:
     return f"localhost/skyweb-{tag}-pool"
 
 
-def obtain(site: Site, assignment: Assignment, keep_secret: Callable[[str, str], str]) -> str:
+def obtain(settings: WorkerSettings, assignment: Assignment, keep_secret: Callable[[str, str], str]) -> str:
     """Gives the id of the job's image. One that the worker has is pulled again only if its tag is `latest`."""
-    if not site.engine:
+    if not settings.engine:
         raise OSError("this worker has neither Docker nor Podman")
-    Path(site.jobs, USED).write_text(site.engine)
+    Path(settings.jobs, USED).write_text(settings.engine)
     if assignment.pool_image:
-        if not (made := _find(site, pool_image(site.tag))):
+        if not (made := _find(settings, pool_image(settings.tag))):
             raise OSError("the image that the pool's setup made is gone from this worker")
         return made
     variables, image = assignment.env | assignment.secrets, assignment.image
@@ -43,23 +43,23 @@ def obtain(site: Site, assignment: Assignment, keep_secret: Callable[[str, str],
     server = "docker.io" if server.startswith("index.docker.io") else server
     names_registry = re.match(r"(localhost|[^/]*[.:][^/]*)/", image)
     full = image if names_registry else f"{server or 'docker.io'}/{image}"
-    present = _find(site, full if server else image)
+    present = _find(settings, full if server else image)
     if present and not re.search(r"(^|/)[^/:@]+(:latest)?$", image):
-        return _note_use(site, present, is_ours=False)
-    environment = dict(site.own_environment)
+        return _note_use(settings, present, is_ours=False)
+    environment = dict(settings.own_environment)
     if user:
         auth = {"auth": base64.b64encode(f"{user.strip()}:{password.strip()}".encode()).decode()}
         host = server.partition("/")[0] or "docker.io"
         path = keep_secret("config.json", json.dumps({"auths": {_HUB if host == "docker.io" else host: auth}}))
         environment |= {"REGISTRY_AUTH_FILE": path, "DOCKER_CONFIG": str(Path(path).parent)}
     try:
-        commands.run_aloud([site.engine, "pull", full], f"cannot pull {image}", env=environment)
+        commands.run_aloud([settings.engine, "pull", full], f"cannot pull {image}", env=environment)
     except Unavailable:
         if not present:
             raise
         commands.say(f"[skyweb: using this worker's copy of {image}]")
-    found = _find(site, full) or present
-    return _note_use(site, found, is_ours=found != present)
+    found = _find(settings, full) or present
+    return _note_use(settings, found, is_ours=found != present)
 
 
 def discard(note: Path) -> None:
@@ -73,15 +73,15 @@ def discard(note: Path) -> None:
             note.unlink()
 
 
-def keep_for_pool(site: Site, allocation: int) -> None:
-    command = [site.engine, "commit", container_name(site.tag, allocation), pool_image(site.tag)]
-    commands.run(command, "cannot keep the image that setup made", env=site.own_environment)
+def keep_for_pool(settings: WorkerSettings, allocation: int) -> None:
+    command = [settings.engine, "commit", container_name(settings.tag, allocation), pool_image(settings.tag)]
+    commands.run(command, "cannot keep the image that setup made", env=settings.own_environment)
 
 
-def remove_container(site: Site, allocation: int) -> None:
-    command = [site.engine, "rm", "--force", "--volumes", container_name(site.tag, allocation)]
+def remove_container(settings: WorkerSettings, allocation: int) -> None:
+    command = [settings.engine, "rm", "--force", "--volumes", container_name(settings.tag, allocation)]
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        subprocess.run(command, capture_output=True, env=site.own_environment, timeout=60)
+        subprocess.run(command, capture_output=True, env=settings.own_environment, timeout=60)
 
 
 def sweep(jobs: str | Path, tag: str, live: Callable[[], Collection[int]] | None = None) -> None:
@@ -98,15 +98,15 @@ def sweep(jobs: str | Path, tag: str, live: Callable[[], Collection[int]] | None
         return
 
 
-def _note_use(site: Site, image: str, is_ours: bool) -> str:
+def _note_use(settings: WorkerSettings, image: str, is_ours: bool) -> str:
     """An image that the machine had already is not ours to remove."""
-    note = Path(site.jobs, PULLED, image)
+    note = Path(settings.jobs, PULLED, image)
     if image and (is_ours or note.exists()):
         note.parent.mkdir(exist_ok=True)
         note.touch()
     return image
 
 
-def _find(site: Site, image: str) -> str:
-    command = [site.engine, "image", "inspect", "--format={{.Id}}", image]
-    return subprocess.run(command, capture_output=True, text=True, env=site.own_environment).stdout.strip()
+def _find(settings: WorkerSettings, image: str) -> str:
+    command = [settings.engine, "image", "inspect", "--format={{.Id}}", image]
+    return subprocess.run(command, capture_output=True, text=True, env=settings.own_environment).stdout.strip()

@@ -13,7 +13,8 @@ import urllib.parse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from skyweb.agent.runtime.home import Bind, JobUser
+from skyweb.agent.runtime.home import Bind
+from skyweb.agent.runtime.settings import JobUser
 from skyweb.agent.system.commands import Unavailable
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000

@@ -17,7 +17,8 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from skyweb.agent.runtime.home import VIRTUALENV, JobUser
+from skyweb.agent.runtime.home import VIRTUALENV
+from skyweb.agent.runtime.settings import JobUser
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +73,8 @@ def _lay_out(folder: Path, python: Path, version: str, library_without_pip: Path
     for made in (packages, template / "bin", folder / "bin"):
         made.mkdir(parents=True)
     (template / "lib64").symlink_to("lib")
-    settings = f"home = {python.parent}\ninclude-system-site-packages = true\nversion = {version}\n"
-    (template / "pyvenv.cfg").write_text(settings)
+    config = f"home = {python.parent}\ninclude-system-site-packages = true\nversion = {version}\n"
+    (template / "pyvenv.cfg").write_text(config)
     for program in ("python", "python3", f"python{minor}", "pip", "pip3"):
         if program.startswith("pip"):
             _write_program(template / "bin" / program, _PIP)

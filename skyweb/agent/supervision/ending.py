@@ -11,7 +11,7 @@ from skyweb.protocol import Cause
 
 SETTLE = 0.25  # After a script's own exit, for children that are about to end too.
 KILL_INTERVAL = 0.05
-HELPER_PATIENCE = 20  # For a porter or a container engine that has been told to end at once.
+HELPER_PATIENCE = 20  # For a data process or a container engine that has been told to end at once.
 
 # A shutdown signals every process, in no set order. So a script's end, even with code 0 from a trap, may be only the
 # first news of one. It is in doubt for these seconds, and stands if the supervisor gets no signal of its own.

@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from skyweb.agent.data import process as data_process
+from skyweb.agent.data.process import KEEP_IMAGE, LEAVE, DataProcess, needs_data_process
 from skyweb.agent.logs.joblog import JobLog
 from skyweb.agent.logs.logfile import LogFile
 from skyweb.agent.runtime import images, sandbox
 from skyweb.agent.runtime.container import Container
-from skyweb.agent.runtime.home import Bind, Home, Site
+from skyweb.agent.runtime.home import Bind, Home
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.supervision.ending import HELPER_PATIENCE, KILL_INTERVAL, Ending, TermHandlers, doubt_for
 from skyweb.agent.system import cgroups, commands, processes, space
 from skyweb.agent.system.cgroups import Cgroup
@@ -32,7 +33,7 @@ class Execution:
 
     def __init__(
         self,
-        site: Site,
+        settings: WorkerSettings,
         folder: Folder,
         assignment: Assignment,
         supervisor: str,
@@ -44,11 +45,16 @@ class Execution:
         self.has_news = self.ended = False
         self.output, self._output_writer = os.pipe()
         os.set_blocking(self.output, False)
-        site.user.give(self._output_writer)  # Or the job could not open /dev/stdout.
-        self._site, self._assignment, self._find_cgroup, self._reaps_all = site, assignment, find_cgroup, reaps_all
-        self._own, self._home = own, Home(site, assignment)
+        settings.user.give(self._output_writer)  # Or the job could not open /dev/stdout.
+        self._settings, self._assignment, self._find_cgroup, self._reaps_all = (
+            settings,
+            assignment,
+            find_cgroup,
+            reaps_all,
+        )
+        self._own, self._home = own, Home(settings, assignment)
         self._files = [folder.log(self.id), folder.state(self.id)]
-        log_file = LogFile(folder.log(self.id), site.tag, self.id)
+        log_file = LogFile(folder.log(self.id), settings.tag, self.id)
         self._log = JobLog(log_file, assignment.secrets.values(), assignment.log_limit)
         self._seen = Observation(self.id, Phase.ASSIGNED)
         self._record = Record(self._seen, supervisor, assignment.gpus, os.getpid(), assignment.memory_request)
@@ -58,17 +64,17 @@ class Execution:
         self._hosts: dict[str, str] = {}
         self._cgroup: Cgroup | None = None
         self._next: Callable[[], None] | None = self._prepare  # What follows once the step under way has succeeded.
-        self._busy = False  # With a step: a script, an errand of the porter's, or the container's start.
+        self._busy = False  # With a step: a script, an errand of the data process's, or the container's start.
         self._child: int | None = None  # The script, or the engine's client that holds the container.
-        self._porter: data_process.Porter | None = None
+        self._data_process: DataProcess | None = None
         self._container: Container | None = None
         self._binds: list[Bind] = []
         self._image = ""
         self._container_lost = False
         self._oom_kills = 0
-        self._dismissed_at: float | None = None  # When the porter was told to leave.
+        self._dismissed_at: float | None = None  # When the data process was told to leave.
         self._flush_grace: float | None = None  # None for as long as it takes.
-        self._porter_interrupted = False
+        self._data_process_interrupted = False
         self._groups: list[int] = []  # Without a subreaper, the only way to find a script's orphans.
         self._exit_code: int | None = None
         self._handlers = TermHandlers()  # Of the latest script.
@@ -81,7 +87,7 @@ class Execution:
         self._want, self._hosts = max(self._want, want), hosts
         if want == Want.STOP:
             self._stop(Cause.STOPPED)
-            self._hurry_porter(self._assignment.stop_grace)
+            self._hurry_data_process(self._assignment.stop_grace)
         elif self._seen.phase > Phase.ASSIGNED:
             try:
                 self._home.set_hosts(hosts)
@@ -92,16 +98,16 @@ class Execution:
         if self._ending and time.monotonic() < self._ending.doubted_until and (signalled or self._exit_code != 0):
             self._overrule()  # The signal reached the script first.
         self._is_abandoned = True
-        grace = self._assignment.stop_grace if self._site.borrowed else ABANDON_GRACE
+        grace = self._assignment.stop_grace if self._settings.borrowed else ABANDON_GRACE
         self._stop(Cause.VANISHED, why).hurry(grace)
-        self._hurry_porter(grace)
+        self._hurry_data_process(grace)
 
     def kill(self, cause: Cause, detail: str) -> None:
         """For a job that harms its neighbours, which it would go on doing through a grace period."""
         if self._cause == Cause.EXITED and self._exit_code:
             self._overrule()
         self._stop(Cause.NO_ROOM if self._seen.phase == Phase.ASSIGNED else cause, detail).hurry(0)
-        self._hurry_porter(self._assignment.stop_grace)
+        self._hurry_data_process(self._assignment.stop_grace)
 
     def sync(self) -> None:
         sync(self._files)
@@ -109,7 +115,7 @@ class Execution:
     @property
     def descriptors(self) -> list[int]:
         """Those besides `output` that call for `advance`."""
-        line = [self._porter.line.fileno()] if self._porter else []
+        line = [self._data_process.line.fileno()] if self._data_process else []
         return line + ([self._container.answers] if self._container else [])
 
     def is_deleted(self) -> bool:
@@ -119,7 +125,7 @@ class Execution:
         if not self._ending:
             times = (self._time_limit_at, self._child and self._handlers.next_look)
             return min(filter(None, times), default=None)
-        if self._dismissed_at and self._porter:
+        if self._dismissed_at and self._data_process:
             return time.monotonic() + 0.2
         return self._ending.deadline(self._advanced_at) if self._reaps_all else time.monotonic() + KILL_INTERVAL
 
@@ -155,13 +161,15 @@ class Execution:
             self._stop(Cause.EXITED)
         if not self._ending:
             return
-        if self._porter and not self._child:
-            anyone_left = bool(self._groups or processes.own_descendants(spared=self._porter.pid))
+        if self._data_process and not self._child:
+            anyone_left = bool(self._groups or processes.own_descendants(spared=self._data_process.pid))
         in_doubt = self._advanced_at < self._ending.doubted_until
         if anyone_left or self._child:
-            self._ending.end_processes(self._container, self._groups, self._porter.pid if self._porter else None)
-        elif self._porter:
-            self._dismiss_porter(self._porter)
+            self._ending.end_processes(
+                self._container, self._groups, self._data_process.pid if self._data_process else None
+            )
+        elif self._data_process:
+            self._dismiss_data_process(self._data_process)
         elif not in_doubt:
             self._finish()
             return
@@ -179,8 +187,8 @@ class Execution:
     def _prepare(self) -> None:
         self._home.create()
         self._next = self._move_in
-        if data_process.is_needed(self._assignment):
-            self._porter = data_process.Porter(self._site, self._assignment, self._home, self._output_writer)
+        if needs_data_process(self._assignment):
+            self._data_process = DataProcess(self._settings, self._assignment, self._home, self._output_writer)
             self._busy = True
 
     def _move_in(self) -> None:
@@ -188,10 +196,10 @@ class Execution:
         self._home.set_hosts(self._hosts)
         self._binds, self._next = self._home.binds(self._binds), self._setup
         if self._home.contained:
-            self._container = Container(self._site, self._assignment, self._image, self._binds, self._output_writer)
+            self._container = Container(self._settings, self._assignment, self._image, self._binds, self._output_writer)
             self._child, self._busy = self._container.pid, True
         else:
-            self._cgroup = self._find_cgroup(self._site.memory_limit(self._assignment))
+            self._cgroup = self._find_cgroup(self._settings.memory_limit(self._assignment))
             self._oom_kills = self._own_oom_kills()
 
     def _setup(self) -> None:
@@ -201,8 +209,8 @@ class Execution:
             self._spawn("setup", Phase.SETUP)
 
     def _keep_image(self) -> None:
-        assert self._porter
-        self._porter.order(data_process.KEEP_IMAGE)
+        assert self._data_process
+        self._data_process.order(KEEP_IMAGE)
         self._next, self._busy = self._run, True
 
     def _run(self) -> None:
@@ -224,14 +232,14 @@ class Execution:
             self._container.start(command, environment, home.workdir)
         else:
             limits = self._cgroup.entered() if self._cgroup else contextlib.nullcontext()
-            with limits, self._own.passing_on_oom_score(self._site.oom_score(self._assignment)):
+            with limits, self._own.passing_on_oom_score(self._settings.oom_score(self._assignment)):
                 self._child = self._start_process(command, environment)
             if not self._reaps_all:
                 self._groups.append(self._child)
         self._busy = True
 
     def _start_process(self, command: list[str], environment: dict[str, str]) -> int:
-        home, user = self._home, self._site.user
+        home, user = self._home, self._settings.user
         # An interactive shell complains that it has no terminal, and then points its stderr at its stdout.
         streams = [(self._output_writer, 1), (0 if home.interactive else 1, 2)]
 
@@ -271,7 +279,7 @@ class Execution:
             self._stop(Cause.EXITED, f"cannot start the script: {error}")
         else:
             self._seen.started_at = None
-            self._stop(space.cause_of_failed_start(error, self._site.jobs), f"cannot start the job: {error}")
+            self._stop(space.cause_of_failed_start(error, self._settings.jobs), f"cannot start the job: {error}")
 
     def _reap(self) -> bool:
         """Returns whether any process is left."""
@@ -279,8 +287,8 @@ class Execution:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._child:
                     self._child_ended(os.waitstatus_to_exitcode(ended[1]))
-                elif self._porter and ended[0] == self._porter.pid:
-                    self._porter_ended(self._porter, ended[1])
+                elif self._data_process and ended[0] == self._data_process.pid:
+                    self._data_process_ended(self._data_process, ended[1])
             any_child = True
         except ChildProcessError:
             any_child = False
@@ -288,9 +296,9 @@ class Execution:
         return any_child or bool(self._groups)
 
     def _hear_helpers(self) -> None:
-        for answer in self._porter.answers() if self._porter else ():
+        for answer in self._data_process.answers() if self._data_process else ():
             if "cause" in answer:
-                self._porter_failed(Cause(answer["cause"]), answer["detail"])
+                self._data_process_failed(Cause(answer["cause"]), answer["detail"])
                 continue
             self._busy = False
             if "binds" in answer:
@@ -327,18 +335,20 @@ class Execution:
 
     def _own_oom_kills(self) -> int:
         """Where the limit is the whole worker's, as in a pod."""
-        return cgroups.oom_kills(Path(self._site.own_memory_group)) if self._site.own_memory_group else 0
+        return cgroups.oom_kills(Path(self._settings.own_memory_group)) if self._settings.own_memory_group else 0
 
-    def _porter_ended(self, ended: data_process.Porter, status: int) -> None:
+    def _data_process_ended(self, ended: DataProcess, status: int) -> None:
         self._hear_helpers()
         processes.send(-ended.pid, signal.SIGKILL)
         ended.line.close()
-        self._porter = None
+        self._data_process = None
         if status:
             started = self._seen.phase > Phase.ASSIGNED
-            self._porter_failed(Cause.VANISHED if started else Cause.LAUNCH_FAILED, "its mounts' process was killed")
+            self._data_process_failed(
+                Cause.VANISHED if started else Cause.LAUNCH_FAILED, "its mounts' process was killed"
+            )
 
-    def _porter_failed(self, cause: Cause, detail: str) -> None:
+    def _data_process_failed(self, cause: Cause, detail: str) -> None:
         if self._cause and detail and self._seen.phase > Phase.ASSIGNED:
             self._drain()
             os.write(self._output_writer, f"[skyweb: {detail}]\n".encode(errors="replace")[:4096])
@@ -346,20 +356,20 @@ class Execution:
             self._overrule()
         self._stop(cause if detail and not self._is_abandoned else Cause.VANISHED, self._log.masked(detail))
 
-    def _hurry_porter(self, grace: float) -> None:
+    def _hurry_data_process(self, grace: float) -> None:
         self._flush_grace = min(grace, grace if self._flush_grace is None else self._flush_grace)
 
-    def _dismiss_porter(self, leaving: data_process.Porter) -> None:
+    def _dismiss_data_process(self, leaving: DataProcess) -> None:
         """It has the grace period again to flush, and longer after a script's own end."""
         now = time.monotonic()
         if not self._dismissed_at:
             self._dismissed_at = now
-            leaving.order(data_process.LEAVE)
+            leaving.order(LEAVE)
         grace = 0 if self._seen.phase == Phase.ASSIGNED and not self._container else self._flush_grace
-        if grace is not None and now >= self._dismissed_at + grace and not self._porter_interrupted:
-            self._porter_interrupted, self._dismissed_at, self._flush_grace = True, now, 0
+        if grace is not None and now >= self._dismissed_at + grace and not self._data_process_interrupted:
+            self._data_process_interrupted, self._dismissed_at, self._flush_grace = True, now, 0
             processes.send(leaving.pid, signal.SIGTERM)
-        elif self._porter_interrupted and now >= self._dismissed_at + HELPER_PATIENCE:
+        elif self._data_process_interrupted and now >= self._dismissed_at + HELPER_PATIENCE:
             processes.send(leaving.pid, signal.SIGKILL)
 
     def _stop(self, cause: Cause, detail: str = "") -> Ending:
@@ -402,14 +412,14 @@ class Execution:
         if self._container:
             self._container.close()
             if self._container_lost:
-                images.remove_container(self._site, self.id)
+                images.remove_container(self._settings, self.id)
         try:
             self._log.close()
         except OSError as error:
             if self._cause == Cause.EXITED:
                 self._overrule()
                 self._stop(Cause.DISK_FULL, f"cannot write the log on the worker: {error}")
-        if self._cgroup and self._site.memory_limit(self._assignment):
+        if self._cgroup and self._settings.memory_limit(self._assignment):
             self._cgroup.remove()
         end = self._record.observation = self._end()
         self._record.result, self._record.written_after = None, self._own.bytes_written()

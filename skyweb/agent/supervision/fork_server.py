@@ -17,15 +17,15 @@ import sys
 from pathlib import Path
 
 from skyweb import protocol
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.supervision.supervisor import SHUTDOWN_SIGNALS, Signals, Supervisor
 from skyweb.agent.system import cgroups, processes
 from skyweb.agent.system.folder import SUPERVISOR_NAME_SIZE, Folder
 
 
 def main() -> None:
-    site = protocol.build(Site, json.loads(os.environ.pop("SKYWEB_SITE")))
-    lock = os.open(Folder(Path(site.folder)).supervisors_lock, os.O_RDONLY | os.O_CREAT, 0o600)
+    settings = protocol.build(WorkerSettings, json.loads(os.environ.pop("SKYWEB_WORKER_SETTINGS")))
+    lock = os.open(Folder(Path(settings.folder)).supervisors_lock, os.O_RDONLY | os.O_CREAT, 0o600)
     fcntl.flock(lock, fcntl.LOCK_SH)
     if os.fork():
         os._exit(0)  # Nobody's child, so it does not matter how the agent ends.
@@ -36,10 +36,10 @@ def main() -> None:
     protocol.build(protocol.Assignment, {"id": 0})  # Once, and not in each supervisor.
     gc.freeze()
     processes.trim_memory()
-    _serve(site, socket.socket(fileno=0))
+    _serve(settings, socket.socket(fileno=0))
 
 
-def _serve(site: Site, agent: socket.socket) -> None:
+def _serve(settings: WorkerSettings, agent: socket.socket) -> None:
     signals = Signals()
     supervisors: set[int] = set()
     sources: list[int] = [signals.descriptor, agent.fileno()]
@@ -55,23 +55,23 @@ def _serve(site: Site, agent: socket.socket) -> None:
                 sources.remove(agent.fileno())
             for listener in descriptors:
                 with contextlib.suppress(OSError):  # The agent sees the socket close, and fails the launch.
-                    supervisors.add(os.fork() or _supervise(site, name.decode(), listener, signals))
+                    supervisors.add(os.fork() or _supervise(settings, name.decode(), listener, signals))
                 os.close(listener)
         if SHUTDOWN_SIGNALS.intersection(signals.take()) and agent.fileno() in sources:
             sources.remove(agent.fileno())
             agent.shutdown(socket.SHUT_RDWR)
         if _reap(supervisors) or orphans:
             orphans = _kill_orphans(supervisors)
-            cgroups.sweep(site.cgroups, site.tag)
+            cgroups.sweep(settings.cgroups, settings.tag)
 
 
-def _supervise(site: Site, name: str, listener: int, inherited: Signals) -> int:
+def _supervise(settings: WorkerSettings, name: str, listener: int, inherited: Signals) -> int:
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.set_inheritable(listener, False)
         inherited.close()
-        Supervisor(site, name, socket.socket(fileno=listener)).serve()
+        Supervisor(settings, name, socket.socket(fileno=listener)).serve()
     except BaseException:
         sys.excepthook(*sys.exc_info())
         os._exit(1)

@@ -12,7 +12,8 @@ from skyweb.agent.data.outputs import Outputs
 from skyweb.agent.data.uploads import BadUpload, Uploads
 from skyweb.agent.logs.logfile import LogFile
 from skyweb.agent.runtime import home, images
-from skyweb.agent.supervision.supervisor_pool import Line, Supervisors
+from skyweb.agent.runtime.settings import WorkerSettings
+from skyweb.agent.supervision.supervisor_pool import SupervisorConnection, SupervisorPool
 from skyweb.agent.system import background, cgroups, processes, space
 from skyweb.agent.system.folder import MAX_DETAIL, Folder, Record, read_range, remove, secrets_folder, sync
 from skyweb.agent.watchdogs import memory
@@ -36,47 +37,49 @@ class _Live:
     hosts: dict[str, str] = field(default_factory=dict)
     digests: list[str] = field(default_factory=list)
     fetching: asyncio.Task[None] | None = None
-    line: Line | None = None
+    connection: SupervisorConnection | None = None
     record: Record | None = None
     is_ending: bool = False  # Its processes are gone.
 
 
 class ProcessRunner:
-    def __init__(self, folder: Folder, site: home.Site, uploads: Uploads, outputs: Outputs, observer: Observer) -> None:
+    def __init__(
+        self, folder: Folder, settings: WorkerSettings, uploads: Uploads, outputs: Outputs, observer: Observer
+    ) -> None:
         self.busy = asyncio.Event()  # Set while any allocation is live.
-        self._folder, self._site, self._uploads, self._observer = folder, site, uploads, observer
+        self._folder, self._settings, self._uploads, self._observer = folder, settings, uploads, observer
         self._outputs = outputs
-        self._supervisors = Supervisors(folder, site)
+        self._supervisors = SupervisorPool(folder, settings)
         self._live: dict[int, _Live] = {}
         self._forgotten: list[int] = []
         self._removing: asyncio.Task[None] | None = None
         self._unsynced: set[int] = set()  # Results that only this worker has.
         self._syncing: asyncio.Task[None] | None = None
-        self.disks = DiskWatchdog(folder, site, self._supervised, self._kill)
+        self.disks = DiskWatchdog(folder, settings, self._supervised, self._kill)
 
     def adopt(self) -> None:
         """Call it first. It also starts the watchdogs."""
         for allocation in self._folder.claimed():
             record = self._folder.read(allocation) or self._folder.read(allocation)  # Twice, in case of a write.
             unended = record and record.observation.phase != Phase.ENDED
-            line = self._supervisors.adopt(record.supervisor) if record and unended else None
+            connection = self._supervisors.adopt(record.supervisor) if record and unended else None
             record = self._folder.read(allocation) or record
             unwritten = not read_range(self._folder.state(allocation), 0, 1)
-            if unwritten or (record and record.observation.phase == Phase.ASSIGNED and not line):
+            if unwritten or (record and record.observation.phase == Phase.ASSIGNED and not connection):
                 remove(self._paths(allocation))  # No script was started, so the server may send it again.
                 continue
             live = self._add(_Live(allocation, self._observer, record=record))
             self._observer(Observation(allocation, Phase.ASSIGNED), 0)
-            self._watch(live, line)
+            self._watch(live, connection)
             self._outputs.watch(allocation)
             self._refresh(live)
         claimed = {str(allocation) for allocation in self._folder.claimed()}
-        folders = [path for path in Path(self._site.jobs).iterdir() if path.name.lstrip("-").isdigit()]
+        folders = [path for path in Path(self._settings.jobs).iterdir() if path.name.lstrip("-").isdigit()]
         remove([str(path) for path in folders if path.name not in claimed])
-        cgroups.sweep(self._site.cgroups, self._site.tag)
+        cgroups.sweep(self._settings.cgroups, self._settings.tag)
         self._sweep_containers()
         background.start(self.disks.watch(self.busy, self._uploads.evict))
-        background.start(memory.watch(self._site.memory, self.busy, self._supervised, self._kill))
+        background.start(memory.watch(self._settings.memory, self.busy, self._supervised, self._kill))
         background.start(self._check_supervisors())
 
     def start(
@@ -94,7 +97,7 @@ class ProcessRunner:
         if not (live := self._live.get(allocation)):
             return
         live.want, live.hosts = want, hosts
-        if live.line:
+        if live.connection:
             _order(live)
         elif live.fetching and want == Want.STOP:
             live.fetching.cancel()
@@ -116,12 +119,12 @@ class ProcessRunner:
         """Leaves every job running."""
         self._supervisors.close()
         for live in self._live.values():
-            if live.line:
-                live.line.close()
+            if live.connection:
+                live.connection.close()
 
     def _supervised(self) -> list[Record]:
         """Of the allocations that have processes, but for health checks."""
-        alive = [live for live in self._live.values() if live.line and live.id > 0 and not live.is_ending]
+        alive = [live for live in self._live.values() if live.connection and live.id > 0 and not live.is_ending]
         return [live.record for live in alive if live.record]
 
     def _kill(self, allocation: int, cause: Cause, detail: str) -> None:
@@ -132,15 +135,15 @@ class ProcessRunner:
     async def _check_supervisors(self) -> None:
         while await self.busy.wait():
             await asyncio.sleep(CHECK_INTERVAL)
-            self._supervisors.resume_zygote()
+            self._supervisors.resume_fork_server()
             for live in list(self._live.values()):
-                if live.line:
+                if live.connection:
                     self._refresh(live)  # It may have been stopped before it could say what it had written.
-                if live.line and not live.is_ending:
-                    live.line.check(bool(live.record and live.record.answers_pings))
+                if live.connection and not live.is_ending:
+                    live.connection.check(bool(live.record and live.record.answers_pings))
 
     def _log(self, allocation: int) -> LogFile:
-        return LogFile(self._folder.log(allocation), self._site.tag, allocation)
+        return LogFile(self._folder.log(allocation), self._settings.tag, allocation)
 
     def _add(self, live: _Live) -> _Live:
         self._live[live.id] = live
@@ -164,35 +167,35 @@ class ProcessRunner:
 
     def _launch(self, live: _Live, assignment: Assignment) -> None:
         try:
-            line = self._supervisors.hire()
-            self._watch(live, line)
-            live.record = Record(Observation(live.id, Phase.ASSIGNED), line.name, assignment.gpus)
+            connection = self._supervisors.acquire()
+            self._watch(live, connection)
+            live.record = Record(Observation(live.id, Phase.ASSIGNED), connection.name, assignment.gpus)
             self._folder.claim(live.record)
         except OSError as error:
-            cause = space.cause_of_failed_start(error, self._site.folder)
+            cause = space.cause_of_failed_start(error, self._settings.folder)
             self._end_unstarted(live, cause, f"cannot start the job: {error}")
         else:
             _order(live, assignment=assignment)
             self._outputs.watch(live.id, assignment.save_interval)
 
-    def _watch(self, live: _Live, line: Line | None) -> None:
-        live.line = line
-        if line:
-            line.on_nudge = lambda: self._refresh(live)
+    def _watch(self, live: _Live, connection: SupervisorConnection | None) -> None:
+        live.connection = connection
+        if connection:
+            connection.on_nudge = lambda: self._refresh(live)
 
     def _refresh(self, live: _Live) -> None:
         if live.is_ending:
             return
         record = live.record = self._folder.read(live.id) or live.record
-        if record and live.line:
-            live.line.pid = record.pid or live.line.pid
+        if record and live.connection:
+            live.connection.pid = record.pid or live.connection.pid
         if record and record.observation.phase == Phase.ENDED:
             live.is_ending, end = True, record.observation
             if self.disks.may_explain(end, lambda: self._last_output(live.id)):
                 background.start(self._end_on_full_disk(live, end))
             else:
                 self._save_and_end(live, end)
-        elif not live.line or live.line.closed:
+        elif not live.connection or live.connection.closed:
             live.is_ending = True
             background.start(self._bury(live))
         elif record:
@@ -222,9 +225,9 @@ class ProcessRunner:
 
     async def _bury(self, live: _Live) -> None:
         """Its supervisor is gone before it could finish."""
-        await background.in_thread(processes.kill_marked, [home.mark(self._site.jobs, live.id)])
+        await background.in_thread(processes.kill_marked, [home.mark(self._settings.jobs, live.id)])
         await background.in_thread(self._sweep_containers)
-        cgroups.sweep(self._site.cgroups, self._site.tag)
+        cgroups.sweep(self._settings.cgroups, self._settings.tag)
         last = live.record.observation if live.record else Observation(live.id, Phase.RUNNING)
         if last.phase == Phase.ASSIGNED:
             self._end_unstarted(live, Cause.LAUNCH_FAILED, "its supervisor ended before the job began")
@@ -235,9 +238,9 @@ class ProcessRunner:
 
     def _sweep_containers(self) -> None:
         def supervised() -> list[int]:
-            return [live.id for live in list(self._live.values()) if live.line and not live.line.closed]
+            return [live.id for live in list(self._live.values()) if live.connection and not live.connection.closed]
 
-        images.sweep(self._site.jobs, self._site.tag, supervised)
+        images.sweep(self._settings.jobs, self._settings.tag, supervised)
 
     def _end_unstarted(self, live: _Live, cause: Cause, detail: str) -> None:
         if cause in (Cause.LAUNCH_FAILED, Cause.NO_ROOM):
@@ -249,8 +252,8 @@ class ProcessRunner:
         self._outputs.unwatch(live.id)
         if not self._live:
             self.busy.clear()
-        if live.line:
-            self._supervisors.release(live.line)
+        if live.connection:
+            self._supervisors.release(live.connection)
         if live.digests:
             self._uploads.release(live.digests)
         live.observer(observation, self._log(live.id).size())
@@ -263,7 +266,7 @@ class ProcessRunner:
 
     def _paths(self, allocation: int) -> list[str]:
         """The record comes last, so that an interrupted removal is taken up again."""
-        folders = [f"{self._site.jobs}/{allocation}", secrets_folder(self._site.tag, allocation)]
+        folders = [f"{self._settings.jobs}/{allocation}", secrets_folder(self._settings.tag, allocation)]
         return [
             *folders,
             self._log(allocation).overflow_path,
@@ -273,5 +276,5 @@ class ProcessRunner:
 
 
 def _order(live: _Live, **more: Any) -> None:
-    if live.line:
-        live.line.send({"id": live.id, "want": live.want, "hosts": live.hosts, **more})
+    if live.connection:
+        live.connection.send({"id": live.id, "want": live.want, "hosts": live.hosts, **more})

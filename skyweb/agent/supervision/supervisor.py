@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.supervision.execution import Execution
 from skyweb.agent.system import cgroups, processes
 from skyweb.agent.system.folder import Folder
@@ -56,9 +56,9 @@ class Signals:
 
 
 class Supervisor:
-    def __init__(self, site: Site, name: str, listener: socket.socket) -> None:
-        self._site, self._name, self._listener = site, name, listener
-        self._folder = Folder(Path(site.folder))
+    def __init__(self, settings: WorkerSettings, name: str, listener: socket.socket) -> None:
+        self._settings, self._name, self._listener = settings, name, listener
+        self._folder = Folder(Path(settings.folder))
         self._signals = Signals()
         self._reaps_all = processes.become_subreaper()
         self._own = processes.OwnProcess()
@@ -122,7 +122,7 @@ class Supervisor:
         if fields := order.get("assignment"):
             assignment = build(Assignment, fields)
             self._job = Execution(
-                self._site, self._folder, assignment, self._name, self._cgroup, self._reaps_all, self._own
+                self._settings, self._folder, assignment, self._name, self._cgroup, self._reaps_all, self._own
             )
         if self._job and self._job.id == order["id"]:
             if kill := order.get("kill"):
@@ -150,11 +150,11 @@ class Supervisor:
                     self._agent.send(b"!", socket.MSG_DONTWAIT)
 
     def _cgroup(self, memory: float | None) -> cgroups.Cgroup | None:
-        site = self._site
-        if not site.cgroups:
+        settings = self._settings
+        if not settings.cgroups:
             return None
         if memory:
-            return cgroups.Cgroup(site.cgroups, cgroups.name(site.tag, os.getpid(), "memory"), memory)
+            return cgroups.Cgroup(settings.cgroups, cgroups.name(settings.tag, os.getpid(), "memory"), memory)
         if not self._usual_cgroup:
-            self._usual_cgroup = cgroups.Cgroup(site.cgroups, cgroups.name(site.tag, os.getpid(), "jobs"), None)
+            self._usual_cgroup = cgroups.Cgroup(settings.cgroups, cgroups.name(settings.tag, os.getpid(), "jobs"), None)
         return self._usual_cgroup

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import processes
 from skyweb.agent.system.folder import SUPERVISOR_NAME_SIZE, Folder
 
@@ -23,28 +23,28 @@ IDLE_SECONDS = 3
 HUNG_AFTER = 60  # Checks in a row that a supervisor leaves unanswered.
 SEND_TIMEOUT = 30
 
-_START_ZYGOTE = (
+_START_FORK_SERVER = (
     "import sys; sys.path.append(sys.argv[1]); from skyweb.agent.supervision.fork_server import main; main()"
 )
 
 
-class Line:
+class SupervisorConnection:
     """A connection to one supervisor. Closing it lets the supervisor leave once it has no job."""
 
-    def __init__(self, name: str, connection: socket.socket, reusable: bool) -> None:
+    def __init__(self, name: str, sock: socket.socket, reusable: bool) -> None:
         self.name, self.reusable = name, reusable
         self.on_nudge: Callable[[], None] | None = None
         self.closed = False
         self.idle_since = 0.0
         self.pid = 0  # Known once it has written a record.
         self._unanswered = 0  # Checks since it last said anything.
-        self._connection = connection
-        connection.settimeout(SEND_TIMEOUT)
-        asyncio.get_running_loop().add_reader(connection.fileno(), self._read)
+        self._sock = sock
+        sock.settimeout(SEND_TIMEOUT)
+        asyncio.get_running_loop().add_reader(sock.fileno(), self._read)
 
     def send(self, order: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):  # If it is dead, `_read` is about to find out.
-            self._connection.sendall(json.dumps(order, default=vars).encode() + b"\n")
+            self._sock.sendall(json.dumps(order, default=vars).encode() + b"\n")
 
     def check(self, answers_pings: bool) -> None:
         """A supervisor that has been stopped goes on, and says how its job really ended. One that hangs is killed."""
@@ -63,12 +63,12 @@ class Line:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            asyncio.get_running_loop().remove_reader(self._connection.fileno())
-            self._connection.close()
+            asyncio.get_running_loop().remove_reader(self._sock.fileno())
+            self._sock.close()
 
     def _read(self) -> None:
         try:
-            alive = os.read(self._connection.fileno(), 4096)
+            alive = os.read(self._sock.fileno(), 4096)
         except ConnectionError:
             alive = b""
         self._unanswered = 0
@@ -78,51 +78,51 @@ class Line:
             self.on_nudge()
 
 
-class Supervisors:
-    def __init__(self, folder: Folder, site: Site) -> None:
-        self._folder, self._site = folder, site
-        self._idle: list[Line] = []
+class SupervisorPool:
+    def __init__(self, folder: Folder, settings: WorkerSettings) -> None:
+        self._folder, self._settings = folder, settings
+        self._idle: list[SupervisorConnection] = []
         self._dismissal: asyncio.TimerHandle | None = None
-        self._zygote = self._start_zygote()
+        self._fork_server = self._start_fork_server()
 
-    def hire(self) -> Line:
+    def acquire(self) -> SupervisorConnection:
         while self._idle:
-            if not (line := self._idle.pop()).closed:
-                return line
+            if not (connection := self._idle.pop()).closed:
+                return connection
         name = os.urandom(SUPERVISOR_NAME_SIZE // 2).hex()
         with self._folder.listen(name) as listener:
-            connection = self._folder.dial(name)
-            assert connection
+            sock = self._folder.dial(name)
+            assert sock
             try:
-                socket.send_fds(self._zygote, [name.encode()], [listener.fileno()])
+                socket.send_fds(self._fork_server, [name.encode()], [listener.fileno()])
             except ConnectionError:
-                self._zygote.close()
-                self._zygote = self._start_zygote()
-                socket.send_fds(self._zygote, [name.encode()], [listener.fileno()])
-        return Line(name, connection, reusable=True)
+                self._fork_server.close()
+                self._fork_server = self._start_fork_server()
+                socket.send_fds(self._fork_server, [name.encode()], [listener.fileno()])
+        return SupervisorConnection(name, sock, reusable=True)
 
-    def adopt(self, name: str) -> Line | None:
-        connection = self._folder.dial(name)
-        return Line(name, connection, reusable=False) if connection else None  # It may be of an older version.
+    def adopt(self, name: str) -> SupervisorConnection | None:
+        sock = self._folder.dial(name)
+        return SupervisorConnection(name, sock, reusable=False) if sock else None  # It may be of an older version.
 
-    def release(self, line: Line) -> None:
-        line.on_nudge = None
-        if line.closed or not line.reusable:
-            line.close()
-            (self._folder.supervisors / line.name).unlink(missing_ok=True)
+    def release(self, connection: SupervisorConnection) -> None:
+        connection.on_nudge = None
+        if connection.closed or not connection.reusable:
+            connection.close()
+            (self._folder.supervisors / connection.name).unlink(missing_ok=True)
             return
         loop = asyncio.get_running_loop()
-        line.idle_since = loop.time()
-        self._idle.append(line)
+        connection.idle_since = loop.time()
+        self._idle.append(connection)
         self._dismissal = self._dismissal or loop.call_later(IDLE_SECONDS, self._dismiss)
 
-    def resume_zygote(self) -> None:
+    def resume_fork_server(self) -> None:
         """If it has been stopped, the supervisors that were asked of it do not come."""
         with contextlib.suppress(OSError, ValueError):
-            processes.resume(int(self._zygote.recv(16, socket.MSG_PEEK | socket.MSG_DONTWAIT)))
+            processes.resume(int(self._fork_server.recv(16, socket.MSG_PEEK | socket.MSG_DONTWAIT)))
 
     def close(self) -> None:
-        self._zygote.close()
+        self._fork_server.close()
         while self._idle:
             self._idle.pop().close()
 
@@ -133,18 +133,18 @@ class Supervisors:
         due = self._idle[0].idle_since + IDLE_SECONDS if self._idle else None
         self._dismissal = loop.call_at(due, self._dismiss) if due else None
 
-    def _start_zygote(self) -> socket.socket:
+    def _start_fork_server(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         errors = os.open(self._folder.supervisors_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         code = Path(__file__).parents[3]  # A folder, or the bundle.
         with theirs, open(errors, "wb") as error_log:
             started = subprocess.run(
-                [sys.executable, "-IS", "-Xutf8", "-c", _START_ZYGOTE, code, self._folder.path],
+                [sys.executable, "-IS", "-Xutf8", "-c", _START_FORK_SERVER, code, self._folder.path],
                 stdin=theirs.fileno(),
                 stdout=error_log,
                 stderr=error_log,
                 cwd="/",
-                env={**self._site.environment, "SKYWEB_SITE": json.dumps(self._site, default=vars)},
+                env={**self._settings.environment, "SKYWEB_WORKER_SETTINGS": json.dumps(self._settings, default=vars)},
                 start_new_session=True,
             )
         if started.returncode:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
 from skyweb.agent.system.folder import Folder, Record, remove
 from skyweb.agent.system.space import Space, is_out_of_room, size_text
@@ -49,14 +49,14 @@ class DiskWatchdog:
     def __init__(
         self,
         folder: Folder,
-        site: Site,
+        settings: WorkerSettings,
         supervised: Callable[[], list[Record]],
         kill: Callable[[int, Cause, str], None],
     ) -> None:
         self.problem = ""  # Why the worker should get no new job.
         self.on_change: Callable[[], None] = lambda: None
-        self._folder, self._site, self._supervised, self._kill = folder, site, supervised, kill
-        paths = {os.stat(path).st_dev: path for path in ("/tmp", site.jobs, site.folder) if os.path.isdir(path)}
+        self._folder, self._settings, self._supervised, self._kill = folder, settings, supervised, kill
+        paths = {os.stat(path).st_dev: path for path in ("/tmp", settings.jobs, settings.folder) if os.path.isdir(path)}
         self._disks = [_Disk(path) for path in paths.values()]
         self._reserve = _Reserve(folder)
         self._full_since: float | None = None
@@ -107,10 +107,10 @@ class DiskWatchdog:
 
     def _remove_files(self, end: Observation, written_by_others: int) -> None:
         """The others need the room now. In shared folders, only a large new file that no other job could have made."""
-        remove([f"{self._site.jobs}/{end.id}/{name}" for name in ("home", "mounts")])
+        remove([f"{self._settings.jobs}/{end.id}/{name}" for name in ("home", "mounts")])
         if end.started_at:
-            least = max(written_by_others, Space.of(self._site.jobs).low_mark)
-            disk_usage.remove_shared_files(self._site, end.started_at - CLOCK_TICK, least)
+            least = max(written_by_others, Space.of(self._settings.jobs).low_mark)
+            disk_usage.remove_shared_files(self._settings, end.started_at - CLOCK_TICK, least)
 
     async def _look(self, disk: _Disk, search: bool = False) -> float:
         """Returns the free space above the low mark."""
@@ -126,7 +126,7 @@ class DiskWatchdog:
 
     async def _measure(self, disk: _Disk, space: Space) -> None:
         began = time.monotonic()
-        now = await background.in_thread(disk_usage.measure, self._folder, self._site, disk.path)
+        now = await background.in_thread(disk_usage.measure, self._folder, self._settings, disk.path)
         disk.rests_until = time.monotonic() + REST * (time.monotonic() - began)
         disk.history = [*(usage for usage in disk.history if usage.free > now.free), now]
         roomy = [usage for usage in disk.history if usage.free >= now.free + space.low_mark]
@@ -154,11 +154,11 @@ class DiskWatchdog:
             self._report(f"the disk of {full[0]} is full")
             make_room()
             if not any(record.observation.phase in (Phase.SETUP, Phase.RUNNING) for record in self._supervised()):
-                await background.in_thread(remove, [str(path) for path in Path(self._site.jobs, "cache").iterdir()])
+                await background.in_thread(remove, [str(path) for path in Path(self._settings.jobs, "cache").iterdir()])
 
     def _is_full(self, disk: _Disk, space: Space) -> bool:
         """The reserve does not count as room. It also notes the time."""
-        is_lent = self._reserve.is_released and disk.path == self._site.folder
+        is_lent = self._reserve.is_released and disk.path == self._settings.folder
         if is_full := space.free < _reserve_size(space) * (1.25 if is_lent else 0.25):
             disk.full_at = time.time()
         return is_full

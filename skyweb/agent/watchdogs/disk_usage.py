@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from skyweb.agent.runtime.home import Site
+from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import processes
 from skyweb.agent.system.folder import Folder, Record
 from skyweb.agent.system.space import Space
@@ -26,7 +26,7 @@ class Usage:
     written: dict[int, int] = field(default_factory=dict)  # By allocation: all that it has written, to anywhere.
 
 
-def measure(folder: Folder, site: Site, path: str) -> Usage:
+def measure(folder: Folder, settings: WorkerSettings, path: str) -> Usage:
     device, file_cost, everything = os.stat(path).st_dev, Space.of(path).file_cost, processes.snapshot()
 
     def sizes(files: Iterator[os.stat_result]) -> dict[int, int]:
@@ -35,11 +35,11 @@ def measure(folder: Folder, site: Site, path: str) -> Usage:
     def below(*tops: str) -> dict[int, int]:
         return sizes(file for top in tops for _, file in _walk(top, device))
 
-    shared = below(*(f"{site.jobs}/{name}" for name in SHARED_FOLDERS))
+    shared = below(*(f"{settings.jobs}/{name}" for name in SHARED_FOLDERS))
     usage = Usage(0, sum(shared.values()))
     for record in _records(folder):
         allocation, tree = record.observation.id, _processes_of(record, everything)
-        own = below(f"{site.jobs}/{allocation}", folder.log(allocation))
+        own = below(f"{settings.jobs}/{allocation}", folder.log(allocation))
         held = sizes(file for pid in tree for file in processes.files_written_by(pid))
         elsewhere = sum(size for inode, size in held.items() if inode not in own and inode not in shared)
         usage.written[allocation] = _written(record, tree)
@@ -68,15 +68,15 @@ def find_culprit(before: Usage, now: Usage) -> tuple[int, int] | None:
     return (job, taken[job]) if job is not None and growth[job] >= (before.free - now.free) / 2 else None
 
 
-def remove_shared_files(site: Site, made_after: float, larger_than: int) -> None:
+def remove_shared_files(settings: WorkerSettings, made_after: float, larger_than: int) -> None:
     """As the job user, whose folders these are. A file whose birth the disk does not record stays."""
 
     def as_job_user(*command: str) -> str:
-        return subprocess.run(command, capture_output=True, text=True, **site.user.popen_arguments()).stdout
+        return subprocess.run(command, capture_output=True, text=True, **settings.user.popen_arguments()).stdout
 
-    device = os.stat(site.jobs).st_dev
+    device = os.stat(settings.jobs).st_dev
     for name in SHARED_FOLDERS:
-        for path, file in _walk(f"{site.jobs}/{name}", device):
+        for path, file in _walk(f"{settings.jobs}/{name}", device):
             if stat.S_ISREG(file.st_mode) and file.st_blocks * 512 > larger_than:
                 with contextlib.suppress(ValueError):
                     if float(as_job_user("stat", "--format=%.3W", "--", path)) >= made_after:

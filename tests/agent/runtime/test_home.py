@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from skyweb.agent.runtime import discovery, home, virtualenv
+from skyweb.agent.runtime.settings import JobUser, WorkerSettings
 from skyweb.protocol import Cause, Phase, Want
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -108,9 +109,11 @@ def test_the_real_home_has_its_interactive_bashrc_read(tmp_path):
     (tmp_path / ".bashrc").write_text(
         "case $- in *i*) ;; *) return;; esac\nexport FOUND=yes\ngreet() { echo hello; }\n"
     )
-    user = home.JobUser("owner", os.getuid(), os.getgid(), [], str(tmp_path), separate=False)
-    site = home.Site(str(tmp_path), str(tmp_path), "", "", user, "bash", {"PATH": os.defpath}, {})
-    real = home.Home(site, home.Assignment(1, run="greet; echo $FOUND ~ >&2; kill -TERM $$; echo never", home="user"))
+    user = JobUser("owner", os.getuid(), os.getgid(), [], str(tmp_path), separate=False)
+    settings = WorkerSettings(str(tmp_path), str(tmp_path), "", "", user, "bash", {"PATH": os.defpath}, {})
+    real = home.Home(
+        settings, home.Assignment(1, run="greet; echo $FOUND ~ >&2; kill -TERM $$; echo never", home="user")
+    )
     real.create()
     real.furnish()
     quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}

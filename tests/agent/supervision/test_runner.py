@@ -109,11 +109,11 @@ def test_a_job_whose_supervisor_is_killed_is_ended_and_reported_as_vanished(new_
     assert own_cgroups(worker) == []
 
 
-def test_jobs_still_start_after_the_zygote_is_killed(new_worker):
+def test_jobs_still_start_after_the_fork_server_is_killed(new_worker):
     worker = new_worker.start()
-    zygote = parent_of(start_gated(worker)[2])
-    os.kill(zygote, signal.SIGKILL)
-    worker.wait_for(lambda: not worker.is_alive(zygote))
+    fork_server = parent_of(start_gated(worker)[2])
+    os.kill(fork_server, signal.SIGKILL)
+    worker.wait_for(lambda: not worker.is_alive(fork_server))
     assert worker.run("echo next")[1] == "next\n"
 
 
@@ -132,11 +132,11 @@ def test_a_claim_that_never_reached_a_supervisor_is_started_but_a_garbled_one_is
 def test_stop_all_leaves_nothing_behind_and_the_jobs_count_as_lost(new_worker):
     worker = new_worker.start()
     job, pid, supervisor = start_gated(worker, 'echo "in $HOME."; trap "" TERM;', stop_grace=0.1)
-    zygote = parent_of(supervisor)
+    fork_server = parent_of(supervisor)
     assert (worker.dir / "agent.pid").read_text() == f"{worker.process.pid}\n"
     worker.stop_all()
     assert worker.process.wait() == 0
-    worker.wait_for(lambda: not any(map(worker.is_alive, [pid, supervisor, zygote])))
+    worker.wait_for(lambda: not any(map(worker.is_alive, [pid, supervisor, fork_server])))
     assert not Path(worker.prints(job, r"in (.*)\.\n")[1]).parents[1].exists()
     assert own_cgroups(worker) == []
     assert worker.start().reaches(job, Phase.ENDED).cause == Cause.VANISHED
@@ -198,7 +198,7 @@ def test_a_job_left_by_an_agent_whose_folder_is_deleted_ends(new_worker):
 
 
 @pytest.mark.slow
-def test_a_stopped_supervisor_or_zygote_is_noticed_and_its_jobs_end_as_they_should(new_worker):
+def test_a_stopped_supervisor_or_fork_server_is_noticed_and_its_jobs_end_as_they_should(new_worker):
     worker = new_worker.start()
     (finished, pid, supervisor), (cancelled, _, other) = start_gated(worker), start_gated(worker)
     for stopped in (supervisor, other, parent_of(supervisor)):
