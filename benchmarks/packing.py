@@ -12,8 +12,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jobs.planner.packing import RECENT, Floor
-from jobs.planner.placement import Part, Request, Seat, seat
+from jobs.planner.packing import MIX_SAMPLE_SIZE, RoomIndex
+from jobs.planner.placement import Placement, place
+from jobs.planner.request import Part, Request
 from pools.capacity import Need, Room
 from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator
@@ -37,15 +38,15 @@ def main() -> None:
     print(f"Placed {placed} of {len(tasks)}: {rate:.0f} a second of CPU time.", file=sys.stderr)
 
 
-def pack(rooms: Sequence[Room], arrivals: Iterable[tuple[Need, ...]], learn: bool = True) -> Iterator[Seat | None]:
+def pack(rooms: Sequence[Room], arrivals: Iterable[tuple[Need, ...]], learn: bool = True) -> Iterator[Placement | None]:
     """The scheduler reads the mix afresh in each pass. Here a pass ends whenever the arrivals have grown fourfold."""
-    floor, seen, next_pass = Floor(rooms), list[tuple[Need, ...]](), 1
+    room_index, seen, next_pass = RoomIndex(rooms), list[tuple[Need, ...]](), 1
     for needs in arrivals:
         if learn and len(seen) >= next_pass:
-            floor, next_pass = Floor(rooms, Counter(seen[-RECENT:]).copy), 4 * len(seen)
+            room_index, next_pass = RoomIndex(rooms, Counter(seen[-MIX_SAMPLE_SIZE:]).copy), 4 * len(seen)
         seen.append(needs)
-        seats = seat(Request((Part(needs),)), floor, {})
-        yield seats[0][0] if seats else None
+        placements = place(Request((Part(needs),)), room_index, {})
+        yield placements[0][0] if placements else None
 
 
 def _read(path: Path) -> list[dict[str, str]]:

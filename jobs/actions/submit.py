@@ -101,7 +101,7 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
     upload_files.require_kept(submission.uploads)
     spec, now = submission.spec, timezone.now()
     shapes = router.shapes_for(caller, submission)
-    limits.admit(caller, submission, shapes)
+    limits.check_submission(caller, submission, shapes)
     for task, shape in zip(spec.tasks, shapes, strict=True):
         if task.run_options:
             check_run_options(task, shape.pool)
@@ -129,7 +129,7 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
         due_at=None if queued or submission.gated else now,
     )
     job_ids = bulk.insert_copies(job, rank=members.keys(), retry_of_id=members.values())
-    router.hand_over(shapes, job_ids[0])
+    router.name_job_pool(shapes, job_ids[0])
     if submission.gated:
         Job.objects.filter(id=job_ids[0]).update(due_at=now)
     for stage, (task, shape) in enumerate(zip(spec.tasks, shapes, strict=True)):

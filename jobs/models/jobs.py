@@ -8,8 +8,8 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from jobs.planner.placement import Request
 from jobs.planner.recovery import NodeEnd
+from jobs.planner.request import Request
 from jobs.states import FINAL_STATUS, EndReason, Status, TaskState
 from pools.models import Pool, PoolVersion, Worker
 from skyweb.base.db.json_dedup import pack

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jobs.planner.placement import Request
+from jobs.planner.request import Request
 from pools.capacity import Need, Room, Share
 
 HALF_LIFE = 24 * 3600
@@ -46,7 +46,7 @@ class Account:
 
 
 @dataclass(frozen=True)
-class Waiting:
+class QueuedTask:
     job_id: int
     stage: int = 0
     priority: int = 0
@@ -54,22 +54,22 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Line:
+class ShapeQueue:
     """One owner's tasks that ask for the same thing, best first. They are read only until one does not fit."""
 
     key: int
     request: Request
-    tasks: Iterable[Waiting]
+    tasks: Iterable[QueuedTask]
 
 
 @dataclass(frozen=True)
-class Capacity:
+class PoolCapacity:
     cpus: float
     memory: float
     gpus: float
 
     @classmethod
-    def of(cls, rooms: Sequence[Room]) -> "Capacity":
+    def of(cls, rooms: Sequence[Room]) -> "PoolCapacity":
         sizes = [(room.cpus, room.memory, len(room.gpus)) for room in rooms]
         return cls(*(sum(size[column] for size in sizes) or math.inf for column in range(3)))
 
@@ -79,7 +79,7 @@ class Capacity:
 
 
 @dataclass
-class History:
+class UsageHistory:
     """How much of a pool each payer has had, in seconds of the whole pool that fade with age."""
 
     at: float = 0
@@ -90,10 +90,10 @@ class History:
     def usual_length(self) -> float:
         return max(1, sum(self.used.values()) / self.parts) if self.used else HALF_LIFE
 
-    def until(self, now: float) -> "History":
+    def until(self, now: float) -> "UsageHistory":
         left = _fade(now - self.at)
         used = {payer: amount * left for payer, amount in self.used.items() if amount * left > FORGOTTEN}
-        return History(now, used, self.parts * left if used else 0)
+        return UsageHistory(now, used, self.parts * left if used else 0)
 
     def add(self, payer: Payer, part: float, seconds: float) -> None:
         """For an attempt that has held that part of the pool for the last so many seconds."""
@@ -106,31 +106,33 @@ def _fade(seconds: float) -> float:
     return 0.5 ** (max(0, seconds) / HALF_LIFE)
 
 
-class Turns:
+class FairOrder:
     """The heads of the lines: by priority, then those promised their turn, then by standing, then by age."""
 
-    def __init__(self, lines: Iterable[Line], standing: Mapping[int, float], promised: Mapping[int, float]) -> None:
+    def __init__(
+        self, queues: Iterable[ShapeQueue], standing: Mapping[int, float], promised: Mapping[int, float]
+    ) -> None:
         self._standing, self._promised = standing, promised
-        self._heads: list[tuple[tuple[float, ...], Waiting, Line]] = []
-        self._rests: dict[int, Iterator[Waiting]] = {}
-        for line in lines:
-            self._rests[line.key] = iter(line.tasks)
-            self.advance(line)
+        self._heads: list[tuple[tuple[float, ...], QueuedTask, ShapeQueue]] = []
+        self._rests: dict[int, Iterator[QueuedTask]] = {}
+        for queue in queues:
+            self._rests[queue.key] = iter(queue.tasks)
+            self.advance(queue)
 
-    def __iter__(self) -> Iterator[tuple[Waiting, Line]]:
+    def __iter__(self) -> Iterator[tuple[QueuedTask, ShapeQueue]]:
         """A standing may rise meanwhile, and never fall."""
         while self._heads:
-            old, task, line = heapq.heappop(self._heads)
-            if (new := self._key(task, line)) == old:
-                yield task, line
+            old, task, queue = heapq.heappop(self._heads)
+            if (new := self._key(task, queue)) == old:
+                yield task, queue
             else:
-                heapq.heappush(self._heads, (new, task, line))
+                heapq.heappush(self._heads, (new, task, queue))
 
-    def advance(self, line: Line) -> None:
+    def advance(self, queue: ShapeQueue) -> None:
         """Without this, the rest of a line stays behind the task that was last given."""
-        if task := next(self._rests[line.key], None):
-            heapq.heappush(self._heads, (self._key(task, line), task, line))
+        if task := next(self._rests[queue.key], None):
+            heapq.heappush(self._heads, (self._key(task, queue), task, queue))
 
-    def _key(self, task: Waiting, line: Line) -> tuple[float, ...]:
-        standing = round(self._standing.get(line.request.owner, 0), 9)
+    def _key(self, task: QueuedTask, queue: ShapeQueue) -> tuple[float, ...]:
+        standing = round(self._standing.get(queue.request.owner, 0), 9)
         return -task.priority, self._promised.get(task.job_id, math.inf), standing, task.job_id, task.stage

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jobs.planner.placement import Part, Request, allowed
+from jobs.planner.placement import allowed
+from jobs.planner.request import Part, Request
 from pools.capacity import SLACK, Room
 from pools.provisioning.sizing import copies
 
@@ -38,7 +39,7 @@ class Growth:
 
     def _of_request(self, request: Request) -> Demand | None:
         if self.is_private:  # Its `max_workers` is for each member of a group.
-            return Demand(request.least_gpus, max(part.nodes for part in request.parts))
+            return Demand(request.min_gpus, max(part.nodes for part in request.parts))
         parts = [demand for part in request.parts if (demand := self._of_part(request, part))]
         if len(parts) < len(request.parts):
             return None
@@ -49,7 +50,7 @@ class Growth:
         if part.nodes > self.max_workers:
             return None
         if not self.kinds:
-            return Demand(part.least_gpus, part.nodes, any(need.whole_worker for need in part.alternatives))
+            return Demand(part.min_gpus, part.nodes, any(need.whole_worker for need in part.alternatives))
         kinds = [kind for kind in self.kinds if allowed(request, kind)]
         if not (fitting := [need for need in part.alternatives if any(kind.offer(need) for kind in kinds)]):
             return None

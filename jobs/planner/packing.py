@@ -9,7 +9,7 @@ from functools import cached_property
 from pools.capacity import SLACK, Need, Room, Share, gpu_demand, gpu_matches
 from skyweb.spec.values import Accelerator
 
-RECENT = 1000  # How many of a pool's latest jobs make its mix.
+MIX_SAMPLE_SIZE = 1000  # How many of a pool's latest jobs make its mix.
 COMMONEST = 20  # Of the kinds of job in that mix, those that are weighed.
 
 Mix = Mapping[tuple[Need, ...], int]  # A node's alternatives -> how often they were asked for.
@@ -22,7 +22,7 @@ Kind = tuple[float, float, float, float, float]  # A weight, the mean CPUs and m
 
 
 @dataclass(slots=True)
-class Alike:
+class EqualRooms:
     """The rooms that have the same left. Once there are none, it is never used again."""
 
     cpus: float
@@ -35,16 +35,16 @@ class Alike:
     usable: float | None = None
 
 
-class Floor:
+class RoomIndex:
     """A pool's rooms. Their scores are kept until they change, so every change goes through `take`."""
 
     def __init__(self, rooms: Iterable[Room], mix: Callable[[], Mix] = dict) -> None:
         self.rooms, self._mix = {room.worker_id: room for room in rooms}, mix
         models = Counter((gpu.name, gpu.memory) for room in self.rooms.values() for gpu in room.gpus)
         self._models, self._supply = {model: number for number, model in enumerate(models)}, list(models.values())
-        self._filed: dict[int, Alike] = {}  # By worker id.
-        self._alike: dict[tuple[float, float, Gpus, bool], Alike] = {}
-        self._seen: list[Alike] = []  # In order of appearance.
+        self._filed: dict[int, EqualRooms] = {}  # By worker id.
+        self._alike: dict[tuple[float, float, Gpus, bool], EqualRooms] = {}
+        self._seen: list[EqualRooms] = []  # In order of appearance.
         self._rankings: dict[tuple[Need, bool], tuple[list[Ranked], int]] = {}  # With how much of `_seen` each covers.
         self._moves: defaultdict[Gpus, dict[Demand, list[tuple[Gpus, Gpus]]]] = defaultdict(dict)
         self._takers: dict[Gpus, list[tuple[float, Kind]]] = {}  # The kinds, with how much of the GPUs suits them.
@@ -60,16 +60,16 @@ class Floor:
                 room.take(share, times)
                 self._changed.update(self._machines[id(room.used_gpus)])
 
-    def without(self, shares: Iterable[tuple[int, Share]]) -> "Floor":
+    def without(self, shares: Iterable[tuple[int, Share]]) -> "RoomIndex":
         """A copy in which those shares are free."""
         gpus = {id(room.used_gpus): dict(room.used_gpus) for room in self.rooms.values()}
-        floor = Floor(replace(room, used_gpus=gpus[id(room.used_gpus)]) for room in self.rooms.values())
-        floor.take(shares, -1)
-        return floor
+        room_index = RoomIndex(replace(room, used_gpus=gpus[id(room.used_gpus)]) for room in self.rooms.values())
+        room_index.take(shares, -1)
+        return room_index
 
-    def only(self, worker_ids: Iterable[int]) -> "Floor":
+    def only(self, worker_ids: Iterable[int]) -> "RoomIndex":
         """Some of the same rooms, to try things on. Leave them as they were."""
-        return Floor(self.rooms[worker_id] for worker_id in worker_ids if worker_id in self.rooms)
+        return RoomIndex(self.rooms[worker_id] for worker_id in worker_ids if worker_id in self.rooms)
 
     def offers(self, need: Need, admits: Callable[[Room], bool], by_mix: bool) -> Iterator[tuple[Cost, Room, Share]]:
         """Every room that can meet the need now, best first. Stop reading before taking one."""
@@ -116,7 +116,7 @@ class Floor:
             cpus, memory = round(room.cpus - room.used_cpus, 9), round(room.memory - room.used_memory, 9)
             left = max(0, cpus), max(0, memory), gpus, not room.occupants
             if not (alike := self._alike.get(left)):
-                alike = self._alike[left] = Alike(*left, sum(free for free, _ in gpus), self._moves[gpus], [])
+                alike = self._alike[left] = EqualRooms(*left, sum(free for free, _ in gpus), self._moves[gpus], [])
                 self._seen.append(alike)
             if alike is not old:
                 self._filed[worker_id] = alike

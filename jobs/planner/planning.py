@@ -7,23 +7,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from jobs.planner.fairness import Line, Payer, Turns, Waiting
+from jobs.planner.fairness import FairOrder, Payer, QueuedTask, ShapeQueue
 from jobs.planner.growth import Demand, Growth
-from jobs.planner.packing import Floor, Shares
-from jobs.planner.placement import Request, Seat, allowed, seat, shares_of, shortlist, suits, would_take
+from jobs.planner.packing import RoomIndex, Shares
+from jobs.planner.placement import Placement, allowed, place, shares_of, shortlist, suits, would_take
 from jobs.planner.preemption import Preemption
-from jobs.planner.snapshot import Running, Scene
+from jobs.planner.request import Request
+from jobs.planner.snapshot import PoolSnapshot, RunningTask
 from pools.capacity import SLACK, Need, Share
 from skyweb.base.wording import count
 from skyweb.spec.limits import MAX_PRIORITY
 
-PATIENCE = 24 * 3600  # A blocked task is promised its turn after this long, whatever its owner has used.
+STARVATION_TIMEOUT = 24 * 3600  # A blocked task is promised its turn after this long, whatever its owner has used.
 
 
 @dataclass
 class Plan:
-    starts: list[tuple[Waiting, list[list[Seat]]]] = field(default_factory=list)  # Seats by part, then by rank.
-    evictions: list[tuple[Running, int]] = field(default_factory=list)  # With the job that each makes way for.
+    starts: list[tuple[QueuedTask, list[list[Placement]]]] = field(default_factory=list)  # Seats by part, then by rank.
+    evictions: list[tuple[RunningTask, int]] = field(default_factory=list)  # With the job that each makes way for.
     wait_reasons: dict[int, str] = field(default_factory=dict)  # By line.
     allowances: dict[int, int] = field(default_factory=dict)  # By capped line: the tasks that workers may be made for.
     held: dict[int, int] = field(default_factory=dict)  # Worker id -> the job that it is kept for.
@@ -41,128 +42,132 @@ class Reservation:
         return not dict(self.shares).keys().isdisjoint(dict(shares))
 
 
-def place(scene: Scene, lines: Sequence[Line], most: int) -> Plan:
+def make_plan(snapshot: PoolSnapshot, queues: Sequence[ShapeQueue], most: int) -> Plan:
     """Starts up to `most` tasks in turn, using up the rooms and the accounts.
 
     Each user's first task that does not fit, but could, keeps what it needs. Later tasks get only what is left
     beyond that, or what they will have given back in time, so nothing waits for ever.
     """
-    return Planner(scene, lines).plan_for(most)
+    return Planner(snapshot, queues).plan_for(most)
 
 
 class Planner:
-    def __init__(self, scene: Scene, lines: Sequence[Line]) -> None:
-        self.scene, self.lines, self.plan = scene, lines, Plan()
-        self.floor = Floor(scene.rooms, scene.mix)
-        self.floors = [self.floor]  # Then its copies, each made on first use and kept in step from then on.
-        self.preemption = Preemption(scene, self.floors, self.plan.evictions)
-        self.unreserved: Floor | None = None  # A copy without the reservations, once there are any.
+    def __init__(self, snapshot: PoolSnapshot, queues: Sequence[ShapeQueue]) -> None:
+        self.snapshot, self.queues, self.plan = snapshot, queues, Plan()
+        self.room_index = RoomIndex(snapshot.rooms, snapshot.mix)
+        self.room_indexes = [self.room_index]  # Then its copies, each made on first use and kept in step from then on.
+        self.preemption = Preemption(snapshot, self.room_indexes, self.plan.evictions)
+        self.unreserved: RoomIndex | None = None  # A copy without the reservations, once there are any.
         self.reservations: list[Reservation] = []
-        self.started: list[Running] = []  # In this plan, with a time limit.
-        self.owners = {line.request.owner for line in lines}
-        self._usual_length = scene.history.usual_length
+        self.started: list[RunningTask] = []  # In this plan, with a time limit.
+        self.owners = {queue.request.owner for queue in queues}
+        self._usual_length = snapshot.history.usual_length
         self.standing = self._standings() if len(self.owners) > 1 else {}
-        self.turns = Turns(lines, self.standing, {job: at for job, at in scene.turns.items() if at <= scene.now})
+        self.turns = FairOrder(
+            queues, self.standing, {job: at for job, at in snapshot.turns.items() if at <= snapshot.now}
+        )
 
     def plan_for(self, most: int) -> Plan:
-        for line in self.lines:
-            if any(account.binds(line.request) for account in self.scene.accounts(line.request.payer)):
-                self.plan.allowances[line.key] = 0
-        for task, line in self.turns:
+        for queue in self.queues:
+            if any(account.binds(queue.request) for account in self.snapshot.accounts(queue.request.payer)):
+                self.plan.allowances[queue.key] = 0
+        for task, queue in self.turns:
             if len(self.plan.starts) >= most:
                 break
-            if self.plan.allowances.get(line.key):
-                goes_on = self._allow_another(task, line)
-            elif self._start(task, line.request) or (len(self.reservations) < most and self._preempt(task, line)):
+            if self.plan.allowances.get(queue.key):
+                goes_on = self._allow_another(task, queue)
+            elif self._start(task, queue.request) or (len(self.reservations) < most and self._preempt(task, queue)):
                 goes_on = True
             else:
-                goes_on = self._block(task, line)
+                goes_on = self._block(task, queue)
             if goes_on:
-                self.turns.advance(line)
-        self.floor.take(_shares(self.reservations), -1)
+                self.turns.advance(queue)
+        self.room_index.take(_shares(self.reservations), -1)
         return self.plan
 
-    def order(self) -> Iterable[Waiting]:
+    def order(self) -> Iterable[QueuedTask]:
         """The order in which the tasks would start, if room were no object."""
-        for task, line in self.turns:
+        for task, queue in self.turns:
             yield task
-            self._charge(line.request, line.request.needs)
-            self.turns.advance(line)
+            self._charge(queue.request, queue.request.needs)
+            self.turns.advance(queue)
 
-    def _start(self, task: Waiting, request: Request) -> bool:
-        if not self.scene.admits(request, task.job_id):
+    def _start(self, task: QueuedTask, request: Request) -> bool:
+        if not self.snapshot.admits(request, task.job_id):
             return False
-        ends_by = self.scene.now + request.time_limit
+        ends_by = self.snapshot.now + request.time_limit
         lent = _shares(self._lent(request, ends_by)) if ends_by < math.inf else []
-        self.floor.take(lent, -1)
-        seats = seat(request, self.floor, task.aversions, self.scene.gpus_left(request))
-        self.floor.take(lent)
-        if not seats:
+        self.room_index.take(lent, -1)
+        placements = place(request, self.room_index, task.aversions, self.snapshot.gpus_left(request))
+        self.room_index.take(lent)
+        if not placements:
             return False
-        self.plan.starts.append((task, seats))
-        shares = list(shares_of(seats))
-        for floor in self.floors[1:]:
-            floor.take(shares)
-        for account in self.scene.accounts(request.payer):
+        self.plan.starts.append((task, placements))
+        shares = list(shares_of(placements))
+        for room_index in self.room_indexes[1:]:
+            room_index.take(shares)
+        for account in self.snapshot.accounts(request.payer):
             account.take(task.job_id, (share for _, share in shares))
         self._charge(request, (share for _, share in shares))
         if ends_by < math.inf:
-            self.started.append(Running(task.job_id, task.stage, request.payer, shares, self.scene.now, ends_by))
+            self.started.append(RunningTask(task.job_id, task.stage, request.payer, shares, self.snapshot.now, ends_by))
         return True
 
-    def _preempt(self, task: Waiting, line: Line) -> bool:
+    def _preempt(self, task: QueuedTask, queue: ShapeQueue) -> bool:
         """Above MAX_PRIORITY are only a group's members that start again, and they evict nobody."""
-        request, scene = line.request, self.scene
-        if not scene.preempts or task.priority > MAX_PRIORITY or not scene.admits(request, task.job_id):
+        request, snapshot = queue.request, self.snapshot
+        if not snapshot.preempts or task.priority > MAX_PRIORITY or not snapshot.admits(request, task.job_id):
             return False
         if not (shares := self.preemption.room_for(task, request)):
             return False
         self._keep(task, request, shares, -math.inf)
         self._charge(request, [share for _, share in shares])
-        self.plan.wait_reasons[line.key] = f"Waiting for room in pool {scene.pool}, where other jobs are being stopped."
+        self.plan.wait_reasons[queue.key] = (
+            f"Waiting for room in pool {snapshot.pool}, where other jobs are being stopped."
+        )
         return True
 
-    def _block(self, task: Waiting, line: Line) -> bool:
+    def _block(self, task: QueuedTask, queue: ShapeQueue) -> bool:
         """For a line's first task that cannot start. Returns whether workers may be made for those behind it too."""
-        request, accounts = line.request, self.scene.accounts(line.request.payer)
-        could_fit, demand = self._could_fit(request), self._demand(line)
+        request, accounts = queue.request, self.snapshot.accounts(queue.request.payer)
+        could_fit, demand = self._could_fit(request), self._demand(queue)
         if reason := self._cap_in_the_way(task, request, could_fit, demand):
-            self.plan.wait_reasons.setdefault(line.key, reason)
+            self.plan.wait_reasons.setdefault(queue.key, reason)
             return False
-        held, left = [account.gpus for account in accounts], self.scene.gpus_left(request)
+        held, left = [account.gpus for account in accounts], self.snapshot.gpus_left(request)
         # With no reason, the caller knows which workers are missing, and why.
-        self.plan.wait_reasons.setdefault(line.key, self._wait(task, request) if could_fit else "")
+        self.plan.wait_reasons.setdefault(queue.key, self._wait(task, request) if could_fit else "")
         if not (demand and self._growth and self._growth.may_add) or demand.gpus > left + SLACK:
             return False
         for account, before in zip(accounts, held, strict=True):  # Its reservation must not count on top.
             account.gpus -= min(account.gpus - before, demand.gpus)
-        self._allow(task, line, demand)
+        self._allow(task, queue, demand)
         return not (demand.is_guess and left < math.inf)  # One worker shows the size of the rest.
 
-    def _wait(self, task: Waiting, request: Request) -> str:
-        reason, pool = self._shortage(request), self.scene.pool
-        if self.reservations and (shares := self.scene.would_take(request, self._unreserved())):
+    def _wait(self, task: QueuedTask, request: Request) -> str:
+        reason, pool = self._shortage(request), self.snapshot.pool
+        if self.reservations and (shares := self.snapshot.would_take(request, self._unreserved())):
             ahead = [kept for kept in self.reservations if kept.meets(shares)] or self.reservations
-            holder = self.scene.name_of(ahead[0].job_id)
+            holder = self.snapshot.name_of(ahead[0].job_id)
             reason = f"Waiting behind {holder}: what is free in pool {pool} is kept for it."
             for kept in ahead:  # Room has stood idle for it, which a change of standings must not waste.
                 rival = kept.request
-                if rival.owner != request.owner and bool(rival.least_gpus) == bool(request.least_gpus):
-                    self._promise(kept.job_id, self.scene.now)
+                if rival.owner != request.owner and bool(rival.min_gpus) == bool(request.min_gpus):
+                    self._promise(kept.job_id, self.snapshot.now)
         if all(kept.request.owner != request.owner for kept in self.reservations):
             nearest = self._nearest(request)
             self._keep(task, request, *(self._soonest(task, request, nearest) or self._claim(request, nearest)))
         return reason
 
-    def _cap_in_the_way(self, task: Waiting, request: Request, could_fit: bool, demand: Demand | None) -> str:
-        accounts = self.scene.accounts(request.payer)
+    def _cap_in_the_way(self, task: QueuedTask, request: Request, could_fit: bool, demand: Demand | None) -> str:
+        accounts = self.snapshot.accounts(request.payer)
 
         def exceeds(gpus: float) -> bool:
             if gpus == math.inf:
                 return False
             if could_fit:
-                return request.least_gpus > gpus + SLACK or not self._could_fit(request, gpus)
-            return (demand.gpus if demand else request.least_gpus) > gpus + SLACK
+                return request.min_gpus > gpus + SLACK or not self._could_fit(request, gpus)
+            return (demand.gpus if demand else request.min_gpus) > gpus + SLACK
 
         for account in accounts:
             if exceeds(account.max_gpus):
@@ -175,19 +180,21 @@ class Planner:
                 cap = count(account.max_gpus, "GPU")
                 if could_fit or demand:  # Or smaller tasks would take each GPU as it comes back.
                     account.gpus = account.max_gpus
-                    self._promise(task.job_id, self.scene.now + PATIENCE)
+                    self._promise(task.job_id, self.snapshot.now + STARVATION_TIMEOUT)
             else:
                 continue
             return f"Waiting for the cap of {cap} on {account.name}, which other jobs use or are ahead for."
         return ""
 
     def _shortage(self, request: Request) -> str:
-        part, pool = request.parts[0], self.scene.pool
+        part, pool = request.parts[0], self.snapshot.pool
         if len(request.parts) > 1:
             return f"Waiting for room in pool {pool} to start the whole group together: {request}."
         if part.nodes == 1:
             return f"Waiting for {part} to be free in pool {pool}."
-        ready = max(len(list(self.floor.offers(need, partial(allowed, request), False))) for need in part.alternatives)
+        ready = max(
+            len(list(self.room_index.offers(need, partial(allowed, request), False))) for need in part.alternatives
+        )
         return f"Waiting for {part} in pool {pool}, which start together; there is room on {count(ready, 'worker')}."
 
     def _could_fit(self, request: Request, gpus: float = math.inf) -> bool:
@@ -195,118 +202,126 @@ class Planner:
 
     @cached_property
     def _has_time_limits(self) -> bool:
-        return any(line.request.time_limit < math.inf for line in self.lines)
+        return any(queue.request.time_limit < math.inf for queue in self.queues)
 
     @cached_property
-    def _empty(self) -> Floor:
-        return Floor(room.emptied() for room in self.scene.rooms)
+    def _empty(self) -> RoomIndex:
+        return RoomIndex(room.emptied() for room in self.snapshot.rooms)
 
     # Workers that are yet to be made. They are paid for before their tasks start, so the caps count them at once.
 
     @cached_property
     def _growth(self) -> Growth | None:
-        return self.scene.growth()
+        return self.snapshot.growth()
 
-    def _demand(self, line: Line) -> Demand | None:
-        return self._growth.demand(line.request) if line.key in self.plan.allowances and self._growth else None
+    def _demand(self, queue: ShapeQueue) -> Demand | None:
+        return self._growth.demand(queue.request) if queue.key in self.plan.allowances and self._growth else None
 
-    def _allow_another(self, task: Waiting, line: Line) -> bool:
-        demand, request = self._demand(line), line.request
+    def _allow_another(self, task: QueuedTask, queue: ShapeQueue) -> bool:
+        demand, request = self._demand(queue), queue.request
         assert demand and self._growth
-        has_room = demand.workers <= self._growth.spare + SLACK and demand.gpus <= self.scene.gpus_left(request) + SLACK
-        if is_allowed := has_room and self.scene.admits(request, task.job_id):
-            self._allow(task, line, demand)
+        has_room = (
+            demand.workers <= self._growth.spare + SLACK and demand.gpus <= self.snapshot.gpus_left(request) + SLACK
+        )
+        if is_allowed := has_room and self.snapshot.admits(request, task.job_id):
+            self._allow(task, queue, demand)
         return is_allowed
 
-    def _allow(self, task: Waiting, line: Line, demand: Demand) -> None:
+    def _allow(self, task: QueuedTask, queue: ShapeQueue, demand: Demand) -> None:
         assert self._growth
         self._growth.spare -= demand.workers
-        self.plan.allowances[line.key] += 1
-        for account in self.scene.accounts(line.request.payer):
+        self.plan.allowances[queue.key] += 1
+        for account in self.snapshot.accounts(queue.request.payer):
             account.jobs.add(task.job_id)
             account.gpus, account.awaits_workers = account.gpus + demand.gpus, True
 
     # Reservations
 
-    def _keep(self, task: Waiting, request: Request, shares: Shares, starts_by: float) -> None:
+    def _keep(self, task: QueuedTask, request: Request, shares: Shares, starts_by: float) -> None:
         self.reservations.append(Reservation(task.job_id, request, shares, starts_by))
-        for floor in self.floors:
-            if floor is not self.unreserved:
-                floor.take(shares)
+        for room_index in self.room_indexes:
+            if room_index is not self.unreserved:
+                room_index.take(shares)
         for worker_id, _ in shares:
             self.plan.held.setdefault(worker_id, task.job_id)
-        for account in self.scene.accounts(request.payer):
+        for account in self.snapshot.accounts(request.payer):
             account.take(task.job_id, (share for _, share in shares))
-        self._promise(task.job_id, self.scene.now + PATIENCE)
+        self._promise(task.job_id, self.snapshot.now + STARVATION_TIMEOUT)
 
     def _promise(self, job_id: int, at: float) -> None:
         if len(self.owners) > 1:
-            self.plan.turns[job_id] = min(at, self.scene.turns.get(job_id, at), self.plan.turns.get(job_id, at))
+            self.plan.turns[job_id] = min(at, self.snapshot.turns.get(job_id, at), self.plan.turns.get(job_id, at))
 
-    def _unreserved(self) -> Floor:
+    def _unreserved(self) -> RoomIndex:
         if not self.unreserved:
-            self.unreserved = self.floor.without(_shares(self.reservations))
-            self.floors.append(self.unreserved)
+            self.unreserved = self.room_index.without(_shares(self.reservations))
+            self.room_indexes.append(self.unreserved)
         return self.unreserved
 
     def _lent(self, request: Request, ends_by: float) -> list[Reservation]:
         """Those that it could use, and would give back in time."""
         later = [kept for kept in self.reservations if ends_by < kept.starts_by]
-        if not later or not self.scene.would_take(request, floor := self._unreserved()):
+        if not later or not self.snapshot.would_take(request, room_index := self._unreserved()):
             return []
-        return [kept for kept in later if any(suits(request, floor.rooms[worker_id]) for worker_id, _ in kept.shares)]
+        return [
+            kept for kept in later if any(suits(request, room_index.rooms[worker_id]) for worker_id, _ in kept.shares)
+        ]
 
     def _nearest(self, request: Request) -> list[int]:
         """The workers that lack the least of what it needs. What is kept only adds to that lead, so it stays put."""
-        short = self.floor.shortfalls(max(request.needs, key=lambda need: (need.gpu_count, need.cpus, need.memory)))
-        rooms = sorted(self.scene.rooms, key=lambda room: (short[room.worker_id], room.occupants))
+        short = self.room_index.shortfalls(
+            max(request.needs, key=lambda need: (need.gpu_count, need.cpus, need.memory))
+        )
+        rooms = sorted(self.snapshot.rooms, key=lambda room: (short[room.worker_id], room.occupants))
         return shortlist(request, (self._empty.rooms[room.worker_id] for room in rooms))
 
-    def _soonest(self, task: Waiting, request: Request, nearest: list[int]) -> tuple[Shares, float] | None:
+    def _soonest(self, task: QueuedTask, request: Request, nearest: list[int]) -> tuple[Shares, float] | None:
         """Where time limits are sure to make room first, and when. That matters only if something could backfill."""
         if not self._has_time_limits:
             return None
         # Those that it had stay in the running, or backfill could put its start off for ever.
-        floor = self.floor.only([*nearest, *(one for one, job_id in self.scene.held.items() if job_id == task.job_id)])
-        timed = [one for one in (*self.scene.running_on(floor.rooms), *self.started) if one.ends_by < math.inf]
+        room_index = self.room_index.only(
+            [*nearest, *(one for one, job_id in self.snapshot.held.items() if job_id == task.job_id)]
+        )
+        timed = [one for one in (*self.snapshot.running_on(room_index.rooms), *self.started) if one.ends_by < math.inf]
         timed.sort(key=lambda one: one.ends_by)
 
         gone = 0
 
         def after(ends: int) -> Shares:
             nonlocal gone
-            floor.take(_shares(timed[min(gone, ends) : max(gone, ends)]), -1 if ends > gone else 1)
+            room_index.take(_shares(timed[min(gone, ends) : max(gone, ends)]), -1 if ends > gone else 1)
             gone = ends
-            return self.scene.would_take(request, floor)
+            return self.snapshot.would_take(request, room_index)
 
         ends = bisect_left(range(len(timed) + 1), True, lo=1, key=lambda ends: bool(after(ends)))
         found = (after(ends), timed[ends - 1].ends_by) if ends <= len(timed) else None
-        floor.take(_shares(timed[:gone]))
+        room_index.take(_shares(timed[:gone]))
         return found
 
     def _claim(self, request: Request, nearest: list[int]) -> tuple[Shares, float]:
         """Finds where the request would go if all were empty, favouring the nearest."""
-        floor, gpus = self._empty.only(nearest), self.scene.gpus_left(request)
+        room_index, gpus = self._empty.only(nearest), self.snapshot.gpus_left(request)
         ranks = {worker_id: rank for rank, worker_id in enumerate(nearest)}
-        ideal = seat(request, floor, ranks, gpus) or seat(request, floor := self._empty, {}, gpus) or []
-        floor.take(shares_of(ideal), -1)
+        ideal = place(request, room_index, ranks, gpus) or place(request, room_index := self._empty, {}, gpus) or []
+        room_index.take(shares_of(ideal), -1)
         shares = []
-        for part, seats in zip(request.parts, ideal, strict=False):
-            for one in seats:
-                room = self.floor.rooms[one.room.worker_id]
+        for part, placements in zip(request.parts, ideal, strict=False):
+            for one in placements:
+                room = self.room_index.rooms[one.room.worker_id]
                 shares.append((room.worker_id, room.claim(part.alternatives[one.alternative])))
-                self.floor.take(shares[-1:])
-        self.floor.take(shares, -1)
+                self.room_index.take(shares[-1:])
+        self.room_index.take(shares, -1)
         return shares, min((kept.starts_by for kept in self.reservations if kept.meets(shares)), default=-math.inf)
 
     # Fair share
 
     def _standings(self) -> dict[int, float]:
         """By user; the lowest goes next. It is what they have used, and what they hold for half a usual job more."""
-        history, held = self.scene.history.until(self.scene.now), defaultdict[Payer, float](float)
-        for one in (self.scene.in_bulk or self.scene.running)():
-            size = self.scene.capacity.part([share for _, share in one.shares])
-            history.add(one.payer, size, self.scene.now - one.since)
+        history, held = self.snapshot.history.until(self.snapshot.now), defaultdict[Payer, float](float)
+        for one in (self.snapshot.running_grouped or self.snapshot.running)():
+            size = self.snapshot.capacity.part([share for _, share in one.shares])
+            history.add(one.payer, size, self.snapshot.now - one.since)
             held[one.payer] += size
         standing = defaultdict[int, float](float)
         for payer, used in history.used.items():
@@ -315,14 +330,14 @@ class Planner:
 
     def _charge(self, request: Request, shares: Iterable[Share | Need]) -> None:
         if len(self.owners) > 1:
-            self.standing[request.owner] += self._cost(request.payer, self.scene.capacity.part(shares))
+            self.standing[request.owner] += self._cost(request.payer, self.snapshot.capacity.part(shares))
 
     def _cost(self, payer: Payer, size: float) -> float:
         return size * self._usual_length / 2 / self._weight(payer)
 
     def _weight(self, payer: Payer) -> float:
-        return math.prod(account.weight for account in self.scene.accounts(payer))
+        return math.prod(account.weight for account in self.snapshot.accounts(payer))
 
 
-def _shares(holders: Iterable[Running | Reservation]) -> Shares:
+def _shares(holders: Iterable[RunningTask | Reservation]) -> Shares:
     return [share for one in holders for share in one.shares]

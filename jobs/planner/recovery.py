@@ -40,7 +40,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Troubles:
+class FailureCounts:
     errors: int = 0
     evictions: int = 0
     launch_failures: int = 0
@@ -49,12 +49,12 @@ class Troubles:
 
 @dataclass(frozen=True)
 class Decision:
-    troubles: Troubles
+    counts: FailureCounts
     message: str
     retry_in: float | None = None  # Seconds; None when the task ends.
 
 
-def judge(nodes: Sequence[NodeEnd], interruption: str = "", interrupted_on: str = "") -> Outcome:
+def attempt_outcome(nodes: Sequence[NodeEnd], interruption: str = "", interrupted_on: str = "") -> Outcome:
     """Names the cause, once every node has ended. A lost or evicted node outranks the crashes that it causes."""
     if all(node.succeeded for node in nodes):
         return Outcome(EndReason.SUCCEEDED, "Succeeded.", exit_code=0)
@@ -106,36 +106,36 @@ def explain(node: NodeEnd, place: str = "") -> tuple[EndReason, str]:
     return reason, f"`{script}` {how} with exit code {node.exit_code} on {place}."
 
 
-def decide(outcome: Outcome, troubles: Troubles, policy: Recovery, attempts: int, excused: bool = False) -> Decision:
+def decide(outcome: Outcome, counts: FailureCounts, policy: Recovery, attempts: int, excused: bool = False) -> Decision:
     """Charges the outcome to its own budget. It is `excused` if other jobs had taken the room on a disk."""
     message = outcome.message
     if excused and outcome.reason in (EndReason.LAUNCH_FAILED, EndReason.DISK_FULL):
-        return Decision(troubles, message, backoff(attempts))
+        return Decision(counts, message, backoff(attempts))
     if outcome.reason in ERRORS:
         if outcome.own_exit_codes & set(policy.recover_on_exit_codes):
-            return Decision(troubles, f"{message} That code is in recover_on_exit_codes.", backoff(attempts))
-        if troubles.errors < policy.max_restarts_on_errors:
-            troubles = replace(troubles, errors=troubles.errors + 1)
-            message += f" Restart {troubles.errors} of {policy.max_restarts_on_errors}."
-            return Decision(troubles, message, backoff(troubles.errors))
-        if troubles.errors:
-            message += f" It had used its {count(troubles.errors, 'restart')}."
+            return Decision(counts, f"{message} That code is in recover_on_exit_codes.", backoff(attempts))
+        if counts.errors < policy.max_restarts_on_errors:
+            counts = replace(counts, errors=counts.errors + 1)
+            message += f" Restart {counts.errors} of {policy.max_restarts_on_errors}."
+            return Decision(counts, message, backoff(counts.errors))
+        if counts.errors:
+            message += f" It had used its {count(counts.errors, 'restart')}."
     elif outcome.reason == EndReason.WORKER_LOST:
-        troubles = replace(troubles, lost_workers=(*troubles.lost_workers, outcome.worker))
-        if len(troubles.lost_workers) < policy.max_lost_workers:
-            return Decision(troubles, message, backoff(len(troubles.lost_workers) - 1))
-        lost = troubles.lost_workers
+        counts = replace(counts, lost_workers=(*counts.lost_workers, outcome.worker))
+        if len(counts.lost_workers) < policy.max_lost_workers:
+            return Decision(counts, message, backoff(len(counts.lost_workers) - 1))
+        lost = counts.lost_workers
         message = f"It lost its worker {count(len(lost), 'time')}, the limit of max_lost_workers: {listed(lost, 20)}."
     elif outcome.reason == EndReason.EVICTED:
-        troubles = replace(troubles, evictions=troubles.evictions + 1)
-        if policy.max_evictions is None or troubles.evictions <= policy.max_evictions:
-            return Decision(troubles, message, 0)
+        counts = replace(counts, evictions=counts.evictions + 1)
+        if policy.max_evictions is None or counts.evictions <= policy.max_evictions:
+            return Decision(counts, message, 0)
         message += f" That is more than max_evictions ({policy.max_evictions}) allows."
     elif outcome.reason == EndReason.LAUNCH_FAILED:
-        troubles = replace(troubles, launch_failures=troubles.launch_failures + 1)
-        if troubles.launch_failures < MAX_LAUNCH_FAILURES:
-            return Decision(troubles, message, backoff(troubles.launch_failures - 1))
-    return Decision(troubles, message)
+        counts = replace(counts, launch_failures=counts.launch_failures + 1)
+        if counts.launch_failures < MAX_LAUNCH_FAILURES:
+            return Decision(counts, message, backoff(counts.launch_failures - 1))
+    return Decision(counts, message)
 
 
 def aversion(reason: EndReason, policy: Recovery) -> int:

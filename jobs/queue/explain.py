@@ -8,11 +8,12 @@ from typing_extensions import TypedDict
 
 from jobs.access import visible_jobs
 from jobs.models import Job, Shape
-from jobs.planner.placement import Request, allowed
+from jobs.planner.placement import allowed
 from jobs.planner.planning import Planner
+from jobs.planner.request import Request
 from jobs.scheduler import queue
-from jobs.scheduler.running import Holdings
-from jobs.scheduler.state import Batch
+from jobs.scheduler.running import RunningTasks
+from jobs.scheduler.state import PassState
 from pools.models import Pool, Worker
 from skyweb.base.db import sql
 from users.access import Caller, visible_workspaces
@@ -49,40 +50,42 @@ def why(caller: Caller, job: Job) -> Why:
     }
     if not job.queued_as or job.held or not job.pending_reason:
         return found
-    batch = Batch(timezone.now())
-    if not (pool := batch.pools.get(job.queued_as.pool_id)):
+    pass_state = PassState(timezone.now())
+    if not (pool := pass_state.pools.get(job.queued_as.pool_id)):
         return found
-    batch.waiting_shapes[pool.id] = sql.select(Shape, f"pool_id = %s AND {queue.WAITED_FOR}", pool.id)
-    holdings = Holdings(batch)
-    if any(shape == job.queued_as for shape, _ in queue.take_out_barred(holdings, batch)):
+    pass_state.waiting_shapes[pool.id] = sql.select(Shape, f"pool_id = %s AND {queue.WAITED_FOR}", pool.id)
+    running_tasks = RunningTasks(pass_state)
+    if any(shape == job.queued_as for shape, _ in queue.take_out_barred(running_tasks, pass_state)):
         return found
-    workers = batch.workers_of(pool.id)
+    workers = pass_state.workers_of(pool.id)
     holders = {worker.held_for for worker in workers if worker.held_for}
     seen = set(visible_jobs(caller).filter(id__in=holders).values_list("id", flat=True))
     found["queued"], found["worker_count"] = True, len(workers)
-    found["place"] = _place(caller, job, pool, holdings, batch)
+    found["place"] = _place(caller, job, pool, running_tasks, pass_state)
     request = job.queued_as.request
     request = replace(request, by_admin=request.by_admin and Caller(job.owner).is_admin)
     for worker in workers[:MOST_WORKERS]:
         holder = worker.held_for if worker.held_for in seen else None
-        missing = _missing(request, worker, batch)
+        missing = _missing(request, worker, pass_state)
         if worker.held_for and worker.held_for != job.id and not missing:
             missing = [f"what is free is kept for {f'job {holder}' if holder else 'another job'}"]
         found["workers"].append({"name": worker.name, "missing": missing, "held_for": holder})
     return found
 
 
-def _place(caller: Caller, job: Job, pool: Pool, holdings: Holdings, batch: Batch) -> int | None:
+def _place(caller: Caller, job: Job, pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -> int | None:
     workspaces = set(visible_workspaces(caller).values_list("id", flat=True))
-    lines = queue.lines_of([shape for shape in batch.waiting_shapes[pool.id] if shape.request.workspace in workspaces])
-    order = Planner(queue.scene_of(pool, holdings, batch), lines).order()
+    queues = queue.queues_of(
+        [shape for shape in pass_state.waiting_shapes[pool.id] if shape.request.workspace in workspaces]
+    )
+    order = Planner(queue.snapshot_of(pool, running_tasks, pass_state), queues).order()
     return next((place for place, task in enumerate(islice(order, MOST_PLACES), 1) if task.job_id == job.id), None)
 
 
-def _missing(request: Request, worker: Worker, batch: Batch) -> list[str]:
+def _missing(request: Request, worker: Worker, pass_state: PassState) -> list[str]:
     """For the alternative, or the group's member, that comes nearest to fitting there."""
-    room = batch.rooms[worker.id]
-    if not batch.takes_jobs(worker):
+    room = pass_state.rooms[worker.id]
+    if not pass_state.takes_jobs(worker):
         return [worker.condition[1].rstrip(".") or worker.status.lower()]
     if not allowed(request, room):
         return ["it is for admins only"]

@@ -20,7 +20,7 @@ from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Meter, Outp
 from jobs.restore import submissions
 from jobs.routing.shapes import shape_of
 from jobs.scheduler import attempts
-from jobs.scheduler.state import Batch, LiveJob, LiveTask
+from jobs.scheduler.state import LiveJob, LiveTask, PassState
 from jobs.states import EndReason, TaskState
 from pools.models import Deployment, PoolVersion, Worker
 from pools.workers import receipts
@@ -49,21 +49,21 @@ def take(connection: AgentConnection, page: Journal, now: datetime) -> None:
         _take(connection, replace(page, entries=[]), now)
 
 
-def infer_success(job: LiveJob, task: LiveTask, batch: Batch, evidence: str) -> None:
-    attempts.follow(job, task, batch)
+def infer_success(job: LiveJob, task: LiveTask, pass_state: PassState, evidence: str) -> None:
+    attempts.advance(job, task, pass_state)
     if not task.ended:
-        attempts.abandon(job, task, batch, EndReason.SUCCEEDED, f"Succeeded after the backup: {evidence}.")
+        attempts.end_now(job, task, pass_state, EndReason.SUCCEEDED, f"Succeeded after the backup: {evidence}.")
         task.row.exit_code = 0
-    job.row.admitted, job.row.due_at = True, batch.now
+    job.row.admitted, job.row.due_at = True, pass_state.now
 
 
 def _take(connection: AgentConnection, page: Journal, now: datetime) -> None:
     with writing():
-        batch = Batch(now)
-        worker = batch.workers.get(connection.worker_id)
+        pass_state = PassState(now)
+        worker = pass_state.workers.get(connection.worker_id)
         if not worker or not worker.unreported or worker.epoch != connection.epoch:
             return
-        adopter = _Adopter(worker, page, batch)
+        adopter = _Adopter(worker, page, pass_state)
         known = sql.by_id(Allocation, [entry.id for entry in page.entries])
         for entry in page.entries:
             adopter.enter(entry, known.get(entry.id))
@@ -73,25 +73,27 @@ def _take(connection: AgentConnection, page: Journal, now: datetime) -> None:
             if worker.state == Worker.State.READY and not _setups(worker).exists():
                 worker.state = Worker.State.STARTING  # The scheduler sees whether it needs one.
             wakeups.send("web")
-        batch.save()
+        pass_state.save()
 
 
 class _Adopter:
-    def __init__(self, worker: Worker, page: Journal, batch: Batch) -> None:
-        self.worker, self.page, self.batch = worker, page, batch
-        self.key = receipts.accepted_key(batch.now)
+    def __init__(self, worker: Worker, page: Journal, pass_state: PassState) -> None:
+        self.worker, self.page, self.pass_state = worker, page, pass_state
+        self.key = receipts.accepted_key(pass_state.now)
 
     def enter(self, entry: JournalEntry, row: Allocation | None) -> None:
         if row and (row.worker_id != self.worker.id or row.ended):
             return
         if not entry.observation or not (row := row or self._adopt(entry)):
             return
-        seen, now = entry.observation, self.batch.now
+        seen, now = entry.observation, self.pass_state.now
         if seen.phase == Phase.ENDED and not entry.forgotten:  # It reports this itself, after the rest of its log.
             seen = replace(seen, phase=Phase.SETUP if seen.started_at else Phase.ASSIGNED)
         if seen.phase > row.observed:
-            apply_observation(self.batch.changes.track(row), seen, now.timestamp() - self.page.clock, self.worker, now)
-            self.batch.save()
+            apply_observation(
+                self.pass_state.changes.track(row), seen, now.timestamp() - self.page.clock, self.worker, now
+            )
+            self.pass_state.save()
         if not row.attempt_id:
             return
         job = Job.objects.filter(id=row.job_id or 0, ended_at=None)
@@ -106,7 +108,7 @@ class _Adopter:
     def _note_losses(self, node: Allocation, had_output: bool) -> None:
         lost = "log and its output" if had_output else "log"
         message = f"It ended on worker {self.worker} after the backup, and the restore has lost the rest of its {lost}."
-        Event.objects.create(job_id=node.job_id or 0, task_id=node.task_id, at=self.batch.now, message=message)
+        Event.objects.create(job_id=node.job_id or 0, task_id=node.task_id, at=self.pass_state.now, message=message)
         with suppress(OSError):
             log_files.write(node.id, log_files.size_of(node.id), LOST_LOG)
 
@@ -122,17 +124,17 @@ class _Adopter:
             return None
         if not Job.objects.filter(id=columns["job_id"]).exists():
             submissions.bring_back(receipts.unseal(self.key, self.page.submissions.get(entry.submission, "")), receipt)
-        self.batch.jobs.pop(columns["job_id"], None)
-        self.batch.load([columns["job_id"]])
-        job = self.batch.jobs.get(columns["job_id"])
+        self.pass_state.jobs.pop(columns["job_id"], None)
+        self.pass_state.load([columns["job_id"]])
+        job = self.pass_state.jobs.get(columns["job_id"])
         if not job or job.row.submission_id != receipt["submission"] or job.row.ended_at:
             return None
         node = self._adopt_node(job, job.tasks[receipt["stage"]], receipt)
-        job.row.due_at = self.batch.now
-        self.batch.save()
+        job.row.due_at = self.pass_state.now
+        self.pass_state.save()
         if node:
             Task.objects.filter(job=job.row.id).update(held=True)  # This worker may be late, and others with it.
-            Deployment.objects.filter(catching_up_since=None).update(catching_up_since=self.batch.now)
+            Deployment.objects.filter(catching_up_since=None).update(catching_up_since=self.pass_state.now)
             _rewind_readers(node)
         return node
 
@@ -152,11 +154,11 @@ class _Adopter:
         return setup
 
     def _adopt_node(self, job: LiveJob, task: LiveTask, receipt: dict[str, Any]) -> Allocation | None:
-        batch, attempt_id = self.batch, receipt["allocation"]["attempt_id"]
+        pass_state, attempt_id = self.pass_state, receipt["allocation"]["attempt_id"]
         if task.attempt and task.attempt.id > attempt_id:
             return None
         if not task.attempt or task.attempt.id < attempt_id:
-            attempts.follow(job, task, batch)  # It charges the earlier attempt's end to its budget.
+            attempts.advance(job, task, pass_state)  # It charges the earlier attempt's end to its budget.
             if task.ended:
                 return None
             self._make_way(job, task, receipt["attempt"])
@@ -171,15 +173,17 @@ class _Adopter:
             task.attempt.ended_at, task.attempt.end_reason, task.attempt.end_message = None, "", ""
             task.attempt.interruption = EndReason.WORKER_LOST if is_stopped else ""
             task.attempt.interrupted_on = self.worker.name * is_stopped
-            batch.event(job, task, f"Attempt {task.attempt.number} began after the backup, and has been adopted.")
+            pass_state.add_event(
+                job, task, f"Attempt {task.attempt.number} began after the backup, and has been adopted."
+            )
         return node
 
     def _make_way(self, job: LiveJob, task: LiveTask, number: int) -> None:
         """Brings the job to where it was when that attempt began."""
-        batch = self.batch
+        pass_state = self.pass_state
         job.row.admitted, job.row.held = True, False
         for earlier in () if job.is_group else job.tasks[: task.row.stage]:
-            infer_success(job, earlier, batch, "a later task has started")
+            infer_success(job, earlier, pass_state, "a later task has started")
         if job.is_group:  # From its start on, each member is recovered alone.
             first = job.tasks[0].row
             first.shape_id = shape_of(
@@ -189,21 +193,24 @@ class _Adopter:
             if member.row.state == TaskState.BLOCKED:
                 member.move(TaskState.QUEUED)
         for node in task.nodes:
-            batch.want(node, Want.STOP)
+            pass_state.set_desired(node, Want.STOP)
         if task.attempt and not task.attempt.ended_at:
-            task.attempt.ended_at, task.attempt.end_reason = task.attempt.started_at or batch.now, EndReason.EVICTED
+            task.attempt.ended_at, task.attempt.end_reason = (
+                task.attempt.started_at or pass_state.now,
+                EndReason.EVICTED,
+            )
             task.attempt.end_message, task.row.running_since = "A later attempt took its place after the backup.", None
         if task.row.state != TaskState.QUEUED:
             task.move(TaskState.QUEUED)
-        batch.save()
+        pass_state.save()
         Attempt.objects.filter(task=task.row.id, number__gte=number).delete()  # Its lane had handed it back.
 
     def _add_attempt(self, task: LiveTask, attempt_id: int, number: int) -> None:
         """It counts as ended until it has all its nodes, so that the scheduler never judges part of a gang."""
-        now = self.batch.now
+        now = self.pass_state.now
         ending = {"ended_at": now, "end_reason": EndReason.EVICTED, "end_message": INCOMPLETE}
         attempt = Attempt.objects.create(id=attempt_id, task=task.row, number=number, created_at=now, **ending)
-        task.attempt, task.nodes, task.row.attempt_count = self.batch.changes.track(attempt), [], number
+        task.attempt, task.nodes, task.row.attempt_count = self.pass_state.changes.track(attempt), [], number
 
 
 def _setups(worker: Worker) -> QuerySet[Allocation]:

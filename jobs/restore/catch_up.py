@@ -13,7 +13,7 @@ from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
 from jobs.models import Attempt, Event, Job, Output, Schedule, ScheduledRun, Submission, Task
 from jobs.restore import adoption
-from jobs.scheduler.state import BATCH_SIZE, Batch
+from jobs.scheduler.state import BATCH_SIZE, PassState
 from jobs.schedules import cron
 from jobs.states import UNFINISHED, EndReason, TaskState
 from pools.models import Deployment, Listening, Pool, Worker
@@ -44,10 +44,10 @@ def finish(now: datetime) -> bool:
     with writing():
         if not _all_have_reported() or Job.objects.filter(due_at__lte=now, tasks__held=True).exists():
             return False  # The scheduler has yet to act on what was reported.
-        batch = Batch(now)
-        if _infer_dependencies(batch):
+        pass_state = PassState(now)
+        if _infer_dependencies(pass_state):
             return True
-        _stop_incomplete_attempts(batch)
+        _stop_incomplete_attempts(pass_state)
         _hold_those_that_lack_input(now)
         _hold_those_that_may_have_run(now)
         Task.objects.filter(held=True, job__held=False).update(held=False)
@@ -81,29 +81,29 @@ def _skip_due_runs(now: datetime) -> None:
             Schedule.objects.filter(id=schedule.id).update(next_at=later)
 
 
-def _infer_dependencies(batch: Batch) -> bool:
+def _infer_dependencies(pass_state: PassState) -> bool:
     """A job that has started shows that those it depends on had succeeded, though their workers may be gone."""
     begun = Job.objects.filter(admitted=True, submission=OuterRef("submission"))
     links = Submission.after.through.objects.filter(job__status__in=UNFINISHED, job__cancel_requested_at=None)
     links = links.filter(Exists(begun))
     open_tasks = Task.objects.filter(job__in=links.values("job")).exclude(state=TaskState.ENDED)
     job_ids = list(open_tasks.values_list("job", flat=True).distinct()[:BATCH_SIZE])
-    batch.load(job_ids)
-    for job in batch.jobs.values():
+    pass_state.load(job_ids)
+    for job in pass_state.jobs.values():
         for task in job.tasks:
-            adoption.infer_success(job, task, batch, "a job that depends on it has started")
-    batch.save()
+            adoption.infer_success(job, task, pass_state, "a job that depends on it has started")
+    pass_state.save()
     return bool(job_ids)
 
 
-def _stop_incomplete_attempts(batch: Batch) -> None:
+def _stop_incomplete_attempts(pass_state: PassState) -> None:
     """Of gangs that have lost a worker. They start again, like any other."""
     incomplete = Attempt.objects.filter(task__in=Task.objects.filter(held=True), end_message=adoption.INCOMPLETE)
-    batch.load(set(incomplete.values_list("task__job", flat=True)))
-    for task in (task for job in batch.jobs.values() for task in job.tasks):
+    pass_state.load(set(incomplete.values_list("task__job", flat=True)))
+    for task in (task for job in pass_state.jobs.values() for task in job.tasks):
         for node in task.nodes if task.attempt and task.attempt.end_message == adoption.INCOMPLETE else ():
-            batch.want(node, Want.STOP)
-    batch.save()
+            pass_state.set_desired(node, Want.STOP)
+    pass_state.save()
 
 
 def _hold_those_that_lack_input(now: datetime) -> None:

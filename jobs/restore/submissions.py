@@ -7,7 +7,7 @@ from typing import Any
 from django.db import connection, transaction
 
 from jobs.models import Event, Inventory, Job, Label, Leftover, Shape, Submission, Task
-from jobs.planner.placement import Request
+from jobs.planner.request import Request
 from jobs.routing.shapes import shape_of
 from jobs.states import Status
 from jobs.storage.buckets import record_uses

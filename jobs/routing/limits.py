@@ -89,7 +89,7 @@ def limit_out(limit: Limit) -> LimitOut:
     }
 
 
-def admit(caller: Caller, submission: Submission, shapes: Sequence[Shape]) -> None:
+def check_submission(caller: Caller, submission: Submission, shapes: Sequence[Shape]) -> None:
     """Refuses what asks for too high a priority, or could never start under a cap."""
     limits, payer = Limits(), (submission.owner_id, submission.workspace_id)
     limits.require_priority(caller, payer, submission.spec.priority)
@@ -98,7 +98,7 @@ def admit(caller: Caller, submission: Submission, shapes: Sequence[Shape]) -> No
     ):
         for shape in shapes if account.max_gpus < math.inf else ():
             request, rooms = shape.request, possible_rooms(shape.pool)
-            if request.least_gpus > account.max_gpus + SLACK or (
+            if request.min_gpus > account.max_gpus + SLACK or (
                 could_fit(request, rooms) and not could_fit(request, rooms, account.max_gpus)
             ):
                 raise Refused(

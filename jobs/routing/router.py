@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from jobs.models import Allocation, Shape, Submission
-from jobs.planner.placement import Part, Request, could_fit
+from jobs.planner.placement import could_fit
+from jobs.planner.request import Part, Request
 from jobs.routing.limits import Limits
 from jobs.routing.shapes import part_of, shape_of
 from pools.access import LOCAL_IS_FOR_ADMINS, get_pool_to_launch_in, visible_pools
@@ -39,7 +40,7 @@ class Route:
 
 
 def shapes_for(caller: Caller, submission: Submission) -> list[Shape]:
-    """One for each task. If they need a pool of their own it is made, and `hand_over` must follow."""
+    """One for each task. If they need a pool of their own it is made, and `name_job_pool` must follow."""
     routes = route(caller, submission)
     own = None if all(one.pool for one in routes) else _make_own_pool(submission, routes)
     shapes = []
@@ -51,7 +52,7 @@ def shapes_for(caller: Caller, submission: Submission) -> list[Shape]:
     return shapes
 
 
-def hand_over(shapes: Sequence[Shape], job_id: int) -> None:
+def name_job_pool(shapes: Sequence[Shape], job_id: int) -> None:
     """Names the pool that was made for a job, now that the job has its id."""
     for shape in shapes:
         if shape.pool.job_id is not None:

@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 
 from jobs.models import Shape
-from jobs.planner.placement import Part, Request
+from jobs.planner.request import Part, Request
 from jobs.routing.requirements import abilities_for
 from pools.capacity import Need
 from skyweb.base.db import sql

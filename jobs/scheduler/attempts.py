@@ -5,10 +5,10 @@ from datetime import datetime, timedelta
 
 from jobs.models import Allocation, Attempt
 from jobs.planner import recovery
-from jobs.planner.placement import Seat
+from jobs.planner.placement import Placement
 from jobs.routing.shapes import shape_of
 from jobs.scheduler import workers
-from jobs.scheduler.state import Batch, LiveJob, LiveTask
+from jobs.scheduler.state import LiveJob, LiveTask, PassState
 from jobs.states import EndReason, Status, TaskState
 from skyweb.base.db import bulk
 from skyweb.base.wording import listed
@@ -17,93 +17,96 @@ from skyweb.protocol import LIVE, Cause, Phase, Want
 AHEAD_OF_ALL = 10_000  # Above any priority that a user can give.
 
 
-def start(starts: list[tuple[LiveJob, LiveTask, list[Seat]]], batch: Batch) -> None:
+def start(starts: list[tuple[LiveJob, LiveTask, list[Placement]]], pass_state: PassState) -> None:
     """Makes an attempt for each task, with an allocation on each of its seats."""
     new = [
-        Attempt(task_id=task.row.id, number=task.row.attempt_count + 1, created_at=batch.now) for _, task, _ in starts
+        Attempt(task_id=task.row.id, number=task.row.attempt_count + 1, created_at=pass_state.now)
+        for _, task, _ in starts
     ]
     bulk.insert(new)
-    for (job, task, seats), attempt in zip(starts, new, strict=True):
-        _stop_nodes(task, batch)  # What a lost worker may still be running is stale from here on.
+    for (job, task, placements), attempt in zip(starts, new, strict=True):
+        _stop_nodes(task, pass_state)  # What a lost worker may still be running is stale from here on.
         task.move(TaskState.ACTIVE)
         task.attempt, task.row.attempt_count = attempt, attempt.number
-        task.nodes = [_allocate(task, rank, seat, len(seats), batch) for rank, seat in enumerate(seats)]
-        job.row.wait_reason = _starting(task, batch)
-        batch.event(job, task, job.row.wait_reason, "SUBMITTED STARTING" if attempt.number == 1 else "")
+        task.nodes = [
+            _allocate(task, rank, placement, len(placements), pass_state) for rank, placement in enumerate(placements)
+        ]
+        job.row.wait_reason = _starting(task, pass_state)
+        pass_state.add_event(job, task, job.row.wait_reason, "SUBMITTED STARTING" if attempt.number == 1 else "")
     for job, task, _ in starts:
-        _introduce(job, task, batch)
+        _introduce(job, task, pass_state)
 
 
-def follow(job: LiveJob, task: LiveTask, batch: Batch) -> None:
+def advance(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
     """Acts on what the task's nodes have reported, and on what has become of their workers."""
-    if task.row.state in (TaskState.RESTING, TaskState.QUEUED) and has_come_back(task, batch):
-        _resume(job, task, batch)
+    if task.row.state in (TaskState.RESTING, TaskState.QUEUED) and can_resume(task, pass_state):
+        _resume(job, task, pass_state)
     if task.row.state == TaskState.ACTIVE and task.nodes[0].cause == Cause.HANDED_BACK:
-        _take_back(job, task, batch)
+        _take_back(job, task, pass_state)
     if task.row.state == TaskState.ACTIVE:
-        _note_start(job, task, batch)
-        _steer_nodes(job, task, batch)
-        if _all_over(task, batch):
-            _conclude(job, task, batch)
+        _record_start(job, task, pass_state)
+        _steer_nodes(job, task, pass_state)
+        if _all_over(task, pass_state):
+            _conclude(job, task, pass_state)
     if task.row.state == TaskState.RESTING:
-        _rest(job, task, batch)
+        _wait_to_retry(job, task, pass_state)
 
 
-def stop(job: LiveJob, task: LiveTask, batch: Batch, reason: EndReason, message: str) -> None:
+def stop(job: LiveJob, task: LiveTask, pass_state: PassState, reason: EndReason, message: str) -> None:
     """Ends the task for an outside reason, once all its processes are gone."""
     if task.ended:
         return
     if task.row.state == TaskState.ACTIVE:
-        _note_start(job, task, batch)
+        _record_start(job, task, pass_state)
         if not task.row.stopping:
             task.row.stopping = True
-            batch.event(job, task, f"Stopping on {_places(task, batch)}.", "CANCELLING")
-        _stop_nodes(task, batch)
-        if not _all_over(task, batch):
+            pass_state.add_event(job, task, f"Stopping on {_places(task, pass_state)}.", "CANCELLING")
+        _stop_nodes(task, pass_state)
+        if not _all_over(task, pass_state):
             return
-    abandon(job, task, batch, reason, message)
+    end_now(job, task, pass_state, reason, message)
 
 
-def abandon(job: LiveJob, task: LiveTask, batch: Batch, reason: EndReason, message: str) -> None:
+def end_now(job: LiveJob, task: LiveTask, pass_state: PassState, reason: EndReason, message: str) -> None:
     """Ends the task now."""
     if task.row.state == TaskState.ACTIVE:
-        _end_attempt(task, batch, reason, message)
+        _end_attempt(task, pass_state, reason, message)
     if not task.ended:
-        end_task(job, task, batch, reason, message)
+        end_task(job, task, pass_state, reason, message)
 
 
 def end_task(
-    job: LiveJob, task: LiveTask, batch: Batch, reason: EndReason, message: str, exit_code: int | None = None
+    job: LiveJob, task: LiveTask, pass_state: PassState, reason: EndReason, message: str, exit_code: int | None = None
 ) -> None:
-    _stop_nodes(task, batch)
+    _stop_nodes(task, pass_state)
     task.move(TaskState.ENDED)
-    task.row.end_reason, task.row.ended_at, task.row.exit_code = reason, batch.now, exit_code
+    task.row.end_reason, task.row.ended_at, task.row.exit_code = reason, pass_state.now, exit_code
     task.row.failure_reason = "" if reason == EndReason.SUCCEEDED else message
     callback = "FAILED" if task.row.status.startswith("FAILED") else task.row.status.value
     if task.row.status == Status.CANCELLED and not task.row.stopping:
         callback = "CANCELLING CANCELLED"
-    batch.event(job, task, message, callback)
+    pass_state.add_event(job, task, message, callback)
 
 
-def has_come_back(task: LiveTask, batch: Batch) -> bool:
+def can_resume(task: LiveTask, pass_state: PassState) -> bool:
     """Whether an attempt that was given up for lost has been heard of since, and may stand."""
     if not task.attempt or task.attempt.end_reason != EndReason.WORKER_LOST:
         return False
-    if all(node.ended and _end_of(node, batch).succeeded for node in task.nodes):
+    if all(node.ended and _end_of(node, pass_state).succeeded for node in task.nodes):
         return True  # It finished before any order to stop could reach it.
     node = task.nodes[0]
     if len(task.nodes) > 1 or node.desired == Want.STOP or node.cause == Cause.VANISHED:
         return False
-    return node.ended or not batch.worker(node.worker_id).out_of_reach
+    return node.ended or not pass_state.worker(node.worker_id).out_of_reach
 
 
-def look_again(job: LiveJob, at: datetime) -> None:
+def set_timer(job: LiveJob, at: datetime) -> None:
     job.row.due_at = min(at, job.row.due_at or at)
 
 
-def _allocate(task: LiveTask, rank: int, seat: Seat, nodes: int, batch: Batch) -> Allocation:
+def _allocate(task: LiveTask, rank: int, placement: Placement, nodes: int, pass_state: PassState) -> Allocation:
     assert task.attempt
-    worker, share = batch.worker(seat.room.worker_id), seat.share
+    worker, share = pass_state.worker(placement.room.worker_id), placement.share
     worker.revision += 1
     node = Allocation(
         job_id=task.row.job_id,
@@ -113,20 +116,20 @@ def _allocate(task: LiveTask, rank: int, seat: Seat, nodes: int, batch: Batch) -
         worker_id=worker.id,
         pool_version_id=worker.version_id,
         address=worker.address,
-        alternative=seat.alternative,
+        alternative=placement.alternative,
         cpus=share.cpus,
         memory=share.memory,
         gpus=list(share.gpus),
         gpu_fraction=share.gpu_fraction,
         whole_worker=share.whole_worker,
-        lane=seat.lane,
+        lane=placement.lane,
         desired=Want.RUN if nodes == 1 else Want.SETUP,
     )
-    batch.add(node)
+    pass_state.add(node)
     return node
 
 
-def _introduce(job: LiveJob, started: LiveTask, batch: Batch) -> None:
+def _introduce(job: LiveJob, started: LiveTask, pass_state: PassState) -> None:
     """Tells a gang's nodes, or all of a group's, where the others are."""
     if not job.is_group and len(started.nodes) == 1:
         return
@@ -136,34 +139,36 @@ def _introduce(job: LiveJob, started: LiveTask, batch: Batch) -> None:
         for node in task.nodes:
             if not node.ended and node.peers != peers:
                 node.peers = peers
-                batch.worker(node.worker_id).revision += 1
+                pass_state.worker(node.worker_id).revision += 1
     if job.is_group and started.row.stage == 0 and started.row.attempt_count == 1:
         # From now on each member is recovered alone.
         request = started.row.shape.request
         started.row.shape_id = shape_of(started.row.pool_id, replace(request, parts=request.parts[:1])).id
 
 
-def _note_start(job: LiveJob, task: LiveTask, batch: Batch) -> None:
+def _record_start(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
     assert task.attempt
     began = min((node.started_at for node in task.nodes if node.started_at), default=None)
     if began and not task.attempt.started_at:
         task.attempt.started_at = task.row.running_since = began
         task.row.started_at = task.row.started_at or began
         callback = "STARTED" if task.attempt.number == 1 else "RECOVERED"
-        batch.event(job, task, f"Attempt {task.attempt.number} is running on {_places(task, batch)}.", callback)
+        pass_state.add_event(
+            job, task, f"Attempt {task.attempt.number} is running on {_places(task, pass_state)}.", callback
+        )
         for node in task.nodes:
             if node.started_at:
-                workers.note_launch(batch.worker(node.worker_id), batch)
+                workers.record_launch(pass_state.worker(node.worker_id), pass_state)
     elif not began:
-        job.row.wait_reason = _starting(task, batch)
+        job.row.wait_reason = _starting(task, pass_state)
 
 
-def _steer_nodes(job: LiveJob, task: LiveTask, batch: Batch) -> None:
+def _steer_nodes(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
     """One bad node stops all, and `run` begins once all have finished `setup`."""
     attempt = task.attempt
     assert attempt
     for node in task.nodes:
-        worker = batch.worker(node.worker_id)
+        worker = pass_state.worker(node.worker_id)
         if node.ended or attempt.interruption:
             continue
         # A lone node on a lost worker is left wanted: if it comes back before its successor starts, it goes on.
@@ -171,73 +176,77 @@ def _steer_nodes(job: LiveJob, task: LiveTask, batch: Batch) -> None:
             attempt.interruption, attempt.interrupted_on = EndReason.WORKER_LOST, worker.name
         elif worker.evict and node.desired != Want.STOP:
             attempt.interruption, attempt.interrupted_on = EndReason.EVICTED, worker.name
-            batch.event(job, task, f"Worker {worker} is being drained; stopping the attempt. {worker.notice}".strip())
-    if attempt.interruption or any(node.ended and not _end_of(node, batch).succeeded for node in task.nodes):
-        _stop_nodes(task, batch)
+            pass_state.add_event(
+                job, task, f"Worker {worker} is being drained; stopping the attempt. {worker.notice}".strip()
+            )
+    if attempt.interruption or any(node.ended and not _end_of(node, pass_state).succeeded for node in task.nodes):
+        _stop_nodes(task, pass_state)
     elif all(node.observed >= Phase.READY for node in task.nodes):
         for node in task.nodes:
-            batch.want(node, Want.RUN)
+            pass_state.set_desired(node, Want.RUN)
 
 
-def _conclude(job: LiveJob, task: LiveTask, batch: Batch) -> None:
+def _conclude(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
     assert task.attempt
     row, policy = task.row, task.spec.recovery
-    ends = [_end_of(node, batch) for node in task.nodes]
-    outcome = recovery.judge(ends, task.attempt.interruption, task.attempt.interrupted_on)
-    _end_attempt(task, batch, outcome.reason, outcome.message)
-    troubles = recovery.Troubles(row.errors, row.evictions, row.launch_failures, tuple(row.lost_workers))
-    excused = any(_is_excused(node, batch) for node in task.nodes)
-    decision = recovery.decide(outcome, troubles, policy, row.attempt_count, excused)
-    row.errors, row.evictions = decision.troubles.errors, decision.troubles.evictions
-    row.launch_failures, row.lost_workers = decision.troubles.launch_failures, list(decision.troubles.lost_workers)
+    ends = [_end_of(node, pass_state) for node in task.nodes]
+    outcome = recovery.attempt_outcome(ends, task.attempt.interruption, task.attempt.interrupted_on)
+    _end_attempt(task, pass_state, outcome.reason, outcome.message)
+    counts = recovery.FailureCounts(row.errors, row.evictions, row.launch_failures, tuple(row.lost_workers))
+    excused = any(_is_excused(node, pass_state) for node in task.nodes)
+    decision = recovery.decide(outcome, counts, policy, row.attempt_count, excused)
+    row.errors, row.evictions = decision.counts.errors, decision.counts.evictions
+    row.launch_failures, row.lost_workers = decision.counts.launch_failures, list(decision.counts.lost_workers)
     for node in task.nodes:
         if node.cause == Cause.LAUNCH_FAILED:
-            workers.note_launch(batch.worker(node.worker_id), batch, failure=node.detail or "no cause given")
+            workers.record_launch(
+                pass_state.worker(node.worker_id), pass_state, failure=node.detail or "no cause given"
+            )
     if decision.retry_in is None:
-        end_task(job, task, batch, outcome.reason, decision.message, outcome.exit_code)
+        end_task(job, task, pass_state, outcome.reason, decision.message, outcome.exit_code)
         return
     task.move(TaskState.RESTING)
-    row.retry_at = batch.now + timedelta(seconds=decision.retry_in)
+    row.retry_at = pass_state.now + timedelta(seconds=decision.retry_in)
     row.aversions = {
         str(node.worker_id): recovery.aversion(outcome.reason, policy)
         for node, end in zip(task.nodes, ends, strict=True)
         if end.worker == outcome.worker or policy.strategy == "FAILOVER"
     }
-    batch.event(job, task, decision.message, "RECOVERING")
+    pass_state.add_event(job, task, decision.message, "RECOVERING")
 
 
-def _is_excused(node: Allocation, batch: Batch) -> bool:
+def _is_excused(node: Allocation, pass_state: PassState) -> bool:
     """Whether it failed for want of room on a disk that others had taken."""
     if node.cause == Cause.DISPLACED:
         displaced = Allocation.objects.filter(job=node.job_id, task=node.task_id, rank=node.rank, cause=node.cause)
         return displaced.count() <= recovery.MAX_DISPLACEMENTS
     if node.cause != Cause.NO_ROOM:
         return False
-    worker = batch.worker(node.worker_id)
+    worker = pass_state.worker(node.worker_id)
     return bool(worker.unhealthy) or worker.allocations.filter(observed__in=LIVE).exclude(attempt=None).exists()
 
 
-def _take_back(job: LiveJob, task: LiveTask, batch: Batch) -> None:
+def _take_back(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
     """Nothing was started, so it does not count as an attempt."""
     assert task.attempt
-    places = _places(task, batch)
+    places = _places(task, pass_state)
     Attempt.objects.filter(id=task.attempt.id).delete()
     task.move(TaskState.QUEUED)
     task.attempt, task.nodes, task.row.attempt_count = None, [], 0
-    batch.event(job, task, f"Queued again: its turn on {places} did not come.")
+    pass_state.add_event(job, task, f"Queued again: its turn on {places} did not come.")
 
 
-def _rest(job: LiveJob, task: LiveTask, batch: Batch) -> None:
+def _wait_to_retry(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
     assert task.row.retry_at and task.attempt
     if task.spec.recovery.exclusive and (unsure := [node for node in task.nodes if not node.ended]):
-        names = listed(batch.worker(node.worker_id).name for node in unsure)
+        names = listed(pass_state.worker(node.worker_id).name for node in unsure)
         job.row.wait_reason = (
             f"It is exclusive, and attempt {task.attempt.number} may still be running on lost worker {names};"
             " waiting for that worker to return or be removed."
         )
-    elif task.row.retry_at > batch.now:
+    elif task.row.retry_at > pass_state.now:
         job.row.wait_reason = f"Waiting until {task.row.retry_at:%H:%M:%S} UTC to try again: {task.attempt.end_message}"
-        look_again(job, task.row.retry_at)
+        set_timer(job, task.row.retry_at)
     else:
         task.move(TaskState.QUEUED)
         if job.is_group:
@@ -246,7 +255,7 @@ def _rest(job: LiveJob, task: LiveTask, batch: Batch) -> None:
             task.row.priority = AHEAD_OF_ALL + task.attempt.id % 10**9
 
 
-def _resume(job: LiveJob, task: LiveTask, batch: Batch) -> None:
+def _resume(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
     """Nothing has taken the lost attempt's place, so its work is kept and the loss is forgotten."""
     attempt, row = task.attempt, task.row
     assert attempt
@@ -254,15 +263,17 @@ def _resume(job: LiveJob, task: LiveTask, batch: Batch) -> None:
     row.ran_for -= _running_time(attempt)
     row.running_since, row.lost_workers = attempt.started_at, row.lost_workers[:-1]
     attempt.ended_at, attempt.end_reason, attempt.end_message = None, "", ""
-    batch.event(job, task, f"Back in touch with {_places(task, batch)}; attempt {attempt.number} stands.", "RECOVERED")
+    pass_state.add_event(
+        job, task, f"Back in touch with {_places(task, pass_state)}; attempt {attempt.number} stands.", "RECOVERED"
+    )
 
 
-def _end_attempt(task: LiveTask, batch: Batch, reason: EndReason, message: str) -> None:
+def _end_attempt(task: LiveTask, pass_state: PassState, reason: EndReason, message: str) -> None:
     attempt = task.attempt
     assert attempt
     # A lost node counts as running until it was last heard from.
-    last = max(node.ended_at or batch.worker(node.worker_id).last_seen for node in task.nodes)
-    attempt.ended_at = min(batch.now, max(last, attempt.started_at or attempt.created_at))
+    last = max(node.ended_at or pass_state.worker(node.worker_id).last_seen for node in task.nodes)
+    attempt.ended_at = min(pass_state.now, max(last, attempt.started_at or attempt.created_at))
     attempt.end_reason, attempt.end_message = reason, message
     task.row.ran_for += _running_time(attempt)
     task.row.running_since = None
@@ -274,25 +285,25 @@ def _running_time(attempt: Attempt) -> float:
     return max(0, (attempt.ended_at - attempt.started_at).total_seconds())
 
 
-def _all_over(task: LiveTask, batch: Batch) -> bool:
-    return all(node.ended or batch.worker(node.worker_id).out_of_reach for node in task.nodes)
+def _all_over(task: LiveTask, pass_state: PassState) -> bool:
+    return all(node.ended or pass_state.worker(node.worker_id).out_of_reach for node in task.nodes)
 
 
-def _stop_nodes(task: LiveTask, batch: Batch) -> None:
+def _stop_nodes(task: LiveTask, pass_state: PassState) -> None:
     for node in task.nodes:
-        batch.want(node, Want.STOP)
+        pass_state.set_desired(node, Want.STOP)
 
 
-def _end_of(node: Allocation, batch: Batch) -> recovery.NodeEnd:
-    return node.end(batch.worker(node.worker_id).name)
+def _end_of(node: Allocation, pass_state: PassState) -> recovery.NodeEnd:
+    return node.end(pass_state.worker(node.worker_id).name)
 
 
-def _starting(task: LiveTask, batch: Batch) -> str:
+def _starting(task: LiveTask, pass_state: PassState) -> str:
     if task.nodes[0].lane:
-        return f"Next in line on {_places(task, batch)}."
-    return f"{'Starting again' if task.row.attempt_count > 1 else 'Starting'} on {_places(task, batch)}."
+        return f"Next in line on {_places(task, pass_state)}."
+    return f"{'Starting again' if task.row.attempt_count > 1 else 'Starting'} on {_places(task, pass_state)}."
 
 
-def _places(task: LiveTask, batch: Batch) -> str:
-    names = listed(batch.worker(node.worker_id).name for node in task.nodes)
+def _places(task: LiveTask, pass_state: PassState) -> str:
+    names = listed(pass_state.worker(node.worker_id).name for node in task.nodes)
     return f"workers {names}" if len(task.nodes) > 1 else f"worker {names}"

@@ -6,14 +6,14 @@ from django.db.models.expressions import RawSQL
 
 from jobs.models import Allocation
 from jobs.routing.owner_status import OwnerStatus, status_for_job
-from jobs.scheduler.state import BATCH_SIZE, Batch
+from jobs.scheduler.state import BATCH_SIZE, PassState
 from skyweb.base.db import sql
 from skyweb.protocol import LIVE, Cause, Phase, Want
 
 MOST_PER_WORKER = 4  # They take no share of the worker, so their number is what is bounded.
 
 
-def dispatch(batch: Batch) -> None:
+def dispatch(pass_state: PassState) -> None:
     if not sql.values("SELECT 1 FROM jobs_allocation WHERE observed IN %s AND purpose = 'callback' LIMIT 1", LIVE):
         return
     live = Allocation.objects.filter(observed__in=LIVE, purpose=Allocation.Purpose.CALLBACK).exclude(desired=Want.STOP)
@@ -21,12 +21,14 @@ def dispatch(batch: Batch) -> None:
     load = Counter(callback.worker_id for callback in running)
     busy_jobs = set()
     for callback in running:
-        if batch.worker(callback.worker_id).out_of_reach:
-            batch.want(batch.changes.track(callback), Want.STOP)  # It may have run, so it is not run again.
+        if pass_state.worker(callback.worker_id).out_of_reach:
+            pass_state.set_desired(
+                pass_state.changes.track(callback), Want.STOP
+            )  # It may have run, so it is not run again.
         else:
             busy_jobs.add(callback.job_id)
     # A worker that is draining still serves: a pool that is going down owes its jobs their last callbacks.
-    usable = [worker for worker in batch.workers.values() if worker.status in ("READY", "DRAINING")]
+    usable = [worker for worker in pass_state.workers.values() if worker.status in ("READY", "DRAINING")]
     served = live.filter(worker=None, task__pool__in={worker.pool_id for worker in usable})
     owned = served.annotate(owner_status=RawSQL(status_for_job("jobs_allocation.job_id"), []))
     # Any others wait until their owner may launch again.
@@ -34,7 +36,7 @@ def dispatch(batch: Batch) -> None:
     for callback in due.select_related("task__shape").order_by("id")[:BATCH_SIZE]:
         assert callback.task
         if callback.owner_status == OwnerStatus.DELETED:
-            batch.changes.track(callback).observed, callback.cause = Phase.ENDED, Cause.STOPPED
+            pass_state.changes.track(callback).observed, callback.cause = Phase.ENDED, Cause.STOPPED
             continue
         by_admin = callback.task.shape.request.by_admin and callback.owner_status == OwnerStatus.ADMIN
         candidates = [
@@ -45,8 +47,8 @@ def dispatch(batch: Batch) -> None:
             and (by_admin or not worker.admins_only)
         ]
         if candidates and callback.job_id not in busy_jobs:
-            worker = min(candidates, key=lambda worker: (not batch.takes_jobs(worker), load[worker.id]))
-            batch.changes.track(callback).worker_id = worker.id
+            worker = min(candidates, key=lambda worker: (not pass_state.takes_jobs(worker), load[worker.id]))
+            pass_state.changes.track(callback).worker_id = worker.id
             worker.revision += 1
             load[worker.id] += 1
         busy_jobs.add(callback.job_id)

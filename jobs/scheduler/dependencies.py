@@ -4,13 +4,13 @@ from django.db.models import QuerySet
 
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job, Submission
-from jobs.scheduler.state import Batch, LiveJob
+from jobs.scheduler.state import LiveJob, PassState
 from jobs.states import FAILURES, UNFINISHED, EndReason, Status
 from skyweb.base.db import sql
 from skyweb.base.wording import count, listed
 
 
-def review(jobs: list[LiveJob], batch: Batch) -> bool:
+def review(jobs: list[LiveJob], pass_state: PassState) -> bool:
     """Looks at each gate that these jobs' moves may bear on. Returns whether it made more jobs due."""
     ended = [job.row.id for job in jobs if job.row.ended_at]
     due = {job.submission.id for job in jobs if job.submission.gated and (job.row.ended_at or not job.row.admitted)}
@@ -18,28 +18,30 @@ def review(jobs: list[LiveJob], batch: Batch) -> bool:
         dependents = sql.values("SELECT DISTINCT submission_id FROM jobs_submission_after WHERE job_id IN %s", ended)
         due.update(submission_id for (submission_id,) in dependents)
     gated = Submission.objects.filter(id__in=due) if due else ()
-    return sum(_review(batch.changes.track(submission), batch) for submission in gated) > 0
+    return sum(_review(pass_state.changes.track(submission), pass_state) for submission in gated) > 0
 
 
-def _review(submission: Submission, batch: Batch) -> int:
+def _review(submission: Submission, pass_state: PassState) -> int:
     limits = submission.spec.array
     waiting = submission.jobs.filter(status=Status.PENDING)
     unadmitted = waiting.filter(admitted=False)
     if spoilt := submission.after.filter(status__in=[*FAILURES, Status.CANCELLED]).order_by("id").first():
-        return _cancel(waiting, f"Not run, because job {spoilt.id}, which it depends on, ended {spoilt.status}.", batch)
+        return _cancel(
+            waiting, f"Not run, because job {spoilt.id}, which it depends on, ended {spoilt.status}.", pass_state
+        )
     if awaited := list(submission.after.filter(status__in=UNFINISHED).order_by("id").values_list("id", flat=True)):
         submission.gate_reason = f"Waiting for {'jobs' if len(awaited) > 1 else 'job'} {listed(awaited, 5)} to succeed."
         return 0
     if limits.max_failures and submission.jobs.filter(status__in=FAILURES).count() >= limits.max_failures:
         message = f"Not run, because its array reached the limit of {count(limits.max_failures, 'failure')}."
-        return _cancel(waiting.filter(started_at=None), message, batch)
+        return _cancel(waiting.filter(started_at=None), message, pass_state)
     if limits.max_parallel:
         submission.gate_reason = f"Waiting for its turn: its array runs {limits.max_parallel} at a time."
         room = limits.max_parallel - submission.jobs.filter(status__in=UNFINISHED, admitted=True).count()
         # In order of id, PostgreSQL would walk every older job to find the first.
         unadmitted = Job.objects.filter(id__in=unadmitted.order_by("rank")[: max(0, room)])
-    return unadmitted.update(admitted=True, due_at=batch.now)
+    return unadmitted.update(admitted=True, due_at=pass_state.now)
 
 
-def _cancel(jobs: QuerySet[Job], message: str, batch: Batch) -> int:
-    return len(request_cancel(jobs, EndReason.CANCELLED, message, batch.now))
+def _cancel(jobs: QuerySet[Job], message: str, pass_state: PassState) -> int:
+    return len(request_cancel(jobs, EndReason.CANCELLED, message, pass_state.now))

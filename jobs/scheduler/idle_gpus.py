@@ -6,15 +6,15 @@ from django.conf import settings
 
 from jobs.models import Allocation
 from jobs.monitoring.idle_gpus import LONGEST_GAP
-from jobs.scheduler.attempts import look_again
-from jobs.scheduler.state import Batch, LiveJob
+from jobs.scheduler.attempts import set_timer
+from jobs.scheduler.state import LiveJob, PassState
 from jobs.states import EndReason, TaskState
 from skyweb.base.web.template_filters import duration
 
 RECHECK = timedelta(seconds=5)
 
 
-def review(job: LiveJob, batch: Batch) -> None:
+def review(job: LiveJob, pass_state: PassState) -> None:
     active = (task for task in job.tasks if task.row.state == TaskState.ACTIVE)
     nodes = [node for task in active for node in task.nodes if node.gpus and not node.ended]
     row, rule = job.row, job.submission.spec.idle_gpu
@@ -24,18 +24,20 @@ def review(job: LiveJob, batch: Batch) -> None:
     below, after = rule.below or settings.IDLE_GPU_BELOW, rule.after or settings.IDLE_GPU_AFTER
     for node in nodes:
         node.idle_below = below
-    row.idle_since = _verdict(job, nodes, timedelta(seconds=after), batch.now)
+    row.idle_since = _idle_since(job, nodes, timedelta(seconds=after), pass_state.now)
     if row.idle_since and (action == "stop" or not was_idle):  # The server's default may have changed meanwhile.
         finding = f"GPUs have been under {below:g}% use for {duration(after)}."
-        batch.event(job, None, f"Its {finding}")
+        pass_state.add_event(job, None, f"Its {finding}")
         if action == "stop":
-            row.cancel_requested_at, row.cancel_reason = batch.now, EndReason.IDLE_GPUS
+            row.cancel_requested_at, row.cancel_reason = pass_state.now, EndReason.IDLE_GPUS
             row.cancel_message = f"Stopped, because its {finding.replace('have', 'had')}"
     elif was_idle and not row.idle_since:
-        batch.event(job, None, "No longer flagged as idle: its GPUs are in use, or their readings have stopped.")
+        pass_state.add_event(
+            job, None, "No longer flagged as idle: its GPUs are in use, or their readings have stopped."
+        )
 
 
-def _verdict(job: LiveJob, nodes: list[Allocation], after: timedelta, now: datetime) -> datetime | None:
+def _idle_since(job: LiveJob, nodes: list[Allocation], after: timedelta, now: datetime) -> datetime | None:
     """Since when all have been idle, if that is long enough. Only time that readings cover counts."""
     stretches = [(node.idle_since, node.idle_until) for node in nodes if node.idle_since and node.idle_until]
     if len(stretches) < len(nodes):
@@ -44,7 +46,7 @@ def _verdict(job: LiveJob, nodes: list[Allocation], after: timedelta, now: datet
     if until + LONGEST_GAP < now:
         return None
     if until - since < after:
-        look_again(job, max(since + after, now + RECHECK))
+        set_timer(job, max(since + after, now + RECHECK))
         return None
-    look_again(job, until + LONGEST_GAP + RECHECK)  # To take the flag off if the readings stop.
+    set_timer(job, until + LONGEST_GAP + RECHECK)  # To take the flag off if the readings stop.
     return since

@@ -14,8 +14,8 @@ from django.utils import timezone
 from jobs.models import Job
 from jobs.notifications import outbox
 from jobs.scheduler import callbacks, dependencies, lifecycle, pools, queue, workers
-from jobs.scheduler.running import Holdings
-from jobs.scheduler.state import BATCH_SIZE, Batch
+from jobs.scheduler.running import RunningTasks
+from jobs.scheduler.state import BATCH_SIZE, PassState
 from jobs.storage import actions as storage_actions
 from skyweb.base import watchdog
 from skyweb.base.database import reconnecting, writing
@@ -58,35 +58,35 @@ def run_pass(now: datetime | None = None) -> bool:
     """One transaction. Returns whether work is left for another pass at once."""
     unstarted: list[Job] = []
     with writing(wake=None), watchdog.watching(watchdog.UNHURRIED):
-        batch = Batch(now or timezone.now())
-        workers.watch(batch)
-        pools.end_jobs_of_removed(batch)
+        pass_state = PassState(now or timezone.now())
+        workers.watch(pass_state)
+        pools.end_jobs_of_removed(pass_state)
         # A second round lets the jobs that a gate has just admitted start in this pass.
-        if _advance_due(batch, unstarted) and _advance_due(batch, unstarted):
-            batch.again = True
-        workers.release_idle(batch)
-        pools.update(batch)  # Before placement, so that no job lands on a version that has just been replaced.
-        holdings = Holdings(batch)
-        queue.start_what_fits(holdings, batch)
-        batch.save()
-        pools.autoscale(holdings, batch)
-        callbacks.dispatch(batch)
-        batch.save()
-        batch.again |= storage_actions.tidy()
-        if batch.changed:
+        if _advance_due(pass_state, unstarted) and _advance_due(pass_state, unstarted):
+            pass_state.run_again = True
+        workers.release_idle(pass_state)
+        pools.update(pass_state)  # Before placement, so that no job lands on a version that has just been replaced.
+        running_tasks = RunningTasks(pass_state)
+        queue.start_what_fits(running_tasks, pass_state)
+        pass_state.save()
+        pools.autoscale(running_tasks, pass_state)
+        callbacks.dispatch(pass_state)
+        pass_state.save()
+        pass_state.run_again |= storage_actions.tidy()
+        if pass_state.changed:
             wakeups.send("web")
     for job in set(unstarted):
         if job.started_at:
             pulse.note_wait(job.workspace_id, (job.started_at - job.submitted_at).total_seconds())
-    return batch.again
+    return pass_state.run_again
 
 
-def _advance_due(batch: Batch, unstarted: list[Job]) -> bool:
+def _advance_due(pass_state: PassState, unstarted: list[Job]) -> bool:
     """Returns whether more jobs are due."""
-    due = batch.load_due()
+    due = pass_state.load_due()
     unstarted += [job.row for job in due if not job.row.started_at]
     for job in due:
-        lifecycle.advance(job, batch)
-    batch.save()
-    outbox.announce(due, batch.now)
-    return dependencies.review(due, batch) or len(due) == BATCH_SIZE
+        lifecycle.advance(job, pass_state)
+    pass_state.save()
+    outbox.announce(due, pass_state.now)
+    return dependencies.review(due, pass_state) or len(due) == BATCH_SIZE

@@ -5,7 +5,7 @@ from dataclasses import replace
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job, Shape, Task
 from jobs.routing.owner_status import OwnerStatus
-from jobs.scheduler.state import Batch
+from jobs.scheduler.state import PassState
 from jobs.states import EndReason, TaskState
 from pools.infra import offers
 from pools.models import Pool
@@ -31,10 +31,10 @@ def obstacle(shape: Shape, status: OwnerStatus, pool: Pool) -> str:
     return ""
 
 
-def cancel_queued(shape: Shape, batch: Batch) -> None:
+def cancel_queued(shape: Shape, pass_state: PassState) -> None:
     queued = Task.objects.filter(state=TaskState.QUEUED, held=False, shape=shape)
-    if request_cancel(Job.objects.filter(id__in=queued.values("job_id")), EndReason.CANCELLED, DELETED, batch.now):
-        batch.again = True
+    if request_cancel(Job.objects.filter(id__in=queued.values("job_id")), EndReason.CANCELLED, DELETED, pass_state.now):
+        pass_state.run_again = True
 
 
 def _is_for_admins(pool: Pool) -> bool:

@@ -6,8 +6,8 @@ from datetime import timedelta
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job
 from jobs.scheduler import callbacks, job_pools, queue, workers
-from jobs.scheduler.running import Holdings
-from jobs.scheduler.state import Batch
+from jobs.scheduler.running import RunningTasks
+from jobs.scheduler.state import PassState
 from jobs.states import EndReason
 from pools.capacity import SLACK
 from pools.models import Pool, PoolEvent, PoolVersion, Worker
@@ -29,72 +29,78 @@ LAST_PAYERS = """SELECT node.worker_id, job.owner_id, job.workspace_id
     GROUP BY worker_id)"""
 
 
-def end_jobs_of_removed(batch: Batch) -> None:
-    for pool in batch.pools.values():
+def end_jobs_of_removed(pass_state: PassState) -> None:
+    for pool in pass_state.pools.values():
         if pool.down_requested_at:
             jobs = Job.objects.filter(id__in=pool.unfinished_tasks().values("job_id"))
-            request_cancel(jobs, EndReason.POOL_REMOVED, f"Pool {pool} was brought down.", batch.now)
+            request_cancel(jobs, EndReason.POOL_REMOVED, f"Pool {pool} was brought down.", pass_state.now)
 
 
-def update(batch: Batch) -> None:
-    for pool in batch.pools.values():
+def update(pass_state: PassState) -> None:
+    for pool in pass_state.pools.values():
         if pool.down_requested_at:
-            _finish_removal(pool, batch)
+            _finish_removal(pool, pass_state)
         elif pool.version_id:
-            version = batch.version(pool.version_id)
-            slow = pool.serving_version_id != version.id and batch.now > version.created_at + PROVE_WITHIN
+            version = pass_state.version(pool.version_id)
+            slow = pool.serving_version_id != version.id and pass_state.now > version.created_at + PROVE_WITHIN
             troubled = version.failures > 0 or slow
-            _update_hand_joined(pool, version, troubled, batch)
+            _update_hand_joined(pool, version, troubled, pass_state)
             pool.size = max(pool.min_workers, min(pool.size, pool.max_workers))
             if pool.infra:
-                _replace(pool, version, troubled, batch)
+                _replace(pool, version, troubled, pass_state)
 
 
-def autoscale(holdings: Holdings, batch: Batch) -> None:
-    for pool in batch.pools.values():
+def autoscale(running_tasks: RunningTasks, pass_state: PassState) -> None:
+    for pool in pass_state.pools.values():
         if pool.version_id and queue.autoscales(pool):
-            _scale(pool, batch.version(pool.version_id), holdings, batch)
-    job_pools.supply(batch)
+            _scale(pool, pass_state.version(pool.version_id), running_tasks, pass_state)
+    job_pools.resize_job_pools(pass_state)
 
 
-def _finish_removal(pool: Pool, batch: Batch) -> None:
-    if not batch.workers_of(pool.id) and not pool.unfinished_tasks().exists():
-        pool.removed_at = batch.now
+def _finish_removal(pool: Pool, pass_state: PassState) -> None:
+    if not pass_state.workers_of(pool.id) and not pool.unfinished_tasks().exists():
+        pool.removed_at = pass_state.now
         callbacks.drop_unserved(pool.id)
-        batch.add(PoolEvent(pool=pool, at=batch.now, message="The pool is down."))
+        pass_state.add(PoolEvent(pool=pool, at=pass_state.now, message="The pool is down."))
 
 
-def _scale(pool: Pool, version: PoolVersion, holdings: Holdings, batch: Batch) -> None:
+def _scale(pool: Pool, version: PoolVersion, running_tasks: RunningTasks, pass_state: PassState) -> None:
     assert version.spec.pool
     limits = replace(version.spec.pool, min_workers=pool.min_workers, max_workers=pool.max_workers)
     backlog = [
-        sizing.Backlog(part.alternatives, part.nodes, queue.may_start(shape, batch, MOST_COUNTED))
-        for shape in batch.waiting_shapes[pool.id]
+        sizing.Backlog(part.alternatives, part.nodes, queue.may_start(shape, pass_state, MOST_COUNTED))
+        for shape in pass_state.waiting_shapes[pool.id]
         for part in shape.request.parts
     ]
-    busy = queue.busy_workers(pool, batch)
+    busy = queue.busy_workers(pool, pass_state)
     backlog = [tasks for tasks in backlog if tasks.tasks]
     wanted = sizing.wanted_size(limits, pool.size, busy, backlog, worker_kinds(pool) if backlog else [])
     # The delay counts how long the pool has been too small, or too large, without a break.
     if wanted == pool.size or (wanted > pool.size) != (pool.wanted_size > pool.size) or not pool.wanted_since:
-        pool.wanted_since = None if wanted == pool.size else batch.now
+        pool.wanted_since = None if wanted == pool.size else pass_state.now
     pool.wanted_size = wanted
-    wanted_for = (batch.now - (pool.wanted_since or batch.now)).total_seconds()
+    wanted_for = (pass_state.now - (pool.wanted_since or pass_state.now)).total_seconds()
     size = sizing.settled_size(limits, pool.size, wanted, wanted_for)
-    if wanted < size and any(batch.allowances.values()):
-        size = max(wanted, size - _over_caps(pool, holdings, batch))
+    if wanted < size and any(pass_state.allowances.values()):
+        size = max(wanted, size - _over_caps(pool, running_tasks, pass_state))
     if size != pool.size:
-        batch.add(PoolEvent(pool=pool, at=batch.now, message=f"Scaling from {pool.size} to {count(size, 'worker')}."))
-        pool.size, pool.wanted_since, batch.again = size, None, True
+        pass_state.add(
+            PoolEvent(pool=pool, at=pass_state.now, message=f"Scaling from {pool.size} to {count(size, 'worker')}.")
+        )
+        pool.size, pool.wanted_since, pass_state.run_again = size, None, True
 
 
-def _over_caps(pool: Pool, holdings: Holdings, batch: Batch) -> int:
+def _over_caps(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -> int:
     """Idle workers whose last user now rents others. Kept for the delay, they would put that user over a cap."""
-    idle = [worker.id for worker in batch.workers_of(pool.id) if worker.infra and not batch.rooms[worker.id].occupants]
+    idle = [
+        worker.id
+        for worker in pass_state.workers_of(pool.id)
+        if worker.infra and not pass_state.rooms[worker.id].occupants
+    ]
     over = 0
     for worker_id, *payer in sql.values(LAST_PAYERS, Phase.ENDED.value, idle):
-        accounts = [account for account in holdings.limits.accounts(tuple(payer)) if account.awaits_workers]
-        gpus = len(batch.rooms[worker_id].gpus)
+        accounts = [account for account in running_tasks.limits.accounts(tuple(payer)) if account.awaits_workers]
+        gpus = len(pass_state.rooms[worker_id].gpus)
         if any(gpus > account.gpus_left + SLACK or len(account.jobs) >= account.max_jobs for account in accounts):
             over += 1
             continue
@@ -104,48 +110,48 @@ def _over_caps(pool: Pool, holdings: Holdings, batch: Batch) -> int:
     return over
 
 
-def _replace(pool: Pool, version: PoolVersion, troubled: bool, batch: Batch) -> None:
-    made = [worker for worker in batch.workers_of(pool.id) if worker.infra and not worker.removal_requested_at]
+def _replace(pool: Pool, version: PoolVersion, troubled: bool, pass_state: PassState) -> None:
+    made = [worker for worker in pass_state.workers_of(pool.id) if worker.infra and not worker.removal_requested_at]
     failed = [worker for worker in made if worker.state == State.FAILED]
     members = [worker for worker in made if worker.state not in (State.FAILED, State.STOPPING)]
-    backing_off = [worker for worker in failed if worker.retry_at and worker.retry_at > batch.now]
+    backing_off = [worker for worker in failed if worker.retry_at and worker.retry_at > pass_state.now]
     serving_id = pool.serving_version_id
     if serving_id and serving_id != version.id:
-        serving = batch.version(serving_id)
+        serving = pass_state.version(serving_id)
         if are_withdrawn(serving) or any(workers.is_closed_to(worker, serving) for worker in failed):
             serving_id = None  # There is nothing to fall back on.
     # What an earlier version's failures called for must not hold up the version that mends them.
     backing_off = [worker for worker in backing_off if worker.version_id in (version.id, serving_id)]
     blue_green = version.mode == PoolVersion.Mode.BLUE_GREEN
     change = sizing.Update(version.id, serving_id, blue_green, troubled, len(backing_off))
-    moves = sizing.plan_moves([_member(worker, batch) for worker in members], pool.size, change)
+    moves = sizing.plan_moves([_member(worker, pass_state) for worker in members], pool.size, change)
     if moves.proven:
-        _promote(pool, version, batch)
+        _promote(pool, version, pass_state)
     for worker in members:
         worker.retiring = worker.id in moves.retire
-        if worker.id in moves.remove and workers.is_idle(worker, batch):
-            workers.remove(worker, batch)
+        if worker.id in moves.remove and workers.is_idle(worker, pass_state):
+            workers.remove(worker, pass_state)
     for version_id in moves.create:
-        workers.make(pool, batch.version(version_id), batch)
+        workers.make(pool, pass_state.version(version_id), pass_state)
     # The latest failures stay on show, with their logs, for as long as they explain a shortage.
     ready = [worker for worker in members if worker.state == State.READY and worker.version_id == version.id]
     shown = [*failed[-FAILURES_SHOWN:], *backing_off] if len(ready) < pool.size else []
     for worker in failed:
         if worker not in shown:
-            workers.remove(worker, batch)
+            workers.remove(worker, pass_state)
 
 
-def _member(worker: Worker, batch: Batch) -> sizing.Member:
-    is_idle = not batch.rooms[worker.id].occupants
+def _member(worker: Worker, pass_state: PassState) -> sizing.Member:
+    is_idle = not pass_state.rooms[worker.id].occupants
     return sizing.Member(worker.id, worker.version_id or 0, worker.state == State.READY, is_idle)
 
 
-def _update_hand_joined(pool: Pool, version: PoolVersion, troubled: bool, batch: Batch) -> None:
+def _update_hand_joined(pool: Pool, version: PoolVersion, troubled: bool, pass_state: PassState) -> None:
     """Nobody can replace these, so each runs the new setup in place once it is idle. One goes first."""
-    joined = [worker for worker in batch.workers_of(pool.id) if not worker.infra and not worker.lost_at]
+    joined = [worker for worker in pass_state.workers_of(pool.id) if not worker.infra and not worker.lost_at]
     current = [worker for worker in joined if worker.version_id == version.id]
     if not pool.infra and any(worker.state == State.READY for worker in current):
-        _promote(pool, version, batch)
+        _promote(pool, version, pass_state)
     proven = pool.serving_version_id == version.id
     fall_back = version.failures > 0 and not proven and pool.serving_version_id is not None
     target_id = pool.serving_version_id if fall_back else version.id
@@ -153,13 +159,13 @@ def _update_hand_joined(pool: Pool, version: PoolVersion, troubled: bool, batch:
     for worker in joined:
         outdated = worker.version_id != target_id
         worker.retiring = outdated and (proven or not troubled)
-        retry = worker.state == State.FAILED and worker.retry_at and worker.retry_at <= batch.now
-        if worker.connected and (retry or (outdated and not trying and workers.is_idle(worker, batch))):
-            workers.prepare(worker, target_id, batch)
+        retry = worker.state == State.FAILED and worker.retry_at and worker.retry_at <= pass_state.now
+        if worker.connected and (retry or (outdated and not trying and workers.is_idle(worker, pass_state))):
+            workers.prepare(worker, target_id, pass_state)
             trying = not proven and not fall_back
 
 
-def _promote(pool: Pool, version: PoolVersion, batch: Batch) -> None:
+def _promote(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:
     if pool.serving_version_id != version.id:
         pool.serving_version_id = version.id
-        batch.add(PoolEvent(pool=pool, at=batch.now, message=f"Version {version.number} is serving."))
+        pass_state.add(PoolEvent(pool=pool, at=pass_state.now, message=f"Version {version.number} is serving."))

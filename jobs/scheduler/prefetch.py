@@ -12,63 +12,71 @@ from datetime import UTC
 from itertools import islice, takewhile
 
 from jobs.models import Submission
-from jobs.planner.fairness import Waiting
-from jobs.planner.placement import Seat
+from jobs.planner.fairness import QueuedTask
+from jobs.planner.placement import Placement
 from jobs.scheduler import lifecycle
-from jobs.scheduler.state import BATCH_SIZE, Batch, LiveJob, LiveTask
+from jobs.scheduler.state import BATCH_SIZE, LiveJob, LiveTask, PassState
 from jobs.states import EndReason
 from pools.models import Pool
 from pools.workers.rooms import LANE, SHARE, share_of
 from skyweb.base.db import sql
 from skyweb.protocol import LIVE
 
-SMALLEST_ARRAY = 100  # A smaller one would save too little to be worth the loss of order.
-SHORT = 1.5  # Seconds. The agent holds an allocation for no less than this and AHEAD together.
-AHEAD, LONGEST_LANE = 0.5, 16  # Seconds of work to wait in each lane, and allocations.
+MIN_ARRAY_SIZE = 100  # A smaller one would save too little to be worth the loss of order.
+SHORT_JOB_SECONDS = 1.5  # Seconds. The agent holds an allocation for no less than this and PREFETCH_SECONDS together.
+PREFETCH_SECONDS, MAX_LANE_LENGTH = 0.5, 16  # Seconds of work to wait in each lane, and allocations.
 IN_LANES = f"""SELECT {LANE}, attempt.created_at, attempt.started_at, node.worker_id, node.alternative, {SHARE}
     FROM jobs_allocation node JOIN jobs_attempt attempt ON attempt.id = node.attempt_id
     JOIN jobs_job job ON job.id = node.job_id
     WHERE node.observed IN %s AND node.worker_id IN %s AND job.submission_id + 0 = %s ORDER BY node.id"""
 
 
-def fill(pool: Pool, queue: Iterator[Waiting], batch: Batch) -> None:
+def prefetch_jobs(pool: Pool, queue: Iterator[QueuedTask], pass_state: PassState) -> None:
     """Call it only when this queue is all that waits in the pool, so that it gives nobody's turn away."""
-    ended = [(job, task) for job, task in batch.under_way if task.row.pool_id == pool.id and _was_short(job, task)]
+    ended = [
+        (job, task) for job, task in pass_state.active_tasks if task.row.pool_id == pool.id and _was_short(job, task)
+    ]
     if not ended or pool.preemption:
         return
-    batch.save()  # What has just started leaves the queue, and may head a lane.
+    pass_state.save()  # What has just started leaves the queue, and may head a lane.
     array = ended[0][0].submission
     ended = [(job, task) for job, task in ended if job.submission is array]
     usual = sum(task.row.ran_for for _, task in ended) / len(ended)
     worker_ids = {task.nodes[0].worker_id for _, task in ended}
-    places = _free_places(array, worker_ids, math.ceil(AHEAD / max(usual, AHEAD / LONGEST_LANE)), batch)
+    places = _free_places(
+        array, worker_ids, math.ceil(PREFETCH_SECONDS / max(usual, PREFETCH_SECONDS / MAX_LANE_LENGTH)), pass_state
+    )
     job_ids = [waiting.job_id for waiting in islice(queue, min(len(places), BATCH_SIZE))]
-    batch.load(job_ids)
-    next_up = (batch.jobs[job_id] for job_id in job_ids)
+    pass_state.load(job_ids)
+    next_up = (pass_state.jobs[job_id] for job_id in job_ids)
     jobs = takewhile(lambda job: job.submission is array and not job.tasks[0].attempt, next_up)
-    lifecycle.start([(job, job.tasks[0], [seat]) for job, seat in zip(jobs, places, strict=False)], batch)
+    lifecycle.start(
+        [(job, job.tasks[0], [placement]) for job, placement in zip(jobs, places, strict=False)], pass_state
+    )
 
 
 def _was_short(job: LiveJob, task: LiveTask) -> bool:
     """And is of an array whose members need nothing of the server between one and the next."""
     spec = job.submission.spec
     is_plain = len(spec.tasks) == task.spec.num_nodes == 1 and not task.spec.event_callback
-    is_large = job.submission.num_jobs >= SMALLEST_ARRAY and not spec.array.max_failures
+    is_large = job.submission.num_jobs >= MIN_ARRAY_SIZE and not spec.array.max_failures
     is_hardy = task.spec.recovery.max_lost_workers > 1  # Those that wait on a lost worker may have run.
-    is_short = task.row.end_reason == EndReason.SUCCEEDED and task.row.ran_for < SHORT
+    is_short = task.row.end_reason == EndReason.SUCCEEDED and task.row.ran_for < SHORT_JOB_SECONDS
     return is_plain and is_large and is_hardy and is_short
 
 
-def _free_places(array: Submission, worker_ids: set[int | None], depth: int, batch: Batch) -> list[Seat]:
+def _free_places(array: Submission, worker_ids: set[int | None], depth: int, pass_state: PassState) -> list[Placement]:
     """In the order in which their turns are likely to come."""
     lanes = defaultdict(list)
-    usable = [key for key in worker_ids if batch.takes_jobs(batch.worker(key))]
+    usable = [key for key in worker_ids if pass_state.takes_jobs(pass_state.worker(key))]
     for lane, *columns in sql.values(IN_LANES, LIVE, usable, array.id):
         lanes[lane].append(columns)
     places = []
     for lane, members in lanes.items():
         made, started, worker_id, alternative, *share = members[0]
-        if (batch.now - (started or made).replace(tzinfo=UTC)).total_seconds() < SHORT:  # Its head may prove long.
-            seat = Seat(batch.rooms[worker_id], share_of(*share), alternative, lane)
-            places += [(turn, seat) for turn in range(len(members), depth + 1)]
-    return [seat for _, seat in sorted(places, key=lambda place: place[0])]
+        if (
+            pass_state.now - (started or made).replace(tzinfo=UTC)
+        ).total_seconds() < SHORT_JOB_SECONDS:  # Its head may prove long.
+            placement = Placement(pass_state.rooms[worker_id], share_of(*share), alternative, lane)
+            places += [(turn, placement) for turn in range(len(members), depth + 1)]
+    return [placement for _, placement in sorted(places, key=lambda place: place[0])]

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from functools import cache, cached_property, partial
 
 from jobs.models import Job, Shape
-from jobs.planner.fairness import Line, Waiting
+from jobs.planner.fairness import QueuedTask, ShapeQueue
 from jobs.planner.growth import Growth
-from jobs.planner.packing import Floor
-from jobs.planner.placement import Request, would_take
-from jobs.planner.planning import Plan, place
-from jobs.planner.snapshot import Scene
+from jobs.planner.packing import RoomIndex
+from jobs.planner.placement import would_take
+from jobs.planner.planning import Plan, make_plan
+from jobs.planner.request import Request
+from jobs.planner.snapshot import PoolSnapshot
 from jobs.scheduler import lifecycle, owners, prefetch
-from jobs.scheduler.running import Holdings, charge_ended, history_of, mix_of
-from jobs.scheduler.state import BATCH_SIZE, Batch
+from jobs.scheduler.running import RunningTasks, charge_ended, history_of, mix_of
+from jobs.scheduler.state import BATCH_SIZE, PassState
 from jobs.states import EndReason
 from pools.capacity import describe_rooms
 from pools.models import DEFAULT_POOL, Pool, Worker
@@ -34,45 +35,51 @@ WAITED_FOR = f"""id IN (WITH RECURSIVE hops (shape) AS (
     ) SELECT shape FROM hops UNION ALL SELECT id FROM jobs_shape WHERE wait_reason > '')"""
 
 
-def start_what_fits(holdings: Holdings, batch: Batch) -> None:
-    charge_ended(batch)
-    shapes = batch.waiting_shapes
+def start_what_fits(running_tasks: RunningTasks, pass_state: PassState) -> None:
+    charge_ended(pass_state)
+    shapes = pass_state.waiting_shapes
     for shape in sql.select(Shape, WAITED_FOR):
-        shapes[shape.pool_id].append(batch.changes.track(shape))
-    for shape, reason in take_out_barred(holdings, batch):
+        shapes[shape.pool_id].append(pass_state.changes.track(shape))
+    for shape, reason in take_out_barred(running_tasks, pass_state):
         shape.wait_reason = reason if next(_in_order(shape), None) else ""
         if shape.wait_reason == owners.DELETED:
-            owners.cancel_queued(shape, batch)
-    pools = list(batch.pools.values())
-    if len(shapes) > 1 and holdings.limits.has_caps:  # Caps span pools, and the first to be planned has first pick.
-        growing = {worker.pool_id for worker in batch.arriving if _grows(batch.pools[worker.pool_id])}
+            owners.cancel_queued(shape, pass_state)
+    pools = list(pass_state.pools.values())
+    if (
+        len(shapes) > 1 and running_tasks.limits.has_caps
+    ):  # Caps span pools, and the first to be planned has first pick.
+        growing = {worker.pool_id for worker in pass_state.starting_workers if _grows(pass_state.pools[worker.pool_id])}
         pools.sort(key=lambda pool: _first_of(shapes[pool.id], pool.id in growing))
     for pool in pools:
-        plan = _plan(pool, shapes[pool.id], holdings, batch) if shapes[pool.id] else Plan()
+        plan = _plan(pool, shapes[pool.id], running_tasks, pass_state) if shapes[pool.id] else Plan()
         pool.turns = {str(job_id): at for job_id, at in plan.turns.items()}
-        for worker in batch.workers_of(pool.id):
+        for worker in pass_state.workers_of(pool.id):
             worker.held_for = plan.held.get(worker.id)
-        _evict(plan, pool, batch)
-        _carry_out(plan, batch)
-        if len(shapes[pool.id]) == 1 and shapes[pool.id][0].id in plan.wait_reasons and not holdings.limits.has_caps:
-            prefetch.fill(pool, _in_order(shapes[pool.id][0]), batch)
+        _evict(plan, pool, pass_state)
+        _carry_out(plan, pass_state)
+        if (
+            len(shapes[pool.id]) == 1
+            and shapes[pool.id][0].id in plan.wait_reasons
+            and not running_tasks.limits.has_caps
+        ):
+            prefetch.prefetch_jobs(pool, _in_order(shapes[pool.id][0]), pass_state)
 
 
-def take_out_barred(holdings: Holdings, batch: Batch) -> list[tuple[Shape, str]]:
+def take_out_barred(running_tasks: RunningTasks, pass_state: PassState) -> list[tuple[Shape, str]]:
     """Those whose owner may not start them leave the waiting shapes, so that nothing is kept or rented for them."""
     barred = []
-    for pool_id in batch.waiting_shapes.keys() & batch.pools.keys():
-        for shape in list(batch.waiting_shapes[pool_id]):
-            status = holdings.limits.statuses[shape.request.payer]
-            if reason := owners.obstacle(shape, status, batch.pools[pool_id]):
-                batch.waiting_shapes[pool_id].remove(shape)
+    for pool_id in pass_state.waiting_shapes.keys() & pass_state.pools.keys():
+        for shape in list(pass_state.waiting_shapes[pool_id]):
+            status = running_tasks.limits.statuses[shape.request.payer]
+            if reason := owners.obstacle(shape, status, pass_state.pools[pool_id]):
+                pass_state.waiting_shapes[pool_id].remove(shape)
                 barred.append((shape, reason))
     return barred
 
 
-def may_start(shape: Shape, batch: Batch, most: int) -> int:
+def may_start(shape: Shape, pass_state: PassState, most: int) -> int:
     """How many of its tasks wait only for workers. Ask after `start_what_fits`."""
-    most = min(most, batch.allowances.get(shape.id, most))
+    most = min(most, pass_state.allowances.get(shape.id, most))
     return sql.values(f"SELECT count(*) FROM (SELECT 1 FROM {QUEUED} LIMIT %s) AS some_tasks", shape.id, most)[0][0]
 
 
@@ -80,42 +87,42 @@ def autoscales(pool: Pool) -> bool:
     return bool(pool.version_id and pool.infra and pool.min_workers < pool.max_workers and not pool.down_requested_at)
 
 
-def busy_workers(pool: Pool, batch: Batch) -> int:
-    made = [worker for worker in batch.workers_of(pool.id) if worker.infra and not worker.lost_at]
-    return sum(bool(batch.rooms[worker.id].occupants) for worker in made if worker.state == Worker.State.READY)
+def busy_workers(pool: Pool, pass_state: PassState) -> int:
+    made = [worker for worker in pass_state.workers_of(pool.id) if worker.infra and not worker.lost_at]
+    return sum(bool(pass_state.rooms[worker.id].occupants) for worker in made if worker.state == Worker.State.READY)
 
 
-def scene_of(pool: Pool, holdings: Holdings, batch: Batch) -> Scene:
-    workers = batch.workers_of(pool.id)
-    return Scene(
+def snapshot_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -> PoolSnapshot:
+    workers = pass_state.workers_of(pool.id)
+    return PoolSnapshot(
         pool.name,
-        [batch.rooms[worker.id] for worker in workers if batch.takes_jobs(worker)],
-        batch.now.timestamp(),
+        [pass_state.rooms[worker.id] for worker in workers if pass_state.takes_jobs(worker)],
+        pass_state.now.timestamp(),
         preempts=pool.preemption,
-        history=history_of(pool, batch),
+        history=history_of(pool, pass_state),
         turns={int(job_id): at for job_id, at in pool.turns.items()},
         held={worker.id: worker.held_for for worker in workers if worker.held_for},
-        running=lambda: holdings.running[pool.id],
-        in_bulk=lambda: holdings.in_bulk[pool.id],
+        running=lambda: running_tasks.by_pool[pool.id],
+        running_grouped=lambda: running_tasks.grouped[pool.id],
         mix=partial(mix_of, pool),
-        growth=partial(_growth_of, pool, holdings, batch),
-        accounts=holdings.limits.accounts,
+        growth=partial(_growth_of, pool, running_tasks, pass_state),
+        accounts=running_tasks.limits.accounts,
         name_of=cache(partial(_name_in, pool)),
     )
 
 
-def lines_of(shapes: list[Shape]) -> list[Line]:
-    return [Line(shape.id, shape.request, _in_order(shape)) for shape in shapes]
+def queues_of(shapes: list[Shape]) -> list[ShapeQueue]:
+    return [ShapeQueue(shape.id, shape.request, _in_order(shape)) for shape in shapes]
 
 
-def _plan(pool: Pool, shapes: list[Shape], holdings: Holdings, batch: Batch) -> Plan:
-    plan = place(scene_of(pool, holdings, batch), lines_of(shapes), BATCH_SIZE)
-    absence = Absence(pool, batch)
+def _plan(pool: Pool, shapes: list[Shape], running_tasks: RunningTasks, pass_state: PassState) -> Plan:
+    plan = make_plan(snapshot_of(pool, running_tasks, pass_state), queues_of(shapes), BATCH_SIZE)
+    no_worker = NoWorkerReason(pool, pass_state)
     for shape in shapes:
         reason = plan.wait_reasons.get(shape.id)
-        shape.wait_reason = "" if reason is None else reason or absence.explain(shape.request)
-    batch.allowances |= plan.allowances
-    batch.again |= len(plan.starts) == BATCH_SIZE or bool(plan.evictions)
+        shape.wait_reason = "" if reason is None else reason or no_worker.explain(shape.request)
+    pass_state.allowances |= plan.allowances
+    pass_state.run_again |= len(plan.starts) == BATCH_SIZE or bool(plan.evictions)
     return plan
 
 
@@ -129,13 +136,13 @@ def _grows(pool: Pool) -> bool:
     return bool(pool.job_id) or autoscales(pool)
 
 
-def _growth_of(pool: Pool, holdings: Holdings, batch: Batch) -> Growth | None:
+def _growth_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -> Growth | None:
     if not _grows(pool):
         return None
     if pool.job_id:
-        busy = sum({task.job_id: len(task.shares) for task in holdings.running[pool.id]}.values())
+        busy = sum({task.job_id: len(task.shares) for task in running_tasks.by_pool[pool.id]}.values())
         return Growth(pool.max_workers, pool.max_workers - busy, is_private=True)
-    return Growth(pool.max_workers, pool.max_workers - busy_workers(pool, batch), worker_kinds(pool))
+    return Growth(pool.max_workers, pool.max_workers - busy_workers(pool, pass_state), worker_kinds(pool))
 
 
 def _name_in(pool: Pool, job_id: int) -> str:
@@ -144,7 +151,7 @@ def _name_in(pool: Pool, job_id: int) -> str:
     return "another job" if is_hidden else f"job {job_id}"
 
 
-def _in_order(shape: Shape) -> Iterator[Waiting]:
+def _in_order(shape: Shape) -> Iterator[QueuedTask]:
     """Reads no further than placement does, so a pass costs the same however long the queue is."""
     best_first = f"SELECT job_id, stage, priority, aversions FROM {QUEUED} ORDER BY priority DESC, job_id, stage"
     start, end = 0, FIRST_PAGE
@@ -152,39 +159,39 @@ def _in_order(shape: Shape) -> Iterator[Waiting]:
         page = sql.values(f"{best_first} LIMIT %s OFFSET %s", shape.id, end - start, start)
         for job_id, stage, priority, aversions in page:
             by_worker = {int(worker_id): aversion for worker_id, aversion in sql.decoded(aversions).items()}
-            yield Waiting(job_id, stage, priority, by_worker)
+            yield QueuedTask(job_id, stage, priority, by_worker)
         if start + len(page) < end:
             return
         start, end = end, end * 4
 
 
-def _evict(plan: Plan, pool: Pool, batch: Batch) -> None:
-    batch.load({victim.job_id for victim, _ in plan.evictions})
+def _evict(plan: Plan, pool: Pool, pass_state: PassState) -> None:
+    pass_state.load({victim.job_id for victim, _ in plan.evictions})
     for victim, for_job in plan.evictions:
-        job = batch.jobs[victim.job_id]
+        job = pass_state.jobs[victim.job_id]
         task = job.tasks[victim.stage]
         assert task.attempt
         task.attempt.interruption = EndReason.EVICTED
         for node in task.nodes:
-            batch.want(node, Want.STOP)
+            pass_state.set_desired(node, Want.STOP)
         rival = _name_in(pool, for_job)
-        batch.event(job, task, f"Preempted for {rival}, which has a higher priority; stopping the attempt.")
+        pass_state.add_event(job, task, f"Preempted for {rival}, which has a higher priority; stopping the attempt.")
 
 
-def _carry_out(plan: Plan, batch: Batch) -> None:
-    batch.load({waiting.job_id for waiting, _ in plan.starts})
+def _carry_out(plan: Plan, pass_state: PassState) -> None:
+    pass_state.load({waiting.job_id for waiting, _ in plan.starts})
     starts = []
     for waiting, parts in plan.starts:
-        job = batch.jobs[waiting.job_id]
-        starts += [(job, job.tasks[waiting.stage + index], seats) for index, seats in enumerate(parts)]
-    lifecycle.start(starts, batch)
+        job = pass_state.jobs[waiting.job_id]
+        starts += [(job, job.tasks[waiting.stage + index], placements) for index, placements in enumerate(parts)]
+    lifecycle.start(starts, pass_state)
 
 
-class Absence:
+class NoWorkerReason:
     """Why a request would not fit even if the pool's usable workers were all idle. It reads them once for all."""
 
-    def __init__(self, pool: Pool, batch: Batch) -> None:
-        self.pool, self.batch = pool, batch
+    def __init__(self, pool: Pool, pass_state: PassState) -> None:
+        self.pool, self.pass_state = pool, pass_state
         self._offers = cache(self._describe)
 
     def explain(self, request: Request) -> str:
@@ -202,11 +209,15 @@ class Absence:
         return describe_rooms([one for one in self._empty.rooms.values() if by_admin or not one.admins_only], requires)
 
     @cached_property
-    def _empty(self) -> Floor:
-        return Floor(self.batch.rooms[worker.id].emptied() for worker in self.batch.workers_of(self.pool.id))
+    def _empty(self) -> RoomIndex:
+        return RoomIndex(
+            self.pass_state.rooms[worker.id].emptied() for worker in self.pass_state.workers_of(self.pool.id)
+        )
 
     @cached_property
     def _unusable(self) -> tuple[str, bool]:
-        workers = [worker for worker in self.batch.workers_of(self.pool.id) if not self.batch.takes_jobs(worker)]
+        workers = [
+            worker for worker in self.pass_state.workers_of(self.pool.id) if not self.pass_state.takes_jobs(worker)
+        ]
         causes = (f"{worker} ({worker.condition[1].rstrip('.') or 'not answering'})" for worker in workers)
         return listed(causes, 3), any(not worker.token_digest for worker in workers)  # Joining shows a worker's size.

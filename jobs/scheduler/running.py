@@ -5,11 +5,11 @@ from datetime import UTC
 from functools import cached_property
 
 from jobs.models import Shape
-from jobs.planner.fairness import Capacity, History
-from jobs.planner.packing import RECENT, Mix
-from jobs.planner.snapshot import Running
+from jobs.planner.fairness import PoolCapacity, UsageHistory
+from jobs.planner.packing import MIX_SAMPLE_SIZE, Mix
+from jobs.planner.snapshot import RunningTask
 from jobs.routing.limits import Limits
-from jobs.scheduler.state import Batch
+from jobs.scheduler.state import PassState
 from jobs.usage.shares import held_since
 from pools.capacity import Need, Share
 from pools.models import Pool
@@ -32,24 +32,26 @@ LATEST_SHAPES = """SELECT shape_id, count(*) FROM jobs_task WHERE job_id IN
     GROUP BY shape_id ORDER BY shape_id"""
 
 
-class Holdings:
+class RunningTasks:
     """Each part is read on first use: one user's plain jobs need none of what runs."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._batch, self._now = batch, batch.now.timestamp()
+    def __init__(self, pass_state: PassState) -> None:
+        self._pass_state, self._now = pass_state, pass_state.now.timestamp()
 
     @cached_property
     def limits(self) -> Limits:
         """Read it once the waiting shapes are known."""
-        limits = Limits([shape.request.payer for shapes in self._batch.waiting_shapes.values() for shape in shapes])
+        limits = Limits(
+            [shape.request.payer for shapes in self._pass_state.waiting_shapes.values() for shape in shapes]
+        )
         if not limits.has_caps:
             return limits
-        for tasks in self.running.values():
+        for tasks in self.by_pool.values():
             for task in tasks:
                 for account in limits.accounts(task.payer):
                     account.take(task.job_id, (share for _, share in task.shares))
         # Between attempts a job keeps the machines that were made for it.
-        private = [pool.id for pool in self._batch.pools.values() if pool.job_id]
+        private = [pool.id for pool in self._pass_state.pools.values() if pool.job_id]
         resting = sql.values(RESTING, private) if private else []
         shapes = sql.by_id(Shape, {shape_id for _, shape_id in resting})
         for job_id, shape_id in resting:
@@ -58,16 +60,16 @@ class Holdings:
         return limits
 
     @cached_property
-    def running(self) -> defaultdict[int, list[Running]]:
+    def by_pool(self) -> defaultdict[int, list[RunningTask]]:
         """By pool."""
         nodes = sql.values(NODES, LIVE)
         shapes = sql.by_id(Shape, {node[3] for node in nodes})
-        tasks: dict[tuple[int, int], Running] = {}
+        tasks: dict[tuple[int, int], RunningTask] = {}
         by_pool = defaultdict(list)
         for pool_id, job_id, stage, shape_id, ran_for, owner, workspace, priority, made, began, *node in nodes:
             if not (task := tasks.get((job_id, stage))):
                 part, since = shapes[shape_id].request.parts[0], made.replace(tzinfo=UTC).timestamp()
-                task = tasks[job_id, stage] = Running(job_id, stage, (owner, workspace), [], since)
+                task = tasks[job_id, stage] = RunningTask(job_id, stage, (owner, workspace), [], since)
                 task.priority, task.preemptible = priority, part.preemptible
                 if part.time_limit:
                     start = began.replace(tzinfo=UTC).timestamp() if began else self._now
@@ -80,19 +82,19 @@ class Holdings:
         return by_pool
 
     @cached_property
-    def in_bulk(self) -> defaultdict[int, list[Running]]:
+    def grouped(self) -> defaultdict[int, list[RunningTask]]:
         """Enough for fair share, and far fewer rows: one for the equal nodes that began in one hour."""
         groups = sql.values(NODES_IN_BULK.format(since=sql.in_seconds("attempt.created_at")), LIVE)
         shapes, by_pool = sql.by_id(Shape, {group[0] for group in groups}), defaultdict(list)
         for shape_id, times, since, *columns in groups:
             shape, one = shapes[shape_id], share_of(*columns)
             share = Share(one.cpus * times, one.memory * times, one.gpus, one.gpu_fraction * times)
-            by_pool[shape.pool_id].append(Running(0, 0, shape.request.payer, [(0, share)], since))
+            by_pool[shape.pool_id].append(RunningTask(0, 0, shape.request.payer, [(0, share)], since))
         return by_pool
 
 
 def mix_of(pool: Pool) -> Mix:
-    times = dict(sql.values(LATEST_SHAPES, pool.id, RECENT))
+    times = dict(sql.values(LATEST_SHAPES, pool.id, MIX_SAMPLE_SIZE))
     mix = Counter[tuple[Need, ...]]()
     for shape in sql.by_id(Shape, times).values():
         for part in shape.request.parts:
@@ -100,24 +102,27 @@ def mix_of(pool: Pool) -> Mix:
     return mix
 
 
-def history_of(pool: Pool, batch: Batch) -> History:
+def history_of(pool: Pool, pass_state: PassState) -> UsageHistory:
     at, parts, *used = pool.recent_use or (0, 0)
     by_payer = {(user, workspace): amount for user, workspace, amount in used}
-    return History(at, by_payer, parts).until(batch.now.timestamp())
+    return UsageHistory(at, by_payer, parts).until(pass_state.now.timestamp())
 
 
-def charge_ended(batch: Batch) -> None:
+def charge_ended(pass_state: PassState) -> None:
     """Adds the attempts that this pass has ended to their pools' recent use."""
     ended = defaultdict(list)
-    for job, task in batch.under_way:
+    for job, task in pass_state.active_tasks:
         if (attempt := task.attempt) and (end := attempt.ended_at):
             seconds = (
                 end - held_since(task.nodes[0].lane, attempt.created_at, attempt.started_at, end)
             ).total_seconds()
             shares = [Share(node.cpus, node.memory, tuple(node.gpus), node.gpu_fraction) for node in task.nodes]
             ended[task.row.pool_id].append(((job.row.owner_id, job.row.workspace_id), shares, seconds))
-    for pool in (batch.pools[pool_id] for pool_id in ended if pool_id in batch.pools):
-        capacity, history = Capacity.of([empty_room(one) for one in batch.workers_of(pool.id)]), history_of(pool, batch)
+    for pool in (pass_state.pools[pool_id] for pool_id in ended if pool_id in pass_state.pools):
+        capacity, history = (
+            PoolCapacity.of([empty_room(one) for one in pass_state.workers_of(pool.id)]),
+            history_of(pool, pass_state),
+        )
         for payer, shares, seconds in ended[pool.id]:
             history.add(payer, capacity.part(shares), seconds)
         pool.recent_use = [history.at, history.parts, *([*payer, amount] for payer, amount in history.used.items())]

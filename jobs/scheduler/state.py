@@ -46,21 +46,21 @@ class LiveJob:
         return self.submission.spec.kind == "group"
 
 
-class Batch:
+class PassState:
     def __init__(self, now: datetime) -> None:
         self.now = now
         self.changed = False
-        self.again = False  # Set by a step whose effect only the next pass would act on.
+        self.run_again = False  # Set by a step whose effect only the next pass would act on.
         self.changes = bulk.Changes()
         self.jobs: dict[int, LiveJob] = {}
         self.pools = {pool.id: self.changes.track(pool) for pool in sql.select(Pool, "removed_at IS NULL")}
         live = sql.select(Worker, "state IN %s ORDER BY id", LIVE_WORKER_STATES)
         self.workers = {worker.id: self.changes.track(worker) for worker in live}
-        self.arriving = [one for one in live if one.state in (Worker.State.PROVISIONING, Worker.State.STARTING)]
-        self.unheard: set[int] = set()  # Workers that look connected, but have missed heartbeats.
+        self.starting_workers = [one for one in live if one.state in (Worker.State.PROVISIONING, Worker.State.STARTING)]
+        self.silent_workers: set[int] = set()  # Workers that look connected, but have missed heartbeats.
         self.waiting_shapes: defaultdict[int, list[Shape]] = defaultdict(list)  # By pool.
         self.allowances: dict[int, int] = {}  # By capped shape: how many of its tasks workers may be made for.
-        self.under_way: list[tuple[LiveJob, LiveTask]] = []  # As they were loaded.
+        self.active_tasks: list[tuple[LiveJob, LiveTask]] = []  # As they were loaded.
         self._versions: dict[int, PoolVersion] = {}
         self._submissions: dict[int, Submission] = {}
         self._new_rows: defaultdict[type, list[Event | PoolEvent | Allocation]] = defaultdict(list)
@@ -93,14 +93,14 @@ class Batch:
         return [worker for worker in workers if worker.pool_id == pool_id and worker.state != Worker.State.GONE]
 
     def takes_jobs(self, worker: Worker) -> bool:
-        return worker.status == "READY" and worker.id not in self.unheard
+        return worker.status == "READY" and worker.id not in self.silent_workers
 
-    def want(self, allocation: Allocation, want: Want) -> None:
+    def set_desired(self, allocation: Allocation, want: Want) -> None:
         if allocation.desired < want and not allocation.ended:
             allocation.desired = want
             self.worker(allocation.worker_id).revision += 1
 
-    def event(self, job: LiveJob, task: LiveTask | None, message: str, callback: str = "") -> None:
+    def add_event(self, job: LiveJob, task: LiveTask | None, message: str, callback: str = "") -> None:
         """Records a move that has just been made. `callback` is its name for the task's event_callback."""
         status, task_id = (task.row.status, task.row.id) if task else (job.row.status, None)
         self.add(Event(job_id=job.row.id, task_id=task_id, at=self.now, status=status, message=message))
@@ -109,7 +109,7 @@ class Batch:
                 purpose = Allocation.Purpose.CALLBACK
                 self.add(Allocation(purpose=purpose, job_id=job.row.id, task_id=task_id, callback_event=name))
 
-    def worker_event(self, worker: Worker, message: str) -> None:
+    def add_worker_event(self, worker: Worker, message: str) -> None:
         self.add(PoolEvent(pool_id=worker.pool_id, worker_id=worker.id, at=self.now, message=message))
 
     def add(self, row: Event | PoolEvent | Allocation) -> None:
@@ -139,7 +139,7 @@ class Batch:
                 task = tasks[attempt.task_id]
                 task.attempt = track(attempt)
                 if not attempt.ended_at:
-                    self.under_way.append((loaded[task.row.job_id], task))
+                    self.active_tasks.append((loaded[task.row.job_id], task))
             for node in sql.select(Allocation, "attempt_id IN %s ORDER BY rank", [attempt.id for attempt in latest]):
                 tasks[node.task_id or 0].nodes.append(track(node))
         self.jobs |= loaded

@@ -7,10 +7,10 @@ from itertools import count
 
 import pytest
 
-from jobs.planner.fairness import Account, Capacity, History, Line, Waiting
-from jobs.planner.placement import Part, Request
-from jobs.planner.planning import PATIENCE, place
-from jobs.planner.snapshot import Running, Scene
+from jobs.planner.fairness import Account, PoolCapacity, QueuedTask, ShapeQueue, UsageHistory
+from jobs.planner.planning import STARVATION_TIMEOUT, make_plan
+from jobs.planner.request import Part, Request
+from jobs.planner.snapshot import PoolSnapshot, RunningTask
 from pools.capacity import Need, Room
 from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator
@@ -27,11 +27,11 @@ class Cluster:
         self.random, self.workers, self.terms, self.preempts = random.Random(seed), workers, terms, preempts
         self.now, self.ids, self.turns, self.held = 0, count(1), {}, {}
         self.queues, self.endless, self.running = defaultdict(list), [], {}
-        self.history, self.gpu_time, self.started_at = History(), Counter(), {}
+        self.history, self.gpu_time, self.started_at = UsageHistory(), Counter(), {}
         self.most_gpus, self.most_jobs, self.evictions = Counter(), Counter(), 0
 
     def submit(self, request, priority=0):
-        task = Waiting(next(self.ids), priority=priority)
+        task = QueuedTask(next(self.ids), priority=priority)
         self.queues[request].append(task)
         return task.job_id
 
@@ -48,7 +48,7 @@ class Cluster:
             self.history.add(task.payer, capacity.part(shares), end - task.since)
             self.gpu_time[request.owner] += sum(share.gpu_count for share in shares) * (end - task.since)
             if task.stopping:
-                self.queues[request].insert(0, Waiting(task.job_id, priority=task.priority))
+                self.queues[request].insert(0, QueuedTask(task.job_id, priority=task.priority))
 
     def _plan(self, seconds):
         rooms = [Room(one, 64, 64, [Gpu(*gpu) for gpu in enumerate(gpus)]) for one, gpus in enumerate(self.workers)]
@@ -57,20 +57,25 @@ class Cluster:
             accounts[task.payer[0]].take(task.job_id, [share for _, share in task.shares])
             for worker, share in task.shares:
                 rooms[worker].take(share)
-        scene = Scene("p", rooms, self.now, self.preempts, history=self.history, turns=self.turns, held=self.held)
-        scene.running, scene.accounts = lambda: list(self.running), lambda payer: [accounts[payer[0]]]
-        lines = [Line(key, request, tasks) for key, (request, tasks) in enumerate(self.queues.items()) if tasks]
-        plan = place(scene, lines, 500)
+        snapshot = PoolSnapshot(
+            "p", rooms, self.now, self.preempts, history=self.history, turns=self.turns, held=self.held
+        )
+        snapshot.running, snapshot.accounts = lambda: list(self.running), lambda payer: [accounts[payer[0]]]
+        queues = [ShapeQueue(key, request, tasks) for key, (request, tasks) in enumerate(self.queues.items()) if tasks]
+        plan = make_plan(snapshot, queues, 500)
         self.turns, self.held = plan.turns, plan.held
         for victim, _ in plan.evictions:
             assert victim.preemptible
             self.evictions += 1
             self.running[victim] = min(self.running[victim][0], self.now + 30), self.running[victim][1]
-        for task, (seats,) in plan.starts:
+        for task, (placements,) in plan.starts:
             request = next(request for request, tasks in self.queues.items() if task in tasks[:1])
             self.queues[request].remove(task)
-            shares, limit = [(seat.room.worker_id, seat.share) for seat in seats], self.now + request.time_limit
-            started = Running(task.job_id, 0, request.payer, shares, self.now, limit, task.priority)
+            shares, limit = (
+                [(placement.room.worker_id, placement.share) for placement in placements],
+                self.now + request.time_limit,
+            )
+            started = RunningTask(task.job_id, 0, request.payer, shares, self.now, limit, task.priority)
             started.preemptible, self.started_at[task.job_id] = request.parts[0].preemptible, self.now
             self.running[started] = min(limit, self.now + self.random.uniform(0.5, 1.5) * seconds), request
         assert all(used <= 1 + 1e-6 for room in rooms for used in room.used_gpus.values())
@@ -79,7 +84,7 @@ class Cluster:
             gpus = sum(share.gpu_count for task in own for _, share in task.shares)
             self.most_gpus |= {owner: gpus}
             self.most_jobs |= {owner: len(own)}
-        return Capacity.of(rooms)
+        return PoolCapacity.of(rooms)
 
 
 @pytest.mark.parametrize("seconds", [2, pytest.param(HOUR, marks=pytest.mark.slow)])
@@ -108,7 +113,7 @@ def test_beside_endless_backlogs_every_job_starts_and_no_cap_is_passed(seed):
     large = [cluster.submit(ask(owner, 4, dice.choice([1, 2]))) for owner in terms]
     large.append(cluster.submit(ask(1, 3), priority=1))
     while not cluster.started_at.keys() >= set(large):
-        assert cluster.now < 4 * PATIENCE, f"{set(large) - cluster.started_at.keys()} still wait"
+        assert cluster.now < 4 * STARVATION_TIMEOUT, f"{set(large) - cluster.started_at.keys()} still wait"
         cluster.run(1, HOUR)
     for owner, own in terms.items():
         assert cluster.most_gpus[owner] <= own.get("max_gpus", math.inf)
@@ -122,5 +127,5 @@ def test_a_heavy_user_of_one_kind_of_gpu_gets_a_turn_on_another():
     cluster.run(20, HOUR)
     job = cluster.submit(ask(1, 2, model="H100"))
     while job not in cluster.started_at:
-        assert cluster.now < 2 * PATIENCE
+        assert cluster.now < 2 * STARVATION_TIMEOUT
         cluster.run(1, HOUR)

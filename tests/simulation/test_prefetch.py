@@ -31,9 +31,9 @@ def test_every_promise_holds_with_lanes(db, monkeypatch):
             real(self)
 
     monkeypatch.setattr(Reconciler, "observe", observe)
-    monkeypatch.setattr(prefetch, "SMALLEST_ARRAY", 2)
-    monkeypatch.setattr(prefetch, "SHORT", 30)
-    monkeypatch.setattr(prefetch, "AHEAD", 10)
+    monkeypatch.setattr(prefetch, "MIN_ARRAY_SIZE", 2)
+    monkeypatch.setattr(prefetch, "SHORT_JOB_SECONDS", 30)
+    monkeypatch.setattr(prefetch, "PREFETCH_SECONDS", 10)
     monkeypatch.setattr(history, "random_launch", lambda *_: Launch(json.dumps(TASK), num_jobs=40))
     monkeypatch.setattr(history.History, "_set_terms", lambda self: None)
     monkeypatch.setattr(history.History, "launch", launch)

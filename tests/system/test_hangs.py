@@ -37,7 +37,7 @@ execute_from_command_line(["manage", "scheduler"])
 WEB = f"""{FAULTY}
 from daphne.cli import CommandLineInterface
 from jobs import limits
-limits.admit = with_fault(limits.admit)
+limits.check_submission = with_fault(limits.check_submission)
 CommandLineInterface().run(["-v0", "-p", os.environ["PORT"], "skyweb.asgi:application"])
 """
 STOP, BLOCK, SPIN = "os.kill(os.getpid(), signal.SIGSTOP)", "time.sleep(1e6)", "while True: pass"

@@ -179,7 +179,7 @@ def test_a_move_that_is_rolled_back_takes_its_notification_along(world, hook, mo
     agent = world.join("a")
     job = world.submit(notify="hook")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(scheduler_loop.callbacks, "dispatch", lambda batch: 1 / 0)
+        patch.setattr(scheduler_loop.callbacks, "dispatch", lambda pass_state: 1 / 0)
         agent.end(job)
     assert (world.status(job), told()) == ("RUNNING", [])
     world.settle()

@@ -4,17 +4,18 @@ import pytest
 
 from benchmarks.packing import pack
 from jobs.planner import planning
-from jobs.planner.fairness import Line, Waiting
-from jobs.planner.placement import Part, Request, could_fit
-from jobs.planner.preemption import ENOUGH_EVICTIONS
-from jobs.planner.snapshot import Running, Scene
+from jobs.planner.fairness import QueuedTask, ShapeQueue
+from jobs.planner.placement import could_fit
+from jobs.planner.preemption import MAX_EVICTIONS_PER_PLAN
+from jobs.planner.request import Part, Request
+from jobs.planner.snapshot import PoolSnapshot, RunningTask
 from pools.capacity import Need, Room, Share, describe_rooms
 from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator
 
 
-def place(pool, rooms, lines, most, **scene):
-    return planning.place(Scene(pool, rooms, **scene), lines, most)
+def make_plan(pool, rooms, queues, most, **snapshot):
+    return planning.make_plan(PoolSnapshot(pool, rooms, **snapshot), queues, most)
 
 
 def room(worker_id, cpus=8, memory=32, gpus=(), **state):
@@ -25,60 +26,63 @@ def gpu(count=1, name=""):
     return Need(accelerator=Accelerator(name, count))
 
 
-def line(job_ids, *needs, nodes=1, priority=0, ordered=False, aversions=None):
-    tasks = [Waiting(job_id, priority=priority, aversions=aversions or {}) for job_id in job_ids]
-    return Line(job_ids[0], Request((Part(needs, ordered, nodes),)), tasks)
+def queue(job_ids, *needs, nodes=1, priority=0, ordered=False, aversions=None):
+    tasks = [QueuedTask(job_id, priority=priority, aversions=aversions or {}) for job_id in job_ids]
+    return ShapeQueue(job_ids[0], Request((Part(needs, ordered, nodes),)), tasks)
 
 
 def started(plan):
-    return {task.job_id: [seat.room.worker_id for part in seats for seat in part] for task, seats in plan.starts}
+    return {
+        task.job_id: [placement.room.worker_id for part in placements for placement in part]
+        for task, placements in plan.starts
+    }
 
 
-def seats(plan):
-    return [seat for _, parts in plan.starts for part in parts for seat in part]
+def placements(plan):
+    return [placement for _, parts in plan.starts for part in parts for placement in part]
 
 
 def test_priority_goes_first_and_then_age():
-    lines = [line([1, 4], Need(cpus=1)), line([2], Need(cpus=1, memory=1)), line([9], Need(cpus=1), priority=5)]
-    assert list(started(place("p", [room(1, cpus=3)], lines, 100))) == [9, 1, 2]
+    queues = [queue([1, 4], Need(cpus=1)), queue([2], Need(cpus=1, memory=1)), queue([9], Need(cpus=1), priority=5)]
+    assert list(started(make_plan("p", [room(1, cpus=3)], queues, 100))) == [9, 1, 2]
 
 
 def test_one_gpu_jobs_get_distinct_devices_and_the_fifth_waits():
-    plan = place("p", [room(1, cpus=2, gpus=["L4"] * 4)], [line([1, 2, 3, 4, 5], gpu())], 100)
-    assert [seat.share.gpus for seat in seats(plan)] == [(0,), (1,), (2,), (3,)]
+    plan = make_plan("p", [room(1, cpus=2, gpus=["L4"] * 4)], [queue([1, 2, 3, 4, 5], gpu())], 100)
+    assert [placement.share.gpus for placement in placements(plan)] == [(0,), (1,), (2,), (3,)]
     assert plan.wait_reasons == {1: "Waiting for GPU:1 to be free in pool p."}
 
 
 def test_ten_tenths_fill_one_gpu_before_another_is_touched():
-    plan = place("p", [room(1, gpus=["L4"] * 2)], [line(list(range(1, 12)), gpu(0.1))], 100)
-    assert [seat.share.gpus for seat in seats(plan)] == [(0,)] * 10 + [(1,)]
+    plan = make_plan("p", [room(1, gpus=["L4"] * 2)], [queue(list(range(1, 12)), gpu(0.1))], 100)
+    assert [placement.share.gpus for placement in placements(plan)] == [(0,)] * 10 + [(1,)]
 
 
 def test_a_whole_worker_is_shared_with_nothing():
-    plan = place("p", [room(1, gpus=["L4"])], [line([1, 2], Need(whole_worker=True)), line([3], gpu(0.1))], 100)
+    plan = make_plan("p", [room(1, gpus=["L4"])], [queue([1, 2], Need(whole_worker=True)), queue([3], gpu(0.1))], 100)
     assert list(started(plan)) == [1]
 
 
 def test_a_cpu_job_keeps_off_the_gpu_worker():
-    assert started(place("p", [room(1, gpus=["L4"]), room(2, cpus=64)], [line([1], Need(cpus=1))], 9)) == {1: [2]}
+    assert started(make_plan("p", [room(1, gpus=["L4"]), room(2, cpus=64)], [queue([1], Need(cpus=1))], 9)) == {1: [2]}
 
 
 @pytest.mark.parametrize(("ordered", "worker", "alternative"), [(True, 1, 0), (False, 2, 1)])
 def test_ordered_alternatives_beat_the_better_fit(ordered, worker, alternative):
     rooms = [room(1, gpus=["A100"] * 8), room(2, gpus=["L4"])]
-    (seat,) = seats(place("p", rooms, [line([1], gpu(name="A100"), gpu(name="L4"), ordered=ordered)], 9))
-    assert (seat.room.worker_id, seat.alternative) == (worker, alternative)
+    (placement,) = placements(make_plan("p", rooms, [queue([1], gpu(name="A100"), gpu(name="L4"), ordered=ordered)], 9))
+    assert (placement.room.worker_id, placement.alternative) == (worker, alternative)
 
 
 @pytest.mark.parametrize(("aversion", "worker"), [(1, 2), (-1, 1)])
 def test_a_task_avoids_or_prefers_its_last_worker(aversion, worker):
     rooms = [room(1, cpus=4 - aversion), room(2, cpus=4)]
-    assert started(place("p", rooms, [line([1], Need(cpus=1), aversions={1: aversion})], 9)) == {1: [worker]}
+    assert started(make_plan("p", rooms, [queue([1], Need(cpus=1), aversions={1: aversion})], 9)) == {1: [worker]}
 
 
 def test_a_gang_starts_whole_or_not_at_all_and_holds_the_idle_worker():
     rooms = [room(1, cpus=2), room(2, cpus=2, used_cpus=2, occupants=1)]
-    plan = place("p", rooms, [line([1], Need(cpus=2), nodes=2), line([2], Need(cpus=1))], 9)
+    plan = make_plan("p", rooms, [queue([1], Need(cpus=2), nodes=2), queue([2], Need(cpus=1))], 9)
     assert not plan.starts
     assert plan.held == {1: 1, 2: 1}
     assert "there is room on 1 worker" in plan.wait_reasons[1]
@@ -88,28 +92,28 @@ def test_a_gang_starts_whole_or_not_at_all_and_holds_the_idle_worker():
 
 def test_a_reservation_keeps_only_what_the_blocked_task_needs():
     rooms = [room(1, gpus=["L4"] * 2, used_gpus={0: 1}, occupants=1)]
-    plan = place("p", rooms, [line([1], gpu(2)), line([2], gpu()), line([3], Need(cpus=1))], 9)
+    plan = make_plan("p", rooms, [queue([1], gpu(2)), queue([2], gpu()), queue([3], Need(cpus=1))], 9)
     assert list(started(plan)) == [3]
 
 
 def test_small_jobs_beside_a_reservation_do_not_move_it_off_the_gpus_that_it_has_gathered():
     nearly_free = room(1, cpus=64, gpus=["L4"] * 4, used_gpus={0: 1}, used_cpus=9, occupants=10)
     full = room(2, gpus=["L4"] * 4, used_gpus=dict.fromkeys(range(4), 1), occupants=4)
-    plan = place("p", [nearly_free, full], [line([1], gpu(4)), line([2], gpu())], 9)
+    plan = make_plan("p", [nearly_free, full], [queue([1], gpu(4)), queue([2], gpu())], 9)
     assert (plan.starts, plan.held) == ([], {1: 1})
 
 
 def test_backfill_does_not_cost_a_task_the_worker_that_it_was_promised():
     """Worker 0 is full of backfilled jobs, so all the others are nearer to fitting. But it will be free first."""
     sizes = {0: (8, 60), **dict.fromkeys(range(1, 30), (7, 3600))}
-    running = [Running(one, 0, (0, 0), [(one, Share(cpus))], 0, end) for one, (cpus, end) in sizes.items()]
+    running = [RunningTask(one, 0, (0, 0), [(one, Share(cpus))], 0, end) for one, (cpus, end) in sizes.items()]
     rooms = [room(one, used_cpus=cpus, occupants=1) for one, (cpus, _) in sizes.items()]
-    lines = [Line(1, Request((Part((Need(cpus=8),), time_limit=5),)), [Waiting(99)])]
-    assert place("p", rooms, lines, 9, running=lambda: running, held={0: 99}).held == {0: 99}
+    queues = [ShapeQueue(1, Request((Part((Need(cpus=8),), time_limit=5),)), [QueuedTask(99)])]
+    assert make_plan("p", rooms, queues, 9, running=lambda: running, held={0: 99}).held == {0: 99}
 
 
 def test_a_task_that_could_never_fit_blocks_nobody():
-    plan = place("p", [room(1)], [line([1], Need(cpus=99)), line([2], Need(cpus=1))], 9)
+    plan = make_plan("p", [room(1)], [queue([1], Need(cpus=99)), queue([2], Need(cpus=1))], 9)
     assert (list(started(plan)), plan.held) == ([2], {})
 
 
@@ -121,17 +125,17 @@ def test_a_groups_largest_member_is_seated_first():
 def test_workers_on_one_machine_never_give_a_gang_the_same_gpu():
     machine = {}
     rooms = [room(1, gpus=["L4"], used_gpus=machine), room(2, gpus=["L4"], used_gpus=machine)]
-    assert not place("p", rooms, [line([1], gpu(), nodes=2)], 9).starts
+    assert not make_plan("p", rooms, [queue([1], gpu(), nodes=2)], 9).starts
     assert not any(machine.values())
 
 
 def test_members_do_not_get_a_worker_that_is_for_admins():
-    assert not place("p", [room(1, admins_only=True)], [line([1], Need(cpus=1))], 9).starts
+    assert not make_plan("p", [room(1, admins_only=True)], [queue([1], Need(cpus=1))], 9).starts
 
 
 def test_the_queue_is_read_no_further_than_the_first_task_that_waits():
-    tasks = (Waiting(job_id) for job_id in range(1, 10**9))
-    place("p", [room(1, cpus=3)], [Line(1, Request((Part((Need(cpus=1),)),)), tasks)], 500)
+    tasks = (QueuedTask(job_id) for job_id in range(1, 10**9))
+    make_plan("p", [room(1, cpus=3)], [ShapeQueue(1, Request((Part((Need(cpus=1),)),)), tasks)], 500)
     assert next(tasks).job_id == 5
 
 
@@ -139,8 +143,8 @@ def test_the_queue_is_read_no_further_than_the_first_task_that_waits():
 def test_no_plan_gives_out_more_than_a_worker_has(seed):
     dice = random.Random(seed)
     sizes = {one: (dice.randint(1, 16), dice.randint(1, 64), ["L4"] * dice.randint(0, 4)) for one in range(1, 5)}
-    lines = [
-        line(
+    queues = [
+        queue(
             list(range(first, first + 6)),
             Need(
                 dice.randint(0, 4), dice.randint(1, 16), dice.choice([None, Accelerator("", dice.choice([0.3, 1, 2]))])
@@ -150,10 +154,10 @@ def test_no_plan_gives_out_more_than_a_worker_has(seed):
         )
         for first in range(1, 60, 10)
     ]
-    plan = place("p", [room(one, *size) for one, size in sizes.items()], lines, 500)
+    plan = make_plan("p", [room(one, *size) for one, size in sizes.items()], queues, 500)
     audit = {one: room(one, *size) for one, size in sizes.items()}
-    for seat in seats(plan):
-        audit[seat.room.worker_id].take(Share(**vars(seat.share)))
+    for placement in placements(plan):
+        audit[placement.room.worker_id].take(Share(**vars(placement.share)))
     for one in audit.values():
         assert one.used_cpus <= one.cpus
         assert one.used_memory <= one.memory
@@ -164,7 +168,7 @@ def test_no_plan_gives_out_more_than_a_worker_has(seed):
 def test_a_need_goes_and_reserves_only_where_its_abilities_are():
     need = Need(cpus=8, requires=("containers", "volume:7"))
     rooms = [room(1, abilities=("containers",)), room(2, abilities=("containers", "volume:7"))]
-    plan = place("p", rooms, [line([1, 2], need)], 9)
+    plan = make_plan("p", rooms, [queue([1, 2], need)], 9)
     assert (started(plan), plan.held) == ({1: [2]}, {2: 2})
     assert "8 CPUs with a container runtime and the job's volume" in plan.wait_reasons[1]
     assert not could_fit(Request((Part((need,)),)), rooms[:1])
@@ -172,9 +176,9 @@ def test_a_need_goes_and_reserves_only_where_its_abilities_are():
 
 
 def test_a_fraction_goes_where_it_leaves_room_for_the_usual_job():
-    def chosen(**scene):
+    def chosen(**snapshot):
         rooms = [room(1, gpus=["L4"] * 2, used_gpus={0: 0.5, 1: 0.2})]
-        return seats(place("p", rooms, [line([1], gpu(0.3))], 9, **scene))[0].share.gpus
+        return placements(make_plan("p", rooms, [queue([1], gpu(0.3))], 9, **snapshot))[0].share.gpus
 
     assert (chosen(), chosen(mix=lambda: {(gpu(0.5),): 1})) == ((0,), (1,))
 
@@ -182,7 +186,7 @@ def test_a_fraction_goes_where_it_leaves_room_for_the_usual_job():
 def test_a_job_for_any_gpu_keeps_off_the_scarce_model_that_others_need():
     rooms = [room(1, gpus=["H100"]), room(2, gpus=["L4"] * 4)]
     mix = {(gpu(name="H100"),): 1, (gpu(),): 9}
-    assert started(place("p", rooms, [line([1], gpu())], 9, mix=lambda: mix)) == {1: [2]}
+    assert started(make_plan("p", rooms, [queue([1], gpu())], 9, mix=lambda: mix)) == {1: [2]}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -194,7 +198,7 @@ def test_packing_by_the_mix_allocates_more_than_best_fit(seed):
         arrivals = [
             (Need(cpus, 1, Accelerator("", gpus) if gpus else None),) for cpus, gpus in dice.choices(kinds, k=500)
         ]
-        return sum(seat.share.gpu_count for seat in pack(rooms, arrivals, learn) if seat)
+        return sum(placement.share.gpu_count for placement in pack(rooms, arrivals, learn) if placement)
 
     assert allocated(True) > allocated(False)
 
@@ -210,12 +214,12 @@ def test_packing_by_the_mix_allocates_more_than_best_fit(seed):
 def test_preemption_loses_the_least_work(jobs, evicted):
     """Each job is its worker, its CPUs and its age. They fill the workers, and two CPUs are wanted."""
     running = [
-        Running(job, 0, (0, 0), [(worker, Share(cpus))], -age, preemptible=True)
+        RunningTask(job, 0, (0, 0), [(worker, Share(cpus))], -age, preemptible=True)
         for job, (worker, cpus, age) in enumerate(jobs)
     ]
     sizes = {worker: sum(cpus for its, cpus, _ in jobs if its == worker) for worker, _, _ in jobs}
     rooms = [room(worker, cpus, used_cpus=cpus, occupants=2) for worker, cpus in sizes.items()]
-    plan = place("p", rooms, [line([9], Need(cpus=2), priority=1)], 9, preempts=True, running=lambda: running)
+    plan = make_plan("p", rooms, [queue([9], Need(cpus=2), priority=1)], 9, preempts=True, running=lambda: running)
     assert {victim.job_id for victim, _ in plan.evictions} == evicted
 
 
@@ -224,16 +228,16 @@ def full_pool(workers, gpus, **terms):
     rooms, running = [room(one, 4, gpus=["L4"] * 4 * gpus) for one in range(workers)], []
     for job in range(4 * workers):
         rooms[job // 4].take(share := Share(1, 1, (job % 4,) * gpus))
-        running.append(Running(job, 0, (0, 0), [(job // 4, share)], job - 10**5, **terms))
+        running.append(RunningTask(job, 0, (0, 0), [(job // 4, share)], job - 10**5, **terms))
         running[-1].priority = job // 4 % 2
     return rooms, running
 
 
 def test_preemption_in_a_large_pool_takes_the_newest_that_it_may_over_several_plans():
     rooms, running = full_pool(100, 0, preemptible=True)
-    lines = [line([900], Need(cpus=1), priority=2), line(range(901, 921), Need(cpus=1), priority=1)]
-    plans = [place("p", rooms, lines, 99, preempts=True, running=lambda: running) for _ in range(3)]
-    assert [len(plan.evictions) for plan in plans] == [ENOUGH_EVICTIONS, 21 - ENOUGH_EVICTIONS, 0]
+    queues = [queue([900], Need(cpus=1), priority=2), queue(range(901, 921), Need(cpus=1), priority=1)]
+    plans = [make_plan("p", rooms, queues, 99, preempts=True, running=lambda: running) for _ in range(3)]
+    assert [len(plan.evictions) for plan in plans] == [MAX_EVICTIONS_PER_PLAN, 21 - MAX_EVICTIONS_PER_PLAN, 0]
     lower = [one.job_id for one in running if one.priority == 0]
     assert {one.job_id for one in running if one.stopping} == {399, *lower[-20:]}
 
@@ -251,12 +255,12 @@ def test_one_more_user_costs_no_more_in_a_pool_ten_times_as_large(monkeypatch, g
         rooms += [room(workers + one, 1, gpus=["L4"] * gpus) for one in range(users)]
         needs = [Need(cpus, 1, Accelerator("", cpus) if gpus else None) for cpus in (1, 4, 2)]
         parts = [Part((need,), nodes=nodes, time_limit=60) for need, nodes in zip(needs, (1, 1, 2), strict=True)]
-        lines = [
-            Line(key, Request((part,), owner=key // 3), [Waiting(10**4 + key, priority=2, aversions={0: 1})])
+        queues = [
+            ShapeQueue(key, Request((part,), owner=key // 3), [QueuedTask(10**4 + key, priority=2, aversions={0: 1})])
             for key, part in enumerate(parts * users)
         ]
         calls.clear()
-        assert len(place("p", rooms, lines, 99, preempts=True, running=lambda: running).starts) == users
+        assert len(make_plan("p", rooms, queues, 99, preempts=True, running=lambda: running).starts) == users
         return len(calls)
 
     assert cost(200, 3) - cost(200, 2) < 1.5 * (cost(20, 3) - cost(20, 2))

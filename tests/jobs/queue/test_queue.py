@@ -14,8 +14,8 @@ from jobs.queue import explain
 from jobs.queue.actions import set_held, set_limit, set_priority
 from jobs.routing.limits import RANGES
 from jobs.scheduler import loop as scheduler_loop
-from jobs.scheduler.running import Holdings
-from jobs.scheduler.state import Batch
+from jobs.scheduler.running import RunningTasks
+from jobs.scheduler.state import PassState
 from pools.actions import create_pool, drain, set_preemption
 from pools.models import Pool
 from skyweb.base.errors import Conflict, Forbidden, Refused
@@ -360,7 +360,7 @@ def test_what_runs_counts_the_same_in_bulk(world):
     world.wait(20)
     world.submit(num_jobs=2)
     world.submit(caller=world.user("ann"), num_jobs=3, gpus="L4:0.5")
-    holdings = Holdings(Batch(world.now))
+    running_tasks = RunningTasks(PassState(world.now))
 
     def sums(by_pool):
         [tasks], found = by_pool.values(), Counter()
@@ -370,5 +370,5 @@ def test_what_runs_counts_the_same_in_bulk(world):
                 found[task.payer, "CPU seconds"] += share.cpus * (world.now.timestamp() - task.since)
         return found
 
-    assert len(next(iter(holdings.in_bulk.values()))) < 8
-    assert sums(holdings.in_bulk) == pytest.approx(sums(holdings.running), abs=0.01)
+    assert len(next(iter(running_tasks.grouped.values()))) < 8
+    assert sums(running_tasks.grouped) == pytest.approx(sums(running_tasks.by_pool), abs=0.01)

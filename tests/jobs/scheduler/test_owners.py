@@ -8,7 +8,7 @@ from jobs.actions.cancel import cancel
 from jobs.models import Allocation, Shape
 from jobs.queue.explain import why
 from jobs.scheduler import loop as scheduler_loop
-from jobs.scheduler.prefetch import SMALLEST_ARRAY
+from jobs.scheduler.prefetch import MIN_ARRAY_SIZE
 from pools import actions
 from pools.apply import apply_pool, resize_pool
 from pools.models import Pool, Worker
@@ -87,7 +87,7 @@ def test_a_later_stage_and_a_recovery_wait_too(world, ann, yaml, ending):
 
 
 def test_no_more_is_sent_ahead_in_lanes_and_what_is_handed_back_waits(world, ann):
-    agent, jobs = world.join("a", cpus=1), world.submit(caller=ann, num_jobs=SMALLEST_ARRAY)
+    agent, jobs = world.join("a", cpus=1), world.submit(caller=ann, num_jobs=MIN_ARRAY_SIZE)
     agent.end()
     sent = len(agent.assignments)
     set_active(world, False)

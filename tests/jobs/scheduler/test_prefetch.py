@@ -6,7 +6,7 @@ import pytest
 from jobs.actions.cancel import cancel
 from jobs.models import Attempt, Job, Usage
 from jobs.queue.actions import set_held, set_limit
-from jobs.scheduler.prefetch import LONGEST_LANE, SMALLEST_ARRAY
+from jobs.scheduler.prefetch import MAX_LANE_LENGTH, MIN_ARRAY_SIZE
 from jobs.usage import meter
 from pools.actions import drain, set_preemption
 from pools.models import Pool
@@ -34,16 +34,16 @@ def hand_back(agent, job_id):
 
 
 def test_short_members_are_sent_ahead_and_a_lane_holds_one_share(world, agent):
-    jobs = world.submit(num_jobs=SMALLEST_ARRAY)
+    jobs = world.submit(num_jobs=MIN_ARRAY_SIZE)
     assert statuses()["STARTING"] == 0
     agent.end(jobs[0])
-    assert (statuses()["RUNNING"], statuses()["STARTING"]) == (2, 2 * LONGEST_LANE)
+    assert (statuses()["RUNNING"], statuses()["STARTING"]) == (2, 2 * MAX_LANE_LENGTH)
     assert load_rooms([agent.row])[agent.worker_id].used_cpus == 2
     assert world.job(jobs[3])["pending_reason"] == "Next in line on worker a."
 
 
 def test_a_second_of_work_is_enough_in_a_lane_and_is_counted_from_its_start(world, agent):
-    jobs = world.submit(num_jobs=SMALLEST_ARRAY)
+    jobs = world.submit(num_jobs=MIN_ARRAY_SIZE)
     world.wait(1)
     agent.end(jobs[0])
     assert statuses()["STARTING"] == 2
@@ -56,7 +56,7 @@ def test_a_second_of_work_is_enough_in_a_lane_and_is_counted_from_its_start(worl
 
 @pytest.mark.parametrize("case", ["small", "slow", "failed", "rival", "capped", "preemption", "max_failures"])
 def test_nothing_is_sent_ahead_where_that_could_change_a_decision(world, agent, case):
-    size = SMALLEST_ARRAY - (case == "small")
+    size = MIN_ARRAY_SIZE - (case == "small")
     jobs = world.submit(num_jobs=size, max_failures=5 if case == "max_failures" else None)
     if case == "slow":
         world.wait(2)
@@ -71,7 +71,7 @@ def test_nothing_is_sent_ahead_where_that_could_change_a_decision(world, agent, 
 
 
 def test_one_that_is_handed_back_has_lost_nothing(world, agent):
-    jobs = world.submit(num_jobs=SMALLEST_ARRAY)
+    jobs = world.submit(num_jobs=MIN_ARRAY_SIZE)
     agent.end(jobs[0])
     world.wait(3)
     hand_back(agent, jobs[3])
@@ -89,26 +89,26 @@ def test_a_job_that_has_started_cannot_be_handed_back(world, agent):
 
 
 def test_a_cancel_reaches_those_that_were_sent_ahead_and_charges_nothing_for_them(world, agent):
-    jobs = world.submit(num_jobs=SMALLEST_ARRAY)
+    jobs = world.submit(num_jobs=MIN_ARRAY_SIZE)
     agent.end(jobs[0])
     world.wait(1)
     cancel(world.admin, jobs)
     world.settle()
-    assert statuses() == {"SUCCEEDED": 1, "CANCELLED": SMALLEST_ARRAY - 1}
-    assert Attempt.objects.filter(started_at=None).count() == 2 * LONGEST_LANE
+    assert statuses() == {"SUCCEEDED": 1, "CANCELLED": MIN_ARRAY_SIZE - 1}
+    assert Attempt.objects.filter(started_at=None).count() == 2 * MAX_LANE_LENGTH
     assert seconds_charged() == pytest.approx(2, abs=0.01)
 
 
 def test_a_drain_costs_those_that_were_sent_ahead_nothing(world, agent):
-    jobs = world.submit(num_jobs=SMALLEST_ARRAY)
+    jobs = world.submit(num_jobs=MIN_ARRAY_SIZE)
     agent.end(jobs[0])
     drain(world.admin, agent.row)
     world.settle()
-    assert statuses() == {"SUCCEEDED": 1, "RECOVERING": 2, "PENDING": SMALLEST_ARRAY - 3}
+    assert statuses() == {"SUCCEEDED": 1, "RECOVERING": 2, "PENDING": MIN_ARRAY_SIZE - 3}
 
 
 def test_one_that_is_held_in_its_lane_stays_held_when_it_is_handed_back(world, agent):
-    jobs = world.submit(num_jobs=SMALLEST_ARRAY)
+    jobs = world.submit(num_jobs=MIN_ARRAY_SIZE)
     agent.end(jobs[0])
     set_held(world.admin, jobs, True)
     hand_back(agent, jobs[3])
@@ -116,7 +116,7 @@ def test_one_that_is_held_in_its_lane_stays_held_when_it_is_handed_back(world, a
 
 
 def test_those_that_wait_in_lanes_are_not_metered(world, agent):
-    jobs = world.submit(num_jobs=SMALLEST_ARRAY)
+    jobs = world.submit(num_jobs=MIN_ARRAY_SIZE)
     agent.end(jobs[0])
     world.wait(36)
     meter.advance()

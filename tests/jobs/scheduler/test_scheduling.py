@@ -258,7 +258,7 @@ def test_a_job_that_trips_a_fault_fails_alone(world, monkeypatch):
     worker = world.join("a")
     unlucky, other = world.submit(), world.submit()
     with monkeypatch.context() as patch:
-        patch.setattr("jobs.planner.recovery.judge", lambda *_: 1 / 0)
+        patch.setattr("jobs.planner.recovery.attempt_outcome", lambda *_: 1 / 0)
         worker.end(unlucky)
     worker.end(other)
     assert world.status(unlucky, other) == ["FAILED_CONTROLLER", "SUCCEEDED"]
