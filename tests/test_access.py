@@ -15,7 +15,7 @@ from jobs import sockets
 from jobs.actions.submit import Launch, submit
 from jobs.agents import consumer
 from jobs.agents.admission import admit_agents
-from jobs.logs.consumer import LogConsumer
+from jobs.logs import consumer as log_consumer
 from jobs.routing.limits import RANGES
 from skyweb.api import api
 from tests.support.access_cases import ACTORS, PASSWORD, PEOPLE, Scene, methods_of, routes_under, undone
@@ -301,11 +301,11 @@ def scene(world, settings, tmp_path, monkeypatch):
 
     settings.UPLOAD_DIR = tmp_path
     settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
-    for module in (sockets, consumer):
+    for module in (log_consumer, consumer):
         monkeypatch.setattr(module, "on_thread", on_the_tests_thread)
     monkeypatch.setattr(consumer, "hub", lambda: Mock(admit=admit))
     monkeypatch.setattr("pools.providers.local.require_local_server", Mock())  # It would connect to port 8000.
-    monkeypatch.setattr(LogConsumer, "_send_frames", AsyncMock())
+    monkeypatch.setattr(log_consumer.LogConsumer, "_send_frames", AsyncMock())
     return Scene(world)
 
 
