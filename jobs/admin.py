@@ -8,6 +8,7 @@ from django.contrib import admin
 from django.contrib.admin.helpers import ActionForm
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.urls import reverse
 from django.utils.html import format_html
 
 from jobs.access import MAX_TARGETS
@@ -89,7 +90,7 @@ class JobAdmin(HistoryAdmin):
         return ("-submission_id", "-id") if is_filtered else ("-id",)
 
     def view_on_site(self, job: Job) -> str:
-        return f"/jobs/{job.id}/"
+        return reverse("job", args=[job.id])
 
     def reason(self, job: Job) -> str:
         return job.pending_reason or job.failure_reason
@@ -140,7 +141,8 @@ class SubmissionAdmin(HistoryAdmin):
         return submission.spec.name
 
     def its_jobs(self, submission: Submission) -> str:
-        return format_html('<a href="/admin/jobs/job/?submission__id__exact={}">List them</a>', submission.id)
+        url = reverse("admin:jobs_job_changelist", query={"submission__id__exact": submission.id})
+        return format_html('<a href="{}">List them</a>', url)
 
     def file(self, submission: Submission) -> str:
         return format_html("<pre>{}</pre>", submission.yaml)

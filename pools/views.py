@@ -48,7 +48,7 @@ class ApplyForm(file_editor.FileForm):
 @require_POST
 def create(request: HttpRequest) -> HttpResponse:
     pool = actions.create_pool(caller_of(request), **cleaned(NameForm(request.POST)))
-    return redirect(f"/pools/{pool.name}/")
+    return redirect("pool", pool.name)
 
 
 def apply(request: HttpRequest, pool: str | None = None) -> HttpResponse:
@@ -78,7 +78,7 @@ def apply(request: HttpRequest, pool: str | None = None) -> HttpResponse:
             caller, pool or given["name"], text, FILE_NAME, overrides, uploads, given["mode"], given["workspace"]
         )
         _tell(request, f"Applied to pool {applied}.", warnings)
-        return redirect(f"/pools/{applied.name}/")
+        return redirect("pool", applied.name)
 
     return file_editor.respond(request, form, "pools/apply.html", {"pool": existing}, check, send)
 
@@ -88,14 +88,14 @@ def resize(request: HttpRequest, pool: str) -> HttpResponse:
     workers = cleaned(SizeForm(request.POST))["workers"]
     warnings = resize_pool(caller_of(request), _pool(request, pool), workers)
     _tell(request, f"Resized pool {pool} to {count(workers, 'worker')}.", warnings)
-    return back(request, "/pools/")
+    return back(request, "pools")
 
 
 @require_POST
 def bring_down(request: HttpRequest, pool: str) -> HttpResponse:
     actions.bring_down(caller_of(request), _pool(request, pool), "force" in request.POST, "purge" in request.POST)
     messages.success(request, f"Bringing down pool {pool}.")
-    return redirect("/pools/")
+    return redirect("pools")
 
 
 @never_cache
@@ -109,28 +109,28 @@ def invite(request: HttpRequest, pool: str) -> HttpResponse:
 def revoke_join_token(request: HttpRequest, pool: str, token_id: str) -> HttpResponse:
     actions.revoke_join_token(caller_of(request), _pool(request, pool), int(token_id))
     messages.success(request, f"Revoked join token {token_id}. Workers that have joined with it stay.")
-    return back(request, "/pools/")
+    return back(request, "pools")
 
 
 @require_POST
 def drain(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
     actions.drain(caller_of(request), _worker(request, pool, worker), evict="evict" in request.POST)
     messages.success(request, f"Worker {worker} takes no new jobs.")
-    return back(request, "/pools/")
+    return back(request, "pools")
 
 
 @require_POST
 def undrain(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
     actions.undrain(caller_of(request), _worker(request, pool, worker))
     messages.success(request, f"Worker {worker} is back in service.")
-    return back(request, "/pools/")
+    return back(request, "pools")
 
 
 @require_POST
 def remove_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
     actions.remove_worker(caller_of(request), _worker(request, pool, worker))
     messages.success(request, f"Removing worker {worker}.")
-    return back(request, "/pools/")
+    return back(request, "pools")
 
 
 def _file_of(form: ApplyForm, version: PoolVersion | None) -> tuple[str, Overrides]:

@@ -18,7 +18,7 @@ from django.core.exceptions import ImproperlyConfigured  # noqa: E402
 from django.urls import re_path  # noqa: E402
 
 from jobs.agents.hub import hub  # noqa: E402
-from jobs.sockets import socket_routes  # noqa: E402
+from jobs.sockets import urlpatterns as socket_routes  # noqa: E402
 from skyweb import protocol  # noqa: E402
 from skyweb.base import watchdog  # noqa: E402
 from skyweb.base.db import schema  # noqa: E402

@@ -20,14 +20,14 @@ def _with_own_sign_in(urls: tuple[list[URLPattern | URLResolver], str, str]) -> 
 urlpatterns = [
     path("api/v1/", _with_own_sign_in(api.urls)),  # type: ignore[call-overload]
     path("", include("users.signin.urls")),  # Ahead of the admin, whose sign-in it replaces.
-    path("metrics", metrics.show),
+    path("metrics", metrics.show, name="metrics"),
     path("admin/", admin.site.urls),
     path("sky/", include("skyweb.skycompat.urls")),
-    path(protocol.AGENT_BUNDLE.lstrip("/"), download.download),
-    re_path(r"^static/(?P<name>.+)$", static.serve),
+    path(protocol.AGENT_BUNDLE.lstrip("/"), download.download, name="agent-bundle"),
+    re_path(r"^static/(?P<name>.+)$", static.serve, name="static"),
     path("", include("users.urls")),
     path("", include("pools.urls")),
     path("", include("jobs.urls")),
     path("", include("skyweb.ops.plugins")),
-    path("read-file/", file_editor.read_file),
+    path("read-file/", file_editor.read_file, name="read-file"),
 ]

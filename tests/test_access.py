@@ -315,14 +315,14 @@ def test_every_route_has_a_row():
         method, path = line.partition("?")[0].split()
         path = path.format_map(defaultdict(lambda: 1, link="/login/link/x/", array="A1", unused="0" * 64))
         if method == "SOCKET":
-            covered.add(next(str(one.pattern) for one in sockets.socket_routes if one.pattern.match(path[1:])))
+            covered.add(next(str(one.pattern) for one in sockets.urlpatterns if one.pattern.match(path[1:])))
         else:
             route = resolve(path).route
             covered |= {route, f"{method} {route}"}
     operations = {f"{method} api/v1/{route.pattern}" for route in api.urls[0] for method in methods_of(route.callback)}
     others = {route for route, console in routes_under(get_resolver()) if not console}
     assert len(operations) > 50
-    assert (operations | others | {str(one.pattern) for one in sockets.socket_routes}) - covered == set()
+    assert (operations | others | {str(one.pattern) for one in sockets.urlpatterns}) - covered == set()
 
 
 def test_each_route_admits_only_whom_its_row_names(scene):

@@ -10,6 +10,7 @@ from typing import Any
 
 from django.db import DatabaseError, connection
 from django.http import HttpRequest
+from django.urls import reverse
 from django.utils import timezone
 from django.utils.crypto import constant_time_compare, salted_hmac
 
@@ -88,7 +89,8 @@ def revoke(ids: Iterable[int], keep: int | None = None) -> int:
 def sign_in_path(user: User, parent_token_id: int | None = None) -> str:
     secret, maker = new_secret(), Caller(user, parent_token_id=parent_token_id)
     store(maker, user, "sign-in link", digest_of(secret), LINK_LIFETIME, purpose=Token.Purpose.SIGN_IN_LINK)
-    return f"/login/link/{secret}/"
+    # `skyweb up` calls this too, and naming the URLconf saves it from importing every view.
+    return reverse("login-link", urlconf="users.signin.urls", args=[secret])
 
 
 def spend_link(secret: str) -> Caller | None:

@@ -96,7 +96,7 @@ def token_list(request: HttpRequest) -> HttpResponse:
 @require_POST
 def revoke_token(request: HttpRequest, token_id: int) -> HttpResponse:
     messages.success(request, f"Revoked the token {tokens.revoke_token(caller_of(request), token_id)}.")
-    return back(request, "/tokens/")
+    return back(request, "tokens")
 
 
 def secret_list(request: HttpRequest) -> HttpResponse:

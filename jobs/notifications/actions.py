@@ -51,7 +51,14 @@ def delete_destination(caller: Caller, name: str) -> None:
 def send_test(caller: Caller, name: str) -> None:
     with writing(wake=None):
         words = {"title": "A test from skyweb", "reason": f"Sent by {caller.user.username}."}
-        outbox.post(_managed(caller, name), f"test {uuid.uuid4()}", timezone.now(), "test", "/destinations/", **words)
+        outbox.post(
+            _managed(caller, name),
+            f"test {uuid.uuid4()}",
+            timezone.now(),
+            "test",
+            outbox.page_path("destinations"),
+            **words,
+        )
 
 
 def _managed(caller: Caller, name: str) -> QuerySet[Destination]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
 from django.db.models import Q, QuerySet
+from django.urls import reverse
 
 from jobs.listing.search import status_counts
 from jobs.models import Destination, Notification
@@ -29,6 +30,14 @@ def require_allowed(names: Collection[str], workspace: Workspace) -> None:
         )
 
 
+def page_path(route: str, *args: object) -> str:
+    """The path of a page for a notification to link to. The route must be in jobs/urls.py.
+
+    The scheduler calls this during a pass. The root URLconf would import the whole API and every plugin's pages there.
+    """
+    return reverse(route, urlconf="jobs.urls", args=args)
+
+
 def post(to: QuerySet[Destination], occasion: str, now: datetime, event: str, path: str, **facts: Any) -> None:
     """Does nothing for a destination that has been told of this occasion."""
     link = f"{settings.PUBLIC_URL or settings.LOCAL_URL}{path}"
@@ -46,14 +55,14 @@ def announce(jobs: "list[LiveJob]", now: datetime) -> None:
             news.setdefault((job.submission.id, event, "" if job.submission.is_array else which), (job, reason))
     for (submission_id, event, which), (job, reason) in news.items():
         row, submission, counts = job.row, job.submission, None
-        subject, path = f"Job {row.id} ({row.name})", f"/jobs/{row.id}/"
+        subject, path = f"Job {row.id} ({row.name})", page_path("job", row.id)
         if event == "end":
             if submission.is_array:
                 if submission.jobs.filter(status__in=UNFINISHED).exists():
                     continue
                 counts = status_counts(submission.jobs.all())
                 row = submission.jobs.filter(status__in=FAILURES).order_by("rank").first() or row
-                subject, path = f"Array {submission.array_id} ({row.name})", f"/jobs/{submission.array_id}/"
+                subject, path = f"Array {submission.array_id} ({row.name})", page_path("array", submission.id)
                 reason = ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items())) + "."
                 reason += f" Job {row.id}: {row.failure_reason}" if row.status in FAILURES else ""
             succeeded = set(counts or [row.status]) == {Status.SUCCEEDED}

@@ -43,11 +43,11 @@ def show_all(request: HttpRequest) -> HttpResponse:
 def send_test(request: HttpRequest, name: str) -> HttpResponse:
     actions.send_test(caller_of(request), name)
     messages.success(request, f"Sending a test to {name}.")
-    return redirect("/destinations/")
+    return redirect("destinations")
 
 
 @require_POST
 def delete(request: HttpRequest, name: str) -> HttpResponse:
     actions.delete_destination(caller_of(request), name)
     messages.success(request, f"Deleted the destination {name}.")
-    return redirect("/destinations/")
+    return redirect("destinations")

@@ -76,10 +76,10 @@ def set_held(request: HttpRequest, held: bool) -> HttpResponse:
 def set_preemption(request: HttpRequest, pool: str) -> HttpResponse:
     caller = caller_of(request)
     pool_actions.set_preemption(caller, get_pool(caller, pool), request.POST.get("preemption") == "on")
-    return back(request, f"/pools/{pool}/")
+    return back(request, "pool", pool)
 
 
 def _done(request: HttpRequest, what: str, changed: actions.Changed) -> HttpResponse:
     others = f" {changed.not_waiting:,} had already started or ended." * bool(changed.not_waiting)
     messages.success(request, f"{what} {named_jobs(changed.job_ids)}.{others}")
-    return back(request, "/jobs/")
+    return back(request, "jobs")

@@ -171,4 +171,6 @@ def _refuse(schedule: Schedule, run: ScheduledRun, error: Exception, now: dateti
     to = outbox.allowed(schedule.workspace_id).filter(name__in=schedule.notify)
     facts = {"title": f"A run of {schedule} was refused", "reason": run.message, "schedule_id": schedule.id}
     facts |= {"name": schedule.name, "user": schedule.owner.username, "workspace": schedule.workspace.name}
-    outbox.post(to, f"schedule {schedule.id} {run.due_at}", now, "failure", f"/schedules/{schedule.id}/", **facts)
+    outbox.post(
+        to, f"schedule {schedule.id} {run.due_at}", now, "failure", outbox.page_path("schedule", schedule.id), **facts
+    )

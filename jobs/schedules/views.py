@@ -51,7 +51,7 @@ def create(request: HttpRequest) -> HttpResponse:
         return {"schedule": schedule, "warnings": submission.warnings}
 
     def send() -> HttpResponse:
-        return redirect(f"/schedules/{actions.create_schedule(caller, form.launch(), form.timing())[0].id}/")
+        return redirect("schedule", actions.create_schedule(caller, form.launch(), form.timing())[0].id)
 
     return file_editor.respond(request, form, "jobs/new_schedule.html", {}, check, send)
 
@@ -60,11 +60,11 @@ def create(request: HttpRequest) -> HttpResponse:
 def set_paused(request: HttpRequest, schedule_id: int, paused: bool) -> HttpResponse:
     schedule = actions.set_paused(caller_of(request), schedule_id, paused)
     messages.success(request, f"{'Paused' if paused else 'Resumed'} {schedule}.")
-    return back(request, "/schedules/")
+    return back(request, "schedules")
 
 
 @require_POST
 def delete(request: HttpRequest, schedule_id: int) -> HttpResponse:
     actions.delete_schedule(caller_of(request), schedule_id)
     messages.success(request, f"Deleted schedule {schedule_id}.")
-    return redirect("/schedules/")
+    return redirect("schedules")

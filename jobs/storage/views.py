@@ -55,7 +55,7 @@ def delete(request: HttpRequest, kind: str, name: str) -> HttpResponse:
     caller = caller_of(request)
     kept = actions.get(caller, Volume if kind == "volumes" else Storage, name, request.POST.get("workspace"))
     messages.success(request, actions.delete(caller, kept, purge="purge" in request.POST))
-    return redirect("/volumes/")
+    return redirect("volumes")
 
 
 @require_POST
@@ -63,4 +63,4 @@ def delete_output(request: HttpRequest, job_id: int) -> HttpResponse:
     caller = caller_of(request)
     outputs.delete(caller, get_job(caller, job_id))
     messages.success(request, f"Deleted the output of job {job_id}.")
-    return redirect(f"/jobs/{job_id}/")
+    return redirect("job", job_id)

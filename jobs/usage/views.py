@@ -60,7 +60,7 @@ def show(request: HttpRequest) -> HttpResponse:
 def set_price(request: HttpRequest) -> HttpResponse:
     price = prices.set_price(caller_of(request), prices.PriceIn(**cleaned(PriceForm(request.POST))))
     messages.success(request, f"Changed the price of {price['applies_to']}, from now on.")
-    return back(request, "/usage/")
+    return back(request, "usage")
 
 
 def _chart(series: report.Report, step: str, measure: str, title: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import secrets
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
+from django.urls import reverse
 from django.views.decorators.http import require_POST
 
 from jobs.actions.cancel import cancel
@@ -24,7 +25,7 @@ def cancel_jobs(request: HttpRequest) -> HttpResponse:
         raise Conflict("There is nothing to cancel: all that you chose has ended.")
     ended = f" {cancelled.already_ended:,} had already ended." * bool(cancelled.already_ended)
     messages.success(request, f"Cancelling {named_jobs(cancelled.job_ids)}.{ended}")
-    return back(request, "/jobs/")
+    return back(request, "jobs")
 
 
 @require_POST
@@ -36,8 +37,8 @@ def retry_jobs(request: HttpRequest) -> HttpResponse:
 
 def page_of(made: Submitted) -> str:
     if made.array:
-        return f"/jobs/?array={made.array}"
-    return f"/jobs/{made.job_ids[0]}/" if len(made.job_ids) == 1 else "/jobs/"
+        return reverse("jobs", query={"array": made.array})
+    return reverse("job", args=made.job_ids) if len(made.job_ids) == 1 else reverse("jobs")
 
 
 def new_key() -> str:

@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
+from django.urls import reverse
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
@@ -72,6 +73,7 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
         "removed": removed,
         "outputs": None if "outputs" in removed else outputs_out(job),
         "log": log,
+        "log_socket_url": reverse("job-log-socket", urlconf="jobs.sockets", args=[job.id]),
         "charts": log and _charts(job, log),
         "timeline": _timeline(job, detail["tasks"], now),
         "events": events[:MOST_EVENTS][::-1],

@@ -7,7 +7,8 @@ from typing import Any
 from django import forms
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import render
+from django.shortcuts import redirect, render
+from django.urls import reverse
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
@@ -74,6 +75,10 @@ def show(request: HttpRequest) -> HttpResponse:
         "periods": [(name, label) for name, (label, _) in PERIODS.items()],
     }
     return render(request, "jobs/list.html", context)
+
+
+def redirect_to_array(request: HttpRequest, number: int) -> HttpResponse:
+    return redirect(reverse("jobs", query={"array": f"A{number}"}))
 
 
 def _names(rows: QuerySet[Any], column: str = "name") -> Iterable[str]:

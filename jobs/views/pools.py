@@ -7,6 +7,7 @@ from typing import Any
 from django.db.models import F
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
+from django.urls import reverse
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
@@ -82,7 +83,11 @@ def _with_holders(caller: Caller, pools: Iterable[Pool]) -> list[dict[str, Any]]
     found = list(nodes.values_list("worker__pool__name", "worker__number", "job_id", "gpus", "gpu_fraction"))
     # Two plain queries: as one, it can take PostgreSQL minutes while its statistics are stale.
     jobs = visible_jobs(caller).filter(id__in={row[2] for row in found})
-    named = {job["id"]: job for job in jobs.values("id", "name", user=F("owner__username"))}
+    # Each job's URL is reversed once here, rather than in the template for each GPU that the job holds.
+    named = {
+        job["id"]: job | {"url": reverse("job", args=[job["id"]])}
+        for job in jobs.values("id", "name", user=F("owner__username"))
+    }
     holders = defaultdict(list)
     for pool_name, number, job_id, gpus, fraction in found:
         if job_id in named:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from django.urls import reverse
 from django.utils import timezone
 
 from jobs import replies
@@ -41,12 +42,16 @@ def rows_of(caller: Caller, page: job_search.Page) -> list[dict[str, Any]]:
         row: dict[str, Any] = {
             **replies.job_out(job, now, counts := page.array_counts.get(job.submission_id)),
             "target": str(job.id),
-            "url": f"/jobs/{job.id}/",
+            "url": reverse("job", args=[job.id]),
             "tasks": len(job.submission.spec.tasks),
             "may_change": caller.may_change(job.owner_id),
         }
         if counts:
-            row |= {"target": row["array"], "url": f"/jobs/?array={row['array']}", **progress_of(counts)}
+            row |= {
+                "target": row["array"],
+                "url": reverse("jobs", query={"array": row["array"]}),
+                **progress_of(counts),
+            }
         rows.append(row)
     return rows
 

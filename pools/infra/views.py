@@ -87,7 +87,7 @@ def edit(request: HttpRequest, kind: str = "", name: str = "") -> HttpResponse:
             form.add_error(None, str(error))
         else:
             messages.success(request, f"Saved {saved}. Check it before a job depends on it.")
-            return redirect("/infra/")
+            return redirect("infra")
     if form.is_bound:  # A credential is never sent back.
         form.data = {key: request.POST[key] for key in request.POST} | {
             one.name: "" for one in form.options if one.secret
@@ -100,21 +100,21 @@ def check(request: HttpRequest, name: str) -> HttpResponse:
     for finding in actions.check_infra(caller_of(request), name):
         level = messages.SUCCESS if finding.ok else messages.ERROR
         messages.add_message(request, level, f"{name}, {finding.subject}: {finding.detail}")
-    return redirect("/infra/")
+    return redirect("infra")
 
 
 @require_POST
 def remove(request: HttpRequest, name: str) -> HttpResponse:
     actions.remove_infra(caller_of(request), name)
     messages.success(request, f"Removed {name}.")
-    return redirect("/infra/")
+    return redirect("infra")
 
 
 @require_POST
 def remove_foreign_machine(request: HttpRequest, name: str) -> HttpResponse:
     foreign.request_removal(caller_of(request), name)
     messages.success(request, f"Machine {name} is being removed.")
-    return redirect("/infra/")
+    return redirect("infra")
 
 
 @require_POST
@@ -124,7 +124,7 @@ def map_pool(request: HttpRequest) -> HttpResponse:
     given = cleaned(MapForm(request.POST))
     actions.map_pool(caller, get_pool(caller, given["pool"]), given["names"].replace(",", " ").split())
     messages.success(request, f"Saved what pool {given['pool']} stands for.")
-    return redirect("/infra/")
+    return redirect("infra")
 
 
 def _lines(items: list[Any]) -> str:

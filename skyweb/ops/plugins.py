@@ -61,7 +61,7 @@ def show(request: HttpRequest) -> HttpResponse:
     return render(request, "ops/plugins.html", {"stores": log_stores.statuses(caller), "plugins": installed(caller)})
 
 
-urlpatterns = [path("plugins/", show), *plugin_apps.pages()]
+urlpatterns = [path("plugins/", show, name="plugins"), *plugin_apps.pages()]
 
 
 def installed(caller: Caller) -> list[PluginOut]:

@@ -1,11 +1,9 @@
 """The way in. The rest of the adapter is loaded by the first call, so a server that gets none pays nothing."""
 
-from urllib.parse import urlencode
-
 from django.contrib.auth.decorators import login_not_required
 from django.http import HttpRequest, HttpResponseBase
 from django.shortcuts import redirect
-from django.urls import path, re_path
+from django.urls import path, re_path, reverse
 from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_exempt
 from django.views.decorators.http import require_http_methods
@@ -39,13 +37,13 @@ def larger_body_limit(head: HttpRequest) -> int:
 
 def job_list(request: HttpRequest) -> HttpResponseBase:
     by_pool = request.GET.get("property") == "pool"
-    return redirect("/jobs/" + f"?{urlencode({'pool': request.GET.get('value', '')})}" * by_pool)
+    return redirect(reverse("jobs", query={"pool": request.GET.get("value", "")} if by_pool else None))
 
 
 urlpatterns = [
-    path("auth/authorize", authorize),
-    path("dashboard/jobs/<int:job_id>", RedirectView.as_view(url="/jobs/%(job_id)s/")),
+    path("auth/authorize", authorize, name="sky-authorize"),
+    path("dashboard/jobs/<int:job_id>", RedirectView.as_view(pattern_name="job")),
     re_path(r"^(?:dashboard/jobs|jobs/dashboard)$", job_list),
-    re_path(r"^(?:dashboard/?)?$", RedirectView.as_view(url="/")),
+    re_path(r"^(?:dashboard/?)?$", RedirectView.as_view(pattern_name="overview")),
     path("<path:path>", call),
 ]

@@ -23,7 +23,7 @@ from jobs.actions.submit import Launch, submit
 from jobs.models.storage import Saved, Storage
 from jobs.notifications.actions import set_destination
 from jobs.schedules.actions import Timing, create_schedule
-from jobs.sockets import socket_routes
+from jobs.sockets import urlpatterns as socket_routes
 from jobs.storage import outputs, uploads
 from pools.actions import create_pool, invite
 from pools.apply import apply_pool

@@ -79,7 +79,7 @@ class Adapter(DefaultSocialAccountAdapter):
             sessions.note_failure(request, user, f"single sign-on as {_wanted_name(claims)}")
             raise ImmediateHttpResponse(sign_in_page(request, error, error.status)) from None
         sessions.start_session(request, user, "single sign-on")
-        raise ImmediateHttpResponse(redirect(sociallogin.state.get("next") or "/"))
+        raise ImmediateHttpResponse(redirect(sociallogin.state.get("next") or "overview"))
 
     def on_authentication_error(self, request: HttpRequest, provider: Any, **details: Any) -> None:
         if error := details.get("exception"):

@@ -6,11 +6,12 @@ from users.signin import views
 
 urlpatterns = [
     path("login/", views.sign_in, name="login"),
-    path("login/link/<secret>/", views.sign_in_by_link),
-    re_path(r"^login/cli/(?P<digest>[0-9a-f]{64})/$", views.approve_command_line),
+    path("login/link/<secret>/", views.sign_in_by_link, name="login-link"),
+    re_path(r"^login/cli/(?P<digest>[0-9a-f]{64})/$", views.approve_command_line, name="approve-login"),
     path("logout/", views.sign_out, name="logout"),
-    path("admin/login/", views.admin_sign_in),
-    path("admin/logout/", views.sign_out),
-    path("admin/password_change/", RedirectView.as_view(url="/account/")),  # That one is throttled and audited.
+    path("admin/login/", views.admin_sign_in, name="admin-login"),
+    path("admin/logout/", views.sign_out, name="admin-logout"),
+    # The account page's password form is throttled and audited, and Django admin's is not.
+    path("admin/password_change/", RedirectView.as_view(pattern_name="account"), name="admin-password-change"),
     *([path("login/sso/", include("users.signin.oidc"))] if settings.OIDC else []),
 ]

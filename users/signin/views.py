@@ -4,6 +4,7 @@ from django.contrib.auth.decorators import login_not_required
 from django.contrib.auth.views import redirect_to_login
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
+from django.urls import reverse
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.cache import never_cache
 from django.views.decorators.debug import sensitive_post_parameters
@@ -50,7 +51,7 @@ def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
         return sign_in_page(
             request, "That link has been used or has expired. `skyweb dashboard` prints a new one.", 403
         )
-    return redirect("/")
+    return redirect("overview")
 
 
 @login_not_required
@@ -73,9 +74,9 @@ def approve_command_line(request: HttpRequest, digest: str) -> HttpResponse:
 def admin_sign_in(request: HttpRequest) -> HttpResponse:
     """In place of Django admin's own form, so that passwords are checked in one place."""
     if not request.user.is_authenticated:
-        return redirect_to_login(destination(request, "/admin/"))
+        return redirect_to_login(destination(request, "admin:index"))
     caller_of(request).require_admin("open the admin console")
-    return redirect(destination(request, "/admin/"))
+    return redirect(destination(request, "admin:index"))
 
 
 def sign_in_page(request: HttpRequest, error: object = "", status: int = 200) -> HttpResponse:
@@ -83,8 +84,8 @@ def sign_in_page(request: HttpRequest, error: object = "", status: int = 200) ->
     return render(request, "users/login.html", context, status=status)
 
 
-def destination(request: HttpRequest, default: str = "/") -> str:
+def destination(request: HttpRequest, default_route: str = "overview") -> str:
     """Where to go once signed in: a path on this site."""
     path = request.POST.get("next") or request.GET.get("next", "")
     is_ours = path.startswith("/") and path.isprintable() and url_has_allowed_host_and_scheme(path, allowed_hosts=None)
-    return path if is_ours else default
+    return path if is_ours else reverse(default_route)

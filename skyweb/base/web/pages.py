@@ -8,6 +8,7 @@ from django.conf import settings
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import render
+from django.urls import reverse
 from django.utils.http import url_has_allowed_host_and_scheme
 from django_htmx.http import HttpResponseClientRedirect, HttpResponseClientRefresh
 
@@ -21,9 +22,9 @@ def server_url(request: HttpRequest) -> str:
     return settings.PUBLIC_URL or request.build_absolute_uri("/").rstrip("/")
 
 
-def back(request: HttpRequest, otherwise: str = "/") -> HttpResponse:
-    """To the page that the form was on."""
-    return HttpResponseRedirect(_page_before(request) or otherwise)
+def back(request: HttpRequest, fallback_route: str = "overview", *args: object) -> HttpResponse:
+    """Redirects to the page that the form was on, or to the named route if the request has no usable Referer."""
+    return HttpResponseRedirect(_page_before(request) or reverse(fallback_route, args=args))
 
 
 def cleaned(form: forms.Form) -> dict[str, Any]:

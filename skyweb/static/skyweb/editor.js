@@ -23,11 +23,11 @@ function goTo(line, column) {
   text.scrollTop = (line - 3) * parseFloat(getComputedStyle(text).lineHeight);
 }
 
-async function open(file) {
+async function open(file, readUrl) {
   const body = new FormData();
   body.append("file", file);
   const headers = { "X-CSRFToken": document.body.dataset.csrf, "HX-Request": "true" };
-  const reply = await fetch("/read-file/", { method: "POST", body, headers }).catch(() => null);
+  const reply = await fetch(readUrl, { method: "POST", body, headers }).catch(() => null);
   if (!reply?.ok) {
     const explained = reply?.headers.get("Content-Type")?.startsWith("text/plain");
     return showRefusal(explained ? await reply.text() : `${file.name} could not be sent. A file may be 1 MiB at most.`);
@@ -48,7 +48,7 @@ form.addEventListener("click", (event) => {
   goTo(Number(line), Number(column));
 });
 form.querySelector("[type=file]").addEventListener("change", async ({ target }) => {
-  if (target.files.length) await open(target.files[0]);
+  if (target.files.length) await open(target.files[0], target.dataset.readUrl);
   target.value = "";
 });
 numberLines();

@@ -6,12 +6,12 @@ const MOST_MATCHES = 1000;
 export class Refusal extends Error {}
 
 export class LogSource {
-  constructor({ job, log, query }) {
-    Object.assign(this, { job, log, query });
+  constructor({ rangeUrl, searchUrl, log, query }) {
+    Object.assign(this, { urls: { range: rangeUrl, search: searchUrl }, log, query });
   }
 
   async get(route, parameters) {
-    const reply = await fetch(`/api/v1/jobs/${this.job}/logs/${route}?${this.query}&${new URLSearchParams(parameters)}`);
+    const reply = await fetch(`${this.urls[route]}?${this.query}&${new URLSearchParams(parameters)}`);
     if (reply.status >= 500) throw new Error(reply.statusText);
     if (reply.status === 401) throw new Refusal("You are signed out. Reload the page to sign in.");
     if (!reply.ok) throw new Refusal((await reply.json()).detail);

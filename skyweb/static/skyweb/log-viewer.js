@@ -71,7 +71,7 @@ class LogViewer extends HTMLElement {
     const query = new URLSearchParams(this.dataset.query);
     query.set("tail_bytes", TAIL_BYTES);
     if (this.#screen && this.#logId) query.set("cursor", `0_${this.#logId}.${this.#screen.end}`);
-    const socket = new WebSocket(`${location.origin.replace("http", "ws")}/ws/jobs/${this.dataset.job}/logs?${query}`);
+    const socket = new WebSocket(`${location.origin.replace("http", "ws")}${this.dataset.socketUrl}?${query}`);
     socket.binaryType = "arraybuffer";
     socket.onopen = () => this.#paint();
     socket.onmessage = ({ data }) => this.#receive(new Uint8Array(data));
