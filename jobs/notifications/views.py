@@ -36,7 +36,7 @@ def show_all(request: HttpRequest) -> HttpResponse:
     if any(form.succeeds() for form in offered):
         return redirect(request.path)
     rows = [destination_out(caller, one) for one in actions.visible_destinations(caller)]
-    return render(request, "jobs/destinations.html", {"destinations": rows, "forms": offered})
+    return render(request, "jobs/notifications/destinations.html", {"destinations": rows, "forms": offered})
 
 
 @require_POST

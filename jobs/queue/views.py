@@ -55,7 +55,7 @@ def show_limits(request: HttpRequest) -> HttpResponse:
     offered = [LimitForm(request, chosen)] if caller.is_admin else []
     if any(form.succeeds() for form in offered):
         return redirect(request.path)
-    return render(request, "jobs/limits.html", {"limits": limits, "forms": offered})
+    return render(request, "jobs/queue/limits.html", {"limits": limits, "forms": offered})
 
 
 @require_POST

@@ -31,14 +31,14 @@ def show_all(request: HttpRequest) -> HttpResponse:
     found = list(actions.visible_schedules(caller))
     replies = zip(found, schedules_out(found), strict=True)
     rows = [{**reply, "may_change": caller.may_change(one.owner_id)} for one, reply in replies]
-    return render(request, "jobs/schedules.html", {"schedules": rows})
+    return render(request, "jobs/schedules/list.html", {"schedules": rows})
 
 
 @require_safe
 def show(request: HttpRequest, schedule_id: int) -> HttpResponse:
     schedule = actions.get_schedule(caller := caller_of(request), schedule_id)
     reply = {**schedule_detail(schedule), "may_change": caller.may_change(schedule.owner_id)}
-    return render(request, "jobs/schedule.html", {"schedule": reply, "row": schedule})
+    return render(request, "jobs/schedules/schedule.html", {"schedule": reply, "row": schedule})
 
 
 def create(request: HttpRequest) -> HttpResponse:
@@ -53,7 +53,7 @@ def create(request: HttpRequest) -> HttpResponse:
     def send() -> HttpResponse:
         return redirect("schedule", actions.create_schedule(caller, form.launch(), form.timing())[0].id)
 
-    return file_editor.respond(request, form, "jobs/new_schedule.html", {}, check, send)
+    return file_editor.respond(request, form, "jobs/schedules/new.html", {}, check, send)
 
 
 @require_POST

@@ -47,7 +47,7 @@ def show(request: HttpRequest) -> HttpResponse:
         "volumes": all_out(caller, Volume),
         "storage": all_out(caller, Storage),
     }
-    return render(request, "jobs/volumes.html", context)
+    return render(request, "jobs/storage/volumes.html", context)
 
 
 @require_POST

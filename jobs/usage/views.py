@@ -53,7 +53,7 @@ def show(request: HttpRequest) -> HttpResponse:
         "prices": prices.current_prices(caller),
         "pools": visible_pools(caller) if caller.is_admin else None,
     }
-    return render(request, "jobs/usage.html", context)
+    return render(request, "jobs/usage/usage.html", context)
 
 
 @require_POST

@@ -71,7 +71,7 @@ def show(request: HttpRequest) -> HttpResponse:
         "kinds": kinds(),
         "pools": visible_pools(caller),
     }
-    return render(request, "pools/infra.html", context)
+    return render(request, "pools/infra/list.html", context)
 
 
 def edit(request: HttpRequest, kind: str = "", name: str = "") -> HttpResponse:
@@ -92,7 +92,7 @@ def edit(request: HttpRequest, kind: str = "", name: str = "") -> HttpResponse:
         form.data = {key: request.POST[key] for key in request.POST} | {
             one.name: "" for one in form.options if one.secret
         }
-    return render(request, "pools/infra_form.html", {"form": form, "kind": kind, "row": row})
+    return render(request, "pools/infra/form.html", {"form": form, "kind": kind, "row": row})
 
 
 @require_POST

@@ -81,7 +81,7 @@ def admin_sign_in(request: HttpRequest) -> HttpResponse:
 
 def sign_in_page(request: HttpRequest, error: object = "", status: int = 200) -> HttpResponse:
     context = {"error": error, "next": destination(request), "has_sso": bool(settings.OIDC)}
-    return render(request, "users/login.html", context, status=status)
+    return render(request, "users/signin/login.html", context, status=status)
 
 
 def destination(request: HttpRequest, default_route: str = "overview") -> str:
