@@ -1,4 +1,4 @@
-"""What the REST API, the command line and the Python client offer, as lines that a later version must honour.
+"""The REST API, command line, Python client and plugin interface, as lines that later versions must honour.
 
     SUBJECT             it exists
     SUBJECT >= WORDS    it has at least these: the types that a field takes, or a flag's spellings and choices
@@ -8,12 +8,16 @@
 """
 
 import argparse
+import dataclasses
+import dis
+import enum
 import inspect
 import json
 import os
 import re
 import types
 import typing
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,13 +25,44 @@ import click
 import django
 
 FILE = Path(__file__).with_suffix(".txt")
+OUR_PACKAGES = ("jobs", "pools", "users", "skyweb", "tests")
 OUR_APPS = ("jobs", "pools", "users", "skyweb.ops")
+# The names that plugins may import, as regular expressions by module. docs/reference/plugins.md has the same list.
+PLUGIN_NAMES = {
+    "pools.providers.base": "Provider|Options|Secret|SecretFile|Offer|Order|Plan|Machine|Fault|Stock|Finding"
+    "|ProviderError|NoPlace",
+    "pools.providers.host": "start_agent|list_agents|remove_agent",
+    "pools.capacity": "Room",
+    "skyweb.protocol": "Gpu",
+    "skyweb.agent.bundle": "build|digest",
+    "jobs.log_stores.base": "LogStore|Options|Batch|Line|StoreError|BadBatch|LinesDropped",
+    "users.policy": "Request|Refusal",
+    "skyweb.spec.values": "Spec|TaskSpec|Resources|Accelerator|Recovery|LocalMount|BucketMount|VolumeMount|GitSource"
+    "|ArraySpec|IdleRule|PoolSpec",
+    "skyweb.base.plugins": "App",
+    "skyweb.base.errors": "Refused|Forbidden|NotFound|Removed|Conflict|TooLarge|BadParameter",
+    "skyweb.base.database": "writing",
+    "users.access": r"Caller|caller_of|(visible|get)_\w+",
+    "jobs.access": r"(visible|get)_\w+",
+    "pools.access": r"(visible|get)_\w+",
+}
+# The attributes that plugins may read on the model instances that they are given.
+PLUGIN_MODEL_FIELDS = {
+    "pools.Worker": "id name number created_at pool pool_id version version_id infra offer alternative spot hourly_cost"
+    " host plan machine_name machine_state notice fault",
+    "pools.Pool": "id name owner workspace",
+    "pools.PoolVersion": "spec",
+    "jobs.Job": "id name owner workspace",
+    "users.User": "id username role",
+    "users.Workspace": "id name",
+}
+PLUGIN_CSS_CLASSES = "alerts card heading muted notice warn"
 
 
 def offered():
     from skyweb.api import api
 
-    return {*rest_lines(api.get_openapi_schema()), *cli_lines(), *python_lines()}
+    return {*rest_lines(api.get_openapi_schema()), *cli_lines(), *python_lines(), *plugin_lines()}
 
 
 def promised():
@@ -161,21 +196,85 @@ def python_lines():
                 yield _line(f"python {name} bases", ">=", [base.__name__ for base in kind.__mro__[1:-2]])
             for member in vars(kind):
                 if inspect.isroutine(function := getattr(kind, member)) and not member.startswith("_"):
-                    yield from function_lines(f"{name}.{member}", function)
+                    yield from function_lines(f"python {name}.{member}", function)
             if {"__init__", "__new__"} & vars(kind).keys():
-                yield from function_lines(name, kind)
+                yield from function_lines(f"python {name}", kind)
+
+
+def plugin_lines():
+    from django.apps import apps
+    from django.contrib.staticfiles import finders
+    from django.template.loader import get_template
+
+    from skyweb.base.plugins import KINDS
+    from skyweb.spec.effects import DEPENDS
+
+    for group, base_class in KINDS.values():
+        yield _line(f"plugin group {group}", "<=", base_class.split())
+    for module, pattern in PLUGIN_NAMES.items():
+        for name, value in vars(import_module(module)).items():
+            # `visible_*` also matches a function that one access module imports from another.
+            if re.fullmatch(pattern, name) and (name in pattern.split("|") or value.__module__ == module):
+                yield from object_lines(f"plugin {module}.{name}", value)
+    yield _line("plugin honours", ">=", [key.replace(" ", "-") for key in DEPENDS])
+    for label, names in PLUGIN_MODEL_FIELDS.items():
+        yield from (f"plugin model {label}.{name}" for name in names.split() if hasattr(apps.get_model(label), name))
+    yield _line("plugin model pools.Worker.machine_state", ">=", apps.get_model("pools.Worker").MachineState.values)
+    for block in re.findall(r"{% block (\w+)", get_template("base.html").template.source):
+        yield f"plugin base.html block {block}"
+    styles = Path(finders.find("skyweb/skyweb.css")).read_text()
+    yield from (f"plugin css .{name}" for name in PLUGIN_CSS_CLASSES.split() if re.search(rf"\.{name}[^\w-]", styles))
+
+
+def object_lines(name, value):
+    yield name
+    if isinstance(value, enum.EnumType):
+        yield _line(f"{name} members", ">=", [f"{member.name}={member.value}" for member in value])
+    elif isinstance(value, type):
+        yield from class_lines(name, value)
+    elif inspect.isroutine(inspect.unwrap(value)):
+        yield from function_lines(name, value)
+
+
+def class_lines(name, kind):
+    """A class that plugins instantiate, read or subclass. A new abstract method would break their subclasses."""
+    ours = [base for base in kind.__mro__ if base.__module__.partition(".")[0] in OUR_PACKAGES]
+    theirs = {member for base in kind.__mro__ if base not in ours for member in vars(base)}
+    if bases := [base.__name__ for base in kind.__mro__[1:] if base.__name__ not in ("object", "ABC")]:
+        yield _line(f"{name} bases", ">=", bases)
+    if inspect.isabstract(kind):
+        yield _line(f"{name} abstract", "<=", kind.__abstractmethods__)
+    if dataclasses.is_dataclass(kind) or issubclass(kind, tuple):
+        yield from function_lines(name, kind)
+        fields = typing.get_type_hints(kind)
+    else:
+        fields = {key: field.annotation for key, field in getattr(kind, "model_fields", {}).items()}
+        if any("__init__" in vars(base) for base in ours):
+            yield from function_lines(name, kind)
+            assigned = [one.argval for one in dis.get_instructions(kind.__init__) if one.opname == "STORE_ATTR"]
+            yield from (f"{name}.{member}" for member in assigned if not member.startswith("_"))
+    for key, hint in fields.items():
+        values = map(repr, typing.get_args(hint)) if typing.get_origin(hint) is typing.Literal else _hints(hint)
+        yield _line(f"{name}.{key}", ">=", values)
+    if kind.__name__ == "Room":  # Providers only construct it. Its methods are the scheduler's.
+        return
+    for member in {member for base in ours for member in vars(base) if member[0] != "_"} - theirs - fields.keys():
+        if inspect.isroutine(function := getattr(kind, member)):
+            yield from function_lines(f"{name}.{member}", function)
+        else:
+            yield f"{name}.{member}"
 
 
 def function_lines(name, function):
     signature = inspect.signature(function)
     given = [one for one in signature.parameters.values() if one.name != "self"]
     named = [one for one in given if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-    yield _line(f"python {name} needs", "<=", [one.name for one in named if one.default is one.empty])
+    yield _line(f"{name} needs", "<=", [one.name for one in named if one.default is one.empty])
     if not inspect.isclass(function):
-        yield _line(f"python {name} gives", "<=", _hints(signature.return_annotation))
+        yield _line(f"{name} gives", "<=", _hints(signature.return_annotation))
     for place, one in enumerate(given, 1):
         ways = [f"#{place}"] * (one.kind < one.KEYWORD_ONLY) + ["by-name"] * (one.kind != one.POSITIONAL_ONLY)
-        yield _line(f"python {name}({one.name})", ">=", ways if one in named else ["many"])
+        yield _line(f"{name}({one.name})", ">=", ways if one in named else ["many"])
 
 
 def _hints(hint):

@@ -1,7 +1,10 @@
 """Programs that are written against one release keep working with the next."""
 
 import json
+from abc import ABC, abstractmethod
 from collections import Counter
+from dataclasses import make_dataclass
+from enum import Enum
 
 import click
 import pytest
@@ -15,7 +18,7 @@ def schema():
     return json.loads(json.dumps(api.get_openapi_schema()))
 
 
-def test_the_api_the_command_line_and_the_client_keep_every_promise():
+def test_the_api_the_command_line_the_client_and_the_plugin_interface_keep_every_promise():
     offered, promised = promises.offered(), promises.promised()
     assert not (broken := promises.broken(promised, offered)), "\n".join(["Put these back:", *broken])
     assert not (new := sorted(offered - promised)), "\n".join(["Run `python -m tests.promises` to add:", *new])
@@ -66,3 +69,41 @@ def test_a_loss_from_a_command_or_a_function_is_noticed():
     for worse in (lambda a: 0, lambda a, b: 0, lambda a, *, b=1: 0, lambda a, c=1: 0, lambda a, b=1, *, c: 0):
         assert promises.broken(before, promises.function_lines("f", worse))
     assert not promises.broken(before, promises.function_lines("f", lambda a=0, b=1, c=2: 0))
+
+
+def is_broken(before, after):
+    return bool(promises.broken(promises.object_lines("x", before), promises.object_lines("x", after)))
+
+
+def test_a_loss_from_a_plugins_value_is_noticed_and_a_gain_is_not():
+    def value(*fields):
+        return make_dataclass("Value", fields)
+
+    a, b = ("a", int), ("b", str, "")
+    for worse in (value(a), value(a, ("c", str, "")), value(a, ("b", str)), value(a, ("c", int, 0), b)):
+        assert is_broken(value(a, b), worse)
+    assert is_broken(value(a, b), value(("a", str), b))
+    assert not is_broken(value(a, b), value(a, b, ("c", int, 0)))
+
+    assert is_broken(Enum("E", {"A": "a"}), Enum("E", {"B": "a"}))
+    assert is_broken(Enum("E", {"A": "a"}), Enum("E", {"A": "b"}))
+    assert not is_broken(Enum("E", {"A": "a"}), Enum("E", {"A": "a", "B": "b"}))
+
+
+def test_a_loss_from_a_plugins_base_class_is_noticed_and_a_gain_is_not():
+    def base(**members):
+        members = {"create": abstractmethod(lambda self, order: 0), "elastic": False, **members}
+        return type("Base", (ABC,), {"__module__": __name__} | {k: v for k, v in members.items() if v is not None})
+
+    assert is_broken(base(), base(elastic=None))
+    assert is_broken(base(), base(create=abstractmethod(lambda self, request: 0)))
+    assert is_broken(base(), base(pause=abstractmethod(lambda self: 0)))
+    assert not is_broken(base(), base(pause=lambda self: 0, create=abstractmethod(lambda self, order, wait=0: 0)))
+
+
+def test_the_manual_lists_what_plugins_may_use():
+    page = (promises.FILE.parents[1] / "docs/reference/plugins.md").read_text()
+    names = [*promises.PLUGIN_NAMES, *promises.PLUGIN_CSS_CLASSES.split()]
+    names += [name for pattern in promises.PLUGIN_NAMES.values() for name in pattern.split("|") if name.isidentifier()]
+    names += [name for fields in promises.PLUGIN_MODEL_FIELDS.values() for name in fields.split()]
+    assert [name for name in names if f"`{name}`" not in page] == []
