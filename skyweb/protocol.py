@@ -18,11 +18,14 @@ import struct
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 # The server refuses an agent outside this range. Hello and Refusal must stay readable by every version.
 VERSION = 2
 OLDEST_VERSION = 1
+
+# Either side takes this many heartbeats without a message to mean that the connection is down.
+MAX_MISSED_HEARTBEATS = 3
 
 AGENT_SOCKET = "/ws/agent"
 AGENT_BUNDLE = "/agent.pyz"
@@ -299,8 +302,33 @@ class Stored:
     log_bytes: int = 0  # The chunk's size, without its header.
 
 
-Message = Hello | Welcome | Refusal | Desired | Report | Journal | Stored
+class LogChunk(NamedTuple):
+    """A piece of an allocation's log. It is sent as a binary frame: LOG_HEADER, then `data`."""
+
+    allocation: int
+    offset: int
+    data: bytes | memoryview
+
+
+Message = Hello | Welcome | Refusal | Desired | Report | Journal | Stored  # Each is sent as a text frame of JSON.
+Frame = Message | LogChunk
 _MESSAGES = {kind.__name__: kind for kind in typing.get_args(Message)}
+
+
+def encode_frame(frame: Frame) -> str | bytes:
+    if isinstance(frame, LogChunk):
+        return LOG_HEADER.pack(frame.allocation, frame.offset) + frame.data
+    return encode(frame)
+
+
+def decode_frame(payload: str | bytes) -> Frame | None:
+    """Returns None for a frame of an unknown type, and raises ValueError for a malformed frame."""
+    if isinstance(payload, str):
+        return decode(payload)
+    if len(payload) < LOG_HEADER.size:
+        raise ValueError(f"malformed frame: {len(payload)} bytes are too few for a log chunk")
+    allocation, offset = LOG_HEADER.unpack_from(payload)
+    return LogChunk(allocation, offset, memoryview(payload)[LOG_HEADER.size :])
 
 
 def encode(message: Message) -> str:

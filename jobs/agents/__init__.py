@@ -1,1 +1,1 @@
-"""The server's side of skyweb/protocol.py."""
+"""The server's end of the agents' WebSocket. skyweb/protocol.py defines the messages."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from jobs.agents.connection import AgentConnection
-from jobs.agents.receipts import Issuer
+from jobs.agents.receipts import ReceiptIssuer
 from pools.models import Deployment, Worker
 from pools.workers import join, receipts
 from skyweb import protocol
@@ -16,22 +16,22 @@ Admission = tuple[AgentConnection, Worker] | Refusal
 
 
 def admit_agents(hellos: Sequence[protocol.Hello], now: datetime) -> list[Admission]:
-    """One transaction for all, since after a restart a whole fleet comes at once."""
-    greeted: list[Admission] = []
+    """Returns one result for each Hello. All share a transaction, because every agent reconnects after a restart."""
+    admissions: list[Admission] = []
     with writing(wake=None):
         key = Deployment.get().receipt_key
         for hello in hellos:
             try:
                 worker = join.admit(hello, now)
             except join.TurnedAway as error:
-                greeted.append(error.refusal)
+                admissions.append(error.refusal)
             else:
-                issuer = Issuer(key) if hello.keeps_journal else None
-                greeted.append((AgentConnection(worker.id, worker.epoch, now, issuer=issuer), worker))
-        if not all(isinstance(one, Refusal) for one in greeted):
+                issuer = ReceiptIssuer(key) if hello.keeps_journal else None
+                admissions.append((AgentConnection(worker.id, worker.epoch, now, issuer=issuer), worker))
+        if not all(isinstance(one, Refusal) for one in admissions):
             wakeups.send("scheduler")
-    keepers = dict(one for one in greeted if not isinstance(one, Refusal) and one[0].issuer)
-    own = receipts.for_workers(key, list(keepers.values()))
-    for connection in keepers:
-        connection.receipt = own[connection.worker_id]
-    return greeted
+    with_journal = dict(one for one in admissions if not isinstance(one, Refusal) and one[0].issuer)
+    sealed = receipts.for_workers(key, list(with_journal.values()))
+    for connection in with_journal:
+        connection.receipt = sealed[connection.worker_id]
+    return admissions

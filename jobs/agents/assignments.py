@@ -1,4 +1,4 @@
-"""What an allocation runs: its scripts, its files, and every variable that they see."""
+"""Builds each allocation's Assignment: its scripts, files and environment variables."""
 
 import json
 import logging
@@ -9,84 +9,82 @@ from collections.abc import Sequence
 from cryptography.fernet import InvalidToken
 from django.conf import settings
 
+from jobs.agents import queries
 from jobs.models import Allocation, Job, Submission, Task
 from jobs.storage import buckets, outputs, volumes
-from pools.models import Pool, PoolVersion, Worker
+from pools.models import PoolVersion, Worker
 from pools.secrets import are_withdrawn
-from skyweb.base.db import sql
 from skyweb.protocol import Assignment, Bucket, Git, Mount
 from skyweb.spec.containers import first_risky, image_of
 from skyweb.spec.values import TaskSpec
 from users.access import Caller
 from users.encryption import unseal
-from users.models import User
 from users.tokens import job_token
 
 logger = logging.getLogger(__name__)
-FAIL = "echo 'skyweb cannot start this: {}.' >&2; exit 1"
+FAILING_SCRIPT = "echo 'skyweb cannot start this: {}.' >&2; exit 1"
 
 
 def assignments_for(allocations: Sequence[Allocation]) -> dict[int, Assignment]:
+    """Returns assignments by allocation id. If one cannot be built, it gets a script that prints why and fails."""
     if not allocations:
         return {}
-    tasks = sql.by_id(Task, [allocation.task_id for allocation in allocations])
-    jobs = sql.by_id(Job, [task.job_id for task in tasks.values()])
-    pools = sql.by_id(Pool, [task.pool_id for task in tasks.values()])
-    submissions = sql.by_id(Submission, [job.submission_id for job in jobs.values()])
-    owners = sql.by_id(User, [submission.owner_id for submission in submissions.values()])
-    versions = sql.by_id(PoolVersion, [allocation.pool_version_id for allocation in allocations], defer=("yaml",))
-    for submission in submissions.values():
-        submission.owner = owners[submission.owner_id]
-    for task in tasks.values():
-        task.job, task.pool = jobs[task.job_id], pools[task.pool_id]
-        task.job.submission = submissions[task.job.submission_id]
+    tasks = queries.tasks_with_related_rows([allocation.task_id for allocation in allocations])
+    versions = queries.pool_versions_by_id([allocation.pool_version_id for allocation in allocations])
     assignments = {}
     for allocation in allocations:
-        allocation.task = tasks.get(allocation.task_id)  # For its receipt, which needs the whole submission too.
+        allocation.task = tasks.get(allocation.task_id)  # Set on the row so that `ReceiptIssuer` can reuse it.
         assignment = Assignment(allocation.id, stop_grace=settings.STOP_GRACE, log_limit=settings.MAX_LOG_BYTES)
         try:
-            _describe(assignment, allocation, allocation.task, versions.get(allocation.pool_version_id))
+            _fill_assignment(assignment, allocation, allocation.task, versions.get(allocation.pool_version_id))
         except InvalidToken:
-            assignment.setup = FAIL.format("its secrets cannot be decrypted; restore encryption.key in SKYWEB_HOME")
-        except (LookupError, ValueError):  # One damaged row must not keep every worker from its work.
-            logger.exception("Could not describe %s", allocation)
-            assignment.setup = FAIL.format("an internal error; see the log of the web server")
+            assignment.setup = FAILING_SCRIPT.format(
+                "its secrets cannot be decrypted; restore encryption.key in SKYWEB_HOME"
+            )
+        except (LookupError, ValueError):  # One damaged row must not block the assignments of all workers.
+            logger.exception("Could not build the assignment for %s", allocation)
+            assignment.setup = FAILING_SCRIPT.format("an internal error; see the log of the web server")
         assignments[allocation.id] = assignment
     return assignments
 
 
-def _describe(assignment: Assignment, allocation: Allocation, task: Task | None, version: PoolVersion | None) -> None:
-    # It was placed before the deletion, on a worker that was out of touch.
+def _fill_assignment(
+    assignment: Assignment, allocation: Allocation, task: Task | None, version: PoolVersion | None
+) -> None:
+    # The allocation may have been placed before its owner was deleted, on a worker that was disconnected.
     if task.job.submission.owner.removed_at if task else version and are_withdrawn(version):
-        assignment.setup = FAIL.format("its owner has been deleted")
+        assignment.setup = FAILING_SCRIPT.format("its owner has been deleted")
         return
     if task is None:
         assert version
-        _describe_pool_setup(assignment, allocation, version)
+        _fill_pool_setup(assignment, allocation, version)
     elif allocation.callback_event:
-        _describe_callback(assignment, allocation, task, task.job.submission)
+        _fill_callback(assignment, allocation, task, task.job.submission)
     else:
         assignment.home = version.home if version else "private"
-        _describe_node(assignment, allocation, task, task.job.submission)
+        _fill_node(assignment, allocation, task, task.job.submission)
         if version and version.prepares_home:
-            _inherit(assignment, version.spec.tasks[0])
+            _inherit_from_pool(assignment, version.spec.tasks[0])
     for bucket in assignment.buckets:
-        bucket.own_identity = not (allocation.worker and allocation.worker.on_server) or _is_an_admins(task, version)
-    settings_of_pool = version.spec.pool if version else None
-    if first_risky(assignment.run_options) and not (settings_of_pool and settings_of_pool.any_run_options):
+        bucket.own_identity = not (allocation.worker and allocation.worker.on_server) or _is_run_by_admin(task, version)
+    pool_settings = version.spec.pool if version else None
+    if first_risky(assignment.run_options) and not (pool_settings and pool_settings.any_run_options):
         assignment.run_options = []  # The permission was withdrawn while the job waited.
-        assignment.setup = FAIL.format("its pool no longer allows its config.docker.run_options")
+        assignment.setup = FAILING_SCRIPT.format("its pool no longer allows its config.docker.run_options")
 
 
-def _is_an_admins(task: Task | None, version: PoolVersion | None) -> bool:
-    """Only then may it use the credentials of the server's machine. A job's token is not enough; see routing."""
+def _is_run_by_admin(task: Task | None, version: PoolVersion | None) -> bool:
+    """Only an admin's work may use the cloud credentials of the server's machine.
+
+    `by_admin` is false for a job that was launched with a job token, even if an admin owns it.
+    """
     if task:
         return task.shape.request.by_admin and Caller(task.job.submission.owner).is_admin
     return version is not None and Caller(version.author).is_admin
 
 
-def _inherit(assignment: Assignment, pool: TaskSpec) -> None:
-    """What a pool's file gives its jobs, beside their home."""
+def _inherit_from_pool(assignment: Assignment, pool: TaskSpec) -> None:
+    """Gives a job the mounts, image and run options of its pool's file."""
     in_home = {mount.destination for mount in pool.local_mounts if mount.destination.startswith("~")}
     assignment.pool_mounts = not in_home.issuperset(pool.destinations)
     if (image := image_of(pool.resources[0])) and assignment.image in ("", image):
@@ -94,7 +92,7 @@ def _inherit(assignment: Assignment, pool: TaskSpec) -> None:
         assignment.run_options = [*pool.run_options, *assignment.run_options]
 
 
-def _describe_node(assignment: Assignment, node: Allocation, task: Task, submission: Submission) -> None:
+def _fill_node(assignment: Assignment, node: Allocation, task: Task, submission: Submission) -> None:
     job, spec = task.job, submission.spec.tasks[task.stage]
     _add_scripts(assignment, spec, submission.uploads, submission.sealed_secrets, task.stage)
     for sent, bucket in zip(assignment.buckets, spec.buckets, strict=True):
@@ -104,7 +102,7 @@ def _describe_node(assignment: Assignment, node: Allocation, task: Task, submiss
     assignment.save_interval, assignment.restore_output = settings.OUTPUT_INTERVAL, outputs.inherits(task)
     assignment.gpus, assignment.image = node.gpus, image_of(spec.resources[node.alternative])
     or_more = spec.resources[node.alternative].memory_or_more
-    if not (node.whole_worker or (or_more and task.pool.job_id)):  # A job's own machine is all its own.
+    if not (node.whole_worker or (or_more and task.pool.job_id)):  # In a job pool, `N+` gets the whole machine.
         assignment.memory_request, assignment.memory = node.memory, None if or_more else node.memory or None
     assignment.time_limit = spec.time_limit and max(spec.time_limit - task.ran_for, 0.001)
     cluster = {"cluster_name": f"{task.pool.name}-{job.id}", "cloud": "skyweb", "region": task.pool.name, "zone": None}
@@ -127,17 +125,17 @@ def _describe_node(assignment: Assignment, node: Allocation, task: Task, submiss
         token = job_token(job.id, job.submitted_at)
         assignment.secrets = {"SKYPILOT_SERVICE_ACCOUNT_TOKEN": token, "SKYWEB_TOKEN": token} | assignment.secrets
     accelerator = spec.resources[node.alternative].accelerator
-    place = {
+    node_variables = {
         "NODE_RANK": str(node.rank),
         "NODE_IPS": "\n".join(node.peers.get(spec.name, [node.address])),
         "NUM_GPUS_PER_NODE": str(math.ceil(accelerator.count) if accelerator else len(node.gpus)),
     }
-    assignment.setup_env = {f"SKYPILOT_SETUP_{name}": value for name, value in place.items()}
-    assignment.run_env = {f"SKYPILOT_{name}": value for name, value in place.items()}
+    assignment.setup_env = {f"SKYPILOT_SETUP_{name}": value for name, value in node_variables.items()}
+    assignment.run_env = {f"SKYPILOT_{name}": value for name, value in node_variables.items()}
     assignment.run_env["SKYPILOT_INTERNAL_JOB_ID"] = str(node.id)
 
 
-def _describe_callback(assignment: Assignment, callback: Allocation, task: Task, submission: Submission) -> None:
+def _fill_callback(assignment: Assignment, callback: Allocation, task: Task, submission: Submission) -> None:
     spec = submission.spec.tasks[task.stage]
     assignment.run, assignment.time_limit = spec.event_callback, settings.CALLBACK_TIME_LIMIT
     assignment.stop_grace = min(settings.STOP_GRACE, 5)
@@ -151,7 +149,7 @@ def _describe_callback(assignment: Assignment, callback: Allocation, task: Task,
     }
 
 
-def _describe_pool_setup(assignment: Assignment, setup: Allocation, version: PoolVersion) -> None:
+def _fill_pool_setup(assignment: Assignment, setup: Allocation, version: PoolVersion) -> None:
     spec = version.spec.tasks[0]
     _add_scripts(assignment, spec, version.uploads, version.sealed_secrets, 0)
     assignment.home, assignment.prepares_home, assignment.gpus, assignment.run = version.home, True, setup.gpus, ""

@@ -1,4 +1,4 @@
-"""Keeps stored timers true when the server's clock is set back. Left alone, each would wait for it to catch up."""
+"""Corrects stored deadlines when the server's clock is set back. Otherwise each would fire late, by the jump."""
 
 from datetime import datetime, timedelta
 from typing import Any
@@ -12,7 +12,10 @@ from skyweb.protocol import LIVE
 
 
 def set_back(by: timedelta, now: datetime) -> None:
-    """Call it inside `writing`. A time that is not in the future may have been written since the jump, so it stays."""
+    """Moves stored times back by `by`. Call it inside `writing`.
+
+    Only times in the future are moved, because an earlier time may have been written after the jump.
+    """
     workers, pools = Worker.objects.exclude(state=Worker.State.GONE), Pool.objects.filter(removed_at=None)
     timers: list[tuple[QuerySet[Any], list[str]]] = [
         (workers, ["last_seen", "joined_at", "retry_at", "set_aside_until", "drain_at", "evict_at"]),
@@ -26,5 +29,5 @@ def set_back(by: timedelta, now: datetime) -> None:
         for name in names:
             rows.filter(**{f"{name}__gt": now}).update(**{name: F(name) - by})
     Listening.objects.update(since=F("since") - by, until=now)
-    workers.filter(lost_at__gt=now).update(lost_at=now)  # Not shifted, or it could fall before `last_seen`.
-    Job.objects.filter(due_at__gt=now).update(due_at=now)  # The pass sets each job's timer anew.
+    workers.filter(lost_at__gt=now).update(lost_at=now)  # A `lost_at` before `last_seen` would mean "back".
+    Job.objects.filter(due_at__gt=now).update(due_at=now)  # The next pass recomputes each job's `due_at`.

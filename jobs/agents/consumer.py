@@ -1,6 +1,9 @@
+"""The WebSocket consumer for `/ws/agent`. It passes each frame from an agent to the handler for its type."""
+
 import asyncio
 import logging
-import struct
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from autobahn.exception import Disconnected
 from django.conf import settings
@@ -15,88 +18,100 @@ from skyweb import protocol
 from skyweb.agent import bundle
 from skyweb.base.database import on_thread, worker_threads
 from skyweb.base.web.handler import Consumer
+from skyweb.protocol import Desired, Frame, Hello, Journal, LogChunk, Message, Refusal, Report, Stored, Welcome
 
 logger = logging.getLogger(__name__)
-HELLO_WITHIN = 10
+HELLO_TIMEOUT = 10
 
 
 class AgentConsumer(Consumer):
-    """Says nothing and stores nothing until the first message has shown a worker's token."""
+    """Sends nothing and stores nothing until the agent has authenticated itself with a Hello."""
 
-    connection: AgentConnection | None = None
+    connection: AgentConnection | None = None  # Set once the agent has been admitted.
     closing = False
 
     async def connect(self) -> None:
         await self.accept()
-        self.deadline = asyncio.get_running_loop().call_later(
-            HELLO_WITHIN, lambda: asyncio.ensure_future(self._hang_up())
+        self.hello_timer = asyncio.get_running_loop().call_later(
+            HELLO_TIMEOUT, lambda: asyncio.ensure_future(self._close())
         )
 
     async def disconnect(self, code: int) -> None:
         self.closing = True
-        self.deadline.cancel()
+        self.hello_timer.cancel()
         if self.connection:
             hub().detach(self.connection)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
-        # After a chunk that could not be stored, an exit that follows it must not be believed.
+        # Frames that were already queued are dropped. If a log chunk could not be stored, accepting the report that
+        # follows it would end the job with part of its log missing.
         if self.closing:
             return
         try:
-            message = None if text_data is None else protocol.decode(text_data)
-            if self.connection is None:
-                await self._admit(message)
-            elif bytes_data is not None:
-                await self._store_log(self.connection, bytes_data)
-            elif isinstance(message, protocol.Report):
-                hub().add_report(self.connection, message)
-                await self._say(protocol.Stored())
-            elif isinstance(message, protocol.Journal):
-                await on_thread(worker_threads, adoption.take, self.connection, message, timezone.now())
-                await self._say(protocol.Stored())
-        except (ValueError, OverflowError, struct.error, OSError, Error) as error:
+            await self._dispatch(protocol.decode_frame((bytes_data or b"") if text_data is None else text_data))
+        except (ValueError, OverflowError, OSError, Error) as error:
             logger.warning("Hanging up on an agent, which will try again: %s", str(error).strip())
-            await self._hang_up()
+            await self._close()
 
-    async def _admit(self, hello: protocol.Message | None) -> None:
-        if not isinstance(hello, protocol.Hello):
+    async def _dispatch(self, frame: Frame | None) -> None:
+        if self.connection:
+            if handler := HANDLERS.get(type(frame)):
+                await handler(self, self.connection, frame)
+        elif isinstance(frame, Hello):
+            await self._on_hello(frame)
+        else:
             raise ValueError("its first message is not a Hello")
-        self.deadline.cancel()
+
+    async def _on_hello(self, hello: Hello) -> None:
+        self.hello_timer.cancel()
         digest = await on_thread(worker_threads, bundle.digest)
-        greeted = await hub().admit(hello)
-        if isinstance(greeted, protocol.Refusal):
-            await self._deliver(greeted)
+        admission = await hub().admit(hello)
+        if isinstance(admission, Refusal):
+            await self._deliver(admission)
             return
-        self.connection, worker = greeted
+        self.connection, worker = admission
         receipt, self.connection.receipt = self.connection.receipt, ""
-        await self._say(
-            protocol.Welcome(worker.name, worker.pool.name, settings.HEARTBEAT, digest, receipt, worker.unreported)
-        )
+        await self._send(Welcome(worker.name, worker.pool.name, settings.HEARTBEAT, digest, receipt, worker.unreported))
         hub().attach(self.connection, self._deliver)
 
-    async def _store_log(self, connection: AgentConnection, frame: bytes) -> None:
-        allocation_id, offset = protocol.LOG_HEADER.unpack_from(frame)
-        chunk = memoryview(frame)[protocol.LOG_HEADER.size :]
-        if allocation_id in connection.allocations:
-            log_files.write(allocation_id, offset, chunk)
-        await self._say(protocol.Stored(len(chunk)))
+    async def _on_report(self, connection: AgentConnection, report: Report) -> None:
+        hub().add_report(connection, report)
+        await self._send(Stored())
 
-    async def _deliver(self, message: protocol.Desired | protocol.Refusal | None) -> None:
+    async def _on_log_chunk(self, connection: AgentConnection, chunk: LogChunk) -> None:
+        if chunk.allocation in connection.allocations:
+            log_files.write(chunk.allocation, chunk.offset, chunk.data)
+        await self._send(Stored(len(chunk.data)))
+
+    async def _on_journal(self, connection: AgentConnection, page: Journal) -> None:
+        await on_thread(worker_threads, adoption.take, connection, page, timezone.now())
+        await self._send(Stored())
+
+    async def _deliver(self, message: Desired | Refusal | None) -> None:
+        """Sends the message, if there is one, and closes the socket unless it is a Desired."""
         if message:
-            await self._say(message)
-        if not isinstance(message, protocol.Desired):
-            await self._hang_up()
+            await self._send(message)
+        if not isinstance(message, Desired):
+            await self._close()
 
-    async def _say(self, message: protocol.Message) -> None:
+    async def _send(self, message: Message) -> None:
         try:
             if not self.closing:
                 await self.send(protocol.encode(message))
         except Disconnected:
-            await self._hang_up()
+            await self._close()
 
-    async def _hang_up(self) -> None:
+    async def _close(self) -> None:
         if not self.closing:
             self.closing = True
             if self.connection:
                 hub().detach(self.connection)
             await self.close()
+
+
+# The frames that an admitted agent may send. Any other type is ignored, since it may come from a newer agent.
+HANDLERS: dict[type, Callable[[AgentConsumer, AgentConnection, Any], Awaitable[None]]] = {
+    Report: AgentConsumer._on_report,
+    LogChunk: AgentConsumer._on_log_chunk,
+    Journal: AgentConsumer._on_journal,
+}

@@ -1,4 +1,8 @@
-"""One web process's agents, served in batches: one commit takes whatever arrived during the one before."""
+"""Batches the database work of all the agents connected to one web process.
+
+Each transaction takes everything that arrived while the previous one ran, so a busy server commits larger batches
+instead of more of them.
+"""
 
 import asyncio
 import logging
@@ -24,23 +28,25 @@ from skyweb.protocol import Desired, Hello, Refusal, Report, Sample
 
 logger = logging.getLogger(__name__)
 Deliver = Callable[[Desired | Refusal | None], Awaitable[None]]
-RETRY_PAUSE = 0.5
-USUAL_PASS = 0.05
-MOST_HELLOS = 200
-MOST_SAMPLES = 100_000  # Waiting for the disk. Beyond that, the charts lose the oldest.
+RETRY_DELAY = 0.5
+MAX_WAIT_FOR_PASS = 0.05  # Seconds. A scheduler pass usually takes less.
+MAX_HELLOS_PER_BATCH = 200
+MAX_QUEUED_SAMPLES = 100_000  # When more than this wait to be written, the oldest are dropped.
 
 
 class Hub:
+    """Runs four loops: admitting agents, recording reports, sending Desired messages, and writing samples."""
+
     def __init__(self) -> None:
         self._connections: dict[AgentConnection, Deliver] = {}
-        self._news: dict[AgentConnection, PendingReports] = {}
+        self._pending: dict[AgentConnection, PendingReports] = {}
         self._hellos: asyncio.Queue[tuple[Hello, asyncio.Future[Admission]]] = asyncio.Queue()
-        self._urgent = asyncio.Event()
-        self._beat_at: float | None = None
-        self._samples: deque[Sample] = deque(maxlen=MOST_SAMPLES)
-        self._sampled = asyncio.Event()
-        steps = (self._admit, self._record, self._update, self._store_samples)
-        self._loops = [asyncio.create_task(self._forever(step)) for step in steps]
+        self._has_urgent_reports = asyncio.Event()
+        self._listening_recorded_at: float | None = None
+        self._samples: deque[Sample] = deque(maxlen=MAX_QUEUED_SAMPLES)
+        self._has_samples = asyncio.Event()
+        steps = (self._admit_batch, self._record_batch, self._send_pending_messages, self._store_samples)
+        self._loops = [asyncio.create_task(self._repeat(step)) for step in steps]
 
     async def admit(self, hello: Hello) -> Admission:
         answer: asyncio.Future[Admission] = asyncio.get_running_loop().create_future()
@@ -48,89 +54,93 @@ class Hub:
         return await answer
 
     def attach(self, connection: AgentConnection, deliver: Deliver) -> None:
+        """From now on, `deliver` is called with each result of `pending_messages` for this connection."""
         self._connections[connection] = deliver
         commits().announce()
 
     def detach(self, connection: AgentConnection) -> None:
         self._connections.pop(connection, None)
-        self._news.setdefault(connection, PendingReports(connection.heard_at)).closed = True
-        self._urgent.set()
+        self._pending.setdefault(connection, PendingReports(connection.heard_at)).closed = True
+        self._has_urgent_reports.set()
 
     def add_report(self, connection: AgentConnection, report: Report) -> None:
         connection.heard_at = timezone.now()
-        self._news.setdefault(connection, PendingReports(connection.heard_at)).add(report, connection.heard_at)
+        self._pending.setdefault(connection, PendingReports(connection.heard_at)).add(report, connection.heard_at)
         if report.samples:
             self._samples += (sample for sample in report.samples if sample.id in connection.allocations)
-            self._sampled.set()
-        if report.observations or report.health != connection.verdict:  # A bare heartbeat can wait for the next beat.
-            connection.verdict = report.health
-            self._urgent.set()
+            self._has_samples.set()
+        # A report that changes nothing is only a heartbeat. It waits for the write that happens once a heartbeat.
+        if report.observations or report.health != connection.reported_health:
+            connection.reported_health = report.health
+            self._has_urgent_reports.set()
 
-    async def _admit(self) -> None:
+    async def _admit_batch(self) -> None:
         waiting = [await self._hellos.get()]
-        waiting += [self._hellos.get_nowait() for _ in range(min(self._hellos.qsize(), MOST_HELLOS))]
+        waiting += [self._hellos.get_nowait() for _ in range(min(self._hellos.qsize(), MAX_HELLOS_PER_BATCH))]
         try:
-            greeted = await on_thread(worker_threads, admit_agents, [hello for hello, _ in waiting], timezone.now())
-            for (_, answer), outcome in zip(waiting, greeted, strict=True):
+            admissions = await on_thread(worker_threads, admit_agents, [hello for hello, _ in waiting], timezone.now())
+            for (_, answer), admission in zip(waiting, admissions, strict=True):
                 if not answer.done():
-                    answer.set_result(outcome)
+                    answer.set_result(admission)
         finally:
             for _, answer in waiting:
                 if not answer.done():
                     answer.set_exception(OSError("it could not be admitted just now"))
 
-    async def _record(self) -> None:
-        beat_in = 0 if self._beat_at is None else self._beat_at + settings.HEARTBEAT - time.monotonic()
+    async def _record_batch(self) -> None:
+        recorded_at = self._listening_recorded_at
+        timeout = 0 if recorded_at is None else recorded_at + settings.HEARTBEAT - time.monotonic()
         with suppress(TimeoutError):
-            async with asyncio.timeout(max(0, beat_in)):
-                await self._urgent.wait()
-        self._urgent.clear()
-        now, news, self._news = timezone.now(), self._news, {}
-        seen = commits().count
+            async with asyncio.timeout(max(0, timeout)):
+                await self._has_urgent_reports.wait()
+        self._has_urgent_reports.clear()
+        now, batch, self._pending = timezone.now(), self._pending, {}
+        commit_count = commits().count
         try:
-            woke_scheduler = bool(news) and await on_thread(worker_threads, record_reports, news, now)
+            woke_scheduler = bool(batch) and await on_thread(worker_threads, record_reports, batch, now)
         except BaseException:
-            # An agent repeats itself only on a new connection, so what it said must be kept.
-            for connection, earlier in news.items():
-                self._news[connection] = (
-                    earlier.followed_by(self._news[connection]) if connection in self._news else earlier
-                )
-            self._urgent.set()
+            # Keep these reports for the retry: agents resend only after reconnecting.
+            for connection, earlier in batch.items():
+                later = self._pending.get(connection)
+                self._pending[connection] = earlier.merged_with(later) if later else earlier
+            self._has_urgent_reports.set()
             raise
-        if self._beat_at is None or time.monotonic() >= self._beat_at + settings.HEARTBEAT:
-            await on_thread(worker_threads, record_listening, now, self._beat_at is None)
-            self._beat_at = time.monotonic()
-        if woke_scheduler:  # The next commit would have to wait for its pass anyway, and takes more if it starts later.
-            await commits().after(seen, USUAL_PASS)
+        if recorded_at is None or time.monotonic() >= recorded_at + settings.HEARTBEAT:
+            await on_thread(worker_threads, record_listening, now, recorded_at is None)
+            self._listening_recorded_at = time.monotonic()
+        if woke_scheduler:
+            # The scheduler's pass is about to take the write lock. Waiting for its commit lets the next batch grow.
+            await commits().after(commit_count, MAX_WAIT_FOR_PASS)
 
-    async def _update(self) -> None:
-        seen = commits().count
+    async def _send_pending_messages(self) -> None:
+        commit_count = commits().count
         if self._connections:
             for connection, message in await on_thread(worker_threads, pending_messages, list(self._connections)):
                 if deliver := self._connections.get(connection):
                     await deliver(message)
-        await commits().after(seen, min(wakeups.SWEEP, settings.HEARTBEAT))
+        await commits().after(commit_count, min(wakeups.SWEEP, settings.HEARTBEAT))
 
     async def _store_samples(self) -> None:
-        """Apart from the commits, so that no job's end waits for a chart."""
-        await self._sampled.wait()
-        self._sampled.clear()
-        some, self._samples = self._samples, deque(maxlen=MOST_SAMPLES)
-        await on_thread(worker_threads, samples.append, some)
+        """Has a loop of its own, so that writing samples never delays the commit of a job's end."""
+        await self._has_samples.wait()
+        self._has_samples.clear()
+        batch, self._samples = self._samples, deque(maxlen=MAX_QUEUED_SAMPLES)
+        await on_thread(worker_threads, samples.append, batch)
 
-    async def _forever(self, step: Callable[[], Awaitable[None]]) -> None:
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
         while True:
             try:
                 await step()
             except (Error, OSError) as error:
                 logger.warning("Could not sync with the workers, and will try again: %s", str(error).strip())
-                await asyncio.sleep(RETRY_PAUSE)
+                await asyncio.sleep(RETRY_DELAY)
             except Exception:
                 logger.exception("Could not sync with the workers")
-                await asyncio.sleep(RETRY_PAUSE)
+                await asyncio.sleep(RETRY_DELAY)
 
 
 def hub() -> Hub:
+    """Returns the running event loop's hub, and starts it on the first call."""
     return _hub_of(asyncio.get_running_loop())
 
 

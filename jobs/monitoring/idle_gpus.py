@@ -1,23 +1,28 @@
-"""Notes on each allocation how long its GPUs have been idle without a break. The scheduler gives the verdict."""
+"""Records on each allocation how long its GPUs have been idle. jobs/scheduler/idle_gpus.py acts on the result."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
-from jobs.models import Allocation
-from skyweb.base.db import bulk, sql
-from skyweb.protocol import Phase, Sample
+from jobs.models.queries import mark_due
+from jobs.monitoring import queries
+from skyweb.base.db import bulk
+from skyweb.protocol import Sample
 
-LONGEST_GAP = timedelta(seconds=60)  # Agents take a reading every five seconds.
+# A longer gap between two samples starts a new idle period. Agents take a sample every five seconds.
+LONGEST_GAP = timedelta(seconds=60)
 
 
-def note(samples: Sequence[Sample], now: datetime) -> None:
-    """Call it inside `writing`, before phases are advanced, so that no reading of `setup` counts."""
+def record_idle_periods(samples: Sequence[Sample], now: datetime) -> None:
+    """Updates `idle_since` and `idle_until`, and marks a job due when its idle period starts or ends.
+
+    Call it inside `writing`, before saving the phases from the same reports. Otherwise samples taken during `setup`
+    would count as part of `run`.
+    """
     measured = {sample.id for sample in samples if sample.gpu_use is not None}
     if not measured:
         return
     changes, due = bulk.Changes(), set()
-    found = sql.select(Allocation, "id IN %s AND observed = %s AND idle_below > 0", measured, Phase.RUNNING.value)
-    watched = {node.id: changes.track(node) for node in found}
+    watched = {node.id: changes.track(node) for node in queries.watched_for_idle_gpus(measured)}
     for sample in samples:
         if not (node := watched.get(sample.id)) or sample.gpu_use is None or not 0 < sample.at < 1e11:
             continue
@@ -31,5 +36,4 @@ def note(samples: Sequence[Sample], now: datetime) -> None:
         if node.idle_since != before:
             due.add(node.job_id)
     changes.save()
-    if due:
-        sql.values("UPDATE jobs_job SET due_at = %s WHERE id IN %s AND ended_at IS NULL", now, due)
+    mark_due(due, now)

@@ -1,0 +1,10 @@
+"""Plain SQL for the query that runs on each report with GPU samples."""
+
+from jobs.models import Allocation
+from skyweb.base.db import sql
+from skyweb.protocol import Phase
+
+
+def watched_for_idle_gpus(allocation_ids: set[int]) -> list[Allocation]:
+    """Returns those of the allocations that are in `run` and have a threshold for idle GPUs."""
+    return sql.select(Allocation, "id IN %s AND observed = %s AND idle_below > 0", allocation_ids, Phase.RUNNING.value)
