@@ -20,6 +20,7 @@ from jobs.log_stores.base import BadBatch, Batch, LinesDropped, LogStore, StoreE
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Forwarding
 from pools.workers.join import printable
+from skyweb.base import backoff
 from skyweb.base.database import writing
 from skyweb.base.db import sql
 from skyweb.protocol import LIVE
@@ -170,7 +171,7 @@ class Forwarder:
         self._failures = 1 if some_were_sent else self._failures + 1
         if not some_were_sent:
             self._store = None  # So that a key which is replaced is read again.
-        pause = min(2 ** min(self._failures, 10), LONGEST_PAUSE) * random.uniform(0.5, 1)
+        pause = backoff.delay(self._failures, limit=LONGEST_PAUSE) * random.uniform(0.5, 1)
         self._not_before = timezone.now() + timedelta(seconds=max(pause, min(asked, LONGEST_ASKED_PAUSE)))
 
 

@@ -16,6 +16,7 @@ from cryptography.fernet import InvalidToken
 
 from jobs.models import Destination, Event, Job, Notification
 from jobs.states import UNFINISHED
+from skyweb.base import backoff
 from skyweb.base.database import writing
 from skyweb.base.db import sql
 from users.encryption import unseal
@@ -108,7 +109,7 @@ def _prune(now: datetime) -> int:
 def _record(notification: Notification, error: str, now: datetime) -> None:
     tries = notification.tries + 1
     again = error and tries < MOST_TRIES
-    due_at = now + timedelta(seconds=min(2**notification.tries, LONGEST_PAUSE)) if again else None
+    due_at = now + timedelta(seconds=backoff.delay(notification.tries, limit=LONGEST_PAUSE)) if again else None
     with writing(wake=None):
         row = Notification.objects.filter(id=notification.id)
         kept = row.update(tries=tries, error=error, due_at=due_at, delivered_at=None if error else now)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jobs.states import EndReason
+from skyweb.base import backoff
 from skyweb.base.wording import count, listed
 from skyweb.protocol import Cause
 from skyweb.spec.values import Recovery
@@ -110,20 +111,20 @@ def decide(outcome: Outcome, counts: FailureCounts, policy: Recovery, attempts: 
     """Charges the outcome to its own budget. It is `excused` if other jobs had taken the room on a disk."""
     message = outcome.message
     if excused and outcome.reason in (EndReason.LAUNCH_FAILED, EndReason.DISK_FULL):
-        return Decision(counts, message, backoff(attempts))
+        return Decision(counts, message, _retry_delay(attempts))
     if outcome.reason in ERRORS:
         if outcome.own_exit_codes & set(policy.recover_on_exit_codes):
-            return Decision(counts, f"{message} That code is in recover_on_exit_codes.", backoff(attempts))
+            return Decision(counts, f"{message} That code is in recover_on_exit_codes.", _retry_delay(attempts))
         if counts.errors < policy.max_restarts_on_errors:
             counts = replace(counts, errors=counts.errors + 1)
             message += f" Restart {counts.errors} of {policy.max_restarts_on_errors}."
-            return Decision(counts, message, backoff(counts.errors))
+            return Decision(counts, message, _retry_delay(counts.errors))
         if counts.errors:
             message += f" It had used its {count(counts.errors, 'restart')}."
     elif outcome.reason == EndReason.WORKER_LOST:
         counts = replace(counts, lost_workers=(*counts.lost_workers, outcome.worker))
         if len(counts.lost_workers) < policy.max_lost_workers:
-            return Decision(counts, message, backoff(len(counts.lost_workers) - 1))
+            return Decision(counts, message, _retry_delay(len(counts.lost_workers) - 1))
         lost = counts.lost_workers
         message = f"It lost its worker {count(len(lost), 'time')}, the limit of max_lost_workers: {listed(lost, 20)}."
     elif outcome.reason == EndReason.EVICTED:
@@ -134,7 +135,7 @@ def decide(outcome: Outcome, counts: FailureCounts, policy: Recovery, attempts: 
     elif outcome.reason == EndReason.LAUNCH_FAILED:
         counts = replace(counts, launch_failures=counts.launch_failures + 1)
         if counts.launch_failures < MAX_LAUNCH_FAILURES:
-            return Decision(counts, message, backoff(counts.launch_failures - 1))
+            return Decision(counts, message, _retry_delay(counts.launch_failures - 1))
     return Decision(counts, message)
 
 
@@ -143,5 +144,5 @@ def aversion(reason: EndReason, policy: Recovery) -> int:
     return -1 if policy.strategy == "FAILOVER" and reason != EndReason.LAUNCH_FAILED else 1
 
 
-def backoff(failures: int) -> float:
-    return min(2 ** min(failures - 1, 10), MAX_BACKOFF) if failures > 0 else 0
+def _retry_delay(failures: int) -> float:
+    return backoff.delay(failures - 1, limit=MAX_BACKOFF) if failures > 0 else 0

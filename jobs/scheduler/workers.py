@@ -12,6 +12,7 @@ from jobs.states import EndReason
 from pools import secrets
 from pools.models import LOCAL, Listening, Pool, PoolVersion, Worker
 from pools.workers.join import add_worker
+from skyweb.base import backoff
 from skyweb.base.db import sql
 from skyweb.protocol import LIVE, Cause, Phase, Want
 from users.access import Caller
@@ -213,7 +214,7 @@ def _fail(worker: Worker, pass_state: PassState, failure: str) -> None:
     assert worker.version_id
     version = pass_state.version(worker.version_id)
     version.failures += 1
-    delay = min(FIRST_RETRY * 2 ** min(version.failures - 1, 10), LONGEST_RETRY)
+    delay = backoff.delay(version.failures - 1, first=FIRST_RETRY, limit=LONGEST_RETRY)
     worker.state, worker.failure, worker.retry_at = State.FAILED, failure, pass_state.now + timedelta(seconds=delay)
     pass_state.add_worker_event(worker, f"Worker {worker} failed on {version}: {failure}")
 

@@ -26,6 +26,7 @@ from pools.providers.registry import class_of, provider_for
 from pools.provisioning import foreign, queries
 from pools.provisioning.failover import Failover
 from pools.provisioning.queries import ENDING, MAY_EXIST
+from skyweb.base import backoff
 from skyweb.base.database import reconnecting, writing
 from skyweb.base.db import wakeups
 from skyweb.base.errors import Refused
@@ -139,7 +140,7 @@ class Provisioner:
         except Exception:
             logger.exception("A provider's errand failed, and will be tried again.")
         finally:
-            errand.not_before = self.clock() + min(FIRST_PAUSE * 2 ** min(errand.tries, 10), longest_pause)
+            errand.not_before = self.clock() + backoff.delay(errand.tries, first=FIRST_PAUSE, limit=longest_pause)
             errand.tries, errand.running = errand.tries + 1, False
 
     def _call(self, provider: Provider, method: Callable[..., Result], *arguments: Any) -> Result:

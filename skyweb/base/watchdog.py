@@ -18,6 +18,7 @@ from pathlib import Path
 
 from django.conf import settings
 
+from skyweb.base import backoff
 from skyweb.base.kill_timer import KillTimer
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class Watchdog:
         self.timer: KillTimer | None = None
         self._extra, self._extra_until = 0.0, 0.0
         # If it is merely slow, each successor waits longer than the last, until one gets through.
-        self._extend(PATIENCE * 2.0 ** min(self._count_start() - FREE_STARTS, 10))
+        self._extend(backoff.delay(self._count_start() - FREE_STARTS, first=PATIENCE, limit=REMEMBERED_FOR))
 
     @property
     def patience(self) -> float:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, Field, model_validator
 
 from pools.providers.base import Options, ProviderError, Secret
+from skyweb.base import backoff
 
 Result = TypeVar("Result")
 
@@ -149,11 +150,11 @@ class Api:
 
 
 def wait_for(find: Callable[[], Result | None], otherwise: str) -> Result:
-    deadline, pause = time.monotonic() + PATIENCE, 0.25
+    deadline, delays = time.monotonic() + PATIENCE, backoff.delays(first=0.5, limit=5)
     while not (found := find()):
         if time.monotonic() > deadline:
             raise ProviderError(otherwise)
-        time.sleep(pause := min(2 * pause, 5))
+        time.sleep(next(delays))
     return found
 
 

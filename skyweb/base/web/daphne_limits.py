@@ -14,6 +14,7 @@ from django.db import Error
 from django.http import HttpRequest
 from twisted.web.http import HTTPChannel
 
+from skyweb.base import backoff
 from skyweb.base.database import on_thread, request_threads
 
 Send = Callable[[dict[str, Any]], Awaitable[None]]
@@ -108,10 +109,10 @@ def with_back_pressure(send: Send) -> Send:
     connection = _connection_of(send)
 
     async def patient_send(message: dict[str, Any]) -> None:
-        pause = 0.001
+        retries = 0
         while _unsent_bytes(connection) > MAX_UNSENT_BYTES:
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, 0.25)
+            await asyncio.sleep(backoff.delay(retries, first=0.001, limit=0.25))
+            retries += 1
         await send(message)
 
     return patient_send
