@@ -1,7 +1,7 @@
 from django.db.models import QuerySet
 
 from pools.models import DEFAULT_POOL, Pool, Worker
-from skyweb.base.errors import Forbidden, NotFound
+from skyweb.base.errors import Forbidden, NotFound, Refused
 from users.access import Caller, visible_workspaces
 
 LOCAL_IS_FOR_ADMINS = (
@@ -40,6 +40,12 @@ def get_worker(pool: Pool, name: str) -> Worker:
     if found:
         return found
     raise NotFound(f"Pool {pool.name} has no worker {name!r}. `skyweb pool status {pool.name}` lists its workers.")
+
+
+def refuse_job_pool(pool: Pool) -> None:
+    """Call this before sending jobs to a pool. A job pool runs only the job or array that it was made for."""
+    if pool.job_id:
+        raise Refused(f"Pool {pool} holds the machines that were made for one job, so no other job can run there.")
 
 
 def require_pool_owner(caller: Caller, pool: Pool) -> None:

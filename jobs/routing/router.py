@@ -11,7 +11,7 @@ from jobs.planner.placement import could_fit
 from jobs.planner.request import Part, Request
 from jobs.routing.limits import Limits
 from jobs.routing.shapes import part_of, shape_of
-from pools.access import LOCAL_IS_FOR_ADMINS, get_pool_to_launch_in, visible_pools
+from pools.access import LOCAL_IS_FOR_ADMINS, get_pool_to_launch_in, refuse_job_pool, visible_pools
 from pools.capacity import Need, describe_rooms
 from pools.infra import ignored_keys, offers
 from pools.infra.offers import Choice
@@ -249,8 +249,7 @@ def _candidates(caller: Caller, submission: Submission) -> list[Pool]:
             raise Forbidden(f"Workspace {workspace} may not use local infra, which includes the pool `default`.")
         if pool.down_requested_at:
             raise Conflict(f"Pool {pool} is being brought down.")
-        if pool.job_id:
-            raise Refused(f"Pool {pool} holds the machines that were made for one job, so no other can run there.")
+        refuse_job_pool(pool)
         if pool.name != DEFAULT_POOL and pool.workspace_id != submission.workspace_id:
             raise Refused(f"Pool {pool} belongs to workspace {pool.workspace}, not to {submission.workspace}.")
         return [pool]

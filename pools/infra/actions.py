@@ -10,6 +10,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from pools import actions
+from pools.access import refuse_job_pool
 from pools.infra import stock
 from pools.models import LOCAL, ForeignMachine, Infra, Pool, PoolVersion, Worker
 from pools.providers.base import Finding, ProviderError, holders
@@ -102,8 +103,7 @@ def options_of(kind: str) -> list[Option]:
 def map_pool(caller: Caller, pool: Pool, names: Sequence[str]) -> list[str]:
     """Sets the pins and GPU names that the pool stands for."""
     caller.require_admin("map clouds and GPU names to a pool")
-    if pool.job_id:
-        raise Refused(f"Pool {pool} holds the machines that were made for one job, so no other can run there.")
+    refuse_job_pool(pool)
     if len(names) > MOST_MAPPED:
         raise Refused(f"names: a pool stands for at most {MOST_MAPPED}.")
     if bad := [name for name in names if not re.fullmatch(r"[A-Za-z0-9][\w./-]{0,99}", name.strip())]:
