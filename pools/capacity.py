@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from skyweb.base.wording import count, listed
 from skyweb.protocol import Gpu
-from skyweb.spec.values import Accelerator
+from skyweb.spec.values import Accelerator, Resources
 
 SLACK = 1e-6  # Ten shares of 0.1 must fill one GPU.
 GPU_MEMORY_TOLERANCE = 0.08  # A "24GB" L4 reports 22.5 GiB.
@@ -160,6 +160,11 @@ class Room:
 
     def _matching(self, accelerator: Accelerator) -> list[int]:
         return [gpu.index for gpu in self.gpus if gpu_matches(accelerator, gpu.name, gpu.memory)]
+
+
+def need_of(resources: Resources) -> Need:
+    """The amounts are always floats, because a Shape's digest hashes their JSON, in which 1 and 1.0 differ."""
+    return Need(float(resources.cpus or 0), float(resources.memory or 0), resources.accelerator)
 
 
 def describe_abilities(words: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from jobs.models import Shape
 from jobs.planner.request import Part, Request
 from jobs.routing.requirements import abilities_for
-from pools.capacity import Need
+from pools.capacity import Need, need_of
 from skyweb.base.db import sql
 from skyweb.base.db.json_dedup import pack
 from skyweb.base.db.json_values import to_json
@@ -29,5 +29,5 @@ def shape_of(pool_id: int, request: Request) -> Shape:
 
 def _need(resources: Resources, named_pool: bool) -> Need:
     if resources.cpus or resources.memory or resources.accelerator:
-        return Need(float(resources.cpus or 0), float(resources.memory or 0), resources.accelerator)
+        return need_of(resources)
     return Need(whole_worker=True) if named_pool else Need(cpus=1.0)

@@ -10,7 +10,7 @@ from django.conf import settings
 from django.db.models import QuerySet
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from pools.capacity import Need, Room
+from pools.capacity import Room
 from pools.models import Pool, Worker
 from skyweb.agent.system.server import is_loopback
 from skyweb.base.errors import Refused
@@ -252,7 +252,3 @@ def holders() -> QuerySet[Worker]:
     """The workers that have been placed, and still hold their place."""
     placed = Worker.objects.exclude(state=Worker.State.GONE).exclude(machine_state=Worker.MachineState.GONE)
     return placed.exclude(host="").select_related("pool__workspace")
-
-
-def need_of(resources: Resources) -> Need:
-    return Need(resources.cpus or 0, resources.memory or 0, resources.accelerator)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from django.conf import settings
 
-from pools.capacity import Room, Share
+from pools.capacity import Room, Share, need_of
 from pools.models import Pool, Worker
-from pools.providers.base import ProviderError, need_of
+from pools.providers.base import ProviderError
 from skyweb.base.wording import listed
 from skyweb.spec.values import Resources
 

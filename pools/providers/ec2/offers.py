@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from pools.capacity import Room
-from pools.providers.base import Offer, need_of
+from pools.capacity import Room, need_of
+from pools.providers.base import Offer
 from pools.providers.ec2.api import region_of
 from pools.providers.ec2.prices import InstanceType, PriceList
 from skyweb.base.errors import Refused
