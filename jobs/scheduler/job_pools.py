@@ -13,6 +13,7 @@ from jobs.scheduler import queue, workers
 from jobs.scheduler.state import PassState
 from jobs.states import UNFINISHED, EndReason, TaskState
 from pools.models import Pool, PoolVersion, Worker
+from pools.provisioning import sizing
 from pools.provisioning.failover import open_sources
 from pools.workers.join import stage_of
 from skyweb.base.db import sql
@@ -70,10 +71,9 @@ def _resize(pool: Pool, tasks: Counter[int], live: list[Worker], owes_callback: 
         wanted = nodes * min(tasks[stage], max(1, pool.max_workers // nodes))
         members = [worker for worker in made if worker.state != State.FAILED]
         failed = [worker for worker in made if worker.state == State.FAILED]
-        # The latest failure stays on show while it explains a shortage.
-        waiting = [worker for worker in failed if worker.retry_at and worker.retry_at > pass_state.now]
+        backing_off = sizing.still_backing_off(failed, pass_state.now)
         short = sum(worker.state == State.READY for worker in members) < wanted
-        spare = [worker for worker in failed if not (short and (worker in waiting or worker is failed[-1]))]
+        spare = sizing.failed_to_remove(failed, backing_off, short, keep_latest=1)
         idle = [worker for worker in members if not (owes_callback and worker.state == State.READY)]
         if len(members) > wanted:
             idle = [one for one in idle if workers.is_idle(one, pass_state)]
@@ -81,7 +81,7 @@ def _resize(pool: Pool, tasks: Counter[int], live: list[Worker], owes_callback: 
         if short and failed and _is_hopeless(failed[-1], version):
             _give_up(pool, stage, failed[-1].failure, pass_state)
         else:
-            for _ in range(wanted - len(members) - len(waiting)):
+            for _ in range(wanted - len(members) - len(backing_off)):
                 workers.make(pool, version, pass_state)
                 pass_state.run_again = True
         for worker in spare:

@@ -114,7 +114,7 @@ def _replace(pool: Pool, version: PoolVersion, troubled: bool, pass_state: PassS
     made = [worker for worker in pass_state.workers_of(pool.id) if worker.infra and not worker.removal_requested_at]
     failed = [worker for worker in made if worker.state == State.FAILED]
     members = [worker for worker in made if worker.state not in (State.FAILED, State.STOPPING)]
-    backing_off = [worker for worker in failed if worker.retry_at and worker.retry_at > pass_state.now]
+    backing_off = sizing.still_backing_off(failed, pass_state.now)
     serving_id = pool.serving_version_id
     if serving_id and serving_id != version.id:
         serving = pass_state.version(serving_id)
@@ -133,12 +133,9 @@ def _replace(pool: Pool, version: PoolVersion, troubled: bool, pass_state: PassS
             workers.remove(worker, pass_state)
     for version_id in moves.create:
         workers.make(pool, pass_state.version(version_id), pass_state)
-    # The latest failures stay on show, with their logs, for as long as they explain a shortage.
     ready = [worker for worker in members if worker.state == State.READY and worker.version_id == version.id]
-    shown = [*failed[-FAILURES_SHOWN:], *backing_off] if len(ready) < pool.size else []
-    for worker in failed:
-        if worker not in shown:
-            workers.remove(worker, pass_state)
+    for worker in sizing.failed_to_remove(failed, backing_off, len(ready) < pool.size, FAILURES_SHOWN):
+        workers.remove(worker, pass_state)
 
 
 def _member(worker: Worker, pass_state: PassState) -> sizing.Member:

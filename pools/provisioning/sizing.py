@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Protocol, TypeVar
 
 from pools.capacity import Need, Room
 from skyweb.spec.values import PoolSpec
@@ -45,6 +47,14 @@ class Moves:
     retire: list[int] = field(default_factory=list)  # These take no new job.
     remove: list[int] = field(default_factory=list)  # All idle.
     proven: bool = False  # The target has become the serving version.
+
+
+class _HasRetryTime(Protocol):
+    @property
+    def retry_at(self) -> datetime | None: ...
+
+
+FailedWorker = TypeVar("FailedWorker", bound=_HasRetryTime)
 
 
 def wanted_size(limits: PoolSpec, size: int, busy: int, backlog: Sequence[Backlog], kinds: Sequence[Room]) -> int:
@@ -97,6 +107,23 @@ def plan_moves(members: Sequence[Member], size: int, update: Update) -> Moves:
         held = old
     moves.retire += [member.id for member in held if member.id not in moves.retire]
     return moves
+
+
+def still_backing_off(failed: Sequence[FailedWorker], now: datetime) -> list[FailedWorker]:
+    """Returns the failed workers that may not be replaced yet. Each still counts toward its pool's size."""
+    return [worker for worker in failed if worker.retry_at and worker.retry_at > now]
+
+
+def failed_to_remove(
+    failed: Sequence[FailedWorker], backing_off: Sequence[FailedWorker], is_short: bool, keep_latest: int
+) -> list[FailedWorker]:
+    """Returns the failed workers that can be removed. `failed` is ordered oldest first.
+
+    While the pool is short of ready workers, it keeps those that are backing off, to delay their replacements, and
+    the latest few, whose errors and logs explain the shortage.
+    """
+    keep = [*failed[-keep_latest:], *backing_off] if is_short else []
+    return [worker for worker in failed if worker not in keep]
 
 
 def _shed(members: list[Member], keep: int, moves: Moves) -> None:
