@@ -26,11 +26,11 @@ def review(job: LiveJob, pass_state: PassState) -> None:
         node.idle_below = below
     row.idle_since = _idle_since(job, nodes, timedelta(seconds=after), pass_state.now)
     if row.idle_since and (action == "stop" or not was_idle):  # The server's default may have changed meanwhile.
-        finding = f"GPUs have been under {below:g}% use for {duration(after)}."
-        pass_state.add_event(job, None, f"Its {finding}")
+        usage = f"under {below:g}% use for {duration(after)}"
+        pass_state.add_event(job, None, f"Its GPUs have been {usage}.")
         if action == "stop":
             row.cancel_requested_at, row.cancel_reason = pass_state.now, EndReason.IDLE_GPUS
-            row.cancel_message = f"Stopped, because its {finding.replace('have', 'had')}"
+            row.cancel_message = f"Stopped, because its GPUs had been {usage}."
     elif was_idle and not row.idle_since:
         pass_state.add_event(
             job, None, "No longer flagged as idle: its GPUs are in use, or their readings have stopped."
