@@ -16,7 +16,7 @@ from pools.providers.base import Provider
 from pools.providers.registry import provider_for
 from pools.secrets import are_withdrawn
 from pools.volumes import rules as volume_rules
-from pools.workers.rooms import distinct
+from pools.workers.rooms import distinct_sizes
 from skyweb.base import upload_files
 from skyweb.base.database import writing
 from skyweb.base.db.json_values import to_json
@@ -141,7 +141,7 @@ def _supply(provider: Provider, task: TaskSpec) -> tuple[list[Source], list[Room
     if not found:
         raise Refused(f"resources: no worker could be made. {' '.join(reasons)}")
     firsts = {choice.source: choice.offer.room for choice in reversed(found)}.values()
-    return offers.sources_of(found), distinct(room for room in firsts if room.cpus and room.memory)
+    return offers.sources_of(found), distinct_sizes(room for room in firsts if room.cpus and room.memory)
 
 
 def _read(name: str, yaml: str, file_name: str, overrides: Overrides) -> Parsed:

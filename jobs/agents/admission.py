@@ -23,7 +23,7 @@ def admit_agents(hellos: Sequence[protocol.Hello], now: datetime) -> list[Admiss
         for hello in hellos:
             try:
                 worker = join.admit(hello, now)
-            except join.TurnedAway as error:
+            except join.JoinRefused as error:
                 admissions.append(error.refusal)
             else:
                 issuer = ReceiptIssuer(key) if hello.keeps_journal else None

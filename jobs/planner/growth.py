@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jobs.planner.placement import allowed
 from jobs.planner.request import Part, Request
 from pools.capacity import SLACK, Room
-from pools.provisioning.sizing import copies
+from pools.provisioning.sizing import nodes_per_worker
 
 
 class Demand(NamedTuple):
@@ -56,4 +56,6 @@ class Growth:
             return None
         largest = max(len(kind.gpus) for kind in kinds)  # The provisioner may rent any of them.
         gpus = min(largest if need.whole_worker else need.gpu_count for need in fitting)
-        return Demand(part.nodes * gpus, part.nodes / max(copies(need, kind) for need in fitting for kind in kinds))
+        return Demand(
+            part.nodes * gpus, part.nodes / max(nodes_per_worker(need, kind) for need in fitting for kind in kinds)
+        )

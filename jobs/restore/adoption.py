@@ -141,7 +141,7 @@ class _Adopter:
     def _adopt_setup(self, receipt: dict[str, Any]) -> Allocation | None:
         """Running it again would empty the home under the worker's jobs."""
         if "pool" in receipt:
-            receipts.bring_back_pool(receipt["pool"])
+            receipts.restore_pool(receipt["pool"])
         if not PoolVersion.objects.filter(id=receipt["allocation"]["pool_version_id"]).exists():
             return None
         setup = receipts.row_from(Allocation, receipt["allocation"])

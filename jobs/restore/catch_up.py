@@ -30,7 +30,7 @@ def begin(now: datetime) -> None:
     """Call it while no server runs."""
     Deployment.objects.filter(id=Deployment.get().id).update(restored_at=now, catching_up_since=now)
     Listening.objects.all().delete()
-    foreign.inherit_all()
+    foreign.mark_all_inherited()
     Worker.objects.update(unreported=~Q(state=Worker.State.GONE))
     Task.objects.exclude(state=TaskState.ENDED).update(held=True)
     Job.objects.exclude(queued_as=None).update(queued_as=None, wait_reason=WAITING)

@@ -25,7 +25,7 @@ def bring_back(described: dict[str, Any], node: dict[str, Any]) -> None:
     if described.get("submission", {}).get("id") != node["submission"]:
         return
     for pool in described["pools"]:
-        receipts.bring_back_pool(pool)
+        receipts.restore_pool(pool)
     submission = Submission.objects.filter(id=node["submission"]).first() or _save(described["submission"])
     job_id, rank = node["allocation"]["job_id"], node["rank"]
     # An array's jobs have ids in a row. Which ranks a retry had is not known.

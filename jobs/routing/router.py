@@ -19,7 +19,7 @@ from pools.models import DEFAULT_POOL, LOCAL, Pool, PoolVersion
 from pools.providers.base import Provider
 from pools.providers.registry import is_fixed
 from pools.volumes import rules as volume_rules
-from pools.workers.join import own_word
+from pools.workers.join import job_pool_ability
 from pools.workers.rooms import possible_rooms
 from skyweb.base.db.json_dedup import pack
 from skyweb.base.db.json_values import to_json
@@ -77,7 +77,7 @@ class _Router:
 
     @cached_property
     def providers(self) -> list[Provider]:
-        return offers.set_up()
+        return offers.configured_providers()
 
     def route(self, stages: list[int]) -> list[Route]:
         """For the tasks that run together: a pool that is pinned, the infra that is, any pool, then any infra."""
@@ -87,7 +87,7 @@ class _Router:
         mounted = [volume_rules.named_in(task, submission.workspace_id) for task in tasks]
         only_on = None
         if wanted := [volume for each in mounted for volume in each]:
-            pools, only_on = volume_rules.narrow(pools, wanted), wanted[0].infra
+            pools, only_on = volume_rules.pools_with(pools, wanted), wanted[0].infra
         pins = {resources.infra.lower() for task in tasks for resources in task.resources if resources.infra}
         elastic = [provider for provider in self.providers if provider.elastic] if pins else []
         pinned = {source.infra for task in tasks for source in offers.pinned_sources(elastic, task)}
@@ -96,7 +96,8 @@ class _Router:
             pools = meant
 
         parts = [
-            part_of(task, not may_own, volume_rules.requires(each)) for task, each in zip(tasks, mounted, strict=True)
+            part_of(task, not may_own, volume_rules.required_abilities(each))
+            for task, each in zip(tasks, mounted, strict=True)
         ]
         known, reasons = {}, list[str]()
         for pool in pools:
@@ -184,7 +185,7 @@ def _own_part(part: Part, stage: int, found: list[Choice]) -> Part:
         Need(
             accelerator=replace(need.accelerator or Accelerator(), count=gpus) if gpus else None,
             whole_worker=True,
-            requires=(own_word(stage + 1, index),),
+            requires=(job_pool_ability(stage + 1, index),),
         )
         for index, need in enumerate(part.alternatives)
     )
@@ -194,7 +195,7 @@ def _own_part(part: Part, stage: int, found: list[Choice]) -> Part:
 def _make_own_pool(submission: Submission, routes: list[Route]) -> Pool:
     spec, sources = submission.spec, [offers.sources_of(one.choices) for one in routes]
     used = [source.infra for each in sources for source in each]
-    limit = sum(provider.max_workers for provider in offers.set_up() if provider.infra in used)
+    limit = sum(provider.max_workers for provider in offers.configured_providers() if provider.infra in used)
     pool = Pool.objects.create(
         name=f"job-{secrets.token_hex(8)}",
         job_id=0,

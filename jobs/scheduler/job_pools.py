@@ -14,7 +14,7 @@ from jobs.scheduler.state import PassState
 from jobs.states import UNFINISHED, EndReason, TaskState
 from pools.models import Pool, PoolVersion, Worker
 from pools.provisioning import sizing
-from pools.provisioning.failover import open_sources
+from pools.provisioning.failover import usable_sources
 from pools.workers.join import stage_of
 from skyweb.base.db import sql
 from skyweb.protocol import LIVE
@@ -90,7 +90,7 @@ def _resize(pool: Pool, tasks: Counter[int], live: list[Worker], owes_callback: 
 
 def _is_hopeless(failed: Worker, version: PoolVersion) -> bool:
     if failed.fault == Worker.Fault.FATAL:
-        return not open_sources(failed)
+        return not usable_sources(failed)
     wasted = failed.made_at and not (failed.joined_at or failed.queued or failed.fault)
     return bool(wasted) and version.failures >= MOST_WASTED * version.spec.tasks[0].num_nodes
 

@@ -9,7 +9,7 @@ from jobs.scheduler.state import PassState
 from jobs.states import EndReason, TaskState
 from pools.infra import offers
 from pools.models import Pool
-from pools.workers.rooms import possible_rooms, worker_kinds
+from pools.workers.rooms import possible_rooms, worker_sizes
 
 DEMOTED = "Its owner is no longer an admin, and the workers that it could use run jobs as the server's user."
 DELETED = "Not run, because its owner has been deleted."
@@ -40,6 +40,6 @@ def cancel_queued(shape: Shape, pass_state: PassState) -> None:
 def _is_for_admins(pool: Pool) -> bool:
     if pool.job_id:
         used = {source["infra"] for sources in pool.versions.values_list("sources", flat=True) for source in sources}
-        return any(provider.as_server for provider in offers.set_up() if provider.infra in used)
-    rooms = worker_kinds(pool) if pool.infra else possible_rooms(pool)
+        return any(provider.as_server for provider in offers.configured_providers() if provider.infra in used)
+    rooms = worker_sizes(pool) if pool.infra else possible_rooms(pool)
     return bool(rooms) and all(room.admins_only for room in rooms)

@@ -13,7 +13,7 @@ from pools.capacity import SLACK
 from pools.models import Pool, PoolEvent, PoolVersion, Worker
 from pools.provisioning import sizing
 from pools.secrets import are_withdrawn
-from pools.workers.rooms import worker_kinds
+from pools.workers.rooms import worker_sizes
 from skyweb.base.db import sql
 from skyweb.base.wording import count
 from skyweb.protocol import Phase
@@ -74,13 +74,13 @@ def _scale(pool: Pool, version: PoolVersion, running_tasks: RunningTasks, pass_s
     ]
     busy = queue.busy_workers(pool, pass_state)
     backlog = [tasks for tasks in backlog if tasks.tasks]
-    wanted = sizing.wanted_size(limits, pool.size, busy, backlog, worker_kinds(pool) if backlog else [])
+    wanted = sizing.wanted_size(limits, pool.size, busy, backlog, worker_sizes(pool) if backlog else [])
     # The delay counts how long the pool has been too small, or too large, without a break.
     if wanted == pool.size or (wanted > pool.size) != (pool.wanted_size > pool.size) or not pool.wanted_since:
         pool.wanted_since = None if wanted == pool.size else pass_state.now
     pool.wanted_size = wanted
     wanted_for = (pass_state.now - (pool.wanted_since or pass_state.now)).total_seconds()
-    size = sizing.settled_size(limits, pool.size, wanted, wanted_for)
+    size = sizing.size_after_delay(limits, pool.size, wanted, wanted_for)
     if wanted < size and any(pass_state.allowances.values()):
         size = max(wanted, size - _over_caps(pool, running_tasks, pass_state))
     if size != pool.size:

@@ -18,7 +18,7 @@ from jobs.scheduler.state import BATCH_SIZE, PassState
 from jobs.states import EndReason
 from pools.capacity import describe_rooms
 from pools.models import DEFAULT_POOL, Pool, Worker
-from pools.workers.rooms import worker_kinds
+from pools.workers.rooms import worker_sizes
 from skyweb.base.db import sql
 from skyweb.base.wording import listed
 from skyweb.protocol import Want
@@ -142,7 +142,7 @@ def _growth_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -
     if pool.job_id:
         busy = sum({task.job_id: len(task.shares) for task in running_tasks.by_pool[pool.id]}.values())
         return Growth(pool.max_workers, pool.max_workers - busy, is_private=True)
-    return Growth(pool.max_workers, pool.max_workers - busy_workers(pool, pass_state), worker_kinds(pool))
+    return Growth(pool.max_workers, pool.max_workers - busy_workers(pool, pass_state), worker_sizes(pool))
 
 
 def _name_in(pool: Pool, job_id: int) -> str:

@@ -19,7 +19,7 @@ from jobs.storage.buckets import CLEANUP
 from jobs.storage.volumes import nodes_given
 from pools.models import Pool, Volume
 from pools.volumes import rules as volume_rules
-from pools.volumes.actions import tell_cluster
+from pools.volumes.actions import call_volume_provider
 from skyweb.base.database import writing
 from skyweb.base.db import sql
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
@@ -86,7 +86,7 @@ def delete(caller: Caller, kept: Kept, purge: bool = False) -> str:
         if isinstance(kept, Storage):
             return f"Forgot storage {kept}. No job of its owner has reached a worker, so no bucket was touched."
     try:
-        tell_cluster(kept, "remove_volume")
+        call_volume_provider(kept, "remove_volume")
     except Refused as error:
         with writing(wake=None):
             Volume.objects.filter(id=kept.id).update(removed_at=None, error=str(error))

@@ -48,7 +48,9 @@ def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: 
 def pins_in(task: TaskSpec, workspace: Workspace, current: str = "") -> set[str]:
     """Those that have an effect here. One that fits several infra means the pool's own, or those that are allowed."""
     fixed = {one.infra for one in task.resources if one.infra and is_fixed(one.infra.partition("/")[0])}
-    meant = {one.infra for one in offers.pinned_sources([one for one in offers.set_up() if one.elastic], task)}
+    meant = {
+        one.infra for one in offers.pinned_sources([one for one in offers.configured_providers() if one.elastic], task)
+    }
     return fixed | (meant & {current} or set(filter(workspace.allows_infra, meant)) or meant)
 
 

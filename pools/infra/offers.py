@@ -40,7 +40,7 @@ class Choice:
         return self.source.infra, self.offer.place
 
 
-def set_up() -> list[Provider]:
+def configured_providers() -> list[Provider]:
     """One whose credentials cannot be read is left out, and `infra check` says why."""
     providers = []
     for row in Infra.objects.order_by("name"):

@@ -19,11 +19,11 @@ from skyweb.base.errors import Conflict, Refused
 
 logger = logging.getLogger(__name__)
 FRESH_FOR = timedelta(seconds=10)
-PATIENCE = 5
+REFRESH_TIMEOUT = 5
 # Of the web server's few threads, those that may be waiting for providers. Checks take long, so they have their own.
 _may_wait, _may_check = threading.Semaphore(2), threading.Semaphore(2)
 _threads = ThreadPoolExecutor(8, "stock")
-_asked: dict[str, Future[list[Stock] | str]] = {}
+_pending: dict[str, Future[list[Stock] | str]] = {}
 
 
 @contextmanager
@@ -83,11 +83,11 @@ def refresh(rows: Iterable[Infra]) -> None:
                 record(str(row), str(error))
                 continue
             if provider.elastic:
-                calls[str(row)] = _asked[str(row)] = _asked.get(str(row)) or _threads.submit(take, provider)
-        wait(calls.values(), PATIENCE)
+                calls[str(row)] = _pending[str(row)] = _pending.get(str(row)) or _threads.submit(take, provider)
+        wait(calls.values(), REFRESH_TIMEOUT)
         for infra, call in calls.items():
             if done := call.done():
-                _asked.pop(infra, None)
-            record(infra, call.result() if done else f"It has not answered within {PATIENCE} s.")
+                _pending.pop(infra, None)
+            record(infra, call.result() if done else f"It has not answered within {REFRESH_TIMEOUT} s.")
     finally:
         _may_wait.release()

@@ -16,7 +16,7 @@ from pools.providers import host as agents
 from pools.providers.base import Finding, Machine, NoPlace, Order, Plan, Provider, ProviderError, holders, tried
 from pools.providers.fixed_hosts import describe_needs, first_fit, pools_of, require_local_server
 from pools.workers.join import GIVEN
-from pools.workers.rooms import distinct, empty_room
+from pools.workers.rooms import distinct_sizes, empty_room
 from skyweb.agent import bundle
 from skyweb.agent.system import machine
 from skyweb.base.errors import Forbidden, Refused
@@ -36,7 +36,7 @@ class LocalProvider(Provider):
         room = this_machine()
         abilities = tuple(word for word in room.abilities if not word.startswith(GIVEN)) if _own_worker() else LIKELY
         room = replace(room, admins_only=not jobs_run_apart(), abilities=abilities)
-        return distinct(_cut(room, share) for share in _slices(alternatives, room, [], MOST_WORKERS))
+        return distinct_sizes(_cut(room, share) for share in _slices(alternatives, room, [], MOST_WORKERS))
 
     def admit(self, caller: Caller, pool: Pool, alternatives: Sequence[Resources], workers: int) -> list[str]:
         if not caller.is_admin and not jobs_run_apart():

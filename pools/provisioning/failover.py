@@ -37,7 +37,7 @@ class Failover:
     def has_untried(self, worker: Worker, now: float) -> bool:
         """Whether there is somewhere else to try at once. A place in a queue is not traded twice for the same one."""
         choice = self._best(worker, now)[0]
-        if self._shunned_at(choice, now):
+        if self._failed_at(choice, now):
             return False
         traded = worker.pool.workers.filter(queued=True, last_seen__gt=timezone.now() - TRADED_FOR)
         return not worker.queued or _key(choice.source.infra, choice.offer) not in _keys_of(traded)
@@ -54,7 +54,7 @@ class Failover:
         """The best that is not shunned, else the one that failed longest ago, and the workers that must follow."""
         preempted = _just_preempted(worker)
         found = _choices(worker)
-        found.sort(key=lambda one: (self._shunned_at(one, now), _key(one.source.infra, one.offer) in preempted))
+        found.sort(key=lambda one: (self._failed_at(one, now), _key(one.source.infra, one.offer) in preempted))
         assert worker.version
         spec = worker.version.spec
         if worker.pool.job_id is None or (spec.kind != "group" and spec.tasks[0].num_nodes == 1):
@@ -68,17 +68,17 @@ class Failover:
         mate = mates[0]
         beside = [one for one in found if one.site == (mate.infra, from_json(Offer, mate.offer).place)]
         beside = [one for one in beside if not gang or one.source.alternative == mate.alternative]
-        stays = self._shunned_at(found[0], now) or any(room.occupants for room in load_rooms(mates).values())
-        if beside and (stays or not self._shunned_at(beside[0], now)):
+        stays = self._failed_at(found[0], now) or any(room.occupants for room in load_rooms(mates).values())
+        if beside and (stays or not self._failed_at(beside[0], now)):
             return beside[0], []
         return found[0], [] if stays else gang
 
-    def _shunned_at(self, choice: Choice, now: float) -> float:
+    def _failed_at(self, choice: Choice, now: float) -> float:
         keys = ((choice.source.infra, choice.offer.region), _key(choice.source.infra, choice.offer))
         return max((at for key in keys if (at := self._troubles.get(key, 0)) > now - SHUNNED_FOR), default=0)
 
 
-def open_sources(worker: Worker) -> list[Source]:
+def usable_sources(worker: Worker) -> list[Source]:
     """Its version's sources. For a job's own machines, not those that have proved hopeless."""
     assert worker.version
     sources = from_json(list[Source], worker.version.sources)
@@ -102,9 +102,12 @@ def _keys_of(workers: QuerySet[Worker]) -> set[Hashable]:
 
 def _choices(worker: Worker) -> list[Choice]:
     assert worker.version
-    task, providers = worker.version.spec.tasks[0], {provider.infra: provider for provider in offers.set_up()}
+    task, providers = (
+        worker.version.spec.tasks[0],
+        {provider.infra: provider for provider in offers.configured_providers()},
+    )
     lists, reasons = [], []
-    for source in open_sources(worker):
+    for source in usable_sources(worker):
         try:
             if source.infra not in providers or not worker.pool.workspace.allows_infra(source.infra):
                 raise Refused(f"Workspace {worker.pool.workspace} can no longer use {source.infra}.")

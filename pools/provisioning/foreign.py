@@ -54,7 +54,7 @@ def request_removal(caller: Caller, name: str) -> None:
         audit.record(caller, "machine.remove", name)
 
 
-def inherit_all() -> None:
+def mark_all_inherited() -> None:
     """For a restore. Each machine becomes this copy's own when its agent connects to it."""
     made = Worker.objects.exclude(infra="").exclude(machine_state=Worker.MachineState.GONE)
     made.update(inherited=True)

@@ -36,7 +36,7 @@ Result = TypeVar("Result")
 State, MachineState = Worker.State, Worker.MachineState
 
 QUICKEST_LOOK = 0.1
-FIRST_PAUSE, LONGEST_PAUSE = 1, 30
+FIRST_PAUSE, MAX_RETRY_DELAY = 1, 30
 PURGED_PAUSE = SWEEP_EVERY = 600
 SILENT_PAUSE = 5  # The longest between two lists of an elastic infra, while one of its workers is not heard from.
 MOST_AT_ONCE = 16  # Calls that make or remove machines, for each elastic infra.
@@ -47,7 +47,7 @@ PLACED = (
 
 
 @dataclass
-class Errand:
+class ProviderCall:
     purpose: object
     running: bool = False
     tries: int = 0
@@ -62,8 +62,8 @@ def start() -> None:
 class Provisioner:
     def __init__(self) -> None:
         # One thread keeps the books: one connection for any number of hosts, and no two placements at once.
-        self._books = ThreadPoolExecutor(1, "books")
-        self._errands: dict[Hashable, Errand] = {}
+        self._db_thread = ThreadPoolExecutor(1, "books")
+        self._calls: dict[Hashable, ProviderCall] = {}
         self._swept_at = self._sought_at = -float("inf")
         self._unswept: set[tuple[str, str]] = set()
         self._unstocked: set[str] = set()
@@ -76,32 +76,32 @@ class Provisioner:
         listener = wakeups.listen("web")
         while True:
             try:
-                self.look()
+                self.poll()
             except Error as error:
                 logger.warning("The provisioner cannot read the database: %s", str(error).strip())
             time.sleep(QUICKEST_LOOK)
             listener.wait(wakeups.SWEEP)
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Starts each errand that is due. One that is still wanted when it ends is repeated, ever more slowly."""
         now = self.clock()
         if now - self._swept_at > SWEEP_EVERY:
-            self._unstocked = self.in_books(queries.elastic_infra, Q())
-            self._unswept = self.in_books(queries.hosts_to_sweep)
+            self._unstocked = self.on_db_thread(queries.elastic_infra, Q())
+            self._unswept = self.on_db_thread(queries.hosts_to_sweep)
             self._swept_at = self._sought_at = now
         elif now - self._sought_at > SILENT_PAUSE:  # For infra that has just been added.
-            self._unstocked |= self.in_books(queries.elastic_infra, Q(stock_at=None, stock_error=""))
-            self._unswept |= self.in_books(foreign.hosts_with_removals)
+            self._unstocked |= self.on_db_thread(queries.elastic_infra, Q(stock_at=None, stock_error=""))
+            self._unswept |= self.on_db_thread(foreign.hosts_with_removals)
             self._sought_at = now
         wanted: dict[Hashable, partial[None]] = {infra: partial(self._restock, infra) for infra in set(self._unstocked)}
         for worker_id in list(self._listed):
-            wanted[worker_id] = partial(self._tend, worker_id)
+            wanted[worker_id] = partial(self._handle_listed, worker_id)
         hosts: dict[Hashable, set[int]] = {place: set() for place in set(self._unswept)}
         pauses: dict[Hashable, float] = {}
-        for worker_id, state, machine_state, infra, host, silent in self.in_books(queries.needing_attention):
+        for worker_id, state, machine_state, infra, host, silent in self.on_db_thread(queries.needing_attention):
             if state in ENDING:
                 wanted[worker_id] = partial(self._remove, worker_id)
-                pauses[worker_id] = PURGED_PAUSE if state == State.GONE else LONGEST_PAUSE
+                pauses[worker_id] = PURGED_PAUSE if state == State.GONE else MAX_RETRY_DELAY
             elif machine_state != MachineState.UP:
                 wanted[worker_id] = partial(self._create, worker_id)
             elif silent or _class_of(infra).watch_every:
@@ -110,17 +110,17 @@ class Provisioner:
             assert isinstance(place, tuple)
             wanted[place] = partial(self._inspect, *place)
             if _class_of(place[0]).elastic:
-                pauses[place] = SILENT_PAUSE if unheard else _class_of(place[0]).watch_every or LONGEST_PAUSE
-        self._errands = {key: errand for key, errand in self._errands.items() if errand.running or key in wanted}
+                pauses[place] = SILENT_PAUSE if unheard else _class_of(place[0]).watch_every or MAX_RETRY_DELAY
+        self._calls = {key: errand for key, errand in self._calls.items() if errand.running or key in wanted}
         for key, work in wanted.items():
-            errand, missed = self._errands.get(key), frozenset(hosts.get(key, ()))
+            errand, missed = self._calls.get(key), frozenset(hosts.get(key, ()))
             if errand is None or (not errand.running and (errand.purpose != work.func or missed - errand.silent)):
-                errand = self._errands[key] = Errand(work.func)
+                errand = self._calls[key] = ProviderCall(work.func)
             if not errand.running:
                 errand.silent = missed
             if not errand.running and errand.not_before <= now:
                 errand.running = True
-                self.in_background(partial(self._run, errand, work, pauses.get(key, LONGEST_PAUSE)))
+                self.in_background(partial(self._run, errand, work, pauses.get(key, MAX_RETRY_DELAY)))
 
     def clock(self) -> float:
         return time.monotonic()
@@ -128,15 +128,15 @@ class Provisioner:
     def in_background(self, work: Callable[[], None]) -> None:
         threading.Thread(target=work, daemon=True).start()
 
-    def in_books(self, function: Callable[..., Result], *arguments: Any, **fields: Any) -> Result:
-        return self._books.submit(reconnecting, partial(function, *arguments, **fields)).result()
+    def on_db_thread(self, function: Callable[..., Result], *arguments: Any, **fields: Any) -> Result:
+        return self._db_thread.submit(reconnecting, partial(function, *arguments, **fields)).result()
 
-    def _run(self, errand: Errand, work: Callable[[], None], longest_pause: float) -> None:
+    def _run(self, errand: ProviderCall, work: Callable[[], None], longest_pause: float) -> None:
         try:
             work()
         except (ProviderError, Refused, Error) as error:
             logger.info("To be tried again: %s", error)
-            longest_pause = max(longest_pause, LONGEST_PAUSE)
+            longest_pause = max(longest_pause, MAX_RETRY_DELAY)
         except Exception:
             logger.exception("A provider's errand failed, and will be tried again.")
         finally:
@@ -154,20 +154,22 @@ class Provisioner:
 
     def _try_to_create(self, worker_id: int) -> bool:
         """Returns whether there was no room, and another offer is worth trying at once."""
-        worker = self.in_books(queries.worker_row, worker_id)
+        worker = self.on_db_thread(queries.worker_row, worker_id)
         failed = worker.machine_error and not worker.waits_for_place
         if worker.state in ENDING or failed or worker.machine_state not in ("", MachineState.ASKED):
             return False
         asked_before = bool(worker.machine_state)
         try:
             if worker.plan is None:
-                self.in_books(self.place, worker)
-            worker, provider, order = self.in_books(queries.load, worker_id)
+                self.on_db_thread(self.place, worker)
+            worker, provider, order = self.on_db_thread(queries.load, worker_id)
             if not worker.machine_state:
                 order = replace(order, plan=order.plan | self._call(provider, provider.survey, order))
             if not worker.token_digest:
                 try:
-                    more = self._call(provider, provider.create, order, self.in_books(queries.ask_for, worker, order))
+                    more = self._call(
+                        provider, provider.create, order, self.on_db_thread(queries.mark_requested, worker, order)
+                    )
                 except NoPlace:
                     if asked_before:  # That call may have made it.
                         self._call(provider, provider.remove, order)
@@ -175,18 +177,18 @@ class Provisioner:
                 order = replace(order, plan=order.plan | (more or {}))
         except NoPlace as error:
             unplaced = {"machine_state": "", "host": "", "plan": None, "offer": None, "hourly_cost": None}
-            self.in_books(queries.record, worker, error, **unplaced)
+            self.on_db_thread(queries.record, worker, error, **unplaced)
             self._failover.note(worker, self.clock(), only_offer=True)
             return self._could_go_elsewhere(worker)
         except (ProviderError, Refused) as error:
             cause = error if isinstance(error, ProviderError) else ProviderError(str(error))
             if cause.fault != Fault.FATAL:
                 self._failover.note(worker, self.clock(), only_offer=False)
-            self.in_books(
+            self.on_db_thread(
                 queries.record, worker, cause, **({} if worker.machine_state else {"machine_state": MachineState.GONE})
             )
         else:
-            self.in_books(
+            self.on_db_thread(
                 queries.record, worker, machine_state=MachineState.UP, plan=order.plan, made_at=timezone.now()
             )
         return False
@@ -194,7 +196,7 @@ class Provisioner:
     def place(self, worker: Worker) -> None:
         assert worker.version
         if worker.version.sources:
-            queries.take_up(worker, self._failover.choose(worker, self.clock()))
+            queries.apply_offer(worker, self._failover.choose(worker, self.clock()))
         provider = provider_for(worker.infra)
         worker.host, worker.plan = provider.place(worker)
         worker.on_server |= provider.as_server
@@ -205,19 +207,19 @@ class Provisioner:
 
     def _could_go_elsewhere(self, worker: Worker) -> bool:
         try:
-            return bool(worker.offer) and self.in_books(self._failover.has_untried, worker, self.clock())
+            return bool(worker.offer) and self.on_db_thread(self._failover.has_untried, worker, self.clock())
         except NoPlace:
             return False
 
     def _remove(self, worker_id: int) -> None:
         self._listed.pop(worker_id, None)
         self._restarted.pop(worker_id, None)
-        worker = self.in_books(queries.worker_row, worker_id)
+        worker = self.on_db_thread(queries.worker_row, worker_id)
         try:
             if worker.machine_state in MAY_EXIST:
-                self._give_up(*self.in_books(queries.load, worker_id))
+                self._give_up(*self.on_db_thread(queries.load, worker_id))
         except (ProviderError, Refused) as error:
-            self.in_books(queries.record, worker, ProviderError(str(error), getattr(error, "output", "")))
+            self.on_db_thread(queries.record, worker, ProviderError(str(error), getattr(error, "output", "")))
         else:
             self._record_gone(worker)
 
@@ -226,41 +228,41 @@ class Provisioner:
         self._call(provider, provider.disconnect if worker.inherited else provider.remove, order)
 
     def _record_gone(self, worker: Worker, cause: ProviderError | None = None) -> None:
-        self.in_books(queries.record, worker, cause, machine_state=MachineState.GONE)
+        self.on_db_thread(queries.record, worker, cause, machine_state=MachineState.GONE)
         if worker.inherited and worker.host:
             self._unswept.add((worker.infra, worker.host))  # So that it is soon shown as foreign.
-        for errand in list(self._errands.values()) if worker.host else ():
+        for errand in list(self._calls.values()) if worker.host else ():
             if errand.purpose == self._create:  # It may be waiting for this very place.
                 errand.not_before, errand.tries = 0, 0
 
     def _inspect(self, infra: str, host: str) -> None:
         """Only what was up before the list can be missing from it, and only what is unknown after it is an orphan."""
         self._unswept.discard((infra, host))
-        expected = self.in_books(queries.machine_names, infra=infra, host=host, machine_state=MachineState.UP)
-        provider = self.in_books(provider_for, infra)
+        expected = self.on_db_thread(queries.machine_names, infra=infra, host=host, machine_state=MachineState.UP)
+        provider = self.on_db_thread(provider_for, infra)
         try:
             machines = self._list(provider, host)
         except ProviderError as error:
-            self.in_books(queries.note_blindness, list(expected.values()), error)
+            self.on_db_thread(queries.record_list_failure, list(expected.values()), error)
             raise
-        known = self.in_books(queries.machine_names, machine_state__in=MAY_EXIST)
+        known = self.on_db_thread(queries.machine_names, machine_state__in=MAY_EXIST)
         found = {worker_id: machines.get(name) for name, worker_id in expected.items()}
-        self._listed.update(self.in_books(queries.note_running, found) if provider.elastic else found)
-        for name in self.in_books(foreign.sort_out, infra, host, machines.keys() - known.keys()):
+        self._listed.update(self.on_db_thread(queries.note_running, found) if provider.elastic else found)
+        for name in self.on_db_thread(foreign.sort_out, infra, host, machines.keys() - known.keys()):
             self._call(provider, provider.remove, Order(name, host, {}))
-            self.in_books(foreign.note_removed, infra, host, name)
+            self.on_db_thread(foreign.note_removed, infra, host, name)
 
     def _list(self, provider: Provider, host: str) -> dict[str, Machine]:
-        prefix = self.in_books(queries.name_prefix)
+        prefix = self.on_db_thread(queries.name_prefix)
         with stock.explained(provider):
             return provider.machines(host, prefix)
 
-    def _tend(self, worker_id: int) -> None:
+    def _handle_listed(self, worker_id: int) -> None:
         machine = self._listed.pop(worker_id)
-        worker, provider, order = self.in_books(queries.load, worker_id)
+        worker, provider, order = self.on_db_thread(queries.load, worker_id)
         if worker.state in ENDING or worker.machine_state != MachineState.UP:
             return
-        if not machine and self.in_books(queries.may_be_in_another_home, worker):
+        if not machine and self.on_db_thread(queries.may_be_in_another_home, worker):
             return
         if machine and not machine.running and not provider.elastic and self._restart(worker, provider, order):
             return
@@ -290,7 +292,7 @@ class Provisioner:
 
     def _restock(self, infra: str) -> None:
         self._unstocked.discard(infra)
-        self.in_books(stock.record, infra, stock.take(self.in_books(provider_for, infra)))
+        self.on_db_thread(stock.record, infra, stock.take(self.on_db_thread(provider_for, infra)))
 
 
 def _class_of(infra: str) -> type[Provider]:

@@ -13,7 +13,7 @@ from pools.infra import offers
 from pools.models import LOCAL, Deployment, Infra, JoinToken, PoolEvent, Worker
 from pools.providers.base import Machine, Offer, Order, Provider, ProviderError
 from pools.providers.registry import class_of, provider_for
-from pools.workers.join import IN_IMAGE, JOIN_TOKEN_LIFETIME, issue_join_token, own_word, printable
+from pools.workers.join import IN_IMAGE, JOIN_TOKEN_LIFETIME, issue_join_token, job_pool_ability, printable
 from skyweb.base.database import writing
 from skyweb.base.db import sql
 from skyweb.base.db.json_values import from_json, to_json
@@ -33,7 +33,7 @@ def worker_row(worker_id: int) -> Worker:
 
 def load(worker_id: int) -> tuple[Worker, Provider, Order]:
     worker = worker_row(worker_id)
-    return worker, provider_for(worker.infra), order_of(worker, name_of(worker))
+    return worker, provider_for(worker.infra), order_of(worker, machine_name_of(worker))
 
 
 def order_of(worker: Worker, name: str) -> Order:
@@ -53,7 +53,7 @@ def machine_names(**which: object) -> dict[str, int]:
     return {name or f"{prefix}-{key}": key for key, name in workers}
 
 
-def name_of(worker: Worker) -> str:
+def machine_name_of(worker: Worker) -> str:
     return worker.machine_name or f"{name_prefix()}-{worker.id}"  # The second is from before names were stored.
 
 
@@ -109,7 +109,7 @@ def _made() -> QuerySet[Worker]:
     return Worker.objects.exclude(infra="")
 
 
-def take_up(worker: Worker, choice: offers.Choice) -> None:
+def apply_offer(worker: Worker, choice: offers.Choice) -> None:
     assert worker.version
     source, offer, provider = choice.source, choice.offer, provider_for(choice.source.infra)
     worker.infra, worker.alternative, worker.offer = source.infra, source.alternative, to_json(offer)
@@ -118,10 +118,10 @@ def take_up(worker: Worker, choice: offers.Choice) -> None:
     if "image" in provider.honours and source.resources(worker.version.spec.tasks[0]).image_id:
         worker.abilities.append(IN_IMAGE)
     if worker.pool.job_id:
-        worker.abilities.append(own_word(worker.version.number, source.alternative))
+        worker.abilities.append(job_pool_ability(worker.version.number, source.alternative))
 
 
-def ask_for(worker: Worker, order: Order) -> str:
+def mark_requested(worker: Worker, order: Order) -> str:
     """From this commit on the machine may exist. Returns its join token."""
     with writing(wake=None):
         Worker.objects.filter(id=worker.id).update(plan=order.plan, machine_state=MachineState.ASKED)
@@ -162,7 +162,7 @@ def _note_news(worker: Worker, machine: Machine, now: datetime) -> None:
                 )
 
 
-def note_blindness(worker_ids: list[int], error: ProviderError) -> None:
+def record_list_failure(worker_ids: list[int], error: ProviderError) -> None:
     """A machine that was waiting to start may still be, so its time for joining stands still."""
     waiting = Worker.objects.filter(id__in=worker_ids, state=State.PROVISIONING, token_digest=None, offer__isnull=False)
     if waiting.exists():

@@ -61,7 +61,7 @@ def wanted_size(limits: PoolSpec, size: int, busy: int, backlog: Sequence[Backlo
     """Room for all that runs and waits, in one step. `kinds` is empty while the workers' size is unknown."""
     workers, largest_gang, waiting = 0.0, 0, 0
     for tasks in backlog:
-        per_worker = max((copies(need, kind) for need in tasks.alternatives for kind in kinds), default=None)
+        per_worker = max((nodes_per_worker(need, kind) for need in tasks.alternatives for kind in kinds), default=None)
         if per_worker == 0 or tasks.nodes > limits.max_workers:
             continue  # More workers would not help it.
         workers += tasks.tasks * tasks.nodes / (per_worker or 1)
@@ -72,7 +72,7 @@ def wanted_size(limits: PoolSpec, size: int, busy: int, backlog: Sequence[Backlo
     return max(limits.min_workers, min(wanted, limits.max_workers))
 
 
-def settled_size(limits: PoolSpec, size: int, wanted: int, wanted_for: float) -> int:
+def size_after_delay(limits: PoolSpec, size: int, wanted: int, wanted_for: float) -> int:
     """Moves to the wanted size once it has been wanted for long enough. An empty pool never makes a job wait."""
     down_delay = DEFAULT_DOWNSCALE_DELAY if limits.downscale_delay_seconds is None else limits.downscale_delay_seconds
     if wanted_for >= ((limits.upscale_delay_seconds or 0) if wanted > size else down_delay):
@@ -134,7 +134,7 @@ def _shed(members: list[Member], keep: int, moves: Moves) -> None:
             moves.remove.append(member.id)
 
 
-def copies(need: Need, kind: Room) -> int:
+def nodes_per_worker(need: Need, kind: Room) -> int:
     """How many such nodes one worker holds."""
     room = kind.emptied()
     while room.occupants < MOST_PER_WORKER and (share := room.offer(need)):

@@ -63,9 +63,9 @@ def create_volume(caller: Caller, new: NewVolume) -> Volume:
             volume = earlier
         else:
             volume.save()
-            audit.record(caller, "volume.create", f"{volume} on {rules.place_of(volume)}, at {volume.path}")
+            audit.record(caller, "volume.create", f"{volume} on {rules.location_of(volume)}, at {volume.path}")
     try:
-        tell_cluster(volume, "make_volume")
+        call_volume_provider(volume, "make_volume")
     except Refused:
         if not earlier:
             with writing(wake=None):
@@ -74,7 +74,7 @@ def create_volume(caller: Caller, new: NewVolume) -> Volume:
     return volume
 
 
-def tell_cluster(volume: Volume, what: Literal["make_volume", "remove_volume"]) -> None:
+def call_volume_provider(volume: Volume, what: Literal["make_volume", "remove_volume"]) -> None:
     if volume.infra:
         try:
             getattr(provider_for(volume.infra), what)(volume)

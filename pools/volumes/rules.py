@@ -26,10 +26,10 @@ def require_usable(wanted: Sequence[Volume]) -> None:
         if volume.cleanup_job:
             raise Conflict(f"volumes: {volume} is being deleted.")
         if is_lost(volume):
-            raise Conflict(f"volumes: {volume} was on {place_of(volume)}, which is gone.")
+            raise Conflict(f"volumes: {volume} was on {location_of(volume)}, which is gone.")
 
 
-def requires(wanted: Sequence[Volume]) -> tuple[str, ...]:
+def required_abilities(wanted: Sequence[Volume]) -> tuple[str, ...]:
     """Each worker that was joined by hand has this word for itself."""
     pinned = [volume for volume in wanted if volume.worker_id]
     if len({volume.worker_id for volume in pinned}) > 1:
@@ -37,13 +37,13 @@ def requires(wanted: Sequence[Volume]) -> tuple[str, ...]:
     return tuple(f"volume:{volume.worker_id}" for volume in pinned[:1])
 
 
-def narrow(pools: Sequence[Pool], wanted: Sequence[Volume]) -> list[Pool]:
+def pools_with(pools: Sequence[Pool], wanted: Sequence[Volume]) -> list[Pool]:
     """Those that have all the volumes. For Kubernetes claims alone there may be none: new machines mount them."""
     require_usable(wanted)
     serving = [pool for pool in pools if all(_has(pool, volume) for volume in wanted)]
     if serving or (len({volume.infra for volume in wanted}) == 1 and wanted[0].infra):
         return serving
-    places = listed(f"{volume} is on {place_of(volume)}" for volume in wanted)
+    places = listed(f"{volume} is on {location_of(volume)}" for volume in wanted)
     raise Refused(f"volumes: no pool that this job may use has them all: {places}. Check --pool.")
 
 
@@ -54,7 +54,9 @@ def check_pool_file(pool: Pool, infra: str, task: TaskSpec) -> None:
     require_usable(wanted)
     for volume in wanted:
         if volume.worker_id or not (volume.infra == infra if volume.infra else volume.pool_id == pool.pk):
-            raise Refused(f"volumes: {volume} is on {place_of(volume)}, so not every worker of {pool} would have it.")
+            raise Refused(
+                f"volumes: {volume} is on {location_of(volume)}, so not every worker of {pool} would have it."
+            )
 
 
 def mounted_by(pool: Pool, volume: Volume) -> bool:
@@ -63,7 +65,7 @@ def mounted_by(pool: Pool, volume: Volume) -> bool:
     return pool.workspace_id == volume.workspace_id and volume.name in names
 
 
-def place_of(volume: Volume) -> str:
+def location_of(volume: Volume) -> str:
     if volume.worker:
         return f"worker {volume.worker} of pool {volume.pool}"
     return volume.infra or f"pool {volume.pool}"

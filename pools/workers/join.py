@@ -30,7 +30,7 @@ IN_IMAGE = "in-image"  # The worker itself runs in its file's image, as a pod do
 GIVEN = ("own:", "volume:", IN_IMAGE)
 
 
-class TurnedAway(Exception):
+class JoinRefused(Exception):
     def __init__(self, reason: str, removed: bool = False, bundle_digest: str = "") -> None:
         super().__init__(reason)
         self.refusal = protocol.Refusal(reason, removed, bundle_digest)
@@ -62,7 +62,7 @@ def admit(hello: protocol.Hello, now: datetime) -> Worker:
     worker = changes.track(known[0] if known else _bring_back(hello, digest, now) or _join(hello, now))
     worker.pool = sql.by_id(Pool, [worker.pool_id])[worker.pool_id]
     if worker.state == Worker.State.GONE:
-        raise TurnedAway(f"Worker {worker.name} has been removed from pool {worker.pool.name}.", removed=True)
+        raise JoinRefused(f"Worker {worker.name} has been removed from pool {worker.pool.name}.", removed=True)
     worker.token_digest, worker.epoch, worker.connected, worker.last_seen = digest, worker.epoch + 1, True, now
     worker.inherited, worker.unreported = False, worker.unreported and hello.keeps_journal
     worker.cpus, worker.memory, worker.separate_user = hello.cpus, hello.memory, hello.separate_user
@@ -77,7 +77,7 @@ def admit(hello: protocol.Hello, now: datetime) -> Worker:
     return worker
 
 
-def own_word(version_number: int, alternative: int) -> str:
+def job_pool_ability(version_number: int, alternative: int) -> str:
     """The ability that keeps a job's own machine for the stage and the alternative that it was made for."""
     return f"own:{version_number}:{alternative}"
 
@@ -100,7 +100,7 @@ def printable(text: str, most: int = MAX_TEXT) -> str:
 def _bring_back(hello: protocol.Hello, digest: str, now: datetime) -> Worker | None:
     try:
         with transaction.atomic():
-            return receipts.bring_back_worker(hello.receipt, digest, now) if hello.receipt else None
+            return receipts.restore_worker(hello.receipt, digest, now) if hello.receipt else None
     except (IntegrityError, ValidationError, LookupError):  # The others of its batch must still get in.
         logger.exception("Could not bring back worker %s", printable(hello.name))
         return None
@@ -110,7 +110,7 @@ def _join(hello: protocol.Hello, now: datetime) -> Worker:
     valid = JoinToken.objects.filter(revoked_at=None, expires_at__gt=now, pool__down_requested_at=None)
     token = valid.select_related("worker__pool").filter(digest=tokens.digest_of(hello.join_token)).first()
     if token is None or (token.worker and token.worker.token_digest):
-        raise TurnedAway("The join token is wrong, expired or revoked. `skyweb pool token POOL` makes a new one.")
+        raise JoinRefused("The join token is wrong, expired or revoked. `skyweb pool token POOL` makes a new one.")
     worker = token.worker or add_worker(token.pool, hello.name, now, on_server=token.on_server)
     PoolEvent.objects.create(pool=token.pool, worker=worker, at=now, message=f"Worker {worker.name} joined.")
     return worker
@@ -118,10 +118,10 @@ def _join(hello: protocol.Hello, now: datetime) -> Worker:
 
 def _check(hello: protocol.Hello) -> None:
     if problem := versions.mismatch("agent", hello.version, protocol.OLDEST_VERSION, protocol.VERSION):
-        raise TurnedAway(f"{problem} The server offers its own at {protocol.AGENT_BUNDLE}.", False, bundle.digest())
+        raise JoinRefused(f"{problem} The server offers its own at {protocol.AGENT_BUNDLE}.", False, bundle.digest())
     amounts = [hello.cpus, hello.memory, *(gpu.memory or 0 for gpu in hello.gpus)]
     indexes = {gpu.index for gpu in hello.gpus}
     if not all(0 <= amount < math.inf for amount in amounts) or not len(hello.gpus) == len(indexes) <= MAX_GPUS:
-        raise TurnedAway(f"A worker needs finite CPUs and memory, and at most {MAX_GPUS} distinct GPUs.")
+        raise JoinRefused(f"A worker needs finite CPUs and memory, and at most {MAX_GPUS} distinct GPUs.")
     if len(hello.token) < 16:
-        raise TurnedAway("The worker's own token is too short. Start the agent in a new folder.")
+        raise JoinRefused("The worker's own token is too short. Start the agent in a new folder.")

@@ -81,7 +81,7 @@ def describe_pool(pool: Pool, version_id: int | None) -> dict[str, Any]:
     return {"row": columns_of(pool), "versions": [columns_of(version) for version in versions]}
 
 
-def bring_back_pool(described: dict[str, Any]) -> None:
+def restore_pool(described: dict[str, Any]) -> None:
     """Adds the pool if it was made after the backup, and the versions that were applied after it."""
     columns = described["row"]
     if is_new := not Pool.objects.filter(id=columns["id"]).exists():
@@ -111,7 +111,7 @@ def for_workers(key: str, workers: list[Worker]) -> dict[int, str]:
     return receipts
 
 
-def bring_back_worker(receipt: str, token_digest: str, now: datetime) -> Worker | None:
+def restore_worker(receipt: str, token_digest: str, now: datetime) -> Worker | None:
     """One that joined after the backup that this server was restored from."""
     content = unseal(accepted_key(now), receipt)
     if content.get("worker", {}).get("token_digest") != token_digest:
@@ -120,7 +120,7 @@ def bring_back_worker(receipt: str, token_digest: str, now: datetime) -> Worker 
     if known and (known.token_digest or not known.inherited):
         return None
     if "pool" in content:
-        bring_back_pool(content["pool"])
+        restore_pool(content["pool"])
     worker = row_from(Worker, content["worker"])
     if not Pool.objects.filter(id=worker.pool_id, removed_at=None).exists() or (worker.infra and not worker.version_id):
         return None

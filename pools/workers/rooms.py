@@ -36,10 +36,10 @@ def possible_rooms(pool: Pool) -> list[Room]:
     joined = sql.select(Worker, "pool_id = %s AND infra = '' AND state <> 'gone'", pool.id, defer=BESIDE_ITS_SIZE)
     rooms = [empty_room(worker) for worker in joined]
     copies = max(1, min(pool.max_workers, MAX_NODES))
-    return rooms + [kind.emptied() for kind in (worker_kinds(pool) if pool.infra else ()) for _ in range(copies)]
+    return rooms + [kind.emptied() for kind in (worker_sizes(pool) if pool.infra else ()) for _ in range(copies)]
 
 
-def worker_kinds(pool: Pool) -> list[Room]:
+def worker_sizes(pool: Pool) -> list[Room]:
     """One empty room for each size of worker that the pool's version has had, or was foreseen to have."""
     known = pool.workers.filter(version=pool.version_id).exclude(infra="").exclude(token_digest=None).order_by("-id")
     foreseen = PoolVersion.objects.filter(id=pool.version_id or 0).values_list("foreseen_rooms", flat=True).first()
@@ -47,10 +47,10 @@ def worker_kinds(pool: Pool) -> list[Room]:
     # What an offer has turned out to be beats what it promised, or a pool would pay for workers that a job cannot use.
     seen = [worker.offer["room"] for worker in latest if worker.offer]
     untried = [room for room in foreseen or () if room not in seen]
-    return distinct([*from_json(list[Room], untried), *map(empty_room, latest)])
+    return distinct_sizes([*from_json(list[Room], untried), *map(empty_room, latest)])
 
 
-def distinct(rooms: Iterable[Room]) -> list[Room]:
+def distinct_sizes(rooms: Iterable[Room]) -> list[Room]:
     """The last of each size."""
     return list({(str(room), room.abilities): room for room in rooms}.values())
 

@@ -115,7 +115,7 @@ class Sky:
         while before != (before := (self.calls, list(Worker.objects.values_list("state", "machine_state")))):
             assert next(rounds, None) is not None, "It never comes to rest."
             self.world.settle()
-            self.provisioner.look()
+            self.provisioner.poll()
             for name, machine in self.machines.items():
                 worker = Worker.objects.filter(id=name.rpartition("-")[2], state="provisioning").first()
                 if worker and name not in self.agents and machine == Machine(True) and self.joins:

@@ -15,7 +15,7 @@ from jobs.agents.reports import PendingReports, record_reports
 from jobs.logs import files as log_files
 from jobs.scheduler import loop as scheduler_loop
 from pools.models import Pool, Worker
-from pools.workers.join import TurnedAway, issue_join_token
+from pools.workers.join import JoinRefused, issue_join_token
 from skyweb.protocol import Cause, Desired, Gpu, Hello, Observation, Phase, Refusal, Report, Want
 from skyweb.spec import Overrides
 from users import tokens
@@ -125,7 +125,7 @@ class PuppetAgent:
         self.world.now += timedelta(microseconds=1)
         [greeted] = admit_agents([self.hello], self.world.now)
         if isinstance(greeted, Refusal):
-            raise TurnedAway(greeted.reason, greeted.removed)
+            raise JoinRefused(greeted.reason, greeted.removed)
         self.connection, worker = greeted
         self.worker_id = worker.id
         self.listen()

@@ -9,7 +9,7 @@ from jobs.models import Storage
 from jobs.storage import actions as storage_actions
 from pools.models import Volume
 from pools.volumes import actions as volume_actions
-from pools.volumes.rules import is_lost, place_of
+from pools.volumes.rules import is_lost, location_of
 from skyweb.base.web.fields import NO_NUL, Body, Text
 from skyweb.base.web.paging import Paging, list_of
 from skyweb.spec.limits import MAX_LABELS, MAX_NUMBER, MAX_PATH_LENGTH
@@ -73,7 +73,7 @@ def kept_out(kept: storage_actions.Kept) -> Any:
         return common | {"location": kept.url, "persistent": kept.persistent}
     return common | {
         "status": "LOST" if is_lost(kept) else status,
-        "location": place_of(kept),
+        "location": location_of(kept),
         "type": kept.type,
         "pool": kept.pool and kept.pool.name,
         "worker": kept.worker and kept.worker.name,

@@ -90,12 +90,12 @@ def test_gpus_lists_pools_nodes_and_prices_and_keeps_the_last_count_through_an_o
 def test_an_infra_that_hangs_is_asked_once_and_not_waited_for(sky, cli, monkeypatch):
     release, calls = threading.Event(), []
     monkeypatch.setattr(Cloud, "take_stock", lambda self: calls.append(1) or (release.wait(60) and []))
-    monkeypatch.setattr(stock, "PATIENCE", 0)
-    monkeypatch.setattr(stock, "_asked", {})
+    monkeypatch.setattr(stock, "REFRESH_TIMEOUT", 0)
+    monkeypatch.setattr(stock, "_pending", {})
     sky.add("kubernetes/lab")
     assert all("has not answered" in cli("gpus") for _ in range(3))
     release.set()
-    stock._asked["kubernetes/lab"].result(30)
+    stock._pending["kubernetes/lab"].result(30)
     assert calls == [1]
 
 

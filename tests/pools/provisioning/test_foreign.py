@@ -43,7 +43,7 @@ def test_a_restored_copy_owns_a_machine_only_once_its_agent_has_connected(world,
     apply_pool(world.admin, "p", "pool: {workers: 2}\nresources: {infra: aws}")
     sky.run()
     (theirs, stays_away), (ours, comes) = sky.agents.items()
-    foreign.inherit_all()
+    foreign.mark_all_inherited()
     comes.connect()
     for agent in (stays_away, comes):
         agent.cut_off()
@@ -59,7 +59,7 @@ def test_a_machine_that_was_on_its_way_at_the_backup_is_neither_made_again_nor_r
     sky.joins = False
     job = sky.submit("infra: aws")
     [theirs] = sky.machines
-    foreign.inherit_all()
+    foreign.mark_all_inherited()
     sky.joins, sky.agents[theirs], sky.provisioner = True, None, Inline(world)
     sky.run(1)
     assert (world.status(job), len(sky.machines), shown(world)) == ("RUNNING", 2, {theirs})

@@ -14,7 +14,7 @@ from pools.apply import apply_pool
 from pools.infra.actions import map_pool, remove_infra
 from pools.models import Pool, Worker
 from pools.providers.base import Fault, Machine, Order, ProviderError
-from pools.provisioning.queries import name_of
+from pools.provisioning.queries import machine_name_of
 from pools.workers.join import add_worker
 from skyweb.base.errors import Conflict, Refused
 from users.models import Workspace
@@ -416,9 +416,9 @@ def test_a_worker_that_lacks_what_its_offer_promised_is_not_kept_idle(world, sky
 
 
 def test_orphans_are_reaped_on_infra_that_has_no_worker(sky, aws):
-    name = name_of(add_worker(Pool.objects.get(), None, sky.world.now, state="gone", machine_state="gone"))
+    name = machine_name_of(add_worker(Pool.objects.get(), None, sky.world.now, state="gone", machine_state="gone"))
     sky.machines[name], sky.orders[name] = Machine(False), Order(name, AWS, {})
-    sky.provisioner.look()
+    sky.provisioner.poll()
     assert not sky.machines
 
 

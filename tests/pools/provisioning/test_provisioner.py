@@ -29,7 +29,7 @@ class Inline(provisioner.Provisioner):
     def in_background(self, work):
         work()
 
-    def in_books(self, function, *arguments, **fields):
+    def on_db_thread(self, function, *arguments, **fields):
         return function(*arguments, **fields)
 
 
@@ -52,7 +52,7 @@ class Fleet:
         before = None
         while before != (before := (len(self.calls), list(Worker.objects.values_list("state", "machine_state")))):
             self.world.settle()
-            self.provisioner.look()
+            self.provisioner.poll()
             for worker in Worker.objects.filter(state="provisioning", machine_state="up", token_digest=None):
                 self.world.join(worker.name, worker=worker)
 
@@ -118,7 +118,7 @@ def test_a_pool_at_rest_costs_one_query_and_no_call(fleet, django_assert_num_que
     fleet.calls.clear()
     fleet.run(60)
     with django_assert_num_queries(1):
-        fleet.provisioner.look()
+        fleet.provisioner.poll()
     assert fleet.calls == []
 
 
@@ -237,7 +237,7 @@ def test_waiting_for_a_host_that_is_cut_off_is_no_failure_and_ends_as_it_heals(w
     assert pool.versions.get().failures == 0
     assert pool.events.filter(message__contains="Waiting for a host").count() == 1
     fleet.down = set()
-    fleet.run(provisioner.LONGEST_PAUSE)
+    fleet.run(provisioner.MAX_RETRY_DELAY)
     assert [(worker.number, worker.host) for worker in ready(pool)] == [(1, "a"), (2, "b"), (4, "c")]
 
 
@@ -290,6 +290,6 @@ def test_a_host_that_hangs_holds_up_no_other(monkeypatch):
     monkeypatch.setattr(provisioning_queries, "elastic_infra", lambda which: set())
     threaded = provisioner.Provisioner()
     threaded._create = lambda worker_id: hanging.wait(60) if worker_id == 1 else done.set()
-    threaded.look()
+    threaded.poll()
     assert done.wait(30)
     hanging.set()

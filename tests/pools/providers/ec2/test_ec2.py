@@ -17,7 +17,7 @@ from pools.providers.base import Order, ProviderError
 from pools.providers.ec2 import instances
 from pools.providers.ec2 import provider as ec2_provider
 from pools.providers.registry import provider_for
-from pools.provisioning.queries import name_of
+from pools.provisioning.queries import machine_name_of
 from pools.workers.join import add_worker
 from skyweb.base.errors import Conflict, Refused
 from skyweb.spec import parse
@@ -54,15 +54,15 @@ def short_of(code, when):
 @pytest.fixture
 def run(world, provider, aws):
     """Lets the provisioner work. Machines do not boot: puppets join for them."""
-    aws.boots, errands = False, Inline(world)
+    aws.boots, inline = False, Inline(world)
 
     def until_still(seconds=0):
         world.wait(seconds)
         before = None
         while before != (before := list(Worker.objects.values_list("state", "machine_state"))):
             world.settle()
-            errands.look()
-            errands.look()  # What a list has found is dealt with on the next look.
+            inline.poll()
+            inline.poll()  # What a list has found is dealt with on the next look.
             for worker in Worker.objects.filter(state="provisioning", machine_state="up", token_digest=None):
                 world.join(worker.name, worker=worker, gpus=[gpu["name"] for gpu in worker.offer["room"]["gpus"]])
         world.settle()
@@ -209,7 +209,7 @@ def test_a_pool_falls_back_to_on_demand_and_returns_to_spot(world, aws, run, mon
 
 def orphan(world):
     """The name of a removed worker's machine."""
-    return name_of(add_worker(Pool.objects.get(), None, world.now, state="gone", machine_state="gone"))
+    return machine_name_of(add_worker(Pool.objects.get(), None, world.now, state="gone", machine_state="gone"))
 
 
 def test_only_this_deployments_orphans_are_reaped(world, provider, aws, run):
