@@ -12,7 +12,7 @@ from django.utils import timezone
 from jobs.listing import counts
 from jobs.log_stores import registry as log_stores
 from jobs.log_stores.forwarder import Forwarder
-from jobs.notifications import sender as notifications_sender
+from jobs.notifications.sender import NotificationSender
 from jobs.restore import catch_up
 from jobs.retention import prune
 from jobs.schedules import launcher
@@ -24,37 +24,40 @@ logger = logging.getLogger(__name__)
 PAUSE_WHEN_BEHIND = 0.05  # For other writers.
 
 
-class Chore(NamedTuple):
+class PeriodicTask(NamedTuple):
     name: str
     step: Callable[[], bool | None]  # Returns whether more is left to do at once.
     every: float = wakeups.SWEEP
 
 
-def chores() -> list[Chore]:
-    sender = notifications_sender.Courier()
+def periodic_tasks() -> list[PeriodicTask]:
+    sender = NotificationSender()
     return [
-        Chore("timekeeper", lambda: launcher.look(timezone.now())),
-        Chore("courier", lambda: sender.look(timezone.now())),
-        Chore("catch-up", lambda: catch_up.finish(timezone.now())),
-        Chore("meter", meter.advance, every=60),
-        Chore("tally", counts.advance, every=60),
-        Chore("retention", prune.Rounds().step, every=prune.INTERVAL),
-        *(Chore(f"{name} forwarder", Forwarder(name, make).look) for name, make in log_stores.configured().items()),
+        PeriodicTask("schedule launcher", lambda: launcher.launch_due(timezone.now())),
+        PeriodicTask("notification sender", lambda: sender.send_due(timezone.now())),
+        PeriodicTask("catch-up", lambda: catch_up.finish(timezone.now())),
+        PeriodicTask("meter", meter.advance, every=60),
+        PeriodicTask("tally", counts.advance, every=60),
+        PeriodicTask("retention", prune.Rounds().step, every=prune.INTERVAL),
+        *(
+            PeriodicTask(f"{name} forwarder", Forwarder(name, make).forward)
+            for name, make in log_stores.configured().items()
+        ),
     ]
 
 
 def start() -> None:
-    for chore in chores():
-        threading.Thread(target=_forever, args=[chore], name=chore.name, daemon=True).start()
+    for task in periodic_tasks():
+        threading.Thread(target=_forever, args=[task], name=task.name, daemon=True).start()
 
 
-def _forever(chore: Chore) -> None:
+def _forever(task: PeriodicTask) -> None:
     while True:
-        time.sleep(chore.every)
+        time.sleep(task.every)
         try:
-            while reconnecting(chore.step):
+            while reconnecting(task.step):
                 time.sleep(PAUSE_WHEN_BEHIND)
         except (Error, OSError) as error:
-            logger.warning("The %s will try again: %s", chore.name, str(error).strip())
+            logger.warning("The %s will try again: %s", task.name, str(error).strip())
         except Exception:
-            logger.exception("The %s failed", chore.name)
+            logger.exception("The %s failed", task.name)

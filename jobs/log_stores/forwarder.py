@@ -77,7 +77,7 @@ class Forwarder:
                 live = {str(key): 0 for (key,) in sql.values(LIVE_LOGS, LIVE)}
                 Forwarding.objects.create(store=name, last_allocation=last, open_logs=live)
 
-    def look(self) -> bool:
+    def forward(self) -> bool:
         """One round, in which each log may send one batch. Returns whether more is left to do at once."""
         now = timezone.now()
         if self._not_before and now < self._not_before:

@@ -25,19 +25,19 @@ MAX_DESTINATIONS = 100
 TIMEOUT = 10
 LONGEST_PAUSE = 3600
 MOST_TRIES = 36  # They take a day. The clock is not asked, since it may jump, or the server may be down.
-KEPT_FOR, PRUNED_AT_ONCE = timedelta(days=30), 1000
+HISTORY_PERIOD, PRUNED_AT_ONCE = timedelta(days=30), 1000
 # Without the plus, SQLite would read the whole outbox in the order of its destinations.
 FIRST_OF_EACH = "id IN (SELECT MIN(id) FROM jobs_notification WHERE due_at <= %s GROUP BY +destination_id)"
 TONES = {"failure": "failure", "success": "success", "test": "info"}
 
 
-class Courier:
+class NotificationSender:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(MAX_DESTINATIONS, "courier")
+        self._threads = ThreadPoolExecutor(MAX_DESTINATIONS, "notifications")
         self.sending: dict[int, tuple[Notification, Future[str]]] = {}  # By destination.
         self._prune_at: datetime | None = None
 
-    def look(self, now: datetime) -> bool:
+    def send_due(self, now: datetime) -> bool:
         """Returns whether there is more to do at once."""
         if not self._prune_at or not now < self._prune_at <= now + timedelta(hours=1):
             self._prune_at = now + timedelta(seconds=1 if _prune(now) == PRUNED_AT_ONCE else 3600)
@@ -98,7 +98,7 @@ def _tell(url: str, payload: dict[str, Any]) -> str:
 
 def _prune(now: datetime) -> int:
     """Those of a job or an array that has not ended stay, because they keep it from telling the same again."""
-    old = Notification.objects.filter(due_at=None, created_at__lt=now - KEPT_FOR)
+    old = Notification.objects.filter(due_at=None, created_at__lt=now - HISTORY_PERIOD)
     unended = Job.objects.filter(status__in=UNFINISHED).values("submission")
     if ids := list(old.exclude(job__submission__in=unended).values_list("id", flat=True)[:PRUNED_AT_ONCE]):
         with writing(wake=None):

@@ -18,7 +18,7 @@ from jobs.log_stores import registry as log_stores
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Event, Inventory, Job, Leftover, Submission, leftovers
 from jobs.monitoring import samples
-from jobs.retention.sources import BATCH, ROW_BYTES, Item, Shelf
+from jobs.retention.sources import BATCH, ROW_BYTES, Item, RetentionSource
 from jobs.states import UNFINISHED
 from jobs.storage import outputs
 from pools.models import Worker
@@ -27,7 +27,7 @@ from skyweb.base.db import bulk
 from skyweb.protocol import LIVE
 
 
-class Inventoried(Shelf):
+class Inventoried(RetentionSource):
     model: Any = Job
 
     def __init__(self, name: str) -> None:

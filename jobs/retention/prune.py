@@ -1,6 +1,6 @@
 """Retention: of each kind, the oldest goes while it is too old, or while the kind takes too much room.
 
-A kind's things lie on one or more shelves. Any installed app may add to SHELVES from its `retention` module.
+A kind's things lie on one or more shelves. Any installed app may add to SOURCES from its `retention` module.
 """
 
 import heapq
@@ -14,14 +14,14 @@ from django.utils import timezone
 from django.utils.module_loading import autodiscover_modules
 
 from jobs.retention import job_data, sources
-from jobs.retention.sources import BATCH, Item, Shelf
+from jobs.retention.sources import BATCH, Item, RetentionSource
 from pools.models import PoolEvent
 from skyweb.base import clock
 from users.models import AuditEntry
 
 INTERVAL = 300
 GRACE = timedelta(hours=1)  # Nothing younger goes: it may be part of a launch, or about to be read.
-SHELVES: dict[str, list[Shelf]] = {
+SOURCES: dict[str, list[RetentionSource]] = {
     "logs": [job_data.JobLogs("logs"), job_data.SetupLogs("setup logs")],
     "samples": [job_data.Samples("samples")],
     "outputs": [job_data.Outputs("outputs")],
@@ -52,9 +52,9 @@ def one_round(now: datetime, dry_run: bool = False) -> Iterator[tuple[str, Seque
     for kind, (days, most_bytes) in settings.KEEP.items():
         if not (days or most_bytes):
             continue
-        for shelf in SHELVES[kind]:
+        for shelf in SOURCES[kind]:
             yield from ((kind, ()) for _ in shelf.survey())
-        for batch in _due(SHELVES[kind], now, days, most_bytes):
+        for batch in _due(SOURCES[kind], now, days, most_bytes):
             for shelf, items in batch.items():
                 try:
                     yield kind, items if dry_run else shelf.remove(items)
@@ -64,9 +64,11 @@ def one_round(now: datetime, dry_run: bool = False) -> Iterator[tuple[str, Seque
         raise failure
 
 
-def _due(own: list[Shelf], now: datetime, days: float, most_bytes: float) -> Iterator[dict[Shelf, list[Item]]]:
+def _due(
+    own: list[RetentionSource], now: datetime, days: float, most_bytes: float
+) -> Iterator[dict[RetentionSource, list[Item]]]:
     excess = sum(shelf.size() for shelf in own) - most_bytes if most_bytes else 0
-    batch: defaultdict[Shelf, list[Item]] = defaultdict(list)
+    batch: defaultdict[RetentionSource, list[Item]] = defaultdict(list)
     for item, shelf in heapq.merge(*(zip(one.oldest(), repeat(one)) for one in own), key=lambda pair: pair[0].at):
         if now - item.at < GRACE or not (excess > 0 or (days and now - item.at > timedelta(days))):
             break

@@ -27,7 +27,7 @@ class Item(NamedTuple):
     size: int
 
 
-class Shelf:
+class RetentionSource:
     def survey(self) -> Iterable[None]:
         """Brings its accounts up to date, and yields between batches."""
         return ()
@@ -44,7 +44,7 @@ class Shelf:
         raise NotImplementedError
 
 
-class Rows(Shelf):
+class Rows(RetentionSource):
     """A table that is only added to, with the time in `at`."""
 
     def __init__(self, model: Any) -> None:
@@ -65,7 +65,7 @@ class Rows(Shelf):
         return items
 
 
-class Files(Shelf):
+class Files(RetentionSource):
     """Files or folders, whose age counts from when they were last touched."""
 
     def paths(self) -> Iterable[Path]:

@@ -33,10 +33,10 @@ logger = logging.getLogger(__name__)
 Outcome = ScheduledRun.Outcome
 ON_TIME = timedelta(minutes=5)
 CLOCKS_DIFFER_BY = timedelta(minutes=1)  # At most, between the server's processes.
-KEPT_RUNS = 200
+MAX_RUN_HISTORY = 200
 
 
-def look(now: datetime) -> None:
+def launch_due(now: datetime) -> None:
     due_or_set_back = "next_at <= %s OR (next_at IS NOT NULL AND planned_at > %s) ORDER BY next_at"
     for schedule in sql.select(Schedule, due_or_set_back, now, now + CLOCKS_DIFFER_BY):
         try:
@@ -68,7 +68,7 @@ def _plan_again(schedule: Schedule, now: datetime) -> None:
         if not _unchanged(schedule).exists():
             return
         start, recorded = now - ON_TIME, _recorded(schedule)
-        if len(recorded) == KEPT_RUNS and min(recorded) > start:  # The record of a run of just now may have gone.
+        if len(recorded) == MAX_RUN_HISTORY and min(recorded) > start:  # The record of a run of just now may have gone.
             start = now - timedelta(seconds=1)
         if schedule.active_since and schedule.active_since <= now:
             start = max(start, schedule.active_since)
@@ -105,7 +105,7 @@ def _fire(schedule: Schedule, now: datetime) -> None:
             except Exception as error:
                 _refuse(schedule, run, error, now)
         ScheduledRun.objects.bulk_create(runs)
-        schedule.runs.exclude(id__in=schedule.runs.order_by("-id").values("id")[:KEPT_RUNS]).delete()
+        schedule.runs.exclude(id__in=schedule.runs.order_by("-id").values("id")[:MAX_RUN_HISTORY]).delete()
 
 
 def _recorded(schedule: Schedule) -> set[datetime]:
@@ -120,12 +120,12 @@ def _next_time(schedule: Schedule, after: datetime, recorded: set[datetime]) -> 
 def _passed(schedule: Schedule, now: datetime) -> deque[datetime]:
     """The latest due times up to now. It looks back only as far as it must: a jump can span millions."""
     assert schedule.next_at
-    reach = timedelta(minutes=KEPT_RUNS)
+    reach = timedelta(minutes=MAX_RUN_HISTORY)
     while True:
         is_whole = reach >= now - schedule.next_at
         later = cron.times_after(schedule.cron, schedule.time_zone, schedule.next_at if is_whole else now - reach)
-        passed = deque(chain([schedule.next_at] * is_whole, takewhile(now.__ge__, later)), KEPT_RUNS)
-        if is_whole or len(passed) == KEPT_RUNS:
+        passed = deque(chain([schedule.next_at] * is_whole, takewhile(now.__ge__, later)), MAX_RUN_HISTORY)
+        if is_whole or len(passed) == MAX_RUN_HISTORY:
             return passed
         reach *= 4
 

@@ -8,13 +8,13 @@ from django.conf import settings
 from django.db.models.functions import Length
 from django.utils import timezone
 
-from jobs.retention.prune import SHELVES
-from jobs.retention.sources import ROW_BYTES, Files, Item, Shelf
+from jobs.retention.prune import SOURCES
+from jobs.retention.sources import ROW_BYTES, Files, Item, RetentionSource
 from skyweb.base.database import writing
 from skyweb.skycompat.models import KEPT, Request
 
 
-class Requests(Shelf):
+class Requests(RetentionSource):
     def oldest(self) -> list[Item]:
         over = Request.objects.exclude(status=Request.Status.RUNNING, expires_at__gt=timezone.now())
         found = over.values_list("id", "created_at", "expires_at", Length("text") + Length("packed_result"))
@@ -38,4 +38,4 @@ class Zips(Files):
         return removed
 
 
-SHELVES["requests"] += [Requests(), Zips()]
+SOURCES["requests"] += [Requests(), Zips()]

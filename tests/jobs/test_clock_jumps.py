@@ -25,23 +25,23 @@ from tests.support.receiver import SECRET, receiving
 WEEK = 168  # Hours.
 
 
-def launches(look, *hours):
+def launches(launch_at, *hours):
     """How many jobs each look made."""
     counts = [Job.objects.count()]
     for hour in hours:
-        look(hour)
+        launch_at(hour)
         counts.append(Job.objects.count())
     return [after - before for before, after in pairwise(counts)]
 
 
 def test_a_schedule_goes_on_after_the_clock_was_a_week_ahead(world):
-    look = hourly(world, overlap="allow")
-    assert launches(look, 0, WEEK, 0.5, 1, 1.5, 2) == [1, 1, 0, 1, 0, 1]
+    launch_at = hourly(world, overlap="allow")
+    assert launches(launch_at, 0, WEEK, 0.5, 1, 1.5, 2) == [1, 1, 0, 1, 0, 1]
     schedule = Schedule.objects.get()
     assert [run["outcome"] for run in schedule_detail(schedule)["runs"]] == ["LAUNCHED"] * 4
     assert schedule_detail(schedule)["last_run"]["due_at"] == schedule.next_at - HOUR
     assert schedules_out([schedule])[0]["last_run"] == schedule_detail(schedule)["last_run"]
-    assert launches(look, WEEK - 1, WEEK, WEEK + 1) == [1, 0, 1]  # One of these ran early.
+    assert launches(launch_at, WEEK - 1, WEEK, WEEK + 1) == [1, 0, 1]  # One of these ran early.
 
 
 def test_a_run_that_is_due_as_the_clock_comes_back_is_launched(world):
@@ -49,8 +49,8 @@ def test_a_run_that_is_due_as_the_clock_comes_back_is_launched(world):
 
 
 def test_a_clock_that_is_set_back_repeats_no_run(world):
-    look = hourly(world, overlap="allow")
-    assert launches(look, 0, 1, 2, 0.5, 1, 2, 3) == [1, 1, 1, 0, 0, 0, 1]
+    launch_at = hourly(world, overlap="allow")
+    assert launches(launch_at, 0, 1, 2, 0.5, 1, 2, 3) == [1, 1, 1, 0, 0, 0, 1]
 
 
 def test_a_jump_that_crowds_out_the_record_repeats_no_run(world):
@@ -58,14 +58,14 @@ def test_a_jump_that_crowds_out_the_record_repeats_no_run(world):
 
 
 def test_a_clock_that_stays_far_back_stops_no_schedule_and_its_return_repeats_no_run(world):
-    look = hourly(world, overlap="allow")
-    assert launches(look, 0, -500_000.5, -500_000, -499_999, 0.5, 1) == [1, 0, 1, 1, 0, 1]
+    launch_at = hourly(world, overlap="allow")
+    assert launches(launch_at, 0, -500_000.5, -500_000, -499_999, 0.5, 1) == [1, 0, 1, 1, 0, 1]
 
 
 def test_no_run_is_made_up_for_a_time_before_the_schedule_existed(world):
     schedule, _ = create_schedule(world.admin, Launch("run: work"), Timing("@yearly"))
-    launcher.look(schedule.next_at - timedelta(days=3000))
-    launcher.look(schedule.next_at - timedelta(seconds=1))
+    launcher.launch_due(schedule.next_at - timedelta(days=3000))
+    launcher.launch_due(schedule.next_at - timedelta(seconds=1))
     assert not Job.objects.exists() and not schedule.runs.exists()
     assert Schedule.objects.get().next_at == schedule.next_at
 
@@ -74,8 +74,8 @@ def test_a_jump_of_decades_is_not_walked_minute_by_minute(world, monkeypatch):
     schedule, _ = create_schedule(world.admin, Launch("run: work"), Timing("* * * * *"))
     steps, times_after = iter(range(5000)), launcher.cron.times_after
     monkeypatch.setattr(launcher.cron, "times_after", lambda *a: (at for at in times_after(*a) if next(steps) + 1))
-    launcher.look(schedule.next_at + timedelta(days=20_000))
-    assert (schedule.runs.count(), Job.objects.count()) == (launcher.KEPT_RUNS, 1)
+    launcher.launch_due(schedule.next_at + timedelta(days=20_000))
+    assert (schedule.runs.count(), Job.objects.count()) == (launcher.MAX_RUN_HISTORY, 1)
 
 
 @pytest.mark.parametrize("jump", [timedelta(days=7), timedelta(days=-7)])

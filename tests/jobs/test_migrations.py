@@ -54,7 +54,7 @@ def test_a_schedule_that_a_wrong_clock_has_stopped_goes_on(world):
     due = Schedule.objects.get().next_at
     Schedule.objects.update(next_at=due + timedelta(days=7))
     upgrade()
-    launcher.look(due)
+    launcher.launch_due(due)
     assert Job.objects.count() == 1
 
 

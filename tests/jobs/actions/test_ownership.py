@@ -39,7 +39,7 @@ def scheduled(world, caller, yaml, **launch):
 
     def next_run():
         schedule.refresh_from_db()
-        launcher.look(schedule.next_at + timedelta(seconds=1))
+        launcher.launch_due(schedule.next_at + timedelta(seconds=1))
         world.settle()
         return schedule.runs.latest("due_at")
 

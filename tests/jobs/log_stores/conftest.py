@@ -39,7 +39,7 @@ class Rig:
 
     def forward(self, after=0):
         self.world.now += timedelta(seconds=after)
-        assert any(not self.forwarder.look() for _ in range(100)), "It never comes to rest."
+        assert any(not self.forwarder.forward() for _ in range(100)), "It never comes to rest."
         return log_stores.statuses(self.world.admin)[0]
 
 

@@ -59,7 +59,7 @@ def test_lines_are_the_same_however_the_bytes_arrive(output, texts):
 def test_with_no_store_nothing_runs_or_is_asked(world, django_assert_num_queries):
     with django_assert_num_queries(0):
         assert log_stores.unsent_jobs() == set()
-        assert not [chore for chore in background.chores() if "forwarder" in chore.name]
+        assert not [task for task in background.periodic_tasks() if "forwarder" in task.name]
 
 
 def test_a_new_store_gets_what_runs_and_no_history(rig, django_assert_num_queries):
@@ -71,7 +71,7 @@ def test_a_new_store_gets_what_runs_and_no_history(rig, django_assert_num_querie
     where = {"task": "train", "attempt": "1", "node": "0", "user": "admin", "workspace": "default"}
     assert store.batches[0].labels == {"job_id": str(job_id), "job_name": "train", **where}
     with django_assert_num_queries(3):
-        assert not rig.forwarder.look()
+        assert not rig.forwarder.forward()
 
     rig.print(b"o\nthree")
     rig.agent.end()
@@ -105,7 +105,7 @@ def test_an_outage_and_a_restart_lose_nothing(rig, store, monkeypatch):
 
 def test_a_long_log_and_one_that_always_fails_hold_up_no_other(rig, store):
     long, short = rig.run(b"".join(b"%0200d\n" % number for number in range(2500))), rig.run(b"\n" * 1001)
-    assert rig.forwarder.look()
+    assert rig.forwarder.forward()
     assert (len(store.texts(long)), len(store.texts(short))) == (lines.BLOCK // 201, lines.MOST_LINES)
     stuck = rig.run(b"never\n")
     store.fault = lambda batch: batch.labels["job_id"] == str(stuck) and RuntimeError("a bug")

@@ -12,7 +12,7 @@ from jobs.actions.cancel import cancel
 from jobs.actions.submit import Launch, submit
 from jobs.models import Destination, Notification
 from jobs.notifications.actions import delete_destination, send_test, set_destination
-from jobs.notifications.sender import FIRST_OF_EACH, KEPT_FOR, Courier
+from jobs.notifications.sender import FIRST_OF_EACH, HISTORY_PERIOD, NotificationSender
 from jobs.scheduler import loop as scheduler_loop
 from skyweb.base.errors import Refused
 from skyweb.spec import Overrides, SpecError, parse
@@ -34,8 +34,8 @@ def told():
 
 
 def deliver(world):
-    courier = Courier()
-    while courier.look(world.now):
+    sender = NotificationSender()
+    while sender.send_due(world.now):
         pass
 
 
@@ -60,7 +60,7 @@ def test_a_failure_arrives_signed_on_the_third_try_under_one_id(world):
 
 
 def test_a_destination_that_hangs_holds_up_neither_another_nor_the_queue(world):
-    agent, courier = world.join("a"), Courier()
+    agent, sender = world.join("a"), NotificationSender()
     with receiving() as stuck, receiving() as alive:
         stuck.answering.clear()
         set_destination(world.admin, "stuck", stuck.url, SECRET)
@@ -68,7 +68,7 @@ def test_a_destination_that_hangs_holds_up_neither_another_nor_the_queue(world):
         for count in (1, 2, 3):
             agent.end(world.submit(notify="stuck, alive"))
             delivered = Notification.objects.exclude(delivered_at=None)
-            eventually(lambda: (courier.look(world.now), stuck.requests and delivered.count() == count)[1])  # noqa: B023
+            eventually(lambda: (sender.send_due(world.now), stuck.requests and delivered.count() == count)[1])  # noqa: B023
         assert (len(stuck.requests), len(alive.requests)) == (1, 3)
 
 
@@ -131,9 +131,9 @@ def test_old_notifications_go_unless_they_keep_an_unended_array_from_telling_aga
     world.wait(3)
     agent.end(array[0])
     Notification.objects.update(due_at=None)
-    courier = Courier()
+    sender = NotificationSender()
     for days, kept in ((-1, ["success", "test", "recovery"]), (1, ["recovery"])):
-        courier.look(world.now + KEPT_FOR + timedelta(days=days))
+        sender.send_due(world.now + HISTORY_PERIOD + timedelta(days=days))
         assert [kind for kind, _ in told()] == kept
 
 

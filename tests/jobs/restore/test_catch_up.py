@@ -463,10 +463,10 @@ def test_a_schedule_does_not_make_up_a_run_that_may_have_been_launched(world):
     schedule = create_schedule(world.admin, Launch("run: work"), Timing("@hourly"))[0]
     world.now = schedule.next_at + timedelta(seconds=1)
     with forgotten(world):
-        launcher.look(world.now)
-    launcher.look(world.now)
+        launcher.launch_due(world.now)
+    launcher.launch_due(world.now)
     assert not Job.objects.exists()
-    launcher.look(world.now + timedelta(hours=1))
+    launcher.launch_due(world.now + timedelta(hours=1))
     assert Job.objects.count() == 1
 
 

@@ -23,23 +23,23 @@ def hourly(world, yaml="run: work", caller=None, launch=None, **timing):
     """Gives a function that looks so many hours after the first due time, and gives the outcomes so far."""
     schedule, _ = create_schedule(caller or world.admin, Launch(yaml, **launch or {}), Timing("0 * * * *", **timing))
 
-    def look(hours):
-        launcher.look(schedule.next_at + hours * HOUR)
+    def launch_at(hours):
+        launcher.launch_due(schedule.next_at + hours * HOUR)
         world.settle()
         return [run.outcome for run in schedule.runs.order_by("due_at")]
 
-    return look
+    return launch_at
 
 
 @pytest.mark.parametrize(("missed", "latest", "jobs"), [("once", "LAUNCHED", 1), ("skip", "MISSED", 0)])
 def test_after_three_due_times_at_most_one_run_is_made_up_and_the_rest_are_shown(world, client, missed, latest, jobs):
-    look = hourly(world, missed=missed, overlap="allow")
-    assert look(-0.01) == []
-    assert look(2.5) == look(2.6) == ["MISSED", "MISSED", latest]
+    launch_at = hourly(world, missed=missed, overlap="allow")
+    assert launch_at(-0.01) == []
+    assert launch_at(2.5) == launch_at(2.6) == ["MISSED", "MISSED", latest]
     assert Job.objects.count() == jobs
     client.force_login(world.admin.user)
     assert client.get(f"/schedules/{Schedule.objects.get().id}/").text.count(">Missed<") == 3 - jobs
-    assert look(3)[3:] == ["LAUNCHED"]
+    assert launch_at(3)[3:] == ["LAUNCHED"]
 
 
 @pytest.mark.parametrize(
@@ -51,41 +51,41 @@ def test_after_three_due_times_at_most_one_run_is_made_up_and_the_rest_are_shown
     ],
 )
 def test_overlap(world, overlap, second, statuses):
-    agent, look = world.join("a"), hourly(world, overlap=overlap)
-    look(0)
-    assert look(1) == ["LAUNCHED", second]
+    agent, launch_at = world.join("a"), hourly(world, overlap=overlap)
+    launch_at(0)
+    assert launch_at(1) == ["LAUNCHED", second]
     assert [job.status for job in Job.objects.order_by("id")] == statuses
     agent.end()
-    assert look(2)[-1] == "LAUNCHED"
+    assert launch_at(2)[-1] == "LAUNCHED"
 
 
 def test_a_run_is_launched_once_through_a_crash_and_beside_a_second_timekeeper(world, monkeypatch):
-    look = hourly(world, overlap="allow")
+    launch_at = hourly(world, overlap="allow")
 
     def crash(*arguments, **options):
         raise OperationalError
 
     with monkeypatch.context() as patch, pytest.raises(OperationalError):
         patch.setattr(ScheduledRun.objects, "bulk_create", crash)  # The jobs have been written by then.
-        look(0)
+        launch_at(0)
     assert not Job.objects.exists()
     prepare = launcher._prepare
 
     def overtaken(schedule):
         monkeypatch.setattr(launcher, "_prepare", prepare)
-        look(0)
+        launch_at(0)
         return prepare(schedule)
 
     monkeypatch.setattr(launcher, "_prepare", overtaken)
-    assert look(0) == ["LAUNCHED"] and Job.objects.count() == 1
+    assert launch_at(0) == ["LAUNCHED"] and Job.objects.count() == 1
 
 
 def test_a_run_has_the_given_secrets_and_the_stored_ones_of_its_moment(world):
     agent = world.join("a")
     set_secret(world.admin, "STORED", "before")
-    look = hourly(world, "run: work\nsecrets: {STORED: null, GIVEN: hush-hush}")
+    launch_at = hourly(world, "run: work\nsecrets: {STORED: null, GIVEN: hush-hush}")
     set_secret(world.admin, "STORED", "after")
-    look(0)
+    launch_at(0)
     assert agent.running[0].secrets.items() >= {"STORED": "after", "GIVEN": "hush-hush"}.items()
     assert "hush-hush" not in str(list(Schedule.objects.values()))
 
@@ -98,24 +98,24 @@ def test_a_run_needs_its_owners_rights_of_the_moment_and_a_refusal_is_told(world
     member = world.user("member")
     create_workspace(world.admin, "lab", private=True, members=["member"])
     set_destination(world.admin, "hook", "http://127.0.0.1/", SECRET)  # Nothing here sends.
-    look = hourly(world, caller=member, launch={"workspace": "lab", "overrides": Overrides(notify="hook")})
+    launch_at = hourly(world, caller=member, launch={"workspace": "lab", "overrides": Overrides(notify="hook")})
     if change:
         User.objects.filter(id=member.user.id).update(**change)
     else:
         set_membership(world.admin, "lab", "member", False)
-    assert look(0) == ["REFUSED"] and not Job.objects.exists()
+    assert launch_at(0) == ["REFUSED"] and not Job.objects.exists()
     assert reason in ScheduledRun.objects.get().message == Notification.objects.get().payload["reason"]
 
 
 def test_a_pause_is_not_made_up_and_deleting_leaves_the_jobs(world, monkeypatch):
-    look = hourly(world)
+    launch_at = hourly(world)
     schedule = Schedule.objects.get()
     set_paused(world.admin, schedule.id, True)
-    assert look(5.5) == []
+    assert launch_at(5.5) == []
     with monkeypatch.context() as patch:
         patch.setattr("django.utils.timezone.now", lambda: schedule.next_at + 5.5 * HOUR)
         set_paused(world.admin, schedule.id, False)
-    assert look(6) == ["LAUNCHED"]
+    assert launch_at(6) == ["LAUNCHED"]
     delete_schedule(world.admin, schedule.id)
     assert Job.objects.count() == 1 and not ScheduledRun.objects.exists()
 
@@ -135,9 +135,9 @@ def test_a_workspace_does_not_take_its_schedules_with_it(world):
 
 
 def test_a_long_outage_leaves_a_bounded_history(world):
-    look = hourly(world)
-    look(0)
-    assert look(5000) == ["MISSED"] * (launcher.KEPT_RUNS - 1) + ["SKIPPED"]
+    launch_at = hourly(world)
+    launch_at(0)
+    assert launch_at(5000) == ["MISSED"] * (launcher.MAX_RUN_HISTORY - 1) + ["SKIPPED"]
 
 
 @pytest.mark.parametrize(
