@@ -18,7 +18,9 @@ from jobs.actions.preview import Preview, preview
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, Submitted, draft, submit
 from jobs.listing import arrays
-from jobs.listing import search as job_search
+from jobs.listing.counts import status_counts
+from jobs.listing.filters import Filters
+from jobs.listing.search import Selection
 from jobs.states import UNFINISHED
 from skyweb.base.database import commits, on_thread, stream_threads
 from skyweb.base.errors import BadParameter, Refused
@@ -101,7 +103,7 @@ def dry_run_jobs(request: HttpRequest, body: LaunchIn) -> Preview:
 @router.get("/jobs", response=replies.JobList)
 def list_jobs(
     request: HttpRequest,
-    filters: Query[job_search.Filters],
+    filters: Query[Filters],
     limit: QueryEx[int, P(ge=1, le=1000)] = 100,
     cursor: Text | None = None,
     fields: QueryEx[
@@ -111,13 +113,13 @@ def list_jobs(
 ) -> replies.JobList:
     """Newest first."""
     caller, now = caller_of(request), timezone.now()
-    for name in job_search.Filters.model_fields:
+    for name in Filters.model_fields:
         if name in request.GET and not any(value.strip(", ") for value in request.GET.getlist(name)):
             raise BadParameter(f"{name}: it is empty. Give it a value, or leave it out.")
     wanted = {name.strip() for names in fields or () for name in names.split(",") if name.strip()}
     if unknown := wanted - set(replies.JobOut.__annotations__):
         raise Refused(f"fields: {min(unknown)!r} is not one of {', '.join(replies.JobOut.__annotations__)}.")
-    jobs = job_search.Selection(caller, filters)
+    jobs = Selection(caller, filters)
     page = jobs.page(limit, cursor, group_arrays)
     summaries = arrays.summaries([job for job in page.jobs if job.submission_id in page.array_counts], now)
     rows: list[Any] = [
@@ -129,7 +131,7 @@ def list_jobs(
     return {
         "jobs": rows,
         "total": jobs.counts.total(),
-        "total_no_filter": job_search.Selection(caller, job_search.Filters()).counts.total(),
+        "total_no_filter": Selection(caller, Filters()).counts.total(),
         "status_counts": jobs.counts,
         "next": page.next,
     }
@@ -161,7 +163,7 @@ def wait_for_jobs(request: HttpRequest, body: WaitIn) -> StreamingHttpResponse:
                     break
             await sleep(QUICKEST_RECOUNT)
             await commits().after(seen)
-        counts = await on_thread(stream_threads, job_search.status_counts, jobs)
+        counts = await on_thread(stream_threads, status_counts, jobs)
         yield json.dumps({"done": not counts.keys() & set(UNFINISHED), "status_counts": counts}).encode()
 
     return StreamingHttpResponse(answer(), content_type="application/json")

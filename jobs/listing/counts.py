@@ -4,10 +4,18 @@ A job never changes once it has ended, and is marked in the transaction that add
 jobs always sum to the truth, however late this runs, and moving a job costs the scheduler nothing.
 """
 
-from jobs.models import NameList, Tally
+from collections import Counter, defaultdict
+
+from django.db.models import Count, QuerySet
+from django.db.models.functions import Coalesce
+
+from jobs.access import among
+from jobs.models import Job, NameList, Tally
 from jobs.states import UNFINISHED, Status
 from skyweb.base.database import writing
 from skyweb.base.db import sql
+from users.access import Caller, visible_workspaces
+from users.models import User
 
 ROUND = 500  # Jobs in one transaction. Fewer are left for later, since counting them costs a list little.
 
@@ -36,6 +44,30 @@ _ADD = f"""INSERT INTO jobs_tally AS was (facet, value, {_ALIKE}, jobs, oldest, 
 _NEW_NAMES = """SELECT DISTINCT name FROM jobs_job WHERE id IN %s
     AND (SELECT 1 FROM jobs_tally WHERE facet = 'name' AND value = name LIMIT 1) IS NULL"""
 _WAITING = "SELECT id FROM jobs_job WHERE NOT tallied AND status IN %s ORDER BY status, submission_id LIMIT %s"
+
+
+def status_counts(jobs: QuerySet[Job]) -> Counter[str]:
+    """It reads every one, so it is for jobs that were named. A `Selection` counts any others."""
+    return Counter(dict(jobs.order_by().values_list(Coalesce("status", "status")).annotate(Count("id"))))
+
+
+def array_counts(submission_ids: list[int]) -> dict[int, dict[str, int]]:
+    counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    tallies = Tally.objects.filter(facet=Tally.Facet.ARRAY, value__in=[str(one) for one in submission_ids])
+    # Naming every status leads to the index of the jobs that are not tallied.
+    others = Job.objects.filter(status__in=Status.values, submission__in=submission_ids, tallied=False)
+    sums = others.values_list("status", "submission").annotate(jobs=Count("*"))
+    for status, submission_id, jobs in sums.union(tallies.values_list("status", "newest", "jobs"), all=True):
+        counts[submission_id][status] += jobs
+    return {submission_id: dict(own) for submission_id, own in counts.items()}
+
+
+def job_owners(caller: Caller) -> QuerySet[User]:
+    """Of the jobs that the caller may see."""
+    visible = among("workspace", visible_workspaces(caller))
+    tallied = Tally.objects.filter(visible, facet=Tally.Facet.ALL).values("owner")
+    others = Job.objects.filter(visible, tallied=False).values_list(Coalesce("owner", "owner"))
+    return User.objects.filter(id__in=tallied.union(others))
 
 
 def advance(size: int = ROUND) -> bool:

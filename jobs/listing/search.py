@@ -1,52 +1,26 @@
 """Filtered pages of jobs and their exact counts, at a cost that does not grow with the history."""
 
 import re
-from collections import Counter, defaultdict
-from dataclasses import dataclass
-from datetime import datetime
+from collections import Counter
 from functools import cached_property
 from typing import Any
 
 from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
-from ninja import Schema
-from pydantic import Field
 
 from jobs.access import among, parse_target
+from jobs.listing.filters import Filters, statuses_of
+from jobs.listing.pages import Page, page_of
 from jobs.listing.periods import Period
 from jobs.models import Job, Label, NameList, Submission, Tally
-from jobs.states import UNFINISHED, Status
 from pools.models import Pool
-from skyweb.base.db import sql
 from skyweb.base.errors import Refused
-from skyweb.base.web.fields import Text
 from users.access import Caller, visible_workspaces
 from users.models import User, Workspace, fold
 
 MOST_NAMES = 300  # A search that finds more tests each name, where it would have looked each up.
 MOST_PROBED = 500  # Submissions.
 WIDENING = 8  # How much further back a page looks, each time that it has not found enough.
-
-
-class Filters(Schema):
-    status: list[Text] = Field(default=[], description="Repeat it, or separate with commas.", max_length=20)
-    name: Text | None = None
-    search: Text | None = Field(default=None, description="Part of a name, or a job's id.")
-    user: Text | None = None
-    pool: Text | None = None
-    workspace: Text | None = None
-    label: Text | None = Field(default=None, description="KEY=VALUE, or KEY alone.")
-    array: Text | None = Field(default=None, description="Its id, such as A12.")
-    submitted_after: datetime | None = None
-    submitted_before: datetime | None = None
-    skip_finished: bool = False
-
-
-@dataclass(frozen=True)
-class Page:
-    jobs: list[Job]
-    array_counts: dict[int, dict[str, int]]  # By submission, when arrays are folded.
-    next: str | None
 
 
 class Selection:
@@ -115,7 +89,7 @@ class Selection:
             jobs = jobs.filter(submission__in=labels.values("submission"))
         return jobs if self._statuses is None else jobs.filter(status__in=sorted(self._statuses))
 
-    def newest_ids(self, most: int, cursor: str | None = None, fold_arrays: bool = False) -> list[int]:
+    def newest_ids(self, most: int, cursor: str | None = None, group_arrays: bool = False) -> list[int]:
         """It reads a range of submissions at a time, so that no plan of the database's can read them all."""
         before, before_job = _place(cursor) if cursor else (2**62, None)
         if not (ranges := [(oldest, newest) for status, _, oldest, newest in self._sums if self._wants(status)]):
@@ -127,12 +101,12 @@ class Selection:
             reach *= WIDENING
             jobs = self.jobs(max(oldest, newest - reach + 1), newest)
             jobs = jobs if before_job is None else jobs.filter(id__lt=before_job)
-            if fold_arrays and self._members_are_alike and reach <= MOST_PROBED:
+            if group_arrays and self._members_are_alike and reach <= MOST_PROBED:
                 # Only each one's first job is tested, so a page of large arrays costs no more than any other.
                 first = Job.objects.filter(submission=OuterRef("id")).order_by("rank").values("id")[:1]
                 submissions = Submission.objects.filter(id__gt=newest - reach, id__lte=newest)
                 jobs = jobs.filter(id__in=submissions.values_list(Subquery(first)))
-            if fold_arrays:
+            if group_arrays:
                 firsts = jobs.order_by("-submission_id").values_list("submission_id").annotate(Min("id"))
                 found += [first for _, first in firsts[: most - len(found)]]
             else:
@@ -140,10 +114,10 @@ class Selection:
             newest -= reach
         return found
 
-    def page(self, limit: int, cursor: str | None = None, fold_arrays: bool = False) -> Page:
+    def page(self, limit: int, cursor: str | None = None, group_arrays: bool = False) -> Page:
         """Newest first. A folded array is one row: its first matching member."""
-        job_ids = self.newest_ids(limit + 1, cursor, fold_arrays)
-        return page_of(job_ids[:limit], fold_arrays, has_more=len(job_ids) > limit)
+        job_ids = self.newest_ids(limit + 1, cursor, group_arrays)
+        return page_of(job_ids[:limit], group_arrays, has_more=len(job_ids) > limit)
 
     @cached_property
     def _sums(self) -> list[tuple[str, int, int, int]]:
@@ -193,62 +167,6 @@ class Selection:
             self._names &= Q(name__icontains=part)
             self._names_unindexed &= Q(name__icontains=part)
             self._facets.append(Q(facet=Tally.Facet.NAME, value__icontains=part))
-
-
-def statuses_of(filters: Filters) -> set[str] | None:
-    asked = {word.strip().upper() for words in filters.status for word in words.split(",") if word.strip()}
-    if unknown := asked - set(Status):
-        raise Refused(f"status: {min(unknown)!r} is not one of {', '.join(Status)}.")
-    if filters.skip_finished:
-        return (asked or set(Status)) & set(UNFINISHED)
-    return asked or None
-
-
-def status_counts(jobs: QuerySet[Job]) -> Counter[str]:
-    """It reads every one, so it is for jobs that were named. A `Selection` counts any others."""
-    return Counter(dict(jobs.order_by().values_list(Coalesce("status", "status")).annotate(Count("id"))))
-
-
-def page_of(job_ids: list[int], fold_arrays: bool = False, has_more: bool = False) -> Page:
-    shown = load(job_ids)
-    following = f"{shown[-1].submission_id}-{shown[-1].id}" if has_more else None
-    arrays = [job.submission_id for job in shown if job.submission.is_array and fold_arrays]
-    counts = array_counts(arrays)
-    if running := [array for array in arrays if Status.RUNNING in counts[array]]:
-        flagged = Job.objects.filter(submission_id__in=running, status=Status.RUNNING).order_by()
-        since = dict(flagged.values_list("submission_id").annotate(Min("idle_since")))
-        for job in shown:  # An array's row is flagged while any of its members is.
-            job.idle_since = since.get(job.submission_id, job.idle_since)
-    return Page(shown, counts, following)
-
-
-def load(job_ids: list[int], unread: tuple[str, ...] = Submission.FOR_PEOPLE) -> list[Job]:
-    """With the rows that a list shows. A join would build an owner, a workspace and a pool anew for every job."""
-    found = sql.by_id(Job, job_ids)
-    jobs = [found[job_id] for job_id in job_ids if job_id in found]
-    sql.attach(jobs, "submission", defer=unread)
-    for relation in ("owner", "workspace", "pool", "queued_as"):
-        sql.attach(jobs, relation)
-    return jobs
-
-
-def array_counts(submission_ids: list[int]) -> dict[int, dict[str, int]]:
-    counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    tallies = Tally.objects.filter(facet=Tally.Facet.ARRAY, value__in=[str(one) for one in submission_ids])
-    # Naming every status leads to the index of the jobs that are not tallied.
-    others = Job.objects.filter(status__in=Status.values, submission__in=submission_ids, tallied=False)
-    sums = others.values_list("status", "submission").annotate(jobs=Count("*"))
-    for status, submission_id, jobs in sums.union(tallies.values_list("status", "newest", "jobs"), all=True):
-        counts[submission_id][status] += jobs
-    return {submission_id: dict(own) for submission_id, own in counts.items()}
-
-
-def owners(caller: Caller) -> QuerySet[User]:
-    """Of the jobs that the caller may see."""
-    visible = among("workspace", visible_workspaces(caller))
-    tallied = Tally.objects.filter(visible, facet=Tally.Facet.ALL).values("owner")
-    others = Job.objects.filter(visible, tallied=False).values_list(Coalesce("owner", "owner"))
-    return User.objects.filter(id__in=tallied.union(others))
 
 
 def _names_with(part: str) -> set[str]:

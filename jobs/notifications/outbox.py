@@ -8,7 +8,7 @@ from django.conf import settings
 from django.db.models import Q, QuerySet
 from django.urls import reverse
 
-from jobs.listing.search import status_counts
+from jobs.listing.counts import status_counts
 from jobs.models import Destination, Notification
 from jobs.states import FAILURES, UNFINISHED, Status
 from skyweb.base.errors import Refused

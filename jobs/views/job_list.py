@@ -13,7 +13,9 @@ from django.utils import timezone
 from django.views.decorators.http import require_safe
 
 from jobs.access import select_jobs
-from jobs.listing import search as job_search
+from jobs.listing.counts import array_counts, job_owners
+from jobs.listing.filters import Filters
+from jobs.listing.search import Selection
 from jobs.models import Job
 from jobs.views.actions import new_key
 from jobs.views.rows import GROUPS, progress_of, rows_of
@@ -46,14 +48,14 @@ def show(request: HttpRequest) -> HttpResponse:
     caller, query = caller_of(request), cleaned(ListQuery(request))
     tab = query["status"].lower()
     exact: dict[str, Any] = {name: query[name] or None for name in FILTERS}
-    filters = job_search.Filters(
+    filters = Filters(
         **exact,
         status=list(GROUPS[tab].statuses) if tab in GROUPS else [query["status"]],
         submitted_after=timezone.now() - timedelta(hours=PERIODS[query["since"]][1]) if query["since"] else None,
     )
-    jobs = job_search.Selection(caller, filters)
+    jobs = Selection(caller, filters)
     counts = jobs.counts_of_any_status
-    page = jobs.page(PAGE_SIZE, query["cursor"], fold_arrays=not filters.array)
+    page = jobs.page(PAGE_SIZE, query["cursor"], group_arrays=not filters.array)
     rows = rows_of(caller, page)
     for row, job in zip(rows, page.jobs, strict=True):
         if row["target"] == query["open"]:
@@ -69,7 +71,7 @@ def show(request: HttpRequest) -> HttpResponse:
         "array": filters.array and _array(caller, filters.array),
         "key": new_key(),
         # A refresh leaves the filters' form out, and so never runs these.
-        "users": _names(job_search.owners(caller), "username"),
+        "users": _names(job_owners(caller), "username"),
         "pools": _names(visible_pools(caller)),
         "workspaces": _names(visible_workspaces(caller)),
         "periods": [(name, label) for name, (label, _) in PERIODS.items()],
@@ -93,7 +95,7 @@ def _array(caller: Caller, array_id: str) -> dict[str, Any]:
         "first": first.id,
         "may_change": caller.may_change(first.owner_id),
         "grid": _grid(first),
-        **progress_of(job_search.array_counts([first.submission_id])[first.submission_id]),
+        **progress_of(array_counts([first.submission_id])[first.submission_id]),
     }
 
 

@@ -9,7 +9,9 @@ from django.utils import timezone
 from django.views.decorators.http import require_safe
 
 from jobs.access import visible_jobs
-from jobs.listing import search as job_search
+from jobs.listing.filters import Filters
+from jobs.listing.pages import page_of
+from jobs.listing.search import Selection
 from jobs.states import FAILURES, Status
 from jobs.views.rows import GROUPS, rows_of
 from pools.access import visible_pools
@@ -23,12 +25,10 @@ RECENT = timedelta(days=1)
 @require_safe
 def show(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    counts = job_search.Selection(caller, job_search.Filters()).counts
-    failed = job_search.Selection(
-        caller, job_search.Filters(status=[*FAILURES]), Q(ended_at__gte=timezone.now() - RECENT)
-    )
-    idle = job_search.Selection(caller, job_search.Filters(), Q(status=Status.RUNNING, idle_since__isnull=False))
-    mine = job_search.Selection(caller, job_search.Filters(user=caller.user.username))
+    counts = Selection(caller, Filters()).counts
+    failed = Selection(caller, Filters(status=[*FAILURES]), Q(ended_at__gte=timezone.now() - RECENT))
+    idle = Selection(caller, Filters(), Q(status=Status.RUNNING, idle_since__isnull=False))
+    mine = Selection(caller, Filters(user=caller.user.username))
     workers = [worker for pool in pools_out(caller, visible_pools(caller)) for worker in pool["workers"]]
     context = {
         "idle": idle.counts.total(),
@@ -41,8 +41,8 @@ def show(request: HttpRequest) -> HttpResponse:
         "ready": sum(worker["status"] == "READY" for worker in workers),
         "gpus": gpus_by_type(workers),
         "queue": _queue(caller),
-        "failures": rows_of(caller, failed.page(ROWS, fold_arrays=True)),
-        "mine": rows_of(caller, mine.page(ROWS, fold_arrays=True)),
+        "failures": rows_of(caller, failed.page(ROWS, group_arrays=True)),
+        "mine": rows_of(caller, mine.page(ROWS, group_arrays=True)),
     }
     return render(request, "jobs/overview.html", context)
 
@@ -69,4 +69,4 @@ def _queue(caller: Caller) -> list[dict[str, Any]]:
     """By priority and then age, with an array as its first waiting member."""
     waiting = visible_jobs(caller).filter(status__in=GROUPS["pending"].statuses).values("submission")
     firsts = waiting.annotate(first=Min("id"), rank_by=Min("priority")).order_by("-rank_by", "first")[:ROWS]
-    return rows_of(caller, job_search.page_of([row["first"] for row in firsts], fold_arrays=True))
+    return rows_of(caller, page_of([row["first"] for row in firsts], group_arrays=True))

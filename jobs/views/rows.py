@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from jobs import replies
 from jobs.listing import arrays
-from jobs.listing import search as job_search
+from jobs.listing.pages import Page
 from jobs.states import FAILURES, UNFINISHED, Status
 from users.access import Caller
 
@@ -36,7 +36,7 @@ GROUPS = {
 }
 
 
-def rows_of(caller: Caller, page: job_search.Page) -> list[dict[str, Any]]:
+def rows_of(caller: Caller, page: Page) -> list[dict[str, Any]]:
     now, rows = timezone.now(), []
     for job in page.jobs:
         row: dict[str, Any] = {

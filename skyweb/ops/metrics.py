@@ -17,7 +17,8 @@ from django.utils import timezone
 from django.views.decorators.http import require_safe
 
 from jobs.access import visible_jobs
-from jobs.listing import search as job_search
+from jobs.listing.filters import Filters
+from jobs.listing.search import Selection
 from jobs.states import UNFINISHED, Status
 from pools.models import Pool, Worker
 from pools.workers.rooms import load_rooms
@@ -104,7 +105,7 @@ def _queue(caller: Caller, workspaces: set[int]) -> Iterator[Reading]:
         waits[pool] = max(waits[pool], (now - (first or now)).total_seconds())
     yield from (("jobs", values, count) for values, count in jobs.items())
     yield from (("longest_wait_seconds", (pool,), seconds) for pool, seconds in waits.items())
-    counts = job_search.Selection(caller, job_search.Filters()).counts
+    counts = Selection(caller, Filters()).counts
     yield from (("jobs_ended_total", (str(one),), counts[one]) for one in Status if one not in UNFINISHED)
 
 

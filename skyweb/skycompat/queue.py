@@ -10,7 +10,9 @@ from django.utils import timezone
 from pydantic import BaseModel, Field
 
 from jobs import replies
-from jobs.listing import search as job_search
+from jobs.listing.filters import Filters
+from jobs.listing.queries import load_jobs
+from jobs.listing.search import Selection
 from jobs.models import Job, Task
 from jobs.states import Status
 from pools.models import DEFAULT_POOL, Pool
@@ -63,10 +65,10 @@ def queue(request: HttpRequest, query: Query) -> Outcome:
         raise Refused(f"sort_by: {query.sort_by!r} is not one of {', '.join(ORDERS)}.")
     asked = query.model_dump(include={"skip_finished", "submitted_after", "submitted_before"})
     asked["status"] = [word for word in query.statuses or () if word not in NEVER_OURS]
-    filters = job_search.Filters(**asked, user=None if query.all_users else caller.user.username)
+    filters = Filters(**asked, user=None if query.all_users else caller.user.username)
     job_ids = [] if query.statuses is not None and not filters.status else query.job_ids
     named = None if job_ids is None else Q(id__in=job_ids)
-    jobs = job_search.Selection(caller, filters, named, query.name_match or "", **_scope(query))
+    jobs = Selection(caller, filters, named, query.name_match or "", **_scope(query))
     counts = jobs.counts
     size = counts.total() if query.limit is None else min(query.limit, counts.total())
     if size > MOST_JOBS:
@@ -77,7 +79,7 @@ def queue(request: HttpRequest, query: Query) -> Outcome:
     else:
         ids = list(jobs.jobs().order_by(sign + column, f"{sign}id").values_list("id", flat=True)[start : start + size])
     rows = [row for first in range(0, len(ids), BATCH) for row in _rows(ids[first : first + BATCH], query.fields)]
-    unfiltered = job_search.Selection(caller, job_search.Filters(user=filters.user)).counts.total()
+    unfiltered = Selection(caller, Filters(user=filters.user)).counts.total()
     return Outcome({"jobs": rows, "total": counts.total(), "total_no_filter": unfiltered, "status_counts": counts})
 
 
@@ -102,7 +104,7 @@ def _rows(ids: list[int], fields: list[str] | None) -> list[dict[str, Any]]:
     # The client needs a status, whatever it asks for. The file is large, so it must be asked for by name.
     wanted, now = fields and {*fields, "job_id", "status"}, timezone.now()
     with_file = "user_yaml" in (fields or ())
-    jobs = job_search.load(ids, unread=() if with_file else ("yaml",))
+    jobs = load_jobs(ids, defer=() if with_file else ("yaml",))
     stages = sql.select(Task, "job_id IN %s ORDER BY job_id, stage", ids)
     sql.attach(stages, "pool")
     tasks = {job_id: list(own) for job_id, own in groupby(stages, lambda task: task.job_id)}

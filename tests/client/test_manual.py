@@ -11,7 +11,7 @@ from typing import Union, get_args, get_origin, get_type_hints, is_typeddict
 import pytest
 
 import skyweb.client
-from jobs.listing.search import Filters
+from jobs.listing.filters import Filters
 from skyweb.client import ApiError, Client, ClientError, JobFilters, TaskFile
 from tests.support.harness import eventually
 

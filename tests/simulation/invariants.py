@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from django.conf import settings
 
 from jobs.listing import counts as listing_counts
-from jobs.listing.search import Filters, Selection
+from jobs.listing.filters import Filters
+from jobs.listing.search import Selection
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Attempt, Job
 from jobs.planner.recovery import ERRORS

@@ -5,7 +5,8 @@ import pytest
 from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
-from jobs.listing import search as job_search
+from jobs.listing.filters import Filters
+from jobs.listing.search import Selection
 from jobs.models import Job
 from skyweb.base.errors import Conflict, Refused
 
@@ -15,7 +16,7 @@ def test_an_array_is_one_row_runs_each_rank_once_and_has_one_cancel(world):
     for _ in range(10):
         world.wait(2)
         worker.end()
-    page = job_search.Selection(world.admin, job_search.Filters()).page(50, fold_arrays=True)
+    page = Selection(world.admin, Filters()).page(50, group_arrays=True)
     assert [job.id for job in page.jobs] == members[:1]
     assert list(page.array_counts.values()) == [{"SUCCEEDED": 10, "RUNNING": 4, "PENDING": 86}]
     assert [int(one.env["SKYPILOT_JOB_RANK"]) for one in worker.assignments.values()] == list(range(14))

@@ -11,8 +11,9 @@ from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
 from jobs.listing import counts as listing_counts
-from jobs.listing import search as job_search
-from jobs.listing.search import Filters, Selection
+from jobs.listing import search
+from jobs.listing.filters import Filters
+from jobs.listing.search import Selection
 from jobs.models import Job, Tally
 from jobs.states import UNFINISHED
 from pools.models import Pool
@@ -71,8 +72,8 @@ def check_against_a_recount(caller, filters, jobs, folded):
 
 @pytest.mark.slow
 def test_counts_and_pages_equal_a_recount_after_every_kind_of_change(world, monkeypatch):
-    monkeypatch.setattr(job_search, "MOST_NAMES", 2)
-    monkeypatch.setattr(job_search, "WIDENING", 1)
+    monkeypatch.setattr(search, "MOST_NAMES", 2)
+    monkeypatch.setattr(search, "WIDENING", 1)
     chance, member = random.Random(0), world.user("member")
     Workspace.objects.create(name="closed", private=True)
     Pool.objects.create(name="spare", workspace=Workspace.objects.get(name="default"))
@@ -164,4 +165,4 @@ def test_an_array_is_submitted_and_cancelled_in_a_fixed_number_of_queries(world)
 
 def test_a_users_name_is_matched_as_it_is_at_sign_in(world):
     world.submit(caller=world.user("Ann"))
-    assert job_search.Selection(world.admin, job_search.Filters(user=" ANN ")).counts.total() == 1
+    assert Selection(world.admin, Filters(user=" ANN ")).counts.total() == 1

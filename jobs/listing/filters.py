@@ -1,0 +1,31 @@
+from datetime import datetime
+
+from ninja import Schema
+from pydantic import Field
+
+from jobs.states import UNFINISHED, Status
+from skyweb.base.errors import Refused
+from skyweb.base.web.fields import Text
+
+
+class Filters(Schema):
+    status: list[Text] = Field(default=[], description="Repeat it, or separate with commas.", max_length=20)
+    name: Text | None = None
+    search: Text | None = Field(default=None, description="Part of a name, or a job's id.")
+    user: Text | None = None
+    pool: Text | None = None
+    workspace: Text | None = None
+    label: Text | None = Field(default=None, description="KEY=VALUE, or KEY alone.")
+    array: Text | None = Field(default=None, description="Its id, such as A12.")
+    submitted_after: datetime | None = None
+    submitted_before: datetime | None = None
+    skip_finished: bool = False
+
+
+def statuses_of(filters: Filters) -> set[str] | None:
+    asked = {word.strip().upper() for words in filters.status for word in words.split(",") if word.strip()}
+    if unknown := asked - set(Status):
+        raise Refused(f"status: {min(unknown)!r} is not one of {', '.join(Status)}.")
+    if filters.skip_finished:
+        return (asked or set(Status)) & set(UNFINISHED)
+    return asked or None
