@@ -2,20 +2,25 @@
 
 from collections.abc import Collection, Iterator
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from django.conf import settings
 from django.db.models import Q, QuerySet
 from django.urls import reverse
 
 from jobs.listing.counts import status_counts
-from jobs.models import Destination, Notification
+from jobs.models import Attempt, Destination, Job, Notification, Submission
 from jobs.states import FAILURES, UNFINISHED, Status
 from skyweb.base.errors import Refused
 from users.models import Workspace
 
-if TYPE_CHECKING:
-    from jobs.scheduler.state import LiveJob
+
+class JobChange(NamedTuple):
+    """A job that a scheduler pass has just advanced."""
+
+    row: Job
+    submission: Submission
+    interrupted: list[Attempt]  # Each latest attempt that has ended although its task has not.
 
 
 def allowed(workspace_id: int) -> QuerySet[Destination]:
@@ -46,11 +51,11 @@ def post(to: QuerySet[Destination], occasion: str, now: datetime, event: str, pa
     Notification.objects.bulk_create([Notification(destination=one, **common) for one in to], ignore_conflicts=True)
 
 
-def announce(jobs: "list[LiveJob]", now: datetime) -> None:
+def announce(jobs: list[JobChange], now: datetime) -> None:
     """Call it once the jobs' moves are saved. It makes no query for a job that notifies nobody."""
-    news: dict[tuple[int, str, str], tuple[LiveJob, str]] = {}
+    news: dict[tuple[int, str, str], tuple[JobChange, str]] = {}
     for job in jobs:
-        for event, which, reason in _news_of(job) if job.submission.spec.notify else ():
+        for event, which, reason in _news_of(job):
             # An array tells of each kind of event once.
             news.setdefault((job.submission.id, event, "" if job.submission.is_array else which), (job, reason))
     for (submission_id, event, which), (job, reason) in news.items():
@@ -77,13 +82,12 @@ def announce(jobs: "list[LiveJob]", now: datetime) -> None:
             post(to, f"submission {submission_id} {event} {which}".strip(), now, event, path, **facts)
 
 
-def _news_of(job: "LiveJob") -> Iterator[tuple[str, str, str]]:
+def _news_of(job: JobChange) -> Iterator[tuple[str, str, str]]:
     """The kind of event, what tells it from another of that kind, and the reason."""
     if job.row.ended_at:
         yield "end", "", job.row.failure_reason
     if job.row.idle_since:
         since = f"{job.row.idle_since:%Y-%m-%d %H:%M:%S}"
         yield "idle", since, job.row.cancel_message or f"Its GPUs have been idle since {since} UTC."
-    for task in job.tasks:
-        if task.attempt and task.attempt.ended_at and not task.ended:
-            yield "recovery", str(task.attempt.id), task.attempt.end_message
+    for attempt in job.interrupted:
+        yield "recovery", str(attempt.id), attempt.end_message

@@ -15,7 +15,7 @@ from jobs.models import Job
 from jobs.notifications import outbox
 from jobs.scheduler import callbacks, dependencies, lifecycle, pools, queue, workers
 from jobs.scheduler.running import RunningTasks
-from jobs.scheduler.state import BATCH_SIZE, PassState
+from jobs.scheduler.state import BATCH_SIZE, LiveJob, PassState
 from jobs.storage import actions as storage_actions
 from skyweb.base import watchdog
 from skyweb.base.database import reconnecting, writing
@@ -72,7 +72,7 @@ def run_pass(now: datetime | None = None) -> bool:
         pools.autoscale(running_tasks, pass_state)
         callbacks.dispatch(pass_state)
         pass_state.save()
-        pass_state.run_again |= storage_actions.tidy()
+        pass_state.run_again |= storage_actions.advance_deletions()
         if pass_state.changed:
             wakeups.send("web")
     for job in set(unstarted):
@@ -88,5 +88,10 @@ def _advance_due(pass_state: PassState, unstarted: list[Job]) -> bool:
     for job in due:
         lifecycle.advance(job, pass_state)
     pass_state.save()
-    outbox.announce(due, pass_state.now)
+    outbox.announce([_change_of(job) for job in due if job.submission.spec.notify], pass_state.now)
     return dependencies.review(due, pass_state) or len(due) == BATCH_SIZE
+
+
+def _change_of(job: LiveJob) -> outbox.JobChange:
+    interrupted = [task.attempt for task in job.tasks if task.attempt and task.attempt.ended_at and not task.ended]
+    return outbox.JobChange(job.row, job.submission, interrupted)

@@ -94,7 +94,7 @@ def delete(caller: Caller, kept: Kept, purge: bool = False) -> str:
     return f"Deleted {noun} {kept}."
 
 
-def tidy() -> bool:
+def advance_deletions() -> bool:
     """For the scheduler: follows deletions, and starts that of storage which is not persistent and no longer used."""
     due = sql.values(_DUE, UNFINISHED, UNFINISHED)
     for kind, key in due:
