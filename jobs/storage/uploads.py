@@ -10,7 +10,7 @@ from django.conf import settings
 from jobs.models import Upload
 from skyweb import archive
 from skyweb.base.errors import Conflict, Refused, TooLarge
-from skyweb.base.upload_files import path_of, touch
+from skyweb.base.upload_files import path_of, require_size_allowed, touch
 from users.access import Caller
 
 
@@ -36,15 +36,13 @@ def receive(caller: Caller, digest: str, offset: int, data: bytes) -> Progress:
         return so_far
     if offset > so_far.received:
         raise Conflict(f"This part starts at byte {offset}, but only {so_far.received} have arrived.")
-    if offset + len(data) > so_far.max_packed:
-        partial.unlink(missing_ok=True)
-        raise TooLarge(f"An upload may be {so_far.max_packed:,} bytes when packed. Leave data out with .skyignore.")
     try:
+        require_size_allowed(offset + len(data))
         with partial.open("r+b" if offset else "wb") as file:
             file.seek(offset)
             file.write(data)
-    except OSError:
-        partial.unlink(missing_ok=True)  # Most likely the disk is full, and this is what filled it.
+    except (TooLarge, OSError):
+        partial.unlink(missing_ok=True)  # Free the space. An OSError most likely means that the disk is full.
         raise
     return progress(caller, digest)
 

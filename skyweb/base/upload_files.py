@@ -5,12 +5,17 @@ from pathlib import Path
 
 from django.conf import settings
 
-from skyweb.base.errors import Conflict
+from skyweb.base.errors import Conflict, TooLarge
 
 
 def path_of(digest: str) -> Path:
     """Users who upload the same content share the file; the digest has been checked against it."""
     return settings.UPLOAD_DIR / f"{digest}.tar.gz"
+
+
+def require_size_allowed(packed_bytes: int) -> None:
+    if packed_bytes > (limit := settings.MAX_PACKED_UPLOAD_BYTES):
+        raise TooLarge(f"An upload may be {limit:,} bytes when packed. Leave data out with .skyignore.")
 
 
 def touch(digest: str) -> bool:

@@ -27,6 +27,7 @@ from pydantic import BaseModel, Field
 from jobs.storage import uploads
 from skyweb import archive
 from skyweb.base.errors import Refused, TooLarge
+from skyweb.base.upload_files import require_size_allowed
 from skyweb.base.web.fields import Digest, Id
 from skyweb.skycompat import signin
 from users.access import Caller, caller_of
@@ -52,7 +53,7 @@ class Piece(BaseModel):
 
 
 def offer(request: HttpRequest, query: Offer) -> HttpResponse:
-    _require_room(query.size_bytes)
+    require_size_allowed(query.size_bytes)
     whole = _folder(caller_of(request), query.blob_id) / "whole"
     return JsonResponse({"exists": whole.exists() and whole.stat().st_size >= SMALLEST_REUSED})
 
@@ -66,7 +67,7 @@ def piece_limit(head: HttpRequest) -> int:
 
 def receive(request: HttpRequest, piece: Piece) -> HttpResponse:
     """Pieces come side by side, in any order."""
-    _require_room((piece.total_chunks - 1) * PIECE_BYTES + 1)
+    require_size_allowed((piece.total_chunks - 1) * PIECE_BYTES + 1)
     if piece.chunk_index >= piece.total_chunks:
         raise Refused("chunk_index must be below total_chunks.")
     folder = _folder(caller_of(request), piece.upload_id)
@@ -178,7 +179,7 @@ def _name_of(zipped: zipfile.ZipFile) -> str:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
-    _require_room(path.stat().st_size)
+    require_size_allowed(path.stat().st_size)
     try:
         with _BoundedReads(path) as file, zipfile.ZipFile(file) as zipped:
             entries, most = zipped.infolist(), settings.MAX_UNPACKED_UPLOAD_BYTES
@@ -221,11 +222,6 @@ def _folder(caller: Caller, blob_id: str) -> Path:
 
 def _root() -> Path:
     return settings.UPLOAD_DIR / "sky"
-
-
-def _require_room(size: int) -> None:
-    if size > (most := settings.MAX_PACKED_UPLOAD_BYTES):
-        raise TooLarge(f"An upload may be {most:,} bytes when packed. Leave data out with .skyignore.")
 
 
 def _is_link(entry: zipfile.ZipInfo) -> bool:
