@@ -1,11 +1,11 @@
 """Cuts a log's bytes into lines that any store takes."""
 
-import re
 from typing import NamedTuple
+
+from jobs.logs.terminal import strip_escapes
 
 BLOCK, MOST_LINES = 128 << 10, 1000
 LONGEST = 32 << 10  # Even if every byte is escaped, that is under the 256 KiB of a Google Cloud entry.
-_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 class Line(NamedTuple):
@@ -40,4 +40,4 @@ def _break_in(block: bytes, start: int) -> int:
 
 def _text(raw: bytes) -> str:
     """Without colours, and of a line that is drawn many times only the last."""
-    return _TERMINAL_CODE.sub("", raw.decode(errors="backslashreplace")).rstrip("\r\n").rpartition("\r")[2]
+    return strip_escapes(raw.decode(errors="backslashreplace")).rstrip("\r\n").rpartition("\r")[2]

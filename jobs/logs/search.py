@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 
 from jobs.logs import files
+from jobs.logs.terminal import plain_text
 
 MOST_BYTES = 32 << 20  # For one call, so that a request never holds its thread for long.
 MOST_MATCHES = 100
 CONTEXT = 120
-ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()].)")
 LINE_END = re.compile(rb"[\r\n]")
 
 
@@ -40,12 +40,6 @@ def search(log_id: int, text: str, offset: int = 0) -> Found:
             position = line_end - offset
         offset += position if len(matches) == MOST_MATCHES else max(position, files.BLOCK)
     return Found(matches, offset if offset < size else None, size)
-
-
-def plain_text(output: bytes) -> str:
-    """Without colours, and with only the last state of each progress bar."""
-    lines = ESCAPES.sub("", output.decode(errors="replace")).replace("\0", "").split("\n")
-    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 
 def _around(log_id: int, offset: int, length: int) -> tuple[Match, int]:

@@ -13,7 +13,7 @@ from django.views.decorators.http import require_safe
 
 from jobs.access import visible_jobs
 from jobs.logs import files as log_files
-from jobs.logs import search as log_search
+from jobs.logs.terminal import plain_text
 from jobs.models import Allocation, leftovers
 from jobs.states import TaskState
 from pools.access import get_pool, get_worker, visible_pools
@@ -70,7 +70,7 @@ def show_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
         "next_try": row.retry_at if row.retry_at and row.retry_at > timezone.now() else None,
         "setup": setup,
         "removed": None if listed else leftovers.notices(row.id, "setup logs").get("setup logs"),
-        "setup_log": setup and log_search.plain_text(log_files.last_bytes(setup.id, SETUP_LOG_BYTES)),
+        "setup_log": setup and plain_text(log_files.last_bytes(setup.id, SETUP_LOG_BYTES)),
         "setup_log_cut": setup and log_files.size_of(setup.id) > SETUP_LOG_BYTES,
         "events": row.events.order_by("-id")[:MOST_EVENTS],
     }

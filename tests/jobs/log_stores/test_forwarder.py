@@ -39,6 +39,8 @@ def store(rig):
     [
         (b"a\r\n\nlast", ["a", "", "last"]),
         (b"\r 1%\r50%\r100%\r\n\x1b[1;32mdone\x1b[0m\n", ["100%", "done"]),
+        (b"\x1b]0;title\x07a \x1b]8;;file:///x\x1b\\link\x1b]8;;\x1b\\\x1b(B b\n", ["a link b"]),
+        (b"\x1b]0;never closed\nnext\x07 \x00\n", ["\x1b]0;never closed", "next\x07 \x00"]),
         (b"caf\xc3\xa9 \xff\x00\n", ["café \\xff\0"]),
         (b"x" * lines.LONGEST + b"\r\n", ["x" * lines.LONGEST]),
         (("x" + "é" * lines.LONGEST).encode(), ["x" + "é" * 16383, "é" * 16384, "é"]),
