@@ -1,15 +1,7 @@
+"""The tables of pools, workers, infra and volumes."""
+
 # ruff: noqa: F401
-from pools.models.pools import (
-    DEFAULT_POOL,
-    LOCAL,
-    Deployment,
-    ForeignMachine,
-    Infra,
-    JoinToken,
-    Listening,
-    Pool,
-    PoolEvent,
-    PoolVersion,
-    Worker,
-)
+from pools.models.infra import LOCAL, ForeignMachine, Infra
+from pools.models.pools import DEFAULT_POOL, Deployment, Pool, PoolEvent, PoolVersion
 from pools.models.volumes import Volume
+from pools.models.workers import JoinToken, Listening, Worker

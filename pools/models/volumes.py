@@ -4,7 +4,8 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from pools.models.pools import Pool, Worker
+from pools.models.pools import Pool
+from pools.models.workers import Worker
 from users.models import User, Workspace
 
 
