@@ -1,55 +1,70 @@
-"""An allocation's samples as lines in a box 100 wide and 100 high. The page draws them with no script."""
+"""The data for the job page's charts of CPU, memory and GPU use. skyweb/static/skyweb/charts.js draws them."""
 
+import json
 import math
 from dataclasses import dataclass
 
 from jobs.models import Allocation
 from jobs.monitoring import samples
 
-MOST_POINTS = 150
-HEADROOM = 1.1
+MAX_POINTS = 150  # The page fetches the points again at each refresh, so a long run is averaged down to this many.
 
 
 @dataclass(frozen=True)
 class Chart:
+    metric: str  # A field of `samples.Point`.
     title: str
-    unit: str
+    unit: str  # Appended to a value, so it includes any space.
     latest: float
-    peak: float
-    given: float | None
-    points: str
-    given_y: float
-    seconds: float
+    peak: float  # Of the stored samples. It may be above the line, whose points are averages.
+    limit: float | None  # How much of the resource the allocation was given.
+    times: list[float]
+    values: list[float]
+
+    @property
+    def seconds(self) -> float:
+        return self.times[-1] - self.times[0]
+
+    @property
+    def series_json(self) -> str:
+        series = {"times": self.times, "values": self.values, "unit": self.unit, "limit": self.limit}
+        return json.dumps(series, separators=(",", ":"))
 
 
-def charts_of(node: Allocation) -> list[Chart]:
+def resource_charts(node: Allocation) -> list[Chart]:
+    """One chart for each metric that has at least one reading."""
     points = samples.read(node.id)
     gpus = [gpu for gpu in node.worker.gpus if gpu["index"] in node.gpus] if node.worker else []
-    kinds = [
+    metrics = [
         ("cpus", "CPU", " cores", node.cpus),
         ("memory", "Memory", " GiB", node.memory),
-        ("gpu_use", "GPU use", "%", 100),
+        ("gpu_use", "GPU use", "%", None),
         ("gpu_memory", "GPU memory", " GiB", sum(gpu["memory"] or 0 for gpu in gpus)),
     ]
-    thinned, charts = samples.thinned(points, MOST_POINTS), []
-    for name, title, unit, given in kinds:
-        if not (line := _readings(thinned, name)):
+    averaged, charts = samples.thinned(points, MAX_POINTS), []
+    for metric, title, unit, limit in metrics:
+        if not (line := _readings(averaged, metric)):
             continue
-        exact = [value for _, value in _readings(points, name)]
+        exact = [value for _, value in _readings(points, metric)]
         scale, unit = (1024, " MiB") if unit == " GiB" and max(exact) < 1 else (1, unit)
-        start, end, top = line[0][0], line[-1][0], (max(*exact, given) or 1) * HEADROOM
-        placed = [(100 * (at - start) / (end - start or 1), 100 - 100 * value / top) for at, value in line]
-        placed.append((100, placed[-1][1]))  # One sample is still a line.
-        drawn = " ".join(f"{x:.1f},{y:.1f}" for x, y in placed)
-        limit = given * scale if given and unit != "%" else None
-        latest, peak = _rounded(exact[-1] * scale), _rounded(max(exact) * scale)
-        charts.append(Chart(title, unit, latest, peak, limit, drawn, 100 - 100 * given / top, end - start))
+        chart = Chart(
+            metric,
+            title,
+            unit,
+            latest=_round(exact[-1] * scale),
+            peak=_round(max(exact) * scale),
+            limit=limit * scale if limit else None,
+            times=[round(at, 1) for at, _ in line],
+            values=[_round(value * scale) for _, value in line],
+        )
+        charts.append(chart)
     return charts
 
 
-def _readings(points: list[samples.Point], name: str) -> list[tuple[float, float]]:
-    return [(point.at, value) for point in points if not math.isnan(value := getattr(point, name))]
+def _readings(points: list[samples.Point], metric: str) -> list[tuple[float, float]]:
+    return [(point.at, value) for point in points if not math.isnan(value := getattr(point, metric))]
 
 
-def _rounded(value: float) -> float:
+def _round(value: float) -> float:
+    """To three significant digits."""
     return float(f"{value:.3g}")

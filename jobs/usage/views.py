@@ -1,4 +1,5 @@
-from datetime import timedelta
+import json
+from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import urlencode
 
@@ -64,18 +65,29 @@ def set_price(request: HttpRequest) -> HttpResponse:
 
 
 def _chart(series: report.Report, step: str, measure: str, title: str) -> dict[str, Any]:
-    """Bars in a box 100 wide and 100 high, each with its idle part on top."""
-    since, until = series["since"], series["until"]
-    moments = [since + index * STEPS[step] for index in range((until - since) // STEPS[step])]
-    names = sorted({f"{at:{report.PERIODS[step]}}" for at in (since, *moments, until - report.HOUR)})
-    rows: dict[Any, Any] = {row["group"][step]: row for row in series["rows"]}
-    peak, width = max((row[measure] or 0 for row in rows.values()), default=0), 100 / len(names)
+    """The data for a bar chart of one measure. `series` is grouped by `step`, and empty periods get no bar."""
+    rows: list[Any] = series["rows"]
     bars = [
-        {"name": name, "value": value, "idle": idle, "x": (index + 0.1) * width}
-        | {"top": 100 - 100 * value / peak, "busy_top": 100 - 100 * (value - idle) / peak}
-        for index, name in enumerate(names)
-        if name in rows and (value := rows[name][measure])
-        for idle in [rows[name][f"idle_{measure}"]]
+        {"name": row["group"][step], "value": row[measure], "idle": row[f"idle_{measure}"]}
+        | _period_bounds(row["group"][step], step)
+        for row in rows
+        if row[measure]
     ]
-    amounts = {"total": dict(series["total"])[measure], "peak": peak, "unit": "$" * (measure == "cost")}
-    return {"title": title, "bars": bars, "width": 0.8 * width, "first": names[0], "last": names[-1], **amounts}
+    first, last = (f"{at:{report.PERIODS[step]}}" for at in (series["since"], series["until"] - report.HOUR))
+    axis = {"start": _period_bounds(first, step)["start"], "end": _period_bounds(last, step)["end"]}
+    unit = "$" if measure == "cost" else ""
+    return {
+        "title": title,
+        "unit": unit,
+        "bars": bars,
+        "total": dict(series["total"])[measure],
+        "peak": max((bar["value"] for bar in bars), default=0),
+        "series_json": json.dumps({**axis, "unit": unit, "bars": bars}, separators=(",", ":")),
+    }
+
+
+def _period_bounds(name: str, step: str) -> dict[str, float]:
+    """When the hour, day or month that the report calls `name` starts and ends, as Unix times."""
+    start = datetime.strptime(name, report.PERIODS[step]).replace(tzinfo=UTC)
+    end = (start + timedelta(days=31)).replace(day=1) if step == "month" else start + STEPS[step]
+    return {"start": start.timestamp(), "end": end.timestamp()}

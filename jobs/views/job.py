@@ -14,7 +14,7 @@ from django.views.decorators.http import require_safe
 from jobs import replies
 from jobs.access import get_job
 from jobs.models import Job, leftovers
-from jobs.monitoring.charts import Chart, charts_of
+from jobs.monitoring.charts import Chart, resource_charts
 from jobs.queue import explain
 from jobs.states import FINAL_STATUS, EndReason
 from jobs.storage.api.outputs import outputs_out
@@ -102,7 +102,7 @@ def _chosen(job: Job, logs: list[LogChoice], key: str) -> LogChoice | None:
 
 def _charts(job: Job, log: LogChoice) -> list[Chart]:
     stage, attempt, rank = log.numbers.values()
-    return charts_of(
+    return resource_charts(
         job.allocations.select_related("worker").get(task__stage=stage, attempt__number=attempt, rank=rank)
     )
 

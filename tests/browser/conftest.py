@@ -10,6 +10,10 @@ from playwright.sync_api import expect, sync_playwright
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 PATIENCE_MS = 60_000
+REFRESH = """() => new Promise((done) => {
+    document.addEventListener("htmx:afterSettle", () => done(), { once: true });
+    tick();
+})"""
 SIGN_IN = """
 from django.test import Client
 from users.models import User
@@ -36,6 +40,7 @@ def browse(chromium):
     """`browse(deployment)` gives a page signed in as its first admin. `user=` names another, or None for a stranger.
 
     `page.audit()` runs axe-core now; it also runs on whatever is shown when the test ends.
+    `page.refresh()` triggers the page's live refresh now, and waits for it.
     `page.expected_errors` takes patterns of console errors that the test causes on purpose, such as "403".
     Confirmations are accepted. Other keywords go to Playwright's `new_context`.
     """
@@ -79,6 +84,7 @@ def _watched(page, host):
         assert not serious, [(page.url, one["id"], node["html"]) for one in serious for node in one["nodes"]]
 
     page.faults, page.expected_errors, page.audit = [], [], audit
+    page.refresh = lambda: page.evaluate(REFRESH)
     page.on("console", lambda message: page.faults.append(message.text) if message.type == "error" else None)
     page.on("pageerror", lambda error: page.faults.append(str(error)))
     page.on("request", lambda request: check_host(request.url))

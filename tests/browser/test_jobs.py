@@ -20,16 +20,6 @@ def job_id_of(page):
     return int(re.search(r"/jobs/(\d+)/", page.url)[1])
 
 
-def refresh(page):
-    """Has the page refresh itself now, and waits until it has."""
-    page.evaluate(
-        """() => new Promise((done) => {
-            document.addEventListener("htmx:afterSettle", () => done(), { once: true });
-            tick();
-        })"""
-    )
-
-
 def test_a_researchers_day(browse, server, scratch):
     """Sign in, launch, watch the log, cancel, fix and rerun, retry a sweep's failures, and drain a worker."""
     server.api("POST", "/users", {"username": "lead", "password": "a long pass phrase", "role": "admin"})
@@ -116,7 +106,7 @@ def test_a_refresh_keeps_ticks_focus_scroll_and_open_rows_and_a_refusal_keeps_ti
     server.api("POST", "/jobs/cancel", {"job_ids": waiting[:1]})
     server.until(waiting[0], "CANCELLED")
     newest = server.launch("name: steady\nrun: a", after=[blocker])
-    refresh(page)
+    page.refresh()
     expect(page.locator(f"#row-{newest}")).to_be_attached()
     expect(leaving).to_be_checked()
     expect(focused).to_be_checked()

@@ -62,9 +62,9 @@ def test_charts_show_only_what_was_sampled(world, signed_in):
     node = Allocation.objects.get(job=job_id)
     samples.append(Sample(node.id, 1000 + second, 1.5 if second == 7 else 1, 0.25) for second in range(600))
     cpu, memory = signed_in().get(f"/jobs/{job_id}/").context["charts"]
-    assert (cpu.title, cpu.latest, cpu.peak, cpu.given) == ("CPU", 1, 1.5, 2)
+    assert (cpu.title, cpu.latest, cpu.peak, cpu.limit) == ("CPU", 1, 1.5, 2)
     assert (memory.peak, memory.unit) == (256, " MiB")
-    assert len(cpu.points.split()) <= 151
+    assert len(cpu.times) == len(cpu.values) <= 150
     samples.append([Sample(node.id, 2000, 1, 0.25, 80, 12)])
     *_, use, held = signed_in().get(f"/jobs/{job_id}/").context["charts"]
     assert (use.latest, use.unit, held.latest, held.unit) == (80, "%", 12, " GiB")
