@@ -22,6 +22,7 @@ from websockets.exceptions import WebSocketException
 from skyweb import protocol
 from skyweb.agent.connection import client, monitoring
 from skyweb.agent.connection.reconciler import Reconciler
+from skyweb.agent.system import backoff
 from skyweb.protocol import Assignment, Cause, Desired, Hello, Observation, Phase, Report, Sample, Want, Welcome
 from tests.support.harness import Deployment, eventually
 
@@ -62,7 +63,7 @@ class Agent:
                     self.url, proxy=None, compression=None, ping_interval=None, open_timeout=client.OPEN_TIMEOUT
                 ) as socket:
                     await self.converse(socket)
-            await asyncio.sleep(client.MAX_BACKOFF * random.uniform(0.5, 1))
+            await asyncio.sleep(backoff.MAX_DELAY * random.uniform(0.5, 1))
 
     async def converse(self, socket: ClientConnection) -> None:
         await socket.send(protocol.encode(self.hello))
@@ -72,7 +73,7 @@ class Agent:
         self.told_at, sending = 0, asyncio.create_task(self.report(socket))
         try:
             while True:
-                async with asyncio.timeout(client.SILENT_HEARTBEATS * welcome.heartbeat):
+                async with asyncio.timeout(protocol.MAX_MISSED_HEARTBEATS * welcome.heartbeat):
                     message = protocol.decode(await socket.recv())
                 if isinstance(message, Desired):
                     self.reconciler.apply_desired(message)

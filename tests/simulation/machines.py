@@ -90,7 +90,7 @@ class Machine:
             for process in list(self.records.values()):
                 self._tell(process)
         self.reconciler.hand_back_overdue()
-        silent = self.history.clock > self.answered_at + 3 * settings.HEARTBEAT
+        silent = self.history.clock > self.answered_at + protocol.MAX_MISSED_HEARTBEATS * settings.HEARTBEAT
         if self.socket and (silent or (self.reachable and self.socket.server_has_left)):
             self.hang_up()
         if not self.socket and self.reachable:

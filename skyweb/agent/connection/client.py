@@ -1,12 +1,13 @@
-"""The connection to the server, made again whenever it breaks."""
+"""The agent's main loop: keeps a WebSocket open to the server, and passes frames to and from the reconciler."""
 
 import asyncio
 import contextlib
 import dataclasses
 import logging
 import os
-import random
 import time
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
@@ -22,23 +23,41 @@ from skyweb.agent.data.uploads import Uploads
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.supervision.runner import ProcessRunner
 from skyweb.agent.system import background, processes
+from skyweb.agent.system.backoff import MAX_DELAY, Backoff
 from skyweb.agent.system.folder import Folder, read_range
 from skyweb.agent.system.server import Server, is_loopback
-from skyweb.protocol import Desired, Hello, Observation, Refusal, Report, Sample, Stored, Welcome
+from skyweb.protocol import (
+    MAX_MISSED_HEARTBEATS,
+    Desired,
+    Frame,
+    Hello,
+    Observation,
+    Refusal,
+    Report,
+    Sample,
+    Stored,
+    Welcome,
+)
 
 log = logging.getLogger(__name__)
 
 OPEN_TIMEOUT = 5
 WELCOME_TIMEOUT = 30
-FIRST_BACKOFF = 0.1
-MAX_BACKOFF = 3
-SILENT_HEARTBEATS = 3
-LANE_PATIENCE = 2  # An allocation waits for its turn for between once and twice this.
-GATHER = 0.1  # While lanes are stocked, nothing waits for a report, and a larger one costs the server less.
-MAX_SAMPLES = 2000  # In one report.
-MAX_INCOMING = 1 << 28
-# ValueError is a malformed message, and ImportError a SOCKS proxy.
-_BROKEN = (OSError, EOFError, asyncio.TimeoutError, WebSocketException, ValueError, ImportError)
+HAND_BACK_INTERVAL = 2  # A prefetched allocation that has not started is handed back after one to two intervals.
+# Seconds between reports while prefetched allocations are waiting. The worker has its next jobs already, so the delay
+# idles nothing, and fewer, larger reports cost the server less.
+REPORT_BATCH_DELAY = 0.1
+MAX_SAMPLES_PER_REPORT = 2000
+MAX_INCOMING_BYTES = 1 << 28
+# A malformed frame raises ValueError. A SOCKS proxy raises ImportError, because the bundle has no SOCKS library.
+_CONNECTION_ERRORS = (OSError, EOFError, asyncio.TimeoutError, WebSocketException, ValueError, ImportError)
+
+Handlers = dict[type, Callable[[Any], None]]
+
+
+class _Refused(Exception):
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
 
 
 class AgentClient:
@@ -49,173 +68,198 @@ class AgentClient:
         self._folder, self._settings, self._uploads = folder, settings, Uploads(folder.uploads, server)
         self._runner = ProcessRunner(folder, settings, self._uploads, Outputs(settings, server), self._observe)
         self._journal = JournalFile(folder.journal, lambda: self._reconciler.observations(), self._has_output)
-        self._reconciler: Reconciler = Reconciler(self._runner, self._journal.note_end)
-        self._health = monitoring.Health(self._runner, [gpu.index for gpu in hello.gpus], self._set_health)
-        self._verdict: str | None = None
+        self._reconciler: Reconciler = Reconciler(self._runner, self._journal.record_end)
+        self._health = monitoring.HealthMonitor(self._runner, [gpu.index for gpu in hello.gpus], self._set_health)
+        # The frames that the server may send. Any other type is ignored, since it may come from a newer server.
+        self._handshake_handlers: Handlers = {Refusal: self._on_refusal}
+        self._handlers: Handlers = {Refusal: self._on_refusal, Desired: self._on_desired, Stored: self._on_stored}
+        self._health_problem: str | None = None
+        self._notice = ""
         self._samples: list[Sample] = []
-        self._news = asyncio.Event()
-        self._report_due = False
-        self._silent_heartbeats = 0
-        self._heartbeat: float = MAX_BACKOFF
-        self._backoff = FIRST_BACKOFF
-        self._complaint = self._notice = ""
+        self._wake_sender = asyncio.Event()
+        self._report_due = False  # Whether to send a report even if no allocation has changed.
+        self._has_desired = False  # Whether a Desired has arrived on this connection.
+        self._missed_heartbeats = 0
+        self._heartbeat: float = MAX_DELAY
+        self._backoff = Backoff()
+        self._logged_problem = ""
 
     async def run(self) -> Refusal:
-        """Returns only when the server refuses this worker for good. Jobs go on, however it ends."""
+        """Returns only when the server refuses this worker permanently. Jobs keep running however this ends."""
         try:
             self._runner.adopt()
-            background.start(monitoring.sample(self._runner, self._add_samples))
+            background.start(monitoring.sample_periodically(self._runner, self._add_samples))
             background.start(cleanup.run_periodically(self._settings, self._uploads))
-            background.start(self._hand_back())
+            background.start(self._hand_back_periodically())
             while True:
                 try:
-                    refusal = await self._connect()
-                    if not refusal.bundle_digest:
-                        return refusal
-                    # Not for good: during an upgrade, the next web process to answer may be of another version.
-                    self._complain(refusal.reason)
-                    self._updater.offer(refusal.bundle_digest)
-                except _BROKEN as error:
-                    self._complain(str(error) or type(error).__name__)
-                await asyncio.sleep(self._backoff * random.uniform(0.5, 1))
-                self._backoff = min(self._backoff * 2, self._heartbeat, MAX_BACKOFF)
+                    await self._connect()
+                except _Refused as error:
+                    if not error.refusal.bundle_digest:
+                        return error.refusal
+                    # Only the version was refused. During an upgrade, another web process may accept it, so retry.
+                    self._log_problem(error.refusal.reason)
+                    self._updater.offer(error.refusal.bundle_digest)
+                except _CONNECTION_ERRORS as error:
+                    self._log_problem(str(error) or type(error).__name__)
+                await asyncio.sleep(self._backoff.next_delay(limit=self._heartbeat))
         finally:
             self._runner.close()
 
-    async def _connect(self) -> Refusal:
+    async def _connect(self) -> None:
+        """Runs one connection, which always ends by raising `_Refused` or one of `_CONNECTION_ERRORS`."""
         socket = await connect(
             self._server.socket_url,
             proxy=None if is_loopback(self._server.url) else True,
             compression=None,
             open_timeout=OPEN_TIMEOUT,
             ping_interval=None,
-            max_size=MAX_INCOMING,
+            max_size=MAX_INCOMING_BYTES,
         )
         try:
             self._server.check_peer(socket.local_address, socket.remote_address)
-            address = self._hello.address or socket.local_address[0]
-            receipt = self._journal.own_receipt()
-            hello = dataclasses.replace(self._hello, address=address, keeps_journal=True, receipt=receipt)
-            await socket.send(protocol.encode(hello))
-            answer = None
-            while not isinstance(answer, Welcome | Refusal):
-                answer = protocol.decode(await asyncio.wait_for(socket.recv(decode=True), WELCOME_TIMEOUT))
-            return answer if isinstance(answer, Refusal) else await self._converse(socket, answer)
+            await self._handshake(socket)
+            await self._exchange_frames(socket)
         finally:
-            socket.transport.abort()  # A polite close would wait on a dead link.
+            socket.transport.abort()  # A closing handshake would block if the network is down.
 
-    async def _converse(self, socket: ClientConnection, welcome: Welcome) -> Refusal:
+    async def _handshake(self, socket: ClientConnection) -> None:
+        address = self._hello.address or socket.local_address[0]
+        receipt = self._journal.worker_receipt()
+        hello = dataclasses.replace(self._hello, address=address, keeps_journal=True, receipt=receipt)
+        await socket.send(protocol.encode_frame(hello))
+        welcome = None
+        while not isinstance(welcome, Welcome):
+            welcome = await asyncio.wait_for(self._dispatch(socket, self._handshake_handlers), WELCOME_TIMEOUT)
         log.info("Connected to %s as worker %s of pool %s.", self._server.url, welcome.name, welcome.pool)
-        self._heartbeat, self._silent_heartbeats, self._complaint = max(welcome.heartbeat, 0.05), 0, ""
+        self._heartbeat, self._logged_problem, self._has_desired = max(welcome.heartbeat, 0.05), "", False
         self._reconciler.reset_connection()
-        self._journal.keep_own_receipt(welcome.receipt)
+        self._journal.save_worker_receipt(welcome.receipt)
         if welcome.wants_journal:
             await self._send_journal(socket)
         processes.trim_memory()
         self._updater.offer(welcome.bundle_digest)
-        tasks = [background.start(work) for work in (self._receive(socket), self._send(socket), self._beat())]
+
+    async def _send_journal(self, socket: ClientConnection) -> None:
+        """Waits for the answer to each page. Sent all at once, a long journal could outlast the heartbeat timeout."""
+        log.info("The server has been restored from a backup. Telling it what has run here.")
+        for page in self._journal.pages():
+            await socket.send(protocol.encode_frame(page))
+            if not page.is_last:
+                await asyncio.wait_for(self._dispatch(socket, self._handshake_handlers), WELCOME_TIMEOUT)
+
+    async def _exchange_frames(self, socket: ClientConnection) -> None:
+        """Receives, sends and counts heartbeats until one of the three tasks raises."""
+        receiver, sender = background.start(self._receive(socket)), background.start(self._send(socket))
+        tasks = [receiver, sender, background.start(self._count_heartbeats())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if not tasks[0].done() and tasks[1].done():
-                await asyncio.wait(tasks[:1], timeout=1)  # A refusal may be waiting behind the close.
-            return next(task for task in tasks if task.done()).result()
+            if sender.done() and not receiver.done():
+                await asyncio.wait([receiver], timeout=1)  # The server may have sent a Refusal before it closed.
+            next(task for task in tasks if task.done()).result()
         finally:
             for task in tasks:
                 if not task.cancel():
-                    task.exception()
+                    task.exception()  # Reading the exception keeps asyncio from logging it.
 
-    async def _send_journal(self, socket: ClientConnection) -> None:
-        """One page at a time, so that a long journal is not taken for the server's silence."""
-        log.info("The server has been restored from a backup. Telling it what has run here.")
-        for page in self._journal.pages():
-            await socket.send(protocol.encode(page))
-            if not page.is_last:
-                await asyncio.wait_for(socket.recv(), WELCOME_TIMEOUT)
+    async def _dispatch(self, socket: ClientConnection, handlers: Handlers) -> Frame | None:
+        """Receives one frame, passes it to the handler for its type, and returns it."""
+        frame = protocol.decode_frame(await socket.recv())
+        self._missed_heartbeats = 0
+        if handler := handlers.get(type(frame)):
+            handler(frame)
+        return frame
 
-    async def _receive(self, socket: ClientConnection) -> Refusal:
-        first = True
+    async def _receive(self, socket: ClientConnection) -> None:
         while True:
-            message = protocol.decode(await socket.recv(decode=True))
-            self._silent_heartbeats = 0
-            if isinstance(message, Desired):
-                self._journal.note_desired(message)
-                self._reconciler.apply_desired(message)
-                self._health.follow(message.health)
-                self._report_due |= first
-                first = False
-                self._news.set()
-            elif isinstance(message, Stored):
-                self._backoff = FIRST_BACKOFF  # Not at the welcome: a server that then fails would be hammered.
-                if message.log_bytes:
-                    self._reconciler.confirm_log_bytes(message.log_bytes)
-                    self._news.set()
-            elif isinstance(message, Refusal):
-                return message
+            await self._dispatch(socket, self._handlers)
 
-    async def _send(self, socket: ClientConnection) -> Refusal:
-        gathering = False
+    def _on_refusal(self, refusal: Refusal) -> NoReturn:
+        raise _Refused(refusal)
 
-        def end_gathering() -> None:
-            nonlocal gathering
-            gathering = False
-            self._news.set()
+    def _on_desired(self, desired: Desired) -> None:
+        self._journal.record_desired(desired)
+        self._reconciler.apply_desired(desired)
+        self._health.set_check(desired.health)
+        self._report_due |= not self._has_desired
+        self._has_desired = True
+        self._wake_sender.set()
+
+    def _on_stored(self, stored: Stored) -> None:
+        # Resetting at the Welcome would mean rapid reconnects to a server that admits agents and then fails.
+        self._backoff.reset()
+        if stored.log_bytes:
+            self._reconciler.confirm_log_bytes(stored.log_bytes)
+            self._wake_sender.set()
+
+    async def _send(self, socket: ClientConnection) -> None:
+        is_batching = False
+
+        def end_batch() -> None:
+            nonlocal is_batching
+            is_batching = False
+            self._wake_sender.set()
 
         while True:
-            await self._news.wait()
-            self._news.clear()
+            await self._wake_sender.wait()
+            self._wake_sender.clear()
             while chunk := self._reconciler.take_chunk():
-                await socket.send(protocol.LOG_HEADER.pack(chunk[0], chunk[1]) + chunk[2])
-            if gathering and self._reconciler.has_waiting:
+                await socket.send(protocol.encode_frame(chunk))
+            if is_batching and self._reconciler.has_waiting:
                 continue
             while (observations := self._reconciler.take_observations()) or self._report_due:
-                report = Report(time.time(), observations, self._samples, self._verdict, self._notice)
+                report = Report(time.time(), observations, self._samples, self._health_problem, self._notice)
                 self._samples, self._report_due = [], False
-                await socket.send(protocol.encode(report))
-                if self._reconciler.has_waiting and not gathering:
-                    gathering = True
-                    asyncio.get_running_loop().call_later(GATHER, end_gathering)
+                await socket.send(protocol.encode_frame(report))
+                if self._reconciler.has_waiting and not is_batching:
+                    is_batching = True
+                    asyncio.get_running_loop().call_later(REPORT_BATCH_DELAY, end_batch)
 
-    async def _hand_back(self) -> None:
-        while True:
-            await asyncio.sleep(LANE_PATIENCE)
-            self._reconciler.hand_back_overdue()
-            self._news.set()
+    async def _count_heartbeats(self) -> None:
+        """Asks for a report once a heartbeat, and raises TimeoutError when the server has stopped answering.
 
-    async def _beat(self) -> Refusal:
-        """Counts beats, not seconds, so that a pause of the agent itself is not taken for the server's silence."""
-        while self._silent_heartbeats < SILENT_HEARTBEATS:
-            if not self._silent_heartbeats:
+        It counts heartbeats instead of seconds, so that a suspended agent does not blame the server when it resumes.
+        """
+        while self._missed_heartbeats < MAX_MISSED_HEARTBEATS:
+            if not self._missed_heartbeats:
                 with contextlib.suppress(OSError):
                     self._folder.heard.touch()
-            self._silent_heartbeats += 1
+            self._missed_heartbeats += 1
             await asyncio.sleep(self._heartbeat)
             with contextlib.suppress(OSError):
                 self._notice = read_range(str(self._folder.notice), 0, 500).decode(errors="replace").strip()
-            self._journal.make_room()
-            self._report_soon()
-        raise TimeoutError(f"no answer for {SILENT_HEARTBEATS} heartbeats")
+            self._journal.rotate_if_full()
+            self._request_report()
+        raise TimeoutError(f"no answer for {MAX_MISSED_HEARTBEATS} heartbeats")
+
+    async def _hand_back_periodically(self) -> None:
+        while True:
+            await asyncio.sleep(HAND_BACK_INTERVAL)
+            self._reconciler.hand_back_overdue()
+            self._wake_sender.set()
 
     def _observe(self, observation: Observation, log_size: int) -> None:
         self._reconciler.observe(observation, log_size)
-        self._news.set()
+        self._wake_sender.set()
 
     def _has_output(self, allocation: int) -> bool:
         return os.access(f"{self._settings.jobs}/{allocation}/output.json", os.F_OK)
 
     def _add_samples(self, samples: list[Sample]) -> None:
-        self._samples = (self._samples + samples)[-MAX_SAMPLES:]
-        self._report_soon()
+        self._samples = (self._samples + samples)[-MAX_SAMPLES_PER_REPORT:]
+        self._request_report()
 
-    def _set_health(self, verdict: str) -> None:
-        if verdict != self._verdict:
-            self._verdict = verdict
-            self._report_soon()
+    def _set_health(self, problem: str) -> None:
+        if problem != self._health_problem:
+            self._health_problem = problem
+            self._request_report()
 
-    def _report_soon(self) -> None:
+    def _request_report(self) -> None:
         self._report_due = True
-        self._news.set()
+        self._wake_sender.set()
 
-    def _complain(self, problem: str) -> None:
-        if problem != self._complaint:
-            self._complaint = problem
+    def _log_problem(self, problem: str) -> None:
+        """Logs why the connection failed, unless the previous try failed for the same reason."""
+        if problem != self._logged_problem:
+            self._logged_problem = problem
             log.warning("No connection to %s (%s). Jobs go on, and the agent keeps trying.", self._server.url, problem)

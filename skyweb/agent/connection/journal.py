@@ -1,11 +1,12 @@
-"""What this worker has been given and how that ended, kept for a server that is restored from an earlier backup.
+"""Records which allocations this worker was given and how they ended, for a server that is restored from a backup.
 
-It is a file of lines that is only added to, and never synced. When it is full it replaces the one before it.
+The journal is an append-only file of lines, which is never synced to disk. When the file is full it is rotated, and
+one previous file is kept.
 
-    S KEY TEXT              a submission's receipt, once a file
+    S KEY TEXT              a submission's receipt, written once in each file
     R ID KEY TEXT           an allocation's receipt
-    C ID REASON             its job was cancelled
-    E ID HAD_OUTPUT JSON    its last observation, when it is forgotten
+    C ID REASON             the allocation's job was cancelled
+    E ID HAD_OUTPUT JSON    the allocation's last observation, written when the reconciler forgets it
 """
 
 import contextlib
@@ -18,80 +19,83 @@ from pathlib import Path
 
 from skyweb.protocol import MAX_MESSAGE, Desired, Journal, JournalEntry, Observation, Phase, build
 
-FILE_BYTES = 16 << 20
-PAGE_ENTRIES = 100
+MAX_FILE_BYTES = 16 << 20
+MAX_PAGE_ENTRIES = 100
 
 
 class JournalFile:
     def __init__(
-        self, folder: Path, remembered: Callable[[], list[Observation]], has_output: Callable[[int], bool]
+        self, folder: Path, tracked: Callable[[], list[Observation]], has_output: Callable[[int], bool]
     ) -> None:
-        """`remembered` gives the allocations that are not yet forgotten."""
-        self._path, self._earlier, self._own = folder / "current", folder / "earlier", folder / "receipt"
-        self._remembered, self._has_output = remembered, has_output
-        self._submissions: set[str] = set()  # Those known to be in the current file.
+        """`tracked` returns the latest observation of each allocation that the reconciler still tracks."""
+        self._path, self._previous_path, self._receipt_path = folder / "current", folder / "earlier", folder / "receipt"
+        self._tracked, self._has_output = tracked, has_output
+        self._submissions: set[str] = set()  # The keys that are known to be in the current file.
 
-    def own_receipt(self) -> str:
+    def worker_receipt(self) -> str:
         with contextlib.suppress(OSError, ValueError):
-            return self._own.read_text()
+            return self._receipt_path.read_text()
         return ""
 
-    def keep_own_receipt(self, receipt: str) -> None:
-        """Call it at each Welcome. It also makes the folder, which a full disk may have refused before."""
+    def save_worker_receipt(self, receipt: str) -> None:
+        """Call it at each Welcome. It also creates the journal's folder, in case a full disk prevented that before."""
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
             if receipt:
-                (draft := self._own.with_suffix(".new")).write_text(receipt)
-                draft.replace(self._own)
+                (draft := self._receipt_path.with_suffix(".new")).write_text(receipt)
+                draft.replace(self._receipt_path)
 
-    def note_desired(self, desired: Desired) -> None:
-        """Call it before any of them starts."""
+    def record_desired(self, desired: Desired) -> None:
+        """Call it before the allocations in `desired` start, so that none runs without its receipt on disk."""
         new = {key: text for key, text in desired.submissions.items() if key not in self._submissions}
         lines = [f"S {key} {text}" for key, text in new.items()]
         lines += [f"R {receipt.id} {receipt.submission} {receipt.text}" for receipt in desired.receipts]
         lines += [f"C {wanted.id} {wanted.cancelled}" for wanted in desired.allocations if wanted.cancelled]
-        if lines and self._add(lines):
+        if lines and self._append(lines):
             self._submissions.update(new)
 
-    def note_end(self, end: Observation) -> None:
-        self._add([f"E {end.id} {self._has_output(end.id):d} {json.dumps(vars(end), separators=(',', ':'))}"])
+    def record_end(self, end: Observation) -> None:
+        self._append([f"E {end.id} {self._has_output(end.id):d} {json.dumps(vars(end), separators=(',', ':'))}"])
 
     def pages(self) -> Iterator[Journal]:
-        """All that it knows, oldest first."""
-        entries, submissions = _read([self._earlier, self._path])
-        for seen in self._remembered():
+        """Yields the whole journal, oldest allocation first, in messages that fit within MAX_MESSAGE."""
+        entries, submissions = _read([self._previous_path, self._path])
+        for seen in self._tracked():
             entry = entries.setdefault(seen.id, JournalEntry(seen.id))
             entry.observation, entry.forgotten = replace(seen), False
             entry.had_output = seen.phase == Phase.ENDED and self._has_output(seen.id)
         page, size = Journal(), 0
         for _, entry in sorted(entries.items()):
-            if not entry.observation:  # It was never started, or its end could not be written.
+            if not entry.observation:  # The allocation never started, or its E line could not be written.
                 continue
             submission = submissions.get(entry.submission, "")
-            own = 400 + len(entry.receipt) + 12 * len(entry.observation.detail)
-            if len(page.entries) == PAGE_ENTRIES or size + own + len(submission) > MAX_MESSAGE * 0.9:
+            entry_size = 400 + len(entry.receipt) + 12 * len(entry.observation.detail)
+            if len(page.entries) == MAX_PAGE_ENTRIES or size + entry_size + len(submission) > MAX_MESSAGE * 0.9:
                 yield replace(page, clock=time.time())
                 page, size = Journal(), 0
-            size += own + len(submission) * (entry.submission not in page.submissions)
+            size += entry_size + len(submission) * (entry.submission not in page.submissions)
             page.entries.append(entry)
             page.submissions[entry.submission] = submission
         yield replace(page, clock=time.time(), is_last=True)
 
-    def make_room(self) -> None:
-        """Starts a new file if it is time, with the receipts of what is still running."""
+    def rotate_if_full(self) -> None:
+        """Starts a new file if the current one is full, and copies the lines of tracked allocations into it."""
         with contextlib.suppress(OSError):
-            if self._path.stat().st_size < FILE_BYTES:
+            if self._path.stat().st_size < MAX_FILE_BYTES:
                 return
-            entries, submissions = _read([self._earlier, self._path], only={seen.id for seen in self._remembered()})
+            entries, submissions = _read([self._previous_path, self._path], only={seen.id for seen in self._tracked()})
             keys = {entry.submission for entry in entries.values()} & submissions.keys()
             lines = [f"S {key} {submissions[key]}" for key in keys]
             lines += [f"R {one.id} {one.submission} {one.receipt}" for one in entries.values() if one.receipt]
             lines += [f"C {one.id} {one.cancelled}" for one in entries.values() if one.cancelled]
-            self._path.replace(self._earlier)
-            self._submissions = keys if self._add(lines) else set()
+            self._path.replace(self._previous_path)
+            self._submissions = keys if self._append(lines) else set()
 
-    def _add(self, lines: list[str]) -> bool:
-        """Jobs go on without it when the disk is full. The first newline ends a line that was cut short."""
+    def _append(self, lines: list[str]) -> bool:
+        """Returns whether all was written. Errors are ignored, so that a full disk does not stop jobs.
+
+        Each line starts with a newline, which terminates any partial line that a failed write left.
+        """
         data = "".join(f"\n{line}" for line in lines).encode()
         try:
             file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -110,7 +114,7 @@ def _read(paths: Iterable[Path], only: set[int] | None = None) -> tuple[dict[int
         with contextlib.suppress(ValueError, TypeError, AttributeError):
             kind, key, rest = line.rstrip("\n").split(" ", 2)
             if kind == "S":
-                submissions[key] = max(rest, submissions.get(key, ""), key=len)  # One may have been cut short.
+                submissions[key] = max(rest, submissions.get(key, ""), key=len)  # A shorter copy is a partial write.
             elif only is None or int(key) in only:
                 entry = entries.setdefault(int(key), JournalEntry(int(key)))
                 first, _, text = rest.partition(" ")

@@ -1,4 +1,4 @@
-"""Measures running jobs, and checks the worker's health."""
+"""Samples what running jobs use, and checks the worker's health."""
 
 import asyncio
 import time
@@ -14,35 +14,35 @@ HEALTH_TIME_LIMIT = 60
 HEALTH_LOG_LIMIT = 1 << 20
 
 
-async def sample(runner: ProcessRunner, deliver: Callable[[list[Sample]], None]) -> None:
-    meter = Meter()
+async def sample_periodically(runner: ProcessRunner, deliver: Callable[[list[Sample]], None]) -> None:
+    sampler = Sampler()
     while await runner.busy.wait():
         await asyncio.sleep(SAMPLE_INTERVAL)
         if records := runner.running():
-            deliver(await background.in_thread(meter.measure, records))
+            deliver(await background.in_thread(sampler.measure, records))
 
 
-class Meter:
+class Sampler:
     def __init__(self) -> None:
-        self._previous: dict[int, tuple[float, float]] = {}  # The time, and the CPU seconds used by then.
+        self._previous: dict[int, tuple[float, float]] = {}  # By allocation: its last sample's time and CPU total.
 
     def measure(self, records: list[Record]) -> list[Sample]:
-        everything, now = processes.snapshot(), time.time()
-        reaped = {process.pid: process.reaped_seconds for process in everything}
+        all_processes, now = processes.snapshot(), time.time()
+        reaped = {process.pid: process.reaped_seconds for process in all_processes}
         any_gpus = any(record.gpus for record in records)
         rows = machine.query_gpus("utilization.gpu", "memory.used") if any_gpus else []
         gpus = [GpuReading(int(index), machine.number(use), machine.gib(size)) for index, use, size in rows]
         samples, previous, self._previous = [], self._previous, {}
         for record in records:
-            allocation, tree = record.observation.id, processes.descendants(everything, [record.pid])
+            allocation, tree = record.observation.id, processes.descendants(all_processes, [record.pid])
             seconds = sum(process.own_seconds + process.reaped_seconds for process in tree)
-            # What the supervisor has reaped includes earlier jobs, so only its growth counts.
+            # The CPU time of the supervisor's reaped children includes earlier jobs, so only its increase counts.
             total = seconds + reaped.get(record.pid, 0)
             since, before = previous.get(allocation, (record.observation.started_at or now, total - seconds))
             self._previous[allocation] = now, total
-            own = [gpu for gpu in gpus if gpu.index in record.gpus]
-            uses = [gpu.use for gpu in own if gpu.use is not None]
-            sizes = [gpu.memory for gpu in own if gpu.memory is not None]
+            job_gpus = [gpu for gpu in gpus if gpu.index in record.gpus]
+            uses = [gpu.use for gpu in job_gpus if gpu.use is not None]
+            sizes = [gpu.memory for gpu in job_gpus if gpu.memory is not None]
             samples.append(
                 Sample(
                     allocation,
@@ -51,65 +51,66 @@ class Meter:
                     memory=round(sum(process.resident_bytes for process in tree) / 2**30, 4),
                     gpu_use=sum(uses) / len(uses) if uses else None,
                     gpu_memory=sum(sizes) if sizes else None,
-                    gpus=own,
+                    gpus=job_gpus,
                 )
             )
         return samples
 
 
-class Health:
-    """Says why the worker should get no job: a full disk, or the pool's script.
+class HealthMonitor:
+    """Tells `deliver` why the worker is unhealthy (a full disk or a failed health script), or "" if it is healthy.
 
-    That runs like any job, under a negative id that the server never hears of.
+    The script runs like any allocation, under a negative id that is never reported to the server.
     """
 
     def __init__(self, runner: ProcessRunner, gpus: list[int], deliver: Callable[[str], None]) -> None:
         self._runner, self._gpus, self._deliver = runner, gpus, deliver
         self._check: HealthCheck | None = None
         self._task: asyncio.Task[None] | None = None
-        self._verdict = ""  # The script's.
-        runner.disks.on_change = lambda: self._conclude(self._verdict)
+        self._script_problem = ""
+        runner.disks.on_change = lambda: self._publish(self._script_problem)
 
-    def follow(self, check: HealthCheck | None) -> None:
+    def set_check(self, check: HealthCheck | None) -> None:
         if not check:
-            self._conclude("")  # Clears a failure of a script that has since been removed, even across a restart.
+            self._publish("")  # The server may still hold a failure of a script that has since been removed.
         if check == self._check:
             return
         if self._task:
             self._task.cancel()
-        self._check, self._task = check, background.start(self._repeat(check)) if check else None
+        self._check, self._task = check, background.start(self._run_periodically(check)) if check else None
 
-    def _conclude(self, verdict: str) -> None:
-        self._verdict = verdict
-        self._deliver(self._runner.disks.problem or verdict)
+    def _publish(self, script_problem: str) -> None:
+        self._script_problem = script_problem
+        self._deliver(self._runner.disks.problem or script_problem)
 
-    async def _repeat(self, check: HealthCheck) -> None:
+    async def _run_periodically(self, check: HealthCheck) -> None:
         while True:
-            self._conclude(await self._run(check.script))
+            self._publish(await self._run(check.script))
             await asyncio.sleep(max(check.interval, 0.1))
 
     async def _run(self, script: str) -> str:
+        """Runs the script once, and returns why it failed, or "" if it passed."""
         allocation = -time.time_ns()
-        verdict: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        result: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
         def observe(observation: Observation, log_size: int) -> None:
             if observation.phase == Phase.ENDED:
                 tail = self._runner.read_log(allocation, max(0, log_size - MAX_DETAIL), MAX_DETAIL)
                 self._runner.forget(allocation)
-                if not verdict.done():
-                    verdict.set_result(_explain(observation, tail.decode(errors="replace").strip()))
+                if not result.done():
+                    result.set_result(_describe_failure(observation, tail.decode(errors="replace").strip()))
 
         assignment = Assignment(allocation, run=script, home="worker", gpus=self._gpus, stop_grace=2)
         assignment.time_limit, assignment.log_limit = HEALTH_TIME_LIMIT, HEALTH_LOG_LIMIT
         self._runner.start(assignment, Want.RUN, {}, observe)
         try:
-            return await verdict
+            return await result
         except asyncio.CancelledError:
             self._runner.steer(allocation, Want.STOP, {})
             raise
 
 
-def _explain(observation: Observation, output: str) -> str:
+def _describe_failure(observation: Observation, output: str) -> str:
     if observation.cause == Cause.TIME_LIMIT:
         problem = f"the health script ran for more than {HEALTH_TIME_LIMIT} s"
     elif observation.cause != Cause.EXITED:

@@ -1,4 +1,4 @@
-"""Replaces a running agent with the server's version. Its jobs go on, and the new one adopts them."""
+"""Replaces the running agent with the server's bundle, by exec. Jobs keep running, and the new agent adopts them."""
 
 import asyncio
 import hashlib
@@ -15,11 +15,13 @@ from skyweb.agent.system.server import NETWORK_ERRORS, Server
 
 log = logging.getLogger(__name__)
 
-PAUSE = 60  # Between tries, and between updates: two servers that disagree must not keep an agent restarting.
+# Seconds between tries, and between updates. Web processes of two versions must not make an agent restart in a loop.
+MIN_INTERVAL = 60
 _UPDATED_AT = "SKYWEB_AGENT_UPDATED_AT"
 
 
 def own_bundle() -> Path | None:
+    """Returns the bundle that this agent runs from, or None if it runs from an installed package."""
     path = Path(__file__).absolute().parents[3]
     return path if path.is_file() else None
 
@@ -27,21 +29,24 @@ def own_bundle() -> Path | None:
 class Updater:
     def __init__(self, server: Server, bundles: Path, arguments: list[str]) -> None:
         self._server, self._bundles, self._arguments = server, bundles, arguments
-        self._own = own_bundle()
-        self._digest = self._offered = hashlib.sha256(self._own.read_bytes()).hexdigest() if self._own else ""
+        self._running_bundle = own_bundle()
+        self._digest = self._offered = (
+            hashlib.sha256(self._running_bundle.read_bytes()).hexdigest() if self._running_bundle else ""
+        )
         self._last_try = float(os.environ.get(_UPDATED_AT, 0))
         self._task: asyncio.Task[None] | None = None
 
     def offer(self, digest: str) -> None:
-        if self._own and digest:
+        """Starts an update in the background if this agent runs from a bundle with another digest."""
+        if self._running_bundle and digest:
             self._offered = digest
             if not self._task or self._task.done():
                 self._task = background.start(self._update())
 
     async def _update(self) -> None:
         while self._offered != self._digest:
-            if 0 <= (waited := time.time() - self._last_try) < PAUSE:
-                await asyncio.sleep(PAUSE - waited)
+            if 0 <= (waited := time.time() - self._last_try) < MIN_INTERVAL:
+                await asyncio.sleep(MIN_INTERVAL - waited)
                 continue
             self._last_try = time.time()
             try:
@@ -57,9 +62,9 @@ class Updater:
         if hashlib.sha256(data).hexdigest() != digest:
             raise ValueError("the download does not match the digest that the server announced")
         for old in self._bundles.iterdir():
-            if old != self._own:
+            if old != self._running_bundle:
                 old.unlink()
-        # Never over the running file: Python still imports from it, and other agents may share it.
+        # The running bundle is never overwritten: Python still imports from it, and other agents may share it.
         bundle = self._bundles / f"agent-{digest[:12]}.pyz"
         bundle.write_bytes(data)
         if subprocess.run([sys.executable, bundle, "--help"], capture_output=True, timeout=60).returncode:

@@ -59,7 +59,7 @@ def test_a_broken_or_missing_driver_means_no_gpus(nvidia_smi, caplog):
 
 def test_a_sample_covers_the_gpus_of_its_own_job(nvidia_smi):
     records = [Record(Observation(1, Phase.RUNNING), "", gpus, os.getpid()) for gpus in ([0, 1], [2], [])]
-    samples = monitoring.Meter().measure(records)
+    samples = monitoring.Sampler().measure(records)
     assert [(sample.gpu_use, sample.gpu_memory) for sample in samples] == [(75, 3), (None, None), (None, None)]
     assert [(gpu.index, gpu.use, gpu.memory) for gpu in samples[0].gpus] == [(0, 100, 2), (1, 50, 1)]
 

@@ -50,17 +50,17 @@ class Agent:
         self.journal = journal.JournalFile(
             folder / name, lambda: self.reconciler.observations(), self.outputs.__contains__
         )
-        self.reconciler = Reconciler(self, self.journal.note_end)
+        self.reconciler = Reconciler(self, self.journal.record_end)
         world.agents.append(self)
         self.connect()
 
     def connect(self, edit=lambda page: page):
-        [greeted] = admit_agents([replace(self.hello, receipt=self.journal.own_receipt())], self.world.now)
+        [greeted] = admit_agents([replace(self.hello, receipt=self.journal.worker_receipt())], self.world.now)
         if isinstance(greeted, Refusal):
             return greeted
         self.connection, worker = greeted
         self.worker_id = worker.id
-        self.journal.keep_own_receipt(self.connection.receipt)
+        self.journal.save_worker_receipt(self.connection.receipt)
         self.reconciler.reset_connection()
         self.world.settle()  # The scheduler does not wait for the journal.
         for page in self.journal.pages() if worker.unreported else ():
@@ -72,9 +72,9 @@ class Agent:
         updates = pending_messages([self.connection])
         for _, message in updates:
             assert isinstance(message, Desired), message
-            self.journal.note_desired(message := protocol.decode(protocol.encode(message)))
+            self.journal.record_desired(message := protocol.decode(protocol.encode(message)))
             self.reconciler.apply_desired(message)
-            self.journal.make_room()
+            self.journal.rotate_if_full()
         return self.report() or bool(updates)
 
     def report(self):
@@ -471,8 +471,8 @@ def test_a_schedule_does_not_make_up_a_run_that_may_have_been_launched(world):
 
 
 def test_a_full_journal_keeps_what_is_running_and_the_latest_ends(world, join, monkeypatch, tmp_path):
-    monkeypatch.setattr(journal, "FILE_BYTES", 10_000)
-    monkeypatch.setattr(journal, "PAGE_ENTRIES", 2)
+    monkeypatch.setattr(journal, "MAX_FILE_BYTES", 10_000)
+    monkeypatch.setattr(journal, "MAX_PAGE_ENTRIES", 2)
     agent = join("box", cpus=2)
     with forgotten(world):
         long = world.submit()
