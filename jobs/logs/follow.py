@@ -11,7 +11,8 @@ from typing import Any
 from django.db import Error
 
 from jobs.logs import files
-from jobs.models import Allocation, Job, Task, leftovers
+from jobs.models import Allocation, Job, Task
+from jobs.models.retention import require_not_removed
 from jobs.states import TaskState
 from pools.models import Worker
 from skyweb.base.database import commits, on_thread, stream_threads
@@ -91,7 +92,7 @@ class JobLogs:
     def of(cls, job: Job, task: str | None, attempt: int | None, node: int | None) -> "JobLogs":
         """For a reader."""
         if job.ended_at:
-            leftovers.require_kept(job.id, "logs")
+            require_not_removed(job.id, "logs")
         return cls.chosen(job, task, attempt, node)
 
     @classmethod
@@ -143,7 +144,7 @@ class SetupLogs:
     def snapshot(self) -> Snapshot:
         worker = Worker.objects.get(id=self.worker_id)
         if worker.state == Worker.State.GONE:
-            leftovers.require_kept(worker.id, "setup logs")
+            require_not_removed(worker.id, "setup logs")
         setups = worker.allocations.filter(purpose=Allocation.Purpose.POOL_SETUP).order_by("id")
         found = [Log(setup.id, 0, worker.name, number, 0, 1, setup.ended) for number, setup in enumerate(setups, 1)]
         preparing = worker.state in (Worker.State.PROVISIONING, Worker.State.STARTING)

@@ -1,7 +1,19 @@
 """Retention's accounts, which spare it from reading the history again. See jobs/retention/job_data.py."""
 
+from collections.abc import Collection
+
 from django.db import models
-from django.db.models import Q
+from django.db.models import F, Q, Sum
+from django.utils import timezone
+
+from skyweb.base.errors import Removed
+
+NOTICE_SUBJECTS = {  # By inventory.
+    "logs": "The log of job {} was",
+    "samples": "The charts of job {} were",
+    "outputs": "The output of job {} was",
+    "setup logs": "This worker's setup log was",
+}
 
 
 class Inventory(models.Model):
@@ -30,3 +42,24 @@ class Leftover(models.Model):
 
     def __str__(self) -> str:
         return f"{self.inventory_id} of {self.key}"
+
+
+def removal_notices(key: int, *inventories: str) -> dict[str, str]:
+    """A sentence for each of the inventories in which that job's or worker's leftover is gone."""
+    found = Leftover.objects.filter(key=key, inventory__in=inventories).exclude(removed_at=None)
+    return {
+        name: f"{NOTICE_SUBJECTS[name].format(key)} removed on {at:%Y-%m-%d}, by this server's retention limits."
+        for name, at in found.values_list("inventory", "removed_at")
+    }
+
+
+def require_not_removed(key: int, inventory: str) -> None:
+    if notice := removal_notices(key, inventory).get(inventory):
+        raise Removed(notice)
+
+
+def mark_removed(inventory: str, keys: Collection[int], with_notice: bool) -> None:
+    """Call it inside `writing`. Striking twice changes nothing."""
+    kept = Leftover.objects.filter(inventory=inventory, key__in=keys, removed_at=None).exclude(ended_at=None)
+    Inventory.objects.filter(name=inventory).update(size=F("size") - kept.aggregate(all=Sum("size", default=0))["all"])
+    kept.update(removed_at=timezone.now()) if with_notice else kept.delete()

@@ -16,7 +16,8 @@ from django.utils import timezone
 
 from jobs.log_stores import registry as log_stores
 from jobs.logs import files as log_files
-from jobs.models import Allocation, Event, Inventory, Job, Leftover, Submission, leftovers
+from jobs.models import Allocation, Event, Inventory, Job, Leftover, Submission
+from jobs.models.retention import NOTICE_SUBJECTS, mark_removed
 from jobs.monitoring import samples
 from jobs.retention.sources import BATCH, ROW_BYTES, Item, RetentionSource
 from jobs.states import UNFINISHED
@@ -78,7 +79,7 @@ class Inventoried(RetentionSource):
         keys = [item.key for item in items if item.key not in needed]
         self.erase(keys)
         with writing(wake=None):
-            leftovers.strike(self.name, keys, with_notice=self.name in leftovers.SUBJECTS)
+            mark_removed(self.name, keys, with_notice=self.name in NOTICE_SUBJECTS)
         return [item for item in items if item.key not in needed]
 
     def _kept(self) -> QuerySet[Leftover]:

@@ -18,7 +18,8 @@ from pathlib import Path
 from django.conf import settings
 from django.utils import timezone
 
-from jobs.models import Allocation, Event, Job, Output, Task, leftovers
+from jobs.models import Allocation, Event, Job, Output, Task
+from jobs.models.retention import mark_removed, require_not_removed
 from jobs.models.storage import Saved
 from jobs.states import UNFINISHED
 from pools.models import Worker
@@ -48,7 +49,7 @@ def of_job(job: Job, task: str | None = None) -> list[tuple[str, Output]]:
     """Each with its folder in a download. A pipeline's is its latest stage's, which began as a copy of the others."""
     found = list(Output.objects.filter(task__job=job).select_related("task").order_by("task__stage"))
     if job.ended_at and not found:
-        leftovers.require_kept(job.id, "outputs")
+        require_not_removed(job.id, "outputs")
     if task is not None:
         stages = list(job.tasks.order_by("stage"))
         named = [one for one in stages if one.name == task] or [one for one in stages if str(one.stage) == task]
@@ -115,7 +116,7 @@ def erase(job_id: int, by: Caller | None = None) -> int:
     with _locked(job_id) as folder:
         with writing(wake=None):
             if Output.objects.filter(task__job=job_id).delete()[0] and by:
-                leftovers.strike("outputs", [job_id], with_notice=False)
+                mark_removed("outputs", [job_id], with_notice=False)
                 audit.record(by, "output.delete", f"job {job_id}")
                 Event.objects.create(job_id=job_id, at=timezone.now(), message=f"{by.user} deleted its output.")
         size = size_of(job_id)

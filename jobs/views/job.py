@@ -13,7 +13,8 @@ from django.views.decorators.http import require_safe
 
 from jobs import replies
 from jobs.access import get_job
-from jobs.models import Job, leftovers
+from jobs.models import Job
+from jobs.models.retention import removal_notices
 from jobs.monitoring.charts import Chart, resource_charts
 from jobs.queue import explain
 from jobs.states import FINAL_STATUS, EndReason
@@ -64,7 +65,7 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
     ]
     log = _chosen(job, logs, request.GET.get("log", ""))
     events = list(job.events.select_related("task").order_by("-id")[: MOST_EVENTS + 1])
-    removed = leftovers.notices(job.id, "logs", "samples", "outputs") if job.ended_at else {}
+    removed = removal_notices(job.id, "logs", "samples", "outputs") if job.ended_at else {}
     context = {
         "job": detail,
         "may_change": caller.may_change(job.owner_id),

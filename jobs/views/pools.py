@@ -14,7 +14,8 @@ from django.views.decorators.http import require_safe
 from jobs.access import visible_jobs
 from jobs.logs import files as log_files
 from jobs.logs.terminal import plain_text
-from jobs.models import Allocation, leftovers
+from jobs.models import Allocation
+from jobs.models.retention import removal_notices
 from jobs.states import TaskState
 from pools.access import get_pool, get_worker, visible_pools
 from pools.models import Pool
@@ -69,7 +70,7 @@ def show_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
         "may_change": caller.may_change(found.owner_id),
         "next_try": row.retry_at if row.retry_at and row.retry_at > timezone.now() else None,
         "setup": setup,
-        "removed": None if listed else leftovers.notices(row.id, "setup logs").get("setup logs"),
+        "removed": None if listed else removal_notices(row.id, "setup logs").get("setup logs"),
         "setup_log": setup and plain_text(log_files.last_bytes(setup.id, SETUP_LOG_BYTES)),
         "setup_log_cut": setup and log_files.size_of(setup.id) > SETUP_LOG_BYTES,
         "events": row.events.order_by("-id")[:MOST_EVENTS],

@@ -13,7 +13,7 @@ from django.db import Error
 
 from jobs.access import get_job
 from jobs.logs import follow as follow_logs
-from jobs.models import leftovers
+from jobs.models.retention import require_not_removed
 from jobs.states import Status
 from pools.access import get_pool, get_worker
 from skyweb.base.database import commits, on_thread, stream_threads
@@ -49,7 +49,7 @@ class Source:
         """Also raises it for a log that has been removed."""
         found = self.owner(caller)
         if not self.events:
-            leftovers.require_kept(found.id, "setup logs" if self.worker else "logs")
+            require_not_removed(found.id, "setup logs" if self.worker else "logs")
         return self
 
     def snapshot(self, caller: Caller) -> follow_logs.Snapshot:

@@ -17,6 +17,7 @@ from jobs.actions.submit import Launch, submit
 from jobs.log_stores import registry as log_stores
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Inventory, Job, Output, Upload
+from jobs.models.retention import removal_notices
 from jobs.monitoring import samples
 from jobs.retention import job_data, sources
 from jobs.retention import prune as retention_prune
@@ -230,10 +231,10 @@ def test_a_round_that_was_cut_short_is_finished_by_the_next(world, run, settings
     Job.objects.update(ended_at=world.now - timedelta(2))
     settings.KEEP = {"logs": (1, 0)}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(job_data.leftovers, "strike", lambda *_, **__: 1 / 0)
+        patch.setattr(job_data, "mark_removed", lambda *_, **__: 1 / 0)
         list(iter(chore.step, False))
     list(iter(chore.step, False))
-    assert job_data.leftovers.notices(job, "logs") and Inventory.objects.get(name="logs").size == 0
+    assert removal_notices(job, "logs") and Inventory.objects.get(name="logs").size == 0
 
 
 def test_a_later_round_reads_no_history(run, prune, settings):
