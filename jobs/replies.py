@@ -111,7 +111,7 @@ def job_out(job: Job, now: datetime, array_counts: dict[str, int] | None = None)
         **_outcome(job, now),
         "status": str(arrays.status_of(array_counts) if array_counts else job.status),
         "resources": " | ".join(
-            dict.fromkeys(asked_for(submission, stage) for stage in range(len(submission.spec.tasks)))
+            dict.fromkeys(requested_resources(submission, stage) for stage in range(len(submission.spec.tasks)))
         ),
         "kind": submission.spec.kind,
         "user": job.owner.username,
@@ -168,11 +168,11 @@ def event_out(event: Event) -> EventOut:
     return {"at": event.at, "status": event.status, "message": event.message, "actor": event.actor, "task": task}
 
 
-def asked_for(submission: Submission, stage: int) -> str:
+def requested_resources(submission: Submission, stage: int) -> str:
     return str(part_of(submission.spec.tasks[stage], bool(submission.named_pool)))
 
 
-def given_to(node: Allocation) -> str:
+def allocated_resources(node: Allocation) -> str:
     assert node.worker
     name = next((gpu["name"] for gpu in node.worker.gpus if gpu["index"] in node.gpus), "")
     accelerator = Accelerator(name, len(node.gpus) * node.gpu_fraction) if node.gpus else None
@@ -209,7 +209,7 @@ def _task_out(task: Task, submission: Submission, nodes: list[Allocation], now: 
     return {
         "task_id": task.stage,
         **_outcome(task, now),
-        "resources": asked_for(submission, task.stage),
+        "resources": requested_resources(submission, task.stage),
         "num_nodes": submission.spec.tasks[task.stage].num_nodes,
         "errors": task.errors,
         "evictions": task.evictions,
@@ -227,7 +227,7 @@ def _node_out(node: Allocation) -> NodeOut:
         "memory": node.memory,
         "gpus": node.gpus,
         "alternative": node.alternative,
-        "resources": given_to(node),
+        "resources": allocated_resources(node),
         "exit_code": node.exit_code,
         "log_size": log_files.size_of(node.id),
     }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import date
 
 from jobs.models import Submission
-from jobs.replies import asked_for
+from jobs.replies import requested_resources
 from jobs.routing import router
 from jobs.routing.requirements import check_run_options
 from pools.infra.offers import Choice
@@ -52,7 +52,9 @@ def preview(caller: Caller, submission: Submission) -> Preview:
         price = machines[0].hourly_cost if machines else None
         total = price and round(price * task.num_nodes, 6)
         pool = route.pool.name if route.pool else None
-        found.append(TaskPreview(task.name, asked_for(submission, stage), task.num_nodes, pool, machines, total))
+        found.append(
+            TaskPreview(task.name, requested_resources(submission, stage), task.num_nodes, pool, machines, total)
+        )
     return Preview(found, submission.num_jobs, submission.workspace.name, submission.warnings)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from jobs.actions.ownership import require_same_volume_owners
-from jobs.actions.submit import Launch, Submitted, create_jobs, draft, fingerprint_of, repeat_of
+from jobs.actions.submit import Launch, Submitted, create_jobs, draft, earlier_result, fingerprint_of
 from jobs.models import Job, Submission
 from jobs.states import UNFINISHED
 from skyweb.base.database import writing
@@ -26,7 +26,9 @@ def rerun(caller: Caller, job: Job, launch: Launch, idempotency_key: str = "", w
         originals = dict(job.submission.jobs.values_list("rank", "id"))
         members = {rank: originals.get(rank, job.id) for rank in range(submission.num_jobs)}
     with writing():
-        return repeat_of(job.owner, idempotency_key, fingerprint) or create_jobs(caller, submission, members, after)
+        return earlier_result(job.owner, idempotency_key, fingerprint) or create_jobs(
+            caller, submission, members, after
+        )
 
 
 def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = False) -> tuple[Submission, list[int]]:

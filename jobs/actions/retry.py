@@ -5,7 +5,7 @@ from django.conf import settings
 
 from jobs.access import Target, parse_target, require_job_owner, select_jobs
 from jobs.actions.ownership import require_same_volume_owners
-from jobs.actions.submit import Submitted, create_jobs, fingerprint_of, repeat_of
+from jobs.actions.submit import Submitted, create_jobs, earlier_result, fingerprint_of
 from jobs.models import Submission
 from jobs.states import UNFINISHED, Status
 from skyweb.base.database import writing
@@ -46,7 +46,7 @@ def retry(caller: Caller, targets: Sequence[Target], idempotency_key: str = "") 
                 original.set_spec(spec)
                 original.warnings += changes
             made.append(
-                repeat_of(original.owner, key, fingerprint) or _copy(caller, original, members, key, fingerprint)
+                earlier_result(original.owner, key, fingerprint) or _copy(caller, original, members, key, fingerprint)
             )
     job_ids = [job_id for submitted in made for job_id in submitted.job_ids]
     warnings = sorted({change for _, changes in reviewed.values() for change in changes})
@@ -61,7 +61,7 @@ def _review(caller: Caller, targets: Sequence[Target], key: str, fingerprint: st
     require_job_owner(caller, jobs, "retry")
     reviewed = {}
     for one in Submission.objects.filter(id__in=jobs.values("submission")).select_related("owner", "workspace"):
-        if not repeat_of(one.owner, key and f"{key}/{one.id}", fingerprint):
+        if not earlier_result(one.owner, key and f"{key}/{one.id}", fingerprint):
             where = one.workspace.name, one.named_pool or None
             reviewed[one.id] = policy.review(Caller(one.owner), "retry", one.spec, *where, one.num_jobs)
     return reviewed

@@ -56,12 +56,12 @@ def submit(caller: Caller, launch: Launch, idempotency_key: str = "") -> Submitt
     """Raises SpecError or Refused, and then has made nothing. Once it returns, the jobs are committed."""
     caller.require_member("launch jobs")
     fingerprint = fingerprint_of(to_json(launch))
-    if earlier := repeat_of(caller.user, idempotency_key, fingerprint):
+    if earlier := earlier_result(caller.user, idempotency_key, fingerprint):
         return earlier
     submission, after = draft(caller, launch)
     submission.idempotency_key, submission.fingerprint = idempotency_key, fingerprint
     with writing():
-        if earlier := repeat_of(caller.user, idempotency_key, fingerprint):
+        if earlier := earlier_result(caller.user, idempotency_key, fingerprint):
             return earlier
         return create_jobs(caller, submission, dict.fromkeys(range(submission.num_jobs)), after)
 
@@ -148,7 +148,7 @@ def fingerprint_of(request: object) -> str:
     return salted_hmac("submission", repr(request), algorithm="sha256").hexdigest()  # Keyed: it covers secrets.
 
 
-def repeat_of(owner: User, idempotency_key: str, fingerprint: str) -> Submitted | None:
+def earlier_result(owner: User, idempotency_key: str, fingerprint: str) -> Submitted | None:
     """The answer that this key was given before."""
     keyed = "owner_id = %s AND idempotency_key = %s AND NOT (idempotency_key = '')"  # As its index is worded.
     if not idempotency_key or not (found := sql.select(Submission, keyed, owner.id, idempotency_key)):

@@ -97,7 +97,7 @@ def _fill_node(assignment: Assignment, node: Allocation, task: Task, submission:
     _add_scripts(assignment, spec, submission.uploads, submission.sealed_secrets, task.stage)
     for sent, bucket in zip(assignment.buckets, spec.buckets, strict=True):
         if bucket.name:
-            buckets.describe(sent, bucket, submission, task)
+            buckets.add_storage_details(sent, bucket, submission, task)
     assignment.volumes = volumes.mounts_for(spec, submission.workspace_id, node.id)
     assignment.save_interval, assignment.restore_output = settings.OUTPUT_INTERVAL, outputs.inherits(task)
     assignment.gpus, assignment.image = node.gpus, image_of(spec.resources[node.alternative])

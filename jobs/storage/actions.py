@@ -16,7 +16,7 @@ from jobs.actions.submit import create_jobs
 from jobs.models import Job, Storage, Submission
 from jobs.states import UNFINISHED, Status
 from jobs.storage.buckets import CLEANUP
-from jobs.storage.volumes import nodes_given
+from jobs.storage.volumes import nodes_using
 from pools.models import Pool, Volume
 from pools.volumes import rules as volume_rules
 from pools.volumes.actions import call_volume_provider
@@ -116,7 +116,7 @@ def advance_deletions() -> bool:
 
 def _start_cleanup(caller: Caller, kept: Kept) -> int | None:
     """Returns the job's id, or None if no worker has ever had it, so that there is nothing for one to delete."""
-    nodes = nodes_given(**{type(kept).__name__.lower(): kept}).select_related("job__submission", "task__pool")
+    nodes = nodes_using(**{type(kept).__name__.lower(): kept}).select_related("job__submission", "task__pool")
     if isinstance(kept, Storage):
         nodes = nodes.filter(job__owner=kept.owner)  # Nobody else's credentials are used.
     if not nodes.exists() or (isinstance(kept, Volume) and kept.infra):

@@ -20,7 +20,7 @@ def record_uses(submission: Submission) -> None:
                 Use.objects.create(submission=submission, stage=stage, storage=_storage_for(submission, bucket))
 
 
-def describe(sent: protocol.Bucket, bucket: BucketMount, submission: Submission, task: Task) -> None:
+def add_storage_details(sent: protocol.Bucket, bucket: BucketMount, submission: Submission, task: Task) -> None:
     storage = Storage.objects.filter(uses__submission=submission, name=bucket.name)[0]
     sent.claim, sent.erase = storage.key, bucket.erase
     # Once a node has started, the source is in the bucket, and filling it again would undo the job's own changes.

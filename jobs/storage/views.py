@@ -11,7 +11,7 @@ from django.views.decorators.http import require_POST
 from jobs.access import get_job
 from jobs.models import Storage
 from jobs.storage import actions, outputs
-from jobs.storage.api.volumes import all_out
+from jobs.storage.api.volumes import visible_out
 from pools.models import Volume
 from pools.volumes import actions as volume_actions
 from skyweb.spec.limits import MAX_PATH_LENGTH
@@ -44,8 +44,8 @@ def show(request: HttpRequest) -> HttpResponse:
         return redirect(request.path)
     context = {
         "forms": [] if caller.user.role == Role.VIEWER else [form],
-        "volumes": all_out(caller, Volume),
-        "storage": all_out(caller, Storage),
+        "volumes": visible_out(caller, Volume),
+        "storage": visible_out(caller, Storage),
     }
     return render(request, "jobs/storage/volumes.html", context)
 

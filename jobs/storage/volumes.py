@@ -20,13 +20,13 @@ def mounts_for(task: TaskSpec, workspace_id: int, allocation_id: int) -> list[pr
         sent = protocol.Volume(mount.name, mount.destination, f"{allocation_id}/volume-{number}", mount.sub_path, True)
         if volume := volumes.get(mount.name):
             sent.path, sent.shared = volume.path, volume.type == Volume.Type.SHARED
-            sent.create = not nodes_given(volume=volume).exclude(started_at=None).exists()
+            sent.create = not nodes_using(volume=volume).exclude(started_at=None).exists()
             sent.erase = bool(volume.cleanup_job)  # No other job can be using it.
         mounts.append(sent)
     return mounts
 
 
-def nodes_given(**subject: object) -> QuerySet[Allocation]:
+def nodes_using(**subject: object) -> QuerySet[Allocation]:
     """Those of every task that has named a `volume` or a `storage`."""
     uses = {f"job__submission__uses__{name}": value for name, value in subject.items()}
     return Allocation.objects.filter(purpose="node", task__stage=F("job__submission__uses__stage"), **uses)

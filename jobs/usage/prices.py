@@ -20,11 +20,11 @@ from skyweb.base.web.fields import Body, Text
 from users import audit
 from users.access import Caller
 
-MOST_HOURLY = 100_000
+MAX_HOURLY = 100_000
 
 
 class PriceIn(Body):
-    hourly: Annotated[float, Field(ge=0, le=MOST_HOURLY)] | None = Field(description="US dollars; null for no price.")
+    hourly: Annotated[float, Field(ge=0, le=MAX_HOURLY)] | None = Field(description="US dollars; null for no price.")
     per_gpu: bool = Field(False, description="For each GPU, not for each worker.")
     infra: Text | None = None
     pool: Text | None = None

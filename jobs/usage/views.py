@@ -30,7 +30,7 @@ class QuestionForm(forms.Form):
 
 class PriceForm(forms.Form):
     pool = forms.CharField(max_length=255)
-    hourly = forms.FloatField(required=False, min_value=0, max_value=prices.MOST_HOURLY)
+    hourly = forms.FloatField(required=False, min_value=0, max_value=prices.MAX_HOURLY)
     per_gpu = forms.BooleanField(required=False)
 
 

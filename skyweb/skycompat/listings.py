@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from jobs.access import visible_jobs
 from jobs.models import JobCost, Storage
 from jobs.storage import actions as storage_actions
-from jobs.storage.api.volumes import kept_out
+from jobs.storage.api.volumes import volume_or_storage_out
 from jobs.usage import meter
 from pools.infra.availability import available, visible_infra
 from pools.models import Volume
@@ -101,7 +101,9 @@ def volumes(request: HttpRequest) -> Outcome:
             "error_message": out["error"],
         }
 
-    return Outcome([row(volume, kept_out(volume)) for volume in storage_actions.visible(caller_of(request), Volume)])
+    return Outcome(
+        [row(volume, volume_or_storage_out(volume)) for volume in storage_actions.visible(caller_of(request), Volume)]
+    )
 
 
 def storage(request: HttpRequest) -> Outcome:

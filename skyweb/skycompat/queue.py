@@ -118,7 +118,7 @@ def _rows(ids: list[int], fields: list[str] | None) -> list[dict[str, Any]]:
 
 def _row(job: Job, task: Task, now: datetime) -> dict[str, Any]:
     submission, pool = job.submission, task.pool
-    spec, resources = submission.spec, replies.asked_for(submission, task.stage)
+    spec, resources = submission.spec, replies.requested_resources(submission, task.stage)
     speaks_for_job = len(spec.tasks) == 1 or (job.status == Status.CANCELLING and not task.ended_at)
     return {
         "job_id": job.id,

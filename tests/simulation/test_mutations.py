@@ -19,7 +19,13 @@ MOST_HISTORIES = 100
 MUTATIONS = {
     "a GPU in use counts as free": (Room, "take", "times * share.gpu_fraction", "0", "was given twice"),
     "a cap is not counted": (Account, "take", "self.gpus +=", "self.gpus = 0 *", "exceed a cap"),
-    "a repeated key is forgotten": (submit, "repeat_of", "not idempotency_key or", "True or", "one_submission|UNIQUE"),
+    "a repeated key is forgotten": (
+        submit,
+        "earlier_result",
+        "not idempotency_key or",
+        "True or",
+        "one_submission|UNIQUE",
+    ),
     "the server's outage counts as the worker's silence": (
         *(Listening, "silence_after", "max(last_seen, self.since)", "last_seen"),
         "ended for no cause",

@@ -63,7 +63,7 @@ class DeletionOut(TypedDict):
     job_id: int | None
 
 
-def kept_out(kept: storage_actions.Kept) -> Any:
+def volume_or_storage_out(kept: storage_actions.Kept) -> Any:
     jobs, pools = storage_actions.used_by(kept)
     status = "DELETING" if kept.cleanup_job else "IN_USE" if jobs or pools else "READY"
     shown = {"name": kept.name, "workspace": kept.workspace.name, "owner": kept.owner.username, "status": status}
@@ -84,22 +84,24 @@ def kept_out(kept: storage_actions.Kept) -> Any:
     }
 
 
-def all_out(caller: Caller, kind: type[storage_actions.Kept]) -> list[Any]:
-    return [kept_out(kept) for kept in storage_actions.visible(caller, kind)]
+def visible_out(caller: Caller, kind: type[storage_actions.Kept]) -> list[Any]:
+    return [volume_or_storage_out(kept) for kept in storage_actions.visible(caller, kind)]
 
 
 @router.get("/volumes", response=list_of("volumes", VolumeOut))
 def list_volumes(request: HttpRequest, paging: Query[Paging]) -> object:
     """`used_by` has the first 100 unfinished jobs that name each."""
     return paging.page(
-        "volumes", storage_actions.visible(caller_of(request), Volume), lambda page: list(map(kept_out, page))
+        "volumes",
+        storage_actions.visible(caller_of(request), Volume),
+        lambda page: list(map(volume_or_storage_out, page)),
     )
 
 
 @router.post("/volumes", response={201: VolumeOut})
 def create_volume(request: HttpRequest, body: VolumeIn) -> Status[VolumeOut]:
     new = volume_actions.NewVolume(**body.model_dump())
-    return Status(201, kept_out(volume_actions.create_volume(caller_of(request), new)))
+    return Status(201, volume_or_storage_out(volume_actions.create_volume(caller_of(request), new)))
 
 
 @router.delete("/volumes/{name}", response=DeletionOut)
@@ -112,7 +114,9 @@ def delete_volume(request: HttpRequest, name: Text, workspace: Text | None = Non
 def list_storage(request: HttpRequest, paging: Query[Paging]) -> object:
     """The buckets that task files have given a `name`."""
     return paging.page(
-        "storage", storage_actions.visible(caller_of(request), Storage), lambda page: list(map(kept_out, page))
+        "storage",
+        storage_actions.visible(caller_of(request), Storage),
+        lambda page: list(map(volume_or_storage_out, page)),
     )
 
 

@@ -8,7 +8,7 @@ from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
 from jobs.models import Job, Storage
 from jobs.storage import actions as storage_actions
-from jobs.storage.api.volumes import all_out
+from jobs.storage.api.volumes import visible_out
 from pools.actions import create_pool, remove_worker
 from pools.apply import apply_pool
 from pools.models import Volume, Worker
@@ -35,7 +35,7 @@ def create(caller, name="data", **fields):
 
 
 def listing(world, kind=Volume):
-    return [(row["name"], row["status"], row["used_by"]) for row in all_out(world.admin, kind)]
+    return [(row["name"], row["status"], row["used_by"]) for row in visible_out(world.admin, kind)]
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_deleting_waits_for_its_users_and_then_runs_a_job(world):
     world.settle()
     assert agent.running[0].volumes[0].erase
     agent.end(exit_code=1)
-    assert "did not delete it" in all_out(world.admin, Volume)[0]["error"]
+    assert "did not delete it" in visible_out(world.admin, Volume)[0]["error"]
     storage_actions.delete(world.admin, volume)
     world.settle()
     agent.end()
@@ -250,7 +250,7 @@ def test_a_failed_deletion_is_shown_and_not_repeated(world, able):
     world.submit(TEMPORARY)
     able.end()
     able.end(cause=protocol.Cause.BAD_FILES, exit_code=None, detail="access denied")
-    assert not able.running and "access denied" in all_out(world.admin, Storage)[0]["error"]
+    assert not able.running and "access denied" in visible_out(world.admin, Storage)[0]["error"]
 
 
 def test_storage_is_kept_if_any_job_wants_it_kept(world, able):
