@@ -1,0 +1,1 @@
+"""Forwards jobs' logs to external log stores."""

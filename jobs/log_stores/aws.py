@@ -1,4 +1,4 @@
-"""CloudWatch Logs, with a stream for each log. It has no labels, so each event is a JSON object that holds them."""
+"""The CloudWatch Logs store, with a stream per log. CloudWatch has no labels, so each event is JSON that holds them."""
 
 import json
 from contextlib import suppress
@@ -8,7 +8,7 @@ from pydantic import Field
 
 from jobs.log_stores.base import TIMEOUT, BadBatch, Batch, LogStore, Options, Pairs, StoreError, Url
 
-LARGEST_BATCH, EVENT_OVERHEAD = 1 << 20, 26  # Bytes.
+MAX_BATCH_BYTES, EVENT_OVERHEAD = 1 << 20, 26  # Bytes.
 
 
 class AwsOptions(Options):
@@ -30,7 +30,7 @@ class CloudWatch(LogStore):
 
         super().__init__(options)
         session = Session()
-        if file := options.credentials_file:  # Left alone, botocore would pass over one that is missing.
+        if file := options.credentials_file:  # Resolve strictly, because botocore silently ignores a missing file.
             session.set_config_variable("credentials_file", str(file.expanduser().resolve(strict=True)))
         retries = {"mode": "standard", "total_max_attempts": 1}
         config = Config(connect_timeout=TIMEOUT, read_timeout=TIMEOUT, retries=retries)
@@ -41,8 +41,8 @@ class CloudWatch(LogStore):
         messages = [
             json.dumps({"log": line.text, **labels, "offset": line.offset}, ensure_ascii=False) for line in batch.lines
         ]
-        if sum(len(message.encode()) + EVENT_OVERHEAD for message in messages) > LARGEST_BATCH:
-            raise BadBatch("It takes 1 MiB at once.")
+        if sum(len(message.encode()) + EVENT_OVERHEAD for message in messages) > MAX_BATCH_BYTES:
+            raise BadBatch("CloudWatch accepts at most 1 MiB in one request.")
         events = [{"timestamp": int(batch.time * 1000), "message": message} for message in messages]
         name = "{}job-{job_id}-attempt-{attempt}-node-{node}-{}".format(
             self.options.log_stream_prefix, batch.log, **batch.labels
@@ -52,14 +52,14 @@ class CloudWatch(LogStore):
             try:
                 reply = self._client.put_log_events(**stream, logEvents=events)
             except errors.ResourceNotFoundException:
-                self._make(stream)
+                self._create_stream(stream)
                 reply = self._client.put_log_events(**stream, logEvents=events)
         except errors.InvalidParameterException as error:
             raise BadBatch(str(error)) from None
-        if reply.get("rejectedLogEventsInfo"):  # They all have one time, so it has taken none.
-            raise StoreError("It refuses the lines as too old or too new. Check the server's clock.")
+        if reply.get("rejectedLogEventsInfo"):  # All events share one timestamp, so all were rejected.
+            raise StoreError("CloudWatch refused the lines as too old or too new. Check the server's clock.")
 
-    def _make(self, stream: dict[str, str]) -> None:
+    def _create_stream(self, stream: dict[str, str]) -> None:
         errors = self._client.exceptions
         with suppress(errors.ResourceAlreadyExistsException):
             try:

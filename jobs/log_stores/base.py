@@ -1,4 +1,4 @@
-"""What every log store does, and what those that speak JSON over HTTP share."""
+"""The interface that log stores implement, including plugins, and a helper for those that post JSON over HTTP."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from jobs.log_stores.lines import Line
 
 TIMEOUT = 10
-SHORTEST_TOKEN = 8
+SHORTEST_TOKEN = 8  # A header value of at least this length may be a token, and is masked in error messages.
 
 
 def _pairs(text: str) -> dict[str, str]:
@@ -25,23 +25,23 @@ Url = Annotated[str, Field(pattern=r"^https?://[\w.:/\[\]~%-]+$")]
 
 
 class Options(BaseModel):
-    """Each field is the variable SKYWEB_LOGS_STORE_FIELD."""
+    """A store's settings. Each field is read from the environment variable SKYWEB_LOGS_<STORE>_<FIELD>."""
 
     model_config = ConfigDict(extra="forbid", str_max_length=4000)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive lines of one node of one attempt: at most 1,000, from at most 128 KiB of its log."""
+    """Consecutive lines from one node's log: at most 1,000 lines, taken from at most 128 KiB."""
 
-    log: str  # Names that log, and no other of any server.
+    log: str  # An id for the log that is unique even across servers.
     labels: dict[str, str]
-    time: float  # When the server had the last of them at the latest, as a Unix time.
+    time: float  # A Unix time by which the server had received these lines.
     lines: list[Line]
 
 
 class StoreError(Exception):
-    """The batch is sent again later. Any other exception means the same."""
+    """Sending failed, and the batch will be retried. Any unexpected exception is treated the same way."""
 
     def __init__(self, sentence: str, retry_after: float = 0) -> None:
         super().__init__(sentence)
@@ -49,11 +49,11 @@ class StoreError(Exception):
 
 
 class BadBatch(StoreError):
-    """The store took none of it, and would not if it were sent again."""
+    """The store rejected the whole batch, and would reject it again."""
 
 
 class LinesDropped(Exception):
-    """The store took the batch but for some lines, and does not say which."""
+    """The store accepted the batch but dropped `count` lines, without saying which."""
 
     def __init__(self, sentence: str, count: int) -> None:
         super().__init__(sentence)
@@ -61,38 +61,40 @@ class LinesDropped(Exception):
 
 
 class LogStore(ABC):
-    """It is made before its first batch and after each failure, so it may look for credentials then."""
+    """A client for one store. It is created again after a failure, so `__init__` is the place to load credentials."""
 
-    declared: ClassVar[type[Options]] = Options
-    library: ClassVar[str] = ""  # The module that the extra with its name installs.
+    declared: ClassVar[type[Options]] = Options  # The class of this store's settings.
+    library: ClassVar[str] = ""  # A module that the store needs. The pip extra named after the store installs it.
 
     def __init__(self, options: Any) -> None:
         self.options = options
 
     @abstractmethod
     def send(self, batch: Batch) -> None:
-        """Returns once the store has it. Several threads call this at once, each for another log."""
+        """Returns once the store has accepted the batch. Several threads call this at once, each for its own log."""
 
 
 def post(session: Any, url: str, body: dict[str, Any]) -> dict[str, Any]:
+    """Posts JSON with a `requests` session and returns the JSON reply. Raises BadBatch or StoreError on failure."""
     import requests
 
     host = urlsplit(url).netloc
     try:
         reply = session.post(url, json=body, timeout=TIMEOUT, allow_redirects=False)
-    except requests.RequestException as error:  # Its text may hold a header.
+    except requests.RequestException as error:  # Do not quote the error: it may contain a secret header.
         raise StoreError(f"Cannot reach {host} ({type(error).__name__}).") from None
     text = reply.text
-    for name, value in reply.request.headers.items():  # The OpenTelemetry Collector repeats a token that it refuses.
+    # Mask header values in the reply, because the OpenTelemetry Collector echoes a token that it refuses.
+    for name, value in reply.request.headers.items():
         if not name.startswith("Content-") and len(token := value.rpartition(" ")[2]) >= SHORTEST_TOKEN:
             text = text.replace(token, "***")
-    said = f"{host} answered with status {reply.status_code}: {' '.join(text[:400].split())}"
+    message = f"{host} answered with status {reply.status_code}: {' '.join(text[:400].split())}"
     if reply.status_code in (400, 413, 422):
-        raise BadBatch(said)
+        raise BadBatch(message)
     if not 200 <= reply.status_code < 300:
         pause = reply.headers.get("Retry-After", "")
-        raise StoreError(said, float(pause) if pause.isdecimal() else 0)
+        raise StoreError(message, float(pause) if pause.isdecimal() else 0)
     try:
         return dict(reply.json()) if reply.content else {}
-    except (ValueError, TypeError):  # Such as a proxy's sign-in page.
-        raise StoreError(said) from None
+    except (ValueError, TypeError):  # The reply is not JSON. It may be a proxy's sign-in page.
+        raise StoreError(message) from None

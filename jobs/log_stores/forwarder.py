@@ -1,7 +1,8 @@
-"""Sends one store what it lacks, from the log files, beside the scheduler.
+"""Sends new log lines from the log files to one log store. It runs as a periodic task of the scheduler.
 
-An offset moves only after the store has the bytes, so a crash can repeat lines but never lose them. Allocations are
-numbered in the order of their commits, so one that came and went unseen is still found after the last that was seen.
+A log's offset advances only after the store has accepted the bytes, so a crash can repeat lines but never lose them.
+Allocation ids rise in commit order, so reading on from `Forwarding.last_allocation` also finds an allocation that
+started and ended between two rounds.
 """
 
 import logging
@@ -15,23 +16,23 @@ from datetime import datetime, timedelta
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from jobs.log_stores import lines
+from jobs.log_stores import lines, queries
 from jobs.log_stores.base import BadBatch, Batch, LinesDropped, LogStore, StoreError
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Forwarding
 from pools.workers.join import printable
 from skyweb.base import backoff
 from skyweb.base.database import writing
-from skyweb.base.db import sql
-from skyweb.protocol import LIVE
 
 logger = logging.getLogger(__name__)
-AT_ONCE = 8
-MOST_ENDED = 1000  # Open logs. Later ones wait beyond the last allocation, so a long outage makes no large row.
-LONGEST_PAUSE, LONGEST_ASKED_PAUSE = 30, 600
-OLDEST = 12 * 3600  # Stores drop lines that are older than their retention, which may be one day.
-REST = 4  # Times the CPU time that sending took, since the scheduler's passes share this interpreter.
-REFUSED = "[skyweb: the log store refused this line; `skyweb jobs logs` has it]"
+MAX_THREADS = 8
+# The limit on ended logs in `Forwarding.open_logs`, which keeps that row small during a long outage.
+MAX_ENDED_LOGS = 1000
+MAX_RETRY_DELAY, MAX_RETRY_AFTER = 30, 600
+# Seconds. Older timestamps are moved up to this age, because a store may drop lines older than a day.
+MAX_LINE_AGE = 12 * 3600
+REST_FACTOR = 4  # After sending, sleep for this multiple of the CPU time used, because scheduler passes share the GIL.
+REFUSED_NOTICE = "[skyweb: the log store refused this line; `skyweb jobs logs` has it]"
 LABELS = {
     "job_id": "job_id",
     "job_name": "job__name",
@@ -41,13 +42,11 @@ LABELS = {
     "user": "job__owner__username",
     "workspace": "job__workspace__name",
 }
-LIVE_LOGS = "SELECT id FROM jobs_allocation WHERE observed IN %s AND purpose = 'node'"
-LATER_LOGS = "SELECT id FROM jobs_allocation WHERE id > %s AND purpose = 'node' ORDER BY id LIMIT %s"
 
 
 @dataclass
-class Turn:
-    """One log's turn in a round, and what came of it."""
+class Transfer:
+    """One attempt to send the next batch of one log, and its result."""
 
     log_id: int
     offset: int
@@ -57,43 +56,44 @@ class Turn:
     sent: bool = False
     refused_lines: int = 0
     error: str = ""
-    retry_after: float | None = None  # Set if it failed.
+    retry_after: float | None = None  # Seconds that the store asked to wait, or 0. None unless the transfer failed.
     cpu_time: float = 0
 
 
 class Forwarder:
-    def __init__(self, name: str, make: Callable[[], LogStore]) -> None:
-        """A store that is new starts with what is running now."""
-        self._name, self._make = name, make
+    def __init__(self, name: str, factory: Callable[[], LogStore]) -> None:
+        """A newly configured store starts with the logs of running nodes. Older logs are not sent."""
+        self._name, self._factory = name, factory
         self._store: LogStore | None = None
-        self._threads = ThreadPoolExecutor(AT_ONCE, f"logs-{name}")
+        self._threads = ThreadPoolExecutor(MAX_THREADS, f"logs-{name}")
         self._server = salted_hmac("log stores", "server").hexdigest()[:8]
-        self._unfinished: dict[int, int] = {}  # The sizes at which logs had no whole line left to send.
+        # By log id: the size at which a log had no complete line left to send. It is skipped until it grows.
+        self._partial_line_sizes: dict[int, int] = {}
         self._failures = 0
         self._not_before: datetime | None = None
         with writing(wake=None):
             if not Forwarding.objects.filter(store=name).exists():
                 last = Allocation.objects.order_by("-id").values_list("id", flat=True).first() or 0
-                live = {str(key): 0 for (key,) in sql.values(LIVE_LOGS, LIVE)}
+                live = {str(key): 0 for key in queries.live_node_ids()}
                 Forwarding.objects.create(store=name, last_allocation=last, open_logs=live)
 
     def forward(self) -> bool:
-        """One round, in which each log may send one batch. Returns whether more is left to do at once."""
+        """Runs one round, which sends at most one batch of each log. Returns whether work remains."""
         now = timezone.now()
         if self._not_before and now < self._not_before:
             return False
-        [row] = sql.select(Forwarding, "store = %s", self._name)
+        row = queries.forwarding_of(self._name)
         before = vars(row) | {"open_logs": dict(row.open_logs)}
-        turns, more = self._turns(row)
-        random.shuffle(turns)  # A failure ends a round, and must not always keep the same logs waiting.
-        for first in range(0, len(turns), AT_ONCE):
-            if not self._take(turns[first : first + AT_ONCE], now):
+        transfers, more = self._plan_transfers(row)
+        random.shuffle(transfers)  # A failure ends the round, so shuffle to avoid starving the same logs every time.
+        for first in range(0, len(transfers), MAX_THREADS):
+            if not self._send_all(transfers[first : first + MAX_THREADS], now):
                 break
-        for turn in turns:
-            self._note(turn, row, now)
-            more |= turn.more
-        if pauses := [turn.retry_after for turn in turns if turn.retry_after is not None]:
-            self._pause(max(pauses), any(turn.sent for turn in turns), row.error)
+        for transfer in transfers:
+            self._record_progress(transfer, row, now)
+            more |= transfer.more
+        if pauses := [transfer.retry_after for transfer in transfers if transfer.retry_after is not None]:
+            self._back_off(max(pauses), any(transfer.sent for transfer in transfers), row.error)
         else:
             self._failures = 0
         row.behind_since = (row.behind_since or now) if more or pauses else None
@@ -102,99 +102,110 @@ class Forwarder:
                 row.save(force_update=True)
         return more and not pauses
 
-    def _turns(self, row: Forwarding) -> tuple[list[Turn], bool]:
-        """Opens the new logs and closes those that are wholly sent. Also says whether more wait to be opened."""
-        live = {key for (key,) in sql.values(LIVE_LOGS, LIVE)} if row.open_logs else set()
-        room = max(0, MOST_ENDED - sum(int(key) not in live for key in row.open_logs))
-        if later := [key for (key,) in sql.values(LATER_LOGS, row.last_allocation, room)]:
+    def _plan_transfers(self, row: Forwarding) -> tuple[list[Transfer], bool]:
+        """Adds new logs to `row.open_logs`, and removes those that have ended and are fully sent.
+
+        Returns a transfer for each log with unsent bytes, and whether more logs may be waiting to be added.
+        """
+        live = queries.live_node_ids() if row.open_logs else set()
+        slots = max(0, MAX_ENDED_LOGS - sum(int(key) not in live for key in row.open_logs))
+        if later := queries.node_ids_after(row.last_allocation, slots):
             row.open_logs |= dict.fromkeys(map(str, later), 0)
             row.last_allocation = later[-1]
-            live = {key for (key,) in sql.values(LIVE_LOGS, LIVE)}
-        turns = []
+            live = queries.live_node_ids()
+        transfers = []
         for key, offset in list(row.open_logs.items()):
-            # A log is whole before its end is committed, so the size is read second.
-            turn = Turn(int(key), offset, log_files.size_of(int(key)), ended=int(key) not in live)
-            if turn.size > offset and (turn.ended or turn.size != self._unfinished.get(turn.log_id)):
-                turns.append(turn)
-            elif turn.ended:
+            # A log is complete before its end is committed. So a size read after `live` is final if the log has ended.
+            transfer = Transfer(int(key), offset, log_files.size_of(int(key)), ended=int(key) not in live)
+            if transfer.size > offset and (
+                transfer.ended or transfer.size != self._partial_line_sizes.get(transfer.log_id)
+            ):
+                transfers.append(transfer)
+            elif transfer.ended:
                 del row.open_logs[key]
-        self._unfinished = {key: size for key, size in self._unfinished.items() if key in live}
-        return turns, len(later) == room
+        self._partial_line_sizes = {key: size for key, size in self._partial_line_sizes.items() if key in live}
+        return transfers, len(later) == slots
 
-    def _take(self, turns: list[Turn], now: datetime) -> bool:
-        """Returns whether all went well."""
+    def _send_all(self, transfers: list[Transfer], now: datetime) -> bool:
+        """Sends the transfers in parallel. Returns whether all succeeded."""
         try:
-            store = self._store = self._store or self._make()
+            store = self._store = self._store or self._factory()
         except Exception as error:
-            _fail(turns[0], error)
+            _record_failure(transfers[0], error)
             return False
-        found = Allocation.objects.filter(id__in=[turn.log_id for turn in turns]).values_list("id", *LABELS.values())
+        found = Allocation.objects.filter(id__in=[transfer.log_id for transfer in transfers]).values_list(
+            "id", *LABELS.values()
+        )
         labels = {key: dict(zip(LABELS, map(str, values), strict=True)) for key, *values in found}
-        list(self._threads.map(lambda turn: self._send(store, turn, labels[turn.log_id], now), turns))
-        time.sleep(REST * sum(turn.cpu_time for turn in turns))
-        return all(turn.retry_after is None for turn in turns)
+        list(self._threads.map(lambda transfer: self._send(store, transfer, labels[transfer.log_id], now), transfers))
+        time.sleep(REST_FACTOR * sum(transfer.cpu_time for transfer in transfers))
+        return all(transfer.retry_after is None for transfer in transfers)
 
-    def _send(self, store: LogStore, turn: Turn, labels: dict[str, str], now: datetime) -> None:
+    def _send(self, store: LogStore, transfer: Transfer, labels: dict[str, str], now: datetime) -> None:
         began = time.thread_time()
         try:
-            block = log_files.read(turn.log_id, turn.offset, min(lines.BLOCK, turn.size - turn.offset))
-            to_the_end = turn.offset + len(block) == turn.size
-            found, after = lines.cut(block, turn.offset, final=turn.ended and to_the_end)
+            block = log_files.read(transfer.log_id, transfer.offset, min(lines.BLOCK, transfer.size - transfer.offset))
+            to_the_end = transfer.offset + len(block) == transfer.size
+            found, after = lines.cut(block, transfer.offset, final=transfer.ended and to_the_end)
             if found:
-                written = log_files.path_of(turn.log_id).stat().st_mtime
-                moment = max(min(written, time.time()), now.timestamp() - OLDEST)
-                batch = Batch(f"{self._server}-{turn.log_id}", labels, moment, found)
+                written = log_files.path_of(transfer.log_id).stat().st_mtime
+                moment = max(min(written, time.time()), now.timestamp() - MAX_LINE_AGE)
+                batch = Batch(f"{self._server}-{transfer.log_id}", labels, moment, found)
                 try:
-                    _deliver(store, batch, turn)
-                except BadBatch:  # Perhaps for its age: Loki takes nothing far behind the newest line that it has.
-                    _deliver(store, replace(batch, time=time.time()), turn)
-            turn.offset, turn.sent = after, bool(found)
-            turn.more = after < turn.size and (not to_the_end or len(found) == lines.MOST_LINES)
-            if not turn.more:
-                self._unfinished[turn.log_id] = turn.size
+                    _deliver(store, batch, transfer)
+                # Retry with the current time, because Loki rejects lines that are much older than its newest line.
+                except BadBatch:
+                    _deliver(store, replace(batch, time=time.time()), transfer)
+            transfer.offset, transfer.sent = after, bool(found)
+            transfer.more = after < transfer.size and (not to_the_end or len(found) == lines.MAX_LINES)
+            if not transfer.more:
+                self._partial_line_sizes[transfer.log_id] = transfer.size
         except Exception as error:
-            _fail(turn, error)
-        turn.cpu_time = time.thread_time() - began
+            _record_failure(transfer, error)
+        transfer.cpu_time = time.thread_time() - began
 
-    def _note(self, turn: Turn, row: Forwarding, now: datetime) -> None:
-        row.open_logs[str(turn.log_id)] = turn.offset
-        if turn.ended and turn.offset == turn.size:
-            del row.open_logs[str(turn.log_id)]
-        if turn.sent:
-            row.sent_at, row.refused_lines = now, row.refused_lines + turn.refused_lines
-        if turn.error:
-            row.error, row.error_at = printable(turn.error, 500), now
+    def _record_progress(self, transfer: Transfer, row: Forwarding, now: datetime) -> None:
+        row.open_logs[str(transfer.log_id)] = transfer.offset
+        if transfer.ended and transfer.offset == transfer.size:
+            del row.open_logs[str(transfer.log_id)]
+        if transfer.sent:
+            row.sent_at, row.refused_lines = now, row.refused_lines + transfer.refused_lines
+        if transfer.error:
+            row.error, row.error_at = printable(transfer.error, 500), now
 
-    def _pause(self, asked: float, some_were_sent: bool, why: str) -> None:
+    def _back_off(self, retry_after: float, some_were_sent: bool, why: str) -> None:
         if not self._failures:
             logger.warning("Log store %s will be tried again: %s", self._name, why)
         self._failures = 1 if some_were_sent else self._failures + 1
         if not some_were_sent:
-            self._store = None  # So that a key which is replaced is read again.
-        pause = backoff.delay(self._failures, limit=LONGEST_PAUSE) * random.uniform(0.5, 1)
-        self._not_before = timezone.now() + timedelta(seconds=max(pause, min(asked, LONGEST_ASKED_PAUSE)))
+            self._store = None  # Create the client again, which reloads credentials that may have been replaced.
+        pause = backoff.delay(self._failures, limit=MAX_RETRY_DELAY) * random.uniform(0.5, 1)
+        self._not_before = timezone.now() + timedelta(seconds=max(pause, min(retry_after, MAX_RETRY_AFTER)))
 
 
-def _deliver(store: LogStore, batch: Batch, turn: Turn) -> None:
-    """Halves a bad batch until the bad line is alone. It is given up only if the store takes a notice in its place,
-    so a store that refuses everything loses nothing."""
+def _deliver(store: LogStore, batch: Batch, transfer: Transfer) -> None:
+    """Sends a batch. If the store rejects it, bisects the batch to find the bad lines.
+
+    A bad line is dropped only if the store accepts REFUSED_NOTICE in its place, so no line is lost to a store that
+    rejects everything.
+    """
     try:
         store.send(batch)
     except LinesDropped as error:
-        turn.refused_lines, turn.error = turn.refused_lines + error.count, str(error)
+        transfer.refused_lines, transfer.error = transfer.refused_lines + error.count, str(error)
     except BadBatch as error:
         if half := len(batch.lines) // 2:
-            _deliver(store, replace(batch, lines=batch.lines[:half]), turn)
-            _deliver(store, replace(batch, lines=batch.lines[half:]), turn)
-        elif batch.lines[0].text == REFUSED:
+            _deliver(store, replace(batch, lines=batch.lines[:half]), transfer)
+            _deliver(store, replace(batch, lines=batch.lines[half:]), transfer)
+        elif batch.lines[0].text == REFUSED_NOTICE:
             raise
         else:
-            _deliver(store, replace(batch, lines=[batch.lines[0]._replace(text=REFUSED)]), turn)
-            turn.refused_lines += 1
-            turn.error = f"It refused a line of job {batch.labels['job_id']}: {error}"
+            _deliver(store, replace(batch, lines=[batch.lines[0]._replace(text=REFUSED_NOTICE)]), transfer)
+            transfer.refused_lines += 1
+            transfer.error = f"The store refused a line of job {batch.labels['job_id']}: {error}"
 
 
-def _fail(turn: Turn, error: Exception) -> None:
-    ours = isinstance(error, StoreError)
-    turn.error = str(error) if ours else f"{type(error).__name__}: {error}"
-    turn.retry_after = getattr(error, "retry_after", 0) if ours else 0
+def _record_failure(transfer: Transfer, error: Exception) -> None:
+    is_store_error = isinstance(error, StoreError)
+    transfer.error = str(error) if is_store_error else f"{type(error).__name__}: {error}"
+    transfer.retry_after = getattr(error, "retry_after", 0) if is_store_error else 0

@@ -1,4 +1,4 @@
-"""Google Cloud Logging. Its own client would bring gRPC for one call, so only the sign-in is Google's."""
+"""The Google Cloud Logging store. It uses REST and google-auth, because Google's client needs gRPC for one call."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -40,7 +40,7 @@ class CloudLogging(LogStore):
 
     def send(self, batch: Batch) -> None:
         stamp = f"{datetime.fromtimestamp(batch.time, UTC):%Y-%m-%dT%H:%M:%S.%f}Z"
-        # Without `partialSuccess` it takes all or none. Entries with one time are sorted by their ids.
+        # Without `partialSuccess`, all entries are accepted or none. Google sorts equal timestamps by `insertId`.
         body = {
             "logName": f"projects/{self._project}/logs/{quote(self.options.log_name, safe='')}",
             "resource": {"type": "global", "labels": {"project_id": self._project}},

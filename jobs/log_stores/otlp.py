@@ -1,4 +1,4 @@
-"""OTLP over HTTP, in its JSON encoding, which needs no library."""
+"""The OpenTelemetry store: OTLP over HTTP, in the JSON encoding, which needs no OpenTelemetry library."""
 
 import re
 import time
@@ -18,7 +18,7 @@ class OtlpOptions(Options):
 
     @field_validator("headers")
     @classmethod
-    def _fit_for_http(cls, headers: dict[str, str]) -> dict[str, str]:
+    def _check_headers(cls, headers: dict[str, str]) -> dict[str, str]:
         if not all(re.fullmatch(r"[\w-]+=[ -~]*", f"{name}={value}", re.ASCII) for name, value in headers.items()):
             raise ValueError("a header's name has letters, digits and dashes, and its value printable ASCII")
         return headers
@@ -39,7 +39,8 @@ class Otlp(LogStore):
         now, then = str(time.time_ns()), int(batch.time * 1e9)
         records = [
             {
-                "timeUnixNano": str(then + line.offset),  # Stores sort by time alone, so no two lines share one.
+                # Stores sort only by time, so add the offset to give each line a later timestamp than the one before.
+                "timeUnixNano": str(then + line.offset),
                 "observedTimeUnixNano": now,
                 "body": {"stringValue": line.text},
                 "attributes": _attributes({"log.record.uid": f"{batch.log}-{line.offset}"}),
@@ -49,9 +50,11 @@ class Otlp(LogStore):
         labels = {"service.name": "skyweb", **self.options.additional_labels, **batch.labels}
         scope = {"scope": {"name": "skyweb"}, "logRecords": records}
         body = {"resourceLogs": [{"resource": {"attributes": _attributes(labels)}, "scopeLogs": [scope]}]}
-        partly = post(self._session, self._url, body).get("partialSuccess") or {}
-        if count := int(partly.get("rejectedLogRecords", 0)):
-            raise LinesDropped(f"It dropped some lines: {partly.get('errorMessage', 'it does not say why')}", count)
+        partial_success = post(self._session, self._url, body).get("partialSuccess") or {}
+        if count := int(partial_success.get("rejectedLogRecords", 0)):
+            raise LinesDropped(
+                f"The store dropped some lines: {partial_success.get('errorMessage', 'it does not say why')}", count
+            )
 
 
 def _attributes(labels: dict[str, str]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""External stores that jobs' logs are also sent to: which are set, and what they still lack."""
+"""Loads the configured log stores, and reports how far behind each one is."""
 
 import os
 from collections.abc import Callable
@@ -15,13 +15,12 @@ from pydantic import ValidationError
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Forwarding
 from skyweb.base import plugins
-from skyweb.base.db import sql
 from users.access import Caller
 
 if TYPE_CHECKING:
     from jobs.log_stores.base import LogStore
 
-MOST_MEASURED = 10_000  # Of the logs that the forwarder has not come to yet.
+MAX_MEASURED_LOGS = 10_000  # A status measures at most this many logs that the forwarder has not opened yet.
 
 
 @dataclass(frozen=True)
@@ -30,22 +29,26 @@ class LogStoreStatus:
     waiting_bytes: int
     behind_since: datetime | None
     sent_at: datetime | None
-    error: str  # The last one, which may be over.
+    error: str  # The most recent error. The store may have recovered since.
     error_at: datetime | None
     refused_lines: int
 
 
 def configured() -> dict[str, Callable[[], "LogStore"]]:
-    """What makes each store that is set. Raises ImproperlyConfigured."""
-    return {name: _maker(name) for name in settings.LOG_STORES}
+    """Returns a factory for each configured store, by name. Raises ImproperlyConfigured."""
+    return {name: _factory(name) for name in settings.LOG_STORES}
 
 
 def unsent_jobs() -> set[int]:
-    """The jobs whose logs some store has yet to get."""
-    found, select = [], "SELECT job_id FROM jobs_allocation WHERE purpose = 'node' AND (id > %s OR id IN %s)"
+    """Returns the ids of the jobs whose logs have not been fully sent to every store."""
+    nodes = Allocation.objects.filter(purpose=Allocation.Purpose.NODE)
+    job_ids: set[int] = set()
     for row in Forwarding.objects.filter(store__in=settings.LOG_STORES):
-        found += sql.values(select, row.last_allocation, list(map(int, row.open_logs)))
-    return {job_id for (job_id,) in found}
+        job_ids.update(nodes.filter(id__gt=row.last_allocation).values_list("job", flat=True))
+        # Unlike `id__in`, `in_bulk` splits a long list to stay under SQLite's limit on parameters.
+        open_nodes = nodes.only("job").in_bulk(list(map(int, row.open_logs))).values()
+        job_ids.update(node.job_id for node in open_nodes if node.job_id)
+    return job_ids
 
 
 def statuses(caller: Caller) -> list[LogStoreStatus]:
@@ -57,7 +60,9 @@ def statuses(caller: Caller) -> list[LogStoreStatus]:
             found.append(LogStoreStatus(name, 0, None, None, why, None, 0))
             continue
         later = Allocation.objects.filter(purpose=Allocation.Purpose.NODE, id__gt=row.last_allocation)
-        offsets = dict.fromkeys(later.order_by("id").values_list("id", flat=True)[:MOST_MEASURED], 0) | row.open_logs
+        offsets = (
+            dict.fromkeys(later.order_by("id").values_list("id", flat=True)[:MAX_MEASURED_LOGS], 0) | row.open_logs
+        )
         waiting = sum(max(0, log_files.size_of(int(key)) - offset) for key, offset in offsets.items())
         found.append(
             LogStoreStatus(name, waiting, row.behind_since, row.sent_at, row.error, row.error_at, row.refused_lines)
@@ -65,13 +70,14 @@ def statuses(caller: Caller) -> list[LogStoreStatus]:
     return found
 
 
-def _maker(name: str) -> Callable[[], "LogStore"]:
+def _factory(name: str) -> Callable[[], "LogStore"]:
     try:
         store = plugins.load("log store", name)
     except plugins.PluginError as error:
         raise ImproperlyConfigured(f"SKYWEB_LOG_STORES: {error}") from None
     parts = store.library.split(".") if store.library else []
-    if not all(find_spec(".".join(parts[: end + 1])) for end in range(len(parts))):  # A missing parent would raise.
+    # Check each parent package first, because `find_spec` raises if a parent is missing.
+    if not all(find_spec(".".join(parts[: end + 1])) for end in range(len(parts))):
         raise ImproperlyConfigured(
             f"SKYWEB_LOG_STORES: {name} needs an extra. In skyweb's clone: `pip install '.[{name}]'`."
         )
@@ -82,7 +88,7 @@ def _maker(name: str) -> Callable[[], "LogStore"]:
     try:
         return partial(store, store.declared.model_validate({key: text for key, text in given.items() if text}))
     except ValidationError as error:
-        # Only the place and the rule: the value may be a secret.
+        # Report the variable's name and the rule that it breaks, but never its value, which may be a secret.
         problems = (
             f"{prefix}{str(*one['loc'][:1]).upper()}: {one['msg'].removeprefix('Value error, ')}."
             for one in error.errors()

@@ -42,11 +42,11 @@ def store(rig):
         (b"\x1b]0;title\x07a \x1b]8;;file:///x\x1b\\link\x1b]8;;\x1b\\\x1b(B b\n", ["a link b"]),
         (b"\x1b]0;never closed\nnext\x07 \x00\n", ["\x1b]0;never closed", "next\x07 \x00"]),
         (b"caf\xc3\xa9 \xff\x00\n", ["café \\xff\0"]),
-        (b"x" * lines.LONGEST + b"\r\n", ["x" * lines.LONGEST]),
-        (("x" + "é" * lines.LONGEST).encode(), ["x" + "é" * 16383, "é" * 16384, "é"]),
+        (b"x" * lines.MAX_LINE_BYTES + b"\r\n", ["x" * lines.MAX_LINE_BYTES]),
+        (("x" + "é" * lines.MAX_LINE_BYTES).encode(), ["x" + "é" * 16383, "é" * 16384, "é"]),
         (b"".join(b"\r%09d" % step for step in range(5000)), ["000003275", "000004999"]),
     ],
-    ids=["endings", "terminal", "bytes", "longest", "too long", "endless bar"],
+    ids=["endings", "terminal", "title and link", "unclosed title", "bytes", "longest", "too long", "endless bar"],
 )
 def test_lines_are_the_same_however_the_bytes_arrive(output, texts):
     for seed in range(5):
@@ -84,7 +84,7 @@ def test_a_new_store_gets_what_runs_and_no_history(rig, django_assert_num_querie
 
 
 def test_an_outage_and_a_restart_lose_nothing(rig, store, monkeypatch):
-    monkeypatch.setattr(forwarder, "MOST_ENDED", 2)
+    monkeypatch.setattr(forwarder, "MAX_ENDED_LOGS", 2)
     first = rig.run(b"before\n", end=False)
     rig.forward()
     store.fault, began = lambda batch: StoreError("It is down.", retry_after=100), rig.world.now
@@ -108,7 +108,7 @@ def test_an_outage_and_a_restart_lose_nothing(rig, store, monkeypatch):
 def test_a_long_log_and_one_that_always_fails_hold_up_no_other(rig, store):
     long, short = rig.run(b"".join(b"%0200d\n" % number for number in range(2500))), rig.run(b"\n" * 1001)
     assert rig.forwarder.forward()
-    assert (len(store.texts(long)), len(store.texts(short))) == (lines.BLOCK // 201, lines.MOST_LINES)
+    assert (len(store.texts(long)), len(store.texts(short))) == (lines.BLOCK // 201, lines.MAX_LINES)
     stuck = rig.run(b"never\n")
     store.fault = lambda batch: batch.labels["job_id"] == str(stuck) and RuntimeError("a bug")
     for _ in range(3):
@@ -124,8 +124,8 @@ def test_only_a_line_that_is_bad_by_itself_is_given_up(rig, store):
     assert (status.refused_lines, status.waiting_bytes, status.error) == (0, 15, "Wrong project.")
     store.fault = lambda batch: any(line.text == "poison" for line in batch.lines) and BadBatch("No.")
     status = rig.forward(after=2)
-    assert store.texts(job_id) == ["a", "b", forwarder.REFUSED, "c", "d"]
-    assert (status.refused_lines, status.error) == (1, f"It refused a line of job {job_id}: No.")
+    assert store.texts(job_id) == ["a", "b", forwarder.REFUSED_NOTICE, "c", "d"]
+    assert (status.refused_lines, status.error) == (1, f"The store refused a line of job {job_id}: No.")
 
 
 def test_lines_that_are_too_old_for_the_store_go_with_the_present_time(rig, store):

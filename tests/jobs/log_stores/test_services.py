@@ -17,8 +17,21 @@ from jobs.log_stores import registry as log_stores
 from tests.pools.providers.ec2.conftest import no_route_out  # noqa: F401 (a fixture)
 
 DAY = 86400
-HARD = b'say "hi"\n\n\xff\n' + b"\x01" * lines.LONGEST * 4 + b"\n" + b"\xff" * lines.LONGEST + b"\nno newline"
-HARD_TEXTS = ['say "hi"', "", "\\xff", *["\x01" * lines.LONGEST] * 4, "\\xff" * lines.LONGEST, "no newline"]
+HARD = (
+    b'say "hi"\n\n\xff\n'
+    + b"\x01" * lines.MAX_LINE_BYTES * 4
+    + b"\n"
+    + b"\xff" * lines.MAX_LINE_BYTES
+    + b"\nno newline"
+)
+HARD_TEXTS = [
+    'say "hi"',
+    "",
+    "\\xff",
+    *["\x01" * lines.MAX_LINE_BYTES] * 4,
+    "\\xff" * lines.MAX_LINE_BYTES,
+    "no newline",
+]
 
 
 @contextmanager
@@ -64,7 +77,7 @@ def test_otlp(rig, monkeypatch):
         answers.append(Response(json_format.MessageToJson(partly)))
         rig.run(b"a\nb\n")
         status = rig.forward()
-        assert (status.refused_lines, status.waiting_bytes, status.error) == (1, 0, "It dropped some lines: big")
+        assert (status.refused_lines, status.waiting_bytes, status.error) == (1, 0, "The store dropped some lines: big")
 
 
 def test_a_token_that_the_store_repeats_is_neither_shown_nor_logged(rig, monkeypatch, caplog):
@@ -113,7 +126,7 @@ def test_cloud_logging(no_route_out, rig, tmp_path):  # noqa: F811
         file.write_text(json.dumps({"type": "service_account", "private_key": private, **account}))
         assert rig.forward(after=2).refused_lines == 1
     entries = sorted((one for written in taken for one in written.entries), key=lambda entry: entry.insert_id)
-    assert [entry.text_payload for entry in entries] == [forwarder.REFUSED, *HARD_TEXTS]
+    assert [entry.text_payload for entry in entries] == [forwarder.REFUSED_NOTICE, *HARD_TEXTS]
     assert {(one.log_name, one.resource.type) for one in taken} == {("projects/lab-1/logs/ml%2Fjobs", "global")}
     assert dict(taken[0].labels).items() >= {"job_id": str(job_id), "user": "admin", "site": "a"}.items()
 
