@@ -1,0 +1,1 @@
+"""Log files on the server: writing, following and searching them."""

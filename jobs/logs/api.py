@@ -1,3 +1,5 @@
+"""The REST routes that stream, read and search the logs of jobs and of pool setups."""
+
 import json
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Literal
@@ -16,19 +18,20 @@ from users.auth import caller_now
 
 router = Router(tags=["logs"])
 Count = Annotated[int, Field(ge=0, le=10**9)]
-MOST_BYTES = 1 << 20
-FURTHEST = 1 << 50
+MAX_RANGE_BYTES = 1 << 20
+MAX_OFFSET = 1 << 50
 
 
+# Query parameters: where to start reading, and in which format.
 class Reading(Schema):
     follow: bool = False
     tail: Count | None = Field(None, description="Start this many lines from the end.")
-    tail_bytes: Count | None = Field(None, description="Skip all but this many bytes of what is there already.")
+    tail_bytes: Count | None = Field(None, description="Start at most this many bytes from the current end.")
     format: Literal["raw", "frames"] = Field(
         "raw", description="`frames` labels each piece; see docs/reference/api.md."
     )
-    # The web server refuses a request whose line and headers pass 16 KiB.
-    cursor: str | None = Field(None, max_length=12_000, description="From a frame: resume just after it.")
+    # The web server refuses a request whose first line and headers exceed 16 KiB.
+    cursor: str | None = Field(None, max_length=12_000, description="A frame's cursor, to resume after that frame.")
     download: bool = False
 
     def start(self, snapshot: follow_logs.Snapshot) -> follow_logs.Cursor:
@@ -41,8 +44,9 @@ class Reading(Schema):
         return cursor
 
 
+# Query parameters: which of a job's logs to read.
 class Choice(Schema):
-    task: Text | None = Field(None, description="Its name, or its stage from 0.")
+    task: Text | None = Field(None, description="The task's name, or its stage counting from 0.")
     attempt: int | None = Field(None, ge=1, le=10**9)
     node: Count | None = None
 
@@ -51,7 +55,7 @@ class Choice(Schema):
 def read_job_logs(
     request: HttpRequest, job_id: Id, reading: Query[Reading], choice: Query[Choice]
 ) -> StreamingHttpResponse:
-    """The job's own output, byte for byte but for masked secrets: every matching log, oldest first."""
+    """Streams every matching log of the job, oldest first. The output is exact, except that secrets are masked."""
     source = follow_logs.JobLogs.of(get_job(caller_of(request), job_id), choice.task, choice.attempt, choice.node)
     choices = {"task": source.stage, "attempt": source.attempt, "node": source.node}
     name = "-".join([f"job-{job_id}", *(f"{key}-{value}" for key, value in choices.items() if value is not None)])
@@ -71,10 +75,10 @@ def read_log_range(
     request: HttpRequest,
     job_id: Id,
     choice: Query[Choice],
-    offset: QueryEx[int, P(ge=0, le=FURTHEST)] = 0,
-    size: QueryEx[int, P(ge=0, le=MOST_BYTES)] = files.BLOCK,
+    offset: QueryEx[int, P(ge=0, le=MAX_OFFSET)] = 0,
+    size: QueryEx[int, P(ge=0, le=MAX_RANGE_BYTES)] = files.BLOCK,
 ) -> HttpResponse:
-    """Bytes of the newest log that matches. The header `Log-Size` gives its whole length."""
+    """Returns a range of bytes from the newest matching log. The `Log-Size` header gives the log's full length."""
     log_id = _newest_log(request, job_id, choice)
     data = files.read(log_id, offset, size)
     return HttpResponse(data, content_type="application/octet-stream", headers={"Log-Size": files.size_of(log_id)})
@@ -86,9 +90,9 @@ def search_log(
     job_id: Id,
     choice: Query[Choice],
     text: QueryEx[str, P(min_length=1, max_length=200)],
-    offset: QueryEx[int, P(ge=0, le=FURTHEST)] = 0,
+    offset: QueryEx[int, P(ge=0, le=MAX_OFFSET)] = 0,
 ) -> search.Found:
-    """Up to 100 lines, from up to 32 MiB, of the newest log that matches. Pass `next` as `offset` to go on."""
+    """Finds up to 100 lines in up to 32 MiB of the newest matching log. Pass `next` as `offset` to continue."""
     return search.search(_newest_log(request, job_id, choice), text, offset)
 
 
@@ -106,7 +110,7 @@ def _stream(
     snapshot: Callable[[], follow_logs.Snapshot],
     check_access: Callable[[Caller], object],
 ) -> StreamingHttpResponse:
-    def look() -> follow_logs.Snapshot | None:
+    def refresh() -> follow_logs.Snapshot | None:
         try:
             return snapshot() if (caller := caller_now(request)) and check_access(caller) else None
         except NotFound:
@@ -116,7 +120,7 @@ def _stream(
     cursor = reading.start(first)
 
     async def body() -> AsyncIterator[bytes]:
-        async for header, data in follow_logs.frames(look, first, cursor, reading.follow):
+        async for header, data in follow_logs.frames(refresh, first, cursor, reading.follow):
             yield json.dumps(header).encode() + b"\n" + data if reading.format == "frames" else data
 
     content_type = "text/plain; charset=utf-8" if reading.format == "raw" else "application/octet-stream"

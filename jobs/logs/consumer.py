@@ -20,7 +20,7 @@ from users.auth import socket_caller
 
 
 class LogConsumer(Consumer):
-    """Takes the parameters of GET /jobs/ID/logs, and always follows. Each frame is one binary message."""
+    """Follows a job's log, with the parameters of GET /jobs/ID/logs. Each frame is one binary message."""
 
     sending: asyncio.Task[None] | None = None
 
@@ -52,7 +52,7 @@ class LogConsumer(Consumer):
             raise NotFound
         return get_job(caller, job_id)
 
-    def _look(self) -> follow_logs.Snapshot | None:
+    def _refresh(self) -> follow_logs.Snapshot | None:
         try:
             return self._job() and self.source.snapshot()
         except NotFound:
@@ -60,6 +60,6 @@ class LogConsumer(Consumer):
 
     async def _send_frames(self, first: follow_logs.Snapshot, cursor: follow_logs.Cursor) -> None:
         with suppress(Disconnected):
-            async for header, data in follow_logs.frames(self._look, first, cursor, follow=True):
+            async for header, data in follow_logs.frames(self._refresh, first, cursor, follow=True):
                 await self.send(bytes_data=json.dumps(header).encode() + b"\n" + data)
             await self.close()

@@ -1,4 +1,4 @@
-"""Log files: one for each allocation, written by offset so that a repeated chunk changes nothing."""
+"""Log files, one for each allocation. Chunks are written at their offsets, so a repeated chunk is harmless."""
 
 import os
 from pathlib import Path
@@ -6,8 +6,9 @@ from pathlib import Path
 from django.conf import settings
 
 BLOCK = 1 << 18
-LONGEST_TAIL = 64 << 20  # A progress bar can fill gigabytes with one line, and the search holds a request's thread.
-NOTICE_ROOM = 4096  # The agent adds a line when it cuts a log off at the limit.
+# How far back `start_of_tail` searches. It blocks a request thread, and a progress bar can make a line gigabytes long.
+MAX_TAIL_BYTES = 64 << 20
+NOTICE_ROOM = 4096  # Bytes allowed past MAX_LOG_BYTES, for the agent's notice that it cut the log off.
 
 
 def path_of(allocation_id: int, suffix: str = ".log") -> Path:
@@ -53,12 +54,12 @@ def last_bytes(allocation_id: int, size: int) -> bytes:
 
 
 def start_of_tail(allocation_id: int, lines: int) -> tuple[int, int]:
-    """The offset at which the last so many lines start, and how many of them the log lacks."""
+    """Returns the offset at which the last `lines` lines start, and how many lines short the log is."""
     end = size_of(allocation_id)
     if not lines or not end:
         return end, lines
-    earliest = max(0, end - LONGEST_TAIL)
-    end -= 1  # A final newline ends the last line; it starts no new one.
+    earliest = max(0, end - MAX_TAIL_BYTES)
+    end -= 1  # Skip the last byte: a final newline does not start another line.
     while end > earliest:
         start = max(earliest, end - BLOCK)
         block = read(allocation_id, start, end - start)

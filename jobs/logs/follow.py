@@ -1,4 +1,4 @@
-"""Reading logs as they grow. The API, the page's socket and pool logs all use this one follower."""
+"""Follows logs as they grow. The API, the job page's socket and pool setup logs all use `frames`."""
 
 import asyncio
 import re
@@ -20,16 +20,16 @@ from skyweb.base.errors import NotFound, Refused
 from skyweb.protocol import Cause, Phase
 
 Frame = tuple[dict[str, Any], bytes]  # A header, and the log's bytes if it is a `log` frame.
-QUICKEST_LOOK, SLOWEST_LOOK = 0.02, 0.25
-QUICKEST_QUERY, SLOWEST_QUERY = 0.05, 2
-KEEP_ALIVE = 10
+MIN_FILE_POLL, MAX_FILE_POLL = 0.02, 0.25  # Seconds between checks of the files.
+MIN_QUERY_INTERVAL, MAX_QUERY_INTERVAL = 0.05, 2  # Seconds. The minimum applies after a database commit.
+KEEP_ALIVE = 10  # Seconds after which an unchanged status is sent again.
 LARGE_FRAME, REST_AFTER_LARGE_FRAME = 1 << 14, 0.001
 REST_PER_QUERY_SECOND = 3
 
 
 @dataclass(frozen=True)
 class Log:
-    id: int  # Its allocation's.
+    id: int  # The allocation id.
     task: int
     task_name: str
     attempt: int
@@ -40,6 +40,8 @@ class Log:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """What the database says about the selected logs, and about their job, task or worker."""
+
     logs: list[Log]
     status: str
     reason: str
@@ -49,20 +51,22 @@ class Snapshot:
 
 @dataclass
 class Cursor:
-    """How far a reader has come. It stays short, because finished logs at the front are dropped."""
+    """A reader's position in several logs. Leading logs that are fully read are dropped, to keep its text short."""
 
-    floor: int = 0  # Every log with a lower id has been read to its end.
+    first_open: int = 0  # Every log with a lower id has been read to its end.
     offsets: dict[int, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return "_".join([str(self.floor), *(f"{log_id}.{offset}" for log_id, offset in self.offsets.items())])
+        return "_".join([str(self.first_open), *(f"{log_id}.{offset}" for log_id, offset in self.offsets.items())])
 
     @classmethod
     def parse(cls, text: str) -> "Cursor":
         if not re.fullmatch(r"[0-9]{1,18}(_[0-9]{1,18}\.[0-9]{1,18})*", text):
             raise Refused("cursor: pass back the `cursor` of a frame, unchanged.")
-        floor, *pairs = text.split("_")
-        return cls(int(floor), {int(log_id): int(offset) for log_id, offset in (pair.split(".") for pair in pairs)})
+        first_open, *pairs = text.split("_")
+        return cls(
+            int(first_open), {int(log_id): int(offset) for log_id, offset in (pair.split(".") for pair in pairs)}
+        )
 
     @classmethod
     def at_tail(cls, snapshot: Snapshot, lines: int) -> "Cursor":
@@ -72,8 +76,9 @@ class Cursor:
         return cursor
 
     def skip_all_but(self, snapshot: Snapshot, size: int) -> None:
+        """Moves the cursor forward so that at most the last `size` bytes of all the logs remain unread."""
         for log in reversed(snapshot.logs):
-            if log.id >= self.floor:
+            if log.id >= self.first_open:
                 end = files.size_of(log.id)
                 self.offsets[log.id] = max(self.offsets.get(log.id, 0), end - size)
                 size = max(0, size - end)
@@ -81,7 +86,7 @@ class Cursor:
 
 @dataclass(frozen=True)
 class JobLogs:
-    """A choice among one job's logs. What is left out means all."""
+    """A selection of one job's logs. A field that is None matches everything."""
 
     job_id: int
     stage: int | None = None
@@ -90,13 +95,14 @@ class JobLogs:
 
     @classmethod
     def of(cls, job: Job, task: str | None, attempt: int | None, node: int | None) -> "JobLogs":
-        """For a reader."""
+        """Like `chosen`, but raises Removed if retention has deleted the job's logs."""
         if job.ended_at:
             require_not_removed(job.id, "logs")
         return cls.chosen(job, task, attempt, node)
 
     @classmethod
     def chosen(cls, job: Job, task: str | None, attempt: int | None = None, node: int | None = None) -> "JobLogs":
+        """Raises NotFound for a task, attempt or node that the job does not have. `task` is a name or a stage."""
         specs = job.submission.spec.tasks
         stages = {str(stage): stage for stage in range(len(specs))} | {
             spec.name: stage for stage, spec in enumerate(specs)
@@ -111,7 +117,7 @@ class JobLogs:
         return cls(job.id, None if task is None else stages[task], attempt, node)
 
     def snapshot(self) -> Snapshot:
-        # The status is read first, so that a finished job's list of logs is known to be whole.
+        # Read the status before the allocations, so that the list of logs is complete if the job has finished.
         job = Job.objects.select_related("queued_as", "submission").defer("submission__yaml").get(id=self.job_id)
         finished = job.ended_at is not None
         status, reason, exit_code = job.status, job.pending_reason or job.failure_reason, job.exit_code
@@ -137,7 +143,7 @@ class JobLogs:
 
 @dataclass(frozen=True)
 class SetupLogs:
-    """A worker's runs of its pool's setup, each as an attempt."""
+    """The logs of a worker's pool setup. Each run of the setup is presented as an attempt."""
 
     worker_id: int
 
@@ -152,33 +158,39 @@ class SetupLogs:
 
 
 async def frames(
-    look: Callable[[], Snapshot | None], first: Snapshot, cursor: Cursor, follow: bool
+    refresh: Callable[[], Snapshot | None], first: Snapshot, cursor: Cursor, follow: bool
 ) -> AsyncIterator[Frame]:
-    """Yields every byte after the cursor, and each change of status. `look` gives None once access is withdrawn."""
+    """Yields every byte after the cursor, and each change of status.
+
+    `refresh` reads a new snapshot, or returns None if the reader has lost access, which ends the stream.
+    """
     snapshot: Snapshot | None = first
-    query: asyncio.Task[Snapshot | None] | None = None  # The files are followed while it waits for its turn.
-    told, told_at, queried_at, seen, pause = None, 0.0, time.monotonic(), -1, QUICKEST_LOOK
-    turns = _turns_of(asyncio.get_running_loop())
+    # A pending `refresh`. It is a task so that the files are still followed while it waits in the throttle.
+    query: asyncio.Task[Snapshot | None] | None = None
+    sent_status, sent_at, queried_at, seen, pause = None, 0.0, time.monotonic(), -1, MIN_FILE_POLL
+    throttle = _throttle_of(asyncio.get_running_loop())
     try:
         while snapshot:
             status = {"status": snapshot.status, "reason": snapshot.reason, "exit_code": snapshot.exit_code}
             done = snapshot.finished or not follow
-            if not done and (status != told or time.monotonic() > told_at + KEEP_ALIVE):
-                told, told_at = status, time.monotonic()
+            if not done and (status != sent_status or time.monotonic() > sent_at + KEEP_ALIVE):
+                sent_status, sent_at = status, time.monotonic()
                 yield {"type": "status", **status, "done": False, "size": 0, "cursor": str(cursor)}, b""
-            pause = min(pause * 1.5, SLOWEST_LOOK)
+            pause = min(pause * 1.5, MAX_FILE_POLL)
             for header, data in _unread(snapshot, cursor):
-                pause = QUICKEST_LOOK
+                pause = MIN_FILE_POLL
                 yield header, data
-                await turns.after_sending(len(data))
+                await throttle.after_sending(len(data))
             if done:
                 yield {"type": "status", **status, "done": True, "size": 0, "cursor": str(cursor)}, b""
                 return
             if not query:
-                await asyncio.sleep(QUICKEST_LOOK)
-                await commits().after(seen, pause - QUICKEST_LOOK)
-                if time.monotonic() > queried_at + (SLOWEST_QUERY if commits().count == seen else QUICKEST_QUERY):
-                    seen, query = commits().count, asyncio.create_task(turns.query(look, snapshot))
+                await asyncio.sleep(MIN_FILE_POLL)
+                await commits().after(seen, pause - MIN_FILE_POLL)
+                if time.monotonic() > queried_at + (
+                    MAX_QUERY_INTERVAL if commits().count == seen else MIN_QUERY_INTERVAL
+                ):
+                    seen, query = commits().count, asyncio.create_task(throttle.query(refresh, snapshot))
             if query and (await asyncio.wait([query], timeout=pause))[0]:
                 snapshot, query, queried_at = query.result(), None, time.monotonic()
     finally:
@@ -186,12 +198,12 @@ async def frames(
             query.cancel()
 
 
-class Turns:
-    """Followers take turns, so that a hundred leave as much time to workers and to requests as a few do."""
+class Throttle:
+    """Paces all followers in one event loop, so that many of them cannot starve agents and other requests."""
 
     def __init__(self) -> None:
         self._sending, self._querying = asyncio.Lock(), asyncio.Lock()
-        self._rested_at = 0.0
+        self._next_query_at = 0.0
 
     async def after_sending(self, size: int) -> None:
         if size < LARGE_FRAME:
@@ -200,28 +212,28 @@ class Turns:
         async with self._sending:
             await asyncio.sleep(REST_AFTER_LARGE_FRAME)
 
-    async def query(self, look: Callable[[], Snapshot | None], last: Snapshot) -> Snapshot | None:
+    async def query(self, refresh: Callable[[], Snapshot | None], last: Snapshot) -> Snapshot | None:
         async with self._querying:
-            await asyncio.sleep(self._rested_at - time.monotonic())
+            await asyncio.sleep(self._next_query_at - time.monotonic())
             began = time.monotonic()
             try:
-                return await on_thread(stream_threads, look)
+                return await on_thread(stream_threads, refresh)
             except Error:
-                return last  # The files can be followed while the database is away.
+                return last  # Keep following the files while the database is unavailable.
             finally:
                 now = time.monotonic()
-                self._rested_at = now + min((now - began) * REST_PER_QUERY_SECOND, SLOWEST_LOOK)
+                self._next_query_at = now + min((now - began) * REST_PER_QUERY_SECOND, MAX_FILE_POLL)
 
 
 @cache
-def _turns_of(loop: asyncio.AbstractEventLoop) -> Turns:
-    return Turns()
+def _throttle_of(loop: asyncio.AbstractEventLoop) -> Throttle:
+    return Throttle()
 
 
 def _unread(snapshot: Snapshot, cursor: Cursor) -> Iterator[Frame]:
     at_front = True
     for log in snapshot.logs:
-        if log.id < cursor.floor:
+        if log.id < cursor.first_open:
             continue
         offset, end = cursor.offsets.get(log.id, 0), files.size_of(log.id)
         while offset < end and (data := files.read(log.id, offset, min(files.BLOCK, end - offset))):
@@ -230,5 +242,5 @@ def _unread(snapshot: Snapshot, cursor: Cursor) -> Iterator[Frame]:
             offset += len(data)
         at_front &= log.complete
         if at_front:
-            cursor.floor = log.id + 1
+            cursor.first_open = log.id + 1
             cursor.offsets.pop(log.id, None)

@@ -1,4 +1,4 @@
-"""Finding text in a log of any size, a bounded stretch at a time."""
+"""Searches a log of any size for text, reading a limited number of bytes in each call."""
 
 import re
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from jobs.logs import files
 from jobs.logs.terminal import plain_text
 
-MOST_BYTES = 32 << 20  # For one call, so that a request never holds its thread for long.
-MOST_MATCHES = 100
+MAX_BYTES = 32 << 20  # Bytes searched in one call, so that a request never blocks its thread for long.
+MAX_MATCHES = 100
 CONTEXT = 120
 LINE_END = re.compile(rb"[\r\n]")
 
@@ -15,35 +15,35 @@ LINE_END = re.compile(rb"[\r\n]")
 @dataclass(frozen=True)
 class Match:
     offset: int
-    text: str  # Its line, or the part of it around the match.
+    text: str  # The matching line, cut to CONTEXT bytes on each side of the match.
 
 
 @dataclass(frozen=True)
 class Found:
     matches: list[Match]
-    next: int | None  # Where to go on from, unless the end was reached.
+    next: int | None  # The offset at which to continue, or None at the end of the log.
     size: int
 
 
 def search(log_id: int, text: str, offset: int = 0) -> Found:
-    """One match for each line. The case of ASCII letters is ignored."""
+    """Returns one match for each matching line, ignoring the case of ASCII letters."""
     wanted, size = text.encode().lower(), files.size_of(log_id)
-    stop = min(size, offset + MOST_BYTES)
+    stop = min(size, offset + MAX_BYTES)
     matches: list[Match] = []
-    while offset < stop and len(matches) < MOST_MATCHES:
+    while offset < stop and len(matches) < MAX_MATCHES:
         # The overlap finds a match that starts in this block and ends in the next.
         block = files.read(log_id, offset, files.BLOCK + len(wanted) - 1).lower()
         position = 0
-        while len(matches) < MOST_MATCHES and (at := block.find(wanted, position)) >= 0:
-            match, line_end = _around(log_id, offset + at, len(wanted))
+        while len(matches) < MAX_MATCHES and (at := block.find(wanted, position)) >= 0:
+            match, line_end = _match_with_context(log_id, offset + at, len(wanted))
             matches.append(match)
             position = line_end - offset
-        offset += position if len(matches) == MOST_MATCHES else max(position, files.BLOCK)
+        offset += position if len(matches) == MAX_MATCHES else max(position, files.BLOCK)
     return Found(matches, offset if offset < size else None, size)
 
 
-def _around(log_id: int, offset: int, length: int) -> tuple[Match, int]:
-    """The match, and the offset at which its text ends."""
+def _match_with_context(log_id: int, offset: int, length: int) -> tuple[Match, int]:
+    """Returns the match at `offset`, and the offset at which its context ends."""
     before = LINE_END.split(files.read(log_id, max(0, offset - CONTEXT), min(offset, CONTEXT)))[-1]
     rest = files.read(log_id, offset, length + CONTEXT)
     shown = rest[:length] + LINE_END.split(rest[length:])[0]

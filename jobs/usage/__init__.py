@@ -1,1 +1,1 @@
-"""What was used, by whom, and what it cost."""
+"""Metering of GPU-hours, CPU-hours and cost, with prices and reports."""

@@ -1,4 +1,4 @@
-"""Prices and hourly sums in Django admin. Prices are set on the usage page, and no row ever changes by hand."""
+"""Prices and hourly usage in Django admin. Both are read-only here: prices are set on the usage page."""
 
 from django.contrib import admin
 

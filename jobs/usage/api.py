@@ -1,3 +1,5 @@
+"""The REST routes for usage reports and prices."""
+
 from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router
 
@@ -12,7 +14,7 @@ CSV_HEADERS = {"Content-Type": "text/csv; charset=utf-8", "Content-Disposition":
 
 @router.get("/usage", response=report.Report)
 def show_usage(request: HttpRequest, question: Query[report.Question]) -> report.Report:
-    """GPU-hours, CPU-hours and cost in the workspaces that you can see, idle time included."""
+    """Reports GPU-hours, CPU-hours and cost, including idle time, for the workspaces that you can see."""
     return report.report(caller_of(request), question)
 
 
@@ -28,5 +30,5 @@ def list_prices(request: HttpRequest, paging: Query[ShortPaging]) -> object:
 
 @router.post("/prices", response=prices.PriceOut)
 def set_price(request: HttpRequest, body: prices.PriceIn) -> prices.PriceOut:
-    """Gives owned machines a price from now on. What they cost until now stays as it is."""
+    """Sets the price of machines that you own, from now on. Past costs do not change."""
     return prices.set_price(caller_of(request), body)

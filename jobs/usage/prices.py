@@ -1,4 +1,4 @@
-"""What owned machines cost. A cloud's machines have the price that their provider recorded."""
+"""Prices that admins set for owned machines. A cloud machine has the price that its provider recorded instead."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -25,10 +25,10 @@ MAX_HOURLY = 100_000
 
 class PriceIn(Body):
     hourly: Annotated[float, Field(ge=0, le=MAX_HOURLY)] | None = Field(description="US dollars; null for no price.")
-    per_gpu: bool = Field(False, description="For each GPU, not for each worker.")
+    per_gpu: bool = Field(False, description="Charge per GPU instead of per worker.")
     infra: Text | None = None
     pool: Text | None = None
-    worker: Text | None = Field(None, description="Of that pool.")
+    worker: Text | None = Field(None, description="A worker in `pool`.")
 
 
 class PriceOut(TypedDict):
@@ -38,20 +38,24 @@ class PriceOut(TypedDict):
     since: datetime
 
 
-def set_price(caller: Caller, wish: PriceIn) -> PriceOut:
+def set_price(caller: Caller, request: PriceIn) -> PriceOut:
     caller.require_admin("set prices")
-    if bool(wish.infra) == bool(wish.pool) or (wish.worker and not wish.pool):
+    if bool(request.infra) == bool(request.pool) or (request.worker and not request.pool):
         raise Refused("Say what has this price: an infra, a pool, or a pool and one of its workers.")
     with writing(wake=None):
-        price = Price(hourly=wish.hourly, per_gpu=wish.per_gpu, since=timezone.now())
-        if wish.infra:
-            price.infra = LOCAL if wish.infra == LOCAL else str(get_infra(wish.infra))
-        elif wish.worker:
-            price.worker = get_worker(get_pool(caller, wish.pool or ""), wish.worker)
+        price = Price(hourly=request.hourly, per_gpu=request.per_gpu, since=timezone.now())
+        if request.infra:
+            price.infra = LOCAL if request.infra == LOCAL else str(get_infra(request.infra))
+        elif request.worker:
+            price.worker = get_worker(get_pool(caller, request.pool or ""), request.worker)
         else:
-            price.pool = get_pool(caller, wish.pool or "")
+            price.pool = get_pool(caller, request.pool or "")
         price.save()
-        amount = "none" if wish.hourly is None else f"${wish.hourly:g} per {'GPU' if wish.per_gpu else 'worker'}-hour"
+        amount = (
+            "none"
+            if request.hourly is None
+            else f"${request.hourly:g} per {'GPU' if request.per_gpu else 'worker'}-hour"
+        )
         audit.record(caller, "price.set", f"{price}: {amount}")
     return _out(price)
 
@@ -65,16 +69,19 @@ def current_prices(caller: Caller) -> list[PriceOut]:
 
 
 def timeline(worker: Worker, prices: Sequence[Price]) -> list[tuple[float, float | None]]:
-    """Its hourly price from each change on. The narrowest price counts: its own, its pool's, then its infra's."""
+    """Returns the worker's price history as (Unix time, hourly price) pairs.
+
+    The most specific price applies: the worker's own, then its pool's, then its infra's.
+    """
     if worker.hourly_cost is not None:
         return [(0, worker.hourly_cost)]
-    standing: list[float | None] = [None] * 3
+    levels: list[float | None] = [None] * 3  # The current price of the worker, its pool and its infra.
     changes = []
     for price in prices:
         applies = [price.worker_id == worker.id, price.pool_id == worker.pool_id, "" != price.infra == worker.infra]
         if any(applies):
-            standing[applies.index(True)] = price.hourly and price.hourly * (len(worker.gpus) if price.per_gpu else 1)
-            changes.append((price.since.timestamp(), next((one for one in standing if one is not None), None)))
+            levels[applies.index(True)] = price.hourly and price.hourly * (len(worker.gpus) if price.per_gpu else 1)
+            changes.append((price.since.timestamp(), next((one for one in levels if one is not None), None)))
     return changes
 
 

@@ -1,4 +1,4 @@
-"""GPU-hours, CPU-hours and cost over a period, in groups."""
+"""Reports of GPU-hours, CPU-hours and cost over a period, grouped by user, workspace, pool, label or time."""
 
 import csv
 import io
@@ -29,14 +29,15 @@ from users.spreadsheet import guarded
 COLUMNS = {"user": "user__username", "workspace": "workspace__name", "pool": "pool"}
 PERIODS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
 AMOUNTS = ("gpu_hours", "cpu_hours", "cost", "idle_gpu_hours", "idle_cpu_hours", "idle_cost")
-MOST_GROUPINGS, MOST_ROWS = 5, 100_000
+MAX_GROUPINGS, MAX_ROWS = 5, 100_000
 HOUR = timedelta(hours=1)
 
 
+# The query parameters of a usage report.
 class Question(Schema):
-    by: Text = Field("user", description="With commas between: user, workspace, pool, label:KEY, hour, day or month.")
+    by: Text = Field("user", description="Comma-separated: user, workspace, pool, label:KEY, hour, day or month.")
     since: Text = Field("30d", description="A date, a time in ISO 8601, or how long ago: 12h, 30d, 2w.")
-    until: Text = Field("", description="Likewise; a date includes that day. Default: now.")
+    until: Text = Field("", description="In the same forms as `since`. A date includes that day. Default: now.")
     user: Text = ""
     workspace: Text = ""
     pool: Text = ""
@@ -44,7 +45,7 @@ class Question(Schema):
 
 
 class Row(TypedDict):
-    """The first three amounts include the idle ones."""
+    """`gpu_hours`, `cpu_hours` and `cost` include the idle amounts."""
 
     group: dict[str, str | None]
     gpu_hours: float
@@ -65,26 +66,29 @@ class Report(TypedDict):
 
 
 def report(caller: Caller, question: Question, fresh: bool = True) -> Report:
-    """The period is widened to whole hours of UTC. Idle time in a pool has no user and no labels."""
-    by, now = _groupings(question.by), timezone.now()
-    since = _moment("since", question.since or "30d", now).replace(minute=0, second=0, microsecond=0)
-    until = _moment("until", question.until or "0h", now)
+    """Builds a report, with the period widened to whole UTC hours. Idle time in a pool has no user and no labels.
+
+    With `fresh`, the meters are advanced first.
+    """
+    by, now = _parse_groupings(question.by), timezone.now()
+    since = _parse_time("since", question.since or "30d", now).replace(minute=0, second=0, microsecond=0)
+    until = _parse_time("until", question.until or "0h", now)
     if until < since:
         raise Refused("since: is later than `until`. Swap them.")
     until += (since - until) % HOUR
     if fresh:
-        with suppress(Error):  # On a full disk, what has been recorded can still be read.
+        with suppress(Error):  # If the disk is full, report what is already recorded.
             meter.advance()
     columns = {name: COLUMNS.get(name, "hour" if name in PERIODS else "labels") for name in by}
     sums = _matching(caller, question).filter(hour__gte=since, hour__lt=until).values("idle", *{*columns.values()})
     groups: dict[tuple[str | None, ...], tuple[Amount, Amount]] = defaultdict(lambda: (Amount(), Amount()))
-    total, read = (Amount(), Amount()), cache(_value)
+    total, read = (Amount(), Amount()), cache(_group_value)
     for row in sums.annotate(gpus=Sum("gpu_hours"), cpus=Sum("cpu_hours"), dollars=Sum("cost")).iterator():
         for pair in (total, groups[tuple(read(name, row[column]) for name, column in columns.items())]):
             for amount in pair[: 1 + row["idle"]]:
                 amount.add(row["gpus"], row["cpus"], row["dollars"])
-        if len(groups) > MOST_ROWS:
-            raise Refused(f"That makes over {MOST_ROWS:,} rows. Choose a shorter period, or group by less.")
+        if len(groups) > MAX_ROWS:
+            raise Refused(f"That makes over {MAX_ROWS:,} rows. Choose a shorter period, or group by less.")
     rows = [_row(dict(zip(by, key, strict=True)), *pair) for key, pair in groups.items()]
     rows.sort(key=lambda row: (-(row["cost"] or 0), -row["gpu_hours"], -row["cpu_hours"], str(row["group"])))
     rows.sort(key=lambda row: [row["group"][name] or "" for name in by if name in PERIODS])
@@ -108,26 +112,26 @@ def _matching(caller: Caller, question: Question) -> QuerySet[Usage]:
     rows = rows.filter(**{lookup: value.strip() for lookup, value in exact.items() if value.strip()})
     if question.label.strip():
         key, has_value, value = (part.strip() for part in question.label.partition("="))
-        # A quote inside a key or a value is escaped, so this can match only a whole pair. LIKE would ignore case.
+        # JSON escapes quotes inside strings, so this matches only a whole key or pair. LIKE would ignore case.
         rows = rows.filter(
             labels__regex="[{ ]" + re.escape(f"{json.dumps(key)}: {json.dumps(value) * bool(has_value)}")
         )
     return rows
 
 
-def _groupings(text: str) -> list[str]:
+def _parse_groupings(text: str) -> list[str]:
     names = []
     for word in text.split(","):
         kind, _, key = (part.strip() for part in word.partition(":"))
         if kind.lower() not in (["label"] if key else [*COLUMNS, *PERIODS]):
             raise Refused(f"by: {word!r} is not one of {', '.join([*COLUMNS, *PERIODS])} or label:KEY.")
         names.append(f"label:{key}" if key else kind.lower())
-    if len(names) > MOST_GROUPINGS:
-        raise Refused(f"by: group by at most {MOST_GROUPINGS} things.")
+    if len(names) > MAX_GROUPINGS:
+        raise Refused(f"by: group by at most {MAX_GROUPINGS} things.")
     return list(dict.fromkeys(names))
 
 
-def _moment(field: str, text: str, now: datetime) -> datetime:
+def _parse_time(field: str, text: str, now: datetime) -> datetime:
     text = text.strip().upper()
     with suppress(ValueError, OverflowError):
         if ago := re.fullmatch(r"([0-9]{1,5}) ?([HDW])", text):
@@ -141,7 +145,7 @@ def _moment(field: str, text: str, now: datetime) -> datetime:
     raise Refused(f"{field}: {text!r} is not a date from 1970 on. Write 2026-01-31, 2026-01-31T09:00+01:00 or 30d.")
 
 
-def _value(name: str, stored: Any) -> str | None:
+def _group_value(name: str, stored: Any) -> str | None:
     if name in PERIODS:
         return stored.astimezone(UTC).strftime(PERIODS[name])
     return stored if name in COLUMNS else json.loads(stored).get(name.removeprefix("label:"))

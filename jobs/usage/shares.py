@@ -1,4 +1,4 @@
-"""Divides a stretch of one worker's time and price among those who held it. Pure: plain values in, amounts out."""
+"""Pure functions that divide a worker's time and price among the jobs that ran on it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ HOUR = 3600
 
 @dataclass(frozen=True)
 class Holding:
+    """The resources that a job held on a worker between two Unix times."""
+
     job_id: int
     start: float
     end: float
@@ -32,17 +34,22 @@ class Amount:
 
 
 def held_since(lane: int | None, made: datetime, started: datetime | None, end: datetime) -> datetime:
-    """An allocation holds its share from when it is made. In a lane, another holds it until this one starts."""
+    """Returns when an allocation began to hold its resources, which is normally when it was created.
+
+    A prefetched allocation waits in a lane behind another, so it holds nothing until it starts.
+    """
     return (started or end) if lane else made
 
 
 def divide(
     whole: Holding, holdings: Sequence[Holding], prices: Sequence[tuple[float, float | None]]
 ) -> dict[tuple[int, int | None], Amount]:
-    """By the hour's start and the job, which is None for idle time. `prices` are (from when, hourly), in order.
+    """Returns the amounts by (start of the hour, job id). The job id is None for idle time.
 
-    A job's share is the largest part that it holds of the CPUs, the memory or the GPUs. Shares that come to more
-    than the whole are scaled down, and what is left over is idle, so they always add up to the price.
+    `whole` is the worker's full size over the period. `prices` are (Unix time, hourly price) pairs, in order.
+
+    A job's share is the largest fraction that it holds of the CPUs, the memory or the GPUs. Shares that total more than
+    1 are scaled down, and any remainder is idle, so the costs always add up to the price.
     """
     waiting = sorted(holdings, key=lambda one: -one.start)
     hours = range(int(whole.start // HOUR + 1) * HOUR, int(whole.end) + 1, HOUR)

@@ -13,8 +13,8 @@ LOG = 1
 def small_limits(settings, tmp_path, monkeypatch):
     settings.LOG_DIR = tmp_path
     monkeypatch.setattr(log_files, "BLOCK", 16)
-    monkeypatch.setattr(log_search, "MOST_BYTES", 100)
-    monkeypatch.setattr(log_search, "MOST_MATCHES", 3)
+    monkeypatch.setattr(log_search, "MAX_BYTES", 100)
+    monkeypatch.setattr(log_search, "MAX_MATCHES", 3)
 
 
 def find_all(text):

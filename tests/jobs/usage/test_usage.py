@@ -102,7 +102,7 @@ def test_a_rented_machine_of_a_jobs_own_charges_it_from_boot_to_removal(world, r
 
 
 def test_the_sums_are_the_same_however_the_meter_steps_or_races(world, rig, monkeypatch):
-    monkeypatch.setattr(meter, "MOST_ALLOCATIONS", 2)
+    monkeypatch.setattr(meter, "MAX_ALLOCATIONS", 2)
     price(world, 8)
     world.submit("run: x\nresources: {cpus: 4}")
     for _ in range(3):
