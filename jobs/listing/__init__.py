@@ -1,0 +1,1 @@
+"""Job lists: filters, pages, counts and array summaries."""

@@ -1,4 +1,4 @@
-"""What is said of an array as a whole."""
+"""Summarises an array's members as one status, duration and time span."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -28,12 +28,15 @@ class Summary:
 
 
 def status_of(counts: Mapping[str, int]) -> Status:
-    """That of its most active member; once all have ended, that of its worst."""
+    """Returns an array's status: that of its most active member or, once all have ended, the worst result."""
     return next(status for status in _PRECEDENCE if counts.get(status))
 
 
 def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
-    """By submission, for the arrays that these jobs are in. It reads all their members, so pages use only counts."""
+    """Summarises the arrays of these jobs, by submission id.
+
+    This reads every member, so the dashboard uses the cheaper `array_counts` instead.
+    """
     submissions = {job.submission_id: job.submission for job in members}
     jobs = Job.objects.filter(submission__in=submissions).order_by()
     groups: defaultdict[int, dict[str, Any]] = defaultdict(dict)
@@ -47,27 +50,29 @@ def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
     ):
         groups[group["submission"]][group["status"]] = group
 
-    counts = {array: {status: group["count"] for status, group in own.items()} for array, own in groups.items()}
-    example_ids = {array: own[status_of(counts[array])]["first"] for array, own in groups.items()}
+    counts = {
+        array: {status: group["count"] for status, group in by_status.items()} for array, by_status in groups.items()
+    }
+    example_ids = {array: by_status[status_of(counts[array])]["first"] for array, by_status in groups.items()}
     examples = {job.id: job for job in members}
     examples |= Job.objects.select_related("queued_as").in_bulk(set(example_ids.values()) - examples.keys())
 
     running_for: defaultdict[int, float] = defaultdict(float)
-    unfinished = [array for array, own in groups.items() if own.keys() & set(UNFINISHED)]
+    unfinished = [array for array, by_status in groups.items() if by_status.keys() & set(UNFINISHED)]
     running = Job.objects.filter(submission__in=unfinished, status__in=UNFINISHED).exclude(running_since=None)
     for array, since in running.values_list("submission", "running_since"):
         running_for[array] += max(0, (now - (since or now)).total_seconds())
 
     found = {}
-    for array, own in groups.items():
-        if example := examples.get(example_ids[array]):  # Unless retention has just removed it.
+    for array, by_status in groups.items():
+        if example := examples.get(example_ids[array]):  # The job is missing if it was deleted between the two queries.
             example.submission = submissions[array]
             found[array] = Summary(
                 counts[array],
                 example,
-                started_at=min((group["start"] for group in own.values() if group["start"]), default=None),
-                ended_at=None if array in unfinished else max(group["end"] for group in own.values()),
-                duration=running_for[array] + sum(group["seconds"] for group in own.values()),
-                recovery_count=sum(group["recoveries"] for group in own.values()),
+                started_at=min((group["start"] for group in by_status.values() if group["start"]), default=None),
+                ended_at=None if array in unfinished else max(group["end"] for group in by_status.values()),
+                duration=running_for[array] + sum(group["seconds"] for group in by_status.values()),
+                recovery_count=sum(group["recoveries"] for group in by_status.values()),
             )
     return found

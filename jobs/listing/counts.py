@@ -1,7 +1,8 @@
-"""Adds ended jobs to the tallies, so that counting a list never reads the history.
+"""Counts jobs by status. Ended jobs are summed into `Tally` rows, so that a count never reads the whole history.
 
-A job never changes once it has ended, and is marked in the transaction that adds it. So the tallies and the unmarked
-jobs always sum to the truth, however late this runs, and moving a job costs the scheduler nothing.
+An ended job never changes, and `Job.tallied` is set in the transaction that adds the job to the tallies. So the tallies
+plus the untallied jobs always give an exact count, however late `advance` runs, and the scheduler has no counters to
+update.
 """
 
 from collections import Counter, defaultdict
@@ -10,51 +11,26 @@ from django.db.models import Count, QuerySet
 from django.db.models.functions import Coalesce
 
 from jobs.access import among
+from jobs.listing import queries
 from jobs.models import Job, NameList, Tally
-from jobs.states import UNFINISHED, Status
+from jobs.states import Status
 from skyweb.base.database import writing
-from skyweb.base.db import sql
 from users.access import Caller, visible_workspaces
 from users.models import User
 
-ROUND = 500  # Jobs in one transaction. Fewer are left for later, since counting them costs a list little.
-
-_ENDED = [status for status in Status if status not in UNFINISHED]
-# No filter can name a key that has an equals sign, and it would be taken for another.
-_LABELS = "JOIN (SELECT * FROM jobs_label WHERE key = replace(key, '=', '')) AS label USING (submission_id)"
-_FACETS = {  # The value that a job has for each, and what must be joined to know it.
-    Tally.Facet.ALL: ("''", ""),
-    Tally.Facet.NAME: ("name", ""),
-    Tally.Facet.ARRAY: (
-        "CAST(submission_id AS text)",
-        "JOIN jobs_submission one ON one.id = submission_id AND is_array",
-    ),
-    Tally.Facet.KEY: ("label.key", _LABELS),
-    Tally.Facet.LABEL: ("label.key || '=' || label.value", _LABELS),
-    Tally.Facet.MONTH: ("substr(CAST(submitted_at AS text), 1, 7)", ""),
-}
-_ALIKE = "status, workspace_id, owner_id, pool_id"
-_ADD = f"""INSERT INTO jobs_tally AS was (facet, value, {_ALIKE}, jobs, oldest, newest)
-    SELECT %s, {{}}, job.status, job.workspace_id, job.owner_id, job.pool_id,
-        count(*), min(submission_id), max(submission_id)
-    FROM jobs_job job {{}} WHERE job.id IN %s GROUP BY 2, 3, 4, 5, 6
-    ON CONFLICT (facet, value, {_ALIKE}) DO UPDATE SET jobs = was.jobs + excluded.jobs,
-        oldest = CASE WHEN was.oldest < excluded.oldest THEN was.oldest ELSE excluded.oldest END,
-        newest = CASE WHEN was.newest > excluded.newest THEN was.newest ELSE excluded.newest END"""
-_NEW_NAMES = """SELECT DISTINCT name FROM jobs_job WHERE id IN %s
-    AND (SELECT 1 FROM jobs_tally WHERE facet = 'name' AND value = name LIMIT 1) IS NULL"""
-_WAITING = "SELECT id FROM jobs_job WHERE NOT tallied AND status IN %s ORDER BY status, submission_id LIMIT %s"
+ROUND = 500  # Jobs tallied in one transaction. A smaller remainder waits, because a list can count it cheaply.
 
 
 def status_counts(jobs: QuerySet[Job]) -> Counter[str]:
-    """It reads every one, so it is for jobs that were named. A `Selection` counts any others."""
+    """Counts `jobs` by reading each row, so use it only for jobs named by id. Otherwise use `Selection.counts`."""
     return Counter(dict(jobs.order_by().values_list(Coalesce("status", "status")).annotate(Count("id"))))
 
 
 def array_counts(submission_ids: list[int]) -> dict[int, dict[str, int]]:
+    """Counts each array's members by status, keyed by submission id."""
     counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
     tallies = Tally.objects.filter(facet=Tally.Facet.ARRAY, value__in=[str(one) for one in submission_ids])
-    # Naming every status leads to the index of the jobs that are not tallied.
+    # Filtering on every status lets the query use the partial index of untallied jobs.
     others = Job.objects.filter(status__in=Status.values, submission__in=submission_ids, tallied=False)
     sums = others.values_list("status", "submission").annotate(jobs=Count("*"))
     for status, submission_id, jobs in sums.union(tallies.values_list("status", "newest", "jobs"), all=True):
@@ -63,7 +39,7 @@ def array_counts(submission_ids: list[int]) -> dict[int, dict[str, int]]:
 
 
 def job_owners(caller: Caller) -> QuerySet[User]:
-    """Of the jobs that the caller may see."""
+    """Returns the users who own a job that the caller may see."""
     visible = among("workspace", visible_workspaces(caller))
     tallied = Tally.objects.filter(visible, facet=Tally.Facet.ALL).values("owner")
     others = Job.objects.filter(visible, tallied=False).values_list(Coalesce("owner", "owner"))
@@ -71,18 +47,18 @@ def job_owners(caller: Caller) -> QuerySet[User]:
 
 
 def advance(size: int = ROUND) -> bool:
-    """One round, if that many jobs wait for one."""
+    """Tallies `size` ended jobs, if at least that many are waiting. Returns whether it did."""
     with writing(wake=None):
-        job_ids = [job_id for (job_id,) in sql.values(_WAITING, _ENDED, size)]
+        job_ids = queries.untallied_ended_ids(size)
         if len(job_ids) < size:
             return False
         add(job_ids)
-        sql.values("UPDATE jobs_job SET tallied = TRUE WHERE id IN %s", job_ids)
+        queries.mark_tallied(job_ids)
     return True
 
 
 def add(job_ids: list[int]) -> None:
-    if names := "\n".join(name for (name,) in sql.values(_NEW_NAMES, job_ids)):
+    """Adds the jobs to the tallies, and their new names to `NameList`. The caller must set `Job.tallied`."""
+    if names := "\n".join(queries.new_names(job_ids)):
         NameList.objects.create(names=names, lowered=names.lower())
-    for facet, source in _FACETS.items():
-        sql.values(_ADD.format(*source), facet.value, job_ids)
+    queries.add_to_tallies(job_ids)

@@ -1,3 +1,5 @@
+"""The filters that a job list accepts."""
+
 from datetime import datetime
 
 from ninja import Schema
@@ -16,13 +18,14 @@ class Filters(Schema):
     pool: Text | None = None
     workspace: Text | None = None
     label: Text | None = Field(default=None, description="KEY=VALUE, or KEY alone.")
-    array: Text | None = Field(default=None, description="Its id, such as A12.")
+    array: Text | None = Field(default=None, description="An array id, such as A12.")
     submitted_after: datetime | None = None
     submitted_before: datetime | None = None
     skip_finished: bool = False
 
 
 def statuses_of(filters: Filters) -> set[str] | None:
+    """Returns the statuses that the filters allow, or None for all."""
     asked = {word.strip().upper() for words in filters.status for word in words.split(",") if word.strip()}
     if unknown := asked - set(Status):
         raise Refused(f"status: {min(unknown)!r} is not one of {', '.join(Status)}.")

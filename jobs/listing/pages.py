@@ -1,3 +1,5 @@
+"""Loads one page of a job list, once the job ids are known."""
+
 from dataclasses import dataclass
 
 from django.db.models import Min
@@ -11,18 +13,18 @@ from jobs.states import Status
 @dataclass(frozen=True)
 class Page:
     jobs: list[Job]
-    array_counts: dict[int, dict[str, int]]  # By submission, when arrays are folded.
+    array_counts: dict[int, dict[str, int]]  # Status counts by submission id. Filled only with `group_arrays`.
     next: str | None
 
 
-def page_of(job_ids: list[int], fold_arrays: bool = False, has_more: bool = False) -> Page:
+def page_of(job_ids: list[int], group_arrays: bool = False, has_more: bool = False) -> Page:
     shown = load_jobs(job_ids)
-    following = f"{shown[-1].submission_id}-{shown[-1].id}" if has_more else None
-    arrays = [job.submission_id for job in shown if job.submission.is_array and fold_arrays]
+    next_cursor = f"{shown[-1].submission_id}-{shown[-1].id}" if has_more else None
+    arrays = [job.submission_id for job in shown if job.submission.is_array and group_arrays]
     counts = array_counts(arrays)
     if running := [array for array in arrays if Status.RUNNING in counts[array]]:
         flagged = Job.objects.filter(submission_id__in=running, status=Status.RUNNING).order_by()
         since = dict(flagged.values_list("submission_id").annotate(Min("idle_since")))
-        for job in shown:  # An array's row is flagged while any of its members is.
+        for job in shown:  # An array's row shows idle GPUs while any of its members has them.
             job.idle_since = since.get(job.submission_id, job.idle_since)
-    return Page(shown, counts, following)
+    return Page(shown, counts, next_cursor)

@@ -1,4 +1,4 @@
-"""A span of submission times, and its cut into the whole months that are tallied and the days around them."""
+"""A range of submission times, which splits into whole months (counted by tallies) and the days around them."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -13,7 +13,7 @@ EARLIEST, LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo
 
 @dataclass(frozen=True)
 class Period:
-    """In UTC. It holds its start, and not its end."""
+    """A range of UTC times that includes `start` and excludes `end`."""
 
     start: datetime
     end: datetime
@@ -23,12 +23,12 @@ class Period:
         return cls(_in_utc(start) if start else EARLIEST, _in_utc(end) if end else LATEST)
 
     @property
-    def of_jobs(self) -> Q:
+    def job_filter(self) -> Q:
         after = Q() if self.start == EARLIEST else Q(submitted_at__gte=self.start)
         return after if self.end == LATEST else after & Q(submitted_at__lt=self.end)
 
     @property
-    def of_tallies(self) -> Q:
+    def tally_filter(self) -> Q:
         return Q(facet=Tally.Facet.MONTH, value__gte=f"{self.start:%Y-%m}", value__lt=f"{self.end:%Y-%m}")
 
     def whole_months(self) -> "Period | None":
@@ -38,6 +38,7 @@ class Period:
         return Period(start, end) if start < end else None
 
     def around(self, inner: "Period") -> list["Period"]:
+        """Returns the parts of this period that lie before and after `inner`."""
         return [Period(start, end) for start, end in ((self.start, inner.start), (inner.end, self.end)) if start < end]
 
 

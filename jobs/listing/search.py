@@ -1,4 +1,4 @@
-"""Filtered pages of jobs and their exact counts, at a cost that does not grow with the history."""
+"""Finds and counts the jobs that match a list's filters, at a cost that does not grow with the job history."""
 
 import re
 from collections import Counter
@@ -18,16 +18,17 @@ from skyweb.base.errors import Refused
 from users.access import Caller, visible_workspaces
 from users.models import User, Workspace, fold
 
-MOST_NAMES = 300  # A search that finds more tests each name, where it would have looked each up.
-MOST_PROBED = 500  # Submissions.
-WIDENING = 8  # How much further back a page looks, each time that it has not found enough.
+MAX_NAMES = 300  # A search that matches more names than this uses LIKE, instead of looking each name up by index.
+MAX_PROBED = 500  # The widest window, in submissions, in which an array is matched by its first job alone.
+WINDOW_GROWTH = 8  # The factor by which the window of submissions widens while a page is not full.
 
 
 class Selection:
-    """The jobs that a caller may see and that match. `also` is for conditions on jobs that no filter can state.
+    """The jobs that a caller may see and that match the filters.
 
-    `scope` narrows by `owner`, `pool` or `workspace`, each a query for those to keep. `name_part` is a search that
-    takes no id.
+    `also` is an extra condition on jobs, for anything that `Filters` cannot express. `name_part` is like
+    `Filters.search`, but never matches an id. `scope` maps `owner`, `pool` or `workspace` to a queryset of those to
+    allow.
     """
 
     def __init__(
@@ -39,37 +40,38 @@ class Selection:
             ("pool", filters.pool, Pool.objects.filter(name=filters.pool)),
             ("workspace", filters.workspace, Workspace.objects.filter(name=filters.workspace)),
         ]
-        self._named = {column: _ids(rows) for column, name, rows in named if name}
-        # Tallies have these columns too.
-        self._whose = Q(*(among(column, kept) for column, kept in (*self._named.items(), *scope.items())))
+        self._ids_by_column = {column: _ids(rows) for column, name, rows in named if name}
+        # `Tally` has these columns too, so `_scope` can filter both tables.
+        self._scope = Q(*(among(column, allowed) for column, allowed in (*self._ids_by_column.items(), *scope.items())))
         if not caller.is_admin:
-            self._whose &= among("workspace", _ids(visible_workspaces(caller)))
+            self._scope &= among("workspace", _ids(visible_workspaces(caller)))
 
-        self._others = (also or Q()) & (Q(submission=parse_target(filters.array)[1]) if filters.array else Q())
+        self._job_filter = (also or Q()) & (Q(submission=parse_target(filters.array)[1]) if filters.array else Q())
         self._period = Period.between(filters.submitted_after, filters.submitted_before)
-        self._facets: list[Q] = []
-        self._names = self._names_unindexed = self._id_alone = Q()
+        self._facets: list[Q] = []  # For each name or label filter, the tallies that count its matches.
+        # `_names_unindexed` is `_names` written so as to avoid the name index. `_id_match` is a search by job id.
+        self._names = self._names_unindexed = self._id_match = Q()
         self._labels: QuerySet[Label] | None = None
         if filters.name:
-            self._keep_names([filters.name])
+            self._filter_names([filters.name])
         if search := (filters.search or "").strip():
             exact = self._names
-            self._search(search)
+            self._filter_name_part(search)
             if search.isdecimal() and len(search) < 18:
-                self._id_alone = exact & Q(id=int(search)) & ~Q(name__icontains=search)
+                self._id_match = exact & Q(id=int(search)) & ~Q(name__icontains=search)
         if name_part:
-            self._search(name_part)
+            self._filter_name_part(name_part)
         if filters.label:
             key, has_value, value = (part.strip() for part in filters.label.partition("="))
             self._labels = Label.objects.filter(key=key, value=value) if has_value else Label.objects.filter(key=key)
             self._facets.append(
                 Q(facet=Tally.Facet.LABEL if has_value else Tally.Facet.KEY, value=key + has_value + value)
             )
-        self._members_are_alike = self._statuses is None and not (also or self._id_alone or filters.pool or scope)
+        self._members_match_alike = self._statuses is None and not (also or self._id_match or filters.pool or scope)
 
     @property
     def counts(self) -> Counter[str]:
-        return Counter({status: jobs for status, jobs in self.counts_of_any_status.items() if self._wants(status)})
+        return Counter({status: jobs for status, jobs in self.counts_of_any_status.items() if self._allows(status)})
 
     @property
     def counts_of_any_status(self) -> Counter[str]:
@@ -79,54 +81,57 @@ class Selection:
         return counts
 
     def jobs(self, oldest: int = 0, newest: int = 2**62) -> QuerySet[Job]:
-        """Those whose submissions' ids are in that range."""
-        jobs = Job.objects.filter(self._whose, self._others, self._period.of_jobs, self._names | self._id_alone)
+        """Returns the matching jobs whose submission ids are from `oldest` to `newest`."""
+        jobs = Job.objects.filter(self._scope, self._job_filter, self._period.job_filter, self._names | self._id_match)
         jobs = jobs.filter(submission__gte=oldest, submission__lte=newest)
-        if not self._names:  # A name has a narrower index than these.
-            jobs = jobs.filter(**{f"{column}__in": ids for column, ids in self._named.items()})
+        if not self._names:  # With a name filter, leave these indexes out: the name index is more selective.
+            jobs = jobs.filter(**{f"{column}__in": ids for column, ids in self._ids_by_column.items()})
         if self._labels is not None:
             labels = self._labels.filter(submission__gte=oldest, submission__lte=newest)
             jobs = jobs.filter(submission__in=labels.values("submission"))
         return jobs if self._statuses is None else jobs.filter(status__in=sorted(self._statuses))
 
-    def newest_ids(self, most: int, cursor: str | None = None, group_arrays: bool = False) -> list[int]:
-        """It reads a range of submissions at a time, so that no plan of the database's can read them all."""
-        before, before_job = _place(cursor) if cursor else (2**62, None)
-        if not (ranges := [(oldest, newest) for status, _, oldest, newest in self._sums if self._wants(status)]):
+    def newest_ids(self, limit: int, cursor: str | None = None, group_arrays: bool = False) -> list[int]:
+        """Returns up to `limit` job ids, newest first.
+
+        Each query covers a bounded window of submission ids, so even a bad query plan cannot scan the whole table.
+        """
+        before, before_job = _parse_cursor(cursor) if cursor else (2**62, None)
+        if not (ranges := [(oldest, newest) for status, _, oldest, newest in self._sums if self._allows(status)]):
             return []
         oldest, newest = min(first for first, _ in ranges), min(before, max(last for _, last in ranges))
         found: list[int] = []
-        reach = most
-        while len(found) < most and newest >= oldest:
-            reach *= WIDENING
-            jobs = self.jobs(max(oldest, newest - reach + 1), newest)
+        window = limit
+        while len(found) < limit and newest >= oldest:
+            window *= WINDOW_GROWTH
+            jobs = self.jobs(max(oldest, newest - window + 1), newest)
             jobs = jobs if before_job is None else jobs.filter(id__lt=before_job)
-            if group_arrays and self._members_are_alike and reach <= MOST_PROBED:
-                # Only each one's first job is tested, so a page of large arrays costs no more than any other.
+            if group_arrays and self._members_match_alike and window <= MAX_PROBED:
+                # Test only each submission's first job, so that a page of large arrays costs no more than any other.
                 first = Job.objects.filter(submission=OuterRef("id")).order_by("rank").values("id")[:1]
-                submissions = Submission.objects.filter(id__gt=newest - reach, id__lte=newest)
+                submissions = Submission.objects.filter(id__gt=newest - window, id__lte=newest)
                 jobs = jobs.filter(id__in=submissions.values_list(Subquery(first)))
             if group_arrays:
                 firsts = jobs.order_by("-submission_id").values_list("submission_id").annotate(Min("id"))
-                found += [first for _, first in firsts[: most - len(found)]]
+                found += [first for _, first in firsts[: limit - len(found)]]
             else:
-                found += jobs.order_by("-submission_id", "-id").values_list("id", flat=True)[: most - len(found)]
-            newest -= reach
+                found += jobs.order_by("-submission_id", "-id").values_list("id", flat=True)[: limit - len(found)]
+            newest -= window
         return found
 
     def page(self, limit: int, cursor: str | None = None, group_arrays: bool = False) -> Page:
-        """Newest first. A folded array is one row: its first matching member."""
+        """Returns a page, newest first. With `group_arrays`, an array's first matching member stands for the array."""
         job_ids = self.newest_ids(limit + 1, cursor, group_arrays)
         return page_of(job_ids[:limit], group_arrays, has_more=len(job_ids) > limit)
 
     @cached_property
     def _sums(self) -> list[tuple[str, int, int, int]]:
-        """Rows of a status, how many jobs have it, and their first and last submissions.
+        """Returns rows of (status, number of jobs, oldest submission id, newest submission id).
 
-        One statement reads them all, so that a job which is being tallied counts once.
+        One statement reads both the tallies and the jobs, so a job that is being tallied is counted exactly once.
         """
-        when = self._period.of_jobs
-        jobs = Job.objects.filter(self._whose, self._others)
+        when = self._period.job_filter
+        jobs = Job.objects.filter(self._scope, self._job_filter)
         if self._labels is not None:
             jobs = jobs.filter(Exists(self._labels.filter(submission=OuterRef("submission"))))
         sums = {"jobs": Count("*"), "oldest": Min("submission"), "newest": Max("submission")}
@@ -135,34 +140,34 @@ class Selection:
         ]
         facet, rest = self._split_by_tally()
         if facet:
-            tallies = Tally.objects.filter(self._whose, facet)
+            tallies = Tally.objects.filter(self._scope, facet)
             parts.append(tallies.values_list("status").annotate(Sum("jobs"), Min("oldest"), Max("newest")))
         for ended in rest:
             parts.append(jobs.filter(ended, tallied=True).values_list(Coalesce("status", "status")).annotate(**sums))
-        if self._id_alone:
-            parts.append(jobs.filter(when, self._id_alone).values_list("status").annotate(**sums))
+        if self._id_match:
+            parts.append(jobs.filter(when, self._id_match).values_list("status").annotate(**sums))
         return list(parts[0].union(*parts[1:], all=True))
 
     def _split_by_tally(self) -> tuple[Q | None, list[Q]]:
-        """The tallies that count the ended matches, and the matches that none counts, which must be read."""
-        when = self._period.of_jobs
-        if not (self._others or when) and len(self._facets) <= 1:
+        """Returns a filter for the usable tallies, if any, and filters for the tallied jobs that those leave out."""
+        when = self._period.job_filter
+        if not (self._job_filter or when) and len(self._facets) <= 1:
             return self._facets[0] if self._facets else Q(facet=Tally.Facet.ALL, value=""), []
-        if not (self._others or self._facets) and (months := self._period.whole_months()):
-            return months.of_tallies, [end.of_jobs for end in self._period.around(months)]
+        if not (self._job_filter or self._facets) and (months := self._period.whole_months()):
+            return months.tally_filter, [end.job_filter for end in self._period.around(months)]
         return None, [self._names & when]
 
-    def _wants(self, status: str) -> bool:
+    def _allows(self, status: str) -> bool:
         return self._statuses is None or status in self._statuses
 
-    def _keep_names(self, names: list[str]) -> None:
+    def _filter_names(self, names: list[str]) -> None:
         self._names &= Q(name__in=names)
         self._names_unindexed &= among("name", names)
         self._facets.append(Q(facet=Tally.Facet.NAME, value__in=names))
 
-    def _search(self, part: str) -> None:
-        if len(names := _names_with(part)) <= MOST_NAMES:
-            self._keep_names(sorted(names))
+    def _filter_name_part(self, part: str) -> None:
+        if len(names := _names_with(part)) <= MAX_NAMES:
+            self._filter_names(sorted(names))
         else:
             self._names &= Q(name__icontains=part)
             self._names_unindexed &= Q(name__icontains=part)
@@ -170,13 +175,16 @@ class Selection:
 
 
 def _names_with(part: str) -> set[str]:
-    """It stops at more than MOST_NAMES. A name that is being tallied is in the first query, if not in the second."""
+    """Returns the job names that contain `part`, stopping once there are more than MAX_NAMES.
+
+    Untallied jobs are read before `NameList`, so a job that is tallied in between is not missed.
+    """
     untallied = Job.objects.filter(tallied=False, name__icontains=part)
-    names = set(untallied.values_list(Coalesce("name", "name"), flat=True).distinct()[: MOST_NAMES + 1])
+    names = set(untallied.values_list(Coalesce("name", "name"), flat=True).distinct()[: MAX_NAMES + 1])
     part = part.lower()
-    for listed in NameList.objects.filter(lowered__contains=part).values_list("names", flat=True)[: MOST_NAMES + 1]:
+    for listed in NameList.objects.filter(lowered__contains=part).values_list("names", flat=True)[: MAX_NAMES + 1]:
         names.update(name for name in listed.split("\n") if part in name.lower())
-        if len(names) > MOST_NAMES:
+        if len(names) > MAX_NAMES:
             break
     return names
 
@@ -185,7 +193,7 @@ def _ids(rows: QuerySet[Any]) -> list[int]:
     return list(rows.values_list("id", flat=True))
 
 
-def _place(cursor: str) -> tuple[int, int]:
+def _parse_cursor(cursor: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", cursor)):
         raise Refused("cursor: pass back the `next` of the page before, unchanged.")
     return int(match[1]), int(match[2])
