@@ -1,4 +1,4 @@
-"""Retention's accounts, which spare it from reading the history again. See jobs/retention/job_data.py."""
+"""Retention's records of what each job and worker has left behind. See jobs/retention/job_data.py."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from skyweb.base.errors import Removed
 
-NOTICE_SUBJECTS = {  # By inventory.
+NOTICE_SUBJECTS = {  # How a removal notice begins, by inventory name.
     "logs": "The log of job {} was",
     "samples": "The charts of job {} were",
     "outputs": "The output of job {} was",
@@ -17,6 +17,8 @@ NOTICE_SUBJECTS = {  # By inventory.
 
 
 class Inventory(models.Model):
+    """The running total for one kind of data, such as logs, so that retention need not measure it all again."""
+
     name = models.CharField(max_length=20, primary_key=True)
     last_key = models.PositiveBigIntegerField(default=0, help_text="The last job or worker that was entered.")
     size = models.BigIntegerField(default=0, help_text="Bytes, of the leftovers that are still there.")
@@ -26,7 +28,10 @@ class Inventory(models.Model):
 
 
 class Leftover(models.Model):
-    """What one job or worker has left of one kind. Once that is removed, the row stays to say so."""
+    """One job's or worker's data in one inventory. `key` is the job or worker id.
+
+    After the data is removed, the row may be kept so that readers can be told when that happened.
+    """
 
     inventory = models.ForeignKey(Inventory, models.CASCADE, related_name="leftovers", db_index=False)
     key = models.PositiveBigIntegerField()
@@ -45,7 +50,7 @@ class Leftover(models.Model):
 
 
 def removal_notices(key: int, *inventories: str) -> dict[str, str]:
-    """A sentence for each of the inventories in which that job's or worker's leftover is gone."""
+    """Returns a message, by inventory, for each kind of this job's or worker's data that retention has removed."""
     found = Leftover.objects.filter(key=key, inventory__in=inventories).exclude(removed_at=None)
     return {
         name: f"{NOTICE_SUBJECTS[name].format(key)} removed on {at:%Y-%m-%d}, by this server's retention limits."
@@ -59,7 +64,12 @@ def require_not_removed(key: int, inventory: str) -> None:
 
 
 def mark_removed(inventory: str, keys: Collection[int], with_notice: bool) -> None:
-    """Call it inside `writing`. Striking twice changes nothing."""
-    kept = Leftover.objects.filter(inventory=inventory, key__in=keys, removed_at=None).exclude(ended_at=None)
-    Inventory.objects.filter(name=inventory).update(size=F("size") - kept.aggregate(all=Sum("size", default=0))["all"])
-    kept.update(removed_at=timezone.now()) if with_notice else kept.delete()
+    """Subtracts the keys' data from the inventory. Call it inside `writing`. Repeating it changes nothing.
+
+    With `with_notice` the rows are kept for `removal_notices`. Otherwise they are deleted.
+    """
+    present = Leftover.objects.filter(inventory=inventory, key__in=keys, removed_at=None).exclude(ended_at=None)
+    Inventory.objects.filter(name=inventory).update(
+        size=F("size") - present.aggregate(all=Sum("size", default=0))["all"]
+    )
+    present.update(removed_at=timezone.now()) if with_notice else present.delete()

@@ -1,0 +1,1 @@
+"""Notifications about jobs: their destinations, the outbox, and the sender."""

@@ -3,7 +3,7 @@
 from django.contrib import admin
 
 from jobs.models import Destination, Notification
-from jobs.notifications import actions as notifications_actions
+from jobs.notifications import actions
 from skyweb.base.web.admin import RecordAdmin
 from users.admin import row_action
 
@@ -13,8 +13,8 @@ class DestinationAdmin(RecordAdmin):
     list_display = ["name", "kind", "workspace"]
     exclude = ["sealed_address"]
     actions = [
-        row_action("send_a_test", lambda caller, row: notifications_actions.send_test(caller, row.name)),
-        row_action("delete", lambda caller, row: notifications_actions.delete_destination(caller, row.name)),
+        row_action("send_a_test", lambda caller, row: actions.send_test(caller, row.name)),
+        row_action("delete", lambda caller, row: actions.delete_destination(caller, row.name)),
     ]
 
 

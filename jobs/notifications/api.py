@@ -1,3 +1,5 @@
+"""The REST routes for destinations."""
+
 from datetime import datetime
 
 from django.db.models import Count, Max
@@ -17,14 +19,14 @@ router = Router(tags=["notifications"])
 class DestinationIn(Body):
     url: LongText
     secret: Text = Field("", description="Signs a webhook. Without one, `url` is an Apprise URL.")
-    workspace: Text | None = Field(None, description="The only one that may use it.")
+    workspace: Text | None = Field(None, description="Limits the destination to this workspace.")
 
 
 class DestinationOut(TypedDict, total=False):
     name: str
     kind: str
     workspace: str | None
-    # For admins only, since they tell of every workspace's jobs.
+    # Only admins get these fields, because they cover the jobs of every workspace.
     waiting: int
     delivered_at: datetime | None
     error: str | None
@@ -32,7 +34,7 @@ class DestinationOut(TypedDict, total=False):
 
 @router.get("/destinations", response=list_of("destinations", DestinationOut))
 def list_destinations(request: HttpRequest, paging: Query[ShortPaging]) -> object:
-    """Those that your jobs may notify. No route gives a URL or a secret back."""
+    """Lists the destinations that your jobs may notify. No route returns a destination's URL or secret."""
     caller = caller_of(request)
     found = actions.visible_destinations(caller)
     return paging.page("destinations", [destination_out(caller, one) for one in found])
@@ -46,7 +48,7 @@ def set_destination(request: HttpRequest, name: Text, body: DestinationIn) -> De
 
 @router.post("/destinations/{name}/test", response={204: None})
 def test_destination(request: HttpRequest, name: Text) -> Status[None]:
-    """Puts it in the outbox. The list shows what became of it."""
+    """Queues a test notification. Its result appears in the list of destinations."""
     actions.send_test(caller_of(request), name)
     return Status(204, None)
 

@@ -1,4 +1,4 @@
-"""Writes notifications, in the transaction of the move that they tell of. jobs/notifications/sender.py sends them."""
+"""Queues notifications in the same transaction as the change that they report. `sender` sends them afterwards."""
 
 from collections.abc import Collection, Iterator
 from datetime import datetime
@@ -43,22 +43,32 @@ def page_path(route: str, *args: object) -> str:
     return reverse(route, urlconf="jobs.urls", args=args)
 
 
-def post(to: QuerySet[Destination], occasion: str, now: datetime, event: str, path: str, **facts: Any) -> None:
-    """Does nothing for a destination that has been told of this occasion."""
+def post(
+    destinations: QuerySet[Destination], occasion: str, now: datetime, event: str, path: str, **details: Any
+) -> None:
+    """Queues a notification for each destination, unless that destination already has one for `occasion`."""
     link = f"{settings.PUBLIC_URL or settings.LOCAL_URL}{path}"
-    payload = {"event": event, "at": now.isoformat(), "url": link, **facts}
-    common = {"occasion": occasion, "job_id": facts.get("job_id"), "payload": payload, "created_at": now, "due_at": now}
-    Notification.objects.bulk_create([Notification(destination=one, **common) for one in to], ignore_conflicts=True)
+    payload = {"event": event, "at": now.isoformat(), "url": link, **details}
+    common = {
+        "occasion": occasion,
+        "job_id": details.get("job_id"),
+        "payload": payload,
+        "created_at": now,
+        "due_at": now,
+    }
+    Notification.objects.bulk_create(
+        [Notification(destination=one, **common) for one in destinations], ignore_conflicts=True
+    )
 
 
 def announce(jobs: list[JobChange], now: datetime) -> None:
-    """Call it once the jobs' moves are saved. It makes no query for a job that notifies nobody."""
-    news: dict[tuple[int, str, str], tuple[JobChange, str]] = {}
+    """Queues the notifications that these changes call for. Call it after the changes are saved."""
+    events: dict[tuple[int, str, str], tuple[JobChange, str]] = {}
     for job in jobs:
-        for event, which, reason in _news_of(job):
-            # An array tells of each kind of event once.
-            news.setdefault((job.submission.id, event, "" if job.submission.is_array else which), (job, reason))
-    for (submission_id, event, which), (job, reason) in news.items():
+        for event, event_key, reason in _events_of(job):
+            # An array sends one notification for each kind of event, not one for each member.
+            events.setdefault((job.submission.id, event, "" if job.submission.is_array else event_key), (job, reason))
+    for (submission_id, event, event_key), (job, reason) in events.items():
         row, submission, counts = job.row, job.submission, None
         subject, path = f"Job {row.id} ({row.name})", page_path("job", row.id)
         if event == "end":
@@ -74,16 +84,16 @@ def announce(jobs: list[JobChange], now: datetime) -> None:
             event = "failure" if row.status in FAILURES else "success" if succeeded else "cancel"
         if event in submission.spec.notify_on:
             verb = {"failure": "failed", "success": "succeeded", "recovery": "is recovering", "idle": "has idle GPUs"}
-            facts: dict[str, Any] = {"job_id": row.id, "array": submission.array_id, "name": row.name}
-            facts |= {"user": row.owner.username, "workspace": row.workspace.name, "exit_code": row.exit_code}
-            facts |= {"title": f"{subject} {verb[event]}", "reason": reason}
-            facts |= {"status": str(row.status), "status_counts": counts}
-            to = allowed(row.workspace_id).filter(name__in=submission.spec.notify)
-            post(to, f"submission {submission_id} {event} {which}".strip(), now, event, path, **facts)
+            details: dict[str, Any] = {"job_id": row.id, "array": submission.array_id, "name": row.name}
+            details |= {"user": row.owner.username, "workspace": row.workspace.name, "exit_code": row.exit_code}
+            details |= {"title": f"{subject} {verb[event]}", "reason": reason}
+            details |= {"status": str(row.status), "status_counts": counts}
+            destinations = allowed(row.workspace_id).filter(name__in=submission.spec.notify)
+            post(destinations, f"submission {submission_id} {event} {event_key}".strip(), now, event, path, **details)
 
 
-def _news_of(job: JobChange) -> Iterator[tuple[str, str, str]]:
-    """The kind of event, what tells it from another of that kind, and the reason."""
+def _events_of(job: JobChange) -> Iterator[tuple[str, str, str]]:
+    """Yields (kind of event, key that distinguishes it from others of that kind, reason)."""
     if job.row.ended_at:
         yield "end", "", job.row.failure_reason
     if job.row.idle_since:

@@ -1,6 +1,7 @@
-"""Sends the outbox, beside the scheduler. Each destination has a thread, so a dead one holds up only itself.
+"""Sends queued notifications. Each destination gets its own thread, so an unreachable one delays no other.
 
-A notification is marked only after its delivery, so a crash can repeat one, under the same id, but never lose it.
+A notification is marked as delivered only after it is sent. A crash can therefore repeat one, with the same id, but
+never lose it.
 """
 
 import base64
@@ -15,34 +16,33 @@ from typing import Any
 from cryptography.fernet import InvalidToken
 
 from jobs.models import Destination, Event, Job, Notification
+from jobs.notifications import queries
 from jobs.states import UNFINISHED
 from skyweb.base import backoff
 from skyweb.base.database import writing
-from skyweb.base.db import sql
 from users.encryption import unseal
 
 MAX_DESTINATIONS = 100
 TIMEOUT = 10
-LONGEST_PAUSE = 3600
-MOST_TRIES = 36  # They take a day. The clock is not asked, since it may jump, or the server may be down.
-HISTORY_PERIOD, PRUNED_AT_ONCE = timedelta(days=30), 1000
-# Without the plus, SQLite would read the whole outbox in the order of its destinations.
-FIRST_OF_EACH = "id IN (SELECT MIN(id) FROM jobs_notification WHERE due_at <= %s GROUP BY +destination_id)"
-TONES = {"failure": "failure", "success": "success", "test": "info"}
+MAX_RETRY_DELAY = 3600
+# About a day of retries. Tries are counted, not timed, because the clock may jump or the server may be down.
+MAX_TRIES = 36
+HISTORY_PERIOD, PRUNE_BATCH = timedelta(days=30), 1000
+APPRISE_TYPES = {"failure": "failure", "success": "success", "test": "info"}
 
 
 class NotificationSender:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(MAX_DESTINATIONS, "notifications")
-        self.sending: dict[int, tuple[Notification, Future[str]]] = {}  # By destination.
+        self.sending: dict[int, tuple[Notification, Future[str]]] = {}  # The deliveries in progress, by destination id.
         self._prune_at: datetime | None = None
 
     def send_due(self, now: datetime) -> bool:
-        """Returns whether there is more to do at once."""
+        """Starts due deliveries and records those that have finished. Returns whether work remains."""
         if not self._prune_at or not now < self._prune_at <= now + timedelta(hours=1):
-            self._prune_at = now + timedelta(seconds=1 if _prune(now) == PRUNED_AT_ONCE else 3600)
-        due = {one.destination_id: one for one in sql.select(Notification, FIRST_OF_EACH, now)}
-        for destination in sql.by_id(Destination, due.keys() - self.sending.keys()).values():
+            self._prune_at = now + timedelta(seconds=1 if _prune(now) == PRUNE_BATCH else 3600)
+        due = queries.oldest_due_by_destination(now)
+        for destination in Destination.objects.in_bulk(due.keys() - self.sending.keys()).values():
             notification = due[destination.id]
             self.sending[destination.id] = notification, self._threads.submit(send, destination, notification)
         ended = wait([outcome for _, outcome in self.sending.values()], 0.1, FIRST_COMPLETED).done
@@ -54,12 +54,12 @@ class NotificationSender:
 
 
 def send(destination: Destination, notification: Notification) -> str:
-    """Gives what went wrong, or nothing. It never quotes a library's error, which may hold the URL."""
+    """Returns an error message, or "" on success. A library's error is never quoted, because it may hold the URL."""
     try:
         url, secret = unseal(destination.sealed_address)
         if destination.kind == Destination.WEBHOOK:
-            return _post(url, secret, {"id": str(notification.event_id), **notification.payload})
-        return _tell(url, notification.payload)
+            return _send_webhook(url, secret, {"id": str(notification.event_id), **notification.payload})
+        return _send_with_apprise(url, notification.payload)
     except InvalidToken:
         return "Its address cannot be decrypted. Set it again, or restore the key."
     except Exception as error:
@@ -67,17 +67,17 @@ def send(destination: Destination, notification: Notification) -> str:
 
 
 def apprise_service(url: str) -> Any:
-    """None if Apprise cannot use the URL."""
-    import apprise  # It takes a second and tens of megabytes.
+    """Returns Apprise's service for the URL, or None if Apprise cannot use it."""
+    import apprise  # Imported late: it takes a second and tens of megabytes.
 
-    logging.getLogger("apprise").disabled = True  # It logs URLs.
+    logging.getLogger("apprise").disabled = True  # Apprise logs URLs, which may hold tokens.
     if service := apprise.Apprise.instantiate(url, apprise.AppriseAsset(async_mode=False)):
         service.redirects = False
     return service
 
 
-def _post(url: str, secret: str, payload: dict[str, Any]) -> str:
-    """Signed as Standard Webhooks specifies."""
+def _send_webhook(url: str, secret: str, payload: dict[str, Any]) -> str:
+    """Posts the payload, signed as the Standard Webhooks specification describes."""
     import requests
 
     body, stamp = json.dumps(payload), str(int(time.time()))
@@ -88,19 +88,22 @@ def _post(url: str, secret: str, payload: dict[str, Any]) -> str:
         return "" if 200 <= reply.status_code < 300 else f"It answered with status {reply.status_code}."
 
 
-def _tell(url: str, payload: dict[str, Any]) -> str:
+def _send_with_apprise(url: str, payload: dict[str, Any]) -> str:
     from apprise import Apprise
 
-    body, tone = f"{payload['reason']}\n{payload['url']}".strip(), TONES.get(payload["event"], "warning")
-    sent = Apprise(apprise_service(url)).notify(body, payload["title"], tone, body_format="text")
+    body, notify_type = f"{payload['reason']}\n{payload['url']}".strip(), APPRISE_TYPES.get(payload["event"], "warning")
+    sent = Apprise(apprise_service(url)).notify(body, payload["title"], notify_type, body_format="text")
     return "" if sent else "The service could not be reached, or refused the message."
 
 
 def _prune(now: datetime) -> int:
-    """Those of a job or an array that has not ended stay, because they keep it from telling the same again."""
+    """Deletes a batch of old notifications and returns how many.
+
+    Those of an unfinished job or array are kept, because they are what prevents a duplicate notification.
+    """
     old = Notification.objects.filter(due_at=None, created_at__lt=now - HISTORY_PERIOD)
-    unended = Job.objects.filter(status__in=UNFINISHED).values("submission")
-    if ids := list(old.exclude(job__submission__in=unended).values_list("id", flat=True)[:PRUNED_AT_ONCE]):
+    unfinished = Job.objects.filter(status__in=UNFINISHED).values("submission")
+    if ids := list(old.exclude(job__submission__in=unfinished).values_list("id", flat=True)[:PRUNE_BATCH]):
         with writing(wake=None):
             Notification.objects.filter(id__in=ids).delete()
     return len(ids)
@@ -108,11 +111,11 @@ def _prune(now: datetime) -> int:
 
 def _record(notification: Notification, error: str, now: datetime) -> None:
     tries = notification.tries + 1
-    again = error and tries < MOST_TRIES
-    due_at = now + timedelta(seconds=backoff.delay(notification.tries, limit=LONGEST_PAUSE)) if again else None
+    again = error and tries < MAX_TRIES
+    due_at = now + timedelta(seconds=backoff.delay(notification.tries, limit=MAX_RETRY_DELAY)) if again else None
     with writing(wake=None):
         row = Notification.objects.filter(id=notification.id)
-        kept = row.update(tries=tries, error=error, due_at=due_at, delivered_at=None if error else now)
-        if kept and error and not again and notification.job_id:
+        updated = row.update(tries=tries, error=error, due_at=due_at, delivered_at=None if error else now)
+        if updated and error and not again and notification.job_id:
             message = f"Gave up notifying {notification.destination}. {error}"
             Event.objects.create(job_id=notification.job_id, at=now, message=message)

@@ -1,0 +1,1 @@
+"""Retention: deletes old logs, outputs and other data, by age and by total size."""

@@ -1,7 +1,8 @@
-"""Shelves for what jobs and workers leave behind.
+"""Retention sources for the data that jobs and workers leave behind: logs, samples, outputs and events.
 
-Each job is measured once, after it has ended, and entered in an inventory that keeps the sum. So a round reads only the
-jobs that are new, unfinished or due. Files go before their entry is struck, so the next round mends a crash.
+Each job is measured once, after it ends, and recorded as a `Leftover`. Its `Inventory` holds the total size. So a round
+reads only jobs that are new, unfinished or due for deletion. Files are deleted before their `Leftover` is marked as
+removed, so the next round completes a deletion that a crash interrupted.
 """
 
 from collections import Counter
@@ -28,39 +29,45 @@ from skyweb.base.db import bulk
 from skyweb.protocol import LIVE
 
 
-class Inventoried(RetentionSource):
+class InventorySource(RetentionSource):
+    """A source that is tracked in an `Inventory`. Its keys are ids of `model`."""
+
     model: Any = Job
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def measure(self, keys: Collection[int]) -> dict[int, int]:
+        """Returns the size in bytes of each key's data."""
         raise NotImplementedError
 
     def erase(self, keys: list[int]) -> None:
         raise NotImplementedError
 
     def ended(self, keys: list[int]) -> dict[int, datetime]:
-        """A callback, or a node on a lost worker, may write after its job's end."""
+        """Returns the end times of the keys whose data can no longer grow.
+
+        A job with a live allocation is left out: a callback, or a node on a lost worker, may write after the job ends.
+        """
         live = Allocation.objects.filter(job__in=keys).values_list("job", "observed")
         busy = {job_id for job_id, observed in live if observed in LIVE}
         return {key: at for key, at in Job.objects.filter(id__in=set(keys) - busy).values_list("id", "ended_at") if at}
 
     def needed(self) -> set[int]:
-        """A job may read what those before it have left."""
+        """Returns the keys to keep at any age: jobs that an unfinished job depends on, and whose data it may read."""
         unfinished = Job.objects.filter(status__in=UNFINISHED).values("submission")
         return set(Submission.after.through.objects.filter(submission__in=unfinished).values_list("job", flat=True))
 
-    def survey(self) -> Iterator[None]:
+    def refresh(self) -> Iterator[None]:
         with writing(wake=None):
             last = Inventory.objects.get_or_create(name=self.name)[0].last_key
-        growing = list(self._kept().filter(ended_at=None).values_list("key", flat=True))
+        growing = list(self._remaining().filter(ended_at=None).values_list("key", flat=True))
         for start in range(0, len(growing), BATCH):
             if ended := self.ended(growing[start : start + BATCH]):
-                self._enter(list(ended), ended)
+                self._record(list(ended), ended)
             yield
         while keys := list(self.model.objects.filter(id__gt=last).order_by("id").values_list("id", flat=True)[:BATCH]):
-            self._enter(keys, self.ended(keys))
+            self._record(keys, self.ended(keys))
             last = keys[-1]
             yield
 
@@ -68,29 +75,32 @@ class Inventoried(RetentionSource):
         return Inventory.objects.get(name=self.name).size
 
     def oldest(self) -> Iterator[Item]:
-        needed, kept = self.needed(), self._kept().order_by("ended_at", "key").values_list("ended_at", "key", "size")
-        rest = kept.filter(ended_at__isnull=False)
+        needed, remaining = (
+            self.needed(),
+            self._remaining().order_by("ended_at", "key").values_list("ended_at", "key", "size"),
+        )
+        rest = remaining.filter(ended_at__isnull=False)
         while page := list(map(Item._make, rest[:BATCH])):
             yield from (item for item in page if item.key not in needed)
-            rest = kept.filter(ended_at__gte=page[-1].at).exclude(ended_at=page[-1].at, key__lte=page[-1].key)
+            rest = remaining.filter(ended_at__gte=page[-1].at).exclude(ended_at=page[-1].at, key__lte=page[-1].key)
 
     def remove(self, items: Sequence[Item]) -> Sequence[Item]:
-        needed = self.needed()  # A first round can take minutes.
+        needed = self.needed()  # Check again: the first round can take minutes, and new jobs may have been launched.
         keys = [item.key for item in items if item.key not in needed]
         self.erase(keys)
         with writing(wake=None):
             mark_removed(self.name, keys, with_notice=self.name in NOTICE_SUBJECTS)
         return [item for item in items if item.key not in needed]
 
-    def _kept(self) -> QuerySet[Leftover]:
+    def _remaining(self) -> QuerySet[Leftover]:
         return Leftover.objects.filter(inventory=self.name, removed_at=None)
 
-    def _enter(self, keys: list[int], ended: dict[int, datetime]) -> None:
+    def _record(self, keys: list[int], ended: dict[int, datetime]) -> None:
         sizes = self.measure(ended)
         with writing(wake=None):
             inventory = Inventory.objects.get(name=self.name)
             entries = inventory.leftovers.filter(key__in=keys)
-            # The command may be running beside the chore, and have entered some.
+            # `manage.py prune` may be running at the same time, and may have recorded some of these keys.
             growing = {entry.key: entry.id for entry in entries if not entry.ended_at}
             Leftover.objects.filter(id__in=growing.values()).delete()
             new = [
@@ -106,7 +116,7 @@ class Inventoried(RetentionSource):
             inventory.save()
 
 
-class AllocationFiles(Inventoried):
+class AllocationFiles(InventorySource):
     suffixes: tuple[str, ...]
 
     def allocations(self, keys: Collection[int]) -> QuerySet[Any, Any]:
@@ -154,7 +164,7 @@ class SetupLogs(AllocationFiles):
         return setups.values_list("worker", "id")
 
 
-class Outputs(Inventoried):
+class Outputs(InventorySource):
     def measure(self, keys: Collection[int]) -> dict[int, int]:
         return {key: outputs.size_of(key) for key in keys}
 
@@ -163,8 +173,8 @@ class Outputs(Inventoried):
             outputs.erase(key)
 
 
-class Events(Inventoried):
-    """One event takes the place of them all, and is what every reader is told."""
+class Events(InventorySource):
+    """A job's events are replaced by one event that says they were removed."""
 
     def measure(self, keys: Collection[int]) -> dict[int, int]:
         return dict(Event.objects.filter(job__in=keys).values_list("job").annotate(size=Count("id") * ROW_BYTES))

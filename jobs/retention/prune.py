@@ -1,6 +1,6 @@
-"""Retention: of each kind, the oldest goes while it is too old, or while the kind takes too much room.
+"""Runs retention. For each kind of data, deletes the oldest items while they are too old or the total is too large.
 
-A kind's things lie on one or more shelves. Any installed app may add to SOURCES from its `retention` module.
+Each kind has one or more sources. Any installed app may add to SOURCES from its own `retention` module.
 """
 
 import heapq
@@ -20,7 +20,7 @@ from skyweb.base import clock
 from users.models import AuditEntry
 
 INTERVAL = 300
-GRACE = timedelta(hours=1)  # Nothing younger goes: it may be part of a launch, or about to be read.
+GRACE = timedelta(hours=1)  # Nothing newer is deleted: a launch may be about to use it, or a user to read it.
 SOURCES: dict[str, list[RetentionSource]] = {
     "logs": [job_data.JobLogs("logs"), job_data.SetupLogs("setup logs")],
     "samples": [job_data.Samples("samples")],
@@ -33,7 +33,7 @@ SOURCES: dict[str, list[RetentionSource]] = {
 
 
 class Rounds:
-    """For a chore: each step is one batch, and the step after a round's last starts the next round."""
+    """Runs retention as a periodic task. Each step does one batch, and a new round starts after the last one."""
 
     def __init__(self) -> None:
         self._round: Iterator[object] | None = None
@@ -46,34 +46,36 @@ class Rounds:
 
 
 def one_round(now: datetime, dry_run: bool = False) -> Iterator[tuple[str, Sequence[Item]]]:
-    """After each short batch of work it gives the kind, and what was removed, if anything."""
+    """Yields (kind, removed items) after each short batch of work. A batch that only measures has no items."""
     autodiscover_modules("retention")
     failure = None
-    for kind, (days, most_bytes) in settings.KEEP.items():
-        if not (days or most_bytes):
+    for kind, (days, max_bytes) in settings.KEEP.items():
+        if not (days or max_bytes):
             continue
-        for shelf in SOURCES[kind]:
-            yield from ((kind, ()) for _ in shelf.survey())
-        for batch in _due(SOURCES[kind], now, days, most_bytes):
-            for shelf, items in batch.items():
+        for source in SOURCES[kind]:
+            yield from ((kind, ()) for _ in source.refresh())
+        for batch in _batches_to_remove(SOURCES[kind], now, days, max_bytes):
+            for source, items in batch.items():
                 try:
-                    yield kind, items if dry_run else shelf.remove(items)
-                except OSError as error:  # One file that will not go must not let the disk fill.
+                    yield kind, items if dry_run else source.remove(items)
+                except OSError as error:  # Raise at the end: one undeletable file must not stop the other deletions.
                     failure = failure or error
     if failure:
         raise failure
 
 
-def _due(
-    own: list[RetentionSource], now: datetime, days: float, most_bytes: float
+def _batches_to_remove(
+    kind_sources: list[RetentionSource], now: datetime, days: float, max_bytes: float
 ) -> Iterator[dict[RetentionSource, list[Item]]]:
-    excess = sum(shelf.size() for shelf in own) - most_bytes if most_bytes else 0
+    excess = sum(source.size() for source in kind_sources) - max_bytes if max_bytes else 0
     batch: defaultdict[RetentionSource, list[Item]] = defaultdict(list)
-    for item, shelf in heapq.merge(*(zip(one.oldest(), repeat(one)) for one in own), key=lambda pair: pair[0].at):
+    for item, source in heapq.merge(
+        *(zip(one.oldest(), repeat(one)) for one in kind_sources), key=lambda pair: pair[0].at
+    ):
         if now - item.at < GRACE or not (excess > 0 or (days and now - item.at > timedelta(days))):
             break
         excess -= item.size
-        batch[shelf].append(item)
-        if len(batch[shelf]) == BATCH:
-            yield {shelf: batch.pop(shelf)}
+        batch[source].append(item)
+        if len(batch[source]) == BATCH:
+            yield {source: batch.pop(source)}
     yield batch

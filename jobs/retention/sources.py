@@ -1,4 +1,4 @@
-"""Places where things of one kind lie: here, those that no job owns."""
+"""The interface of a retention source, and the sources for data that belongs to no single job."""
 
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,34 +18,36 @@ from skyweb.base.database import writing
 from skyweb.protocol import LIVE
 
 BATCH = 200
-ROW_BYTES = 200  # What a row of history counts as, with its indexes.
+ROW_BYTES = 200  # The assumed size of one database row, including its indexes.
 
 
 class Item(NamedTuple):
-    at: datetime  # From when its age counts.
+    at: datetime  # The time from which the item's age is counted.
     key: Any
     size: int
 
 
 class RetentionSource:
-    def survey(self) -> Iterable[None]:
-        """Brings its accounts up to date, and yields between batches."""
+    """A collection of items that retention can measure and delete."""
+
+    def refresh(self) -> Iterable[None]:
+        """Updates the source's records before a round. It yields between batches, so that the caller can pause."""
         return ()
 
     def size(self) -> int:
         return sum(item.size for item in self.oldest())
 
     def oldest(self) -> Iterable[Item]:
-        """What nothing needs, oldest first."""
+        """Returns the items that may be deleted, oldest first."""
         raise NotImplementedError
 
     def remove(self, items: Sequence[Item]) -> Sequence[Item]:
-        """Gives those that it has removed."""
+        """Deletes the items that are still unneeded, and returns those."""
         raise NotImplementedError
 
 
 class Rows(RetentionSource):
-    """A table that is only added to, with the time in `at`."""
+    """The rows of an append-only table that has an `at` timestamp."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -66,7 +68,7 @@ class Rows(RetentionSource):
 
 
 class Files(RetentionSource):
-    """Files or folders, whose age counts from when they were last touched."""
+    """Files or folders. Their age is counted from their modification time."""
 
     def paths(self) -> Iterable[Path]:
         raise NotImplementedError
@@ -87,14 +89,14 @@ class HalfSentUploads(Files):
 
 
 class Uploads(Files):
-    """Each launch that asks for one or uses it touches its file."""
+    """Finished uploads. A launch touches the file of each upload that it checks for or uses, which resets its age."""
 
     def paths(self) -> Iterable[Path]:
         return settings.UPLOAD_DIR.glob("*.tar.gz")
 
-    def survey(self) -> Iterator[None]:
+    def refresh(self) -> Iterator[None]:
         for digest in _needed_uploads():
-            upload_files.touch(digest)  # So a long job's is still there for a retry.
+            upload_files.touch(digest)  # Keep a long job's uploads recent, so that it can be retried after it ends.
         yield
 
     def oldest(self) -> list[Item]:
@@ -105,11 +107,12 @@ class Uploads(Files):
         return sum(item.size for item in super().oldest())
 
     def remove(self, items: Sequence[Item]) -> Sequence[Item]:
-        with writing(wake=None):  # A launch looks for its uploads in its own transaction.
+        with writing(wake=None):  # A launch checks for its uploads under this same lock.
             needed = _needed_uploads()
             items = [item for item in items if _digest(item) not in needed and _item_at(item.key) == item]
             Upload.objects.filter(digest__in=map(_digest, items)).delete()
-            # Deleting gigabytes would hold up every writer. What a crash leaves here counts as half sent.
+            # Only rename under the lock, because deleting gigabytes would block every writer. After a crash,
+            # HalfSentUploads removes the renamed files.
             moved = [item.key.replace(item.key.with_name(f"{_digest(item)}-removed")) for item in items]
         for path in moved:
             path.unlink(missing_ok=True)
@@ -118,7 +121,8 @@ class Uploads(Files):
 
 def _needed_uploads() -> set[str]:
     unfinished = Job.objects.filter(status__in=UNFINISHED).values("submission")
-    running = Allocation.objects.filter(observed__in=LIVE).values("job__submission")  # Callbacks outlast their jobs.
+    # A callback can run after its job has ended.
+    running = Allocation.objects.filter(observed__in=LIVE).values("job__submission")
     holders = (
         Submission.objects.filter(id__in=unfinished.union(running)),
         Schedule.objects.all(),

@@ -1,0 +1,1 @@
+"""Schedules: launches that recur by a cron expression."""

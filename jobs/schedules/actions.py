@@ -1,3 +1,5 @@
+"""Actions that create, pause, resume and delete schedules."""
+
 from dataclasses import dataclass, replace
 
 from django.db import transaction
@@ -39,7 +41,7 @@ def get_schedule(caller: Caller, schedule_id: int) -> Schedule:
 
 
 def create_schedule(caller: Caller, launch: Launch, timing: Timing) -> tuple[Schedule, list[str]]:
-    """Refuses what a launch would refuse now. Gives the file's warnings too."""
+    """Returns the new schedule and the task file's warnings. Refuses anything that a launch would refuse now."""
     schedule, submission = draft_schedule(caller, launch, timing)
     with writing(wake=None):
         own = caller.user.schedules.all()
@@ -47,7 +49,7 @@ def create_schedule(caller: Caller, launch: Launch, timing: Timing) -> tuple[Sch
             raise Conflict(f"You already have {taken}. Delete it, or give this one another name.")
         if own.count() >= MAX_SCHEDULES:
             raise Conflict(f"A user may have {MAX_SCHEDULES} schedules. Delete one first.")
-        with transaction.atomic():  # A launch that is undone meets every check of a real one, such as the caps.
+        with transaction.atomic():  # Launch and roll back, to apply every check of a real launch, such as caps.
             create_jobs(caller, submission, {0: None}, [])
             transaction.set_rollback(True)
         schedule.save()
@@ -61,7 +63,7 @@ def draft_schedule(caller: Caller, launch: Launch, timing: Timing) -> tuple[Sche
     now = timezone.now()
     expression, zone = cron.checked(timing.cron, timing.time_zone, now)
     submission, _ = draft(caller, launch)
-    router.route(caller, submission)  # Refuses what could never fit.
+    router.route(caller, submission)  # Raises if no pool or infra could ever run the tasks.
     return Schedule(
         owner=caller.user,
         workspace=submission.workspace,
@@ -80,11 +82,11 @@ def draft_schedule(caller: Caller, launch: Launch, timing: Timing) -> tuple[Sche
 
 
 def set_paused(caller: Caller, schedule_id: int, paused: bool) -> Schedule:
-    """The times that pass during a pause are neither missed nor made up."""
+    """Pauses or resumes a schedule. Runs that fall in a pause are not recorded as missed, and never launched."""
     if not paused:
         caller.require_own_credentials("resume schedules")
     with writing(wake=None):
-        schedule = _owned(caller, schedule_id)
+        schedule = _get_to_change(caller, schedule_id)
         if paused != (schedule.next_at is None):
             schedule.planned_at = schedule.active_since = now = timezone.now()
             schedule.next_at = None if paused else next(cron.times_after(schedule.cron, schedule.time_zone, now))
@@ -94,14 +96,14 @@ def set_paused(caller: Caller, schedule_id: int, paused: bool) -> Schedule:
 
 
 def delete_schedule(caller: Caller, schedule_id: int) -> None:
-    """Its jobs stay, and those that run go on."""
+    """Deletes a schedule. Its jobs are kept, and running ones continue."""
     with writing(wake=None):
-        schedule = _owned(caller, schedule_id)
+        schedule = _get_to_change(caller, schedule_id)
         audit.record(caller, "schedule.delete", str(schedule))
         schedule.delete()
 
 
-def _owned(caller: Caller, schedule_id: int) -> Schedule:
+def _get_to_change(caller: Caller, schedule_id: int) -> Schedule:
     caller.require_member("change schedules")
     if not caller.may_change((schedule := get_schedule(caller, schedule_id)).owner_id):
         raise Forbidden(f"Only its owner or an admin may change schedule {schedule_id}.")

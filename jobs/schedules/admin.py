@@ -3,7 +3,7 @@
 from django.contrib import admin
 
 from jobs.models import Schedule, ScheduledRun
-from jobs.schedules import actions as schedules_actions
+from jobs.schedules import actions
 from skyweb.base.web.admin import RecordAdmin, RecordInline
 from users.admin import row_action
 
@@ -21,7 +21,7 @@ class ScheduleAdmin(RecordAdmin):
     exclude = ["sealed_launch"]
     inlines = [RunInline]
     actions = [
-        row_action("pause", lambda caller, row: schedules_actions.set_paused(caller, row.id, True)),
-        row_action("resume", lambda caller, row: schedules_actions.set_paused(caller, row.id, False)),
-        row_action("delete", lambda caller, row: schedules_actions.delete_schedule(caller, row.id)),
+        row_action("pause", lambda caller, row: actions.set_paused(caller, row.id, True)),
+        row_action("resume", lambda caller, row: actions.set_paused(caller, row.id, False)),
+        row_action("delete", lambda caller, row: actions.delete_schedule(caller, row.id)),
     ]

@@ -1,3 +1,5 @@
+"""The REST routes for schedules."""
+
 from datetime import datetime
 
 from django.db.models import Max
@@ -19,8 +21,12 @@ class ScheduleIn(LaunchIn):
     after: None = None
     cron: Text
     time_zone: Text = "UTC"
-    overlap: Schedule.Overlap = Field(Schedule.Overlap.SKIP, description="If the run before has not ended.")
-    missed: Schedule.Missed = Field(Schedule.Missed.ONCE, description="After the scheduler was down.")
+    overlap: Schedule.Overlap = Field(
+        Schedule.Overlap.SKIP, description="What to do if the previous run has not ended."
+    )
+    missed: Schedule.Missed = Field(
+        Schedule.Missed.ONCE, description="What to do about runs missed while the scheduler was down."
+    )
 
 
 class PauseIn(Body):
@@ -71,7 +77,7 @@ def list_schedules(request: HttpRequest, paging: Query[Paging]) -> object:
 
 @router.get("/schedules/{int:schedule_id}", response=ScheduleDetail)
 def show_schedule(request: HttpRequest, schedule_id: Id) -> ScheduleDetail:
-    """With its latest runs, newest first."""
+    """Shows a schedule with its latest runs, newest first."""
     return schedule_detail(actions.get_schedule(caller_of(request), schedule_id))
 
 

@@ -1,4 +1,4 @@
-"""When a cron expression is due. cronsim follows Debian's cron, also across daylight-saving changes."""
+"""Computes when a cron expression is due. cronsim behaves like Debian's cron, including at daylight-saving changes."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -16,12 +16,12 @@ FORM = "Write minute, hour, day of month, month and day of week, as in '30 2 * *
 
 
 def checked(expression: str, zone: str, now: datetime) -> tuple[str, str]:
-    """Both as they are stored."""
+    """Validates a cron expression and a time zone, and returns both in the form that is stored."""
     if not (name := _zones().get(zone.strip().lower())):
         close = get_close_matches(zone.lower(), _zones(), n=1) or ["europe/berlin"]
         raise Refused(f"time_zone: {zone!r} is not known. Write a name of the IANA list, such as {_zones()[close[0]]}.")
     expression = SHORTHANDS.get(expression.strip().lower(), " ".join(expression.split()))
-    if len(expression.split()) != 5:  # cronsim would take a sixth, for seconds.
+    if len(expression.split()) != 5:  # cronsim would accept a sixth field, for seconds.
         raise Refused(f"cron: {expression!r} does not have five fields. {FORM}")
     try:
         next(times_after(expression, name, now))
@@ -33,7 +33,10 @@ def checked(expression: str, zone: str, now: datetime) -> tuple[str, str]:
 
 
 def times_after(expression: str, zone: str, moment: datetime) -> Iterator[datetime]:
-    """In UTC, and rising: in an hour that the clocks repeat, cronsim can give a time that has passed."""
+    """Yields the due times after `moment`, in UTC and strictly increasing.
+
+    When daylight saving repeats an hour, cronsim can return a time that has already passed. Such times are skipped.
+    """
     for local in CronSim(expression, moment.astimezone(ZoneInfo(zone))):
         if local.astimezone(UTC) > moment:
             yield (moment := local.astimezone(UTC))

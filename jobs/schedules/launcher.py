@@ -1,6 +1,7 @@
-"""Launches the schedules that are due, beside the scheduler: parsing a file and asking the policy can be slow.
+"""Launches due schedules. This runs outside the scheduler's pass, because parsing and the admin policy can be slow.
 
-A run's jobs, its record and the schedule's next time are one transaction, so a crash neither loses nor repeats it.
+One transaction writes a run's jobs, its `ScheduledRun` and the schedule's next time, so a crash can neither lose nor
+repeat a run.
 """
 
 import logging
@@ -19,10 +20,10 @@ from jobs.actions.cancel import request_cancel
 from jobs.actions.submit import Launch, create_jobs, draft
 from jobs.models import Event, Job, Schedule, ScheduledRun, Submission
 from jobs.notifications import outbox
-from jobs.schedules import cron
+from jobs.schedules import cron, queries
 from jobs.states import UNFINISHED, EndReason
 from skyweb.base.database import writing
-from skyweb.base.db import bulk, sql
+from skyweb.base.db import bulk
 from skyweb.base.db.json_values import from_json
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.spec import SpecError
@@ -31,64 +32,66 @@ from users.encryption import unseal
 
 logger = logging.getLogger(__name__)
 Outcome = ScheduledRun.Outcome
-ON_TIME = timedelta(minutes=5)
-CLOCKS_DIFFER_BY = timedelta(minutes=1)  # At most, between the server's processes.
+LATE_AFTER = timedelta(minutes=5)
+MAX_CLOCK_SKEW = timedelta(minutes=1)  # The largest expected difference between the clocks of the server's processes.
 MAX_RUN_HISTORY = 200
 
 
 def launch_due(now: datetime) -> None:
-    due_or_set_back = "next_at <= %s OR (next_at IS NOT NULL AND planned_at > %s) ORDER BY next_at"
-    for schedule in sql.select(Schedule, due_or_set_back, now, now + CLOCKS_DIFFER_BY):
+    for schedule in queries.due_schedules(now, now + MAX_CLOCK_SKEW):
         try:
-            if schedule.planned_at > now + CLOCKS_DIFFER_BY:
-                _plan_again(schedule, now)
+            if schedule.planned_at > now + MAX_CLOCK_SKEW:
+                _replan(schedule, now)
             if schedule.next_at and schedule.next_at <= now:
-                _fire(schedule, now)
+                _run_schedule(schedule, now)
         except (OperationalError, InterfaceError):
             raise
-        except Exception as error:  # Such as a zone that is no longer known. It would stay first, and stop the others.
-            _give_up(schedule, error, now)
+        # For example, the time zone no longer exists. Pause the schedule, or it would fail first in every round.
+        except Exception as error:
+            _pause_after_error(schedule, error, now)
 
 
 def _unchanged(schedule: Schedule) -> QuerySet[Schedule]:
+    """Matches the schedule only if nobody has paused or advanced it since it was read."""
     return Schedule.objects.filter(id=schedule.id, next_at=schedule.next_at, planned_at=schedule.planned_at)
 
 
-def _give_up(schedule: Schedule, error: Exception, now: datetime) -> None:
+def _pause_after_error(schedule: Schedule, error: Exception, now: datetime) -> None:
     run = ScheduledRun(schedule=schedule, due_at=now)
     with writing(wake=None):
         if _unchanged(schedule).update(next_at=None):
-            _refuse(schedule, run, error, now)
+            _record_refusal(schedule, run, error, now)
             run.save()
 
 
-def _plan_again(schedule: Schedule, now: datetime) -> None:
-    """The clock has gone back, so its next time is too late, and the times that it skipped are yet to come."""
+def _replan(schedule: Schedule, now: datetime) -> None:
+    """Recomputes `next_at` after the clock was set back, since the times before the old `next_at` will come again."""
     with writing(wake=None):
         if not _unchanged(schedule).exists():
             return
-        start, recorded = now - ON_TIME, _recorded(schedule)
-        if len(recorded) == MAX_RUN_HISTORY and min(recorded) > start:  # The record of a run of just now may have gone.
+        start, recorded = now - LATE_AFTER, _recorded_times(schedule)
+        # A very recent run may have been trimmed from the history, so do not look back: it could run twice.
+        if len(recorded) == MAX_RUN_HISTORY and min(recorded) > start:
             start = now - timedelta(seconds=1)
         if schedule.active_since and schedule.active_since <= now:
             start = max(start, schedule.active_since)
         schedule.runs.filter(due_at__gt=start, outcome=Outcome.MISSED).delete()
-        schedule.next_at, schedule.planned_at = _next_time(schedule, start, _recorded(schedule)), now
+        schedule.next_at, schedule.planned_at = _next_time(schedule, start, _recorded_times(schedule)), now
         schedule.save(update_fields=["next_at", "planned_at"])
 
 
-def _fire(schedule: Schedule, now: datetime) -> None:
-    passed, recorded = _passed(schedule, now), _recorded(schedule)
-    is_late = now - passed[-1] > ON_TIME
-    # A clock that was behind and has caught up passes times for which the schedule did not exist, or was paused.
+def _run_schedule(schedule: Schedule, now: datetime) -> None:
+    due_times, recorded = _due_times(schedule, now), _recorded_times(schedule)
+    is_late = now - due_times[-1] > LATE_AFTER
+    # If the clock was behind and has caught up, ignore the times from before the schedule was created or resumed.
     since = schedule.active_since
-    earliest = min(since, now - ON_TIME) if since and schedule.planned_at < since - CLOCKS_DIFFER_BY else passed[0]
+    earliest = min(since, now - LATE_AFTER) if since and schedule.planned_at < since - MAX_CLOCK_SKEW else due_times[0]
     runs = [
         ScheduledRun(schedule=schedule, due_at=at, outcome=Outcome.MISSED, message="The scheduler was not running.")
-        for at in passed
+        for at in due_times
         if at >= earliest and at not in recorded
     ]
-    run = runs[-1] if runs and runs[-1].due_at == passed[-1] else None
+    run = runs[-1] if runs and runs[-1].due_at == due_times[-1] else None
     prepared = _prepare(schedule) if run and not (is_late and schedule.missed == Schedule.Missed.SKIP) else None
     with writing():
         if not _unchanged(schedule).update(next_at=_next_time(schedule, now, recorded), planned_at=now):
@@ -101,37 +104,40 @@ def _fire(schedule: Schedule, now: datetime) -> None:
                 with transaction.atomic():
                     _launch(schedule, prepared, run)
             except (OperationalError, InterfaceError):
-                raise  # The database is in trouble, so the run stays due.
+                raise  # The database is unavailable. Roll back, so that the run stays due.
             except Exception as error:
-                _refuse(schedule, run, error, now)
+                _record_refusal(schedule, run, error, now)
         ScheduledRun.objects.bulk_create(runs)
         schedule.runs.exclude(id__in=schedule.runs.order_by("-id").values("id")[:MAX_RUN_HISTORY]).delete()
 
 
-def _recorded(schedule: Schedule) -> set[datetime]:
+def _recorded_times(schedule: Schedule) -> set[datetime]:
     return set(schedule.runs.values_list("due_at", flat=True))
 
 
 def _next_time(schedule: Schedule, after: datetime, recorded: set[datetime]) -> datetime | None:
-    """A time that a clock reaches for the second time is not due again."""
+    """Returns the next due time that has no recorded run, so that a clock set back repeats no run."""
     return next((at for at in cron.times_after(schedule.cron, schedule.time_zone, after) if at not in recorded), None)
 
 
-def _passed(schedule: Schedule, now: datetime) -> deque[datetime]:
-    """The latest due times up to now. It looks back only as far as it must: a jump can span millions."""
+def _due_times(schedule: Schedule, now: datetime) -> deque[datetime]:
+    """Returns the latest due times up to `now`, at most MAX_RUN_HISTORY of them.
+
+    The window widens only as needed, because a clock jump can span millions of due times.
+    """
     assert schedule.next_at
-    reach = timedelta(minutes=MAX_RUN_HISTORY)
+    window = timedelta(minutes=MAX_RUN_HISTORY)
     while True:
-        is_whole = reach >= now - schedule.next_at
-        later = cron.times_after(schedule.cron, schedule.time_zone, schedule.next_at if is_whole else now - reach)
-        passed = deque(chain([schedule.next_at] * is_whole, takewhile(now.__ge__, later)), MAX_RUN_HISTORY)
-        if is_whole or len(passed) == MAX_RUN_HISTORY:
-            return passed
-        reach *= 4
+        covers_all = window >= now - schedule.next_at
+        later = cron.times_after(schedule.cron, schedule.time_zone, schedule.next_at if covers_all else now - window)
+        due_times = deque(chain([schedule.next_at] * covers_all, takewhile(now.__ge__, later)), MAX_RUN_HISTORY)
+        if covers_all or len(due_times) == MAX_RUN_HISTORY:
+            return due_times
+        window *= 4
 
 
 def _prepare(schedule: Schedule) -> Submission | Exception:
-    """With the owner's rights, the stored secrets and the admin policy as they are now."""
+    """Drafts the run with the owner's current rights and secrets, and the current policy. Errors are returned."""
     try:
         if not (owner := schedule.owner).is_active or owner.removed_at:
             raise Forbidden(f"Its owner, {owner}, has been deactivated or removed.")
@@ -149,28 +155,29 @@ def _prepare(schedule: Schedule) -> Submission | Exception:
 def _launch(schedule: Schedule, submission: Submission, run: ScheduledRun) -> None:
     earlier = Job.objects.filter(submission__in=[schedule.latest_id], status__in=UNFINISHED)
     if schedule.overlap == Schedule.Overlap.SKIP and (unfinished := earlier.first()):
-        run.outcome, run.message = Outcome.SKIPPED, f"Job {unfinished.id}, of the run before, had not ended."
+        run.outcome, run.message = Outcome.SKIPPED, f"Job {unfinished.id}, from the previous run, had not ended."
         return
     owners = ownership.owners_now(submission, with_secrets=True)
     ownership.require_same_owners(schedule.owners, owners, schedule.owner)
     if schedule.overlap == Schedule.Overlap.REPLACE:
         request_cancel(earlier, EndReason.CANCELLED, f"Replaced by the next run of {schedule}.", timezone.now())
-    made = create_jobs(Caller(schedule.owner), submission, dict.fromkeys(range(submission.num_jobs)), [])
-    bulk.insert_copies(Event(at=submission.created_at, message=f"Launched by {schedule}."), job_id=made.job_ids)
+    submitted = create_jobs(Caller(schedule.owner), submission, dict.fromkeys(range(submission.num_jobs)), [])
+    bulk.insert_copies(Event(at=submission.created_at, message=f"Launched by {schedule}."), job_id=submitted.job_ids)
     Schedule.objects.filter(id=schedule.id).update(latest=submission, owners=owners | schedule.owners)
-    run.target = made.array or str(made.job_ids[0])
+    run.target = submitted.array or str(submitted.job_ids[0])
 
 
-def _refuse(schedule: Schedule, run: ScheduledRun, error: Exception, now: datetime) -> None:
+def _record_refusal(schedule: Schedule, run: ScheduledRun, error: Exception, now: datetime) -> None:
     run.outcome, run.message = Outcome.REFUSED, str(error)
-    if not isinstance(error, Refused | SpecError):  # One schedule that trips a fault of ours must not stop the others.
+    # An unexpected error is logged, not raised, so that the other schedules still run.
+    if not isinstance(error, Refused | SpecError):
         logger.error("Could not launch %s", schedule, exc_info=error)
         run.message = "An internal error; see the scheduler's log."
     if schedule.owner.removed_at:
         Schedule.objects.filter(id=schedule.id).update(next_at=None)
     to = outbox.allowed(schedule.workspace_id).filter(name__in=schedule.notify)
-    facts = {"title": f"A run of {schedule} was refused", "reason": run.message, "schedule_id": schedule.id}
-    facts |= {"name": schedule.name, "user": schedule.owner.username, "workspace": schedule.workspace.name}
+    details = {"title": f"A run of {schedule} was refused", "reason": run.message, "schedule_id": schedule.id}
+    details |= {"name": schedule.name, "user": schedule.owner.username, "workspace": schedule.workspace.name}
     outbox.post(
-        to, f"schedule {schedule.id} {run.due_at}", now, "failure", outbox.page_path("schedule", schedule.id), **facts
+        to, f"schedule {schedule.id} {run.due_at}", now, "failure", outbox.page_path("schedule", schedule.id), **details
     )

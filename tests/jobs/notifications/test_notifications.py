@@ -12,7 +12,8 @@ from jobs.actions.cancel import cancel
 from jobs.actions.submit import Launch, submit
 from jobs.models import Destination, Notification
 from jobs.notifications.actions import delete_destination, send_test, set_destination
-from jobs.notifications.sender import FIRST_OF_EACH, HISTORY_PERIOD, NotificationSender
+from jobs.notifications.queries import FIRST_OF_EACH
+from jobs.notifications.sender import HISTORY_PERIOD, NotificationSender
 from jobs.scheduler import loop as scheduler_loop
 from skyweb.base.errors import Refused
 from skyweb.spec import Overrides, SpecError, parse
@@ -216,8 +217,8 @@ def test_a_destination_serves_only_the_workspace_that_it_is_for(world, hook):
         ("a b", "http://127.0.0.1/t0ken", SECRET, "name: use"),
         ("hook", "http://127.0.0.1/t0ken", "short", "secret: use 16"),
         ("hook", "http://127.0.0.1/t0ken", "", "give a webhook its secret"),
-        ("hook", "http://127.0.0.1:port/t0ken", SECRET, "url: a webhook's"),
-        ("hook", "file:///t0ken", SECRET, "url: a webhook's"),
+        ("hook", "http://127.0.0.1:port/t0ken", SECRET, "url: a webhook URL"),
+        ("hook", "file:///t0ken", SECRET, "url: a webhook URL"),
         ("hook", "nothing://t0ken", "", "url: Apprise cannot"),
         ("hook", "http://127.0.0.1/\nt0ken", SECRET, "on one line"),
     ],
