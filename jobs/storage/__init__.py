@@ -1,0 +1,1 @@
+"""A job's data: uploads, outputs, volumes and named storage."""

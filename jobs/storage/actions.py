@@ -1,6 +1,6 @@
-"""Finding and deleting volumes and named storage.
+"""Finds and deletes volumes and named storage.
 
-Data is deleted by an ordinary job, which therefore waits for its worker, survives crashes and has a log.
+The data is deleted by an ordinary job, so a deletion waits for its worker, survives crashes and has a log.
 """
 
 from dataclasses import replace
@@ -15,13 +15,13 @@ from jobs.actions.cancel import cancel
 from jobs.actions.submit import create_jobs
 from jobs.models import Job, Storage, Submission
 from jobs.states import UNFINISHED, Status
+from jobs.storage import queries
 from jobs.storage.buckets import CLEANUP
 from jobs.storage.volumes import nodes_using
 from pools.models import Pool, Volume
 from pools.volumes import rules as volume_rules
 from pools.volumes.actions import call_volume_provider
 from skyweb.base.database import writing
-from skyweb.base.db import sql
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
 from skyweb.base.wording import listed
 from skyweb.spec.values import Resources, Spec, TaskSpec, VolumeMount
@@ -29,22 +29,16 @@ from users import audit
 from users.access import Caller, get_workspace, visible_workspaces
 from users.encryption import seal, unseal
 
-Kept = Volume | Storage
-MOST_LISTED = 100
-_DUE = """SELECT 'storage', id FROM jobs_storage WHERE removed_at IS NULL
-        AND (cleanup_job IS NOT NULL OR (NOT persistent AND error = ''))
-        AND NOT EXISTS (SELECT 1 FROM jobs_use JOIN jobs_job ON jobs_job.submission_id = jobs_use.submission_id
-            WHERE storage_id = jobs_storage.id AND status IN %s)
-    UNION ALL SELECT 'volume', id FROM pools_volume WHERE removed_at IS NULL AND cleanup_job IS NOT NULL
-        AND NOT EXISTS (SELECT 1 FROM jobs_job WHERE id = cleanup_job AND status IN %s)"""
+VolumeOrStorage = Volume | Storage
+MAX_LISTED = 100
 
 
-def visible(caller: Caller, kind: type[Kept]) -> QuerySet[Any]:
+def visible(caller: Caller, kind: type[VolumeOrStorage]) -> QuerySet[Any]:
     live = kind.objects.filter(removed_at=None, workspace__in=visible_workspaces(caller)).order_by("name", "id")
     return live.select_related("owner", "workspace", *(("pool", "worker") if kind is Volume else ()))
 
 
-def get(caller: Caller, kind: type[Kept], name: str, workspace: str | None = None) -> Any:
+def get(caller: Caller, kind: type[VolumeOrStorage], name: str, workspace: str | None = None) -> Any:
     named = visible(caller, kind).filter(name=name)
     found = list(named.filter(workspace=get_workspace(caller, workspace)) if workspace else named)
     if len(found) > 1:
@@ -55,87 +49,94 @@ def get(caller: Caller, kind: type[Kept], name: str, workspace: str | None = Non
     return found[0]
 
 
-def used_by(kept: Kept) -> tuple[list[int], list[str]]:
-    """The unfinished jobs that name it, and the pools whose files do."""
-    jobs = Job.objects.filter(submission__in=kept.uses.values("submission"), status__in=UNFINISHED).order_by("id")
-    pools = Pool.objects.filter(workspace=kept.workspace, removed_at=None).select_related("version", "serving_version")
-    names = [pool.name for pool in pools if volume_rules.mounted_by(pool, kept)] if isinstance(kept, Volume) else []
-    return list(jobs.values_list("id", flat=True)[:MOST_LISTED]), names
+def used_by(item: VolumeOrStorage) -> tuple[list[int], list[str]]:
+    """Returns the ids of unfinished jobs that use the item, and the names of pools whose files mount it."""
+    jobs = Job.objects.filter(submission__in=item.uses.values("submission"), status__in=UNFINISHED).order_by("id")
+    pools = Pool.objects.filter(workspace=item.workspace, removed_at=None).select_related("version", "serving_version")
+    names = [pool.name for pool in pools if volume_rules.mounted_by(pool, item)] if isinstance(item, Volume) else []
+    return list(jobs.values_list("id", flat=True)[:MAX_LISTED]), names
 
 
-def delete(caller: Caller, kept: Kept, purge: bool = False) -> str:
-    """Says what was done. `purge` only forgets it, for when its data cannot be reached."""
-    noun = type(kept).__name__.lower()
-    if not caller.may_change(kept.owner_id):
-        raise Forbidden(f"Only its owner or an admin may delete {noun} {kept}.")
+def delete(caller: Caller, item: VolumeOrStorage, purge: bool = False) -> str:
+    """Deletes the item and returns a message for the user. `purge` drops only the record, for unreachable data."""
+    noun = type(item).__name__.lower()
+    if not caller.may_change(item.owner_id):
+        raise Forbidden(f"Only its owner or an admin may delete {noun} {item}.")
     with writing():
-        kept.refresh_from_db()
-        if kept.removed_at:
-            raise NotFound(f"{noun.capitalize()} {kept} has been deleted already.")
-        jobs, pools = used_by(kept)
-        if users := [*(f"job {job}" for job in jobs if job != kept.cleanup_job), *(f"pool {one}" for one in pools)]:
-            raise Conflict(f"{noun.capitalize()} {kept} is in use by {listed(users)}. Wait, or cancel them.")
-        audit.record(caller, f"{noun}.{'purge' if purge else 'delete'}", f"{kept} in {kept.workspace}")
-        if purge and kept.cleanup_job:
-            cancel(caller, [kept.cleanup_job])
-        if purge or (isinstance(kept, Volume) and (kept.existing or volume_rules.is_lost(kept))):
-            _forget(kept)
-            return f"Forgot {noun} {kept}. Its data stays where it is."
-        if job_id := kept.cleanup_job or _start_cleanup(caller, kept):
-            return f"Job {job_id} is deleting {noun} {kept}{', if skyweb created its bucket' * (noun == 'storage')}."
-        if isinstance(kept, Storage):
-            return f"Forgot storage {kept}. No job of its owner has reached a worker, so no bucket was touched."
+        item.refresh_from_db()
+        if item.removed_at:
+            raise NotFound(f"{noun.capitalize()} {item} has been deleted already.")
+        jobs, pools = used_by(item)
+        if users := [*(f"job {job}" for job in jobs if job != item.cleanup_job), *(f"pool {one}" for one in pools)]:
+            raise Conflict(f"{noun.capitalize()} {item} is in use by {listed(users)}. Wait, or cancel them.")
+        audit.record(caller, f"{noun}.{'purge' if purge else 'delete'}", f"{item} in {item.workspace}")
+        if purge and item.cleanup_job:
+            cancel(caller, [item.cleanup_job])
+        if purge or (isinstance(item, Volume) and (item.existing or volume_rules.is_lost(item))):
+            _forget(item)
+            return f"Forgot {noun} {item}. Its data stays where it is."
+        if job_id := item.cleanup_job or _start_cleanup(caller, item):
+            return f"Job {job_id} is deleting {noun} {item}{', if skyweb created its bucket' * (noun == 'storage')}."
+        if isinstance(item, Storage):
+            return f"Forgot storage {item}. No job of its owner has reached a worker, so no bucket was touched."
     try:
-        call_volume_provider(kept, "remove_volume")
+        call_volume_provider(item, "remove_volume")
     except Refused as error:
         with writing(wake=None):
-            Volume.objects.filter(id=kept.id).update(removed_at=None, error=str(error))
+            Volume.objects.filter(id=item.id).update(removed_at=None, error=str(error))
         raise
-    return f"Deleted {noun} {kept}."
+    return f"Deleted {noun} {item}."
 
 
 def advance_deletions() -> bool:
-    """For the scheduler: follows deletions, and starts that of storage which is not persistent and no longer used."""
-    due = sql.values(_DUE, UNFINISHED, UNFINISHED)
+    """Records the results of cleanup jobs, and starts one for non-persistent storage that is no longer used.
+
+    The scheduler calls this in every pass. Returns whether anything changed.
+    """
+    due = queries.due_deletions()
     for kind, key in due:
-        kept: Kept = (Volume if kind == "volume" else Storage).objects.get(id=key)
-        job = Job.objects.filter(id=kept.cleanup_job or 0).first()
+        item: VolumeOrStorage = (Volume if kind == "volume" else Storage).objects.get(id=key)
+        job = Job.objects.filter(id=item.cleanup_job or 0).first()
         try:
             with transaction.atomic():
                 if not job:
-                    _start_cleanup(Caller(kept.owner), kept)
+                    _start_cleanup(Caller(item.owner), item)
                 elif job.status == Status.SUCCEEDED:
-                    _forget(kept)
+                    _forget(item)
                 else:
                     raise Refused(f"Job {job.id} did not delete it. {job.failure_reason}")
         except Refused as error:
-            kept.cleanup_job, kept.error = None, str(error)
-            kept.save()
+            item.cleanup_job, item.error = None, str(error)
+            item.save()
     return bool(due)
 
 
-def _start_cleanup(caller: Caller, kept: Kept) -> int | None:
-    """Returns the job's id, or None if no worker has ever had it, so that there is nothing for one to delete."""
-    nodes = nodes_using(**{type(kept).__name__.lower(): kept}).select_related("job__submission", "task__pool")
-    if isinstance(kept, Storage):
-        nodes = nodes.filter(job__owner=kept.owner)  # Nobody else's credentials are used.
-    if not nodes.exists() or (isinstance(kept, Volume) and kept.infra):
-        _forget(kept)
+def _start_cleanup(caller: Caller, item: VolumeOrStorage) -> int | None:
+    """Launches the job that deletes the data, and returns its id.
+
+    If no worker has ever had the item, or a cluster holds its data, marks the item as removed and returns None.
+    """
+    nodes = nodes_using(**{type(item).__name__.lower(): item}).select_related("job__submission", "task__pool")
+    if isinstance(item, Storage):
+        nodes = nodes.filter(job__owner=item.owner)  # Use only the credentials of the storage's owner.
+    if not nodes.exists() or (isinstance(item, Volume) and item.infra):
+        _forget(item)
         return None
     task = TaskSpec("delete", run="true", resources=(Resources(cpus=0.01),), api_server_access=False)
     submission = Submission(
-        owner=caller.user, workspace=kept.workspace, fingerprint=CLEANUP, num_jobs=1, is_array=False
+        owner=caller.user, workspace=item.workspace, fingerprint=CLEANUP, num_jobs=1, is_array=False
     )
-    if isinstance(kept, Volume):
-        task = replace(task, volumes=(VolumeMount("~/volume", kept.name),))
-        submission.set_pool(kept.pool)  # A member's pool takes no other job unasked.
-    else:  # With the credentials that last worked, and in the same pool.
+    if isinstance(item, Volume):
+        task = replace(task, volumes=(VolumeMount("~/volume", item.name),))
+        # Name the pool, because routing never picks a member's own pool for other users' jobs.
+        submission.set_pool(item.pool)
+    else:  # Delete a bucket with the credentials and the pool of the last node that started with it.
         node = nodes.exclude(started_at=None).order_by("id").last() or nodes.latest("id")
         assert node.job and node.task
         earlier, pool = node.job.submission, node.task.pool
         used = earlier.spec.tasks[node.task.stage]
-        bucket = next(bucket for bucket in used.buckets if bucket.name == kept.name)
-        bucket = replace(bucket, destination="~/bucket", sources=(), persistent=kept.persistent, erase=True)
+        bucket = next(bucket for bucket in used.buckets if bucket.name == item.name)
+        bucket = replace(bucket, destination="~/bucket", sources=(), persistent=item.persistent, erase=True)
         task = replace(task, envs=used.envs | earlier.sweep_values(node.job.rank), buckets=(bucket,))
         submission.owner = earlier.owner
         if pool.job_id or pool.down_requested_at or pool.removed_at:
@@ -147,13 +148,13 @@ def _start_cleanup(caller: Caller, kept: Kept) -> int | None:
             submission.sealed_secrets = sealed and seal([unseal(sealed)[node.task.stage]])
         except InvalidToken:
             raise Conflict("Its secrets cannot be decrypted. Restore encryption.key in SKYWEB_HOME.") from None
-    submission.set_spec(Spec("task", f"delete-{kept.name}", (task,)))
-    submission.yaml = f"# skyweb made this job to delete {type(kept).__name__.lower()} {kept}.\n"
-    kept.cleanup_job, kept.error = create_jobs(caller, submission, {0: None}, []).job_ids[0], ""
-    kept.save()
-    return kept.cleanup_job
+    submission.set_spec(Spec("task", f"delete-{item.name}", (task,)))
+    submission.yaml = f"# skyweb made this job to delete {type(item).__name__.lower()} {item}.\n"
+    item.cleanup_job, item.error = create_jobs(caller, submission, {0: None}, []).job_ids[0], ""
+    item.save()
+    return item.cleanup_job
 
 
-def _forget(kept: Kept) -> None:
-    kept.removed_at = timezone.now()
-    kept.save()
+def _forget(item: VolumeOrStorage) -> None:
+    item.removed_at = timezone.now()
+    item.save()

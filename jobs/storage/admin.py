@@ -16,7 +16,7 @@ from users.admin import row_action
 
 
 @admin.register(Volume, Storage)
-class KeptAdmin(RecordAdmin):
+class VolumeOrStorageAdmin(RecordAdmin):
     list_display = ["name", "workspace", "owner", "created_at", "removed_at", "cleanup_job", "error"]
     list_select_related = ["workspace", "owner"]
     list_filter = ["workspace", ("removed_at", admin.EmptyFieldListFilter)]

@@ -1,4 +1,4 @@
-"""Records which volumes and named buckets a submission uses, and tells workers what to do to the buckets."""
+"""Records which volumes and named storage a submission uses, and prepares named storage for assignments."""
 
 import posixpath
 
@@ -8,7 +8,8 @@ from skyweb import protocol
 from skyweb.base.errors import Conflict
 from skyweb.spec.values import BucketMount
 
-CLEANUP = "cleanup"  # The fingerprint of a submission that deletes something. A retry does not carry it over.
+# The `fingerprint` of a submission that deletes a volume or storage. A retry gets a different one, so cannot erase.
+CLEANUP = "cleanup"
 
 
 def record_uses(submission: Submission) -> None:
@@ -21,9 +22,10 @@ def record_uses(submission: Submission) -> None:
 
 
 def add_storage_details(sent: protocol.Bucket, bucket: BucketMount, submission: Submission, task: Task) -> None:
+    """Tells the worker, through `sent`, to create, fill or erase the bucket of named storage."""
     storage = Storage.objects.filter(uses__submission=submission, name=bucket.name)[0]
     sent.claim, sent.erase = storage.key, bucket.erase
-    # Once a node has started, the source is in the bucket, and filling it again would undo the job's own changes.
+    # Fill the bucket only until a node has started. Filling it again would undo the job's own changes.
     started = Allocation.objects.filter(job__submission=submission, task__stage=task.stage, purpose="node")
     if bucket.sources and not started.exclude(started_at=None).exists():
         for source in bucket.sources:

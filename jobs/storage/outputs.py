@@ -1,6 +1,6 @@
-"""Saved outputs. A task's manifest is in the database, and its job's files are in one folder, named by digest.
+"""Stores jobs' outputs. Each task has a manifest in the database, and each job a folder of files named by digest.
 
-A save gathers its files in `incoming/ALLOCATION`, and counts only from the commit of its manifest.
+A save collects its files in `incoming/ALLOCATION`, and takes effect only when its manifest is committed.
 """
 
 import contextlib
@@ -42,11 +42,15 @@ class NotWanted(Refused):
 
 
 def inherits(task: Task) -> bool:
+    """Returns whether the task starts with the output of an earlier stage or attempt."""
     return bool(task.stage or task.attempt_count > 1) and _latest(task).pk is not None
 
 
 def of_job(job: Job, task: str | None = None) -> list[tuple[str, Output]]:
-    """Each with its folder in a download. A pipeline's is its latest stage's, which began as a copy of the others."""
+    """Returns the job's outputs, each with its path prefix in a download.
+
+    A group has one for each task. A pipeline has only its latest stage's, which began as a copy of the earlier ones.
+    """
     found = list(Output.objects.filter(task__job=job).select_related("task").order_by("task__stage"))
     if job.ended_at and not found:
         require_not_removed(job.id, "outputs")
@@ -62,7 +66,7 @@ def of_job(job: Job, task: str | None = None) -> list[tuple[str, Output]]:
 
 
 def as_tar(job: Job, task: str | None) -> Chunks:
-    """Reads from hard links of its own, so that a save meanwhile takes nothing from under it."""
+    """Streams the output as a tar. It reads from its own hard links, so a concurrent save cannot delete its files."""
 
     def chunks() -> Chunks:
         try:
@@ -101,7 +105,7 @@ def one_file(job: Job, task: str | None, path: str) -> tuple[int, Chunks]:
 
 
 def delete(caller: Caller, job: Job) -> int:
-    """Of all its tasks. Returns the bytes freed. Asking again changes nothing."""
+    """Deletes the outputs of all the job's tasks, and returns the bytes freed. Repeating it changes nothing."""
     if not caller.may_change(job.owner_id):
         raise Forbidden(f"Only its owner or an admin may delete the output of job {job.id}.")
     if job.status in UNFINISHED:
@@ -112,7 +116,7 @@ def delete(caller: Caller, job: Job) -> int:
 
 
 def erase(job_id: int, by: Caller | None = None) -> int:
-    """Without a caller it is retention's doing, which keeps its own record."""
+    """Deletes a job's outputs and returns the bytes freed. Retention passes no `by`, and records the removal itself."""
     with _locked(job_id) as folder:
         with writing(wake=None):
             if Output.objects.filter(task__job=job_id).delete()[0] and by:
@@ -131,7 +135,7 @@ def size_of(job_id: int) -> int:
 
 
 def node_on(worker: Worker, allocation_id: int) -> Allocation:
-    """A worker reaches only what it is running, and only until a later attempt has been made."""
+    """Returns the worker's allocation, provided that it is live and belongs to its task's latest attempt."""
     node = worker.allocations.select_related("attempt", "task__job__submission").filter(id=allocation_id).first()
     if not node:
         raise NotFound("This worker has no such allocation.")
@@ -141,7 +145,7 @@ def node_on(worker: Worker, allocation_id: int) -> Allocation:
 
 
 def terms(node: Allocation) -> dict[str, object]:
-    """The limits, and the files that need not be sent: an interrupted save goes on where it stopped."""
+    """Returns the limits on a save, and the digests that the server has, so that an interrupted save can resume."""
     _sweep_incoming()
     held = _latest(node.task).digests | {path.name for path in _incoming(node).glob("?" * 64)}
     limits = {"max_bytes": settings.MAX_OUTPUT_BYTES, "max_entries": MAX_ENTRIES, "too_large": _too_large()}
@@ -181,7 +185,7 @@ def receive(node: Allocation, body: bytes) -> None:
 
 
 def commit(node: Allocation, changed: dict[str, Saved], removed: list[str]) -> None:
-    """Applies one node's changes, so the nodes of a gang add up to one output."""
+    """Applies one node's changes to the manifest. The nodes of a multi-node task thus build one output together."""
     assert node.task and node.worker
     for name, saved in changed.items():
         is_valid = 0 <= saved.mode < 1 << 16 and abs(saved.mtime) < 1e18
@@ -215,7 +219,7 @@ def note_failure(node: Allocation, why: str) -> None:
     assert node.task and node.worker
     why = printable(why, 500)
     message = f"$SKYWEB_OUTPUT could not be saved from worker {node.worker}: {why}. The last whole save stands."
-    shutil.rmtree(_incoming(node), ignore_errors=True)  # It may be what has filled the disk.
+    shutil.rmtree(_incoming(node), ignore_errors=True)  # These files may be what filled the disk.
     with writing(wake=None):
         latest = _latest(node.task)
         inherited = {name: getattr(latest, name) for name in ("manifest", "size", "attempt", "saved_at")}
@@ -224,20 +228,20 @@ def note_failure(node: Allocation, why: str) -> None:
 
 
 def _started(chunks: Chunks) -> Chunks:
-    """A generator cleans up when it is dropped, but only once it has begun."""
+    """Starts the generator, because a generator that never started does not run its cleanup when it is dropped."""
     next(chunks)
     return chunks
 
 
 def _latest(task: Task | None) -> Output:
-    """The task's own, or else what an earlier stage has left for it, or else an empty one."""
+    """Returns the task's own output, or else the latest from an earlier stage, or else an empty unsaved one."""
     assert task
     stages = {"task__stage" if task.job.submission.spec.kind == "group" else "task__stage__lte": task.stage}
     return Output.objects.filter(task__job=task.job_id, **stages).order_by("task__stage").last() or Output()
 
 
 def _merged(before: dict[str, Saved], changed: dict[str, Saved], removed: set[str]) -> dict[str, Saved]:
-    """Where two nodes have made a file and a folder of one name, the later save wins."""
+    """Applies changes to a manifest. If two nodes saved a file and a folder with one name, the later save wins."""
 
     def parents(name: str) -> Iterator[str]:
         return (name[: slash.start()] for slash in re.finditer("/", name))
@@ -250,7 +254,7 @@ def _merged(before: dict[str, Saved], changed: dict[str, Saved], removed: set[st
 
 
 def _sweep(folder: Path, job_id: int) -> None:
-    """Removes the files that no manifest names, and what ended reads have left."""
+    """Removes the files that no manifest names, and the hard links of downloads that have ended."""
     keep = {digest for output in Output.objects.filter(task__job=job_id) for digest in output.digests}
     for path in folder.iterdir():
         if path.name in keep or (path.name.startswith("reading-") and _is_being_read(path)):
@@ -262,7 +266,7 @@ def _sweep(folder: Path, job_id: int) -> None:
 
 
 def _sweep_incoming() -> None:
-    """Removes the half-sent saves of any job's ended attempts, such as a lost worker leaves."""
+    """Removes the unfinished saves of all ended attempts, such as those from a lost worker."""
     begun = {int(path.name): path for path in settings.OUTPUT_DIR.glob("incoming/[0-9]*")}
     live = Allocation.objects.filter(id__in=begun, attempt__ended_at=None).values_list("id", flat=True)
     for allocation in begun.keys() - set(live):
@@ -270,7 +274,7 @@ def _sweep_incoming() -> None:
 
 
 def _is_being_read(links: Path) -> bool:
-    """A reader's lock goes with its process, so what a killed server has left is not."""
+    """Tests the reader's lock, which is released when its process dies, so a killed server's links are not kept."""
     with contextlib.suppress(FileNotFoundError), (links / "lock").open("r+") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -281,7 +285,10 @@ def _is_being_read(links: Path) -> bool:
 
 @contextlib.contextmanager
 def _locked(job_id: int) -> Iterator[Path]:
-    """The lock is not on the folder: retention removes that, and NFS keeps a folder's lock on one machine."""
+    """Locks the job's output folder, and yields its path.
+
+    The lock is on a separate file, because retention removes the folder, and NFS does not share locks on folders.
+    """
     (locks := settings.HOME / "output-locks").mkdir(exist_ok=True)
     with (locks / str(job_id % 256)).open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -289,7 +296,7 @@ def _locked(job_id: int) -> Iterator[Path]:
         try:
             yield folder
         finally:
-            with contextlib.suppress(OSError):  # Only if it is empty.
+            with contextlib.suppress(OSError):  # Fails unless the folder is empty.
                 folder.rmdir()
 
 

@@ -1,4 +1,4 @@
-"""Receiving archives of local files, in parts. skyweb/archive.py has the format."""
+"""Receives uploads in parts, and checks them once complete. skyweb/archive.py defines the format."""
 
 import os
 import shutil
@@ -52,7 +52,7 @@ def complete(caller: Caller, digest: str) -> Progress:
     so_far, partial = progress(caller, digest), _partial(caller, digest)
     if so_far.complete:
         return so_far
-    # Under a name of its own, so that no part which arrives late can change what has been checked.
+    # Check a private copy, so that a part which arrives late cannot change the file after the check.
     checking = partial.with_suffix(f".{os.urandom(4).hex()}")
     try:
         with partial.open("rb") as source, checking.open("wb") as copy:

@@ -1,4 +1,4 @@
-"""What a worker is told of a task's volumes."""
+"""Builds the volume mounts of an assignment."""
 
 from django.db.models import F, QuerySet
 
@@ -21,12 +21,12 @@ def mounts_for(task: TaskSpec, workspace_id: int, allocation_id: int) -> list[pr
         if volume := volumes.get(mount.name):
             sent.path, sent.shared = volume.path, volume.type == Volume.Type.SHARED
             sent.create = not nodes_using(volume=volume).exclude(started_at=None).exists()
-            sent.erase = bool(volume.cleanup_job)  # No other job can be using it.
+            sent.erase = bool(volume.cleanup_job)  # While a volume is being deleted, only its cleanup job can mount it.
         mounts.append(sent)
     return mounts
 
 
 def nodes_using(**subject: object) -> QuerySet[Allocation]:
-    """Those of every task that has named a `volume` or a `storage`."""
+    """Returns the node allocations of every task that names the given `volume=` or `storage=`."""
     uses = {f"job__submission__uses__{name}": value for name, value in subject.items()}
     return Allocation.objects.filter(purpose="node", task__stage=F("job__submission__uses__stage"), **uses)

@@ -1,0 +1,1 @@
+"""The REST routes for uploads, outputs, volumes, named storage and git commits."""

@@ -1,3 +1,5 @@
+"""The route through which agents agree on one commit for a git workdir."""
+
 from dataclasses import replace
 from typing import Annotated
 
@@ -20,7 +22,10 @@ Commit = Annotated[str, Path(pattern="^[0-9a-f]{40,64}$")]
 
 @router.post("/agent/commits/{allocation}/{commit}", auth=WorkerToken(), include_in_schema=False)
 def settle_commit(request: HttpRequest, allocation: Id, commit: Commit) -> dict[str, str]:
-    """The first offer stands for every node, attempt and retry, and for each stage that names the same ref."""
+    """Pins the git ref to the first commit that any worker reports, and returns the pinned commit.
+
+    The pin applies to every node, attempt and retry, and to each stage that names the same ref.
+    """
     worker: Worker = request.auth  # type: ignore[attr-defined]
     with writing(wake=None):
         if not (live := worker.allocations.filter(id=allocation, observed__in=LIVE).first()):

@@ -1,3 +1,5 @@
+"""The REST routes with which users list, download and delete outputs, and agents save and restore them."""
+
 import json
 import stat
 from datetime import UTC, datetime
@@ -65,7 +67,7 @@ def outputs_out(job: Job, task: str | None = None) -> OutputsOut:
 
 @router.get("/jobs/{int:job_id}/outputs", response=OutputsOut)
 def list_outputs(request: HttpRequest, job_id: Id, task: Text | None = None) -> OutputsOut:
-    """The last whole save of `$SKYWEB_OUTPUT`. `error` says why a later one failed."""
+    """Lists the files of the last complete save of `$SKYWEB_OUTPUT`. `error` says why a later save failed."""
     return outputs_out(get_job(caller_of(request), job_id), task)
 
 
@@ -112,7 +114,7 @@ def receive(request: HttpRequest, allocation: Id) -> Status[None]:
 @router.post("/agent/outputs/{int:allocation}", response={204: None}, **for_agents)
 def commit(request: HttpRequest, allocation: Id) -> Status[None]:
     node = _node(request, allocation)
-    try:  # Not with pydantic, which refuses a name that is not UTF-8.
+    try:  # Parsed by hand, because pydantic refuses a file name that is not UTF-8.
         body = json.loads(request.body)
         changed = {
             name: Saved(int(mode), 0, float(mtime), str(content))
@@ -140,7 +142,7 @@ def _shown(name: str) -> str:
 
 
 def _attachment(name: str, chunks: outputs.Chunks) -> StreamingHttpResponse:
-    """Never shown in the browser: a job may have written HTML."""
+    """Always a download, never displayed by the browser, because a job may have written HTML with scripts."""
     name = "".join(filter(str.isprintable, name))
     headers = {"Content-Disposition": content_disposition_header(True, name)}
     return StreamingHttpResponse(FileStream(chunks), content_type="application/octet-stream", headers=headers)

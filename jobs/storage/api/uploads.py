@@ -1,3 +1,5 @@
+"""The REST routes with which clients send uploads and agents fetch them, and the authentication of agents."""
+
 import os
 from collections.abc import Generator
 
@@ -24,7 +26,7 @@ BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "bi
 
 
 class NotYet(Refused):
-    status = 503  # An agent waits that out. Any other refusal would cost its job the output.
+    status = 503  # An agent retries after a 503. After any other refusal, its job would lose its output.
 
 
 class WorkerToken(HttpBearer):
@@ -38,7 +40,7 @@ class WorkerToken(HttpBearer):
 
 
 def part_of(request: HttpRequest) -> bytes:
-    """Not `request.body`: that stays on the request until the garbage collector comes, and many parts add up."""
+    """Reads the body without `request.body`, which would hold each part in memory until garbage collection."""
     data = request.read(settings.DATA_UPLOAD_MAX_MEMORY_SIZE + 1)
     if len(data) > settings.DATA_UPLOAD_MAX_MEMORY_SIZE:
         raise RequestDataTooBig
@@ -47,13 +49,13 @@ def part_of(request: HttpRequest) -> bytes:
 
 @router.get("/uploads/{digest}", response=uploads.Progress)
 def show_upload(request: HttpRequest, digest: Digest) -> uploads.Progress:
-    """The digest is the SHA-256 of the tar before it is gzipped."""
+    """Shows how much of an upload has arrived. The digest is the SHA-256 of the tar before it is gzipped."""
     return uploads.progress(caller_of(request), digest)
 
 
 @router.put("/uploads/{digest}", response=uploads.Progress, openapi_extra={"requestBody": {"content": BYTES}})
 def upload_part(request: HttpRequest, digest: Digest, offset: QueryEx[int, P(ge=0)] = 0) -> uploads.Progress:
-    """The body is up to 4 MiB of the gzipped tar. Offset 0 starts afresh."""
+    """Stores one part. The body is up to 4 MiB of the gzipped tar. Offset 0 restarts the upload."""
     return uploads.receive(caller_of(request), digest, offset, part_of(request))
 
 
@@ -64,7 +66,7 @@ def complete_upload(request: HttpRequest, digest: Digest) -> uploads.Progress:
 
 @router.get("/agent/uploads/{digest}", auth=WorkerToken(), include_in_schema=False)
 def fetch_upload(request: HttpRequest, digest: Digest, offset: Id = 0) -> StreamingHttpResponse:
-    """A worker gets only the files of what it has been asked to run."""
+    """Streams an upload to a worker, but only if one of the worker's live allocations uses it."""
     worker: Worker = request.auth  # type: ignore[attr-defined]
     live = worker.allocations.filter(observed__in=LIVE).values_list("job__submission__uploads", "pool_version__uploads")
     path = upload_files.path_of(digest)

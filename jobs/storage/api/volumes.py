@@ -1,3 +1,5 @@
+"""The REST routes for volumes and named storage."""
+
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -32,7 +34,7 @@ class VolumeIn(Body):
     labels: dict[Text, Text] = Field({}, max_length=MAX_LABELS)
 
 
-class KeptOut(TypedDict):
+class VolumeOrStorageOut(TypedDict):
     name: str
     workspace: str
     owner: str
@@ -44,7 +46,7 @@ class KeptOut(TypedDict):
     error: str | None
 
 
-class VolumeOut(KeptOut):
+class VolumeOut(VolumeOrStorageOut):
     type: str
     pool: str | None
     worker: str | None
@@ -54,7 +56,7 @@ class VolumeOut(KeptOut):
     used_by_pools: list[str]
 
 
-class StorageOut(KeptOut):
+class StorageOut(VolumeOrStorageOut):
     persistent: bool
 
 
@@ -63,34 +65,34 @@ class DeletionOut(TypedDict):
     job_id: int | None
 
 
-def volume_or_storage_out(kept: storage_actions.Kept) -> Any:
-    jobs, pools = storage_actions.used_by(kept)
-    status = "DELETING" if kept.cleanup_job else "IN_USE" if jobs or pools else "READY"
-    shown = {"name": kept.name, "workspace": kept.workspace.name, "owner": kept.owner.username, "status": status}
-    state = {"created_at": kept.created_at, "used_by": jobs, "cleanup_job": kept.cleanup_job}
-    common = shown | state | {"error": kept.error or None}
-    if isinstance(kept, Storage):
-        return common | {"location": kept.url, "persistent": kept.persistent}
+def volume_or_storage_out(item: storage_actions.VolumeOrStorage) -> Any:
+    jobs, pools = storage_actions.used_by(item)
+    status = "DELETING" if item.cleanup_job else "IN_USE" if jobs or pools else "READY"
+    shown = {"name": item.name, "workspace": item.workspace.name, "owner": item.owner.username, "status": status}
+    state = {"created_at": item.created_at, "used_by": jobs, "cleanup_job": item.cleanup_job}
+    common = shown | state | {"error": item.error or None}
+    if isinstance(item, Storage):
+        return common | {"location": item.url, "persistent": item.persistent}
     return common | {
-        "status": "LOST" if is_lost(kept) else status,
-        "location": location_of(kept),
-        "type": kept.type,
-        "pool": kept.pool and kept.pool.name,
-        "worker": kept.worker and kept.worker.name,
-        "path": kept.path if kept.existing and kept.pool else None,
-        "size": kept.size,
-        "labels": kept.labels,
+        "status": "LOST" if is_lost(item) else status,
+        "location": location_of(item),
+        "type": item.type,
+        "pool": item.pool and item.pool.name,
+        "worker": item.worker and item.worker.name,
+        "path": item.path if item.existing and item.pool else None,
+        "size": item.size,
+        "labels": item.labels,
         "used_by_pools": pools,
     }
 
 
-def visible_out(caller: Caller, kind: type[storage_actions.Kept]) -> list[Any]:
-    return [volume_or_storage_out(kept) for kept in storage_actions.visible(caller, kind)]
+def visible_out(caller: Caller, kind: type[storage_actions.VolumeOrStorage]) -> list[Any]:
+    return [volume_or_storage_out(item) for item in storage_actions.visible(caller, kind)]
 
 
 @router.get("/volumes", response=list_of("volumes", VolumeOut))
 def list_volumes(request: HttpRequest, paging: Query[Paging]) -> object:
-    """`used_by` has the first 100 unfinished jobs that name each."""
+    """Lists volumes. `used_by` holds the first 100 unfinished jobs that use each volume."""
     return paging.page(
         "volumes",
         storage_actions.visible(caller_of(request), Volume),
@@ -112,7 +114,7 @@ def delete_volume(request: HttpRequest, name: Text, workspace: Text | None = Non
 
 @router.get("/storage", response=list_of("storage", StorageOut))
 def list_storage(request: HttpRequest, paging: Query[Paging]) -> object:
-    """The buckets that task files have given a `name`."""
+    """Lists named storage: the buckets to which task files have given a `name`."""
     return paging.page(
         "storage",
         storage_actions.visible(caller_of(request), Storage),
@@ -122,13 +124,15 @@ def list_storage(request: HttpRequest, paging: Query[Paging]) -> object:
 
 @router.delete("/storage/{name}", response=DeletionOut)
 def delete_storage(request: HttpRequest, name: Text, workspace: Text | None = None, purge: bool = False) -> object:
-    """As for a volume. A bucket that skyweb did not create is only forgotten."""
+    """Deletes named storage, like a volume. A bucket that skyweb did not create is only forgotten, not deleted."""
     return _delete(caller_of(request), Storage, name, workspace, purge)
 
 
-def _delete(caller: Caller, kind: type[storage_actions.Kept], name: str, workspace: str | None, purge: bool) -> object:
-    kept = storage_actions.get(caller, kind, name, workspace)
+def _delete(
+    caller: Caller, kind: type[storage_actions.VolumeOrStorage], name: str, workspace: str | None, purge: bool
+) -> object:
+    item = storage_actions.get(caller, kind, name, workspace)
     return {
-        "detail": storage_actions.delete(caller, kept, purge),
-        "job_id": None if kept.removed_at else kept.cleanup_job,
+        "detail": storage_actions.delete(caller, item, purge),
+        "job_id": None if item.removed_at else item.cleanup_job,
     }

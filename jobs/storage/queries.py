@@ -1,0 +1,16 @@
+"""Plain SQL that runs in every scheduler pass."""
+
+from jobs.states import UNFINISHED
+from skyweb.base.db import sql
+
+_DUE = """SELECT 'storage', id FROM jobs_storage WHERE removed_at IS NULL
+        AND (cleanup_job IS NOT NULL OR (NOT persistent AND error = ''))
+        AND NOT EXISTS (SELECT 1 FROM jobs_use JOIN jobs_job ON jobs_job.submission_id = jobs_use.submission_id
+            WHERE storage_id = jobs_storage.id AND status IN %s)
+    UNION ALL SELECT 'volume', id FROM pools_volume WHERE removed_at IS NULL AND cleanup_job IS NOT NULL
+        AND NOT EXISTS (SELECT 1 FROM jobs_job WHERE id = cleanup_job AND status IN %s)"""
+
+
+def due_deletions() -> list[tuple[str, int]]:
+    """Returns ("storage" or "volume", id) for each ended cleanup job, and each unused non-persistent storage."""
+    return sql.values(_DUE, UNFINISHED, UNFINISHED)
