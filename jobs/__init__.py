@@ -1,0 +1,1 @@
+"""The Django app for jobs: launching, scheduling and following them, and the features around them."""

@@ -1,4 +1,4 @@
-"""Which jobs a caller may see and change. Everything that hands out a job goes through here."""
+"""Decides which jobs a caller may see and change. Every request that fetches a job goes through here."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from jobs.models import Job
 from skyweb.base.errors import Forbidden, NotFound, Refused
 from users.access import Caller, visible_workspaces
 
-Target = int | str  # A job's id, or an array's, as in `A12`.
+Target = int | str  # A job id, or an array id such as `A12`.
 MAX_TARGETS = 10_000
 
 
@@ -20,7 +20,10 @@ def visible_jobs(caller: Caller) -> QuerySet[Job]:
 
 
 def among(column: str, values: Iterable[object]) -> Q:
-    """`column__in`, but never by the column's index, for which SQLite would pass over a far narrower one."""
+    """Filters like `column__in=values`, but stops the database from using that column's index.
+
+    Use it for a broad condition: SQLite would otherwise choose this index over a much more selective one.
+    """
     return Q(In(Coalesce(column, column), values.values("pk") if isinstance(values, QuerySet) else values))
 
 
@@ -32,7 +35,7 @@ def get_job(caller: Caller, job_id: int) -> Job:
 
 
 def select_jobs(caller: Caller, targets: Sequence[Target]) -> QuerySet[Job]:
-    """The jobs that the targets name, every one of which must exist."""
+    """Returns the jobs that `targets` name. Raises NotFound if any target is missing or hidden from the caller."""
     if len(targets) > MAX_TARGETS:
         raise Refused(f"Name at most {MAX_TARGETS:,} jobs at once. An array's id, such as A12, stands for all of it.")
     parsed = [parse_target(target) for target in targets]
@@ -48,12 +51,13 @@ def select_jobs(caller: Caller, targets: Sequence[Target]) -> QuerySet[Job]:
 
 
 def parse_target(target: Target) -> tuple[bool, int]:
-    """Whether it is an array, and the number."""
+    """Returns whether the target is an array, and its id: `A12` gives (True, 12), and `12` gives (False, 12)."""
     if match := re.fullmatch(r"([Aa]?)([0-9]{1,18})", str(target).strip()):
         return bool(match[1]), int(match[2])
     raise Refused(f"{str(target)[:40]!r} is neither a job's id, such as 12, nor an array's, such as A3.")
 
 
 def require_job_owner(caller: Caller, jobs: QuerySet[Job], verb: str) -> None:
+    """Raises Forbidden unless the caller is an admin or owns all of `jobs`. `verb` is used in the message."""
     if not caller.is_admin and (foreign := jobs.exclude(owner=caller.user).first()):
         raise Forbidden(f"Only its owner or an admin may {verb} job {foreign.id}.")

@@ -1,4 +1,7 @@
-"""Jobs in Django admin: read-only, with no query whose cost grows with the history."""
+"""Jobs in Django admin. Rows are read-only, and no query gets slower as the job history grows.
+
+Django loads only this module, so it imports the admin module of each feature.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,11 +33,13 @@ from users.admin import change_each
 
 
 class HistoryAdmin(RecordAdmin):
+    """The admin for a table that grows with the job history. Unindexed searches cover only the newest rows."""
+
     sortable_by = ()
     ordering = ["-id"]
     job_id_lookup = "job_id"
     filters_are_indexed = False
-    search_help_text = f"A job's id finds any row. Text and filters look in the newest {NEWEST_SEARCHED:,}."
+    search_help_text = f"A job id finds any row. Text and filters search only the newest {NEWEST_SEARCHED:,} rows."
 
     def get_search_results(self, request: HttpRequest, queryset: QuerySet[Any], search_term: str) -> tuple[Any, bool]:
         text = search_term.strip()
@@ -85,7 +90,7 @@ class JobAdmin(HistoryAdmin):
     action_form = JobActionForm
 
     def get_ordering(self, request: HttpRequest) -> tuple[str, ...]:
-        """Both are newest first. Each filter's index is in the longer order, which spares a sort of all its jobs."""
+        """Orders newest first. A filtered list uses the order of the filters' indexes, which avoids a sort."""
         is_filtered = any(name.endswith("__exact") for name in request.GET)
         return ("-submission_id", "-id") if is_filtered else ("-id",)
 
@@ -97,21 +102,25 @@ class JobAdmin(HistoryAdmin):
 
     @admin.action(description="Cancel")
     def cancel_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._act(
+        self._apply_to_selected(
             request, jobs, lambda ids: f"Cancelling {count(len(cancel(caller_of(request), ids).job_ids), 'job')}."
         )
 
     @admin.action(description="Retry")
     def retry_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._act(request, jobs, lambda ids: f"Made job {listed(retry(caller_of(request), ids).job_ids)}.")
+        self._apply_to_selected(
+            request, jobs, lambda ids: f"Made job {listed(retry(caller_of(request), ids).job_ids)}."
+        )
 
     @admin.action(description="Hold")
     def hold_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._act(request, jobs, lambda ids: f"Holding job {listed(set_held(caller_of(request), ids, True).job_ids)}.")
+        self._apply_to_selected(
+            request, jobs, lambda ids: f"Holding job {listed(set_held(caller_of(request), ids, True).job_ids)}."
+        )
 
     @admin.action(description="Release")
     def release_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._act(
+        self._apply_to_selected(
             request, jobs, lambda ids: f"Released job {listed(set_held(caller_of(request), ids, False).job_ids)}."
         )
 
@@ -121,9 +130,9 @@ class JobAdmin(HistoryAdmin):
             changed = set_priority(caller_of(request), ids, **cleaned(PriorityForm(request.POST)))
             return f"Set the priority of job {listed(changed.job_ids)}."
 
-        self._act(request, jobs, change)
+        self._apply_to_selected(request, jobs, change)
 
-    def _act(self, request: HttpRequest, jobs: QuerySet[Job], action: Callable[[list[int]], str]) -> None:
+    def _apply_to_selected(self, request: HttpRequest, jobs: QuerySet[Job], action: Callable[[list[int]], str]) -> None:
         change_each(request, [list(jobs.values_list("id", flat=True)[: MAX_TARGETS + 1])], lambda _, ids: action(ids))
 
 
@@ -134,7 +143,8 @@ class SubmissionAdmin(HistoryAdmin):
     list_filter = ["workspace", "owner"]
     search_fields = ["yaml"]
     job_id_lookup = "jobs__id"
-    exclude = ["sealed_secrets", "fingerprint", "yaml", "after", "spec_json"]  # Only `yaml` has secrets redacted.
+    # `spec_json` is hidden because secret values are redacted only in `yaml`.
+    exclude = ["sealed_secrets", "fingerprint", "yaml", "after", "spec_json"]
     readonly_fields = ["its_jobs", "file"]
 
     def name(self, submission: Submission) -> str:

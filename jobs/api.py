@@ -1,3 +1,5 @@
+"""The REST routes that launch, list, show, cancel, retry and wait for jobs."""
+
 import json
 import time
 from asyncio import sleep
@@ -31,11 +33,13 @@ from users.access import caller_of
 
 router = Router(tags=["jobs"])
 
-Targets = Annotated[list[StrictInt | Text], Field(max_length=MAX_TARGETS, description="Job ids, or arrays' as A12.")]
-FieldNames = Annotated[str, Field(max_length=1000)]  # A whole address may be 16 KiB.
+Targets = Annotated[
+    list[StrictInt | Text], Field(max_length=MAX_TARGETS, description="Job ids, or array ids like A12.")
+]
+FieldNames = Annotated[str, Field(max_length=1000)]  # The web server limits a whole URL to 16 KiB.
 IDEMPOTENCY_KEY: Any = Header("", alias="Idempotency-Key", max_length=150, pattern=NO_NUL)
-QUICKEST_RECOUNT = 0.05
-MOST_EVENTS = 5000
+MIN_POLL_INTERVAL = 0.05  # Seconds between the queries of a waiting request.
+MAX_EVENTS = 5000
 
 
 class LaunchIn(FileInput):
@@ -78,7 +82,7 @@ class WaitIn(JobsIn):
 
 
 class EventPaging(Paging):
-    limit: int = Field(MOST_EVENTS, ge=1, le=MOST_EVENTS)
+    limit: int = Field(MAX_EVENTS, ge=1, le=MAX_EVENTS)
 
 
 class WaitOut(Schema):
@@ -88,13 +92,13 @@ class WaitOut(Schema):
 
 @router.post("/jobs", response={201: Submitted})
 def launch_jobs(request: HttpRequest, body: LaunchIn, key: str = IDEMPOTENCY_KEY) -> Status[Submitted]:
-    """Answers once the jobs are committed. A repeat under the same Idempotency-Key makes no more."""
+    """Answers once the jobs are committed. Repeating a request with the same Idempotency-Key creates no more jobs."""
     return Status(201, submit(caller_of(request), body.launch(), key))
 
 
 @router.post("/jobs/dry-run", response=Preview)
 def dry_run_jobs(request: HttpRequest, body: LaunchIn) -> Preview:
-    """Says where each task would go and at what hourly price, or refuses as a launch would. It needs no uploads."""
+    """Shows where each task would run and its hourly price, or refuses as a launch would. No uploads are needed."""
     caller = caller_of(request)
     caller.require_member("launch jobs")
     return preview(caller, draft(caller, body.launch(), dry_run=True)[0])
@@ -109,9 +113,9 @@ def list_jobs(
     fields: QueryEx[
         list[FieldNames] | None, P(description="Repeat it, or separate with commas.", max_length=100)
     ] = None,
-    group_arrays: QueryEx[bool, P(description="Gives an array one row, which is about all its members.")] = False,
+    group_arrays: QueryEx[bool, P(description="Returns one summary row for each array.")] = False,
 ) -> replies.JobList:
-    """Newest first."""
+    """Lists the jobs that match the filters, newest first."""
     caller, now = caller_of(request), timezone.now()
     for name in Filters.model_fields:
         if name in request.GET and not any(value.strip(", ") for value in request.GET.getlist(name)):
@@ -139,19 +143,19 @@ def list_jobs(
 
 @router.post("/jobs/cancel", response=Cancelled)
 def cancel_jobs(request: HttpRequest, body: CancelIn) -> Cancelled:
-    """Takes exactly one of its fields."""
+    """Cancels jobs. Give exactly one of the fields."""
     return cancel(caller_of(request), body.job_ids, body.name, body.pool, body.all, body.all_users)
 
 
 @router.post("/jobs/retry", response={201: Submitted})
 def retry_jobs(request: HttpRequest, body: JobsIn, key: str = IDEMPOTENCY_KEY) -> Status[Submitted]:
-    """Makes new jobs from the same file, code and secrets. Of an array, only the members that did not succeed."""
+    """Creates new jobs from the same file, code and secrets. For an array, retries members that did not succeed."""
     return Status(201, retry(caller_of(request), body.job_ids, key))
 
 
 @router.post("/jobs/wait", response=WaitOut)
 def wait_for_jobs(request: HttpRequest, body: WaitIn) -> StreamingHttpResponse:
-    """Answers as soon as all have ended, or at the timeout."""
+    """Answers as soon as all the jobs have ended, or when the timeout passes."""
     jobs = select_jobs(caller_of(request), body.job_ids)
     deadline = time.monotonic() + body.timeout
 
@@ -161,7 +165,7 @@ def wait_for_jobs(request: HttpRequest, body: WaitIn) -> StreamingHttpResponse:
             with suppress(Error):
                 if not await on_thread(stream_threads, jobs.filter(status__in=UNFINISHED).exists):
                     break
-            await sleep(QUICKEST_RECOUNT)
+            await sleep(MIN_POLL_INTERVAL)
             await commits().after(seen)
         counts = await on_thread(stream_threads, status_counts, jobs)
         yield json.dumps({"done": not counts.keys() & set(UNFINISHED), "status_counts": counts}).encode()
@@ -176,6 +180,6 @@ def show_job(request: HttpRequest, job_id: Id) -> replies.JobDetail:
 
 @router.get("/jobs/{int:job_id}/events", response=list_of("events", replies.EventOut))
 def list_job_events(request: HttpRequest, job_id: Id, paging: Query[EventPaging]) -> object:
-    """Oldest first."""
+    """Lists the job's events, oldest first."""
     events = get_job(caller_of(request), job_id).events.select_related("task").order_by("id")
     return paging.page("events", events, lambda page: list(map(replies.event_out, page)))

@@ -1,4 +1,4 @@
-"""What the leading scheduler's process does beside its passes, each on a thread that no pass waits for."""
+"""Periodic tasks of the leading scheduler. Each has its own thread, so a scheduler pass never waits for them."""
 
 import logging
 import threading
@@ -21,13 +21,13 @@ from skyweb.base.database import reconnecting
 from skyweb.base.db import wakeups
 
 logger = logging.getLogger(__name__)
-PAUSE_WHEN_BEHIND = 0.05  # For other writers.
+PAUSE_WHEN_BEHIND = 0.05  # Seconds between the steps of a backlog, so that other writers can take the write lock.
 
 
 class PeriodicTask(NamedTuple):
     name: str
-    step: Callable[[], bool | None]  # Returns whether more is left to do at once.
-    every: float = wakeups.SWEEP
+    step: Callable[[], bool | None]  # Returns True if work remains, and is then called again promptly.
+    interval: float = wakeups.SWEEP  # Seconds.
 
 
 def periodic_tasks() -> list[PeriodicTask]:
@@ -36,9 +36,9 @@ def periodic_tasks() -> list[PeriodicTask]:
         PeriodicTask("schedule launcher", lambda: launcher.launch_due(timezone.now())),
         PeriodicTask("notification sender", lambda: sender.send_due(timezone.now())),
         PeriodicTask("catch-up", lambda: catch_up.finish(timezone.now())),
-        PeriodicTask("meter", meter.advance, every=60),
-        PeriodicTask("tally", counts.advance, every=60),
-        PeriodicTask("retention", prune.Rounds().step, every=prune.INTERVAL),
+        PeriodicTask("meter", meter.advance, interval=60),
+        PeriodicTask("tally", counts.advance, interval=60),
+        PeriodicTask("retention", prune.Rounds().step, interval=prune.INTERVAL),
         *(
             PeriodicTask(f"{name} forwarder", Forwarder(name, make).forward)
             for name, make in log_stores.configured().items()
@@ -48,12 +48,12 @@ def periodic_tasks() -> list[PeriodicTask]:
 
 def start() -> None:
     for task in periodic_tasks():
-        threading.Thread(target=_forever, args=[task], name=task.name, daemon=True).start()
+        threading.Thread(target=_run_forever, args=[task], name=task.name, daemon=True).start()
 
 
-def _forever(task: PeriodicTask) -> None:
+def _run_forever(task: PeriodicTask) -> None:
     while True:
-        time.sleep(task.every)
+        time.sleep(task.interval)
         try:
             while reconnecting(task.step):
                 time.sleep(PAUSE_WHEN_BEHIND)

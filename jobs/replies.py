@@ -1,4 +1,4 @@
-"""Jobs as the API gives them, and as the pages show them."""
+"""The schemas of jobs, tasks and events, and the functions that fill them. The API and the pages share them."""
 
 from datetime import datetime
 
@@ -13,7 +13,7 @@ from jobs.usage.meter import cost_of
 from pools.capacity import Need
 from skyweb.spec.values import Accelerator
 
-MOST_ATTEMPTS = 100  # Of each task. Some restarts have no budget, and can add a thousand a day.
+MAX_ATTEMPTS = 100  # Attempts shown per task. Some restarts are unlimited, and can add a thousand attempts a day.
 
 
 class NodeOut(TypedDict):
@@ -131,7 +131,7 @@ def job_out(job: Job, now: datetime, array_counts: dict[str, int] | None = None)
 
 
 def array_out(member: Job, now: datetime, array: arrays.Summary) -> JobOut:
-    """One row for the whole array. Only its id, rank and sweep values are the member's."""
+    """Returns one row for a whole array. The job id, rank and sweep values are those of `member`."""
     return {
         **job_out(member, now, array.counts),
         "start_at": array.started_at,
@@ -147,7 +147,7 @@ def array_out(member: Job, now: datetime, array: arrays.Summary) -> JobOut:
 
 def job_detail(job: Job, now: datetime) -> JobDetail:
     submission = job.submission
-    latest = job.allocations.filter(attempt__number__gt=F("task__attempt_count") - MOST_ATTEMPTS)
+    latest = job.allocations.filter(attempt__number__gt=F("task__attempt_count") - MAX_ATTEMPTS)
     nodes = list(latest.select_related("attempt", "worker", "pool_version").order_by("id"))
     return {
         **job_out(job, now),
@@ -169,10 +169,12 @@ def event_out(event: Event) -> EventOut:
 
 
 def requested_resources(submission: Submission, stage: int) -> str:
+    """Describes the resources that the task at `stage` asks for."""
     return str(part_of(submission.spec.tasks[stage], bool(submission.named_pool)))
 
 
 def allocated_resources(node: Allocation) -> str:
+    """Describes the resources that the node was given on its worker."""
     assert node.worker
     name = next((gpu["name"] for gpu in node.worker.gpus if gpu["index"] in node.gpus), "")
     accelerator = Accelerator(name, len(node.gpus) * node.gpu_fraction) if node.gpus else None
@@ -180,6 +182,7 @@ def allocated_resources(node: Allocation) -> str:
 
 
 def _outcome(row: Job | Task, now: datetime) -> Outcome:
+    """Returns the fields that jobs and tasks have in common."""
     return {
         "name": row.name,
         "status": str(row.status),

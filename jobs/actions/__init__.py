@@ -1,1 +1,1 @@
-"""Every change that a user can make to jobs. The API, the pages and the admin all call these."""
+"""Actions that launch, cancel, retry and rerun jobs. The API, the pages and the admin all call these."""

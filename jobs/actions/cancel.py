@@ -1,3 +1,5 @@
+"""Cancels jobs."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -16,8 +18,8 @@ from skyweb.base.wording import listed
 from users import audit
 from users.access import Caller
 
-ASKED = "Cancel requested."
-MANY_MEMBERS = 100
+CANCEL_REQUESTED = "Cancel requested."
+MIN_BULK_CANCEL = 100  # An array with this many pending members is cancelled without waiting for the scheduler.
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,8 @@ def cancel(
     mine: bool = False,
     all_users: bool = False,
 ) -> Cancelled:
-    """Once this returns, the jobs will end CANCELLED, whatever crashes meanwhile."""
-    # An empty list or name counts as given, so that it can never widen to `all`.
+    """Cancels the selected jobs. Once this returns they will end as CANCELLED, even if the server crashes."""
+    # An empty list or name counts as a selector and is refused, so a mistake can never cancel all jobs.
     given = [choice for choice in (job_ids, name, pool, mine, all_users) if choice not in (None, False)]
     if len(given) != 1 or not given[0]:
         raise Refused("Give exactly one of job_ids, name, pool, all and all_users.")
@@ -52,16 +54,16 @@ def cancel(
                 jobs = jobs.filter(among("name", [name]))
             if pool:
                 jobs = jobs.filter(among("pool", [get_pool(caller, pool).id]))
-            # A name is not unique, so even for an admin it reaches other people's jobs only if none is their own.
+            # Names are not unique, so an admin cancels other users' jobs by name only if none of their own matches.
             own = jobs.filter(among("owner", [caller.user.id]))
             if mine or not caller.is_admin or (name and own.exists()):
                 jobs = own
             if name and not jobs.exists():
                 raise NotFound(f"You have no unfinished job named {name!r}.")
-        who, now = caller.user.username, timezone.now()
-        message = f"Cancelled by {who}."
-        ended = _end_waiting_members(jobs, message, now, who)
-        request_cancel(jobs, EndReason.CANCELLED, message, now, who)
+        actor, now = caller.user.username, timezone.now()
+        message = f"Cancelled by {actor}."
+        ended = _cancel_pending_in_bulk(jobs, message, now, actor)
+        request_cancel(jobs, EndReason.CANCELLED, message, now, actor)
         cancelling = sorted([*ended, *jobs.filter(status=Status.CANCELLING).values_list("id", flat=True)])
         if cancelling:
             audit.record(caller, "job.cancel", listed(cancelling, 100))
@@ -69,25 +71,26 @@ def cancel(
 
 
 def request_cancel(jobs: QuerySet[Job], reason: EndReason, message: str, now: datetime, actor: str = "") -> list[int]:
-    """Sets the flag that the scheduler acts on. Call it inside `writing`."""
+    """Flags the jobs for the scheduler to cancel, and returns the ids newly flagged. Call it inside `writing`."""
     jobs = jobs.filter(status__in=UNFINISHED, cancel_requested_at=None)
     if job_ids := list(jobs.values_list("id", flat=True)):
-        # The one status that is not left to the scheduler: a cancel shows at once, even while that is down.
+        # The scheduler normally sets statuses. CANCELLING is set here so that it shows even if the scheduler is down.
         request = {"cancel_requested_at": now, "cancel_reason": reason, "cancel_message": message}
         jobs.update(**request, status=Status.CANCELLING, due_at=now)
-        asked = ASKED if actor else message
-        bulk.insert_copies(Event(at=now, status=Status.CANCELLING, actor=actor, message=asked), job_id=job_ids)
+        event_message = CANCEL_REQUESTED if actor else message
+        bulk.insert_copies(Event(at=now, status=Status.CANCELLING, actor=actor, message=event_message), job_id=job_ids)
     return job_ids
 
 
-def _end_waiting_members(jobs: QuerySet[Job], message: str, now: datetime, actor: str) -> list[int]:
-    """Ends a large array's members as the scheduler would, but all at once, where nothing follows from their ends.
+def _cancel_pending_in_bulk(jobs: QuerySet[Job], message: str, now: datetime, actor: str) -> list[int]:
+    """Ends the pending members of large arrays with a few bulk updates, and returns their ids.
 
-    It leaves the scheduler one of each array, whose end opens the array's gate and sends its notifications.
+    Members whose end triggers more work (a later stage, a callback, a dependent job) are left to the scheduler. So is
+    one member of each array, so that the scheduler rechecks the array's limits and sends its notifications.
     """
     waiting = jobs.filter(status=Status.PENDING)
     ended: list[int] = []
-    sizes = waiting.order_by().values_list("submission").annotate(Count("id")).filter(id__count__gte=MANY_MEMBERS)
+    sizes = waiting.order_by().values_list("submission").annotate(Count("id")).filter(id__count__gte=MIN_BULK_CANCEL)
     for array in Submission.objects.filter(id__in=[array_id for array_id, _ in sizes]):
         if len(array.spec.tasks) > 1 or array.spec.tasks[0].event_callback:
             continue
@@ -100,7 +103,9 @@ def _end_waiting_members(jobs: QuerySet[Job], message: str, now: datetime, actor
         tasks.update(**outcome, state=TaskState.ENDED, end_reason=EndReason.CANCELLED)
         request = {"cancel_requested_at": now, "cancel_reason": EndReason.CANCELLED, "cancel_message": message}
         members.update(**outcome, **request, status=Status.CANCELLED, queued_as=None, due_at=None, wait_reason="")
-        bulk.insert_copies(Event(at=now, status=Status.CANCELLING, actor=actor, message=ASKED), job_id=task_ids)
+        bulk.insert_copies(
+            Event(at=now, status=Status.CANCELLING, actor=actor, message=CANCEL_REQUESTED), job_id=task_ids
+        )
         end = Event(at=now, status=Status.CANCELLED, message=message)
         bulk.insert_copies(end, job_id=task_ids, task_id=task_ids.values())
         ended += task_ids

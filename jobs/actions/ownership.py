@@ -1,6 +1,7 @@
-"""Keeps a schedule or a retry from following a name to another member's volume or stored secret.
+"""Stops a schedule or a retry from using another member's volume or stored secret that has a familiar name.
 
-Either may be deleted and made again, so what is held is whose it was. A pool is held by its id.
+A volume or secret can be deleted and then created again by someone else. So the original owner is recorded, and
+compared with the current owner at launch. Pools need no such check, because they are referred to by id.
 """
 
 from jobs.models import Submission
@@ -10,25 +11,26 @@ from users.access import Caller
 from users.models import User
 from users.secrets import stored_secrets
 
-Owners = dict[str, int]  # By what is named, as in `volume data`.
+Owners = dict[str, int]  # Maps a label such as `volume data` to the owner's user id.
 
 
 def owners_now(submission: Submission, with_secrets: bool = False) -> Owners:
+    """Returns the current owner of each volume, and optionally each stored secret, that the submission names."""
     spec, workspace = submission.spec, submission.workspace
-    owners = {f"volume {one}": one.owner_id for task in spec.tasks for one in named_in(task, workspace.id)}
+    owners = {f"volume {item}": item.owner_id for task in spec.tasks for item in named_in(task, workspace.id)}
     secrets = stored_secrets(Caller(submission.owner), workspace, spec) if with_secrets else {}
-    return owners | {f"secret {reference}": one.owner_id for reference, one in secrets.items()}
+    return owners | {f"secret {reference}": item.owner_id for reference, item in secrets.items()}
 
 
-def require_same_volume_owners(original: Submission, again: Submission) -> None:
-    if now := owners_now(again):
+def require_same_volume_owners(original: Submission, copy: Submission) -> None:
+    if current := owners_now(copy):
         used = original.uses.exclude(volume=None).values_list("volume__name", "volume__owner")
-        require_same_owners({f"volume {name}": owner_id for name, owner_id in used}, now, again.owner)
+        require_same_owners({f"volume {name}": owner_id for name, owner_id in used}, current, copy.owner)
 
 
-def require_same_owners(before: Owners, now: Owners, user: User) -> None:
-    """What has become the user's own, or an admin's, is taken."""
-    for named, owner_id in now.items():
+def require_same_owners(before: Owners, current: Owners, user: User) -> None:
+    """Raises Conflict if an owner has changed, unless the new owner is `user` or an admin."""
+    for named, owner_id in current.items():
         if owner_id not in (before.get(named, owner_id), user.id):
             owner = User.objects.get(id=owner_id)
             if not Caller(owner).is_admin:

@@ -1,4 +1,4 @@
-"""Where a job would go and at what price, with nothing made."""
+"""Dry runs: where a job would run and at what price, without creating anything."""
 
 from dataclasses import dataclass
 from datetime import date
@@ -11,7 +11,7 @@ from pools.infra.offers import Choice
 from pools.models import Pool
 from users.access import Caller
 
-MOST_CHOICES = 8
+MAX_CHOICES = 8
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class TaskPreview:
     task: str
     asks_for: str
     num_nodes: int
-    pool: str | None  # None for machines of its own.
-    machines: list[MachineOut]  # For those: the first choice, and some that it would fail over to.
-    hourly_cost: float | None  # Of the first choice, for all its nodes.
+    pool: str | None  # None if the task would run in a job pool.
+    machines: list[MachineOut]  # For a job pool: the first choice, then some failover choices.
+    hourly_cost: float | None  # The cost of the first choice, for all nodes together.
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,18 @@ class Preview:
 
 
 def preview(caller: Caller, submission: Submission) -> Preview:
-    """For a draft. Raises what its submission would."""
-    found = []
+    """Previews an unsaved submission from `draft`. Raises the routing errors that a launch would raise."""
+    tasks = []
     for stage, (task, route) in enumerate(zip(submission.spec.tasks, router.route(caller, submission), strict=True)):
         check_run_options(task, route.pool or Pool(name="of its own machines"))
-        machines = [machine_out(choice) for choice in route.choices[:MOST_CHOICES]]
+        machines = [machine_out(choice) for choice in route.choices[:MAX_CHOICES]]
         price = machines[0].hourly_cost if machines else None
         total = price and round(price * task.num_nodes, 6)
         pool = route.pool.name if route.pool else None
-        found.append(
+        tasks.append(
             TaskPreview(task.name, requested_resources(submission, stage), task.num_nodes, pool, machines, total)
         )
-    return Preview(found, submission.num_jobs, submission.workspace.name, submission.warnings)
+    return Preview(tasks, submission.num_jobs, submission.workspace.name, submission.warnings)
 
 
 def machine_out(choice: Choice) -> MachineOut:

@@ -1,4 +1,4 @@
-"""Launching an edited copy of a job, with what its page cannot show: its uploaded code and its secrets."""
+"""Launches an edited copy of a job. The copy reuses the original's uploads and secrets, which a form cannot show."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from users.editing import restore_secrets
 
 
 def rerun(caller: Caller, job: Job, launch: Launch, idempotency_key: str = "", whole_array: bool = False) -> Submitted:
-    """As with a retry, the new job belongs to the original's owner, and is linked to the original."""
+    """Launches the copy. As with a retry, the new job belongs to the original's owner and links to the original."""
     submission, after = draft_rerun(caller, job, launch, whole_array)
     fingerprint = fingerprint_of(["rerun", job.id, whole_array, to_json(launch)])
     submission.idempotency_key, submission.fingerprint = idempotency_key, fingerprint
@@ -32,7 +32,7 @@ def rerun(caller: Caller, job: Job, launch: Launch, idempotency_key: str = "", w
 
 
 def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = False) -> tuple[Submission, list[int]]:
-    """Unless the whole array is asked for, a member runs alone and keeps its rank."""
+    """Like `draft`, for an edited copy. Without `whole_array`, an array member runs alone and keeps its rank."""
     require_may_rerun(caller, job)
     original = job.submission
     text, secrets = restore_secrets(
@@ -48,7 +48,7 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
     submission, after = draft(caller if job.owner == caller.user else Caller(job.owner), completed)
     submission.git_commit = _commit_after_edit(original, submission)
     if submission.spec.array.sweep == original.spec.array.sweep:
-        submission.sweep_order = original.sweep_order  # So that each rank keeps its values.
+        submission.sweep_order = original.sweep_order  # Each rank keeps its sweep values.
     if launch.pool and launch.pool == original.named_pool:
         submission.pool = original.pool
     if submission.workspace_id == original.workspace_id:
@@ -64,9 +64,13 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
 
 
 def _commit_after_edit(original: Submission, edited: Submission) -> str:
-    """The commit is that of the workdir. Without one, it is that of the file."""
+    """Returns the git commit to record for the edited copy.
+
+    With a workdir, the commit describes the workdir, which has not changed. Without one it describes the task file, so
+    an edit marks it as dirty.
+    """
     if not original.git_commit or any(task.git for one in (original, edited) for task in one.spec.tasks):
-        return ""  # A worker records what it fetches.
+        return ""  # For a git workdir, the worker reports the commit that it fetches.
     if any(task.workdir for task in edited.spec.tasks) or edited.yaml.rstrip() == original.yaml.rstrip():
         return original.git_commit
     return original.git_commit.removesuffix(DIRTY).removesuffix(UNVERIFIED)[:64] + DIRTY
@@ -78,7 +82,7 @@ def require_may_rerun(caller: Caller, job: Job) -> None:
 
 
 def flags_of(submission: Submission) -> dict[str, tuple[str, str | None, Any]]:
-    """Each flag as it would be typed -> its field in Overrides, its key if that is a mapping, and its value."""
+    """Maps each command-line flag of the launch, as typed, to (field of Overrides, key in a dict field, value)."""
     secret_names = {name for task in submission.spec.tasks for name in task.secrets}
     flags: dict[str, tuple[str, str | None, Any]] = {}
     for field, value in submission.overrides_json.items():

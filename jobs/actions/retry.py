@@ -1,3 +1,5 @@
+"""Retries ended jobs by copying their submissions."""
+
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -14,17 +16,20 @@ from skyweb.spec.values import Spec
 from users import policy
 from users.access import Caller
 
-CARRIED_OVER = (
+COPIED_FIELDS = (
     *("owner", "workspace", "yaml", "spec_json", "overrides_json", "sealed_secrets", "uploads"),
     *("command", "git_commit", "warnings", "named_pool", "pool_id", "sweep_order", "num_jobs"),
 )
 
 
 def retry(caller: Caller, targets: Sequence[Target], idempotency_key: str = "") -> Submitted:
-    """Makes new jobs with the same file, code, secrets, rank and owner. Of an array, only what did not succeed."""
+    """Creates jobs with the same file, code, secrets, rank and owner.
+
+    An array id selects the array's failed and cancelled jobs.
+    """
     caller.require_member("retry jobs")
     fingerprint = fingerprint_of(["retry", *targets])
-    reviewed = _review(caller, targets, idempotency_key, fingerprint)
+    reviewed = _apply_policy(caller, targets, idempotency_key, fingerprint)
     with writing():
         jobs = select_jobs(caller, targets)
         require_job_owner(caller, jobs, "retry")
@@ -38,41 +43,49 @@ def retry(caller: Caller, targets: Sequence[Target], idempotency_key: str = "") 
                 members[submission_id][rank] = job_id
         if not members:
             raise Conflict("There is nothing to retry: no member has failed or been cancelled.")
-        made = []
+        results = []
         for original in Submission.objects.filter(id__in=members).order_by("id"):
             key = idempotency_key and f"{idempotency_key}/{original.id}"
             if original.id in reviewed:
                 spec, changes = reviewed[original.id]
                 original.set_spec(spec)
                 original.warnings += changes
-            made.append(
-                earlier_result(original.owner, key, fingerprint) or _copy(caller, original, members, key, fingerprint)
+            results.append(
+                earlier_result(original.owner, key, fingerprint)
+                or _submit_copy(caller, original, members, key, fingerprint)
             )
-    job_ids = [job_id for submitted in made for job_id in submitted.job_ids]
+    job_ids = [job_id for submitted in results for job_id in submitted.job_ids]
     warnings = sorted({change for _, changes in reviewed.values() for change in changes})
-    return Submitted(job_ids, made[0].array if len(made) == 1 else None, warnings)
+    return Submitted(job_ids, results[0].array if len(results) == 1 else None, warnings)
 
 
-def _review(caller: Caller, targets: Sequence[Target], key: str, fingerprint: str) -> dict[int, tuple[Spec, list[str]]]:
-    """Each submission's spec as the admin policy has it today, which may not be as it was at the launch."""
+def _apply_policy(
+    caller: Caller, targets: Sequence[Target], key: str, fingerprint: str
+) -> dict[int, tuple[Spec, list[str]]]:
+    """Applies the current admin policy, which may have changed since the launch.
+
+    Returns the resulting spec and the policy's changes, by submission id.
+    """
     if not settings.ADMIN_POLICY:
         return {}
     jobs = select_jobs(caller, targets)
     require_job_owner(caller, jobs, "retry")
     reviewed = {}
-    for one in Submission.objects.filter(id__in=jobs.values("submission")).select_related("owner", "workspace"):
-        if not earlier_result(one.owner, key and f"{key}/{one.id}", fingerprint):
-            where = one.workspace.name, one.named_pool or None
-            reviewed[one.id] = policy.review(Caller(one.owner), "retry", one.spec, *where, one.num_jobs)
+    for submission in Submission.objects.filter(id__in=jobs.values("submission")).select_related("owner", "workspace"):
+        if not earlier_result(submission.owner, key and f"{key}/{submission.id}", fingerprint):
+            where = submission.workspace.name, submission.named_pool or None
+            reviewed[submission.id] = policy.review(
+                Caller(submission.owner), "retry", submission.spec, *where, submission.num_jobs
+            )
     return reviewed
 
 
-def _copy(
+def _submit_copy(
     caller: Caller, original: Submission, members: dict[int, dict[int, int | None]], key: str, fingerprint: str
 ) -> Submitted:
-    copy = Submission(**{name: getattr(original, name) for name in CARRIED_OVER})
+    copy = Submission(**{name: getattr(original, name) for name in COPIED_FIELDS})
     copy.idempotency_key, copy.fingerprint, copy.is_array = key, fingerprint, len(members[original.id]) > 1
     require_same_volume_owners(original, copy)
-    # What it was to wait for still holds, but a dependency that failed is the retrying user's to overrule.
+    # Keep only unfinished dependencies: by retrying, the user chooses to ignore a dependency that failed.
     awaited = list(original.after.filter(status__in=UNFINISHED).values_list("id", flat=True))
     return create_jobs(caller, copy, members[original.id], awaited)

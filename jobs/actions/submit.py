@@ -1,3 +1,5 @@
+"""Launches a task file: validates it, then creates its submission, jobs and tasks."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -6,6 +8,7 @@ from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
 from jobs.access import Target, select_jobs
+from jobs.actions import queries
 from jobs.models import Event, Job, Label, Submission, Task
 from jobs.notifications import outbox
 from jobs.routing import limits, router
@@ -17,7 +20,7 @@ from pools.models import Pool
 from skyweb.agent.logs.masking import printed_forms
 from skyweb.base import upload_files
 from skyweb.base.database import writing
-from skyweb.base.db import bulk, sql
+from skyweb.base.db import bulk
 from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Conflict, NotFound, Refused
 from skyweb.base.wording import listed
@@ -31,7 +34,7 @@ from users.secrets import seal_secrets
 
 @dataclass(frozen=True)
 class Launch:
-    """A task file, and all that the user said beside it."""
+    """A launch request: a task file and the options given with it."""
 
     yaml: str
     file_name: str = "task.yaml"
@@ -53,7 +56,7 @@ class Submitted:
 
 
 def submit(caller: Caller, launch: Launch, idempotency_key: str = "") -> Submitted:
-    """Raises SpecError or Refused, and then has made nothing. Once it returns, the jobs are committed."""
+    """Launches and commits the jobs. If it raises SpecError or Refused, nothing has been created."""
     caller.require_member("launch jobs")
     fingerprint = fingerprint_of(to_json(launch))
     if earlier := earlier_result(caller.user, idempotency_key, fingerprint):
@@ -67,11 +70,11 @@ def submit(caller: Caller, launch: Launch, idempotency_key: str = "") -> Submitt
 
 
 def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submission, list[int]]:
-    """Checks a launch, and gives the unsaved submission with the jobs that it depends on."""
+    """Validates a launch. Returns the unsaved submission, and the ids of the jobs that it must wait for."""
     parsed = parse(launch.yaml, launch.file_name, launch.overrides)
-    spec = _runnable(parsed)
+    spec = _runnable_spec(parsed)
     pool = get_pool_to_launch_in(caller, launch.pool) if launch.pool else None
-    workspace = get_workspace(caller, launch.workspace or spec.workspace or _home_workspace(caller, pool))
+    workspace = get_workspace(caller, launch.workspace or spec.workspace or _default_workspace(caller, pool))
     num_jobs = _array_size(spec, launch.num_jobs)
     spec, changes = policy.review(caller, "launch", spec, workspace.name, pool.name if pool else None, num_jobs)
     outbox.require_allowed(spec.notify, workspace)
@@ -80,7 +83,7 @@ def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submis
         workspace=workspace,
         yaml=parsed.shown_yaml,
         sweep_order=list(spec.array.sweep),
-        overrides_json=_flags_given(launch.overrides, parsed),
+        overrides_json=_stored_overrides(launch.overrides, parsed),
         sealed_secrets=seal_secrets(caller, workspace, parsed),
         uploads={} if dry_run else owned_uploads(caller, spec, launch.uploads),
         command=_without_secrets(launch.command, parsed),
@@ -95,7 +98,11 @@ def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submis
 
 
 def create_jobs(caller: Caller, submission: Submission, members: dict[int, int | None], after: list[int]) -> Submitted:
-    """Saves a submission with a job for each rank in `members`, which maps to the job that it retries, if any."""
+    """Saves the submission and its jobs. Call it inside `writing`.
+
+    `members` maps each rank to create to the id of the job that it retries, or to None. `after` lists the jobs that
+    must succeed first.
+    """
     if submission.owner.removed_at:
         raise Conflict(f"{submission.owner} has been removed, so nothing runs in their name. Launch it as your own.")
     upload_files.require_kept(submission.uploads)
@@ -114,7 +121,8 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
     labels = {key: value for task in spec.tasks for key, value in task.labels.items()}
     bulk.insert([Label(submission=submission, key=key, value=value) for key, value in labels.items()])
 
-    # The common job goes straight into the queue. The scheduler looks at any other first.
+    # A job with a `run` script and no dependencies or array limits is queued directly, which saves the scheduler a
+    # step.
     queued = not submission.gated and bool(spec.tasks[0].run)
     job = Job(
         submission=submission,
@@ -145,21 +153,20 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
 
 
 def fingerprint_of(request: object) -> str:
-    return salted_hmac("submission", repr(request), algorithm="sha256").hexdigest()  # Keyed: it covers secrets.
+    """Hashes a request, to detect a reused idempotency key. It is an HMAC because requests contain secrets."""
+    return salted_hmac("submission", repr(request), algorithm="sha256").hexdigest()
 
 
 def earlier_result(owner: User, idempotency_key: str, fingerprint: str) -> Submitted | None:
-    """The answer that this key was given before."""
-    keyed = "owner_id = %s AND idempotency_key = %s AND NOT (idempotency_key = '')"  # As its index is worded.
-    if not idempotency_key or not (found := sql.select(Submission, keyed, owner.id, idempotency_key)):
+    """Returns the result of the owner's earlier request with this key. Raises Conflict if that request differed."""
+    if not idempotency_key or not (earlier := queries.submission_with_key(owner.id, idempotency_key)):
         return None
-    earlier = found[0]
     if earlier.fingerprint != fingerprint:
         raise Conflict("That Idempotency-Key was used for a different request. Use a new key for each submission.")
     return Submitted(list(earlier.jobs.order_by("id").values_list("id", flat=True)), earlier.array_id, earlier.warnings)
 
 
-def _runnable(parsed: Parsed) -> Spec:
+def _runnable_spec(parsed: Parsed) -> Spec:
     if parsed.unsupported:
         raise SpecError(*parsed.unsupported)
     if parsed.spec.kind == "pool":
@@ -167,7 +174,7 @@ def _runnable(parsed: Parsed) -> Spec:
     return parsed.spec
 
 
-def _home_workspace(caller: Caller, pool: Pool | None) -> str:
+def _default_workspace(caller: Caller, pool: Pool | None) -> str:
     if caller.job_workspace_id is None:
         return pool.workspace.name if pool else DEFAULT_WORKSPACE
     return visible_workspaces(caller).values_list("name", flat=True).first() or DEFAULT_WORKSPACE
@@ -190,13 +197,13 @@ def _dependencies(caller: Caller, targets: Sequence[Target]) -> list[int]:
         jobs = select_jobs(caller, targets)
     except NotFound as error:
         raise Refused(f"after: {error}") from None
-    if spoilt := list(jobs.filter(status__in=[*FAILURES, Status.CANCELLED]).values_list("id", flat=True)):
-        raise Refused(f"after: job {listed(spoilt)} did not succeed, so this could never start.")
+    if failed := list(jobs.filter(status__in=[*FAILURES, Status.CANCELLED]).values_list("id", flat=True)):
+        raise Refused(f"after: job {listed(failed)} did not succeed, so this could never start.")
     return list(jobs.values_list("id", flat=True))
 
 
-def _flags_given(overrides: Overrides, parsed: Parsed) -> dict[str, object]:
-    """Without secrets, which include an env that repeats one's value."""
+def _stored_overrides(overrides: Overrides, parsed: Parsed) -> dict[str, object]:
+    """Returns the overrides to store. Secrets are left out, and so is any env that has a secret's name."""
     secret_names = {name for task in parsed.spec.tasks for name in task.secrets}
     envs = {name: value for name, value in overrides.envs.items() if name not in secret_names}
     flags = to_json(replace(overrides, envs=envs, secrets={}))
@@ -207,5 +214,6 @@ def _without_secrets(command: str, parsed: Parsed) -> str:
     values = {value for secrets in parsed.secret_values for value in secrets.values()}
     forms = {form for value in values if len(value.strip()) <= len(command) for form in printed_forms(value)}
     for form in sorted(forms, key=len, reverse=True):
-        command = command.replace(form, "\0")  # Two steps, so that no form is found inside the placeholder.
+        # Replace with NUL first, so that no later form can match text inside REDACTED.
+        command = command.replace(form, "\0")
     return command.replace("\0", REDACTED)

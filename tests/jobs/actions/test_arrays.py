@@ -119,7 +119,7 @@ def test_a_repeated_submission_makes_no_second_job(world):
 @pytest.mark.parametrize(("more", "limit"), [("", None), ("", 6), ("event_callback: tell", None)])
 def test_ending_many_members_at_once_leaves_what_the_scheduler_would(world, monkeypatch, more, limit):
     def rows_after_a_cancel(many_members):
-        monkeypatch.setattr("jobs.actions.cancel.MANY_MEMBERS", many_members)
+        monkeypatch.setattr("jobs.actions.cancel.MIN_BULK_CANCEL", many_members)
         members = world.submit(f"run: a\n{more}", num_jobs=9, max_parallel=limit)
         dependent = world.submit(after=[members[-2]])
         reply = cancel(world.admin, [world.job(members[0])["array"]])

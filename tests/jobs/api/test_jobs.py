@@ -51,7 +51,7 @@ def test_events_come_in_pages(world, api):
 
 
 def test_a_job_that_keeps_restarting_shows_its_latest_attempts(world, api, monkeypatch):
-    monkeypatch.setattr(replies, "MOST_ATTEMPTS", 2)
+    monkeypatch.setattr(replies, "MAX_ATTEMPTS", 2)
     worker, job_id = world.join("a"), world.submit(RESTARTING)
     for _ in range(3):
         worker.end(exit_code=9)
