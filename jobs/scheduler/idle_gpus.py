@@ -9,7 +9,7 @@ from jobs.monitoring.idle_gpus import LONGEST_GAP
 from jobs.scheduler.attempts import set_timer
 from jobs.scheduler.state import LiveJob, PassState
 from jobs.states import EndReason, TaskState
-from skyweb.base.web.template_filters import duration
+from skyweb.spec.durations import format_duration
 
 RECHECK = timedelta(seconds=5)
 
@@ -26,7 +26,7 @@ def review(job: LiveJob, pass_state: PassState) -> None:
         node.idle_below = below
     row.idle_since = _idle_since(job, nodes, timedelta(seconds=after), pass_state.now)
     if row.idle_since and (action == "stop" or not was_idle):  # The server's default may have changed meanwhile.
-        usage = f"under {below:g}% use for {duration(after)}"
+        usage = f"under {below:g}% use for {format_duration(after)}"
         pass_state.add_event(job, None, f"Its GPUs have been {usage}.")
         if action == "stop":
             row.cancel_requested_at, row.cancel_reason = pass_state.now, EndReason.IDLE_GPUS

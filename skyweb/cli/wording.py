@@ -3,16 +3,11 @@
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
+from skyweb.spec.durations import format_duration
+
 
 def duration(seconds: float | None) -> str:
-    """The two largest units, as in `3h 5m`."""
-    if seconds is None:
-        return ""
-    whole = max(0, int(seconds))
-    for large, small, large_unit, small_unit in ((86400, 3600, "d", "h"), (3600, 60, "h", "m"), (60, 1, "m", "s")):
-        if whole >= large:
-            return f"{whole // large}{large_unit} {whole % large // small}{small_unit}"
-    return f"{whole}s"
+    return "" if seconds is None else format_duration(seconds)
 
 
 def age(moment: str | None) -> str:

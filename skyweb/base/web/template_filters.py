@@ -9,6 +9,7 @@ from django.utils.html import escape, format_html
 from django.utils.safestring import mark_safe
 
 from skyweb.base.scheduler_status import Pulse
+from skyweb.spec.durations import format_duration
 
 register = template.Library()
 
@@ -60,17 +61,7 @@ def ago(moment: datetime | None) -> str:
 
 @register.filter
 def duration(seconds: float | None) -> str:
-    """The two largest units: `45s`, `3m 20s`, `2d 4h`."""
-    if not seconds:
-        return NOTHING
-    if seconds < 1:
-        return "<1s"
-    minutes, second = divmod(int(seconds), 60)
-    hours, minute = divmod(minutes, 60)
-    day, hour = divmod(hours, 24)
-    parts = [(day, "d"), (hour, "h"), (minute, "m"), (second, "s")]
-    first = next(index for index, (amount, _) in enumerate(parts) if amount)
-    return " ".join(f"{amount}{unit}" for amount, unit in parts[first : first + 2] if amount)
+    return format_duration(seconds) if seconds else NOTHING
 
 
 @register.filter
