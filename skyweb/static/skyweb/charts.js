@@ -76,9 +76,9 @@ class Chart extends HTMLElement {
     const valueAxis = { size: labelWidth, space: 24, grid: line, ticks: { show: false } };
     return {
       ...this.#size(),
-      padding: [8, 22, 0, 0],
+      padding: [8, 28, 0, 0],
       legend: { show: false },
-      cursor: { y: false, drag: { x: false }, points: { show: false } },
+      cursor: { y: false, drag: { x: false }, points: { show: false }, move: snapToNearestPoint },
       ...(this.timeZone && { tzDate: (seconds) => uPlot.tzDate(new Date(seconds * 1000), this.timeZone) }),
       scales: { x: { range: () => this.timeRange() }, y: { range: (plot, min, max) => [0, this.axisTop(max) || 1] } },
       axes: [
@@ -182,9 +182,13 @@ class BarChart extends Chart {
   }
 }
 
+function snapToNearestPoint(plot, left, top) {
+  return [left < 0 ? left : plot.valToPos(plot.data[0][plot.posToIdx(left)], "x"), top];
+}
+
 /** The width in pixels that the value axis needs for its longest label. */
 function labelWidth(plot, labels) {
-  return 10 + 6.5 * Math.max(2, ...(labels ?? []).map((label) => label.length));
+  return 10 + 6.5 * Math.max(3, ...(labels ?? []).map((label) => label.length));
 }
 
 customElements.define("line-chart", LineChart);
