@@ -1,5 +1,12 @@
 // Turns a log's bytes into rows of coloured text, as a terminal would, so that progress bars redraw in place.
-// The ANSI libraries do colour alone, with no cursor, and write style attributes, which our pages forbid.
+//
+// No library fits. The ANSI-to-HTML ones have no cursor, and xterm.js (tried at 6.0.0) would make the log page worse:
+// - It injects <style> elements and style attributes, and takes no nonce. Under our content security policy it shows
+//   no colours and loses its monospace font.
+// - It can only append, so loading earlier lines would mean parsing and drawing the whole window again.
+// - Only the visible rows are in the page, so the browser's find and screen readers see one screenful, and native text
+//   selection is turned off.
+// - It wraps at a fixed column, so a progress bar that is wider than the pane adds a row at each redraw.
 
 const NEWLINE = 10;
 const LONGEST_ROW = 2048;
