@@ -1,7 +1,7 @@
 """Places a trace's arrivals in order, with the scheduler's own code: `python -m benchmarks.packing NODES ARRIVALS`.
 
 NODES has the columns sn, cpu_milli, memory_mib, gpu and model. ARRIVALS has name, cpu_milli, memory_mib, num_gpu,
-gpu_milli and gpu_spec. Nothing ever leaves. Each task that fits is printed as TASK,NODE,GPU|GPU.
+gpu_milli and gpu_spec. No task ever ends. Each task that fits is printed as TASK,NODE,GPU|GPU.
 """
 
 import argparse
@@ -24,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nodes", type=Path)
     parser.add_argument("arrivals", type=Path)
-    parser.add_argument("--best-fit", action="store_true", help="Tell it nothing of the mix, for comparison.")
+    parser.add_argument("--best-fit", action="store_true", help="Ignore the job mix, for comparison.")
     options = parser.parse_args()
     nodes, tasks = _read(options.nodes), _read(options.arrivals)
     began = time.process_time()
@@ -39,7 +39,7 @@ def main() -> None:
 
 
 def pack(rooms: Sequence[Room], arrivals: Iterable[tuple[Need, ...]], learn: bool = True) -> Iterator[Placement | None]:
-    """The scheduler reads the mix afresh in each pass. Here a pass ends whenever the arrivals have grown fourfold."""
+    """Yields each arrival's placement. The scheduler reads the mix in each pass; here, whenever arrivals quadruple."""
     room_index, seen, next_pass = RoomIndex(rooms), list[tuple[Need, ...]](), 1
     for needs in arrivals:
         if learn and len(seen) >= next_pass:

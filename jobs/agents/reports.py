@@ -137,7 +137,7 @@ def _record_callback_failure(callback: Allocation, worker: Worker, now: datetime
     if (end := callback.end(worker.name)).succeeded:
         return
     assert callback.job_id
-    why = recovery.explain(end)[1].replace("`run`", "it")
+    why = recovery.describe_failure(end, script="it")[1]
     message = f"The event_callback for {callback.callback_event}: {why}"
     if output := printable(log_files.last_bytes(callback.id, 200).decode(errors="replace")):
         message += f" Its last output: {output}"

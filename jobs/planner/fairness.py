@@ -1,48 +1,20 @@
-"""Whose turn it is, and what caps leave them. Pure: plain values in, an order out."""
+"""The order of a pool's queued tasks, and the measures of usage that fair share is based on.
+
+FairOrder takes a ShapeQueue for each shape and a usage score for each user, and merges the queues into one stream
+of tasks. The Planner computes the scores from the pool's UsageHistory and its running tasks.
+"""
 
 import heapq
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from jobs.planner.accounts import Payer
 from jobs.planner.request import Request
 from pools.capacity import Need, Room, Share
 
-HALF_LIFE = 24 * 3600
-FORGOTTEN = 1e-6
-
-Payer = tuple[int, int]  # A user's id and a workspace's.
-
-
-@dataclass
-class Account:
-    """A user's or a workspace's terms, and what it holds in all pools."""
-
-    name: str = ""
-    weight: float = 1
-    max_gpus: float = math.inf
-    max_jobs: float = math.inf
-    max_priority: float = math.inf
-    gpus: float = 0
-    jobs: set[int] = field(default_factory=set)
-    awaits_workers: bool = False  # Some of what it holds is for workers that are yet to be made.
-
-    @property
-    def gpus_left(self) -> float:
-        return max(0, self.max_gpus - self.gpus)
-
-    def admits(self, job_id: int) -> bool:
-        return len(self.jobs) < self.max_jobs or job_id in self.jobs
-
-    def binds(self, request: Request) -> bool:
-        """Whether a cap could stop such a task."""
-        needs = (need for part in request.parts for need in part.alternatives)
-        by_gpus = self.max_gpus < math.inf and any(need.accelerator or need.whole_worker for need in needs)
-        return by_gpus or self.max_jobs < math.inf
-
-    def take(self, job_id: int, shares: Iterable[Share | Need]) -> None:
-        self.jobs.add(job_id)
-        self.gpus += sum(share.gpu_count for share in shares)
+HALF_LIFE = 24 * 3600  # Past usage counts half as much after this many seconds.
+MIN_USAGE = 1e-6  # A payer whose usage has decayed below this is dropped from the history.
 
 
 @dataclass(frozen=True)
@@ -50,20 +22,63 @@ class QueuedTask:
     job_id: int
     stage: int = 0
     priority: int = 0
-    aversions: Mapping[int, int] = field(default_factory=dict)  # By worker id. Lower is better, and 0 is neutral.
+    # By worker id: positive to avoid that worker, negative to prefer it. A worker that is not listed counts as 0.
+    aversions: Mapping[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class ShapeQueue:
-    """One owner's tasks that ask for the same thing, best first. They are read only until one does not fit."""
+    """The queued tasks of one shape, by priority and then by age. They have the same request, and so the same owner.
 
-    key: int
+    `tasks` may be lazy. Once one task does not fit, no later one can, so the planner reads no further.
+    """
+
+    shape_id: int
     request: Request
     tasks: Iterable[QueuedTask]
 
 
+class FairOrder:
+    """Yields the best task among the heads of the queues. Call `advance` to put a queue's next task in its place.
+
+    A higher priority comes first. Within a priority, promoted jobs come first, in the order of their promotion. Then
+    comes the user with the lowest usage score, and then the oldest job.
+    """
+
+    def __init__(
+        self, queues: Iterable[ShapeQueue], usage_scores: Mapping[int, float], promoted_at: Mapping[int, float]
+    ) -> None:
+        """`usage_scores` is by user id, and `promoted_at` is by job id."""
+        self._usage_scores, self._promoted_at = usage_scores, promoted_at
+        self._heads: list[tuple[tuple[float, ...], QueuedTask, ShapeQueue]] = []  # A heap.
+        self._unread: dict[int, Iterator[QueuedTask]] = {}  # By shape id.
+        for queue in queues:
+            self._unread[queue.shape_id] = iter(queue.tasks)
+            self.advance(queue)
+
+    def __iter__(self) -> Iterator[tuple[QueuedTask, ShapeQueue]]:
+        """The caller may raise usage scores while iterating, but not lower them: only a popped head is sorted again."""
+        while self._heads:
+            old_key, task, queue = heapq.heappop(self._heads)
+            if (new_key := self._sort_key(task, queue)) == old_key:
+                yield task, queue
+            else:
+                heapq.heappush(self._heads, (new_key, task, queue))
+
+    def advance(self, queue: ShapeQueue) -> None:
+        """Adds the queue's next task to the order. A queue that is not advanced yields no more tasks."""
+        if task := next(self._unread[queue.shape_id], None):
+            heapq.heappush(self._heads, (self._sort_key(task, queue), task, queue))
+
+    def _sort_key(self, task: QueuedTask, queue: ShapeQueue) -> tuple[float, ...]:
+        score = round(self._usage_scores.get(queue.request.owner, 0), 9)
+        return -task.priority, self._promoted_at.get(task.job_id, math.inf), score, task.job_id, task.stage
+
+
 @dataclass(frozen=True)
 class PoolCapacity:
+    """A pool's total resources. A resource that the pool lacks is infinite, so that any amount of it counts as 0."""
+
     cpus: float
     memory: float
     gpus: float
@@ -73,66 +88,38 @@ class PoolCapacity:
         sizes = [(room.cpus, room.memory, len(room.gpus)) for room in rooms]
         return cls(*(sum(size[column] for size in sizes) or math.inf for column in range(3)))
 
-    def part(self, shares: Iterable[Share | Need]) -> float:
-        """How much of the pool they are: each counts by the resource that it has most of."""
-        return sum(max(one.cpus / self.cpus, one.memory / self.memory, one.gpu_count / self.gpus) for one in shares)
+    def fraction(self, shares: Iterable[Share | Need]) -> float:
+        """Returns the fraction of the pool that the shares take. Each share counts by its dominant resource."""
+        return sum(
+            max(share.cpus / self.cpus, share.memory / self.memory, share.gpu_count / self.gpus) for share in shares
+        )
 
 
 @dataclass
 class UsageHistory:
-    """How much of a pool each payer has had, in seconds of the whole pool that fade with age."""
+    """Each payer's past usage of a pool, which decays by HALF_LIFE. One unit is the whole pool for one second."""
 
-    at: float = 0
+    at: float = 0  # The time up to which the decay has been applied.
     used: dict[Payer, float] = field(default_factory=dict)
-    parts: float = 0  # The sizes of the attempts in it, faded alike.
+    fractions: float = 0  # The sum of the attempts' fractions of the pool, which decays likewise.
 
     @property
-    def usual_length(self) -> float:
-        return max(1, sum(self.used.values()) / self.parts) if self.used else HALF_LIFE
+    def mean_duration(self) -> float:
+        """The seconds that a typical attempt runs, weighted by the attempts' sizes."""
+        return max(1, sum(self.used.values()) / self.fractions) if self.used else HALF_LIFE
 
-    def until(self, now: float) -> "UsageHistory":
-        left = _fade(now - self.at)
-        used = {payer: amount * left for payer, amount in self.used.items() if amount * left > FORGOTTEN}
-        return UsageHistory(now, used, self.parts * left if used else 0)
+    def decayed_to(self, now: float) -> "UsageHistory":
+        factor = _decay(now - self.at)
+        used = {payer: amount * factor for payer, amount in self.used.items() if amount * factor > MIN_USAGE}
+        return UsageHistory(now, used, self.fractions * factor if used else 0)
 
-    def add(self, payer: Payer, part: float, seconds: float) -> None:
-        """For an attempt that has held that part of the pool for the last so many seconds."""
-        if part:
-            self.used[payer] = self.used.get(payer, 0) + part * (1 - _fade(seconds)) * HALF_LIFE / math.log(2)
-            self.parts += part
+    def add(self, payer: Payer, fraction: float, seconds: float) -> None:
+        """Records an attempt that held `fraction` of the pool for the `seconds` before `at`."""
+        if fraction:
+            # This is the integral of the decay over that time.
+            self.used[payer] = self.used.get(payer, 0) + fraction * (1 - _decay(seconds)) * HALF_LIFE / math.log(2)
+            self.fractions += fraction
 
 
-def _fade(seconds: float) -> float:
+def _decay(seconds: float) -> float:
     return 0.5 ** (max(0, seconds) / HALF_LIFE)
-
-
-class FairOrder:
-    """The heads of the lines: by priority, then those promised their turn, then by standing, then by age."""
-
-    def __init__(
-        self, queues: Iterable[ShapeQueue], standing: Mapping[int, float], promised: Mapping[int, float]
-    ) -> None:
-        self._standing, self._promised = standing, promised
-        self._heads: list[tuple[tuple[float, ...], QueuedTask, ShapeQueue]] = []
-        self._rests: dict[int, Iterator[QueuedTask]] = {}
-        for queue in queues:
-            self._rests[queue.key] = iter(queue.tasks)
-            self.advance(queue)
-
-    def __iter__(self) -> Iterator[tuple[QueuedTask, ShapeQueue]]:
-        """A standing may rise meanwhile, and never fall."""
-        while self._heads:
-            old, task, queue = heapq.heappop(self._heads)
-            if (new := self._key(task, queue)) == old:
-                yield task, queue
-            else:
-                heapq.heappush(self._heads, (new, task, queue))
-
-    def advance(self, queue: ShapeQueue) -> None:
-        """Without this, the rest of a line stays behind the task that was last given."""
-        if task := next(self._rests[queue.key], None):
-            heapq.heappush(self._heads, (self._key(task, queue), task, queue))
-
-    def _key(self, task: QueuedTask, queue: ShapeQueue) -> tuple[float, ...]:
-        standing = round(self._standing.get(queue.request.owner, 0), 9)
-        return -task.priority, self._promised.get(task.job_id, math.inf), standing, task.job_id, task.stage

@@ -1,61 +1,66 @@
-"""The workers that a pool would make for its waiting tasks, as caps count them. Pure: plain values in and out."""
+"""Estimates the GPUs and workers that a growing pool would add for a queued task, so that caps can count them.
+
+A Growth describes how far one pool may grow, and the sizes of its workers. Given a Request, `demand` returns a
+WorkerDemand. The Planner charges that to the task's accounts before any worker is created.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jobs.planner.placement import allowed
+from jobs.planner.placement import may_use
 from jobs.planner.request import Part, Request
 from pools.capacity import SLACK, Room
 from pools.provisioning.sizing import nodes_per_worker
 
 
-class Demand(NamedTuple):
-    """What one task would hold on new workers."""
+class WorkerDemand(NamedTuple):
+    """What one task would hold on new workers. `workers` is a fraction if several such tasks share a worker."""
 
     gpus: float
     workers: float
-    is_guess: bool = False  # It takes whole workers, whose GPUs nobody knows yet.
+    gpus_unknown: bool = False  # The task takes whole workers whose size is unknown, so `gpus` may be too low.
 
 
 @dataclass
 class Growth:
     max_workers: int
-    spare: float  # How many of them neither run a job nor are counted for a waiting one.
-    kinds: Sequence[Room] = ()  # Empty while the workers' size is unknown.
-    is_private: bool = False  # A job's own machines, whose needs state the most GPUs that they may have.
-    _demands: dict[Request, Demand | None] = field(default_factory=dict)
+    spare_workers: float  # `max_workers`, less the workers that run a job or are allowed for a queued task.
+    sizes: Sequence[Room] = ()  # An empty room for each size of worker. It is empty while no size is known.
+    is_job_pool: bool = False  # In a job pool, routing has set each Need to the most GPUs that its machine may have.
+    _demands: dict[Request, WorkerDemand | None] = field(default_factory=dict)
 
     @property
     def may_add(self) -> bool:
-        """A member of a group may need a machine again while its job counts as busy."""
-        return self.spare > SLACK or self.is_private
+        """Always true for a job pool: a group's member may need a new machine while its job counts as busy."""
+        return self.spare_workers > SLACK or self.is_job_pool
 
-    def demand(self, request: Request) -> Demand | None:
-        """None if more workers would not help it."""
+    def demand(self, request: Request) -> WorkerDemand | None:
+        """Returns None if the request would not fit on the pool's new workers either."""
         if request not in self._demands:
             self._demands[request] = self._of_request(request)
         return self._demands[request]
 
-    def _of_request(self, request: Request) -> Demand | None:
-        if self.is_private:  # Its `max_workers` is for each member of a group.
-            return Demand(request.min_gpus, max(part.nodes for part in request.parts))
+    def _of_request(self, request: Request) -> WorkerDemand | None:
+        # A job pool's `max_workers` applies to each member of a group separately, so the largest member counts.
+        if self.is_job_pool:
+            return WorkerDemand(request.min_gpus, max(part.nodes for part in request.parts))
         parts = [demand for part in request.parts if (demand := self._of_part(request, part))]
         if len(parts) < len(request.parts):
             return None
-        gpus, workers, guesses = zip(*parts, strict=True)
-        return Demand(sum(gpus), sum(workers), any(guesses))
+        gpus, workers, unknown = zip(*parts, strict=True)
+        return WorkerDemand(sum(gpus), sum(workers), any(unknown))
 
-    def _of_part(self, request: Request, part: Part) -> Demand | None:
+    def _of_part(self, request: Request, part: Part) -> WorkerDemand | None:
         if part.nodes > self.max_workers:
             return None
-        if not self.kinds:
-            return Demand(part.min_gpus, part.nodes, any(need.whole_worker for need in part.alternatives))
-        kinds = [kind for kind in self.kinds if allowed(request, kind)]
-        if not (fitting := [need for need in part.alternatives if any(kind.offer(need) for kind in kinds)]):
+        if not self.sizes:
+            return WorkerDemand(part.min_gpus, part.nodes, any(need.whole_worker for need in part.alternatives))
+        sizes = [size for size in self.sizes if may_use(request, size)]
+        if not (fitting := [need for need in part.alternatives if any(size.offer(need) for size in sizes)]):
             return None
-        largest = max(len(kind.gpus) for kind in kinds)  # The provisioner may rent any of them.
+        # The provisioner may rent any of the sizes, so assume the largest.
+        largest = max(len(size.gpus) for size in sizes)
         gpus = min(largest if need.whole_worker else need.gpu_count for need in fitting)
-        return Demand(
-            part.nodes * gpus, part.nodes / max(nodes_per_worker(need, kind) for need in fitting for kind in kinds)
-        )
+        per_worker = max(nodes_per_worker(need, size) for need in fitting for size in sizes)
+        return WorkerDemand(part.nodes * gpus, part.nodes / per_worker)

@@ -1,4 +1,15 @@
-"""Which worker and which GPU a node should get: those that strand the least of what the pool's usual jobs could use."""
+"""Ranks the workers and GPUs that could run one node, so that as little GPU as possible is stranded.
+
+A RoomIndex takes a pool's rooms and its mix, which counts what the pool's recent jobs asked for. Given a Need,
+`candidates` yields each room that can meet it, best first, with the share to take.
+
+A room's score is how much of its free GPU the jobs of the mix could use. Half a GPU is worth nothing if every job
+wants a whole one, and nor is a GPU whose worker has no CPU left. The best room is the one whose score drops the least
+when the node is added. Ties go to the tightest fit.
+
+To stay fast in a large pool, rooms with equal free resources are scored once, as one EqualRooms. Each Need's ranking
+is cached, and only groups that have appeared since are added to it. The hot loops use plain tuples for speed.
+"""
 
 from bisect import insort
 from collections import Counter, defaultdict
@@ -9,210 +20,236 @@ from functools import cached_property
 from pools.capacity import SLACK, Need, Room, Share, gpu_demand, gpu_matches
 from skyweb.spec.values import Accelerator
 
-MIX_SAMPLE_SIZE = 1000  # How many of a pool's latest jobs make its mix.
-COMMONEST = 20  # Of the kinds of job in that mix, those that are weighed.
+MIX_SAMPLE_SIZE = 1000  # A pool's mix is counted over this many of its latest jobs.
+MAX_JOB_KINDS = 20  # Rooms are scored against only this many kinds of job: those with the highest weights.
 
-Mix = Mapping[tuple[Need, ...], int]  # A node's alternatives -> how often they were asked for.
-Shares = Sequence[tuple[int, Share]]  # Each with its worker's id.
-Gpus = tuple[tuple[float, int], ...]  # What is free of each GPU that is not full, and its model. Fullest first.
-Demand = tuple[int, float, frozenset[int]]  # How many GPUs, how much of each, and of which models.
-Cost = tuple[float, ...]
-Ranked = tuple[float, float, float, float, Gpus, Gpus, int]  # A cost, the GPUs, those to take, and a place in `_seen`.
-Kind = tuple[float, float, float, float, float]  # A weight, the mean CPUs and memory, and GPU per CPU and per GiB.
+Mix = Mapping[tuple[Need, ...], int]  # A node's alternatives -> how many recent nodes asked for them.
+Shares = Sequence[tuple[int, Share]]  # (worker id, share)
+# (free fraction, model number) for each GPU that is not full. The fullest comes first.
+FreeGpus = tuple[tuple[float, int], ...]
+GpuDemand = tuple[int, float, frozenset[int]]  # (number of GPUs, fraction of each, acceptable model numbers)
+GpuChoice = tuple[FreeGpus, FreeGpus]  # One way to meet a GpuDemand: (the GPUs to use, what is free afterwards)
+Cost = tuple[float, ...]  # (drop in score, GPUs left, CPUs left, memory left). Lower is better.
+# (the four numbers of a Cost, the group's GPUs, the GPUs to use, the group's position in `_all_groups`)
+Ranked = tuple[float, float, float, float, FreeGpus, FreeGpus, int]
+# The jobs of the mix that have one GpuDemand: (weight, mean CPUs, mean memory, GPUs per CPU, GPUs per GiB)
+JobKind = tuple[float, float, float, float, float]
 
 
 @dataclass(slots=True)
 class EqualRooms:
-    """The rooms that have the same left. Once there are none, it is never used again."""
+    """A group of rooms with the same free resources. An emptied group is never refilled, so rankings may drop it."""
 
     cpus: float
     memory: float
-    gpus: Gpus
+    gpus: FreeGpus
     is_idle: bool
-    free: float
-    moves: dict[Demand, list[tuple[Gpus, Gpus]]]  # Each way to meet a demand: what is taken, and what is left.
+    free_gpus: float
+    gpu_choices: dict[GpuDemand, list[GpuChoice]]  # A cache, shared by all groups with the same `gpus`.
     worker_ids: list[int]
-    usable: float | None = None
+    score: float | None = None  # Computed on first use.
 
 
 class RoomIndex:
-    """A pool's rooms. Their scores are kept until they change, so every change goes through `take`."""
+    """A pool's rooms, indexed by their free resources. Change a room only through `take`, or the index goes stale."""
 
     def __init__(self, rooms: Iterable[Room], mix: Callable[[], Mix] = dict) -> None:
         self.rooms, self._mix = {room.worker_id: room for room in rooms}, mix
         models = Counter((gpu.name, gpu.memory) for room in self.rooms.values() for gpu in room.gpus)
-        self._models, self._supply = {model: number for number, model in enumerate(models)}, list(models.values())
-        self._filed: dict[int, EqualRooms] = {}  # By worker id.
-        self._alike: dict[tuple[float, float, Gpus, bool], EqualRooms] = {}
-        self._seen: list[EqualRooms] = []  # In order of appearance.
-        self._rankings: dict[tuple[Need, bool], tuple[list[Ranked], int]] = {}  # With how much of `_seen` each covers.
-        self._moves: defaultdict[Gpus, dict[Demand, list[tuple[Gpus, Gpus]]]] = defaultdict(dict)
-        self._takers: dict[Gpus, list[tuple[float, Kind]]] = {}  # The kinds, with how much of the GPUs suits them.
-        self._machines = defaultdict(list)
+        self._model_numbers = {model: number for number, model in enumerate(models)}
+        self._model_counts = list(models.values())  # How many GPUs the pool has, by model number.
+        self._group_by_worker: dict[int, EqualRooms] = {}
+        self._groups: dict[tuple[float, float, FreeGpus, bool], EqualRooms] = {}  # Only the groups that have rooms.
+        self._all_groups: list[EqualRooms] = []  # Append-only, so it includes emptied groups.
+        # (need, by_mix) -> (the ranking, how many of `_all_groups` it has considered)
+        self._rankings: dict[tuple[Need, bool], tuple[list[Ranked], int]] = {}
+        self._gpu_choices: defaultdict[FreeGpus, dict[GpuDemand, list[GpuChoice]]] = defaultdict(dict)
+        # Free GPUs -> (how much of them a kind of job could use, that kind), for each kind that fits them.
+        self._fitting_kinds: dict[FreeGpus, list[tuple[float, JobKind]]] = {}
+        # The rooms of workers on one machine have the same `used_gpus` dict, so its id stands for the machine.
+        self._workers_by_machine = defaultdict(list)
         for room in self.rooms.values():
-            self._machines[id(room.used_gpus)].append(room.worker_id)
-        self.housemates = len(self.rooms) - len(self._machines)  # Rooms that share the GPUs of another.
-        self._changed = set(self.rooms)
+            self._workers_by_machine[id(room.used_gpus)].append(room.worker_id)
+        # How many rooms there are beyond the first on each machine. It is 0 if no workers share GPUs.
+        self.shared_rooms = len(self.rooms) - len(self._workers_by_machine)
+        self._changed = set(self.rooms)  # The ids of the workers whose rooms must be regrouped.
 
     def take(self, shares: Iterable[tuple[int, Share]], times: int = 1) -> None:
+        """Marks the shares as used, or with `times=-1` as free again. Workers outside this index are skipped."""
         for worker_id, share in shares:
             if room := self.rooms.get(worker_id):
                 room.take(share, times)
-                self._changed.update(self._machines[id(room.used_gpus)])
+                self._changed.update(self._workers_by_machine[id(room.used_gpus)])
 
     def without(self, shares: Iterable[tuple[int, Share]]) -> "RoomIndex":
-        """A copy in which those shares are free."""
+        """Returns an index of copies of the rooms, in which the shares are free."""
         gpus = {id(room.used_gpus): dict(room.used_gpus) for room in self.rooms.values()}
-        room_index = RoomIndex(replace(room, used_gpus=gpus[id(room.used_gpus)]) for room in self.rooms.values())
-        room_index.take(shares, -1)
-        return room_index
+        index = RoomIndex(replace(room, used_gpus=gpus[id(room.used_gpus)]) for room in self.rooms.values())
+        index.take(shares, -1)
+        return index
 
-    def only(self, worker_ids: Iterable[int]) -> "RoomIndex":
-        """Some of the same rooms, to try things on. Leave them as they were."""
+    def subset(self, worker_ids: Iterable[int]) -> "RoomIndex":
+        """Returns an index of some of the rooms. They are not copied, so the caller must undo each `take` on it."""
         return RoomIndex(self.rooms[worker_id] for worker_id in worker_ids if worker_id in self.rooms)
 
-    def offers(self, need: Need, admits: Callable[[Room], bool], by_mix: bool) -> Iterator[tuple[Cost, Room, Share]]:
-        """Every room that can meet the need now, best first. Stop reading before taking one."""
-        self._file_changed()
-        ranking, place = self._ranking(need, by_mix and not need.whole_worker), 0
-        while place < len(ranking):
-            ranked = ranking[place]
-            taken, worker_ids = ranked[5], self._seen[ranked[6]].worker_ids
+    def candidates(
+        self, need: Need, accepts: Callable[[Room], bool], by_mix: bool
+    ) -> Iterator[tuple[Cost, Room, Share]]:
+        """Yields each accepted room that can meet the need now, best first. Stop iterating before calling `take`.
+
+        Without `by_mix`, the rooms are ranked only by how tightly the need fits.
+        """
+        self._regroup_changed()
+        ranking, position = self._ranking(need, by_mix and not need.whole_worker), 0
+        while position < len(ranking):
+            ranked = ranking[position]
+            chosen, worker_ids = ranked[5], self._all_groups[ranked[6]].worker_ids
             if not worker_ids:
-                del ranking[place]
+                del ranking[position]
                 continue
-            place += 1
+            position += 1
             for room in map(self.rooms.__getitem__, worker_ids):
-                if admits(room) and (share := room.offer(need)):
-                    if len(taken) == 1:
-                        share = replace(share, gpus=(next(index for index, gpu in self._gpus(room) if gpu in taken),))
+                if accepts(room) and (share := room.offer(need)):
+                    if len(chosen) == 1:  # Use the GPU that the ranking chose, which `offer` may not have picked.
+                        gpu_index = next(number for number, gpu in self._gpus(room) if gpu in chosen)
+                        share = replace(share, gpus=(gpu_index,))
                     yield ranked[:4], room, share
 
     def shortfalls(self, need: Need) -> dict[int, float]:
-        """By worker id: the parts of the need's CPUs, memory and GPUs that are not free there, added up."""
-        self._file_changed()
-        count, fraction, _ = self._demand(need.accelerator)
-        found = {}
-        for alike in self._alike.values():
-            short = 0.0
-            if need.cpus > alike.cpus:
-                short += 1 - alike.cpus / need.cpus
-            if need.memory > alike.memory:
-                short += 1 - alike.memory / need.memory
+        """Returns how far each worker is from fitting the need, by worker id.
+
+        The measure is the sum of the fractions of the need's CPUs, memory and GPUs that are not free there.
+        """
+        self._regroup_changed()
+        count, fraction, _ = self._gpu_demand(need.accelerator)
+        shortfalls = {}
+        for group in self._groups.values():
+            shortfall = 0.0
+            if need.cpus > group.cpus:
+                shortfall += 1 - group.cpus / need.cpus
+            if need.memory > group.memory:
+                shortfall += 1 - group.memory / need.memory
             if count:
-                short += 1 - sum([min(free, fraction) for free, _ in alike.gpus[-count:]]) / (count * fraction)
-            for worker_id in alike.worker_ids:
-                found[worker_id] = short
-        return found
+                shortfall += 1 - sum([min(free, fraction) for free, _ in group.gpus[-count:]]) / (count * fraction)
+            for worker_id in group.worker_ids:
+                shortfalls[worker_id] = shortfall
+        return shortfalls
 
     def _gpus(self, room: Room) -> list[tuple[int, tuple[float, int]]]:
-        used, models = room.used_gpus, self._models
+        """Returns (GPU index, (free fraction, model number)) for each of the room's GPUs."""
+        used, models = room.used_gpus, self._model_numbers
         return [(gpu.index, (round(1 - used.get(gpu.index, 0), 9), models[gpu.name, gpu.memory])) for gpu in room.gpus]
 
-    def _file_changed(self) -> None:
+    def _regroup_changed(self) -> None:
+        """Moves each room that `take` has changed to the group that matches its free resources."""
         for worker_id in sorted(self._changed):
-            room, old = self.rooms[worker_id], self._filed.get(worker_id)
+            room, old = self.rooms[worker_id], self._group_by_worker.get(worker_id)
             gpus = tuple(sorted([gpu for _, gpu in self._gpus(room) if gpu[0] > SLACK]))
             cpus, memory = round(room.cpus - room.used_cpus, 9), round(room.memory - room.used_memory, 9)
-            left = max(0, cpus), max(0, memory), gpus, not room.occupants
-            if not (alike := self._alike.get(left)):
-                alike = self._alike[left] = EqualRooms(*left, sum(free for free, _ in gpus), self._moves[gpus], [])
-                self._seen.append(alike)
-            if alike is not old:
-                self._filed[worker_id] = alike
-                insort(alike.worker_ids, worker_id)
+            key = max(0, cpus), max(0, memory), gpus, not room.occupants
+            if not (group := self._groups.get(key)):
+                group = self._groups[key] = EqualRooms(*key, sum(free for free, _ in gpus), self._gpu_choices[gpus], [])
+                self._all_groups.append(group)
+            if group is not old:
+                self._group_by_worker[worker_id] = group
+                insort(group.worker_ids, worker_id)
                 if old:
                     old.worker_ids.remove(worker_id)
                     if not old.worker_ids:
-                        del self._alike[old.cpus, old.memory, old.gpus, old.is_idle]
+                        del self._groups[old.cpus, old.memory, old.gpus, old.is_idle]
         self._changed.clear()
 
     def _ranking(self, need: Need, by_mix: bool) -> list[Ranked]:
-        """Scores only what has appeared since this need was last asked for."""
-        ranking, covered = self._rankings.get((need, by_mix), ([], 0))
-        if covered == len(self._seen):
+        """Returns the groups that fit the need, best first. It scores only the groups that are new to this need."""
+        ranking, considered = self._rankings.get((need, by_mix), ([], 0))
+        if considered == len(self._all_groups):
             return ranking
-        self._rankings[need, by_mix] = ranking, len(self._seen)
-        demand = self._demand(need.accelerator)
-        wanted, least_cpus, least_memory = need.gpu_count, need.cpus - SLACK, need.memory - SLACK
-        by_mix = by_mix and (demand[1] < 1 or self._has_choice)  # Reading the mix takes a query.
-        for number, alike in enumerate(self._seen[covered:], covered):
-            if not alike.worker_ids or alike.cpus < least_cpus or alike.memory < least_memory:
+        self._rankings[need, by_mix] = ranking, len(self._all_groups)
+        demand = self._gpu_demand(need.accelerator)
+        gpu_count, min_cpus, min_memory = need.gpu_count, need.cpus - SLACK, need.memory - SLACK
+        # Reading the mix costs a query. Skip it if there is no choice to make: whole GPUs, and one worker with any.
+        by_mix = by_mix and (demand[1] < 1 or self._several_have_gpus)
+        for position, group in enumerate(self._all_groups[considered:], considered):
+            if not group.worker_ids or group.cpus < min_cpus or group.memory < min_memory:
                 continue
-            if need.whole_worker and not alike.is_idle:
+            if need.whole_worker and not group.is_idle:
                 continue
-            if (moves := alike.moves.get(demand)) is None:
-                moves = alike.moves[demand] = _moves(alike.gpus, *demand)
-            if not moves:
+            if (choices := group.gpu_choices.get(demand)) is None:
+                choices = group.gpu_choices[demand] = _gpu_choices(group.gpus, *demand)
+            if not choices:
                 continue
-            cpus, memory, gpus = alike.cpus - need.cpus, alike.memory - need.memory, alike.gpus
-            lost, taken, kept = 0.0, moves[0][0], -1.0
+            cpus, memory, gpus = group.cpus - need.cpus, group.memory - need.memory, group.gpus
+            drop, chosen, best_score = 0.0, choices[0][0], -1.0
             if by_mix and gpus:
-                if alike.usable is None:
-                    alike.usable = self._usable(alike.cpus, alike.memory, gpus)
-                for some, left in moves:
-                    if (usable := self._usable(cpus, memory, left) if left else 0) > kept:
-                        lost, taken, kept = alike.usable - usable, some, usable
-            # Among equals it is best fit, which keeps large workers whole and leaves idle ones free to be removed.
-            insort(ranking, (round(lost / SLACK), alike.free - wanted, cpus, memory, gpus, taken, number))
+                if group.score is None:
+                    group.score = self._score(group.cpus, group.memory, gpus)
+                for used, left in choices:
+                    if (score := self._score(cpus, memory, left) if left else 0) > best_score:
+                        drop, chosen, best_score = group.score - score, used, score
+            # Ties go to the tightest fit. That saves large workers for large jobs, and lets idle ones be removed.
+            insort(ranking, (round(drop / SLACK), group.free_gpus - gpu_count, cpus, memory, gpus, chosen, position))
         return ranking
 
-    def _usable(self, cpus: float, memory: float, gpus: Gpus) -> float:
-        """How much GPU each usual kind of job could put to work here, before CPUs or memory run out, by its weight."""
-        if (takers := self._takers.get(gpus)) is None:
-            takers = self._takers[gpus] = []
-            for (count, fraction, models), kind in self._kinds.items():
+    def _score(self, cpus: float, memory: float, gpus: FreeGpus) -> float:
+        """Returns the weighted sum, over the kinds of job, of the GPU each could use before CPUs or memory run out."""
+        if (kinds := self._fitting_kinds.get(gpus)) is None:
+            kinds = self._fitting_kinds[gpus] = []
+            for (count, fraction, models), kind in self._job_kinds.items():
                 fitting = [free for free, model in gpus if free + SLACK >= fraction and model in models]
                 if len(fitting) >= count:
-                    takers.append((sum(fitting), kind))
-        cpus, memory, usable = cpus + SLACK, memory + SLACK, 0.0
-        for free, (weight, least_cpus, least_memory, per_cpu, per_gib) in takers:
-            if least_cpus <= cpus and least_memory <= memory:
-                fed = cpus * per_cpu if cpus * per_cpu < free else free  # Calling `min` would double the time.
-                usable += weight * (memory * per_gib if memory * per_gib < fed else fed)
-        return usable
+                    kinds.append((sum(fitting), kind))
+        cpus, memory, score = cpus + SLACK, memory + SLACK, 0.0
+        for free, (weight, mean_cpus, mean_memory, per_cpu, per_gib) in kinds:
+            if mean_cpus <= cpus and mean_memory <= memory:
+                # This is min(free, cpus * per_cpu, memory * per_gib), written out because `min` takes twice as long.
+                usable = cpus * per_cpu if cpus * per_cpu < free else free
+                score += weight * (memory * per_gib if memory * per_gib < usable else usable)
+        return score
 
     @cached_property
-    def _has_choice(self) -> bool:
-        return sum(bool(alike.gpus) for alike in self._filed.values()) > 1
+    def _several_have_gpus(self) -> bool:
+        return sum(bool(group.gpus) for group in self._group_by_worker.values()) > 1
 
     @cached_property
-    def _kinds(self) -> dict[Demand, Kind]:
-        """Jobs are of a kind if they want the same GPUs. It weighs more the commoner it is, and the scarcer those."""
-        jobs: defaultdict[Demand, list[tuple[float, Need]]] = defaultdict(list)
+    def _job_kinds(self) -> dict[GpuDemand, JobKind]:
+        """The mix, grouped by GPU demand. A kind's weight is its number of nodes over the number of GPUs it can use."""
+        by_demand: defaultdict[GpuDemand, list[tuple[float, Need]]] = defaultdict(list)
         for alternatives, times in self._mix().items():
+            # Alternatives that differ only in the GPU's model merge into one demand, which accepts any of the models.
             sizes: dict[tuple[int, float], tuple[frozenset[int], Need]] = {}
             for need in alternatives:
-                count, fraction, models = self._demand(need.accelerator)
+                count, fraction, models = self._gpu_demand(need.accelerator)
                 if models:
                     sizes[count, fraction] = models | sizes.get((count, fraction), (models, need))[0], need
             for (count, fraction), (models, need) in sizes.items():
-                jobs[count, fraction, models].append((times / len(sizes), need))
+                by_demand[count, fraction, models].append((times / len(sizes), need))
         kinds = {}
-        for demand, alike in jobs.items():
-            total, gpus = sum(times for times, _ in alike), demand[0] * demand[1]
-            cpus = sum(times * need.cpus for times, need in alike) / total
-            memory = sum(times * need.memory for times, need in alike) / total
-            weight = total / sum(self._supply[model] for model in demand[2])
+        for demand, needs in by_demand.items():
+            total, gpus = sum(times for times, _ in needs), demand[0] * demand[1]
+            cpus = sum(times * need.cpus for times, need in needs) / total
+            memory = sum(times * need.memory for times, need in needs) / total
+            weight = total / sum(self._model_counts[model] for model in demand[2])
             kinds[demand] = weight, cpus, memory, gpus / (cpus or SLACK**2), gpus / (memory or SLACK**2)
-        return dict(sorted(kinds.items(), key=lambda item: -item[1][0])[:COMMONEST])
+        return dict(sorted(kinds.items(), key=lambda item: -item[1][0])[:MAX_JOB_KINDS])
 
-    def _demand(self, wanted: Accelerator | None) -> Demand:
-        models = frozenset(number for model, number in self._models.items() if wanted and gpu_matches(wanted, *model))
+    def _gpu_demand(self, wanted: Accelerator | None) -> GpuDemand:
+        numbers = self._model_numbers
+        models = frozenset(number for model, number in numbers.items() if wanted and gpu_matches(wanted, *model))
         count, fraction = gpu_demand(wanted) if wanted else (0, 1)
         return count, fraction, models
 
 
-def _moves(gpus: Gpus, count: int, fraction: float, models: frozenset[int]) -> list[tuple[Gpus, Gpus]]:
+def _gpu_choices(gpus: FreeGpus, count: int, fraction: float, models: frozenset[int]) -> list[GpuChoice]:
+    """Returns the ways to meet a demand. For one GPU, each distinct GPU is a choice; for more, the first that fit."""
     fitting = [gpu for gpu in gpus if gpu[1] in models and gpu[0] + SLACK >= fraction]
     if len(fitting) < count:
         return []
-    moves = []
-    for taken in [[gpu] for gpu in dict.fromkeys(fitting)] if count == 1 else [fitting[:count]]:
+    choices = []
+    for used in [[gpu] for gpu in dict.fromkeys(fitting)] if count == 1 else [fitting[:count]]:
         left = list(gpus)
-        for free, model in taken:
+        for free, model in used:
             left.remove((free, model))
             if free > fraction + SLACK:
                 insort(left, (round(free - fraction, 9), model))
-        moves.append((tuple(taken), tuple(left)))
-    return moves
+        choices.append((tuple(used), tuple(left)))
+    return choices

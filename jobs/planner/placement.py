@@ -1,4 +1,9 @@
-"""What a task asks for, and the seats that meet it. Pure: plain values in, seats out."""
+"""Finds a worker and a share for every node of one request, or for none of them.
+
+`place` takes a Request and a RoomIndex, and returns a Placement for each node. It is greedy: the largest part goes
+first, and each part takes the best rooms that the index offers for one of its alternatives. `would_take` and
+`could_fit` ask the same question without using up the rooms.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,109 +14,121 @@ from jobs.planner.packing import Cost, RoomIndex, Shares
 from jobs.planner.request import Part, Request
 from pools.capacity import SLACK, Room, Share
 
-SHORTLIST = 8  # Room is kept or made among so many workers more than a task has nodes, however large the pool.
+# Reservations and preemption search a shortlist of workers, so that their cost does not grow with the pool. The
+# shortlist has one worker for each node of the request, plus this many.
+SHORTLIST_EXTRA = 8
 
 
 @dataclass(frozen=True)
 class Placement:
     room: Room
     share: Share
-    alternative: int
-    lane: int | None = None  # See jobs/scheduler/prefetch.py.
+    alternative: int  # The position of the chosen Need in the part's `alternatives`.
+    lane: int | None = None  # Set only by jobs/scheduler/prefetch.py.
 
 
 def place(
-    request: Request, room_index: RoomIndex, aversions: Mapping[int, float], max_gpus: float = math.inf
+    request: Request, index: RoomIndex, aversions: Mapping[int, float], max_gpus: float = math.inf
 ) -> list[list[Placement]] | None:
-    """Takes a seat for every node, or for none."""
+    """Takes a share from the index for every node, and returns the placements by part and then by rank.
+
+    If any node does not fit, it takes nothing and returns None. Workers with a lower aversion are preferred.
+    """
     parts = request.parts
     placements: list[list[Placement]] = [[] for _ in parts]
+    # The GPUs that remain under the cap after setting aside the minimum for each part that has yet to be placed.
     spare_gpus = max_gpus - request.min_gpus if max_gpus < math.inf else max_gpus
-    # The choosiest go first, so that a small member does not take the one worker that a large one fits.
-    for index in sorted(range(len(parts)), key=lambda index: _size(parts[index]), reverse=True):
-        spare_gpus += parts[index].min_gpus
-        placements[index] = _place_part(request, parts[index], room_index, aversions, spare_gpus)
-        if not placements[index]:
-            room_index.take(shares_of(placements), -1)
+    # The largest part goes first, so that a small part does not take the only worker that a large part fits.
+    for position in sorted(range(len(parts)), key=lambda position: _size(parts[position]), reverse=True):
+        spare_gpus += parts[position].min_gpus
+        placements[position] = _place_part(request, parts[position], index, aversions, spare_gpus)
+        if not placements[position]:
+            index.take(shares_of(placements), -1)
             return None
-        spare_gpus -= sum(one.share.gpu_count for one in placements[index])
+        spare_gpus -= sum(placement.share.gpu_count for placement in placements[position])
     return placements
 
 
-def would_take(request: Request, room_index: RoomIndex, max_gpus: float = math.inf) -> Shares:
-    """Empty if it does not fit. The floor is left as it was."""
-    shares = shares_of(place(request, room_index, {}, max_gpus) or [])
-    room_index.take(shares, -1)
+def would_take(request: Request, index: RoomIndex, max_gpus: float = math.inf) -> Shares:
+    """Returns the shares that `place` would take, or none if the request does not fit. The index ends up unchanged."""
+    shares = shares_of(place(request, index, {}, max_gpus) or [])
+    index.take(shares, -1)
     return shares
 
 
 def could_fit(request: Request, rooms: Sequence[Room], max_gpus: float = math.inf) -> bool:
-    """The rooms may be copies of one, for workers that a pool could grow."""
-    room_index = RoomIndex(replace(room.emptied(), worker_id=number) for number, room in enumerate(rooms))
-    return place(request, room_index, {}, max_gpus) is not None
+    """Whether the request would fit if the rooms were empty."""
+    # The rooms are renumbered, because those that stand for a pool's future workers are copies with the same id.
+    index = RoomIndex(replace(room.emptied(), worker_id=number) for number, room in enumerate(rooms))
+    return place(request, index, {}, max_gpus) is not None
 
 
-def allowed(request: Request, room: Room) -> bool:
+def may_use(request: Request, room: Room) -> bool:
     return request.by_admin or not room.admins_only
 
 
-def suits(request: Request, room: Room) -> bool:
-    """Whether one of its nodes could start there now."""
-    return allowed(request, room) and any(room.offer(need) for part in request.parts for need in part.alternatives)
+def fits_a_node(request: Request, room: Room) -> bool:
+    """Whether any one node of the request could start in the room now."""
+    return may_use(request, room) and any(room.offer(need) for part in request.parts for need in part.alternatives)
 
 
 def shortlist(request: Request, rooms: Iterable[Room]) -> list[int]:
-    """The first few of those rooms that suit it."""
-    found: dict[int, None] = {}
+    """Returns the worker ids of the first few rooms that fit a node of the request. See SHORTLIST_EXTRA."""
+    worker_ids: dict[int, None] = {}
     for room in rooms:
-        if room.worker_id not in found and suits(request, room):
-            found[room.worker_id] = None
-            if len(found) == len(request.needs) + SHORTLIST:
+        if room.worker_id not in worker_ids and fits_a_node(request, room):
+            worker_ids[room.worker_id] = None
+            if len(worker_ids) == len(request.needs) + SHORTLIST_EXTRA:
                 break
-    return list(found)
+    return list(worker_ids)
 
 
 def shares_of(placements: Iterable[Iterable[Placement]]) -> Shares:
-    return [(one.room.worker_id, one.share) for part in placements for one in part]
+    return [(placement.room.worker_id, placement.share) for part in placements for placement in part]
 
 
 def _place_part(
-    request: Request, part: Part, room_index: RoomIndex, aversions: Mapping[int, float], max_gpus: float
+    request: Request, part: Part, index: RoomIndex, aversions: Mapping[int, float], max_gpus: float
 ) -> list[Placement]:
-    # A group goes by best fit alone, as in `could_fit`: any other way might fail to seat it in an empty pool.
-    by_mix, most = len(request.parts) == 1, max_gpus / part.nodes + SLACK
+    """Takes a share for each of the part's nodes, all for the same alternative. Returns [] if no alternative fits."""
+    # A group ignores the mix, so that it is placed exactly as in `could_fit`. Ranked in any other way, a group that
+    # routing accepted might fail to fit even in an empty pool.
+    by_mix, max_gpus_per_node = len(request.parts) == 1, max_gpus / part.nodes + SLACK
 
-    def found(index: int, marked: bool) -> Iterator[tuple[float, Cost, Placement]]:
-        def admits(room: Room) -> bool:
-            return (room.worker_id in aversions) == marked and allowed(request, room)
+    def candidates_for(alternative: int, with_aversion: bool) -> Iterator[tuple[float, Cost, Placement]]:
+        def accepts(room: Room) -> bool:
+            return (room.worker_id in aversions) == with_aversion and may_use(request, room)
 
-        for cost, room, share in room_index.offers(part.alternatives[index], admits, by_mix):
-            if share.gpu_count <= most:
-                yield aversions.get(room.worker_id, 0), cost, Placement(room, share, index)
+        for cost, room, share in index.candidates(part.alternatives[alternative], accepts, by_mix):
+            if share.gpu_count <= max_gpus_per_node:
+                yield aversions.get(room.worker_id, 0), cost, Placement(room, share, alternative)
 
-    # All of a task's nodes get the same alternative.
-    choices = []
-    for index in range(len(part.alternatives)):
-        offers = list(islice(found(index, False), 1 if part.nodes == 1 else part.nodes + room_index.housemates))
+    # Collect the best rooms for each alternative. Several nodes need spare candidates where workers share a machine,
+    # because two of the candidates may offer the same GPU.
+    options = []
+    for alternative in range(len(part.alternatives)):
+        wanted = 1 if part.nodes == 1 else part.nodes + index.shared_rooms
+        candidates = list(islice(candidates_for(alternative, False), wanted))
         if aversions:
-            offers = sorted([*offers, *islice(found(index, True), len(aversions))], key=lambda offer: offer[:2])
-        if len(offers) >= part.nodes:
-            choices.append(offers)
-    if not part.ordered:
-        choices.sort(key=lambda offers: offers[part.nodes - 1][:2])
-    for offers in choices:
+            candidates += islice(candidates_for(alternative, True), len(aversions))
+            candidates.sort(key=lambda candidate: candidate[:2])
+        if len(candidates) >= part.nodes:
+            options.append(candidates)
+    if not part.ordered:  # Prefer the alternative whose worst-placed node is placed best.
+        options.sort(key=lambda candidates: candidates[part.nodes - 1][:2])
+    for candidates in options:
         placements: list[Placement] = []
         machines = set()
-        for *_, offer in offers:
-            room, need = offer.room, part.alternatives[offer.alternative]
-            # Asked again, because workers on one machine share its GPUs.
-            if share := room.offer(need) if id(room.used_gpus) in machines else offer.share:
-                room_index.take([(room.worker_id, share)])
+        for *_, candidate in candidates:
+            room, need = candidate.room, part.alternatives[candidate.alternative]
+            # If an earlier node went to the same machine, it may have taken this candidate's GPU, so ask again.
+            if share := room.offer(need) if id(room.used_gpus) in machines else candidate.share:
+                index.take([(room.worker_id, share)])
                 machines.add(id(room.used_gpus))
-                placements.append(Placement(room, share, offer.alternative))
+                placements.append(Placement(room, share, candidate.alternative))
             if len(placements) == part.nodes:
                 return placements
-        room_index.take(shares_of([placements]), -1)
+        index.take(shares_of([placements]), -1)
     return []
 
 

@@ -1,4 +1,19 @@
-"""Which waiting tasks start, and which keep room. Pure: plain values in, a plan out."""
+"""Decides which of a pool's queued tasks start now, and why the others wait.
+
+`make_plan` takes a PoolSnapshot and a ShapeQueue for each shape, and returns a Plan for the scheduler to carry out.
+It visits the tasks in fair-share order (fairness.py), and does the first of these that applies to each:
+
+1. Start the task, if it fits (placement.py) and its caps allow it (accounts.py).
+2. Evict tasks of lower priority for it (preemption.py), and reserve their shares.
+3. Leave it blocked, with a wait reason. The tasks behind it in its queue ask for the same, so they wait too.
+
+Each user's first blocked task gets a reservation, if it would fit in the empty pool. Later tasks can use the reserved
+shares only if their time limit ends before the reservation could start (backfill), so small tasks cannot starve a
+large one. Reservations are not stored: each plan makes them again.
+
+A pool that grows is billed for new workers before their tasks start. For a shape that has caps, the plan therefore
+also says how many of its tasks the pool may add workers for (growth.py).
+"""
 
 import math
 from bisect import bisect_left
@@ -7,10 +22,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from jobs.planner.fairness import FairOrder, Payer, QueuedTask, ShapeQueue
-from jobs.planner.growth import Demand, Growth
+from jobs.planner.accounts import Payer
+from jobs.planner.fairness import FairOrder, QueuedTask, ShapeQueue
+from jobs.planner.growth import Growth, WorkerDemand
 from jobs.planner.packing import RoomIndex, Shares
-from jobs.planner.placement import Placement, allowed, place, shares_of, shortlist, suits, would_take
+from jobs.planner.placement import Placement, fits_a_node, may_use, place, shares_of, shortlist, would_take
 from jobs.planner.preemption import Preemption
 from jobs.planner.request import Request
 from jobs.planner.snapshot import PoolSnapshot, RunningTask
@@ -18,151 +34,166 @@ from pools.capacity import SLACK, Need, Share
 from skyweb.base.wording import count
 from skyweb.spec.limits import MAX_PRIORITY
 
-STARVATION_TIMEOUT = 24 * 3600  # A blocked task is promised its turn after this long, whatever its owner has used.
+STARVATION_TIMEOUT = 24 * 3600  # A task that stays blocked for this many seconds is promoted. See `Plan.promotions`.
 
 
 @dataclass
 class Plan:
-    starts: list[tuple[QueuedTask, list[list[Placement]]]] = field(default_factory=list)  # Seats by part, then by rank.
-    evictions: list[tuple[RunningTask, int]] = field(default_factory=list)  # With the job that each makes way for.
-    wait_reasons: dict[int, str] = field(default_factory=dict)  # By line.
-    allowances: dict[int, int] = field(default_factory=dict)  # By capped line: the tasks that workers may be made for.
-    held: dict[int, int] = field(default_factory=dict)  # Worker id -> the job that it is kept for.
-    turns: dict[int, float] = field(default_factory=dict)  # Job id -> from when it goes first within its priority.
+    # Each task to start, with its placements by part and then by rank.
+    starts: list[tuple[QueuedTask, list[list[Placement]]]] = field(default_factory=list)
+    # Each task to evict, with the id of the job that it is evicted for.
+    evictions: list[tuple[RunningTask, int]] = field(default_factory=list)
+    # Shape id -> why its tasks wait. "" means that they would not fit even in the empty pool; the caller says why.
+    wait_reasons: dict[int, str] = field(default_factory=dict)
+    # Shape id -> how many of its tasks the pool may add workers for. A shape that has no cap is not listed.
+    allowances: dict[int, int] = field(default_factory=dict)
+    # Worker id -> the id of the first job that has a reservation there.
+    reserved: dict[int, int] = field(default_factory=dict)
+    # Job id -> the time from which the job goes first within its priority, however much its owner has used.
+    promotions: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Reservation:
     job_id: int
     request: Request
-    shares: Shares  # They overdraw their rooms.
-    starts_by: float  # What ends sooner may use them. It is in the past when nobody can tell.
+    shares: Shares  # Running tasks may still hold some of these, so taking them can overdraw a room.
+    starts_by: float  # A task that is sure to end before this may use the shares. It is -inf if the time is unknown.
 
-    def meets(self, shares: Shares) -> bool:
+    def overlaps(self, shares: Shares) -> bool:
+        """Whether any of the shares is on one of the reservation's workers."""
         return not dict(self.shares).keys().isdisjoint(dict(shares))
 
 
-def make_plan(snapshot: PoolSnapshot, queues: Sequence[ShapeQueue], most: int) -> Plan:
-    """Starts up to `most` tasks in turn, using up the rooms and the accounts.
-
-    Each user's first task that does not fit, but could, keeps what it needs. Later tasks get only what is left
-    beyond that, or what they will have given back in time, so nothing waits for ever.
-    """
-    return Planner(snapshot, queues).plan_for(most)
+def make_plan(snapshot: PoolSnapshot, queues: Sequence[ShapeQueue], max_starts: int) -> Plan:
+    """Also updates the snapshot's rooms and accounts, so that they include the tasks that start."""
+    return Planner(snapshot, queues).make_plan(max_starts)
 
 
 class Planner:
+    """The working state of one plan. Call either `make_plan` or `queue_order`, once."""
+
     def __init__(self, snapshot: PoolSnapshot, queues: Sequence[ShapeQueue]) -> None:
         self.snapshot, self.queues, self.plan = snapshot, queues, Plan()
-        self.room_index = RoomIndex(snapshot.rooms, snapshot.mix)
-        self.room_indexes = [self.room_index]  # Then its copies, each made on first use and kept in step from then on.
-        self.preemption = Preemption(snapshot, self.room_indexes, self.plan.evictions)
-        self.unreserved: RoomIndex | None = None  # A copy without the reservations, once there are any.
+        self.index = RoomIndex(snapshot.rooms, snapshot.mix)  # Reserved shares count as used here.
+        self.indexes = [self.index]  # Copies of `index` are appended on first use, and updated along with it.
+        self.preemption = Preemption(snapshot, self.indexes, self.plan.evictions)
+        self.unreserved: RoomIndex | None = None  # See `_unreserved`.
         self.reservations: list[Reservation] = []
-        self.started: list[RunningTask] = []  # In this plan, with a time limit.
+        self.started_with_limit: list[RunningTask] = []  # The tasks that this plan starts and that have a time limit.
         self.owners = {queue.request.owner for queue in queues}
-        self._usual_length = snapshot.history.usual_length
-        self.standing = self._standings() if len(self.owners) > 1 else {}
-        self.turns = FairOrder(
-            queues, self.standing, {job: at for job, at in snapshot.turns.items() if at <= snapshot.now}
-        )
+        self._mean_duration = snapshot.history.mean_duration
+        self.usage_scores = self._usage_scores() if len(self.owners) > 1 else {}
+        promoted_at = {job_id: at for job_id, at in snapshot.promotions.items() if at <= snapshot.now}
+        self.order = FairOrder(queues, self.usage_scores, promoted_at)
 
-    def plan_for(self, most: int) -> Plan:
+    def make_plan(self, max_starts: int) -> Plan:
         for queue in self.queues:
-            if any(account.binds(queue.request) for account in self.snapshot.accounts(queue.request.payer)):
-                self.plan.allowances[queue.key] = 0
-        for task, queue in self.turns:
-            if len(self.plan.starts) >= most:
+            if any(account.has_cap_for(queue.request) for account in self.snapshot.accounts(queue.request.payer)):
+                self.plan.allowances[queue.shape_id] = 0
+        for task, queue in self.order:
+            if len(self.plan.starts) >= max_starts:
                 break
-            if self.plan.allowances.get(queue.key):
-                goes_on = self._allow_another(task, queue)
-            elif self._start(task, queue.request) or (len(self.reservations) < most and self._preempt(task, queue)):
-                goes_on = True
+            if self.plan.allowances.get(queue.shape_id):  # An earlier task of this queue waits for a new worker.
+                visit_next = self._try_allow_workers(task, queue)
+            elif self._try_start(task, queue.request) or (
+                len(self.reservations) < max_starts and self._try_preempt(task, queue)
+            ):
+                visit_next = True
             else:
-                goes_on = self._block(task, queue)
-            if goes_on:
-                self.turns.advance(queue)
-        self.room_index.take(_shares(self.reservations), -1)
+                visit_next = self._block(task, queue)
+            if visit_next:
+                self.order.advance(queue)
+        self.index.take(_shares(self.reservations), -1)
         return self.plan
 
-    def order(self) -> Iterable[QueuedTask]:
-        """The order in which the tasks would start, if room were no object."""
-        for task, queue in self.turns:
+    def queue_order(self) -> Iterable[QueuedTask]:
+        """Yields the tasks in the order in which they would start if the pool had room for them all."""
+        for task, queue in self.order:
             yield task
             self._charge(queue.request, queue.request.needs)
-            self.turns.advance(queue)
+            self.order.advance(queue)
 
-    def _start(self, task: QueuedTask, request: Request) -> bool:
-        if not self.snapshot.admits(request, task.job_id):
+    def _try_start(self, task: QueuedTask, request: Request) -> bool:
+        if not self.snapshot.allows_job(request, task.job_id):
             return False
         ends_by = self.snapshot.now + request.time_limit
-        lent = _shares(self._lent(request, ends_by)) if ends_by < math.inf else []
-        self.room_index.take(lent, -1)
-        placements = place(request, self.room_index, task.aversions, self.snapshot.gpus_left(request))
-        self.room_index.take(lent)
+        borrowed = _shares(self._backfillable(request, ends_by)) if ends_by < math.inf else []
+        self.index.take(borrowed, -1)
+        placements = place(request, self.index, task.aversions, self.snapshot.gpus_left(request))
+        self.index.take(borrowed)
         if not placements:
             return False
         self.plan.starts.append((task, placements))
         shares = list(shares_of(placements))
-        for room_index in self.room_indexes[1:]:
-            room_index.take(shares)
+        for index in self.indexes[1:]:
+            index.take(shares)
         for account in self.snapshot.accounts(request.payer):
             account.take(task.job_id, (share for _, share in shares))
         self._charge(request, (share for _, share in shares))
         if ends_by < math.inf:
-            self.started.append(RunningTask(task.job_id, task.stage, request.payer, shares, self.snapshot.now, ends_by))
+            started = RunningTask(task.job_id, task.stage, request.payer, shares, self.snapshot.now, ends_by)
+            self.started_with_limit.append(started)
         return True
 
-    def _preempt(self, task: QueuedTask, queue: ShapeQueue) -> bool:
-        """Above MAX_PRIORITY are only a group's members that start again, and they evict nobody."""
+    def _try_preempt(self, task: QueuedTask, queue: ShapeQueue) -> bool:
         request, snapshot = queue.request, self.snapshot
-        if not snapshot.preempts or task.priority > MAX_PRIORITY or not snapshot.admits(request, task.job_id):
+        # Only a group's member that is starting again has a priority above MAX_PRIORITY, and it may not evict.
+        if not snapshot.preempts or task.priority > MAX_PRIORITY or not snapshot.allows_job(request, task.job_id):
             return False
-        if not (shares := self.preemption.room_for(task, request)):
+        if not (shares := self.preemption.make_room(task, request)):
             return False
-        self._keep(task, request, shares, -math.inf)
+        self._reserve(task, request, shares, -math.inf)
         self._charge(request, [share for _, share in shares])
-        self.plan.wait_reasons[queue.key] = (
-            f"Waiting for room in pool {snapshot.pool}, where other jobs are being stopped."
-        )
+        reason = f"Waiting for room in pool {snapshot.pool}, where other jobs are being stopped."
+        self.plan.wait_reasons[queue.shape_id] = reason
         return True
 
     def _block(self, task: QueuedTask, queue: ShapeQueue) -> bool:
-        """For a line's first task that cannot start. Returns whether workers may be made for those behind it too."""
-        request, accounts = queue.request, self.snapshot.accounts(queue.request.payer)
-        could_fit, demand = self._could_fit(request), self._demand(queue)
-        if reason := self._cap_in_the_way(task, request, could_fit, demand):
-            self.plan.wait_reasons.setdefault(queue.key, reason)
-            return False
-        held, left = [account.gpus for account in accounts], self.snapshot.gpus_left(request)
-        # With no reason, the caller knows which workers are missing, and why.
-        self.plan.wait_reasons.setdefault(queue.key, self._wait(task, request) if could_fit else "")
-        if not (demand and self._growth and self._growth.may_add) or demand.gpus > left + SLACK:
-            return False
-        for account, before in zip(accounts, held, strict=True):  # Its reservation must not count on top.
-            account.gpus -= min(account.gpus - before, demand.gpus)
-        self._allow(task, queue, demand)
-        return not (demand.is_guess and left < math.inf)  # One worker shows the size of the rest.
+        """Records why a queue's first blocked task waits, and may give it a reservation and an allowance.
 
-    def _wait(self, task: QueuedTask, request: Request) -> str:
-        reason, pool = self._shortage(request), self.snapshot.pool
+        Returns whether to visit the queue's next task, which can then only get an allowance too.
+        """
+        request, accounts = queue.request, self.snapshot.accounts(queue.request.payer)
+        could_fit, demand = self._could_fit(request), self._worker_demand(queue)
+        if reason := self._wait_for_cap(task, request, could_fit, demand):
+            self.plan.wait_reasons.setdefault(queue.shape_id, reason)
+            return False
+        gpus_before, gpus_left = [account.gpus for account in accounts], self.snapshot.gpus_left(request)
+        self.plan.wait_reasons.setdefault(queue.shape_id, self._wait_for_room(task, request) if could_fit else "")
+        if not (demand and self._growth and self._growth.may_add) or demand.gpus > gpus_left + SLACK:
+            return False
+        # The task will use its reservation or a new worker, but not both, so the caps must not count both.
+        for account, before in zip(accounts, gpus_before, strict=True):
+            account.gpus -= min(account.gpus - before, demand.gpus)
+        self._allow_workers(task, queue, demand)
+        # If the new workers' GPU count is unknown, a GPU cap allows workers for one task. They will reveal the count.
+        return not (demand.gpus_unknown and gpus_left < math.inf)
+
+    def _wait_for_room(self, task: QueuedTask, request: Request) -> str:
+        """Returns the wait reason of a task that fits the empty pool. Its owner's first such task is reserved for."""
+        reason, pool = self._shortage_reason(request), self.snapshot.pool
         if self.reservations and (shares := self.snapshot.would_take(request, self._unreserved())):
-            ahead = [kept for kept in self.reservations if kept.meets(shares)] or self.reservations
-            holder = self.snapshot.name_of(ahead[0].job_id)
-            reason = f"Waiting behind {holder}: what is free in pool {pool} is kept for it."
-            for kept in ahead:  # Room has stood idle for it, which a change of standings must not waste.
-                rival = kept.request
+            ahead = [other for other in self.reservations if other.overlaps(shares)] or self.reservations
+            holder = self.snapshot.job_label(ahead[0].job_id)
+            reason = f"Waiting behind {holder}: the free capacity in pool {pool} is reserved for that job."
+            # Capacity now stands idle for the jobs ahead. Promote them, or that wait would be wasted when the usage
+            # scores change. A job that needs GPUs is no rival of a job that needs none.
+            for reservation in ahead:
+                rival = reservation.request
                 if rival.owner != request.owner and bool(rival.min_gpus) == bool(request.min_gpus):
-                    self._promise(kept.job_id, self.snapshot.now)
-        if all(kept.request.owner != request.owner for kept in self.reservations):
-            nearest = self._nearest(request)
-            self._keep(task, request, *(self._soonest(task, request, nearest) or self._claim(request, nearest)))
+                    self._promote(reservation.job_id, self.snapshot.now)
+        if all(reservation.request.owner != request.owner for reservation in self.reservations):
+            nearest = self._nearest_workers(request)
+            shares, starts_by = self._soonest_shares(task, request, nearest) or self._nearest_shares(request, nearest)
+            self._reserve(task, request, shares, starts_by)
         return reason
 
-    def _cap_in_the_way(self, task: QueuedTask, request: Request, could_fit: bool, demand: Demand | None) -> str:
+    def _wait_for_cap(self, task: QueuedTask, request: Request, could_fit: bool, demand: WorkerDemand | None) -> str:
+        """Returns the wait reason if a cap blocks the task, or else ""."""
         accounts = self.snapshot.accounts(request.payer)
 
-        def exceeds(gpus: float) -> bool:
+        def needs_more_than(gpus: float) -> bool:
             if gpus == math.inf:
                 return False
             if could_fit:
@@ -170,174 +201,196 @@ class Planner:
             return (demand.gpus if demand else request.min_gpus) > gpus + SLACK
 
         for account in accounts:
-            if exceeds(account.max_gpus):
+            if needs_more_than(account.max_gpus):
                 cap = count(account.max_gpus, "GPU")
-                return f"Waiting for an admin: it needs more than the cap of {cap} on {account.name}."
+                return f"Waiting for an admin: the job needs more than the cap of {cap} on {account.name}."
         for account in accounts:
-            if not account.admits(task.job_id):
+            if not account.allows_job(task.job_id):
                 cap = count(account.max_jobs, "running job")
-            elif exceeds(account.gpus_left):
+            elif needs_more_than(account.gpus_left):
                 cap = count(account.max_gpus, "GPU")
-                if could_fit or demand:  # Or smaller tasks would take each GPU as it comes back.
+                if could_fit or demand:
+                    # Reserve the rest of the cap. Otherwise smaller tasks would take each GPU as soon as it is freed.
                     account.gpus = account.max_gpus
-                    self._promise(task.job_id, self.snapshot.now + STARVATION_TIMEOUT)
+                    self._promote(task.job_id, self.snapshot.now + STARVATION_TIMEOUT)
             else:
                 continue
-            return f"Waiting for the cap of {cap} on {account.name}, which other jobs use or are ahead for."
+            return f"Waiting for the cap of {cap} on {account.name}: jobs that are running or ahead of it count first."
         return ""
 
-    def _shortage(self, request: Request) -> str:
+    def _shortage_reason(self, request: Request) -> str:
         part, pool = request.parts[0], self.snapshot.pool
         if len(request.parts) > 1:
             return f"Waiting for room in pool {pool} to start the whole group together: {request}."
         if part.nodes == 1:
             return f"Waiting for {part} to be free in pool {pool}."
-        ready = max(
-            len(list(self.room_index.offers(need, partial(allowed, request), False))) for need in part.alternatives
-        )
+        accepts = partial(may_use, request)
+        ready = max(len(list(self.index.candidates(need, accepts, by_mix=False))) for need in part.alternatives)
         return f"Waiting for {part} in pool {pool}, which start together; there is room on {count(ready, 'worker')}."
 
-    def _could_fit(self, request: Request, gpus: float = math.inf) -> bool:
-        return bool(would_take(request, self._empty, gpus))
-
-    @cached_property
-    def _has_time_limits(self) -> bool:
-        return any(queue.request.time_limit < math.inf for queue in self.queues)
+    def _could_fit(self, request: Request, max_gpus: float = math.inf) -> bool:
+        return bool(would_take(request, self._empty, max_gpus))
 
     @cached_property
     def _empty(self) -> RoomIndex:
+        """The pool's rooms with nothing running in them."""
         return RoomIndex(room.emptied() for room in self.snapshot.rooms)
 
-    # Workers that are yet to be made. They are paid for before their tasks start, so the caps count them at once.
+    # Allowances. A new worker is billed before its task starts, so the caps count the task as soon as it is allowed.
 
     @cached_property
     def _growth(self) -> Growth | None:
         return self.snapshot.growth()
 
-    def _demand(self, queue: ShapeQueue) -> Demand | None:
-        return self._growth.demand(queue.request) if queue.key in self.plan.allowances and self._growth else None
+    def _worker_demand(self, queue: ShapeQueue) -> WorkerDemand | None:
+        """Returns None if the shape has no cap, the pool does not grow, or new workers would not fit the request."""
+        return self._growth.demand(queue.request) if queue.shape_id in self.plan.allowances and self._growth else None
 
-    def _allow_another(self, task: QueuedTask, queue: ShapeQueue) -> bool:
-        demand, request = self._demand(queue), queue.request
+    def _try_allow_workers(self, task: QueuedTask, queue: ShapeQueue) -> bool:
+        demand, request = self._worker_demand(queue), queue.request
         assert demand and self._growth
-        has_room = (
-            demand.workers <= self._growth.spare + SLACK and demand.gpus <= self.snapshot.gpus_left(request) + SLACK
+        is_allowed = (
+            demand.workers <= self._growth.spare_workers + SLACK
+            and demand.gpus <= self.snapshot.gpus_left(request) + SLACK
+            and self.snapshot.allows_job(request, task.job_id)
         )
-        if is_allowed := has_room and self.snapshot.admits(request, task.job_id):
-            self._allow(task, queue, demand)
+        if is_allowed:
+            self._allow_workers(task, queue, demand)
         return is_allowed
 
-    def _allow(self, task: QueuedTask, queue: ShapeQueue, demand: Demand) -> None:
+    def _allow_workers(self, task: QueuedTask, queue: ShapeQueue, demand: WorkerDemand) -> None:
         assert self._growth
-        self._growth.spare -= demand.workers
-        self.plan.allowances[queue.key] += 1
+        self._growth.spare_workers -= demand.workers
+        self.plan.allowances[queue.shape_id] += 1
         for account in self.snapshot.accounts(queue.request.payer):
             account.jobs.add(task.job_id)
             account.gpus, account.awaits_workers = account.gpus + demand.gpus, True
 
-    # Reservations
+    # Reservations and backfill
 
-    def _keep(self, task: QueuedTask, request: Request, shares: Shares, starts_by: float) -> None:
+    def _reserve(self, task: QueuedTask, request: Request, shares: Shares, starts_by: float) -> None:
         self.reservations.append(Reservation(task.job_id, request, shares, starts_by))
-        for room_index in self.room_indexes:
-            if room_index is not self.unreserved:
-                room_index.take(shares)
+        for index in self.indexes:
+            if index is not self.unreserved:
+                index.take(shares)
         for worker_id, _ in shares:
-            self.plan.held.setdefault(worker_id, task.job_id)
+            self.plan.reserved.setdefault(worker_id, task.job_id)
         for account in self.snapshot.accounts(request.payer):
             account.take(task.job_id, (share for _, share in shares))
-        self._promise(task.job_id, self.snapshot.now + STARVATION_TIMEOUT)
+        self._promote(task.job_id, self.snapshot.now + STARVATION_TIMEOUT)
 
-    def _promise(self, job_id: int, at: float) -> None:
+    def _promote(self, job_id: int, at: float) -> None:
+        """Promotes the job from `at` on, or from the earlier time that this plan or the last one gave it."""
         if len(self.owners) > 1:
-            self.plan.turns[job_id] = min(at, self.snapshot.turns.get(job_id, at), self.plan.turns.get(job_id, at))
+            promotions = self.plan.promotions
+            promotions[job_id] = min(at, self.snapshot.promotions.get(job_id, at), promotions.get(job_id, at))
 
     def _unreserved(self) -> RoomIndex:
+        """Returns a copy of the rooms in which reserved shares count as free."""
         if not self.unreserved:
-            self.unreserved = self.room_index.without(_shares(self.reservations))
-            self.room_indexes.append(self.unreserved)
+            self.unreserved = self.index.without(_shares(self.reservations))
+            self.indexes.append(self.unreserved)
         return self.unreserved
 
-    def _lent(self, request: Request, ends_by: float) -> list[Reservation]:
-        """Those that it could use, and would give back in time."""
-        later = [kept for kept in self.reservations if ends_by < kept.starts_by]
-        if not later or not self.snapshot.would_take(request, room_index := self._unreserved()):
+    def _backfillable(self, request: Request, ends_by: float) -> list[Reservation]:
+        """Returns the reservations that start after `ends_by` and are on a worker that the request could use."""
+        later = [reservation for reservation in self.reservations if ends_by < reservation.starts_by]
+        if not later or not self.snapshot.would_take(request, index := self._unreserved()):
             return []
         return [
-            kept for kept in later if any(suits(request, room_index.rooms[worker_id]) for worker_id, _ in kept.shares)
+            reservation
+            for reservation in later
+            if any(fits_a_node(request, index.rooms[worker_id]) for worker_id, _ in reservation.shares)
         ]
 
-    def _nearest(self, request: Request) -> list[int]:
-        """The workers that lack the least of what it needs. What is kept only adds to that lead, so it stays put."""
-        short = self.room_index.shortfalls(
-            max(request.needs, key=lambda need: (need.gpu_count, need.cpus, need.memory))
-        )
-        rooms = sorted(self.snapshot.rooms, key=lambda room: (short[room.worker_id], room.occupants))
+    def _nearest_workers(self, request: Request) -> list[int]:
+        """Returns a shortlist of the workers that are nearest to fitting the request's largest node.
+
+        A reserved worker only gets nearer as its tasks end, so the next plan tends to reserve the same worker.
+        """
+        largest = max(request.needs, key=lambda need: (need.gpu_count, need.cpus, need.memory))
+        shortfalls = self.index.shortfalls(largest)
+        rooms = sorted(self.snapshot.rooms, key=lambda room: (shortfalls[room.worker_id], room.occupants))
         return shortlist(request, (self._empty.rooms[room.worker_id] for room in rooms))
 
-    def _soonest(self, task: QueuedTask, request: Request, nearest: list[int]) -> tuple[Shares, float] | None:
-        """Where time limits are sure to make room first, and when. That matters only if something could backfill."""
+    @cached_property
+    def _has_time_limits(self) -> bool:
+        return any(queue.request.time_limit < math.inf for queue in self.queues)
+
+    def _soonest_shares(self, task: QueuedTask, request: Request, nearest: list[int]) -> tuple[Shares, float] | None:
+        """Returns the first shares for the request that running tasks' time limits are sure to free, and the time.
+
+        Returns None if the time limits do not free enough, or if no queued task has a time limit to backfill with.
+        """
         if not self._has_time_limits:
             return None
-        # Those that it had stay in the running, or backfill could put its start off for ever.
-        room_index = self.room_index.only(
-            [*nearest, *(one for one, job_id in self.snapshot.held.items() if job_id == task.job_id)]
-        )
-        timed = [one for one in (*self.snapshot.running_on(room_index.rooms), *self.started) if one.ends_by < math.inf]
-        timed.sort(key=lambda one: one.ends_by)
+        # Include the workers that the last plan reserved for this job. Backfill may have filled them, and if the
+        # reservation moved away each time, the job would never start.
+        previous = (worker_id for worker_id, job_id in self.snapshot.reserved.items() if job_id == task.job_id)
+        index = self.index.subset([*nearest, *previous])
+        running = (*self.snapshot.running_on(index.rooms), *self.started_with_limit)
+        timed = sorted((other for other in running if other.ends_by < math.inf), key=lambda other: other.ends_by)
 
-        gone = 0
+        freed = 0  # The shares of timed[:freed] are currently free in `index`.
 
-        def after(ends: int) -> Shares:
-            nonlocal gone
-            room_index.take(_shares(timed[min(gone, ends) : max(gone, ends)]), -1 if ends > gone else 1)
-            gone = ends
-            return self.snapshot.would_take(request, room_index)
+        def shares_after(ended: int) -> Shares:
+            """Returns the shares that the request would get once the first `ended` tasks of `timed` have ended."""
+            nonlocal freed
+            index.take(_shares(timed[min(freed, ended) : max(freed, ended)]), -1 if ended > freed else 1)
+            freed = ended
+            return self.snapshot.would_take(request, index)
 
-        ends = bisect_left(range(len(timed) + 1), True, lo=1, key=lambda ends: bool(after(ends)))
-        found = (after(ends), timed[ends - 1].ends_by) if ends <= len(timed) else None
-        room_index.take(_shares(timed[:gone]))
-        return found
+        needed = bisect_left(range(len(timed) + 1), True, lo=1, key=lambda ended: bool(shares_after(ended)))
+        soonest = (shares_after(needed), timed[needed - 1].ends_by) if needed <= len(timed) else None
+        index.take(_shares(timed[:freed]))
+        return soonest
 
-    def _claim(self, request: Request, nearest: list[int]) -> tuple[Shares, float]:
-        """Finds where the request would go if all were empty, favouring the nearest."""
-        room_index, gpus = self._empty.only(nearest), self.snapshot.gpus_left(request)
+    def _nearest_shares(self, request: Request, nearest: list[int]) -> tuple[Shares, float]:
+        """Returns shares on the workers that the request would get in the empty pool, preferring the `nearest`.
+
+        Also returns the `starts_by` of the first reservation on those workers, as this request cannot start sooner.
+        """
+        index, max_gpus = self._empty.subset(nearest), self.snapshot.gpus_left(request)
         ranks = {worker_id: rank for rank, worker_id in enumerate(nearest)}
-        ideal = place(request, room_index, ranks, gpus) or place(request, room_index := self._empty, {}, gpus) or []
-        room_index.take(shares_of(ideal), -1)
+        ideal = place(request, index, ranks, max_gpus) or place(request, index := self._empty, {}, max_gpus) or []
+        index.take(shares_of(ideal), -1)
         shares = []
         for part, placements in zip(request.parts, ideal, strict=False):
-            for one in placements:
-                room = self.room_index.rooms[one.room.worker_id]
-                shares.append((room.worker_id, room.claim(part.alternatives[one.alternative])))
-                self.room_index.take(shares[-1:])
-        self.room_index.take(shares, -1)
-        return shares, min((kept.starts_by for kept in self.reservations if kept.meets(shares)), default=-math.inf)
+            for placement in placements:
+                room = self.index.rooms[placement.room.worker_id]
+                shares.append((room.worker_id, room.claim(part.alternatives[placement.alternative])))
+                self.index.take(shares[-1:])  # For now only, so that the next node claims other GPUs.
+        self.index.take(shares, -1)
+        overlapping = (reservation for reservation in self.reservations if reservation.overlaps(shares))
+        return shares, min((reservation.starts_by for reservation in overlapping), default=-math.inf)
 
     # Fair share
 
-    def _standings(self) -> dict[int, float]:
-        """By user; the lowest goes next. It is what they have used, and what they hold for half a usual job more."""
-        history, held = self.snapshot.history.until(self.snapshot.now), defaultdict[Payer, float](float)
-        for one in (self.snapshot.running_grouped or self.snapshot.running)():
-            size = self.snapshot.capacity.part([share for _, share in one.shares])
-            history.add(one.payer, size, self.snapshot.now - one.since)
-            held[one.payer] += size
-        standing = defaultdict[int, float](float)
+    def _usage_scores(self) -> dict[int, float]:
+        """Returns each user's past usage plus the expected usage of their running tasks, divided by their weight."""
+        history, held = self.snapshot.history.decayed_to(self.snapshot.now), defaultdict[Payer, float](float)
+        for task in (self.snapshot.running_grouped or self.snapshot.running)():
+            fraction = self.snapshot.capacity.fraction([share for _, share in task.shares])
+            history.add(task.payer, fraction, self.snapshot.now - task.since)
+            held[task.payer] += fraction
+        scores = defaultdict[int, float](float)
         for payer, used in history.used.items():
-            standing[payer[0]] += used / self._weight(payer) + self._cost(payer, held[payer])
-        return standing
+            scores[payer[0]] += used / self._weight(payer) + self._expected_usage(payer, held[payer])
+        return scores
 
     def _charge(self, request: Request, shares: Iterable[Share | Need]) -> None:
+        """Raises the owner's usage score for a task that this plan starts, so that users take turns within a plan."""
         if len(self.owners) > 1:
-            self.standing[request.owner] += self._cost(request.payer, self.snapshot.capacity.part(shares))
+            fraction = self.snapshot.capacity.fraction(shares)
+            self.usage_scores[request.owner] += self._expected_usage(request.payer, fraction)
 
-    def _cost(self, payer: Payer, size: float) -> float:
-        return size * self._usual_length / 2 / self._weight(payer)
+    def _expected_usage(self, payer: Payer, fraction: float) -> float:
+        """Returns the score for holding that fraction of the pool for half of a typical attempt's duration."""
+        return fraction * self._mean_duration / 2 / self._weight(payer)
 
     def _weight(self, payer: Payer) -> float:
         return math.prod(account.weight for account in self.snapshot.accounts(payer))
 
 
 def _shares(holders: Iterable[RunningTask | Reservation]) -> Shares:
-    return [share for one in holders for share in one.shares]
+    return [share for holder in holders for share in holder.shares]

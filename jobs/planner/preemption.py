@@ -1,4 +1,9 @@
-"""Which running tasks make way for one of a higher priority: those that lose the least work. Pure, like planning."""
+"""Chooses the running tasks to evict for a queued task of higher priority, so that the least work is lost.
+
+`Preemption.make_room` takes a queued task that does not fit. It adds victims to the plan's evictions, and returns the
+shares to reserve until the victims have stopped. A running task's work is its fraction of the pool times the seconds
+since its attempt began. The search is greedy, and covers only a shortlist of workers.
+"""
 
 import math
 from collections import defaultdict
@@ -11,121 +16,132 @@ from jobs.planner.placement import shortlist
 from jobs.planner.request import Request
 from jobs.planner.snapshot import PoolSnapshot, RunningTask
 
-MAX_EVICTIONS_PER_PLAN = 16  # For one plan. Searching is dear, and the next plan carries on.
+MAX_EVICTIONS_PER_PLAN = 16  # The search is slow, so none starts once a plan has this many. The next pass continues.
 
 
 class Preemption:
     def __init__(
-        self, snapshot: PoolSnapshot, room_indexes: list[RoomIndex], evictions: list[tuple[RunningTask, int]]
+        self, snapshot: PoolSnapshot, indexes: list[RoomIndex], evictions: list[tuple[RunningTask, int]]
     ) -> None:
-        """The lists are the planner's. It keeps each copy that is added to `floors` in step with the first."""
-        self.snapshot, self.room_indexes, self.evictions = snapshot, room_indexes, evictions
+        """Both lists belong to the Planner, and this class appends to them.
 
-    def room_for(self, task: QueuedTask, request: Request) -> Shares:
-        """Uses room that is being vacated, and evicts only for what that does not cover."""
-        return self.snapshot.would_take(request, self._vacated) or self._evict_for(task, request)
+        `indexes[0]` has the real rooms. The Planner applies each start and reservation to the other indexes too.
+        """
+        self.snapshot, self.indexes, self.evictions = snapshot, indexes, evictions
+
+    def make_room(self, task: QueuedTask, request: Request) -> Shares:
+        """Returns the shares that the task will get, if any. It evicts nothing if stopping tasks will free enough."""
+        return self.snapshot.would_take(request, self._without_stopping) or self._evict_for(task, request)
 
     def _evict_for(self, task: QueuedTask, request: Request) -> Shares:
         if len(self.evictions) >= MAX_EVICTIONS_PER_PLAN or not self._evictable:
             return []
-        cleared = self._cleared
-        while self._evictable and self._evictable[-1].priority >= task.priority:  # Turns come by falling priority.
+        cleared = self._without_evictable
+        # Queued tasks come in falling priority, so a running task that this one may not evict is safe from the rest.
+        while self._evictable and self._evictable[-1].priority >= task.priority:
             cleared.take(self._evictable.pop().shares)
         if not (possible := self.snapshot.would_take(request, cleared)):
             return []
 
-        def may_evict(one: RunningTask) -> bool:
-            return one.preemptible and not one.stopping and one.priority < task.priority
+        def may_evict(running: RunningTask) -> bool:
+            return running.preemptible and not running.stopping and running.priority < task.priority
 
-        # The cheapest job loses the least if one is enough, and the least busy worker if all of them must go.
-        cheapest = (worker_id for one in self._work if may_evict(one) for worker_id, _ in one.shares)
+        # Search the workers of `possible`, which are sure to suffice, and two shortlists. The workers of the tasks with
+        # the least work are best if one eviction is enough. Those with the least total work are best if all must go.
+        by_task_work = (worker_id for running in self._work if may_evict(running) for worker_id, _ in running.shares)
         worker_ids = list(dict(possible))
-        for order in (cheapest, self._by_work):
-            worker_ids += shortlist(request, (cleared.rooms[one] for one in order if one in cleared.rooms))
-        room_index = self._vacated.only(worker_ids)
-        victims, shares = self._least_work(
-            request, room_index, list(filter(may_evict, self.snapshot.running_on(room_index.rooms)))
-        )
+        for order in (by_task_work, self._workers_by_work):
+            rooms = (cleared.rooms[worker_id] for worker_id in order if worker_id in cleared.rooms)
+            worker_ids += shortlist(request, rooms)
+        index = self._without_stopping.subset(worker_ids)
+        candidates = list(filter(may_evict, self.snapshot.running_on(index.rooms)))
+        victims, shares = self._cheapest_victims(request, index, candidates)
         for victim in victims:
             victim.stopping = True
-            self._vacated.take(victim.shares, -1)
+            self._without_stopping.take(victim.shares, -1)
             self._evictable.remove(victim)
             self.evictions.append((victim, task.job_id))
         return shares
 
-    def _least_work(
-        self, request: Request, room_index: RoomIndex, lower: list[RunningTask]
+    def _cheapest_victims(
+        self, request: Request, index: RoomIndex, candidates: list[RunningTask]
     ) -> tuple[list[RunningTask], Shares]:
-        """Spares the dearest first, by two measures, on all those workers together and on each alone."""
-        work = {one: self._work[one] for one in lower}
+        """Runs `_needed_victims` in several ways, and returns the result that loses the least work.
+
+        It tries all the candidates together and each worker's alone, sparing first by most work and then by most age.
+        """
+        work = {task: self._work[task] for task in candidates}
         best: tuple[list[RunningTask], Shares] = [], []
-        least = math.inf
-        alone = [
-            [one for one in self.snapshot.running_on([worker_id]) if one in work] for worker_id in room_index.rooms
-        ]
-        for some in filter(None, (lower, *alone)):
-            for dearness in (work.__getitem__, lambda one: -one.since):
-                if min(work[one] for one in some) < least:
-                    victims, shares = self._spare(request, room_index, sorted(some, key=dearness, reverse=True))
-                    if shares and (lost := sum(work[one] for one in victims)) < least:
-                        best, least = (victims, shares), lost
+        least_lost = math.inf
+        by_worker = [[task for task in self.snapshot.running_on([key]) if task in work] for key in index.rooms]
+        for tasks in filter(None, (candidates, *by_worker)):
+            for value in (work.__getitem__, lambda task: -task.since):
+                if min(work[task] for task in tasks) < least_lost:
+                    victims, shares = self._needed_victims(request, index, sorted(tasks, key=value, reverse=True))
+                    if shares and (lost := sum(work[victim] for victim in victims)) < least_lost:
+                        best, least_lost = (victims, shares), lost
         return best
 
-    def _spare(
-        self, request: Request, room_index: RoomIndex, candidates: list[RunningTask]
+    def _needed_victims(
+        self, request: Request, index: RoomIndex, candidates: list[RunningTask]
     ) -> tuple[list[RunningTask], Shares]:
-        room_index.take(_shares(candidates), -1)
-        shares = self.snapshot.would_take(request, room_index)
+        """Removes all the candidates, and then puts each back, in order, if the request still fits.
+
+        Returns the candidates that must go and the request's shares, which are empty if the request does not fit even
+        without any candidate. The index ends up unchanged.
+        """
+        index.take(_shares(candidates), -1)
+        shares = self.snapshot.would_take(request, index)
         victims = [] if shares else candidates
-        for one in candidates if shares else ():
-            room_index.take(one.shares)
-            if not room_index.housemates and dict(shares).keys().isdisjoint(dict(one.shares)):
-                continue
-            if still := self.snapshot.would_take(request, room_index):
-                shares = still
+        for task in candidates if shares else ():
+            index.take(task.shares)
+            if not index.shared_rooms and dict(shares).keys().isdisjoint(dict(task.shares)):
+                continue  # The task runs on other machines, so `shares` still fit.
+            if other_shares := self.snapshot.would_take(request, index):
+                shares = other_shares
             else:
-                room_index.take(one.shares, -1)
-                victims.append(one)
-        room_index.take(_shares(victims))
+                index.take(task.shares, -1)
+                victims.append(task)
+        index.take(_shares(victims))
         return victims, shares
 
     @cached_property
-    def _vacated(self) -> RoomIndex:
-        """As it will be once what is stopping has gone."""
-        self.room_indexes.append(
-            self.room_indexes[0].without(_shares(one for one in self.snapshot.running() if one.stopping))
-        )
-        return self.room_indexes[-1]
+    def _without_stopping(self) -> RoomIndex:
+        """The rooms as they will be once the tasks that are stopping have ended."""
+        self.indexes.append(self.indexes[0].without(_shares(task for task in self.snapshot.running() if task.stopping)))
+        return self.indexes[-1]
 
     @cached_property
-    def _cleared(self) -> RoomIndex:
-        """As it would be if all that is evictable went too."""
-        self.room_indexes.append(self._vacated.without(_shares(self._evictable)))
-        return self.room_indexes[-1]
+    def _without_evictable(self) -> RoomIndex:
+        """The rooms as they would be if every task in `_evictable` ended too."""
+        self.indexes.append(self._without_stopping.without(_shares(self._evictable)))
+        return self.indexes[-1]
 
     @cached_property
     def _evictable(self) -> list[RunningTask]:
-        return sorted(self._work, key=lambda one: one.priority)
+        """The tasks that this plan may still evict, lowest priority first."""
+        return sorted(self._work, key=lambda task: task.priority)
 
     @cached_property
     def _work(self) -> dict[RunningTask, float]:
-        """What each preemptible task would lose, the least first."""
+        """The work that evicting each preemptible task would lose, ordered from least to most."""
+        capacity, now = self.snapshot.capacity, self.snapshot.now
         work = {
-            one: self.snapshot.capacity.part([share for _, share in one.shares]) * max(1, self.snapshot.now - one.since)
-            for one in self.snapshot.running()
-            if one.preemptible and not one.stopping
+            task: capacity.fraction([share for _, share in task.shares]) * max(1, now - task.since)
+            for task in self.snapshot.running()
+            if task.preemptible and not task.stopping
         }
-        return {one: work[one] for one in sorted(work, key=work.__getitem__)}
+        return {task: work[task] for task in sorted(work, key=work.__getitem__)}
 
     @cached_property
-    def _by_work(self) -> list[int]:
-        """The workers, by the evictable work on them."""
+    def _workers_by_work(self) -> list[int]:
+        """The ids of the workers that run evictable tasks, ordered by the total work of those tasks."""
         work = defaultdict[int, float](float)
-        for one in self._evictable:
-            for worker_id, _ in one.shares:
-                work[worker_id] += self._work[one]
+        for task in self._evictable:
+            for worker_id, _ in task.shares:
+                work[worker_id] += self._work[task]
         return sorted(work, key=work.__getitem__)
 
 
 def _shares(tasks: Iterable[RunningTask]) -> Shares:
-    return [share for one in tasks for share in one.shares]
+    return [share for task in tasks for share in task.shares]

@@ -1,4 +1,8 @@
-"""Why an attempt ended, and whether its task runs again. Pure: plain values in, a decision out."""
+"""Decides why an attempt ended, and whether its task is tried again.
+
+`attempt_outcome` takes a NodeEnd for each node, and returns one Outcome for the attempt. `decide` counts that Outcome
+against the task's recovery policy, and returns a Decision: to retry after a delay, or to end the task.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,13 +14,17 @@ from skyweb.protocol import Cause
 from skyweb.spec.values import Recovery
 
 MAX_LAUNCH_FAILURES = 10
-MAX_DISPLACEMENTS = 3  # The worker may be wrong about whose fault it was.
+# How often a node is excused for a disk that another job filled. There is a limit because the worker may blame the
+# wrong job.
+MAX_DISPLACEMENTS = 3
 MAX_BACKOFF = 60
-ERRORS = (EndReason.RUN_FAILED, EndReason.SETUP_FAILED, EndReason.OUT_OF_MEMORY, EndReason.DISK_FULL)
+TASK_ERRORS = (EndReason.RUN_FAILED, EndReason.SETUP_FAILED, EndReason.OUT_OF_MEMORY, EndReason.DISK_FULL)
 
 
 @dataclass(frozen=True)
 class NodeEnd:
+    """How one node of an attempt ended."""
+
     rank: int
     worker: str
     cause: str  # A protocol.Cause. A node on a lost worker counts as VANISHED.
@@ -35,13 +43,15 @@ class NodeEnd:
 class Outcome:
     reason: EndReason
     message: str
-    worker: str = ""  # The one to blame.
+    worker: str = ""  # The worker on which the attempt failed or was interrupted.
     exit_code: int | None = None
-    own_exit_codes: frozenset[int] = frozenset()  # Of the nodes that failed by themselves.
+    own_exit_codes: frozenset[int] = frozenset()  # The exit codes of nodes that failed without being stopped.
 
 
 @dataclass(frozen=True)
 class FailureCounts:
+    """A task's failures so far. Each kind has a separate limit."""
+
     errors: int = 0
     evictions: int = 0
     launch_failures: int = 0
@@ -52,67 +62,79 @@ class FailureCounts:
 class Decision:
     counts: FailureCounts
     message: str
-    retry_in: float | None = None  # Seconds; None when the task ends.
+    retry_in: float | None = None  # Seconds until the next attempt, or None if the task ends.
 
 
 def attempt_outcome(nodes: Sequence[NodeEnd], interruption: str = "", interrupted_on: str = "") -> Outcome:
-    """Names the cause, once every node has ended. A lost or evicted node outranks the crashes that it causes."""
+    """Picks one end reason for an attempt whose nodes have all ended.
+
+    A lost or evicted node outranks failed nodes, because losing one node often crashes the others. `interruption` and
+    `interrupted_on` are the Attempt's fields.
+    """
     if all(node.succeeded for node in nodes):
         return Outcome(EndReason.SUCCEEDED, "Succeeded.", exit_code=0)
-    first = {node.cause: node for node in sorted(nodes, key=lambda node: (node.at, node.rank), reverse=True)}
-    if node := first.get(Cause.TIME_LIMIT):
+    first_by_cause = {node.cause: node for node in sorted(nodes, key=lambda node: (node.at, node.rank), reverse=True)}
+    if node := first_by_cause.get(Cause.TIME_LIMIT):
         return Outcome(EndReason.TIME_LIMIT, "Stopped at its time limit.", node.worker, node.exit_code)
-    if node := first.get(Cause.VANISHED):
+    if node := first_by_cause.get(Cause.VANISHED):
         why = f": {node.detail.rstrip('.')}" if node.detail else ""
         return Outcome(EndReason.WORKER_LOST, f"Worker {node.worker} was lost{why}.", node.worker)
     if interruption == EndReason.WORKER_LOST:
         return Outcome(EndReason.WORKER_LOST, f"Worker {interrupted_on} was lost.", interrupted_on)
-    if node := first.get(Cause.DISPLACED):
-        return Outcome(*explain(node), node.worker, node.exit_code)
+    if node := first_by_cause.get(Cause.DISPLACED):
+        return Outcome(*describe_failure(node), node.worker, node.exit_code)
     failed = [node for node in nodes if not node.succeeded and node.cause != Cause.STOPPED]
-    if Cause.STOPPED in first and (interruption or not failed):
-        worker = interrupted_on or first[Cause.STOPPED].worker
-        said = next((node.detail for node in nodes if node.worker == worker and node.cause == Cause.STOPPED), "")
-        why = f": {said.rstrip('.')}" if said else ""
+    if Cause.STOPPED in first_by_cause and (interruption or not failed):
+        worker = interrupted_on or first_by_cause[Cause.STOPPED].worker
+        detail = next((node.detail for node in nodes if node.worker == worker and node.cause == Cause.STOPPED), "")
+        why = f": {detail.rstrip('.')}" if detail else ""
         return Outcome(EndReason.EVICTED, f"Evicted from worker {worker}{why}.", worker)
-    culprit = min(failed, key=lambda node: (node.at, node.rank))
-    reason, message = explain(culprit, f"node rank {culprit.rank} (worker {culprit.worker})" if len(nodes) > 1 else "")
+    first_failed = min(failed, key=lambda node: (node.at, node.rank))
+    where = f"node rank {first_failed.rank} (worker {first_failed.worker})" if len(nodes) > 1 else ""
+    reason, message = describe_failure(first_failed, where)
     codes = frozenset(node.exit_code for node in failed if node.exit_code is not None)
-    return Outcome(reason, message, culprit.worker, culprit.exit_code, codes)
+    return Outcome(reason, message, first_failed.worker, first_failed.exit_code, codes)
 
 
-def explain(node: NodeEnd, place: str = "") -> tuple[EndReason, str]:
-    """One node's failure, as a sentence."""
-    script, place = "setup" if node.in_setup else "run", place or f"worker {node.worker}"
+def describe_failure(node: NodeEnd, where: str = "", script: str = "") -> tuple[EndReason, str]:
+    """Returns the end reason and the message for one node's failure.
+
+    `where` replaces "worker NAME" in the message, and `script` replaces the script's name.
+    """
+    script = script or ("`setup`" if node.in_setup else "`run`")
+    where = where or f"worker {node.worker}"
     detail = f": {node.detail.rstrip('.')}." if node.detail else "."
     match node.cause:
         case Cause.OUT_OF_MEMORY:
-            return EndReason.OUT_OF_MEMORY, f"`{script}` ran out of memory on {place}{detail}"
+            return EndReason.OUT_OF_MEMORY, f"{script} ran out of memory on {where}{detail}"
         case Cause.DISK_FULL:
-            return EndReason.DISK_FULL, f"The disk is full on {place}{detail}"
+            return EndReason.DISK_FULL, f"The disk is full on {where}{detail}"
         case Cause.DISPLACED:
-            return EndReason.DISK_FULL, f"`{script}` failed on {place} while another job had filled the disk."
+            return EndReason.DISK_FULL, f"{script} failed on {where} while another job had filled the disk."
         case Cause.UNSAVED:
-            return EndReason.RUN_FAILED, f"`run` succeeded on {place}, but what it wrote could not be saved{detail}"
+            return EndReason.RUN_FAILED, f"{script} succeeded on {where}, but what it wrote could not be saved{detail}"
         case Cause.BAD_FILES:
-            return EndReason.BAD_FILES, f"Its code, data or image could not be put in place on {place}{detail}"
+            return EndReason.BAD_FILES, f"The job's code, data or image could not be put in place on {where}{detail}"
         case Cause.LAUNCH_FAILED | Cause.NO_ROOM:
-            return EndReason.LAUNCH_FAILED, f"It could not be launched on {place}{detail}"
+            return EndReason.LAUNCH_FAILED, f"The job could not be launched on {where}{detail}"
         case Cause.TIME_LIMIT:
-            return EndReason.TIME_LIMIT, f"`{script}` was stopped at its time limit on {place}."
+            return EndReason.TIME_LIMIT, f"{script} was stopped at its time limit on {where}."
         case Cause.VANISHED | Cause.STOPPED:
-            return EndReason.WORKER_LOST, f"`{script}` was cut short on {place}{detail}"
+            return EndReason.WORKER_LOST, f"{script} was interrupted on {where}{detail}"
     how = f"was killed by signal {node.signal}" if node.signal else "failed"
     reason = EndReason.SETUP_FAILED if node.in_setup else EndReason.RUN_FAILED
-    return reason, f"`{script}` {how} with exit code {node.exit_code} on {place}."
+    return reason, f"{script} {how} with exit code {node.exit_code} on {where}."
 
 
 def decide(outcome: Outcome, counts: FailureCounts, policy: Recovery, attempts: int, excused: bool = False) -> Decision:
-    """Charges the outcome to its own budget. It is `excused` if other jobs had taken the room on a disk."""
+    """Counts the outcome against the limit for its kind of failure, and retries if the limit allows.
+
+    An `excused` failure was caused by other jobs filling the worker's disk. It is retried and not counted.
+    """
     message = outcome.message
     if excused and outcome.reason in (EndReason.LAUNCH_FAILED, EndReason.DISK_FULL):
         return Decision(counts, message, _retry_delay(attempts))
-    if outcome.reason in ERRORS:
+    if outcome.reason in TASK_ERRORS:
         if outcome.own_exit_codes & set(policy.recover_on_exit_codes):
             return Decision(counts, f"{message} That code is in recover_on_exit_codes.", _retry_delay(attempts))
         if counts.errors < policy.max_restarts_on_errors:
@@ -120,13 +142,13 @@ def decide(outcome: Outcome, counts: FailureCounts, policy: Recovery, attempts: 
             message += f" Restart {counts.errors} of {policy.max_restarts_on_errors}."
             return Decision(counts, message, _retry_delay(counts.errors))
         if counts.errors:
-            message += f" It had used its {count(counts.errors, 'restart')}."
+            message += f" The task had used its {count(counts.errors, 'restart')}."
     elif outcome.reason == EndReason.WORKER_LOST:
         counts = replace(counts, lost_workers=(*counts.lost_workers, outcome.worker))
         if len(counts.lost_workers) < policy.max_lost_workers:
             return Decision(counts, message, _retry_delay(len(counts.lost_workers) - 1))
-        lost = counts.lost_workers
-        message = f"It lost its worker {count(len(lost), 'time')}, the limit of max_lost_workers: {listed(lost, 20)}."
+        lost, times = counts.lost_workers, count(len(counts.lost_workers), "time")
+        message = f"The task lost its worker {times}, the limit of max_lost_workers: {listed(lost, 20)}."
     elif outcome.reason == EndReason.EVICTED:
         counts = replace(counts, evictions=counts.evictions + 1)
         if policy.max_evictions is None or counts.evictions <= policy.max_evictions:
@@ -140,7 +162,7 @@ def decide(outcome: Outcome, counts: FailureCounts, policy: Recovery, attempts: 
 
 
 def aversion(reason: EndReason, policy: Recovery) -> int:
-    """How much the next attempt would rather avoid the last one's workers; negative to prefer them."""
+    """Returns 1 if the next attempt should avoid the last attempt's worker, or -1 if it should prefer that worker."""
     return -1 if policy.strategy == "FAILOVER" and reason != EndReason.LAUNCH_FAILED else 1
 
 

@@ -1,4 +1,8 @@
-"""What a task asks for. A Shape stores these values as JSON and hashes them, so their fields cannot change."""
+"""What a task asks of a pool: a Request has a Part for each task, and a Part has the Needs that a node may get.
+
+A Shape stores its Request as JSON and is looked up by that JSON's hash. Renaming or adding a field would therefore
+split each existing queue in two.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,12 +14,12 @@ from skyweb.base.wording import listed
 
 @dataclass(frozen=True)
 class Part:
-    """One task's nodes. Each goes on a different worker."""
+    """One task's nodes. Each node goes on a different worker, and all get the same one of the `alternatives`."""
 
     alternatives: tuple[Need, ...]
-    ordered: bool = False
+    ordered: bool = False  # Whether to take the first alternative that fits, instead of the one that packs best.
     nodes: int = 1
-    time_limit: float | None = None
+    time_limit: float | None = None  # Seconds.
     preemptible: bool = False
 
     def __str__(self) -> str:
@@ -29,10 +33,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Request:
-    """What must start together or not at all: one task, or every member of a group."""
+    """The nodes that must all start together: those of one task, or of every member of a group."""
 
     parts: tuple[Part, ...]
-    by_admin: bool = False
+    by_admin: bool = False  # Whether it may use workers that are for admins only.
     owner: int = 0
     workspace: int = 0
 
@@ -41,7 +45,8 @@ class Request:
 
     @property
     def requires(self) -> list[str]:
-        return sorted({word for part in self.parts for need in part.alternatives for word in need.requires})
+        """The abilities that any alternative of any part requires."""
+        return sorted({ability for part in self.parts for need in part.alternatives for ability in need.requires})
 
     @property
     def payer(self) -> tuple[int, int]:
@@ -49,14 +54,15 @@ class Request:
 
     @property
     def min_gpus(self) -> float:
-        """Not counting those that come with a whole worker."""
+        """The fewest GPUs that the request can take, not counting the GPUs that come with a whole worker."""
         return sum(part.min_gpus for part in self.parts)
 
     @cached_property
     def needs(self) -> list[Need]:
-        """Each node's first choice."""
+        """The first alternative of each node, as an estimate of the request's size."""
         return [part.alternatives[0] for part in self.parts for _ in range(part.nodes)]
 
     @cached_property
     def time_limit(self) -> float:
+        """The longest time limit of the parts, in seconds. It is infinite if any part has none."""
         return max(part.time_limit or math.inf for part in self.parts)

@@ -1,4 +1,4 @@
-"""A pool at one moment, as the plain values that a plan is made from."""
+"""The planner's input: one pool at one moment, as plain values. jobs/scheduler/queue.py reads it from the database."""
 
 import math
 from collections import defaultdict
@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from jobs.planner.fairness import Account, Payer, PoolCapacity, UsageHistory
+from jobs.planner.accounts import Account, Payer
+from jobs.planner.fairness import PoolCapacity, UsageHistory
 from jobs.planner.growth import Growth
 from jobs.planner.packing import Mix, RoomIndex, Shares
 from jobs.planner.placement import would_take
@@ -16,14 +17,14 @@ from pools.capacity import Room, Share
 
 @dataclass(eq=False)
 class RunningTask:
-    """A task that holds room."""
+    """A task whose attempt holds shares of workers. The attempt may still be starting, or already stopping."""
 
     job_id: int
     stage: int
     payer: Payer
-    shares: list[tuple[int, Share]]  # With each node's worker.
+    shares: list[tuple[int, Share]]  # (worker id, share) for each node.
     since: float
-    ends_by: float = math.inf
+    ends_by: float = math.inf  # When its time limit will stop it.
     priority: int = 0
     preemptible: bool = False
     stopping: bool = False
@@ -31,45 +32,46 @@ class RunningTask:
 
 @dataclass
 class PoolSnapshot:
-    """What is callable is read only if a decision depends on it."""
+    """Times are Unix times. The callable fields may cost a query, so the planner calls them only when it must."""
 
     pool: str
-    rooms: Sequence[Room]
+    rooms: Sequence[Room]  # Of the workers that take new jobs now.
     now: float = 0
     preempts: bool = False
-    history: UsageHistory = field(default_factory=UsageHistory)  # Of the attempts that have ended.
-    turns: Mapping[int, float] = field(default_factory=dict)  # As the last plan left them.
-    held: Mapping[int, int | None] = field(default_factory=dict)  # Likewise.
+    history: UsageHistory = field(default_factory=UsageHistory)  # Covers only the attempts that have ended.
+    promotions: Mapping[int, float] = field(default_factory=dict)  # The last Plan's `promotions`.
+    reserved: Mapping[int, int | None] = field(default_factory=dict)  # The last Plan's `reserved`.
     running: Callable[[], Sequence[RunningTask]] = list
-    running_grouped: Callable[[], Sequence[RunningTask]] | None = (
-        None  # The same, with tasks that are alike rolled into one.
-    )
+    # A cheaper `running` that is enough for fair share: similar tasks are summed into one.
+    running_grouped: Callable[[], Sequence[RunningTask]] | None = None
     mix: Callable[[], Mix] = dict
-    growth: Callable[[], Growth | None] = lambda: None  # None if waiting tasks do not make it grow.
+    growth: Callable[[], Growth | None] = lambda: None  # Returns None if the pool adds no workers for queued tasks.
     accounts: Callable[[Payer], Sequence[Account]] = lambda payer: ()
-    name_of: Callable[[int], str] = "job {}".format
+    job_label: Callable[[int], str] = "job {}".format  # How a wait reason refers to the job with that id.
 
     @cached_property
     def capacity(self) -> PoolCapacity:
         return PoolCapacity.of(self.rooms)
 
-    def admits(self, request: Request, job_id: int) -> bool:
-        return all(account.admits(job_id) for account in self.accounts(request.payer))
+    def allows_job(self, request: Request, job_id: int) -> bool:
+        """Whether the job fits under the `max_jobs` caps of the request's owner and workspace."""
+        return all(account.allows_job(job_id) for account in self.accounts(request.payer))
 
     def gpus_left(self, request: Request) -> float:
+        """Returns how many more GPUs the caps of the request's owner and workspace allow."""
         return min((account.gpus_left for account in self.accounts(request.payer)), default=math.inf)
 
-    def would_take(self, request: Request, room_index: RoomIndex) -> Shares:
-        """Within its caps."""
-        return would_take(request, room_index, self.gpus_left(request))
+    def would_take(self, request: Request, index: RoomIndex) -> Shares:
+        """Returns the shares that the request would get within its GPU caps, or none if it does not fit."""
+        return would_take(request, index, self.gpus_left(request))
 
     def running_on(self, worker_ids: Iterable[int]) -> list[RunningTask]:
-        return list(dict.fromkeys(one for worker_id in worker_ids for one in self._by_worker[worker_id]))
+        return list(dict.fromkeys(task for worker_id in worker_ids for task in self._by_worker[worker_id]))
 
     @cached_property
     def _by_worker(self) -> defaultdict[int, list[RunningTask]]:
-        found = defaultdict(list)
-        for one in self.running():
-            for worker_id, _ in one.shares:
-                found[worker_id].append(one)
-        return found
+        by_worker = defaultdict(list)
+        for task in self.running():
+            for worker_id, _ in task.shares:
+                by_worker[worker_id].append(task)
+        return by_worker

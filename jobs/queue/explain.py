@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from jobs.access import visible_jobs
 from jobs.models import Job, Shape
-from jobs.planner.placement import allowed
+from jobs.planner.placement import may_use
 from jobs.planner.planning import Planner
 from jobs.planner.request import Request
 from jobs.scheduler import queue
@@ -78,7 +78,7 @@ def _place(caller: Caller, job: Job, pool: Pool, running_tasks: RunningTasks, pa
     queues = queue.queues_of(
         [shape for shape in pass_state.waiting_shapes[pool.id] if shape.request.workspace in workspaces]
     )
-    order = Planner(queue.snapshot_of(pool, running_tasks, pass_state), queues).order()
+    order = Planner(queue.snapshot_of(pool, running_tasks, pass_state), queues).queue_order()
     return next((place for place, task in enumerate(islice(order, MOST_PLACES), 1) if task.job_id == job.id), None)
 
 
@@ -87,6 +87,6 @@ def _missing(request: Request, worker: Worker, pass_state: PassState) -> list[st
     room = pass_state.rooms[worker.id]
     if not pass_state.takes_jobs(worker):
         return [worker.condition[1].rstrip(".") or worker.status.lower()]
-    if not allowed(request, room):
+    if not may_use(request, room):
         return ["it is for admins only"]
     return min((room.missing(need) for part in request.parts for need in part.alternatives), key=len)

@@ -7,7 +7,7 @@ from django.db.models import Q, QuerySet
 from typing_extensions import TypedDict
 
 from jobs.models import Limit, Shape, Submission
-from jobs.planner.fairness import Account, Payer
+from jobs.planner.accounts import Account, Payer
 from jobs.planner.placement import could_fit
 from jobs.routing.owner_status import OwnerStatus, status_of
 from pools.capacity import SLACK

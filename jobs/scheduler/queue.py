@@ -52,9 +52,9 @@ def start_what_fits(running_tasks: RunningTasks, pass_state: PassState) -> None:
         pools.sort(key=lambda pool: _first_of(shapes[pool.id], pool.id in growing))
     for pool in pools:
         plan = _plan(pool, shapes[pool.id], running_tasks, pass_state) if shapes[pool.id] else Plan()
-        pool.turns = {str(job_id): at for job_id, at in plan.turns.items()}
+        pool.turns = {str(job_id): at for job_id, at in plan.promotions.items()}
         for worker in pass_state.workers_of(pool.id):
-            worker.held_for = plan.held.get(worker.id)
+            worker.held_for = plan.reserved.get(worker.id)
         _evict(plan, pool, pass_state)
         _carry_out(plan, pass_state)
         if (
@@ -100,14 +100,14 @@ def snapshot_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) 
         pass_state.now.timestamp(),
         preempts=pool.preemption,
         history=history_of(pool, pass_state),
-        turns={int(job_id): at for job_id, at in pool.turns.items()},
-        held={worker.id: worker.held_for for worker in workers if worker.held_for},
+        promotions={int(job_id): at for job_id, at in pool.turns.items()},
+        reserved={worker.id: worker.held_for for worker in workers if worker.held_for},
         running=lambda: running_tasks.by_pool[pool.id],
         running_grouped=lambda: running_tasks.grouped[pool.id],
         mix=partial(mix_of, pool),
         growth=partial(_growth_of, pool, running_tasks, pass_state),
         accounts=running_tasks.limits.accounts,
-        name_of=cache(partial(_name_in, pool)),
+        job_label=cache(partial(_name_in, pool)),
     )
 
 
@@ -141,7 +141,7 @@ def _growth_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -
         return None
     if pool.job_id:
         busy = sum({task.job_id: len(task.shares) for task in running_tasks.by_pool[pool.id]}.values())
-        return Growth(pool.max_workers, pool.max_workers - busy, is_private=True)
+        return Growth(pool.max_workers, pool.max_workers - busy, is_job_pool=True)
     return Growth(pool.max_workers, pool.max_workers - busy_workers(pool, pass_state), worker_sizes(pool))
 
 

@@ -105,7 +105,7 @@ def mix_of(pool: Pool) -> Mix:
 def history_of(pool: Pool, pass_state: PassState) -> UsageHistory:
     at, parts, *used = pool.recent_use or (0, 0)
     by_payer = {(user, workspace): amount for user, workspace, amount in used}
-    return UsageHistory(at, by_payer, parts).until(pass_state.now.timestamp())
+    return UsageHistory(at, by_payer, parts).decayed_to(pass_state.now.timestamp())
 
 
 def charge_ended(pass_state: PassState) -> None:
@@ -124,5 +124,5 @@ def charge_ended(pass_state: PassState) -> None:
             history_of(pool, pass_state),
         )
         for payer, shares, seconds in ended[pool.id]:
-            history.add(payer, capacity.part(shares), seconds)
-        pool.recent_use = [history.at, history.parts, *([*payer, amount] for payer, amount in history.used.items())]
+            history.add(payer, capacity.fraction(shares), seconds)
+        pool.recent_use = [history.at, history.fractions, *([*payer, amount] for payer, amount in history.used.items())]

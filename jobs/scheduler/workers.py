@@ -172,7 +172,7 @@ def _watch_setup(worker: Worker, setup: Allocation | None, pass_state: PassState
         pass_state.add(Allocation(purpose=purpose, worker=worker, pool_version=version, gpus=gpus, desired=Want.SETUP))
         worker.revision += 1
     elif setup and setup.ended:
-        _fail(worker, pass_state, recovery.explain(setup.end(worker.name))[1])
+        _fail(worker, pass_state, recovery.describe_failure(setup.end(worker.name))[1])
     elif setup is None or setup.observed == Phase.READY:
         worker.state = State.READY
         if version:

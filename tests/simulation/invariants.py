@@ -9,7 +9,7 @@ from jobs.listing.filters import Filters
 from jobs.listing.search import Selection
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Attempt, Job
-from jobs.planner.recovery import ERRORS
+from jobs.planner.recovery import TASK_ERRORS
 from jobs.states import UNFINISHED, EndReason, Status
 from skyweb.protocol import LIVE, Cause, Phase
 from tests.simulation.workload import CPUS
@@ -126,7 +126,7 @@ class Promises:
                 assert self._did_succeed(job_id, stage), f"job {job_id} is SUCCEEDED, but stage {stage} did not"
         if status != Status.SUCCEEDED:
             assert Job.objects.get(id=job_id).failure_reason, f"job {job_id} ended {status} without a reason"
-            last_words = {"task__job_id": job_id, "end_reason__in": [EndReason.WORKER_LOST, *ERRORS]}
+            last_words = {"task__job_id": job_id, "end_reason__in": [EndReason.WORKER_LOST, *TASK_ERRORS]}
             for attempt in Attempt.objects.filter(**last_words).select_related("task"):
                 self._check_cause(attempt, rerun=False)
 
@@ -148,7 +148,7 @@ class Promises:
             EndReason.WORKER_LOST: Cause.VANISHED in causes or happened(self.overdue_at),
             EndReason.EVICTED: happened(self.drained_at) or (self.preempts and task.preemptible),
             EndReason.LAUNCH_FAILED: Cause.LAUNCH_FAILED in causes,
-            **dict.fromkeys(ERRORS, any(end.cause == Cause.EXITED and end.exit_code for end in ends)),
+            **dict.fromkeys(TASK_ERRORS, any(end.cause == Cause.EXITED and end.exit_code for end in ends)),
         }
         what = f"{attempt} of {attempt.task}"
         assert true_causes.get(attempt.end_reason), f"{what} ended for no cause: {attempt.end_reason!r}"

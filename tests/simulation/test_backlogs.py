@@ -1,4 +1,4 @@
-"""The planner alone, over thousands of jobs: what holds in the long run for users whose backlogs never end."""
+"""Runs the planner alone over thousands of jobs, to check fairness and caps when users' queues never empty."""
 
 import math
 import random
@@ -7,7 +7,8 @@ from itertools import count
 
 import pytest
 
-from jobs.planner.fairness import Account, PoolCapacity, QueuedTask, ShapeQueue, UsageHistory
+from jobs.planner.accounts import Account
+from jobs.planner.fairness import PoolCapacity, QueuedTask, ShapeQueue, UsageHistory
 from jobs.planner.planning import STARVATION_TIMEOUT, make_plan
 from jobs.planner.request import Part, Request
 from jobs.planner.snapshot import PoolSnapshot, RunningTask
@@ -23,12 +24,12 @@ def ask(owner, gpus, nodes=1, model="", **part):
 
 
 class Cluster:
-    def __init__(self, seed, workers, terms, preempts=False):
-        self.random, self.workers, self.terms, self.preempts = random.Random(seed), workers, terms, preempts
-        self.now, self.ids, self.turns, self.held = 0, count(1), {}, {}
+    def __init__(self, seed, workers, limits, preempts=False):
+        self.random, self.workers, self.limits, self.preempts = random.Random(seed), workers, limits, preempts
+        self.now, self.ids, self.promotions, self.reserved = 0, count(1), {}, {}
         self.queues, self.endless, self.running = defaultdict(list), [], {}
         self.history, self.gpu_time, self.started_at = UsageHistory(), Counter(), {}
-        self.most_gpus, self.most_jobs, self.evictions = Counter(), Counter(), 0
+        self.peak_gpus, self.peak_jobs, self.evictions = Counter(), Counter(), 0
 
     def submit(self, request, priority=0):
         task = QueuedTask(next(self.ids), priority=priority)
@@ -44,26 +45,32 @@ class Cluster:
             assert self.running, "nothing runs, though something waits"
             task = min(self.running, key=lambda one: self.running[one][0])
             (end, request), shares = self.running.pop(task), [share for _, share in task.shares]
-            self.now, self.history = end, self.history.until(end)
-            self.history.add(task.payer, capacity.part(shares), end - task.since)
+            self.now, self.history = end, self.history.decayed_to(end)
+            self.history.add(task.payer, capacity.fraction(shares), end - task.since)
             self.gpu_time[request.owner] += sum(share.gpu_count for share in shares) * (end - task.since)
             if task.stopping:
                 self.queues[request].insert(0, QueuedTask(task.job_id, priority=task.priority))
 
     def _plan(self, seconds):
         rooms = [Room(one, 64, 64, [Gpu(*gpu) for gpu in enumerate(gpus)]) for one, gpus in enumerate(self.workers)]
-        accounts = {owner: Account(**terms) for owner, terms in self.terms.items()}
+        accounts = {owner: Account(**limits) for owner, limits in self.limits.items()}
         for task in self.running:
             accounts[task.payer[0]].take(task.job_id, [share for _, share in task.shares])
             for worker, share in task.shares:
                 rooms[worker].take(share)
         snapshot = PoolSnapshot(
-            "p", rooms, self.now, self.preempts, history=self.history, turns=self.turns, held=self.held
+            "p",
+            rooms,
+            self.now,
+            self.preempts,
+            history=self.history,
+            promotions=self.promotions,
+            reserved=self.reserved,
         )
         snapshot.running, snapshot.accounts = lambda: list(self.running), lambda payer: [accounts[payer[0]]]
         queues = [ShapeQueue(key, request, tasks) for key, (request, tasks) in enumerate(self.queues.items()) if tasks]
         plan = make_plan(snapshot, queues, 500)
-        self.turns, self.held = plan.turns, plan.held
+        self.promotions, self.reserved = plan.promotions, plan.reserved
         for victim, _ in plan.evictions:
             assert victim.preemptible
             self.evictions += 1
@@ -79,11 +86,11 @@ class Cluster:
             started.preemptible, self.started_at[task.job_id] = request.parts[0].preemptible, self.now
             self.running[started] = min(limit, self.now + self.random.uniform(0.5, 1.5) * seconds), request
         assert all(used <= 1 + 1e-6 for room in rooms for used in room.used_gpus.values())
-        for owner in self.terms:
+        for owner in self.limits:
             own = [task for task in self.running if task.payer[0] == owner]
             gpus = sum(share.gpu_count for task in own for _, share in task.shares)
-            self.most_gpus |= {owner: gpus}
-            self.most_jobs |= {owner: len(own)}
+            self.peak_gpus |= {owner: gpus}
+            self.peak_jobs |= {owner: len(own)}
         return PoolCapacity.of(rooms)
 
 
@@ -103,21 +110,21 @@ def test_two_endless_backlogs_end_within_five_percent_of_their_weights(gpus, wei
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_beside_endless_backlogs_every_job_starts_and_no_cap_is_passed(seed):
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     caps = [{}, {"max_gpus": 8}, {"max_jobs": 2}]
-    terms = {owner: {"weight": dice.choice([1, 4]), **dice.choice(caps)} for owner in (1, 2, 3)}
-    cluster = Cluster(seed, [["L4"] * 4] * 3, terms, preempts=dice.random() < 0.5)
+    limits = {owner: {"weight": rng.choice([1, 4]), **rng.choice(caps)} for owner in (1, 2, 3)}
+    cluster = Cluster(seed, [["L4"] * 4] * 3, limits, preempts=rng.random() < 0.5)
     kinds = [{}, {"time_limit": HOUR / 2}, {"time_limit": 2 * HOUR}, {"preemptible": True}]
-    cluster.endless = [ask(owner, dice.choice([0.5, 1, 1, 2]), **dice.choice(kinds)) for owner in (1, 2, 3, 3)]
+    cluster.endless = [ask(owner, rng.choice([0.5, 1, 1, 2]), **rng.choice(kinds)) for owner in (1, 2, 3, 3)]
     cluster.run(20, HOUR)
-    large = [cluster.submit(ask(owner, 4, dice.choice([1, 2]))) for owner in terms]
+    large = [cluster.submit(ask(owner, 4, rng.choice([1, 2]))) for owner in limits]
     large.append(cluster.submit(ask(1, 3), priority=1))
     while not cluster.started_at.keys() >= set(large):
         assert cluster.now < 4 * STARVATION_TIMEOUT, f"{set(large) - cluster.started_at.keys()} still wait"
         cluster.run(1, HOUR)
-    for owner, own in terms.items():
-        assert cluster.most_gpus[owner] <= own.get("max_gpus", math.inf)
-        assert cluster.most_jobs[owner] <= own.get("max_jobs", math.inf)
+    for owner, own in limits.items():
+        assert cluster.peak_gpus[owner] <= own.get("max_gpus", math.inf)
+        assert cluster.peak_jobs[owner] <= own.get("max_jobs", math.inf)
     assert cluster.evictions <= 6 * cluster.preempts
 
 

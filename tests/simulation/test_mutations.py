@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from jobs.actions import cancel, submit
-from jobs.planner.fairness import Account
+from jobs.planner.accounts import Account
 from jobs.scheduler import attempts, dependencies
 from pools.capacity import Room
 from pools.models import Listening

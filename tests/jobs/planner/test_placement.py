@@ -1,3 +1,5 @@
+"""The planner on hand-built pools: order, packing, reservations, backfill and preemption."""
+
 import random
 
 import pytest
@@ -14,8 +16,8 @@ from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator
 
 
-def make_plan(pool, rooms, queues, most, **snapshot):
-    return planning.make_plan(PoolSnapshot(pool, rooms, **snapshot), queues, most)
+def make_plan(pool, rooms, queues, max_starts, **snapshot):
+    return planning.make_plan(PoolSnapshot(pool, rooms, **snapshot), queues, max_starts)
 
 
 def room(worker_id, cpus=8, memory=32, gpus=(), **state):
@@ -84,7 +86,7 @@ def test_a_gang_starts_whole_or_not_at_all_and_holds_the_idle_worker():
     rooms = [room(1, cpus=2), room(2, cpus=2, used_cpus=2, occupants=1)]
     plan = make_plan("p", rooms, [queue([1], Need(cpus=2), nodes=2), queue([2], Need(cpus=1))], 9)
     assert not plan.starts
-    assert plan.held == {1: 1, 2: 1}
+    assert plan.reserved == {1: 1, 2: 1}
     assert "there is room on 1 worker" in plan.wait_reasons[1]
     assert plan.wait_reasons[2].startswith("Waiting behind job 1")
     assert (rooms[0].used_cpus, rooms[0].occupants) == (0, 0)
@@ -100,24 +102,24 @@ def test_small_jobs_beside_a_reservation_do_not_move_it_off_the_gpus_that_it_has
     nearly_free = room(1, cpus=64, gpus=["L4"] * 4, used_gpus={0: 1}, used_cpus=9, occupants=10)
     full = room(2, gpus=["L4"] * 4, used_gpus=dict.fromkeys(range(4), 1), occupants=4)
     plan = make_plan("p", [nearly_free, full], [queue([1], gpu(4)), queue([2], gpu())], 9)
-    assert (plan.starts, plan.held) == ([], {1: 1})
+    assert (plan.starts, plan.reserved) == ([], {1: 1})
 
 
 def test_backfill_does_not_cost_a_task_the_worker_that_it_was_promised():
-    """Worker 0 is full of backfilled jobs, so all the others are nearer to fitting. But it will be free first."""
+    """Backfill has filled worker 0, so every other worker is nearer to fitting. Worker 0 will still be free first."""
     sizes = {0: (8, 60), **dict.fromkeys(range(1, 30), (7, 3600))}
     running = [RunningTask(one, 0, (0, 0), [(one, Share(cpus))], 0, end) for one, (cpus, end) in sizes.items()]
     rooms = [room(one, used_cpus=cpus, occupants=1) for one, (cpus, _) in sizes.items()]
     queues = [ShapeQueue(1, Request((Part((Need(cpus=8),), time_limit=5),)), [QueuedTask(99)])]
-    assert make_plan("p", rooms, queues, 9, running=lambda: running, held={0: 99}).held == {0: 99}
+    assert make_plan("p", rooms, queues, 9, running=lambda: running, reserved={0: 99}).reserved == {0: 99}
 
 
 def test_a_task_that_could_never_fit_blocks_nobody():
     plan = make_plan("p", [room(1)], [queue([1], Need(cpus=99)), queue([2], Need(cpus=1))], 9)
-    assert (list(started(plan)), plan.held) == ([2], {})
+    assert (list(started(plan)), plan.reserved) == ([2], {})
 
 
-def test_a_groups_largest_member_is_seated_first():
+def test_a_groups_largest_member_is_placed_first():
     group = Request((Part((Need(cpus=1),)), Part((Need(cpus=2, memory=30),))))
     assert could_fit(group, [room(1, cpus=2, memory=32), room(2, cpus=4, memory=8)])
 
@@ -141,16 +143,14 @@ def test_the_queue_is_read_no_further_than_the_first_task_that_waits():
 
 @pytest.mark.parametrize("seed", range(50))
 def test_no_plan_gives_out_more_than_a_worker_has(seed):
-    dice = random.Random(seed)
-    sizes = {one: (dice.randint(1, 16), dice.randint(1, 64), ["L4"] * dice.randint(0, 4)) for one in range(1, 5)}
+    rng = random.Random(seed)
+    sizes = {one: (rng.randint(1, 16), rng.randint(1, 64), ["L4"] * rng.randint(0, 4)) for one in range(1, 5)}
     queues = [
         queue(
             list(range(first, first + 6)),
-            Need(
-                dice.randint(0, 4), dice.randint(1, 16), dice.choice([None, Accelerator("", dice.choice([0.3, 1, 2]))])
-            ),
-            nodes=dice.choice([1, 1, 2]),
-            priority=dice.randint(0, 2),
+            Need(rng.randint(0, 4), rng.randint(1, 16), rng.choice([None, Accelerator("", rng.choice([0.3, 1, 2]))])),
+            nodes=rng.choice([1, 1, 2]),
+            priority=rng.randint(0, 2),
         )
         for first in range(1, 60, 10)
     ]
@@ -169,7 +169,7 @@ def test_a_need_goes_and_reserves_only_where_its_abilities_are():
     need = Need(cpus=8, requires=("containers", "volume:7"))
     rooms = [room(1, abilities=("containers",)), room(2, abilities=("containers", "volume:7"))]
     plan = make_plan("p", rooms, [queue([1, 2], need)], 9)
-    assert (started(plan), plan.held) == ({1: [2]}, {2: 2})
+    assert (started(plan), plan.reserved) == ({1: [2]}, {2: 2})
     assert "8 CPUs with a container runtime and the job's volume" in plan.wait_reasons[1]
     assert not could_fit(Request((Part((need,)),)), rooms[:1])
     assert describe_rooms(rooms[:1], need.requires) == "1 worker with 8 CPUs, 32 GiB (without the job's volume)"
@@ -192,11 +192,11 @@ def test_a_job_for_any_gpu_keeps_off_the_scarce_model_that_others_need():
 @pytest.mark.parametrize("seed", range(3))
 def test_packing_by_the_mix_allocates_more_than_best_fit(seed):
     def allocated(learn):
-        dice = random.Random(seed)
-        rooms = [room(one, dice.choice([32, 64, 96]), 512, ["L4"] * dice.choice([2, 8])) for one in range(60)]
+        rng = random.Random(seed)
+        rooms = [room(one, rng.choice([32, 64, 96]), 512, ["L4"] * rng.choice([2, 8])) for one in range(60)]
         kinds = [(2, 0.3), (4, 0.5), (6, 0.7), (8, 1), (16, 1), (24, 2), (12, 0)]
         arrivals = [
-            (Need(cpus, 1, Accelerator("", gpus) if gpus else None),) for cpus, gpus in dice.choices(kinds, k=500)
+            (Need(cpus, 1, Accelerator("", gpus) if gpus else None),) for cpus, gpus in rng.choices(kinds, k=500)
         ]
         return sum(placement.share.gpu_count for placement in pack(rooms, arrivals, learn) if placement)
 
@@ -212,7 +212,7 @@ def test_packing_by_the_mix_allocates_more_than_best_fit(seed):
     ],
 )
 def test_preemption_loses_the_least_work(jobs, evicted):
-    """Each job is its worker, its CPUs and its age. They fill the workers, and two CPUs are wanted."""
+    """Each job is (worker, CPUs, age). The jobs fill their workers, and the queued task needs two CPUs."""
     running = [
         RunningTask(job, 0, (0, 0), [(worker, Share(cpus))], -age, preemptible=True)
         for job, (worker, cpus, age) in enumerate(jobs)
@@ -223,12 +223,12 @@ def test_preemption_loses_the_least_work(jobs, evicted):
     assert {victim.job_id for victim, _ in plan.evictions} == evicted
 
 
-def full_pool(workers, gpus, **terms):
-    """Each worker runs four jobs. They are younger the higher its id, and their priority is 0 or 1 by worker."""
+def full_pool(workers, gpus, **fields):
+    """Each worker runs four jobs. A job with a higher id is younger, and workers alternate between priority 0 and 1."""
     rooms, running = [room(one, 4, gpus=["L4"] * 4 * gpus) for one in range(workers)], []
     for job in range(4 * workers):
         rooms[job // 4].take(share := Share(1, 1, (job % 4,) * gpus))
-        running.append(RunningTask(job, 0, (0, 0), [(job // 4, share)], job - 10**5, **terms))
+        running.append(RunningTask(job, 0, (0, 0), [(job // 4, share)], job - 10**5, **fields))
         running[-1].priority = job // 4 % 2
     return rooms, running
 
@@ -243,15 +243,15 @@ def test_preemption_in_a_large_pool_takes_the_newest_that_it_may_over_several_pl
 
 
 @pytest.mark.parametrize("gpus", [0, 1])
-@pytest.mark.parametrize("terms", [{}, {"ends_by": 600}, {"preemptible": True}], ids=str)
-def test_one_more_user_costs_no_more_in_a_pool_ten_times_as_large(monkeypatch, gpus, terms):
-    """The cost is how often a room is asked or changed. Each user waits with a job, a larger one and a gang."""
+@pytest.mark.parametrize("fields", [{}, {"ends_by": 600}, {"preemptible": True}], ids=str)
+def test_one_more_user_costs_no_more_in_a_pool_ten_times_as_large(monkeypatch, gpus, fields):
+    """The cost is the number of calls to Room.offer and Room.take. Each user queues a small, large and 2-node job."""
     calls = []
     for method in (Room.offer, Room.take):
         monkeypatch.setattr(Room, method.__name__, lambda *given, real=method: calls.append(1) or real(*given))
 
     def cost(workers, users):
-        rooms, running = full_pool(workers, gpus, **terms)
+        rooms, running = full_pool(workers, gpus, **fields)
         rooms += [room(workers + one, 1, gpus=["L4"] * gpus) for one in range(users)]
         needs = [Need(cpus, 1, Accelerator("", cpus) if gpus else None) for cpus in (1, 4, 2)]
         parts = [Part((need,), nodes=nodes, time_limit=60) for need, nodes in zip(needs, (1, 1, 2), strict=True)]
