@@ -9,7 +9,7 @@ from typing import Any
 from django.utils import timezone
 
 from pools.providers.base import Fault, Machine, ProviderError
-from pools.providers.ec2 import boot
+from pools.providers.cloud import boot
 from pools.providers.ec2.api import Api, wait_for
 
 Instance = dict[str, Any]

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from pools.providers.base import Fault, NoPlace, Order, Plan, ProviderError
-from pools.providers.ec2 import boot, prices
+from pools.providers.cloud import boot
+from pools.providers.ec2 import prices
 from pools.providers.ec2.api import Api, AwsError, wait_for
 from pools.providers.ec2.instances import MACHINE_TAG, STAND_IN, port_groups
 from skyweb.base.wording import listed

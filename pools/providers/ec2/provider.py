@@ -29,8 +29,8 @@ from pools.providers.base import (
     holders,
     tried,
 )
+from pools.providers.cloud import offers as ec2_offers
 from pools.providers.ec2 import instances, launch
-from pools.providers.ec2 import offers as ec2_offers
 from pools.providers.ec2 import prices as ec2_prices
 from pools.providers.ec2.api import NO_CAPACITY, NO_ROOM, Api, AwsError, Ec2Options, checked_tags, region_of, wait_for
 from pools.providers.ec2.instances import Instance, is_alive, reason_of
