@@ -1,14 +1,18 @@
-"""The user data: the script that makes a new instance a worker, and ends the instance when it cannot be one."""
+"""The boot script, which turns a new machine into a worker, and powers the machine off if that fails."""
 
+import re
 import shlex
 
 from pools.capacity import Room
-from pools.providers.ec2.api import Ec2Options
 from skyweb import protocol
 
+ROOT = "/var/lib/skyweb"
 CONSOLE_MARK = "skyweb-log: "
+MAX_START_TIMEOUT = 300  # Seconds from the script's start, to download the agent and to join.
+# The abilities that a machine has once the script has installed its packages.
+ABILITIES = ("containers", "fuse", "git", "machine-image", "mounts", "rclone")
 
-# Powering off terminates the instance, so no way out of this script leaves one running for nothing.
+# Every failure ends in `power_off`, so that no machine is paid for without a working agent.
 _SCRIPT = r"""
 mkdir -p "$ROOT" /var/lib/cloud/scripts/per-boot && cd "$ROOT"
 install -m 700 "$0" /var/lib/cloud/scripts/per-boot/skyweb 2>/dev/null
@@ -22,20 +26,20 @@ power_off() {
 
 if [ ! -e agent.pyz ]; then
   until curl -fsS --max-time 60 -o agent.new "$BUNDLE_URL"; do
-    [ $SECONDS -lt "$PATIENCE" ] || { echo "It could not reach $BUNDLE_URL."; power_off; }
+    [ $SECONDS -lt "$START_TIMEOUT" ] || { echo "It could not reach $BUNDLE_URL."; power_off; }
     sleep 2
   done
   id skyweb || useradd -m -s /bin/bash skyweb
   echo 'skyweb ALL=(ALL) NOPASSWD:ALL' | install -m 440 /dev/stdin /etc/sudoers.d/skyweb
   packages="python3-venv git rclone fuse3 bubblewrap $(command -v docker podman >/dev/null || echo podman)"
-  # An image's own first update may hold the lock on the lists, which apt-get does not wait for.
+  # Retry `apt-get update`: the image's own first-boot update may hold apt's lock, and `update` does not wait for it.
   DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 timeout 240 sh -c "
     for try in 1 2 3 4 5 6; do apt-get -qq update && break; sleep 5; done
     apt-get -qq -o DPkg::Lock::Timeout=120 install $packages" >packages.log 2>&1
   mv agent.new agent.pyz
 fi
 
-keep_agent() {
+run_agent() {
   while true; do
     SKYWEB_JOIN_TOKEN=$JOIN_TOKEN SKYWEB_ABILITIES=machine-image python3 agent.pyz "${AGENT[@]}"
     case $? in 2 | 3 | 126 | 127) power_off ;; esac
@@ -43,37 +47,43 @@ keep_agent() {
   done
 }
 
-keep_watch() {
+run_watcher() {
   until PYTHONPATH=agent.pyz python3 -m skyweb.agent.ec2_watch "${WATCH[@]}"; do
-    # Without an agent or a watch that starts, nothing would ever end this machine.
-    [ -e "$FOLDER/token" ] || [ $SECONDS -lt "$PATIENCE" ] || break
+    # If the watcher keeps failing and the agent never joins, nothing else would power this machine off.
+    [ -e "$FOLDER/token" ] || [ $SECONDS -lt "$START_TIMEOUT" ] || break
     sleep 1
   done
   power_off
 }
 
-keep_agent &
-keep_watch &
+run_agent &
+run_watcher &
 """
 
 
-def user_data(name: str, room: Room, spot: bool, options: Ec2Options, url: str, join_token: str) -> str:
-    """It holds no user's text, so it stays far below EC2's 16 KB."""
-    root = "/var/lib/skyweb"
-    folder = f"{root}/{name}"
-    # The advertised size, since the kernel keeps some memory: a job that asked for 16 GiB must fit a 16 GiB type.
+def script(name: str, room: Room, url: str, join_token: str, abandon_after: float, spot_notice_url: str) -> str:
+    """The script contains no text from users, so it stays far below the clouds' size limits (16 KB on EC2)."""
+    folder = f"{ROOT}/{name}"
+    # The agent reports the advertised size. The kernel reserves some memory, so by the measured size a job that asked
+    # for 16 GiB would not fit a 16 GiB instance type.
     agent = [f"--dir={folder}", f"--url={url}", f"--cpus={room.cpus}", f"--memory={room.memory}", "--job-user=skyweb"]
-    # With these named, a broken driver ends the machine, which would otherwise wait for ever with no GPU.
+    # With --gpu-indexes, a broken GPU driver makes the agent exit and the machine power off. Without it, the agent
+    # would join with no GPUs and wait for ever.
     agent.append(f"--gpu-indexes={','.join(str(gpu.index) for gpu in room.gpus)}")
     agent += ["--allow-http"] if url.startswith("http:") else []
-    values = {
-        "ROOT": root,
+    variables = {
+        "ROOT": ROOT,
         "FOLDER": folder,
         "MARK": CONSOLE_MARK,
         "BUNDLE_URL": url + protocol.AGENT_BUNDLE,
         "JOIN_TOKEN": join_token,
-        "PATIENCE": str(int(min(options.abandon_after, 300))),
+        "START_TIMEOUT": str(int(min(abandon_after, MAX_START_TIMEOUT))),
     }
-    watch = [folder, str(options.abandon_after), options.metadata_url if spot else ""]
-    lines = ["#!/bin/bash", *(f"{key}={shlex.quote(value)}" for key, value in values.items())]
+    watch = [folder, str(abandon_after), spot_notice_url]
+    lines = ["#!/bin/bash", *(f"{key}={shlex.quote(value)}" for key, value in variables.items())]
     return "\n".join([*lines, f"AGENT=({shlex.join(agent)})", f"WATCH=({shlex.join(watch)})", _SCRIPT])
+
+
+def log_lines(console_output: str) -> list[str]:
+    """Returns the last lines of the script's log, which `power_off` wrote to the machine's serial console."""
+    return re.findall(f"{CONSOLE_MARK}(.*?)\r*$", console_output, re.MULTILINE)

@@ -1,73 +1,90 @@
-"""Which instances would do, and in what order to try them. Pure: plain values in, offers out."""
+"""Pure functions that turn price lists into the offers that fit a task's resources, cheapest first."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping
 
 from pools.capacity import Room, need_of
 from pools.providers.base import Offer
-from pools.providers.ec2.api import region_of
-from pools.providers.ec2.prices import InstanceType, PriceList
+from pools.providers.cloud.boot import ABILITIES
+from pools.providers.cloud.prices import InstanceType, PriceList
 from skyweb.base.errors import Refused
 from skyweb.protocol import Gpu
 from skyweb.spec.values import Resources
 
-ABILITIES = ("containers", "fuse", "git", "machine-image", "mounts", "rclone")  # As ec2_boot sets a machine up.
-LEAST_MEMORY = 4  # GiB, unless a file asks for less.
-TYPES_PER_ZONE = 3
-# A shortage of one GPU is no reason to rent eight: a stand-in lists for at most this many times the cheapest type.
-MOST_DEARER = 2
+DEFAULT_MIN_MEMORY = 4  # GiB, for a task file that sets no `memory`.
+MAX_TYPES_PER_ZONE = 3
+# An offer's on-demand price may be at most this many times that of the cheapest offer. Otherwise a shortage of 1-GPU
+# machines could lead to renting an 8-GPU machine.
+MAX_PRICE_RATIO = 2
 
 
-def fitting(lists: Sequence[PriceList], resources: Resources, place: str, spot: bool) -> list[Offer]:
-    """The cheapest first. `place` is a zone, or empty."""
-    need, named = need_of(resources), (resources.instance_type or "").strip().lower()
+def fitting_offers(by_region: Mapping[str, PriceList], resources: Resources, zone: str, spot: bool) -> list[Offer]:
+    """Returns the offers that are worth trying, cheapest first. An empty `zone` means any zone.
 
-    def serves(kind: InstanceType) -> bool:
-        by_size = kind.ordinary and bool(kind.gpus) == bool(need.accelerator)
-        by_size = by_size and kind.memory >= (need.memory or LEAST_MEMORY)
-        return (kind.name == named if named else by_size) and bool(_room(kind).offer(need))
+    Returns an empty list if no instance type fits. Raises Refused if all that fit cost more than `max_hourly_cost`.
+    """
+    need, named_type = need_of(resources), named_instance_type(resources)
 
-    found = [
-        (kind.price, offer)
-        for prices in lists
-        for kind in filter(serves, prices.types)
-        for offer in offers_of(kind, prices, spot)
-        if place in ("", offer.place)
+    def fits(instance_type: InstanceType) -> bool:
+        if named_type:
+            eligible = instance_type.name == named_type
+        else:
+            eligible = instance_type.ordinary and bool(instance_type.gpus) == bool(need.accelerator)
+            eligible = eligible and instance_type.memory >= (need.memory or DEFAULT_MIN_MEMORY)
+        return eligible and bool(_room_of(instance_type).offer(need))
+
+    candidates = [
+        (instance_type.price, offer)
+        for region, prices in by_region.items()
+        for instance_type in filter(fits, prices.types)
+        for offer in _offers_by_zone(instance_type, region, prices, spot)
+        if zone in ("", offer.place)
     ]
-    if not found:
-        what = " with ".join(filter(None, [named, str(need)])) or "a CPU"
-        raise Refused(
-            f"EC2 has no {'spot' if spot else 'on-demand'} x86 instance in {place or 'its regions'} for {what}."
-            " `skyweb gpus` lists its GPUs."
-        )
-    found.sort(key=lambda pair: pair[1].hourly_cost or 0)
-    cheapest, most = found[0][1], resources.max_hourly_cost
-    if most and (cheapest.hourly_cost or 0) > most:
+    if not candidates:
+        return []
+    candidates.sort(key=lambda candidate: _cost(candidate[1]))
+    (base_price, cheapest), max_cost = candidates[0], resources.max_hourly_cost
+    if max_cost and _cost(cheapest) > max_cost:
         raise Refused(
             f"The cheapest instance that fits, {cheapest.instance_type}, costs ${cheapest.hourly_cost:g} an hour, and"
-            f" max_hourly_cost is ${most:g}. Raise it, or ask for less."
+            f" max_hourly_cost is ${max_cost:g}. Raise it, or ask for less."
         )
-    offers, taken = [], Counter[str]()
-    for listed_price, offer in found:
-        affordable = listed_price <= MOST_DEARER * found[0][0] and (not most or (offer.hourly_cost or 0) <= most)
-        if affordable and taken[offer.place] < TYPES_PER_ZONE:
-            taken[offer.place] += 1
+    offers, per_zone = [], Counter[str]()
+    for on_demand_price, offer in candidates:
+        affordable = on_demand_price <= MAX_PRICE_RATIO * base_price and (not max_cost or _cost(offer) <= max_cost)
+        if affordable and per_zone[offer.place] < MAX_TYPES_PER_ZONE:
+            per_zone[offer.place] += 1
             offers.append(offer)
     return offers
 
 
-def offers_of(kind: InstanceType, prices: PriceList, spot: bool) -> list[Offer]:
-    by_zone = prices.spot.get(kind.name, {}) if spot else dict.fromkeys(kind.zones, kind.price)
-    room, day = _room(kind), (prices.spot_at if spot else prices.listed_at).date()
-    zones = [zone for zone in kind.zones if zone in by_zone]
-    return [Offer(room, zone, kind.name, spot, by_zone[zone], day, region_of(zone)) for zone in zones]
+def gpu_offers(by_region: Mapping[str, PriceList]) -> list[Offer]:
+    """Returns the cheapest on-demand offer and the cheapest spot offer of each GPU instance type in each region."""
+    groups = (
+        _offers_by_zone(instance_type, region, prices, spot)
+        for region, prices in by_region.items()
+        for instance_type in prices.types
+        if instance_type.gpus and instance_type.ordinary
+        for spot in (False, True)
+    )
+    return [min(offers, key=_cost) for offers in groups if offers]
 
 
-def spread(offers: Sequence[Offer], occupied: Sequence[str], preempted: Collection[str]) -> list[Offer]:
-    """Zones that have just taken a machine back come last. Before them the emptiest comes first, then the cheapest."""
-    return sorted(offers, key=lambda offer: (offer.place in preempted, occupied.count(offer.place)))
+def named_instance_type(resources: Resources) -> str:
+    return (resources.instance_type or "").strip().lower()
 
 
-def _room(kind: InstanceType) -> Room:
-    gpus = [Gpu(index, kind.gpu, kind.gpu_memory) for index in range(kind.gpus)]
-    return Room(0, kind.cpus, kind.memory, gpus, abilities=ABILITIES)
+def _offers_by_zone(instance_type: InstanceType, region: str, prices: PriceList, spot: bool) -> list[Offer]:
+    name, zones = instance_type.name, instance_type.zones
+    costs = prices.spot.get(name, {}) if spot else dict.fromkeys(zones, instance_type.price)
+    room, priced_on = _room_of(instance_type), (prices.spot_at if spot else prices.listed_at).date()
+    return [Offer(room, zone, name, spot, costs[zone], priced_on, region) for zone in zones if zone in costs]
+
+
+def _room_of(instance_type: InstanceType) -> Room:
+    gpus = [Gpu(index, instance_type.gpu, instance_type.gpu_memory) for index in range(instance_type.gpus)]
+    return Room(0, instance_type.cpus, instance_type.memory, gpus, abilities=ABILITIES)
+
+
+def _cost(offer: Offer) -> float:
+    return offer.hourly_cost or 0

@@ -1,70 +1,69 @@
-"""Our instances, as EC2 lists them, and what their states mean."""
+"""Finds and terminates skyweb's EC2 instances, and reads their states."""
 
-import re
 from collections import deque
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
-from django.utils import timezone
-
 from pools.providers.base import Fault, Machine, ProviderError
-from pools.providers.cloud import boot
+from pools.providers.cloud import boot, spot
 from pools.providers.ec2.api import Api, wait_for
 
 Instance = dict[str, Any]
 
 MACHINE_TAG = "skyweb:machine"
-STAND_IN = "stand-in-"  # Starts the client token of an on-demand instance that was rented for want of a spot one.
-STAND_IN_FOR = timedelta(hours=1)
-# EC2 lists an instance for about an hour after its end. One that ended by itself would be an orphan on every list.
-_removed: deque[str] = deque(maxlen=10_000)
+FALLBACK_TOKEN_PREFIX = "stand-in-"  # Marks a fallback machine: see `cloud.spot`. It starts the instance's ClientToken.
+# The instances that this process has cleaned up after. EC2 lists an instance for about an hour after it terminates, so
+# an instance that shut itself down would otherwise be reported as an orphan in every listing.
+_removed_ids: deque[str] = deque(maxlen=10_000)
 
 
-def machines(api: Api, prefix: str) -> dict[str, Machine]:
-    found = [one for one in named(api, f"{prefix}*") if not _was_removed(one)]
-    # Of two with one name, the one that runs.
+def list_machines(api: Api, prefix: str) -> dict[str, Machine]:
+    found = [one for one in find(api, f"{prefix}*") if not _was_removed(one)]
+    # Live instances sort last, so they win over terminated instances with the same name.
     return {_name_of(one): _as_machine(api, one) for one in sorted(found, key=is_alive)}
 
 
-def remove(api: Api, name: str) -> None:
-    def are_over() -> bool:
-        return all(_state_of(one) == "terminated" for one in named(api, name))
+def terminate(api: Api, name: str) -> None:
+    """Terminates the machine's instances, waits for them to end, and deletes its security group."""
 
-    found = named(api, name)
-    if left := [one["InstanceId"] for one in found if _state_of(one) != "terminated"]:
-        api.call("terminate_instances", InstanceIds=left)
-        wait_for(are_over, "EC2 is still shutting it down, and charges nothing meanwhile.")
+    def all_terminated() -> bool:
+        return all(_state_of(one) == "terminated" for one in find(api, name))
+
+    found = find(api, name)
+    if live_ids := [one["InstanceId"] for one in found if _state_of(one) != "terminated"]:
+        api.call("terminate_instances", InstanceIds=live_ids)
+        wait_for(all_terminated, "EC2 is still shutting the instance down, and no longer charges for it.")
     close_ports(api, name)
-    _removed.extend(one["InstanceId"] for one in found)
+    _removed_ids.extend(one["InstanceId"] for one in found)
 
 
-def port_groups(api: Api, name: str) -> list[str]:
-    return api.each("describe_security_groups", "SecurityGroups[].GroupId", 1000, {"group-name": name})
+def port_group_ids(api: Api, name: str) -> list[str]:
+    """Returns the security groups that `launch.open_ports` created for the machine."""
+    return api.list_all("describe_security_groups", "SecurityGroups[].GroupId", 1000, {"group-name": name})
 
 
 def close_ports(api: Api, name: str) -> None:
-    for group in port_groups(api, name):
+    for group in port_group_ids(api, name):
         api.call("delete_security_group", GroupId=group)
 
 
-def named(api: Api, name: str) -> list[Instance]:
-    return api.each("describe_instances", "Reservations[].Instances[]", 1000, {f"tag:{MACHINE_TAG}": name})
+def find(api: Api, name: str) -> list[Instance]:
+    """Returns the instances that are tagged with this machine name, which may contain the wildcard `*`."""
+    return api.list_all("describe_instances", "Reservations[].Instances[]", 1000, {f"tag:{MACHINE_TAG}": name})
 
 
 def _as_machine(api: Api, instance: Instance) -> Machine:
     if is_alive(instance):
-        if instance.get("ClientToken", "").startswith(STAND_IN):
-            due = instance["LaunchTime"] + STAND_IN_FOR
-            return Machine(True, why="It stood in for a spot instance." * (due < timezone.now()), drain_at=due)
+        if instance.get("ClientToken", "").startswith(FALLBACK_TOKEN_PREFIX):
+            return spot.fallback_machine(instance["LaunchTime"])
         return Machine(True)
-    reason, console = reason_of(instance), ""
+    reason, console = state_reason_of(instance), ""
     if reason.startswith("Server.SpotInstance"):
         return Machine(False, why="EC2 took its spot instance back.", fault=Fault.PREEMPTED)
     if reason == "Client.InstanceInitiatedShutdown":
         with suppress(ProviderError):
             console = api.call("get_console_output", InstanceId=instance["InstanceId"]).get("Output", "")
-    if lines := re.findall(f"{boot.CONSOLE_MARK}(.*?)\r*$", console, re.MULTILINE):
+    if lines := boot.log_lines(console):
         return Machine(False, "\n".join(lines), f"Its instance shut itself down: {lines[-1]}")
     return Machine(False, why=f"Its instance is {_state_of(instance)} ({reason or 'EC2 gives no reason'}).")
 
@@ -77,7 +76,7 @@ def _state_of(instance: Instance) -> str:
     return instance["State"]["Name"]
 
 
-def reason_of(instance: Instance) -> str:
+def state_reason_of(instance: Instance) -> str:
     return instance.get("StateReason", {}).get("Code", "")
 
 
@@ -86,5 +85,5 @@ def is_alive(instance: Instance) -> bool:
 
 
 def _was_removed(instance: Instance) -> bool:
-    on_request = _state_of(instance) == "terminated" and reason_of(instance) == "Client.UserInitiatedShutdown"
-    return on_request or instance["InstanceId"] in _removed
+    on_request = _state_of(instance) == "terminated" and state_reason_of(instance) == "Client.UserInitiatedShutdown"
+    return on_request or instance["InstanceId"] in _removed_ids

@@ -1,41 +1,43 @@
-"""What EC2 is asked for when a worker is made: its network, image, disk, tags and ports."""
+"""Builds the request that launches a worker's instance: its network, image, disk, tags and ports."""
 
 import secrets
 from dataclasses import replace
 from typing import Any
 
 from pools.providers.base import Fault, NoPlace, Order, Plan, ProviderError
-from pools.providers.cloud import boot
+from pools.providers.cloud import spot
 from pools.providers.ec2 import prices
 from pools.providers.ec2.api import Api, AwsError, wait_for
-from pools.providers.ec2.instances import MACHINE_TAG, STAND_IN, port_groups
+from pools.providers.ec2.instances import FALLBACK_TOKEN_PREFIX, MACHINE_TAG, port_group_ids
 from skyweb.base.wording import listed
 from skyweb.spec.values import Resources
 
 POOL_TAG = "skyweb:pool"
-DEFAULT_DISK = 256
-DISK_IOPS = {"medium": 4000, "high": 8000, "ultra": 16_000, "best": 16_000}  # Any other tier has gp3's own 3,000.
+DEFAULT_DISK_SIZE = 256  # GiB.
+# By `disk_tier`. Other tiers get gp3's baseline of 3,000 IOPS.
+DISK_IOPS = {"medium": 4000, "high": 8000, "ultra": 16_000, "best": 16_000}
 
 
-def plan(api: Api, order: Order) -> Plan:
+def make_plan(api: Api, order: Order) -> Plan:
+    """Looks up the subnet, security groups and image. `launch` in the result is part of the RunInstances request."""
     assert order.offer
     zone, resources = order.offer.place, order.resources
-    if not (subnet := prices.subnets(api).get(zone)):
+    if not (subnet := prices.subnets_by_zone(api).get(zone)):
         raise NoPlace(f"Zone {zone} no longer has a subnet.")
-    where = {"vpc-id": subnet["VpcId"], "group-name": api.options.security_groups}
-    groups = api.each("describe_security_groups", "SecurityGroups", 1000, where)
+    filters = {"vpc-id": subnet["VpcId"], "group-name": api.options.security_groups}
+    groups = api.list_all("describe_security_groups", "SecurityGroups", 1000, filters)
     if missing := set(api.options.security_groups) - {group["GroupName"] for group in groups}:
         raise ProviderError(f"{subnet['VpcId']} in {api.region} has no security group {listed(sorted(missing))}.")
-    image = image_for(api, resources, bool(order.offer.room.gpus))
+    image = find_image(api, resources, bool(order.offer.room.gpus))
     root = next(one for one in image["BlockDeviceMappings"] if one["DeviceName"] == image["RootDeviceName"])
-    size = max(resources.disk_size or DEFAULT_DISK, root["Ebs"]["VolumeSize"])
+    size = max(resources.disk_size or DEFAULT_DISK_SIZE, root["Ebs"]["VolumeSize"])
     disk = {"VolumeSize": size, "VolumeType": "gp3", "Encrypted": True, "DeleteOnTermination": True}
     if (iops := min(DISK_IOPS.get((resources.disk_tier or "").lower(), 0), 500 * size)) > 3000:
         disk |= {"Iops": iops, "Throughput": iops // 16}
-    # EC2 makes one instance for each client token, so the token is committed with the plan.
-    stand_in = resources.use_spot and not order.offer.spot and not order.plan.get("base")
+    # EC2 launches at most one instance for each ClientToken. The plan is saved before `create` is called, so a retry
+    # after a crash sends the same token and cannot launch a second instance.
     launch = {
-        "ClientToken": STAND_IN * bool(stand_in) + secrets.token_hex(16),
+        "ClientToken": FALLBACK_TOKEN_PREFIX * spot.is_fallback(order) + secrets.token_hex(16),
         "ImageId": image["ImageId"],
         "SubnetId": subnet["SubnetId"],
         "SecurityGroupIds": [group["GroupId"] for group in groups],
@@ -44,10 +46,10 @@ def plan(api: Api, order: Order) -> Plan:
     return {"launch": launch, "vpc": subnet["VpcId"]}
 
 
-def image_for(api: Api, resources: Resources, has_gpus: bool) -> dict[str, Any]:
-    images = own_images(resources)
-    own = images.get(api.region) or images.get("")
-    name = own or (api.options.gpu_image if has_gpus else api.options.image)
+def find_image(api: Api, resources: Resources, has_gpus: bool) -> dict[str, Any]:
+    images = requested_images(resources)
+    requested = images.get(api.region) or images.get("")
+    name = requested or (api.options.gpu_image if has_gpus else api.options.image)
     if name.startswith("/"):
         name = replace(api, service="ssm").call("get_parameter", Name=name)["Parameter"]["Value"]
     try:
@@ -58,45 +60,48 @@ def image_for(api: Api, resources: Resources, has_gpus: bool) -> dict[str, Any]:
         found = []
     kinds = [(one.get("Architecture"), one.get("RootDeviceType"), one.get("Platform")) for one in found]
     if kinds != [("x86_64", "ebs", None)]:
-        raise ProviderError(f"{api.region} has no x86 Linux image {name} on EBS.", fault=Fault.FATAL if own else "")
+        raise ProviderError(
+            f"{api.region} has no x86 Linux image {name} on EBS.", fault=Fault.FATAL if requested else ""
+        )
     return found[0]
 
 
-def request_for(api: Api, order: Order, url: str, join_token: str) -> dict[str, Any]:
+def make_request(api: Api, order: Order, boot_script: str) -> dict[str, Any]:
+    """Returns the arguments of RunInstances."""
     assert order.offer
-    offer, account = order.offer, api.options
+    offer, options = order.offer, api.options
     request = order.plan["launch"] | {
         "InstanceType": offer.instance_type,
         "MinCount": 1,
         "MaxCount": 1,
-        "UserData": boot.user_data(order.name, offer.room, offer.spot, account, url, join_token),
-        "InstanceInitiatedShutdownBehavior": "terminate",
+        "UserData": boot_script,
+        "InstanceInitiatedShutdownBehavior": "terminate",  # So that the boot script's power-off leaves nothing.
         "MetadataOptions": {"HttpEndpoint": "enabled", "HttpTokens": "required"},
-        "TagSpecifications": _tags(api, order, "instance", "volume"),
+        "TagSpecifications": _tag_specifications(api, order, "instance", "volume"),
     }
-    if account.instance_profile:
-        request["IamInstanceProfile"] = {"Name": account.instance_profile}
+    if options.instance_profile:
+        request["IamInstanceProfile"] = {"Name": options.instance_profile}
     if offer.spot:
-        most = order.resources.max_hourly_cost
-        terms = {"SpotInstanceType": "one-time"} | ({"MaxPrice": f"{most:.6f}"} if most else {})
+        max_price = order.resources.max_hourly_cost
+        terms = {"SpotInstanceType": "one-time"} | ({"MaxPrice": f"{max_price:.6f}"} if max_price else {})
         request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": terms}
     return request
 
 
-def _tags(api: Api, order: Order, *kinds: str) -> list[dict[str, Any]]:
+def _tag_specifications(api: Api, order: Order, *kinds: str) -> list[dict[str, Any]]:
     ours = {"Name": order.name, MACHINE_TAG: order.name, POOL_TAG: order.pool}
     tags = [{"Key": key, "Value": value} for key, value in (order.task.labels | api.options.tags | ours).items()]
     return [{"ResourceType": kind, "Tags": tags} for kind in kinds]
 
 
 def open_ports(api: Api, order: Order) -> str:
-    """In a security group of the machine's own, named after it."""
+    """Opens the task's ports in a security group that is named after the machine, and returns the group's id."""
     new = {"GroupName": order.name, "Description": "Ports of a skyweb job", "VpcId": order.plan["vpc"]}
-    tags = _tags(api, order, "security-group")
-    group = port_groups(api, order.name) or [
+    tags = _tag_specifications(api, order, "security-group")
+    group = port_group_ids(api, order.name) or [
         api.call("create_security_group", **new, TagSpecifications=tags)["GroupId"]
     ]
-    wait_for(lambda: port_groups(api, order.name), "EC2 does not list the security group that it made.")
+    wait_for(lambda: port_group_ids(api, order.name), "EC2 created the security group, but does not list it.")
     source = {"IpProtocol": "tcp", "IpRanges": [{"CidrIp": str(api.options.ports_from)}]}
     ranges = [ports.split("-") for ports in order.resources.ports]
     rules = [source | {"FromPort": int(ends[0]), "ToPort": int(ends[-1])} for ends in ranges]
@@ -108,7 +113,7 @@ def open_ports(api: Api, order: Order) -> str:
     return group[0]
 
 
-def own_images(resources: Resources) -> dict[str, str]:
-    """The file's machine images by region, which is empty where it names none."""
+def requested_images(resources: Resources) -> dict[str, str]:
+    """Returns the machine images in `image_id`, by region. An image that is given without a region has the key `""`."""
     images = resources.image_id if isinstance(resources.image_id, dict) else {"": resources.image_id}
     return {key: name for key, name in images.items() if name and key != "docker" and not name.startswith("docker:")}

@@ -13,9 +13,9 @@ from django.utils import timezone
 from pools.apply import apply_pool
 from pools.infra.actions import save_infra
 from pools.models import Pool, PoolEvent, Worker
+from pools.providers import ec2
 from pools.providers.base import Order, ProviderError
-from pools.providers.ec2 import instances
-from pools.providers.ec2 import provider as ec2_provider
+from pools.providers.cloud import spot
 from pools.providers.registry import provider_for
 from pools.provisioning.queries import machine_name_of
 from pools.workers.join import add_worker
@@ -200,7 +200,7 @@ def test_a_pool_falls_back_to_on_demand_and_returns_to_spot(world, aws, run, mon
         "p",
         f"pool: {{workers: 1}}\nresources: {resources}\nconfig: {{skyweb: {{on_demand_fallback: true}}}}",
     )
-    monkeypatch.setattr(instances, "STAND_IN_FOR", timedelta(seconds=320))
+    monkeypatch.setattr(spot, "FALLBACK_LIFETIME", timedelta(seconds=320))
     assert run() == run(1) == [("us-east-1a", "on-demand")]
     aws.refuse = short_of("", bool)
     run(330)
@@ -242,8 +242,8 @@ def test_check_and_lists_say_what_is_wrong_and_make_nothing(world, provider, aws
 
 
 def test_the_documented_policy_is_exactly_what_is_called():
-    source = "".join(path.read_text() for path in Path(ec2_provider.__file__).parent.glob("*.py"))
-    called = {name.title().replace("_", "") for name in re.findall(r'\.(?:call|each)\(\s*"(\w+)"', source)}
+    source = "".join(path.read_text() for path in Path(ec2.__file__).parent.glob("*.py"))
+    called = {name.title().replace("_", "") for name in re.findall(r'\.(?:call|list_all)\(\s*"(\w+)"', source)}
     policy = json.loads(re.search(r"```json\n(.*?)```", DOCS.read_text(), re.DOTALL)[1])
     allowed = {action.partition(":")[2] for statement in policy["Statement"] for action in statement["Action"]}
     assert allowed == called | {"CreateTags", "CreateServiceLinkedRole"}
