@@ -35,6 +35,6 @@ def require_same_owners(before: Owners, current: Owners, user: User) -> None:
             owner = User.objects.get(id=owner_id)
             if not Caller(owner).is_admin:
                 raise Conflict(
-                    f"The {named} now belongs to {owner}, and is not the one that this was made for."
-                    " To use it, launch or schedule the file anew."
+                    f"The {named} now belongs to {owner}, who did not own it when this was first submitted."
+                    " To use it anyway, launch or schedule the file again."
                 )

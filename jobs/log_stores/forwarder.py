@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 MAX_THREADS = 8
 # The limit on ended logs in `Forwarding.open_logs`, which keeps that row small during a long outage.
 MAX_ENDED_LOGS = 1000
-MAX_RETRY_DELAY, MAX_RETRY_AFTER = 30, 600
+MAX_RETRY_DELAY, MAX_RETRY_AFTER = 30, 600  # Seconds: the limits on the backoff, and on a store's Retry-After.
 # Seconds. Older timestamps are moved up to this age, because a store may drop lines older than a day.
 MAX_LINE_AGE = 12 * 3600
 REST_FACTOR = 4  # After sending, sleep for this multiple of the CPU time used, because scheduler passes share the GIL.
@@ -117,9 +117,8 @@ class Forwarder:
         for key, offset in list(row.open_logs.items()):
             # A log is complete before its end is committed. So a size read after `live` is final if the log has ended.
             transfer = Transfer(int(key), offset, log_files.size_of(int(key)), ended=int(key) not in live)
-            if transfer.size > offset and (
-                transfer.ended or transfer.size != self._partial_line_sizes.get(transfer.log_id)
-            ):
+            has_grown = transfer.size != self._partial_line_sizes.get(transfer.log_id)
+            if transfer.size > offset and (transfer.ended or has_grown):
                 transfers.append(transfer)
             elif transfer.ended:
                 del row.open_logs[key]
@@ -153,8 +152,8 @@ class Forwarder:
                 batch = Batch(f"{self._server}-{transfer.log_id}", labels, moment, found)
                 try:
                     _deliver(store, batch, transfer)
-                # Retry with the current time, because Loki rejects lines that are much older than its newest line.
                 except BadBatch:
+                    # Retry with the current time, because Loki rejects lines that are much older than its newest line.
                     _deliver(store, replace(batch, time=time.time()), transfer)
             transfer.offset, transfer.sent = after, bool(found)
             transfer.more = after < transfer.size and (not to_the_end or len(found) == lines.MAX_LINES)

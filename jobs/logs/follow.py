@@ -64,9 +64,8 @@ class Cursor:
         if not re.fullmatch(r"[0-9]{1,18}(_[0-9]{1,18}\.[0-9]{1,18})*", text):
             raise Refused("cursor: pass back the `cursor` of a frame, unchanged.")
         first_open, *pairs = text.split("_")
-        return cls(
-            int(first_open), {int(log_id): int(offset) for log_id, offset in (pair.split(".") for pair in pairs)}
-        )
+        offsets = {int(log_id): int(offset) for log_id, offset in (pair.split(".") for pair in pairs)}
+        return cls(int(first_open), offsets)
 
     @classmethod
     def at_tail(cls, snapshot: Snapshot, lines: int) -> "Cursor":
@@ -187,9 +186,8 @@ async def frames(
             if not query:
                 await asyncio.sleep(MIN_FILE_POLL)
                 await commits().after(seen, pause - MIN_FILE_POLL)
-                if time.monotonic() > queried_at + (
-                    MAX_QUERY_INTERVAL if commits().count == seen else MIN_QUERY_INTERVAL
-                ):
+                interval = MAX_QUERY_INTERVAL if commits().count == seen else MIN_QUERY_INTERVAL
+                if time.monotonic() > queried_at + interval:
                     seen, query = commits().count, asyncio.create_task(throttle.query(refresh, snapshot))
             if query and (await asyncio.wait([query], timeout=pause))[0]:
                 snapshot, query, queried_at = query.result(), None, time.monotonic()

@@ -48,7 +48,7 @@ def create_schedule(caller: Caller, launch: Launch, timing: Timing) -> tuple[Sch
         if taken := own.filter(name=schedule.name).first():
             raise Conflict(f"You already have {taken}. Delete it, or give this one another name.")
         if own.count() >= MAX_SCHEDULES:
-            raise Conflict(f"A user may have {MAX_SCHEDULES} schedules. Delete one first.")
+            raise Conflict(f"A user may have at most {MAX_SCHEDULES} schedules. Delete one first.")
         with transaction.atomic():  # Launch and roll back, to apply every check of a real launch, such as caps.
             create_jobs(caller, submission, {0: None}, [])
             transaction.set_rollback(True)

@@ -97,7 +97,7 @@ def _run_schedule(schedule: Schedule, now: datetime) -> None:
         if not _unchanged(schedule).update(next_at=_next_time(schedule, now, recorded), planned_at=now):
             return
         if run and prepared:
-            run.outcome, run.message = Outcome.LAUNCHED, "Made up late." if is_late else ""
+            run.outcome, run.message = Outcome.LAUNCHED, "Launched after its due time." if is_late else ""
             try:
                 if isinstance(prepared, Exception):
                     raise prepared

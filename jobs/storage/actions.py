@@ -42,7 +42,9 @@ def get(caller: Caller, kind: type[VolumeOrStorage], name: str, workspace: str |
     named = visible(caller, kind).filter(name=name)
     found = list(named.filter(workspace=get_workspace(caller, workspace)) if workspace else named)
     if len(found) > 1:
-        raise Refused(f"Workspaces {listed(one.workspace for one in found)} each have a {name}. Give --workspace.")
+        raise Refused(
+            f"Workspaces {listed(one.workspace for one in found)} each have one named {name}. Give --workspace."
+        )
     if not found:
         noun, command = ("volume", "volumes") if kind is Volume else ("storage", "storage")
         raise NotFound(f"There is no {noun} named {name!r}. `skyweb {command}` lists what there is.")

@@ -162,7 +162,7 @@ def receive(node: Allocation, body: bytes) -> None:
     incoming.mkdir(parents=True, exist_ok=True)
     if sum(path.stat().st_size for path in incoming.iterdir()) > settings.MAX_OUTPUT_BYTES:
         shutil.rmtree(incoming)
-        raise Conflict("Unfinished saves have used up the room. Start again.")
+        raise Conflict("Unfinished saves have exceeded the output size limit. Start the save again.")
     rest = memoryview(body)
     while len(rest) >= OUTPUT_PIECE.size:
         digest, size, offset, length = OUTPUT_PIECE.unpack_from(rest)
@@ -218,7 +218,7 @@ def commit(node: Allocation, changed: dict[str, Saved], removed: list[str]) -> N
 def note_failure(node: Allocation, why: str) -> None:
     assert node.task and node.worker
     why = printable(why, 500)
-    message = f"$SKYWEB_OUTPUT could not be saved from worker {node.worker}: {why}. The last whole save stands."
+    message = f"$SKYWEB_OUTPUT could not be saved from worker {node.worker}: {why}. The last complete save is kept."
     shutil.rmtree(_incoming(node), ignore_errors=True)  # These files may be what filled the disk.
     with writing(wake=None):
         latest = _latest(node.task)

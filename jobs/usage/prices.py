@@ -41,7 +41,7 @@ class PriceOut(TypedDict):
 def set_price(caller: Caller, request: PriceIn) -> PriceOut:
     caller.require_admin("set prices")
     if bool(request.infra) == bool(request.pool) or (request.worker and not request.pool):
-        raise Refused("Say what has this price: an infra, a pool, or a pool and one of its workers.")
+        raise Refused("Say what the price applies to: an infra, a pool, or a pool and one of its workers.")
     with writing(wake=None):
         price = Price(hourly=request.hourly, per_gpu=request.per_gpu, since=timezone.now())
         if request.infra:

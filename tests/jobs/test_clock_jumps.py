@@ -1,4 +1,4 @@
-"""What recurs goes on when the server's clock jumps, and does nothing twice or early."""
+"""Periodic tasks continue when the server's clock jumps, and do nothing twice or early."""
 
 from datetime import timedelta
 from itertools import pairwise
@@ -26,7 +26,7 @@ WEEK = 168  # Hours.
 
 
 def launches(launch_at, *hours):
-    """How many jobs each look made."""
+    """Runs the launcher at each of these hours, and returns how many jobs each call created."""
     counts = [Job.objects.count()]
     for hour in hours:
         launch_at(hour)
@@ -94,7 +94,7 @@ def test_a_notification_outlasts_a_jump(world, jump):
 
 @pytest.fixture
 def jump(world, monkeypatch):
-    """Moves the clock alone. The uptime follows only the world's own time."""
+    """Moves only the wall clock. The uptime still follows the world's time."""
     moved = SimpleNamespace(by=0)
     monkeypatch.setattr("django.utils.timezone.now", lambda: world.now)
     monkeypatch.setattr(clock, "time", SimpleNamespace(time=lambda: world.now.timestamp()))

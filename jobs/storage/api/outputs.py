@@ -73,7 +73,7 @@ def list_outputs(request: HttpRequest, job_id: Id, task: Text | None = None) -> 
 
 @router.delete("/jobs/{int:job_id}/outputs", response=FreedOut)
 def delete_outputs(request: HttpRequest, job_id: Id) -> FreedOut:
-    """Deletes all that an ended job has saved. `freed` is in bytes."""
+    """Deletes all the outputs of an ended job. `freed` is in bytes."""
     caller = caller_of(request)
     return FreedOut(freed=outputs.delete(caller, get_job(caller, job_id)))
 

@@ -1,4 +1,4 @@
-"""A name that a schedule or an old job uses may since have gone to something of another user's."""
+"""A name that a schedule or an old job uses may now belong to another user's volume, secret or pool."""
 
 from datetime import timedelta
 
@@ -34,7 +34,7 @@ def bob(world):
 
 
 def scheduled(world, caller, yaml, **launch):
-    """Gives a function that lets the next run come, and gives it."""
+    """Creates a schedule. Returns a function that launches its next run and returns that run."""
     schedule, _ = create_schedule(caller, Launch(yaml, **launch), Timing("0 * * * *", overlap="allow"))
 
     def next_run():
@@ -82,7 +82,7 @@ def test_an_old_job_does_not_follow_its_pools_name_to_another_pool(world, ann, b
     assert not theirs.assignments
     if how == "rerun":
         assert world.join("shared") and world.status(*again("default")) == "RUNNING"
-    assert [world.submit(caller=ann, pool="lab")] == theirs.job_ids  # A new launch means today's pool.
+    assert [world.submit(caller=ann, pool="lab")] == theirs.job_ids  # A new launch uses the current pool.
 
 
 @pytest.mark.parametrize("taker", ["ann", "admin", "bob"])

@@ -1,4 +1,4 @@
-"""What a launch stores and holds follows the size of its request, however many tasks share a value."""
+"""A launch's storage and memory grow with the size of its request, not with how many tasks share a value."""
 
 import json
 import tracemalloc
@@ -55,7 +55,7 @@ def peak_of(action):
 def test_what_every_stage_gets_is_held_once(world, yaml, flags, given):
     agent = world.join("a")
     set_secret(world.admin, "V0", LARGE["V0"])
-    agent.end(world.submit())  # What a first launch loads is not counted.
+    agent.end(world.submit())  # Warm up, so that one-time imports are not counted.
     before, size = stored_bytes(), len(json.dumps(given)) + len(yaml)
     job_id, peak = peak_of(lambda: world.submit(yaml, **flags))
     assert stored_bytes() - before < 3 * size + STAGES * 500
@@ -79,7 +79,7 @@ def test_each_stage_gets_its_own_values_and_the_shared_ones(world):
 
 
 def test_a_spec_with_a_copy_for_each_stage_still_opens(world):
-    """That is how earlier versions stored it."""
+    """Earlier versions stored specs in this form."""
     job_id = submit(world.admin, Launch(stages(), overrides=Overrides(envs=SMALL))).job_ids[0]
     Submission.objects.update(spec_json=to_json(Submission.objects.get().spec))
     assert world.join("a").running[0].env.items() >= SMALL.items()

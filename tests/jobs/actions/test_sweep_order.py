@@ -1,4 +1,4 @@
-"""PostgreSQL sorts the keys of stored JSON, the shortest first. A rank must mean the same values on any database."""
+"""PostgreSQL reorders the keys of stored JSON, shortest first. A rank must have the same values on any database."""
 
 from importlib import import_module
 

@@ -25,7 +25,7 @@ LABELS = [{}, {"team": "nlp"}, {"team": "vision", "study": "nlp"}, {"team=nlp": 
 
 
 def is_match(job, filters):
-    """What each filter means, said without the database."""
+    """A reference implementation of the filters, in plain Python."""
     labels, search = job.submission.spec.tasks[0].labels, filters.get("search", "")
     key, has_value, value = filters.get("label", "").partition("=")
     own = {"name": job.name, "user": job.owner.username, "pool": job.pool.name, "workspace": job.workspace.name}
@@ -159,7 +159,7 @@ def test_an_array_is_submitted_and_cancelled_in_a_fixed_number_of_queries(world)
             cancel(world.admin, [array])
         return len(launching), len(cancelling)
 
-    queries(2)  # It makes the shape.
+    queries(2)  # The first launch also creates the shape.
     assert queries(200) == queries(2000)
 
 

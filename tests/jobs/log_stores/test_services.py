@@ -1,4 +1,4 @@
-"""The three stores, against local servers: OTLP's and Google's read requests with the official schemas."""
+"""The three log stores, against local servers. The OTLP and Google fakes parse requests with the official schemas."""
 
 import json
 import threading
@@ -140,7 +140,7 @@ def test_cloudwatch(no_route_out, rig, tmp_path):  # noqa: F811
 
     @Request.application
     def aws(request):
-        """With the limits that moto leaves out."""
+        """A fake CloudWatch that also enforces the limits that moto ignores."""
         assert "Credential=fromfile/" in request.headers["Authorization"]
         events = json.loads(request.data).get("logEvents", [])
         assert sum(len(event["message"].encode()) + 26 for event in events) <= 1 << 20

@@ -142,7 +142,7 @@ def test_looking_for_what_is_due_reads_no_history(world):
     explain, whole_read = ("EXPLAIN QUERY PLAN", "SCAN") if connection.vendor == "sqlite" else ("EXPLAIN", "Seq Scan")
     with connection.cursor() as cursor:
         if connection.vendor == "postgresql":
-            cursor.execute("SET LOCAL enable_seqscan = off")  # It would rather read an empty table than its index.
+            cursor.execute("SET LOCAL enable_seqscan = off")  # PostgreSQL prefers to scan an empty table.
         cursor.execute(f"{explain} SELECT * FROM jobs_notification WHERE {FIRST_OF_EACH}", [str(world.now)])
         assert whole_read not in str(cursor.fetchall())
 

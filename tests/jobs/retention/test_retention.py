@@ -44,7 +44,7 @@ def agent(world, settings, tmp_path, client):
 
 @pytest.fixture
 def prune(world, settings):
-    """A round, two days from now. Gives the keys of what it has removed."""
+    """Runs a round of retention, by default two days from now. Returns the keys of the removed items."""
 
     def run(later=2 * DAY, **limits):
         settings.KEEP = limits or settings.KEEP
@@ -113,8 +113,8 @@ def test_a_size_limit_takes_the_oldest_until_the_rest_fits(run, prune, monkeypat
     for module in (retention_prune, job_data):
         monkeypatch.setattr(module, "BATCH", 2)
     jobs = [run() for _ in range(5)]
-    Job.objects.update(ended_at=Job.objects.last().ended_at)  # As a cancel ends an array.
-    assert prune(later=60, **{kind: (0, 2 * each)}) == []  # They have only just ended.
+    Job.objects.update(ended_at=Job.objects.last().ended_at)  # Cancelling an array gives its jobs one end time.
+    assert prune(later=60, **{kind: (0, 2 * each)}) == []  # The jobs ended within the grace period.
     assert prune() == jobs[:3]
     run()
     assert prune() == [jobs[3]]
@@ -182,7 +182,7 @@ def test_an_upload_that_is_asked_for_during_a_round_stays(world, agent):
 
 
 def test_an_upload_that_has_its_row_and_no_file_is_refused(world, agent):
-    """As after a crash in the middle of a removal, or a restore of the database alone."""
+    """This happens after a crash during a removal, or after only the database is restored."""
     digests = upload(world, "a")
     upload_files.path_of(digests["."]).unlink()
     with pytest.raises(Conflict, match="no longer on the server"):
@@ -227,13 +227,13 @@ def test_events_leave_the_audit_log_alone(run, prune):
 
 
 def test_a_round_that_was_cut_short_is_finished_by_the_next(world, run, settings, monkeypatch):
-    job, chore = run(), retention_prune.Rounds()
+    job, rounds = run(), retention_prune.Rounds()
     Job.objects.update(ended_at=world.now - timedelta(2))
     settings.KEEP = {"logs": (1, 0)}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(job_data, "mark_removed", lambda *_, **__: 1 / 0)
-        list(iter(chore.step, False))
-    list(iter(chore.step, False))
+        list(iter(rounds.step, False))
+    list(iter(rounds.step, False))
     assert removal_notices(job, "logs") and Inventory.objects.get(name="logs").size == 0
 
 

@@ -20,7 +20,10 @@ HOUR = timedelta(hours=1)
 
 
 def hourly(world, yaml="run: work", caller=None, launch=None, **timing):
-    """Gives a function that looks so many hours after the first due time, and gives the outcomes so far."""
+    """Creates an hourly schedule, and returns a function that takes a number of hours.
+
+    That function runs the launcher so long after the first due time, and returns the outcomes of all runs so far.
+    """
     schedule, _ = create_schedule(caller or world.admin, Launch(yaml, **launch or {}), Timing("0 * * * *", **timing))
 
     def launch_at(hours):
@@ -59,7 +62,7 @@ def test_overlap(world, overlap, second, statuses):
     assert launch_at(2)[-1] == "LAUNCHED"
 
 
-def test_a_run_is_launched_once_through_a_crash_and_beside_a_second_timekeeper(world, monkeypatch):
+def test_a_run_is_launched_once_through_a_crash_and_beside_a_second_launcher(world, monkeypatch):
     launch_at = hourly(world, overlap="allow")
 
     def crash(*arguments, **options):
@@ -97,7 +100,7 @@ def test_a_run_has_the_given_secrets_and_the_stored_ones_of_its_moment(world):
 def test_a_run_needs_its_owners_rights_of_the_moment_and_a_refusal_is_told(world, change, reason):
     member = world.user("member")
     create_workspace(world.admin, "lab", private=True, members=["member"])
-    set_destination(world.admin, "hook", "http://127.0.0.1/", SECRET)  # Nothing here sends.
+    set_destination(world.admin, "hook", "http://127.0.0.1/", SECRET)  # This test sends nothing.
     launch_at = hourly(world, caller=member, launch={"workspace": "lab", "overrides": Overrides(notify="hook")})
     if change:
         User.objects.filter(id=member.user.id).update(**change)

@@ -60,7 +60,7 @@ class Wire:
 
 @pytest.fixture
 def start(world, tmp_path, monkeypatch):
-    """Takes up an agent's newest allocation: gives its saver, its folder and its wire."""
+    """Starts an agent's newest allocation. Returns its output saver, its output folder and its `Wire`."""
     monkeypatch.setattr(agent_outputs, "CLOCK_TICK", -1)
 
     def take_up(agent, index=-1):

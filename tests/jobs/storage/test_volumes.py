@@ -217,7 +217,7 @@ def test_a_worker_never_takes_a_plain_folder_for_a_volume(tmp_path):
             find("volumes/key", sub_path=sub_path)
     (nfs := tmp_path / "nfs").mkdir()
     assert find(nfs, shared=True, create=True) == find(nfs, shared=True)
-    (nfs / MARKER).unlink()  # As on a worker where nothing is mounted there.
+    (nfs / MARKER).unlink()  # Simulate a worker on which the share is not mounted.
     with pytest.raises(ArchiveError, match="is not the shared folder"):
         find(nfs, shared=True)
 

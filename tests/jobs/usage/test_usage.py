@@ -70,7 +70,7 @@ def test_a_new_price_leaves_the_past_alone_and_the_narrowest_counts(world, rig):
     assert current_prices(world.admin) == []
     with pytest.raises(Forbidden):
         set_price(world.user("ann"), PriceIn(hourly=1, pool="default"))
-    with pytest.raises(Refused, match="Say what has this price"):
+    with pytest.raises(Refused, match="Say what the price applies to"):
         set_price(world.admin, PriceIn(hourly=1, worker="rig"))
 
 
