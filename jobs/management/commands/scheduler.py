@@ -1,3 +1,5 @@
+"""`manage.py scheduler`: becomes the leader, then runs the provisioner, the periodic tasks and the passes."""
+
 import os
 import sys
 from contextlib import suppress
@@ -16,7 +18,7 @@ from skyweb.base.db import leadership, schema
 class Command(BaseCommand):
     help = "Runs the scheduler in the foreground. Any others stand by, and one takes over when it ends or hangs."
     requires_system_checks = []
-    owns_process = False  # Not when `skyweb up` has forked it.
+    owns_process = False  # True when run from the command line. False when `skyweb up` forked the process.
 
     def run_from_argv(self, argv: list[str]) -> None:
         self.owns_process = True
@@ -24,17 +26,20 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         schema.guard()
-        log_stores.configured()  # A standby must not find a wrong setting only when it takes over.
+        log_stores.configured()  # Validate the settings now, so that a standby does not fail only when it takes over.
         with suppress(KeyboardInterrupt):
             leadership.take(on_loss=self._start_afresh)
-            schema.guard()  # Again: the database may have been migrated while this one stood by.
+            schema.guard()  # Check again: the database may have been migrated while this process stood by.
             watchdog.start("scheduler", restart=self._start_afresh)
             provisioner.start()
             background.start()
             scheduler_loop.run_forever()
 
     def _start_afresh(self) -> NoReturn:
-        """It is safe to be killed at any instant, and nothing else stops every thread at once."""
+        """Re-executes the process, or exits if `skyweb up` will restart it.
+
+        Nothing else stops every thread at once, and the scheduler is safe to kill at any moment.
+        """
         try:
             if self.owns_process:
                 os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
