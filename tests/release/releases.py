@@ -1,6 +1,6 @@
 """Earlier releases, unpacked so that they can be run.
 
-To add one, save its source in sources/, and let team.py use what is new in it:
+To add a release, save its source in sources/, and make team.py use the release's new features:
 
     git archive COMMIT LICENSE pyproject.toml requirements.txt skyweb jobs pools users templates | xz -9e >COMMIT.tar.xz
 """
@@ -14,6 +14,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 SOURCES = sorted(Path(__file__).with_name("sources").glob("*.tar.xz"))
+CURRENT_CODE = Path(__file__).parents[2]
 SKYWEB = (sys.executable, "-P", "-m", "skyweb")
 
 
@@ -23,15 +24,21 @@ class Release:
         with tarfile.open(source) as packed:
             packed.extractall(self.code, filter="data")
         present = {f"{one.name}=={one.version}".lower().replace("_", "-") for one in distributions()}
-        if lacking := self._pins() - present:  # Those that today's code has dropped, or pins at another version.
+        if lacking := self._pins() - present:  # Libraries that are no longer installed at the release's version.
             pip = [sys.executable, "-m", "pip", "install", "--quiet", f"--target={self.libraries}"]
             subprocess.run([*pip, f"--constraint={self.code / 'requirements.txt'}", *lacking], check=True)
 
+    def bundle(self):
+        """Returns the release's `agent.pyz`."""
+        script = "import sys; from skyweb.agent import bundle; sys.stdout.buffer.write(bundle.build())"
+        path = os.pathsep.join(map(str, [self.code, self.libraries]))
+        return subprocess.check_output([sys.executable, "-P", "-c", script], env=os.environ | {"PYTHONPATH": path})
+
     @contextmanager
     def installed(self, deployment, place=None):
-        """Meanwhile, the processes that the deployment starts are this release's. `place` is a link to its code."""
-        today = deployment.env
-        deployment.env = today | {"PYTHONPATH": os.pathsep.join(map(str, [place or self.code, self.libraries]))}
+        """In this context the deployment starts this release's processes, through the symlink `place` if given."""
+        current = deployment.env
+        deployment.env = current | {"PYTHONPATH": os.pathsep.join(map(str, [place or self.code, self.libraries]))}
         try:
             where = [sys.executable, "-P", "-c", "import skyweb; print(skyweb.__file__, end='')"]
             assert (
@@ -39,7 +46,7 @@ class Release:
             )
             yield
         finally:
-            deployment.env = today
+            deployment.env = current
 
     def _pins(self):
         lines = (self.code / "requirements.txt").read_text().lower().splitlines()
@@ -47,7 +54,7 @@ class Release:
 
 
 def run(deployment, *arguments):
-    """`skyweb`, of whichever release is installed. The harness's own command is today's script."""
+    """Runs `skyweb` from whichever release is installed. `Deployment.cli` always runs the current script."""
     command = [*SKYWEB, *map(str, arguments)]
     done = subprocess.run(command, env=deployment.env, cwd=deployment.folder, capture_output=True, text=True)
     assert done.returncode == 0, f"{arguments}\n{done.stdout}\n{done.stderr}"

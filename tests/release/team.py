@@ -1,4 +1,4 @@
-"""What a team does with a release, and what it must find in a later one. Both go through public interfaces alone."""
+"""Fills an earlier release with a team's work, and checks it after an upgrade. It uses only public interfaces."""
 
 import io
 import tarfile
@@ -18,7 +18,7 @@ secrets: {GIVEN: null}
 run: |
   cat note.txt
   cd $SKYWEB_OUTPUT; mkdir -p steps; echo "$GIVEN" > steps/1; ln -sf steps/1 latest; head -c 300000 /dev/urandom > model
-  test -e "$MENDED"
+  test -e "$FIXED"
 """
 PIPELINE = """name: stages
 ---
@@ -29,7 +29,7 @@ run: echo one | tee $SKYWEB_OUTPUT/first
 name: second
 run: cat $SKYWEB_OUTPUT/first; echo two | tee $SKYWEB_OUTPUT/second
 """
-# It does a part before, during and after the server's absence, each when a file of that name appears.
+# This job runs in three parts: before, during and after the upgrade. Each waits for a file with the part's name.
 IN_THREE_PARTS = """secrets: {PERSONAL: null}
 resources: {cpus: 0.25}
 run: |
@@ -40,12 +40,12 @@ run: |
   done
 """
 PARTS = ("before", "during", "after")
-# These change by themselves.
-CHANGING = {"last_used_at", "last_login", "next_at", "last_run", "runs", "cost", "total_no_filter"}
+# Fields of API replies that change over time, and so are not compared.
+VOLATILE_FIELDS = {"last_used_at", "last_login", "next_at", "last_run", "runs", "cost", "total_no_filter"}
 
 
 class Team:
-    """Made while the release is installed and its server runs. Its one machine has the release's agent for good."""
+    """Create it while the release's server runs. The worker of its pool `bench` is never upgraded."""
 
     def __init__(self, deployment, scratch):
         self.deployment, self.scratch, self.running = deployment, scratch, []
@@ -76,7 +76,7 @@ class Team:
 
     def check_all_is_there(self):
         for path, reply in self.replies.items():
-            assert as_far_as(reply, self.admin("GET", path)) == as_far_as(reply, reply), path
+            assert without_new_fields(reply, self.admin("GET", path)) == without_new_fields(reply, reply), path
         assert {job_id: self.output_of(job_id) for job_id in self.outputs} == self.outputs
 
         assert self.member("GET", "/me")["username"] == "member"
@@ -87,14 +87,14 @@ class Team:
         with pytest.raises(ApiError, match=r"^404"):
             self.deployment.api("GET", f"/jobs/{self.failed}", token=self.outsider_token)
 
-    def check_work_goes_on(self):
-        """With the secrets, uploads, machine and schedule that the release stored."""
+    def check_work_continues(self):
+        """Runs new jobs that use the secrets, uploads, worker and schedule that the release stored."""
         newest = max(job["job_id"] for job in self.admin("GET", "/jobs")["jobs"])
         job_id = self.launch(PRINTS_SECRETS)
         assert job_id > newest
         self._check_got_secrets(job_id)
 
-        (self.scratch / "mended").touch()
+        (self.scratch / "fixed").touch()
         [again] = self.admin("POST", "/jobs/retry", {"job_ids": [self.failed]})["job_ids"]
         self.deployment.until(again, "SUCCEEDED")
         assert (self.deployment.log(again), self.output_of(again)["steps/1"]) == ("uploaded\n", b"by-a-flag\n")
@@ -106,7 +106,7 @@ class Team:
 
         self._check_got_secrets(eventually(scheduled, within=150, pause=0.5)[0])
 
-    def note_last_job(self):
+    def record_last_job(self):
         self.last_job = self.admin("GET", "/jobs?limit=1")["jobs"][0]["job_id"]
 
     def _check_got_secrets(self, job_id):
@@ -143,7 +143,7 @@ class Team:
         (code := self.deployment.folder / "code").mkdir()
         (code / "note.txt").write_text("uploaded\n")
         (self.deployment.folder / "task.yaml").write_text(WITH_FILES)
-        flags = ["--pool=bench", "--secret=GIVEN=by-a-flag", f"--env=MENDED={self.scratch}/mended"]
+        flags = ["--pool=bench", "--secret=GIVEN=by-a-flag", f"--env=FIXED={self.scratch}/fixed"]
         self.failed = int(run(self.deployment, "jobs", "launch", "-d", "task.yaml", *flags))
         self.with_secrets, self.pipeline = self.launch(PRINTS_SECRETS), self.launch(PIPELINE)
         cancelled = self.launch("run: sleep 600")
@@ -164,7 +164,7 @@ class Team:
 
 
 class RunningJob:
-    """One that the release starts, and that must finish under today's server as if nothing had happened."""
+    """A job that the release starts, and that must finish under the current server without a restart."""
 
     def __init__(self, team, pool):
         self.team, self.gates = team, team.scratch / f"job-{len(team.running)}"
@@ -187,10 +187,14 @@ class RunningJob:
         assert self.team.output_of(self.id) == {part: f"{part}\n".encode() for part in PARTS}
 
 
-def as_far_as(old, new):
-    """`new`, less the fields that `old` lacks: a later release may add some."""
+def without_new_fields(old, new):
+    """Returns `new` without the fields that `old` lacks, since a later release may add fields."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return {key: as_far_as(value, new.get(key, "missing")) for key, value in old.items() if key not in CHANGING}
+        return {
+            key: without_new_fields(value, new.get(key, "missing"))
+            for key, value in old.items()
+            if key not in VOLATILE_FIELDS
+        }
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return list(map(as_far_as, old, new))
+        return list(map(without_new_fields, old, new))
     return new

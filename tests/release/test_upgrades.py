@@ -1,19 +1,21 @@
-"""Each earlier release really runs and stores a team's work. Today's code must then find all of it."""
+"""Runs each earlier release with a team's work in it, then upgrades or restores it with the current code."""
 
 import os
 import shutil
 import signal
+import sys
+import urllib.request
 from pathlib import Path
 
 import pytest
 
-from tests.release.releases import SKYWEB, SOURCES, Release, run
+from skyweb.agent import bundle
+from tests.release.releases import CURRENT_CODE, SKYWEB, SOURCES, Release, run
 from tests.release.team import RunningJob, Team
-from tests.support.harness import Deployment, eventually
+from tests.support.harness import Deployment, eventually, is_running
 from tests.support.postgres import Postgres, find_programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
-TODAY = Path(__file__).parents[2]
 WORKER = ("--cpus=4", "--memory=8")
 LOCAL_POOL = "pool: {workers: 1}\nresources: {infra: local, cpus: 1}\nsetup: echo prepared"
 OLD_COMMANDS = [
@@ -34,7 +36,7 @@ def release(request, tmp_path):
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def deployment(request, monkeypatch):
-    """With an empty database of that kind, whichever the other tests use."""
+    """A deployment with an empty database of each kind, whatever SKYWEB_TEST_POSTGRES says."""
     url = os.environ.get("SKYWEB_TEST_POSTGRES")
     monkeypatch.delenv("SKYWEB_TEST_POSTGRES", raising=False)
     if request.param == "sqlite" or url:
@@ -53,6 +55,22 @@ def start_old_server(deployment, *flags):
     assert server.poll() is None, deployment.output()
 
 
+def join_with_bundle(deployment, team, pool):
+    """Joins a worker with the `agent.pyz` that the server offers, and returns the worker's folder."""
+    team.admin("POST", "/pools", {"name": pool, "workspace": "lab"})
+    token, folder = team.admin("POST", f"/pools/{pool}/tokens", {})["token"], deployment.folder / pool
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{deployment.url}/agent.pyz") as reply:
+        (program := deployment.folder / "agent.pyz").write_bytes(reply.read())
+    deployment.agent_dirs.append(folder)
+    deployment.spawn(pool, sys.executable, program, f"--url={deployment.url}", f"--token={token}", f"--dir={folder}")
+    return folder
+
+
+def runs_current_bundle(folder):
+    pid = (folder / "agent.pid").read_text().strip()
+    return bundle.digest()[:12] in Path(f"/proc/{pid}/cmdline").read_text()
+
+
 def test_an_upgrade_keeps_everything_and_running_jobs_finish_once(release, deployment, scratch):
     (installed := deployment.folder / "installed").symlink_to(release.code)
     with release.installed(deployment, installed):
@@ -60,15 +78,16 @@ def test_an_upgrade_keeps_everything_and_running_jobs_finish_once(release, deplo
     with release.installed(deployment):
         team = Team(deployment, scratch)
     team.admin("PUT", "/pools/warm", {"yaml": LOCAL_POOL, "workspace": "lab"})
-    # Their agents: one that the upgrade restarts, one that updates itself, and one that stays the release's.
-    going_on = [RunningJob(team, pool) for pool in ("default", "warm", "bench")]
+    joined_folder = join_with_bundle(deployment, team, "joined")
+    # The upgrade restarts default's agent. The agents of warm and joined update themselves, and bench's stays as it is.
+    still_running = [RunningJob(team, pool) for pool in ("default", "warm", "joined", "bench")]
     ends_meanwhile = RunningJob(team, "default")
     waiting = team.launch("run: echo its turn", after=[job.id for job in team.running])
-    team.note_last_job()
+    team.record_last_job()
 
-    deployment.kill("up", signal.SIGTERM)
     installed.unlink()
-    installed.symlink_to(TODAY)  # As `git pull` does, under the supervisors that still run.
+    installed.symlink_to(CURRENT_CODE)  # Like `git pull`, this replaces the source of processes that are running.
+    deployment.kill("up", signal.SIGTERM)
     for job in team.running:
         job.do("during")
     ends_meanwhile.do("after")
@@ -76,18 +95,23 @@ def test_an_upgrade_keeps_everything_and_running_jobs_finish_once(release, deplo
 
     team.check_all_is_there()
     ends_meanwhile.check_it_ran_once()
-    assert [deployment.job(job.id)["status"] for job in going_on] == ["RUNNING"] * 3
+    [warm_folder] = (pid_file.parent for pid_file in deployment.home.glob("pools/*/agent.pid"))
+    eventually(lambda: runs_current_bundle(warm_folder) and runs_current_bundle(joined_folder))
+    assert [deployment.job(job.id)["status"] for job in still_running] == ["RUNNING"] * 4
     assert deployment.job(waiting)["status"] == "PENDING"
-    for job in going_on:
+    for job in still_running:
         job.do("after")
         job.check_it_ran_once()
     deployment.until(waiting, "SUCCEEDED")
-    for pool in ("default", "warm"):
+    for pool in ("default", "warm", "joined"):
         deployment.until(team.launch("run: 'true'", pool), "SUCCEEDED")
+    warm_agent = int((warm_folder / "agent.pid").read_text())
+    team.admin("DELETE", "/pools/warm")  # The provider runs `--stop-all` from the release's bundle.
+    eventually(lambda: not warm_folder.exists() and not is_running(warm_agent))
     with release.installed(deployment):
         for command in OLD_COMMANDS:
             run(deployment, *command.split())
-    team.check_work_goes_on()
+    team.check_work_continues()
 
 
 def test_a_backup_restores_everything_and_its_running_job_finishes_once(release, deployment, scratch):
@@ -98,7 +122,7 @@ def test_a_backup_restores_everything_and_its_running_job_finishes_once(release,
         running = RunningJob(team, "bench")
         waiting = team.launch("run: echo its turn", after=[running.id])
         run(deployment, "manage", "backup", "--with-key", backup)
-    team.note_last_job()
+    team.record_last_job()
 
     deployment.kill("up", signal.SIGTERM)
     shutil.rmtree(deployment.home)
@@ -113,4 +137,4 @@ def test_a_backup_restores_everything_and_its_running_job_finishes_once(release,
     running.do("after")
     running.check_it_ran_once()
     deployment.until(waiting, "SUCCEEDED")
-    team.check_work_goes_on()
+    team.check_work_continues()
