@@ -59,7 +59,7 @@ async def application(scope: Any, receive: Any, send: Any) -> None:
         try:
             await http(scope, daphne_limits.with_large_body(receive, send), daphne_limits.with_back_pressure(send))
         except Exception:
-            daphne_limits.hang_up(send)
+            daphne_limits.abort_connection(send)
             raise
     elif scope["path"] == protocol.AGENT_SOCKET:
         # No back-pressure: one stalled agent must not hold up the loop that serves them all.

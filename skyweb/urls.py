@@ -1,3 +1,5 @@
+"""The root URLconf: the API, Django admin, and each app's pages."""
+
 from django.contrib import admin
 from django.contrib.auth.decorators import login_not_required
 from django.urls import URLPattern, URLResolver, include, path, re_path
@@ -9,8 +11,8 @@ from skyweb.base.web import file_editor, static
 from skyweb.ops import metrics
 
 
-def _with_own_sign_in(urls: tuple[list[URLPattern | URLResolver], str, str]) -> object:
-    """The API answers a stranger with 401 itself, not with the way to the sign-in page."""
+def _without_login_redirect(urls: tuple[list[URLPattern | URLResolver], str, str]) -> object:
+    """Exempts the API from LoginRequiredMiddleware, so that it answers 401 instead of redirecting."""
     for pattern in urls[0]:
         assert isinstance(pattern, URLPattern)
         login_not_required(pattern.callback)
@@ -18,8 +20,8 @@ def _with_own_sign_in(urls: tuple[list[URLPattern | URLResolver], str, str]) -> 
 
 
 urlpatterns = [
-    path("api/v1/", _with_own_sign_in(api.urls)),  # type: ignore[call-overload]
-    path("", include("users.signin.urls")),  # Ahead of the admin, whose sign-in it replaces.
+    path("api/v1/", _without_login_redirect(api.urls)),  # type: ignore[call-overload]
+    path("", include("users.signin.urls")),  # Before the admin, to replace its sign-in and sign-out views.
     path("metrics", metrics.show, name="metrics"),
     path("admin/", admin.site.urls),
     path("sky/", include("skyweb.skycompat.urls")),

@@ -71,7 +71,7 @@ def test_only_a_member_may_send_a_large_body_and_only_as_a_piece_of_an_upload(se
 def test_bodies_that_are_arriving_share_one_bound(monkeypatch):
     for hook in ("handleContentChunk", "process"):
         monkeypatch.setattr(WebRequest, hook, lambda *_: None)
-    monkeypatch.setattr(daphne_limits, "MAX_HELD_BYTES", 2 << 20)
+    monkeypatch.setattr(daphne_limits, "MAX_BUFFERED_BYTES", 2 << 20)
     daphne_limits.refuse_bodies_over(8 << 20, lambda head: 0)
     first, second, third, fourth = (
         SimpleNamespace(content=io.BytesIO(), channel=SimpleNamespace(transport=StringTransport())) for _ in range(4)

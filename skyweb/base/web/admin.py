@@ -1,4 +1,4 @@
-"""What the apps' pages in Django admin share."""
+"""Base classes for the read-only pages in Django admin."""
 
 from functools import cached_property
 from typing import Any
@@ -8,12 +8,12 @@ from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-MOST_COUNTED = 10_000
+MAX_COUNTED_ROWS = 10_000
 NEWEST_SEARCHED = 100_000
 
 
 class ReadOnly:
-    """State changes only through actions, which are the functions that the API calls."""
+    """Turns off Django admin's own editing. Rows change only through the actions that the API also calls."""
 
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
@@ -26,11 +26,11 @@ class ReadOnly:
 
 
 class CappedPaginator(Paginator):
-    """Counting a million rows takes longer than showing a page. Filters and search reach the rest."""
+    """Stops counting at MAX_COUNTED_ROWS, because a full count is slow. Filters and search still reach every row."""
 
     @cached_property
     def count(self) -> int:
-        return self.object_list.order_by().values("pk")[:MOST_COUNTED].count()  # type: ignore[attr-defined]
+        return self.object_list.order_by().values("pk")[:MAX_COUNTED_ROWS].count()  # type: ignore[attr-defined]
 
 
 class RecordAdmin(ReadOnly, admin.ModelAdmin):
@@ -45,6 +45,7 @@ class RecordInline(ReadOnly, admin.TabularInline):
 
 
 def newest(rows: QuerySet[Any]) -> QuerySet[Any]:
-    """For a search that no index serves."""
-    latest = rows.model.objects.order_by("-id").values_list("id", flat=True)  # Counted, since a restore skips ids.
+    """Limits `rows` to the newest NEWEST_SEARCHED of their table, for a search that cannot use an index."""
+    # The cutoff is found by offset, not by subtracting from the largest id, because a restore leaves gaps in the ids.
+    latest = rows.model.objects.order_by("-id").values_list("id", flat=True)
     return rows.filter(id__gt=next(iter(latest[NEWEST_SEARCHED : NEWEST_SEARCHED + 1]), 0))

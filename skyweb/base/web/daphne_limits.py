@@ -1,4 +1,4 @@
-"""The bounds that Daphne lacks. They use its internals, so it is pinned and tests check them."""
+"""Size limits and back-pressure that Daphne lacks. They use its internals, so its version is pinned."""
 
 import asyncio
 import io
@@ -20,44 +20,46 @@ from skyweb.base.database import on_thread, request_threads
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 MAX_UNSENT_BYTES = 1 << 17
-MAX_HELD_BYTES = 1 << 30  # Of all bodies together, whose senders are not known yet.
-HELD_STEP = 1 << 17
+MAX_BUFFERED_BYTES = 1 << 30  # For all request bodies that are buffered before authentication.
+BUFFER_CHECK_BYTES = 1 << 17  # The total is checked each time that a body grows by this much.
 
 
-def refuse_bodies_over(limit: int, larger_for: Callable[[HttpRequest], int]) -> None:
-    """Daphne reads a whole body, to disk and then into memory, before the application can refuse it.
+def refuse_bodies_over(limit: int, larger_limit_for: Callable[[HttpRequest], int]) -> None:
+    """Patches Daphne to refuse a large body as it arrives. Unpatched, it loads the whole body into memory first.
 
-    At the limit, reading stops until `larger_for` has seen the request's head, on a thread, and given its own limit.
-    A larger body stays in Twisted's file, for `with_large_body`.
+    When a body passes `limit`, reading pauses while `larger_limit_for` runs on a thread with the request's headers.
+    If that allows more, reading resumes, and the body stays in Twisted's temporary file for `with_large_body`.
     """
-    keep_chunk, process = WebRequest.handleContentChunk, WebRequest.process
-    held: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    store_chunk, process = WebRequest.handleContentChunk, WebRequest.process
+    buffered: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def refuse(request: Any, status: int, most: int = 0) -> None:
-        detail = f"A request's body may be {most >> 20} MiB at most." if most else "skyweb is busy. Send this again."
+    def refuse(request: Any, status: int, max_bytes: int = 0) -> None:
+        detail = (
+            f"A request's body may be {max_bytes >> 20} MiB at most." if max_bytes else "skyweb is busy. Try again."
+        )
         if request.channel and not getattr(request, "refused", False):
-            _refuse(request.channel, status, detail)
+            _send_error(request.channel, status, detail)
         request.refused = True
 
     def handle_chunk(request: Any, data: bytes) -> None:
         before = getattr(request, "body_size", 0)
         size = request.body_size = before + len(data)
-        if size <= limit and size // HELD_STEP > before // HELD_STEP:
-            held[request.content] = size
-            if sum(one for file, one in held.items() if not file.closed) > MAX_HELD_BYTES:
+        if size <= limit and size // BUFFER_CHECK_BYTES > before // BUFFER_CHECK_BYTES:
+            buffered[request.content] = size
+            if sum(size for file, size in buffered.items() if not file.closed) > MAX_BUFFERED_BYTES:
                 refuse(request, 503)
         elif size > getattr(request, "body_limit", size):
             refuse(request, 413, request.body_limit)
         if getattr(request, "refused", False):
             return
-        keep_chunk(request, data)
+        store_chunk(request, data)
         if before <= limit < size:
             request.channel.transport.pauseProducing()
-            request.judging = asyncio.ensure_future(judge(request, _head_of(request)))
+            request.limit_check = asyncio.ensure_future(check_limit(request, _without_body(request)))
 
-    async def judge(request: Any, head: HttpRequest) -> None:
+    async def check_limit(request: Any, head: HttpRequest) -> None:
         try:
-            request.body_limit = max(limit, await on_thread(request_threads, larger_for, head))
+            request.body_limit = max(limit, await on_thread(request_threads, larger_limit_for, head))
         except (Error, OSError):
             return refuse(request, 503)
         if request.body_size > request.body_limit:
@@ -66,23 +68,24 @@ def refuse_bodies_over(limit: int, larger_for: Callable[[HttpRequest], int]) -> 
             request.channel.transport.resumeProducing()
         return None
 
-    def hand_over(request: Any) -> None:
+    def process_unless_refused(request: Any) -> None:
         if request.channel and not getattr(request, "refused", False):
             if getattr(request, "body_size", 0) > limit:
                 request.large_body, request.content = request.content, io.BytesIO()
             process(request)
 
-    def process_once_judged(request: Any) -> None:
-        if judging := getattr(request, "judging", None):  # A body's end may arrive with the byte that passes the limit.
-            judging.add_done_callback(lambda _: hand_over(request))
+    def process_after_limit_check(request: Any) -> None:
+        # The body's last chunk may be the one that passes the limit, so the check may still be running.
+        if limit_check := getattr(request, "limit_check", None):
+            limit_check.add_done_callback(lambda _: process_unless_refused(request))
         else:
-            hand_over(request)
+            process_unless_refused(request)
 
-    WebRequest.handleContentChunk, WebRequest.process = handle_chunk, process_once_judged
+    WebRequest.handleContentChunk, WebRequest.process = handle_chunk, process_after_limit_check
 
 
 def with_large_body(receive: Receive, send: Send) -> Receive:
-    """Hands over a body that was kept out of memory, a block at a time."""
+    """Wraps `receive` to read, in blocks, a body that `refuse_bodies_over` left in its temporary file."""
     if (file := getattr(_connection_of(send), "large_body", None)) is None:
         return receive
 
@@ -96,30 +99,30 @@ def with_large_body(receive: Receive, send: Send) -> Receive:
 
 
 def refuse_long_lines() -> None:
-    """Twisted hangs up without a word, which a client takes for an outage."""
+    """Patches Twisted to answer 414 to oversized headers. It would close the connection, which looks like an outage."""
 
     def refuse(channel: Any, line: bytes) -> None:
-        _refuse(channel, 414, "A request's address and headers may be 16 KiB at most.")
+        _send_error(channel, 414, "A request's address and headers may be 16 KiB at most.")
 
     HTTPChannel.lineLengthExceeded = refuse  # type: ignore[method-assign]
 
 
 def with_back_pressure(send: Send) -> Send:
-    """Makes `send` wait while the reader lags. Daphne would queue a whole log in memory."""
+    """Wraps `send` to wait while the client is behind. Otherwise Daphne would queue a whole log in memory."""
     connection = _connection_of(send)
 
-    async def patient_send(message: dict[str, Any]) -> None:
+    async def send_when_drained(message: dict[str, Any]) -> None:
         retries = 0
         while _unsent_bytes(connection) > MAX_UNSENT_BYTES:
             await asyncio.sleep(backoff.delay(retries, first=0.001, limit=0.25))
             retries += 1
         await send(message)
 
-    return patient_send
+    return send_when_drained
 
 
 def allow_large_sends(send: Send) -> None:
-    """Daphne applies its limit on what a socket receives to what it sends too, and one task file may pass that."""
+    """Lifts Daphne's WebSocket message limit for sending only, since one task file may be larger than that limit."""
     if connection := _connection_of(send):
         send_message = connection.sendMessage
 
@@ -134,31 +137,33 @@ def allow_large_sends(send: Send) -> None:
 
 
 def read_in_large_blocks(send: Send) -> None:
-    """Twisted reads 64 KiB for each turn of the loop, and on a busy server a loud job's log would fall behind."""
+    """Raises Twisted's read size from 64 KiB per loop iteration, so that a busy server keeps up with a fast log."""
     if transport := getattr(_connection_of(send), "transport", None):
         transport.bufferSize = 1 << 18
 
 
-def hang_up(send: Send) -> None:
-    """When a streamed reply fails midway, Daphne leaves the client waiting for ever."""
+def abort_connection(send: Send) -> None:
+    """Drops the connection. After a streamed response fails midway, Daphne would leave the client waiting for ever."""
     if transport := getattr(_connection_of(send), "transport", None):
         transport.abortConnection()
 
 
-def _refuse(channel: Any, status: int, detail: str) -> None:
+def _send_error(channel: Any, status: int, detail: str) -> None:
     body = json.dumps({"detail": detail})
     head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: application/json\r\nConnection: close"
     channel.transport.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
     channel.transport.loseConnection()
 
 
-def _head_of(request: Any) -> HttpRequest:
-    headers = [(name.lower(), one) for name, values in request.requestHeaders.getAllRawHeaders() for one in values]
+def _without_body(request: Any) -> HttpRequest:
+    """A Django request with the path and headers of a Twisted request, and an empty body."""
+    headers = [(name.lower(), value) for name, values in request.requestHeaders.getAllRawHeaders() for value in values]
     path, host = request.channel._path.decode("latin-1").partition("?")[0], getattr(request.client, "host", None)
     return ASGIRequest({"method": "POST", "path": path, "headers": headers, "client": host and (host, 0)}, io.BytesIO())
 
 
 def _connection_of(send: Send) -> Any:
+    """Daphne's protocol object, which is the first argument of the partial `send`. None under another server."""
     return getattr(send, "args", [None])[0]
 
 

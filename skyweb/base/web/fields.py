@@ -1,4 +1,4 @@
-"""Types for API input, each with a limit. Neither database can be handed a NUL or a lone surrogate."""
+"""Bounded types for API input. They also refuse NUL and lone surrogates, which the databases cannot all store."""
 
 from typing import Annotated
 
@@ -6,7 +6,7 @@ from ninja import Schema
 from ninja.params.models import ParamModel
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-# A route's validators are built by its first call. Building them all would take a seventh of the server's start.
+# Build each route's validators on its first call. Building them all at import takes a seventh of the server's start.
 _bases: list[type[BaseModel]] = [Schema, *ParamModel.__subclasses__()]
 for _base in _bases:
     _base.model_config["defer_build"] = True
@@ -19,6 +19,6 @@ Id = Annotated[int, Field(ge=0, lt=1 << 63)]
 
 
 class Body(Schema):
-    """A misspelt field is refused, not ignored."""
+    """The base of request bodies. It refuses an unknown field, so that a misspelt one is not silently ignored."""
 
     model_config = ConfigDict(extra="forbid")

@@ -1,4 +1,4 @@
-"""The form in which a task or pool file is typed. It is checked as the user types, and a refusal loses nothing."""
+"""The form for editing a task or pool file, which is checked on the server as the user types."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,25 +12,25 @@ from django.views.decorators.http import require_POST
 from skyweb.base.errors import Refused, TooLarge
 from skyweb.spec import MAX_FILE_BYTES, Overrides, Problem, SpecError, decode_text, read_env_file
 
-EXAMPLE = "resources:\n  cpus: 1\n\nrun: |\n  echo 'Paste or type a SkyPilot file here.'"
-FILE = {"rows": 18, "wrap": "off", "spellcheck": "false", "autocapitalize": "off", "placeholder": EXAMPLE}
-VARIABLES = {"rows": 2, "spellcheck": "false", "autocomplete": "off", "placeholder": "NAME=value"}
+PLACEHOLDER = "resources:\n  cpus: 1\n\nrun: |\n  echo 'Paste or type a SkyPilot file here.'"
+FILE_ATTRS = {"rows": 18, "wrap": "off", "spellcheck": "false", "autocapitalize": "off", "placeholder": PLACEHOLDER}
+VARIABLES_ATTRS = {"rows": 2, "spellcheck": "false", "autocomplete": "off", "placeholder": "NAME=value"}
 
 
 class FileForm(forms.Form):
     yaml = forms.CharField(
         label="File",
         strip=False,
-        required=False,  # The parser has more to say about an empty file.
-        widget=forms.Textarea(FILE),
+        required=False,  # For an empty file, the parser's message is more helpful than Django's.
+        widget=forms.Textarea(FILE_ATTRS),
     )
-    envs = forms.CharField(label="Environment", required=False, widget=forms.Textarea(VARIABLES))
+    envs = forms.CharField(label="Environment", required=False, widget=forms.Textarea(VARIABLES_ATTRS))
     secrets = forms.CharField(
-        required=False, widget=forms.Textarea(VARIABLES), help_text="Stored encrypted, and masked in the log."
+        required=False, widget=forms.Textarea(VARIABLES_ATTRS), help_text="Stored encrypted, and masked in the log."
     )
 
     def overrides(self, **others: Any) -> Overrides:
-        """What is typed beside the file beats `others`."""
+        """The variables and secrets typed in the form, combined with `others`. The typed values take precedence."""
         envs, secrets = (
             read_env_file(self.cleaned_data[name].encode(), str(self[name].label)) for name in ("envs", "secrets")
         )
@@ -44,32 +44,38 @@ def respond(
     template: str,
     context: dict[str, Any],
     check: Callable[[], dict[str, Any]],
-    send: Callable[[], HttpResponse],
+    perform: Callable[[], HttpResponse],
 ) -> HttpResponse:
-    """`check` gives the context that says what would happen; `send` makes it happen. Either may refuse."""
-    verdict: dict[str, Any] = {}
+    """Shows the editor, or handles its POST.
+
+    A POST with the field `check` calls `check`, which returns template context that describes what would happen.
+    Any other POST calls `perform`. If either raises, the editor shows the problems and keeps the user's text.
+    """
+    result: dict[str, Any] = {}
     checking = "check" in request.POST
     try:
         if form.is_valid():
             if not checking:
-                return send()
-            verdict = check() if form.cleaned_data["yaml"].strip() else {}
+                return perform()
+            result = check() if form.cleaned_data["yaml"].strip() else {}
         elif form.is_bound:
-            verdict = {
-                "problems": [Problem(str(one[0]), field=str(form[name].label)) for name, one in form.errors.items()]
+            result = {
+                "problems": [
+                    Problem(str(errors[0]), field=str(form[name].label)) for name, errors in form.errors.items()
+                ]
             }
     except SpecError as error:
-        verdict = {"problems": error.problems}
+        result = {"problems": error.problems}
     except Refused as error:
-        verdict = {"problems": [Problem(str(error))]}
+        result = {"problems": [Problem(str(error))]}
     variable_fields = [form[name].label for name in ("envs", "secrets")]
-    shown = {"form": form, "refused": form.is_bound and not checking, "variable_fields": variable_fields}
-    return render(request, template, context | verdict | shown)
+    form_context = {"form": form, "refused": form.is_bound and not checking, "variable_fields": variable_fields}
+    return render(request, template, context | result | form_context)
 
 
 @require_POST
 def read_file(request: HttpRequest) -> HttpResponse:
-    """An uploaded file's text. It is decoded here so that the page reads a file just as the command line does."""
+    """Returns an uploaded file's text. The server decodes it, so that the editor accepts the same files as the CLI."""
     if not (file := request.FILES.get("file")):
         raise Refused("Choose a file.")
     if (file.size or 0) > MAX_FILE_BYTES:

@@ -1,8 +1,8 @@
 """Django under ASGI, on a fixed set of threads.
 
-The stock handler gives each request a thread and a database connection of its own, for as long as it streams.
-Here every view is plain synchronous code that returns quickly. One that must wait returns a
-StreamingHttpResponse over an async generator, which holds neither.
+Django's own handler gives each request a thread and a database connection for as long as its response streams.
+Here every view is synchronous and returns quickly. A view that must wait returns a StreamingHttpResponse over an
+async generator, which holds no thread and no connection.
 """
 
 import asyncio
@@ -16,29 +16,29 @@ from django.http import HttpRequest, HttpResponseBase
 
 from skyweb.base.database import on_thread, request_threads
 
-# Changes are committed one by one anyway. The other threads stay free, so a burst of launches holds up no list.
-CHANGES_AT_ONCE = 4
+# Writes commit one at a time anyway. This limit keeps threads free for reads during a burst of launches.
+MAX_CONCURRENT_WRITES = 4
 
 
 class Handler(ASGIHandler):
     def __init__(self) -> None:
         self.load_middleware(is_async=False)
-        self._changing = asyncio.Semaphore(CHANGES_AT_ONCE)
+        self._write_slots = asyncio.Semaphore(MAX_CONCURRENT_WRITES)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         await self.handle(scope, receive, send)
 
     async def run_get_response(self, request: HttpRequest) -> HttpResponseBase:
-        async with nullcontext() if request.method in ("GET", "HEAD") else self._changing:
+        async with nullcontext() if request.method in ("GET", "HEAD") else self._write_slots:
             return await on_thread(request_threads, self._respond, request)
 
     async def send_response(self, response: HttpResponseBase, send: Any) -> None:
         try:
             await super().send_response(response, send)
         finally:
-            # Django closes only its own wrapper. What a dropped stream holds would wait for the garbage collector.
+            # Django closes only its wrapper around the stream. Close the stream too, to free its resources now.
             if close := getattr(getattr(response, "_iterator", None), "aclose", None):
-                await asyncio.shield(close())  # A disconnect cancels this task, even after the last byte.
+                await asyncio.shield(close())  # Shielded, because a client's disconnect cancels this task.
 
     def _respond(self, request: HttpRequest) -> HttpResponseBase:
         close_old_connections()
@@ -47,5 +47,5 @@ class Handler(ASGIHandler):
 
 class Consumer(AsyncWebsocketConsumer):
     async def dispatch(self, message: dict[str, Any]) -> None:
-        # The stock method queues every message of every socket behind one shared thread.
+        # Channels' own method closes old database connections first, on one thread that all sockets share.
         await getattr(self, message["type"].replace(".", "_"))(message)

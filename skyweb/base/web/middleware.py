@@ -1,4 +1,4 @@
-"""What holds for every reply, whichever view made it."""
+"""Middleware that applies to every request, for pages and the API alike."""
 
 from collections.abc import Callable
 
@@ -26,13 +26,13 @@ def content_security_policy(respond: Respond) -> Respond:
 
 
 def api_errors_as_json(respond: Respond) -> Respond:
-    """For the errors that Django answers before, or in place of, one of the API's operations."""
+    """Rewrites Django's own error responses under the API prefix, such as a 404 for an unknown route, as JSON."""
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
         response = respond(request)
         failed = response.status_code >= 400 and "json" not in response.get("Content-Type", "")
         if failed and request.path.startswith(API_PREFIX) and isinstance(response, HttpResponse):
-            response.content = JsonResponse({"detail": _detail(response)}).content
+            response.content = JsonResponse({"detail": _error_detail(response)}).content
             response["Content-Type"], response["Content-Length"] = "application/json", len(response.content)
         return response
 
@@ -40,13 +40,13 @@ def api_errors_as_json(respond: Respond) -> Respond:
 
 
 def compatible_clients_only(respond: Respond) -> Respond:
-    """Before the route is looked up, since a newer client may ask for one that is not here."""
+    """Refuses a client whose API version is unsupported. This precedes routing, as its route may not exist here."""
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
-        if not (speaks := request.headers.get(API_VERSION_HEADER, "").strip()):
+        if not (client_version := request.headers.get(API_VERSION_HEADER, "").strip()):
             return respond(request)
-        if speaks.isdecimal() and len(speaks) < 10:
-            problem = versions.mismatch("client", int(speaks), OLDEST_API_VERSION, API_VERSION)
+        if client_version.isdecimal() and len(client_version) < 10:
+            problem = versions.mismatch("client", int(client_version), OLDEST_API_VERSION, API_VERSION)
         else:
             problem = f"{API_VERSION_HEADER} must be a whole number, such as {API_VERSION}."
         return JsonResponse({"detail": problem}, status=400) if problem else respond(request)
@@ -55,7 +55,7 @@ def compatible_clients_only(respond: Respond) -> Respond:
 
 
 def health_at_any_host(respond: Respond) -> Respond:
-    """A load balancer asks by an address that nobody would think to list in SKYWEB_ALLOWED_HOSTS."""
+    """Exempts the health check from SKYWEB_ALLOWED_HOSTS, since load balancers call it by an internal address."""
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
         if request.path == f"{API_PREFIX}health":
@@ -66,10 +66,10 @@ def health_at_any_host(respond: Respond) -> Respond:
 
 
 def no_null_characters(respond: Respond) -> Respond:
-    """PostgreSQL cannot be handed one, and Django's admin and sessions pass on whatever they are sent."""
+    """Refuses NUL in a URL, form or cookie. Django's admin and sessions would pass it to PostgreSQL, which fails."""
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
-        is_api = request.path.startswith(API_PREFIX)  # Its bodies are JSON, even when curl calls them forms.
+        is_api = request.path.startswith(API_PREFIX)  # API bodies are JSON, even when curl labels them as forms.
         texts = [request.path, *request.COOKIES.values()]
         for fields in [request.GET] if is_api else [request.GET, request.POST]:
             texts += (text for name, values in fields.lists() for text in (name, *values))
@@ -83,7 +83,7 @@ def no_null_characters(respond: Respond) -> Respond:
     return middleware
 
 
-def _detail(response: HttpResponse) -> str:
+def _error_detail(response: HttpResponse) -> str:
     return {
         400: "The request is malformed, or its Host is in neither SKYWEB_PUBLIC_URL nor SKYWEB_ALLOWED_HOSTS.",
         404: f"There is no such route. {API_PREFIX}docs lists them.",

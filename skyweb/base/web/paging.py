@@ -1,4 +1,4 @@
-"""Lists in the API: `{"users": [...], "next": cursor}`."""
+"""Cursor paging for the API's lists, whose replies look like `{"users": [...], "next": cursor}`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,17 +12,20 @@ from skyweb.base.errors import Refused
 
 
 def list_of(key: str, item: Any) -> Any:
-    """The type of a reply that holds one list."""
+    """Builds the reply type for one page of a list, with the items under `key`."""
     fields = {key: list[item], "next": str | None}
     return TypedDict(f"{item.__name__.removesuffix('Out')}List", fields)  # type: ignore[operator]
 
 
 class Paging(Schema):
     limit: int = Field(1000, ge=1, le=1000)
-    cursor: str = Field("", max_length=4000, description="The `next` of the page before.")
+    cursor: str = Field("", max_length=4000, description="The `next` value of the previous page.")
 
-    def page(self, key: str, rows: QuerySet[Any], shown: Callable[[list[Any]], Any] = list) -> dict[str, Any]:
-        """The order of `rows` must leave no ties. A cursor is a place in it, so rows may come and go meanwhile."""
+    def page(self, key: str, rows: QuerySet[Any], serialize: Callable[[list[Any]], Any] = list) -> dict[str, Any]:
+        """Returns one page of `rows`, converted by `serialize`. The ordering of `rows` must be unique.
+
+        The cursor holds the last row's sort values, so it stays valid when rows are added or deleted between pages.
+        """
         order = [str(column) for column in rows.query.order_by]
         signer = signing.Signer(salt=f"cursor of {rows.model._meta.label} by {order}")
         if self.cursor:
@@ -34,14 +37,14 @@ class Paging(Schema):
         if len(found) > self.limit:
             found.pop()
             cursor = signer.sign_object([getattr(found[-1], column.lstrip("-")) for column in order])
-        return {key: shown(found), "next": cursor}
+        return {key: serialize(found), "next": cursor}
 
 
 class ShortPaging(Schema):
-    """For a list that only an admin adds to, and that is made whole. It comes whole too, unless a limit is given."""
+    """Paging by offset, for a short list in memory that only admins add to. Without a limit, it returns every row."""
 
     limit: int | None = Field(None, ge=1, le=1000)
-    cursor: str = Field("", pattern=r"^[0-9]{0,9}$", description="The `next` of the page before.")
+    cursor: str = Field("", pattern=r"^[0-9]{0,9}$", description="The `next` value of the previous page.")
 
     def page(self, key: str, rows: list[Any]) -> dict[str, Any]:
         start = int(self.cursor or 0)
@@ -50,6 +53,7 @@ class ShortPaging(Schema):
 
 
 def _after(order: list[str], values: list[object]) -> Q:
+    """Matches the rows that sort after `values` in the ordering `order`."""
     name = order[0].lstrip("-")
     beyond = Q((f"{name}__{'gt' if name == order[0] else 'lt'}", values[0]))
     return beyond | Q((name, values[0])) & _after(order[1:], values[1:]) if order[1:] else beyond

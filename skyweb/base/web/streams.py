@@ -1,4 +1,4 @@
-"""Files as the bodies of streamed replies."""
+"""Streams a file as the body of a response without blocking the event loop."""
 
 import asyncio
 import threading
@@ -6,11 +6,11 @@ from collections.abc import Generator
 
 
 class FileStream:
-    """Reads a generator on threads. The handler closes it when the reply ends, whether or not any of it was sent."""
+    """Iterates a blocking generator on threads. `Handler` closes the stream when the response ends, even if unread."""
 
     def __init__(self, chunks: Generator[bytes, None, None]) -> None:
         self._chunks = chunks
-        self._lock = threading.Lock()  # A cancelled read goes on, and a generator cannot be closed while it runs.
+        self._lock = threading.Lock()  # A cancelled read keeps running, and closing a running generator raises.
 
     def __aiter__(self) -> "FileStream":
         return self

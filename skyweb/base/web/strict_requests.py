@@ -1,4 +1,4 @@
-"""Refuses what django-ninja would ignore in a request. A misspelt filter would otherwise select everything."""
+"""Refuses input that django-ninja would ignore. A misspelt filter would otherwise select everything."""
 
 import inspect
 import json
@@ -16,7 +16,10 @@ View = Callable[..., Any]
 
 
 def strict_operation(run: View) -> View:
-    """For `add_decorator(mode="view")`. It checks after authentication, and before the declared values are read."""
+    """Makes an operation refuse unknown parameters and unexpected bodies. Pass it to `add_decorator(mode="view")`.
+
+    The check runs after authentication, and before django-ninja parses the declared parameters.
+    """
     operation: Operation = inspect.unwrap(run).__self__
     sources: dict[object, Any] = {model.__ninja_param_source__: model for model in operation.models}
     names = getattr(sources.get("query"), "__ninja_flatten_map__", {})
@@ -30,7 +33,7 @@ def strict_operation(run: View) -> View:
 
     def checked_values(request: HttpRequest, *arguments: Any) -> dict[str, Any]:
         check_query(request.GET, names, lists)
-        # An unset variable in a script would delete what the default names.
+        # An empty value is probably an unset shell variable. Using the default could delete the wrong thing.
         if request.method == "DELETE" and (empty := next((name for name in request.GET if not request.GET[name]), "")):
             raise BadParameter(f"{empty}: it is empty. Give it a value, or leave it out.")
         if not reads_body and (field := _first_field(request)):
@@ -43,7 +46,7 @@ def strict_operation(run: View) -> View:
 
 
 def without_parameters(view: View) -> View:
-    """For the views that describe the API, which are not operations."""
+    """Refuses any query parameter. For the API's documentation views, which `strict_operation` does not cover."""
 
     @wraps(view)
     def checked(request: HttpRequest, **values: Any) -> Any:
@@ -66,11 +69,11 @@ def check_query(query: QueryDict, names: Collection[str], lists: Collection[str]
 
 
 def _first_field(request: HttpRequest) -> str:
-    """Of a body that is a JSON object or a form."""
+    """The name of the first field in a JSON or form body, or "" if the body has none."""
     if request.headers.get("Content-Length", "") in ("", "0") and "Transfer-Encoding" not in request.headers:
-        return ""  # Even an empty body cannot be read once the client has hung up, as a probe that times out does.
+        return ""  # Reading even an empty body fails once the client has disconnected, as after a probe's timeout.
     try:
-        # The CSRF check may have used up a multipart body.
+        # The CSRF check may have consumed a multipart body, so read its fields from request.POST.
         fields = request.POST if request.content_type == "multipart/form-data" else json.loads(request.body or "{}")
     except (ValueError, RecursionError):
         fields = QueryDict(request.body)

@@ -1,4 +1,4 @@
-"""The fields with which a task or pool file arrives at the API."""
+"""The request fields that the API's routes for task files and pool files share."""
 
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
@@ -11,7 +11,7 @@ from skyweb.spec.values import Overrides
 if TYPE_CHECKING:
     OverrideFields = Body
 else:
-    # Made from Overrides, so that the API takes exactly what the flags do. The parser checks the values.
+    # Built from Overrides, so that the API takes the same overrides as the CLI's flags. The parser validates them.
     OverrideFields = create_model(
         "OverrideFields",
         __base__=Body,
@@ -20,9 +20,11 @@ else:
 
 
 class FileInput(OverrideFields):
-    file_name: Text = Field("task.yaml", description="For messages.")
+    file_name: Text = Field("task.yaml", description="The name that error messages use for the file.")
     workspace: Text | None = None
-    uploads: Annotated[dict[str, Digest], Field(max_length=10_000)] = Field({}, description="Local path -> digest.")
+    uploads: Annotated[dict[str, Digest], Field(max_length=10_000)] = Field(
+        {}, description="Each local path, and the digest of its upload."
+    )
 
     def overrides(self) -> Overrides:
         given: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Overrides)}

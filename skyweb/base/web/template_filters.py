@@ -1,4 +1,4 @@
-"""How statuses, times and amounts are written. Every template has these filters without loading them."""
+"""Template filters for statuses, times and amounts. Every template has them without `{% load %}`."""
 
 import re
 from datetime import UTC, datetime
@@ -13,8 +13,8 @@ from skyweb.spec.durations import format_duration
 
 register = template.Library()
 
-NOTHING = "–"
-# Each tone has a shape as well as a colour.
+NO_VALUE = "–"
+# A tone is a CSS class that sets a badge's colour and icon. Each is listed with the status prefixes that use it.
 TONES = {
     "good": ("SUCCEEDED", "READY", "ACTIVE"),
     "busy": ("RUNNING",),
@@ -26,7 +26,7 @@ TONES = {
 
 @register.filter
 def tone(status: str) -> str:
-    return next((name for name, starts in TONES.items() if status.upper().startswith(starts)), "off")
+    return next((name for name, prefixes in TONES.items() if status.upper().startswith(prefixes)), "off")
 
 
 @register.filter
@@ -35,33 +35,35 @@ def status_words(status: str) -> str:
 
 
 @register.filter
-def badge(status: str, own_tone: str = "") -> str:
-    """`{{ job.status|badge }}`, or with a tone of your own, `{{ "Expired"|badge:"warn" }}`."""
-    return format_html('<span class="badge {}">{}</span>', own_tone or tone(status), status_words(status))
+def badge(status: str, explicit_tone: str = "") -> str:
+    """`{{ job.status|badge }}`, or with an explicit tone, `{{ "Expired"|badge:"warn" }}`."""
+    return format_html('<span class="badge {}">{}</span>', explicit_tone or tone(status), status_words(status))
 
 
 @register.filter
 def local_time(moment: datetime | None) -> str:
-    """In UTC, until app.js rewrites it in the browser's zone."""
+    """A <time> element in UTC, which app.js rewrites in the browser's time zone."""
     if not moment:
-        return NOTHING
-    return format_html('<time datetime="{}">{}</time>', _stamp(moment), f"{moment.astimezone(UTC):%b %d, %H:%M:%S} UTC")
+        return NO_VALUE
+    return format_html(
+        '<time datetime="{}">{}</time>', _iso_time(moment), f"{moment.astimezone(UTC):%b %d, %H:%M:%S} UTC"
+    )
 
 
 @register.filter
 def ago(moment: datetime | None) -> str:
     """`5m ago` or `in 3d`, with the local time as its tooltip."""
     if not moment:
-        return NOTHING
+        return NO_VALUE
     seconds = (timezone.now() - moment).total_seconds()
     span = duration(abs(seconds)).split()[0]
     words = "just now" if abs(seconds) < 60 else f"{span} ago" if seconds > 0 else f"in {span}"
-    return format_html('<time datetime="{}" data-relative>{}</time>', _stamp(moment), words)
+    return format_html('<time datetime="{}" data-relative>{}</time>', _iso_time(moment), words)
 
 
 @register.filter
 def duration(seconds: float | None) -> str:
-    return format_duration(seconds) if seconds else NOTHING
+    return format_duration(seconds) if seconds else NO_VALUE
 
 
 @register.filter
@@ -72,13 +74,13 @@ def number(value: float | None) -> str:
 
 @register.filter
 def with_code(message: object) -> str:
-    """A message, with what it has between backticks set as code."""
+    """Escapes a message, and renders the text between backticks as <code>."""
     return mark_safe(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(message)))
 
 
 @register.filter
 def section(path: str) -> str:
-    """`/jobs/` for `/jobs/12/`."""
+    """The first segment of a path: `/jobs/` for `/jobs/12/`."""
     return path[: path.find("/", 1) + 1] or path
 
 
@@ -87,5 +89,5 @@ def scheduler_is_alive() -> bool:
     return Pulse.read().alive
 
 
-def _stamp(moment: datetime) -> str:
+def _iso_time(moment: datetime) -> str:
     return moment.isoformat(timespec="seconds")
