@@ -11,6 +11,8 @@ import select
 import shutil
 import signal
 import socket
+import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,42 +22,111 @@ from skyweb.agent.data.buckets import Store
 from skyweb.agent.data.checkout import Checkout
 from skyweb.agent.data.mounts import Mounted, flush_shared
 from skyweb.agent.runtime import images
+from skyweb.agent.runtime.base import Completed, Event, Failed, RuntimeContext
 from skyweb.agent.runtime.home import Bind, Home
 from skyweb.agent.runtime.settings import WorkerSettings
-from skyweb.agent.system import space
+from skyweb.agent.runtime.stopper import HELPER_EXIT_TIMEOUT
+from skyweb.agent.system import processes, space
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.folder import secrets_folder
 from skyweb.protocol import Assignment, Bucket, Cause, Mount
 
-KEEP_IMAGE, LEAVE = b"i", b"l"
+STOP_CHECK_INTERVAL = 0.2
+_SAVE_IMAGE, _EXIT = b"i", b"l"
 _IN_THE_WAY = (NotADirectoryError, IsADirectoryError, FileExistsError, shutil.Error)
 
 
 class DataProcess:
-    """The supervisor's end."""
+    """The supervisor's handle on the data process. Like a runtime, it starts work and reports results from `poll`."""
 
-    def __init__(self, settings: WorkerSettings, assignment: Assignment, home: Home, output: int) -> None:
-        self.line, theirs = socket.socketpair()
-        self.pid = os.fork() or _serve(_Errands(settings, assignment, home), theirs, output)
-        theirs.close()
-        self.line.setblocking(False)
+    def __init__(self, context: RuntimeContext) -> None:
+        self.pid: int | None = None  # Set while the process exists.
+        self.binds: list[Bind] = []  # This and `image_id` are known once the fetch has completed.
+        self.image_id = ""
+        self._context = context
+        self._socket: socket.socket | None = None
         self._unread = b""
+        self._grace: float | None = None  # Seconds that it may take to flush, or None for no limit.
+        self._stopped_at: float | None = None
+        self._terminated_at: float | None = None
 
-    def order(self, order: bytes) -> None:
-        with contextlib.suppress(OSError):
-            self.line.send(order)
+    def start_if_needed(self) -> bool:
+        """Returns whether the job needs a data process. If so, `poll` reports `Completed` once all is fetched."""
+        settings, assignment, home = self._context.settings, self._context.assignment, self._context.home
+        has_data = assignment.mounts or assignment.git or assignment.buckets or assignment.volumes
+        if not (has_data or assignment.secret_files or assignment.image or assignment.pool_mounts):
+            return False
+        ours, theirs = socket.socketpair()
+        self.pid = os.fork() or _serve(_Errands(settings, assignment, home), theirs, self._context.output)
+        theirs.close()
+        ours.setblocking(False)
+        self._socket = ours
+        return True
 
-    def answers(self) -> list[dict[str, Any]]:
+    @property
+    def has_image_to_save(self) -> bool:
+        """Whether this is a pool's setup in a container, which the pool's jobs will start from."""
+        return self._context.home.contained and self._context.assignment.prepares_home
+
+    def save_image(self) -> None:
+        """Saves the container as the pool's image. `poll` then reports `Completed`."""
+        self._send(_SAVE_IMAGE)
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self._socket.fileno()] if self._socket else []
+
+    @property
+    def next_poll_at(self) -> float | None:
+        return time.monotonic() + STOP_CHECK_INTERVAL if self._stopped_at and self.pid else None
+
+    def poll(self, exit_codes: Mapping[int, int], job_has_started: bool) -> list[Event]:
+        """Returns `Completed` and `Failed` events. `Failed` has no detail after an interruption that lost no data."""
+        if not (self._socket and self.pid):
+            return []
         with contextlib.suppress(OSError):
-            while data := self.line.recv(1 << 16):
+            while data := self._socket.recv(1 << 16):
                 self._unread += data
         *lines, self._unread = self._unread.split(b"\n")
-        return [json.loads(line) for line in lines]
+        events = [self._handle_reply(json.loads(line)) for line in lines]
+        if self.pid in exit_codes:
+            processes.send(-self.pid, signal.SIGKILL)  # Its process group may still hold rclone or git.
+            if exit_codes[self.pid]:
+                cause = Cause.VANISHED if job_has_started else Cause.LAUNCH_FAILED
+                events.append(Failed(cause, "its mounts' process was killed"))
+            self._socket.close()
+            self._socket = self.pid = None
+        return events
 
+    def limit_grace(self, grace: float) -> None:
+        """Limits the flush that follows `stop`. There is no limit after a script's own exit."""
+        self._grace = grace if self._grace is None else min(grace, self._grace)
 
-def needs_data_process(assignment: Assignment) -> bool:
-    brings = assignment.mounts or assignment.git or assignment.buckets or assignment.volumes
-    return bool(brings or assignment.secret_files or assignment.image or assignment.pool_mounts)
+    def stop(self, at_once: bool) -> None:
+        """Asks the process to flush and exit, and later sends SIGTERM and SIGKILL. Call it until `pid` is None."""
+        assert self.pid
+        now, grace = time.monotonic(), 0 if at_once else self._grace
+        if not self._stopped_at:
+            self._stopped_at = now
+            self._send(_EXIT)
+        if self._terminated_at:
+            if now >= self._terminated_at + HELPER_EXIT_TIMEOUT:
+                processes.send(self.pid, signal.SIGKILL)
+        elif grace is not None and now >= self._stopped_at + grace:
+            self._terminated_at = now
+            processes.send(self.pid, signal.SIGTERM)
+
+    def _send(self, command: bytes) -> None:
+        assert self._socket
+        with contextlib.suppress(OSError):
+            self._socket.send(command)
+
+    def _handle_reply(self, reply: dict[str, Any]) -> Event:
+        if "cause" in reply:
+            return Failed(Cause(reply["cause"]), reply["detail"])
+        if "binds" in reply:
+            self.binds, self.image_id = [Bind(*bind) for bind in reply["binds"]], reply["image"]
+        return Completed()
 
 
 def _serve(errands: "_Errands", line: socket.socket, output: int) -> NoReturn:
@@ -80,7 +151,7 @@ def _serve(errands: "_Errands", line: socket.socket, output: int) -> NoReturn:
             while errands.must_stay:
                 while not select.select([line], [], [], 1 if errands.mounted else None)[0]:
                     errands.check()
-                if line.recv(1) != KEEP_IMAGE:
+                if line.recv(1) != _SAVE_IMAGE:
                     break
                 errands.keep_image()
                 answer()

@@ -9,24 +9,30 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Sequence
+import signal
+import time
+from collections.abc import Mapping, Sequence
 
 from skyweb.agent.runtime import images
+from skyweb.agent.runtime.base import Completed, Event, Failed, Runtime, RuntimeContext, ScriptExited
 from skyweb.agent.runtime.home import Bind, has_nvidia_devices
+from skyweb.agent.runtime.resources import Children
 from skyweb.agent.runtime.settings import WorkerSettings
-from skyweb.agent.system import cgroups
+from skyweb.agent.runtime.stopper import HELPER_EXIT_TIMEOUT, Stopper
+from skyweb.agent.system import cgroups, commands, processes
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.processes import MACHINE_MEMORY
 from skyweb.agent.system.termination import LOG_FILTERS, QUIET
-from skyweb.protocol import Assignment
+from skyweb.protocol import Assignment, Cause
 
 FILTER_WAIT = 10  # Seconds, after a script's own end. Bash cannot see whether a filter still has work.
+REMOVAL_TIMEOUT = 60
 _WANTS_ROOT = re.compile(r"^[^#\n]*\b(sudo|apt|apt-get|dnf|yum|apk) ", re.MULTILINE)
 _NOT_ROOT = (
     "[skyweb: this container runs as {}, so sudo and system packages will fail. Put them in the image, or use the run"
     " option --user=0 in a pool that has config.skyweb.any_run_options]\n"
 )
-_FIRST_PROCESS = r"""
+_INIT_SCRIPT = r"""
 [[ -z $2 || $(</proc/self/mountinfo) == *fuse.rclone* ]] || { echo "it cannot see the bucket's mount" >&2; exit 125; }
 exec 3>&2 2>/dev/null
 set -m
@@ -79,81 +85,157 @@ exit 0
 """
 
 
-class Container:
-    def __init__(
-        self, settings: WorkerSettings, assignment: Assignment, image: str, binds: Sequence[Bind], output: int
-    ) -> None:
-        self.ready = self.has_filters = False
-        self.complaint = ""  # What the engine said.
-        self._unread = b""
-        mounts = any(bucket.mode != "COPY" for bucket in assignment.buckets)
-        command = [
-            settings.engine,
-            "run",
-            *_options(settings, assignment, binds),
-            *assignment.run_options,
-            "--entrypoint=bash",
-        ]
-        command += [image, "-c", _FIRST_PROCESS, "skyweb", _give_back(settings, binds), "mounts" * mounts]
-        is_root = not settings.user.separate or any(
-            word.startswith(("-u", "--user")) for word in assignment.run_options
-        )
-        if not is_root and _WANTS_ROOT.search(f"{assignment.setup}\n{assignment.run}"):
-            os.write(output, _NOT_ROOT.format(settings.user.name).encode())
-        orders, self._orders = os.pipe()
-        self.answers, answers = os.pipe()
-        os.set_blocking(self.answers, False)
-        streams = [(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in enumerate((orders, output, answers))]
-        try:
-            self.pid = os.posix_spawn(
-                settings.engine, command, settings.own_environment, file_actions=streams, setpgroup=0
-            )
-        finally:
-            os.close(orders)
-        self._answers_writer = answers  # Kept open, so that the pipe never reads as ended.
+class ContainerRuntime(Runtime):
+    """`pid` is the engine's client: `docker run` while the container lives, and `docker rm` if `close` needs one."""
 
-    def start(self, command: list[str], variables: dict[str, str], workdir: str) -> None:
+    def __init__(self, context: RuntimeContext, binds: Sequence[Bind], image_id: str) -> None:
+        super().__init__(context)
+        self._binds, self._image_id = binds, image_id
+        self._init: _InitConnection | None = None  # From `prepare` until `close`.
+        self._client_failed = False  # If so, the container may have outlived its client.
+        self._removal_deadline: float | None = None
+
+    def prepare(self) -> bool:
+        settings, assignment, binds = self._context.settings, self._context.assignment, self._binds
+        has_mounts = any(bucket.mode != "COPY" for bucket in assignment.buckets)
+        command = [settings.engine, "run", *_options(settings, assignment, binds), *assignment.run_options]
+        command += ["--entrypoint=bash", self._image_id, "-c", _INIT_SCRIPT, "skyweb"]
+        command += [_chown_command(settings, binds), "mounts" * has_mounts]
+        sets_user = any(option.startswith(("-u", "--user")) for option in assignment.run_options)
+        if settings.user.separate and not sets_user and _WANTS_ROOT.search(f"{assignment.setup}\n{assignment.run}"):
+            os.write(self._context.output, _NOT_ROOT.format(settings.user.name).encode())
+        self._init = _InitConnection(command, settings.own_environment, self._context.output)
+        self.pid = self._init.client_pid
+        return False
+
+    def start(self, stage: str) -> None:
+        assert self._init
+        home = self._context.home
+        variables = home.environment(stage)
         exports = shlex.join(f"{name}={value}" for name, value in variables.items())
         script = f"export {exports}; {'' if 'PATH' in variables else 'PATH=$HOME/.local/bin:$PATH;'}"
-        script += f' cd {shlex.quote(workdir)} && exec "$BASH" {shlex.join(command[1:])}'
-        self._order(f"start {shlex.quote(script)} || :")
+        script += f' cd {shlex.quote(home.workdir)} && exec "$BASH" {shlex.join(home.command(stage)[1:])}'
+        self._init.send(f"start {shlex.quote(script)} || :")
 
-    def read(self) -> tuple[int, bool] | None:
-        """A script's exit code, and whether the kernel has killed a process for its memory."""
+    @property
+    def descriptors(self) -> list[int]:
+        return [self._init.replies] if self._init else []
+
+    @property
+    def next_poll_at(self) -> float | None:
+        return self._removal_deadline
+
+    @property
+    def may_handle_term(self) -> bool:
+        return True  # The container's processes need not descend from the supervisor, so it cannot inspect them.
+
+    def poll(self, exit_codes: Mapping[int, int]) -> list[Event]:
+        events = self._init.read() if self._init else []
+        if self.pid and self.pid in exit_codes:
+            code, self.pid = exit_codes[self.pid], None
+            if self._init:
+                self._client_failed = bool(code)
+                events.append(self._explain_exit(self._init, code))
+        return events
+
+    def stop(self, grace: float, script_exited: bool) -> Stopper:
+        if not self._init:
+            return super().stop(grace, script_exited)
+        return _ContainerStopper(self._init, self._context.resources.children, grace, script_exited)
+
+    def close(self) -> bool:
+        if self._init:
+            self._init.close()
+            self._init = None
+            if self._client_failed:
+                with contextlib.suppress(OSError):
+                    self.pid = images.start_container_removal(self._context.settings, self._context.assignment.id)
+                    self._removal_deadline = time.monotonic() + REMOVAL_TIMEOUT
+        elif self.pid and self._removal_deadline and time.monotonic() >= self._removal_deadline:
+            self._removal_deadline = None
+            processes.send(self.pid, signal.SIGKILL)
+        return self.pid is None
+
+    def _explain_exit(self, init: "_InitConnection", code: int) -> Failed:
+        """After a normal stop the client exits too, but then the allocation already has a cause, which stands."""
+        assignment, reason = self._context.assignment, commands.reason(init.engine_errors)
+        if init.is_ready:
+            return Failed(Cause.VANISHED, "its container was stopped from outside")
+        if code in (126, 127) or assignment.run_options:
+            return Failed(Cause.BAD_FILES, f"cannot start bash in {assignment.image}: {reason}")
+        return Failed(Cause.LAUNCH_FAILED, f"cannot start a container: {reason}")
+
+
+class _InitConnection:
+    """Starts the engine's client, and talks through it to `_INIT_SCRIPT`."""
+
+    def __init__(self, command: list[str], environment: dict[str, str], output: int) -> None:
+        self.is_ready = self.found_filters = False
+        self.engine_errors = ""  # The latest lines on stderr that did not come from the init script.
+        self._unread = b""
+        stdin, self._commands = os.pipe()
+        self.replies, self._replies_writer = os.pipe()  # The writer stays open, so that the pipe never reads as ended.
+        os.set_blocking(self.replies, False)
+        streams = enumerate((stdin, output, self._replies_writer))
+        actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in streams]
+        try:
+            self.client_pid = os.posix_spawn(command[0], command, environment, file_actions=actions, setpgroup=0)
+        finally:
+            os.close(stdin)
+
+    def send(self, command: str) -> None:
+        with contextlib.suppress(OSError, ValueError), open(self._commands, "wb", closefd=False) as pipe:
+            pipe.write(os.fsencode(command) + b"\0")
+
+    def read(self) -> list[Event]:
         with contextlib.suppress(BlockingIOError):
-            self._unread += os.read(self.answers, 1 << 16)
+            self._unread += os.read(self.replies, 1 << 16)
         *lines, self._unread = self._unread[-(1 << 16) :].split(b"\n")
-        result = None
+        events: list[Event] = []
         for line in lines:
-            if ended := re.fullmatch(rb"skyweb-exit (\d{1,3}) (\d{1,9})", line):
-                result = int(ended[1]), int(ended[2]) > 0
+            if exited := re.fullmatch(rb"skyweb-exit (\d{1,3}) (\d{1,9})", line):
+                events.append(ScriptExited(int(exited[1]), out_of_memory=int(exited[2]) > 0))
             elif line == b"skyweb-ready":
-                self.ready = True
+                events += [] if self.is_ready else [Completed()]
+                self.is_ready = True
             elif line == b"skyweb-filters":
-                self.has_filters = True
+                self.found_filters = True
             else:
-                self.complaint = f"{self.complaint}\n{line.decode(errors='replace')}"[-2000:]
-        return result
+                self.engine_errors = f"{self.engine_errors}\n{line.decode(errors='replace')}"[-2000:]
+        return events
 
-    def terminate(self, script_has_ended: bool) -> None:
-        names, wait = (".*", FILTER_WAIT) if script_has_ended else ("|".join(LOG_FILTERS), QUIET)
-        self._order(f"stop '{names}' {wait}")
-
-    def kill(self) -> bool:
-        """Returns whether this is the first time."""
-        orders, self._orders = self._orders, -1
-        if orders >= 0:
-            os.close(orders)
-        return orders >= 0
+    def close_input(self) -> bool:
+        """Makes the init script kill every process in the container and exit. Returns False if already closed."""
+        descriptor, self._commands = self._commands, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+        return descriptor >= 0
 
     def close(self) -> None:
-        self.kill()
-        os.close(self.answers)
-        os.close(self._answers_writer)
+        self.close_input()
+        os.close(self.replies)
+        os.close(self._replies_writer)
 
-    def _order(self, order: str) -> None:
-        with contextlib.suppress(OSError, ValueError), open(self._orders, "wb", closefd=False) as pipe:
-            pipe.write(os.fsencode(order) + b"\0")
+
+class _ContainerStopper(Stopper):
+    """Has the init script send the signals, since the supervisor's own descendants are the engine's processes."""
+
+    def __init__(self, init: _InitConnection, children: Children, grace: float, script_exited: bool) -> None:
+        super().__init__(children, grace, script_exited)
+        self._init = init
+
+    def _terminate(self, spared: int | None) -> None:
+        names, wait = (".*", FILTER_WAIT) if self._waits_for_filters else ("|".join(LOG_FILTERS), QUIET)
+        self._init.send(f"stop '{names}' {wait}")
+
+    def _wait_for_filters(self, now: float) -> None:
+        if self._init.found_filters:
+            self._init.found_filters = False
+            self._kill_at += FILTER_WAIT * self._waits_for_filters
+
+    def _kill(self, spared: int | None) -> float:
+        """The engine gets time to remove the container before its own processes are killed."""
+        return HELPER_EXIT_TIMEOUT if self._init.close_input() else super()._kill(spared)
 
 
 def _options(settings: WorkerSettings, assignment: Assignment, binds: Sequence[Bind]) -> list[str]:
@@ -195,7 +277,7 @@ def _volume(bind: Bind) -> str:
     return f"{bind.source}:{bind.destination}"
 
 
-def _give_back(settings: WorkerSettings, binds: Sequence[Bind]) -> str:
+def _chown_command(settings: WorkerSettings, binds: Sequence[Bind]) -> str:
     """An agent that is not root could neither read nor remove what the container's users have made."""
     owner = "0:0" if settings.engine_kind == "podman" else f"{os.geteuid()}:{os.getegid()}"
     ours = shlex.join(bind.destination for bind in binds if bind.destination.startswith(f"{settings.jobs}/"))

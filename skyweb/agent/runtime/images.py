@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import os
 import re
 import subprocess
 import time
@@ -78,10 +79,11 @@ def keep_for_pool(settings: WorkerSettings, allocation: int) -> None:
     commands.run(command, "cannot keep the image that setup made", env=settings.own_environment)
 
 
-def remove_container(settings: WorkerSettings, allocation: int) -> None:
+def start_container_removal(settings: WorkerSettings, allocation: int) -> int:
+    """Returns the pid of the child process that removes the allocation's container. Raises OSError."""
     command = [settings.engine, "rm", "--force", "--volumes", container_name(settings.tag, allocation)]
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        subprocess.run(command, capture_output=True, env=settings.own_environment, timeout=60)
+    no_output = [(os.POSIX_SPAWN_OPEN, descriptor, os.devnull, os.O_WRONLY, 0) for descriptor in (1, 2)]
+    return os.posix_spawn(settings.engine, command, settings.own_environment, file_actions=no_output)
 
 
 def sweep(jobs: str | Path, tag: str, live: Callable[[], Collection[int]] | None = None) -> None:

@@ -13,7 +13,9 @@ import urllib.parse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from skyweb.agent.runtime.base import RuntimeContext
 from skyweb.agent.runtime.home import Bind
+from skyweb.agent.runtime.host import HostRuntime
 from skyweb.agent.runtime.settings import JobUser
 from skyweb.agent.system.commands import Unavailable
 
@@ -21,6 +23,27 @@ _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _MOVE, _RECURSIVE, _UNBINDABLE, _PRIVATE, _SLAVE = (1 << bit for bit in (12, 13, 14, 17, 18, 19))
 _PR_SET_NO_NEW_PRIVS = 38
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class SandboxRuntime(HostRuntime):
+    """Like the host runtime, but each script starts in a new mount namespace that has `binds`."""
+
+    def __init__(self, context: RuntimeContext, binds: Sequence[Bind]) -> None:
+        super().__init__(context)
+        self._binds = binds
+
+    def _spawn(self, command: list[str], environment: dict[str, str], redirects: list[tuple[int, int]]) -> int:
+        home = self._context.home
+
+        def exec_in_namespace() -> None:
+            os.setsid()
+            enter(self._binds, f"{home.folder}/shadows", self._context.settings.user)
+            os.chdir(home.workdir)
+            for source, target in redirects:
+                os.dup2(source, target)
+            os.execve(command[0], command, environment)
+
+        return fork(exec_in_namespace)
 
 
 def fork(work: Callable[[], object]) -> int:

@@ -1,35 +1,63 @@
-"""One allocation inside its supervisor: files, `setup`, `run`, and the end of every process."""
+"""The state machine that takes one allocation from its assignment to its end, inside a supervisor."""
 
-import contextlib
+import enum
 import errno
 import os
 import signal
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Mapping
 
-from skyweb.agent.data.process import KEEP_IMAGE, LEAVE, DataProcess, needs_data_process
+from skyweb.agent.data.process import DataProcess
 from skyweb.agent.logs.joblog import JobLog
 from skyweb.agent.logs.logfile import LogFile
-from skyweb.agent.runtime import images, sandbox
-from skyweb.agent.runtime.container import Container
-from skyweb.agent.runtime.home import Bind, Home
+from skyweb.agent.runtime.base import Failed, Runtime, RuntimeContext, ScriptExited
+from skyweb.agent.runtime.factory import create_runtime
+from skyweb.agent.runtime.home import Home
+from skyweb.agent.runtime.resources import SupervisorResources
 from skyweb.agent.runtime.settings import WorkerSettings
-from skyweb.agent.supervision.ending import HELPER_PATIENCE, KILL_INTERVAL, Ending, TermHandlers, doubt_for
-from skyweb.agent.system import cgroups, commands, processes, space
-from skyweb.agent.system.cgroups import Cgroup
-from skyweb.agent.system.folder import Folder, Record, sync
+from skyweb.agent.runtime.stopper import KILL_INTERVAL, Stopper
+from skyweb.agent.supervision.ending import Ending, Trigger, confirmation_delay, replaces_cause
+from skyweb.agent.supervision.record_writer import RecordWriter
+from skyweb.agent.system import commands, space
+from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
 
 ABANDON_GRACE = 5
-WORTH_SYNCING = 5  # Seconds of work above which a result is made to survive a power cut at once. See runner.py.
 _NEVER_STARTED = (Cause.LAUNCH_FAILED, Cause.NO_ROOM, Cause.BAD_FILES)
-_SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
 
 
+class State(enum.Enum):
+    """The supervisor's own phases. The server sees only the coarser `protocol.Phase`."""
+
+    NEW = enum.auto()
+    FETCHING = enum.auto()  # The data process, if the job needs one, fetches its files and image.
+    PREPARING = enum.auto()  # The runtime gets ready, for example by starting a container.
+    SETUP = enum.auto()
+    SAVING_IMAGE = enum.auto()  # The data process saves the container of a pool's setup as the pool's image.
+    READY = enum.auto()  # Until the server wants `run` to start.
+    RUNNING = enum.auto()
+    STOPPING = enum.auto()  # Until every process is gone, the data process has flushed, and the cause is confirmed.
+    CLOSING = enum.auto()  # The runtime releases what it has set up.
+    ENDED = enum.auto()
+
+
+MOVES = {
+    State.NEW: (State.FETCHING, State.STOPPING),
+    State.FETCHING: (State.PREPARING, State.STOPPING),
+    State.PREPARING: (State.SETUP, State.STOPPING),
+    State.SETUP: (State.SAVING_IMAGE, State.READY, State.STOPPING),
+    State.SAVING_IMAGE: (State.READY, State.STOPPING),
+    State.READY: (State.RUNNING, State.STOPPING),
+    State.RUNNING: (State.STOPPING,),
+    State.STOPPING: (State.CLOSING,),
+    State.CLOSING: (State.ENDED,),
+    State.ENDED: (),
+}
+
+
 class Execution:
-    """Never blocks. The supervisor calls `advance` whenever anything has happened."""
+    """Never waits for a process. The supervisor calls `advance` after every event, and at each `deadline`."""
 
     def __init__(
         self,
@@ -37,396 +65,299 @@ class Execution:
         folder: Folder,
         assignment: Assignment,
         supervisor: str,
-        find_cgroup: Callable[[float | None], Cgroup | None],
-        reaps_all: bool,
-        own: processes.OwnProcess,
+        resources: SupervisorResources,
     ) -> None:
         self.id = assignment.id
-        self.has_news = self.ended = False
-        self.output, self._output_writer = os.pipe()
+        self.state = State.NEW
+        self.has_update = False  # The record or the log has changed since the agent was last notified.
+        self.output, output_writer = os.pipe()
         os.set_blocking(self.output, False)
-        settings.user.give(self._output_writer)  # Or the job could not open /dev/stdout.
-        self._settings, self._assignment, self._find_cgroup, self._reaps_all = (
-            settings,
-            assignment,
-            find_cgroup,
-            reaps_all,
-        )
-        self._own, self._home = own, Home(settings, assignment)
-        self._files = [folder.log(self.id), folder.state(self.id)]
+        settings.user.give(output_writer)  # Otherwise the job could not open /dev/stdout.
+        self.record = RecordWriter(folder, assignment, supervisor, resources.process)
+        self._context = RuntimeContext(settings, assignment, Home(settings, assignment), output_writer, resources)
         log_file = LogFile(folder.log(self.id), settings.tag, self.id)
         self._log = JobLog(log_file, assignment.secrets.values(), assignment.log_limit)
-        self._seen = Observation(self.id, Phase.ASSIGNED)
-        self._record = Record(self._seen, supervisor, assignment.gpus, os.getpid(), assignment.memory_request)
-        self._record.answers_pings, self._record.written_before = True, own.bytes_written()
-        self._state = os.open(folder.state(self.id), os.O_WRONLY)
+        self._data = DataProcess(self._context)
+        self._runtime: Runtime | None = None  # Set once its `prepare` has begun without an error.
         self._want = Want.SETUP
         self._hosts: dict[str, str] = {}
-        self._cgroup: Cgroup | None = None
-        self._next: Callable[[], None] | None = self._prepare  # What follows once the step under way has succeeded.
-        self._busy = False  # With a step: a script, an errand of the data process's, or the container's start.
-        self._child: int | None = None  # The script, or the engine's client that holds the container.
-        self._data_process: DataProcess | None = None
-        self._container: Container | None = None
-        self._binds: list[Bind] = []
-        self._image = ""
-        self._container_lost = False
-        self._oom_kills = 0
-        self._dismissed_at: float | None = None  # When the data process was told to leave.
-        self._flush_grace: float | None = None  # None for as long as it takes.
-        self._data_process_interrupted = False
-        self._groups: list[int] = []  # Without a subreaper, the only way to find a script's orphans.
-        self._exit_code: int | None = None
-        self._handlers = TermHandlers()  # Of the latest script.
-        self._ending: Ending | None = None
+        self._is_waiting = False  # For the script or the preparation that the current state has started.
         self._time_limit_at: float | None = None
-        self._advanced_at = 0.0
+        self._exit_code: int | None = None  # Of the latest script.
+        self._ending: Ending | None = None  # Set from STOPPING on, and only by `_end`.
         self._is_abandoned = False
+        self._advanced_at = 0.0
 
     def steer(self, want: Want, hosts: dict[str, str]) -> None:
+        """Applies what the server wants of this allocation, and the current addresses of its group."""
         self._want, self._hosts = max(self._want, want), hosts
         if want == Want.STOP:
-            self._stop(Cause.STOPPED)
-            self._hurry_data_process(self._assignment.stop_grace)
-        elif self._seen.phase > Phase.ASSIGNED:
+            self._end(Cause.STOPPED)
+            self._data.limit_grace(self._context.assignment.stop_grace)
+        elif self._phase > Phase.ASSIGNED:
             try:
-                self._home.set_hosts(hosts)
+                self._context.home.set_hosts(hosts)
             except OSError as error:
-                self._stop(Cause.VANISHED, f"cannot write the hosts file: {error.strerror}")
+                self._end(Cause.VANISHED, f"cannot write the hosts file: {error.strerror}")
 
-    def abandon(self, why: str, signalled: bool = False) -> None:
-        if self._ending and time.monotonic() < self._ending.doubted_until and (signalled or self._exit_code != 0):
-            self._overrule()  # The signal reached the script first.
+    def abandon(self, detail: str, trigger: Trigger) -> None:
+        """Ends the job as lost, because its supervisor has to exit."""
         self._is_abandoned = True
-        grace = self._assignment.stop_grace if self._settings.borrowed else ABANDON_GRACE
-        self._stop(Cause.VANISHED, why).hurry(grace)
-        self._hurry_data_process(grace)
+        grace = self._context.assignment.stop_grace if self._context.settings.borrowed else ABANDON_GRACE
+        self._end(Cause.VANISHED, detail, trigger, max_grace=grace)
+        self._data.limit_grace(grace)
 
     def kill(self, cause: Cause, detail: str) -> None:
-        """For a job that harms its neighbours, which it would go on doing through a grace period."""
-        if self._cause == Cause.EXITED and self._exit_code:
-            self._overrule()
-        self._stop(Cause.NO_ROOM if self._seen.phase == Phase.ASSIGNED else cause, detail).hurry(0)
-        self._hurry_data_process(self._assignment.stop_grace)
-
-    def sync(self) -> None:
-        sync(self._files)
+        """Ends the job for a watchdog. It gets no grace period, in which it would go on harming other jobs."""
+        self._end(Cause.NO_ROOM if self._phase == Phase.ASSIGNED else cause, detail, Trigger.WATCHDOG, max_grace=0)
+        self._data.limit_grace(self._context.assignment.stop_grace)
 
     @property
     def descriptors(self) -> list[int]:
-        """Those besides `output` that call for `advance`."""
-        line = [self._data_process.line.fileno()] if self._data_process else []
-        return line + ([self._container.answers] if self._container else [])
-
-    def is_deleted(self) -> bool:
-        return os.fstat(self._state).st_nlink == 0
+        """The descriptors, besides `output`, that call for `advance` when they are readable."""
+        return self._data.descriptors + (self._runtime.descriptors if self._runtime else [])
 
     def deadline(self) -> float | None:
+        """When to call `advance` if nothing happens before, on the monotonic clock."""
+        next_poll_at = self._runtime.next_poll_at if self._runtime else None
         if not self._ending:
-            times = (self._time_limit_at, self._child and self._handlers.next_look)
-            return min(filter(None, times), default=None)
-        if self._dismissed_at and self._data_process:
-            return time.monotonic() + 0.2
-        return self._ending.deadline(self._advanced_at) if self._reaps_all else time.monotonic() + KILL_INTERVAL
+            return min(filter(None, (self._time_limit_at, next_poll_at)), default=None)
+        if self.state == State.CLOSING:
+            return next_poll_at
+        timers = (self._ending.confirm_at, self._ending.stopper.deadline())
+        pending = (at for at in timers if at > self._advanced_at)
+        return self._data.next_poll_at or min(pending, default=time.monotonic() + KILL_INTERVAL)
 
     def read_output(self) -> bool:
+        """Moves one chunk of the job's output to its log. Returns False if there was none."""
         try:
             data = os.read(self.output, 1 << 16)
         except BlockingIOError:
             return False
         self._log.write(data)
         if self._ending:
-            self._ending.note_output()
-        self.has_news = True
+            self._ending.stopper.note_output()
+        self.has_update = True
         return True
 
     def advance(self) -> None:
+        """Handles what has happened, and makes every move that has become possible."""
         self._advanced_at = time.monotonic()
-        self._hear_helpers()
-        if self._child:  # Before it is waited for, while its handlers can still be read.
-            self._handlers.look(self._child, self._advanced_at)
-        anyone_left = self._reap()
+        self._poll({})
+        if exit_codes := self._context.resources.children.reap():
+            self._poll(exit_codes)
         if self._time_limit_at and time.monotonic() >= self._time_limit_at:
-            self._stop(Cause.TIME_LIMIT)
-        while self._next and not (self._busy or self._cause):
-            if self._next == self._run and self._want == Want.SETUP:
-                self._enter(Phase.READY)
-                break
-            step, self._next = self._next, None
+            self._end(Cause.TIME_LIMIT)
+        while not (self._ending or self._is_waiting):
+            if self.state == State.READY and self._want == Want.SETUP:
+                self._report(Phase.READY)
+                return
             try:
-                step()
+                _NEXT_STEP[self.state](self)
             except (OSError, ValueError, commands.Unavailable) as error:
-                self._fail_to_start(error)
-        if not (self._next or self._busy):
-            self._stop(Cause.EXITED)
-        if not self._ending:
-            return
-        if self._data_process and not self._child:
-            anyone_left = bool(self._groups or processes.own_descendants(spared=self._data_process.pid))
-        in_doubt = self._advanced_at < self._ending.doubted_until
-        if anyone_left or self._child:
-            self._ending.end_processes(
-                self._container, self._groups, self._data_process.pid if self._data_process else None
-            )
-        elif self._data_process:
-            self._dismiss_data_process(self._data_process)
-        elif not in_doubt:
+                self._on_start_error(error)
+        if self.state == State.STOPPING:
+            self._continue_stopping()
+        if self.state == State.CLOSING and (not self._runtime or self._runtime.close()):
             self._finish()
-            return
-        self._record_result(in_doubt)
 
     @property
-    def _cause(self) -> Cause | None:
-        return self._ending.cause if self._ending else None
+    def _phase(self) -> Phase:
+        return self.record.observation.phase
 
     @property
     def _may_handle_term(self) -> bool:
-        """A container's handlers cannot be seen from here."""
-        return self._handlers.any_seen or bool(self._container)
+        return self._runtime is not None and self._runtime.may_handle_term
 
-    def _prepare(self) -> None:
-        self._home.create()
-        self._next = self._move_in
-        if needs_data_process(self._assignment):
-            self._data_process = DataProcess(self._settings, self._assignment, self._home, self._output_writer)
-            self._busy = True
+    def _move(self, state: State) -> None:
+        assert state in MOVES[self.state], f"{self.state} cannot move to {state}"
+        self.state = state
 
-    def _move_in(self) -> None:
-        self._home.furnish()
-        self._home.set_hosts(self._hosts)
-        self._binds, self._next = self._home.binds(self._binds), self._setup
-        if self._home.contained:
-            self._container = Container(self._settings, self._assignment, self._image, self._binds, self._output_writer)
-            self._child, self._busy = self._container.pid, True
+    def _report(self, phase: Phase) -> None:
+        if phase != self._phase:
+            self.has_update = True
+            self.record.write_phase(phase)
+
+    # The steps up to RUNNING. Each moves to the next state, and starts that state's work.
+
+    def _fetch(self) -> None:
+        self._move(State.FETCHING)
+        self._context.home.create()
+        self._is_waiting = self._data.start_if_needed()
+
+    def _prepare_runtime(self) -> None:
+        self._move(State.PREPARING)
+        self._context.home.furnish()
+        self._context.home.set_hosts(self._hosts)
+        runtime = create_runtime(self._context, self._data.binds, self._data.image_id)
+        self._is_waiting = not runtime.prepare()
+        self._runtime = runtime
+
+    def _start_setup(self) -> None:
+        self._move(State.SETUP)
+        self._context.home.set_hosts(self._hosts)
+        if self._context.assignment.setup:
+            self._start_script("setup", Phase.SETUP)
+
+    def _leave_setup(self) -> None:
+        if self._data.has_image_to_save:
+            self._move(State.SAVING_IMAGE)
+            self._data.save_image()
+            self._is_waiting = True
         else:
-            self._cgroup = self._find_cgroup(self._settings.memory_limit(self._assignment))
-            self._oom_kills = self._own_oom_kills()
+            self._become_ready()
 
-    def _setup(self) -> None:
-        self._home.set_hosts(self._hosts)
-        self._next = self._keep_image if self._container and self._assignment.prepares_home else self._run
-        if self._assignment.setup:
-            self._spawn("setup", Phase.SETUP)
+    def _become_ready(self) -> None:
+        self._move(State.READY)
 
-    def _keep_image(self) -> None:
-        assert self._data_process
-        self._data_process.order(KEEP_IMAGE)
-        self._next, self._busy = self._run, True
-
-    def _run(self) -> None:
-        if self._assignment.run:
-            self._spawn("run", Phase.RUNNING)
+    def _start_run(self) -> None:
+        self._move(State.RUNNING)
+        if self._context.assignment.run:
+            self._start_script("run", Phase.RUNNING)
         else:
-            self._seen.started_at, self._exit_code = self._seen.started_at or time.time(), 0
-            self._enter(Phase.RUNNING)
+            observation = self.record.observation
+            observation.started_at, self._exit_code = observation.started_at or time.time(), 0
+            self._report(Phase.RUNNING)
+            self._end(Cause.EXITED)
 
-    def _spawn(self, stage: str, phase: Phase) -> None:
-        home, limit = self._home, self._assignment.time_limit
-        if not self._seen.started_at:
-            self._seen.started_at = time.time()
+    def _start_script(self, stage: str, phase: Phase) -> None:
+        assert self._runtime
+        if not self.record.observation.started_at:
+            self.record.observation.started_at, limit = time.time(), self._context.assignment.time_limit
             self._time_limit_at = time.monotonic() + limit if limit else None
-        self._exit_code, self._handlers = None, TermHandlers()
-        self._enter(phase)  # First, so that a record never says less than has happened.
-        command, environment = home.command(stage), home.environment(stage)
-        if self._container:
-            self._container.start(command, environment, home.workdir)
-        else:
-            limits = self._cgroup.entered() if self._cgroup else contextlib.nullcontext()
-            with limits, self._own.passing_on_oom_score(self._settings.oom_score(self._assignment)):
-                self._child = self._start_process(command, environment)
-            if not self._reaps_all:
-                self._groups.append(self._child)
-        self._busy = True
+        self._exit_code = None
+        self._report(phase)  # Before the start, so that a crash in between cannot make the script run twice.
+        self._runtime.start(stage)
+        self._is_waiting = True
 
-    def _start_process(self, command: list[str], environment: dict[str, str]) -> int:
-        home, user = self._home, self._settings.user
-        # An interactive shell complains that it has no terminal, and then points its stderr at its stdout.
-        streams = [(self._output_writer, 1), (0 if home.interactive else 1, 2)]
+    # Events.
 
-        def start_in_namespace() -> None:
-            os.setsid()
-            sandbox.enter(self._binds, f"{home.folder}/shadows", user)
-            os.chdir(home.workdir)
-            for ours, theirs in streams:
-                os.dup2(ours, theirs)
-            os.execve(command[0], command, environment)
+    def _poll(self, exit_codes: Mapping[int, int]) -> None:
+        for event in self._data.poll(exit_codes, job_has_started=self._phase > Phase.ASSIGNED):
+            if isinstance(event, Failed):
+                self._on_data_failure(event.cause, event.detail)
+            else:
+                self._is_waiting = False
+        for event in self._runtime.poll(exit_codes) if self._runtime else ():
+            if isinstance(event, ScriptExited):
+                self._on_script_exit(event.code, event.out_of_memory)
+            elif isinstance(event, Failed):
+                self._end(event.cause, event.detail)
+            else:
+                self._is_waiting = False
 
-        if self._binds:
-            return sandbox.fork(start_in_namespace)
-        actions = [(os.POSIX_SPAWN_DUP2, *stream) for stream in streams]
-        with user.acting():
-            os.chdir(home.workdir)
-            # Not `setsid`, which conda's Pythons lack. The supervisor's own session has no terminal either.
-            pid = os.posix_spawn(
-                command[0], command, environment, file_actions=actions, setpgroup=0, setsigdef=_SIGNALS
-            )
-        os.chdir("/")
-        return pid
-
-    def _enter(self, phase: Phase) -> None:
-        if phase != self._seen.phase:
-            self._seen.phase, self.has_news = phase, True
-            self._record.write(self._state)
-
-    def _fail_to_start(self, error: Exception) -> None:
+    def _on_start_error(self, error: Exception) -> None:
         bad_variables = isinstance(error, ValueError) or getattr(error, "errno", None) == errno.E2BIG
-        setup_has_run = self._assignment.setup and self._seen.phase == Phase.RUNNING
+        setup_has_run = self._context.assignment.setup and self._phase == Phase.RUNNING
         if isinstance(error, commands.Unavailable) and not setup_has_run:
-            self._seen.started_at = None
-            self._stop(Cause.BAD_FILES, str(error))
+            self.record.observation.started_at = None
+            self._end(Cause.BAD_FILES, str(error))
         elif bad_variables or setup_has_run:
             self._exit_code = 126  # A shell's code for a command that cannot be run.
-            self._stop(Cause.EXITED, f"cannot start the script: {error}")
+            self._end(Cause.EXITED, f"cannot start the script: {error}")
         else:
-            self._seen.started_at = None
-            self._stop(space.cause_of_failed_start(error, self._settings.jobs), f"cannot start the job: {error}")
+            self.record.observation.started_at = None
+            self._end(space.cause_of_failed_start(error, self._context.settings.jobs), f"cannot start the job: {error}")
 
-    def _reap(self) -> bool:
-        """Returns whether any process is left."""
-        try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._child:
-                    self._child_ended(os.waitstatus_to_exitcode(ended[1]))
-                elif self._data_process and ended[0] == self._data_process.pid:
-                    self._data_process_ended(self._data_process, ended[1])
-            any_child = True
-        except ChildProcessError:
-            any_child = False
-        self._groups = [group for group in self._groups if processes.send(-group, 0)]
-        return any_child or bool(self._groups)
-
-    def _hear_helpers(self) -> None:
-        for answer in self._data_process.answers() if self._data_process else ():
-            if "cause" in answer:
-                self._data_process_failed(Cause(answer["cause"]), answer["detail"])
-                continue
-            self._busy = False
-            if "binds" in answer:
-                self._binds, self._image = [Bind(*bind) for bind in answer["binds"]], answer["image"]
-        if container := self._container:
-            was_ready = container.ready
-            if result := container.read():
-                self._script_ended(*result)
-            elif container.ready != was_ready:
-                self._busy = False
-
-    def _child_ended(self, code: int) -> None:
-        self._child, code = None, 128 - code if code < 0 else code
-        if not self._container:
-            killed = code == 128 + signal.SIGKILL and self._own_oom_kills() > self._oom_kills
-            self._script_ended(code, killed or bool(code and self._cgroup and self._cgroup.ran_out_of_memory()))
-            return
-        self._hear_helpers()
-        self._container_lost = bool(code)
-        why = commands.reason(self._container.complaint)
-        if self._container.ready:
-            self._stop(Cause.VANISHED, "its container was stopped from outside")
-        elif code in (126, 127) or self._assignment.run_options:
-            self._stop(Cause.BAD_FILES, f"cannot start bash in {self._assignment.image}: {why}")
-        else:
-            self._stop(Cause.LAUNCH_FAILED, f"cannot start a container: {why}")
-
-    def _script_ended(self, code: int, out_of_memory: bool) -> None:
-        self._exit_code, self._busy, limit = code, False, self._assignment.memory
+    def _on_script_exit(self, code: int, out_of_memory: bool) -> None:
+        self._exit_code, self._is_waiting, limit = code, False, self._context.assignment.memory
         if code and out_of_memory:
-            self._stop(Cause.OUT_OF_MEMORY, f"the limit is {limit:g} GiB" if limit else "the worker has no more")
-        elif code or not self._next:
-            self._stop(Cause.EXITED)
+            self._end(Cause.OUT_OF_MEMORY, f"the limit is {limit:g} GiB" if limit else "the worker has no more")
+        elif code or self.state == State.RUNNING:
+            self._end(Cause.EXITED)
 
-    def _own_oom_kills(self) -> int:
-        """Where the limit is the whole worker's, as in a pod."""
-        return cgroups.oom_kills(Path(self._settings.own_memory_group)) if self._settings.own_memory_group else 0
+    def _on_data_failure(self, cause: Cause, detail: str) -> None:
+        if not detail:  # The data process got SIGTERM, and lost nothing.
+            self._end(Cause.VANISHED)
+            return
+        if self._ending and self._phase > Phase.ASSIGNED:  # The earlier cause may stand, so the log must tell of this.
+            self._drain_output()
+            os.write(self._context.output, f"[skyweb: {detail}]\n".encode(errors="replace")[:4096])
+        self._end(Cause.VANISHED if self._is_abandoned else cause, self._log.masked(detail), Trigger.DATA_FAILURE)
 
-    def _data_process_ended(self, ended: DataProcess, status: int) -> None:
-        self._hear_helpers()
-        processes.send(-ended.pid, signal.SIGKILL)
-        ended.line.close()
-        self._data_process = None
-        if status:
-            started = self._seen.phase > Phase.ASSIGNED
-            self._data_process_failed(
-                Cause.VANISHED if started else Cause.LAUNCH_FAILED, "its mounts' process was killed"
-            )
+    # The end.
 
-    def _data_process_failed(self, cause: Cause, detail: str) -> None:
-        if self._cause and detail and self._seen.phase > Phase.ASSIGNED:
-            self._drain()
-            os.write(self._output_writer, f"[skyweb: {detail}]\n".encode(errors="replace")[:4096])
-        if self._cause == Cause.EXITED and not self._exit_code and detail:
-            self._overrule()
-        self._stop(cause if detail and not self._is_abandoned else Cause.VANISHED, self._log.masked(detail))
+    def _end(
+        self, cause: Cause, detail: str = "", trigger: Trigger = Trigger.ORDINARY, max_grace: float | None = None
+    ) -> None:
+        """Begins to stop the job. If it is stopping already, `replaces_cause` decides which cause stands.
 
-    def _hurry_data_process(self, grace: float) -> None:
-        self._flush_grace = min(grace, grace if self._flush_grace is None else self._flush_grace)
-
-    def _dismiss_data_process(self, leaving: DataProcess) -> None:
-        """It has the grace period again to flush, and longer after a script's own end."""
-        now = time.monotonic()
-        if not self._dismissed_at:
-            self._dismissed_at = now
-            leaving.order(LEAVE)
-        grace = 0 if self._seen.phase == Phase.ASSIGNED and not self._container else self._flush_grace
-        if grace is not None and now >= self._dismissed_at + grace and not self._data_process_interrupted:
-            self._data_process_interrupted, self._dismissed_at, self._flush_grace = True, now, 0
-            processes.send(leaving.pid, signal.SIGTERM)
-        elif self._data_process_interrupted and now >= self._dismissed_at + HELPER_PATIENCE:
-            processes.send(leaving.pid, signal.SIGKILL)
-
-    def _stop(self, cause: Cause, detail: str = "") -> Ending:
-        """The first cause stands."""
+        Whichever does, `max_grace` shortens the grace period and confirms the cause at once.
+        """
         if not self._ending:
-            now = time.time()
-            doubt = doubt_for(cause, self._exit_code, self._may_handle_term, now - (self._seen.started_at or now))
-            self._ending = Ending(cause, detail, self._assignment.stop_grace, doubt)
-        return self._ending
+            self._move(State.STOPPING)
+            self._ending = self._new_ending(cause, detail)
+        elif replaces_cause(trigger, self._ending.cause, self._exit_code, time.monotonic() >= self._ending.confirm_at):
+            if self.record.has_early_result:
+                self.record.write_early_result(None)
+            self._ending = self._new_ending(cause, detail)
+        if max_grace is not None:
+            self._ending = self._ending._replace(confirm_at=0)
+            self._ending.stopper.limit_grace(max_grace)
 
-    def _overrule(self) -> None:
-        self._ending = None
-        if self._record.result:
-            self._record.result = None
-            self._record.write(self._state)
+    def _new_ending(self, cause: Cause, detail: str) -> Ending:
+        now, grace, script_exited = time.time(), self._context.assignment.stop_grace, cause == Cause.EXITED
+        run_seconds = now - (self.record.observation.started_at or now)
+        delay = confirmation_delay(cause, self._exit_code, self._may_handle_term, run_seconds)
+        if self._runtime:
+            stopper = self._runtime.stop(grace, script_exited)
+        else:  # No script has run, but the data process may have left orphans.
+            stopper = Stopper(self._context.resources.children, grace, script_exited)
+        return Ending(cause, detail, time.monotonic() + delay if delay else 0, stopper)
 
-    def _record_result(self, in_doubt: bool) -> None:
-        """So that a script that has finished is not run again if the machine stops while its leftovers are ended."""
-        may_be_signalled = in_doubt and (self._exit_code or self._may_handle_term)
-        has_more_to_send = self._assignment.buckets or self._assignment.pool_mounts
-        if self._cause == Cause.EXITED and not (self._record.result or may_be_signalled or has_more_to_send):
-            self._record.result = self._end()
-            self._record.write(self._state)
-
-    def _drain(self) -> None:
-        for _ in range(64):  # Bounded, since the job may have passed its pipe to a process outside it.
-            if not self.read_output():
-                break
-
-    def _end(self) -> Observation:
+    def _continue_stopping(self) -> None:
+        """The data process is stopped last, because it must upload whatever the job's processes wrote."""
         assert self._ending
-        seen, cause = self._seen, self._ending.cause
-        in_setup = seen.phase < Phase.RUNNING or cause in _NEVER_STARTED
-        code = None if seen.phase == Phase.READY else self._exit_code
-        how = code, _SIGNAL_NAMES.get(code or 0, ""), self._ending.detail
-        return Observation(self.id, Phase.ENDED, seen.started_at, time.time(), cause, in_setup, *how)
+        is_confirmed = self._advanced_at >= self._ending.confirm_at
+        if (self._runtime and self._runtime.pid) or self._context.resources.children.any_left(spared=self._data.pid):
+            self._ending.stopper.advance(spared=self._data.pid)
+        elif self._data.pid:
+            self._data.stop(at_once=not self._runtime)  # With no runtime, nothing can have been written.
+        elif is_confirmed:
+            self._move(State.CLOSING)
+            return
+        self._write_early_result(is_confirmed)
+
+    def _write_early_result(self, is_confirmed: bool) -> None:
+        """Keeps a finished script from being run again if the machine stops while its leftover processes are ended."""
+        assert self._ending
+        may_be_shutdown = not is_confirmed and (self._exit_code or self._may_handle_term)
+        may_have_uploads = self._context.assignment.buckets or self._context.assignment.pool_mounts
+        is_final = self._ending.cause == Cause.EXITED and not (may_be_shutdown or may_have_uploads)
+        if is_final and not self.record.has_early_result:
+            self.record.write_early_result(self._result())
 
     def _finish(self) -> None:
-        self._drain()
-        if self._container:
-            self._container.close()
-            if self._container_lost:
-                images.remove_container(self._settings, self.id)
+        self._drain_output()
         try:
             self._log.close()
         except OSError as error:
-            if self._cause == Cause.EXITED:
-                self._overrule()
-                self._stop(Cause.DISK_FULL, f"cannot write the log on the worker: {error}")
-        if self._cgroup and self._settings.memory_limit(self._assignment):
-            self._cgroup.remove()
-        end = self._record.observation = self._end()
-        self._record.result, self._record.written_after = None, self._own.bytes_written()
-        self.has_news = True
-        self._record.write(self._state)
-        if end.started_at and time.time() - end.started_at > WORTH_SYNCING:
-            self.sync()
-        for descriptor in (self._state, self.output, self._output_writer):
-            os.close(descriptor)
-        self.ended = True
+            self._end(Cause.DISK_FULL, f"cannot write the log on the worker: {error}", Trigger.LOG_FAILURE)
+        self.record.write_end(self._result())
+        os.close(self.output)
+        os.close(self._context.output)
+        self._move(State.ENDED)
+
+    def _result(self) -> Observation:
+        assert self._ending
+        cause, started_at = self._ending.cause, self.record.observation.started_at
+        in_setup = self._phase < Phase.RUNNING or cause in _NEVER_STARTED
+        code = None if self._phase == Phase.READY else self._exit_code
+        outcome = code, _SIGNAL_NAMES.get(code or 0, ""), self._ending.detail
+        return Observation(self.id, Phase.ENDED, started_at, time.time(), cause, in_setup, *outcome)
+
+    def _drain_output(self) -> None:
+        for _ in range(64):  # Bounded, since a process outside the job may have been given the pipe, and write forever.
+            if not self.read_output():
+                break
+
+
+# The step that follows each state, once that state's work has succeeded. RUNNING is left only through `_end`.
+_NEXT_STEP = {
+    State.NEW: Execution._fetch,
+    State.FETCHING: Execution._prepare_runtime,
+    State.PREPARING: Execution._start_setup,
+    State.SETUP: Execution._leave_setup,
+    State.SAVING_IMAGE: Execution._become_ready,
+    State.READY: Execution._start_run,
+}

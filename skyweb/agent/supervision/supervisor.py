@@ -20,9 +20,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from skyweb.agent.runtime.resources import SupervisorResources
 from skyweb.agent.runtime.settings import WorkerSettings
-from skyweb.agent.supervision.execution import Execution
-from skyweb.agent.system import cgroups, processes
+from skyweb.agent.supervision.ending import Trigger
+from skyweb.agent.supervision.execution import Execution, State
 from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Assignment, Cause, Want, build
 
@@ -60,14 +61,12 @@ class Supervisor:
         self._settings, self._name, self._listener = settings, name, listener
         self._folder = Folder(Path(settings.folder))
         self._signals = Signals()
-        self._reaps_all = processes.become_subreaper()
-        self._own = processes.OwnProcess()
+        self._resources = SupervisorResources(settings)
         self._agent: socket.socket | None = listener.accept()[0]
         self._unread = bytearray()
         self._job: Execution | None = None
         self._nudge_at: float | None = None
         self._leaving = False
-        self._usual_cgroup: cgroups.Cgroup | None = None
 
     def serve(self) -> None:
         while self._job or (self._agent and not self._leaving):
@@ -75,8 +74,7 @@ class Supervisor:
             if self._job:
                 self._advance(self._job)
         (self._folder.supervisors / self._name).unlink(missing_ok=True)
-        if self._usual_cgroup:
-            self._usual_cgroup.remove()
+        self._resources.close()
 
     def _wait(self) -> None:
         job, line = self._job, self._agent or self._listener
@@ -86,12 +84,12 @@ class Supervisor:
         timeout = min((min(max(0, deadline - now), 3600) for deadline in deadlines if deadline), default=None)
         ready = select.select(sources, [], [], timeout)[0]
         if self._signals.descriptor in ready and SHUTDOWN_SIGNALS.intersection(self._signals.take()):
-            self._leave("its machine is shutting down, or its supervisor was told to end", signalled=True)
+            self._leave("its machine is shutting down, or its supervisor was told to end", Trigger.SHUTDOWN_SIGNAL)
         if job and job.output in ready:
             job.read_output()
         if line.fileno() in ready:
             self._listen()
-        elif job and not self._agent and job.is_deleted():
+        elif job and not self._agent and job.record.is_deleted():
             self._leave("the agent's folder was deleted")
 
     def _listen(self) -> None:
@@ -117,44 +115,32 @@ class Supervisor:
             return
         if order.get("ping"):
             if self._job:
-                self._job.has_news = True
+                self._job.has_update = True
             return
         if fields := order.get("assignment"):
             assignment = build(Assignment, fields)
-            self._job = Execution(
-                self._settings, self._folder, assignment, self._name, self._cgroup, self._reaps_all, self._own
-            )
+            self._job = Execution(self._settings, self._folder, assignment, self._name, self._resources)
         if self._job and self._job.id == order["id"]:
             if kill := order.get("kill"):
                 self._job.kill(Cause(kill[0]), kill[1])
             self._job.steer(Want(order["want"]), order["hosts"])
 
-    def _leave(self, why: str, signalled: bool = False) -> None:
+    def _leave(self, detail: str, trigger: Trigger = Trigger.WORKER_STOPPED) -> None:
         self._leaving = True
         if self._job:
-            self._job.abandon(why, signalled)
+            self._job.abandon(detail, trigger)
 
     def _advance(self, job: Execution) -> None:
         job.advance()
         now = time.monotonic()
-        if job.ended:
+        if job.state == State.ENDED:
             self._job, self._nudge_at = None, now
             if self._leaving or not self._agent:
-                job.sync()
-        elif job.has_news and not self._nudge_at:
+                job.record.sync()
+        elif job.has_update and not self._nudge_at:
             self._nudge_at = now + NUDGE_DELAY
         if self._nudge_at and self._nudge_at <= now:
-            self._nudge_at, job.has_news = None, False
+            self._nudge_at, job.has_update = None, False
             if self._agent:
                 with contextlib.suppress(OSError):  # It has nudges unread, or is gone.
                     self._agent.send(b"!", socket.MSG_DONTWAIT)
-
-    def _cgroup(self, memory: float | None) -> cgroups.Cgroup | None:
-        settings = self._settings
-        if not settings.cgroups:
-            return None
-        if memory:
-            return cgroups.Cgroup(settings.cgroups, cgroups.name(settings.tag, os.getpid(), "memory"), memory)
-        if not self._usual_cgroup:
-            self._usual_cgroup = cgroups.Cgroup(settings.cgroups, cgroups.name(settings.tag, os.getpid(), "jobs"), None)
-        return self._usual_cgroup

@@ -1,0 +1,51 @@
+"""Writes an allocation's record from inside its supervisor. The agent reads the record to learn of progress."""
+
+import os
+import time
+
+from skyweb.agent.system import processes
+from skyweb.agent.system.folder import Folder, Record, sync
+from skyweb.protocol import Assignment, Observation, Phase
+
+# The result of a job that ran for more seconds than this is synced to disk at once. The agent syncs the results of
+# shorter jobs in batches: see `ProcessRunner._sync_results`.
+SYNC_AFTER = 5
+
+
+class RecordWriter:
+    def __init__(self, folder: Folder, assignment: Assignment, supervisor: str, process: processes.OwnProcess) -> None:
+        self.observation = Observation(assignment.id, Phase.ASSIGNED)  # A change to it is saved by the next write.
+        self._record = Record(self.observation, supervisor, assignment.gpus, os.getpid(), assignment.memory_request)
+        self._record.answers_pings, self._record.written_before = True, process.bytes_written()
+        self._process = process
+        self._paths = [folder.log(assignment.id), folder.state(assignment.id)]
+        self._descriptor = os.open(folder.state(assignment.id), os.O_WRONLY)
+
+    @property
+    def has_early_result(self) -> bool:
+        return self._record.result is not None
+
+    def write_phase(self, phase: Phase) -> None:
+        self.observation.phase = phase
+        self._record.write(self._descriptor)
+
+    def write_early_result(self, result: Observation | None) -> None:
+        """The agent reports `result` if the supervisor dies before `write_end`. None withdraws an earlier result."""
+        self._record.result = result
+        self._record.write(self._descriptor)
+
+    def write_end(self, end: Observation) -> None:
+        """Writes the record for the last time, and closes it."""
+        record = self._record
+        record.observation, record.result, record.written_after = end, None, self._process.bytes_written()
+        record.write(self._descriptor)
+        if end.started_at and time.time() - end.started_at > SYNC_AFTER:
+            self.sync()
+        os.close(self._descriptor)
+
+    def sync(self) -> None:
+        """Makes the record and the log survive a power cut."""
+        sync(self._paths)
+
+    def is_deleted(self) -> bool:
+        return os.fstat(self._descriptor).st_nlink == 0
