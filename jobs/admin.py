@@ -25,8 +25,8 @@ from jobs.queue.views import PriorityForm
 from jobs.schedules import admin as schedules_admin  # noqa: F401
 from jobs.storage import admin as storage_admin  # noqa: F401
 from jobs.usage import admin as usage_admin  # noqa: F401
-from skyweb.base.web.admin import NEWEST_SEARCHED, RecordAdmin, RecordInline, newest
-from skyweb.base.web.pages import cleaned
+from skyweb.base.web.admin import NEWEST_SEARCHED, RecordAdmin, RecordInline, newest_rows
+from skyweb.base.web.pages import clean_or_refuse
 from skyweb.base.wording import count, listed
 from users.access import caller_of
 from users.admin import change_each
@@ -46,7 +46,7 @@ class HistoryAdmin(RecordAdmin):
         if text.isdecimal() and len(text) < 18:
             return queryset.filter(**{self.job_id_lookup: int(text)}), False
         if text or (queryset.query.has_filters() and not self.filters_are_indexed):
-            queryset = newest(queryset)
+            queryset = newest_rows(queryset)
         return super().get_search_results(request, queryset, search_term)
 
 
@@ -127,7 +127,7 @@ class JobAdmin(HistoryAdmin):
     @admin.action(description="Set the priority")
     def prioritise(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
         def change(ids: list[int]) -> str:
-            changed = set_priority(caller_of(request), ids, **cleaned(PriorityForm(request.POST)))
+            changed = set_priority(caller_of(request), ids, **clean_or_refuse(PriorityForm(request.POST)))
             return f"Set the priority of job {listed(changed.job_ids)}."
 
         self._apply_to_selected(request, jobs, change)

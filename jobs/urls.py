@@ -1,3 +1,5 @@
+"""The routes of the dashboard's pages about jobs, and of the pool pages that show jobs."""
+
 from django.urls import path, re_path
 
 from jobs.notifications import views as notifications_views

@@ -1,4 +1,4 @@
-"""The forms and buttons of the pool pages. The pages themselves show jobs, and so are in jobs/views/pools.py."""
+"""The forms and buttons of the pool pages. The pages show jobs, so they are in jobs/views/pools.py."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,7 @@ from pools.apply import apply_pool, resize_pool
 from pools.models import Pool, PoolVersion, Worker
 from pools.secrets import are_withdrawn
 from skyweb.base.web import file_editor
-from skyweb.base.web.pages import back, cleaned, server_url
+from skyweb.base.web.pages import clean_or_refuse, redirect_back, server_url
 from skyweb.base.wording import count
 from skyweb.spec import Overrides, SpecError, parse
 from skyweb.spec.limits import MAX_WORKERS
@@ -37,7 +37,7 @@ class SizeForm(forms.Form):
 
 
 class ApplyForm(file_editor.FileForm):
-    # Only the browser requires it, so that the file is checked before it is typed.
+    # Required only in the browser, so that the live check of the file works before a name is typed.
     name = forms.CharField(
         label="Pool name", required=False, max_length=255, widget=forms.TextInput({"required": True})
     )
@@ -47,7 +47,7 @@ class ApplyForm(file_editor.FileForm):
 
 @require_POST
 def create(request: HttpRequest) -> HttpResponse:
-    pool = actions.create_pool(caller_of(request), **cleaned(NameForm(request.POST)))
+    pool = actions.create_pool(caller_of(request), **clean_or_refuse(NameForm(request.POST)))
     return redirect("pool", pool.name)
 
 
@@ -63,32 +63,32 @@ def apply(request: HttpRequest, pool: str | None = None) -> HttpResponse:
     form.fields["workspace"].choices = [("", "Automatic"), *workspaces]  # type: ignore[attr-defined]
 
     def check() -> dict[str, Any]:
-        text, overrides = _file_of(form, version)
+        text, overrides = _file_with_secrets(form, version)
         parsed = parse(text, FILE_NAME, overrides, as_pool=True)
         if parsed.unsupported:
             raise SpecError(*parsed.unsupported)
-        namesake = None if pool else visible_pools(caller).filter(name=form.cleaned_data["name"]).first()
-        taken = [f"Pool {namesake} exists. This replaces its file, and with it its workers."] if namesake else []
+        same_name = None if pool else visible_pools(caller).filter(name=form.cleaned_data["name"]).first()
+        taken = [f"Pool {same_name} exists. Applying replaces its file and its workers."] if same_name else []
         return {"valid": True, "warnings": [*taken, *parsed.warnings]}
 
-    def send() -> HttpResponse:
-        given, (text, overrides) = form.cleaned_data, _file_of(form, version)
+    def perform() -> HttpResponse:
+        given, (text, overrides) = form.cleaned_data, _file_with_secrets(form, version)
         uploads = version.uploads if version else {}
         applied, warnings = apply_pool(
             caller, pool or given["name"], text, FILE_NAME, overrides, uploads, given["mode"], given["workspace"]
         )
-        _tell(request, f"Applied to pool {applied}.", warnings)
+        _add_messages(request, f"Applied to pool {applied}.", warnings)
         return redirect("pool", applied.name)
 
-    return file_editor.respond(request, form, "pools/apply.html", {"pool": existing}, check, send)
+    return file_editor.respond(request, form, "pools/apply.html", {"pool": existing}, check, perform)
 
 
 @require_POST
 def resize(request: HttpRequest, pool: str) -> HttpResponse:
-    workers = cleaned(SizeForm(request.POST))["workers"]
+    workers = clean_or_refuse(SizeForm(request.POST))["workers"]
     warnings = resize_pool(caller_of(request), _pool(request, pool), workers)
-    _tell(request, f"Resized pool {pool} to {count(workers, 'worker')}.", warnings)
-    return back(request, "pools")
+    _add_messages(request, f"Resized pool {pool} to {count(workers, 'worker')}.", warnings)
+    return redirect_back(request, "pools")
 
 
 @require_POST
@@ -108,32 +108,33 @@ def invite(request: HttpRequest, pool: str) -> HttpResponse:
 @require_POST
 def revoke_join_token(request: HttpRequest, pool: str, token_id: str) -> HttpResponse:
     actions.revoke_join_token(caller_of(request), _pool(request, pool), int(token_id))
-    messages.success(request, f"Revoked join token {token_id}. Workers that have joined with it stay.")
-    return back(request, "pools")
+    messages.success(request, f"Revoked join token {token_id}. Workers that already joined with it are not affected.")
+    return redirect_back(request, "pools")
 
 
 @require_POST
 def drain(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
     actions.drain(caller_of(request), _worker(request, pool, worker), evict="evict" in request.POST)
     messages.success(request, f"Worker {worker} takes no new jobs.")
-    return back(request, "pools")
+    return redirect_back(request, "pools")
 
 
 @require_POST
 def undrain(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
     actions.undrain(caller_of(request), _worker(request, pool, worker))
     messages.success(request, f"Worker {worker} is back in service.")
-    return back(request, "pools")
+    return redirect_back(request, "pools")
 
 
 @require_POST
 def remove_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
     actions.remove_worker(caller_of(request), _worker(request, pool, worker))
     messages.success(request, f"Removing worker {worker}.")
-    return back(request, "pools")
+    return redirect_back(request, "pools")
 
 
-def _file_of(form: ApplyForm, version: PoolVersion | None) -> tuple[str, Overrides]:
+def _file_with_secrets(form: ApplyForm, version: PoolVersion | None) -> tuple[str, Overrides]:
+    """The form's file and overrides, with the secrets of `version` put back where the editor showed REDACTED."""
     text, overrides = form.cleaned_data["yaml"], form.overrides()
     if version is None or are_withdrawn(version):
         return text, overrides
@@ -141,7 +142,7 @@ def _file_of(form: ApplyForm, version: PoolVersion | None) -> tuple[str, Overrid
     return text, replace(overrides, secrets=secrets | overrides.secrets)
 
 
-def _tell(request: HttpRequest, done: str, warnings: list[str]) -> None:
+def _add_messages(request: HttpRequest, done: str, warnings: list[str]) -> None:
     messages.success(request, done)
     for warning in warnings:
         messages.warning(request, warning)

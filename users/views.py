@@ -7,7 +7,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from skyweb.base.errors import Forbidden
-from skyweb.base.web.pages import back, server_url
+from skyweb.base.web.pages import redirect_back, server_url
 from skyweb.base.wording import listed
 from users import forms, replies, server_settings
 from users.access import (
@@ -96,7 +96,7 @@ def token_list(request: HttpRequest) -> HttpResponse:
 @require_POST
 def revoke_token(request: HttpRequest, token_id: int) -> HttpResponse:
     messages.success(request, f"Revoked the token {tokens.revoke_token(caller_of(request), token_id)}.")
-    return back(request, "tokens")
+    return redirect_back(request, "tokens")
 
 
 def secret_list(request: HttpRequest) -> HttpResponse:

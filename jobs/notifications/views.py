@@ -1,3 +1,5 @@
+"""The page that lists, sets, tests and deletes notification destinations."""
+
 from typing import Any
 
 from django import forms
@@ -11,14 +13,20 @@ from jobs.notifications.api import destination_out
 from users.access import caller_of, visible_workspaces
 from users.forms import PLAIN, ActionForm
 
-UNSHOWN = forms.PasswordInput({"autocomplete": "new-password"})
+SECRET_INPUT = forms.PasswordInput({"autocomplete": "new-password"})
 
 
 class SetDestination(ActionForm):
     key, title, button = "destination", "Set a destination", "Set"
-    name = forms.CharField(widget=forms.TextInput(PLAIN), help_text="Setting a name again replaces it.")
-    url = forms.CharField(label="URL", widget=UNSHOWN, help_text="A webhook's, or an Apprise URL. Never shown again.")
-    secret = forms.CharField(label="Signing secret", required=False, widget=UNSHOWN, help_text="Only for a webhook.")
+    name = forms.CharField(
+        widget=forms.TextInput(PLAIN), help_text="An existing destination with this name is replaced."
+    )
+    url = forms.CharField(
+        label="URL", widget=SECRET_INPUT, help_text="A webhook or Apprise URL. It is never shown again."
+    )
+    secret = forms.CharField(
+        label="Signing secret", required=False, widget=SECRET_INPUT, help_text="Only for a webhook."
+    )
 
     def prepare(self) -> None:
         names = visible_workspaces(self.caller).order_by("name").values_list("name", "name")
@@ -32,11 +40,11 @@ def show_all(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
     if request.method == "POST":
         caller.require_admin("set destinations")
-    offered = [SetDestination(request)] if caller.is_admin else []
-    if any(form.succeeds() for form in offered):
+    page_forms = [SetDestination(request)] if caller.is_admin else []
+    if any(form.succeeds() for form in page_forms):
         return redirect(request.path)
     rows = [destination_out(caller, one) for one in actions.visible_destinations(caller)]
-    return render(request, "jobs/notifications/destinations.html", {"destinations": rows, "forms": offered})
+    return render(request, "jobs/notifications/destinations.html", {"destinations": rows, "forms": page_forms})
 
 
 @require_POST

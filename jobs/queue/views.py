@@ -1,4 +1,4 @@
-"""The page of limits, and the buttons for priority, hold and preemption."""
+"""The limits page, and the buttons for priority, hold and preemption."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from django.views.decorators.http import require_POST
 
 from jobs.queue import actions
 from jobs.routing.limits import RANGES, limit_out, visible_limits
-from jobs.views.actions import named_jobs, ticked
+from jobs.views.actions import describe_jobs, selected_targets
 from pools import actions as pool_actions
 from pools.access import get_pool
-from skyweb.base.web.pages import back, cleaned
+from skyweb.base.web.pages import clean_or_refuse, redirect_back
 from users.access import caller_of, visible_users, visible_workspaces
 from users.forms import EditForm
 
@@ -24,11 +24,13 @@ class PriorityForm(forms.Form):
 
 class LimitForm(EditForm):
     key, title, button = "limit", "Set limits", "Save"
-    who = forms.ChoiceField(label="For", help_text="Clear a value to take it away. One left empty is not changed.")
+    who = forms.ChoiceField(
+        label="For", help_text="Clear a field to remove that limit. A field that was already empty is not changed."
+    )
     weight = forms.FloatField(required=False, help_text="Twice the weight gets twice the share. Default 1.")
-    max_gpus = forms.FloatField(label="Most GPUs at once", required=False)
-    max_jobs = forms.IntegerField(label="Most running jobs", required=False)
-    max_priority = forms.IntegerField(label="Highest priority", required=False)
+    max_gpus = forms.FloatField(label="Max GPUs", required=False)
+    max_jobs = forms.IntegerField(label="Max running jobs", required=False)
+    max_priority = forms.IntegerField(label="Max priority", required=False)
 
     def prepare(self) -> None:
         users = [f"user {user}" for user in visible_users(self.caller)]
@@ -39,7 +41,7 @@ class LimitForm(EditForm):
 
     def save(self, **edits: Any) -> str:
         values = {name: edits[name] for name in RANGES if name in edits}
-        if "who" in edits:  # What the form showed was another's, so all that is filled in is new.
+        if "who" in edits:  # The form showed someone else's limits, so save every filled field, edited or not.
             values |= {name: self.cleaned_data[name] for name in RANGES if self.cleaned_data[name] is not None}
         kind, name = self.cleaned_data["who"].split(" ", 1)
         user, workspace = (name if kind == wanted else None for wanted in ("user", "workspace"))
@@ -52,23 +54,25 @@ def show_limits(request: HttpRequest) -> HttpResponse:
         caller.require_admin("set limits")
     limits = list(visible_limits(caller))
     chosen = next((limit for limit in limits if str(limit) == request.GET.get("for", "each user")), None)
-    offered = [LimitForm(request, chosen)] if caller.is_admin else []
-    if any(form.succeeds() for form in offered):
+    page_forms = [LimitForm(request, chosen)] if caller.is_admin else []
+    if any(form.succeeds() for form in page_forms):
         return redirect(request.path)
-    return render(request, "jobs/queue/limits.html", {"limits": limits, "forms": offered})
+    return render(request, "jobs/queue/limits.html", {"limits": limits, "forms": page_forms})
 
 
 @require_POST
 def set_priority(request: HttpRequest) -> HttpResponse:
-    priority = cleaned(PriorityForm(request.POST))["priority"]
-    changed = actions.set_priority(caller_of(request), ticked(request), priority)
-    return _done(request, f"Set the priority to {priority} for", changed)
+    priority = clean_or_refuse(PriorityForm(request.POST))["priority"]
+    changed = actions.set_priority(caller_of(request), selected_targets(request), priority)
+    return _report_change(request, f"Set the priority to {priority} for", changed)
 
 
 @require_POST
 def set_held(request: HttpRequest, held: bool) -> HttpResponse:
-    return _done(
-        request, "Holding" if held else "Released", actions.set_held(caller_of(request), ticked(request), held)
+    return _report_change(
+        request,
+        "Holding" if held else "Released",
+        actions.set_held(caller_of(request), selected_targets(request), held),
     )
 
 
@@ -76,10 +80,10 @@ def set_held(request: HttpRequest, held: bool) -> HttpResponse:
 def set_preemption(request: HttpRequest, pool: str) -> HttpResponse:
     caller = caller_of(request)
     pool_actions.set_preemption(caller, get_pool(caller, pool), request.POST.get("preemption") == "on")
-    return back(request, "pool", pool)
+    return redirect_back(request, "pool", pool)
 
 
-def _done(request: HttpRequest, what: str, changed: actions.Changed) -> HttpResponse:
+def _report_change(request: HttpRequest, what: str, changed: actions.Changed) -> HttpResponse:
     others = f" {changed.not_waiting:,} had already started or ended." * bool(changed.not_waiting)
-    messages.success(request, f"{what} {named_jobs(changed.job_ids)}.{others}")
-    return back(request, "jobs")
+    messages.success(request, f"{what} {describe_jobs(changed.job_ids)}.{others}")
+    return redirect_back(request, "jobs")

@@ -1,3 +1,5 @@
+"""The pages that list, show and create schedules, and the buttons that pause and delete them."""
+
 from typing import Any
 
 from django import forms
@@ -11,14 +13,14 @@ from jobs.schedules import actions
 from jobs.schedules.api import schedule_detail, schedules_out
 from jobs.views.launch import LaunchForm
 from skyweb.base.web import file_editor
-from skyweb.base.web.pages import back
+from skyweb.base.web.pages import redirect_back
 from users.access import caller_of
 
 
 class ScheduleForm(LaunchForm):
     cron = forms.CharField(max_length=255, initial="0 2 * * *", help_text="Minute, hour, day, month, day of week.")
     time_zone = forms.CharField(max_length=255, initial="UTC", help_text="Such as Europe/Berlin.")
-    overlap = forms.ChoiceField(label="If the run before has not ended", choices=Schedule.Overlap)
+    overlap = forms.ChoiceField(label="If the previous run has not ended", choices=Schedule.Overlap)
     missed = forms.ChoiceField(label="After the scheduler was down", choices=Schedule.Missed)
 
     def timing(self) -> actions.Timing:
@@ -50,17 +52,17 @@ def create(request: HttpRequest) -> HttpResponse:
         schedule, submission = actions.draft_schedule(caller, form.launch(), form.timing())
         return {"schedule": schedule, "warnings": submission.warnings}
 
-    def send() -> HttpResponse:
+    def perform() -> HttpResponse:
         return redirect("schedule", actions.create_schedule(caller, form.launch(), form.timing())[0].id)
 
-    return file_editor.respond(request, form, "jobs/schedules/new.html", {}, check, send)
+    return file_editor.respond(request, form, "jobs/schedules/new.html", {}, check, perform)
 
 
 @require_POST
 def set_paused(request: HttpRequest, schedule_id: int, paused: bool) -> HttpResponse:
     schedule = actions.set_paused(caller_of(request), schedule_id, paused)
     messages.success(request, f"{'Paused' if paused else 'Resumed'} {schedule}.")
-    return back(request, "schedules")
+    return redirect_back(request, "schedules")
 
 
 @require_POST

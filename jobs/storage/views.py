@@ -1,4 +1,4 @@
-"""The page of volumes and named storage, and the deletion of outputs."""
+"""The page of volumes and named storage, and the button that deletes a job's output."""
 
 from typing import Any
 
@@ -28,9 +28,11 @@ class NewVolume(ActionForm):
     key, title, button = "volume", "Create a volume", "Create volume"
     name = forms.CharField(max_length=255, widget=forms.TextInput(PLAIN))
     pool = _optional("Leave it empty for the default pool.")
-    worker = _optional("The one that holds it. Leave it empty if there is only one, or for a shared path.")
-    path = _optional("A folder that exists already. Leave it empty for a new one.", MAX_PATH_LENGTH)
-    workspace = _optional("By default, the pool's.")
+    worker = _optional(
+        "The worker that stores the volume. Leave it empty for a pool with one worker, or a shared path."
+    )
+    path = _optional("An existing folder. Leave it empty to create a new one.", MAX_PATH_LENGTH)
+    workspace = _optional("Leave it empty for the pool's workspace.")
 
     def perform(self, **values: Any) -> str:
         return f"Created volume {volume_actions.create_volume(self.caller, volume_actions.NewVolume(**values))}."
@@ -53,8 +55,8 @@ def show(request: HttpRequest) -> HttpResponse:
 @require_POST
 def delete(request: HttpRequest, kind: str, name: str) -> HttpResponse:
     caller = caller_of(request)
-    kept = actions.get(caller, Volume if kind == "volumes" else Storage, name, request.POST.get("workspace"))
-    messages.success(request, actions.delete(caller, kept, purge="purge" in request.POST))
+    row = actions.get(caller, Volume if kind == "volumes" else Storage, name, request.POST.get("workspace"))
+    messages.success(request, actions.delete(caller, row, purge="purge" in request.POST))
     return redirect("volumes")
 
 

@@ -1,3 +1,5 @@
+"""The usage page, with its table, charts and price form."""
+
 import json
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -11,14 +13,15 @@ from django.views.decorators.http import require_POST, require_safe
 
 from jobs.usage import prices, report
 from pools.access import visible_pools
-from skyweb.base.web.pages import back, cleaned
+from skyweb.base.web.pages import clean_or_refuse, redirect_back
 from users.access import caller_of
 
-MOST_ROWS, MOST_BARS = 200, 125
+MAX_ROWS, MAX_BARS = 200, 125
+# The charts use the shortest of these periods that needs at most MAX_BARS bars.
 STEPS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "month": timedelta(days=28)}
 
 
-class QuestionForm(forms.Form):
+class ReportForm(forms.Form):
     by = forms.CharField(label="Group by", max_length=255, widget=forms.TextInput({"list": "groupings"}))
     since = forms.CharField(max_length=255, widget=forms.TextInput({"placeholder": "2026-01-31 or 30d"}))
     until = forms.CharField(required=False, max_length=255, widget=forms.TextInput({"placeholder": "Now"}))
@@ -37,18 +40,18 @@ class PriceForm(forms.Form):
 @require_safe
 def show(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    form = QuestionForm({"by": "user", "since": "30d"} | {key: text for key, text in request.GET.items() if text})
-    question = report.Question(**cleaned(form))
+    form = ReportForm({"by": "user", "since": "30d"} | {key: text for key, text in request.GET.items() if text})
+    question = report.Question(**clean_or_refuse(form))
     found = report.report(caller, question)
     span = found["until"] - found["since"]
-    step = next((name for name, length in STEPS.items() if span <= MOST_BARS * length), "month")
+    step = next((name for name, length in STEPS.items() if span <= MAX_BARS * length), "month")
     series = report.report(caller, question.model_copy(update={"by": step}), fresh=False)
     measures = {"cost": "Cost", "gpu_hours": "GPU-hours", "cpu_hours": "CPU-hours"}
     context = {
         "form": form,
         "csv_query": urlencode(question.model_dump(exclude_defaults=True)),
         "report": found,
-        "rows": found["rows"][:MOST_ROWS],
+        "rows": found["rows"][:MAX_ROWS],
         "charts": [_chart(series, step, name, title) for name, title in measures.items() if dict(found["total"])[name]],
         "step": step,
         "prices": prices.current_prices(caller),
@@ -59,9 +62,9 @@ def show(request: HttpRequest) -> HttpResponse:
 
 @require_POST
 def set_price(request: HttpRequest) -> HttpResponse:
-    price = prices.set_price(caller_of(request), prices.PriceIn(**cleaned(PriceForm(request.POST))))
+    price = prices.set_price(caller_of(request), prices.PriceIn(**clean_or_refuse(PriceForm(request.POST))))
     messages.success(request, f"Changed the price of {price['applies_to']}, from now on.")
-    return back(request, "usage")
+    return redirect_back(request, "usage")
 
 
 def _chart(series: report.Report, step: str, measure: str, title: str) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The dashboard's pages. Those about pools are here too where they show jobs."""
+"""The dashboard's main pages. The pool pages are here too, because they show jobs and `pools` cannot import `jobs`."""

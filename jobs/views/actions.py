@@ -1,4 +1,4 @@
-"""The buttons that cancel and retry, for one job or for those that are ticked."""
+"""The cancel and retry buttons, and helpers for every form that acts on jobs or creates them."""
 
 import json
 import secrets
@@ -13,49 +13,51 @@ from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
 from jobs.actions.submit import Submitted, fingerprint_of
 from skyweb.base.errors import Conflict, Refused
-from skyweb.base.web.pages import back
+from skyweb.base.web.pages import redirect_back
 from skyweb.base.wording import listed
 from users.access import caller_of
 
 
 @require_POST
 def cancel_jobs(request: HttpRequest) -> HttpResponse:
-    cancelled = cancel(caller_of(request), ticked(request))
+    cancelled = cancel(caller_of(request), selected_targets(request))
     if not cancelled.job_ids:
-        raise Conflict("There is nothing to cancel: all that you chose has ended.")
+        raise Conflict("There is nothing to cancel: every job that you chose has ended.")
     ended = f" {cancelled.already_ended:,} had already ended." * bool(cancelled.already_ended)
-    messages.success(request, f"Cancelling {named_jobs(cancelled.job_ids)}.{ended}")
-    return back(request, "jobs")
+    messages.success(request, f"Cancelling {describe_jobs(cancelled.job_ids)}.{ended}")
+    return redirect_back(request, "jobs")
 
 
 @require_POST
 def retry_jobs(request: HttpRequest) -> HttpResponse:
-    made = retry(caller_of(request), ticked(request), idempotency_key(request))
-    messages.success(request, f"Retrying as {named_jobs(made.job_ids)}.")
-    return redirect(page_of(made))
+    submitted = retry(caller_of(request), selected_targets(request), idempotency_key(request))
+    messages.success(request, f"Retrying as {describe_jobs(submitted.job_ids)}.")
+    return redirect(submitted_url(submitted))
 
 
-def page_of(made: Submitted) -> str:
-    if made.array:
-        return reverse("jobs", query={"array": made.array})
-    return reverse("job", args=made.job_ids) if len(made.job_ids) == 1 else reverse("jobs")
+def submitted_url(submitted: Submitted) -> str:
+    """The page to show after a launch: the new array, the new job, or the job list if there are several jobs."""
+    if submitted.array:
+        return reverse("jobs", query={"array": submitted.array})
+    return reverse("job", args=submitted.job_ids) if len(submitted.job_ids) == 1 else reverse("jobs")
 
 
-def new_key() -> str:
-    """For the hidden field `key` of a form that makes jobs."""
+def new_form_key() -> str:
+    """A random value for the hidden field `key` of a form that creates jobs. `idempotency_key` reads it."""
     return secrets.token_hex(16)
 
 
 def idempotency_key(request: HttpRequest) -> str:
-    """The same for a double click, and another once anything in the form is changed."""
+    """A digest of the whole form, so that a double click creates jobs once, but an edited form creates new ones."""
     return fingerprint_of(json.dumps(sorted(request.POST.lists()))) if request.POST.get("key") else ""
 
 
-def ticked(request: HttpRequest) -> list[str]:
+def selected_targets(request: HttpRequest) -> list[str]:
+    """The job and array ids that the form sent. Refuses a form with none."""
     if targets := request.POST.getlist("job"):
         return targets
     raise Refused("Tick at least one job first.")
 
 
-def named_jobs(job_ids: list[int]) -> str:
+def describe_jobs(job_ids: list[int]) -> str:
     return f"job{'s' * (len(job_ids) > 1)} {listed(job_ids, 5)}"

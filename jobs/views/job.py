@@ -1,4 +1,4 @@
-"""One job's page. `?log=STAGE-ATTEMPT-NODE` chooses whose log and charts it shows."""
+"""The page of one job. `?log=STAGE-ATTEMPT-NODE` selects the node whose log and charts it shows."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,16 +19,18 @@ from jobs.monitoring.charts import Chart, resource_charts
 from jobs.queue import explain
 from jobs.states import FINAL_STATUS, EndReason
 from jobs.storage.api.outputs import outputs_out
-from jobs.views.actions import new_key
+from jobs.views.actions import new_form_key
 from skyweb.base.errors import NotFound
 from users.access import caller_of
 
-MOST_EVENTS = 200
-MOST_RETRIES = 10
+MAX_EVENTS = 200
+MAX_RETRIES = 10
 
 
 @dataclass(frozen=True)
 class LogChoice:
+    """An entry in the log viewer's menu: one node of one attempt."""
+
     task: replies.TaskOut
     attempt: replies.AttemptOut
     node: replies.NodeOut
@@ -43,7 +45,7 @@ class LogChoice:
 
     @property
     def query(self) -> str:
-        """For the API. It takes a stage's name before its number, and a name may be a number too."""
+        """The API's query for this log. It names the task, because the API would match a number as a name first."""
         return urlencode(self.numbers | {"task": self.task["name"]})
 
     @property
@@ -63,8 +65,8 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
         for attempt in task["attempts"]
         for node in attempt["nodes"]
     ]
-    log = _chosen(job, logs, request.GET.get("log", ""))
-    events = list(job.events.select_related("task").order_by("-id")[: MOST_EVENTS + 1])
+    log = _choose_log(job, logs, request.GET.get("log", ""))
+    events = list(job.events.select_related("task").order_by("-id")[: MAX_EVENTS + 1])
     removed = removal_notices(job.id, "logs", "samples", "outputs") if job.ended_at else {}
     context = {
         "job": detail,
@@ -77,20 +79,24 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
         "log_socket_url": reverse("job-log-socket", urlconf="jobs.sockets", args=[job.id]),
         "charts": log and _charts(job, log),
         "timeline": _timeline(job, detail["tasks"], now),
-        "events": events[:MOST_EVENTS][::-1],
-        "more_events": len(events) > MOST_EVENTS,
-        "retries": sorted(job.retries.order_by("-id").values_list("id", flat=True)[:MOST_RETRIES]),
-        "key": new_key(),
+        "events": events[:MAX_EVENTS][::-1],
+        "more_events": len(events) > MAX_EVENTS,
+        "retries": sorted(job.retries.order_by("-id").values_list("id", flat=True)[:MAX_RETRIES]),
+        "key": new_form_key(),
     }
     return render(request, "jobs/job.html", context)
 
 
-def _chosen(job: Job, logs: list[LogChoice], key: str) -> LogChoice | None:
-    """Unless one is asked for, the latest attempt's: of the node that failed it, or else of the first."""
+def _choose_log(job: Job, logs: list[LogChoice], key: str) -> LogChoice | None:
+    """The log that `key` names, or a default if `key` is empty.
+
+    The default is the latest attempt of a failed task, or else of a pipeline's current stage or a group's first
+    member. Within that attempt it is the first node to fail, or else node 0.
+    """
     if key:
-        if asked := next((log for log in logs if log.key == key), None):
-            return asked
-        raise NotFound(f"Job {job.id} has no such log. Its page lists those that it has.")
+        if requested := next((log for log in logs if log.key == key), None):
+            return requested
+        raise NotFound(f"Job {job.id} has no such log. The job's page lists its logs.")
     if not logs:
         return None
     task = logs[0].task if job.submission.spec.kind == "group" else logs[-1].task
@@ -109,11 +115,11 @@ def _charts(job: Job, log: LogChoice) -> list[Chart]:
 
 
 def _timeline(job: Job, tasks: list[replies.TaskOut], now: datetime) -> list[dict[str, Any]]:
-    """A row for each attempt, and for each stage that has had none, placed between the submission and the end."""
-    whole = max(((job.ended_at or now) - job.submitted_at).total_seconds(), 0.001)
+    """A row for each attempt, and for each task with no attempt yet. Bars are in percent of the job's lifetime."""
+    lifetime = max(((job.ended_at or now) - job.submitted_at).total_seconds(), 0.001)
 
     def percent(moment: datetime) -> float:
-        return min(100, max(0, 100 * (moment - job.submitted_at).total_seconds() / whole))
+        return min(100, max(0, 100 * (moment - job.submitted_at).total_seconds() / lifetime))
 
     rows: list[dict[str, Any]] = []
     for task in tasks:
@@ -124,12 +130,12 @@ def _timeline(job: Job, tasks: list[replies.TaskOut], now: datetime) -> list[dic
             start = attempt["start_at"] or end
             width = max(percent(end) - percent(start), 0.8)
             bar = {"x": f"{min(percent(start), 100 - width):.2f}", "width": f"{width:.2f}"}
-            outcome = {"status": _status_of(task, attempt), "duration": max(0, (end - start).total_seconds())}
+            outcome = {"status": _attempt_status(task, attempt), "duration": max(0, (end - start).total_seconds())}
             rows.append({"task": task, "attempt": attempt, **bar, **outcome})
     return rows
 
 
-def _status_of(task: replies.TaskOut, attempt: replies.AttemptOut) -> str:
+def _attempt_status(task: replies.TaskOut, attempt: replies.AttemptOut) -> str:
     reason = attempt["end_reason"]
     if reason in (EndReason.WORKER_LOST, EndReason.EVICTED):
         return str(reason).upper()

@@ -1,4 +1,4 @@
-"""The list of jobs. All its state is in the address: the tab, the filters, the page, and which row is open."""
+"""The job list. The URL holds all its state: the tab, the filters, the page and the expanded row."""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -17,15 +17,15 @@ from jobs.listing.counts import array_counts, job_owners
 from jobs.listing.filters import Filters
 from jobs.listing.search import Selection
 from jobs.models import Job
-from jobs.views.actions import new_key
-from jobs.views.rows import GROUPS, progress_of, rows_of
+from jobs.views.actions import new_form_key
+from jobs.views.rows import STATUS_GROUPS, array_progress, job_rows
 from pools.access import visible_pools
-from skyweb.base.web.pages import cleaned
+from skyweb.base.web.pages import clean_or_refuse
 from users.access import Caller, caller_of, visible_workspaces
 
 PAGE_SIZE = 50
 GRID_SIZE = 200
-PERIODS = {
+PERIODS = {  # Each value of `?since=`, with its label and its length in hours.
     "1h": ("Last hour", 1),
     "24h": ("Last 24 hours", 24),
     "7d": ("Last 7 days", 168),
@@ -45,32 +45,32 @@ class ListQuery(forms.Form):
 
 @require_safe
 def show(request: HttpRequest) -> HttpResponse:
-    caller, query = caller_of(request), cleaned(ListQuery(request))
+    caller, query = caller_of(request), clean_or_refuse(ListQuery(request))
     tab = query["status"].lower()
     exact: dict[str, Any] = {name: query[name] or None for name in FILTERS}
     filters = Filters(
         **exact,
-        status=list(GROUPS[tab].statuses) if tab in GROUPS else [query["status"]],
+        status=list(STATUS_GROUPS[tab].statuses) if tab in STATUS_GROUPS else [query["status"]],
         submitted_after=timezone.now() - timedelta(hours=PERIODS[query["since"]][1]) if query["since"] else None,
     )
     jobs = Selection(caller, filters)
     counts = jobs.counts_of_any_status
     page = jobs.page(PAGE_SIZE, query["cursor"], group_arrays=not filters.array)
-    rows = rows_of(caller, page)
+    rows = job_rows(caller, page)
     for row, job in zip(rows, page.jobs, strict=True):
         if row["target"] == query["open"]:
-            row["opened"] = {"grid": _grid(job)} if "parts" in row else {"stages": _stages(job)}
+            row["opened"] = {"grid": _array_grid(job)} if "parts" in row else {"stages": _stages(job)}
     context = {
         "query": query,
         "filtered": any(query[name] for name in (*FILTERS, "since", "status")),
         "tab": tab,
-        "tabs": [(name, group.label, group.count(counts)) for name, group in GROUPS.items()],
+        "tabs": [(name, group.label, group.count(counts)) for name, group in STATUS_GROUPS.items()],
         "total": counts.total(),
         "rows": rows,
         "next": page.next,
-        "array": filters.array and _array(caller, filters.array),
-        "key": new_key(),
-        # A refresh leaves the filters' form out, and so never runs these.
+        "array": filters.array and _array_summary(caller, filters.array),
+        "key": new_form_key(),
+        # These querysets are lazy. A live refresh omits the filter form, so it never runs them.
         "users": _names(job_owners(caller), "username"),
         "pools": _names(visible_pools(caller)),
         "workspaces": _names(visible_workspaces(caller)),
@@ -87,19 +87,20 @@ def _names(rows: QuerySet[Any], column: str = "name") -> Iterable[str]:
     return rows.order_by(column).values_list(column, flat=True)
 
 
-def _array(caller: Caller, array_id: str) -> dict[str, Any]:
+def _array_summary(caller: Caller, array_id: str) -> dict[str, Any]:
     first = select_jobs(caller, ["A" + array_id.lstrip("Aa")]).select_related("submission").earliest("rank")
     return {
         "id": first.submission.array_id,
         "name": first.name,
         "first": first.id,
         "may_change": caller.may_change(first.owner_id),
-        "grid": _grid(first),
-        **progress_of(array_counts([first.submission_id])[first.submission_id]),
+        "grid": _array_grid(first),
+        **array_progress(array_counts([first.submission_id])[first.submission_id]),
     }
 
 
-def _grid(member: Job) -> list[dict[str, Any]]:
+def _array_grid(member: Job) -> list[dict[str, Any]]:
+    """The first GRID_SIZE jobs of the array that `member` belongs to."""
     submission = member.submission
     members = submission.jobs.order_by("rank").values_list("id", "rank", "status")[:GRID_SIZE]
     return [

@@ -1,4 +1,4 @@
-"""The launch form, which is also where a job is edited and rerun."""
+"""The form that launches a job, or reruns an edited copy of one."""
 
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ from jobs.actions.preview import preview
 from jobs.actions.rerun import draft_rerun, flags_of, require_may_rerun, rerun
 from jobs.actions.submit import Launch, draft, submit
 from jobs.models import Job
-from jobs.views.actions import idempotency_key, new_key, page_of
+from jobs.views.actions import idempotency_key, new_form_key, submitted_url
 from pools.access import visible_pools
 from skyweb.base.errors import NotFound
 from skyweb.base.web import file_editor
@@ -33,20 +33,20 @@ class LaunchForm(file_editor.FileForm):
         widget=forms.RadioSelect,
     )
     flags = forms.MultipleChoiceField(
-        label="Flags that it was launched with",
+        label="Flags of the original launch",
         required=False,
         widget=forms.CheckboxSelectMultiple,
-        help_text="These beat the file. Untick one to drop it.",
+        help_text="These override the file. Untick a flag to drop it.",
     )
     file_name = forms.CharField(required=False, max_length=255, widget=forms.HiddenInput)
     key = forms.CharField(required=False, widget=forms.HiddenInput)
 
     def __init__(self, caller: Caller, original: Job | None, data: Any, initial: dict[str, Any]) -> None:
-        super().__init__(data, initial=initial | {"key": new_key()})
-        self.kept = list(flags_of(original.submission).items()) if original else []
+        super().__init__(data, initial=initial | {"key": new_form_key()})
+        self.original_flags = list(flags_of(original.submission).items()) if original else []
         names = {"pool": visible_pools(caller), "workspace": visible_workspaces(caller).order_by("name")}
         choices = {field: [("", "Automatic"), *rows.values_list("name", "name")] for field, rows in names.items()}
-        choices["flags"] = [(str(index), flag) for index, (flag, _) in enumerate(self.kept)]
+        choices["flags"] = [(str(index), flag) for index, (flag, _) in enumerate(self.original_flags)]
         for field, options in choices.items():
             self.fields[field].choices = options  # type: ignore[attr-defined]
         self.initial["flags"] = [index for index, _ in choices["flags"]]
@@ -55,12 +55,12 @@ class LaunchForm(file_editor.FileForm):
         given = self.cleaned_data
         flags: dict[str, Any] = {}
         for index in given["flags"]:
-            field, key, value = self.kept[int(index)][1]
+            field, key, value = self.original_flags[int(index)][1]
             flags[field] = value if key is None else flags.get(field, {}) | {key: value}
         if given["name"]:
             flags["name"] = given["name"]
-        place: dict[str, Any] = {field: given[field] or None for field in ("pool", "workspace", "num_jobs")}
-        return Launch(given["yaml"], given["file_name"] or "task.yaml", self.overrides(**flags), **place)
+        options: dict[str, Any] = {field: given[field] or None for field in ("pool", "workspace", "num_jobs")}
+        return Launch(given["yaml"], given["file_name"] or "task.yaml", self.overrides(**flags), **options)
 
 
 def show(request: HttpRequest, job_id: int | None = None) -> HttpResponse:
@@ -68,7 +68,7 @@ def show(request: HttpRequest, job_id: int | None = None) -> HttpResponse:
     caller.require_member("launch jobs")
     if original := None if job_id is None else get_job(caller, job_id):
         require_may_rerun(caller, original)
-    initial = _copy_of(original) if original else _example(request.GET.get("example", ""))
+    initial = _initial_from_job(original) if original else _initial_from_example(request.GET.get("example", ""))
     initial["scope"] = "array" if request.GET.get("scope") == "array" else "member"
     whole_array = request.POST.get("scope") == "array"
     form = LaunchForm(caller, original, request.POST if request.method == "POST" else None, initial)
@@ -80,40 +80,40 @@ def show(request: HttpRequest, job_id: int | None = None) -> HttpResponse:
         sweep = submission.sweep_values(original.rank if original else 0)
         return {"submission": submission, "places": places, "sweep": sweep, "warnings": submission.warnings}
 
-    def send() -> HttpResponse:
+    def perform() -> HttpResponse:
         launch, key = form.launch(), idempotency_key(request)
-        made = rerun(caller, original, launch, key, whole_array) if original else submit(caller, launch, key)
-        return redirect(page_of(made))
+        submitted = rerun(caller, original, launch, key, whole_array) if original else submit(caller, launch, key)
+        return redirect(submitted_url(submitted))
 
     context = {"original": original, "examples": () if original else examples()}
-    return file_editor.respond(request, form, "jobs/launch.html", context, check, send)
+    return file_editor.respond(request, form, "jobs/launch.html", context, check, perform)
 
 
 @cache
 def examples() -> dict[str, str]:
-    """The examples that are one file, by name. Those in folders need an upload or a pool."""
+    """The text of each example that the form can launch, by file name. It omits pool files and files with uploads."""
     found = {}
     for path in sorted((settings.APPS_DIR / "examples").glob("*.yaml")):
         try:
             spec = parse(path.read_bytes(), path.name).spec
-        except SpecError:  # It needs a value from a flag.
+        except SpecError:  # The example needs a value from a command-line flag.
             continue
         if spec.kind != "pool" and not any(task.local_paths for task in spec.tasks):
             found[path.name] = path.read_text(encoding="utf-8")
     return found
 
 
-def _example(name: str) -> dict[str, Any]:
+def _initial_from_example(name: str) -> dict[str, Any]:
     if name and name not in examples():
         raise NotFound("There is no such example. The launch page lists them.")
     return {"yaml": examples().get(name, ""), "file_name": name}
 
 
-def _copy_of(job: Job) -> dict[str, Any]:
+def _initial_from_job(job: Job) -> dict[str, Any]:
     submission = job.submission
     return {
         "yaml": submission.yaml,
-        "file_name": f"{job.name}.yaml",  # A job whose file gives no name is named for the file.
+        "file_name": f"{job.name}.yaml",  # This keeps the job's name if its YAML has no `name`.
         "pool": submission.named_pool,
         "workspace": job.workspace.name,
         "num_jobs": submission.num_jobs if submission.num_jobs > 1 and not submission.spec.array.sweep else None,

@@ -1,3 +1,5 @@
+"""The overview page: job counts, GPUs, the queue and recent failures."""
+
 from collections import Counter, defaultdict
 from datetime import timedelta
 from typing import Any
@@ -13,12 +15,12 @@ from jobs.listing.filters import Filters
 from jobs.listing.pages import page_of
 from jobs.listing.search import Selection
 from jobs.states import FAILURES, Status
-from jobs.views.rows import GROUPS, rows_of
+from jobs.views.rows import STATUS_GROUPS, job_rows
 from pools.access import visible_pools
 from pools.replies import WorkerOut, pools_out
 from users.access import Caller, caller_of
 
-ROWS = 6
+ROWS_PER_PANEL = 6
 RECENT = timedelta(days=1)
 
 
@@ -32,41 +34,43 @@ def show(request: HttpRequest) -> HttpResponse:
     workers = [worker for pool in pools_out(caller, visible_pools(caller)) for worker in pool["workers"]]
     context = {
         "idle": idle.counts.total(),
-        "idlers": rows_of(caller, idle.page(ROWS)),
+        "idle_rows": job_rows(caller, idle.page(ROWS_PER_PANEL)),
         "any_jobs": bool(counts),
-        "running": GROUPS["running"].count(counts),
-        "waiting": GROUPS["pending"].count(counts),
+        "running": STATUS_GROUPS["running"].count(counts),
+        "waiting": STATUS_GROUPS["pending"].count(counts),
         "failed": failed.counts.total(),
         "workers": len(workers),
         "ready": sum(worker["status"] == "READY" for worker in workers),
         "gpus": gpus_by_type(workers),
         "queue": _queue(caller),
-        "failures": rows_of(caller, failed.page(ROWS, group_arrays=True)),
-        "mine": rows_of(caller, mine.page(ROWS, group_arrays=True)),
+        "failures": job_rows(caller, failed.page(ROWS_PER_PANEL, group_arrays=True)),
+        "mine": job_rows(caller, mine.page(ROWS_PER_PANEL, group_arrays=True)),
     }
     return render(request, "jobs/overview.html", context)
 
 
 def gpus_by_type(workers: list[WorkerOut]) -> list[dict[str, Any]]:
-    """A GPU that no job holds is free only if its worker takes jobs."""
+    """Counts the GPUs of each type. An unused GPU is `free` if its worker is ready, and otherwise `unavailable`."""
     amounts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    # While a pool is updated, one host has two workers with the same GPUs. The one that is ready comes last.
+    # During a pool's update, two workers on one host report the same GPUs. The ready one sorts last, so it wins.
     gpus = {
         (worker["host"] or id(worker), gpu["index"]): (gpu, worker["status"] == "READY")
         for worker in sorted(workers, key=lambda worker: worker["status"] == "READY")
         for gpu in worker["gpus"]
     }
     for gpu, ready in gpus.values():
-        amounts[gpu["name"]].update({"total": 1, "busy": 1 - gpu["free"], "free" if ready else "out": gpu["free"]})
+        amounts[gpu["name"]].update(
+            {"total": 1, "busy": 1 - gpu["free"], "free" if ready else "unavailable": gpu["free"]}
+        )
     return [
-        {"name": name, **own, "busy_percent": 100 * own["busy"] / own["total"]}
-        | {"usable_percent": 100 - 100 * own["out"] / own["total"]}
-        for name, own in sorted(amounts.items())
+        {"name": name, **counts, "busy_percent": 100 * counts["busy"] / counts["total"]}
+        | {"usable_percent": 100 - 100 * counts["unavailable"] / counts["total"]}
+        for name, counts in sorted(amounts.items())
     ]
 
 
 def _queue(caller: Caller) -> list[dict[str, Any]]:
-    """By priority and then age, with an array as its first waiting member."""
-    waiting = visible_jobs(caller).filter(status__in=GROUPS["pending"].statuses).values("submission")
-    firsts = waiting.annotate(first=Min("id"), rank_by=Min("priority")).order_by("-rank_by", "first")[:ROWS]
-    return rows_of(caller, page_of([row["first"] for row in firsts], group_arrays=True))
+    """The first waiting jobs, by priority and then age. An array is one row."""
+    waiting = visible_jobs(caller).filter(status__in=STATUS_GROUPS["pending"].statuses).values("submission")
+    firsts = waiting.annotate(first=Min("id"), rank_by=Min("priority")).order_by("-rank_by", "first")[:ROWS_PER_PANEL]
+    return job_rows(caller, page_of([row["first"] for row in firsts], group_arrays=True))

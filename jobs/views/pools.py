@@ -1,4 +1,4 @@
-"""Pools and workers, with the jobs that hold their GPUs. The forms and buttons on them are in pools/views.py."""
+"""The pool and worker pages, which show the jobs on each GPU. Their forms and buttons are in pools/views.py."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ from pools.replies import WorkerOut, pools_out
 from skyweb.protocol import LIVE
 from users.access import Caller, caller_of, visible_workspaces
 
-MOST_EVENTS = 50
+MAX_EVENTS = 50
 WORKERS_IN_LIST = 12
 SETUP_LOG_BYTES = 1 << 16
 
@@ -31,7 +31,7 @@ SETUP_LOG_BYTES = 1 << 16
 @require_safe
 def show_all(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    pools = _with_holders(caller, visible_pools(caller))
+    pools = _pools_with_jobs(caller, visible_pools(caller))
     for pool in pools:
         pool["more_workers"] = max(0, len(pool["workers"]) - WORKERS_IN_LIST)
         pool["workers"] = pool["workers"][:WORKERS_IN_LIST]
@@ -42,14 +42,14 @@ def show_all(request: HttpRequest) -> HttpResponse:
 def show_pool(request: HttpRequest, pool: str) -> HttpResponse:
     caller = caller_of(request)
     found = get_pool(caller, pool)
-    may_change = caller.may_change(found.owner_id) and not found.job_id  # A job's own pool follows its job.
-    valid = found.join_tokens.filter(revoked_at=None, expires_at__gt=timezone.now()).exclude(created_by=None)
+    may_change = caller.may_change(found.owner_id) and not found.job_id  # Only the scheduler changes a job pool.
+    valid_tokens = found.join_tokens.filter(revoked_at=None, expires_at__gt=timezone.now()).exclude(created_by=None)
     context = {
-        "pool": _with_holders(caller, [found])[0],
+        "pool": _pools_with_jobs(caller, [found])[0],
         "may_change": may_change,
         "queued": found.tasks.filter(state=TaskState.QUEUED).count(),
-        "events": found.events.order_by("-id")[:MOST_EVENTS],
-        "tokens": valid.select_related("created_by").order_by("-id") if may_change else (),
+        "events": found.events.order_by("-id")[:MAX_EVENTS],
+        "tokens": valid_tokens.select_related("created_by").order_by("-id") if may_change else (),
     }
     return render(request, "pools/pool.html", context)
 
@@ -59,11 +59,12 @@ def show_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
     caller = caller_of(request)
     found = get_pool(caller, pool)
     row = get_worker(found, worker)
-    shown = _with_holders(caller, [found])[0]
-    listed = next((one for one in shown["workers"] if one["number"] == row.number), None)  # Unless it is gone.
+    pool_out = _pools_with_jobs(caller, [found])[0]
+    # A removed worker still has a page, but its pool no longer lists it.
+    listed = next((one for one in pool_out["workers"] if one["number"] == row.number), None)
     setup = row.allocations.filter(purpose=Allocation.Purpose.POOL_SETUP).order_by("id").last()
     context = {
-        "pool": shown,
+        "pool": pool_out,
         "row": row,
         "worker": listed,
         "reason": listed["detail"] if listed else row.condition[1],
@@ -73,30 +74,30 @@ def show_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
         "removed": None if listed else removal_notices(row.id, "setup logs").get("setup logs"),
         "setup_log": setup and plain_text(log_files.last_bytes(setup.id, SETUP_LOG_BYTES)),
         "setup_log_cut": setup and log_files.size_of(setup.id) > SETUP_LOG_BYTES,
-        "events": row.events.order_by("-id")[:MOST_EVENTS],
+        "events": row.events.order_by("-id")[:MAX_EVENTS],
     }
     return render(request, "pools/worker.html", context)
 
 
-def _with_holders(caller: Caller, pools: Iterable[Pool]) -> list[dict[str, Any]]:
-    """Only jobs that the caller may see are named. Another's GPU just shows as busy."""
+def _pools_with_jobs(caller: Caller, pools: Iterable[Pool]) -> list[dict[str, Any]]:
+    """The pools' API replies, with the jobs on each worker and GPU. A job that the caller may not see is left out."""
     nodes = Allocation.objects.filter(observed__in=LIVE, attempt__isnull=False).order_by("id")
     found = list(nodes.values_list("worker__pool__name", "worker__number", "job_id", "gpus", "gpu_fraction"))
-    # Two plain queries: as one, it can take PostgreSQL minutes while its statistics are stale.
+    # Two queries, because a join can take PostgreSQL minutes while its statistics are stale.
     jobs = visible_jobs(caller).filter(id__in={row[2] for row in found})
     # Each job's URL is reversed once here, rather than in the template for each GPU that the job holds.
-    named = {
+    visible = {
         job["id"]: job | {"url": reverse("job", args=[job["id"]])}
         for job in jobs.values("id", "name", user=F("owner__username"))
     }
     holders = defaultdict(list)
     for pool_name, number, job_id, gpus, fraction in found:
-        if job_id in named:
-            holders[pool_name, number].append({**named[job_id], "gpus": gpus, "fraction": fraction})
+        if job_id in visible:
+            holders[pool_name, number].append({**visible[job_id], "gpus": gpus, "fraction": fraction})
     return [
         {
             **pool,
-            "workers": [_worker(one, holders[pool["name"], one["number"]]) for one in pool["workers"]],
+            "workers": [_worker_with_jobs(one, holders[pool["name"], one["number"]]) for one in pool["workers"]],
             "ready": sum(one["status"] == "READY" for one in pool["workers"]),
             "worker_count": len(pool["workers"]),
         }
@@ -104,7 +105,7 @@ def _with_holders(caller: Caller, pools: Iterable[Pool]) -> list[dict[str, Any]]
     ]
 
 
-def _worker(worker: WorkerOut, holders: list[dict[str, Any]]) -> dict[str, Any]:
+def _worker_with_jobs(worker: WorkerOut, holders: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         **worker,
         "jobs": holders,

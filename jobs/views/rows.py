@@ -1,4 +1,4 @@
-"""Jobs as rows of a table, where an array is one row."""
+"""Builds the rows of the job tables, in which an array is one row."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -16,8 +16,8 @@ from users.access import Caller
 
 
 @dataclass(frozen=True)
-class Group:
-    """The statuses that one tab, or one part of a progress bar, stands for."""
+class StatusGroup:
+    """The statuses that share a tab of the job list, and a segment of an array's progress bar."""
 
     label: str
     tone: str
@@ -27,16 +27,16 @@ class Group:
         return sum(counts.get(status, 0) for status in self.statuses)
 
 
-GROUPS = {
-    "running": Group("Running", "busy", (Status.STARTING, Status.RUNNING, Status.CANCELLING)),
-    "pending": Group("Waiting", "wait", (Status.PENDING, Status.RECOVERING)),
-    "succeeded": Group("Succeeded", "good", (Status.SUCCEEDED,)),
-    "failed": Group("Failed", "bad", FAILURES),
-    "cancelled": Group("Cancelled", "off", (Status.CANCELLED,)),
+STATUS_GROUPS = {
+    "running": StatusGroup("Running", "busy", (Status.STARTING, Status.RUNNING, Status.CANCELLING)),
+    "pending": StatusGroup("Waiting", "wait", (Status.PENDING, Status.RECOVERING)),
+    "succeeded": StatusGroup("Succeeded", "good", (Status.SUCCEEDED,)),
+    "failed": StatusGroup("Failed", "bad", FAILURES),
+    "cancelled": StatusGroup("Cancelled", "off", (Status.CANCELLED,)),
 }
 
 
-def rows_of(caller: Caller, page: Page) -> list[dict[str, Any]]:
+def job_rows(caller: Caller, page: Page) -> list[dict[str, Any]]:
     now, rows = timezone.now(), []
     for job in page.jobs:
         row: dict[str, Any] = {
@@ -50,19 +50,19 @@ def rows_of(caller: Caller, page: Page) -> list[dict[str, Any]]:
             row |= {
                 "target": row["array"],
                 "url": reverse("jobs", query={"array": row["array"]}),
-                **progress_of(counts),
+                **array_progress(counts),
             }
         rows.append(row)
     return rows
 
 
-def progress_of(counts: Mapping[str, int]) -> dict[str, Any]:
-    """An array's members, summed up: one status, and the parts of its bar in percent."""
+def array_progress(counts: Mapping[str, int]) -> dict[str, Any]:
+    """Sums up an array's status counts: an overall status, totals, and its progress bar's segments in percent."""
     total, parts, start = Counter(counts).total(), [], 0.0
     for name in ("succeeded", "failed", "cancelled", "running", "pending"):
-        if members := GROUPS[name].count(counts):
+        if members := STATUS_GROUPS[name].count(counts):
             width = 100 * members / total
-            parts.append({"group": GROUPS[name], "count": members, "x": f"{start:.2f}", "width": f"{width:.2f}"})
+            parts.append({"group": STATUS_GROUPS[name], "count": members, "x": f"{start:.2f}", "width": f"{width:.2f}"})
             start += width
     unfinished = sum(counts.get(status, 0) for status in UNFINISHED)
     return {

@@ -1,4 +1,4 @@
-"""The infra page, and the form that each kind's options make."""
+"""The infra page, and the form that adds or edits an infra."""
 
 import json
 from contextlib import suppress
@@ -19,7 +19,7 @@ from pools.models import Infra
 from pools.providers.registry import kinds
 from pools.provisioning import foreign
 from skyweb.base.errors import Refused
-from skyweb.base.web.pages import cleaned
+from skyweb.base.web.pages import clean_or_refuse
 from users.access import caller_of
 
 
@@ -29,6 +29,8 @@ class MapForm(forms.Form):
 
 
 class OptionsForm(forms.Form):
+    """A field for each option that the provider of `kind` declares."""
+
     name = forms.CharField(max_length=255)
 
     def __init__(self, kind: str, row: Infra | None, data: Any) -> None:
@@ -36,16 +38,18 @@ class OptionsForm(forms.Form):
         self.options = sorted(actions.options_of(kind), key=lambda option: not option.required)
         self.fields["name"].disabled = bool(row)
         for option in self.options:
-            kept = " It is stored encrypted and never shown." + " Leave this empty to keep it." * bool(row)
-            how = {"array": " One a line.", "object": " As YAML."}.get(option.type, kept * option.secret)
-            common: dict[str, Any] = {"required": False, "help_text": option.help + how}
+            secret_help = " It is stored encrypted and never shown." + " Leave this empty to keep it." * bool(row)
+            format_help = {"array": " One per line.", "object": " As YAML."}.get(
+                option.type, secret_help * option.secret
+            )
+            common: dict[str, Any] = {"required": False, "help_text": option.help + format_help}
             value = row.options.get(option.name) if row else None
             if option.type == "boolean":
                 self.fields[option.name] = forms.BooleanField(**common)
                 value = option.default if value is None else value
             elif option.file or option.type in ("array", "object"):
                 self.fields[option.name] = forms.CharField(widget=forms.Textarea({"rows": 4}), **common)
-                value = value and (_lines(value) if option.type == "array" else yaml.safe_dump(value))
+                value = value and (_format_list(value) if option.type == "array" else yaml.safe_dump(value))
             else:
                 widget = forms.PasswordInput if option.secret else forms.TextInput
                 self.fields[option.name] = forms.CharField(
@@ -53,10 +57,12 @@ class OptionsForm(forms.Form):
                 )
             self.initial[option.name] = value
 
-    def given(self) -> dict[str, Any]:
+    def option_values(self) -> dict[str, Any]:
         values = ((one, self.cleaned_data[one.name]) for one in self.options)
         return {
-            one.name: [_item(line) for line in value.splitlines() if line.strip()] if one.type == "array" else value
+            one.name: [_parse_list_item(line) for line in value.splitlines() if line.strip()]
+            if one.type == "array"
+            else value
             for one, value in values
             if value != ""
         }
@@ -67,7 +73,8 @@ def show(request: HttpRequest) -> HttpResponse:
     context = {
         "infra": listing(caller).infra,
         "foreign_machines": foreign.visible(caller),
-        "available": available(caller, refresh="HX-Request" in request.headers),  # The page itself never waits.
+        # Providers may be slow, so only htmx's follow-up request asks them for fresh stock.
+        "available": available(caller, refresh="HX-Request" in request.headers),
         "kinds": kinds(),
         "pools": visible_pools(caller),
     }
@@ -82,13 +89,13 @@ def edit(request: HttpRequest, kind: str = "", name: str = "") -> HttpResponse:
     form = OptionsForm(kind, row, request.POST if request.method == "POST" else None)
     if form.is_valid():
         try:
-            saved = actions.save_infra(caller, kind, form.cleaned_data["name"], form.given(), replace=bool(row))
+            saved = actions.save_infra(caller, kind, form.cleaned_data["name"], form.option_values(), replace=bool(row))
         except Refused as error:
             form.add_error(None, str(error))
         else:
             messages.success(request, f"Saved {saved}. Check it before a job depends on it.")
             return redirect("infra")
-    if form.is_bound:  # A credential is never sent back.
+    if form.is_bound:  # Blank the credentials, so that a redisplayed form never contains them.
         form.data = {key: request.POST[key] for key in request.POST} | {
             one.name: "" for one in form.options if one.secret
         }
@@ -121,18 +128,19 @@ def remove_foreign_machine(request: HttpRequest, name: str) -> HttpResponse:
 def map_pool(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
     caller.require_admin("map clouds and GPU names to a pool")
-    given = cleaned(MapForm(request.POST))
+    given = clean_or_refuse(MapForm(request.POST))
     actions.map_pool(caller, get_pool(caller, given["pool"]), given["names"].replace(",", " ").split())
     messages.success(request, f"Saved what pool {given['pool']} stands for.")
     return redirect("infra")
 
 
-def _lines(items: list[Any]) -> str:
-    """An item that is a mapping, as an SSH host may be, is shown as JSON."""
+def _format_list(items: list[Any]) -> str:
+    """Shows a list option with one item per line. An item that is a mapping, such as an SSH host, is shown as JSON."""
     return "\n".join(item if isinstance(item, str) else json.dumps(item) for item in items)
 
 
-def _item(line: str) -> Any:
+def _parse_list_item(line: str) -> Any:
+    """Reads back one line that `_format_list` wrote."""
     with suppress(ValueError, RecursionError):
         if line.lstrip().startswith("{"):
             return json.loads(line)

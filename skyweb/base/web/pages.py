@@ -22,12 +22,12 @@ def server_url(request: HttpRequest) -> str:
     return settings.PUBLIC_URL or request.build_absolute_uri("/").rstrip("/")
 
 
-def back(request: HttpRequest, fallback_route: str = "overview", *args: object) -> HttpResponse:
+def redirect_back(request: HttpRequest, fallback_route: str = "overview", *args: object) -> HttpResponse:
     """Redirects to the page that the form was on, or to the named route if the request has no usable Referer."""
     return HttpResponseRedirect(_same_site_referer(request) or reverse(fallback_route, args=args))
 
 
-def cleaned(form: forms.Form) -> dict[str, Any]:
+def clean_or_refuse(form: forms.Form) -> dict[str, Any]:
     """Returns `cleaned_data`, or raises Refused. For input with no form on the page to show errors, such as a query."""
     if not form.is_valid():
         raise Refused(" ".join(f"{name}: {errors[0]}" for name, errors in form.errors.items()))
@@ -64,7 +64,7 @@ class RefusalMiddleware:
             return None
         if request.method == "POST" and not _is_htmx(request) and _same_site_referer(request):
             messages.error(request, str(error))
-            return back(request)
+            return redirect_back(request)
         return error_page(request, error.status if isinstance(error, Refused) else 400, str(error))
 
 

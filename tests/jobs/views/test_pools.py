@@ -24,7 +24,7 @@ def test_gpus_are_counted_by_type_and_show_who_holds_them(world, signed_in):
     job_id, client = world.submit(gpus="H100:2"), signed_in()
     world.submit(gpus="H100:0.5")
     [kind] = client.get("/").context["gpus"]
-    assert (kind["name"], kind["busy"], kind["free"], kind["out"]) == ("H100", 2.5, 1.5, 1)
+    assert (kind["name"], kind["busy"], kind["free"], kind["unavailable"]) == ("H100", 2.5, 1.5, 1)
     gpus = client.get("/pools/default/workers/big/").context["worker"]["gpus"]
     assert [[job["id"] for job in gpu["jobs"]] for gpu in gpus] == [[job_id], [job_id], [job_id + 1], []]
 
@@ -59,7 +59,7 @@ def test_a_new_file_warns_of_the_pool_that_it_would_replace(world, signed_in):
     actions.create_pool(world.admin, "warm")
     fields = {"yaml": "pool: {workers: 1}", "mode": "rolling", "check": 1}
     pages = [signed_in().post("/pools/_apply/", fields | {"name": name}).text for name in ("warm", "other")]
-    assert ["This replaces its file" in page for page in pages] == [True, False]
+    assert ["Applying replaces its file" in page for page in pages] == [True, False]
 
 
 def test_a_worker_is_drained_put_back_and_removed(world, signed_in):
