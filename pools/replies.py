@@ -130,7 +130,7 @@ def _worker_out(worker: Worker, room: Room, used_by: list[int]) -> WorkerOut:
         "address": worker.address,
         "job_user": worker.job_user,
         "limits": worker.limits,
-        "abilities": worker.abilities,
+        "abilities": worker.effective_abilities,
         "agent_version": worker.agent_version,
-        "last_seen": worker.last_seen,
+        "last_seen": worker.last_active_at,
     }

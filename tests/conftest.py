@@ -76,8 +76,10 @@ def server():
 @pytest.fixture
 def world(db, settings, tmp_path):
     """The real actions, scheduler and sync in this process, with a clock and workers that the test moves."""
-    from tests.support.world import World  # It imports models, which need Django to be set up.
+    from tests.support import worker_writers  # These import models, which need Django to be set up.
+    from tests.support.world import World
 
     settings.LOG_DIR = tmp_path
     settings.OUTPUT_DIR = tmp_path / "outputs"
-    return World()
+    with worker_writers.watching():
+        yield World()

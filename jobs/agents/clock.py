@@ -18,7 +18,8 @@ def set_back(by: timedelta, now: datetime) -> None:
     """
     workers, pools = Worker.objects.exclude(state=Worker.State.GONE), Pool.objects.filter(removed_at=None)
     timers: list[tuple[QuerySet[Any], list[str]]] = [
-        (workers, ["last_seen", "joined_at", "retry_at", "set_aside_until", "drain_at", "evict_at"]),
+        (workers, ["last_seen", "joined_at", "join_wait_since", "agent_notice_at"]),
+        (workers, ["retry_at", "set_aside_until", "drain_at", "evict_at"]),
         (pools, ["wanted_since"]),
         (PoolVersion.objects.filter(id__in=pools.values("version")), ["created_at"]),
         (Task.objects.filter(state=TaskState.RESTING), ["retry_at"]),

@@ -15,7 +15,7 @@ class WorkerRevision(NamedTuple):
     """The columns of a worker and its pool that say whether its agent needs a new message."""
 
     epoch: int
-    revision: int
+    revision: int  # The sum of the worker's `revision` and `ends_reported`.
     state: str
     unreported: bool
     health_check: str
@@ -23,13 +23,13 @@ class WorkerRevision(NamedTuple):
 
 
 def worker_revisions(worker_ids: list[int]) -> dict[int, WorkerRevision]:
-    statement = """SELECT worker.id, epoch, revision, state, unreported, health_check, health_interval
+    statement = """SELECT worker.id, epoch, revision + ends_reported, state, unreported, health_check, health_interval
         FROM pools_worker AS worker JOIN pools_pool AS pool ON pool.id = pool_id WHERE worker.id IN %s"""
     return {row[0]: WorkerRevision(*row[1:]) for row in sql.values(statement, worker_ids)}
 
 
 def workers_by_id(ids: Collection[int]) -> dict[int, Worker]:
-    return sql.by_id(Worker, ids, defer=("gpus", "created_at"))
+    return sql.by_id(Worker, ids, defer=("gpus", "created_at", "offered_abilities", "full_infra", "join_wait_since"))
 
 
 def allocations_by_id(ids: Collection[int]) -> dict[int, Allocation]:

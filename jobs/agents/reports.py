@@ -111,7 +111,7 @@ def apply_observation(allocation: Allocation, seen: Observation, skew: float, wo
     allocation.in_setup, allocation.signal = seen.in_setup, printable(seen.signal, 20)
     allocation.exit_code = seen.exit_code if seen.exit_code is None or 0 <= seen.exit_code < 1000 else 255
     allocation.detail = printable(seen.detail, MAX_DETAIL)
-    worker.revision += 1  # This causes a new Desired without the allocation, which lets the agent forget it.
+    worker.ends_reported += 1  # This causes a new Desired without the allocation, which lets the agent forget it.
     if allocation.callback_event:
         _record_callback_failure(allocation, worker, now)
 
@@ -125,9 +125,8 @@ def _update_worker(worker: Worker, reports: PendingReports, now: datetime) -> bo
         worker.gpu_readings = json.dumps([reports.heard_at.timestamp(), list(gpus.values())[:MAX_GPU_READINGS]])
     if reports.health is not None:
         worker.unhealthy = printable(reports.health, MAX_DETAIL)
-    if reports.notice and worker.fault != Worker.Fault.PREEMPTED:
-        worker.notice, worker.evict_at = printable(reports.notice, MAX_DETAIL), reports.heard_at
-        worker.fault = Worker.Fault.PREEMPTED
+    if reports.notice and worker.effective_fault != Worker.Fault.PREEMPTED:
+        worker.agent_notice, worker.agent_notice_at = printable(reports.notice, MAX_DETAIL), reports.heard_at
         return True
     return before != (worker.connected, worker.unhealthy) or worker.lost_at is not None
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pools.models import Pool
+from pools.workers.abilities import image_ability
 from skyweb.base.errors import Forbidden
 from skyweb.spec.containers import first_risky, image_of
 from skyweb.spec.values import Resources, TaskSpec
@@ -23,7 +24,7 @@ def check_run_options(task: TaskSpec, pool: Pool) -> None:
 
 def _abilities(task: TaskSpec, resources: Resources) -> Iterator[str]:
     if image := image_of(resources):
-        yield f"image:{image}"
+        yield image_ability(image)
     elif resources.image_id:
         yield "machine-image"
     if not image and (task.host_names or any(path.startswith("/") for path in task.destinations)):

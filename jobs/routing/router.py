@@ -19,7 +19,7 @@ from pools.models import DEFAULT_POOL, LOCAL, Pool, PoolVersion
 from pools.providers.base import Provider
 from pools.providers.registry import is_fixed
 from pools.volumes import rules as volume_rules
-from pools.workers.join import job_pool_ability
+from pools.workers.abilities import job_pool_ability
 from pools.workers.rooms import possible_rooms
 from skyweb.base.db.json_dedup import pack
 from skyweb.base.db.json_values import to_json

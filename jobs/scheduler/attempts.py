@@ -174,10 +174,10 @@ def _steer_nodes(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
         # A lone node on a lost worker is left wanted: if it comes back before its successor starts, it goes on.
         if worker.out_of_reach and len(task.nodes) > 1:
             attempt.interruption, attempt.interrupted_on = EndReason.WORKER_LOST, worker.name
-        elif worker.evict and node.desired != Want.STOP:
+        elif worker.must_evict(pass_state.now) and node.desired != Want.STOP:
             attempt.interruption, attempt.interrupted_on = EndReason.EVICTED, worker.name
             pass_state.add_event(
-                job, task, f"Worker {worker} is being drained; stopping the attempt. {worker.notice}".strip()
+                job, task, f"Worker {worker} is being drained; stopping the attempt. {worker.effective_notice}".strip()
             )
     if attempt.interruption or any(node.ended and not _end_of(node, pass_state).succeeded for node in task.nodes):
         _stop_nodes(task, pass_state)

@@ -15,7 +15,7 @@ from jobs.states import UNFINISHED, EndReason, TaskState
 from pools.models import Pool, PoolVersion, Worker
 from pools.provisioning import sizing
 from pools.provisioning.failover import usable_sources
-from pools.workers.join import stage_of
+from pools.workers.abilities import stage_of
 from skyweb.base.db import sql
 from skyweb.protocol import LIVE
 
@@ -89,9 +89,9 @@ def _resize(pool: Pool, tasks: Counter[int], live: list[Worker], owes_callback: 
 
 
 def _is_hopeless(failed: Worker, version: PoolVersion) -> bool:
-    if failed.fault == Worker.Fault.FATAL:
+    if failed.effective_fault == Worker.Fault.FATAL:
         return not usable_sources(failed)
-    wasted = failed.made_at and not (failed.joined_at or failed.queued or failed.fault)
+    wasted = failed.made_at and not (failed.joined_at or failed.queued or failed.effective_fault)
     return bool(wasted) and version.failures >= MOST_WASTED * version.spec.tasks[0].num_nodes
 
 

@@ -17,6 +17,11 @@ from skyweb.spec.values import TaskSpec
 
 BATCH_SIZE = 500
 LIVE_WORKER_STATES = [state.value for state in Worker.State if state != Worker.State.GONE]
+# Every pass loads every live worker, so it leaves out the fields that no decision reads.
+UNUSED_WORKER_FIELDS = (
+    *("job_user", "limits", "agent_version", "gpu_readings"),
+    *("plan", "machine_name", "full_infra", "gone_at"),
+)
 
 
 @dataclass
@@ -54,7 +59,7 @@ class PassState:
         self.changes = bulk.Changes()
         self.jobs: dict[int, LiveJob] = {}
         self.pools = {pool.id: self.changes.track(pool) for pool in sql.select(Pool, "removed_at IS NULL")}
-        live = sql.select(Worker, "state IN %s ORDER BY id", LIVE_WORKER_STATES)
+        live = sql.select(Worker, "state IN %s ORDER BY id", LIVE_WORKER_STATES, defer=UNUSED_WORKER_FIELDS)
         self.workers = {worker.id: self.changes.track(worker) for worker in live}
         self.starting_workers = [one for one in live if one.state in (Worker.State.PROVISIONING, Worker.State.STARTING)]
         self.silent_workers: set[int] = set()  # Workers that look connected, but have missed heartbeats.

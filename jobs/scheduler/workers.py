@@ -53,9 +53,10 @@ def watch(pass_state: PassState) -> None:
             prepare(worker, worker.version_id, pass_state)
         if worker.infra:
             _watch_machine(worker, listening, pass_state)
-        if worker.drain_at or worker.evict_at:
+        if worker.drain_at or worker.effective_evict_at:
             _apply_drain_or_evict(worker, pass_state)
-        if worker.evict and _live_on(worker).exclude(attempt=None).exclude(desired=Want.STOP).exists():
+        evicting = worker.must_evict(pass_state.now)
+        if evicting and _live_on(worker).exclude(attempt=None).exclude(desired=Want.STOP).exists():
             _wake_jobs(worker, pass_state)
 
 
@@ -91,7 +92,6 @@ def make(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:
 
 def remove(worker: Worker, pass_state: PassState) -> None:
     if worker.infra and worker.machine_state != Worker.MachineState.GONE:
-        worker.machine_error = worker.machine_error if worker.state == State.FAILED else ""
         worker.state = State.STOPPING
     else:
         _forget(worker, pass_state, f"Worker {worker} was removed.")
@@ -184,7 +184,7 @@ def _watch_machine(worker: Worker, listening: Listening, pass_state: PassState) 
     """Acts on what the provisioner has found. Its word that a machine is gone needs no waiting."""
     gone = worker.machine_state == Worker.MachineState.GONE
     if worker.state == State.PROVISIONING:
-        late = listening.silence_after(worker.last_seen) > JOIN_WITHIN.total_seconds()
+        late = listening.silence_after(worker.last_active_at) > JOIN_WITHIN.total_seconds()
         if worker.token_digest:
             worker.state, pass_state.run_again = State.STARTING, True
         elif (worker.machine_error or gone or late) and not worker.waits_for_place:
@@ -200,14 +200,13 @@ def _watch_machine(worker: Worker, listening: Listening, pass_state: PassState) 
 
 def _apply_drain_or_evict(worker: Worker, pass_state: PassState) -> None:
     """A worker that is asked to go is replaced at once. A job's own machine first runs the job that it was made for."""
-    evicted = bool(worker.evict_at and worker.evict_at <= pass_state.now)
+    evicted = bool(worker.effective_evict_at and worker.effective_evict_at <= pass_state.now)
     drained = bool(worker.drain_at and worker.drain_at <= pass_state.now)
     if drained and pass_state.pools[worker.pool_id].job_id:
         drained = is_idle(worker, pass_state) and worker.allocations.exists()
-    worker.evict |= evicted
     if not worker.removal_requested_at and (evicted or drained):
         worker.removal_requested_at = pass_state.now
-        pass_state.add_worker_event(worker, f"Worker {worker} takes no new job. {worker.notice}".strip())
+        pass_state.add_worker_event(worker, f"Worker {worker} takes no new job. {worker.effective_notice}".strip())
 
 
 def _fail(worker: Worker, pass_state: PassState, failure: str) -> None:
@@ -222,13 +221,14 @@ def _fail(worker: Worker, pass_state: PassState, failure: str) -> None:
 def _forget(worker: Worker, pass_state: PassState, message: str, why: str = "") -> None:
     _wake_jobs(worker, pass_state)
     cause, nodes = Cause.VANISHED, _live_on(worker).exclude(attempt=None)
-    if worker.fault == Worker.Fault.PREEMPTED:
+    if worker.effective_fault == Worker.Fault.PREEMPTED:
         cause = Cause.STOPPED
         attempts = Attempt.objects.filter(id__in=nodes.values("attempt_id"), interruption="")
         attempts.update(interruption=EndReason.EVICTED, interrupted_on=worker.name)
-    elif worker.fault == Worker.Fault.OUT_OF_MEMORY and nodes.count() == 1:  # Of several, nobody knows whose it was.
-        cause = Cause.OUT_OF_MEMORY
-    ending = {"cause": cause.value, "detail": why or worker.notice or "it is gone", "ended_at": worker.last_seen}
+    elif worker.effective_fault == Worker.Fault.OUT_OF_MEMORY and nodes.count() == 1:
+        cause = Cause.OUT_OF_MEMORY  # With several nodes, it is unknown which of them used the memory.
+    detail = why or worker.effective_notice or "it is gone"
+    ending = {"cause": cause.value, "detail": detail, "ended_at": worker.last_seen}
     _live_on(worker).update(observed=Phase.ENDED, **ending)
     worker.state, worker.revision, pass_state.run_again = State.GONE, worker.revision + 1, True
     pass_state.add_worker_event(worker, message)

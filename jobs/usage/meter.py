@@ -85,7 +85,7 @@ def _read(meter: Meter, prices: Sequence[Price], newest_allocation: int = 0) -> 
     worker = meter.worker
     billed = worker.hourly_cost is not None  # A cloud also charges for the time spent booting and shutting down.
     start = meter.until or (worker.made_at if billed else worker.joined_at)
-    end = (billed and worker.gone_at) or worker.last_seen
+    end = (billed and worker.gone_at) or worker.last_active_at
     gone = worker.state == Worker.State.GONE
     # The clock jumped forward recently, and may be wrong. Do not meter the time that it skipped yet.
     if (jump := clock.jumps.ahead()) and end > (trusted := timezone.now() - jump):

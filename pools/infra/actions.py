@@ -143,7 +143,7 @@ def check_infra(caller: Caller, name: str) -> list[Finding]:
     caller.require_admin("check infra")
     provider = provider_for(name if name == LOCAL else str(get_infra(name)))
     try:
-        with stock.turn_to_check(), stock.explained(provider):
+        with stock.check_slot(), stock.wrap_errors(provider):
             findings = provider.check()
     except ProviderError as error:
         return [Finding(provider.infra, False, str(error))]

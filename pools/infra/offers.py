@@ -80,7 +80,7 @@ def choices(providers: Sequence[Provider], sources: Sequence[Source], task: Task
             reasons.append(str(error) if source.infra in str(error) else f"{source.infra}: {error}")
     # An instance type says what a file would otherwise say with sizes, so an infra that ignores it is a last resort.
     typed = [each for each in lists if each[0].offer.instance_type or not each[0].source.resources(task).instance_type]
-    return merged(typed or lists, task), list(dict.fromkeys(reasons))
+    return merge_by_preference(typed or lists, task), list(dict.fromkeys(reasons))
 
 
 def _offers(provider: Provider, source: Source, task: TaskSpec) -> list[Offer]:
@@ -95,7 +95,7 @@ def _offers(provider: Provider, source: Source, task: TaskSpec) -> list[Offer]:
     return found
 
 
-def merged(lists: Iterable[list[Choice]], task: TaskSpec) -> list[Choice]:
+def merge_by_preference(lists: Iterable[list[Choice]], task: TaskSpec) -> list[Choice]:
     """The cheapest first, unless the file gives an order. Owned machines are free. Each list keeps its own order."""
     return list(
         heapq.merge(*lists, key=lambda one: (task.ordered * one.source.alternative, one.offer.hourly_cost or 0))

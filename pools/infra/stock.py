@@ -27,7 +27,7 @@ _pending: dict[str, Future[list[Stock] | str]] = {}
 
 
 @contextmanager
-def explained(provider: Provider) -> Iterator[None]:
+def wrap_errors(provider: Provider) -> Iterator[None]:
     """Turns an error that a provider did not foresee into a sentence. Its text may hold anything, so it is logged."""
     try:
         yield
@@ -41,7 +41,7 @@ def explained(provider: Provider) -> Iterator[None]:
 
 
 @contextmanager
-def turn_to_check() -> Iterator[None]:
+def check_slot() -> Iterator[None]:
     if not _may_check.acquire(blocking=False):
         raise Conflict("Other checks are still waiting for their answers. Try again in a moment.")
     try:
@@ -50,10 +50,10 @@ def turn_to_check() -> Iterator[None]:
         _may_check.release()
 
 
-def take(provider: Provider) -> list[Stock] | str:
+def fetch(provider: Provider) -> list[Stock] | str:
     """The stock, or why it is not known."""
     try:
-        with explained(provider):
+        with wrap_errors(provider):
             return provider.take_stock()
     except (ProviderError, Refused) as error:
         return printable(str(error), 1000)
@@ -83,7 +83,7 @@ def refresh(rows: Iterable[Infra]) -> None:
                 record(str(row), str(error))
                 continue
             if provider.elastic:
-                calls[str(row)] = _pending[str(row)] = _pending.get(str(row)) or _threads.submit(take, provider)
+                calls[str(row)] = _pending[str(row)] = _pending.get(str(row)) or _threads.submit(fetch, provider)
         wait(calls.values(), REFRESH_TIMEOUT)
         for infra, call in calls.items():
             if done := call.done():

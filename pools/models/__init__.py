@@ -4,4 +4,4 @@
 from pools.models.infra import LOCAL, ForeignMachine, Infra
 from pools.models.pools import DEFAULT_POOL, Deployment, Pool, PoolEvent, PoolVersion
 from pools.models.volumes import Volume
-from pools.models.workers import JoinToken, Listening, Worker
+from pools.models.workers import JoinToken, Listening, Worker, WorkerStatus

@@ -1,3 +1,5 @@
+"""Configured infra, and the machines on it that belong to another copy of this server."""
+
 from django.db import models
 from django.utils import timezone
 
@@ -5,13 +7,13 @@ LOCAL = "local"
 
 
 class Infra(models.Model):
-    """Somewhere that machines come from. `local` needs no row."""
+    """A configured source of machines, named KIND/NAME. The infra `local` always exists, and has no row."""
 
     kind = models.CharField(max_length=20)
     name = models.CharField(max_length=63)
-    options = models.JSONField(blank=True, help_text="As its provider takes them; see docs/infra.md.")
-    sealed_options = models.TextField(blank=True, editable=False)  # Its credentials.
-    stock = models.JSONField(null=True, editable=False)  # What it had when it was last asked.
+    options = models.JSONField(blank=True, help_text="The provider's options; see docs/operations/infra.md.")
+    sealed_options = models.TextField(blank=True, editable=False)  # The options that are credentials, encrypted.
+    stock = models.JSONField(null=True, editable=False)  # The latest result of the provider's `take_stock`.
     stock_at = models.DateTimeField(null=True, editable=False)
     stock_error = models.TextField(blank=True, editable=False)
     created_at = models.DateTimeField(default=timezone.now, editable=False)
@@ -25,7 +27,7 @@ class Infra(models.Model):
 
 
 class ForeignMachine(models.Model):
-    """One that another copy of this server has made, or may still use. Only an admin's request removes it."""
+    """A machine that another copy of this server created or may still use. It is deleted only if an admin asks."""
 
     infra = models.CharField(max_length=100)
     host = models.CharField(max_length=255)

@@ -1,3 +1,6 @@
+"""Pools, their versions and events, and the deployment's own row."""
+
+import hashlib
 import secrets
 from functools import cached_property
 from typing import Any
@@ -19,13 +22,14 @@ def new_receipt_key() -> str:
 
 
 class Deployment(models.Model):
-    """One row. Its key is in the name of every machine that we make, so that we never touch another server's."""
+    """A single row that identifies this installation."""
 
+    # Part of every machine's name, so that the provisioner never touches the machines of an unrelated server.
     key = models.CharField(max_length=16)
-    # Not in the home, since a backup holds the home's keys only if it is asked to.
+    # Encrypts receipts. Every backup must hold it, so it is here and not among the home's keys, which are optional.
     receipt_key = models.CharField(max_length=64, default=new_receipt_key, editable=False)
     restored_at = models.DateTimeField(null=True, blank=True)
-    catching_up_since = models.DateTimeField(null=True, blank=True)  # See jobs/restoring.
+    catching_up_since = models.DateTimeField(null=True, blank=True)  # See jobs/restore/catch_up.py.
 
     @classmethod
     def get(cls) -> "Deployment":
@@ -33,17 +37,19 @@ class Deployment(models.Model):
 
 
 class Pool(models.Model):
+    """A named set of workers that share a queue."""
+
     name = models.CharField(max_length=63)
     workspace = models.ForeignKey(Workspace, models.PROTECT, related_name="pools")
     owner = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="pools")
     job_id = models.PositiveBigIntegerField(
-        null=True, blank=True, help_text="For a job's own machines: that job, or the first of its array."
+        null=True, blank=True, help_text="For a job pool: its job, or the first job of its array."
     )
-    stands_for = models.JSONField(default=list, blank=True, help_text="Pinned clouds and GPU names that it serves.")
+    stands_for = models.JSONField(default=list, blank=True, help_text="The clouds and GPU names mapped to the pool.")
     created_at = models.DateTimeField(default=timezone.now)
 
-    # Wishes, written by the API.
-    infra = models.CharField(max_length=100, blank=True, help_text="`local` or `ssh/NAME`; empty when joined by hand.")
+    # The desired state, written by actions.
+    infra = models.CharField(max_length=100, blank=True, help_text="`local` or KIND/NAME. Empty if joined by hand.")
     version = models.ForeignKey("PoolVersion", models.PROTECT, null=True, blank=True, related_name="+")
     min_workers = models.PositiveIntegerField(default=0)
     max_workers = models.PositiveIntegerField(default=0)
@@ -53,13 +59,14 @@ class Pool(models.Model):
     down_requested_at = models.DateTimeField(null=True, blank=True)
     purge = models.BooleanField(default=False, help_text="Forget machines that cannot be reached.")
 
-    # State, written by the scheduler.
+    # The current state, written by the scheduler.
+    # The latest version that is known to work. It differs from `version` during an update.
     serving_version = models.ForeignKey("PoolVersion", models.PROTECT, null=True, blank=True, related_name="+")
-    size = models.PositiveIntegerField(default=0, help_text="How many workers it should have now.")
-    wanted_size = models.PositiveIntegerField(default=0)
+    size = models.PositiveIntegerField(default=0, help_text="How many workers the pool should have now.")
+    wanted_size = models.PositiveIntegerField(default=0)  # Becomes `size` after the upscale or downscale delay.
     wanted_since = models.DateTimeField(null=True, blank=True)
-    recent_use = models.JSONField(default=list, editable=False)  # [as of when, [[user, workspace, amount], ...]]
-    turns = models.JSONField(default=dict, editable=False)  # Blocked job -> from when it goes first.
+    recent_use = models.JSONField(default=list, editable=False)  # For fair share; see jobs/scheduler/running.py.
+    turns = models.JSONField(default=dict, editable=False)  # By blocked job id: when the job gets to go first.
     removed_at = models.DateTimeField(null=True, blank=True)
 
     class Meta:
@@ -73,7 +80,7 @@ class Pool(models.Model):
 
 
 class PoolVersion(models.Model):
-    """One applied pool file. What its workers get is frozen; its sizes and health settings follow later files."""
+    """An applied pool file. A later file that changes only the size or health check updates this row in place."""
 
     class Mode(models.TextChoices):
         ROLLING = "rolling"
@@ -89,9 +96,9 @@ class PoolVersion(models.Model):
     spec_json = models.JSONField()
     sealed_secrets = models.TextField(blank=True)
     uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest.
-    sources = models.JSONField(default=list, blank=True)  # Where its machines may come from; see pools/infra/offers.py.
-    foreseen_rooms = models.JSONField(default=list, blank=True)  # Its workers' sizes, if its provider can tell.
-    failures = models.PositiveIntegerField(default=0, help_text="Workers that have failed since one was last ready.")
+    sources = models.JSONField(default=list, blank=True)  # A list of pools.infra.offers.Source.
+    foreseen_rooms = models.JSONField(default=list, blank=True)  # Worker sizes, if the provider predicts them.
+    failures = models.PositiveIntegerField(default=0, help_text="Workers that have failed since the last success.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["pool", "number"], name="one_version_per_number")]
@@ -105,25 +112,34 @@ class PoolVersion(models.Model):
 
     @property
     def prepares_home(self) -> bool:
-        if self.spec.kind != "pool":  # A job's own machines, where the job does its own setup.
+        """Whether each worker must run a setup for this version before it takes jobs."""
+        if self.spec.kind != "pool":  # In a job pool, the job runs its own setup.
             return False
         task = self.spec.tasks[0]
         return bool(task.setup or task.workdir or task.git or task.destinations or image_of(task.resources[0]))
 
     @property
     def home(self) -> str:
-        """Which home its jobs get, as protocol.Assignment names them."""
+        """Which job home the version's jobs get, as a value of `protocol.Assignment.home`."""
         if self.spec.pool and self.spec.pool.real_home:
             return "user"
         return "worker" if self.prepares_home else "private"
 
 
 class PoolEvent(models.Model):
+    """A line in the history of a pool or of one of its workers."""
+
     pool = models.ForeignKey(Pool, models.CASCADE, related_name="events")
     worker = models.ForeignKey("Worker", models.CASCADE, null=True, blank=True, related_name="events")
     at = models.DateTimeField(default=timezone.now)
     actor = models.CharField(max_length=150, blank=True)
     message = models.TextField()
+    # Set for a provider's error or notice, so that a retry with the same error adds no second event.
+    key = models.CharField(max_length=32, blank=True, editable=False)
 
     def __str__(self) -> str:
         return self.message
+
+    @staticmethod
+    def key_for(provider_text: str) -> str:
+        return hashlib.sha256(provider_text.encode()).hexdigest()[:32]

@@ -1,3 +1,5 @@
+"""The table of volumes."""
+
 import secrets
 
 from django.db import models
@@ -14,7 +16,7 @@ def new_key() -> str:
 
 
 class Volume(models.Model):
-    """A folder that outlives jobs, and that a task file mounts by name."""
+    """A folder or Kubernetes claim that outlives jobs, and that a task file mounts by name."""
 
     class Type(models.TextChoices):
         FOLDER = "folder"  # On one worker.
@@ -30,14 +32,14 @@ class Volume(models.Model):
     pool = models.ForeignKey(Pool, models.PROTECT, null=True, blank=True, related_name="volumes")
     worker = models.ForeignKey(Worker, models.PROTECT, null=True, blank=True, related_name="volumes")
     infra = models.CharField(max_length=100, blank=True)
-    path = models.TextField(help_text="On the worker. A relative one is in the agent's folder.")
-    existing = models.BooleanField(default=False, help_text="skyweb did not make it, and never deletes its data.")
+    path = models.TextField(help_text="The path on the worker. A relative path is inside the worker folder.")
+    existing = models.BooleanField(default=False, help_text="skyweb did not create it, and never deletes its data.")
     size = models.FloatField(null=True, blank=True, help_text="GiB.")
     config = models.JSONField(default=dict, blank=True)
     labels = models.JSONField(default=dict, blank=True)
 
-    cleanup_job = models.PositiveBigIntegerField(null=True, blank=True, help_text="The job that is emptying it.")
-    error = models.TextField(blank=True, help_text="Why it could not be deleted.")
+    cleanup_job = models.PositiveBigIntegerField(null=True, blank=True, help_text="The job that is deleting its data.")
+    error = models.TextField(blank=True, help_text="Why the volume could not be deleted.")
     removed_at = models.DateTimeField(null=True, blank=True)
 
     class Meta:

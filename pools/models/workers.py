@@ -1,4 +1,7 @@
+"""Workers, the tokens that they join with, and the record of when the server could hear them."""
+
 from datetime import datetime
+from enum import StrEnum
 
 from django.db import models
 from django.db.models import Q
@@ -9,6 +12,8 @@ from users.models import Token, User
 
 
 class JoinToken(models.Model):
+    """Lets an agent become a worker of a pool. Only the token's hash is stored."""
+
     pool = models.ForeignKey(Pool, models.CASCADE, related_name="join_tokens")
     digest = models.CharField(max_length=64, unique=True, editable=False)
     created_by = models.ForeignKey(User, models.PROTECT, null=True, blank=True, related_name="+")
@@ -18,103 +23,174 @@ class JoinToken(models.Model):
         null=True,
         blank=True,
         related_name="join_tokens",
-        help_text="The token that it ends with.",
+        help_text="The API token that created this join token. Revoking the API token revokes both.",
     )
     created_at = models.DateTimeField(default=timezone.now)
     expires_at = models.DateTimeField()
     revoked_at = models.DateTimeField(null=True, blank=True)
-    # For a machine that a provider makes: the one worker that this token may become.
+    # Set when a provider creates the machine. The agent that uses this token then becomes this existing worker.
     worker = models.ForeignKey("Worker", models.CASCADE, null=True, blank=True, related_name="+")
-    on_server = models.BooleanField(default=False, help_text="For an agent that the server starts beside itself.")
+    on_server = models.BooleanField(default=False, help_text="The token is for an agent on the server's own machine.")
 
     def __str__(self) -> str:
         return f"join token {self.pk}"
 
 
+class WorkerStatus(StrEnum):
+    """What users see of a worker. It is derived from the worker's fields, and never stored."""
+
+    PROVISIONING = "PROVISIONING"
+    STARTING = "STARTING"
+    READY = "READY"
+    NOT_READY = "NOT_READY"
+    DRAINING = "DRAINING"
+    LOST = "LOST"
+    FAILED = "FAILED"
+    SHUTTING_DOWN = "SHUTTING_DOWN"
+    GONE = "GONE"
+
+
+class WorkerQuerySet(models.QuerySet["Worker"]):
+    """Filters that match the Worker properties which combine the fields of two writers."""
+
+    def active_since(self, moment: datetime) -> "WorkerQuerySet":
+        """The workers whose `last_active_at` is after `moment`."""
+        return self.filter(Q(last_seen__gt=moment) | Q(token_digest=None, join_wait_since__gt=moment))
+
+    def preempted(self) -> "WorkerQuerySet":
+        """The workers whose `effective_fault` is PREEMPTED."""
+        return self.filter(Q(fault=Worker.Fault.PREEMPTED) | Q(agent_notice_at__isnull=False))
+
+
 class Worker(models.Model):
+    """A member of a pool: one agent, and the resources that it offers.
+
+    Each field has one writer, which is named above its group. Whoever creates the row may set any field. Where the
+    agent and the provider report the same fact, each has its own field, and an `effective_` property combines the two.
+
+    These are the only exceptions, and tests/support/worker_writers.py fails a test on any other:
+
+    - The scheduler and the provisioner also set `removal_requested_at`. Nobody clears it, so no write undoes another.
+    - Actions reset `unhealthy`, `set_aside_until` and `launch_failures`, so that the reply to an undrain or to a new
+      health check already shows the worker in service.
+    - Removing an infra sets `machine_state` and `gone_at` of its purged workers, because no provider is left to ask.
+    - A restore corrects `connected`, `state`, `machine_state` and `gone_at` before the server starts. While it
+      replays a worker's journal, it does the work of both the socket and the scheduler.
+    - The socket clears `inherited` when the agent connects, since only a connection proves whose machine it is.
+    - After the server's clock is set back, `jobs.agents.clock` shifts every stored time in one transaction.
+    """
+
     class State(models.TextChoices):
-        PROVISIONING = "provisioning"  # Its provider is making it.
-        STARTING = "starting"  # It has joined, and the pool's setup has not finished.
+        PROVISIONING = "provisioning"  # The provider is creating the machine, or the agent has not joined yet.
+        STARTING = "starting"  # The agent has joined, and the pool's setup has not finished.
         READY = "ready"
-        FAILED = "failed"  # It could not be made or set up.
-        STOPPING = "stopping"  # Its provider is removing it.
+        FAILED = "failed"  # The machine could not be created, or the pool's setup failed.
+        STOPPING = "stopping"  # The provider is deleting the machine.
         GONE = "gone"
 
     class MachineState(models.TextChoices):
-        ASKED = "asked"  # Its provider may have made it. Before this, there is nothing to remove.
+        ASKED = "asked"  # `create` was called, so the machine may exist. Before this, `machine_state` is empty.
         UP = "up"
         GONE = "gone"
 
     class Fault(models.TextChoices):
-        PREEMPTED = "preempted"  # Its engine took it back.
-        OUT_OF_MEMORY = "out_of_memory"  # Its jobs' own doing.
-        FATAL = "fatal"  # Asking again would end the same way, as with a bad image.
+        PREEMPTED = "preempted"  # The cloud or cluster took the machine back.
+        OUT_OF_MEMORY = "out_of_memory"  # The machine was killed because its jobs used too much memory.
+        FATAL = "fatal"  # A retry would fail in the same way, as with an image that does not exist.
 
+    class WaitingFor(models.TextChoices):
+        LIMIT = "limit"  # An infra that could supply the machine is at its `max_workers`. See `full_infra`.
+        CAPACITY = "capacity"  # The providers have no host or offer for the machine now.
+
+    # Never changed.
     pool = models.ForeignKey(Pool, models.CASCADE, related_name="workers")
     name = models.CharField(max_length=100)
-    number = models.PositiveIntegerField(help_text="Its place among all the workers that the pool has had, from 1.")
+    number = models.PositiveIntegerField(help_text="Counts all the workers that the pool has ever had, from 1.")
     created_at = models.DateTimeField(default=timezone.now)
-    infra = models.CharField(max_length=100, blank=True, help_text="Empty when it was joined by hand.")
-    on_server = models.BooleanField(default=False)
-    token_digest = models.CharField(max_length=64, unique=True, null=True, blank=True, editable=False)
 
-    # Wishes, written by the API.
+    # Written by actions.
     drained_at = models.DateTimeField(null=True, blank=True)
-    evict = models.BooleanField(default=False, help_text="Also move its running jobs elsewhere.")
+    evict = models.BooleanField(default=False, help_text="A user asked to move the running jobs elsewhere.")
     removal_requested_at = models.DateTimeField(null=True, blank=True)
 
-    # Observations, written by its socket.
-    epoch = models.PositiveBigIntegerField(default=0, help_text="Rises on each connection; older ones are ignored.")
+    # Written by the socket.
+    token_digest = models.CharField(max_length=64, unique=True, null=True, blank=True, editable=False)
+    joined_at = models.DateTimeField(null=True, blank=True)
+    epoch = models.PositiveBigIntegerField(
+        default=0, help_text="Counts the agent's connections. Reports on an older connection are ignored."
+    )
     connected = models.BooleanField(default=False)
-    last_seen = models.DateTimeField(default=timezone.now)
+    last_seen = models.DateTimeField(default=timezone.now)  # The latest heartbeat.
     address = models.CharField(max_length=255, blank=True)
     machine = models.CharField(max_length=255, blank=True)
     cpus = models.FloatField(default=0)
     memory = models.FloatField(default=0, help_text="GiB.")
     gpus = models.JSONField(default=list, blank=True)
-    abilities = models.JSONField(default=list, blank=True)  # Words that a job may require, such as `containers`.
+    abilities = models.JSONField(default=list, blank=True)  # See pools/workers/abilities.py.
     job_user = models.CharField(max_length=255, blank=True)
-    separate_user = models.BooleanField(default=False)
-    limits = models.CharField(max_length=255, blank=True)
+    separate_user = models.BooleanField(default=False)  # Whether jobs run as another user than the agent.
+    limits = models.CharField(max_length=255, blank=True)  # How the agent enforces the resource limits of jobs.
     agent_version = models.CharField(max_length=255, blank=True)
-    unhealthy = models.TextField(blank=True, help_text="Why its latest health check failed.")
-    # JSON of [when, [[index, percent, GiB], ...]]. It is text, so that no pass decodes it.
+    unhealthy = models.TextField(blank=True, help_text="Why the latest health check failed.")
+    # JSON of [when, [[index, percent, GiB], ...]]. It is a text field so that loading a worker does not decode it.
     gpu_readings = models.TextField(blank=True, editable=False)
+    agent_notice = models.TextField(blank=True, help_text="The agent's warning that its machine is being preempted.")
+    agent_notice_at = models.DateTimeField(null=True, blank=True)
+    # Counts the allocations that the agent has reported ended. Like `revision`, a rise causes a new Desired message.
+    ends_reported = models.PositiveBigIntegerField(default=0, editable=False)
 
-    # Set by a restore, and cleared by its socket.
-    inherited = models.BooleanField(default=False, help_text="Its machine may still serve another copy of this server.")
-    unreported = models.BooleanField(default=False, help_text="It has yet to say what it ran after the backup.")
-
-    # What its provider says, written by the provisioner.
+    # Written by the provisioner.
+    infra = models.CharField(max_length=100, blank=True, help_text="Empty if the worker was joined by hand.")
+    on_server = models.BooleanField(default=False)  # Whether the agent runs on the server's own machine.
+    offer = models.JSONField(null=True, blank=True, help_text="The offer that the machine was created from.")
+    offered_abilities = models.JSONField(default=list, blank=True)  # The abilities expected of a machine of `offer`.
+    alternative = models.PositiveIntegerField(
+        default=0, help_text="The index of the task's `resources` entry that the offer is for."
+    )
+    spot = models.BooleanField(default=False)
+    hourly_cost = models.FloatField(null=True, blank=True, help_text="US dollars, if the machine is rented.")
+    host = models.CharField(max_length=255, blank=True, help_text="Where the provider placed the machine.")
+    plan = models.JSONField(null=True, blank=True, help_text="The provider's own details of the machine, such as GPUs.")
     machine_name = models.CharField(max_length=255, blank=True)
-    host = models.CharField(max_length=255, blank=True, help_text="Where its provider put it.")
-    plan = models.JSONField(null=True, blank=True, help_text="What its provider settled before making it.")
     machine_state = models.CharField(max_length=10, choices=MachineState, blank=True, db_index=True)
-    machine_error = models.TextField(blank=True, help_text="Why it could not be made, or removed.")
+    machine_error = models.TextField(blank=True, help_text="Why the machine could not be created or deleted.")
+    waiting_for = models.CharField(
+        max_length=10, choices=WaitingFor, blank=True, help_text="Why the machine has not been requested yet."
+    )
+    full_infra = models.JSONField(default=list, blank=True, help_text="Each infra whose limit the worker waits for.")
+    made_at = models.DateTimeField(null=True, blank=True)
+    join_wait_since = models.DateTimeField(
+        null=True, blank=True, help_text="The join deadline counts from here. It moves while the machine is pending."
+    )
+    start_notice = models.TextField(blank=True, help_text="What the machine was waiting for before the agent joined.")
+    queued = models.BooleanField(
+        default=False, help_text="The machine was waiting for room on its cluster, when last listed before the join."
+    )
+    notice = models.TextField(blank=True, help_text="The provider's explanation of why the machine is about to end.")
     fault = models.CharField(max_length=13, choices=Fault, blank=True)
-    notice = models.TextField(blank=True, help_text="What its machine waits for, or why it is about to end.")
-    queued = models.BooleanField(default=False, help_text="Its machine waits for room on its cluster.")
     drain_at = models.DateTimeField(null=True, blank=True)
     evict_at = models.DateTimeField(null=True, blank=True)
-    offer = models.JSONField(null=True, blank=True, help_text="The offer that it was made from.")
-    alternative = models.PositiveIntegerField(default=0, help_text="Which of its file's resources that offer is for.")
-    spot = models.BooleanField(default=False)
-    hourly_cost = models.FloatField(null=True, blank=True, help_text="US dollars, if it is rented.")
-    made_at = models.DateTimeField(null=True, blank=True)
-    joined_at = models.DateTimeField(null=True, blank=True)
     gone_at = models.DateTimeField(null=True, blank=True)
 
-    # State, written by the scheduler.
+    # Written by the scheduler.
     state = models.CharField(max_length=12, choices=State, default=State.STARTING, db_index=True)
     version = models.ForeignKey(PoolVersion, models.PROTECT, null=True, blank=True, related_name="workers")
-    retiring = models.BooleanField(default=False, help_text="It takes no new job: it is outdated, or one too many.")
+    retiring = models.BooleanField(default=False, help_text="Takes no new job, because it is outdated or not needed.")
     lost_at = models.DateTimeField(null=True, blank=True)
     failure = models.TextField(blank=True)
-    retry_at = models.DateTimeField(null=True, blank=True, help_text="After a failure: when it is tried again.")
-    launch_failures = models.PositiveIntegerField(default=0, help_text="In a row.")
-    set_aside_until = models.DateTimeField(null=True, blank=True)
-    held_for = models.PositiveBigIntegerField(null=True, blank=True, help_text="The waiting job that it is kept for.")
-    revision = models.PositiveBigIntegerField(default=0, help_text="Rises when what it should run changes.")
+    retry_at = models.DateTimeField(null=True, blank=True, help_text="When a failed worker is retried or replaced.")
+    launch_failures = models.PositiveIntegerField(default=0, help_text="How many launches in a row have failed.")
+    set_aside_until = models.DateTimeField(null=True, blank=True)  # Takes no job until then, after launch failures.
+    held_for = models.PositiveBigIntegerField(null=True, blank=True, help_text="The job that has reserved the worker.")
+    revision = models.PositiveBigIntegerField(default=0, help_text="Rises when what the worker should run changes.")
+
+    # Written by a restore.
+    inherited = models.BooleanField(default=False, help_text="The machine may still serve another copy of this server.")
+    unreported = models.BooleanField(
+        default=False, help_text="The agent has not yet sent what it ran after the backup."
+    )
+
+    objects = WorkerQuerySet.as_manager()
 
     class Meta:
         constraints = [
@@ -126,57 +202,94 @@ class Worker(models.Model):
 
     @property
     def admins_only(self) -> bool:
-        """A job that runs as the server's user could read its database and keys."""
+        """Whether jobs here run as the server's user, and so could read the server's database and keys."""
         return self.on_server and not self.separate_user
 
     @property
     def waits_for_place(self) -> bool:
-        """Any other error before a machine is asked for also marks that machine as gone."""
-        return bool(self.machine_error and not self.machine_state)
+        """Whether the provisioner has found no room for the machine, and keeps trying. This is not a failure."""
+        return bool(self.waiting_for and not self.machine_state)
 
     @property
     def out_of_reach(self) -> bool:
         return self.lost_at is not None or self.state == self.State.GONE
 
     @property
-    def status(self) -> str:
+    def last_active_at(self) -> datetime:
+        """The latest heartbeat or, until the agent joins, the start of the wait for it."""
+        return self.last_seen if self.token_digest else self.join_wait_since or self.last_seen
+
+    @property
+    def effective_abilities(self) -> list[str]:
+        return self.offered_abilities if self.infra and not self.token_digest else self.abilities
+
+    @property
+    def effective_notice(self) -> str:
+        """What the machine is waiting for, or why it is about to end."""
+        if self.agent_notice_at:
+            return self.agent_notice
+        return self.notice if self.token_digest else self.start_notice
+
+    @property
+    def effective_fault(self) -> str:
+        return self.Fault.PREEMPTED if self.agent_notice_at else self.fault
+
+    @property
+    def effective_evict_at(self) -> datetime | None:
+        return self.agent_notice_at or self.evict_at
+
+    def must_evict(self, now: datetime) -> bool:
+        """Whether the running jobs must move elsewhere, because a user asked or the machine is about to end."""
+        evict_at = self.effective_evict_at
+        return self.evict or (evict_at is not None and evict_at <= now)
+
+    @property
+    def removal_problem(self) -> str:
+        """The provider's error or notice for a worker that is being removed. Empty if there is none."""
+        # Why a worker was waiting no longer matters once it stops, unless the wait made it fail.
+        is_outdated = self.state == self.State.STOPPING and self.waiting_for and not self.retry_at
+        return ("" if is_outdated else self.machine_error) or self.effective_notice
+
+    @property
+    def status(self) -> WorkerStatus:
         return self.condition[0]
 
     @property
-    def condition(self) -> tuple[str, str]:
-        """The status that users see, and why it takes no job. Only a READY worker does."""
-        states = self.State
-        if self.state in (states.GONE, states.FAILED):
-            return self.state.upper(), self.failure
-        checks: list[tuple[object, str, str]] = [
-            (
-                self.state == states.STOPPING or self.removal_requested_at,
-                "SHUTTING_DOWN",
-                self.machine_error or self.notice or "being removed",
-            ),
-            (
-                self.state == states.PROVISIONING,
-                "PROVISIONING",
-                self.machine_error or self.notice or "its machine is being prepared",
-            ),
-            (self.lost_at, "LOST", "silent for too long"),
-            (not self.connected, "NOT_READY", "not connected"),
-            (self.unreported, "NOT_READY", "reporting what it ran after the backup"),
-            (self.state == states.STARTING, "STARTING", "running the pool's setup"),
-            (self.drained_at, "DRAINING", "drained"),
-            (self.retiring, "DRAINING", "held back while the pool is updated or resized"),
-            (self.set_aside_until, "NOT_READY", f"set aside after failing to launch jobs: {self.failure}"),
-            (self.unhealthy, "NOT_READY", f"its health check fails: {self.unhealthy}"),
-        ]
-        return next(((status, why) for holds, status, why in checks if holds), ("READY", ""))
+    def condition(self) -> tuple[WorkerStatus, str]:
+        """The status, and why the worker takes no new job. The reason is empty for READY, which alone takes jobs."""
+        state, states = self.state, self.State
+        if state in (states.GONE, states.FAILED):
+            return WorkerStatus(state.upper()), self.failure
+        if state == states.STOPPING or self.removal_requested_at:
+            return WorkerStatus.SHUTTING_DOWN, self.removal_problem or "being removed"
+        if state == states.PROVISIONING:
+            why = self.machine_error or self.effective_notice or "its machine is being prepared"
+            return WorkerStatus.PROVISIONING, why
+        if self.lost_at:
+            return WorkerStatus.LOST, "silent for too long"
+        if not self.connected:
+            return WorkerStatus.NOT_READY, "not connected"
+        if self.unreported:
+            return WorkerStatus.NOT_READY, "reporting what it ran after the backup"
+        if state == states.STARTING:
+            return WorkerStatus.STARTING, "running the pool's setup"
+        if self.drained_at:
+            return WorkerStatus.DRAINING, "drained"
+        if self.retiring:
+            return WorkerStatus.DRAINING, "held back while the pool is updated or resized"
+        if self.set_aside_until:
+            return WorkerStatus.NOT_READY, f"set aside after failing to launch jobs: {self.failure}"
+        if self.unhealthy:
+            return WorkerStatus.NOT_READY, f"its health check fails: {self.unhealthy}"
+        return WorkerStatus.READY, ""
 
 
 class Listening(models.Model):
-    """One row: the unbroken stretch for which the web server has been able to hear workers and record it."""
+    """A single row: the latest unbroken period in which the web server could receive and record heartbeats."""
 
     since = models.DateTimeField()
     until = models.DateTimeField()
 
     def silence_after(self, last_seen: datetime) -> float:
-        """Seconds. The count stands still while the server is down, and starts again when it is back."""
+        """Seconds of this period that came after `last_seen`, so a server outage never counts as a worker's silence."""
         return (self.until - max(last_seen, self.since)).total_seconds()

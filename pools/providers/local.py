@@ -15,7 +15,7 @@ from pools.models import LOCAL, Pool, Worker
 from pools.providers import host as agents
 from pools.providers.base import Finding, Machine, NoPlace, Order, Plan, Provider, ProviderError, holders, tried
 from pools.providers.fixed_hosts import describe_needs, first_fit, pools_of, require_local_server
-from pools.workers.join import GIVEN
+from pools.workers.abilities import is_granted
 from pools.workers.rooms import distinct_sizes, empty_room
 from skyweb.agent import bundle
 from skyweb.agent.system import machine
@@ -34,7 +34,7 @@ class LocalProvider(Provider):
 
     def foresee(self, alternatives: Sequence[Resources]) -> list[Room]:
         room = this_machine()
-        abilities = tuple(word for word in room.abilities if not word.startswith(GIVEN)) if _own_worker() else LIKELY
+        abilities = tuple(word for word in room.abilities if not is_granted(word)) if _own_worker() else LIKELY
         room = replace(room, admins_only=not jobs_run_apart(), abilities=abilities)
         return distinct_sizes(_cut(room, share) for share in _slices(alternatives, room, [], MOST_WORKERS))
 

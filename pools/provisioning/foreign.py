@@ -17,7 +17,7 @@ from users import audit
 from users.access import Caller
 
 
-def sort_out(infra: str, host: str, unused: Collection[str]) -> set[str]:
+def record_unused(infra: str, host: str, unused: Collection[str]) -> set[str]:
     """Takes all of a host's machines that no worker uses. Records the foreign ones, and returns those to remove."""
     numbers = [number for name in unused if (number := name.rpartition("-")[2]).isdecimal() and len(number) < 19]
     ours = queries.machine_names(id__in=numbers, inherited=False).keys() & unused if numbers else set()
@@ -32,7 +32,7 @@ def sort_out(infra: str, host: str, unused: Collection[str]) -> set[str]:
     return ours | {name for name in found if requests.get(name)}
 
 
-def note_removed(infra: str, host: str, name: str) -> None:
+def record_removed(infra: str, host: str, name: str) -> None:
     with writing(wake=None):
         ForeignMachine.objects.filter(infra=infra, host=host, name=name).delete()
 

@@ -1,7 +1,7 @@
-"""Makes and removes the machines that the scheduler asks for, and notices those that have died.
+"""Creates and deletes the machines that the scheduler asks for, and detects machines that have died.
 
-Each errand has a thread of its own, so a dead host holds up nothing else. All progress is in the worker's row and
-every provider call is idempotent, so the process can be killed at any instant.
+Each provider call runs on its own thread, so a dead host delays nothing else. All progress is stored in the worker's
+row and every provider call is idempotent, so the process can be killed at any time.
 """
 
 import logging
@@ -24,10 +24,10 @@ from pools.models import Worker
 from pools.providers.base import Fault, Machine, NoPlace, Order, Provider, ProviderError
 from pools.providers.registry import class_of, provider_for
 from pools.provisioning import foreign, queries
-from pools.provisioning.failover import Failover
+from pools.provisioning.failover import AtLimit, Failover
 from pools.provisioning.queries import ENDING, MAY_EXIST
 from skyweb.base import backoff
-from skyweb.base.database import reconnecting, writing
+from skyweb.base.database import reconnecting
 from skyweb.base.db import wakeups
 from skyweb.base.errors import Refused
 
@@ -35,24 +35,25 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 State, MachineState = Worker.State, Worker.MachineState
 
-QUICKEST_LOOK = 0.1
-FIRST_PAUSE, MAX_RETRY_DELAY = 1, 30
-PURGED_PAUSE = SWEEP_EVERY = 600
-SILENT_PAUSE = 5  # The longest between two lists of an elastic infra, while one of its workers is not heard from.
-MOST_AT_ONCE = 16  # Calls that make or remove machines, for each elastic infra.
-PLACED = (
-    *("infra", "alternative", "offer", "spot", "hourly_cost", "abilities", "on_server"),
-    *("host", "plan", "machine_name", "machine_error", "last_seen"),
-)
+# All times are in seconds.
+MIN_POLL_INTERVAL = 0.1
+FIRST_RETRY_DELAY, MAX_RETRY_DELAY = 1, 30
+PURGED_RETRY_DELAY = 600  # The longest delay between tries to delete the machine of a purged worker.
+SWEEP_INTERVAL = 600  # How often every host is listed to find orphaned machines, and every infra's stock is fetched.
+NEW_WORK_INTERVAL = 5  # How often to check for new infra, and for requests to remove foreign machines.
+SILENT_LIST_INTERVAL = 5  # The longest delay between lists of an elastic infra that has a silent worker.
+MAX_CALLS_PER_INFRA = 16  # Concurrent calls that create or delete machines, for each elastic infra.
 
 
 @dataclass
 class ProviderCall:
-    purpose: object
+    """The retry state of the background work for one worker, host or infra."""
+
+    method: object  # The Provisioner method that does the work. The backoff restarts when another method is needed.
     running: bool = False
     tries: int = 0
     not_before: float = 0
-    silent: frozenset[int] = frozenset()  # The workers that a list is for.
+    silent: frozenset[int] = frozenset()  # For a host: its silent workers. A new one also restarts the backoff.
 
 
 def start() -> None:
@@ -61,16 +62,19 @@ def start() -> None:
 
 class Provisioner:
     def __init__(self) -> None:
-        # One thread keeps the books: one connection for any number of hosts, and no two placements at once.
-        self._db_thread = ThreadPoolExecutor(1, "books")
-        self._calls: dict[Hashable, ProviderCall] = {}
-        self._swept_at = self._sought_at = -float("inf")
-        self._unswept: set[tuple[str, str]] = set()
-        self._unstocked: set[str] = set()
+        # All queries run on one thread, to use one connection and to place workers one at a time.
+        self._db_thread = ThreadPoolExecutor(1, "provisioner-db")
+        self._calls: dict[Hashable, ProviderCall] = {}  # By worker id, (infra, host) or infra.
+        self._swept_at = self._checked_for_work_at = -float("inf")
+        self._hosts_to_list: set[tuple[str, str]] = set()
+        self._infra_to_restock: set[str] = set()
         self._failover = Failover()
-        self._turns: defaultdict[str, threading.Semaphore] = defaultdict(lambda: threading.Semaphore(MOST_AT_ONCE))
-        self._listed: dict[int, Machine | None] = {}  # By worker, until its own errand has dealt with it.
-        self._restarted: dict[int, int] = {}  # By worker: its epoch when its agent was last started again.
+        self._call_slots: defaultdict[str, threading.Semaphore] = defaultdict(
+            lambda: threading.Semaphore(MAX_CALLS_PER_INFRA)
+        )
+        # By worker id: the listed machine that `_handle_listed` has yet to act on, or None if the list lacked it.
+        self._listed: dict[int, Machine | None] = {}
+        self._restarted_at_epoch: dict[int, int] = {}  # By worker id: its epoch when its agent was last restarted.
 
     def run_forever(self) -> None:
         listener = wakeups.listen("web")
@@ -79,48 +83,43 @@ class Provisioner:
                 self.poll()
             except Error as error:
                 logger.warning("The provisioner cannot read the database: %s", str(error).strip())
-            time.sleep(QUICKEST_LOOK)
+            time.sleep(MIN_POLL_INTERVAL)
             listener.wait(wakeups.SWEEP)
 
     def poll(self) -> None:
-        """Starts each errand that is due. One that is still wanted when it ends is repeated, ever more slowly."""
+        """Starts each provider call that is due. A call that is still needed after it ends is repeated with backoff."""
         now = self.clock()
-        if now - self._swept_at > SWEEP_EVERY:
-            self._unstocked = self.on_db_thread(queries.elastic_infra, Q())
-            self._unswept = self.on_db_thread(queries.hosts_to_sweep)
-            self._swept_at = self._sought_at = now
-        elif now - self._sought_at > SILENT_PAUSE:  # For infra that has just been added.
-            self._unstocked |= self.on_db_thread(queries.elastic_infra, Q(stock_at=None, stock_error=""))
-            self._unswept |= self.on_db_thread(foreign.hosts_with_removals)
-            self._sought_at = now
-        wanted: dict[Hashable, partial[None]] = {infra: partial(self._restock, infra) for infra in set(self._unstocked)}
+        self._queue_periodic_work(now)
+        needed: dict[Hashable, partial[None]] = {
+            infra: partial(self._restock, infra) for infra in set(self._infra_to_restock)
+        }
         for worker_id in list(self._listed):
-            wanted[worker_id] = partial(self._handle_listed, worker_id)
-        hosts: dict[Hashable, set[int]] = {place: set() for place in set(self._unswept)}
-        pauses: dict[Hashable, float] = {}
+            needed[worker_id] = partial(self._handle_listed, worker_id)
+        silent_by_host: dict[Hashable, set[int]] = {place: set() for place in set(self._hosts_to_list)}
+        max_delays: dict[Hashable, float] = {}
         for worker_id, state, machine_state, infra, host, silent in self.on_db_thread(queries.needing_attention):
             if state in ENDING:
-                wanted[worker_id] = partial(self._remove, worker_id)
-                pauses[worker_id] = PURGED_PAUSE if state == State.GONE else MAX_RETRY_DELAY
+                needed[worker_id] = partial(self._remove, worker_id)
+                max_delays[worker_id] = PURGED_RETRY_DELAY if state == State.GONE else MAX_RETRY_DELAY
             elif machine_state != MachineState.UP:
-                wanted[worker_id] = partial(self._create, worker_id)
+                needed[worker_id] = partial(self._create, worker_id)
             elif silent or _class_of(infra).watch_every:
-                hosts.setdefault((infra, host), set()).update([worker_id] * silent)
-        for place, unheard in hosts.items():
+                silent_by_host.setdefault((infra, host), set()).update([worker_id] if silent else [])
+        for place, silent_ids in silent_by_host.items():
             assert isinstance(place, tuple)
-            wanted[place] = partial(self._inspect, *place)
-            if _class_of(place[0]).elastic:
-                pauses[place] = SILENT_PAUSE if unheard else _class_of(place[0]).watch_every or MAX_RETRY_DELAY
-        self._calls = {key: errand for key, errand in self._calls.items() if errand.running or key in wanted}
-        for key, work in wanted.items():
-            errand, missed = self._calls.get(key), frozenset(hosts.get(key, ()))
-            if errand is None or (not errand.running and (errand.purpose != work.func or missed - errand.silent)):
-                errand = self._calls[key] = ProviderCall(work.func)
-            if not errand.running:
-                errand.silent = missed
-            if not errand.running and errand.not_before <= now:
-                errand.running = True
-                self.in_background(partial(self._run, errand, work, pauses.get(key, MAX_RETRY_DELAY)))
+            needed[place] = partial(self._inspect_host, *place)
+            if (provider := _class_of(place[0])).elastic:
+                max_delays[place] = SILENT_LIST_INTERVAL if silent_ids else provider.watch_every or MAX_RETRY_DELAY
+        self._calls = {key: call for key, call in self._calls.items() if call.running or key in needed}
+        for key, work in needed.items():
+            call, silent_now = self._calls.get(key), frozenset(silent_by_host.get(key, ()))
+            if call is None or (not call.running and (call.method != work.func or silent_now - call.silent)):
+                call = self._calls[key] = ProviderCall(work.func)
+            if not call.running:
+                call.silent = silent_now
+            if not call.running and call.not_before <= now:
+                call.running = True
+                self.in_background(partial(self._run, call, work, max_delays.get(key, MAX_RETRY_DELAY)))
 
     def clock(self) -> float:
         return time.monotonic()
@@ -131,21 +130,31 @@ class Provisioner:
     def on_db_thread(self, function: Callable[..., Result], *arguments: Any, **fields: Any) -> Result:
         return self._db_thread.submit(reconnecting, partial(function, *arguments, **fields)).result()
 
-    def _run(self, errand: ProviderCall, work: Callable[[], None], longest_pause: float) -> None:
+    def _queue_periodic_work(self, now: float) -> None:
+        if now - self._swept_at > SWEEP_INTERVAL:
+            self._infra_to_restock = self.on_db_thread(queries.elastic_infra, Q())
+            self._hosts_to_list = self.on_db_thread(queries.hosts_to_sweep)
+            self._swept_at = self._checked_for_work_at = now
+        elif now - self._checked_for_work_at > NEW_WORK_INTERVAL:
+            self._infra_to_restock |= self.on_db_thread(queries.elastic_infra, Q(stock_at=None, stock_error=""))
+            self._hosts_to_list |= self.on_db_thread(foreign.hosts_with_removals)
+            self._checked_for_work_at = now
+
+    def _run(self, call: ProviderCall, work: Callable[[], None], max_delay: float) -> None:
         try:
             work()
         except (ProviderError, Refused, Error) as error:
-            logger.info("To be tried again: %s", error)
-            longest_pause = max(longest_pause, MAX_RETRY_DELAY)
+            logger.info("A provider call will be retried: %s", error)
+            max_delay = max(max_delay, MAX_RETRY_DELAY)
         except Exception:
-            logger.exception("A provider's errand failed, and will be tried again.")
+            logger.exception("A provider call failed unexpectedly, and will be retried.")
         finally:
-            errand.not_before = self.clock() + backoff.delay(errand.tries, first=FIRST_PAUSE, limit=longest_pause)
-            errand.tries, errand.running = errand.tries + 1, False
+            call.not_before = self.clock() + backoff.delay(call.tries, first=FIRST_RETRY_DELAY, limit=max_delay)
+            call.tries, call.running = call.tries + 1, False
 
     def _call(self, provider: Provider, method: Callable[..., Result], *arguments: Any) -> Result:
-        """Whatever a provider's library raises becomes a sentence, so no worker waits without a reason."""
-        with self._turns[provider.infra] if provider.elastic else nullcontext(), stock.explained(provider):
+        """Calls a provider within its concurrency limit. Any unexpected exception becomes a ProviderError."""
+        with self._call_slots[provider.infra] if provider.elastic else nullcontext(), stock.wrap_errors(provider):
             return method(*arguments)
 
     def _create(self, worker_id: int) -> None:
@@ -153,57 +162,54 @@ class Provisioner:
             pass
 
     def _try_to_create(self, worker_id: int) -> bool:
-        """Returns whether there was no room, and another offer is worth trying at once."""
-        worker = self.on_db_thread(queries.worker_row, worker_id)
+        """Returns True if the offer had no capacity and another offer should be tried at once."""
+        worker = self.on_db_thread(queries.get_worker, worker_id)
         failed = worker.machine_error and not worker.waits_for_place
         if worker.state in ENDING or failed or worker.machine_state not in ("", MachineState.ASKED):
             return False
-        asked_before = bool(worker.machine_state)
+        requested_before = bool(worker.machine_state)
         try:
             if worker.plan is None:
                 self.on_db_thread(self.place, worker)
-            worker, provider, order = self.on_db_thread(queries.load, worker_id)
+            worker, provider, order = self.on_db_thread(queries.load_order, worker_id)
             if not worker.machine_state:
                 order = replace(order, plan=order.plan | self._call(provider, provider.survey, order))
             if not worker.token_digest:
+                join_token = self.on_db_thread(queries.mark_requested, worker, order)
                 try:
-                    more = self._call(
-                        provider, provider.create, order, self.on_db_thread(queries.mark_requested, worker, order)
-                    )
+                    additions = self._call(provider, provider.create, order, join_token)
                 except NoPlace:
-                    if asked_before:  # That call may have made it.
+                    if requested_before:  # The earlier `create` may have made a machine.
                         self._call(provider, provider.remove, order)
                     raise
-                order = replace(order, plan=order.plan | (more or {}))
+                order = replace(order, plan=order.plan | (additions or {}))
         except NoPlace as error:
-            unplaced = {"machine_state": "", "host": "", "plan": None, "offer": None, "hourly_cost": None}
-            self.on_db_thread(queries.record, worker, error, **unplaced)
-            self._failover.note(worker, self.clock(), only_offer=True)
+            self.on_db_thread(queries.record_no_place, worker, error, error.infra if isinstance(error, AtLimit) else [])
+            self._failover.record_failure(worker, self.clock(), only_offer=True)
             return self._could_go_elsewhere(worker)
         except (ProviderError, Refused) as error:
             cause = error if isinstance(error, ProviderError) else ProviderError(str(error))
             if cause.fault != Fault.FATAL:
-                self._failover.note(worker, self.clock(), only_offer=False)
-            self.on_db_thread(
-                queries.record, worker, cause, **({} if worker.machine_state else {"machine_state": MachineState.GONE})
-            )
+                self._failover.record_failure(worker, self.clock(), only_offer=False)
+            # A machine that was never requested needs no deleting.
+            fields = {} if worker.machine_state else {"machine_state": MachineState.GONE}
+            self.on_db_thread(queries.record_result, worker, cause, **fields)
         else:
             self.on_db_thread(
-                queries.record, worker, machine_state=MachineState.UP, plan=order.plan, made_at=timezone.now()
+                queries.record_result, worker, machine_state=MachineState.UP, plan=order.plan, made_at=timezone.now()
             )
         return False
 
     def place(self, worker: Worker) -> None:
+        """Chooses and saves the worker's offer, host and machine name. Run it on the database thread."""
         assert worker.version
         if worker.version.sources:
             queries.apply_offer(worker, self._failover.choose(worker, self.clock()))
         provider = provider_for(worker.infra)
         worker.host, worker.plan = provider.place(worker)
         worker.on_server |= provider.as_server
-        worker.machine_name = worker.machine_name or queries.new_name(worker)
-        worker.machine_error, worker.last_seen = "", timezone.now()  # The time that it has for joining starts now.
-        with writing(wake=None):
-            worker.save(update_fields=PLACED)
+        worker.machine_name = worker.machine_name or queries.new_machine_name(worker)
+        queries.save_placement(worker)
 
     def _could_go_elsewhere(self, worker: Worker) -> bool:
         try:
@@ -213,86 +219,94 @@ class Provisioner:
 
     def _remove(self, worker_id: int) -> None:
         self._listed.pop(worker_id, None)
-        self._restarted.pop(worker_id, None)
-        worker = self.on_db_thread(queries.worker_row, worker_id)
+        self._restarted_at_epoch.pop(worker_id, None)
+        worker = self.on_db_thread(queries.get_worker, worker_id)
         try:
             if worker.machine_state in MAY_EXIST:
-                self._give_up(*self.on_db_thread(queries.load, worker_id))
+                self._release_machine(*self.on_db_thread(queries.load_order, worker_id))
         except (ProviderError, Refused) as error:
-            self.on_db_thread(queries.record, worker, ProviderError(str(error), getattr(error, "output", "")))
+            self.on_db_thread(queries.record_result, worker, ProviderError(str(error), getattr(error, "output", "")))
         else:
             self._record_gone(worker)
 
-    def _give_up(self, worker: Worker, provider: Provider, order: Order) -> None:
-        """An inherited machine looks lost from here while it serves the server that was backed up."""
+    def _release_machine(self, worker: Worker, provider: Provider, order: Order) -> None:
+        """Deletes the machine. An inherited one is only disconnected, as it may still serve the backed-up server."""
         self._call(provider, provider.disconnect if worker.inherited else provider.remove, order)
 
     def _record_gone(self, worker: Worker, cause: ProviderError | None = None) -> None:
-        self.on_db_thread(queries.record, worker, cause, machine_state=MachineState.GONE)
+        self.on_db_thread(queries.record_result, worker, cause, machine_state=MachineState.GONE)
         if worker.inherited and worker.host:
-            self._unswept.add((worker.infra, worker.host))  # So that it is soon shown as foreign.
-        for errand in list(self._calls.values()) if worker.host else ():
-            if errand.purpose == self._create:  # It may be waiting for this very place.
-                errand.not_before, errand.tries = 0, 0
+            self._hosts_to_list.add((worker.infra, worker.host))  # Listing the host records the machine as foreign.
+        for call in list(self._calls.values()) if worker.host else ():
+            if call.method == self._create:  # A waiting worker may need the place that was just freed.
+                call.not_before, call.tries = 0, 0
 
-    def _inspect(self, infra: str, host: str) -> None:
-        """Only what was up before the list can be missing from it, and only what is unknown after it is an orphan."""
-        self._unswept.discard((infra, host))
+    def _inspect_host(self, infra: str, host: str) -> None:
+        """Lists a host's machines. Queues those that stopped or vanished for `_handle_listed`, and deletes orphans.
+
+        `expected` is read before the list and `known` after it, so a machine that is being created meanwhile counts
+        as neither missing nor an orphan.
+        """
+        self._hosts_to_list.discard((infra, host))
         expected = self.on_db_thread(queries.machine_names, infra=infra, host=host, machine_state=MachineState.UP)
         provider = self.on_db_thread(provider_for, infra)
         try:
-            machines = self._list(provider, host)
+            machines = self._list_machines(provider, host)
         except ProviderError as error:
             self.on_db_thread(queries.record_list_failure, list(expected.values()), error)
             raise
         known = self.on_db_thread(queries.machine_names, machine_state__in=MAY_EXIST)
         found = {worker_id: machines.get(name) for name, worker_id in expected.items()}
-        self._listed.update(self.on_db_thread(queries.note_running, found) if provider.elastic else found)
-        for name in self.on_db_thread(foreign.sort_out, infra, host, machines.keys() - known.keys()):
+        self._listed.update(self.on_db_thread(queries.record_listed, found) if provider.elastic else found)
+        for name in self.on_db_thread(foreign.record_unused, infra, host, machines.keys() - known.keys()):
             self._call(provider, provider.remove, Order(name, host, {}))
-            self.on_db_thread(foreign.note_removed, infra, host, name)
+            self.on_db_thread(foreign.record_removed, infra, host, name)
 
-    def _list(self, provider: Provider, host: str) -> dict[str, Machine]:
+    def _list_machines(self, provider: Provider, host: str) -> dict[str, Machine]:
         prefix = self.on_db_thread(queries.name_prefix)
-        with stock.explained(provider):
+        with stock.wrap_errors(provider):
             return provider.machines(host, prefix)
 
     def _handle_listed(self, worker_id: int) -> None:
+        """Acts on what a list showed of one machine: reconnects it, restarts its agent, or gives it up."""
         machine = self._listed.pop(worker_id)
-        worker, provider, order = self.on_db_thread(queries.load, worker_id)
+        worker, provider, order = self.on_db_thread(queries.load_order, worker_id)
         if worker.state in ENDING or worker.machine_state != MachineState.UP:
             return
         if not machine and self.on_db_thread(queries.may_be_in_another_home, worker):
             return
-        if machine and not machine.running and not provider.elastic and self._restart(worker, provider, order):
+        if machine and not machine.running and not provider.elastic and self._restart_agent(worker, provider, order):
             return
         machine = machine or Machine(running=False, why="Its machine no longer exists." * provider.elastic)
         if machine.running and not provider.elastic:
             provider.reconnect(order)
             return
-        if machine.running:  # It has been waiting for room for too long.
-            self._failover.note(worker, self.clock(), only_offer=True)
+        if machine.running:  # The machine has been queued on its cluster for longer than QUEUED_TIMEOUT.
+            self._failover.record_failure(worker, self.clock(), only_offer=True)
             if worker.token_digest or not self._could_go_elsewhere(worker):
                 return
-        self._give_up(worker, provider, order)  # Its jobs are about to run elsewhere, so none may live on here.
-        last_words = (machine.output.splitlines() or ["nothing of it is left."])[-1]
-        why = worker.notice if worker.fault else machine.why or f"Its agent has ended: {last_words}"
+        self._release_machine(worker, provider, order)  # Its jobs will rerun elsewhere, so none may survive here.
+        last_line = (machine.output.splitlines() or ["nothing of it is left."])[-1]
+        why = worker.effective_notice if worker.effective_fault else machine.why or f"Its agent has ended: {last_line}"
         self._record_gone(worker, ProviderError(why, machine.output, machine.fault))
 
-    def _restart(self, worker: Worker, provider: Provider, order: Order) -> bool:
-        """Its folder may hold the results of jobs, as after a reboot. Returns whether it still has a chance."""
+    def _restart_agent(self, worker: Worker, provider: Provider, order: Order) -> bool:
+        """Restarts a fixed host's agent once per connection, and returns whether the agent may still come back.
+
+        This is better than a new worker, because after a reboot the worker folder may hold the results of jobs.
+        """
         if not worker.token_digest:
             return False
-        if self._restarted.get(worker.id) != worker.epoch:
+        if self._restarted_at_epoch.get(worker.id) != worker.epoch:
             self._call(provider, provider.create, order, "")
-            self._restarted[worker.id] = worker.epoch
+            self._restarted_at_epoch[worker.id] = worker.epoch
             return True
-        machine = self._list(provider, order.host).get(order.name)  # The last list may be older than that start.
+        machine = self._list_machines(provider, order.host).get(order.name)  # The last list may predate the restart.
         return bool(machine and machine.running)
 
     def _restock(self, infra: str) -> None:
-        self._unstocked.discard(infra)
-        self.on_db_thread(stock.record, infra, stock.take(self.on_db_thread(provider_for, infra)))
+        self._infra_to_restock.discard(infra)
+        self.on_db_thread(stock.record, infra, stock.fetch(self.on_db_thread(provider_for, infra)))
 
 
 def _class_of(infra: str) -> type[Provider]:

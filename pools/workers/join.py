@@ -1,10 +1,9 @@
-"""Letting agents in: join tokens, and the first message of each connection."""
+"""Admits agents: join tokens, and the Hello message that starts each connection."""
 
 import itertools
 import logging
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import datetime, timedelta
 
@@ -14,11 +13,12 @@ from django.db.models import Max
 from django.utils import timezone
 
 from pools.models import JoinToken, Pool, PoolEvent, Worker
-from pools.workers import receipts
+from pools.workers import queries, receipts
+from pools.workers.abilities import is_granted
 from skyweb import protocol
 from skyweb.agent import bundle
 from skyweb.base import versions
-from skyweb.base.db import bulk, sql
+from skyweb.base.db import bulk
 from users import tokens
 
 logger = logging.getLogger(__name__)
@@ -26,24 +26,25 @@ JOIN_TOKEN_LIFETIME = timedelta(days=1)
 MAX_GPUS = 256
 MAX_TEXT = 255
 MAX_ABILITIES = 50
-IN_IMAGE = "in-image"  # The worker itself runs in its file's image, as a pod does.
-GIVEN = ("own:", "volume:", IN_IMAGE)
 
 
 class JoinRefused(Exception):
+    """The server does not admit an agent. `refusal` is the message to send to the agent."""
+
     def __init__(self, reason: str, removed: bool = False, bundle_digest: str = "") -> None:
         super().__init__(reason)
         self.refusal = protocol.Refusal(reason, removed, bundle_digest)
 
 
 def issue_join_token(pool: Pool, lifetime: timedelta = JOIN_TOKEN_LIFETIME, **fields: object) -> tuple[JoinToken, str]:
+    """Returns the new row and the token itself, which is not stored."""
     secret = tokens.new_secret()
     expires_at = timezone.now() + lifetime
     return JoinToken.objects.create(pool=pool, digest=tokens.digest_of(secret), expires_at=expires_at, **fields), secret
 
 
 def add_worker(pool: Pool, name: str | None, now: datetime, **fields: object) -> Worker:
-    """A name that is taken gets a number after it. Without one, the worker is named for its pool."""
+    """Creates a worker's row. The default name is POOL-NUMBER, and a name that is taken gets a suffix such as `-2`."""
     number = (pool.workers.aggregate(last=Max("number"))["last"] or 0) + 1
     stem = re.sub(r"[^A-Za-z0-9._-]+", "-", name or "").strip("-.")[:80] or f"{pool.name}-{number}"
     taken = set(
@@ -51,58 +52,49 @@ def add_worker(pool: Pool, name: str | None, now: datetime, **fields: object) ->
     )
     names = itertools.chain([stem], (f"{stem}-{suffix}" for suffix in itertools.count(2)))
     free = next(name for name in names if name not in taken)
-    return Worker.objects.create(pool=pool, name=free, number=number, created_at=now, last_seen=now, **fields)
+    times = {"created_at": now, "last_seen": now, "join_wait_since": now if fields.get("infra") else None}
+    return Worker.objects.create(pool=pool, name=free, number=number, **times, **fields)
 
 
 def admit(hello: protocol.Hello, now: datetime) -> Worker:
-    """Finds or makes the worker, and starts a new epoch of it. Call it inside `writing`."""
-    _check(hello)
-    digest = tokens.digest_of(hello.token)
-    known, changes = sql.select(Worker, "token_digest = %s", digest), bulk.Changes()
-    worker = changes.track(known[0] if known else _bring_back(hello, digest, now) or _join(hello, now))
-    worker.pool = sql.by_id(Pool, [worker.pool_id])[worker.pool_id]
+    """Finds or creates the agent's worker, and records the connection. Call it inside `writing`. Raises JoinRefused."""
+    _validate(hello)
+    digest, changes = tokens.digest_of(hello.token), bulk.Changes()
+    worker = changes.track(queries.worker_with_token(digest) or _restore(hello, digest, now) or _join(hello, now))
+    worker.pool = queries.pool_by_id(worker.pool_id)
     if worker.state == Worker.State.GONE:
         raise JoinRefused(f"Worker {worker.name} has been removed from pool {worker.pool.name}.", removed=True)
+    worker.abilities = _merged_abilities(worker, hello)
     worker.token_digest, worker.epoch, worker.connected, worker.last_seen = digest, worker.epoch + 1, True, now
-    worker.inherited, worker.unreported = False, worker.unreported and hello.keeps_journal
+    worker.joined_at, worker.inherited = worker.joined_at or now, False
+    worker.unreported = worker.unreported and hello.keeps_journal  # An agent with no journal has nothing to send.
     worker.cpus, worker.memory, worker.separate_user = hello.cpus, hello.memory, hello.separate_user
     worker.gpus = [asdict(gpu) | {"name": printable(gpu.name)} for gpu in hello.gpus]
     for name in ("address", "machine", "job_user", "limits", "agent_version"):
         setattr(worker, name, printable(getattr(hello, name)))
-    worker.notice, worker.queued = worker.notice if worker.joined_at else "", False  # It waits no more.
-    worker.joined_at, worker.abilities = worker.joined_at or now, _abilities(worker, hello)
-    if worker.offer:  # A machine that is sold as 16 GiB reports less, and must still fit the job that it was made for.
+    if worker.offer:  # A machine sold as 16 GiB reports less, but must still fit the job that it was created for.
         worker.cpus, worker.memory = (max(getattr(hello, key), worker.offer["room"][key]) for key in ("cpus", "memory"))
     changes.save()
     return worker
 
 
-def job_pool_ability(version_number: int, alternative: int) -> str:
-    """The ability that keeps a job's own machine for the stage and the alternative that it was made for."""
-    return f"own:{version_number}:{alternative}"
+def printable(text: str, max_length: int = MAX_TEXT) -> str:
+    """Truncates text from an agent or a provider, and blanks control characters, so it is safe to store and show."""
+    return "".join(character if character.isprintable() else " " for character in text[:max_length]).strip()
 
 
-def stage_of(requires: Iterable[str]) -> int:
-    return next(int(word.split(":")[1]) for word in requires if word.startswith("own:")) - 1
+def _merged_abilities(worker: Worker, hello: protocol.Hello) -> list[str]:
+    """The abilities that the agent reports, and those that the server has granted to the worker."""
+    reported = {printable(ability, 1100) for ability in hello.abilities[:MAX_ABILITIES] if not is_granted(ability)}
+    return sorted(reported.union(filter(is_granted, worker.effective_abilities)))
 
 
-def _abilities(worker: Worker, hello: protocol.Hello) -> list[str]:
-    """The agent's own words, and those that the server has given it."""
-    said = {printable(word, 1100) for word in hello.abilities[:MAX_ABILITIES] if not word.startswith(GIVEN)}
-    return sorted(said | {word for word in worker.abilities if word.startswith(GIVEN)})
-
-
-def printable(text: str, most: int = MAX_TEXT) -> str:
-    """A worker's text, fit for a column and a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text[:most]).strip()
-
-
-def _bring_back(hello: protocol.Hello, digest: str, now: datetime) -> Worker | None:
+def _restore(hello: protocol.Hello, digest: str, now: datetime) -> Worker | None:
     try:
         with transaction.atomic():
             return receipts.restore_worker(hello.receipt, digest, now) if hello.receipt else None
-    except (IntegrityError, ValidationError, LookupError):  # The others of its batch must still get in.
-        logger.exception("Could not bring back worker %s", printable(hello.name))
+    except (IntegrityError, ValidationError, LookupError):  # Other agents are admitted in the same transaction.
+        logger.exception("Could not restore worker %s from its receipt", printable(hello.name))
         return None
 
 
@@ -116,7 +108,7 @@ def _join(hello: protocol.Hello, now: datetime) -> Worker:
     return worker
 
 
-def _check(hello: protocol.Hello) -> None:
+def _validate(hello: protocol.Hello) -> None:
     if problem := versions.mismatch("agent", hello.version, protocol.OLDEST_VERSION, protocol.VERSION):
         raise JoinRefused(f"{problem} The server offers its own at {protocol.AGENT_BUNDLE}.", False, bundle.digest())
     amounts = [hello.cpus, hello.memory, *(gpu.memory or 0 for gpu in hello.gpus)]

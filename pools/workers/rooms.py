@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from pools.capacity import Room, Share
 from pools.models import Pool, PoolVersion, Worker
+from pools.workers import queries
+from pools.workers.abilities import volume_ability
 from skyweb.base.db import sql
 from skyweb.base.db.json_values import from_json
 from skyweb.protocol import LIVE, Gpu
 from skyweb.spec.limits import MAX_NODES
 
 LATEST_WORKERS = 100  # Of all that a pool has had, those whose sizes are looked at.
-SIZE = ("id", "infra", "on_server", "separate_user", "cpus", "memory", "gpus", "abilities")
-BESIDE_ITS_SIZE = tuple(field.name for field in Worker._meta.concrete_fields if field.name not in SIZE)
 LIVE_NODES = "jobs_allocation node WHERE observed IN %s AND purpose = 'node'"
 SHARE = "node.cpus, node.memory, CAST(node.gpus AS text), node.gpu_fraction, node.whole_worker"
 LANE = "coalesce(node.lane, node.id)"  # All the allocations of a lane hold one share.
@@ -27,14 +27,13 @@ def share_of(cpus: float, memory: float, gpus: str, gpu_fraction: float, whole_w
 
 def empty_room(worker: Worker) -> Room:
     gpus = [Gpu(**gpu) for gpu in worker.gpus]
-    abilities = (*worker.abilities, *(() if worker.infra else (f"volume:{worker.id}",)))
+    abilities = (*worker.effective_abilities, *(() if worker.infra else (volume_ability(worker.id),)))
     return Room(worker.id, worker.cpus, worker.memory, gpus, worker.admins_only, abilities)
 
 
 def possible_rooms(pool: Pool) -> list[Room]:
     """The empty rooms that a pool has, or may grow to have. There are none while no size is known."""
-    joined = sql.select(Worker, "pool_id = %s AND infra = '' AND state <> 'gone'", pool.id, defer=BESIDE_ITS_SIZE)
-    rooms = [empty_room(worker) for worker in joined]
+    rooms = [empty_room(worker) for worker in queries.hand_joined_workers(pool.id)]
     copies = max(1, min(pool.max_workers, MAX_NODES))
     return rooms + [kind.emptied() for kind in (worker_sizes(pool) if pool.infra else ()) for _ in range(copies)]
 

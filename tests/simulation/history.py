@@ -27,6 +27,7 @@ from tests.simulation.invariants import Promises
 from tests.simulation.machines import Machine
 from tests.simulation.web import Web
 from tests.simulation.workload import CPUS, GPUS, random_launch
+from tests.support import worker_writers
 from users.access import Caller
 from users.models import Role, User
 
@@ -46,7 +47,7 @@ def play(seed):
     ):
         history = History(seed)
         try:
-            with patch("django.utils.timezone.now", lambda: history.now):
+            with patch("django.utils.timezone.now", lambda: history.now), worker_writers.watching():
                 history.run()
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error}\nSKYWEB_TEST_SEED={seed} repeats it.\n{history}") from error

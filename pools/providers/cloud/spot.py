@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from django.utils import timezone
 
 from pools.models import Worker
-from pools.providers.base import Fault, Machine, Offer, Order, Plan, holders
+from pools.providers.base import Machine, Offer, Order, Plan, holders
 from skyweb.spec.values import PoolSpec
 
 AVOID_PREEMPTING_ZONE_FOR = timedelta(hours=1)
@@ -23,7 +23,7 @@ def spread_over_zones(offers: Sequence[Offer], worker: Worker, infra: str) -> li
     The sort is stable, so offers that tie stay cheapest first.
     """
     since = timezone.now() - AVOID_PREEMPTING_ZONE_FOR
-    preempted = Worker.objects.filter(infra=infra, fault=Fault.PREEMPTED, last_seen__gt=since)
+    preempted = Worker.objects.preempted().active_since(since).filter(infra=infra)
     avoided = {other.offer["place"] for other in preempted if other.offer}
     occupied = [peer.offer["place"] for peer in _healthy_peers(worker) if peer.spot and peer.offer]
     return sorted(offers, key=lambda offer: (offer.place in avoided, occupied.count(offer.place)))
@@ -67,5 +67,7 @@ def _pool_spec(worker: Worker) -> PoolSpec:
 
 def _healthy_peers(worker: Worker) -> list[Worker]:
     """The other placed workers of the same pool version, except those that have failed or are about to be removed."""
-    peers = holders().filter(pool=worker.pool_id, version=worker.version_id, evict_at=None, removal_requested_at=None)
+    peers = holders().filter(
+        pool=worker.pool_id, version=worker.version_id, evict_at=None, agent_notice_at=None, removal_requested_at=None
+    )
     return list(peers.exclude(id=worker.id).exclude(state__in=[Worker.State.FAILED, Worker.State.STOPPING]))

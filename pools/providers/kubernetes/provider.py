@@ -19,6 +19,7 @@ from pools.providers.clusters import ClusterOptions, counted, room_for, with_gpu
 from pools.providers.kubernetes import pods
 from pools.providers.kubernetes.api import Api, Json, read_context
 from pools.volumes.rules import named_in
+from pools.workers.abilities import image_ability
 from skyweb.base.errors import Refused
 from skyweb.base.wording import listed
 from skyweb.spec.values import Resources, TaskSpec
@@ -72,7 +73,7 @@ class KubernetesProvider(Provider):
             named = [Stock("", math.inf, 0, math.inf, 0, name, 1 << 16) for name in self._chosen.gpu_nodes]
             nodes = with_gpu(resources.accelerator, nodes + named or counted(self.stock, self.infra), self.infra)
             names = list(dict.fromkeys(node.gpu for node in nodes))
-        abilities = ("git", "mounts", "rclone", f"image:{self._image(resources)}")
+        abilities = ("git", "mounts", "rclone", image_ability(self._image(resources)))
         rooms = {name: room_for(resources, name, abilities) for name in names}
         unknown = self._chosen.autoscales or self.stock is None
         if fitting := [

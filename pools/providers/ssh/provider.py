@@ -125,7 +125,7 @@ class SshProvider(Provider):
 
     def _latest_failures(self) -> dict[str, int]:
         """For each host whose latest worker failed or was lost, that worker's id."""
-        recent = Worker.objects.filter(infra=self.infra, last_seen__gt=timezone.now() - FAILURES_COUNT_FOR)
+        recent = Worker.objects.active_since(timezone.now() - FAILURES_COUNT_FOR).filter(infra=self.infra)
         rows = recent.order_by("id").values_list("host", "id", "machine_error", "failure", "lost_at")
         return {host: worker_id if any(troubles) else 0 for host, worker_id, *troubles in rows}
 
