@@ -18,8 +18,7 @@ from pools.providers.registry import class_of, credentials_of, provider_for, req
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, NotFound, Refused
 from skyweb.base.wording import listed
-from skyweb.spec.nodes import Loader
-from skyweb.spec.text import read_source
+from skyweb.spec.nodes import Loader, read_source
 from skyweb.spec.values import SpecError
 from users import audit
 from users.access import Caller

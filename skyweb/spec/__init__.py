@@ -7,11 +7,12 @@ from skyweb.spec.limits import MAX_FILE_BYTES, MAX_JOBS
 from skyweb.spec.values import REDACTED, Overrides, Parsed, Problem, Spec, SpecError
 
 if TYPE_CHECKING:
+    from skyweb.spec.env_file import read_env_file
     from skyweb.spec.keys import json_schema
     from skyweb.spec.parser import parse
     from skyweb.spec.quantities import parse_accelerator, parse_duration
     from skyweb.spec.summary import describe
-    from skyweb.spec.text import decode_text, read_env_file
+    from skyweb.spec.text import decode_text
 else:
     # Loaded on first use, so that commands which read no task file start without YAML.
     _MODULES = {
@@ -21,7 +22,7 @@ else:
         "parse": "parser",
         "parse_accelerator": "quantities",
         "parse_duration": "quantities",
-        "read_env_file": "text",
+        "read_env_file": "env_file",
     }
 
     def __getattr__(name: str) -> object:

@@ -5,12 +5,14 @@ the text: until it has parsed, nobody knows which parts are secret.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import yaml
 
 from skyweb.spec.limits import MAX_DEPTH, MAX_EXPANDED_CHARACTERS, MAX_VALUES
+from skyweb.spec.text import read_text
 from skyweb.spec.values import Problem, SpecError
 
 TAG = "tag:yaml.org,2002:"
@@ -188,6 +190,29 @@ class Loader:
         elif "\xa0" in written:
             fix = NO_BREAK_SPACE
         return Problem(f"not valid YAML ({reason}); {fix}", self.file, line, column)
+
+
+def read_source(source: str | bytes, file: str) -> str:
+    """A YAML file without spaces at the ends of lines, but for those inside a value: a script may depend on them."""
+    written = read_text(source, file).split("\n")
+    lines = [line.rstrip(" \t") for line in written]
+    loader = Loader("\n".join(lines), file)
+    if lines != written:
+        with suppress(SpecError):  # Whoever parses the result reports it.
+            loader.documents()
+    number = position = 0
+    for start, end in (node.span for node in loader.scalars if node.span):
+        number, position = number + loader.text.count("\n", position, start), start
+        value = loader.text[start:end].split("\n")
+        content = {number + row: line for row, line in enumerate(value) if row and line}
+        if not content:
+            continue
+        # YAML refuses a blank line with a tab in its indentation, and one that is deeper than the value's first line.
+        first, indent = min(content), " " * min(len(line) - len(line.lstrip(" ")) for line in content.values())
+        for row in range(number, number + len(value) - (end < len(loader.text))):
+            if lines[row] or (row > first and written[row].startswith(indent)):
+                lines[row] = written[row]
+    return "\n".join(lines)
 
 
 def _typed(event: Any) -> Any:

@@ -1,14 +1,9 @@
 """Text files as editors save them, and `.env` files."""
 
 import codecs
-import io
 import re
-from contextlib import suppress
 
-from dotenv.parser import parse_stream
-
-from skyweb.spec.limits import MAX_ENVIRONMENT_BYTES, MAX_FILE_BYTES, MAX_PROBLEMS, MAX_VARIABLE_BYTES
-from skyweb.spec.nodes import Loader
+from skyweb.spec.limits import MAX_FILE_BYTES, MAX_VARIABLE_BYTES
 from skyweb.spec.values import Problem, SpecError
 
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -24,63 +19,11 @@ def decode_text(source: bytes, file: str) -> str:
         raise SpecError(Problem("this is not UTF-8 or UTF-16 text; save the file as UTF-8", file, line)) from None
 
 
-def read_env_file(source: bytes, file: str) -> dict[str, str]:
-    """`${NAME}` takes its value from an earlier line, or else stays as written. Messages quote no line."""
-    variables: dict[str, str] = {}
-    problems = []
-    size = 0
-    text = "\n".join(line.rstrip(" \t") for line in read_text(source, file).split("\n"))
-    for binding in parse_stream(io.StringIO(text)):
-        if binding.key is None and not binding.error:
-            continue
-        written = binding.original.string
-        line = binding.original.line + written[: len(written) - len(written.lstrip())].count("\n")
-        if binding.key is None or binding.value is None:
-            problems.append(Problem("write NAME=value, and close any quote that it opens", file, line))
-        elif not re.fullmatch(VARIABLE_NAME, binding.key):
-            problems.append(Problem("a name has letters, digits and _, and no digit first", file, line))
-        else:
-            parts = re.split(rf"(\$\{{{VARIABLE_NAME}\}})", binding.value)
-            parts[1::2] = [variables.get(reference[2:-1], reference) for reference in parts[1::2]]
-            size += sum(map(len, parts))
-            if size > MAX_ENVIRONMENT_BYTES:
-                raise SpecError(Problem(f"the values come to over {MAX_ENVIRONMENT_BYTES:,} bytes", file, line))
-            variables[binding.key] = "".join(parts)
-            if reason := unfit_for_exec(binding.key, variables[binding.key]):
-                problems.append(Problem(reason, file, line, field=binding.key))
-    if problems:
-        raise SpecError(*problems[:MAX_PROBLEMS])
-    return variables
-
-
 def read_text(source: str | bytes, file: str) -> str:
     """Like `decode_text`, within the limit on a file's size."""
     if len(source if isinstance(source, bytes) else source.encode(errors="replace")) > MAX_FILE_BYTES:
         raise SpecError(Problem(f"the file is over {MAX_FILE_BYTES:,} bytes; move code and data to the workdir", file))
     return decode_text(source, file) if isinstance(source, bytes) else _tidy(source)
-
-
-def read_source(source: str | bytes, file: str) -> str:
-    """A YAML file without spaces at the ends of lines, but for those inside a value: a script may depend on them."""
-    written = read_text(source, file).split("\n")
-    lines = [line.rstrip(" \t") for line in written]
-    loader = Loader("\n".join(lines), file)
-    if lines != written:
-        with suppress(SpecError):  # Whoever parses the result reports it.
-            loader.documents()
-    number = position = 0
-    for start, end in (node.span for node in loader.scalars if node.span):
-        number, position = number + loader.text.count("\n", position, start), start
-        value = loader.text[start:end].split("\n")
-        content = {number + row: line for row, line in enumerate(value) if row and line}
-        if not content:
-            continue
-        # YAML refuses a blank line with a tab in its indentation, and one that is deeper than the value's first line.
-        first, indent = min(content), " " * min(len(line) - len(line.lstrip(" ")) for line in content.values())
-        for row in range(number, number + len(value) - (end < len(loader.text))):
-            if lines[row] or (row > first and written[row].startswith(indent)):
-                lines[row] = written[row]
-    return "\n".join(lines)
 
 
 def trim_secret(text: str) -> str:

@@ -5,9 +5,8 @@ from typing import Any
 
 from skyweb.spec import keys, quantities, rules
 from skyweb.spec.files import read_destination, substitute
-from skyweb.spec.nodes import Loader, Node
+from skyweb.spec.nodes import Loader, Node, read_source
 from skyweb.spec.report import Report, quote
-from skyweb.spec.text import read_source
 from skyweb.spec.values import SpecError, VolumeMount
 from skyweb.spec.variables import Variables
 

@@ -1,0 +1,39 @@
+"""Parses the `.env` files that `--env-file` and `--secret-file` name."""
+
+import io
+import re
+
+from dotenv.parser import parse_stream
+
+from skyweb.spec.limits import MAX_ENVIRONMENT_BYTES, MAX_PROBLEMS
+from skyweb.spec.text import VARIABLE_NAME, read_text, unfit_for_exec
+from skyweb.spec.values import Problem, SpecError
+
+
+def read_env_file(source: bytes, file: str) -> dict[str, str]:
+    """`${NAME}` takes its value from an earlier line, or else stays as written. Messages quote no line."""
+    variables: dict[str, str] = {}
+    problems = []
+    size = 0
+    text = "\n".join(line.rstrip(" \t") for line in read_text(source, file).split("\n"))
+    for binding in parse_stream(io.StringIO(text)):
+        if binding.key is None and not binding.error:
+            continue
+        written = binding.original.string
+        line = binding.original.line + written[: len(written) - len(written.lstrip())].count("\n")
+        if binding.key is None or binding.value is None:
+            problems.append(Problem("write NAME=value, and close any quote that it opens", file, line))
+        elif not re.fullmatch(VARIABLE_NAME, binding.key):
+            problems.append(Problem("a name has letters, digits and _, and no digit first", file, line))
+        else:
+            parts = re.split(rf"(\$\{{{VARIABLE_NAME}\}})", binding.value)
+            parts[1::2] = [variables.get(reference[2:-1], reference) for reference in parts[1::2]]
+            size += sum(map(len, parts))
+            if size > MAX_ENVIRONMENT_BYTES:
+                raise SpecError(Problem(f"the values come to over {MAX_ENVIRONMENT_BYTES:,} bytes", file, line))
+            variables[binding.key] = "".join(parts)
+            if reason := unfit_for_exec(binding.key, variables[binding.key]):
+                problems.append(Problem(reason, file, line, field=binding.key))
+    if problems:
+        raise SpecError(*problems[:MAX_PROBLEMS])
+    return variables
