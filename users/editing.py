@@ -7,8 +7,8 @@ from cryptography.fernet import InvalidToken
 
 from skyweb.base.errors import Conflict
 from skyweb.spec import REDACTED, Spec
-from skyweb.spec.nodes import Loader, Node, read_source
 from skyweb.spec.parser import has_header
+from skyweb.spec.yaml_tree import Loader, Node, read_source
 from users.encryption import unseal
 
 

@@ -18,8 +18,8 @@ from pools.providers.registry import class_of, credentials_of, provider_for, req
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, NotFound, Refused
 from skyweb.base.wording import listed
-from skyweb.spec.nodes import Loader, read_source
 from skyweb.spec.values import SpecError
+from skyweb.spec.yaml_tree import Loader, read_source
 from users import audit
 from users.access import Caller
 from users.encryption import seal

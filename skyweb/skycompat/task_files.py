@@ -10,9 +10,9 @@ from urllib.parse import unquote
 import yaml
 
 from skyweb.spec import SpecError
-from skyweb.spec.nodes import Loader, Node
 from skyweb.spec.text import read_text
 from skyweb.spec.values import UNVERIFIED, Problem
+from skyweb.spec.yaml_tree import Loader, Node
 
 FILE = "task.yaml"
 # `_user_specified_yaml` repeats the whole file, with the secrets in it that flags have replaced.

@@ -3,9 +3,9 @@
 import posixpath
 import re
 
-from skyweb.spec.nodes import Node
 from skyweb.spec.report import Report, quote
 from skyweb.spec.values import BucketMount
+from skyweb.spec.yaml_tree import Node
 
 SCHEMES = {"gcs": "gs", "ibm": "cos", "coreweave": "cw"}  # Any other store's scheme is its name.
 _BUCKET = re.compile(r"(\w+://|https://[a-z0-9]+\.blob\.core\.windows\.net/)[\w$][\w.-]*(/.*)?")

@@ -4,9 +4,9 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from skyweb.spec.nodes import Node
 from skyweb.spec.report import Report, quote
 from skyweb.spec.values import Resources
+from skyweb.spec.yaml_tree import Node
 
 REGISTRY_VARIABLES = ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER")
 MAX_RUN_OPTIONS = 200

@@ -4,10 +4,10 @@ from copy import deepcopy
 from typing import Any
 
 from skyweb.spec import limits, quantities, rules
-from skyweb.spec.nodes import Node
 from skyweb.spec.report import Report, quote
 from skyweb.spec.rules import ANYTHING, Rule, choice, either, integer, mapping, optional, sequence, table, text, word
 from skyweb.spec.text import VARIABLE_NAME
+from skyweb.spec.yaml_tree import Node
 
 
 def json_schema() -> dict[str, Any]:

@@ -1,9 +1,9 @@
 """Flags, checked by the file's own rules and laid over each task."""
 
 from skyweb.spec import keys
-from skyweb.spec.nodes import Node
 from skyweb.spec.report import Report
 from skyweb.spec.values import Overrides
+from skyweb.spec.yaml_tree import Node
 
 FLAG_NAMES = {"envs": "--env", "secrets": "--secret"}
 JOB_WIDE = ("priority", "job_recovery")  # The resource flags that make sense for several tasks at once.

@@ -5,8 +5,8 @@ from difflib import get_close_matches
 
 from skyweb.spec.effects import EFFECTS, REFUSE
 from skyweb.spec.limits import MAX_EXPANDED_CHARACTERS
-from skyweb.spec.nodes import Node
 from skyweb.spec.values import Problem, SpecError
+from skyweb.spec.yaml_tree import Node
 
 LONGEST_QUOTE = 140
 

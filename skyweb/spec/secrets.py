@@ -8,8 +8,8 @@ import yaml
 
 from skyweb.spec.keys import FORMAT_KEYS
 from skyweb.spec.limits import MAX_SECRET_LINES
-from skyweb.spec.nodes import Loader, Node
 from skyweb.spec.values import REDACTED, Problem, SpecError
+from skyweb.spec.yaml_tree import Loader, Node
 
 SHORTEST = 4  # A shorter value is replaced only where it is declared.
 DISTINCTIVE = 8  # Text this long does not match by chance.

@@ -6,12 +6,12 @@ from itertools import chain
 
 from skyweb.spec.containers import REGISTRY_VARIABLES
 from skyweb.spec.limits import MAX_ENVIRONMENT_BYTES
-from skyweb.spec.nodes import Node
 from skyweb.spec.overrides import Flags
 from skyweb.spec.report import Report
 from skyweb.spec.secrets import Secrets
 from skyweb.spec.text import unfit_for_exec, unfit_text
 from skyweb.spec.values import REDACTED
+from skyweb.spec.yaml_tree import Node
 
 CREDENTIAL = re.compile(r"(?i)(?:^|_)(?:TOKEN|PASSWORD|PASSWD|SECRET|APIKEY|KEY)$")
 

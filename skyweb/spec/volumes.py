@@ -5,10 +5,10 @@ from typing import Any
 
 from skyweb.spec import keys, quantities, rules
 from skyweb.spec.files import read_destination, substitute
-from skyweb.spec.nodes import Loader, Node, read_source
 from skyweb.spec.report import Report, quote
 from skyweb.spec.values import SpecError, VolumeMount
 from skyweb.spec.variables import Variables
+from skyweb.spec.yaml_tree import Loader, Node, read_source
 
 _WORDS = ("name", "type", "workspace", "pool", "worker", "infra")
 _FILE = rules.table(
