@@ -1,9 +1,10 @@
 """What several commands share: options, types of argument, questions, and the way to the server."""
 
+import io
 import math
 import re
 import sys
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import click
 from click.types import FuncParamType
@@ -11,7 +12,7 @@ from click.types import FuncParamType
 from skyweb.cli.output import notice, show_progress
 from skyweb.client import Client, Target
 
-LONGEST_SECRET = 4096
+MAX_STDIN_BYTES = 64 * 1024
 
 output_option = click.option(
     "-o",
@@ -61,9 +62,24 @@ def read_secret(question: str, twice: bool = False) -> str:
     """Asks on a terminal, or else reads a line of stdin."""
     if sys.stdin.isatty():
         return click.prompt(question, hide_input=True, confirmation_prompt=twice, err=True)
-    if line := sys.stdin.buffer.readline(LONGEST_SECRET).decode("utf-8-sig", "replace").rstrip("\r\n"):
+    if line := _next_stdin_line():
         return line
     raise click.UsageError(f"{question}: nothing came on stdin. Pipe it in, or run this in a terminal.")
+
+
+def _next_stdin_line() -> str:
+    """Returns "" at the end of input. It does not wait for a pipe to close."""
+    from skyweb.spec.text import decode_text
+
+    # Each call decodes from the first byte, because only the first line has the byte-order mark.
+    state = click.get_current_context().meta
+    data, index = state.get("skyweb.stdin", (b"", 0))
+    stdin = cast(io.BufferedIOBase, sys.stdin.buffer)
+    while data.count(b"\n") <= index and (chunk := stdin.read1(MAX_STDIN_BYTES - len(data))):
+        data += chunk
+    state["skyweb.stdin"] = data, index + 1
+    lines = decode_text(data, "<stdin>").split("\n")
+    return lines[index] if index < len(lines) else ""
 
 
 def name(text: str) -> str:

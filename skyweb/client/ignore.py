@@ -1,6 +1,5 @@
 """Which of a folder's files travel, and why the others do not."""
 
-import codecs
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +11,8 @@ from skyweb import archive
 from skyweb.client import git
 from skyweb.client.errors import ClientError
 from skyweb.client.login import home
+from skyweb.spec.text import decode_text
+from skyweb.spec.values import SpecError
 
 MAX_IGNORE_FILE_BYTES = 1024 * 1024
 
@@ -107,10 +108,10 @@ def _gitignore(file: Path) -> GitIgnoreSpec:
 def _lines(file: Path) -> list[str]:
     if file.stat().st_size > MAX_IGNORE_FILE_BYTES:
         raise ClientError(f"{file} is larger than the limit of {MAX_IGNORE_FILE_BYTES:,} bytes.")
-    data = file.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace").splitlines()
-    return data.decode("utf-8-sig", "surrogateescape").splitlines()
+    try:
+        return decode_text(file.read_bytes(), str(file)).split("\n")
+    except SpecError as error:
+        raise ClientError(str(error)) from None
 
 
 def _compile_glob(line: str) -> re.Pattern[str]:

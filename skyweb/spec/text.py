@@ -1,7 +1,8 @@
-"""Text files as editors save them, and `.env` files."""
+"""Decodes every text file that a user gives to skyweb, and checks text that becomes an environment variable."""
 
-import codecs
 import re
+
+import webencodings  # type: ignore[import-untyped]
 
 from skyweb.spec.limits import MAX_FILE_BYTES, MAX_VARIABLE_BYTES
 from skyweb.spec.values import Problem, SpecError
@@ -10,20 +11,24 @@ VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
 def decode_text(source: bytes, file: str) -> str:
-    """UTF-8 or UTF-16, with or without a byte order mark. Every line of the result ends in LF."""
-    encoding = _encoding(source)
+    """Decodes UTF-8, or UTF-16 with a byte-order mark, and ends every line with LF. Raises SpecError for the rest."""
     try:
-        return _tidy(source.decode(encoding))
+        text, _ = webencodings.decode(source, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        line = _tidy(source[: error.start].decode(encoding, "replace")).count("\n") + 1
-        raise SpecError(Problem("this is not UTF-8 or UTF-16 text; save the file as UTF-8", file, line)) from None
+        line = _line_after(error.object[: error.start].decode(error.encoding))
+        message = "this is not UTF-8, or UTF-16 with a byte-order mark; save the file as UTF-8"
+        raise SpecError(Problem(message, file, line)) from None
+    if "\0" in text:  # UTF-16 without a mark can be valid UTF-8, with a NUL beside each ASCII character.
+        message = "this has a NUL, as in UTF-16 with no byte-order mark, UTF-32 or binary data; save the file as UTF-8"
+        raise SpecError(Problem(message, file, _line_after(text.partition("\0")[0])))
+    return _normalize_lines(text)
 
 
 def read_text(source: str | bytes, file: str) -> str:
-    """Like `decode_text`, within the limit on a file's size."""
+    """Like `decode_text`, but also accepts decoded text, and refuses a file over MAX_FILE_BYTES."""
     if len(source if isinstance(source, bytes) else source.encode(errors="replace")) > MAX_FILE_BYTES:
         raise SpecError(Problem(f"the file is over {MAX_FILE_BYTES:,} bytes; move code and data to the workdir", file))
-    return decode_text(source, file) if isinstance(source, bytes) else _tidy(source)
+    return decode_text(source, file) if isinstance(source, bytes) else _normalize_lines(source)
 
 
 def trim_secret(text: str) -> str:
@@ -46,19 +51,13 @@ def unfit_text(text: str) -> str | None:
     return None
 
 
-def _encoding(source: bytes) -> str:
-    if source.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows as the zero byte beside each ASCII character.
-    even, odd = source[0::2].count(0), source[1::2].count(0)
-    if max(even, odd) * 8 > len(source):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-
-def _tidy(text: str) -> str:
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    # Joining files leaves byte order marks at the start of lines; DOS tools end a file with Ctrl-Z.
+def _normalize_lines(text: str) -> str:
+    # CR CR LF is a CRLF that was converted twice. Read as two line ends, it would break a script's continued lines.
+    text = re.sub(r"\r\r\n|\r\n?", "\n", text)
+    # Concatenating files leaves byte-order marks at the start of lines, and Windows' `copy` appends a Ctrl-Z.
     return re.sub("(?m)^\ufeff+", "", text).removesuffix("\x1a")
+
+
+def _line_after(prefix: str) -> int:
+    """The line number of the character that follows `prefix`."""
+    return _normalize_lines(prefix).count("\n") + 1

@@ -81,6 +81,14 @@ def test_ignore_files_saved_on_windows_work(root, name, encoding):
     assert files(root) == {"keep"}
 
 
+@pytest.mark.parametrize("name", [".skyignore", ".gitignore"])
+@pytest.mark.parametrize("content", ["data/\n".encode("utf-16-le"), "données/\n".encode("latin-1")])
+def test_an_ignore_file_in_another_encoding_is_refused(root, name, content):
+    (root / name).write_bytes(content)
+    with pytest.raises(ClientError, match=rf"/\{name}:1: .*; save the file as UTF-8"):
+        select(root)
+
+
 @pytest.mark.parametrize("in_checkout", [False, pytest.param(True, marks=needs_git)])
 def test_gitignore_gives_one_answer_inside_and_outside_a_checkout(root, in_checkout):
     kept = {"train.py", "logs/.keep", "src/wanted.log", "src/main.py"}

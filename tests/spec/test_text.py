@@ -8,7 +8,9 @@ from skyweb.spec import SpecError, decode_text, parse, read_env_file
 TASK = "name: a\nenvs:\n  WORD: café\nrun: |\n  echo one \\\n    two\n"
 ENV = "# Settings\nA=café\nexport B='two\nlines'\n\nC=${A}/${HOME} # note\n"
 SAVED = {
-    **{name: lambda text, name=name: text.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")},
+    **{name: lambda text, name=name: text.encode(name) for name in ("utf-8-sig", "utf-16")},
+    "big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "crlf converted twice": lambda text: text.replace("\n", "\r\r\n").encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "trailing spaces": lambda text: re.sub("(?<![\\\\|])(?<! two)\n", " \t\n", text).encode(),
@@ -55,10 +57,18 @@ def test_another_encoding_is_refused_at_its_line():
         decode_text(TASK.encode("cp1252"), "a.yaml")
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ["A=cafe\n", "A=café\n"])
+@pytest.mark.parametrize("read", [parse, read_env_file])
+def test_utf16_without_a_mark_and_utf32_are_refused(read, text, encoding):
+    with pytest.raises(SpecError, match=r"^saved:1: .*byte-order mark.*; save the file as UTF-8$"):
+        read(text.encode(encoding), "saved")
+
+
 def test_bad_env_lines_are_numbered_and_not_quoted():
     with pytest.raises(SpecError) as caught:
-        read_env_file(b"A=1\n\nB marker\nmarker\n1C=marker\nD=marker and a \0\nE='marker\n", ".env")
-    assert [problem.line for problem in caught.value.problems] == [3, 4, 5, 6, 7]
+        read_env_file(b"A=1\n\nB marker\nmarker\n1C=marker\nE='marker\n", ".env")
+    assert [problem.line for problem in caught.value.problems] == [3, 4, 5, 6]
     assert "marker" not in str(caught.value)
 
 

@@ -47,7 +47,6 @@ def test_a_file_imports_the_same_however_it_was_saved(team, form):
         ('late,"some hidden words,user\nlater,,user', 'row 5 has a stray or unclosed "'),
         ("EARLY,,user", "row 5: the name EARLY is also in row 3"),
         ("Owner,,user", "row 5: the name Owner is taken"),
-        ("la\0te,,user", "row 5: username"),
     ],
 )
 def test_a_bad_row_is_named_by_number_and_nobody_is_added(team, row, complaint):
@@ -67,6 +66,7 @@ def test_a_file_that_is_no_list_of_users_is_explained(team):
         (b"username,active\nguest,maybe\n", "row 2: active: write yes or no"),
         (b"PK\x03\x04\x14\0", "is a workbook"),
         ("username\nélève\n".encode("cp1252"), "users.csv:2: this is not UTF-8"),
+        (b"username\nla\0te\n", "users.csv:2: this has a NUL"),
         (b"username\n" + b"a\n" * 5001, "from 1 to 5,000"),
     ]:
         assert complaint in team.admin("POST", "/users.csv", source, 400)
