@@ -21,6 +21,7 @@ NOT_SETTINGS = {
         "HOSTS_FILE",
         "MACHINE",
         "OUTPUT",
+        "PROCESS_MARKER",
         "UP_STATE",
         "VENV",
         "WORKER_SETTINGS",

@@ -35,9 +35,12 @@ class Bind(NamedTuple):
     trusted: bool = False  # The agent wrote it, and the job cannot.
 
 
-def mark(jobs: str | Path, allocation: int) -> str:
-    """A variable that only this allocation's processes have."""
-    return f"SKYWEB_OUTPUT={jobs}/{allocation}/output"
+def process_marker(jobs: str | Path, allocation: int) -> str:
+    """The value of $SKYWEB_PROCESS_MARKER, by which `processes.kill_marked` finds an allocation's stray processes.
+
+    Jobs outlive an update of the agent, so every version must compute the same value, wherever the output is.
+    """
+    return f"{jobs}/{allocation}/output"
 
 
 class Home:
@@ -152,6 +155,7 @@ class Home:
             **(assignment.setup_env if stage == "setup" else assignment.run_env),
             **assignment.secrets,
             "SKYWEB_OUTPUT": self._output,
+            "SKYWEB_PROCESS_MARKER": process_marker(settings.jobs, assignment.id),
         }
         if stage == "run" or assignment.prepares_home:
             gpus = range(len(assignment.gpus)) if self.contained and has_nvidia_devices() else assignment.gpus

@@ -225,7 +225,7 @@ class ProcessRunner:
 
     async def _bury(self, live: _Live) -> None:
         """Its supervisor is gone before it could finish."""
-        await background.in_thread(processes.kill_marked, [home.mark(self._settings.jobs, live.id)])
+        await background.in_thread(processes.kill_marked, [home.process_marker(self._settings.jobs, live.id)])
         await background.in_thread(self._sweep_containers)
         cgroups.sweep(self._settings.cgroups, self._settings.tag)
         last = live.record.observation if live.record else Observation(live.id, Phase.RUNNING)

@@ -45,7 +45,7 @@ def stop_jobs(folder: Folder) -> None:
     places = discovery.jobs_folders(folder)
     records = {allocation: folder.read(allocation) for allocation in folder.claimed()}
     unended = [key for key, record in records.items() if not record or record.observation.phase != Phase.ENDED]
-    processes.kill_marked([home.mark(jobs, allocation) for jobs in places for allocation in unended])
+    processes.kill_marked([home.process_marker(jobs, allocation) for jobs in places for allocation in unended])
     cgroups.sweep(cgroups.own_groups(), discovery.tag(folder))
     for jobs in places:
         images.sweep(jobs, discovery.tag(folder))

@@ -109,12 +109,15 @@ def signal_descendants(number: int, groups: Collection[int] = (), spared: int | 
             send(-group, signal.SIGCONT)  # A stopped process would never act on TERM.
 
 
-def kill_marked(variables: Collection[str]) -> None:
-    """Kills what a dead supervisor left: processes that have one of these NAME=VALUE, and their descendants."""
-    marks = {os.fsencode(variable) for variable in variables}
-    while marks:
+def kill_marked(markers: Collection[str]) -> None:
+    """Kills the processes that have one of `markers` as the value of a SKYWEB_ variable, and their descendants.
+
+    Other variables do not count, since a marker is a path, and may be the $PWD of a process outside the job.
+    """
+    values = {os.fsencode(marker) for marker in markers}
+    while values:
         processes = snapshot()
-        marked = [process.pid for process in processes if marks & _environment(process.pid)]
+        marked = [process.pid for process in processes if values & _skyweb_values(process.pid)]
         doomed = marked + [process.pid for process in descendants(processes, marked)]
         killed = [pid for pid in doomed if send(pid, signal.SIGKILL)]
         if not killed:
@@ -220,11 +223,13 @@ def _stat(pid: int | str) -> list[bytes]:
         return []
 
 
-def _environment(pid: int) -> set[bytes]:
+def _skyweb_values(pid: int) -> set[bytes]:
+    """The values of the SKYWEB_ variables that the process started with."""
     try:
-        return set(Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"))
+        variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
     except OSError:
         return set()
+    return {variable.partition(b"=")[2] for variable in variables if variable.startswith(b"SKYWEB_")}
 
 
 def _from_ps(pid: str, parent: str, group: str, cpu_time: str, kib: str) -> Process:

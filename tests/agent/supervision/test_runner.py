@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -107,6 +108,21 @@ def test_a_job_whose_supervisor_is_killed_is_ended_and_reported_as_vanished(new_
     assert worker.run("echo next")[1] == "next\n"
     worker.stop_all()
     assert own_cgroups(worker) == []
+
+
+def test_stray_processes_are_found_by_the_marker_and_not_by_their_folder(new_worker):
+    worker = new_worker.start()
+    stray = '( setsid env -u SKYWEB_OUTPUT sleep 600 & echo "child $! in $SKYWEB_OUTPUT." )\n'
+    job, _, supervisor = start_gated(worker, stray)
+    child, output = worker.prints(job, r"child (\d+) in (.*)\.\n").groups()
+    worker.wait_for(lambda: Path(f"/proc/{child}/comm").read_text() == "sleep\n")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env=os.environ | {"PWD": output}) as bystander:
+        worker.kill()
+        os.kill(parent_of(supervisor), signal.SIGKILL)
+        os.kill(supervisor, signal.SIGKILL)
+        assert worker.start().reaches(job, Phase.ENDED).cause == Cause.VANISHED
+        assert not worker.is_alive(int(child))
+        assert bystander.poll() is None
 
 
 def test_jobs_still_start_after_the_fork_server_is_killed(new_worker):
