@@ -1,4 +1,4 @@
-"""Real Chromium. Any console error, request to another host or serious accessibility finding fails the test."""
+"""Fixtures for real Chromium. A console error, a request to another host or a serious axe-core finding fails a test."""
 
 import re
 import shutil
@@ -9,10 +9,10 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-PATIENCE_MS = 60_000
+TIMEOUT_MS = 60_000
 REFRESH = """() => new Promise((done) => {
     document.addEventListener("htmx:afterSettle", () => done(), { once: true });
-    tick();
+    refreshLiveElements();
 })"""
 SIGN_IN = """
 from django.test import Client
@@ -25,10 +25,10 @@ print(client.session.session_key)
 
 @pytest.fixture(scope="module")
 def chromium():
-    # Not for the whole session: while Playwright's event loop is up, Django refuses queries from this thread.
+    # Module scope, because Django refuses queries from this thread while Playwright's event loop runs.
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs chromium")
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=FLAGS)
         yield browser
@@ -37,7 +37,7 @@ def chromium():
 
 @pytest.fixture
 def browse(chromium):
-    """`browse(deployment)` gives a page signed in as its first admin. `user=` names another, or None for a stranger.
+    """`browse(deployment)` gives a page signed in as its first admin. `user=` names another, or None for nobody.
 
     `page.audit()` runs axe-core now; it also runs on whatever is shown when the test ends.
     `page.refresh()` triggers the page's live refresh now, and waits for it.
@@ -48,11 +48,11 @@ def browse(chromium):
 
     def open_page(deployment, user="", **options):
         context = chromium.new_context(base_url=deployment.url, **options)
-        context.set_default_timeout(PATIENCE_MS)
+        context.set_default_timeout(TIMEOUT_MS)
         if user is not None:
             session = _session(deployment, user) if user else _admin_session(deployment)
             context.add_cookies([{"name": "skyweb_session", "value": session, "url": deployment.url}])
-        pages.append(_watched(context.new_page(), deployment.host))
+        pages.append(_with_checks(context.new_page(), deployment.host))
         return pages[-1]
 
     yield open_page
@@ -72,7 +72,7 @@ def page(browse, server):
     return browse(server)
 
 
-def _watched(page, host):
+def _with_checks(page, host):
     def check_host(url):
         if urlsplit(url).hostname not in (host, None):
             page.faults.append(f"a request to {url}")
@@ -98,7 +98,7 @@ def _session(deployment, username):
 
 
 def _admin_session(deployment):
-    """Made once for each deployment, so a test that signs out must use a user of its own."""
+    """The admin's session is shared by all tests of a deployment, so a test that signs out must use another user."""
     if not hasattr(deployment, "admin_session"):
         deployment.admin_session = _session(deployment, deployment.api("GET", "/me")["username"])
     return deployment.admin_session

@@ -1,3 +1,5 @@
+"""The pages for users, workspaces, tokens and secrets in a browser."""
+
 import pytest
 from playwright.sync_api import expect
 

@@ -15,7 +15,7 @@ NOTICE = "/plugins/notice/latest"
 
 
 def install(folder):
-    """From a git URL, and with no network. Returns the commit."""
+    """Installs the example plugin from a local git URL, and returns its commit."""
     source = shutil.copytree(Path(__file__).parents[2] / "examples/plugin", folder / "source")
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Example"]):
@@ -55,7 +55,7 @@ def test_each_part_of_the_example_works(deployment, browse, scratch):
     assert reply["warnings"] == ["The admin policy changed time_limit."]
     deployment.until(reply["job_ids"][0], "SUCCEEDED")
 
-    # The store has been down all along.
+    # The log store has been unreachable since the start.
     eventually(lambda: deployment.api("GET", "/log-stores")["log_stores"][0]["error"])
     assert "FileNotFoundError" in cli("log-stores")
     store.mkdir()

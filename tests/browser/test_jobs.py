@@ -1,3 +1,5 @@
+"""Launching, listing and changing jobs in a browser."""
+
 import re
 
 import pytest
@@ -31,7 +33,7 @@ def test_a_researchers_day(browse, server, scratch):
 
     editor, log = page.get_by_label("File", exact=True), page.get_by_role("region", name="Output")
     editor.fill(TRAINING)
-    expect(page.locator("#verdict")).to_contain_text("first-try would run on pool default")
+    expect(page.locator("#check-result")).to_contain_text("first-try would run on pool default")
     page.get_by_role("button", name="Launch").click()
     expect(log).to_contain_text("training with 0.1")
     first = job_id_of(page)
@@ -131,7 +133,7 @@ def test_the_form_marks_the_line_and_loses_nothing(page, server):
     expect(page.locator(".editor mark")).to_have_text("3")
     page.get_by_label("Secrets").fill("KEY=typed")
     page.get_by_role("button", name="Launch").click()
-    expect(page.locator("#verdict")).to_contain_text("Refused, and nothing was changed")
+    expect(page.locator("#check-result")).to_contain_text("Refused, and nothing was changed")
     page.get_by_role("link", name="Line 3").click()
     assert page.evaluate("id_yaml.value.slice(0, id_yaml.selectionStart).split('\\n').length") == 3
 

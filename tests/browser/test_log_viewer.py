@@ -1,10 +1,12 @@
+"""The log viewer on the job page."""
+
 import re
 
 import pytest
 from playwright.sync_api import expect
 
 ROWS = "[data-part=rows] > div"
-MOST_ROWS = 3000
+MAX_ROWS = 3000
 SHOW = """async ([pieces]) => {
     const { Screen, nodesOf } = await import("/static/skyweb/terminal.js");
     const screen = new Screen(0);
@@ -60,7 +62,7 @@ def test_a_long_log_opens_at_its_end_and_every_part_can_be_reached(page, server)
         page.locator("[data-part=earlier]").click()
         expect(page.locator(ROWS).first).not_to_have_text(str(first))
     earlier = numbers(page)
-    assert is_unbroken(earlier) and first in earlier and len(earlier) <= MOST_ROWS
+    assert is_unbroken(earlier) and first in earlier and len(earlier) <= MAX_ROWS
     page.locator("[data-part=later]").click()
     expect(page.locator(ROWS).last).not_to_have_text(str(earlier[-1]))
     assert is_unbroken(numbers(page))
@@ -95,7 +97,7 @@ def test_pausing_holds_still_and_following_catches_up(page, server, scratch):
 
 @pytest.mark.slow
 def test_a_member_sees_their_log_until_signed_out(browse, server):
-    """Someone who is no admin sees a log in the page and the download. Who may not gets a refusal, not a blank."""
+    """A user who is not an admin can view and download a log. A user without access sees a refusal, not a blank."""
     server.api("POST", "/users", {"username": "reader", "password": "a long pass phrase", "role": "user"})
     job_id = server.until(server.launch("run: echo hi"))["job_id"]
     page = browse(server, user="reader")
@@ -151,7 +153,7 @@ def test_the_page_stays_small_while_a_job_floods_it(page, server, scratch):
     )
     (scratch / "go").touch()
     expect(page.locator(ROWS).last).to_have_text("5000000")
-    assert is_unbroken(numbers(page)) and page.evaluate("most") <= MOST_ROWS
+    assert is_unbroken(numbers(page)) and page.evaluate("most") <= MAX_ROWS
     page.goto("about:blank")
 
 
@@ -161,7 +163,7 @@ def test_a_gigabyte_with_no_newline_opens_at_its_end(browse, deployment):
     deployment.until(job_id)
     [log] = deployment.home.glob("logs/*/*.log")
     with log.open("r+b") as file:
-        file.seek(1 << 30)  # Sparse, so it takes no room.
+        file.seek(1 << 30)  # The file is sparse, so it uses no disk space.
         file.write(b"x" * 1_000_000 + b"the end")
     page, received = browse(deployment), []
     page.on("websocket", lambda socket: socket.on("framereceived", lambda frame: received.append(len(frame))))

@@ -1,3 +1,5 @@
+"""The schedule pages in a browser."""
+
 from playwright.sync_api import expect
 
 

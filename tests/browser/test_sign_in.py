@@ -1,4 +1,4 @@
-"""The pages that we do not write ourselves must also work under the content security policy."""
+"""Pages that come from libraries must also work under the content security policy."""
 
 import secrets
 
@@ -30,7 +30,7 @@ def test_the_api_page_needs_no_other_host_and_can_send_a_request(page):
     operation.get_by_role("button", name="Try it out").click()
     operation.get_by_role("button", name="Execute").click()
     expect(operation.locator(".live-responses-table")).to_contain_text("/login/link/")
-    page.goto("about:blank")  # Its accessibility is not ours to audit.
+    page.goto("about:blank")  # Skip the final audit, since this page comes from a library.
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+"""Outputs and volumes in a browser."""
+
 from playwright.sync_api import expect
 
 

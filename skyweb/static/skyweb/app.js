@@ -1,8 +1,8 @@
-// What every page shares: refreshing, local times, confirmations, and saying when a request fails.
+// Runs on every page: live refreshes, local times, confirmations, and notices for failed requests.
 "use strict";
 
-const QUICKEST_TICK_MS = 2000;
-const SLOWEST_TICK_MS = 6000;
+const MIN_REFRESH_MS = 2000;
+const MAX_REFRESH_MS = 6000;
 const shortTime = new Intl.DateTimeFormat([], {
   month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23",
 });
@@ -22,7 +22,8 @@ function showRefusal(text) {
   notice.hidden = !text;
 }
 
-// A refresh changes only what differs, and never what the user has ticked, typed or opened.
+// A refresh morphs the new HTML into the page. These callbacks keep what the user has ticked, typed or opened, and
+// skip any element with data-keep, whose content belongs to a script.
 Object.assign(Idiomorph.defaults.callbacks, {
   beforeNodeMorphed(old, fresh) {
     if (fresh.localName === "time") localise(fresh);
@@ -36,20 +37,20 @@ Object.assign(Idiomorph.defaults.callbacks, {
   },
 });
 
-function tick() {
-  if (!document.hidden) document.querySelectorAll("[data-live]").forEach((live) => htmx.trigger(live, "tick"));
+function refreshLiveElements() {
+  if (!document.hidden) document.querySelectorAll("[data-live]").forEach((live) => htmx.trigger(live, "refresh"));
 }
 
-// The longer a busy server takes to answer, the less often it is asked.
-let askedAt = 0;
-let tookMs = 0;
-document.addEventListener("htmx:beforeSend", () => (askedAt = performance.now()));
-document.addEventListener("htmx:beforeOnLoad", () => (tookMs = performance.now() - askedAt));
-setTimeout(function keepTicking() {
-  tick();
-  setTimeout(keepTicking, Math.min(Math.max(QUICKEST_TICK_MS, 20 * tookMs), SLOWEST_TICK_MS));
-}, QUICKEST_TICK_MS);
-document.addEventListener("visibilitychange", tick);
+// The refresh interval grows with the server's response time, to ease the load on a busy server.
+let sentAt = 0;
+let responseMs = 0;
+document.addEventListener("htmx:beforeSend", () => (sentAt = performance.now()));
+document.addEventListener("htmx:beforeOnLoad", () => (responseMs = performance.now() - sentAt));
+setTimeout(function refreshLoop() {
+  refreshLiveElements();
+  setTimeout(refreshLoop, Math.min(Math.max(MIN_REFRESH_MS, 20 * responseMs), MAX_REFRESH_MS));
+}, MIN_REFRESH_MS);
+document.addEventListener("visibilitychange", refreshLiveElements);
 
 for (const event of ["DOMContentLoaded", "htmx:afterSettle"]) {
   document.addEventListener(event, () => document.querySelectorAll("time:not([title])").forEach(localise));
@@ -58,13 +59,14 @@ for (const event of ["DOMContentLoaded", "htmx:afterSettle"]) {
 document.addEventListener("htmx:configRequest", ({ detail }) => {
   detail.headers["X-CSRFToken"] = document.body.dataset.csrf;
   if (detail.verb !== "get") return;
-  for (const [name, value] of [...detail.formData]) if (value === "") detail.formData.delete(name); // Tidy addresses.
+  // Leave empty filters out of the URL.
+  for (const [name, value] of [...detail.formData]) if (value === "") detail.formData.delete(name);
 });
 
 document.addEventListener("htmx:afterRequest", ({ detail: { xhr } }) => {
   if (xhr.status >= 400 && xhr.status < 502) {
-    const explained = xhr.getResponseHeader("Content-Type")?.startsWith("text/plain");
-    showRefusal(explained ? xhr.responseText : `The server answered ${xhr.status}. Reload the page and try again.`);
+    const hasMessage = xhr.getResponseHeader("Content-Type")?.startsWith("text/plain");
+    showRefusal(hasMessage ? xhr.responseText : `The server answered ${xhr.status}. Reload the page and try again.`);
   }
   if (xhr.status) document.getElementById("offline").hidden = xhr.status < 502;
 });
@@ -85,7 +87,7 @@ document.addEventListener("click", async ({ target }) => {
   if (target.matches(".dismiss")) target.parentElement.hidden = true;
   if (target.matches("[data-copy]")) {
     getSelection().selectAllChildren(target.previousElementSibling);
-    // Plain HTTP away from localhost has no clipboard API.
+    // The clipboard API exists only on HTTPS and on localhost.
     await (navigator.clipboard?.writeText(target.previousElementSibling.textContent) ?? document.execCommand("copy"));
     target.textContent = "Copied";
     setTimeout(() => (target.textContent = "Copy"), 2000);

@@ -15,8 +15,10 @@ function loadLibrary({ scriptUrl, styleUrl }) {
   const load = (tag, attributes) => new Promise((onload, onerror) => {
     document.head.append(Object.assign(document.createElement(tag), attributes, { onload, onerror }));
   });
-  libraryLoading ??= Promise.all([load("script", { src: scriptUrl }), load("link", { rel: "stylesheet", href: styleUrl })])
-    .then(() => true, () => (libraryLoading = null)); // After a failure, the next change of data tries again.
+  libraryLoading ??= Promise.all([
+    load("script", { src: scriptUrl }),
+    load("link", { rel: "stylesheet", href: styleUrl }),
+  ]).then(() => true, () => (libraryLoading = null)); // After a failure, the next change of data tries again.
   return libraryLoading;
 }
 
@@ -143,7 +145,7 @@ class LineChart extends Chart {
   }
 }
 
-/** An amount for each period of UTC. data-series holds { start, end, unit, bars: [{ name, start, end, value, idle }] }. */
+/** Amounts by period, in UTC. data-series holds { start, end, unit, bars: [{ name, start, end, value, idle }] }. */
 class BarChart extends Chart {
   timeZone = "UTC";
 

@@ -5,9 +5,9 @@ const text = form.elements.yaml;
 const gutter = form.querySelector(".editor pre");
 
 function numberLines() {
-  const faulty = new Set([...form.querySelectorAll("[data-line]")].map((link) => Number(link.dataset.line)));
+  const linesWithProblems = new Set([...form.querySelectorAll("[data-line]")].map((link) => Number(link.dataset.line)));
   const lines = text.value.split("\n").map((_, index) => {
-    if (!faulty.has(index + 1)) return `${index + 1}\n`;
+    if (!linesWithProblems.has(index + 1)) return `${index + 1}\n`;
     return Object.assign(document.createElement("mark"), { textContent: `${index + 1}\n` });
   });
   gutter.replaceChildren();
@@ -15,7 +15,7 @@ function numberLines() {
   gutter.scrollTop = text.scrollTop;
 }
 
-function goTo(line, column) {
+function moveCursorTo(line, column) {
   const before = text.value.split("\n").slice(0, line - 1);
   const position = before.reduce((sum, one) => sum + one.length + 1, column - 1);
   text.focus();
@@ -23,14 +23,14 @@ function goTo(line, column) {
   text.scrollTop = (line - 3) * parseFloat(getComputedStyle(text).lineHeight);
 }
 
-async function open(file, readUrl) {
+async function openFile(file, readUrl) {
   const body = new FormData();
   body.append("file", file);
   const headers = { "X-CSRFToken": document.body.dataset.csrf, "HX-Request": "true" };
   const reply = await fetch(readUrl, { method: "POST", body, headers }).catch(() => null);
   if (!reply?.ok) {
-    const explained = reply?.headers.get("Content-Type")?.startsWith("text/plain");
-    return showRefusal(explained ? await reply.text() : `${file.name} could not be sent. A file may be 1 MiB at most.`);
+    const isText = reply?.headers.get("Content-Type")?.startsWith("text/plain");
+    return showRefusal(isText ? await reply.text() : `${file.name} could not be sent. A file may be 1 MiB at most.`);
   }
   const read = await reply.json();
   text.value = read.text;
@@ -45,10 +45,10 @@ form.addEventListener("click", (event) => {
   const { line, column } = event.target.dataset;
   if (!line) return;
   event.preventDefault();
-  goTo(Number(line), Number(column));
+  moveCursorTo(Number(line), Number(column));
 });
 form.querySelector("[type=file]").addEventListener("change", async ({ target }) => {
-  if (target.files.length) await open(target.files[0], target.dataset.readUrl);
+  if (target.files.length) await openFile(target.files[0], target.dataset.readUrl);
   target.value = "";
 });
 numberLines();

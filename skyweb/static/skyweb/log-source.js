@@ -1,8 +1,9 @@
-// The API's routes for one log, and a search that walks through all of it, one bounded request after another.
+// The API client for one log, and a search that covers the whole log in a series of bounded requests.
 
-const MATCHES_AT_ONCE = 100;
-const MOST_MATCHES = 1000;
+const MATCHES_PER_BATCH = 100;
+const MAX_MATCHES = 1000;
 
+/** An error that the server explained, and that a retry will not fix. */
 export class Refusal extends Error {}
 
 export class LogSource {
@@ -18,7 +19,7 @@ export class LogSource {
     return reply;
   }
 
-  /** To the line that holds this byte. */
+  /** A link to the line that contains the byte at `offset`. */
   link(offset) {
     return Object.assign(document.createElement("a"), { href: `?log=${this.log}#at-${offset}` });
   }
@@ -33,18 +34,18 @@ export class Search {
     [this.#source, this.#parts] = [source, parts];
   }
 
-  /** With no text, it clears the last search. */
+  /** Starts a new search. Empty text only clears the previous results. */
   start(text) {
     this.#current = { text, next: text ? 0 : null };
     this.#parts.matches.replaceChildren();
-    return this.goOn();
+    return this.findMore();
   }
 
-  async goOn() {
+  async findMore() {
     const search = this.#current;
     const { matches, found, more } = this.#parts;
     more.hidden = true;
-    for (let fresh = 0; search.next !== null && fresh < MATCHES_AT_ONCE; ) {
+    for (let fresh = 0; search.next !== null && fresh < MATCHES_PER_BATCH; ) {
       const reply = await (await this.#source.get("search", { text: search.text, offset: search.next })).json();
       if (search !== this.#current || !matches.isConnected) return;
       matches.append(...reply.matches.map(({ offset, text }) => Object.assign(this.#source.link(offset), { text })));
@@ -56,6 +57,6 @@ export class Search {
     const amount = `${count}${search.next === null ? "" : " or more"} matching line${count === 1 ? "" : "s"}`;
     found.textContent = search.text && amount;
     matches.hidden = !count;
-    more.hidden = search.next === null || count >= MOST_MATCHES;
+    more.hidden = search.next === null || count >= MAX_MATCHES;
   }
 }

@@ -1,20 +1,20 @@
-// A window of bounded size onto one log. While following, a socket moves it along with the end; while paused, the
-// socket is closed and the window moves by byte ranges. A line's address is the offset of one of its bytes.
+// The <log-viewer> element, which shows a bounded window of one log. While following, a WebSocket delivers new output.
+// While paused, the socket is closed and the window moves by HTTP range requests. Links name a line by byte offset.
 
 import { LogSource, Refusal, Search } from "./log-source.js";
 import { Screen, nodesOf } from "./terminal.js";
 
 const STEP_BYTES = 128 * 1024;
 const TAIL_BYTES = 256 * 1024;
-const MOST_BACKLOG_BYTES = 512 * 1024;
+const MAX_BACKLOG_BYTES = 512 * 1024;
 const FOLLOWED_ROWS = 1000;
-const MOST_ROWS = 3000;
-const MOST_CHARACTERS = 600_000;
-const ENOUGH_ROWS = 40;
-const MOST_STEPS = 16;
+const MAX_ROWS = 3000;
+const MAX_CHARACTERS = 600_000;
+const MIN_ROWS = 40;
+const MAX_STEPS = 16;
 const PAINT_MS = 100;
 const RETRY_MS = 1000;
-const SILENCE_MS = 30_000; // The server says something every 10 s.
+const SOCKET_TIMEOUT_MS = 30_000; // The server sends a frame at least every 10 s.
 const NEWLINE = 10;
 
 class LogViewer extends HTMLElement {
@@ -26,13 +26,13 @@ class LogViewer extends HTMLElement {
   #socket = null;
   #mode = "paused"; // Or "following", or "scrolled": paused until the reader is back at the bottom.
   #complete = false;
-  #move = 0; // Rises whenever the window is sent elsewhere, so that late replies are dropped.
+  #generation = 0; // Incremented whenever the window moves, so that the reply to an outdated request is ignored.
   #source;
   #timers = {};
-  #restMs = PAINT_MS;
+  #paintDelayMs = PAINT_MS;
   #listening;
 
-  connectedMoveCallback() {}
+  connectedMoveCallback() {} // With this defined, a refresh that only moves the element keeps its socket.
 
   connectedCallback() {
     this.#parts = Object.fromEntries([...this.querySelectorAll("[data-part]")].map((one) => [one.dataset.part, one]));
@@ -41,22 +41,22 @@ class LogViewer extends HTMLElement {
     const { pane, follow, top, earlier, later, more } = this.#parts;
     this.#source = new LogSource(this.dataset);
     const search = new Search(this.#source, this.#parts);
-    const find = () => this.#attempt(search.start(this.querySelector("[type=search]").value));
+    const find = () => this.#reportFailure(search.start(this.querySelector("[type=search]").value));
     on(follow, "click", () => (this.#mode === "following" && !this.#complete ? this.#pause("paused") : this.#follow()));
-    on(top, "click", () => this.#attempt(this.#jump(0)));
-    on(earlier, "click", () => (this.#pause("paused"), this.#attempt(this.#loadEarlier())));
-    on(later, "click", () => this.#attempt(this.#loadLater()));
-    on(more, "click", () => this.#attempt(search.goOn()));
+    on(top, "click", () => this.#reportFailure(this.#jump(0)));
+    on(earlier, "click", () => (this.#pause("paused"), this.#reportFailure(this.#loadEarlier())));
+    on(later, "click", () => this.#reportFailure(this.#loadLater()));
+    on(more, "click", () => this.#reportFailure(search.findMore()));
     on(pane, "scroll", () => this.#scrolled());
     on(this, "submit", (event) => (event.preventDefault(), find()));
     on(this, "input", ({ target }) => target.value || find());
     on(this, "click", (event) => this.#openLink(event));
-    on(window, "hashchange", () => this.#openAddress());
-    // Someone who is reading is not moved on to the next attempt's log.
+    on(window, "hashchange", () => this.#openLinkedLine());
+    // While paused, pin refreshes to this log, so that a new attempt does not replace what the user is reading.
     on(document, "htmx:configRequest", ({ detail }) => {
       if (this.#mode !== "following" && !detail.path.includes("log=")) detail.parameters.log = this.dataset.log;
     });
-    if (!this.#openAddress()) this.#follow();
+    if (!this.#openLinkedLine()) this.#follow();
   }
 
   disconnectedCallback() {
@@ -77,7 +77,7 @@ class LogViewer extends HTMLElement {
     socket.onmessage = ({ data }) => this.#receive(new Uint8Array(data));
     socket.onclose = () => this.#reconnect();
     this.#socket = socket;
-    this.#after("socket", SILENCE_MS, () => this.#reconnect());
+    this.#setTimer("socket", SOCKET_TIMEOUT_MS, () => this.#reconnect());
     this.#paint();
   }
 
@@ -90,56 +90,57 @@ class LogViewer extends HTMLElement {
     }
     Object.values(this.#timers).forEach(clearTimeout);
     this.#timers = {};
-    this.#absorb();
+    this.#writeBacklog();
     this.#mode = mode;
-    this.#move++;
+    this.#generation++;
     this.#paint();
   }
 
   #receive(message) {
     const split = message.indexOf(NEWLINE);
     const header = JSON.parse(new TextDecoder().decode(message.subarray(0, split)));
-    this.#after("socket", SILENCE_MS, () => this.#reconnect());
+    this.#setTimer("socket", SOCKET_TIMEOUT_MS, () => this.#reconnect());
     if (header.type === "log") {
       [this.#logId, this.#size] = [header.id, header.offset + header.size];
       this.#backlog.push({ offset: header.offset, bytes: message.subarray(split + 1) });
-      // What could never be read as it flies by is skipped. It can still be loaded.
-      while (this.#size - this.#backlog[0].offset > MOST_BACKLOG_BYTES) this.#backlog.shift();
+      // Skip output that arrives too fast to draw. The user can still load it as earlier lines.
+      while (this.#size - this.#backlog[0].offset > MAX_BACKLOG_BYTES) this.#backlog.shift();
     }
     if (header.done) {
       this.#complete = true;
       this.#pause("following");
-      this.#attempt(this.#fill());
-      tick();
+      this.#reportFailure(this.#fillWindow());
+      refreshLiveElements();
     } else {
       this.#timers.paint ??= setTimeout(() => {
         delete this.#timers.paint;
         const [before, began] = [this.#screen, performance.now()];
-        this.#absorb();
+        this.#writeBacklog();
         this.#paint();
-        this.#restMs = Math.max(PAINT_MS, 4 * (performance.now() - began)); // A flood leaves the page usable.
-        if (!before) this.#attempt(this.#fill());
-      }, this.#restMs);
+        // Spend at most a fifth of the time painting, so that the page stays responsive under heavy output.
+        this.#paintDelayMs = Math.max(PAINT_MS, 4 * (performance.now() - began));
+        if (!before) this.#reportFailure(this.#fillWindow());
+      }, this.#paintDelayMs);
     }
   }
 
-  #absorb() {
+  #writeBacklog() {
     for (const { offset, bytes } of lastLines(this.#backlog.splice(0), FOLLOWED_ROWS)) {
       if (offset === this.#screen?.end) this.#screen.write(bytes);
       else this.#replace(screenOf(offset, bytes));
-      this.#drop(this.#screen.keepLast(Math.min(FOLLOWED_ROWS, room(this.#screen.rows.toReversed()))));
+      this.#drop(this.#screen.keepLast(Math.min(FOLLOWED_ROWS, rowsThatFit(this.#screen.rows.toReversed()))));
     }
   }
 
   /** A socket does not say why it closed, so ask over HTTP whether the log may still be read. */
   #reconnect() {
     this.#pause("following");
-    const move = this.#move;
+    const generation = this.#generation;
     this.#parts.state.textContent = "Reconnecting…";
-    this.#after("socket", RETRY_MS, async () => {
+    this.#setTimer("socket", RETRY_MS, async () => {
       const error = await this.#read(0, 0).then(() => null, (reason) => reason);
-      if (move !== this.#move) return;
-      if (error instanceof Refusal) this.#refuse(error);
+      if (generation !== this.#generation) return;
+      if (error instanceof Refusal) this.#showError(error);
       else if (error) this.#reconnect();
       else this.#follow();
     });
@@ -154,51 +155,51 @@ class LogViewer extends HTMLElement {
 
   // Moving by ranges
 
-  /** The tail may be all one progress bar. */
-  async #fill() {
-    if (this.#screen?.rows.length < ENOUGH_ROWS) await this.#loadEarlier();
+  /** Loads earlier lines if few are shown, which happens when the log's tail is one long progress bar. */
+  async #fillWindow() {
+    if (this.#screen?.rows.length < MIN_ROWS) await this.#loadEarlier();
   }
 
   async #loadEarlier() {
     const screen = this.#screen;
-    for (let step = 0, added = 0; step < MOST_STEPS && added < ENOUGH_ROWS && screen.start > 0; step++) {
-      const [end, move] = [screen.start, this.#move];
+    for (let step = 0, added = 0; step < MAX_STEPS && added < MIN_ROWS && screen.start > 0; step++) {
+      const [end, generation] = [screen.start, this.#generation];
       const start = Math.max(0, end - STEP_BYTES);
       const earlier = screenOf(start, await this.#read(start, end - start));
-      if (move !== this.#move || screen !== this.#screen || screen.start !== end) return;
+      if (generation !== this.#generation || screen !== this.#screen || screen.start !== end) return;
       // At most half the window is new, so that the line being read stays in it.
-      earlier.keepLast(Math.ceil(room(earlier.rows.toReversed()) / 2));
+      earlier.keepLast(Math.ceil(rowsThatFit(earlier.rows.toReversed()) / 2));
       added += earlier.rows.length;
-      this.#keepingPlace(screen.rows[0], () => {
+      this.#keepScrollPosition(screen.rows[0], () => {
         screen.prepend(earlier);
-        if (this.#mode !== "following") this.#drop(screen.keepFirst(room(screen.rows)));
+        if (this.#mode !== "following") this.#drop(screen.keepFirst(rowsThatFit(screen.rows)));
       });
     }
   }
 
   async #loadLater() {
     this.#pause("paused");
-    const [screen, move] = [this.#screen, this.#move];
+    const [screen, generation] = [this.#screen, this.#generation];
     const bytes = await this.#read(screen.end, STEP_BYTES);
-    if (move !== this.#move) return;
-    this.#keepingPlace(screen.rows.at(-1), () => {
-      const most = screen.rows.length + MOST_ROWS / 2;
+    if (generation !== this.#generation) return;
+    this.#keepScrollPosition(screen.rows.at(-1), () => {
+      const maxRows = screen.rows.length + MAX_ROWS / 2;
       screen.write(bytes);
-      this.#drop(screen.keepFirst(most));
-      this.#drop(screen.keepLast(room(screen.rows.toReversed())));
+      this.#drop(screen.keepFirst(maxRows));
+      this.#drop(screen.keepLast(rowsThatFit(screen.rows.toReversed())));
     });
   }
 
   async #jump(offset, marked = false) {
     this.#pause("paused");
-    const [start, move] = [Math.max(0, offset - STEP_BYTES / 4), this.#move];
+    const [start, generation] = [Math.max(0, offset - STEP_BYTES / 4), this.#generation];
     const bytes = await this.#read(start, STEP_BYTES);
-    if (move !== this.#move) return;
+    if (generation !== this.#generation) return;
     const screen = screenOf(start, bytes, offset);
     const index = screen.rows.findLastIndex((row) => row.offset <= offset);
     const row = screen.rows[index];
     this.#replace(screen);
-    this.#drop([...screen.keepFirst(index + MOST_ROWS / 2), ...screen.keepLast(MOST_ROWS)]);
+    this.#drop([...screen.keepFirst(index + MAX_ROWS / 2), ...screen.keepLast(MAX_ROWS)]);
     this.#paint();
     if (!row) return;
     row.element.classList.toggle("marked", marked);
@@ -207,9 +208,9 @@ class LogViewer extends HTMLElement {
     pane.scrollIntoView({ block: "nearest" });
   }
 
-  #openAddress() {
+  #openLinkedLine() {
     const offset = location.hash.match(/^#at-(\d{1,15})$/)?.[1];
-    if (offset) this.#attempt(this.#jump(Number(offset), true));
+    if (offset) this.#reportFailure(this.#jump(Number(offset), true));
     return Boolean(offset);
   }
 
@@ -218,7 +219,7 @@ class LogViewer extends HTMLElement {
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     history.replaceState(null, "", link.href);
-    if (!this.#parts.rows.contains(link)) return this.#openAddress();
+    if (!this.#parts.rows.contains(link)) return this.#openLinkedLine();
     this.#pause("paused");
     this.querySelector(".marked")?.classList.remove("marked");
     link.parentElement.classList.add("marked");
@@ -245,11 +246,11 @@ class LogViewer extends HTMLElement {
     follow.textContent = this.#complete ? "End" : following ? "Pause" : "Follow";
     state.textContent = this.#complete ? "Ended" : following ? "Following" : "Paused";
     const connecting = following && this.#socket?.readyState !== WebSocket.OPEN;
-    rows.dataset.empty = this.#complete ? "It printed nothing." : connecting ? "Connecting…" : "No output yet.";
+    rows.dataset.empty = this.#complete ? "The log is empty." : connecting ? "Connecting…" : "No output yet.";
     if (following) pane.scrollTop = pane.scrollHeight;
   }
 
-  #keepingPlace(row, change) {
+  #keepScrollPosition(row, change) {
     const { pane } = this.#parts;
     const place = row ? row.element.offsetTop - pane.scrollTop : 0;
     change();
@@ -275,23 +276,23 @@ class LogViewer extends HTMLElement {
     return new Uint8Array(await reply.arrayBuffer());
   }
 
-  #attempt(work) {
-    work.catch((error) => this.#refuse(error));
+  #reportFailure(work) {
+    work.catch((error) => this.#showError(error));
   }
 
-  #refuse(error) {
+  #showError(error) {
     const reason = error instanceof Refusal ? error.message : "The server did not answer. Try again.";
     if (error instanceof Refusal) this.#pause("paused");
     Object.assign(this.#parts.refusal, { hidden: false, textContent: `The log cannot be read. ${reason}` });
   }
 
-  #after(name, milliseconds, action) {
+  #setTimer(name, milliseconds, action) {
     clearTimeout(this.#timers[name]);
     this.#timers[name] = setTimeout(action, milliseconds);
   }
 }
 
-/** Starts at the first whole line, if one starts by `latest`. */
+/** A screen of `bytes`, which start at `offset`. Skips a partial first line, if the next starts by `latest`. */
 function screenOf(offset, bytes, latest = offset + bytes.length - 1) {
   const first = offset && bytes.indexOf(NEWLINE) + 1;
   const skipped = offset + first <= latest ? first : 0;
@@ -300,7 +301,7 @@ function screenOf(offset, bytes, latest = offset + bytes.length - 1) {
   return screen;
 }
 
-/** The frames, less whatever comes before their last so many lines. */
+/** Trims `frames` to their last `lines` lines. */
 function lastLines(frames, lines) {
   for (let index = frames.length - 1; index >= 0; index--) {
     const { offset, bytes } = frames[index];
@@ -311,11 +312,11 @@ function lastLines(frames, lines) {
   return frames;
 }
 
-/** How many of these rows, from the first, the page has room for. */
-function room(rows) {
+/** How many of `rows`, counted from the first, fit within MAX_ROWS and MAX_CHARACTERS. */
+function rowsThatFit(rows) {
   let characters = 0;
-  const over = rows.findIndex((row) => (characters += row.length + 20 * row.runs.length) > MOST_CHARACTERS);
-  return Math.min(MOST_ROWS, over < 0 ? MOST_ROWS : over + 1);
+  const over = rows.findIndex((row) => (characters += row.length + 20 * row.runs.length) > MAX_CHARACTERS);
+  return Math.min(MAX_ROWS, over < 0 ? MAX_ROWS : over + 1);
 }
 
 customElements.define("log-viewer", LogViewer);

@@ -9,8 +9,9 @@
 // - It wraps at a fixed column, so a progress bar that is wider than the pane adds a row at each redraw.
 
 const NEWLINE = 10;
-const LONGEST_ROW = 2048;
+const MAX_ROW_LENGTH = 2048;
 const CONTROL = /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|\x1b[()]?[^[\]]|[\0-\x08\x0b-\x1f\x7f]/g;
+// The start of an escape sequence whose end is in the next chunk.
 const UNFINISHED = /\x1b(\[[0-?]{0,40}|\][^\x07\x1b]{0,1000}\x1b?|[()])?$/;
 const PLAIN = {};
 const ATTRIBUTES = {
@@ -28,17 +29,17 @@ export class Screen {
   #pending = "";
   #decoder = new TextDecoder();
 
-  /** Shows the log's bytes from `start` to `end`. */
+  /** `start` and `end` are the byte offsets in the log that the rows cover. */
   constructor(start) {
     this.start = this.end = start;
   }
 
   write(bytes) {
     for (let at = 0; at < bytes.length; ) {
-      const piece = bytes.subarray(at, at + LONGEST_ROW);
+      const piece = bytes.subarray(at, at + MAX_ROW_LENGTH);
       const newline = piece.indexOf(NEWLINE);
       const taken = newline < 0 ? piece.length : newline + 1;
-      // A row is made only once it has something in it, so that its offset is that of its first byte.
+      // Create a row only when its first byte arrives, so that the row's offset is that byte's.
       this.rows[this.#row] ??= { offset: this.end, runs: [], length: 0 };
       this.changed.add(this.rows[this.#row]);
       const text = this.#decoder.decode(piece.subarray(0, taken), { stream: true });
@@ -46,11 +47,11 @@ export class Screen {
       at += taken;
       this.end += taken;
       if (newline >= 0) this.#pending = "";
-      if (newline >= 0 || this.#column >= LONGEST_ROW) [this.#row, this.#column] = [this.#row + 1, 0];
+      if (newline >= 0 || this.#column >= MAX_ROW_LENGTH) [this.#row, this.#column] = [this.#row + 1, 0];
     }
   }
 
-  /** Takes in the rows of the screen that ends where this one starts. */
+  /** Inserts the rows of `earlier`, a screen that ends where this one starts. */
   prepend(earlier) {
     this.rows = earlier.rows.concat(this.rows);
     this.#row += earlier.rows.length;
@@ -58,17 +59,18 @@ export class Screen {
     for (const row of earlier.rows) this.changed.add(row);
   }
 
-  /** These two keep at most so many rows, and return those that they drop. */
-  keepLast(most) {
-    const dropped = this.rows.splice(0, Math.max(0, this.rows.length - most));
+  /** Keeps the last `maxRows` rows, and returns the dropped ones. */
+  keepLast(maxRows) {
+    const dropped = this.rows.splice(0, Math.max(0, this.rows.length - maxRows));
     if (dropped.length) [this.start, this.#row] = [this.rows[0].offset, Math.max(0, this.#row - dropped.length)];
     return dropped;
   }
 
-  keepFirst(most) {
-    const dropped = this.rows.splice(most);
+  /** Keeps the first `maxRows` rows, and returns the dropped ones. */
+  keepFirst(maxRows) {
+    const dropped = this.rows.splice(maxRows);
     if (dropped.length) {
-      [this.end, this.#row, this.#column] = [dropped[0].offset, most, 0];
+      [this.end, this.#row, this.#column] = [dropped[0].offset, maxRows, 0];
       [this.#style, this.#pending, this.#decoder] = [PLAIN, "", new TextDecoder()];
     }
     return dropped;
@@ -80,23 +82,23 @@ export class Screen {
     text = text.slice(0, text.length - this.#pending.length);
     let at = 0;
     for (const control of text.matchAll(CONTROL)) {
-      this.#put(text.slice(at, control.index));
-      this.#obey(control[2] ?? control[0], control[1] ?? "");
+      this.#writeText(text.slice(at, control.index));
+      this.#applyControl(control[2] ?? control[0], control[1] ?? "");
       at = control.index + control[0].length;
     }
-    this.#put(text.slice(at));
+    this.#writeText(text.slice(at));
   }
 
-  #obey(command, parameters) {
+  #applyControl(command, parameters) {
     const count = parseInt(parameters) || 1;
     const row = this.rows[this.#row];
-    if (command === "m") this.#style = restyled(this.#style, parameters);
+    if (command === "m") this.#style = applyStyleCodes(this.#style, parameters);
     if ("\rF".includes(command)) this.#column = 0;
     if ("\bD".includes(command)) this.#column = Math.max(0, this.#column - count);
     if ("AF".includes(command)) this.#row = Math.max(0, this.#row - count);
     if (command === "B") this.#row = Math.min(this.rows.length - 1, this.#row + count);
-    if (command === "C") this.#column = Math.min(LONGEST_ROW, this.#column + count);
-    if (command === "G") this.#column = Math.min(LONGEST_ROW, count - 1);
+    if (command === "C") this.#column = Math.min(MAX_ROW_LENGTH, this.#column + count);
+    if (command === "G") this.#column = Math.min(MAX_ROW_LENGTH, count - 1);
     if (command === "K" && parameters !== "1") {
       row.length = parameters === "2" ? 0 : Math.min(row.length, this.#column);
       row.runs = slice(row.runs, 0, row.length);
@@ -104,7 +106,7 @@ export class Screen {
     }
   }
 
-  #put(text) {
+  #writeText(text) {
     if (!text) return;
     const row = this.rows[this.#row];
     const end = this.#column + text.length;
@@ -117,13 +119,14 @@ export class Screen {
   }
 }
 
-/** A row's text, as nodes. */
+/** A row's text, as strings and styled <span> elements. */
 export function nodesOf(row) {
   return row.runs.map(([text, style]) => {
     if (style === PLAIN) return text;
     const span = Object.assign(document.createElement("span"), { textContent: text });
     Object.assign(span.style, {
-      color: style.color ?? (style.background?.startsWith("var") ? "black" : ""), // The named colours are all light.
+      // The named colours are all light, so the default text on such a background is black.
+      color: style.color ?? (style.background?.startsWith("var") ? "black" : ""),
       backgroundColor: style.background ?? "",
       fontWeight: style.bold ? "bold" : "",
       fontStyle: style.italic ? "italic" : "",
@@ -145,7 +148,7 @@ function slice(runs, from, to) {
   return kept;
 }
 
-function restyled(style, parameters) {
+function applyStyleCodes(style, parameters) {
   const codes = parameters.split(/[;:]/).map(Number);
   while (codes.length) {
     const code = codes.shift();

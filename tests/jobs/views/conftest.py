@@ -4,7 +4,7 @@ from django.test import Client
 
 @pytest.fixture
 def signed_in(world):
-    """`signed_in(caller)` gives a browser without scripts. By default it is the admin's."""
+    """`signed_in(caller)` returns a Django test client that is signed in as `caller`, or as the admin."""
 
     def client_of(caller=None):
         client = Client()

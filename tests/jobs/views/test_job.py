@@ -1,3 +1,5 @@
+"""The page of one job."""
+
 from jobs.models import Allocation
 from jobs.monitoring import samples
 from pools import actions

@@ -1,3 +1,5 @@
+"""The job list and its buttons."""
+
 import re
 from datetime import timedelta
 
@@ -10,8 +12,8 @@ from tests.support.history import seed_history
 from users.access import Caller
 from users.models import Role, User, Workspace
 
-# A list that is empty, or has no array in it, saves a query or two. One whose matches lie far apart adds up to four.
-MOST_QUERIES = {
+# A list that is empty or has no array needs a query or two fewer. A list with sparse matches needs up to four more.
+MAX_QUERIES = {
     "/": 42,
     "/jobs/": 16,
     "/jobs/?status=failed&user=user-3": 18,
@@ -23,7 +25,7 @@ MOST_QUERIES = {
     "/pools/": 10,
     "/pools/default/": 15,
 }
-MOST_STEPS = 100  # Reading 100,000 jobs even once would take more.
+MAX_STEPS = 100  # Reading 100,000 jobs even once would take more.
 
 
 def targets(client, query=""):
@@ -31,7 +33,7 @@ def targets(client, query=""):
 
 
 def cost_of(client, path):
-    """Its queries, and on SQLite the thousands of steps that they ran, which unlike a time never vary."""
+    """The page's query count, and its SQLite VM steps in thousands. Unlike a timing, the steps never vary."""
     steps, watch = [], getattr(connection.connection, "set_progress_handler", lambda *_: None)
     watch(lambda: steps.append(1), 1000)
     with CaptureQueriesContext(connection) as captured:
@@ -46,9 +48,9 @@ def test_list_pages_make_a_fixed_number_of_queries(world, signed_in, size):
     """With a long history of finished jobs, the first page and a filter by user and state fetch one page of it."""
     seed_history(world, size)
     client = signed_in(Caller(User.objects.get(username="user-3")))
-    for path, most in MOST_QUERIES.items():
+    for path, most in MAX_QUERIES.items():
         queries, steps = cost_of(client, path)
-        assert (queries <= most, steps <= MOST_STEPS) == (True, True), (path, queries, steps)
+        assert (queries <= most, steps <= MAX_STEPS) == (True, True), (path, queries, steps)
     assert len(targets(client)) == 50
 
 

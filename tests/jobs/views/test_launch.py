@@ -1,3 +1,5 @@
+"""The launch and rerun form."""
+
 import html
 
 import pytest
@@ -161,7 +163,7 @@ def test_rerunning_an_array_links_each_member_to_its_own_original(world, signed_
     [
         ("run: old", "old", "abc123"),
         ("run: old", "new", "abc123-dirty"),
-        ("run: old\nworkdir: {url: 'https://git.test/a'}", "old", ""),  # Its worker will say what it has fetched.
+        ("run: old\nworkdir: {url: 'https://git.test/a'}", "old", ""),  # The worker reports the commit later.
     ],
 )
 def test_a_rerun_of_an_edited_file_is_not_the_files_commit(signed_in, owner, text, edit, recorded):

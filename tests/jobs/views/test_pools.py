@@ -1,3 +1,5 @@
+"""The pool and worker pages."""
+
 from pools import actions
 from pools.apply import apply_pool
 from pools.models import JoinToken, Pool
