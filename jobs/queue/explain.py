@@ -3,19 +3,20 @@
 from dataclasses import replace
 from itertools import islice
 
+from django.db.models import Exists, OuterRef
 from django.utils import timezone
 from typing_extensions import TypedDict
 
 from jobs.access import visible_jobs
-from jobs.models import Job, Shape
+from jobs.models import Job, Shape, Task
 from jobs.planner.placement import may_use
 from jobs.planner.planning import Planner
 from jobs.planner.request import Request
 from jobs.scheduler import queue
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import PassState
+from jobs.states import TaskState
 from pools.models import Pool, Worker
-from skyweb.base.db import sql
 from users.access import Caller, visible_workspaces
 
 MOST_PLACES = 1000
@@ -53,7 +54,8 @@ def why(caller: Caller, job: Job) -> Why:
     pass_state = PassState(timezone.now())
     if not (pool := pass_state.pools.get(job.queued_as.pool_id)):
         return found
-    pass_state.waiting_shapes[pool.id] = sql.select(Shape, f"pool_id = %s AND {queue.WAITED_FOR}", pool.id)
+    queued = Task.objects.filter(state=TaskState.QUEUED, held=False, shape=OuterRef("id"))
+    pass_state.waiting_shapes[pool.id] = list(Shape.objects.filter(Exists(queued), pool=pool))
     running_tasks = RunningTasks(pass_state)
     if any(shape == job.queued_as for shape, _ in queue.take_out_barred(running_tasks, pass_state)):
         return found

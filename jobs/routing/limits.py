@@ -9,10 +9,9 @@ from typing_extensions import TypedDict
 from jobs.models import Limit, Shape, Submission
 from jobs.planner.accounts import Account, Payer
 from jobs.planner.placement import could_fit
-from jobs.routing.owner_status import OwnerStatus, status_of
+from jobs.routing import queries
 from pools.capacity import SLACK
 from pools.workers.rooms import possible_rooms
-from skyweb.base.db import sql
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.wording import count
 from skyweb.spec.limits import MAX_PRIORITY
@@ -31,23 +30,12 @@ LimitOut = TypedDict(
         "max_priority": int | None,
     },
 )
-# One statement, so that a pass makes no query of its own for the few owners who have lost a right.
-LIMITS = f"SELECT user_id, workspace_id, {', '.join(RANGES)}, '' FROM {Limit._meta.db_table}"
-AND_OWNERS = f""" UNION ALL SELECT column1, column2, {"NULL, " * len(RANGES)}
-    {status_of("payer.column1", "payer.column2")} FROM (VALUES {{}}) AS payer"""
 
 
 class Limits:
     def __init__(self, payers: Collection[Payer] = ()) -> None:
         """`statuses` is filled for those payers."""
-        pairs = ", ".join(f"({user:d}, {workspace:d})" for user, workspace in sorted(set(payers)))
-        found = sql.values(LIMITS + AND_OWNERS.format(pairs) if pairs else LIMITS)
-        self.statuses = {(user, workspace): OwnerStatus(status) for user, workspace, *_, status in found if status}
-        self._set = {
-            (user, workspace): {name: value for name, value in zip(RANGES, values, strict=True) if value is not None}
-            for user, workspace, *values, status in found
-            if not status
-        }
+        self._set, self.statuses = queries.limits_and_owner_statuses(RANGES, payers)
         self._accounts: dict[tuple[int | None, int | None], Account] = {}
         self.has_caps = any(values.keys() & {"max_gpus", "max_jobs"} for values in self._set.values())
 

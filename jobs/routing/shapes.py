@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from jobs.models import Shape
 from jobs.planner.request import Part, Request
+from jobs.routing import queries
 from jobs.routing.requirements import abilities_for
 from pools.capacity import Need, need_of
-from skyweb.base.db import sql
 from skyweb.base.db.json_dedup import pack
 from skyweb.base.db.json_values import to_json
 from skyweb.spec.values import Resources, TaskSpec
@@ -23,8 +23,8 @@ def shape_of(pool_id: int, request: Request) -> Shape:
     """Call it inside `writing`."""
     data = to_json(request)
     digest = hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
-    known = sql.select(Shape, "pool_id = %s AND digest = %s", pool_id, digest)
-    return known[0] if known else Shape.objects.create(pool_id=pool_id, digest=digest, request_json=pack(data))
+    known = queries.shape_with_digest(pool_id, digest)
+    return known or Shape.objects.create(pool_id=pool_id, digest=digest, request_json=pack(data))
 
 
 def _need(resources: Resources, named_pool: bool) -> Need:

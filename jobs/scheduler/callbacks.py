@@ -2,19 +2,17 @@
 
 from collections import Counter
 
-from django.db.models.expressions import RawSQL
-
 from jobs.models import Allocation
-from jobs.routing.owner_status import OwnerStatus, status_for_job
+from jobs.routing.owner_status import OwnerStatus
+from jobs.scheduler import queries
 from jobs.scheduler.state import BATCH_SIZE, PassState
-from skyweb.base.db import sql
 from skyweb.protocol import LIVE, Cause, Phase, Want
 
 MOST_PER_WORKER = 4  # They take no share of the worker, so their number is what is bounded.
 
 
 def dispatch(pass_state: PassState) -> None:
-    if not sql.values("SELECT 1 FROM jobs_allocation WHERE observed IN %s AND purpose = 'callback' LIMIT 1", LIVE):
+    if not queries.has_live_callbacks():
         return
     live = Allocation.objects.filter(observed__in=LIVE, purpose=Allocation.Purpose.CALLBACK).exclude(desired=Want.STOP)
     running = list(live.exclude(worker=None))
@@ -30,7 +28,7 @@ def dispatch(pass_state: PassState) -> None:
     # A worker that is draining still serves: a pool that is going down owes its jobs their last callbacks.
     usable = [worker for worker in pass_state.workers.values() if worker.status in ("READY", "DRAINING")]
     served = live.filter(worker=None, task__pool__in={worker.pool_id for worker in usable})
-    owned = served.annotate(owner_status=RawSQL(status_for_job("jobs_allocation.job_id"), []))
+    owned = served.annotate(owner_status=queries.allocation_owner_status())
     # Any others wait until their owner may launch again.
     due = owned.filter(owner_status__in=[OwnerStatus.ADMIN.value, OwnerStatus.MEMBER.value, OwnerStatus.DELETED.value])
     for callback in due.select_related("task__shape").order_by("id")[:BATCH_SIZE]:

@@ -4,9 +4,9 @@ from django.db.models import QuerySet
 
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job, Submission
+from jobs.scheduler import queries
 from jobs.scheduler.state import LiveJob, PassState
 from jobs.states import FAILURES, UNFINISHED, EndReason, Status
-from skyweb.base.db import sql
 from skyweb.base.wording import count, listed
 
 
@@ -15,8 +15,7 @@ def review(jobs: list[LiveJob], pass_state: PassState) -> bool:
     ended = [job.row.id for job in jobs if job.row.ended_at]
     due = {job.submission.id for job in jobs if job.submission.gated and (job.row.ended_at or not job.row.admitted)}
     if ended:
-        dependents = sql.values("SELECT DISTINCT submission_id FROM jobs_submission_after WHERE job_id IN %s", ended)
-        due.update(submission_id for (submission_id,) in dependents)
+        due |= queries.dependents_of(ended)
     gated = Submission.objects.filter(id__in=due) if due else ()
     return sum(_review(pass_state.changes.track(submission), pass_state) for submission in gated) > 0
 

@@ -8,25 +8,15 @@ from datetime import timedelta
 
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job
-from jobs.routing.owner_status import status_for_job
-from jobs.scheduler import queue, workers
+from jobs.scheduler import queries, queue, workers
 from jobs.scheduler.state import PassState
-from jobs.states import UNFINISHED, EndReason, TaskState
+from jobs.states import EndReason, TaskState
 from pools.models import Pool, PoolVersion, Worker
 from pools.provisioning import sizing
 from pools.provisioning.failover import usable_sources
 from pools.workers.abilities import stage_of
-from skyweb.base.db import sql
-from skyweb.protocol import LIVE
 
 State = Worker.State
-OWNER_MAY_LAUNCH = f"{status_for_job('job_id')} IN ('admin', 'member')"
-STARTED = f"""SELECT pool_id, stage, count(*) FROM jobs_task WHERE state IN ('active', 'resting') AND pool_id IN %s
-    AND (state = 'active' OR {OWNER_MAY_LAUNCH}) GROUP BY pool_id, stage"""
-OVER = """SELECT pool.id FROM pools_pool pool JOIN jobs_job job ON job.id = pool.job_id WHERE pool.id IN %s
-    AND NOT EXISTS (SELECT 1 FROM jobs_job WHERE submission_id = job.submission_id AND status IN %s)"""
-OWED_CALLBACKS = f"""SELECT DISTINCT (SELECT pool_id FROM jobs_task WHERE id = task_id) FROM jobs_allocation
-    WHERE observed IN %s AND purpose = 'callback' AND worker_id IS NULL AND {OWNER_MAY_LAUNCH}"""
 MOST_WASTED = 5  # Failures in a row, after which a machine that was paid for and never joined ends the job.
 HOLD_FOR = timedelta(minutes=2)
 IDLE_MINUTES, REST_FOR = 10, timedelta(minutes=30)  # For a rented machine whose job cannot start.
@@ -37,7 +27,7 @@ def resize_job_pools(pass_state: PassState) -> None:
     if not pools:
         return
     tasks: defaultdict[int, Counter[int]] = defaultdict(Counter)
-    for pool_id, stage, started in sql.values(STARTED, [pool.id for pool in pools]):
+    for pool_id, stage, started in queries.started_task_counts([pool.id for pool in pools]):
         tasks[pool_id][stage] += started
     live = defaultdict(list)
     for worker in pass_state.workers.values():
@@ -46,7 +36,7 @@ def resize_job_pools(pass_state: PassState) -> None:
             worker.removal_requested_at = worker.removal_requested_at or pass_state.now
         if worker.state not in (State.STOPPING, State.GONE) and not worker.removal_requested_at:
             live[worker.pool_id].append(worker)
-    owed = {pool_id for (pool_id,) in sql.values(OWED_CALLBACKS, LIVE)}
+    owed = queries.pools_with_pending_callbacks()
     stuck = [worker for pool in pools for worker in live[pool.id] if _is_stuck(worker, live[pool.id], pass_state)]
     for pool in pools:
         for shape in pass_state.waiting_shapes[pool.id]:
@@ -55,7 +45,7 @@ def resize_job_pools(pass_state: PassState) -> None:
         _release_idle_rented(live[pool.id], pass_state)
         _resize(pool, +tasks[pool.id], live[pool.id], pool.id in owed, pass_state)
     resting = [pool.id for pool in pools if not +tasks[pool.id] and not live[pool.id]]
-    for (pool_id,) in sql.values(OVER, resting, [status.value for status in UNFINISHED]) if resting else ():
+    for pool_id in queries.finished_job_pools(resting):
         pass_state.pools[pool_id].down_requested_at, pass_state.run_again = pass_state.now, True
     _break_deadlock(stuck, live, pass_state)
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job
-from jobs.scheduler import callbacks, job_pools, queue, workers
+from jobs.scheduler import callbacks, job_pools, queries, queue, workers
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import PassState
 from jobs.states import EndReason
@@ -14,19 +14,13 @@ from pools.models import Pool, PoolEvent, PoolVersion, Worker
 from pools.provisioning import sizing
 from pools.secrets import are_withdrawn
 from pools.workers.rooms import worker_sizes
-from skyweb.base.db import sql
 from skyweb.base.wording import count
-from skyweb.protocol import Phase
 
 State = Worker.State
 # After this long without a ready worker, a new version counts as broken, and the old one takes jobs again.
 PROVE_WITHIN = timedelta(minutes=10)
 FAILURES_SHOWN = 3
 MOST_COUNTED = 10_000
-LAST_PAYERS = """SELECT node.worker_id, job.owner_id, job.workspace_id
-    FROM jobs_allocation node JOIN jobs_job job ON job.id = node.job_id WHERE node.id IN
-    (SELECT max(id) FROM jobs_allocation WHERE observed = %s AND worker_id IN %s AND purpose = 'node'
-    GROUP BY worker_id)"""
 
 
 def end_jobs_of_removed(pass_state: PassState) -> None:
@@ -98,8 +92,8 @@ def _over_caps(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -
         if worker.infra and not pass_state.rooms[worker.id].occupants
     ]
     over = 0
-    for worker_id, *payer in sql.values(LAST_PAYERS, Phase.ENDED.value, idle):
-        accounts = [account for account in running_tasks.limits.accounts(tuple(payer)) if account.awaits_workers]
+    for worker_id, payer in queries.last_payers(idle).items():
+        accounts = [account for account in running_tasks.limits.accounts(payer) if account.awaits_workers]
         gpus = len(pass_state.rooms[worker_id].gpus)
         if any(gpus > account.gpus_left + SLACK or len(account.jobs) >= account.max_jobs for account in accounts):
             over += 1

@@ -6,29 +6,20 @@ within seconds is handed back, and rejoins the queue as if it had never left.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from datetime import UTC
 from itertools import islice, takewhile
 
 from jobs.models import Submission
 from jobs.planner.fairness import QueuedTask
 from jobs.planner.placement import Placement
-from jobs.scheduler import lifecycle
+from jobs.scheduler import lifecycle, queries
 from jobs.scheduler.state import BATCH_SIZE, LiveJob, LiveTask, PassState
 from jobs.states import EndReason
 from pools.models import Pool
-from pools.workers.rooms import LANE, SHARE, share_of
-from skyweb.base.db import sql
-from skyweb.protocol import LIVE
 
 MIN_ARRAY_SIZE = 100  # A smaller one would save too little to be worth the loss of order.
 SHORT_JOB_SECONDS = 1.5  # Seconds. The agent holds an allocation for no less than this and PREFETCH_SECONDS together.
 PREFETCH_SECONDS, MAX_LANE_LENGTH = 0.5, 16  # Seconds of work to wait in each lane, and allocations.
-IN_LANES = f"""SELECT {LANE}, attempt.created_at, attempt.started_at, node.worker_id, node.alternative, {SHARE}
-    FROM jobs_allocation node JOIN jobs_attempt attempt ON attempt.id = node.attempt_id
-    JOIN jobs_job job ON job.id = node.job_id
-    WHERE node.observed IN %s AND node.worker_id IN %s AND job.submission_id + 0 = %s ORDER BY node.id"""
 
 
 def prefetch_jobs(pool: Pool, queue: Iterator[QueuedTask], pass_state: PassState) -> None:
@@ -67,16 +58,10 @@ def _was_short(job: LiveJob, task: LiveTask) -> bool:
 
 def _free_places(array: Submission, worker_ids: set[int | None], depth: int, pass_state: PassState) -> list[Placement]:
     """In the order in which their turns are likely to come."""
-    lanes = defaultdict(list)
     usable = [key for key in worker_ids if pass_state.takes_jobs(pass_state.worker(key))]
-    for lane, *columns in sql.values(IN_LANES, LIVE, usable, array.id):
-        lanes[lane].append(columns)
     places = []
-    for lane, members in lanes.items():
-        made, started, worker_id, alternative, *share = members[0]
-        if (
-            pass_state.now - (started or made).replace(tzinfo=UTC)
-        ).total_seconds() < SHORT_JOB_SECONDS:  # Its head may prove long.
-            placement = Placement(pass_state.rooms[worker_id], share_of(*share), alternative, lane)
-            places += [(turn, placement) for turn in range(len(members), depth + 1)]
+    for lane in queries.lanes_of(array.id, usable):
+        if (pass_state.now - lane.head_since).total_seconds() < SHORT_JOB_SECONDS:  # Its head may prove long.
+            placement = Placement(pass_state.rooms[lane.worker_id], lane.share, lane.alternative, lane.id)
+            places += [(turn, placement) for turn in range(lane.length, depth + 1)]
     return [placement for _, placement in sorted(places, key=lambda place: place[0])]

@@ -1,47 +1,34 @@
 """Feeds planning from the database, and carries out its plan."""
 
 import math
-from collections.abc import Iterator
 from functools import cache, cached_property, partial
 
 from jobs.models import Job, Shape
-from jobs.planner.fairness import QueuedTask, ShapeQueue
+from jobs.planner.fairness import ShapeQueue
 from jobs.planner.growth import Growth
 from jobs.planner.packing import RoomIndex
 from jobs.planner.placement import would_take
 from jobs.planner.planning import Plan, make_plan
 from jobs.planner.request import Request
 from jobs.planner.snapshot import PoolSnapshot
-from jobs.scheduler import lifecycle, owners, prefetch
+from jobs.scheduler import lifecycle, owners, prefetch, queries
 from jobs.scheduler.running import RunningTasks, charge_ended, history_of, mix_of
 from jobs.scheduler.state import BATCH_SIZE, PassState
 from jobs.states import EndReason
 from pools.capacity import describe_rooms
 from pools.models import DEFAULT_POOL, Pool, Worker
 from pools.workers.rooms import worker_sizes
-from skyweb.base.db import sql
 from skyweb.base.wording import listed
 from skyweb.protocol import Want
-
-FIRST_PAGE = 16
-IN_QUEUE = "jobs_task WHERE state = 'queued' AND held = FALSE"
-# A cancel counts from its commit, also for a job that no pass has got to yet.
-QUEUED = f"{IN_QUEUE} AND shape_id = %s AND (SELECT cancel_requested_at FROM jobs_job WHERE id = job_id) IS NULL"
-# It hops along the queue's index from shape to shape, so neither a long queue nor a long history costs anything.
-# A shape whose last task has left is looked at once more, or the next to join it would show that one's reason.
-WAITED_FOR = f"""id IN (WITH RECURSIVE hops (shape) AS (
-        SELECT min(shape_id) FROM {IN_QUEUE}
-        UNION ALL SELECT (SELECT min(shape_id) FROM {IN_QUEUE} AND shape_id > shape) FROM hops WHERE shape IS NOT NULL
-    ) SELECT shape FROM hops UNION ALL SELECT id FROM jobs_shape WHERE wait_reason > '')"""
 
 
 def start_what_fits(running_tasks: RunningTasks, pass_state: PassState) -> None:
     charge_ended(pass_state)
     shapes = pass_state.waiting_shapes
-    for shape in sql.select(Shape, WAITED_FOR):
+    for shape in queries.waiting_shapes():
         shapes[shape.pool_id].append(pass_state.changes.track(shape))
     for shape, reason in take_out_barred(running_tasks, pass_state):
-        shape.wait_reason = reason if next(_in_order(shape), None) else ""
+        shape.wait_reason = reason if next(queries.queued_tasks(shape.id), None) else ""
         if shape.wait_reason == owners.DELETED:
             owners.cancel_queued(shape, pass_state)
     pools = list(pass_state.pools.values())
@@ -62,7 +49,7 @@ def start_what_fits(running_tasks: RunningTasks, pass_state: PassState) -> None:
             and shapes[pool.id][0].id in plan.wait_reasons
             and not running_tasks.limits.has_caps
         ):
-            prefetch.prefetch_jobs(pool, _in_order(shapes[pool.id][0]), pass_state)
+            prefetch.prefetch_jobs(pool, queries.queued_tasks(shapes[pool.id][0].id), pass_state)
 
 
 def take_out_barred(running_tasks: RunningTasks, pass_state: PassState) -> list[tuple[Shape, str]]:
@@ -80,7 +67,7 @@ def take_out_barred(running_tasks: RunningTasks, pass_state: PassState) -> list[
 def may_start(shape: Shape, pass_state: PassState, most: int) -> int:
     """How many of its tasks wait only for workers. Ask after `start_what_fits`."""
     most = min(most, pass_state.allowances.get(shape.id, most))
-    return sql.values(f"SELECT count(*) FROM (SELECT 1 FROM {QUEUED} LIMIT %s) AS some_tasks", shape.id, most)[0][0]
+    return queries.count_queued(shape.id, most)
 
 
 def autoscales(pool: Pool) -> bool:
@@ -112,7 +99,7 @@ def snapshot_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) 
 
 
 def queues_of(shapes: list[Shape]) -> list[ShapeQueue]:
-    return [ShapeQueue(shape.id, shape.request, _in_order(shape)) for shape in shapes]
+    return [ShapeQueue(shape.id, shape.request, queries.queued_tasks(shape.id)) for shape in shapes]
 
 
 def _plan(pool: Pool, shapes: list[Shape], running_tasks: RunningTasks, pass_state: PassState) -> Plan:
@@ -128,7 +115,7 @@ def _plan(pool: Pool, shapes: list[Shape], running_tasks: RunningTasks, pass_sta
 
 def _first_of(shapes: list[Shape], is_growing: bool) -> tuple[float, ...]:
     """A pool whose new workers are on their way goes before its equals, or they could be paid for in vain."""
-    heads = filter(None, (next(_in_order(shape), None) for shape in shapes))
+    heads = filter(None, (next(queries.queued_tasks(shape.id), None) for shape in shapes))
     return min(((-head.priority, not is_growing, head.job_id) for head in heads), default=(math.inf,))
 
 
@@ -149,20 +136,6 @@ def _name_in(pool: Pool, job_id: int) -> str:
     """All who wait in a pool read the same reasons, and the pool `default` serves every workspace."""
     is_hidden = pool.name == DEFAULT_POOL and Job.objects.filter(id=job_id, workspace__private=True).exists()
     return "another job" if is_hidden else f"job {job_id}"
-
-
-def _in_order(shape: Shape) -> Iterator[QueuedTask]:
-    """Reads no further than placement does, so a pass costs the same however long the queue is."""
-    best_first = f"SELECT job_id, stage, priority, aversions FROM {QUEUED} ORDER BY priority DESC, job_id, stage"
-    start, end = 0, FIRST_PAGE
-    while True:
-        page = sql.values(f"{best_first} LIMIT %s OFFSET %s", shape.id, end - start, start)
-        for job_id, stage, priority, aversions in page:
-            by_worker = {int(worker_id): aversion for worker_id, aversion in sql.decoded(aversions).items()}
-            yield QueuedTask(job_id, stage, priority, by_worker)
-        if start + len(page) < end:
-            return
-        start, end = end, end * 4
 
 
 def _evict(plan: Plan, pool: Pool, pass_state: PassState) -> None:

@@ -1,35 +1,19 @@
 """What runs, what has lately run and what usually arrives, as the plain values that a plan is made from."""
 
 from collections import Counter, defaultdict
-from datetime import UTC
 from functools import cached_property
 
-from jobs.models import Shape
 from jobs.planner.fairness import PoolCapacity, UsageHistory
 from jobs.planner.packing import MIX_SAMPLE_SIZE, Mix
 from jobs.planner.snapshot import RunningTask
 from jobs.routing.limits import Limits
+from jobs.scheduler import queries
 from jobs.scheduler.state import PassState
 from jobs.usage.shares import held_since
 from pools.capacity import Need, Share
 from pools.models import Pool
-from pools.workers.rooms import LANE, SHARE, empty_room, share_of
-from skyweb.base.db import sql
-from skyweb.protocol import LIVE, Want
-
-NODES = f"""SELECT task.pool_id, task.job_id, task.stage, task.shape_id, task.ran_for, job.owner_id, job.workspace_id,
-    job.priority, attempt.created_at, attempt.started_at, node.worker_id, node.desired, {SHARE}
-    FROM jobs_allocation node JOIN jobs_attempt attempt ON attempt.id = node.attempt_id
-    JOIN jobs_task task ON task.id = node.task_id JOIN jobs_job job ON job.id = node.job_id
-    WHERE node.observed IN %s AND attempt.ended_at IS NULL ORDER BY node.id"""
-NODES_IN_BULK = f"""SELECT task.shape_id, count(DISTINCT {LANE}), avg({{since}}), {SHARE}
-    FROM jobs_allocation node JOIN jobs_attempt attempt ON attempt.id = node.attempt_id
-    JOIN jobs_task task ON task.id = node.task_id
-    WHERE node.observed IN %s AND attempt.ended_at IS NULL GROUP BY task.shape_id, {SHARE}, round({{since}} / 3600)"""
-RESTING = "SELECT job_id, shape_id FROM jobs_task WHERE state = 'resting' AND pool_id IN %s"
-LATEST_SHAPES = """SELECT shape_id, count(*) FROM jobs_task WHERE job_id IN
-    (SELECT id FROM jobs_job WHERE pool_id = %s ORDER BY submission_id DESC, id DESC LIMIT %s)
-    GROUP BY shape_id ORDER BY shape_id"""
+from pools.workers.rooms import empty_room
+from skyweb.protocol import Want
 
 
 class RunningTasks:
@@ -52,8 +36,8 @@ class RunningTasks:
                     account.take(task.job_id, (share for _, share in task.shares))
         # Between attempts a job keeps the machines that were made for it.
         private = [pool.id for pool in self._pass_state.pools.values() if pool.job_id]
-        resting = sql.values(RESTING, private) if private else []
-        shapes = sql.by_id(Shape, {shape_id for _, shape_id in resting})
+        resting = queries.resting_tasks(private)
+        shapes = queries.shapes_by_id({shape_id for _, shape_id in resting})
         for job_id, shape_id in resting:
             for account in limits.accounts((request := shapes[shape_id].request).payer):
                 account.take(job_id, request.needs)
@@ -62,41 +46,39 @@ class RunningTasks:
     @cached_property
     def by_pool(self) -> defaultdict[int, list[RunningTask]]:
         """By pool."""
-        nodes = sql.values(NODES, LIVE)
-        shapes = sql.by_id(Shape, {node[3] for node in nodes})
+        nodes = queries.running_nodes()
+        shapes = queries.shapes_by_id({node.shape_id for node in nodes})
         tasks: dict[tuple[int, int], RunningTask] = {}
         by_pool = defaultdict(list)
-        for pool_id, job_id, stage, shape_id, ran_for, owner, workspace, priority, made, began, *node in nodes:
-            if not (task := tasks.get((job_id, stage))):
-                part, since = shapes[shape_id].request.parts[0], made.replace(tzinfo=UTC).timestamp()
-                task = tasks[job_id, stage] = RunningTask(job_id, stage, (owner, workspace), [], since)
-                task.priority, task.preemptible = priority, part.preemptible
+        for node in nodes:
+            if not (task := tasks.get(key := (node.job_id, node.stage))):
+                part = shapes[node.shape_id].request.parts[0]
+                task = tasks[key] = RunningTask(*key, node.payer, [], node.created_at)
+                task.priority, task.preemptible = node.priority, part.preemptible
                 if part.time_limit:
-                    start = began.replace(tzinfo=UTC).timestamp() if began else self._now
-                    task.ends_by = start + part.time_limit - ran_for
-                by_pool[pool_id].append(task)
-            worker_id, desired, *columns = node
-            task.shares.append((worker_id, share_of(*columns)))
-            if desired == Want.STOP:
+                    task.ends_by = (node.started_at or self._now) + part.time_limit - node.ran_for
+                by_pool[node.pool_id].append(task)
+            task.shares.append((node.worker_id, node.share))
+            if node.desired == Want.STOP:
                 task.stopping, task.ends_by = True, self._now
         return by_pool
 
     @cached_property
     def grouped(self) -> defaultdict[int, list[RunningTask]]:
         """Enough for fair share, and far fewer rows: one for the equal nodes that began in one hour."""
-        groups = sql.values(NODES_IN_BULK.format(since=sql.in_seconds("attempt.created_at")), LIVE)
-        shapes, by_pool = sql.by_id(Shape, {group[0] for group in groups}), defaultdict(list)
-        for shape_id, times, since, *columns in groups:
-            shape, one = shapes[shape_id], share_of(*columns)
+        groups = queries.running_node_groups()
+        shapes, by_pool = queries.shapes_by_id({group[0] for group in groups}), defaultdict(list)
+        for shape_id, times, since, one in groups:
+            shape = shapes[shape_id]
             share = Share(one.cpus * times, one.memory * times, one.gpus, one.gpu_fraction * times)
             by_pool[shape.pool_id].append(RunningTask(0, 0, shape.request.payer, [(0, share)], since))
         return by_pool
 
 
 def mix_of(pool: Pool) -> Mix:
-    times = dict(sql.values(LATEST_SHAPES, pool.id, MIX_SAMPLE_SIZE))
+    times = queries.recent_shape_counts(pool.id, MIX_SAMPLE_SIZE)
     mix = Counter[tuple[Need, ...]]()
-    for shape in sql.by_id(Shape, times).values():
+    for shape in queries.shapes_by_id(times).values():
         for part in shape.request.parts:
             mix[part.alternatives] += times[shape.id] * part.nodes
     return mix

@@ -7,21 +7,16 @@ from datetime import datetime
 from functools import cached_property
 
 from jobs.models import Allocation, Attempt, Event, Job, Shape, Submission, Task
+from jobs.scheduler import queries
 from jobs.states import MOVES, TaskState
 from pools.capacity import Room
-from pools.models import Pool, PoolEvent, PoolVersion, Worker
+from pools.models import PoolEvent, PoolVersion, Worker
 from pools.workers.rooms import load_rooms
-from skyweb.base.db import bulk, sql
+from skyweb.base.db import bulk
 from skyweb.protocol import Want
 from skyweb.spec.values import TaskSpec
 
 BATCH_SIZE = 500
-LIVE_WORKER_STATES = [state.value for state in Worker.State if state != Worker.State.GONE]
-# Every pass loads every live worker, so it leaves out the fields that no decision reads.
-UNUSED_WORKER_FIELDS = (
-    *("job_user", "limits", "agent_version", "gpu_readings"),
-    *("plan", "machine_name", "full_infra", "gone_at"),
-)
 
 
 @dataclass
@@ -58,8 +53,8 @@ class PassState:
         self.run_again = False  # Set by a step whose effect only the next pass would act on.
         self.changes = bulk.Changes()
         self.jobs: dict[int, LiveJob] = {}
-        self.pools = {pool.id: self.changes.track(pool) for pool in sql.select(Pool, "removed_at IS NULL")}
-        live = sql.select(Worker, "state IN %s ORDER BY id", LIVE_WORKER_STATES, defer=UNUSED_WORKER_FIELDS)
+        self.pools = {pool.id: self.changes.track(pool) for pool in queries.live_pools()}
+        live = queries.live_workers()
         self.workers = {worker.id: self.changes.track(worker) for worker in live}
         self.starting_workers = [one for one in live if one.state in (Worker.State.PROVISIONING, Worker.State.STARTING)]
         self.silent_workers: set[int] = set()  # Workers that look connected, but have missed heartbeats.
@@ -71,12 +66,10 @@ class PassState:
         self._new_rows: defaultdict[type, list[Event | PoolEvent | Allocation]] = defaultdict(list)
 
     def load_due(self) -> list[LiveJob]:
-        """The latest first, so that the backlog of a large array's cancel holds up nobody else."""
-        latest = "SELECT id FROM jobs_job WHERE due_at <= %s ORDER BY due_at DESC, id LIMIT %s"  # Sorts no whole rows.
-        return self._load(sql.select(Job, f"id IN ({latest}) ORDER BY due_at, id", self.now, BATCH_SIZE))
+        return self._load(queries.due_jobs(self.now, BATCH_SIZE))
 
     def load(self, job_ids: Collection[int]) -> None:
-        self._load(list(sql.by_id(Job, set(job_ids) - set(self.jobs)).values()))
+        self._load(list(queries.jobs_by_id(set(job_ids) - set(self.jobs)).values()))
 
     @cached_property
     def rooms(self) -> dict[int, Room]:
@@ -89,8 +82,7 @@ class PassState:
 
     def version(self, version_id: int) -> PoolVersion:
         if version_id not in self._versions:
-            self._versions |= sql.by_id(PoolVersion, [version_id], defer=("yaml",))
-            self.changes.track(self._versions[version_id])
+            self._versions[version_id] = self.changes.track(queries.pool_version(version_id))
         return self._versions[version_id]
 
     def workers_of(self, pool_id: int) -> list[Worker]:
@@ -129,23 +121,22 @@ class PassState:
         if not jobs:
             return []
         missing = {job.submission_id for job in jobs} - set(self._submissions)
-        self._submissions |= sql.by_id(Submission, missing, defer=Submission.FOR_PEOPLE)
+        self._submissions |= queries.submissions_by_id(missing)
         track = self.changes.track
         loaded = {job.id: LiveJob(track(job), self._submissions[job.submission_id]) for job in jobs}
         tasks = {}
-        for row in sql.select(Task, "job_id IN %s ORDER BY job_id, stage", loaded):
+        for row in queries.tasks_of(loaded):
             job = loaded[row.job_id]
             tasks[row.id] = LiveTask(track(row), job.submission.spec.tasks[row.stage])
             job.tasks.append(tasks[row.id])
         if tried := [task_id for task_id, task in tasks.items() if task.row.attempt_count]:
-            is_latest = "task_id IN %s AND number = (SELECT attempt_count FROM jobs_task WHERE id = task_id)"
-            latest = sql.select(Attempt, is_latest, tried)
+            latest = queries.latest_attempts(tried)
             for attempt in latest:
                 task = tasks[attempt.task_id]
                 task.attempt = track(attempt)
                 if not attempt.ended_at:
                     self.active_tasks.append((loaded[task.row.job_id], task))
-            for node in sql.select(Allocation, "attempt_id IN %s ORDER BY rank", [attempt.id for attempt in latest]):
+            for node in queries.nodes_of([attempt.id for attempt in latest]):
                 tasks[node.task_id or 0].nodes.append(track(node))
         self.jobs |= loaded
         return list(loaded.values())

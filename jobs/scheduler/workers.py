@@ -7,13 +7,13 @@ from django.db.models import QuerySet
 
 from jobs.models import Allocation, Attempt, Job
 from jobs.planner import recovery
+from jobs.scheduler import queries
 from jobs.scheduler.state import PassState
 from jobs.states import EndReason
 from pools import secrets
 from pools.models import LOCAL, Listening, Pool, PoolVersion, Worker
 from pools.workers.join import add_worker
 from skyweb.base import backoff
-from skyweb.base.db import sql
 from skyweb.protocol import LIVE, Cause, Phase, Want
 from users.access import Caller
 
@@ -31,15 +31,13 @@ DEMOTED = (
     "{}, who applied the pool's file, is no longer an admin, and its setup would run as the server's user."
     " An admin can apply it again: `skyweb pool apply -p {} FILE`."
 )
-SETUPS = "worker_id IN %s AND purpose = 'pool_setup' ORDER BY id"
 
 
 def watch(pass_state: PassState) -> None:
     listening = _load_listening(pass_state)
     _count_silence(listening, pass_state)
     versioned = [worker.id for worker in pass_state.workers.values() if worker.version_id]
-    setups = sql.select(Allocation, SETUPS, versioned) if versioned else []
-    latest_setup = {setup.worker_id: setup for setup in setups}
+    latest_setup = queries.latest_setups(versioned)
     for worker in pass_state.workers.values():
         if worker.set_aside_until and worker.set_aside_until <= pass_state.now:
             worker.set_aside_until = None
@@ -121,7 +119,7 @@ def record_launch(worker: Worker, pass_state: PassState, failure: str = "") -> N
 
 
 def _load_listening(pass_state: PassState) -> Listening:
-    listening = sql.by_id(Listening, [1]).get(1) or Listening(since=pass_state.now, until=pass_state.now)
+    listening = queries.listening() or Listening(since=pass_state.now, until=pass_state.now)
     listening.until = min(listening.until, pass_state.now)  # A clock that has just been set back must not add silence.
     return listening
 
