@@ -25,6 +25,7 @@ from skyweb import archive
 from skyweb.agent.data.uploads import BadUpload
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
+from skyweb.agent.system.backoff import Backoff
 from skyweb.agent.system.folder import MAX_DETAIL, remove
 from skyweb.agent.system.server import NETWORK_ERRORS, Server
 from skyweb.agent.system.space import RoomCheck
@@ -279,14 +280,14 @@ class _Output:
         return self._patiently(once)
 
     def _patiently(self, work: Callable[[], T]) -> T:
-        delay = 0.1
+        backoff = Backoff()
         while True:
             try:
                 return work()
             except _Outage as error:
-                if delay == 0.1:
+                if not backoff.failures:
                     log.warning("The output of allocation %s waits for the server: %s", self._id, error)
-                self.dropped.wait(delay := min(delay * 2, 3))
+                self.dropped.wait(backoff.next_delay())
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:

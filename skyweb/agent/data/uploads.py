@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import random
 import re
 import sys
 import urllib.error
@@ -15,6 +14,7 @@ from pathlib import Path
 from skyweb import archive, protocol
 from skyweb.agent.data import cleanup
 from skyweb.agent.system import background
+from skyweb.agent.system.backoff import Backoff
 from skyweb.agent.system.server import NETWORK_ERRORS, Server
 from skyweb.agent.system.space import RoomCheck
 
@@ -58,7 +58,7 @@ class Uploads:
         path.touch()
 
     async def _fetch(self, digest: str) -> None:
-        partial, delay, damaged = self._folder / f"{digest}.part", 0.1, 0
+        partial, backoff, damaged = self._folder / f"{digest}.part", Backoff(), 0
         try:
             self.evict()
             partial.write_bytes(b"")
@@ -69,10 +69,9 @@ class Uploads:
                         partial.replace(self._folder / digest)
                         return
                 except _Interrupted as error:
-                    if delay == 0.1:
+                    if not backoff.failures:
                         log.warning("Cannot fetch upload %s yet: %s", digest[:12], error)
-                    delay = min(delay * 2, 3)
-                    await asyncio.sleep(delay * random.uniform(0.5, 1))
+                    await asyncio.sleep(backoff.next_delay())
                     continue
                 partial.write_bytes(b"")
                 if (damaged := damaged + 1) == ATTEMPTS_IF_DAMAGED:
