@@ -13,7 +13,7 @@ from pools.providers import local
 from pools.providers.registry import provider_for
 from pools.workers.join import JOIN_TOKEN_LIFETIME, issue_join_token
 from skyweb import protocol
-from skyweb.agent.system.server import is_loopback
+from skyweb.addresses import is_loopback
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
 from skyweb.base.wording import count, listed

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pools.capacity import Room
 from pools.models import Pool, Worker
-from skyweb.agent.system.server import is_loopback
+from skyweb.addresses import is_loopback
 from skyweb.base.errors import Refused
 from skyweb.spec.values import Resources, TaskSpec
 from users.access import Caller

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import websockets
 
+_SHARED_MODULES = ("__init__.py", "addresses.py", "archive.py", "protocol.py")
 _MAIN = b"""\
 import sys
 
@@ -24,7 +25,7 @@ sys.exit(main())
 
 @functools.cache
 def build() -> bytes:
-    """The same sources give the same bytes on any machine, which is why nothing is compressed."""
+    """Returns the bundle. It is uncompressed, so that the same sources give the same digest on every machine."""
     packed = io.BytesIO()
     packed.write(b"#!/usr/bin/env python3\n")
     with zipfile.ZipFile(packed, "w") as bundle:
@@ -41,13 +42,17 @@ def digest() -> str:
 
 
 def _contents() -> dict[str, bytes]:
-    ours, theirs = Path(__file__).parents[1], Path(websockets.__file__).parent
-    own_files = [ours / "__init__.py", ours / "protocol.py", ours / "archive.py", *ours.glob("agent/**/*.py")]
-    their_files = [*theirs.glob("*.py"), *theirs.glob("asyncio/*.py"), *theirs.glob("extensions/*.py")]
+    skyweb_folder, websockets_folder = Path(__file__).parents[1], Path(websockets.__file__).parent
+    skyweb_files = [*(skyweb_folder / name for name in _SHARED_MODULES), *skyweb_folder.glob("agent/**/*.py")]
+    websockets_files = [
+        *websockets_folder.glob("*.py"),
+        *websockets_folder.glob("asyncio/*.py"),
+        *websockets_folder.glob("extensions/*.py"),
+    ]
     licence = next(file for file in importlib.metadata.files("websockets") or [] if file.name == "LICENSE")
     return {
         "__main__.py": _MAIN,
         "websockets/LICENSE": licence.read_binary(),
-        **{f"skyweb/{path.relative_to(ours)}": path.read_bytes() for path in own_files},
-        **{f"websockets/{path.relative_to(theirs)}": path.read_bytes() for path in their_files},
+        **{f"skyweb/{path.relative_to(skyweb_folder)}": path.read_bytes() for path in skyweb_files},
+        **{f"websockets/{path.relative_to(websockets_folder)}": path.read_bytes() for path in websockets_files},
     }

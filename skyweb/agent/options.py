@@ -1,4 +1,4 @@
-"""The agent's command line, and the systemd unit that repeats it."""
+"""The agent's command line, and the systemd unit that runs the same command."""
 
 import argparse
 import getpass
@@ -61,17 +61,27 @@ def make_parser() -> argparse.ArgumentParser:
     add("--memory", type=_positive, metavar="GIB", help="memory to offer (default: all)")
     add("--gpus", type=_gpus, metavar="NAME:N[,NAME:N]", help="GPUs to offer, in place of asking nvidia-smi")
     add("--gpu-indexes", type=_indexes, metavar="I[,I]", help="which GPUs to offer, or the numbers of those in --gpus")
-    add("--address", help="where other workers reach this one (default: its address towards the server)")
-    add("--allow-http", action="store_true", help="trust the network to a server that has no TLS")
+    add(
+        "--address",
+        help="where other workers reach this one (default: the address that it connects to the server from)",
+    )
+    add(
+        "--allow-http",
+        action="store_true",
+        help="allow an http:// server that is not on loopback; tokens travel unencrypted",
+    )
     add("--job-user", metavar="USER", help="who runs jobs when the agent is root (default: nobody)")
-    add("--image", help="the agent runs in a container of this image that it has to itself; jobs run directly in it")
+    add(
+        "--image",
+        help="the image of the dedicated container that the agent runs in; jobs run directly in that container",
+    )
     add("--systemd", action="store_true", help="print a systemd unit for this command, and exit")
     add("--stop-all", action="store_true", help="end the agent of --dir and all its jobs, and exit")
     return parser
 
 
-def repeat(options: argparse.Namespace) -> list[str]:
-    """Arguments that start the same worker again, from any folder and without the join token."""
+def restart_arguments(options: argparse.Namespace) -> list[str]:
+    """Returns arguments that start the same worker again, from any folder and without the join token."""
     values = vars(options) | {
         "gpus": options.gpus and ",".join(f"{name}:1" for name in options.gpus),
         "gpu_indexes": options.gpu_indexes and ",".join(map(str, options.gpu_indexes)),
@@ -83,7 +93,7 @@ def repeat(options: argparse.Namespace) -> list[str]:
 
 def systemd_unit(options: argparse.Namespace) -> str:
     bundle = own_bundle()
-    words = [sys.executable, *([str(bundle)] if bundle else ["-m", "skyweb.agent"]), *repeat(options)]
+    words = [sys.executable, *([str(bundle)] if bundle else ["-m", "skyweb.agent"]), *restart_arguments(options)]
     command = " ".join(_quote(word).replace("$", "$$") for word in words)
     return _UNIT.format(command=command, user=getpass.getuser(), path=_quote(f"PATH={os.environ.get('PATH', '')}"))
 
@@ -118,7 +128,7 @@ def _positive(text: str) -> float:
 
 
 def _gpus(text: str) -> list[str]:
-    """One name for each GPU."""
+    """Expands `L4:1,T4:2` to one name for each GPU."""
     names: list[str] = []
     for entry in text.split(",") if text.strip() else []:
         match = re.fullmatch(r"\s*([^:\s][^:]*?)\s*(?::\s*([0-9]{1,4})\s*)?", entry)

@@ -8,10 +8,11 @@ import time
 
 import click
 
+from skyweb.addresses import is_loopback
 from skyweb.cli.options import connect, output_option, read_secret
 from skyweb.cli.output import harmless, notice, print_json
 from skyweb.client import ApiError, ClientError
-from skyweb.client.connection import PATIENCE, Connection, is_loopback
+from skyweb.client.connection import PATIENCE, Connection
 from skyweb.client.login import approval_code, find_login, save_login, saved_login
 
 APPROVAL_WITHIN = 600

@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import http.client
-import ipaddress
 import json
 import os
 import ssl
@@ -13,6 +12,7 @@ from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
 
 from skyweb import API_VERSION, API_VERSION_HEADER, __version__
+from skyweb.addresses import is_loopback
 from skyweb.client.errors import ApiError, ClientError, Unreachable
 
 PATIENCE = 60.0  # Seconds of failures until a request that is safe to repeat is given up.
@@ -163,13 +163,6 @@ def proxy_for(address: SplitResult) -> SplitResult | None:
         if proxy.scheme == "http" and proxy.hostname and proxy.port != 0 and " " not in setting:
             return proxy
     raise ClientError("HTTPS_PROXY must look like http://[USER:PASSWORD@]HOST:PORT.")
-
-
-def is_loopback(url: str) -> bool:
-    with contextlib.suppress(ValueError):
-        host = urlsplit(url).hostname or ""
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    return False
 
 
 def _query_string(query: Mapping[str, object]) -> str:

@@ -21,8 +21,8 @@ from pools.providers.cloud.offers import fitting_offers, gpu_offers, named_insta
 from pools.providers.cloud.options import CloudOptions
 from pools.providers.cloud.prices import InstanceType, PriceList, SpotPrices, read_cache, write_cache
 from skyweb import protocol
+from skyweb.addresses import is_loopback
 from skyweb.agent import bundle
-from skyweb.agent.system.server import is_loopback
 from skyweb.base.errors import Refused
 from skyweb.base.wording import count, listed
 from skyweb.spec.values import Resources, TaskSpec

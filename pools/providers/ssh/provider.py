@@ -22,8 +22,8 @@ from pools.providers.fixed_hosts import describe_needs, first_fit, pools_of, req
 from pools.providers.ssh import options as ssh_options
 from pools.providers.ssh.connection import Connection, close_tunnel
 from skyweb import protocol
+from skyweb.addresses import is_loopback
 from skyweb.agent import bundle
-from skyweb.agent.system.server import is_loopback
 from skyweb.base.errors import Refused
 from skyweb.base.wording import count
 from skyweb.spec.values import Resources

@@ -13,6 +13,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from skyweb import protocol
+from skyweb.addresses import is_loopback
 from skyweb.agent.connection import monitoring
 from skyweb.agent.connection.journal import JournalFile
 from skyweb.agent.connection.reconciler import Reconciler
@@ -25,7 +26,7 @@ from skyweb.agent.supervision.runner import ProcessRunner
 from skyweb.agent.system import background, processes
 from skyweb.agent.system.backoff import MAX_DELAY, Backoff
 from skyweb.agent.system.folder import Folder, read_range
-from skyweb.agent.system.server import Server, is_loopback
+from skyweb.agent.system.server import Server
 from skyweb.protocol import (
     MAX_MISSED_HEARTBEATS,
     Desired,

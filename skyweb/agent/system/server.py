@@ -1,7 +1,6 @@
 """Where the server is, and requests to it."""
 
 import http.client
-import ipaddress
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skyweb import protocol
+from skyweb.addresses import is_loopback
 from skyweb.agent.system.loopback import ServerUsers
 
 TIMEOUT = 30
@@ -65,11 +65,3 @@ class _CheckingHandler(urllib.request.HTTPHandler):
             return connection
 
         return self.do_open(connect, request)
-
-
-def is_loopback(url: str) -> bool:
-    host = urllib.parse.urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,0 +1,17 @@
+"""Checks on a server's address that the client, the agent and the server share.
+
+The agent imports this module, so it keeps to Python 3.10 and the standard library. It is separate from `protocol`,
+whose import would slow down the start of every command.
+"""
+
+import contextlib
+import ipaddress
+from urllib.parse import urlsplit
+
+
+def is_loopback(url: str) -> bool:
+    """Returns whether the URL's host is `localhost` or a loopback address. Other host names are not resolved."""
+    with contextlib.suppress(ValueError):
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    return False
