@@ -1,4 +1,4 @@
-"""An upload: one folder or file as a gzipped tar, named by the SHA-256 of the tar before compression.
+"""Packs, checks and unpacks uploads. An upload is a folder or file as a gzipped tar, named by the tar's SHA-256.
 
 Names are relative to the root, and a single file is one regular member named `.`. A job's output travels from the
 server as the same tar, with times and without compression.
@@ -28,7 +28,7 @@ _CHUNK = 1024 * 1024
 _LONG_FIELDS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
 _EXTENSIONS = (*_LONG_FIELDS, tarfile.XHDTYPE, tarfile.XGLTYPE)
 
-OnRead = Callable[[bytes], None]  # Sees each piece of the tar, and may raise to stop the reading.
+OnRead = Callable[[bytes], None]  # Called with each piece of the uncompressed tar. It may raise to stop the reading.
 
 
 class ArchiveError(ValueError):
@@ -36,6 +36,8 @@ class ArchiveError(ValueError):
 
 
 class Entry(NamedTuple):
+    """A file, folder or symlink to pack. `name` is its name in the archive, and `path` is where it is on disk."""
+
     name: str
     path: str
     mode: int
@@ -49,7 +51,7 @@ class Readable(Protocol):
 
 
 def scan(source: Path, keep: Callable[[str, bool], bool] = lambda name, is_folder: True) -> list[Entry]:
-    """What would travel, in order. A folder that `keep` turns down is not entered."""
+    """Lists the entries to pack, sorted by name. A folder for which `keep` returns False is not entered."""
     found = source.stat()
     if stat.S_ISREG(found.st_mode):
         return [Entry(".", str(source), found.st_mode, found.st_size)]
@@ -64,7 +66,7 @@ def scan(source: Path, keep: Callable[[str, bool], bool] = lambda name, is_folde
                 if not (is_folder or is_file or child.is_symlink()) or not keep(name, is_folder):
                     continue
                 found = child.stat(follow_symlinks=False)
-                link = os.readlink(child) if child.is_symlink() else ""  # noqa: PTH115 (Path tidies it)
+                link = os.readlink(child) if child.is_symlink() else ""  # noqa: PTH115 (Path would normalize it)
                 entries.append(Entry(name, child.path, found.st_mode, found.st_size if is_file else 0, link=link))
                 if is_folder:
                     folders.append((name + "/", child.path))
@@ -72,7 +74,7 @@ def scan(source: Path, keep: Callable[[str, bool], bool] = lambda name, is_folde
 
 
 def digest(entries: Iterable[Entry]) -> str:
-    """What `pack` would return, without compressing or writing anything."""
+    """Returns the digest that `pack` would, without compressing or writing anything."""
     hasher = hashlib.sha256()
     for chunk in tar(entries):
         hasher.update(chunk)
@@ -80,7 +82,7 @@ def digest(entries: Iterable[Entry]) -> str:
 
 
 def pack(entries: Iterable[Entry], packed: Path) -> str:
-    """Write the archive and return its digest."""
+    """Writes the archive and returns its digest."""
     hasher = hashlib.sha256()
     with packed.open("wb") as file, gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as out:
         for chunk in tar(entries):
@@ -90,7 +92,7 @@ def pack(entries: Iterable[Entry], packed: Path) -> str:
 
 
 def check(packed: Path, max_unpacked: int) -> tuple[str, int]:
-    """Read a whole archive, and return its digest and its unpacked size: that of the tar, headers included."""
+    """Validates a whole archive, and returns its digest and the size of the uncompressed tar."""
     hasher = hashlib.sha256()
     with gzip.GzipFile(packed) as file:
         reader = _Reader(file, max_unpacked, hasher.update)
@@ -105,7 +107,7 @@ def unpack(packed: Path, destination: Path, within: Path, on_read: OnRead = lamb
 
 
 def extract(stream: Readable, destination: Path, within: Path, on_read: OnRead = lambda data: None) -> None:
-    """Unpack a plain tar over whatever is at `destination`. No link below `within` is followed."""
+    """Unpacks an uncompressed tar over whatever is at `destination`. No symlink below `within` is followed."""
     if not destination.is_relative_to(within) or ".." in destination.relative_to(within).parts:
         raise ArchiveError(f"{destination} is outside {within}.")
     base = destination.relative_to(within).parts
@@ -119,7 +121,7 @@ def extract(stream: Readable, destination: Path, within: Path, on_read: OnRead =
             _create(within, base + parts, member, reader.content())
     if reader.is_folder:
         os.close(open_folder(within, base))
-    for parts, mtime in folders:  # Last, since filling a folder changes its time.
+    for parts, mtime in folders:  # Set last, because creating files in a folder changes its mtime.
         folder = open_folder(within, parts)
         os.utime(folder, (mtime, mtime))
         os.close(folder)
@@ -136,10 +138,10 @@ def tar(entries: Iterable[Entry]) -> Iterator[bytes]:
 
 
 def fault_of(entry: Entry) -> str | None:
-    """Why an entry of a folder could not be unpacked under exactly its name."""
+    """Returns why the entry could not be unpacked under exactly its name, such as "is malformed", or None."""
     parts = tuple(entry.name.split("/"))
     try:
-        return "is malformed" if {"", "."} & set(parts) else _fault(_member(entry), parts)
+        return "is malformed" if {"", "."} & set(parts) else _problem_with(_member(entry), parts)
     except UnicodeError:
         return "is malformed"
 
@@ -169,7 +171,11 @@ def _tar_file(member: tarfile.TarInfo, path: Path) -> Iterator[bytes]:
 
 
 class _Reader:
-    """Walks the blocks itself: `tarfile` reads a header of any size into memory, and takes a cut for the end."""
+    """Reads and validates a tar stream.
+
+    It parses the blocks itself, because `tarfile` reads a header of any size into memory, and treats a truncated
+    archive as complete.
+    """
 
     def __init__(self, file: Readable, max_size: int, on_read: OnRead) -> None:
         self.size = 0
@@ -180,7 +186,7 @@ class _Reader:
 
     def members(self) -> Iterator[tuple[tuple[str, ...], tarfile.TarInfo]]:
         while member := self._header():
-            parts = self._admit(member)
+            parts = self._validate(member)
             self._unread = member.size
             yield parts, member
             for _ in self.content():
@@ -211,7 +217,7 @@ class _Reader:
 
     def _header(self) -> tarfile.TarInfo | None:
         fields: dict[str, str] = {}
-        room = MAX_HEADER_BYTES
+        header_bytes_left = MAX_HEADER_BYTES
         while any(block := self._read(_BLOCK)):
             try:
                 member = tarfile.TarInfo.frombuf(block, sys.getfilesystemencoding(), "surrogateescape")
@@ -228,8 +234,8 @@ class _Reader:
                 if any(key.startswith("GNU.sparse") for key in fields):
                     member.type = tarfile.GNUTYPE_SPARSE
                 return member
-            room -= _BLOCK + member.size
-            if room < 0:
+            header_bytes_left -= _BLOCK + member.size
+            if header_bytes_left < 0:
                 raise ArchiveError(f"The archive has a header of more than {MAX_HEADER_BYTES:,} bytes.")
             data = self._read(member.size + -member.size % _BLOCK)[: member.size]
             if member.type in _LONG_FIELDS:
@@ -238,17 +244,18 @@ class _Reader:
                 fields.update(_pax_fields(data))
         return None
 
-    def _admit(self, member: tarfile.TarInfo) -> tuple[str, ...]:
+    def _validate(self, member: tarfile.TarInfo) -> tuple[str, ...]:
         parts = tuple(part for part in member.name.split("/") if part not in ("", "."))
-        if fault := _fault(member, parts) or self._remember(parts, member.isdir()):
-            raise ArchiveError(f"The archive's entry {member.name[:200]!r} {fault}.")
+        if problem := _problem_with(member, parts) or self._record_name(parts, member.isdir()):
+            raise ArchiveError(f"The archive's entry {member.name[:200]!r} {problem}.")
         if len(self._kinds) > MAX_ENTRIES + 1:  # The root is not counted.
             raise ArchiveError(f"The archive has more than {MAX_ENTRIES:,} entries.")
         if not parts:
             self.is_folder = member.isdir()
         return parts
 
-    def _remember(self, parts: tuple[str, ...], is_folder: bool) -> str | None:
+    def _record_name(self, parts: tuple[str, ...], is_folder: bool) -> str | None:
+        """Remembers an entry's name, and returns how it conflicts with earlier entries, or None."""
         key = b""
         for part in parts:
             if self._kinds.setdefault(key, "parent") == "leaf":
@@ -272,7 +279,7 @@ def _pax_fields(data: bytes) -> Iterator[tuple[str, str]]:
         data = data[int(digits) :]
 
 
-def _fault(member: tarfile.TarInfo, parts: tuple[str, ...]) -> str | None:
+def _problem_with(member: tarfile.TarInfo, parts: tuple[str, ...]) -> str | None:
     if member.name.startswith("/") or ".." in parts:
         return "points outside the folder"
     if member.islnk():
@@ -291,7 +298,10 @@ def _fault(member: tarfile.TarInfo, parts: tuple[str, ...]) -> str | None:
 
 
 def open_folder(within: Path, parts: Sequence[str], create: bool = True) -> int:
-    """Steps down by descriptor, so that a link swapped in meanwhile cannot redirect the way."""
+    """Returns a descriptor for the folder `parts` below `within`.
+
+    Each part is opened relative to its parent's descriptor, so replacing one with a symlink cannot redirect the path.
+    """
     folder = os.open(within, os.O_RDONLY | os.O_DIRECTORY)
     for depth, part in enumerate(parts, 1):
         parent = folder
@@ -325,7 +335,7 @@ def _create(within: Path, parts: Sequence[str], member: tarfile.TarInfo, content
                 file.writelines(content)
                 file.flush()
             except BaseException:
-                os.unlink(name, dir_fd=folder)  # Half a file would pass for a whole one.
+                os.unlink(name, dir_fd=folder)  # A partial file would look like a complete one.
                 raise
             if member.mtime:
                 os.utime(file.fileno(), (member.mtime, member.mtime))

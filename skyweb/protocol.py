@@ -1,7 +1,8 @@
-"""What the server and an agent say to each other over `/ws/agent`.
+"""The messages that the server and an agent exchange over `/ws/agent`.
 
 Both sides send state, not commands, and state only moves forward, so a lost or repeated message is harmless.
-Older agents keep working: a new field needs a default, and unknown fields and messages are ignored.
+Class names, field names and enum values are the wire format, and older agents must keep working: never rename one,
+and give each new field a default. Unknown fields and messages are ignored.
 This module runs on workers, with Python 3.10 and no installed packages.
 
     agent:  Hello                          server: Welcome, or Refusal and a close
@@ -20,7 +21,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any, NamedTuple
 
-# The server refuses an agent outside this range. Hello and Refusal must stay readable by every version.
+# The server refuses agents outside this range of versions. Hello and Refusal must stay readable by every version.
 VERSION = 2
 OLDEST_VERSION = 1
 
@@ -29,27 +30,32 @@ MAX_MISSED_HEARTBEATS = 3
 
 AGENT_SOCKET = "/ws/agent"
 AGENT_BUNDLE = "/agent.pyz"
-UPLOAD_ROUTE = "/api/v1/agent/uploads/{digest}"  # With the worker's token as the bearer. `?offset=` resumes.
+UPLOAD_ROUTE = "/api/v1/agent/uploads/{digest}"  # Takes the worker's token. `?offset=` resumes a download.
 OUTPUT_ROUTE = "/api/v1/agent/outputs/{allocation}"
-COMMIT_ROUTE = "/api/v1/agent/commits/{allocation}/{commit}"  # A POST offers a commit, and gets the one to run.
+# An agent POSTs the git commit that it resolved. The reply is the commit that all nodes and attempts must use.
+COMMIT_ROUTE = "/api/v1/agent/commits/{allocation}/{commit}"
 
-MAX_MESSAGE = 1 << 20  # Daphne drops a connection that sends it more.
-LOG_CHUNK = 1 << 18
-LOG_WINDOW = 1 << 21
+MAX_MESSAGE = 1 << 20  # Bytes. Daphne closes a connection that sends a larger frame.
+LOG_CHUNK = 1 << 18  # The most bytes of log in one frame.
+LOG_WINDOW = 1 << 21  # The most bytes of log that may be sent but not yet confirmed.
 LOG_HEADER = struct.Struct("!QQ")  # Allocation id, and the offset of the bytes that follow.
 OUTPUT_PIECE = struct.Struct("!32sQQI")  # A file's digest and size, then the offset and length of what follows.
 
 
 class Want(enum.IntEnum):
-    SETUP = 1  # Run `setup`, then wait. A gang waits here for its other nodes; a pool's setup stays here.
+    """How far the server wants an allocation to go. For one allocation the value only rises."""
+
+    SETUP = 1  # Run `setup`, then wait. A node waits here for the task's other nodes, and a pool's setup stays here.
     RUN = 2
     STOP = 3
 
 
 class Phase(enum.IntEnum):
+    """How far an allocation has got on its worker. For one allocation the value only rises."""
+
     ASSIGNED = 0  # Not yet seen by the agent, or its files are being fetched.
     SETUP = 1
-    READY = 2
+    READY = 2  # `setup` has succeeded, and the allocation waits for Want.RUN.
     RUNNING = 3
     ENDED = 4  # Every process is gone, and the whole log has been sent.
 
@@ -58,18 +64,20 @@ LIVE = tuple(phase.value for phase in Phase if phase < Phase.ENDED)
 
 
 class Cause(str, enum.Enum):
-    EXITED = "exited"  # The script ended by itself, or by a signal that we did not send.
+    """Why an allocation ended."""
+
+    EXITED = "exited"  # The script ended by itself, or by a signal that the agent did not send.
     STOPPED = "stopped"
     TIME_LIMIT = "time_limit"
     OUT_OF_MEMORY = "out_of_memory"
     BAD_FILES = "bad_files"  # The job's own files cannot be put in place; another worker would do no better.
-    DISK_FULL = "disk_full"  # It filled the worker's disk, or its log could be kept nowhere.
-    DISPLACED = "displaced"  # It failed while another job had filled the disk.
-    NO_ROOM = "no_room"  # Its files do not fit on the worker's disk, and no script was started.
-    UNSAVED = "unsaved"  # It succeeded, but what it wrote did not reach its bucket or the server.
-    LAUNCH_FAILED = "launch_failed"  # The worker's fault, and no script was started.
-    HANDED_BACK = "handed_back"  # It was waiting in its lane, for too long or until it was stopped.
-    VANISHED = "vanished"  # It had started, and its supervisor is gone without a result: a reboot, say.
+    DISK_FULL = "disk_full"  # The job filled the worker's disk, or its log could not be stored.
+    DISPLACED = "displaced"  # The job failed while another job had filled the disk.
+    NO_ROOM = "no_room"  # The job's files do not fit on the worker's disk, and no script was started.
+    UNSAVED = "unsaved"  # The script succeeded, but what it wrote did not reach its bucket or the server.
+    LAUNCH_FAILED = "launch_failed"  # No script was started, because of a problem with the worker.
+    HANDED_BACK = "handed_back"  # A prefetched allocation never started: it waited too long, or was stopped.
+    VANISHED = "vanished"  # The job had started, and its supervisor is gone without a result, as after a reboot.
 
 
 @dataclass
@@ -81,14 +89,16 @@ class Gpu:
 
 @dataclass
 class Hello:
+    """The agent's first message. It authenticates the agent and describes the worker."""
+
     token: str  # Made by the agent and kept in its folder, so a repeated join gives the same worker.
     name: str
     cpus: float
     memory: float  # GiB.
     gpus: list[Gpu] = field(default_factory=list)
-    join_token: str = ""  # Needed until the server knows `token`.
+    join_token: str = ""  # Needed only for the first join, which registers `token`.
     address: str = ""  # Where other workers reach this one.
-    machine: str = ""  # Equal for agents on one machine.
+    machine: str = ""  # An id that is the same for all agents on one machine.
     job_user: str = ""
     separate_user: bool = False  # Whether job_user differs from the agent's own user.
     limits: str = ""  # `cgroup v1` or `cgroup v2`; empty when memory and process limits are not enforced.
@@ -96,30 +106,34 @@ class Hello:
     agent_version: str = ""
     version: int = VERSION
     keeps_journal: bool = False
-    receipt: str = ""  # From its last Welcome. A server that was restored without this worker takes it back by this.
+    receipt: str = ""  # From the last Welcome. A server restored from an older backup recreates the worker from it.
 
 
 @dataclass
 class Welcome:
+    """The server's answer when it accepts a Hello."""
+
     name: str
     pool: str
-    heartbeat: float  # Seconds. An agent that hears nothing for three of them reconnects.
+    heartbeat: float  # Seconds. An agent that hears nothing for MAX_MISSED_HEARTBEATS of them reconnects.
     bundle_digest: str = ""  # SHA-256 of AGENT_BUNDLE. An agent that runs from another bundle updates itself.
-    receipt: str = ""
-    wants_journal: bool = False  # The server has been restored from a backup, and sends no Desired before it.
+    receipt: str = ""  # The worker's encrypted row. The agent stores it, and returns it in each Hello.
+    wants_journal: bool = False  # The server has been restored, and sends no Desired until it has the whole Journal.
 
 
 @dataclass
 class Refusal:
-    """The agent prints the reason and exits, and its jobs go on."""
+    """The server rejects the agent. By default the agent prints the reason and exits, and its jobs keep running."""
 
     reason: str
-    removed: bool = False  # The worker is gone for good: stop all its processes and clear its folder first.
-    bundle_digest: str = ""  # Set when only its version is wrong: it stays, updates itself if it can, and tries again.
+    removed: bool = False  # The worker was removed: the agent also stops its jobs and clears the worker folder.
+    bundle_digest: str = ""  # Set if only the version is wrong: the agent updates itself if it can, and retries.
 
 
 @dataclass
 class Mount:
+    """An upload to unpack at a destination."""
+
     digest: str
     destination: str  # Absolute, or starts with `~/`, like every destination. The workdir is `~/sky_workdir`.
 
@@ -128,7 +142,7 @@ class Mount:
 class Git:
     url: str
     ref: str = ""
-    commit: str = ""  # Once some node has settled it.
+    commit: str = ""  # The commit that `ref` resolved to. Empty until the first node has resolved it.
 
 
 @dataclass
@@ -138,9 +152,9 @@ class Bucket:
     mode: str = "MOUNT"
     read_only: bool = False
     cache: dict[str, str] = field(default_factory=dict)  # The keys of `config.mount_cached`.
-    claim: str = ""  # Named storage: make it if it is missing, marked with this key.
-    fill: list[Mount] = field(default_factory=list)  # Uploads to put in it, where `~/` is its top.
-    erase: bool = False  # Delete it, and mount nothing.
+    claim: str = ""  # For named storage: create the bucket if it is missing, and mark it with this key.
+    fill: list[Mount] = field(default_factory=list)  # Uploads to copy into the bucket. `~/` is the bucket's root.
+    erase: bool = False  # Delete the bucket, and mount nothing.
     own_identity: bool = True  # Whether the worker's credentials may be used.
 
 
@@ -148,16 +162,16 @@ class Bucket:
 class Volume:
     name: str
     destination: str
-    path: str  # Absolute, or relative to the agent's folder.
+    path: str  # Absolute, or relative to the worker folder.
     sub_path: str = ""
     create: bool = False
-    shared: bool = False  # Every worker must find the same folder there.
-    erase: bool = False  # Delete it, and mount an empty folder in its place.
+    shared: bool = False  # `path` must be on a file system that all workers share.
+    erase: bool = False  # Delete the volume, and mount an empty folder in its place.
 
 
 @dataclass
 class Assignment:
-    """All that it takes to start one allocation."""
+    """Everything that an agent needs to start one allocation."""
 
     id: int
     setup: str = ""
@@ -167,12 +181,13 @@ class Assignment:
     run_env: dict[str, str] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # Never on disk, and masked in the log.
     mounts: list[Mount] = field(default_factory=list)
-    # `private`: its own. `worker`: the one that the pool's setup prepared. `user`: the job user's real one.
+    # The job's $HOME. `private`: a new folder. `worker`: the folder that the pool's setup prepared.
+    # `user`: the job user's real home.
     home: str = "private"
-    prepares_home: bool = False  # A pool's setup: its mounts, workdir included, go into the shared home.
+    prepares_home: bool = False  # True for a pool's setup, whose mounts and workdir go into the shared home.
     gpus: list[int] = field(default_factory=list)
-    memory: float | None = None  # GiB. A limit, enforced where the agent may.
-    memory_request: float | None = None  # GiB. It may use more while the worker has room. None for a whole worker.
+    memory: float | None = None  # GiB. A hard limit, enforced if the agent can use cgroups.
+    memory_request: float | None = None  # GiB. The job may exceed it while memory is free. None for a whole worker.
     time_limit: float | None = None  # Seconds from the start of the first script.
     stop_grace: float = 30
     log_limit: int = 1 << 32
@@ -183,11 +198,11 @@ class Assignment:
     secret_files: dict[str, str] = field(default_factory=dict)  # Destination -> the secret's name.
     image: str = ""
     run_options: list[str] = field(default_factory=list)
-    group: str = ""  # If set, each of its hosts resolves as HOST.GROUP.
-    pool_mounts: bool = False  # It also sees what the pool's setup has mounted.
-    pool_image: bool = False  # It runs in the image as the pool's setup left it.
-    restore_output: bool = False
-    save_interval: float = 60
+    group: str = ""  # The job group's name. If set, each of `Wanted.hosts` resolves as HOST.GROUP.
+    pool_mounts: bool = False  # The job also sees what the pool's setup has mounted.
+    pool_image: bool = False  # The job runs in the image as the pool's setup left it.
+    restore_output: bool = False  # Download the saved output into $SKYWEB_OUTPUT before starting.
+    save_interval: float = 60  # Seconds between saves of $SKYWEB_OUTPUT.
 
     @property
     def digests(self) -> list[str]:
@@ -196,21 +211,27 @@ class Assignment:
 
 @dataclass
 class Wanted:
+    """The server's desired state for one allocation."""
+
     id: int
     want: Want
-    seen: Phase = Phase.ASSIGNED  # Past ASSIGNED and unknown to the agent means VANISHED, never a second start.
-    log_size: int = 0  # Where to resume the log; given on an allocation's first mention on a connection.
+    # The last phase that the server recorded. If it is past ASSIGNED and the agent has no record of the allocation,
+    # the agent reports VANISHED instead of starting it again.
+    seen: Phase = Phase.ASSIGNED
+    log_size: int = 0  # The offset at which to resume the log. Set only the first time that a connection lists the id.
     hosts: dict[str, str] = field(default_factory=dict)  # A group's names and addresses, for $SKYWEB_HOSTS_FILE.
-    lane: int = 0  # If set, it waits until that allocation has ended, and every earlier one with the same lane.
-    cancelled: str = ""  # If it is stopped because its job was cancelled: the reason, for the journal.
+    # For a prefetched allocation, the id of the allocation that it waits behind. It starts once that one, and every
+    # earlier one with the same `lane`, has ended.
+    lane: int = 0
+    cancelled: str = ""  # The job's cancel reason, if it was cancelled. The agent writes it to the journal.
 
 
 @dataclass
 class Receipt:
-    """An allocation's rows, which only the server can read."""
+    """An allocation's database rows, encrypted so that only the server can read them."""
 
     id: int
-    submission: str  # A key of `submissions`.
+    submission: str  # A key of `Desired.submissions`.
     text: str
 
 
@@ -222,26 +243,30 @@ class HealthCheck:
 
 @dataclass
 class Desired:
-    """Every allocation that the server has not seen end. The agent stops any other, then forgets it."""
+    """Lists the worker's allocations that the server has not seen end. The agent stops and forgets any other."""
 
-    revision: int  # Rises on one connection; the agent ignores one that is not newer than the last.
+    revision: int  # Counts up within a connection. The agent ignores a Desired that is not newer than the last.
     allocations: list[Wanted] = field(default_factory=list)
-    assignments: list[Assignment] = field(default_factory=list)  # Once a connection, for those still ASSIGNED.
+    assignments: list[Assignment] = field(default_factory=list)  # For ASSIGNED allocations, sent once per connection.
     health: HealthCheck | None = None
-    receipts: list[Receipt] = field(default_factory=list)  # For the assignments.
-    submissions: dict[str, str] = field(default_factory=dict)  # What the receipts of one submission have in common.
+    receipts: list[Receipt] = field(default_factory=list)  # The receipts of `assignments`.
+    submissions: dict[str, str] = field(
+        default_factory=dict
+    )  # By submission id: the encrypted part that receipts share.
 
 
 @dataclass
 class Observation:
+    """The state of one allocation, as its worker sees it."""
+
     id: int
     phase: Phase
     started_at: float | None = None  # By the agent's clock.
     ended_at: float | None = None
     cause: Cause | None = None
-    in_setup: bool = False  # It ended before `run` began.
+    in_setup: bool = False  # The allocation ended before `run` began.
     exit_code: int | None = None  # 128 + N for signal N, as in a shell.
-    signal: str = ""  # `SIGKILL`.
+    signal: str = ""  # The name of the signal that killed the script, such as `SIGKILL`.
     detail: str = ""
 
 
@@ -254,6 +279,8 @@ class GpuReading:
 
 @dataclass
 class Sample:
+    """What one allocation was using at one moment."""
+
     id: int
     at: float
     cpus: float  # Cores in use.
@@ -270,16 +297,16 @@ class Report:
     clock: float  # The agent's time of sending, so that the server can correct for skew.
     observations: list[Observation] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
-    health: str | None = None  # The latest health check: why it failed, or empty. None before the first.
-    notice: str = ""  # Why its machine is about to be taken away.
+    health: str | None = None  # Why the worker is unhealthy, or empty if it is healthy. None before the first check.
+    notice: str = ""  # Set when the machine is about to be taken away, as by a spot interruption. It says why.
 
 
 @dataclass
 class JournalEntry:
     id: int
     observation: Observation | None = None
-    forgotten: bool = True  # Its log and its output are no longer on the worker.
-    had_output: bool = False  # It has ended, and had sent an output to the server.
+    forgotten: bool = True  # The allocation's log and output are no longer on the worker.
+    had_output: bool = False  # The allocation has ended, and had sent an output to the server.
     cancelled: str = ""
     submission: str = ""
     receipt: str = ""
@@ -297,7 +324,7 @@ class Journal:
 
 @dataclass
 class Stored:
-    """Answers each report, and each log chunk."""
+    """The server's acknowledgement of a report, a log chunk or a journal page. A report may not be committed yet."""
 
     log_bytes: int = 0  # The chunk's size, without its header.
 

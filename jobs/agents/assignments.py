@@ -76,7 +76,7 @@ def _fill_assignment(
 def _is_run_by_admin(task: Task | None, version: PoolVersion | None) -> bool:
     """Only an admin's work may use the cloud credentials of the server's machine.
 
-    `by_admin` is false for a job that was launched with a job token, even if an admin owns it.
+    `by_admin` is false if the job was launched with a job token that other users could have read.
     """
     if task:
         return task.shape.request.by_admin and Caller(task.job.submission.owner).is_admin

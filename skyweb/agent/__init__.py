@@ -1,4 +1,4 @@
-"""The worker agent: dials in to the server, and runs what it is given under supervisors that outlive it."""
+"""The worker agent: connects to the server, and runs allocations under supervisors that outlive it."""
 
 
 def main(argv: list[str] | None = None) -> int:

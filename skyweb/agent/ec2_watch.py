@@ -1,4 +1,7 @@
-"""Runs beside the agent on EC2. Passes on a spot interruption notice, and returns once the machine is abandoned."""
+"""Runs beside the agent on EC2. It passes spot interruption notices to the agent, and detects an abandoned machine.
+
+It exits once no job has run and the server has not answered for a while. The boot script then powers the machine off.
+"""
 
 import contextlib
 import http.client
@@ -11,31 +14,31 @@ from pathlib import Path
 from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Cause, Phase
 
-TIME_TO_JOIN = 120
-PAUSE = 2  # AWS gives two minutes, and asks that its notices be looked for every five seconds.
+JOIN_GRACE = 120  # Extra seconds at the start, for the agent to join.
+POLL_INTERVAL = 2  # AWS gives two minutes' notice, and recommends polling for it every five seconds.
 
 
 def watch(folder: Folder, abandon_after: float, metadata_url: str) -> None:
-    notice, needed_at, heard = folder.notice, time.monotonic() + TIME_TO_JOIN, 0.0
-    while time.monotonic() - needed_at < max(abandon_after, _unreported_work(folder)):
-        time.sleep(min(PAUSE, abandon_after / 4))
-        if metadata_url and not notice.exists() and (sentence := interruption(metadata_url)):
+    notice, last_active, heard = folder.notice, time.monotonic() + JOIN_GRACE, 0.0
+    while time.monotonic() - last_active < max(abandon_after, _unreported_run_time(folder)):
+        time.sleep(min(POLL_INTERVAL, abandon_after / 4))
+        if metadata_url and not notice.exists() and (message := interruption(metadata_url)):
             with contextlib.suppress(OSError):
-                notice.with_suffix(".new").write_text(sentence)
+                notice.with_suffix(".new").write_text(message)
                 notice.with_suffix(".new").replace(notice)
         before = heard
         with contextlib.suppress(OSError):
             heard = folder.heard.stat().st_mtime
         if heard != before or _is_working(folder):
-            needed_at = time.monotonic()
+            last_active = time.monotonic()
     print(f"It ran no job and heard nothing from the server for {abandon_after:g} s, so it shut itself down.")
 
 
 def interruption(metadata_url: str) -> str:
-    """Empty while there is none, which the metadata service says with a 404."""
+    """Returns the spot interruption notice as a sentence, or "" if there is none (the service then answers 404)."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def ask(method: str, path: str, header: str, value: str) -> str:
+    def request_metadata(method: str, path: str, header: str, value: str) -> str:
         request = urllib.request.Request(
             f"{metadata_url.rstrip('/')}/latest/{path}", None, {header: value}, method=method
         )
@@ -43,21 +46,26 @@ def interruption(metadata_url: str) -> str:
             return reply.read(4096).decode()
 
     try:
-        token = ask("PUT", "api/token", "X-aws-ec2-metadata-token-ttl-seconds", "60")
-        action = json.loads(ask("GET", "meta-data/spot/instance-action", "X-aws-ec2-metadata-token", token))
+        token = request_metadata("PUT", "api/token", "X-aws-ec2-metadata-token-ttl-seconds", "60")
+        action = json.loads(
+            request_metadata("GET", "meta-data/spot/instance-action", "X-aws-ec2-metadata-token", token)
+        )
         return f"EC2 takes this spot instance back at {action['time']}."
     except (OSError, ValueError, KeyError, TypeError, http.client.HTTPException):
         return ""
 
 
 def _is_working(folder: Folder) -> bool:
-    """A pool's finished setup and a gang's waiting node are READY, and only the server could move them on."""
+    """Returns whether a script is running. READY allocations do not count, as they only wait for the server."""
     records = [folder.read(allocation) for allocation in folder.claimed() if allocation > 0]
     return any(record and record.observation.phase in (Phase.SETUP, Phase.RUNNING) for record in records)
 
 
-def _unreported_work(folder: Folder) -> float:
-    """Seconds that the jobs ran whose results the server lacks. Waiting that long costs no more than running again."""
+def _unreported_run_time(folder: Folder) -> float:
+    """Returns the total run time, in seconds, of finished jobs whose results the server has not collected.
+
+    The machine waits at least that long for the server, since that costs no more than running the jobs again.
+    """
     records = [folder.read(allocation) for allocation in folder.claimed() if allocation > 0]
     ends = [record.observation for record in records if record and record.observation.cause == Cause.EXITED]
     return sum(end.ended_at - end.started_at for end in ends if end.started_at and end.ended_at)

@@ -16,4 +16,4 @@ def test_a_machine_keeps_a_result_for_as_long_as_it_took_to_get(tmp_path, monkey
     (folder := Folder(tmp_path)).create()
     folder.claim(Record(Observation(1, Phase.ENDED, 100, 100 + ran_for, Cause.EXITED, exit_code=0), "", []))
     ec2_watch.watch(folder, 1800, "")
-    assert sum(slept) == ec2_watch.TIME_TO_JOIN + waits
+    assert sum(slept) == ec2_watch.JOIN_GRACE + waits
