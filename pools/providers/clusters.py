@@ -1,4 +1,4 @@
-"""What Kubernetes and Slurm have in common: a worker is a slice of a node, and waits for it in the cluster's queue."""
+"""Code shared by Kubernetes and Slurm, where a worker gets part of a node and may wait in the cluster's queue."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,8 +12,9 @@ from skyweb.base.wording import listed
 from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator, Resources
 
-# For `sh`, with the agent's folder, a Python, the join token's file, and then the agent's flags. On TERM the agent
-# ends before its jobs, so that they count as lost and not as failed.
+# A `sh` script that restarts the agent whenever it crashes. Its arguments are the worker folder, a Python, the join
+# token's file, and then the agent's flags. On SIGTERM it stops the agent before the jobs, so that the agent cannot
+# report them as failed, and the server recovers them as lost.
 RESTART_LOOP = """\
 folder=$1 python=$2 token=$3; shift 3
 export SKYWEB_MACHINE="$folder"
@@ -29,11 +30,13 @@ done
 
 
 class ClusterOptions(Options):
-    gpu_name: str = Field("GPU", pattern=r"^[\w .-]+$", description="The model of GPUs that the cluster does not name.")
+    gpu_name: str = Field(
+        "GPU", pattern=r"^[\w .-]+$", description="The GPU model to assume where the cluster names none."
+    )
 
 
 def room_for(resources: Resources, gpu: str, abilities: Iterable[str]) -> Room:
-    """What a file leaves out is one CPU, and 2 GiB for each CPU and 4 for each GPU."""
+    """Returns a worker's size. The defaults are one CPU, and 2 GiB of memory per CPU plus 4 GiB per GPU."""
     gpus = math.ceil(resources.accelerator.count) if resources.accelerator else 0
     cpus = resources.cpus or 1
     memory = resources.memory or 2 * cpus + 4 * gpus
@@ -46,19 +49,19 @@ def agent_flags(url: str, offer: Offer) -> list[str]:
     return [f"--url={url}", "--allow-http", f"--cpus={room.cpus}", f"--memory={room.memory}", f"--gpus={gpus}"]
 
 
-def counted(stock: Sequence[Stock] | None, infra: str) -> Sequence[Stock]:
+def require_stock(stock: Sequence[Stock] | None, infra: str) -> Sequence[Stock]:
     if stock is None:
         raise Refused(f"The GPUs of {infra} are not known yet. `skyweb gpus` counts them, or says why it cannot.")
     return stock
 
 
-def with_gpu(wanted: Accelerator, stock: Iterable[Stock], where: str) -> list[Stock]:
-    """Those that have it, with any that have enough of it free first."""
-    having = [one for one in stock if one.gpus]
-    if found := [one for one in having if gpu_matches(wanted, one.gpu, None)]:
+def stock_with_gpu(wanted: Accelerator, stock: Iterable[Stock], where: str) -> list[Stock]:
+    """Returns the entries with the wanted GPU model, those with enough free GPUs first. Raises Refused if none."""
+    with_gpus = [one for one in stock if one.gpus]
+    if found := [one for one in with_gpus if gpu_matches(wanted, one.gpu, None)]:
         return sorted(found, key=lambda one: (one.free_gpus or 0) < wanted.count)
-    known = listed(sorted({one.gpu for one in having})) or "none"
-    raise Refused(f"{where} has no GPU like {wanted.label or 'that'}; it has {known}. `skyweb gpus` looks again.")
+    known = listed(sorted({one.gpu for one in with_gpus})) or "none"
+    raise Refused(f"{where} has no GPU like {wanted.label or 'that'}; it has {known}. `skyweb gpus` recounts them.")
 
 
 def last_line(output: str) -> str:

@@ -1,0 +1,1 @@
+"""The provider of `kubernetes` infra, which runs a pod for each worker."""

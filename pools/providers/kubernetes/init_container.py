@@ -1,7 +1,7 @@
-"""A pod's init container: fetches the agent, and lends it this image's Python, since the job's image may have none.
+"""A pod's init container. It downloads the agent, and copies this image's Python for a job image that may have none.
 
-It is sent as text, and needs nothing but the standard library of Python 3.10. Arguments: the agent's URL, its folder,
-and where to put Python, if the job's image is another.
+This file is passed to `python3 -c`, so it may import only the standard library of Python 3.10. The arguments are the
+bundle's URL, the worker folder and, optionally, the folder to copy Python to.
 """
 
 import os
@@ -15,28 +15,29 @@ import time
 import urllib.request
 from pathlib import Path
 
-TRIES = 5
-# With its own loader and libraries it runs on any Linux, and leaves no variable behind that would mislead a job.
+DOWNLOAD_TRIES = 5
+# Starts the copied Python with its own dynamic loader and libraries, so that it runs in any Linux image. It sets
+# neither LD_LIBRARY_PATH nor PYTHONHOME, because jobs would inherit them.
 _LAUNCHER = """#!/bin/sh
-[ -e "${{SSL_CERT_FILE:-{usual}}}" ] || export SSL_CERT_FILE={home}/certificates.pem
+[ -e "${{SSL_CERT_FILE:-{default_certificates}}}" ] || export SSL_CERT_FILE={home}/certificates.pem
 exec {home}/shared/{loader} --library-path {home}/shared --argv0 {home}/bin/python3 {home}/bin/real "$@"
 """
 
 
-def fetch(url: str, folder: Path) -> None:
+def download_agent(url: str, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    for left in reversed(range(TRIES)):
+    for tries_left in reversed(range(DOWNLOAD_TRIES)):
         try:
             with urllib.request.urlopen(url, timeout=5) as reply:
                 (folder / "agent.pyz").write_bytes(reply.read())
             return
         except OSError as error:
-            if not left:
+            if not tries_left:
                 sys.exit(f"A pod cannot reach the server at {url}: {error}")
             time.sleep(1)
 
 
-def lend_python(home: Path) -> None:
+def copy_python(home: Path) -> None:
     library = Path(sysconfig.get_path("stdlib"))
     unused = shutil.ignore_patterns("test", "site-packages", "config-*", "idlelib", "sitecustomize.*", "EXTERNALLY-*")
     shutil.copytree(library, home / library.parent.name / library.name, ignore=unused, dirs_exist_ok=True)
@@ -51,11 +52,13 @@ def lend_python(home: Path) -> None:
     trusted = ssl.get_default_verify_paths()
     (home / "certificates.pem").write_bytes(Path(trusted.cafile or os.devnull).read_bytes())
     loader = next(name for name in shared if name.startswith("ld-"))
-    (home / "bin/python3").write_text(_LAUNCHER.format(home=home, loader=loader, usual=trusted.openssl_cafile))
+    (home / "bin/python3").write_text(
+        _LAUNCHER.format(home=home, loader=loader, default_certificates=trusted.openssl_cafile)
+    )
     (home / "bin/python3").chmod(0o755)
 
 
 if __name__ == "__main__":
-    fetch(sys.argv[1], Path(sys.argv[2]))
+    download_agent(sys.argv[1], Path(sys.argv[2]))
     for home in sys.argv[3:]:
-        lend_python(Path(home))
+        copy_python(Path(home))

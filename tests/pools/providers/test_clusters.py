@@ -32,7 +32,7 @@ def with_spec(**spec):
 
 
 def listing(provider, monkeypatch, reply):
-    monkeypatch.setattr(provider, "_ask", lambda *_, **__: reply)
+    monkeypatch.setattr(provider, "_call", lambda *_, **__: reply)
     return provider
 
 

@@ -60,7 +60,7 @@ class Kubernetes(clusters.Cluster):
 
     def get(self, kind):
         """Polling with kubectl would take the CPU that the pods need."""
-        return list(self.admin.each("/api/v1/nodes" if kind == "nodes" else f"/api/v1/namespaces/skyweb/{kind}"))
+        return list(self.admin.list_all("/api/v1/nodes" if kind == "nodes" else f"/api/v1/namespaces/skyweb/{kind}"))
 
     def machines(self):
         return {pod["metadata"]["name"]: pod for pod in self.get("pods")}
@@ -215,7 +215,7 @@ def test_a_scheduler_killed_between_a_pod_and_its_secret_makes_no_second_pod(clu
 
 def test_free_amounts_count_every_namespace_and_every_page(cluster, provider, monkeypatch):
     eventually(lambda: not cluster.machines(), pause=0.3)
-    monkeypatch.setattr(kubernetes_api, "PAGE", 1)
+    monkeypatch.setattr(kubernetes_api, "PAGE_SIZE", 1)
     asked = {"limits": {"cpu": "250m", "memory": "1Gi", "nvidia.com/gpu": 3}}
     container = {"name": "a", "image": "absent:1", "imagePullPolicy": "Never", "resources": asked}
     spec = {"nodeName": "testbed", "containers": [container]}
