@@ -1,4 +1,4 @@
-"""Work beside the event loop."""
+"""Runs background tasks on the event loop, and blocking calls in threads."""
 
 import asyncio
 import concurrent.futures
@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_tasks: set[asyncio.Task[Any]] = set()  # The loop holds its tasks only weakly.
+_tasks: set[asyncio.Task[Any]] = set()  # The loop keeps only weak references, so a task could be collected.
 
 
 def start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -18,7 +18,7 @@ def start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """Unlike `asyncio.to_thread`, it never queues behind slow calls, and never holds up the agent's exit."""
+    """Uses a new daemon thread. `asyncio.to_thread` could queue behind slow calls, and delay the agent's exit."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def work() -> None:

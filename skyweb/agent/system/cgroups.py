@@ -9,11 +9,14 @@ from pathlib import Path
 from skyweb.agent.system import processes
 
 _CONTROLLERS = ("memory", "pids")
-_AGENT_LEAF = "skyweb-agent"  # Version 2 allows no process in a group that gives controllers to its children.
+_AGENT_LEAF = "skyweb-agent"  # In cgroup v2, a group that enables controllers may not hold processes.
 
 
 class Cgroup:
-    """The limits of one job, or of a supervisor's successive jobs while they state no memory."""
+    """The cgroup of one job. A supervisor's successive jobs share one if they have no memory limit.
+
+    `own`, here and below, maps each controller to the folder of the agent's own group.
+    """
 
     def __init__(self, own: dict[str, str], name: str, memory: float | None) -> None:
         unified = _is_unified(own)
@@ -21,13 +24,15 @@ class Cgroup:
         paths = {controller: _parent(own[controller]) / name for controller in used}
         self._memory = paths.get("memory")
         self._paths = set(paths.values())
-        self._doors: list[tuple[int, int]] = []
+        self._membership_files: list[tuple[int, int]] = []  # Descriptors for moving into the group, and back out.
         try:
-            for path, outside in {paths[controller]: Path(own[controller]) for controller in used}.items():
+            for path, own_path in {paths[controller]: Path(own[controller]) for controller in used}.items():
                 path.mkdir(exist_ok=True)
-                # Moving one thread by `tasks` takes no machine-wide lock, and a supervisor has only one.
-                door = "cgroup.procs" if unified else "tasks"
-                self._doors.append((os.open(path / door, os.O_WRONLY), os.open(outside / door, os.O_WRONLY)))
+                # In v1, writing to `tasks` avoids a machine-wide lock. A supervisor has only one thread to move.
+                file_name = "cgroup.procs" if unified else "tasks"
+                self._membership_files.append(
+                    (os.open(path / file_name, os.O_WRONLY), os.open(own_path / file_name, os.O_WRONLY))
+                )
             (paths["pids"] / "pids.max").write_text(str(max_processes()))
             if self._memory and memory:
                 size = str(int(memory * 2**30))
@@ -41,21 +46,21 @@ class Cgroup:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """A child spawned meanwhile is limited from its first instruction, and its parent is not."""
+        """Moves this process into the group temporarily, so that a child spawned meanwhile starts inside it."""
         try:
-            for inward, _ in self._doors:
-                os.write(inward, b"0")
+            for job_file, _ in self._membership_files:
+                os.write(job_file, b"0")
             yield
         finally:
-            for _, outward in self._doors:
-                os.write(outward, b"0")
+            for _, own_file in self._membership_files:
+                os.write(own_file, b"0")
 
     def ran_out_of_memory(self) -> bool:
         return bool(self._memory and oom_kills(self._memory))
 
     def remove(self) -> None:
-        while self._doors:
-            for descriptor in self._doors.pop():
+        while self._membership_files:
+            for descriptor in self._membership_files.pop():
                 os.close(descriptor)
         for path in self._paths:
             with contextlib.suppress(OSError):
@@ -63,7 +68,7 @@ class Cgroup:
 
 
 def prepare(tag: str) -> dict[str, str]:
-    """Returns this process's group for each controller if limits can be enforced, else nothing."""
+    """Returns this process's group for each controller if limits can be enforced, or else an empty dict."""
     try:
         own = own_groups()
         if _is_unified(own):
@@ -84,7 +89,7 @@ def oom_kills(group: Path) -> int:
 
 
 def max_processes() -> int:
-    """Threads count too, and real jobs have thousands, so this only keeps half of the machine's for others."""
+    """Returns half of the machine's limit. A lower one is unsafe: threads count too, and real jobs have thousands."""
     return min(int(Path("/proc/sys/kernel", limit).read_text()) for limit in ("pid_max", "threads-max")) // 2
 
 
@@ -97,7 +102,7 @@ def name(tag: str, pid: int, purpose: str) -> str:
 
 
 def sweep(own: dict[str, str], tag: str) -> None:
-    """Removes the groups of supervisors that were killed. The kernel refuses while one holds a process."""
+    """Removes the groups of supervisors that were killed. The kernel refuses to remove a group that has a process."""
     for parent in {_parent(path) for path in own.values()}:
         for path in parent.glob(f"skyweb-{tag}-*"):
             if not processes.is_running(int(path.name.split("-")[2])):
@@ -106,7 +111,7 @@ def sweep(own: dict[str, str], tag: str) -> None:
 
 
 def own_groups(proc: Path = Path("/proc/self")) -> dict[str, str]:
-    """The folder of this process's group for `cpu`, `memory` and `pids`, where there is one."""
+    """Returns the folder of this process's group for `cpu`, `memory` and `pids`, where there is one."""
     try:
         memberships = [line.split(":", 2) for line in (proc / "cgroup").read_text().splitlines()]
         mounts = [line.split() for line in (proc / "mountinfo").read_text().splitlines()]
@@ -117,13 +122,14 @@ def own_groups(proc: Path = Path("/proc/self")) -> dict[str, str]:
     for controller in ("cpu", *_CONTROLLERS):
         group = groups.get(controller, groups.get(""))
         for _, _, _, root, mount_point, *_, kind, _, options in mounts:
-            serves = kind == "cgroup" and controller in options.split(",")
-            if group and group.is_relative_to(root) and (serves if controller in groups else kind == "cgroup2"):
+            has_controller = kind == "cgroup" and controller in options.split(",")
+            if group and group.is_relative_to(root) and (has_controller if controller in groups else kind == "cgroup2"):
                 found[controller] = str(mount_point / group.relative_to(root))
     return found
 
 
 def _is_unified(own: dict[str, str]) -> bool:
+    """Returns whether this is cgroup v2."""
     return Path(own["memory"], "cgroup.controllers").exists()
 
 
@@ -133,7 +139,8 @@ def _parent(own: str) -> Path:
 
 
 def _delegate(own: Path) -> Path:
-    # Under systemd the unit has to ask for the leaf: one that we made would keep it from restarting the agent.
+    """Enables the controllers for job groups under cgroup v2, and returns the group that the agent is then in."""
+    # Under systemd, the unit's DelegateSubgroup creates the leaf. A leaf made here would break restarts.
     alone = (own / "cgroup.procs").read_text().split() == [str(os.getpid())]
     if own.name != _AGENT_LEAF and alone and "INVOCATION_ID" not in os.environ:
         own /= _AGENT_LEAF

@@ -1,4 +1,4 @@
-"""Running git, rclone and the container engine for a job."""
+"""Runs git, rclone and the container engine for a job, and turns their failures into readable errors."""
 
 import re
 import subprocess
@@ -6,15 +6,16 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-_NOISE = re.compile(r"^(\d{4}/\d\d/\d\d [\d:]+ )?((NOTICE|ERROR|CRITICAL) ?: |Error: |fatal: |Failed to \w+: )*")
+# The timestamps and severity labels that these tools put before a message.
+_LINE_PREFIX = re.compile(r"^(\d{4}/\d\d/\d\d [\d:]+ )?((NOTICE|ERROR|CRITICAL) ?: |Error: |fatal: |Failed to \w+: )*")
 
 
 class Unavailable(Exception):
-    """Something that the job names cannot be had."""
+    """A repository, bucket, volume or image that the job needs cannot be fetched or mounted."""
 
 
 def run(command: Sequence[str], failure: str, **options: Any) -> str:
-    """Gives its output. If it fails, raises Unavailable with `failure` and the tool's own reason."""
+    """Returns the command's output. If it fails, raises Unavailable with `failure` and the tool's own reason."""
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", **options)
     if done.returncode:
         raise Unavailable(f"{failure}: {reason(done.stderr)}")
@@ -22,7 +23,7 @@ def run(command: Sequence[str], failure: str, **options: Any) -> str:
 
 
 def run_aloud(command: Sequence[str], failure: str, **options: Any) -> None:
-    """Like `run`, with all that it prints going to the job's log as it comes."""
+    """Like `run`, but streams the command's output to the job's log."""
     last: deque[bytes] = deque(maxlen=5)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) as process:
         try:
@@ -37,13 +38,14 @@ def run_aloud(command: Sequence[str], failure: str, **options: Any) -> None:
 
 
 def say(line: str) -> None:
+    """Writes a line to standard output, which in the data process is the job's log."""
     with open(1, "wb", closefd=False) as log:
         log.write(line.encode(errors="replace") + b"\n")
 
 
 def reason(errors: str) -> str:
-    """The line that names the cause: git's first fatal one with what led to it, or else the last."""
+    """Picks the cause from a tool's error output: git's first `fatal:` line and the one before, or the last line."""
     lines = [line.strip() for line in errors.replace("\n\t", " ").splitlines() if line.strip()] or ["no reason given"]
     fatal = next((index for index, line in enumerate(lines) if line.startswith("fatal: ")), None)
     chosen = lines[-1:] if fatal is None else lines[max(0, fatal - 1) : fatal + 1]
-    return " ".join(_NOISE.sub("", line) for line in chosen)
+    return " ".join(_LINE_PREFIX.sub("", line) for line in chosen)

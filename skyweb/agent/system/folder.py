@@ -1,15 +1,17 @@
-"""The agent's folder, and the record that it keeps of each allocation.
+"""The layout of the worker folder, and the record that is kept there for each allocation.
 
-token, agent.pid        who this worker is; the running agent holds a lock on the second
-allocations/ID.state    written by the agent to claim the id, and from then on by the supervisor alone
+token                   the secret that identifies this worker
+agent.pid               the running agent's pid; the agent holds a lock on this file
+allocations/ID.state    a Record: created by the agent to claim the id, then written only by the supervisor
 allocations/ID.log
 supervisors/NAME        each supervisor's socket
 uploads/, bundles/, volumes/
-server-users            who may hold the server's port, if that is on loopback
-journal/                what it has run of late, for a server that is restored from a backup
-reserve                 space that is given up when the disk is full
-notice, heard           why the machine is about to go, if it is; touched while the server answers
-jobs/                   all that the job user may reach; under /var/tmp if it cannot reach this folder
+server-users            the users who may own the server's port, if the server is on loopback
+journal/                what this worker has run recently, for a server that is restored from a backup
+reserve                 a file that reserves space, and is deleted when the disk is full
+notice                  exists if the machine is about to be taken away, and says why
+heard                   touched at each heartbeat that the server answers
+jobs/                   the jobs' files; moved to /var/tmp if the job user cannot reach this folder
 """
 
 import contextlib
@@ -26,7 +28,7 @@ from pathlib import Path
 
 from skyweb.protocol import Observation, build
 
-# Written in full at the claim and overwritten in place, so that a result can be recorded on a full disk.
+# A record is padded to this size and overwritten in place, so that a result can be recorded even on a full disk.
 RECORD_SIZE = 4096
 MAX_DETAIL = 250
 SUPERVISOR_NAME_SIZE = 16
@@ -34,22 +36,22 @@ _encode = json.JSONEncoder(default=vars).encode
 
 
 class CannotStart(Exception):
-    """Something that the machine's owner has to put right. Starting again would not help."""
+    """The agent cannot run until the machine's owner fixes something, so restarting it would not help."""
 
 
 @dataclass
 class Record:
-    """Supervisors outlive an update of the agent, so a later version must still read this."""
+    """An allocation's state on disk. Agents and supervisors of different versions share it, so only add fields."""
 
     observation: Observation
     supervisor: str
     gpus: list[int]
-    pid: int = 0  # The supervisor's. Signalled only while its socket is open.
+    pid: int = 0  # The supervisor's pid. Signal it only while its socket is open, since pids are reused.
     memory_request: float | None = None  # As in the assignment.
-    answers_pings: bool = False
+    answers_pings: bool = False  # False for a supervisor of a version that cannot be checked for hangs.
     written_before: int | None = None  # The supervisor's count of bytes written, at the job's start and at its end.
     written_after: int | None = None
-    result: Observation | None = None  # How the script ended, while the supervisor is still clearing up after it.
+    result: Observation | None = None  # How the script ended, while the supervisor is still cleaning up.
 
     def write(self, descriptor: int) -> None:
         self.observation.detail = self.observation.detail[:MAX_DETAIL]
@@ -58,7 +60,7 @@ class Record:
 
 
 class Folder:
-    """Paths on a job's hot path are strings: pathlib would cost as much as the system calls."""
+    """The worker folder. Paths that every job uses are strings, as pathlib would cost as much as the system calls."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -70,8 +72,8 @@ class Folder:
         self.journal, self.reserve = path / "journal", path / "reserve"
         self.token, self.server_users = path / "token", path / "server-users"
         self.pid_file = path / "agent.pid"
-        self.supervisors_lock = path / "supervisors.lock"  # Shared by all of them, for as long as they live.
-        self.supervisors_log = path / "supervisors.log"  # Empty, unless one of them has crashed.
+        self.supervisors_lock = path / "supervisors.lock"  # Every live supervisor holds a shared lock on it.
+        self.supervisors_log = path / "supervisors.log"  # Empty unless a supervisor has crashed.
 
     def create(self) -> None:
         for private in (self.allocations, self.supervisors, self.uploads, self.bundles):
@@ -84,10 +86,11 @@ class Folder:
         return f"{self.allocations}/{allocation}.log"
 
     def claimed(self) -> list[int]:
+        """Returns the ids of the allocations that have a record."""
         return sorted(int(state.stem) for state in self.allocations.glob("*.state"))
 
     def claim(self, record: Record) -> None:
-        """Only the holder of the folder's lock claims, and an id that has a record is never started again."""
+        """Creates the record, which keeps the allocation from starting twice. Call it with the folder's lock held."""
         descriptor = os.open(self.state(record.observation.id), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             record.write(descriptor)
@@ -95,7 +98,7 @@ class Folder:
             os.close(descriptor)
 
     def read(self, allocation: int) -> Record | None:
-        """None if it is missing, was lost in a power cut, or is being written right now."""
+        """Returns None if the record is missing, was corrupted by a power cut, or is being written right now."""
         data = read_range(self.state(allocation), 0, RECORD_SIZE).rstrip()
         if data[:8] != b"%08x" % zlib.crc32(data[8:]):
             return None
@@ -113,7 +116,7 @@ class Folder:
         return listener
 
     def dial(self, supervisor: str) -> socket.socket | None:
-        """None if it is dead: the socket listens from before the supervisor's birth until its exit."""
+        """Returns None if the supervisor is dead. Its socket listens from before it is forked until it exits."""
         connection = socket.socket(socket.AF_UNIX)
         try:
             with self._address(supervisor) as address:
@@ -125,7 +128,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _address(self, supervisor: str) -> Iterator[str]:
-        """A socket's path is limited to about 100 bytes, so a long one goes through a descriptor."""
+        """A socket's path is limited to about 100 bytes, so a long path goes through /proc/self/fd."""
         direct = self.supervisors / supervisor
         descriptor = os.open(self.supervisors, os.O_RDONLY)
         try:
@@ -146,20 +149,20 @@ def read_range(path: str, offset: int, size: int) -> bytes:
 
 
 def sync(paths: Iterable[str]) -> None:
-    """Makes those that exist survive a power cut."""
+    """Calls fsync on each path that exists, so that it survives a power cut."""
     for path in paths:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             os.fsync(file.fileno())
 
 
 def secrets_folder(tag: str, allocation: int | str) -> str:
-    """For secrets that have to be files. In memory, wherever there is such a place."""
+    """Returns the folder for an allocation's secret files. On Linux it is in memory, so they never reach a disk."""
     return f"{'/dev/shm' if sys.platform == 'linux' else '/tmp'}/skyweb-{tag}-{allocation}"
 
 
 def remove(paths: list[str]) -> None:
-    """One `rm` for many jobs is far cheaper than `shutil.rmtree`, and has no limit on depth."""
-    if stuck := unmount(paths):  # Going into one would empty a bucket.
+    """Deletes the trees with `rm`, which is far cheaper than `shutil.rmtree` and has no limit on depth."""
+    if stuck := unmount(paths):  # Deleting through a mount point would empty the mounted bucket.
         paths = [path for path in paths if not any(f"{point}/".startswith(f"{path}/") for point in stuck)]
     for start in range(0, len(paths), 500):
         batch = paths[start : start + 500]
@@ -169,7 +172,7 @@ def remove(paths: list[str]) -> None:
 
 
 def unmount(paths: list[str]) -> list[str]:
-    """Detaches all that is mounted at or below these paths. Returns what is mounted there still."""
+    """Detaches all that is mounted at or below these paths. Returns the mount points that remain."""
     points = _mounts_below(paths)
     for point in reversed(points):
         for command in (["umount", "-l"], ["fusermount3", "-uz"], ["fusermount", "-uz"]):

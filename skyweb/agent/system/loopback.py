@@ -1,4 +1,7 @@
-"""Keeps the worker's token from whoever takes the server's loopback port while the server or its tunnel is down."""
+"""Checks which user owns the server's loopback port.
+
+While the server or its tunnel is down, another user could listen on that port and receive the worker's token.
+"""
 
 import contextlib
 import ipaddress
@@ -17,34 +20,34 @@ _ANSWER = struct.Struct("=4xH10x64xII")
 
 
 class ServerUsers:
-    """This user, root, and whoever held the port when the agent first connected, such as the server's own account."""
+    """The users who may own the port: this user, root, and whoever owned it when the agent first connected."""
 
     def __init__(self, file: Path, url: str) -> None:
         self._file, self._url = file, url
-        self._first: set[int] | None = None
+        self._trusted: set[int] | None = None
         with contextlib.suppress(OSError, ValueError, KeyError):
-            self._first = set(json.loads(file.read_text())[url])
+            self._trusted = set(json.loads(file.read_text())[url])
 
-    def check(self, ours: Any, theirs: Any) -> None:
-        """Takes the addresses of a connection on which nothing secret has been sent yet."""
-        if sys.platform != "linux" or not ipaddress.ip_address(theirs[0]).is_loopback:
+    def check(self, local: Any, peer: Any) -> None:
+        """Raises ConnectionError if another user owns the peer's socket. Call it before sending anything secret."""
+        if sys.platform != "linux" or not ipaddress.ip_address(peer[0]).is_loopback:
             return
-        # The listener comes first: if it has gone by then, the connection has been accepted, and has an owner.
-        users = {_owner(theirs, (ours[0], 0)), _owner(theirs, ours)}
+        # Look up the listening socket first. If it is gone, the connection was accepted, so the second lookup works.
+        users = {_owner(peer, (local[0], 0)), _owner(peer, local)}
         others = {user for user in users if user not in (None, 0, os.geteuid())}
-        if self._first is None:
-            self._first = {user for user in others if user}
+        if self._trusted is None:
+            self._trusted = {user for user in others if user}
             with contextlib.suppress(OSError):
-                self._file.write_text(json.dumps({self._url: list(self._first)}))
-        if strangers := others - self._first:
+                self._file.write_text(json.dumps({self._url: list(self._trusted)}))
+        if untrusted := others - self._trusted:
             raise ConnectionError(
-                f"port {theirs[1]} is now held by user {strangers.pop()}, who may be posing as the server."
+                f"port {peer[1]} is now held by user {untrusted.pop()}, who may be posing as the server."
                 f" If the server does run as that user, delete {self._file} and restart the agent"
             )
 
 
 def _owner(local: Any, remote: Any) -> int | None:
-    """Of the TCP socket with these addresses. None if there is none, it awaits `accept`, or the kernel cannot say."""
+    """Returns the uid that owns this TCP socket, or None if it is missing, not yet accepted, or cannot be queried."""
     family = socket.AF_INET6 if ":" in local[0] else socket.AF_INET
     ports = [address[1].to_bytes(2, "big") for address in (local, remote)]
     hosts = [socket.inet_pton(family, address[0]) for address in (local, remote)]

@@ -1,4 +1,4 @@
-"""What this machine has to offer."""
+"""Measures this machine's CPUs, memory and GPUs, within the limits of the agent's cgroups."""
 
 import contextlib
 import csv
@@ -41,7 +41,7 @@ def resources() -> tuple[float, float]:
 
 
 def gpus(stated: list[str] | None, indexes: list[int] | None) -> list[Gpu]:
-    """`indexes` numbers the GPUs that were stated by name, or picks among those that are found."""
+    """Returns the GPUs to offer. `stated` is --gpus, and `indexes` numbers them or picks from nvidia-smi's list."""
     if stated is not None:
         if indexes is not None and len(indexes) != len(stated):
             raise CannotStart(f"--gpus names {len(stated)} GPUs, but --gpu-indexes has {len(indexes)} numbers.")
@@ -57,14 +57,14 @@ def gpus(stated: list[str] | None, indexes: list[int] | None) -> list[Gpu]:
 
 
 def query_gpus(*fields: str) -> list[list[str]]:
-    """A row for each GPU: its index, then the fields. A value that the driver lacks reads like `[N/A]`."""
+    """Returns a row for each GPU: its index, then the fields. A value that the driver lacks is text like `[N/A]`."""
     command = ["nvidia-smi", f"--query-gpu={','.join(['index', *fields])}", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
     except FileNotFoundError:
         return []
     except (OSError, subprocess.TimeoutExpired) as error:
-        log.warning("Cannot ask about GPUs: %s", error)
+        log.warning("Cannot run nvidia-smi: %s", error)
         return []
     if answer.returncode:
         log.warning("nvidia-smi failed: %s", (answer.stderr or answer.stdout).strip()[:200])
@@ -85,13 +85,13 @@ def gib(mib: str) -> float | None:
 
 
 def identity() -> str:
-    """The host name counts too, since cloned machines and containers often share a machine id."""
+    """Returns an id for this machine. It uses the host name, since clones and containers often share a machine-id."""
     parts = [socket.gethostname(), *_words(Path("/etc/machine-id")), *os.environ.get("SKYWEB_MACHINE", "").split()]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
 
 def _visible(by_uuid: dict[str, Gpu], setting: str | None) -> list[Gpu]:
-    """As CUDA reads it: indexes or the starts of UUIDs, up to the first entry that names no GPU."""
+    """Reads CUDA_VISIBLE_DEVICES as CUDA does: indexes or UUID prefixes, up to the first entry that names no GPU."""
     if setting is None:
         return list(by_uuid.values())
     visible = []

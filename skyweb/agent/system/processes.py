@@ -1,4 +1,4 @@
-"""Finds and signals all the processes of a job, wherever they have moved."""
+"""Finds, measures and signals a job's processes, including those that left its process group or session."""
 
 import contextlib
 import ctypes
@@ -24,8 +24,8 @@ class Process(NamedTuple):
     pid: int
     parent: int
     group: int
-    own_seconds: float = 0  # Of CPU.
-    reaped_seconds: float = 0  # Of CPU, used by the children that it has waited for.
+    own_seconds: float = 0  # CPU time.
+    reaped_seconds: float = 0  # CPU time of the children that it has waited for.
     resident_bytes: int = 0
 
 
@@ -35,28 +35,28 @@ def become_subreaper() -> bool:
 
 
 def trim_memory() -> None:
-    """Gives back what the start has used and freed. Only glibc can."""
+    """Returns freed heap memory to the operating system. It does nothing without glibc."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 class OwnProcess:
-    """Keeps its files in /proc open, so that no job pays for opening them."""
+    """The calling process's files in /proc. They stay open, to save reopening them for each job."""
 
     def __init__(self) -> None:
         self._io = self._oom_score = -1
-        self._own_score = 1000  # The highest, so that it is never changed where it cannot be read.
+        self._own_score = 1000  # The maximum, so that the score is never changed if it cannot be read.
         with contextlib.suppress(OSError):
             self._oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
             self._own_score = int(os.read(self._oom_score, 16))
             self._io = os.open("/proc/self/io", os.O_RDONLY)
 
     def bytes_written(self) -> int:
-        return _written_in(os.pread(self._io, 256, 0)) if self._io >= 0 else 0
+        return _parse_bytes_written(os.pread(self._io, 256, 0)) if self._io >= 0 else 0
 
     @contextlib.contextmanager
     def passing_on_oom_score(self, score: int) -> Iterator[None]:
-        """A child spawned meanwhile has that oom_score_adj. To raise one's own, and put it back, takes no right."""
+        """Raises this process's oom_score_adj temporarily, so that a child inherits it. This needs no privilege."""
         if score <= self._own_score:
             yield
             return
@@ -92,14 +92,14 @@ def descendants(processes: Iterable[Process], roots: Collection[int]) -> list[Pr
 
 
 def own_descendants(spared: int | None = None) -> list[Process]:
-    """Without `spared`, and what descends from it."""
+    """Returns this process's descendants, except the pid `spared`, its process group and their descendants."""
     return descendants((process for process in snapshot() if spared not in (process.pid, process.group)), [os.getpid()])
 
 
 def signal_descendants(number: int, groups: Collection[int] = (), spared: int | None = None) -> None:
-    """Signals whole process groups, which reaches even a child that is being forked, and each group once."""
+    """Signals each descendant's process group once. Signalling a group also reaches a child that is being forked."""
     done = {os.getpgrp()}
-    for _ in range(3):  # A process may have moved to a new group since the last look.
+    for _ in range(3):  # A process may have moved to a new group since the last snapshot.
         fresh = {*groups, *(process.group for process in own_descendants(spared))} - done
         if not fresh:
             return
@@ -118,8 +118,8 @@ def kill_marked(markers: Collection[str]) -> None:
     while values:
         processes = snapshot()
         marked = [process.pid for process in processes if values & _skyweb_values(process.pid)]
-        doomed = marked + [process.pid for process in descendants(processes, marked)]
-        killed = [pid for pid in doomed if send(pid, signal.SIGKILL)]
+        targets = marked + [process.pid for process in descendants(processes, marked)]
+        killed = [pid for pid in targets if send(pid, signal.SIGKILL)]
         if not killed:
             return
         while killed := list(filter(is_running, killed)):  # Freeing a GPU can take seconds.
@@ -131,17 +131,20 @@ def is_running(pid: int) -> bool:
 
 
 def resume(pid: int) -> bool:
-    """Returns whether it had been stopped by a signal."""
+    """Sends SIGCONT if the process is stopped, and returns whether it did."""
     return _stat(pid)[:1] == [b"T"] and send(pid, signal.SIGCONT)
 
 
 def handles(pid: int, number: int) -> bool:
-    """Whether it has a handler for that signal. This can be asked until it has been waited for."""
+    """Returns whether the process has a handler for that signal. This works for a zombie too."""
     return bool((fields := _stat(pid)) and int(fields[31]) >> (number - 1) & 1)
 
 
 def any_handles(root: int, number: int) -> bool:
-    """Whether it or a descendant does. Cheaper than a snapshot, but blind to what other threads have started."""
+    """Returns whether `root` or a descendant has a handler for that signal.
+
+    This is cheaper than `snapshot`, but it finds only the children of each process's main thread.
+    """
     pids = [root]
     for pid in pids:  # The list grows as it is walked.
         if handles(pid, number):
@@ -152,7 +155,10 @@ def any_handles(root: int, number: int) -> bool:
 
 
 def own_bytes(process: Process) -> int:
-    """Its share of the memory that the kernel could not free. This takes milliseconds for each gigabyte."""
+    """Returns the process's proportional share of anonymous and shared memory, which the kernel cannot reclaim.
+
+    Reading it takes milliseconds for each gigabyte.
+    """
     with contextlib.suppress(OSError):
         text = read_range(f"/proc/{process.pid}/smaps_rollup", 0, 4096)
         if sizes := re.findall(rb"Pss_(?:Anon|Shmem): +(\d+)", text):
@@ -167,14 +173,14 @@ def name_of(pid: int) -> str:
 
 
 def bytes_written(pid: int) -> int:
-    """To files, pipes and all, with the children that it has waited for."""
+    """Returns the bytes written to any file, pipe or socket, by the process and the children it has waited for."""
     with contextlib.suppress(OSError):
-        return _written_in(read_range(f"/proc/{pid}/io", 0, 256))
+        return _parse_bytes_written(read_range(f"/proc/{pid}/io", 0, 256))
     return 0
 
 
 def input_pipes(pid: int) -> list[str]:
-    """Paths to its standard input if that is a pipe, and to any named pipe that it reads."""
+    """Returns /proc paths for the process's standard input, if it is a pipe, and for each named pipe it reads."""
     pipes = [path for path, file in _open_files(pid, stat.S_IRUSR) if stat.S_ISFIFO(file.st_mode)]
     with contextlib.suppress(OSError):
         return [path for path in pipes if path.endswith("/0") or os.readlink(path).startswith("/")]
@@ -203,7 +209,7 @@ def send(pid: int, number: int) -> bool:
     return True
 
 
-def _written_in(counts: bytes) -> int:
+def _parse_bytes_written(counts: bytes) -> int:
     return int(counts.split()[3]) if counts else 0
 
 
@@ -216,7 +222,7 @@ def _open_files(pid: int, mode: int) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _stat(pid: int | str) -> list[bytes]:
-    """The fields of /proc/PID/stat after the name. None of them if it has gone."""
+    """Returns the fields of /proc/PID/stat after the name, or an empty list if the process is gone."""
     try:
         return read_range(f"/proc/{pid}/stat", 0, 2048).rpartition(b")")[2].split()
     except OSError:

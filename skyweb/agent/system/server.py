@@ -1,4 +1,4 @@
-"""Where the server is, and requests to it."""
+"""The server's address, and authenticated HTTP requests to it."""
 
 import http.client
 import urllib.parse
@@ -21,10 +21,10 @@ class Server:
     token: str = field(repr=False)
     users: ServerUsers | None = None
 
-    def check_peer(self, ours: Any, theirs: Any) -> None:
-        """Raises ConnectionError if a connection with these addresses may not carry the token. TLS checks by itself."""
+    def check_peer(self, local: Any, peer: Any) -> None:
+        """Raises ConnectionError if the peer may be posing as the server. With https, TLS checks that instead."""
         if self.users and self.url.startswith("http:"):
-            self.users.check(ours, theirs)
+            self.users.check(local, peer)
 
     @property
     def socket_url(self) -> str:
@@ -49,6 +49,8 @@ class Server:
 
 
 class _CheckingHandler(urllib.request.HTTPHandler):
+    """Calls `Server.check_peer` after connecting, and before the request is sent."""
+
     def __init__(self, server: Server) -> None:
         super().__init__()
         self._server = server

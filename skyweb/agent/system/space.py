@@ -1,4 +1,4 @@
-"""How full a disk is, and how much of it is kept free."""
+"""Measures free disk space, and recognizes errors that mean a full disk."""
 
 import contextlib
 import errno
@@ -13,11 +13,11 @@ CHECK_EVERY = 1 << 18  # Bytes.
 
 
 class Space(NamedTuple):
-    """In bytes. A disk that has a smaller share left of its inodes than of its blocks is measured by them."""
+    """A disk's size and free space in bytes. If inodes are scarcer than blocks, `free` is scaled from the inodes."""
 
     total: int
     free: int
-    file_cost: int  # What each file then counts for, at least.
+    file_cost: int  # The bytes that one inode counts for if inodes are scarcer, or else 0.
 
     @classmethod
     def of(cls, path: str | Path) -> "Space":
@@ -30,12 +30,12 @@ class Space(NamedTuple):
 
     @property
     def low_mark(self) -> int:
-        """No job may bring the free space below this by writing more than this."""
+        """The free space to keep. A job that wrote more than this is stopped if it takes the free space below it."""
         return min(self.total // 8, MAX_LOW_MARK)
 
 
 class RoomCheck:
-    """Is called with all that is about to be written for a job, and raises before that would fill the disk."""
+    """Call it with each piece of a job's files before writing it. It raises OSError before they fill the disk."""
 
     def __init__(self, path: str | Path, written: int = 0) -> None:
         self._path, self._written, self._checked = path, written, written
@@ -50,12 +50,12 @@ class RoomCheck:
 
 
 def is_out_of_room(error: BaseException | str) -> bool:
-    """By its words, since git, rclone, the container engines and jobs give nothing else."""
+    """Matches the error's text, since git, rclone, the container engines and jobs give no error number."""
     return any(os.strerror(code).lower() in str(error).lower() for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 def cause_of_failed_start(error: Exception, path: str) -> Cause:
-    """A start writes only a few blocks. If they are refused on a disk that has room, the worker is broken."""
+    """Returns NO_ROOM only if the disk really is low. A start writes little, so any other failure is the worker's."""
     with contextlib.suppress(OSError):
         if is_out_of_room(error) and (space := Space.of(path)).free < space.low_mark:
             return Cause.NO_ROOM

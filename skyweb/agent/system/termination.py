@@ -1,4 +1,4 @@
-"""Sends TERM to a job's processes. Those that pass its output on, such as `tee`, get it last."""
+"""Sends TERM to a job's processes. Filters that pass its output on, such as `tee`, get TERM last."""
 
 import signal
 import time
@@ -6,52 +6,56 @@ from collections.abc import Collection
 
 from skyweb.agent.system import processes
 
-# In a job that is being stopped, any other reader could take the end of its input for the whole, and store a result.
+# While a script still runs, only these programs count as filters. Any other reader of a pipe gets TERM at once, or it
+# could mistake its truncated input for complete input, and store a wrong result.
 LOG_FILTERS = ("cat", "cut", "grep", "sed", "tee", "tr", "ts")
-QUIET = 2  # Seconds for which a filter has nothing to do before it gets TERM too.
-AFTER_INPUT = 5  # For one that is still printing or computing, but has read all. It may be no filter.
-FILTER_PATIENCE = 30
-LOOK_INTERVAL = 0.1
+QUIET = 2  # Seconds that the filters may be idle before they get TERM too.
+FILTER_WAIT_AFTER_INPUT = 5  # Seconds for a process that has read all its input but is still working.
+MAX_FILTER_WAIT = 30
+CHECK_INTERVAL = 0.1
 
 
 class Termination:
-    """A filter ends by itself once those that write to it have gone, and then nothing that they wrote is lost."""
+    """Gives the filters time to exit by themselves when their input ends, so that no output is lost."""
 
     def __init__(self, groups: Collection[int], spared: int | None, script_has_ended: bool) -> None:
         self._spared = spared
-        self._started_at = self._fed_at = self._worked_at = self._looked_at = time.monotonic()
+        self._started_at = self._last_input_at = self._last_active_at = self._checked_at = time.monotonic()
         self._cpu_seconds = 0.0
         job = {process.pid for process in processes.own_descendants(spared)}
         candidates = job if script_has_ended else {pid for pid in job if processes.name_of(pid) in LOG_FILTERS}
-        self._told = job - {pid for pid in candidates if processes.input_pipes(pid)}
-        self.is_done = self._told == job
+        self._terminated = job - {pid for pid in candidates if processes.input_pipes(pid)}
+        self.is_done = self._terminated == job
         if self.is_done:
             processes.signal_descendants(signal.SIGTERM, groups, spared)
         else:
-            _terminate(self._told)
+            _terminate(self._terminated)
 
     def note_output(self) -> None:
-        self._worked_at = time.monotonic()
+        self._last_active_at = time.monotonic()
 
     def advance(self) -> None:
+        """Call it repeatedly until `is_done`. It sends TERM to the filters once one of the timeouts has passed."""
         now = time.monotonic()
-        if self.is_done or now < self._looked_at + LOOK_INTERVAL:
+        if self.is_done or now < self._checked_at + CHECK_INTERVAL:
             return
-        self._looked_at, job = now, processes.own_descendants(self._spared)
-        filters = {process.pid: process.own_seconds for process in job if process.pid not in self._told}
+        self._checked_at, job = now, processes.own_descendants(self._spared)
+        filters = {process.pid: process.own_seconds for process in job if process.pid not in self._terminated}
         if len(filters) < len(job) or any(map(processes.has_unread_input, filters)):
-            self._fed_at = self._worked_at = now
+            self._last_input_at = self._last_active_at = now
         if (cpu_seconds := sum(filters.values())) != self._cpu_seconds:
-            self._cpu_seconds, self._worked_at = cpu_seconds, now
+            self._cpu_seconds, self._last_active_at = cpu_seconds, now
         self.is_done = now >= min(
-            self._worked_at + QUIET, self._fed_at + AFTER_INPUT, self._started_at + FILTER_PATIENCE
+            self._last_active_at + QUIET,
+            self._last_input_at + FILTER_WAIT_AFTER_INPUT,
+            self._started_at + MAX_FILTER_WAIT,
         )
         if self.is_done:
             _terminate(filters)
 
 
 def _terminate(pids: Collection[int]) -> None:
-    """All are stopped meanwhile, so that none sees another end before it has its own signal."""
+    """Suspends the processes while sending TERM, so that none reacts to another's exit before getting its own."""
     for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
         for pid in pids:
             processes.send(pid, number)
