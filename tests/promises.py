@@ -207,7 +207,7 @@ def plugin_lines():
     from django.template.loader import get_template
 
     from skyweb.base.plugins import KINDS
-    from skyweb.spec.effects import DEPENDS
+    from skyweb.spec.unsupported import DEPENDS
 
     for group, base_class in KINDS.values():
         yield _line(f"plugin group {group}", "<=", base_class.split())

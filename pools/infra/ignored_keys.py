@@ -1,10 +1,10 @@
-"""The keys of skyweb.spec.effects.DEPENDS: a warning stays exactly where the key turns out to have no effect."""
+"""The keys of skyweb.spec.unsupported.DEPENDS: a warning stays exactly where the key turns out to have no effect."""
 
 from collections.abc import Iterable, Sequence
 
 from pools.infra.offers import Source
 from pools.providers.registry import class_of
-from skyweb.spec.effects import DEPENDS
+from skyweb.spec.unsupported import DEPENDS
 from skyweb.spec.values import Resources, TaskSpec
 
 PIN = "pin"

@@ -119,7 +119,7 @@ class Provider(ABC):
 
     declared: ClassVar[type[BaseModel]] = Options
     library: ClassVar[str] = ""  # The module that the extra named after its kind installs.
-    honours: ClassVar[frozenset[str]] = frozenset()  # Of the keys in skyweb.spec.effects.DEPENDS.
+    honours: ClassVar[frozenset[str]] = frozenset()  # Of the keys in skyweb.spec.unsupported.DEPENDS.
     # Whether machines are made to measure, from `offers`, so that a job can have its own. Else they are fixed hosts.
     elastic: ClassVar[bool] = False
     watch_every: ClassVar[float | None] = None  # Seconds between lists while all is well, for their notices.

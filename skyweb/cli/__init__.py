@@ -14,19 +14,19 @@ from skyweb import __version__
 from skyweb.cli.output import notice
 
 COMMANDS = {
-    "agent": "processes:agent",
+    "agent": "programs:agent",
     "audit": "users:audit",
     "dashboard": "login:dashboard",
     "destinations": "destinations:destinations",
-    "doctor": "processes:doctor",
+    "doctor": "programs:doctor",
     "gpus": "gpus:gpus",
     "infra": "infra:infra",
     "jobs": ":jobs",
-    "limits": "queueing:limits",
+    "limits": "queue:limits",
     "log-stores": "plugins:log_stores",
     "login": "login:login",
     "logout": "login:logout",
-    "manage": "processes:manage",
+    "manage": "programs:manage",
     "plugins": "plugins:plugins",
     "pool": "pools:pool",
     "schedules": "schedules:schedules",
@@ -34,7 +34,7 @@ COMMANDS = {
     "secrets": "secrets:secrets",
     "storage": "volumes:storage",
     "tokens": "tokens:tokens",
-    "up": "processes:up",
+    "up": "programs:up",
     "usage": "usage:usage",
     "users": "users:users",
     "validate": "validate:validate",
@@ -43,16 +43,16 @@ COMMANDS = {
 }
 JOB_COMMANDS = {
     "launch": "launch:launch",
-    "queue": "listing:queue",
-    "show": "listing:show",
+    "queue": "job_list:queue",
+    "show": "job_list:show",
     "logs": "logs:logs",
-    "events": "listing:events",
-    "wait": "control:wait",
-    "why": "queueing:why",
-    "priority": "queueing:priority",
-    "hold": "queueing:hold",
-    "release": "queueing:release",
-    "cancel": "control:cancel",
+    "events": "job_list:events",
+    "wait": "wait_cancel:wait",
+    "why": "queue:why",
+    "priority": "queue:priority",
+    "hold": "queue:hold",
+    "release": "queue:release",
+    "cancel": "wait_cancel:cancel",
     "retry": "launch:retry",
     "outputs": "outputs:outputs",
     "download": "outputs:download",
@@ -105,7 +105,7 @@ def main() -> None:
     except Exception as error:  # Click has dealt with usage errors, Ctrl-C and a closed pipe.
         if os.environ.get("SKYWEB_DEBUG"):
             raise
-        from skyweb.cli.exits import explain
+        from skyweb.cli.exit_codes import explain
 
         message, code = explain(error)
         notice(f"Error: {message}")

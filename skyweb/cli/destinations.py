@@ -1,8 +1,8 @@
 import click
 
+from skyweb.cli.formatting import age
 from skyweb.cli.options import ListingGroup, confirm, connect, name_argument, output_option, read_secret, yes_option
 from skyweb.cli.output import Reply, notice, print_list, report
-from skyweb.cli.wording import age
 
 
 @click.group(cls=ListingGroup)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from skyweb.cli.formatting import hourly
 from skyweb.cli.output import Reply, notice, print_json, print_table
-from skyweb.cli.wording import hourly
 from skyweb.client import Client, TaskFile
 from skyweb.client.submission import check_locally, request_body
 from skyweb.spec import Overrides

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
+from skyweb.cli.formatting import hourly
 from skyweb.cli.options import connect, output_option
 from skyweb.cli.output import notice, print_json, print_table
-from skyweb.cli.wording import hourly
 
 
 @click.command()

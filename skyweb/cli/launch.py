@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
-from skyweb.cli.following import follow_to_the_end
+from skyweb.cli.formatting import counted, id_ranges
+from skyweb.cli.log_printer import follow_to_the_end
 from skyweb.cli.options import TARGET, connect, needless_yes_option, output_option, targets_argument
 from skyweb.cli.output import Reply, notice, print_json
 from skyweb.cli.overrides import override_options
-from skyweb.cli.wording import counted, id_ranges
 from skyweb.client import Client, Target, TaskFile
 from skyweb.client.task_file import local_path, parse_task
 from skyweb.spec import Overrides

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from skyweb.cli import exits
-from skyweb.cli.following import follow_to_the_end, show_log
-from skyweb.cli.listing import print_events
+from skyweb.cli import exit_codes
+from skyweb.cli.job_list import print_events
+from skyweb.cli.log_printer import follow_to_the_end, show_log
 from skyweb.cli.options import JOB_ID, connect, needless_refresh_option, output_option
 from skyweb.cli.output import notice
 from skyweb.client import Client, LogChunk
@@ -55,7 +55,7 @@ def _latest_job(client: Client, name: str | None) -> int:
     found = client.jobs(limit=1, name=name, user=client.request("GET", "/me")["username"])["jobs"]
     if not found:
         notice(f"Error: You have no job named {name!r}." if name else "Error: You have no jobs yet.")
-        sys.exit(exits.NOT_FOUND)
+        sys.exit(exit_codes.NOT_FOUND)
     notice(f"Showing job {found[0]['job_id']} ({found[0]['name']}).")
     return found[0]["job_id"]
 

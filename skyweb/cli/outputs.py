@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from skyweb.cli import wording
+from skyweb.cli import formatting
 from skyweb.cli.options import confirm, connect, job_argument, output_option, yes_option
 from skyweb.cli.output import Reply, notice, print_list, report
 from skyweb.client.uploads import size_text
@@ -40,10 +40,10 @@ def outputs(job_id: int, task: str | None, delete: bool, yes: bool, as_json: boo
 def download(job_id: int, folder: Path, task: str | None, as_json: bool) -> None:
     """Fetch a job's saved $SKYWEB_OUTPUT into DIR, replacing files of the same names."""
     reply = connect().download(job_id, folder, task=task)
-    files = wording.counted(len(reply["files"]), "file")
+    files = formatting.counted(len(reply["files"]), "file")
     report(reply, as_json, f"Downloaded {files} ({size_text(reply['size'])}) to {folder}.")
 
 
 def _row(file: Reply) -> Reply:
     size = "link" if file["link"] else size_text(file["size"])
-    return {"file": file["path"], "size": size, "modified": wording.age(file["modified_at"])}
+    return {"file": file["path"], "size": size, "modified": formatting.age(file["modified_at"])}

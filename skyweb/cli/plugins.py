@@ -1,8 +1,8 @@
 import click
 
+from skyweb.cli.formatting import age
 from skyweb.cli.options import connect, output_option
 from skyweb.cli.output import print_list
-from skyweb.cli.wording import age
 
 
 @click.command()

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from skyweb.cli import queueing, wording, workers
+from skyweb.cli import formatting, queue, workers
 from skyweb.cli.options import DURATION, confirm, connect, needless_yes_option, output_option, yes_option
 from skyweb.cli.output import harmless, notice, print_json, print_table, shorten
 from skyweb.cli.overrides import override_options
@@ -20,7 +20,7 @@ def pool() -> None:
     """Make pools of workers, and see how they are."""
 
 
-pool.add_command(queueing.preemption)
+pool.add_command(queue.preemption)
 
 
 @pool.command()
@@ -149,7 +149,7 @@ def health(
     if as_json:
         print_json(reply)
     elif reply["health_check"]:
-        notice(f"Each worker of pool {name} runs this every {wording.duration(reply['health_interval'])}:")
+        notice(f"Each worker of pool {name} runs this every {formatting.duration(reply['health_interval'])}:")
         click.echo(harmless(reply["health_check"]))
     else:
         notice(f"Pool {name} has no health check.")
@@ -180,7 +180,7 @@ def _wait_until_gone(client: Client, name: str) -> None:
 
 def _hold_up(worker: Worker) -> str:
     if worker["used_by"]:
-        return f"Waiting for job {wording.id_ranges(worker['used_by'])} to stop on worker {worker['name']}."
+        return f"Waiting for job {formatting.id_ranges(worker['used_by'])} to stop on worker {worker['name']}."
     if worker["status"] == "SHUTTING_DOWN" and worker["detail"] != "being removed":
         return f"Worker {worker['name']} cannot be removed yet, and --purge gives up on it. {worker['detail']}"
     return f"Waiting for worker {worker['name']} to be removed."
@@ -189,7 +189,7 @@ def _hold_up(worker: Worker) -> str:
 def _pool_row(pool: Pool) -> list[object]:
     updating = pool["serving_version"] not in (None, pool["version"])
     version = f"{pool['serving_version']} -> {pool['version']}" if updating else pool["version"]
-    counts = wording.status_counts(Counter(worker["status"] for worker in pool["workers"])) or "0"
+    counts = formatting.status_counts(Counter(worker["status"] for worker in pool["workers"])) or "0"
     size = pool["infra"] and _size(pool)
     return [pool["name"], pool["status"], version, pool["workspace"], pool["infra"] or "by hand", size, counts]
 
@@ -213,7 +213,7 @@ def _worker_row(pool_name: str, worker: Worker, verbose: bool) -> list[object]:
         worker["version"],
         worker["host"],
         *(["", "", ""] if worker["status"] in ("PROVISIONING", "FAILED") else free),
-        shorten(wording.id_ranges(worker["used_by"]), 40),
+        shorten(formatting.id_ranges(worker["used_by"]), 40),
         *([worker["address"], worker["job_user"], worker["limits"]] if verbose else []),
         worker["detail"],
     ]

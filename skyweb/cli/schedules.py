@@ -3,11 +3,11 @@ from typing import Any
 
 import click
 
+from skyweb.cli.formatting import local_time
 from skyweb.cli.launch import LaunchCommand, task_from
 from skyweb.cli.options import ListingGroup, confirm, connect, needless_yes_option, output_option, yes_option
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_list, print_table, report
 from skyweb.cli.overrides import override_options
-from skyweb.cli.wording import local_time
 from skyweb.client import Overrides
 
 id_argument = click.argument("number", type=click.IntRange(1, 10**18), metavar="ID")

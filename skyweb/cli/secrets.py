@@ -3,7 +3,7 @@ from typing import BinaryIO
 
 import click
 
-from skyweb.cli import wording
+from skyweb.cli import formatting
 from skyweb.cli.options import ListingGroup, confirm, connect, name_argument, output_option, yes_option
 from skyweb.cli.output import notice, print_list, report
 from skyweb.spec.limits import MAX_VARIABLE_BYTES
@@ -22,7 +22,8 @@ def list_secrets(as_json: bool) -> None:
     """List the secrets that your jobs may use. Values are never shown."""
     reply = connect().read_all("/secrets")
     rows = (
-        {key: one[key] for key in ("name", "scope", "workspace", "owner")} | {"updated": wording.age(one["updated_at"])}
+        {key: one[key] for key in ("name", "scope", "workspace", "owner")}
+        | {"updated": formatting.age(one["updated_at"])}
         for one in reply["secrets"]
     )
     print_list(reply, as_json, rows, "No secrets yet. Store one with `skyweb secrets set NAME`.")

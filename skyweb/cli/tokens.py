@@ -1,6 +1,6 @@
 import click
 
-from skyweb.cli import wording
+from skyweb.cli import formatting
 from skyweb.cli.options import DURATION, ListingGroup, connect, output_option
 from skyweb.cli.output import Reply, print_list, report
 
@@ -51,9 +51,9 @@ def revoke(token_id: int, as_json: bool) -> None:
 
 def _row(token: Reply) -> Reply:
     return {key: token[key] for key in ("id", "name", "user", "status")} | {
-        "made": wording.age(token["created_at"]),
-        "last used": wording.age(token["last_used_at"]) or "never",
-        "expires": wording.local_time(token["expires_at"]) or "never",
+        "made": formatting.age(token["created_at"]),
+        "last used": formatting.age(token["last_used_at"]) or "never",
+        "expires": formatting.local_time(token["expires_at"]) or "never",
         "ends with": token.get("parent_id") or "",
     }
 

@@ -2,7 +2,7 @@ from typing import BinaryIO
 
 import click
 
-from skyweb.cli import wording
+from skyweb.cli import formatting
 from skyweb.cli.options import ListingGroup, connect, number_or_none, output_option, save_reply
 from skyweb.cli.output import Reply, notice, print_json, print_list, print_table, report
 
@@ -34,7 +34,7 @@ def list_usage(by: tuple[str, ...], file: BinaryIO | None, as_json: bool, **filt
     if as_json:
         print_json(reply)
         return
-    notice(f"From {wording.local_time(reply['since'])} to {wording.local_time(reply['until'])}.")
+    notice(f"From {formatting.local_time(reply['since'])} to {formatting.local_time(reply['until'])}.")
     rows = [
         [*("(idle)" if name == "user" and not value else value for name, value in row["group"].items()), *_amounts(row)]
         for row in reply["rows"]
@@ -62,7 +62,7 @@ def price(dollars: str | None, as_json: bool, **wish: object) -> None:
     else:
         reply = connect().request("GET", "/prices")
         rows = (
-            {"for": one["applies_to"], "price": _rate(one), "since": wording.local_time(one["since"])}
+            {"for": one["applies_to"], "price": _rate(one), "since": formatting.local_time(one["since"])}
             for one in reply["prices"]
         )
         print_list(reply, as_json, rows, "No prices yet. Set one with `skyweb usage price 2.50 --pool default`.")
@@ -75,4 +75,4 @@ def _rate(price: Reply) -> str:
 
 def _amounts(row: Reply) -> list[str]:
     hours = [f"{row[idle + name]:,.2f}" for name in ("gpu_hours", "cpu_hours") for idle in ("", "idle_")]
-    return [*hours, wording.dollars(row["cost"]), wording.dollars(row["idle_cost"])]
+    return [*hours, formatting.dollars(row["cost"]), formatting.dollars(row["idle_cost"])]

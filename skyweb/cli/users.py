@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import click
 
-from skyweb.cli import wording
+from skyweb.cli import formatting
 from skyweb.cli.options import (
     NAME,
     ListingGroup,
@@ -101,7 +101,7 @@ def delete(name: str, yes: bool, as_json: bool) -> None:
     """Remove a user for good. Their jobs keep their history."""
     confirm(f"Remove {name}, with their tokens and personal secrets?", yes)
     reply = connect().request("DELETE", f"/users/{name}")
-    jobs = wording.id_ranges(reply["unfinished_job_ids"])
+    jobs = formatting.id_ranges(reply["unfinished_job_ids"])
     report(reply, as_json, f"Removed {name}." + (jobs and f" Of these jobs, only the running ones carry on: {jobs}."))
 
 
@@ -132,7 +132,7 @@ def import_users(file: BinaryIO, as_json: bool) -> None:
     Columns: username, password, password_hash, role, email, active, service_account.
     """
     reply = connect().request("POST", "/users.csv", file.read(MOST_CSV_BYTES), file_name=file.name[-255:])
-    report(reply, as_json, f"Added {wording.counted(len(reply['created']), 'user')}.")
+    report(reply, as_json, f"Added {formatting.counted(len(reply['created']), 'user')}.")
 
 
 @users.command("export")
@@ -157,7 +157,12 @@ def audit(actor: str | None, action: str | None, limit: int, as_json: bool) -> N
     """Show who signed in and who changed what, newest first."""
     reply = connect().read_all("/audit", limit=limit, actor=actor, action=action)
     rows = (
-        {"when": wording.local_time(one["at"]), "who": one["actor"], "action": one["action"], "detail": one["detail"]}
+        {
+            "when": formatting.local_time(one["at"]),
+            "who": one["actor"],
+            "action": one["action"],
+            "detail": one["detail"],
+        }
         for one in reply["entries"]
     )
     print_list(reply, as_json, rows, "No entries match.")
@@ -171,5 +176,5 @@ def _fields(user: Reply) -> Reply:
         "Status": "active" if user["active"] else "deactivated",
         "Email": user["email"],
         "Workspaces": ", ".join(user["workspaces"]),
-        "Last sign-in": wording.age(user["last_login"]),
+        "Last sign-in": formatting.age(user["last_login"]),
     }

@@ -2,10 +2,10 @@
 
 import click
 
+from skyweb.cli.formatting import counted
 from skyweb.cli.options import output_option
 from skyweb.cli.output import harmless, notice, print_json
 from skyweb.cli.overrides import override_options
-from skyweb.cli.wording import counted
 from skyweb.client import TaskFile
 from skyweb.client.submission import path_problems
 from skyweb.client.task_file import parse_task

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from skyweb.cli import wording
+from skyweb.cli import formatting
 from skyweb.cli.options import NAME, ListingGroup, confirm, connect, needless_yes_option, output_option, yes_option
 from skyweb.cli.output import Reply, print_list, report
 from skyweb.client.task_file import read_input
@@ -39,7 +39,7 @@ def _group(route: str, noun: str, about: str, how_to_start: str) -> click.Group:
 
 
 def _row(kept: Reply) -> Reply:
-    users = [kept["used_by"] and f"job {wording.id_ranges(kept['used_by'])}"]
+    users = [kept["used_by"] and f"job {formatting.id_ranges(kept['used_by'])}"]
     users += [f"pool {pool}" for pool in kept.get("used_by_pools", [])]
     details = [kept["location"], kept.get("path"), "" if kept.get("persistent", True) else "temporary", kept["error"]]
     row = {column: kept[column] for column in ("name", "status", "workspace", "owner")}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
+from skyweb.cli.formatting import local_time
 from skyweb.cli.options import DURATION, confirm, connect, name_argument, output_option, yes_option
 from skyweb.cli.output import harmless, notice, print_json, print_list, report
-from skyweb.cli.wording import local_time
 from skyweb.client import Client, JoinToken, LogChunk, PoolEvent
 
 expiry_option = click.option("--expires-in", type=DURATION, help="How long machines can join with it: 15m, 4h, 7d.")

@@ -107,7 +107,7 @@ class Client:
         """Parse a file, upload its local paths, and give the request's body. A bad file raises `SpecError` first."""
         from skyweb.client.submission import check_locally, file_with_secrets, request_body
         from skyweb.client.uploads import upload
-        from skyweb.spec.effects import DEPENDS
+        from skyweb.spec.unsupported import DEPENDS
 
         task = task if isinstance(task, TaskFile) else TaskFile.read(task)
         parsed = check_locally(task, overrides, as_pool)

@@ -3,7 +3,7 @@
 import posixpath
 import re
 
-from skyweb.spec.report import Report, quote
+from skyweb.spec.problems import Report, quote
 from skyweb.spec.values import BucketMount
 from skyweb.spec.yaml_tree import Node
 

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from skyweb.spec.report import Report, quote
+from skyweb.spec.problems import Report, quote
 from skyweb.spec.values import Resources
 from skyweb.spec.yaml_tree import Node
 

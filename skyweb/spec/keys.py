@@ -3,10 +3,22 @@
 from copy import deepcopy
 from typing import Any
 
-from skyweb.spec import limits, quantities, rules
-from skyweb.spec.report import Report, quote
-from skyweb.spec.rules import ANYTHING, Rule, choice, either, integer, mapping, optional, sequence, table, text, word
+from skyweb.spec import limits, quantities, validators
+from skyweb.spec.problems import Report, quote
 from skyweb.spec.text import VARIABLE_NAME
+from skyweb.spec.validators import (
+    ANYTHING,
+    Rule,
+    choice,
+    either,
+    integer,
+    mapping,
+    optional,
+    sequence,
+    table,
+    text,
+    word,
+)
 from skyweb.spec.yaml_tree import Node
 
 
@@ -42,7 +54,7 @@ def _read_label(node: Node, report: Report) -> Any:
     return node.text if node.is_number else SHORT.read(node, report)
 
 
-TEXT, BOOLEAN, COUNT = text(), rules.BOOLEAN, integer(0)
+TEXT, BOOLEAN, COUNT = text(), validators.BOOLEAN, integer(0)
 SHORT = text(longest=limits.MAX_LABEL_LENGTH)
 PATH = text(r"[^\n]+", "must be a path, on one line", limits.MAX_PATH_LENGTH)
 SETTINGS = mapping(TEXT, ANYTHING)
@@ -80,8 +92,10 @@ SKYWEB_JOB = {
     "idle_gpu_below": integer(1, 100),
     "idle_gpu_after": DURATION,
     "idle_gpu_action": choice("flag", "stop", "ignore"),
-    "notify": rules.several(text(r"[A-Za-z][\w-]{0,62}", "write a destination's name, from `skyweb destinations`"), 10),
-    "notify_on": rules.several(choice("failure", "success", "recovery", "idle"), 10),
+    "notify": validators.several(
+        text(r"[A-Za-z][\w-]{0,62}", "write a destination's name, from `skyweb destinations`"), 10
+    ),
+    "notify_on": validators.several(choice("failure", "success", "recovery", "idle"), 10),
 }
 SKYWEB_POOL = {
     "health_check": TEXT,

@@ -1,7 +1,7 @@
 """Flags, checked by the file's own rules and laid over each task."""
 
 from skyweb.spec import keys
-from skyweb.spec.report import Report
+from skyweb.spec.problems import Report
 from skyweb.spec.values import Overrides
 from skyweb.spec.yaml_tree import Node
 

@@ -9,8 +9,8 @@ from typing import Any
 from skyweb.spec import keys
 from skyweb.spec.limits import MAX_JOBS, MAX_NAME_LENGTH, MAX_PROBLEMS, MAX_TASKS, MAX_VARIABLES
 from skyweb.spec.overrides import Flags
-from skyweb.spec.report import Report, quote, suggest
-from skyweb.spec.secrets import Secrets
+from skyweb.spec.problems import Report, quote, suggest
+from skyweb.spec.redaction import Secrets
 from skyweb.spec.tasks import Document, read_document, read_pool, read_task
 from skyweb.spec.values import ArraySpec, IdleRule, Kind, Overrides, Parsed, Problem, Spec, SpecError, TaskSpec
 from skyweb.spec.variables import sweep_values

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from skyweb.spec.limits import MAX_JOBS, MAX_NUMBER
-from skyweb.spec.report import quote
+from skyweb.spec.problems import quote
 from skyweb.spec.values import Accelerator, Problem, SpecError
 
 NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, replace
 
 from skyweb.spec.containers import image_of
-from skyweb.spec.effects import PROVIDERS
 from skyweb.spec.limits import MAX_ALTERNATIVES, MAX_LABELS, MAX_NUMBER
 from skyweb.spec.overrides import Flags
+from skyweb.spec.problems import Report
 from skyweb.spec.quantities import parse_accelerator
-from skyweb.spec.report import Report
+from skyweb.spec.unsupported import PROVIDERS
 from skyweb.spec.values import Accelerator, Recovery, Resources, SpecError
 from skyweb.spec.yaml_tree import Node
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from skyweb.spec import keys
 from skyweb.spec.containers import first_risky, image_of, read_run_options
-from skyweb.spec.files import WORKDIR, read_git, read_mounts, read_secret_files, read_workdir
+from skyweb.spec.mounts import WORKDIR, read_git, read_mounts, read_secret_files, read_workdir
 from skyweb.spec.overrides import Flags
-from skyweb.spec.report import Report
+from skyweb.spec.problems import Report
+from skyweb.spec.redaction import Secrets
 from skyweb.spec.resources import Needs, read_resources
-from skyweb.spec.secrets import Secrets
 from skyweb.spec.values import PoolSpec, Recovery, TaskSpec
 from skyweb.spec.variables import read_variables
 from skyweb.spec.volumes import read_volumes

@@ -7,8 +7,8 @@ from itertools import chain
 from skyweb.spec.containers import REGISTRY_VARIABLES
 from skyweb.spec.limits import MAX_ENVIRONMENT_BYTES
 from skyweb.spec.overrides import Flags
-from skyweb.spec.report import Report
-from skyweb.spec.secrets import Secrets
+from skyweb.spec.problems import Report
+from skyweb.spec.redaction import Secrets
 from skyweb.spec.text import unfit_for_exec, unfit_text
 from skyweb.spec.values import REDACTED
 from skyweb.spec.yaml_tree import Node

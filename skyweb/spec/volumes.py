@@ -3,18 +3,18 @@
 import posixpath
 from typing import Any
 
-from skyweb.spec import keys, quantities, rules
-from skyweb.spec.files import read_destination, substitute
-from skyweb.spec.report import Report, quote
+from skyweb.spec import keys, quantities, validators
+from skyweb.spec.mounts import read_destination, substitute
+from skyweb.spec.problems import Report, quote
 from skyweb.spec.values import SpecError, VolumeMount
 from skyweb.spec.variables import Variables
 from skyweb.spec.yaml_tree import Loader, Node, read_source
 
 _WORDS = ("name", "type", "workspace", "pool", "worker", "infra")
-_FILE = rules.table(
-    dict.fromkeys(_WORDS, rules.word(str.strip))
-    | {"path": keys.PATH, "size": rules.word(quantities.parse_disk), "use_existing": rules.BOOLEAN}
-    | {"labels": keys.LABELS, "config": rules.mapping(keys.TEXT, rules.word(str))}
+_FILE = validators.table(
+    dict.fromkeys(_WORDS, validators.word(str.strip))
+    | {"path": keys.PATH, "size": validators.word(quantities.parse_disk), "use_existing": validators.BOOLEAN}
+    | {"labels": keys.LABELS, "config": validators.mapping(keys.TEXT, validators.word(str))}
 )
 
 

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from skyweb.cli import following, wording
-from skyweb.cli.following import LONGEST_HELD_LINE, LogPrinter
+from skyweb.cli import formatting, log_printer
+from skyweb.cli.log_printer import LONGEST_HELD_LINE, LogPrinter
 from skyweb.cli.output import print_table
 from skyweb.client import LogChunk
 
@@ -37,7 +37,7 @@ def test_a_reason_stays_whole_and_readable_at_any_width(capsys, monkeypatch, col
 
 
 def test_a_job_that_starts_promptly_gets_no_notice(capsys, monkeypatch):
-    monkeypatch.setattr(following, "NOTICEABLE_WAIT", 600)
+    monkeypatch.setattr(log_printer, "NOTICEABLE_WAIT", 600)
     printer = LogPrinter({"kind": "task", "tasks": []})
     for status in ("PENDING", "STARTING", "RUNNING", "SUCCEEDED"):
         printer.announce(status, status)
@@ -47,8 +47,8 @@ def test_a_job_that_starts_promptly_gets_no_notice(capsys, monkeypatch):
 @pytest.mark.parametrize(("output", "told"), [(b"", ["No GPU.", "Started."]), (b"epoch 1\n", ["No GPU."])])
 def test_a_lasting_wait_is_told_and_its_end_never_interrupts_the_output(monkeypatch, output, told):
     notices, was_told = [], threading.Event()
-    monkeypatch.setattr(following, "NOTICEABLE_WAIT", 0)
-    monkeypatch.setattr(following, "notice", lambda text: (notices.append(text), was_told.set()))
+    monkeypatch.setattr(log_printer, "NOTICEABLE_WAIT", 0)
+    monkeypatch.setattr(log_printer, "notice", lambda text: (notices.append(text), was_told.set()))
     printer = LogPrinter({"kind": "task", "tasks": []})
     printer.announce("PENDING", "No GPU.")
     assert was_told.wait(30)
@@ -62,11 +62,11 @@ def test_a_lasting_wait_is_told_and_its_end_never_interrupts_the_output(monkeypa
     ("seconds", "text"), [(None, ""), (-1, "0s"), (59.9, "59s"), (61, "1m 1s"), (3660, "1h 1m"), (90_000, "1d 1h")]
 )
 def test_a_duration_shows_its_two_largest_units(seconds, text):
-    assert wording.duration(seconds) == text
+    assert formatting.duration(seconds) == text
 
 
 def test_ids_fold_into_ranges():
-    assert wording.id_ranges([9, 3, 4, 5]) == "3-5, 9"
+    assert formatting.id_ranges([9, 3, 4, 5]) == "3-5, 9"
 
 
 def test_one_writers_bytes_pass_unchanged(capsysbinary):

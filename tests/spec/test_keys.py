@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from skyweb.spec import Overrides, SpecError, describe, json_schema, keys, parse, read_env_file
-from skyweb.spec.effects import EFFECTS
+from skyweb.spec.unsupported import EFFECTS
 
 GOOD = [
     """name: train

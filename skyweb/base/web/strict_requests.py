@@ -10,7 +10,7 @@ from django.http import HttpRequest, JsonResponse, QueryDict
 from ninja.operation import Operation
 
 from skyweb.base.errors import BadParameter
-from skyweb.spec.report import suggest
+from skyweb.spec.problems import suggest
 
 View = Callable[..., Any]
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from skyweb.spec.effects import EFFECTS, REFUSE
 from skyweb.spec.limits import MAX_EXPANDED_CHARACTERS
+from skyweb.spec.unsupported import EFFECTS, REFUSE
 from skyweb.spec.values import Problem, SpecError
 from skyweb.spec.yaml_tree import Node
 

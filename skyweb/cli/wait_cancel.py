@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from skyweb.cli import exits, wording
+from skyweb.cli import exit_codes, formatting
 from skyweb.cli.options import DURATION, TARGET, confirm, connect, output_option, targets_argument, yes_option
 from skyweb.cli.output import notice, print_json
 from skyweb.client import Target
@@ -25,17 +25,17 @@ def wait(targets: tuple[Target, ...], timeout: float | None, as_json: bool) -> N
         reply = client.wait(*targets, timeout=timeout)
     except KeyboardInterrupt:
         notice(f"\nNo longer waiting. The jobs go on; `skyweb jobs cancel {' '.join(map(str, targets))}` stops them.")
-        sys.exit(exits.UNFINISHED)
-    counts = wording.status_counts(reply["status_counts"])
+        sys.exit(exit_codes.UNFINISHED)
+    counts = formatting.status_counts(reply["status_counts"])
     if as_json:
         print_json(reply)
     if not reply["done"]:
         notice(f"Timed out: {counts or 'the server did not answer'}.")
-        sys.exit(exits.UNFINISHED)
-    code = max((exits.code_for(status) for status, count in reply["status_counts"].items() if count), default=0)
+        sys.exit(exit_codes.UNFINISHED)
+    code = max((exit_codes.code_for(status) for status, count in reply["status_counts"].items() if count), default=0)
     if len(targets) == 1 and isinstance(targets[0], int):
         job = client.job(targets[0])
-        notice(wording.outcome(job["job_id"], job["status"], job["failure_reason"]))
+        notice(formatting.outcome(job["job_id"], job["status"], job["failure_reason"]))
     else:
         notice(f"All have ended: {counts}.")
     sys.exit(code)
@@ -66,8 +66,10 @@ def cancel(targets: tuple[Target, ...], yes: bool, as_json: bool, **choice: Any)
     if as_json:
         print_json(reply)
     if reply["job_ids"]:
-        notice(f"Cancelling {wording.counted(len(reply['job_ids']), 'job')}: {wording.id_ranges(reply['job_ids'])}.")
+        notice(
+            f"Cancelling {formatting.counted(len(reply['job_ids']), 'job')}: {formatting.id_ranges(reply['job_ids'])}."
+        )
     if reply["already_ended"]:
-        notice(f"{wording.counted(reply['already_ended'], 'job')} had already ended.")
+        notice(f"{formatting.counted(reply['already_ended'], 'job')} had already ended.")
     if not (reply["job_ids"] or reply["already_ended"]):
         notice("No unfinished job matches, so nothing was cancelled.")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from skyweb.spec.buckets import read_storage, read_url
 from skyweb.spec.keys import STORAGE, STORAGE_CHOICES
 from skyweb.spec.limits import MAX_PATH_LENGTH
-from skyweb.spec.report import Report, quote
+from skyweb.spec.problems import Report, quote
 from skyweb.spec.text import VARIABLE_NAME
 from skyweb.spec.values import BucketMount, GitSource, LocalMount
 from skyweb.spec.variables import Variables

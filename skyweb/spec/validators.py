@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from skyweb.spec.limits import MAX_NUMBER, MAX_PROBLEMS, MAX_VALUES
+from skyweb.spec.problems import Report, quote, suggest
 from skyweb.spec.quantities import invalid
-from skyweb.spec.report import Report, quote, suggest
 from skyweb.spec.text import unfit_text
 from skyweb.spec.values import SpecError
 from skyweb.spec.yaml_tree import Node

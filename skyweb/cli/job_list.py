@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from skyweb.cli import wording
+from skyweb.cli import formatting
 from skyweb.cli.options import connect, job_argument, needless_refresh_option, output_option
 from skyweb.cli.output import Reply, harmless, notice, print_fields, print_json, print_table
 
@@ -75,7 +75,7 @@ def print_events(history: Sequence[Reply], as_json: bool) -> None:
     if as_json:
         print_json({"events": history})
         return
-    rows = ([wording.local_time(e["at"]), e["status"], e["task"], e["actor"], e["message"]] for e in history)
+    rows = ([formatting.local_time(e["at"]), e["status"], e["task"], e["actor"], e["message"]] for e in history)
     print_table(["TIME", "STATUS", "TASK", "BY", "EVENT"], rows)
 
 
@@ -101,9 +101,9 @@ def _job_row(job: Reply, verbose: bool) -> dict[str, object]:
         "ID": job["job_id"],
         "NAME": job["name"],
         "RANK": job["rank"],
-        "SWEEP": wording.assignments(job["sweep"]),
+        "SWEEP": formatting.assignments(job["sweep"]),
         **{key.upper(): job[key] for key in ("user", "workspace", "pool", "priority", "resources")},
-        "SUBMITTED": (wording.local_time if verbose else wording.age)(job["submitted_at"]),
+        "SUBMITTED": (formatting.local_time if verbose else formatting.age)(job["submitted_at"]),
         "DURATION": _duration(job),
         "RECOVERIES": job["recovery_count"],
         "STATUS": job["status"],
@@ -116,15 +116,15 @@ def _job_row(job: Reply, verbose: bool) -> dict[str, object]:
 def _details(job: Reply) -> str:
     reason, counts = job["failure_reason"] or job["pending_reason"] or "", job["array_counts"]
     if not counts:
-        return f"Its GPUs went idle {wording.age(job['idle_since'])}." if job["idle_since"] else reason
-    summary = f"{wording.counted(sum(counts.values()), 'job')}: {wording.status_counts(counts)}"
+        return f"Its GPUs went idle {formatting.age(job['idle_since'])}." if job["idle_since"] else reason
+    summary = f"{formatting.counted(sum(counts.values()), 'job')}: {formatting.status_counts(counts)}"
     if job["idle_since"]:
         return f"{summary}. Some have idle GPUs."
     return f"{summary}. {reason}" if reason else summary
 
 
 def _duration(job_or_task: Reply) -> str | None:
-    return job_or_task["start_at"] and wording.duration(job_or_task["job_duration"])
+    return job_or_task["start_at"] and formatting.duration(job_or_task["job_duration"])
 
 
 def _print_summary(job: Reply) -> None:
@@ -134,19 +134,19 @@ def _print_summary(job: Reply) -> None:
             "Name": job["name"],
             "Status": job["status"],
             "Reason": job["failure_reason"] or job["pending_reason"],
-            "GPUs idle since": wording.local_time(job["idle_since"]),
+            "GPUs idle since": formatting.local_time(job["idle_since"]),
             "Exit code": job["exit_code"],
             "Array": job["array"] and f"{job['array']}, rank {job['rank']}",
-            "Sweep": wording.assignments(job["sweep"]),
+            "Sweep": formatting.assignments(job["sweep"]),
             "Retry of": job["retry_of"],
-            "After": wording.id_ranges(job["after"]),
+            "After": formatting.id_ranges(job["after"]),
             **{key.title(): job[key] for key in ("user", "workspace", "pool", "priority", "resources")},
-            "Labels": wording.assignments(job["labels"]),
-            "Submitted": wording.local_time(job["submitted_at"]),
-            "Started": wording.local_time(job["start_at"]),
-            "Ended": wording.local_time(job["end_at"]),
+            "Labels": formatting.assignments(job["labels"]),
+            "Submitted": formatting.local_time(job["submitted_at"]),
+            "Started": formatting.local_time(job["start_at"]),
+            "Ended": formatting.local_time(job["end_at"]),
             "Duration": _duration(job),
-            "Cost": wording.dollars(job.get("cost")),
+            "Cost": formatting.dollars(job.get("cost")),
             "Recoveries": job["recovery_count"],
             "Command": job["command"],
             "Git commit": job["git_commit"] + " (with uncommitted changes)" * job["git_commit"].endswith("-dirty"),
@@ -160,7 +160,7 @@ def _print_tasks(tasks: Sequence[Reply]) -> None:
         number, name = task["task_id"], task["name"]
         stages.append([number, name, task["resources"], _duration(task), task["status"], task["failure_reason"]])
         for attempt in task["attempts"]:
-            start, end = wording.local_time(attempt["start_at"]), attempt["end_reason"]
+            start, end = formatting.local_time(attempt["start_at"]), attempt["end_reason"]
             for node in attempt["nodes"]:
                 place = [node["node"], node["worker"], ",".join(map(str, node["gpus"]))]
                 nodes.append([number, attempt["attempt"], *place, start, node["exit_code"], end])

@@ -4,9 +4,9 @@ import sys
 import threading
 from typing import Any
 
-from skyweb.cli import exits
+from skyweb.cli import exit_codes
+from skyweb.cli.formatting import outcome
 from skyweb.cli.output import Reply, harmless, notice, shorten
-from skyweb.cli.wording import outcome
 from skyweb.client import Client, LogChunk, StatusUpdate
 
 LONGEST_HELD_LINE = 64 * 1024
@@ -16,11 +16,11 @@ NOTICEABLE_WAIT = 1.0  # Seconds. Most jobs start sooner, and then there is noth
 def follow_to_the_end(client: Client, job_id: int, **selection: Any) -> int:
     """Gives the exit code for how the job ended."""
     try:
-        return exits.code_for(show_log(client, job_id, follow=True, **selection))
+        return exit_codes.code_for(show_log(client, job_id, follow=True, **selection))
     except KeyboardInterrupt:
         notice(f"\nDetached. Job {job_id} is still running.")
         notice(f"Follow it with `skyweb jobs logs {job_id}`, or stop it with `skyweb jobs cancel {job_id}`.")
-        return exits.UNFINISHED
+        return exit_codes.UNFINISHED
 
 
 def show_log(client: Client, job_id: int, *, follow: bool, **selection: Any) -> str:

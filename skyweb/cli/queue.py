@@ -2,7 +2,7 @@
 
 import click
 
-from skyweb.cli import wording
+from skyweb.cli import formatting
 from skyweb.cli.options import (
     ListingGroup,
     connect,
@@ -59,7 +59,7 @@ def why(job_id: int, as_json: bool) -> None:
         rows = ([one["name"], one["held_for"], "; ".join(one["missing"]) or "it has room"] for one in workers)
         print_table(["WORKER", "KEPT FOR", "DETAILS"], rows)
     if unshown := reply["worker_count"] - len(workers):
-        notice(f"{wording.counted(unshown, 'more worker')} not shown.")
+        notice(f"{formatting.counted(unshown, 'more worker')} not shown.")
 
 
 @click.group(cls=ListingGroup)
@@ -108,7 +108,7 @@ def preemption(name: str, enabled: bool, as_json: bool) -> None:
 
 def _change(route: str, targets: tuple[Target, ...], done: str, as_json: bool, **more: int) -> None:
     reply = connect().request("POST", f"/jobs/{route}", {"job_ids": targets, **more})
-    jobs = f"{wording.counted(len(reply['job_ids']), 'job')}: {wording.id_ranges(reply['job_ids'])}"
+    jobs = f"{formatting.counted(len(reply['job_ids']), 'job')}: {formatting.id_ranges(reply['job_ids'])}"
     others = f" {reply['not_waiting']} had already started or ended." * bool(reply["not_waiting"])
     report(reply, as_json, f"{done} {jobs}.{others}")
 
