@@ -1,5 +1,7 @@
 """Commands that need no server."""
 
+from typing import Any
+
 import click
 
 from skyweb.cli.formatting import counted
@@ -9,7 +11,8 @@ from skyweb.cli.overrides import override_options
 from skyweb.client import TaskFile
 from skyweb.client.submission import path_problems
 from skyweb.client.task_file import parse_task
-from skyweb.spec import Overrides, describe, json_schema
+from skyweb.spec import Overrides, json_schema
+from skyweb.spec.values import Parsed, Resources
 
 
 @click.command()
@@ -37,3 +40,37 @@ def validate(file: str, as_json: bool, overrides: Overrides) -> None:
 def schema() -> None:
     """Print the JSON Schema of task files, for editors."""
     print_json(json_schema())
+
+
+def describe(parsed: Parsed) -> dict[str, Any]:
+    spec = parsed.spec
+    return {
+        "kind": spec.kind,
+        "name": spec.name,
+        "warnings": [str(problem) for problem in (*parsed.unsupported, *parsed.warnings)],
+        "tasks": [
+            {
+                "name": task.name,
+                "num_nodes": task.num_nodes,
+                "env_names": sorted({*task.envs, *spec.array.sweep}),
+                "secret_names": sorted(task.secrets),
+                "resources": [_resources(each) for each in task.resources],
+            }
+            for task in spec.tasks
+        ],
+    }
+
+
+def _resources(resources: Resources) -> dict[str, Any]:
+    accelerator = resources.accelerator
+    return {
+        "cpus": _number(resources.cpus),
+        "memory": _number(resources.memory),
+        "accelerators": {accelerator.label: _number(accelerator.count)} if accelerator else None,
+        "use_spot": resources.use_spot,
+        "image_id": resources.image_id,
+    }
+
+
+def _number(value: float | None) -> float | None:
+    return int(value) if value and value % 1 == 0 else value

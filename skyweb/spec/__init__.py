@@ -11,13 +11,11 @@ if TYPE_CHECKING:
     from skyweb.spec.keys import json_schema
     from skyweb.spec.parser import parse
     from skyweb.spec.quantities import parse_accelerator, parse_duration
-    from skyweb.spec.summary import describe
     from skyweb.spec.text import decode_text
 else:
     # Loaded on first use, so that commands which read no task file start without YAML.
     _MODULES = {
         "decode_text": "text",
-        "describe": "summary",
         "json_schema": "keys",
         "parse": "parser",
         "parse_accelerator": "quantities",
@@ -33,5 +31,5 @@ else:
 
 __all__ = [
     "MAX_FILE_BYTES", "MAX_JOBS", "REDACTED", "Overrides", "Parsed", "Problem", "Spec", "SpecError",
-    "decode_text", "describe", "json_schema", "parse", "parse_accelerator", "parse_duration", "read_env_file",
+    "decode_text", "json_schema", "parse", "parse_accelerator", "parse_duration", "read_env_file",
 ]  # fmt: skip

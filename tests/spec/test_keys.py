@@ -7,7 +7,8 @@ import jsonschema
 import pytest
 import yaml
 
-from skyweb.spec import Overrides, SpecError, describe, json_schema, keys, parse, read_env_file
+from skyweb.cli.validate import describe
+from skyweb.spec import Overrides, SpecError, json_schema, keys, parse, read_env_file
 from skyweb.spec.unsupported import EFFECTS
 
 GOOD = [

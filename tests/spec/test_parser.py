@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from skyweb.spec import Overrides, SpecError, describe, limits, parse
+from skyweb.cli.validate import describe
+from skyweb.spec import Overrides, SpecError, limits, parse
 from skyweb.spec.values import LocalMount, PoolSpec, Recovery
 
 GROUP = "name: g\nexecution: parallel\n"
