@@ -1,4 +1,4 @@
-"""Reads task, pipeline, group and pool files into plain values, without touching the disk."""
+"""Parses task, pipeline, group and pool files into plain dataclasses. Nothing here reads the disk or needs Django."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from skyweb.spec.quantities import parse_accelerator, parse_duration
     from skyweb.spec.text import decode_text
 else:
-    # Loaded on first use, so that commands which read no task file start without YAML.
+    # These names are imported on first use, so that commands which read no task file do not load PyYAML.
     _MODULES = {
         "decode_text": "text",
         "json_schema": "keys",

@@ -1,17 +1,18 @@
-"""`image_id` as a container, and `config.docker.run_options`."""
+"""Container settings: whether `image_id` names a container image, and `config.docker.run_options`."""
 
 import re
 import shlex
 from collections.abc import Sequence
 
-from skyweb.spec.problems import Report, quote
+from skyweb.spec.problems import Problems, quote
 from skyweb.spec.values import Resources
 from skyweb.spec.yaml_tree import Node
 
 REGISTRY_VARIABLES = ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER")
 MAX_RUN_OPTIONS = 200
-# Options, and their values, that give a container nothing of the host's. A bare `-e NAME` would copy the agent's.
-_HARMLESS = {
+# Run options that give a container no access to the host, each with a pattern for its allowed values.
+# `-e NAME` without a value is not safe, because it copies the variable from the agent's environment.
+_SAFE_OPTIONS = {
     **dict.fromkeys(["--shm-size", "--ulimit", "--tmpfs", "--cap-drop", "--add-host", "--dns", "--hostname"], ".+"),
     **dict.fromkeys(["--env", "-e"], r"\w+=.*"),
     **dict.fromkeys(["--network", "--net"], "host"),
@@ -20,7 +21,10 @@ _HARMLESS = {
 
 
 def image_of(resources: Resources) -> str:
-    """Empty for none, and for a machine's image. Files for Kubernetes and GPU clouds leave out `docker:`."""
+    """The container image that `image_id` names, or "" if it is unset or names a machine image.
+
+    Files written for Kubernetes and GPU clouds often leave out the `docker:` prefix.
+    """
     image = resources.image_id
     if not isinstance(image, str):
         return ""
@@ -29,27 +33,27 @@ def image_of(resources: Resources) -> str:
     return image if re.fullmatch(r"(?!skypilot:|projects/)\w[^:]*:[^:]+", image) else ""
 
 
-def read_run_options(node: Node, has_image: bool, report: Report) -> tuple[str, ...]:
+def read_run_options(node: Node, has_image: bool, problems: Problems) -> tuple[str, ...]:
     words: list[str] = []
     for each in node.items or [node]:
         try:
             words += shlex.split(each.value or "")
         except ValueError:
-            report.error(each, "has a quote that is not closed")
+            problems.error(each, "has a quote that is not closed")
     if len(words) > MAX_RUN_OPTIONS:
-        report.error(node, f"has over {MAX_RUN_OPTIONS} words; remove some")
+        problems.error(node, f"has over {MAX_RUN_OPTIONS} words; remove some")
     elif words and not words[0].startswith("-"):
-        report.error(node, f"{quote(words[0])} is not an option; write one like --shm-size=8g")
+        problems.error(node, f"{quote(words[0])} is not an option; write one like --shm-size=8g")
     elif words and not has_image:
-        report.warn(node, "has an effect only in a container; set `resources.image_id`, or use a pool that does")
+        problems.warn(node, "has an effect only in a container; set `resources.image_id`, or use a pool that does")
     return tuple(words)
 
 
 def first_risky(options: Sequence[str]) -> str:
-    """The first run option that could hand over the host, if there is one."""
+    """The name of the first run option that could give the container control of the host, or "" if all are safe."""
     words = iter(options)
     for word in words:
         name, equals, value = word.partition("=")
-        if name not in _HARMLESS or not re.fullmatch(_HARMLESS[name], value if equals else next(words, "")):
+        if name not in _SAFE_OPTIONS or not re.fullmatch(_SAFE_OPTIONS[name], value if equals else next(words, "")):
             return name
     return ""

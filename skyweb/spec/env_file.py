@@ -11,7 +11,10 @@ from skyweb.spec.values import Problem, SpecError
 
 
 def read_env_file(source: bytes, file: str) -> dict[str, str]:
-    """`${NAME}` takes its value from an earlier line, or else stays as written. Messages quote no line."""
+    """Returns the file's variables. `${NAME}` is replaced if an earlier line set NAME, and otherwise stays as written.
+
+    Error messages never quote a line, because it may hold a secret.
+    """
     variables: dict[str, str] = {}
     problems = []
     size = 0

@@ -1,29 +1,29 @@
-"""Every key of the format, and the values that it takes."""
+"""The task file's schema: every key, with the validator for its value."""
 
 from copy import deepcopy
 from typing import Any
 
 from skyweb.spec import limits, quantities, validators
-from skyweb.spec.problems import Report, quote
+from skyweb.spec.problems import Problems, quote
 from skyweb.spec.text import VARIABLE_NAME
 from skyweb.spec.validators import (
     ANYTHING,
-    Rule,
+    Validator,
     choice,
     either,
     integer,
     mapping,
     optional,
+    scalar,
     sequence,
     table,
     text,
-    word,
 )
 from skyweb.spec.yaml_tree import Node
 
 
 def json_schema() -> dict[str, Any]:
-    """For editors. It describes one document, and leaves rules that span keys to `parse`."""
+    """The JSON Schema of one YAML document, for editors. Only `parse` checks the rules that involve several keys."""
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "skyweb task file",
@@ -33,29 +33,29 @@ def json_schema() -> dict[str, Any]:
     }
 
 
-def _read_variable(node: Node, report: Report) -> str:
+def _read_variable(node: Node, problems: Problems) -> str:
     value = node.text if node.is_number else str(node.plain())
     if value != node.text:
         change = f"{quote(node.text)} as {quote(value)}"
-        report.warn(node, f"YAML reads {change}, and the job gets that; put it in quotes to keep it as written")
+        problems.warn(node, f"YAML reads {change}, and the job gets that; put it in quotes to keep it as written")
     return value
 
 
-def _read_secret(node: Node, report: Report) -> str:
+def _read_secret(node: Node, problems: Problems) -> str:
     if isinstance(node.value, dict | list):
         raise quantities.invalid("must be text; put the value in quotes")
     value = node.text if node.is_number else str(node.value)
     if value != node.text:
-        report.warn(node, "YAML reads this as a boolean and respells it; put it in quotes")
+        problems.warn(node, "YAML reads this as a boolean and respells it; put it in quotes")
     return value
 
 
-def _read_label(node: Node, report: Report) -> Any:
-    return node.text if node.is_number else SHORT.read(node, report)
+def _read_label(node: Node, problems: Problems) -> Any:
+    return node.text if node.is_number else SHORT.read(node, problems)
 
 
 TEXT, BOOLEAN, COUNT = text(), validators.BOOLEAN, integer(0)
-SHORT = text(longest=limits.MAX_LABEL_LENGTH)
+SHORT = text(max_length=limits.MAX_LABEL_LENGTH)
 PATH = text(r"[^\n]+", "must be a path, on one line", limits.MAX_PATH_LENGTH)
 SETTINGS = mapping(TEXT, ANYTHING)
 NAME = text(
@@ -63,12 +63,12 @@ NAME = text(
     "{} is not a name; use letters and digits, joined by one or two of . _ -",
     limits.MAX_NAME_LENGTH,
 )
-DURATION = word(quantities.parse_duration, quantities.DURATION)
-DELAY = word(quantities.parse_duration, quantities.DURATION, zero=True)
-SIZE = word(str)
-GIGABYTES = mapping(TEXT, word(quantities.parse_number, quantities.NUMBER, zero=True), 1)
+DURATION = scalar(quantities.parse_duration, quantities.DURATION)
+DELAY = scalar(quantities.parse_duration, quantities.DURATION, allow_zero=True)
+SIZE = scalar(str)
+GIGABYTES = mapping(TEXT, scalar(quantities.parse_number, quantities.NUMBER, allow_zero=True), 1)
 
-# A bad name is not quoted: it is often NAME=value, with a secret as the value.
+# These messages do not quote the bad name, because it is often a mistyped NAME=value whose value is a secret.
 _NAME_RULE = "a variable's name has letters, digits and _, and no digit first"
 _STORED = rf"(?:(?:personal|workspace|global)\.)?{VARIABLE_NAME}"
 VARIABLE = text(VARIABLE_NAME, f"{_NAME_RULE}; write `NAME: value`", limits.MAX_LABEL_LENGTH)
@@ -76,10 +76,10 @@ STORED = text(_STORED, _NAME_RULE, limits.MAX_LABEL_LENGTH)
 REFERENCE = text(f"secrets:{_STORED}", "a list names stored secrets: write secrets:NAME", limits.MAX_LABEL_LENGTH)
 SECRET_KEY = text(f"{VARIABLE_NAME}|secrets:{_STORED}", f"{_NAME_RULE}; write `NAME: value`", limits.MAX_LABEL_LENGTH)
 SCALAR = {"type": ["string", "number", "boolean"]}
-LABEL = Rule(_read_label, SHORT.schema | {"type": ["string", "number"]})
+LABEL = Validator(_read_label, SHORT.schema | {"type": ["string", "number"]})
 LABELS = mapping(text(".+", "a label needs a name", limits.MAX_LABEL_LENGTH), LABEL, limits.MAX_LABELS)
 
-SWEEP = either(word(quantities.parse_sweep), sequence(Rule(word(str).read, SCALAR), 1))
+SWEEP = either(scalar(quantities.parse_sweep), sequence(Validator(scalar(str).read, SCALAR), 1))
 SKYWEB_JOB = {
     "time_limit": DURATION,
     "exclusive": BOOLEAN,
@@ -92,10 +92,10 @@ SKYWEB_JOB = {
     "idle_gpu_below": integer(1, 100),
     "idle_gpu_after": DURATION,
     "idle_gpu_action": choice("flag", "stop", "ignore"),
-    "notify": validators.several(
+    "notify": validators.comma_list(
         text(r"[A-Za-z][\w-]{0,62}", "write a destination's name, from `skyweb destinations`"), 10
     ),
-    "notify_on": validators.several(choice("failure", "success", "recovery", "idle"), 10),
+    "notify_on": validators.comma_list(choice("failure", "success", "recovery", "idle"), 10),
 }
 SKYWEB_POOL = {
     "health_check": TEXT,
@@ -110,7 +110,7 @@ CONFIG = table(
     {
         "skyweb": table(SKYWEB_JOB | SKYWEB_POOL),
         "active_workspace": SHORT,
-        "hooks": sequence(HOOK, most=32),
+        "hooks": sequence(HOOK, max_items=32),
         "docker": table({"run_options": either(TEXT, sequence(TEXT))}),
         "nvidia_gpus": table({"disable_ecc": BOOLEAN}),
         **dict.fromkeys(["ssh", "kubernetes", "slurm", "gcp", "azure", "vast"], SETTINGS),
@@ -125,22 +125,22 @@ RECOVERY = {
     "max_restarts_on_errors": COUNT,
     "recover_on_exit_codes": either(EXIT_CODE, sequence(EXIT_CODE)),
 }
-ACCELERATOR = word(quantities.parse_accelerator)
+ACCELERATOR = scalar(quantities.parse_accelerator)
 ACCELERATORS = either(
     ACCELERATOR,
     sequence(ACCELERATOR, 1, limits.MAX_ALTERNATIVES),
-    mapping(ACCELERATOR, optional(word(str, quantities.NUMBER)), limits.MAX_ALTERNATIVES),
+    mapping(ACCELERATOR, optional(scalar(str, quantities.NUMBER)), limits.MAX_ALTERNATIVES),
 )
-PORTS = word(quantities.parse_ports, "[0-9, -]+")
+PORTS = scalar(quantities.parse_ports, "[0-9, -]+")
 PLACE = text(r"\S+", "{} is not a region or zone", limits.MAX_LABEL_LENGTH)
 AUTOSTOP = {"idle_minutes": COUNT, "down": BOOLEAN, "wait_for": TEXT, "hook": TEXT, "hook_timeout": COUNT}
 ALTERNATIVE = {
-    "cpus": word(quantities.parse_cpus, quantities.CPUS),
-    "memory": word(quantities.parse_memory, quantities.MEMORY),
+    "cpus": scalar(quantities.parse_cpus, quantities.CPUS),
+    "memory": scalar(quantities.parse_memory, quantities.MEMORY),
     "accelerators": ACCELERATORS,
     "gpus": ACCELERATORS,
-    "infra": word(quantities.parse_infra),
-    "cloud": word(quantities.parse_infra),
+    "infra": scalar(quantities.parse_infra),
+    "cloud": scalar(quantities.parse_infra),
     "region": PLACE,
     "zone": PLACE,
     "image_id": either(PATH, mapping(ANYTHING, PATH)),
@@ -149,18 +149,18 @@ ALTERNATIVE = {
     "job_recovery": either(STRATEGY, table(RECOVERY)),
     "use_spot": BOOLEAN,
     "ports": either(PORTS, sequence(PORTS)),
-    "disk_size": word(quantities.parse_disk, quantities.DISK),
+    "disk_size": scalar(quantities.parse_disk, quantities.DISK),
     "disk_tier": choice("low", "medium", "high", "ultra", "best", "none"),
     "network_tier": choice("standard", "best"),
     **dict.fromkeys(["instance_type", "local_disk", "priority_class"], SHORT),
-    "max_hourly_cost": word(quantities.parse_number, quantities.NUMBER),
-    "autostop": either(Rule(word(quantities.parse_autostop, zero=True).read, SCALAR), table(AUTOSTOP)),
+    "max_hourly_cost": scalar(quantities.parse_number, quantities.NUMBER),
+    "autostop": either(Validator(scalar(quantities.parse_autostop, allow_zero=True).read, SCALAR), table(AUTOSTOP)),
     "accelerator_args": table(
         {"runtime_version": TEXT, "tpu_name": TEXT, "tpu_vm": BOOLEAN, "gcp_queued_resource": BOOLEAN}
     ),
     "volumes": sequence(SETTINGS),
     "ephemeral_storage": SIZE,
-    "_cluster_config_overrides": CONFIG,  # Where the `sky` client moves `config`.
+    "_cluster_config_overrides": CONFIG,  # The `sky` client moves the task's `config` here.
 }
 _RESOURCE_HINTS = {
     "spot_recovery": "it is now called `job_recovery`",
@@ -177,7 +177,7 @@ RESOURCES = ALTERNATIVE | {"any_of": ALTERNATIVES, "ordered": ALTERNATIVES}
 _STORES = ["s3", "gcs", "azure", "r2", "ibm", "oci", "nebius", "coreweave", "vastdata", "hf", "volume"]
 _CACHE = ["transfers", "buffer_size", "vfs_cache_max_size", "vfs_cache_max_age", "vfs_read_ahead"]
 _CACHE += ["vfs_read_chunk_size", "vfs_read_chunk_streams", "vfs_write_back"]
-# Checked once variables are replaced, since any of its values may be one.
+# The keys in STORAGE_CHOICES may hold a $VARIABLE, so mounts.py checks their values after substitution.
 STORAGE = {
     "source": either(PATH, sequence(PATH)),
     "name": TEXT,
@@ -188,7 +188,7 @@ STORAGE = {
     "config": table(
         {
             "mount": table({"read_only": BOOLEAN, "hf_mount_args": either(TEXT, sequence(TEXT))}),
-            "mount_cached": table({"read_only": BOOLEAN} | dict.fromkeys(_CACHE, word(str, zero=True))),
+            "mount_cached": table({"read_only": BOOLEAN} | dict.fromkeys(_CACHE, scalar(str, allow_zero=True))),
         }
     ),
     "_is_sky_managed": BOOLEAN,
@@ -215,10 +215,10 @@ _POOL_TABLE = table(
 )
 
 
-def _read_pool(node: Node, report: Report) -> Any:
+def _read_pool(node: Node, problems: Problems) -> Any:
     if isinstance(node.value, str):
         raise quantities.invalid("this key sizes a pool, as in `workers: 2`; to run on a pool, pass --pool NAME")
-    return _POOL_TABLE.read(node, report)
+    return _POOL_TABLE.read(node, problems)
 
 
 TASK_KEYS = {
@@ -227,8 +227,8 @@ TASK_KEYS = {
     "run": TEXT,
     "num_nodes": integer(1, limits.MAX_NODES),
     "resources": table(RESOURCES, _RESOURCE_HINTS),
-    "envs": mapping(VARIABLE, optional(Rule(_read_variable, {}))),
-    "secrets": either(mapping(SECRET_KEY, optional(Rule(_read_secret, SCALAR))), sequence(REFERENCE)),
+    "envs": mapping(VARIABLE, optional(Validator(_read_variable, {}))),
+    "secrets": either(mapping(SECRET_KEY, optional(Validator(_read_secret, SCALAR))), sequence(REFERENCE)),
     "managed_secrets": sequence(either(STORED, mapping(STORED, optional(table({"mount_path": PATH}))))),
     "workdir": either(PATH, table({"url": PATH, "ref": SIZE})),
     "file_mounts": mapping(
@@ -236,13 +236,13 @@ TASK_KEYS = {
     ),
     "volumes": mapping(text("[/~$].*", "{} must start with / or ~"), either(TEXT, VOLUME), limits.MAX_MOUNTS),
     "config": CONFIG,
-    "pool": Rule(_read_pool, _POOL_TABLE.schema),
+    "pool": Validator(_read_pool, _POOL_TABLE.schema),
     "event_callback": TEXT,
     "api_server_access": BOOLEAN,
     "service": SETTINGS,
     "inputs": GIGABYTES,
     "outputs": GIGABYTES,
-    # The `sky` client writes these.
+    # Users do not write the remaining keys. The `sky` client adds them.
     "file_mounts_mapping": mapping(TEXT, TEXT),
     "volume_mounts": sequence(SETTINGS),
     "_metadata": SETTINGS,
@@ -267,5 +267,7 @@ TASK = table(
         "experimental": "move what is under experimental.config_overrides to `config`",
     },
 )
-HEADER = table(HEADER_KEYS, others="has no effect in the first document, which only names the job; move it to a task")
+HEADER = table(
+    HEADER_KEYS, unknown_key_warning="has no effect in the first document, which only names the job; move it to a task"
+)
 FORMAT_KEYS = {*TASK_KEYS, *HEADER_KEYS, *RESOURCES, *RECOVERY, *SKYWEB_JOB, *SKYWEB_POOL, "skyweb", "workers"}

@@ -2,7 +2,7 @@
 
 MAX_FILE_BYTES = 1024 * 1024
 MAX_DEPTH = 32
-# These two count an alias as a copy of what it points to.
+# For the next two limits, a YAML alias counts as a full copy of the value that it refers to.
 MAX_VALUES = 50_000
 MAX_EXPANDED_CHARACTERS = 4 * MAX_FILE_BYTES
 
@@ -18,10 +18,11 @@ MAX_PATH_LENGTH = 4096
 MAX_LABELS = 64
 MAX_LABEL_LENGTH = 256
 MAX_NUMBER = 10**9
-MAX_VARIABLES = 250_000  # Those of flags, counted for each task.
+MAX_VARIABLES = 250_000  # Variables given with --env and --secret, multiplied by the number of tasks.
 MAX_SECRET_LINES = 2000
 
-# Linux refuses to start a program with a longer `NAME=value\0`, or with about twice this much in all.
+# Linux cannot start a program if one `NAME=value\0` exceeds the first limit, or if its whole environment is about
+# twice the second.
 MAX_VARIABLE_BYTES = 128 * 1024
 MAX_ENVIRONMENT_BYTES = 1024 * 1024
 

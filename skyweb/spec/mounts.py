@@ -1,4 +1,4 @@
-"""`workdir` and `file_mounts`."""
+"""Reads `workdir` and `file_mounts`: local paths, git repositories, buckets and named storage."""
 
 import posixpath
 import re
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from skyweb.spec.keys import STORAGE, STORAGE_CHOICES
 from skyweb.spec.limits import MAX_PATH_LENGTH
-from skyweb.spec.problems import Report, quote
+from skyweb.spec.problems import Problems, quote
 from skyweb.spec.text import VARIABLE_NAME
 from skyweb.spec.values import BucketMount, GitSource, LocalMount
 from skyweb.spec.variables import Variables
@@ -15,7 +15,7 @@ from skyweb.spec.yaml_tree import Node
 WORKDIR = "~/sky_workdir"
 URL = re.compile(r"([A-Za-z][A-Za-z0-9]*)://")
 BUCKET_SCHEMES = ("s3", "gs", "r2", "cos", "oci", "nebius", "cw", "vastdata", "hf")
-SCHEMES = {"gcs": "gs", "ibm": "cos", "coreweave": "cw"}  # Any other store's scheme is its name.
+SCHEMES = {"gcs": "gs", "ibm": "cos", "coreweave": "cw"}  # For other stores, the URL scheme is the store's name.
 _BUCKET = re.compile(r"(\w+://|https://[a-z0-9]+\.blob\.core\.windows\.net/)[\w$][\w.-]*(/.*)?")
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{1,61}[a-z0-9]")
 _SIZE, _COUNT, _TIME = r"(?i)\d+(\.\d+)?[bkmgtp]?", r"\d{1,4}", r"(\d+(\.\d+)?(ms|s|m|h|d))+"
@@ -24,110 +24,117 @@ _CACHE_VALUES |= {"vfs_cache_max_age": _TIME, "vfs_write_back": _TIME}
 _EXAMPLES = {_SIZE: "64M", _COUNT: "8", _TIME: "30s"}
 
 
-def read_workdir(node: Node, variables: Variables, report: Report) -> str | None:
+def read_workdir(node: Node, variables: Variables, problems: Problems) -> str | None:
+    """The workdir's local path, or None if the workdir is unset or is a git repository."""
     if isinstance(node.value, dict):
         return None
-    path = node.value and substitute(node.value, node, variables, report)
+    path = node.value and substitute(node.value, node, variables, problems)
     if path and URL.match(path):
-        report.error(node, "must be a local folder, not a URL")
+        problems.error(node, "must be a local folder, not a URL")
     return path
 
 
-def read_git(node: Node, variables: Variables, report: Report) -> GitSource | None:
+def read_git(node: Node, variables: Variables, problems: Problems) -> GitSource | None:
     if not isinstance(node.value, dict):
         return None
-    url, ref = (substitute(node.get(key, ""), node[key], variables, report, True).strip() for key in ("url", "ref"))
+    url, ref = (substitute(node.get(key, ""), node[key], variables, problems, True).strip() for key in ("url", "ref"))
     if not node["url"].text:
-        report.error(node, "needs a `url`; for a local folder write `workdir: PATH`")
+        problems.error(node, "needs a `url`; for a local folder write `workdir: PATH`")
     elif re.match(r"\w+://[^/]*:[^/]*@", url):
-        report.error(node["url"], "holds a password, and is stored readable; use the secret GIT_TOKEN")
+        problems.error(node["url"], "holds a password, and is stored readable; use the secret GIT_TOKEN")
     elif not re.fullmatch(r"(https?|ssh|git|file)://\S+|\w[\w.@-]*:[^:\s]\S*", url):
-        report.error(node["url"], "is not a repository's address; write https://HOST/PATH or git@HOST:PATH")
+        problems.error(node["url"], "is not a repository's address; write https://HOST/PATH or git@HOST:PATH")
     if not re.fullmatch(r"(?![-+])[^\s:~^?*\[\\]*", ref):
-        report.error(node["ref"], "is not a branch, a tag or a commit")
+        problems.error(node["ref"], "is not a branch, a tag or a commit")
     return GitSource(url, ref)
 
 
-def read_secret_files(variables: Variables, report: Report) -> dict[str, str]:
-    return {read_destination(node.value, node, report): name for name, node in variables.mount_paths.items()}
+def read_secret_files(variables: Variables, problems: Problems) -> dict[str, str]:
+    """Maps the destination of each secret that has a `mount_path` to the secret's variable name."""
+    return {read_destination(node.value, node, problems): name for name, node in variables.mount_paths.items()}
 
 
 def read_mounts(
-    mounts: Node, workdir: bool, variables: Variables, report: Report
+    mounts: Node, workdir: bool, variables: Variables, problems: Problems
 ) -> tuple[tuple[LocalMount, ...], tuple[BucketMount, ...]]:
     found: dict[str, LocalMount] = {}
     buckets: dict[str, BucketMount] = {}
     for written, node in mounts.entries.items():
-        destination = read_destination(substitute(written, node, variables, report), node, report)
+        destination = read_destination(substitute(written, node, variables, problems), node, problems)
         if destination == WORKDIR and workdir:
-            report.error(node, "is where the workdir goes; mount this in a folder inside it")
+            problems.error(node, "is where the workdir goes; mount this in a folder inside it")
         if destination in found or destination in buckets:
-            report.error(node, f"{quote(destination)} is the destination of two mounts; keep one")
+            problems.error(node, f"{quote(destination)} is the destination of two mounts; keep one")
         if isinstance(node.value, dict):
-            buckets[destination] = _read_storage(node, destination, variables, report)
+            buckets[destination] = _read_storage(node, destination, variables, problems)
         elif node.value:
-            source = substitute(node.value, node, variables, report)
+            source = substitute(node.value, node, variables, problems)
             if url := URL.match(source):
                 if url[1] not in BUCKET_SCHEMES and ".blob.core.windows.net" not in source:
-                    report.error(node, "only a bucket's URL can be a source; download this one in `setup`")
-                buckets[destination] = _read_bucket_url(source, destination, node, report)
+                    problems.error(node, "only a bucket's URL can be a source; download this one in `setup`")
+                buckets[destination] = _read_bucket_url(source, destination, node, problems)
                 continue
             if source.endswith("/"):
-                report.error(node, "the source ends in a slash; remove it")
+                problems.error(node, "the source ends in a slash; remove it")
             found[destination] = LocalMount(source, destination)
     return tuple(found.values()), tuple(buckets.values())
 
 
-def read_destination(path: str, node: Node, report: Report) -> str:
+def read_destination(path: str, node: Node, problems: Problems) -> str:
+    """Checks a mount's destination, and returns it as an absolute path or as `~/PATH`."""
     if URL.match(path):
-        report.error(node, "a destination cannot be a URL; write `DESTINATION: SOURCE`")
-    elif path.endswith("/") and not isinstance(node.value, dict):  # Published files do mount buckets at `/data/`.
-        report.error(node, "the destination ends in a slash; remove it")
+        problems.error(node, "a destination cannot be a URL; write `DESTINATION: SOURCE`")
+    elif path.endswith("/") and not isinstance(node.value, dict):  # Real files mount storage at `/data/`.
+        problems.error(node, "the destination ends in a slash; remove it")
     if path.startswith("/"):
         path = posixpath.normpath("/" + path.lstrip("/"))
         if re.fullmatch("/|/dev|/(proc|sys)(/.*)?", path):
-            report.error(node, "this destination belongs to the system; choose a folder such as /data")
+            problems.error(node, "this destination belongs to the system; choose a folder such as /data")
         return path
     in_home = posixpath.normpath("." + path[1:] if path.startswith("~/") else f"sky_workdir/{path}")
     if in_home.split("/")[0] in (".", "..") or re.match("~(?!/)", path):
-        report.error(node, "the destination must be inside the job's home; write ~/NAME, or a path in the workdir")
+        problems.error(node, "the destination must be inside the job's home; write ~/NAME, or a path in the workdir")
     return f"~/{in_home}"
 
 
-def _read_storage(storage: Node, destination: str, variables: Variables, report: Report) -> BucketMount:
+def _read_storage(storage: Node, destination: str, variables: Variables, problems: Problems) -> BucketMount:
     settings = {}
     for key in ("name", "source", *STORAGE_CHOICES):
         node = storage[key]
         if isinstance(node.value, str):
-            text = substitute(node.value, node, variables, report, may_be_empty=True)
+            text = substitute(node.value, node, variables, problems, may_be_empty=True)
             settings[key] = text
             if key in STORAGE_CHOICES and text and "$" not in text:
-                settings[key] = STORAGE[key].check(replace(node, value=text, text=text), report).value or ""
+                settings[key] = STORAGE[key].check(replace(node, value=text, text=text), problems).value or ""
     mode = settings.get("mode") or "MOUNT"
     if settings.get("name") and URL.match(settings.get("source", "")):
-        report.error(storage["name"], "cannot be combined with a bucket's URL as the source; remove it")
+        problems.error(storage["name"], "cannot be combined with a bucket's URL as the source; remove it")
     config = storage["config"]
-    needs = [(storage["type"], "MOUNT_CACHED"), (config["mount_cached"], "MOUNT_CACHED"), (config["mount"], "MOUNT")]
-    for node, needed in needs:
+    required_modes = [
+        (storage["type"], "MOUNT_CACHED"),
+        (config["mount_cached"], "MOUNT_CACHED"),
+        (config["mount"], "MOUNT"),
+    ]
+    for node, needed in required_modes:
         if node.value and mode != needed and "$" not in mode:
-            report.error(node, f"needs `mode: {needed}`")
-    sources = [substitute(node.value, node, variables, report) for node in storage["source"].items if node.value]
+            problems.error(node, f"needs `mode: {needed}`")
+    sources = [substitute(node.value, node, variables, problems) for node in storage["source"].items if node.value]
     sources += [settings["source"]] if settings.get("source") else []
-    return _storage_mount(storage, settings, sources, destination, report)
+    return _storage_mount(storage, settings, sources, destination, problems)
 
 
-def _read_bucket_url(url: str, destination: str, node: Node, report: Report, mode: str = "COPY") -> BucketMount:
+def _read_bucket_url(url: str, destination: str, node: Node, problems: Problems, mode: str = "COPY") -> BucketMount:
     if url.startswith(("hf:", "volume:")):
-        report.uses("other store", node)
+        problems.check_support("other store", node)
     elif not _BUCKET.fullmatch(url) or "://$" in url:
-        report.uses("bad bucket", node)
+        problems.check_support("bad bucket", node)
     return BucketMount(url.rstrip("/"), destination, mode)
 
 
 def _storage_mount(
-    storage: Node, settings: dict[str, str], sources: list[str], destination: str, report: Report
+    storage: Node, settings: dict[str, str], sources: list[str], destination: str, problems: Problems
 ) -> BucketMount:
-    """`settings` and `sources` have had their variables replaced."""
+    """Builds the mount for a storage mapping. The variables in `settings` and `sources` are already substituted."""
     name, mode, listed = settings.get("name", ""), settings.get("mode") or "MOUNT", bool(storage["source"].items)
     if sources and "://" in sources[0] and not listed:
         url, sources = sources[0], []
@@ -135,40 +142,42 @@ def _storage_mount(
         store = settings.get("store") or "s3"
         url = f"{SCHEMES.get(store, store)}://{name if _NAME.fullmatch(name) else ''}"
     if len({posixpath.basename(source.rstrip("/")) for source in sources}) < len(sources):
-        report.error(storage["source"], "two of these have the same last name, and would overwrite each other")
+        problems.error(storage["source"], "two of these have the same base name, and would overwrite each other")
     if "$" in mode:
-        report.uses("bad bucket", storage["mode"])
+        problems.check_support("bad bucket", storage["mode"])
     options = {key: node for kind in storage["config"].entries.values() for key, node in kind.entries.items()}
     cache = {}
     for key, node in options.items():
         if key == "hf_mount_args":
-            report.uses("other store", node)
+            problems.check_support("other store", node)
         elif key != "read_only" and node.value is not None:
             cache[key], form = str(node.value), _CACHE_VALUES.get(key, _SIZE)
             if not re.fullmatch(form, cache[key]):
-                report.error(node, f"{quote(cache[key])} is not valid here; write a value like {_EXAMPLES[form]}")
+                problems.error(node, f"{quote(cache[key])} is not valid here; write a value like {_EXAMPLES[form]}")
     stated = options["read_only"].value if "read_only" in options else None
     read_only = settings.get("type", "").endswith("_RO") if stated is None else stated
-    url = _read_bucket_url(url, destination, storage, report).url
+    url = _read_bucket_url(url, destination, storage, problems).url
     return BucketMount(
         url, destination, mode, read_only, cache, name, tuple(sources), listed, storage.get("persistent", True)
     )
 
 
-def substitute(text: str, node: Node, variables: Variables, report: Report, may_be_empty: bool = False) -> str:
+def substitute(text: str, node: Node, variables: Variables, problems: Problems, may_be_empty: bool = False) -> str:
+    """Replaces `$NAME` and `${NAME}` in a path with the task's envs. An unknown variable stays as written."""
+
     def value(match: re.Match[str]) -> str:
         name = match[1] or match[2]
         if name in variables.secrets:
-            report.error(node, f"${name} is a secret, and paths are stored readable; use a plain env")
+            problems.error(node, f"${name} is a secret, and paths are stored readable; use a plain env")
         elif name in variables.swept:
-            report.error(node, f"${name} is swept, but a sweep's jobs share one upload; choose the path in `run`")
+            problems.error(node, f"${name} is swept, but a sweep's jobs share one upload; choose the path in `run`")
         else:
             return variables.envs.get(name, match[0])[: MAX_PATH_LENGTH + 1]
         return match[0]
 
     path = re.sub(rf"\$(?:\{{({VARIABLE_NAME})\}}|({VARIABLE_NAME}))", value, text)
     if len(path) > MAX_PATH_LENGTH or not (path or may_be_empty):
-        report.error(node, f"with its variables replaced, this must have 1 to {MAX_PATH_LENGTH:,} characters")
+        problems.error(node, f"with its variables replaced, this must have 1 to {MAX_PATH_LENGTH:,} characters")
         return text
-    report.expands(node, len(path))
+    problems.count_expansion(node, len(path))
     return path

@@ -1,18 +1,18 @@
-"""Flags, checked by the file's own rules and laid over each task."""
+"""Validates `Overrides` (flags and API fields) with the same validators as the task file's keys."""
 
 from skyweb.spec import keys
-from skyweb.spec.problems import Report
+from skyweb.spec.problems import Problems
 from skyweb.spec.values import Overrides
 from skyweb.spec.yaml_tree import Node
 
 FLAG_NAMES = {"envs": "--env", "secrets": "--secret"}
-JOB_WIDE = ("priority", "job_recovery")  # The resource flags that make sense for several tasks at once.
+JOB_WIDE = ("priority", "job_recovery")  # The only resource flags that apply to a file with several tasks.
 
 
 class Flags:
-    """Each attribute holds checked nodes, by the key that they replace."""
+    """The validated overrides as nodes, grouped by the section of the task file whose keys they replace."""
 
-    def __init__(self, overrides: Overrides, report: Report, several_tasks: bool) -> None:
+    def __init__(self, overrides: Overrides, problems: Problems, several_tasks: bool) -> None:
         self.task: dict[str, Node] = {}
         self.resources: dict[str, Node] = {}
         self.recovery: dict[str, Node] = {}
@@ -26,10 +26,10 @@ class Flags:
         for key, value in vars(overrides).items():
             if value is None or value == {}:
                 continue
-            rules, section = next((rules, section) for rules, section in sections if key in rules)
-            node = rules[key].check(Node.of(value, FLAG_NAMES.get(key, "--" + key.replace("_", "-"))), report)
+            validators, section = next((validators, section) for validators, section in sections if key in validators)
+            node = validators[key].check(Node.of(value, FLAG_NAMES.get(key, "--" + key.replace("_", "-"))), problems)
             if several_tasks and (key == "num_nodes" or (section is self.resources and key not in JOB_WIDE)):
-                report.warn(node, "is ignored, because the file has several tasks; set it in each of them")
+                problems.warn(node, "is ignored, because the file has several tasks; set it in each of them")
             else:
                 section[key] = node
         if "job_recovery" in self.resources:

@@ -1,4 +1,4 @@
-"""Amounts, durations and other values that are written as one word."""
+"""Parses scalar values with a syntax of their own: durations, sizes, accelerators, ports, infra and sweeps."""
 
 import re
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ def parse_cpus(text: str) -> float:
 
 
 def parse_memory(text: str) -> tuple[float, bool]:
-    """GiB, and whether that is for each CPU."""
+    """Returns the amount in GiB, and whether it is per CPU, as in `4x`."""
     expected = "an amount of memory; write 16 (GiB), 16+, 512MB, 16GB, or 4x for 4 GiB a CPU"
     amount, unit, per_cpu = _match(MEMORY, text, expected).groups()
     return _positive(float(amount) * GIB[(unit or "g")[0].lower()]), bool(per_cpu)
@@ -66,7 +66,7 @@ def parse_number(text: str) -> float:
 
 
 def parse_autostop(text: str) -> bool:
-    """Whether it is on."""
+    """Returns whether autostop is enabled."""
     _match(rf"(?i)true|yes|on|false|no|off|{NUMBER}[mhdw]?", text, "an idle time; write true, minutes or 1h")
     return text.lower() not in ("false", "no", "off")
 
@@ -90,10 +90,10 @@ def parse_infra(text: str) -> str:
 
 @dataclass(frozen=True)
 class Range:
-    """`1..5` in a sweep. It is spelt out only once the whole grid is known to be within the limit."""
+    """A sweep's `1..5`. Its values are generated lazily, after the size of the whole sweep has been checked."""
 
     numbers: range
-    digits: int  # At least, as in `08..10`.
+    digits: int  # Numbers are padded with zeros to this width, as in `08..10`.
 
     def __iter__(self) -> Iterator[str]:
         return ("-" * (number < 0) + str(abs(number)).zfill(self.digits) for number in self.numbers)
@@ -103,7 +103,7 @@ class Range:
 
 
 def parse_sweep(text: str) -> tuple[Range | tuple[str], ...]:
-    """`a,b,c`, or `1..5` with both ends. The two can be mixed. Gives the values of each part."""
+    """Parses `a,b,c`, an inclusive range `1..5`, or a mix. Returns the values of each comma-separated part."""
     parts: list[Range | tuple[str]] = []
     size = 0
     for part in map(str.strip, text.split(",")):

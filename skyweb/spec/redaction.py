@@ -1,4 +1,4 @@
-"""Keeps secrets' values out of the file that is shown back, and out of messages."""
+"""Replaces secret values with REDACTED in error messages, and in the copy of the file that is stored and shown."""
 
 import re
 from collections.abc import Iterator
@@ -11,44 +11,53 @@ from skyweb.spec.limits import MAX_SECRET_LINES
 from skyweb.spec.values import REDACTED, Problem, SpecError
 from skyweb.spec.yaml_tree import Loader, Node
 
-SHORTEST = 4  # A shorter value is replaced only where it is declared.
-DISTINCTIVE = 8  # Text this long does not match by chance.
+MIN_REDACTED_LENGTH = 4  # A shorter secret is redacted only where `secrets` declares it.
+MIN_DISTINCTIVE_LENGTH = 8  # Text of this length is unlikely to match by chance.
 
 
-class Secrets:
-    """Every secret value of a submission, also those that a flag or another key replaces."""
+class Redactor:
+    """Knows every secret value of a submission, including those that a flag or a repeated key overrides."""
 
     def __init__(self, documents: list[Node], given: dict[str, str], file: str) -> None:
-        declared = [node for document in documents for node in _declared(document)]
+        declared = [node for document in documents for node in _declared_secrets(document)]
         self.spans = {node.span for node in declared if node.span}
         values = {text.strip() for node in declared for text in (node.text, str(node.value))}
         values |= {str(value).strip() for value in given.values()}
-        # Indentation changes a value of several lines, so each line is looked for as well.
-        values |= {line for value in values for line in map(str.strip, value.split("\n")) if len(line) >= DISTINCTIVE}
+        # A multi-line value is indented in the file and would not match whole, so search for each line too.
+        values |= {
+            line
+            for value in values
+            for line in map(str.strip, value.split("\n"))
+            if len(line) >= MIN_DISTINCTIVE_LENGTH
+        }
         if len(values) > MAX_SECRET_LINES:
             raise SpecError(Problem(f"the secrets have over {MAX_SECRET_LINES:,} lines in all; store them", file))
-        self.values = sorted((v for v in values - {REDACTED} if len(v) >= SHORTEST), key=lambda v: (-len(v), v))
-        self._holds_one: dict[str, bool] = {}
-        # The `sky` client repeats the whole file there, secrets included.
+        self.values = sorted(
+            (v for v in values - {REDACTED} if len(v) >= MIN_REDACTED_LENGTH), key=lambda v: (-len(v), v)
+        )
+        self._contains_cache: dict[str, bool] = {}
+        # The `sky` client puts a copy of the whole file in `_user_specified_yaml`, including its secrets.
         self.spans |= {span for document in documents if (span := document["_user_specified_yaml"].span)}
 
-    def copied_to(self, node: Node) -> bool:
-        """Whether this is an alias of a secret, or plainly holds one."""
+    def contains_secret(self, node: Node) -> bool:
+        """Whether the node is a YAML alias of a secret, or contains a secret's value that is long enough to be sure."""
         text = str(node.plain())
-        if text not in self._holds_one:  # A flag's value is asked about for each task.
-            self._holds_one[text] = any(value in text for value in self.values if len(value) >= DISTINCTIVE)
-        return node.span in self.spans or self._holds_one[text]
+        if text not in self._contains_cache:  # A flag's value is checked once for each task.
+            self._contains_cache[text] = any(
+                value in text for value in self.values if len(value) >= MIN_DISTINCTIVE_LENGTH
+            )
+        return node.span in self.spans or self._contains_cache[text]
 
-    def hide(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         for value in self.values:
-            text = text.replace(value, "\0")  # Two steps, so that no value is found inside the placeholder.
+            text = text.replace(value, "\0")  # Mark first, so that no later value matches inside REDACTED.
         return text.replace("\0", REDACTED)
 
-    def hide_in(self, problem: Problem) -> Problem:
-        return replace(problem, message=self.hide(problem.message), field=self.hide(problem.field))
+    def redact_problem(self, problem: Problem) -> Problem:
+        return replace(problem, message=self.redact(problem.message), field=self.redact(problem.field))
 
     def shown_yaml(self, loader: Loader) -> str:
-        """Works one scalar or comment at a time, so that no replacement can break the YAML around it."""
+        """The file's text with secrets redacted, one scalar or comment at a time so that the YAML stays valid."""
         if not self.values and not self.spans:
             return loader.text
         parts, position = [], 0
@@ -59,26 +68,26 @@ class Secrets:
         return "".join([*parts, self._comments(loader.text[position:])])
 
     def _comments(self, between: str) -> str:
-        return re.sub("#(.*)", lambda comment: "#" + self.hide(comment[1]), between)
+        return re.sub("#(.*)", lambda comment: "#" + self.redact(comment[1]), between)
 
     def _scalar(self, node: Node, written: str) -> str:
         anchor_and_tag = re.match(r"(?:[&!]\S*\s*(?:#.*\s*)*)*", written)
         head = anchor_and_tag[0] if anchor_and_tag else ""
         body = written[len(head) :].rstrip()
         tail = written[len(head) + len(body) :]
-        hidden = self.hide(node.text)
+        hidden = self.redact(node.text)
         if node.span in self.spans and node.text:
             body = REDACTED
         elif node.text in FORMAT_KEYS:
             pass
         elif hidden != node.text and not self._replaceable(node.text, body):
             body = yaml.safe_dump(hidden, default_style='"', width=float("inf"), allow_unicode=True).rstrip()
-        elif hidden != node.text or body.startswith(("|", ">")):  # A block's first line may have a comment.
-            body = self.hide(body)
+        elif hidden != node.text or body.startswith(("|", ">")):  # A block's header may have a comment.
+            body = self.redact(body)
         return self._comments(head) + body + tail
 
     def _replaceable(self, text: str, body: str) -> bool:
-        """False where quoting, escapes or line breaks make the written form differ from the value."""
+        """Whether replacing secrets in `body`, as written, is safe. Quotes, escapes and line breaks can hide them."""
         quoted = body.startswith(("'", '"'))
         return all(
             body.count(value) == text.count(value) and not (quoted and re.search(r"""['"\\]""", value))
@@ -87,7 +96,7 @@ class Secrets:
         )
 
 
-def _declared(document: Node) -> Iterator[Node]:
+def _declared_secrets(document: Node) -> Iterator[Node]:
     hidden = [node for node in document.shadowed if node.key and node.key.text == "secrets"]
     for section in (document["secrets"], *hidden):
         for node in (*section.entries.values(), *section.shadowed):

@@ -1,4 +1,4 @@
-"""`resources`, expanded into alternatives."""
+"""Reads a task's `resources`, and expands `any_of`, `ordered` and accelerator lists into alternatives."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,18 +6,20 @@ from dataclasses import dataclass, replace
 from skyweb.spec.containers import image_of
 from skyweb.spec.limits import MAX_ALTERNATIVES, MAX_LABELS, MAX_NUMBER
 from skyweb.spec.overrides import Flags
-from skyweb.spec.problems import Report
+from skyweb.spec.problems import Problems
 from skyweb.spec.quantities import parse_accelerator
 from skyweb.spec.unsupported import PROVIDERS
 from skyweb.spec.values import Accelerator, Recovery, Resources, SpecError
 from skyweb.spec.yaml_tree import Node
 
-OLD_INFRA = ("cloud", "region", "zone")
-BLANK_LENGTH = len(repr(Resources()))
+INFRA_PARTS = ("cloud", "region", "zone")
+EMPTY_RESOURCES_LENGTH = len(repr(Resources()))
 
 
 @dataclass(frozen=True)
-class Needs:
+class ResourceSection:
+    """A task's parsed `resources`."""
+
     alternatives: tuple[Resources, ...]
     ordered: bool
     recovery: Recovery
@@ -25,65 +27,68 @@ class Needs:
     choices: list[Node]  # Each entry of `any_of` or `ordered`, with the defaults and flags applied.
 
 
-def read_resources(resources: Node, flags: Flags, report: Report) -> Needs:
+def read_resources(resources: Node, flags: Flags, problems: Problems) -> ResourceSection:
     if resources.get("any_of") and resources.get("ordered"):
-        report.error(resources["ordered"], "cannot be combined with any_of; keep one of them")
+        problems.error(resources["ordered"], "cannot be combined with any_of; keep one of them")
     entries = resources["ordered"].items or resources["any_of"].items
-    outer = _one_spelling(resources, report)
-    given = _one_spelling(Node(flags.resources), report)
+    outer = _resolve_synonyms(resources, problems)
+    given = _resolve_synonyms(Node(flags.resources), problems)
     outer_list = len(outer["accelerators"].items) > 1
     if entries and (outer_list or (bool(outer.get("ordered")) and len(outer["accelerators"].entries) > 1)):
-        report.error(outer["accelerators"], "has no clear order beside any_of or ordered; give each entry its own")
-    inner = [_one_spelling(entry, report) for entry in entries]
+        problems.error(outer["accelerators"], "has no clear order beside any_of or ordered; give each entry its own")
+    inner = [_resolve_synonyms(entry, problems) for entry in entries]
     for entry in inner:
         if max(len(entry["accelerators"].items), len(entry["accelerators"].entries)) > 1:
-            report.error(entry["accelerators"], "an entry takes one accelerator; make an entry for each")
+            problems.error(entry["accelerators"], "an entry takes one accelerator; make an entry for each")
     choices = [_overlay(_overlay(outer, entry), given) for entry in inner or [Node({})]]
     found: dict[str, Resources] = {}
     for choice in choices:
         if len(found) > MAX_ALTERNATIVES:
             break
-        for each in _alternatives(choice, report):
+        for each in _alternatives(choice, problems):
             found[key := repr(each)] = each
-            report.expands(resources, len(key) - BLANK_LENGTH)
+            problems.count_expansion(resources, len(key) - EMPTY_RESOURCES_LENGTH)
     if len(found) > MAX_ALTERNATIVES:
-        report.error(resources, f"makes over {MAX_ALTERNATIVES} alternatives; remove some")
+        problems.error(resources, f"makes over {MAX_ALTERNATIVES} alternatives; remove some")
     recoveries = [_recovery(choice["job_recovery"], flags) for choice in choices]
     for choice, recovery in zip(choices, recoveries, strict=True):
         if recovery != recoveries[0]:
-            report.error(choice["job_recovery"], "job_recovery differs between alternatives; set it once, beside them")
+            problems.error(
+                choice["job_recovery"], "job_recovery differs between alternatives; set it once, beside them"
+            )
     labels: dict[str, str] = {}
     for source in (outer, *inner):
         labels |= source["labels"].plain() or {}
     if len(labels) > MAX_LABELS:
-        report.error(resources, f"has over {MAX_LABELS} labels; remove some")
+        problems.error(resources, f"has over {MAX_LABELS} labels; remove some")
     ordered = bool(outer.get("ordered")) or len(choices[0]["accelerators"].items) > 1
-    return Needs(tuple(found.values()), ordered, recoveries[0], labels, choices)
+    return ResourceSection(tuple(found.values()), ordered, recoveries[0], labels, choices)
 
 
-def _one_spelling(entry: Node, report: Report) -> Node:
+def _resolve_synonyms(entry: Node, problems: Problems) -> Node:
+    """Renames `gpus` to `accelerators`, and reports keys that set the same thing twice."""
     if entry.get("gpus") and entry.get("accelerators"):
-        report.error(entry["gpus"], "is another name for accelerators; keep one of them")
-    for key in OLD_INFRA:
+        problems.error(entry["gpus"], "is another name for accelerators; keep one of them")
+    for key in INFRA_PARTS:
         if entry.get(key) and entry.get("infra"):
-            report.error(entry[key], "cannot be combined with infra; write infra as provider/region/zone")
+            problems.error(entry[key], "cannot be combined with infra; write infra as provider/region/zone")
     return entry.updated({"accelerators": entry["gpus"]}, without=("gpus",)) if entry.get("gpus") else entry
 
 
 def _overlay(defaults: Node, entry: Node) -> Node:
-    """A null in the entry takes a default away, as in `image_id: null`."""
-    replaced = ("infra", *OLD_INFRA) if "infra" in entry or ("cloud" in entry and "infra" in defaults) else ()
+    """Merges `entry` over `defaults`. A null in the entry, such as `image_id: null`, removes the default."""
+    replaced = ("infra", *INFRA_PARTS) if "infra" in entry or ("cloud" in entry and "infra" in defaults) else ()
     return defaults.updated(entry.entries, without=replaced)
 
 
-def _alternatives(choice: Node, report: Report) -> list[Resources]:
-    report.uses_keys("resources", choice)
+def _alternatives(choice: Node, problems: Problems) -> list[Resources]:
+    problems.check_keys_support("resources", choice)
     memory, per_cpu = choice.get("memory", (None, False))
     if per_cpu:
         memory *= choice.get("cpus", 1)
         if memory > MAX_NUMBER:
-            report.error(choice["memory"], f"comes to over {MAX_NUMBER:,} GiB; ask for less")
-    base = Resources(choice.get("cpus"), memory, None, choice.get("use_spot"), _image(choice), _infra(choice, report))
+            problems.error(choice["memory"], f"comes to over {MAX_NUMBER:,} GiB; ask for less")
+    base = Resources(choice.get("cpus"), memory, None, choice.get("use_spot"), _image(choice), _infra(choice, problems))
     keys = ("instance_type", "max_hourly_cost", "disk_size", "disk_tier")
     ports = (str(node.value) for node in choice["ports"].items or [choice["ports"]] if node.value)
     base = replace(
@@ -94,17 +99,17 @@ def _alternatives(choice: Node, report: Report) -> list[Resources]:
     )
     is_container = str(base.image_id).startswith("docker:") or image_of(base)
     if is_container and not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]*", image_of(base)):
-        report.uses("bad image", choice["image_id"])
-    return [replace(base, accelerator=each) for each in _accelerators(choice["accelerators"], report)] or [base]
+        problems.check_support("bad image", choice["image_id"])
+    return [replace(base, accelerator=each) for each in _accelerators(choice["accelerators"], problems)] or [base]
 
 
-def _accelerators(node: Node, report: Report) -> list[Accelerator]:
+def _accelerators(node: Node, problems: Problems) -> list[Accelerator]:
     found = [each.value for each in node.items or [node] if isinstance(each.value, Accelerator)]
     for name, count in node.entries.items():
         try:
             found.append(parse_accelerator(name if count.value is None else f"{name}:{count.value}"))
         except SpecError as error:
-            report.error(count, str(error))
+            problems.error(count, str(error))
     return found
 
 
@@ -119,7 +124,7 @@ def _image(choice: Node) -> str | dict[str, str] | None:
     return image or None
 
 
-def _infra(choice: Node, report: Report) -> str | None:
+def _infra(choice: Node, problems: Problems) -> str | None:
     parts = [*choice.get("infra", choice.get("cloud", "*")).split("/", 2), "*", "*"][:3]
     parts[1:] = choice.get("region", parts[1]), choice.get("zone", parts[2])
     while parts and parts[-1] == "*":
@@ -127,9 +132,9 @@ def _infra(choice: Node, report: Report) -> str | None:
     if not parts:
         return None
     if parts[0] not in PROVIDERS:
-        for key in ("infra", *OLD_INFRA):
+        for key in ("infra", *INFRA_PARTS):
             if choice.get(key):
-                report.uses("pin", choice[key])
+                problems.check_support("pin", choice[key])
     return "/".join(parts)
 
 

@@ -32,12 +32,12 @@ def read_text(source: str | bytes, file: str) -> str:
 
 
 def trim_secret(text: str) -> str:
-    """`echo` and editors add a line break to a token, but a key of several lines needs its last one."""
+    """Removes the final line break that `echo` or an editor adds. A multi-line value, such as a PEM key, keeps it."""
     return text if "\n" in text.rstrip("\n") else text.rstrip("\n")
 
 
 def unfit_for_exec(name: str, value: str) -> str | None:
-    """Why a process could not be given this variable, if it could not."""
+    """The reason why this cannot be an environment variable of a process, or None if it can."""
     if reason := unfit_text(value):
         return reason
     if len(f"{name}={value}\0".encode()) > MAX_VARIABLE_BYTES:
@@ -46,6 +46,7 @@ def unfit_for_exec(name: str, value: str) -> str | None:
 
 
 def unfit_text(text: str) -> str | None:
+    """The reason why this text cannot be stored or passed to a process, or None if it can."""
     if re.search("[\0\ud800-\udfff]", text):
         return "this holds a NUL or a character that is not valid Unicode; remove it, or use base64"
     return None

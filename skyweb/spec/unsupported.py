@@ -1,17 +1,17 @@
-"""The parts of the format that are valid but do nothing here. To support one, delete it from the table."""
+"""Parts of SkyPilot's format that parse, but that skyweb ignores or refuses. To support one, delete its entry."""
 
-# Providers that `infra` can name with effect.
+# An `infra` that names one of these providers never gets the "pin" warning below.
 PROVIDERS = {"local", "ssh"}
 
 WARN, REFUSE = "warn", "refuse"
 _MACHINE = ["accelerator_args", "network_tier"]
 _DISK = ["ephemeral_storage", "local_disk"]
 _PROVIDER = ["azure", "gcp", "nvidia_gpus", "ssh", "vast"]
-_NOT_CHOSEN_BY = "has no effect here: workers are chosen by CPUs, memory and GPUs"
+_NOT_A_CRITERION = "has no effect here: workers are chosen by CPUs, memory and GPUs"
 _VOLUMES = (REFUSE, "is not supported; name a volume under the task's own `volumes`")
 
-# What takes effect only on some infra. A file alone warns of each;
-# pools/infra/ignored_keys.py settles it once the infra is known.
+# Warnings for the keys that take effect only on some infra. The parser does not know the infra, so it warns about
+# all of them. The server then drops the warnings that do not apply: see pools/infra/ignored_keys.py.
 DEPENDS = {
     "pin": "a cloud, region or zone has no effect unless it is set up or mapped here: the job is placed as if unpinned",
     **{
@@ -22,9 +22,10 @@ DEPENDS = {
     "config.slurm": "these settings have no effect unless a Slurm job is made for this file",
 }
 
-EFFECTS = {
+# A feature, which is `section.key` or a name of its own -> whether it warns or refuses the launch, and the message.
+UNSUPPORTED = {
     **{feature: (WARN, message) for feature, message in DEPENDS.items()},
-    **{f"resources.{key}": (WARN, _NOT_CHOSEN_BY) for key in _MACHINE + _DISK},
+    **{f"resources.{key}": (WARN, _NOT_A_CRITERION) for key in _MACHINE + _DISK},
     "resources.autostop": (WARN, "has no effect here: a pool's size decides when its workers stop"),
     "resources.priority_class": (WARN, "has no effect here; set `priority` to a number"),
     **{f"config.{key}": (WARN, "provider settings have no effect here") for key in _PROVIDER},

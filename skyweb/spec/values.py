@@ -1,6 +1,6 @@
-"""What a task file means, as plain values.
+"""The dataclasses that a task file is parsed into.
 
-The server stores these as JSON: a new field needs a default, and a field is never renamed.
+The server stores them as JSON, so a new field needs a default, and a field is never renamed.
 """
 
 from dataclasses import dataclass, field
@@ -9,9 +9,9 @@ from typing import Any, Literal
 Kind = Literal["task", "pipeline", "group", "pool"]
 Strategy = Literal["EAGER_NEXT_REGION", "FAILOVER"]
 
-# Stands for a secret's value. A bare word is valid wherever YAML takes text, and as a name.
+# The placeholder for a secret's value. It is a bare word, so it is valid in any YAML string and in a name.
 REDACTED = "REDACTED"
-# These follow a submission's git commit when what it sent differs from that commit, and when nobody has looked.
+# Suffixes of a submission's git commit: the upload differs from the commit, or the client did not check.
 DIRTY, UNVERIFIED = "-dirty", "-unverified"
 
 
@@ -27,7 +27,7 @@ class Accelerator:
 
     @property
     def label(self) -> str:
-        """What is asked for, without the count."""
+        """The model's name or the memory size, without the count."""
         if self.memory is None:
             return self.name
         size = f"{self.memory:g}GB{'+' if self.memory_or_more else ''}"
@@ -36,7 +36,7 @@ class Accelerator:
 
 @dataclass(frozen=True)
 class Resources:
-    """One alternative for what each node needs. None is what the file leaves out."""
+    """One acceptable set of resources for each node of a task. A field is None if the file leaves it out."""
 
     cpus: float | None = None
     memory: float | None = None  # GiB.
@@ -49,7 +49,7 @@ class Resources:
     disk_size: int | None = None  # GiB.
     disk_tier: str | None = None
     ports: tuple[str, ...] = ()  # Each is `80` or `90-92`.
-    # `16+` or `4x`. It is no part of a machine's size, so a pool's workers are not replaced over it.
+    # True for `16+` and `4x`. Comparisons ignore it, so that changing only this does not replace a pool's workers.
     memory_or_more: bool = field(default=False, compare=False)
 
 
@@ -58,44 +58,44 @@ class Recovery:
     strategy: Strategy = "EAGER_NEXT_REGION"
     max_restarts_on_errors: int = 0
     recover_on_exit_codes: tuple[int, ...] = ()
-    max_lost_workers: int = 20  # The task fails on losing this many.
+    max_lost_workers: int = 20  # The task fails once it has lost this many workers.
     max_evictions: int | None = None
-    exclusive: bool = False
+    exclusive: bool = False  # Whether two attempts must never run at the same time.
 
 
 @dataclass(frozen=True)
 class LocalMount:
     """A file or folder on the submitter's machine, and where the job finds it."""
 
-    source: str  # As written in the file, after substitution. It is the key of its upload.
+    source: str  # As written in the file, with variables substituted. It is a key in the submission's `uploads`.
     destination: str  # Starts with `~/`, unless the file gave an absolute path.
 
 
 @dataclass(frozen=True)
 class BucketMount:
-    url: str  # Named storage has one too, such as `gs://NAME`.
+    url: str  # For named storage, it is built from the store and the name, as in `gs://NAME`.
     destination: str
     mode: str = "MOUNT"
     read_only: bool = False
     cache: dict[str, str] = field(default_factory=dict)  # `config.mount_cached`.
-    name: str = ""  # Of named storage.
-    sources: tuple[str, ...] = ()  # Local paths that fill it; the keys of their uploads.
-    listed: bool = False  # `source` was a list, so each keeps its name in the bucket.
+    name: str = ""  # Set only for named storage.
+    sources: tuple[str, ...] = ()  # Local paths to copy into the bucket. Each is a key in the submission's `uploads`.
+    listed: bool = False  # Whether `source` was a list. Each source then goes into the bucket under its own name.
     persistent: bool = True
-    erase: bool = False  # Never from a file: the job's purpose is to delete the bucket.
+    erase: bool = False  # Set only by the server, for the job that it launches to delete the bucket.
 
 
 @dataclass(frozen=True)
 class GitSource:
     url: str
     ref: str = ""
-    commit: str = field(default="", compare=False)  # Written once, when the first node has fetched it.
+    commit: str = field(default="", compare=False)  # What `ref` resolved to. Set once, by the first node's fetch.
 
 
 @dataclass(frozen=True)
 class VolumeMount:
     destination: str
-    name: str = ""  # Empty for a folder that ends with the attempt.
+    name: str = ""  # Empty for a scratch folder, which is deleted when the attempt ends.
     sub_path: str = ""
 
 
@@ -106,21 +106,21 @@ class TaskSpec:
     run: str = ""
     num_nodes: int = 1
     resources: tuple[Resources, ...] = (Resources(),)
-    ordered: bool = False
+    ordered: bool = False  # Whether `resources` is in order of preference.
     recovery: Recovery = Recovery()
     labels: dict[str, str] = field(default_factory=dict)
     envs: dict[str, str] = field(default_factory=dict)
     # The variable's name -> the stored secret that it refers to, or None when the submission brings the value.
     secrets: dict[str, str | None] = field(default_factory=dict)
-    workdir: str | None = None  # A local path; the key of its upload.
-    git: GitSource | None = None  # The other kind of workdir.
+    workdir: str | None = None  # A local path, which is a key in the submission's `uploads`.
+    git: GitSource | None = None  # Set instead of `workdir` when the workdir is a git repository.
     local_mounts: tuple[LocalMount, ...] = ()
     buckets: tuple[BucketMount, ...] = ()
     secret_files: dict[str, str] = field(default_factory=dict)  # Destination -> the secret's variable.
     run_options: tuple[str, ...] = ()
-    host_names: bool | None = None  # A group's `inter_connection`.
+    host_names: bool | None = None  # The group's `inter_connection`: whether members get host names.
     volumes: tuple[VolumeMount, ...] = ()
-    time_limit: float | None = None  # Seconds of setup and run, over all attempts.
+    time_limit: float | None = None  # Seconds of setup and run, summed over all attempts.
     preemptible: bool = False
     event_callback: str = ""
     api_server_access: bool = True
@@ -141,14 +141,14 @@ class TaskSpec:
 
 @dataclass(frozen=True)
 class ArraySpec:
-    sweep: dict[str, tuple[str, ...]] = field(default_factory=dict)  # The grid; the last name varies fastest.
+    sweep: dict[str, tuple[str, ...]] = field(default_factory=dict)  # Name -> values. The last name varies fastest.
     max_parallel: int | None = None
     max_failures: int | None = None
 
 
 @dataclass(frozen=True)
 class IdleRule:
-    """None is the server's setting."""
+    """When a job's GPUs count as idle, and what happens then. None means that the server's setting applies."""
 
     below: int | None = None  # Percent.
     after: float | None = None  # Seconds.
@@ -159,7 +159,7 @@ class IdleRule:
 class PoolSpec:
     min_workers: int = 1  # Equal to max_workers for a fixed size.
     max_workers: int = 1
-    queue_length_threshold: int | None = None  # These three are None unless the file sets them.
+    queue_length_threshold: int | None = None  # This field and the next two are None unless the file sets them.
     upscale_delay_seconds: float | None = None
     downscale_delay_seconds: float | None = None
     health_check: str = ""
@@ -172,7 +172,7 @@ class PoolSpec:
 
 @dataclass(frozen=True)
 class Spec:
-    """A whole file. It holds no secret's value."""
+    """A whole parsed file. It never holds a secret's value."""
 
     kind: Kind
     name: str
@@ -188,7 +188,7 @@ class Spec:
 
 @dataclass(frozen=True, kw_only=True)
 class Overrides:
-    """Flags and API fields, which beat the file. Each is written as it would be in the file."""
+    """Flags and API fields that override the task file. Each value has the same syntax as the file's key."""
 
     name: str | None = None
     envs: dict[str, str] = field(default_factory=dict)
@@ -212,7 +212,7 @@ class Overrides:
     priority: int | None = None
     job_recovery: str | None = None
     max_restarts_on_errors: int | None = None
-    # Ours: each is also a key under `config.skyweb`.
+    # The remaining fields are skyweb's additions. Each overrides the key of the same name under `config.skyweb`.
     time_limit: str | float | None = None
     exclusive: bool | None = None
     preemptible: bool | None = None
@@ -224,7 +224,7 @@ class Overrides:
     idle_gpu_below: int | None = None
     idle_gpu_after: str | float | None = None
     idle_gpu_action: str | None = None
-    notify: str | None = None  # These two are lists, with commas.
+    notify: str | None = None  # `notify` and `notify_on` are comma-separated lists.
     notify_on: str | None = None
     health_check: str | None = None
     health_interval: str | float | None = None
@@ -235,11 +235,11 @@ class Overrides:
 
 @dataclass(frozen=True)
 class Problem:
-    """One thing that is wrong with a file, or that will have no effect."""
+    """An error in a file, or a warning about it."""
 
     message: str  # What is wrong, and the fix.
     file: str = ""
-    line: int | None = None  # From 1.
+    line: int | None = None  # Counted from 1.
     column: int | None = None
     field: str = ""  # `resources.cpus`, or the flag.
 
@@ -260,5 +260,5 @@ class Parsed:
     shown_yaml: str  # The user's own text, with secret values replaced.
     secret_values: tuple[dict[str, str], ...] = field(repr=False)  # One mapping for each task.
     warnings: tuple[Problem, ...] = ()
-    # Valid in the format, but running without it would mislead: `validate` warns, and a submission is refused.
+    # Valid keys that skyweb cannot safely ignore. `skyweb validate` warns about them, and a launch is refused.
     unsupported: tuple[Problem, ...] = ()

@@ -1,7 +1,7 @@
-"""YAML as a tree whose values know where they were written.
+"""Loads YAML as a tree of `Node`s, each of which knows its line and column.
 
-Built from the parser's events, so that limits apply before anything is expanded. No message here quotes
-the text: until it has parsed, nobody knows which parts are secret.
+The tree is built from PyYAML's events, so that size limits apply before aliases are expanded. Error messages here
+never quote the file, because its secrets cannot be identified until it has parsed.
 """
 
 from collections.abc import Iterator
@@ -16,26 +16,28 @@ from skyweb.spec.text import read_text
 from skyweb.spec.values import Problem, SpecError
 
 TAG = "tag:yaml.org,2002:"
-LONGEST_NUMBER = 100  # Longer scalars stay text: converting them takes quadratic time.
+MAX_NUMBER_LENGTH = 100  # Longer scalars stay text: converting them takes quadratic time.
 TOO_DEEP = f"this is nested more than {MAX_DEPTH} deep; flatten it"
 NO_BREAK_SPACE = "replace the no-break spaces, which come from pasting, with ordinary ones"
 
 
 @dataclass(frozen=True)
 class Node:
+    """A YAML value with its position in the file. It has nothing to do with the nodes of a job."""
+
     value: Any  # A scalar, a list of nodes, or a dict of nodes by the key's text.
-    text: str = ""  # A scalar before YAML gave it a type: `3.10`, where the value is 3.1.
+    text: str = ""  # A scalar as it was written, such as `3.10` when the value is 3.1.
     file: str = ""
     line: int | None = None
     column: int | None = None
-    field: str = ""
-    span: tuple[int, int] | None = None  # Of a scalar, in the file's text.
-    key: "Node | None" = None
-    shadowed: "tuple[Node, ...]" = ()  # Entries that `<<` brought to a mapping, and that lost to others.
+    field: str = ""  # The key's path for messages, such as `resources.cpus`, or the name of a flag.
+    span: tuple[int, int] | None = None  # A scalar's start and end offsets in the file's text.
+    key: "Node | None" = None  # For a value in a mapping, the node of its key.
+    shadowed: "tuple[Node, ...]" = ()  # A mapping's overridden entries: repeated keys, or keys merged by `<<`.
 
     @classmethod
     def of(cls, value: Any, field: str) -> "Node":
-        """A value from outside the file."""
+        """Wraps a value that does not come from a file, such as a flag's."""
         if isinstance(value, dict):
             return cls({str(key): cls.of(item, field) for key, item in value.items()}, field=field)
         if isinstance(value, list):
@@ -59,7 +61,7 @@ class Node:
         return key in self.entries
 
     def __getitem__(self, key: str) -> "Node":
-        """An absent key gives an empty node at this one's place."""
+        """For a missing key, returns an empty node with this node's position, so that lookups can be chained."""
         return self.entries.get(key) or replace(self, value=None, text="", span=None, shadowed=())
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -70,6 +72,7 @@ class Node:
         return replace(self, value={key: node for key, node in self.entries.items() if key not in without} | entries)
 
     def plain(self) -> Any:
+        """The value as ordinary dicts, lists and scalars."""
         if isinstance(self.value, dict):
             return {key: node.plain() for key, node in self.value.items()}
         return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
@@ -82,13 +85,13 @@ class Loader:
     def __init__(self, text: str, file: str) -> None:
         self.text = text
         self.file = file
-        self.scalars: list[Node] = []  # In the order of the text, keys included.
-        self.repeats: list[tuple[Node, Node]] = []  # The first and second use of a key.
+        self.scalars: list[Node] = []  # All scalars, including keys, in the order that they appear.
+        self.repeats: list[tuple[Node, Node]] = []  # For each duplicate key, its first and its repeated occurrence.
         self._anchors: dict[str, tuple[Node, int, int, int]] = {}
         self._values = self._characters = self._deepest = 0
 
     def documents(self) -> list[Node]:
-        """Those that are not empty."""
+        """Parses the text, and returns its non-empty documents."""
         if bad := yaml.reader.Reader.NON_PRINTABLE.search(self.text):
             before = self.text[: bad.start()]
             message = "YAML does not allow this control character; remove it"
@@ -115,7 +118,7 @@ class Loader:
         self._deepest = 0
         self._count(place, 1, len(getattr(event, "value", "")), depth)
         if isinstance(event, yaml.ScalarEvent):
-            node = replace(place, value=_typed(event), text=event.value, span=span)
+            node = replace(place, value=_scalar_value(event), text=event.value, span=span)
             self.scalars.append(node)
         else:
             children = []
@@ -165,7 +168,7 @@ class Loader:
             _refuse(place, f"with aliases expanded the file has over {limit}; move data to the workdir")
 
     def _syntax_problem(self, error: Any) -> Problem:
-        # libyaml's messages are fixed sentences. Those of the pure Python parser quote the text.
+        # Only libyaml's messages are safe to show. The pure Python parser quotes the file, which may hold secrets.
         reason = error.problem if yaml.__with_libyaml__ else "the syntax is wrong"
         unfinished = "simple key" in str(error.context) or "end of stream" in error.problem
         mark = (unfinished and error.context_mark) or error.problem_mark
@@ -175,14 +178,14 @@ class Loader:
         elif "mapping values" in error.problem:
             fix = "check the indentation, and quote a value that holds `: `"
             last = self.scalars[-1] if self.scalars else None
-            # A key that lacks its colon reads as text, which runs on until the next line's colon.
+            # YAML reads a key with no colon as a scalar that continues to the next line, and reports that line.
             if last and last.span and last.span[1] == mark.index and last.line != line:
                 starts_line = not self.text[: last.span[0]].rpartition("\n")[2].strip()
                 if starts_line:
                     line, column, fix = last.line, last.column, "is a colon missing on this line?"
         elif "tab" in error.problem or self.text[mark.index : mark.index + 1] == "\t":
             fix = "indent with spaces, not tabs"
-        elif "nesting depth" in error.problem:  # libyaml looks ahead, and can meet its own limit before ours.
+        elif "nesting depth" in error.problem:  # libyaml reads ahead, so it can hit its depth limit before ours.
             return Problem(TOO_DEEP, self.file, line, column)
         written = "".join(self.text.split("\n")[(line or 1) - 1 : mark.line + 1])
         if written.startswith("```"):
@@ -193,12 +196,12 @@ class Loader:
 
 
 def read_source(source: str | bytes, file: str) -> str:
-    """A YAML file without spaces at the ends of lines, but for those inside a value: a script may depend on them."""
+    """Decodes a YAML file and strips trailing whitespace, except inside values, where a script may depend on it."""
     written = read_text(source, file).split("\n")
     lines = [line.rstrip(" \t") for line in written]
     loader = Loader("\n".join(lines), file)
     if lines != written:
-        with suppress(SpecError):  # Whoever parses the result reports it.
+        with suppress(SpecError):  # The caller parses the result, and reports the syntax error then.
             loader.documents()
     number = position = 0
     for start, end in (node.span for node in loader.scalars if node.span):
@@ -207,7 +210,8 @@ def read_source(source: str | bytes, file: str) -> str:
         content = {number + row: line for row, line in enumerate(value) if row and line}
         if not content:
             continue
-        # YAML refuses a blank line with a tab in its indentation, and one that is deeper than the value's first line.
+        # Restore the value's lines, except for the blank ones that YAML could reject: those before its first line
+        # of content, and those that do not start with its indentation in spaces.
         first, indent = min(content), " " * min(len(line) - len(line.lstrip(" ")) for line in content.values())
         for row in range(number, number + len(value) - (end < len(loader.text))):
             if lines[row] or (row > first and written[row].startswith(indent)):
@@ -215,15 +219,15 @@ def read_source(source: str | bytes, file: str) -> str:
     return "\n".join(lines)
 
 
-def _typed(event: Any) -> Any:
-    if len(event.value) > LONGEST_NUMBER:
+def _scalar_value(event: Any) -> Any:
+    if len(event.value) > MAX_NUMBER_LENGTH:
         return event.value
     tag = event.tag or yaml.resolver.Resolver().resolve(yaml.ScalarNode, event.value, event.implicit)
     if tag.removeprefix(TAG) not in ("null", "bool", "int", "float"):
         return event.value
     try:
         return yaml.constructor.SafeConstructor().construct_object(yaml.ScalarNode(tag, event.value))
-    except (ValueError, LookupError):  # `0x_`, `!!bool perhaps`
+    except (ValueError, LookupError):  # Text that does not fit its type, such as `0x_` or `!!bool perhaps`.
         return event.value
 
 

@@ -9,7 +9,7 @@ import yaml
 
 from skyweb.cli.validate import describe
 from skyweb.spec import Overrides, SpecError, json_schema, keys, parse, read_env_file
-from skyweb.spec.unsupported import EFFECTS
+from skyweb.spec.unsupported import UNSUPPORTED
 
 GOOD = [
     """name: train
@@ -66,7 +66,7 @@ def test_every_effect_is_of_a_real_key():
         "config": keys.CONFIG,
         "group": keys.HEADER,
     }
-    for section, key in (feature.split(".") for feature in EFFECTS if "." in feature):
+    for section, key in (feature.split(".") for feature in UNSUPPORTED if "." in feature):
         assert key in sections[section].schema["properties"]
 
 
