@@ -5,7 +5,8 @@ from datetime import timedelta
 from django.conf import settings
 from django.db.models import QuerySet
 
-from jobs.models import Allocation, Attempt, Job
+from jobs.models import Allocation, Attempt
+from jobs.models.queries import mark_due
 from jobs.planner import recovery
 from jobs.scheduler import queries
 from jobs.scheduler.state import PassState
@@ -14,7 +15,7 @@ from pools import secrets
 from pools.models import LOCAL, Listening, Pool, PoolVersion, Worker
 from pools.workers.join import add_worker
 from skyweb.base import backoff
-from skyweb.protocol import LIVE, Cause, Phase, Want
+from skyweb.protocol import LIVE, MAX_MISSED_HEARTBEATS, Cause, Phase, Want
 from users.access import Caller
 
 State = Worker.State
@@ -133,7 +134,7 @@ def _count_silence(listening: Listening, pass_state: PassState) -> None:
     if len(present) >= CROWD and min(present) > limit / 2:
         limit *= CROWD_PATIENCE
     for worker in watched:
-        if silence[worker.id] > 3 * settings.HEARTBEAT:
+        if silence[worker.id] > MAX_MISSED_HEARTBEATS * settings.HEARTBEAT:
             pass_state.silent_workers.add(worker.id)
         if worker.lost_at and worker.last_seen > worker.lost_at and worker.state != State.STOPPING:
             worker.lost_at = None
@@ -233,7 +234,7 @@ def _forget(worker: Worker, pass_state: PassState, message: str, why: str = "") 
 
 
 def _wake_jobs(worker: Worker, pass_state: PassState) -> None:
-    Job.objects.filter(id__in=_live_on(worker).values("job_id")).update(due_at=pass_state.now)
+    mark_due(_live_on(worker).values_list("job_id", flat=True), pass_state.now)
 
 
 def _live_on(worker: Worker) -> QuerySet[Allocation]:
