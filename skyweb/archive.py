@@ -137,7 +137,7 @@ def tar(entries: Iterable[Entry]) -> Iterator[bytes]:
     yield bytes(2 * _BLOCK)
 
 
-def fault_of(entry: Entry) -> str | None:
+def entry_problem(entry: Entry) -> str | None:
     """Returns why the entry could not be unpacked under exactly its name, such as "is malformed", or None."""
     parts = tuple(entry.name.split("/"))
     try:

@@ -54,9 +54,9 @@ class Store:
         if not self._is_file:
             target.mkdir()
         progress = ["--stats=30s", "--stats-one-line", "--stats-log-level=NOTICE"]
-        commands.say(f"[skyweb: copying {self._bucket.url} to {self._bucket.destination}]")
+        commands.write_to_log(f"[skyweb: copying {self._bucket.url} to {self._bucket.destination}]")
         command = ["rclone", "copyto", "--transfers=16", *progress, self.remote.path, str(target)]
-        commands.run_aloud(command, f"cannot copy {self._bucket.url}", env=self.remote.environment)
+        commands.run_logged(command, f"cannot copy {self._bucket.url}", env=self.remote.environment)
         if "/" in self.remote.path and not self._is_file and not any(target.iterdir()):
             raise Unavailable(f"there is nothing at {self._bucket.url}")
 

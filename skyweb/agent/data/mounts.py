@@ -61,7 +61,7 @@ class Mounted:
             if time.monotonic() > self._quiet_until:
                 self._quiet_until = time.monotonic() + WARNING_INTERVAL
                 why = "it was changed before its upload ended" if abandoned else why
-                commands.say(f"[skyweb: {self._url} does not have the latest {name} yet: {why}]")
+                commands.write_to_log(f"[skyweb: {self._url} does not have the latest {name} yet: {why}]")
 
     def flush(self) -> None:
         """Lets the uploads that are under way finish, ends the mount, and sends the rest."""

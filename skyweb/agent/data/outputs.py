@@ -28,7 +28,7 @@ from skyweb.agent.system import background
 from skyweb.agent.system.backoff import Backoff
 from skyweb.agent.system.folder import MAX_DETAIL, remove
 from skyweb.agent.system.server import NETWORK_ERRORS, Server
-from skyweb.agent.system.space import RoomCheck
+from skyweb.agent.system.space import SpaceCheck
 from skyweb.protocol import OUTPUT_PIECE, OUTPUT_ROUTE, Cause, Observation
 
 log = logging.getLogger(__name__)
@@ -145,7 +145,7 @@ class _Output:
             with self._talking():
                 self._response = self._server.open(self._route, timeout=TIMEOUT)
             with self._response:
-                archive.extract(self, self._folder, self._folder, RoomCheck(self._settings.jobs))
+                archive.extract(self, self._folder, self._folder, SpaceCheck(self._settings.jobs))
 
         restored_at = self._call("GET", "/terms").get("restored_at")  # A restored server may lack these files too.
         self._patiently(fetch)

@@ -212,7 +212,7 @@ class _Errands:
         return {"binds": self._binds, "image": image}
 
     def blame(self, error: BaseException) -> Cause:
-        if space.is_out_of_room(error):
+        if space.is_disk_full(error):
             return Cause.NO_ROOM
         if not isinstance(error, (Unavailable, archive.ArchiveError, *_IN_THE_WAY)):
             return Cause.LAUNCH_FAILED
@@ -326,7 +326,7 @@ class _Errands:
 
     def _unpack(self, mount: Mount, path: Path) -> None:
         packed = Path(self._settings.folder, "uploads", mount.digest)
-        archive.unpack(packed, path, path.parent, space.RoomCheck(self._settings.jobs))
+        archive.unpack(packed, path, path.parent, space.SpaceCheck(self._settings.jobs))
 
     def _unpack_within(self, mount: Mount, folder: Path) -> None:
         self._unpack(mount, Path(folder, mount.destination[2:]))

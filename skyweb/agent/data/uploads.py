@@ -16,7 +16,7 @@ from skyweb.agent.data import cleanup
 from skyweb.agent.system import background
 from skyweb.agent.system.backoff import Backoff
 from skyweb.agent.system.server import NETWORK_ERRORS, Server
-from skyweb.agent.system.space import RoomCheck
+from skyweb.agent.system.space import SpaceCheck
 
 log = logging.getLogger(__name__)
 
@@ -83,11 +83,11 @@ class Uploads:
     def _download(self, digest: str, partial: Path) -> bool:
         """Carries on where the last try stopped. Returns whether the file matches its digest."""
         with partial.open("ab") as file:
-            require_room = RoomCheck(self._folder, file.tell())
+            require_space = SpaceCheck(self._folder, file.tell())
             for data in self._receive(digest, file.tell()):
                 if digest not in self._users:
                     raise _Interrupted("no job needs it any more")
-                require_room(data)
+                require_space(data)
                 file.write(data)
             file.flush()
             os.fsync(file.fileno())  # The cache is trusted from now on, even after a power cut.

@@ -22,7 +22,7 @@ from skyweb.agent.runtime.stopper import HELPER_EXIT_TIMEOUT, Stopper
 from skyweb.agent.system import cgroups, commands, processes
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.processes import MACHINE_MEMORY
-from skyweb.agent.system.termination import LOG_FILTERS, QUIET
+from skyweb.agent.system.termination import FILTER_IDLE_TIMEOUT, LOG_FILTERS
 from skyweb.protocol import Assignment, Cause
 
 FILTER_WAIT = 10  # Seconds, after a script's own end. Bash cannot see whether a filter still has work.
@@ -225,7 +225,7 @@ class _ContainerStopper(Stopper):
         self._init = init
 
     def _terminate(self, spared: int | None) -> None:
-        names, wait = (".*", FILTER_WAIT) if self._waits_for_filters else ("|".join(LOG_FILTERS), QUIET)
+        names, wait = (".*", FILTER_WAIT) if self._waits_for_filters else ("|".join(LOG_FILTERS), FILTER_IDLE_TIMEOUT)
         self._init.send(f"stop '{names}' {wait}")
 
     def _wait_for_filters(self, now: float) -> None:

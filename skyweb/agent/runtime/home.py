@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from skyweb import archive
 from skyweb.agent.runtime.settings import WorkerSettings
-from skyweb.agent.system.space import RoomCheck
+from skyweb.agent.system.space import SpaceCheck
 from skyweb.protocol import Assignment, Mount
 
 VIRTUALENV = ".skyweb-venv"
@@ -87,7 +87,7 @@ class Home:
         with Path(self._settings.folder, "uploads", mount.digest).open("rb") as packed, self._settings.user.acting():
             source = Path(f"/dev/fd/{packed.fileno()}")  # Its folder is out of the user's reach.
             if within == Path(self._own):
-                archive.unpack(source, destination, within, RoomCheck(self._settings.jobs))
+                archive.unpack(source, destination, within, SpaceCheck(self._settings.jobs))
             else:
                 self._unpack_shared(mount, source, destination, within)
 
@@ -174,7 +174,7 @@ class Home:
             lines = [line for line in journal.read().splitlines() if line.endswith(f" {destination}")]
             if lines[-1:] != [f"{mount.digest} {destination}"] or not destination.exists():
                 print(f"unfinished {destination}", file=journal, flush=True)
-                archive.unpack(source, destination, within, RoomCheck(self._settings.jobs))
+                archive.unpack(source, destination, within, SpaceCheck(self._settings.jobs))
                 print(f"{mount.digest} {destination}", file=journal)
 
 

@@ -35,7 +35,7 @@ class HostRuntime(Runtime):
         # Its first command then redirects stderr to the log.
         redirects = [(context.output, 1), (0 if context.home.interactive else 1, 2)]
         limits = self._cgroup.entered() if self._cgroup else contextlib.nullcontext()
-        with limits, resources.process.passing_on_oom_score(context.settings.oom_score(context.assignment)):
+        with limits, resources.process.raised_oom_score(context.settings.oom_score(context.assignment)):
             self.pid = self._spawn(command, environment, redirects)
         resources.children.track_group(self.pid)
 

@@ -54,11 +54,11 @@ def obtain(settings: WorkerSettings, assignment: Assignment, keep_secret: Callab
         path = keep_secret("config.json", json.dumps({"auths": {_HUB if host == "docker.io" else host: auth}}))
         environment |= {"REGISTRY_AUTH_FILE": path, "DOCKER_CONFIG": str(Path(path).parent)}
     try:
-        commands.run_aloud([settings.engine, "pull", full], f"cannot pull {image}", env=environment)
+        commands.run_logged([settings.engine, "pull", full], f"cannot pull {image}", env=environment)
     except Unavailable:
         if not present:
             raise
-        commands.say(f"[skyweb: using this worker's copy of {image}]")
+        commands.write_to_log(f"[skyweb: using this worker's copy of {image}]")
     found = _find(settings, full) or present
     return _note_use(settings, found, is_ours=found != present)
 

@@ -31,9 +31,9 @@ class Stopper:
         if not grace:
             self._term_at = self._termination = None
 
-    def note_output(self) -> None:
+    def record_output(self) -> None:
         if self._termination:
-            self._termination.note_output()
+            self._termination.record_output()
 
     def deadline(self) -> float:
         """Without a subreaper, an orphan's exit sends no SIGCHLD, so the supervisor has to poll."""

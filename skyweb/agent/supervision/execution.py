@@ -136,7 +136,7 @@ class Execution:
             return False
         self._log.write(data)
         if self._ending:
-            self._ending.stopper.note_output()
+            self._ending.stopper.record_output()
         self.has_update = True
         return True
 

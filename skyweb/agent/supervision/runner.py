@@ -159,7 +159,7 @@ class ProcessRunner:
         except BadUpload as error:
             self._end_unstarted(live, Cause.BAD_FILES, str(error))
         except OSError as error:
-            cause = Cause.NO_ROOM if space.is_out_of_room(error) else Cause.LAUNCH_FAILED
+            cause = Cause.NO_ROOM if space.is_disk_full(error) else Cause.LAUNCH_FAILED
             self._end_unstarted(live, cause, f"cannot store the job's files: {error}")
         else:
             live.fetching = None

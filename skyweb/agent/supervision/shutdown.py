@@ -88,7 +88,7 @@ def _settled_pid(path: Path) -> int | None:
 def _end_supervisors(folder: Folder) -> None:
     supervisors = {record.supervisor: record.pid for record in map(folder.read, folder.claimed()) if record}
     for path in folder.supervisors.iterdir():
-        if connection := folder.dial(path.name):
+        if connection := folder.connect(path.name):
             processes.resume(supervisors.get(path.name, 0))
             with connection, contextlib.suppress(OSError):
                 connection.sendall(b'{"quit": true}\n')

@@ -91,7 +91,7 @@ class SupervisorPool:
                 return connection
         name = os.urandom(SUPERVISOR_NAME_SIZE // 2).hex()
         with self._folder.listen(name) as listener:
-            sock = self._folder.dial(name)
+            sock = self._folder.connect(name)
             assert sock
             try:
                 socket.send_fds(self._fork_server, [name.encode()], [listener.fileno()])
@@ -102,7 +102,7 @@ class SupervisorPool:
         return SupervisorConnection(name, sock, reusable=True)
 
     def adopt(self, name: str) -> SupervisorConnection | None:
-        sock = self._folder.dial(name)
+        sock = self._folder.connect(name)
         return SupervisorConnection(name, sock, reusable=False) if sock else None  # It may be of an older version.
 
     def release(self, connection: SupervisorConnection) -> None:

@@ -22,13 +22,13 @@ def run(command: Sequence[str], failure: str, **options: Any) -> str:
     return done.stdout.strip()
 
 
-def run_aloud(command: Sequence[str], failure: str, **options: Any) -> None:
+def run_logged(command: Sequence[str], failure: str, **options: Any) -> None:
     """Like `run`, but streams the command's output to the job's log."""
     last: deque[bytes] = deque(maxlen=5)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) as process:
         try:
             for line in process.stdout or ():
-                say(line.decode(errors="replace").rstrip("\n"))
+                write_to_log(line.decode(errors="replace").rstrip("\n"))
                 last.append(line)
         except BaseException:
             process.kill()
@@ -37,7 +37,7 @@ def run_aloud(command: Sequence[str], failure: str, **options: Any) -> None:
         raise Unavailable(f"{failure}: {reason(b''.join(last).decode(errors='replace'))}")
 
 
-def say(line: str) -> None:
+def write_to_log(line: str) -> None:
     """Writes a line to standard output, which in the data process is the job's log."""
     with open(1, "wb", closefd=False) as log:
         log.write(line.encode(errors="replace") + b"\n")

@@ -115,7 +115,7 @@ class Folder:
             raise
         return listener
 
-    def dial(self, supervisor: str) -> socket.socket | None:
+    def connect(self, supervisor: str) -> socket.socket | None:
         """Returns None if the supervisor is dead. Its socket listens from before it is forked until it exits."""
         connection = socket.socket(socket.AF_UNIX)
         try:

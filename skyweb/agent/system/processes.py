@@ -55,7 +55,7 @@ class OwnProcess:
         return _parse_bytes_written(os.pread(self._io, 256, 0)) if self._io >= 0 else 0
 
     @contextlib.contextmanager
-    def passing_on_oom_score(self, score: int) -> Iterator[None]:
+    def raised_oom_score(self, score: int) -> Iterator[None]:
         """Raises this process's oom_score_adj temporarily, so that a child inherits it. This needs no privilege."""
         if score <= self._own_score:
             yield
@@ -154,7 +154,7 @@ def any_handles(root: int, number: int) -> bool:
     return False
 
 
-def own_bytes(process: Process) -> int:
+def unreclaimable_bytes(process: Process) -> int:
     """Returns the process's proportional share of anonymous and shared memory, which the kernel cannot reclaim.
 
     Reading it takes milliseconds for each gigabyte.

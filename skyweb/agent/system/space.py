@@ -34,7 +34,7 @@ class Space(NamedTuple):
         return min(self.total // 8, MAX_LOW_MARK)
 
 
-class RoomCheck:
+class SpaceCheck:
     """Call it with each piece of a job's files before writing it. It raises OSError before they fill the disk."""
 
     def __init__(self, path: str | Path, written: int = 0) -> None:
@@ -49,7 +49,7 @@ class RoomCheck:
                 raise OSError(f"{os.strerror(errno.ENOSPC)} {sizes}")
 
 
-def is_out_of_room(error: BaseException | str) -> bool:
+def is_disk_full(error: BaseException | str) -> bool:
     """Matches the error's text, since git, rclone, the container engines and jobs give no error number."""
     return any(os.strerror(code).lower() in str(error).lower() for code in (errno.ENOSPC, errno.EDQUOT))
 
@@ -57,7 +57,7 @@ def is_out_of_room(error: BaseException | str) -> bool:
 def cause_of_failed_start(error: Exception, path: str) -> Cause:
     """Returns NO_ROOM only if the disk really is low. A start writes little, so any other failure is the worker's."""
     with contextlib.suppress(OSError):
-        if is_out_of_room(error) and (space := Space.of(path)).free < space.low_mark:
+        if is_disk_full(error) and (space := Space.of(path)).free < space.low_mark:
             return Cause.NO_ROOM
     return Cause.LAUNCH_FAILED
 

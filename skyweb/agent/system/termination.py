@@ -9,7 +9,7 @@ from skyweb.agent.system import processes
 # While a script still runs, only these programs count as filters. Any other reader of a pipe gets TERM at once, or it
 # could mistake its truncated input for complete input, and store a wrong result.
 LOG_FILTERS = ("cat", "cut", "grep", "sed", "tee", "tr", "ts")
-QUIET = 2  # Seconds that the filters may be idle before they get TERM too.
+FILTER_IDLE_TIMEOUT = 2  # Seconds that the filters may be idle before they get TERM too.
 FILTER_WAIT_AFTER_INPUT = 5  # Seconds for a process that has read all its input but is still working.
 MAX_FILTER_WAIT = 30
 CHECK_INTERVAL = 0.1
@@ -31,7 +31,7 @@ class Termination:
         else:
             _terminate(self._terminated)
 
-    def note_output(self) -> None:
+    def record_output(self) -> None:
         self._last_active_at = time.monotonic()
 
     def advance(self) -> None:
@@ -46,7 +46,7 @@ class Termination:
         if (cpu_seconds := sum(filters.values())) != self._cpu_seconds:
             self._cpu_seconds, self._last_active_at = cpu_seconds, now
         self.is_done = now >= min(
-            self._last_active_at + QUIET,
+            self._last_active_at + FILTER_IDLE_TIMEOUT,
             self._last_input_at + FILTER_WAIT_AFTER_INPUT,
             self._started_at + MAX_FILTER_WAIT,
         )

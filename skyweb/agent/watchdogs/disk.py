@@ -12,7 +12,7 @@ from pathlib import Path
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
 from skyweb.agent.system.folder import Folder, Record, remove
-from skyweb.agent.system.space import Space, is_out_of_room, size_text
+from skyweb.agent.system.space import Space, is_disk_full, size_text
 from skyweb.agent.watchdogs import disk_usage
 from skyweb.agent.watchdogs.disk_usage import Usage
 from skyweb.protocol import Cause, Observation, Phase
@@ -80,7 +80,7 @@ class DiskWatchdog:
             with contextlib.suppress(OSError):
                 self._is_full(disk, Space.of(disk.path))
         # It can fill and empty again between two looks.
-        return any(_was_full_for(end, disk) for disk in self._disks) or is_out_of_room(last_output())
+        return any(_was_full_for(end, disk) for disk in self._disks) or is_disk_full(last_output())
 
     async def explain(self, end: Observation) -> Observation:
         """The culprit's failure gets its real cause, and its files go. Any other job's is not held against it."""

@@ -54,7 +54,7 @@ def _look(size: float, records: list[Record]) -> tuple[float, tuple[int, str] | 
     # Resident sizes are cheap, but count files, and shared pages once for each process.
     if (left := room([sum(process.resident_bytes for process in tree) for tree in trees])) >= 0:
         return left, None
-    used = [sum(map(processes.own_bytes, tree)) for tree in trees]
+    used = [sum(map(processes.unreclaimable_bytes, tree)) for tree in trees]
     if (left := room(used)) >= 0 or not records:
         return left, None
     use, record = max(zip(used, records, strict=True), key=lambda pair: pair[0] - (pair[1].memory_request or 0) * GIB)
