@@ -124,7 +124,7 @@ def answer() -> None:
     from jobs.models import Allocation, Job, Submission
     from jobs.scheduler import loop as scheduler_loop
     from skyweb.protocol import LIVE, Cause, Phase
-    from skyweb.skycompat import queue
+    from skyweb.skycompat.calls import queue
     from tests.support.history import FILE
     from users.access import Caller
     from users.models import User

@@ -11,7 +11,8 @@ from django.http import HttpRequest, HttpResponseBase, JsonResponse
 from pydantic import BaseModel, ValidationError
 
 from skyweb.base.errors import Forbidden, Refused, TooLarge
-from skyweb.skycompat import deferred, downloads, job_calls, listings, pool_calls, queue, signin, uploads, versions
+from skyweb.skycompat import outcomes, signin, uploads, versions
+from skyweb.skycompat.calls import downloads, jobs, listings, pools, queue, requests
 from skyweb.skycompat.task_files import without_places
 from skyweb.spec import SpecError
 
@@ -19,34 +20,34 @@ logger = logging.getLogger(__name__)
 
 OPEN = {"GET api/health": signin.health, "GET api/v1/auth/token": signin.claim}
 DIRECT: dict[str, Callable[..., HttpResponseBase]] = {
-    "GET api/get": deferred.get,
-    "GET api/stream": deferred.stream,
-    "GET api/status": deferred.status,
-    "POST validate": job_calls.validate,
+    "GET api/get": requests.get,
+    "GET api/stream": requests.stream,
+    "GET api/status": requests.status,
+    "POST validate": jobs.validate,
     "GET upload_v2/blob": uploads.offer,
     "POST upload_v2": uploads.receive,
     "POST download": downloads.download,
 }
 # These answer with a request's id. The client picks how to read the value by the name.
-CHANGES: dict[str, tuple[str, Callable[..., deferred.Outcome]]] = {
-    "POST jobs/launch": ("jobs.launch", job_calls.launch),
-    "POST jobs/cancel": ("jobs.cancel", job_calls.cancel),
-    "POST jobs/pool_apply": ("jobs.pool_apply", pool_calls.apply),
-    "POST jobs/pool_down": ("jobs.pool_down", pool_calls.down),
-    "POST api/cancel": ("api_cancel", deferred.cancel),
+CHANGES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
+    "POST jobs/launch": ("jobs.launch", jobs.launch),
+    "POST jobs/cancel": ("jobs.cancel", jobs.cancel),
+    "POST jobs/pool_apply": ("jobs.pool_apply", pools.apply),
+    "POST jobs/pool_down": ("jobs.pool_down", pools.down),
+    "POST api/cancel": ("api_cancel", requests.cancel),
 }
-WATCHES: dict[str, tuple[str, Callable[..., deferred.Outcome]]] = {
-    "POST jobs/logs": ("jobs.logs", job_calls.logs),
-    "POST jobs/wait": ("jobs.wait", job_calls.wait),
-    "POST jobs/download_logs": ("jobs.download_logs", job_calls.download_logs),
-    "POST jobs/pool_logs": ("jobs.pool_logs", pool_calls.logs),
-    "POST jobs/pool_sync-down-logs": ("jobs.pool_sync_down_logs", pool_calls.download_logs),
+WATCHES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
+    "POST jobs/logs": ("jobs.logs", jobs.logs),
+    "POST jobs/wait": ("jobs.wait", jobs.wait),
+    "POST jobs/download_logs": ("jobs.download_logs", jobs.download_logs),
+    "POST jobs/pool_logs": ("jobs.pool_logs", pools.logs),
+    "POST jobs/pool_sync-down-logs": ("jobs.pool_sync_down_logs", pools.download_logs),
 }
-LISTINGS: dict[str, tuple[str, Callable[..., deferred.Outcome]]] = {
-    "POST optimize": ("optimize", job_calls.optimize),
+LISTINGS: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
+    "POST optimize": ("optimize", jobs.optimize),
     "POST jobs/queue": ("jobs.queue", queue.old_queue),
     "POST jobs/queue/v2": ("jobs.queue_v2", queue.queue),
-    "POST jobs/pool_status": ("jobs.pool_status", pool_calls.status),
+    "POST jobs/pool_status": ("jobs.pool_status", pools.status),
     "POST status": ("status", listings.nothing),
     "POST serve/status": ("serve.status", listings.nothing),
     "GET workspaces": ("workspaces.get", listings.workspaces),
@@ -90,20 +91,20 @@ def _answer(request: HttpRequest, route: str) -> HttpResponseBase:
     if route not in DEFERRED:
         if versions.shows_refusals(request):
             raise Forbidden(NOT_OURS)
-        return deferred.reply(request, "refused", deferred.Outcome(NOT_OURS, error="ValueError"), is_listing=True)
+        return outcomes.reply(request, "refused", outcomes.Outcome(NOT_OURS, error="ValueError"), is_listing=True)
     name, function = DEFERRED[route]
     try:
         outcome = _call(function, request)
     except (Refused, SpecError) as error:  # Of an HTTP error, the client would show only the number.
         kind = "PermissionDeniedError" if isinstance(error, Forbidden) else "ValueError"
         message = without_places(str(error))
-        outcome = deferred.Outcome(message, error=kind)
-        if function in (job_calls.logs, pool_calls.logs):  # Unless it follows, the client never asks for the outcome.
+        outcome = outcomes.Outcome(message, error=kind)
+        if function in (jobs.logs, pools.logs):  # Unless it follows, the client never asks for the outcome.
             if versions.shows_refusals(request):
                 raise Forbidden(message) from None
-            outcome = deferred.Outcome(message, message, kind)
+            outcome = outcomes.Outcome(message, message, kind)
     try:
-        return deferred.reply(request, name, outcome, route in LISTINGS)
+        return outcomes.reply(request, name, outcome, route in LISTINGS)
     except (Error, OSError):
         if route not in CHANGES or outcome.error:
             raise

@@ -25,7 +25,8 @@ from jobs.models import Job
 from jobs.retention import prune
 from skyweb import archive, skycompat
 from skyweb.base import upload_files
-from skyweb.skycompat import deferred, logs, queue, signin, uploads, versions
+from skyweb.skycompat import logs, signin, streams, uploads, versions
+from skyweb.skycompat.calls import queue, requests
 from skyweb.skycompat.models import Request
 from tests.skycompat.wire import Failed, zip_of
 from tests.support.counting import queries
@@ -99,8 +100,8 @@ def test_a_follow_outlives_the_time_for_which_requests_are_kept(wire, running):
 
 def test_past_the_bound_a_wait_gets_503_at_once_and_other_calls_go_on(wire, world, running, monkeypatch):
     gc.collect()
-    monkeypatch.setattr(deferred, "MAX_STREAMS", 3)
-    monkeypatch.setattr(deferred, "MAX_STREAMS_EACH", 2)
+    monkeypatch.setattr(streams, "MAX_STREAMS", 3)
+    monkeypatch.setattr(streams, "MAX_STREAMS_EACH", 2)
     other = tokens.issue(world.user("other").user, "own")
     follows = [wire.send("POST jobs/logs", {"job_id": running[1]}, token) for token in (None, None, None, other, other)]
     assert [reply.status_code for reply in follows] == [200, 200, 503, 200, 503]
@@ -110,7 +111,7 @@ def test_past_the_bound_a_wait_gets_503_at_once_and_other_calls_go_on(wire, worl
     running[0].end(running[1])
     for reply in follows:
         wire.read(reply)
-    assert not deferred.Place.taken
+    assert not streams.Place.taken
 
 
 def test_a_launch_whose_reply_cannot_be_stored_is_not_sent_again(wire, monkeypatch):
@@ -295,7 +296,7 @@ def test_no_event_reason_or_warning_can_hold_a_marker(wire, running):
 
 
 def test_nothing_is_unpickled_and_what_the_client_unpickles_names_no_code(wire):
-    source = "".join(path.read_text() for path in Path(skycompat.__file__).parent.glob("*.py"))
+    source = "".join(path.read_text() for path in Path(skycompat.__file__).parent.rglob("*.py"))
     assert set(re.findall(r"\bpickle\.\w+|from pickle", source)) == {"pickle.dumps"}
     found = wire.send(
         "GET api/get", {"request_id": wire.start("POST jobs/launch", {"task": "!!python/name:id ''"})}
@@ -361,7 +362,7 @@ def test_the_clients_copies_of_credentials_are_neither_stored_nor_logged(wire, w
     wire.start("POST jobs/launch", body | {"task": task})
     encoded = {"task": "run: work", "entrypoint_command": "sky jobs launch --config a=//admin:marker%2Dpassword@host"}
     wire.call("POST jobs/launch", encoded, headers=basic("admin", "marker-password"))
-    outcomes = [deferred._payload(row, with_result=True) for row in Request.objects.all()]
+    outcomes = [requests._payload(row, with_result=True) for row in Request.objects.all()]
     rows = [list(model.objects.values()) for model in apps.get_models()]
     assert "marker" not in f"{rows} {outcomes} {caplog.text}"
     secrets = {"BOTH": "marker1", "KEY": "marker-secret", "COPY": "marker-password", "URL": task["envs"]["URL"]}

@@ -16,10 +16,12 @@ from skyweb.base.database import writing
 from skyweb.base.errors import Refused
 from skyweb.base.web.fields import Text
 from skyweb.base.wording import count, listed
-from skyweb.skycompat import downloads, signin, task_files, uploads
-from skyweb.skycompat.deferred import Count, Outcome
-from skyweb.skycompat.job_calls import WithFiles, with_warnings
+from skyweb.skycompat import signin, task_files, uploads
+from skyweb.skycompat.calls import downloads
+from skyweb.skycompat.calls.fields import Count, WithFiles
+from skyweb.skycompat.calls.jobs import with_warnings
 from skyweb.skycompat.logs import Source
+from skyweb.skycompat.outcomes import Outcome
 from users.access import Caller, caller_of
 
 # One status that the client does not know fails its whole listing.

@@ -17,8 +17,9 @@ from pools.infra.availability import available, visible_infra
 from pools.models import Volume
 from skyweb.base.errors import Refused
 from skyweb.base.web.fields import Text
-from skyweb.skycompat.deferred import Count, Outcome
-from skyweb.skycompat.queue import MOST_JOBS
+from skyweb.skycompat.calls.fields import Count
+from skyweb.skycompat.calls.queue import MOST_JOBS
+from skyweb.skycompat.outcomes import Outcome
 from skyweb.skycompat.signin import user_id
 from users.access import caller_of, visible_workspaces
 

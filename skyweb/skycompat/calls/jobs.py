@@ -7,41 +7,27 @@ from typing import Annotated, Any
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from pydantic import BaseModel, Field
 
-from jobs.access import MAX_TARGETS, get_job, visible_jobs
+from jobs.access import get_job, visible_jobs
 from jobs.actions.cancel import cancel as cancel_jobs
 from jobs.actions.submit import Launch, submit
 from jobs.models import Job
 from jobs.routing.shapes import part_of
 from skyweb.base.errors import Forbidden, NotFound, Refused
-from skyweb.base.web.fields import Digest, Id, Text
+from skyweb.base.web.fields import Id, Text
 from skyweb.base.wording import listed
-from skyweb.skycompat import downloads, signin, task_files, uploads
-from skyweb.skycompat.deferred import NOT_FOUND, Count, Outcome, exception
+from skyweb.skycompat import signin, task_files, uploads
+from skyweb.skycompat.calls import downloads
+from skyweb.skycompat.calls.fields import Count, JobIds, WithFiles
 from skyweb.skycompat.logs import Source
+from skyweb.skycompat.outcomes import NOT_FOUND, Outcome, exception
 from skyweb.spec import REDACTED, Overrides, Parsed, SpecError, parse
 from users.access import Caller, caller_of
 
 MAX_COMMAND = 4000
-JobIds = Annotated[list[Id], Field(max_length=MAX_TARGETS)]
 
 
 class Draft(BaseModel):
     dag: str
-
-
-class Configuration(BaseModel):
-    """All that counts of the user's ~/.sky/config.yaml."""
-
-    active_workspace: Text | None = None
-
-
-class WithFiles(BaseModel):
-    file_mounts_blob_id: Digest | None = None
-    override_skypilot_config: Configuration | None = None
-
-    @property
-    def workspace(self) -> str | None:
-        return (self.override_skypilot_config or Configuration()).active_workspace
 
 
 class Launching(WithFiles):

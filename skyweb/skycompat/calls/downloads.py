@@ -12,7 +12,8 @@ from pydantic import BaseModel, Field
 
 from skyweb.base.errors import NotFound
 from skyweb.base.web.fields import Text
-from skyweb.skycompat import deferred, logs
+from skyweb.skycompat import logs, outcomes
+from skyweb.skycompat.streams import Place
 from users.access import caller_of
 
 HOME = "skyweb-home"  # The client swaps it for `~` in the entries' names.
@@ -28,18 +29,18 @@ def folder_of(kind: str, name: object, client_id: str = "") -> str:
     return f"~/.sky/api_server/clients/{own}/sky_logs/{kind}/{name}"
 
 
-def offer(folder: str, files: dict[str, logs.Source], value: object) -> deferred.Outcome:
-    return deferred.Outcome(
+def offer(folder: str, files: dict[str, logs.Source], value: object) -> outcomes.Outcome:
+    return outcomes.Outcome(
         value, details={"folder": folder, "files": {name: asdict(one) for name, one in files.items()}}
     )
 
 
 def download(request: HttpRequest, body: Download) -> HttpResponseBase:
     caller = caller_of(request)
-    row = deferred.own_requests(caller).filter(details__folder=body.folder_paths[0]).order_by("-created_at").first()
+    row = outcomes.own_requests(caller).filter(details__folder=body.folder_paths[0]).order_by("-created_at").first()
     if row is None:
         raise NotFound("You have asked for no such logs. Run the command again.")
-    place, recheck = deferred.Place(caller), deferred.recheck(request, row)
+    place, recheck = Place(caller), outcomes.recheck(request, row)
     files = {
         f"{HOME}{row.details['folder'][1:]}/{name}": logs.lines(
             logs.Source(**source), caller, recheck, follow=False, console=False

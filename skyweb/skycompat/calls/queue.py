@@ -19,8 +19,8 @@ from pools.models import DEFAULT_POOL, Pool
 from skyweb.base.db import sql
 from skyweb.base.errors import Refused
 from skyweb.base.web.fields import Text
-from skyweb.skycompat.deferred import Count, Outcome
-from skyweb.skycompat.job_calls import JobIds
+from skyweb.skycompat.calls.fields import Count, JobIds
+from skyweb.skycompat.outcomes import Outcome
 from skyweb.skycompat.signin import user_id
 from users.access import caller_of
 from users.models import User, Workspace
