@@ -7,7 +7,6 @@ from typing import Any
 from django.db.models import F
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
-from django.urls import reverse
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
@@ -85,11 +84,7 @@ def _pools_with_jobs(caller: Caller, pools: Iterable[Pool]) -> list[dict[str, An
     found = list(nodes.values_list("worker__pool__name", "worker__number", "job_id", "gpus", "gpu_fraction"))
     # Two queries, because a join can take PostgreSQL minutes while its statistics are stale.
     jobs = visible_jobs(caller).filter(id__in={row[2] for row in found})
-    # Each job's URL is reversed once here, rather than in the template for each GPU that the job holds.
-    visible = {
-        job["id"]: job | {"url": reverse("job", args=[job["id"]])}
-        for job in jobs.values("id", "name", user=F("owner__username"))
-    }
+    visible = {job["id"]: job for job in jobs.values("id", "name", user=F("owner__username"))}
     holders = defaultdict(list)
     for pool_name, number, job_id, gpus, fraction in found:
         if job_id in visible:
