@@ -1,4 +1,4 @@
-"""One seeded history: a storm of submissions and faults, and then a calm in which every job has to end."""
+"""One seeded history: random submissions and faults, then a period without faults in which every job must end."""
 
 import math
 import random
@@ -23,7 +23,7 @@ from pools.models import DEFAULT_POOL, Pool, Worker
 from pools.workers.join import issue_join_token
 from skyweb.base.errors import Conflict, Refused
 from skyweb.protocol import LIVE, Gpu, Hello, Phase
-from tests.simulation.invariants import Promises
+from tests.simulation.invariants import Invariants
 from tests.simulation.machines import Machine
 from tests.simulation.web import Web
 from tests.simulation.workload import CPUS, GPUS, random_launch
@@ -32,14 +32,14 @@ from users.access import Caller
 from users.models import Role, User
 
 MACHINES = 4
-STORM_TICKS, MOST_CALM_TICKS = 20, 80
+FAULT_TICKS, MAX_SETTLE_TICKS = 20, 80
 LOST_AFTER = 12
-OUTAGES = (0, 5, 25)  # Seconds, on both sides of that limit.
+OUTAGES = (0, 5, 25)  # Seconds. Some are shorter than LOST_AFTER, and some longer.
 PARTITIONS = (5, 25, 40, 60)
 
 
-def play(seed):
-    """Leaves the database as it was. A broken promise raises an AssertionError that names the seed."""
+def run_history(seed):
+    """Runs one history and rolls the database back. A broken invariant raises an AssertionError with the seed."""
     with (
         tempfile.TemporaryDirectory() as folder,
         override_settings(LOG_DIR=Path(folder), WORKER_LOST_AFTER=LOST_AFTER, HEARTBEAT=4),
@@ -58,16 +58,16 @@ class History:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.began = self.now = datetime(2030, 1, 1, tzinfo=UTC)
-        self.stormy = True
-        self.promises, self.web = Promises(self), Web(self)
+        self.injects_faults = True
+        self.invariants, self.web = Invariants(self), Web(self)
         self.admin = Caller(User.objects.create(username="admin", role=Role.ADMIN))
         self.users = [self.admin, Caller(User.objects.create(username="member"))]
-        self.machines, self.submissions, self.diary = [], [], []
+        self.machines, self.submissions, self.timeline = [], [], []
         self.scheduler_down_until = 0
 
     def __str__(self):
         events = [(one.at, f"job {one.job_id} {one.status}: {one.message}") for one in Event.objects.order_by("id")]
-        lines = sorted(self.diary + events, key=lambda line: line[0])
+        lines = sorted(self.timeline + events, key=lambda line: line[0])
         return "\n".join(f"{(at - self.began).total_seconds():8.3f}  {text}" for at, text in lines)
 
     @property
@@ -77,7 +77,7 @@ class History:
     def run(self):
         for _ in range(MACHINES):
             self._add_machine()
-        self._set_terms()
+        self._set_preemption_and_caps()
         for _ in range(3):
             self.launch()
         self._tick(self._steps(), 1)
@@ -97,27 +97,27 @@ class History:
             self.drain: 1,
             self.undrain: 1,
         }
-        # Each history favours a few, since a steady mix of all leaves little running for long.
+        # Each history favours a few kinds of fault, because with all of them few jobs would run for long.
         weights = [weight * self.random.choice([0.3, 1, 2]) for weight in faults.values()]
-        for _ in range(STORM_TICKS):
+        for _ in range(FAULT_TICKS):
             steps = [step for step in self._steps() if self.random.random() < 0.9]
             if self.random.random() < 0.3:
                 self.random.shuffle(steps)
             steps.insert(self.random.randrange(len(steps) + 1), self.random.choices(list(faults), weights)[0])
             self._tick(steps, self.random.uniform(1, 7))
-        self._calm()
+        self._settle()
 
-    def _calm(self):
-        """Outages run their course, and nothing new goes wrong."""
-        self.stormy = False
-        self._note("the faults stop")
+    def _settle(self):
+        """Injects no new faults, lets current outages finish, and waits for every job to end."""
+        self.injects_faults = False
+        self._log("the faults stop")
         self.undrain()
         with suppress(Conflict):
-            set_held(self.admin, list(self.promises.acknowledged), False)
-        for _ in range(MOST_CALM_TICKS):
+            set_held(self.admin, list(self.invariants.acknowledged), False)
+        for _ in range(MAX_SETTLE_TICKS):
             self._tick(self._steps(), 6)
-            if self.promises.all_ended:
-                self.promises.at_the_end()
+            if self.invariants.all_ended:
+                self.invariants.at_the_end()
                 return
         waiting = {job.id: job.pending_reason or job.status for job in Job.objects.filter(ended_at=None)}
         raise AssertionError(f"not everything ended once the faults had stopped: {waiting}")
@@ -134,17 +134,17 @@ class History:
 
     def _schedule(self):
         if self.clock >= self.scheduler_down_until:
-            self.promises.after_pass(at_rest=not scheduler_loop.run_pass(self.now))
+            self.invariants.after_pass(at_rest=not scheduler_loop.run_pass(self.now))
 
-    def _set_terms(self):
-        self.promises.preempts = self.random.random() < 0.5
-        actions.set_preemption(self.admin, Pool.objects.get(name=DEFAULT_POOL), self.promises.preempts)
+    def _set_preemption_and_caps(self):
+        self.invariants.preempts = self.random.random() < 0.5
+        actions.set_preemption(self.admin, Pool.objects.get(name=DEFAULT_POOL), self.invariants.preempts)
         for user, workspace in [("member", None), (None, "default")]:
             if self.random.random() < 0.4:
                 caps = self.random.choice([{"max_gpus": 2}, {"max_gpus": 4.5}, {"max_jobs": 2}])
-                self._note(f"{user or workspace} is capped: {caps}")
+                self._log(f"{user or workspace} is capped: {caps}")
                 set_limit(self.admin, user, workspace, caps)
-                self.promises.caps[user] = caps
+                self.invariants.caps[user] = caps
 
     def _add_machine(self):
         name = f"m{len(self.machines)}"
@@ -155,25 +155,25 @@ class History:
         machine.tick()
 
     def _any_machine(self):
-        """Mostly a busy one."""
+        """Picks a random machine, favouring those that run jobs."""
         present = [machine for machine in self.machines if machine.down_until < math.inf]
         busyness = [1 + 4 * sum(one.alive for one in machine.records.values()) for machine in present]
         return self.random.choices(present, busyness)[0]
 
     def _outage(self, what, lengths=OUTAGES):
         seconds = self.random.choice(lengths)
-        self._note(f"{what} for {seconds} s")
+        self._log(f"{what} for {seconds} s")
         return seconds
 
-    def _note(self, text):
-        self.diary.append((self.now, f"* {text}"))
+    def _log(self, text):
+        self.timeline.append((self.now, f"* {text}"))
 
     # What users do
 
     def launch(self):
-        final = self.promises.final
-        unspoilt = [one for one in self.promises.acknowledged if final.get(one, Status.SUCCEEDED) == Status.SUCCEEDED]
-        launch, key = random_launch(self.random, unspoilt), f"key-{len(self.submissions)}"
+        final = self.invariants.final
+        unfailed = [one for one in self.invariants.acknowledged if final.get(one, Status.SUCCEEDED) == Status.SUCCEEDED]
+        launch, key = random_launch(self.random, unfailed), f"key-{len(self.submissions)}"
         caller = self.random.choice(self.users)
         try:
             job_ids = submit(caller, launch, key).job_ids
@@ -183,46 +183,46 @@ class History:
                 self.launch()
             return
         self.submissions.append((caller, launch, key, job_ids))
-        self._note(f"jobs {job_ids} are submitted by {caller.user}, after {launch.after}: {launch.yaml}")
+        self._log(f"jobs {job_ids} are submitted by {caller.user}, after {launch.after}: {launch.yaml}")
         spec = Job.objects.get(id=job_ids[0]).submission.spec
-        self.promises.acknowledged |= dict.fromkeys(job_ids, (spec, launch.after, job_ids))
+        self.invariants.acknowledged |= dict.fromkeys(job_ids, (spec, launch.after, job_ids))
 
     def repeat_launch(self):
         caller, launch, key, job_ids = self.random.choice(self.submissions)
         assert submit(caller, launch, key).job_ids == job_ids, "a repeated submission made other jobs"
 
     def cancel_job(self):
-        job_id = self.random.choice(list(self.promises.acknowledged))
-        self.promises.cancelled.update(cancel(self.admin, [job_id]).job_ids)
+        job_id = self.random.choice(list(self.invariants.acknowledged))
+        self.invariants.cancelled.update(cancel(self.admin, [job_id]).job_ids)
 
     def reorder(self):
-        job_id = self.random.choice(list(self.promises.acknowledged))
+        job_id = self.random.choice(list(self.invariants.acknowledged))
         with suppress(Conflict):
             if self.random.random() < 0.5:
                 set_priority(self.admin, [job_id], self.random.choice([-5, 9]))
             else:
-                set_held(self.admin, [job_id], self.stormy and self.random.random() < 0.7)
+                set_held(self.admin, [job_id], self.injects_faults and self.random.random() < 0.7)
 
     def drain(self):
         machine = self._any_machine()
         if worker := Worker.objects.filter(name=str(machine)).first():
-            self._note(f"{machine} is drained")
+            self._log(f"{machine} is drained")
             actions.drain(self.admin, worker)
-            self.promises.drained_at[worker.name] = math.inf
+            self.invariants.drained_at[worker.name] = math.inf
 
     def undrain(self):
         for worker in Worker.objects.filter(removal_requested_at=None).exclude(drained_at=None, set_aside_until=None):
-            self._note(f"{worker} is put back")
+            self._log(f"{worker} is put back")
             actions.undrain(self.admin, worker)
-            self.promises.drained_at[worker.name] = self.clock
+            self.invariants.drained_at[worker.name] = self.clock
 
     def replace_machine(self):
         machine = self._any_machine()
         if worker := Worker.objects.filter(name=str(machine)).first():
-            self._note(f"{machine} dies for good, and is removed")
+            self._log(f"{machine} dies for good, and is removed")
             machine.lose_power(math.inf)
             actions.remove_worker(self.admin, worker)
-            self.promises.drained_at[worker.name] = math.inf
+            self.invariants.drained_at[worker.name] = math.inf
             self._add_machine()
 
     # What goes wrong
@@ -230,7 +230,7 @@ class History:
     def crash_web(self):
         self.web.crash(self._outage("the web server is down"))
         for allocation in Allocation.objects.filter(observed__in=LIVE).order_by("id").values_list("id", flat=True):
-            if (size := log_files.size_of(allocation)) and self.random.random() < 0.3:  # It had not reached the disk.
+            if (size := log_files.size_of(allocation)) and self.random.random() < 0.3:  # The log's tail was unsynced.
                 with log_files.path_of(allocation).open("r+b") as file:
                     file.truncate(self.random.randrange(size))
 
@@ -254,15 +254,15 @@ class History:
         machine.cut_off_until = self.clock + self._outage(f"{machine} is cut off", PARTITIONS)
 
     def lose_messages(self):
-        if self.web.connections:
-            connection = self.random.choice(self.web.connections)
-            self._note(f"a connection of {connection.machine} breaks")
-            for stream in (connection.to_agent, connection.to_server):
+        if self.web.sockets:
+            socket = self.random.choice(self.web.sockets)
+            self._log(f"a connection of {socket.machine} breaks")
+            for stream in (socket.to_agent, socket.to_server):
                 stream.waiting.clear()
-            self.web.hang_up(connection)
+            self.web.disconnect(socket)
 
     def repeat_message(self):
-        for connection in self.web.connections:
-            for stream in (connection.to_agent, connection.to_server):
+        for socket in self.web.sockets:
+            for stream in (socket.to_agent, socket.to_server):
                 if stream.delivered:
                     stream.put(self.random.choice(stream.delivered))

@@ -1,4 +1,4 @@
-"""What must hold in every history. Wherever it can, it is judged by what the machines did, not by the database."""
+"""What must hold in every history. Where possible, the checks use what the machines did, not the database."""
 
 from collections import Counter, defaultdict
 
@@ -15,10 +15,10 @@ from skyweb.protocol import LIVE, Cause, Phase
 from tests.simulation.workload import CPUS
 
 WAITING = (Status.PENDING, Status.STARTING, Status.RECOVERING)
-SHORT_OF_A_REASON = "Waiting for the scheduler"
+NO_REASON = "Waiting for the scheduler"
 
 
-class Promises:
+class Invariants:
     def __init__(self, history):
         self.history = history
         self.acknowledged = {}  # Job id -> its submission's spec, its dependencies, and its array's jobs.
@@ -26,17 +26,17 @@ class Promises:
         self.final = {}
         self.processes = {}  # By allocation.
         self.by_task = defaultdict(list)
-        self.overdue_at, self.drained_at = {}, {}  # By worker name: the latest time at which it was so.
+        self.overdue_at, self.drained_at = {}, {}  # By worker name: when it was last overdue, or drained.
         self.last_attempt_id = 0
-        self.preempts, self.caps = False, {}  # Caps by user; those of None are the workspace's.
+        self.preempts, self.caps = False, {}  # Caps by username. The key None is the workspace.
 
     # As things happen
 
-    def silent(self, machine, seconds):
+    def on_silence(self, machine, seconds):
         if seconds > settings.WORKER_LOST_AFTER:
             self.overdue_at[str(machine)] = self.history.clock
 
-    def starting(self, process):
+    def on_start(self, process):
         assert process.assignment.id not in self.processes, f"allocation {process.assignment.id} started twice"
         self.processes[process.assignment.id] = process
         if not process.task:
@@ -52,7 +52,7 @@ class Promises:
         if spec.kind == "pipeline" and stage:
             assert self._did_succeed(job_id, stage - 1), f"job {job_id} began stage {stage} too soon"
 
-    def running(self, process):
+    def on_run(self, process):
         if process.task:
             gang = [other for other in self.by_task[process.task] if other.attempt == process.attempt]
             ready = sum(other.seen.phase >= Phase.READY for other in gang)
@@ -107,7 +107,7 @@ class Promises:
         assert sum(int(one.assignment.env["CPUS"]) for one in together) <= CPUS, f"{new.machine} is overfilled"
 
     def _check_caps(self, owner, new):
-        """At each start. Only an attempt that comes back from a lost worker may pass a cap."""
+        """Checks the caps when attempt `new` starts. Only an attempt that returns from a lost worker may exceed one."""
         for user in {owner, None} & self.caps.keys():
             live = Allocation.objects.filter(observed__in=LIVE, purpose="node", attempt__ended_at=None)
             nodes = list(live.filter(job__owner__username=user) if user else live)
@@ -126,8 +126,8 @@ class Promises:
                 assert self._did_succeed(job_id, stage), f"job {job_id} is SUCCEEDED, but stage {stage} did not"
         if status != Status.SUCCEEDED:
             assert Job.objects.get(id=job_id).failure_reason, f"job {job_id} ended {status} without a reason"
-            last_words = {"task__job_id": job_id, "end_reason__in": [EndReason.WORKER_LOST, *TASK_ERRORS]}
-            for attempt in Attempt.objects.filter(**last_words).select_related("task"):
+            final_attempts = {"task__job_id": job_id, "end_reason__in": [EndReason.WORKER_LOST, *TASK_ERRORS]}
+            for attempt in Attempt.objects.filter(**final_attempts).select_related("task"):
                 self._check_cause(attempt, rerun=False)
 
     def _did_succeed(self, job_id, stage):
@@ -135,7 +135,7 @@ class Promises:
         return nodes in Counter(one.attempt for one in self.by_task[job_id, stage] if one.succeeded).values()
 
     def _check_cause(self, attempt, rerun=True):
-        """The recorded end of an attempt is one that really happened."""
+        """Checks that the attempt's recorded end reason really happened."""
         nodes = list(attempt.nodes.select_related("worker"))
         ends = [self.processes[node.id].seen for node in nodes if node.id in self.processes]
         causes, since = {end.cause for end in ends}, attempt.created_at.timestamp()
@@ -161,4 +161,4 @@ class Promises:
     def _check_reasons(self):
         needed = ("status", "held", "admitted", "wait_reason", "queued_as__wait_reason", "submission__gate_reason")
         for job in Job.objects.filter(status__in=WAITING).select_related("queued_as", "submission").only(*needed):
-            assert not job.pending_reason.startswith(SHORT_OF_A_REASON), f"{job} is {job.status} without a reason"
+            assert not job.pending_reason.startswith(NO_REASON), f"{job} is {job.status} without a reason"

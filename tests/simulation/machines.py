@@ -20,7 +20,7 @@ class Process:
     seen: Observation
     step_ends_at: float = math.inf
     dies_at: float = math.inf
-    fate: Cause | None = None  # Set once it has been sent TERM.
+    stop_cause: Cause | None = None  # Set once the process has been sent TERM.
     log: bytes = b""
 
     @property
@@ -43,7 +43,7 @@ class Process:
 
 
 class Machine:
-    """It is the reconciler's runner. `records` is its disk, which outlives the agent."""
+    """A worker, and also its reconciler's Runner. `records` stands for its disk, and survives an agent restart."""
 
     def __init__(self, history, hello):
         self.history, self.hello, self.random = history, hello, history.random
@@ -62,7 +62,7 @@ class Machine:
 
     def kill_agent(self, seconds):
         self.reconciler, self.down_until = None, max(self.down_until, self.history.clock + seconds)
-        self.hang_up()
+        self.disconnect()
 
     def lose_power(self, seconds, unsaved=()):
         self.kill_agent(seconds)
@@ -73,7 +73,7 @@ class Machine:
                     process.log = None
         self.records = {key: process for key, process in self.records.items() if process.log is not None}
 
-    def hang_up(self):
+    def disconnect(self):
         if self.socket:
             self.socket.agent_has_left = True
         self.socket = None
@@ -88,13 +88,13 @@ class Machine:
         if not self.reconciler:
             self.reconciler = Reconciler(self)
             for process in list(self.records.values()):
-                self._tell(process)
+                self._report(process)
         self.reconciler.hand_back_overdue()
         silent = self.history.clock > self.answered_at + protocol.MAX_MISSED_HEARTBEATS * settings.HEARTBEAT
         if self.socket and (silent or (self.reachable and self.socket.server_has_left)):
-            self.hang_up()
+            self.disconnect()
         if not self.socket and self.reachable:
-            self.socket, self.answered_at = self.history.web.dial(self), self.history.clock
+            self.socket, self.answered_at = self.history.web.connect(self), self.history.clock
             self.reconciler.reset_connection()
         if self.socket:
             self._receive()
@@ -111,7 +111,7 @@ class Machine:
                 self.reconciler.confirm_log_bytes(message.log_bytes)
 
     def _send(self):
-        window_is_full = self.history.stormy and self.random.random() < 0.2
+        window_is_full = self.history.injects_faults and self.random.random() < 0.2
         while not window_is_full and (chunk := self.reconciler.take_chunk()):
             self.socket.to_server.put(chunk)
         self.socket.to_server.put(protocol.encode(Report(self.history.clock, self.reconciler.take_observations())))
@@ -120,11 +120,11 @@ class Machine:
 
     def start(self, assignment, want, hosts):
         process = Process(self, assignment, want, Observation(assignment.id, Phase.ASSIGNED))
-        self.history.promises.starting(process)
+        self.history.invariants.on_start(process)
         self.records[assignment.id] = process
-        if self.history.stormy and self.random.random() < 0.03:
+        if self.history.injects_faults and self.random.random() < 0.03:
             self._end(process, Cause.LAUNCH_FAILED)
-        elif self.random.random() < 0.8:  # Otherwise it is still fetching its files.
+        elif self.random.random() < 0.8:  # Otherwise the job is still fetching its files.
             self._advance(process)
 
     def steer(self, allocation, want, hosts):
@@ -145,20 +145,20 @@ class Machine:
         if not process.alive:
             return
         overdue = seen.started_at and clock > seen.started_at + (assignment.time_limit or math.inf)
-        if not process.fate and (overdue or process.want == Want.STOP):
-            process.fate = Cause.TIME_LIMIT if overdue else Cause.STOPPED
+        if not process.stop_cause and (overdue or process.want == Want.STOP):
+            process.stop_cause = Cause.TIME_LIMIT if overdue else Cause.STOPPED
             process.dies_at = clock + self.random.choice([0, 0, 8]) * bool(seen.started_at)
         if seen.started_at:
             process.log += f"{assignment.id} at {clock:.1f}\n".encode()
-        if process.fate:
+        if process.stop_cause:
             if clock >= process.dies_at:
-                self._end(process, process.fate, self.random.choice([0, 143]))
+                self._end(process, process.stop_cause, self.random.choice([0, 143]))
         elif seen.phase == Phase.ASSIGNED:
             seen.phase, seen.started_at = Phase.SETUP, clock
             process.step_ends_at = clock + self.random.uniform(0, 5) * bool(assignment.setup)
-        if process.alive and not process.fate:
+        if process.alive and not process.stop_cause:
             self._work(process)
-        self._tell(process)
+        self._report(process)
 
     def _work(self, process):
         clock, seen, assignment = self.history.clock, process.seen, process.assignment
@@ -167,9 +167,9 @@ class Machine:
             if assignment.setup and self.random.random() < 0.05:
                 self._end(process, Cause.EXITED, 1)
         if seen.phase == Phase.READY and process.want == Want.RUN:
-            self.history.promises.running(process)
+            self.history.invariants.on_run(process)
             seen.phase = Phase.RUNNING
-            seconds = self.random.choice([0, 5, 20, 50, 70]) * bool(process.task and self.history.stormy)
+            seconds = self.random.choice([0, 5, 20, 50, 70]) * bool(process.task and self.history.injects_faults)
             process.step_ends_at = math.inf if assignment.run == SERVE else clock + seconds
         if seen.phase == Phase.RUNNING and clock >= process.step_ends_at:
             self._end(process, Cause.EXITED, self.random.choices([0, 1, 75], [14, 3, 1])[0])
@@ -178,8 +178,8 @@ class Machine:
         seen = process.seen
         seen.in_setup = seen.phase < Phase.RUNNING
         seen.phase, seen.ended_at, seen.cause, seen.exit_code = Phase.ENDED, self.history.clock, cause, exit_code
-        self._tell(process)
+        self._report(process)
 
-    def _tell(self, process):
+    def _report(self, process):
         if self.reconciler and process.assignment.id in self.records:
             self.reconciler.observe(replace(process.seen), len(process.log))

@@ -1,8 +1,10 @@
+"""Runs seeded random histories, and checks the invariants in each."""
+
 import os
 
 import pytest
 
-from tests.simulation.history import play
+from tests.simulation.history import run_history
 
 QUICK, CHUNK = 15, 5
 FIRST = int(os.environ.get("SKYWEB_TEST_SEED", 0))
@@ -15,6 +17,6 @@ CHUNKS = [
 
 
 @pytest.mark.parametrize("seeds", CHUNKS, ids=lambda seeds: f"{seeds[0]}-{seeds[-1]}")
-def test_every_promise_holds_through_random_faults(db, seeds):
+def test_every_invariant_holds_through_random_faults(db, seeds):
     for seed in seeds:
-        play(seed)
+        run_history(seed)

@@ -1,4 +1,4 @@
-"""The simulation has to notice when the logic is broken. Each case breaks one rule, in the product's own source."""
+"""Mutation tests: each case breaks one rule in the product's source, and the simulation must detect it."""
 
 import inspect
 import textwrap
@@ -11,11 +11,11 @@ from jobs.scheduler import attempts, dependencies
 from pools.capacity import Room
 from pools.models import Listening
 from skyweb.agent.connection.reconciler import Reconciler
-from tests.simulation.history import play
+from tests.simulation.history import run_history
 
-MOST_HISTORIES = 100
+MAX_HISTORIES = 100
 
-# The owner, its function, a piece of that function, what takes its place, and the complaint that must follow.
+# Each case: a module or class, a function's name, text in that function, its replacement, and the expected error.
 MUTATIONS = {
     "a GPU in use counts as free": (Room, "take", "times * share.gpu_fraction", "0", "was given twice"),
     "a cap is not counted": (Account, "take", "self.gpus +=", "self.gpus = 0 *", "exceed a cap"),
@@ -45,12 +45,8 @@ MUTATIONS = {
         "not whole",
     ),
     "an assignment that is sent again starts again": (
-        *(
-            Reconciler,
-            "apply_desired",
-            "if wanted.id in self._entries",
-            "if wanted.id in self._entries.keys() - assignments",
-        ),
+        *(Reconciler, "apply_desired", "if wanted.id in self._entries"),
+        "if wanted.id in self._entries.keys() - assignments",
         "started twice",
     ),
 }
@@ -59,13 +55,13 @@ MUTATIONS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MUTATIONS)
 def test_a_broken_rule_is_caught(db, monkeypatch, name):
-    owner, function_name, old, new, complaint = MUTATIONS[name]
+    owner, function_name, old, new, expected_error = MUTATIONS[name]
     function = getattr(owner, function_name)
     source = textwrap.dedent(inspect.getsource(function))
     assert old in source, f"{function_name} has changed; break the same rule in its new form"
     mutant = {}
     exec(source.replace(old, new, 1), function.__globals__, mutant)
     monkeypatch.setattr(owner, function_name, mutant[function_name])
-    with pytest.raises(AssertionError, match=rf"^seed \d+: .*({complaint})"):
-        for seed in range(MOST_HISTORIES):
-            play(seed)
+    with pytest.raises(AssertionError, match=rf"^seed \d+: .*({expected_error})"):
+        for seed in range(MAX_HISTORIES):
+            run_history(seed)

@@ -1,4 +1,4 @@
-"""The random histories again, with arrays of jobs that count as short."""
+"""Runs random histories with arrays of short jobs, so that the scheduler prefetches."""
 
 import json
 from collections import Counter
@@ -17,7 +17,7 @@ TASK = {
 }
 
 
-def test_every_promise_holds_with_lanes(db, monkeypatch):
+def test_every_invariant_holds_with_lanes(db, monkeypatch):
     seen = Counter()
 
     def observe(reconciler, observation, log_size, real=Reconciler.observe):
@@ -35,8 +35,8 @@ def test_every_promise_holds_with_lanes(db, monkeypatch):
     monkeypatch.setattr(prefetch, "SHORT_JOB_SECONDS", 30)
     monkeypatch.setattr(prefetch, "PREFETCH_SECONDS", 10)
     monkeypatch.setattr(history, "random_launch", lambda *_: Launch(json.dumps(TASK), num_jobs=40))
-    monkeypatch.setattr(history.History, "_set_terms", lambda self: None)
+    monkeypatch.setattr(history.History, "_set_preemption_and_caps", lambda self: None)
     monkeypatch.setattr(history.History, "launch", launch)
     for seed in range(FIRST, FIRST + max(COUNT // 10, 4)):
-        history.play(seed)
+        history.run_history(seed)
     assert seen[Cause.EXITED] and seen[Cause.HANDED_BACK]

@@ -1,4 +1,4 @@
-"""Orders of events that are too rare to leave to chance."""
+"""Scripted orders of events that the random histories reach too rarely."""
 
 import pytest
 from django.conf import settings

@@ -1,4 +1,4 @@
-"""The web server's side of the agents' sockets: what the hub and the consumer keep in memory, around the real sync."""
+"""Stands in for the hub and the consumer, around the real code that admits agents and records their reports."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from tests.simulation.machines import Machine
 
 @dataclass
 class Stream:
-    """One direction of a connection. It keeps order, so a message is lost only with all that follow it."""
+    """One direction of a connection. Like TCP, it loses a message only together with all later ones."""
 
     waiting: deque = field(default_factory=deque)
     delivered: list = field(default_factory=list)
@@ -42,10 +42,10 @@ class Socket:
 class Web:
     def __init__(self, history):
         self.history = history
-        self.sockets, self.news = [], {}
+        self.sockets, self.pending = [], {}
         self.down_until = 0
         self.listening_since = None
-        self.last_heard = {}  # By machine, as far as the database has been told.
+        self.last_heard = {}  # By machine: the time of the last report that reached the database.
 
     @property
     def up(self):
@@ -54,44 +54,44 @@ class Web:
     def crash(self, seconds):
         for socket in self.sockets:
             socket.server_has_left = True
-        self.sockets, self.news, self.listening_since = [], {}, None
+        self.sockets, self.pending, self.listening_since = [], {}, None
         self.down_until = max(self.down_until, self.history.clock + seconds)
 
-    def dial(self, machine):
+    def connect(self, machine):
         if not self.up:
             return None
         self.sockets.append(Socket(machine, admit_agents([machine.hello], self.history.now)[0][0]))
         self.last_heard[machine] = self.history.clock
         return self.sockets[-1]
 
-    def hang_up(self, socket):
+    def disconnect(self, socket):
         socket.server_has_left = True
         self.sockets.remove(socket)
-        self._news_of(socket).closed = True
+        self._pending_of(socket).closed = True
 
     def receive(self):
         for socket in [one for one in self.sockets if one.machine.reachable]:
-            # What an abandoned socket had in flight may arrive late, even after its successor has spoken.
-            if socket.agent_has_left and self.history.stormy and self.history.random.random() < 0.5:
+            # Messages on an abandoned socket may arrive late, even after messages on the agent's new socket.
+            if socket.agent_has_left and self.history.injects_faults and self.history.random.random() < 0.5:
                 continue
             while socket.to_server.waiting:
                 self._take(socket, socket.to_server.take())
             if socket.agent_has_left:
-                self.hang_up(socket)
+                self.disconnect(socket)
 
     def record(self):
         if not self.up:
             return
-        news, self.news = self.news, {}
-        if news:
-            record_reports({connection: said for connection, (_, said) in news.items()}, self.history.now)
-        for connection, (machine, said) in news.items():
+        pending, self.pending = self.pending, {}
+        if pending:
+            record_reports({connection: reports for connection, (_, reports) in pending.items()}, self.history.now)
+        for connection, (machine, reports) in pending.items():
             if machine.socket and machine.socket.connection is connection:
-                self.last_heard[machine] = max(self.last_heard[machine], said.heard_at.timestamp())
+                self.last_heard[machine] = max(self.last_heard[machine], reports.heard_at.timestamp())
         record_listening(self.history.now, fresh=self.listening_since is None)
         self.listening_since = self.listening_since or self.history.clock
         for machine, heard in self.last_heard.items():
-            self.history.promises.silent(machine, self.history.clock - max(heard, self.listening_since))
+            self.history.invariants.on_silence(machine, self.history.clock - max(heard, self.listening_since))
 
     def update(self):
         by_connection = {socket.connection: socket for socket in self.sockets}
@@ -99,13 +99,13 @@ class Web:
             if message:
                 by_connection[connection].to_agent.put(protocol.encode(message))
             if not isinstance(message, Desired):
-                self.hang_up(by_connection[connection])
+                self.disconnect(by_connection[connection])
 
     def _take(self, socket, message):
         connection, now = socket.connection, self.history.now
         if isinstance(message, str):
             connection.heard_at = now
-            self._news_of(socket).add(protocol.decode(message), now)
+            self._pending_of(socket).add(protocol.decode(message), now)
             socket.to_agent.put(protocol.encode(Stored()))
             return
         allocation, offset, data = message
@@ -113,5 +113,7 @@ class Web:
             log_files.write(allocation, offset, data)
         socket.to_agent.put(protocol.encode(Stored(len(data))))
 
-    def _news_of(self, socket):
-        return self.news.setdefault(socket.connection, (socket.machine, PendingReports(socket.connection.heard_at)))[1]
+    def _pending_of(self, socket):
+        return self.pending.setdefault(socket.connection, (socket.machine, PendingReports(socket.connection.heard_at)))[
+            1
+        ]

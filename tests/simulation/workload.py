@@ -9,7 +9,7 @@ SERVE = "serve"  # A script that runs until it is stopped.
 CPUS, GPUS = 4, 2  # Of every machine.
 
 
-def random_launch(random, unspoilt_jobs):
+def random_launch(random, unfailed_jobs):
     kind = random.choices(["plain", "pipeline", "group", "array"], [3, 2, 2, 2])[0]
     tasks = [_task(random, stage, small=kind == "group") for stage in range(2 if kind in ("pipeline", "group") else 1)]
     header = {"name": kind}
@@ -25,7 +25,7 @@ def random_launch(random, unspoilt_jobs):
         "\n---\n".join(map(json.dumps, [header, *tasks] if len(tasks) > 1 else tasks)),
         overrides=overrides,
         num_jobs=3 if kind == "array" else None,
-        after=[random.choice(unspoilt_jobs)] if unspoilt_jobs and random.random() < 0.25 else [],
+        after=[random.choice(unfailed_jobs)] if unfailed_jobs and random.random() < 0.25 else [],
     )
 
 
