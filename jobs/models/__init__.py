@@ -1,11 +1,13 @@
+from jobs.models.attempts import Allocation, Attempt
 from jobs.models.counts import NameList, Tally
 from jobs.models.forwarding import Forwarding
-from jobs.models.jobs import Allocation, Attempt, Event, Job, Label, Shape, Submission, Task, Upload
+from jobs.models.jobs import Event, Job, Shape, Task
 from jobs.models.limits import Limit
 from jobs.models.notifications import Destination, Notification
 from jobs.models.retention import Inventory, Leftover
 from jobs.models.schedules import Schedule, ScheduledRun
-from jobs.models.storage import Output, Storage, Use
+from jobs.models.storage import Output, Storage, Upload, Use
+from jobs.models.submissions import Label, Submission
 from jobs.models.usage import JobCost, Meter, Price, Usage
 
 __all__ = [

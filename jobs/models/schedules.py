@@ -3,7 +3,7 @@
 from django.db import models
 from django.utils import timezone
 
-from jobs.models.jobs import Submission
+from jobs.models.submissions import Submission
 from pools.models import Pool
 from users.models import User, Workspace
 

@@ -9,9 +9,26 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from jobs.models.jobs import Submission, Task
+from jobs.models.jobs import Task
+from jobs.models.submissions import Submission
 from pools.models.volumes import Volume, new_key
 from users.models import User, Workspace
+
+
+class Upload(models.Model):
+    """A checked archive of local files. It is kept per user, so that knowing a digest gives nobody the files."""
+
+    owner = models.ForeignKey(User, models.PROTECT, related_name="uploads")
+    digest = models.CharField(max_length=64)
+    packed_bytes = models.PositiveBigIntegerField()
+    unpacked_bytes = models.PositiveBigIntegerField()
+    created_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["digest", "owner"], name="one_upload_per_owner")]
+
+    def __str__(self) -> str:
+        return self.digest[:12]
 
 
 class Saved(NamedTuple):

@@ -1,0 +1,100 @@
+"""An Attempt is one try of a task, and has an Allocation for each of its nodes."""
+
+from django.db import models
+from django.db.models import Q
+
+from jobs.models.jobs import Job, Task
+from jobs.planner.recovery import NodeEnd
+from jobs.states import EndReason
+from pools.models import PoolVersion, Worker
+from skyweb.protocol import Cause, Phase, Want
+
+
+class Attempt(models.Model):
+    task = models.ForeignKey(Task, models.CASCADE, related_name="attempts", db_index=False)
+    number = models.PositiveIntegerField()
+    created_at = models.DateTimeField()
+    started_at = models.DateTimeField(null=True, blank=True)
+    ended_at = models.DateTimeField(null=True, blank=True)
+    # Set when the scheduler interrupts it: what happened, and on which worker.
+    interruption = models.CharField(max_length=20, choices=EndReason, blank=True)
+    interrupted_on = models.CharField(max_length=100, blank=True)
+    end_reason = models.CharField(max_length=20, choices=EndReason, blank=True)
+    end_message = models.TextField(blank=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["task", "number"], name="one_attempt_per_number"),
+            models.UniqueConstraint(fields=["task"], condition=Q(ended_at=None), name="one_unended_attempt"),
+        ]
+
+    def __str__(self) -> str:
+        return f"attempt {self.number}"
+
+
+class Allocation(models.Model):
+    """Something that a worker is asked to run, with a log: mostly one node of an attempt."""
+
+    class Purpose(models.TextChoices):
+        NODE = "node"
+        CALLBACK = "callback"  # A task's event_callback. It has no worker until its turn comes.
+        POOL_SETUP = "pool_setup"
+
+    purpose = models.CharField(max_length=10, choices=Purpose, default=Purpose.NODE)
+    worker = models.ForeignKey(
+        Worker, models.PROTECT, null=True, blank=True, related_name="allocations", db_index=False
+    )
+    pool_version = models.ForeignKey(
+        PoolVersion, models.PROTECT, null=True, blank=True, related_name="+", db_index=False
+    )
+    job = models.ForeignKey(Job, models.CASCADE, null=True, blank=True, related_name="allocations")
+    task = models.ForeignKey(Task, models.CASCADE, null=True, blank=True, related_name="allocations", db_index=False)
+    attempt = models.ForeignKey(Attempt, models.CASCADE, null=True, blank=True, related_name="nodes", db_index=False)
+    rank = models.PositiveIntegerField(default=0)
+    callback_event = models.CharField(max_length=20, blank=True)
+
+    # Written by the scheduler.
+    alternative = models.PositiveIntegerField(default=0, help_text="Which of the task's resources was chosen.")
+    cpus = models.FloatField(default=0)
+    memory = models.FloatField(default=0)
+    gpus = models.JSONField(default=list, blank=True)
+    gpu_fraction = models.FloatField(default=1)
+    whole_worker = models.BooleanField(default=False)
+    lane = models.PositiveBigIntegerField(null=True, blank=True, help_text="The allocation whose share it inherits.")
+    address = models.CharField(max_length=255, blank=True)
+    peers = models.JSONField(default=dict, blank=True)  # Task name -> its nodes' addresses, for a gang or a group.
+    desired = models.PositiveSmallIntegerField(
+        choices=[(want.value, want.name) for want in Want], default=Want.RUN.value
+    )
+
+    idle_below = models.FloatField(default=0, help_text="Percent of GPU use; 0 if it is not watched.")
+
+    # Written by the worker's socket.
+    idle_since = models.DateTimeField(null=True, blank=True)  # The first and last of an unbroken run of idle readings.
+    idle_until = models.DateTimeField(null=True, blank=True)
+    observed = models.PositiveSmallIntegerField(choices=[(phase.value, phase.name) for phase in Phase], default=0)
+    started_at = models.DateTimeField(null=True, blank=True)
+    ended_at = models.DateTimeField(null=True, blank=True)
+    cause = models.CharField(max_length=20, blank=True)
+    in_setup = models.BooleanField(default=False)
+    exit_code = models.IntegerField(null=True, blank=True)
+    signal = models.CharField(max_length=20, blank=True)
+    detail = models.TextField(blank=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["attempt", "rank"], name="one_allocation_per_rank")]
+        indexes = [
+            models.Index(fields=["observed", "worker"]),
+            models.Index(fields=["worker"], condition=Q(purpose="pool_setup"), name="pool_setups"),
+        ]
+
+    def __str__(self) -> str:
+        return f"allocation {self.pk}"
+
+    @property
+    def ended(self) -> bool:
+        return self.observed == Phase.ENDED
+
+    def end(self, worker_name: str) -> NodeEnd:
+        cause, at = self.cause or Cause.VANISHED, self.ended_at.timestamp() if self.ended_at else 0
+        return NodeEnd(self.rank, worker_name, cause, at, self.in_setup, self.exit_code, self.signal, self.detail)
