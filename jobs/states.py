@@ -1,10 +1,10 @@
-"""The few states that the scheduler keeps, the many reasons for an end, and the statuses that users see."""
+"""The scheduler's task states, the reasons why an attempt or task ends, and the statuses that users see."""
 
 from django.db import models
 
 
 class Status(models.TextChoices):
-    """SkyPilot's names."""
+    """The same names as in SkyPilot."""
 
     PENDING = "PENDING"
     STARTING = "STARTING"
@@ -25,14 +25,15 @@ FAILURES = tuple(status for status in Status if status.startswith("FAILED"))
 
 
 class TaskState(models.TextChoices):
-    BLOCKED = "blocked"  # Behind an earlier stage, a dependency, its array's limit, or its group's first task.
+    BLOCKED = "blocked"  # Waits for an earlier stage, a dependency, its array's limit, or its group's first task.
     QUEUED = "queued"
     ACTIVE = "active"  # It has an attempt that has not ended.
-    RESTING = "resting"  # Between attempts: backing off, or exclusive and unsure that the last one is dead.
+    # Between attempts: it is backing off, or is exclusive and its last attempt may still be running on a lost worker.
+    RESTING = "resting"
     ENDED = "ended"
 
 
-MOVES = {
+ALLOWED_TRANSITIONS = {
     TaskState.BLOCKED: {TaskState.QUEUED, TaskState.ACTIVE, TaskState.ENDED},
     TaskState.QUEUED: {TaskState.ACTIVE, TaskState.ENDED},
     TaskState.ACTIVE: {TaskState.QUEUED, TaskState.RESTING, TaskState.ENDED},

@@ -31,7 +31,7 @@ _NEW_NAMES = """SELECT DISTINCT name FROM jobs_job WHERE id IN %s
 _UNTALLIED = "SELECT id FROM jobs_job WHERE NOT tallied AND status IN %s ORDER BY status, submission_id LIMIT %s"
 
 
-def load_jobs(job_ids: list[int], defer: tuple[str, ...] = Submission.FOR_PEOPLE) -> list[Job]:
+def load_jobs(job_ids: list[int], defer: tuple[str, ...] = Submission.DISPLAY_ONLY_FIELDS) -> list[Job]:
     """Loads the jobs in the given order, with the related rows that a list shows, deferring `defer` on submissions.
 
     Each relation has its own query, because a join would build a new owner, workspace and pool object for every job.

@@ -1,3 +1,5 @@
+"""The jobs app's tables. A submission has jobs, a job has tasks, a task has attempts, and an attempt has nodes."""
+
 from jobs.models.attempts import Allocation, Attempt
 from jobs.models.counts import NameList, Tally
 from jobs.models.forwarding import Forwarding

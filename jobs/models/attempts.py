@@ -16,7 +16,7 @@ class Attempt(models.Model):
     created_at = models.DateTimeField()
     started_at = models.DateTimeField(null=True, blank=True)
     ended_at = models.DateTimeField(null=True, blank=True)
-    # Set when the scheduler interrupts it: what happened, and on which worker.
+    # Set when the scheduler stops the attempt's nodes: why, and because of which worker.
     interruption = models.CharField(max_length=20, choices=EndReason, blank=True)
     interrupted_on = models.CharField(max_length=100, blank=True)
     end_reason = models.CharField(max_length=20, choices=EndReason, blank=True)
@@ -33,11 +33,11 @@ class Attempt(models.Model):
 
 
 class Allocation(models.Model):
-    """Something that a worker is asked to run, with a log: mostly one node of an attempt."""
+    """One thing that a worker is asked to run, with its own log. Most are one node of an attempt."""
 
     class Purpose(models.TextChoices):
         NODE = "node"
-        CALLBACK = "callback"  # A task's event_callback. It has no worker until its turn comes.
+        CALLBACK = "callback"  # One run of a task's event_callback. It has no worker until the scheduler dispatches it.
         POOL_SETUP = "pool_setup"
 
     purpose = models.CharField(max_length=10, choices=Purpose, default=Purpose.NODE)
@@ -54,23 +54,30 @@ class Allocation(models.Model):
     callback_event = models.CharField(max_length=20, blank=True)
 
     # Written by the scheduler.
-    alternative = models.PositiveIntegerField(default=0, help_text="Which of the task's resources was chosen.")
+    alternative = models.PositiveIntegerField(
+        default=0, help_text="The position of the chosen alternative in the task's resources."
+    )
     cpus = models.FloatField(default=0)
     memory = models.FloatField(default=0)
     gpus = models.JSONField(default=list, blank=True)
     gpu_fraction = models.FloatField(default=1)
     whole_worker = models.BooleanField(default=False)
-    lane = models.PositiveBigIntegerField(null=True, blank=True, help_text="The allocation whose share it inherits.")
+    lane = models.PositiveBigIntegerField(
+        null=True, blank=True, help_text="For a prefetched job, the allocation whose share it takes over."
+    )
     address = models.CharField(max_length=255, blank=True)
     peers = models.JSONField(default=dict, blank=True)  # Task name -> its nodes' addresses, for a gang or a group.
     desired = models.PositiveSmallIntegerField(
         choices=[(want.value, want.name) for want in Want], default=Want.RUN.value
     )
 
-    idle_below = models.FloatField(default=0, help_text="Percent of GPU use; 0 if it is not watched.")
+    idle_below = models.FloatField(
+        default=0, help_text="GPU use under this percentage counts as idle. 0 turns the check off."
+    )
 
-    # Written by the worker's socket.
-    idle_since = models.DateTimeField(null=True, blank=True)  # The first and last of an unbroken run of idle readings.
+    # Written by jobs/agents/, from the agent's reports.
+    # The first and last times of the latest unbroken series of idle GPU readings.
+    idle_since = models.DateTimeField(null=True, blank=True)
     idle_until = models.DateTimeField(null=True, blank=True)
     observed = models.PositiveSmallIntegerField(choices=[(phase.value, phase.name) for phase in Phase], default=0)
     started_at = models.DateTimeField(null=True, blank=True)
@@ -96,5 +103,6 @@ class Allocation(models.Model):
         return self.observed == Phase.ENDED
 
     def end(self, worker_name: str) -> NodeEnd:
+        """Returns how the allocation ended. One that has not ended counts as VANISHED, as when its worker is lost."""
         cause, at = self.cause or Cause.VANISHED, self.ended_at.timestamp() if self.ended_at else 0
         return NodeEnd(self.rank, worker_name, cause, at, self.in_setup, self.exit_code, self.signal, self.detail)

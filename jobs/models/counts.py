@@ -1,4 +1,4 @@
-"""Sums of the jobs that have ended, which jobs/listing/counts.py keeps and jobs/listing/search.py reads."""
+"""Stored counts and names of ended jobs. jobs/listing/counts.py writes them, and jobs/listing/search.py reads them."""
 
 from django.db import models
 
@@ -8,15 +8,17 @@ from users.models import User, Workspace
 
 
 class Tally(models.Model):
-    """How many tallied jobs are alike in all that a list can filter them by."""
+    """The number of ended jobs that have one facet value, status, workspace, owner and pool."""
 
     class Facet(models.TextChoices):
+        """The filter that a tally answers, besides status, workspace, owner and pool."""
+
         ALL = "all"
         NAME = "name"
         ARRAY = "array"  # The value is the submission's id.
-        KEY = "key"  # Of a label.
+        KEY = "key"  # The value is a label's key.
         LABEL = "label"  # The value is KEY=VALUE.
-        MONTH = "month"  # Of submission, in UTC, as in 2026-03.
+        MONTH = "month"  # The value is the month of submission, in UTC, such as 2026-03.
 
     facet = models.CharField(max_length=5, choices=Facet)
     value = models.TextField(blank=True)
@@ -26,7 +28,7 @@ class Tally(models.Model):
     pool = models.ForeignKey(Pool, models.DO_NOTHING, related_name="+", db_index=False, db_constraint=False)
 
     jobs = models.PositiveBigIntegerField()
-    # The ids of their first and last submissions, between which a page looks for them.
+    # The lowest and highest submission ids among these jobs. They limit the range that a list has to search.
     oldest = models.PositiveBigIntegerField()
     newest = models.PositiveBigIntegerField()
 
@@ -37,7 +39,10 @@ class Tally(models.Model):
 
 
 class NameList(models.Model):
-    """The names that one round of tallying met for the first time. A search reads long rows far faster than many."""
+    """The job names that first appeared in one round of counting.
 
-    names = models.TextField(help_text="A line for each.")
-    lowered = models.TextField()
+    They share a row because a substring search reads a few long rows much faster than many short ones.
+    """
+
+    names = models.TextField(help_text="One name on each line.")
+    lowered = models.TextField()  # `names` in lower case.

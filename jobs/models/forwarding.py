@@ -4,11 +4,11 @@ from django.db import models
 
 
 class Forwarding(models.Model):
-    """One store has every log up to the last allocation's, but for the rest of the open ones."""
+    """One log store's progress. It has the whole of every log up to `last_allocation`, except for `open_logs`."""
 
     store = models.CharField(max_length=20, primary_key=True)
     last_allocation = models.PositiveBigIntegerField()
-    open_logs = models.JSONField(default=dict)  # Allocation id, as text -> the bytes that the store has.
+    open_logs = models.JSONField(default=dict)  # Allocation id, as a string -> how many bytes the store has.
     sent_at = models.DateTimeField(null=True)
     behind_since = models.DateTimeField(null=True)
     error = models.TextField(blank=True)

@@ -1,4 +1,4 @@
-"""A submission makes jobs; a job has tasks; a task is tried in attempts; an attempt has an allocation per node."""
+"""Jobs, their tasks and events, and the shapes by which tasks are queued."""
 
 from datetime import datetime
 from functools import cached_property
@@ -14,13 +14,13 @@ from pools.models import Pool
 from skyweb.base.db.json_values import from_json
 from users.models import User, Workspace
 
-# For a key that is copied from a submission or a shape, where the database has checked it. PostgreSQL would check it
-# again for each job, which took a quarter of an array's submit.
-COPIED: dict[str, Any] = {"db_index": False, "db_constraint": False}
+# Options for a foreign key whose value is copied from a submission or shape, where the database has already checked it.
+# Checking it again for each job would take PostgreSQL a quarter of the time to submit an array.
+UNCHECKED_FK: dict[str, Any] = {"db_index": False, "db_constraint": False}
 
 
 class Shape(models.Model):
-    """What some tasks ask of a pool. The queue is read shape by shape, and equal tasks wait for the same reason."""
+    """A stored Request in one pool. Queued tasks that have the same shape form one queue and share a wait reason."""
 
     pool = models.ForeignKey(Pool, models.CASCADE, related_name="shapes")
     digest = models.CharField(max_length=64)
@@ -40,11 +40,11 @@ class Shape(models.Model):
 
 
 class Timed(models.Model):
-    """The outcome and running time that a job and a task both have."""
+    """The fields for the result and running time, which Job and Task have in common."""
 
     started_at = models.DateTimeField(null=True, blank=True)
     ended_at = models.DateTimeField(null=True, blank=True)
-    ran_for = models.FloatField(default=0, help_text="Seconds, in attempts that have ended.")
+    ran_for = models.FloatField(default=0, help_text="Seconds of running time in attempts that have ended.")
     running_since = models.DateTimeField(null=True, blank=True)
     exit_code = models.IntegerField(null=True, blank=True)
     failure_reason = models.TextField(blank=True)
@@ -53,7 +53,7 @@ class Timed(models.Model):
         abstract = True
 
     def duration(self, now: datetime) -> float:
-        """Seconds spent in setup and run. Waiting and recovering do not count."""
+        """Returns the seconds spent in `setup` and `run`. Time spent waiting or recovering does not count."""
         return self.ran_for + (max(0, (now - self.running_since).total_seconds()) if self.running_since else 0)
 
 
@@ -61,41 +61,43 @@ class Job(Timed):
     submission = models.ForeignKey(Submission, models.CASCADE, related_name="jobs", db_index=False)
     rank = models.PositiveIntegerField(default=0)
     name = models.CharField(max_length=255)
-    owner = models.ForeignKey(User, models.PROTECT, related_name="jobs", **COPIED)
-    workspace = models.ForeignKey(Workspace, models.PROTECT, related_name="jobs", **COPIED)
+    owner = models.ForeignKey(User, models.PROTECT, related_name="jobs", **UNCHECKED_FK)
+    workspace = models.ForeignKey(Workspace, models.PROTECT, related_name="jobs", **UNCHECKED_FK)
     priority = models.IntegerField(default=0)
-    held = models.BooleanField(default=False, help_text="It does not start until it is released.")
+    held = models.BooleanField(default=False, help_text="A held job does not start until it is released.")
     submitted_at = models.DateTimeField()
     retry_of = models.ForeignKey("self", models.SET_NULL, null=True, blank=True, related_name="retries", db_index=False)
 
-    # The cancel request. It is never cleared.
+    # A request to cancel the job. These fields are never cleared.
     cancel_requested_at = models.DateTimeField(null=True, blank=True)
     cancel_reason = models.CharField(max_length=20, choices=EndReason, blank=True)
     cancel_message = models.TextField(blank=True)
 
-    # Whoever changes something that the job depends on sets this to now; the scheduler also uses it as a timer.
+    # When the scheduler must next load this job. Code that changes something the job depends on sets this to now (see
+    # `mark_due`). The scheduler sets a later time to use it as a timer.
     due_at = models.DateTimeField(null=True, blank=True)
 
-    # Rolled up from the tasks.
-    admitted = models.BooleanField(default=True)
+    admitted = models.BooleanField(default=True)  # False while it waits for a dependency or its array's limit.
+
+    # The scheduler derives these from the job's tasks. `queued_as` is the shape of the task that is queued, if any.
     status = models.CharField(max_length=20, choices=Status, default=Status.PENDING)
-    pool = models.ForeignKey(Pool, models.PROTECT, related_name="jobs", **COPIED)
+    pool = models.ForeignKey(Pool, models.PROTECT, related_name="jobs", **UNCHECKED_FK)
     recovery_count = models.PositiveIntegerField(default=0)
     queued_as = models.ForeignKey(Shape, models.PROTECT, null=True, blank=True, related_name="+", db_index=False)
-    wait_reason = models.TextField(blank=True, help_text="Why it waits, when that is not for a worker.")
-    idle_since = models.DateTimeField(null=True, blank=True, help_text="Set while it is flagged for idle GPUs.")
+    wait_reason = models.TextField(blank=True, help_text="Why the job waits, when it is not in the queue.")
+    idle_since = models.DateTimeField(null=True, blank=True, help_text="Set while the job is flagged for idle GPUs.")
 
-    tallied = models.BooleanField(default=False, help_text="It has ended, and the tallies include it.")
+    tallied = models.BooleanField(default=False, help_text="The job has ended, and the stored job counts include it.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["submission", "rank"], name="one_job_per_rank")]
-        # Ids rise with submissions, so these serve lists of jobs and lists that fold arrays alike.
+        # Job ids rise with submission ids, so these indexes serve both plain lists and lists with one row per array.
         indexes = [
             *(models.Index(fields=[column, "submission", "id"]) for column in ("status", "owner", "pool", "workspace")),
             models.Index(fields=["name", "submission"]),
             models.Index(fields=["-due_at", "id"], condition=Q(due_at__isnull=False), name="due_jobs"),
             models.Index(fields=["retry_of"], condition=Q(retry_of__isnull=False), name="retries"),
-            # Counting what the tallies lack reads only this, and not the rows.
+            # This index covers the query that counts untallied jobs, so that query reads no table rows.
             models.Index(
                 fields=["status", "submission", "workspace", "owner", "pool", "name", "tallied"],
                 condition=Q(tallied=False),
@@ -110,6 +112,7 @@ class Job(Timed):
 
     @property
     def pending_reason(self) -> str:
+        """Why the job is not running yet, for users. It is empty if the job is not waiting."""
         if self.status not in (Status.PENDING, Status.STARTING, Status.RECOVERING):
             return ""
         if self.held:
@@ -122,21 +125,21 @@ class Task(Timed):
     job = models.ForeignKey(Job, models.CASCADE, related_name="tasks", db_index=False)
     stage = models.PositiveIntegerField(default=0)
     name = models.CharField(max_length=255)
-    pool = models.ForeignKey(Pool, models.PROTECT, related_name="tasks", **COPIED)
+    pool = models.ForeignKey(Pool, models.PROTECT, related_name="tasks", **UNCHECKED_FK)
     shape = models.ForeignKey(Shape, models.PROTECT, related_name="tasks", db_index=False)
-    # The job's, copied so that one index orders the queue.
+    # Copies of the job's fields, so that one index on this table can order the queue.
     priority = models.IntegerField(default=0)
     held = models.BooleanField(default=False)
 
     state = models.CharField(max_length=10, choices=TaskState, default=TaskState.BLOCKED)
-    stopping = models.BooleanField(default=False, help_text="It has been told to end.")
+    stopping = models.BooleanField(default=False, help_text="The task has been told to stop, and will not run again.")
     end_reason = models.CharField(max_length=20, choices=EndReason, blank=True)
     attempt_count = models.PositiveIntegerField(default=0)
     retry_at = models.DateTimeField(null=True, blank=True)
-    # Worker id -> how much the next attempt would rather avoid it; negative to prefer it.
+    # Worker id -> 1 if the next attempt should avoid that worker, or -1 if it should prefer it.
     aversions = models.JSONField(default=dict, blank=True)
 
-    # Each kind of trouble has a budget of its own.
+    # Failures so far. Each kind has a separate limit; see jobs/planner/recovery.py.
     errors = models.PositiveIntegerField(default=0)
     evictions = models.PositiveIntegerField(default=0)
     launch_failures = models.PositiveIntegerField(default=0)
@@ -167,13 +170,15 @@ class Task(Timed):
 
 
 class Event(models.Model):
-    """One move of a job, written in the move's own transaction."""
+    """One entry in a job's history. It is written in the same transaction as the change that it records."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="events")
     task = models.ForeignKey(Task, models.CASCADE, null=True, blank=True, related_name="+", db_index=False)
     at = models.DateTimeField()
     status = models.CharField(max_length=20, choices=Status, blank=True)
-    actor = models.CharField(max_length=150, blank=True, help_text="Empty for the scheduler.")
+    actor = models.CharField(
+        max_length=150, blank=True, help_text="The user who made the change. Empty for the scheduler."
+    )
     message = models.TextField()
 
     def __str__(self) -> str:

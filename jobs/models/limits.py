@@ -1,3 +1,5 @@
+"""The fair-share weights, caps and priority ceilings that admins set."""
+
 from django.db import models
 from django.db.models import Q
 
@@ -5,7 +7,7 @@ from users.models import User, Workspace
 
 
 class Limit(models.Model):
-    """What an admin has set for a user, for a workspace, or with neither for each user who has no such value."""
+    """The limits of one user or one workspace. The row that has neither holds the defaults for each user."""
 
     user = models.OneToOneField(User, models.CASCADE, null=True, blank=True, related_name="+")
     workspace = models.OneToOneField(Workspace, models.CASCADE, null=True, blank=True, related_name="+")

@@ -1,4 +1,4 @@
-"""Where notifications may go, and the outbox that they wait in."""
+"""The destinations of notifications, and the outbox of notifications to send."""
 
 import uuid
 
@@ -9,7 +9,7 @@ from users.models import Workspace
 
 
 class Destination(models.Model):
-    """Only admins make these. Members know one by its name."""
+    """An address for notifications. Only admins create destinations, and members refer to them by name."""
 
     WEBHOOK = "webhook"
 
@@ -24,12 +24,14 @@ class Destination(models.Model):
 
 class Notification(models.Model):
     destination = models.ForeignKey(Destination, models.CASCADE, related_name="notifications", db_index=False)
-    occasion = models.CharField(max_length=100, help_text="What it is about, which is told only once.")
+    occasion = models.CharField(max_length=100, help_text="Identifies the event, so that it is sent only once.")
     event_id = models.UUIDField(default=uuid.uuid4)
     job = models.ForeignKey(Job, models.SET_NULL, null=True, blank=True, related_name="+")
     payload = models.JSONField()
     created_at = models.DateTimeField()
-    due_at = models.DateTimeField(null=True, blank=True, db_index=True, help_text="Empty once delivered or given up.")
+    due_at = models.DateTimeField(
+        null=True, blank=True, db_index=True, help_text="When to try next. Empty after delivery or the last try."
+    )
     tries = models.PositiveIntegerField(default=0)
     delivered_at = models.DateTimeField(null=True, blank=True)
     error = models.TextField(blank=True)

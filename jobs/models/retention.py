@@ -20,8 +20,10 @@ class Inventory(models.Model):
     """The running total for one kind of data, such as logs, so that retention need not measure it all again."""
 
     name = models.CharField(max_length=20, primary_key=True)
-    last_key = models.PositiveBigIntegerField(default=0, help_text="The last job or worker that was entered.")
-    size = models.BigIntegerField(default=0, help_text="Bytes, of the leftovers that are still there.")
+    last_key = models.PositiveBigIntegerField(
+        default=0, help_text="The id of the last job or worker that was recorded."
+    )
+    size = models.BigIntegerField(default=0, help_text="Bytes of recorded data that have not been removed.")
 
     def __str__(self) -> str:
         return self.name
@@ -35,7 +37,7 @@ class Leftover(models.Model):
 
     inventory = models.ForeignKey(Inventory, models.CASCADE, related_name="leftovers", db_index=False)
     key = models.PositiveBigIntegerField()
-    ended_at = models.DateTimeField(null=True, blank=True, help_text="Empty while it may still grow.")
+    ended_at = models.DateTimeField(null=True, blank=True, help_text="Empty while the data may still grow.")
     size = models.PositiveBigIntegerField(default=0)
     removed_at = models.DateTimeField(null=True, blank=True)
 

@@ -1,4 +1,4 @@
-"""Launches that recur, and what became of each time that one was due."""
+"""Recurring launches, and the outcome of each run that was due."""
 
 from django.db import models
 from django.utils import timezone
@@ -25,19 +25,24 @@ class Schedule(models.Model):
     time_zone = models.CharField(max_length=255)
     overlap = models.CharField(max_length=10, choices=Overlap)
     missed = models.CharField(max_length=10, choices=Missed)
-    next_at = models.DateTimeField(null=True, blank=True, db_index=True, help_text="Empty while it is paused.")
-    # These two are there for a clock that jumps.
-    planned_at = models.DateTimeField(default=timezone.now, help_text="When its next time was worked out.")
-    active_since = models.DateTimeField(null=True, blank=True, help_text="When it was made or last resumed.")
+    next_at = models.DateTimeField(
+        null=True, blank=True, db_index=True, help_text="Empty while the schedule is paused."
+    )
+    # `planned_at` and `active_since` let the launcher detect and handle a clock that has jumped.
+    planned_at = models.DateTimeField(default=timezone.now, help_text="When the next run time was computed.")
+    active_since = models.DateTimeField(
+        null=True, blank=True, help_text="When the schedule was created or last resumed."
+    )
     latest = models.ForeignKey(Submission, models.SET_NULL, null=True, blank=True, related_name="+")
 
-    sealed_launch = models.TextField()  # The request itself, which each run makes anew. It may hold secrets.
-    # What the request's names meant when it was made. See jobs/actions/ownership.py for the second.
+    sealed_launch = models.TextField()  # The encrypted launch request, which each run submits. It may hold secrets.
+    # The pool, and the owners of the volumes and secrets, that the request's names referred to when the schedule was
+    # created. See jobs/actions/ownership.py.
     pool = models.ForeignKey(Pool, models.PROTECT, null=True, blank=True, related_name="+", db_index=False)
     owners = models.JSONField(default=dict, blank=True)
-    yaml = models.TextField()  # Without them.
-    uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest. Its runs need these kept.
-    notify = models.JSONField(default=list, blank=True, help_text="The destinations that hear of a refused run.")
+    yaml = models.TextField()  # The task file without its secrets, for display.
+    uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest. Retention must keep these uploads.
+    notify = models.JSONField(default=list, blank=True, help_text="The destinations to notify of a refused run.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["owner", "name"], name="one_schedule_per_name")]
@@ -57,7 +62,7 @@ class ScheduledRun(models.Model):
     due_at = models.DateTimeField()
     outcome = models.CharField(max_length=10, choices=Outcome)
     message = models.TextField(blank=True)
-    target = models.CharField(max_length=20, blank=True, help_text="The job or the array that it launched.")
+    target = models.CharField(max_length=20, blank=True, help_text="The job or array that this run launched.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["schedule", "due_at"], name="one_run_per_time")]

@@ -1,4 +1,4 @@
-"""What outlives a job's attempts: its outputs, and the volumes and buckets that it uses."""
+"""The data of jobs: uploads, outputs, named storage, and which tasks use which volumes and buckets."""
 
 import json
 import stat
@@ -16,7 +16,7 @@ from users.models import User, Workspace
 
 
 class Upload(models.Model):
-    """A checked archive of local files. It is kept per user, so that knowing a digest gives nobody the files."""
+    """A verified archive of local files. It belongs to one user, so knowing its digest gives others no access."""
 
     owner = models.ForeignKey(User, models.PROTECT, related_name="uploads")
     digest = models.CharField(max_length=64)
@@ -32,6 +32,8 @@ class Upload(models.Model):
 
 
 class Saved(NamedTuple):
+    """One file, folder or link in an Output's manifest."""
+
     mode: int
     size: int
     mtime: float
@@ -39,10 +41,11 @@ class Saved(NamedTuple):
 
 
 class Output(models.Model):
-    """The last whole save of one task's $SKYWEB_OUTPUT."""
+    """The latest complete save of one task's $SKYWEB_OUTPUT."""
 
     task = models.OneToOneField(Task, models.CASCADE, related_name="output")
-    manifest = models.TextField(default="{}")  # JSON, but not jsonb, which refuses a name that is not UTF-8.
+    # JSON in a text column, because PostgreSQL's jsonb rejects file names that are not valid UTF-8.
+    manifest = models.TextField(default="{}")
     size = models.PositiveBigIntegerField(default=0, help_text="Bytes.")
     attempt = models.PositiveIntegerField(null=True, blank=True)
     saved_at = models.DateTimeField(null=True, blank=True)
@@ -61,7 +64,7 @@ class Output(models.Model):
 
 
 class Storage(models.Model):
-    """A bucket that a task file has named. It is ours to delete only if it holds a marker with this key."""
+    """A bucket that a task file has named. skyweb deletes it only if it contains a marker object with `key`."""
 
     name = models.CharField(max_length=255)
     url = models.CharField(max_length=300)
@@ -70,8 +73,10 @@ class Storage(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     key = models.CharField(max_length=32, default=new_key, editable=False)
     persistent = models.BooleanField(default=True)
-    cleanup_job = models.PositiveBigIntegerField(null=True, blank=True, help_text="The job that is deleting it.")
-    error = models.TextField(blank=True, help_text="Why it could not be deleted.")
+    cleanup_job = models.PositiveBigIntegerField(
+        null=True, blank=True, help_text="The job that is deleting the bucket."
+    )
+    error = models.TextField(blank=True, help_text="Why the bucket could not be deleted.")
     removed_at = models.DateTimeField(null=True, blank=True)
 
     class Meta:
@@ -85,7 +90,7 @@ class Storage(models.Model):
 
 
 class Use(models.Model):
-    """One task of a submission names a volume or a bucket."""
+    """Records that one task of a submission uses a volume or a named bucket."""
 
     submission = models.ForeignKey(Submission, models.CASCADE, related_name="uses")
     stage = models.PositiveIntegerField()

@@ -17,37 +17,46 @@ if TYPE_CHECKING:
 
 
 class Submission(models.Model):
-    """What was asked for, frozen. With more than one job it is an array, known to users as `A` and its id."""
+    """What the user launched, frozen. Users know an array's submission as `A` and its id, such as A12."""
 
     owner = models.ForeignKey(User, models.PROTECT, related_name="submissions")
     workspace = models.ForeignKey(Workspace, models.PROTECT, related_name="submissions")
     created_at = models.DateTimeField()
     idempotency_key = models.CharField(max_length=200, blank=True)
-    fingerprint = models.CharField(max_length=64, blank=True, help_text="Tells a repeat from a reused key.")
+    fingerprint = models.CharField(
+        max_length=64,
+        blank=True,
+        help_text="A hash of the request, to detect an idempotency key that is reused for another.",
+    )
     yaml = models.TextField()
-    spec_json = models.JSONField()  # Packed; see skyweb/base/db/json_dedup.py.
-    sweep_order = models.JSONField(default=list, blank=True)  # Its names. PostgreSQL reorders a mapping's keys.
-    overrides_json = models.JSONField(default=dict, blank=True)  # The flags, but for secrets, for an edit and rerun.
+    spec_json = models.JSONField()  # Repeated values are stored once. See skyweb/base/db/json_dedup.py.
+    # The sweep's variable names, in order. They are stored apart because PostgreSQL reorders the keys of a JSON object.
+    sweep_order = models.JSONField(default=list, blank=True)
+    # The launch's flags, without secrets. A rerun starts from them.
+    overrides_json = models.JSONField(default=dict, blank=True)
     sealed_secrets = models.TextField(blank=True)
     uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest.
     command = models.TextField(blank=True)
     git_commit = models.CharField(
-        max_length=100, blank=True, help_text="With `-dirty` the tree had changes; with `-unverified` it may have had."
+        max_length=100,
+        blank=True,
+        help_text="Ends in `-dirty` if the tree had uncommitted changes, or `-unverified` if that is unknown.",
     )
     warnings = models.JSONField(default=list, blank=True)
     named_pool = models.CharField(max_length=63, blank=True)
-    # What that name meant at the launch. Once the pool is deleted, anyone may give the name to another.
+    # The pool that had the name `named_pool` at the launch. After a pool is deleted, anyone may reuse its name.
     pool = models.ForeignKey(Pool, models.PROTECT, null=True, blank=True, related_name="+", db_index=False)
-    num_jobs = models.PositiveIntegerField(help_text="Of the original array: a retry may hold fewer.")
+    num_jobs = models.PositiveIntegerField(help_text="The size of the original array. A retry may have fewer jobs.")
     is_array = models.BooleanField()
     after: "models.ManyToManyField[Job, Any]" = models.ManyToManyField("Job", blank=True, related_name="dependents")
 
-    # A gated submission's jobs wait for the scheduler to admit them: it has dependencies or array limits.
+    # `gated` means that the submission has dependencies or array limits. Its jobs then wait until
+    # jobs/scheduler/dependencies.py sets `Job.admitted`, and `gate_reason` tells users why.
     gated = models.BooleanField(default=False)
     gate_reason = models.TextField(blank=True)
 
-    # Large or costly columns that running a job does not need.
-    FOR_PEOPLE = ("yaml", "overrides_json", "command", "warnings", "created_at")
+    # Columns that are large or slow to decode, and are not needed to run a job. Hot paths defer them.
+    DISPLAY_ONLY_FIELDS = ("yaml", "overrides_json", "command", "warnings", "created_at")
 
     class Meta:
         constraints = [
@@ -75,6 +84,7 @@ class Submission(models.Model):
         return f"A{self.pk}" if self.is_array else None
 
     def sweep_values(self, rank: int) -> dict[str, str]:
+        """Returns the sweep's variables for the job of that rank. The last variable changes fastest."""
         values = {}
         for name in reversed(self.sweep_order or self.spec.array.sweep):
             choices = self.spec.array.sweep[name]

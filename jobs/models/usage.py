@@ -1,4 +1,4 @@
-"""Prices, and the sums that the meter keeps. See jobs/usage/meter.py."""
+"""Prices, and the usage and cost totals that jobs/usage/meter.py maintains."""
 
 from django.db import models
 from django.db.models import Q
@@ -9,13 +9,13 @@ from users.models import User, Workspace
 
 
 class Price(models.Model):
-    """What the machines of an infra, a pool or one worker cost from some moment on. A change is a new row."""
+    """The price of an infra's, a pool's or one worker's machines from `since` on. Each change adds a row."""
 
     infra = models.CharField(max_length=100, blank=True)
     pool = models.ForeignKey(Pool, models.CASCADE, null=True, blank=True, related_name="+")
     worker = models.ForeignKey(Worker, models.CASCADE, null=True, blank=True, related_name="+")
-    hourly = models.FloatField(null=True, blank=True, help_text="US dollars. Empty ends the price before it.")
-    per_gpu = models.BooleanField(default=False, help_text="For each GPU, not for each worker.")
+    hourly = models.FloatField(null=True, blank=True, help_text="US dollars. Empty removes the earlier price.")
+    per_gpu = models.BooleanField(default=False, help_text="The price is for each GPU, instead of each worker.")
     since = models.DateTimeField()
 
     def __str__(self) -> str:
@@ -25,12 +25,13 @@ class Price(models.Model):
 
 
 class Meter(models.Model):
-    """How far a worker's time has been added to the sums."""
+    """How much of one worker's time has been added to the totals."""
 
     worker = models.OneToOneField(Worker, models.CASCADE, primary_key=True, related_name="+")
     until = models.DateTimeField(null=True)
     last_allocation = models.PositiveBigIntegerField(default=0)
-    open_allocations = models.JSONField(default=list)  # Those up to the last that go on beyond `until`.
+    # The ids, up to `last_allocation`, of the allocations that continue after `until`.
+    open_allocations = models.JSONField(default=list)
     closed = models.BooleanField(default=False)
 
     class Meta:
@@ -38,12 +39,12 @@ class Meter(models.Model):
 
 
 class Usage(models.Model):
-    """One hour's sum for all jobs that are alike to a report, or for a pool's idle time."""
+    """One hour's total for the jobs with one workspace, user, pool and set of labels, or for a pool's idle time."""
 
     hour = models.DateTimeField(db_index=True)
     workspace = models.ForeignKey(Workspace, models.SET_NULL, null=True, related_name="+", db_index=False)
     user = models.ForeignKey(User, models.PROTECT, null=True, related_name="+", db_index=False)
-    pool = models.CharField(max_length=100, help_text="Or the infra, for a job's own machines.")
+    pool = models.CharField(max_length=100, help_text="The pool's name, or the infra for a job pool.")
     labels = models.TextField(help_text="JSON, with sorted keys.")
     idle = models.BooleanField()
     gpu_hours = models.FloatField(default=0)

@@ -1,4 +1,4 @@
-"""Changes to the queue: a waiting job's priority and hold, and the limits."""
+"""Actions that change a waiting job's priority or hold, and the limits of users and workspaces."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,10 +34,10 @@ def set_priority(caller: Caller, targets: Sequence[Target], priority: int) -> Ch
     with writing():
         jobs, not_waiting = _waiting(caller, targets, "change the priority of", WAITING)
         limits = Limits()
-        # Lowering is always allowed, even where an admin has put the job above the ceiling.
+        # Only raising is checked. Lowering is allowed even if an admin has put the job above the ceiling.
         for payer in jobs.filter(priority__lt=priority).values_list("owner", "workspace").distinct():
             limits.require_priority(caller, payer, priority)
-        # A group's member that is starting again keeps its place ahead of all.
+        # Skip a group's member that is starting again. Its priority is above MAX_PRIORITY, and must stay so.
         Task.objects.filter(job__in=jobs, priority__lte=MAX_PRIORITY).update(priority=priority)
         _record(caller, jobs.exclude(priority=priority), "job.priority", f"Priority set to {priority}.")
         jobs.update(priority=priority)
@@ -55,14 +55,17 @@ def set_held(caller: Caller, targets: Sequence[Target], held: bool) -> Changed:
 
 
 def set_limit(caller: Caller, user: str | None, workspace: str | None, values: Mapping[str, float | None]) -> Limit:
-    """With neither a user nor a workspace, it is for each user. None takes a value away, and the rest stay."""
+    """Sets the limits of a user or a workspace, or with neither, the defaults for each user.
+
+    A value of None removes that limit. Limits that are not in `values` stay as they are.
+    """
     caller.require_admin("set limits")
     if user is not None and workspace is not None:
         raise Refused("Name a user or a workspace, not both.")
     for name, value in values.items():
-        least, most = RANGES[name]
-        if value is not None and not least <= value <= most:
-            raise Refused(f"{name}: {value} is not from {least:,} to {most:,}.")
+        lowest, highest = RANGES[name]
+        if value is not None and not lowest <= value <= highest:
+            raise Refused(f"{name}: {value} is not from {lowest:,} to {highest:,}.")
     with writing():
         limit, _ = Limit.objects.update_or_create(
             user=None if user is None else get_user(caller, user),
@@ -78,14 +81,15 @@ def set_limit(caller: Caller, user: str | None, workspace: str | None, values: M
 def _waiting(
     caller: Caller, targets: Sequence[Target], verb: str, statuses: Sequence[str]
 ) -> tuple[QuerySet[Job], int]:
+    """Returns the targeted jobs that are waiting, and how many are not. Raises Conflict if none is waiting."""
     caller.require_member(f"{verb} jobs")
     jobs = select_jobs(caller, targets)
     require_job_owner(caller, jobs, verb)
-    # One that waits in a lane may be handed back.
+    # A prefetched job shows as STARTING, but it may return to the queue, so it counts as waiting.
     in_lanes = Allocation.objects.filter(observed=Phase.ASSIGNED).exclude(lane=None).values("job")
     waits = Q(status__in=statuses) | Q(status=Status.STARTING, id__in=in_lanes)
     if not jobs.filter(waits).exists():
-        raise Conflict(f"You can only {verb} a job that waits, and {listed(targets, 5)} has started or ended.")
+        raise Conflict(f"You can only {verb} a waiting job, and {listed(targets, 5)} has started or ended.")
     return jobs.filter(waits), jobs.exclude(waits).count()
 
 

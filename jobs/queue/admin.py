@@ -1,10 +1,13 @@
+"""The admin pages for limits."""
+
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
 from jobs.models import Limit
+from jobs.queue.access import visible_limits
 from jobs.queue.views import LimitForm
-from jobs.routing.limits import RANGES, visible_limits
+from jobs.routing.limits import RANGES
 from users.access import caller_of
 from users.admin import ActionAdmin
 

@@ -1,3 +1,5 @@
+"""API routes for priorities, holds, limits, preemption and why a job waits."""
+
 from django.http import HttpRequest
 from ninja import Query, Router
 from pydantic import StrictBool, StrictFloat, StrictInt
@@ -5,8 +7,9 @@ from pydantic import StrictBool, StrictFloat, StrictInt
 from jobs.access import get_job
 from jobs.api import JobsIn
 from jobs.queue import actions, explain
+from jobs.queue.access import visible_limits
 from jobs.queue.actions import Changed
-from jobs.routing.limits import LimitOut, limit_out, visible_limits
+from jobs.queue.replies import LimitOut, limit_out
 from pools import actions as pool_actions
 from pools.access import get_pool
 from pools.replies import PoolOut, pools_out
@@ -36,7 +39,7 @@ class PreemptionIn(Body):
 
 @router.post("/jobs/priority", response=Changed)
 def set_priority(request: HttpRequest, body: PriorityIn) -> Changed:
-    """Changes those of the jobs that wait."""
+    """Sets the priority of the named jobs that are waiting. Other jobs are skipped."""
     return actions.set_priority(caller_of(request), body.job_ids, body.priority)
 
 
@@ -52,19 +55,26 @@ def release_jobs(request: HttpRequest, body: JobsIn) -> Changed:
 
 @router.get("/jobs/{int:job_id}/why", response=explain.Why)
 def explain_wait(request: HttpRequest, job_id: Id) -> explain.Why:
-    """Its place among the jobs that you may see, up to 1,000, and what each of the first 200 workers lacks."""
+    """Explains why a job waits.
+
+    Gives its place in the queue among the jobs that you may see, up to 1,000, and what each of the first 200 workers
+    lacks.
+    """
     return explain.why(caller_of(request), get_job(caller_of(request), job_id))
 
 
 @router.get("/limits", response=list_of("limits", LimitOut))
 def list_limits(request: HttpRequest, paging: Query[ShortPaging]) -> object:
-    """Those that bear on you; for an admin, all."""
+    """Lists the limits that apply to you. An admin sees all limits."""
     return paging.page("limits", [limit_out(limit) for limit in visible_limits(caller_of(request))])
 
 
 @router.patch("/limits", response=LimitOut)
 def set_limits(request: HttpRequest, body: LimitIn) -> LimitOut:
-    """For a user, a workspace, or with neither each user. What is left out stays, and null takes a value away."""
+    """Sets the limits of a user or a workspace. With neither, sets the defaults for each user.
+
+    A field that is left out keeps its value, and null removes that limit.
+    """
     values = body.model_dump(exclude_unset=True, exclude={"user", "workspace"})
     return limit_out(actions.set_limit(caller_of(request), body.user, body.workspace, values))
 

@@ -1,4 +1,4 @@
-"""Why a job waits, in more detail than a pass records. It is worked out on demand, and changes nothing."""
+"""Explains why a job waits: its place in the queue, and what each worker lacks. It runs on demand and saves nothing."""
 
 from dataclasses import replace
 from itertools import islice
@@ -19,8 +19,8 @@ from jobs.states import TaskState
 from pools.models import Pool, Worker
 from users.access import Caller, visible_workspaces
 
-MOST_PLACES = 1000
-MOST_WORKERS = 200
+MAX_PLACE = 1000
+MAX_WORKERS = 200
 
 
 class Obstacles(TypedDict):
@@ -34,13 +34,13 @@ class Why(TypedDict):
     status: str
     reason: str | None
     queued: bool
-    place: int | None  # Among the jobs that the caller may see. None past MOST_PLACES, and outside the queue.
+    place: int | None  # Counts only jobs that the caller may see. None if the job is not queued, or is past MAX_PLACE.
     workers: list[Obstacles]
     worker_count: int
 
 
 def why(caller: Caller, job: Job) -> Why:
-    found: Why = {
+    reply: Why = {
         "job_id": job.id,
         "status": job.status,
         "reason": job.pending_reason or None,
@@ -50,42 +50,44 @@ def why(caller: Caller, job: Job) -> Why:
         "worker_count": 0,
     }
     if not job.queued_as or job.held or not job.pending_reason:
-        return found
+        return reply
     pass_state = PassState(timezone.now())
     if not (pool := pass_state.pools.get(job.queued_as.pool_id)):
-        return found
+        return reply
     queued = Task.objects.filter(state=TaskState.QUEUED, held=False, shape=OuterRef("id"))
     pass_state.waiting_shapes[pool.id] = list(Shape.objects.filter(Exists(queued), pool=pool))
     running_tasks = RunningTasks(pass_state)
     if any(shape == job.queued_as for shape, _ in queue.take_out_barred(running_tasks, pass_state)):
-        return found
+        return reply
     workers = pass_state.workers_of(pool.id)
     holders = {worker.held_for for worker in workers if worker.held_for}
-    seen = set(visible_jobs(caller).filter(id__in=holders).values_list("id", flat=True))
-    found["queued"], found["worker_count"] = True, len(workers)
-    found["place"] = _place(caller, job, pool, running_tasks, pass_state)
+    visible = set(visible_jobs(caller).filter(id__in=holders).values_list("id", flat=True))
+    reply["queued"], reply["worker_count"] = True, len(workers)
+    reply["place"] = _place_in_queue(caller, job, pool, running_tasks, pass_state)
     request = job.queued_as.request
     request = replace(request, by_admin=request.by_admin and Caller(job.owner).is_admin)
-    for worker in workers[:MOST_WORKERS]:
-        holder = worker.held_for if worker.held_for in seen else None
+    for worker in workers[:MAX_WORKERS]:
+        holder = worker.held_for if worker.held_for in visible else None
         missing = _missing(request, worker, pass_state)
         if worker.held_for and worker.held_for != job.id and not missing:
-            missing = [f"what is free is kept for {f'job {holder}' if holder else 'another job'}"]
-        found["workers"].append({"name": worker.name, "missing": missing, "held_for": holder})
-    return found
+            missing = [f"its free capacity is reserved for {f'job {holder}' if holder else 'another job'}"]
+        reply["workers"].append({"name": worker.name, "missing": missing, "held_for": holder})
+    return reply
 
 
-def _place(caller: Caller, job: Job, pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -> int | None:
+def _place_in_queue(
+    caller: Caller, job: Job, pool: Pool, running_tasks: RunningTasks, pass_state: PassState
+) -> int | None:
     workspaces = set(visible_workspaces(caller).values_list("id", flat=True))
     queues = queue.queues_of(
         [shape for shape in pass_state.waiting_shapes[pool.id] if shape.request.workspace in workspaces]
     )
     order = Planner(queue.snapshot_of(pool, running_tasks, pass_state), queues).queue_order()
-    return next((place for place, task in enumerate(islice(order, MOST_PLACES), 1) if task.job_id == job.id), None)
+    return next((place for place, task in enumerate(islice(order, MAX_PLACE), 1) if task.job_id == job.id), None)
 
 
 def _missing(request: Request, worker: Worker, pass_state: PassState) -> list[str]:
-    """For the alternative, or the group's member, that comes nearest to fitting there."""
+    """Returns what the worker lacks for whichever alternative, or member of the group, comes nearest to fitting."""
     room = pass_state.rooms[worker.id]
     if not pass_state.takes_jobs(worker):
         return [worker.condition[1].rstrip(".") or worker.status.lower()]

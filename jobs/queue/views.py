@@ -9,7 +9,9 @@ from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from jobs.queue import actions
-from jobs.routing.limits import RANGES, limit_out, visible_limits
+from jobs.queue.access import visible_limits
+from jobs.queue.replies import limit_out
+from jobs.routing.limits import RANGES
 from jobs.views.actions import describe_jobs, selected_targets
 from pools import actions as pool_actions
 from pools.access import get_pool

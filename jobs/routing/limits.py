@@ -3,10 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
-from django.db.models import Q, QuerySet
-from typing_extensions import TypedDict
-
-from jobs.models import Limit, Shape, Submission
+from jobs.models import Shape, Submission
 from jobs.planner.accounts import Account, Payer
 from jobs.planner.placement import could_fit
 from jobs.routing import queries
@@ -15,21 +12,9 @@ from pools.workers.rooms import possible_rooms
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.wording import count
 from skyweb.spec.limits import MAX_PRIORITY
-from users.access import Caller, visible_users, visible_workspaces
+from users.access import Caller
 
 RANGES = {"weight": (0.01, 1000), "max_gpus": (0, 10**6), "max_jobs": (1, 10**6), "max_priority": (0, MAX_PRIORITY)}
-LimitOut = TypedDict(
-    "LimitOut",
-    {
-        "for": str,
-        "user": str | None,
-        "workspace": str | None,
-        "weight": float | None,
-        "max_gpus": float | None,
-        "max_jobs": int | None,
-        "max_priority": int | None,
-    },
-)
 
 
 class Limits:
@@ -56,25 +41,6 @@ class Limits:
             name = "its owner" if workspace is None else "its workspace"
             self._accounts[user, workspace] = Account(name, **defaults | self._set.get((user, workspace), {}))
         return self._accounts[user, workspace]
-
-
-def visible_limits(caller: Caller) -> QuerySet[Limit]:
-    seen = (
-        Q(user__in=visible_users(caller)) | Q(workspace__in=visible_workspaces(caller)) | Q(user=None, workspace=None)
-    )
-    return Limit.objects.filter(seen).select_related("user", "workspace").order_by("id")
-
-
-def limit_out(limit: Limit) -> LimitOut:
-    return {
-        "for": str(limit),
-        "user": limit.user.username if limit.user else None,
-        "workspace": limit.workspace.name if limit.workspace else None,
-        "weight": limit.weight,
-        "max_gpus": limit.max_gpus,
-        "max_jobs": limit.max_jobs,
-        "max_priority": limit.max_priority,
-    }
 
 
 def check_submission(caller: Caller, submission: Submission, shapes: Sequence[Shape]) -> None:

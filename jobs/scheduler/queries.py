@@ -113,7 +113,7 @@ def jobs_by_id(job_ids: Collection[int]) -> dict[int, Job]:
 
 
 def submissions_by_id(submission_ids: Collection[int]) -> dict[int, Submission]:
-    return sql.by_id(Submission, submission_ids, defer=Submission.FOR_PEOPLE)
+    return sql.by_id(Submission, submission_ids, defer=Submission.DISPLAY_ONLY_FIELDS)
 
 
 def tasks_of(job_ids: Collection[int]) -> list[Task]:

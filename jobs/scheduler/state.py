@@ -8,7 +8,7 @@ from functools import cached_property
 
 from jobs.models import Allocation, Attempt, Event, Job, Shape, Submission, Task
 from jobs.scheduler import queries
-from jobs.states import MOVES, TaskState
+from jobs.states import ALLOWED_TRANSITIONS, TaskState
 from pools.capacity import Room
 from pools.models import PoolEvent, PoolVersion, Worker
 from pools.workers.rooms import load_rooms
@@ -31,7 +31,9 @@ class LiveTask:
         return self.row.state == TaskState.ENDED
 
     def move(self, state: TaskState) -> None:
-        assert state in MOVES[TaskState(self.row.state)], f"{self.row} cannot go from {self.row.state} to {state}"
+        assert state in ALLOWED_TRANSITIONS[TaskState(self.row.state)], (
+            f"{self.row} cannot go from {self.row.state} to {state}"
+        )
         self.row.state = state
 
 

@@ -65,7 +65,7 @@ def test_a_raised_job_starts_first_and_keeps_its_id(world):
     assert [why(world.admin, one)["place"] for one in (a, b, c)] == [2, 3, 1]
     assert [worker.end() or worker.job_ids for _ in range(3)] == [[c], [a], [b]]
     assert world.job(c)["priority"] == 5
-    with pytest.raises(Conflict, match="a job that waits"):
+    with pytest.raises(Conflict, match="a waiting job"):
         set_priority(world.admin, [b], 1)
 
 
@@ -75,12 +75,12 @@ def test_an_idle_worker_names_the_gang_that_it_is_kept_for_and_so_does_a_small_j
     assert reason(world, small).startswith(f"Waiting behind job {gang}")
     assert why(world.admin, small)["workers"] == [
         {"name": "a", "missing": ["needs 1 CPU, 0 of 4 free"], "held_for": gang},
-        {"name": "b", "missing": [f"what is free is kept for job {gang}"], "held_for": gang},
+        {"name": "b", "missing": [f"its free capacity is reserved for job {gang}"], "held_for": gang},
     ]
     assert f"kept for job {gang}" in browser(world.admin).get("/pools/default/workers/b/").text.lower()
     page = browser(world.admin).get(f"/jobs/{small}/").text
     assert "Place 2 in the queue" in page
-    assert f"kept for job {gang}" in page
+    assert f"reserved for job {gang}" in page
 
 
 def test_a_second_user_gets_the_next_gpu_and_a_large_job_is_not_overtaken_for_ever(world, ann, bob):
@@ -309,7 +309,7 @@ def test_why_says_what_each_worker_lacks_and_counts_only_what_the_caller_sees(wo
     seen = why(bob, job)
     assert (seen["place"], why(ann, job)["place"]) == (1, 2)
     assert [one["missing"] for one in seen["workers"]] == [
-        ["what is free is kept for another job"],
+        ["its free capacity is reserved for another job"],
         ["needs 8 GiB, 4 of 4 free", "needs L4:1, 0 of 0 free"],
         ["it is for admins only"],
         ["drained"],
