@@ -11,6 +11,7 @@ from pools.access import LOCAL_IS_FOR_ADMINS, require_pool_owner
 from pools.models import DEFAULT_POOL, LOCAL, Pool, PoolEvent, Worker
 from pools.providers import local
 from pools.providers.registry import provider_for
+from pools.workers import usage
 from pools.workers.join import JOIN_TOKEN_LIFETIME, issue_join_token
 from skyweb import protocol
 from skyweb.addresses import is_loopback
@@ -86,8 +87,7 @@ def bring_down(caller: Caller, pool: Pool, force: bool = False, purge: bool = Fa
     if pool.name == DEFAULT_POOL:
         raise Refused("The pool `default` cannot be brought down. Remove its workers instead.")
     with writing():
-        tasks = pool.unfinished_tasks().filter(job__cancel_requested_at=None)
-        jobs = sorted(set(tasks.values_list("job_id", flat=True)))
+        jobs = usage.unfinished_job_ids(pool)
         if jobs and not force:
             raise Conflict(
                 f"Pool {pool} has {count(len(jobs), 'unfinished job')}: {listed(jobs, 20)}."

@@ -7,8 +7,9 @@ from typing_extensions import TypedDict
 
 from pools.capacity import Room
 from pools.models import Pool, Worker
-from pools.workers.rooms import jobs_by_worker, load_rooms
-from users.access import Caller, visible_workspaces
+from pools.workers import usage
+from pools.workers.rooms import load_rooms
+from users.access import Caller
 
 
 class GpuOut(TypedDict):
@@ -62,10 +63,10 @@ class PoolOut(TypedDict):
 def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
     """Select each pool's workspace, owner, version and serving_version with it."""
     workers = list(Worker.objects.exclude(state=Worker.State.GONE).select_related("version").order_by("id"))
-    rooms, used_by = load_rooms(workers), jobs_by_worker()
+    rooms, used_by = load_rooms(workers), usage.jobs_by_worker()
     if not caller.is_admin:  # The pool `default` serves every workspace, private ones too.
         named = {job_id for one in workers for job_id in (*used_by[one.id], one.held_for) if job_id}
-        seen = set(visible_workspaces(caller).filter(jobs__id__in=named).values_list("jobs__id", flat=True))
+        seen = usage.visible_job_ids(caller, named)
         for worker in workers:
             used_by[worker.id] = [job_id for job_id in used_by[worker.id] if job_id in seen]
             worker.held_for = worker.held_for if worker.held_for in seen else None

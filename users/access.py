@@ -9,6 +9,7 @@ from django.http import HttpRequest
 
 from skyweb.base.errors import Forbidden, NotFound, Refused
 from skyweb.spec.values import Spec
+from users import usage
 from users.models import Role, Secret, Token, User, Workspace, fold
 
 PARENT_TOKEN_KEY = "parent_token_id"  # In a browser's session.
@@ -112,7 +113,7 @@ def may_change_secret(caller: Caller, secret: Secret) -> bool:
 def owned_uploads(caller: Caller, spec: Spec, offered: Mapping[str, str]) -> dict[str, str]:
     """The digest of the caller's own upload for each local path in a file. The server's disk is never looked at."""
     digests = {path: offered.get(path, "") for task in spec.tasks for path in task.local_paths}
-    owned = digests and set(caller.user.uploads.filter(digest__in=digests.values()).values_list("digest", flat=True))
+    owned = digests and usage.uploaded_digests(caller.user, digests.values())
     for path, digest in digests.items():
         if digest not in owned:
             raise Refused(

@@ -16,6 +16,7 @@ from django.utils.crypto import constant_time_compare, salted_hmac
 
 from skyweb.base.db import sql
 from skyweb.base.errors import Forbidden
+from users import usage
 from users.access import Caller
 from users.models import Token, User
 
@@ -79,9 +80,9 @@ def with_descendants(ids: Iterable[int]) -> set[int]:
 
 def revoke(ids: Iterable[int], keep: int | None = None) -> int:
     """With the tokens and join tokens made with them, but for `keep`. Call it inside `writing`. Gives a count."""
-    ended = with_descendants(ids) - {keep}
+    ended = {token_id for token_id in with_descendants(ids) if token_id != keep}
     now = timezone.now()
-    sql.values("UPDATE pools_jointoken SET revoked_at = %s WHERE parent_id IN %s AND revoked_at IS NULL", now, ended)
+    usage.revoke_join_tokens(ended)
     statement = "UPDATE users_token SET revoked_at = %s WHERE id IN %s AND revoked_at IS NULL RETURNING id"
     return len(sql.values(statement, now, ended))
 
@@ -142,11 +143,10 @@ def _without_waiting() -> Iterator[None]:
 
 
 def _job_caller(job_id: int, secret: str) -> Caller | None:
-    owners = User.objects.filter(is_active=True, jobs__id=job_id, jobs__ended_at=None)
-    found = owners.values_list("id", "jobs__workspace_id", "jobs__submitted_at").first()
-    if not (found and constant_time_compare(secret, job_token(job_id, found[2]))):
+    job = usage.job_identity(job_id)
+    if not (job and constant_time_compare(secret, job_token(job_id, job.submitted_at))):
         return None
-    return Caller(User.objects.get(id=found[0]), job_workspace_id=found[1], job_id=job_id)
+    return Caller(User.objects.get(id=job.owner_id), job_workspace_id=job.workspace_id, job_id=job_id)
 
 
 def _valid(secret: str, purpose: str) -> Token | None:

@@ -1,12 +1,45 @@
-"""Plain SQL on the job tables that several features run on their hot paths."""
+"""Queries on the job tables that several features run on their hot paths."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 
+from django.db.models import QuerySet
+
+from jobs.models import Task
+from jobs.states import TaskState
+from pools.capacity import Share
 from skyweb.base.db import sql
+from skyweb.protocol import LIVE
+
+# Fragments for queries that call jobs_allocation `node`.
+SHARE = "node.cpus, node.memory, CAST(node.gpus AS text), node.gpu_fraction, node.whole_worker"
+LANE = "coalesce(node.lane, node.id)"  # All the allocations of a lane together hold one share.
+_LIVE_NODES = "jobs_allocation node WHERE observed IN %s AND purpose = 'node'"
 
 
 def mark_due(job_ids: Iterable[int | None], now: datetime) -> None:
     """Makes the scheduler load these jobs in its next pass, unless they have ended. Call it inside `writing`."""
     if ids := {job_id for job_id in job_ids if job_id is not None}:
         sql.values("UPDATE jobs_job SET due_at = %s WHERE id IN %s AND ended_at IS NULL", now, ids)
+
+
+def unfinished_tasks(pool_id: int) -> QuerySet[Task]:
+    return Task.objects.filter(pool=pool_id, state__in=[state for state in TaskState if state != TaskState.ENDED])
+
+
+def share_of(cpus: float, memory: float, gpus: str, gpu_fraction: float, whole_worker: int) -> Share:
+    """Builds a Share from the columns that SHARE selects."""
+    return Share(cpus, memory, tuple(sql.decoded(gpus)), gpu_fraction, bool(whole_worker))
+
+
+def shares_in_use() -> list[tuple[int, Share, int]]:
+    statement = f"SELECT worker_id, count(DISTINCT {LANE}), {SHARE} FROM {_LIVE_NODES} GROUP BY worker_id, {SHARE}"
+    return [(worker_id, share_of(*share), times) for worker_id, times, *share in sql.values(statement, LIVE)]
+
+
+def jobs_by_worker() -> defaultdict[int, list[int]]:
+    jobs = defaultdict(list)
+    for worker_id, job_id in sql.values(f"SELECT worker_id, job_id FROM {_LIVE_NODES}", LIVE):
+        jobs[worker_id].append(job_id)
+    return jobs

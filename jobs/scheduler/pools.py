@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job
+from jobs.models.queries import unfinished_tasks
 from jobs.scheduler import callbacks, job_pools, queries, queue, workers
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import PassState
@@ -26,7 +27,7 @@ MOST_COUNTED = 10_000
 def end_jobs_of_removed(pass_state: PassState) -> None:
     for pool in pass_state.pools.values():
         if pool.down_requested_at:
-            jobs = Job.objects.filter(id__in=pool.unfinished_tasks().values("job_id"))
+            jobs = Job.objects.filter(id__in=unfinished_tasks(pool.id).values("job_id"))
             request_cancel(jobs, EndReason.POOL_REMOVED, f"Pool {pool} was brought down.", pass_state.now)
 
 
@@ -52,7 +53,7 @@ def autoscale(running_tasks: RunningTasks, pass_state: PassState) -> None:
 
 
 def _finish_removal(pool: Pool, pass_state: PassState) -> None:
-    if not pass_state.workers_of(pool.id) and not pool.unfinished_tasks().exists():
+    if not pass_state.workers_of(pool.id) and not unfinished_tasks(pool.id).exists():
         pool.removed_at = pass_state.now
         callbacks.drop_unserved(pool.id)
         pass_state.add(PoolEvent(pool=pool, at=pass_state.now, message="The pool is down."))

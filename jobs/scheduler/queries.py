@@ -11,13 +11,13 @@ from typing import NamedTuple
 from django.db.models.expressions import RawSQL
 
 from jobs.models import Allocation, Attempt, Job, Shape, Submission, Task
+from jobs.models.queries import LANE, SHARE, share_of
 from jobs.planner.accounts import Payer
 from jobs.planner.fairness import QueuedTask
 from jobs.routing.queries import job_owner_status_sql
 from jobs.states import UNFINISHED
 from pools.capacity import Share
 from pools.models import Listening, Pool, PoolVersion, Worker
-from pools.workers.rooms import LANE, SHARE, share_of
 from skyweb.base.db import sql
 from skyweb.protocol import LIVE, Phase
 

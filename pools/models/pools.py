@@ -3,7 +3,6 @@
 import hashlib
 import secrets
 from functools import cached_property
-from typing import Any
 
 from django.db import models
 from django.db.models import Q
@@ -74,9 +73,6 @@ class Pool(models.Model):
 
     def __str__(self) -> str:
         return self.name
-
-    def unfinished_tasks(self) -> "models.QuerySet[Any]":
-        return self.tasks.filter(state__in=["blocked", "queued", "active", "resting"])
 
 
 class PoolVersion(models.Model):

@@ -1,97 +1,81 @@
-"""Free capacity, derived from the allocations that have not ended. It is never stored."""
+"""Builds each worker's Room. Free capacity is derived from the allocations that have not ended, and never stored."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from pools.capacity import Room, Share
+from pools.capacity import Room
 from pools.models import Pool, PoolVersion, Worker
-from pools.workers import queries
+from pools.workers import queries, usage
 from pools.workers.abilities import volume_ability
-from skyweb.base.db import sql
 from skyweb.base.db.json_values import from_json
-from skyweb.protocol import LIVE, Gpu
+from skyweb.protocol import Gpu
 from skyweb.spec.limits import MAX_NODES
 
-LATEST_WORKERS = 100  # Of all that a pool has had, those whose sizes are looked at.
-LIVE_NODES = "jobs_allocation node WHERE observed IN %s AND purpose = 'node'"
-SHARE = "node.cpus, node.memory, CAST(node.gpus AS text), node.gpu_fraction, node.whole_worker"
-LANE = "coalesce(node.lane, node.id)"  # All the allocations of a lane hold one share.
-LIVE_SHARES = f"SELECT worker_id, count(DISTINCT {LANE}), {SHARE} FROM {LIVE_NODES} GROUP BY worker_id, {SHARE}"
-
-
-def share_of(cpus: float, memory: float, gpus: str, gpu_fraction: float, whole_worker: int) -> Share:
-    """From the columns of SHARE."""
-    return Share(cpus, memory, tuple(sql.decoded(gpus)), gpu_fraction, bool(whole_worker))
+MAX_SAMPLED_WORKERS = 100  # `worker_sizes` reads only this many of a pool's newest workers.
 
 
 def empty_room(worker: Worker) -> Room:
     gpus = [Gpu(**gpu) for gpu in worker.gpus]
-    abilities = (*worker.effective_abilities, *(() if worker.infra else (volume_ability(worker.id),)))
-    return Room(worker.id, worker.cpus, worker.memory, gpus, worker.admins_only, abilities)
+    abilities = worker.effective_abilities if worker.infra else [*worker.abilities, volume_ability(worker.id)]
+    return Room(worker.id, worker.cpus, worker.memory, gpus, worker.admins_only, tuple(abilities))
 
 
 def possible_rooms(pool: Pool) -> list[Room]:
-    """The empty rooms that a pool has, or may grow to have. There are none while no size is known."""
+    """An empty room for each worker that the pool has or could grow to have. Empty while no worker size is known."""
     rooms = [empty_room(worker) for worker in queries.hand_joined_workers(pool.id)]
     copies = max(1, min(pool.max_workers, MAX_NODES))
-    return rooms + [kind.emptied() for kind in (worker_sizes(pool) if pool.infra else ()) for _ in range(copies)]
+    return rooms + [size.emptied() for size in (worker_sizes(pool) if pool.infra else ()) for _ in range(copies)]
 
 
 def worker_sizes(pool: Pool) -> list[Room]:
-    """One empty room for each size of worker that the pool's version has had, or was foreseen to have."""
-    known = pool.workers.filter(version=pool.version_id).exclude(infra="").exclude(token_digest=None).order_by("-id")
-    foreseen = PoolVersion.objects.filter(id=pool.version_id or 0).values_list("foreseen_rooms", flat=True).first()
-    latest = list(known[:LATEST_WORKERS])
-    # What an offer has turned out to be beats what it promised, or a pool would pay for workers that a job cannot use.
-    seen = [worker.offer["room"] for worker in latest if worker.offer]
-    untried = [room for room in foreseen or () if room not in seen]
+    """One empty room for each size of worker that the pool's version has had, or that its provider has predicted."""
+    joined = pool.workers.filter(version=pool.version_id).exclude(infra="").exclude(token_digest=None).order_by("-id")
+    predicted = PoolVersion.objects.filter(id=pool.version_id or 0).values_list("foreseen_rooms", flat=True).first()
+    latest = list(joined[:MAX_SAMPLED_WORKERS])
+    # Prefer a worker's reported size to the advertised one, or the pool would pay for workers that a job cannot use.
+    tried = [worker.offer["room"] for worker in latest if worker.offer]
+    untried = [room for room in predicted or () if room not in tried]
     return distinct_sizes([*from_json(list[Room], untried), *map(empty_room, latest)])
 
 
 def distinct_sizes(rooms: Iterable[Room]) -> list[Room]:
-    """The last of each size."""
+    """Keeps one room for each combination of size and abilities: the last."""
     return list({(str(room), room.abilities): room for room in rooms}.values())
 
 
 def load_rooms(workers: Sequence[Worker]) -> dict[int, Room]:
-    """Pass every live worker, since those on one machine share it."""
+    """Each worker's room with its current use, by id. Pass all live workers, since several may share one machine."""
     rooms = {worker.id: empty_room(worker) for worker in workers}
-    housemates = _share_machines(workers, rooms)
-    for worker_id, times, *columns in sql.values(LIVE_SHARES, LIVE):
+    overlapping = _link_shared_machines(workers, rooms)
+    for worker_id, share, times in usage.shares_in_use():
         if worker_id in rooms:
-            rooms[worker_id].take(share := share_of(*columns), times)
-            for other in housemates[worker_id]:
+            rooms[worker_id].take(share, times)
+            for other in overlapping[worker_id]:
                 other.take(replace(share, gpus=()), times)
     return rooms
 
 
-def jobs_by_worker() -> defaultdict[int, list[int]]:
-    jobs = defaultdict(list)
-    for worker_id, job_id in sql.values(f"SELECT worker_id, job_id FROM {LIVE_NODES}", LIVE):
-        jobs[worker_id].append(job_id)
-    return jobs
+def _link_shared_machines(workers: Sequence[Worker], rooms: dict[int, Room]) -> dict[int, list[Room]]:
+    """Gives the rooms on one machine the same `used_gpus` dict, so that no GPU is allocated twice.
 
-
-def _share_machines(workers: Sequence[Worker], rooms: dict[int, Room]) -> dict[int, list[Room]]:
-    """Joins the accounts of the workers that we put on one machine, so that none of its GPUs is given twice.
-
-    Returns, for each worker, the other rooms that count the same CPUs and memory: while a pool is updated, an SSH
-    host carries a worker of each version. Local workers each have a slice of their own.
+    Returns, by worker id, the other rooms that count the same CPUs and memory. That happens during a pool's update,
+    when an SSH host has a worker of each version. Local workers do not overlap, because each has its own slice.
     """
     machines = defaultdict(list)
     for worker in workers:
         if (worker.on_server or worker.host) and not worker.offer:
             machines["" if worker.on_server else worker.host].append(worker)
-    housemates = defaultdict(list)
-    for neighbours in machines.values():
+    overlapping = defaultdict(list)
+    for on_machine in machines.values():
         used_gpus: dict[int, float] = {}
-        pool_gpus = {gpu["index"] for worker in neighbours if worker.infra for gpu in worker.gpus}
-        for worker in neighbours:
+        pool_gpus = {gpu["index"] for worker in on_machine if worker.infra for gpu in worker.gpus}
+        for worker in on_machine:
             room = rooms[worker.id]
             room.used_gpus = used_gpus
-            if not worker.infra:  # A local pool's setup may keep a model on the GPUs that it took from this worker.
+            # The server's own worker loses the GPUs given to local pools, whose setup may keep a model loaded there.
+            if not worker.infra:
                 room.gpus = [gpu for gpu in room.gpus if gpu.index not in pool_gpus]
             if not worker.on_server:
-                housemates[worker.id] = [rooms[other.id] for other in neighbours if other is not worker]
-    return housemates
+                overlapping[worker.id] = [rooms[other.id] for other in on_machine if other is not worker]
+    return overlapping

@@ -7,9 +7,8 @@ from django.utils import timezone
 
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused
-from users import audit, tokens
+from users import audit, tokens, usage
 from users.access import Caller, get_user
-from users.actions import join_tokens
 from users.actions.passwords import check_new_password
 from users.models import DEFAULT_WORKSPACE, USERNAME, USERNAME_RULE, Role, Secret, Token, User, Workspace, fold
 
@@ -52,7 +51,7 @@ def update_user(
             User.objects.filter(id=user.id).update(**changes)
             if changes.get("is_active") is False:
                 _lock_out(user)
-            join_tokens.revoke_unentitled()
+            usage.revoke_unentitled_join_tokens()
             described = ", ".join(f"{name} from {getattr(user, name)!r} to {new!r}" for name, new in changes.items())
             audit.record(caller, "user.update", f"{user}: {described}")
             user.refresh_from_db()
@@ -71,9 +70,9 @@ def remove_user(caller: Caller, username: str) -> list[int]:
         user.workspaces.clear()
         tokens.revoke(user.tokens.values_list("id", flat=True))
         user.secrets.filter(scope=Secret.Scope.PERSONAL).delete()
-        join_tokens.revoke_unentitled()
+        usage.revoke_unentitled_join_tokens()
         audit.record(caller, "user.remove", user.username)
-        return list(user.jobs.filter(ended_at=None).order_by("id").values_list("id", flat=True))
+        return usage.unfinished_job_ids(user)
 
 
 def draft_user(username: str, password: str | None, role: str, email: str, is_service: bool) -> User:

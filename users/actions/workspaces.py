@@ -5,9 +5,8 @@ from typing import Literal
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, NotFound, Refused
 from skyweb.base.wording import count, listed
-from users import audit
+from users import audit, usage
 from users.access import Caller, get_user, get_workspace, visible_users
-from users.actions import join_tokens
 from users.models import DEFAULT_WORKSPACE, User, Workspace, fold
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
@@ -50,9 +49,8 @@ def update_workspace(
             changes.append(_privacy(workspace))
         if allowed_infra != "unchanged" and (allowed := _checked(allowed_infra)) != workspace.allowed_infra:
             workspace.allowed_infra = allowed
-            if barred := [
-                pool for pool in workspace.pools.filter(removed_at=None) if not workspace.allows_infra(pool.infra)
-            ]:
+            pools = usage.infra_by_pool(workspace)
+            if barred := [pool for pool, infra in pools.items() if not workspace.allows_infra(infra)]:
                 raise Conflict(f"Pool {listed(barred)} runs on infra that this would not allow. Bring it down first.")
             changes.append(_infra(workspace))
         if changes:
@@ -60,7 +58,7 @@ def update_workspace(
             audit.record(caller, "workspace.update", f"{workspace}: {', '.join(changes)}")
         if members is not None:
             _set_members(caller, workspace, set(_users_named(caller, members)))
-        join_tokens.revoke_unentitled()
+        usage.revoke_unentitled_join_tokens()
     return workspace
 
 
@@ -70,7 +68,7 @@ def set_membership(caller: Caller, name: str, username: str, is_member: bool) ->
         workspace, user = get_workspace(caller, name), get_user(caller, username)
         members = set(workspace.members.all())
         _set_members(caller, workspace, members | {user} if is_member else members - {user})
-        join_tokens.revoke_unentitled()
+        usage.revoke_unentitled_join_tokens()
     return workspace
 
 
@@ -81,19 +79,19 @@ def delete_workspace(caller: Caller, name: str) -> None:
         workspace = get_workspace(caller, name)
         if workspace.name == DEFAULT_WORKSPACE:
             raise Conflict("The workspace `default` cannot be deleted.")
-        if jobs := workspace.jobs.count():
+        if jobs := usage.count_jobs(workspace):
             raise Conflict(
                 f"Workspace {workspace} holds the history of {count(jobs, 'job')}, so it cannot be deleted."
                 " To close it, make it private and remove its members."
             )
-        if pools := list(workspace.pools.filter(removed_at=None)):
+        if pools := list(usage.infra_by_pool(workspace)):
             raise Conflict(f"Workspace {workspace} has pool {listed(pools)}. Bring it down first.")
-        if volumes := list(workspace.volumes.filter(removed_at=None)):
+        if volumes := usage.volume_names(workspace):
             raise Conflict(f"Workspace {workspace} has volume {listed(volumes)}. Delete it first.")
-        if schedules := list(workspace.schedules.all()):
+        if schedules := usage.schedule_labels(workspace):
             raise Conflict(f"Workspace {workspace} has {listed(schedules)}. Delete it first.")
         # A pool that is down keeps its row, which no user sees.
-        workspace.pools.update(workspace=Workspace.objects.get(name=DEFAULT_WORKSPACE))
+        usage.move_pools(workspace, Workspace.objects.get(name=DEFAULT_WORKSPACE))
         audit.record(caller, "workspace.delete", f"{workspace}, with {count(workspace.secrets.count(), 'secret')}")
         workspace.delete()
 

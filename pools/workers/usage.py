@@ -1,0 +1,33 @@
+"""What `pools` needs to know about the jobs on its workers. jobs/hooks.py implements these hooks."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from pools.capacity import Share
+from pools.models import Pool
+from skyweb.base.hooks import Hook
+from users.access import Caller
+
+
+@Hook
+def shares_in_use() -> Iterable[tuple[int, Share, int]]:
+    """What unfinished nodes hold on all workers: a worker's id, a share, and how many times that share is held."""
+    raise NotImplementedError
+
+
+@Hook
+def jobs_by_worker() -> defaultdict[int, list[int]]:
+    """Maps a worker's id to the job id of each unfinished node on the worker."""
+    raise NotImplementedError
+
+
+@Hook
+def unfinished_job_ids(pool: Pool) -> list[int]:
+    """The jobs that have an unfinished task in the pool and are not being cancelled, in order."""
+    raise NotImplementedError
+
+
+@Hook
+def visible_job_ids(caller: Caller, job_ids: Collection[int]) -> set[int]:
+    """Those of `job_ids` that are in a workspace which the caller may see."""
+    raise NotImplementedError

@@ -1,0 +1,82 @@
+"""What `users` needs from the apps that refer to its rows. jobs/hooks.py and pools/hooks.py implement these hooks."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import NamedTuple
+
+from skyweb.base.hooks import Hook
+from users.models import User, Workspace
+
+
+class JobIdentity(NamedTuple):
+    """What a job's token is checked against, and whom it acts for."""
+
+    owner_id: int
+    workspace_id: int
+    submitted_at: datetime
+
+
+# Implemented by `jobs`.
+
+
+@Hook
+def job_identity(job_id: int) -> JobIdentity | None:
+    """None if the job does not exist, has ended, or belongs to a user who is not active."""
+    raise NotImplementedError
+
+
+@Hook
+def unfinished_job_ids(owner: User) -> list[int]:
+    """The ids of the user's jobs that have not ended, in order."""
+    raise NotImplementedError
+
+
+@Hook
+def uploaded_digests(owner: User, digests: Collection[str]) -> set[str]:
+    """Those of `digests` that the user has uploaded."""
+    raise NotImplementedError
+
+
+@Hook
+def count_jobs(workspace: Workspace) -> int:
+    """Counts the workspace's jobs, including those that have ended."""
+    raise NotImplementedError
+
+
+@Hook
+def schedule_labels(workspace: Workspace) -> list[str]:
+    """The workspace's schedules, as a message names them."""
+    raise NotImplementedError
+
+
+# Implemented by `pools`.
+
+
+@Hook
+def infra_by_pool(workspace: Workspace) -> dict[str, str]:
+    """Maps the name of each of the workspace's live pools to its infra, which is empty for a hand-joined pool."""
+    raise NotImplementedError
+
+
+@Hook
+def volume_names(workspace: Workspace) -> list[str]:
+    """The names of the workspace's volumes that have not been deleted."""
+    raise NotImplementedError
+
+
+@Hook
+def move_pools(source: Workspace, target: Workspace) -> None:
+    """Moves the rows of all of a workspace's pools, including removed pools, to another workspace."""
+    raise NotImplementedError
+
+
+@Hook
+def revoke_join_tokens(parent_token_ids: Collection[int]) -> None:
+    """Revokes the join tokens that were created with any of these API tokens."""
+    raise NotImplementedError
+
+
+@Hook
+def revoke_unentitled_join_tokens() -> None:
+    """Revokes each join token whose creator could no longer create it. Call this after taking any right away."""
+    raise NotImplementedError
