@@ -68,7 +68,7 @@ def require_trust(caller: Caller, pool: Pool) -> None:
         return
     here = list(pool.workers.filter(on_server=True).exclude(state=Worker.State.GONE))
     exposed = any(worker.admins_only for worker in here if worker.token_digest)
-    if exposed or ((here or pool.infra == LOCAL) and not local.jobs_run_apart()):
+    if exposed or ((here or pool.infra == LOCAL) and not local.jobs_use_separate_user()):
         raise Forbidden(LOCAL_IS_FOR_ADMINS)
     if pool.infra and provider_for(pool.infra).as_server:
         raise Forbidden(f"Only an admin may set a script on {pool.infra}, where it runs as the server's user.")

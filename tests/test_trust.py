@@ -29,7 +29,7 @@ LOCAL_POOL = "pool: {workers: 1}\nresources: {infra: local}\nsetup: prepare"
 
 @pytest.fixture
 def member(world, monkeypatch):
-    monkeypatch.setattr(local, "jobs_run_apart", lambda: False)  # As when the server is not root.
+    monkeypatch.setattr(local, "jobs_use_separate_user", lambda: False)  # As when the server is not root.
     return world.user("teammate")
 
 
@@ -93,7 +93,7 @@ def test_an_admins_job_token_that_has_left_the_machine_gets_none_of_its_cloud_cr
 
 
 def test_a_local_pools_setup_gets_the_servers_cloud_credentials_only_from_an_admin(world, member, monkeypatch):
-    monkeypatch.setattr(local, "jobs_run_apart", lambda: True)
+    monkeypatch.setattr(local, "jobs_use_separate_user", lambda: True)
     file, identities = LOCAL_POOL + "\nfile_mounts: {~/data: 's3://private/data'}", []
     for name, caller in (("ours", world.admin), ("theirs", member)):
         pool = apply_pool(caller, name, file)[0]

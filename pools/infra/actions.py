@@ -13,7 +13,7 @@ from pools import actions
 from pools.access import refuse_job_pool
 from pools.infra import stock
 from pools.models import LOCAL, ForeignMachine, Infra, Pool, PoolVersion, Worker
-from pools.providers.base import Finding, ProviderError, holders
+from pools.providers.base import Finding, ProviderError, placed_workers
 from pools.providers.registry import class_of, credentials_of, provider_for, require_kind, require_library
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, NotFound, Refused
@@ -82,7 +82,7 @@ def checked_options(kind: str, name: str, options: dict[str, Any]) -> dict[str, 
     options = class_of(kind).clean(options)
     provider = class_of(kind)(f"{kind}/{name}", options)
     hosts, field = provider.hosts(), "regions" if provider.elastic else "hosts"
-    if hosts and (stranded := list(holders().filter(infra=f"{kind}/{name}").exclude(host__in=hosts))):
+    if hosts and (stranded := list(placed_workers().filter(infra=f"{kind}/{name}").exclude(host__in=hosts))):
         raise Conflict(
             f"{field}: {listed(sorted({worker.host for worker in stranded}))} cannot be dropped while it carries worker"
             f" {listed(stranded)}. Shrink the pool and remove that worker first."
@@ -156,7 +156,7 @@ def remove_infra(caller: Caller, name: str) -> None:
         infra = get_infra(name)
         # While a pool moves, it falls back on the version that serves.
         pools = {*Pool.objects.filter(Q(infra=str(infra)) | Q(serving_version__infra=str(infra)), removed_at=None)}
-        pools |= {worker.pool for worker in holders().filter(infra=str(infra))}
+        pools |= {worker.pool for worker in placed_workers().filter(infra=str(infra))}
         versions = PoolVersion.objects.filter(pool__removed_at=None, pool__job_id__isnull=False).select_related("pool")
         pools |= {one.pool for one in versions if any(source["infra"] == str(infra) for source in one.sources)}
         if pools:

@@ -9,7 +9,7 @@ from pools.access import get_pool, visible_pools
 from pools.infra import actions
 from pools.infra.availability import Availability, available, visible_infra
 from pools.models import LOCAL
-from pools.providers.base import Finding, holders
+from pools.providers.base import Finding, placed_workers
 from pools.providers.registry import class_of, kinds, provider_for
 from pools.provisioning import foreign
 from skyweb.base.web.fields import Body, Text
@@ -132,7 +132,9 @@ def list_gpus(request: HttpRequest, gpu: Text = "") -> Availability:
 
 def listing(caller: Caller, names: list[str] | None = None) -> InfraList:
     pools = list(visible_pools(caller))
-    workers = Counter(holders().filter(pool__workspace__in=visible_workspaces(caller)).values_list("infra", flat=True))
+    workers = Counter(
+        placed_workers().filter(pool__workspace__in=visible_workspaces(caller)).values_list("infra", flat=True)
+    )
     # With no credentials, so that one whose key is lost is still listed.
     providers = [provider_for(LOCAL), *(class_of(row.kind)(str(row), row.options) for row in visible_infra(caller))]
     return InfraList(

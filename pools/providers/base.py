@@ -146,7 +146,7 @@ class Provider(ABC):
     @classmethod
     def clean(cls, options: dict[str, Any]) -> dict[str, Any]:
         """An admin's options as they are stored. Raises Refused."""
-        return validated(cls.declared, options).model_dump(mode="json", exclude_defaults=True)
+        return validate_options(cls.declared, options).model_dump(mode="json", exclude_defaults=True)
 
     def server_url(self) -> str:
         """Where its workers dial in."""
@@ -229,7 +229,7 @@ class Provider(ABC):
         """Whether workers could be made, and could reach the server."""
 
 
-def validated(declared: type[Model], given: object, rules: Mapping[str, str] | None = None) -> Model:
+def validate_options(declared: type[Model], given: object, rules: Mapping[str, str] | None = None) -> Model:
     """`rules` rewords pydantic's errors, by their type. A refusal quotes no value, which may be a password."""
     try:
         return declared.model_validate(given)
@@ -241,14 +241,14 @@ def validated(declared: type[Model], given: object, rules: Mapping[str, str] | N
         raise Refused(" ".join(texts)) from None
 
 
-def tried(subject: str, test: Callable[[], str]) -> Finding:
+def run_check(subject: str, test: Callable[[], str]) -> Finding:
     try:
         return Finding(subject, True, test())
     except (ProviderError, Refused) as error:
         return Finding(subject, False, str(error))
 
 
-def holders() -> QuerySet[Worker]:
+def placed_workers() -> QuerySet[Worker]:
     """The workers that have been placed, and still hold their place."""
     placed = Worker.objects.exclude(state=Worker.State.GONE).exclude(machine_state=Worker.MachineState.GONE)
     return placed.exclude(host="").select_related("pool__workspace")

@@ -28,7 +28,7 @@ REPLY_MARK = "skyweb-reply:"
 FAILED = 92  # The exit code when a request cannot be carried out.
 BUNDLE, SCRIPT, LOCK, LOG = "agent.pyz", "keep.sh", "keep.pid", "keep.log"
 TUNNEL_PORTS = range(20000, 30000)  # Below those that the kernel gives to outgoing connections.
-STOP_PATIENCE = 5
+STOP_TIMEOUT = 5
 # Its standard input is the lock, so the lock is held for exactly as long as the loop lives.
 _LOOP = f"""echo $$ >{LOCK}
 while [ -e {SCRIPT} ]; do
@@ -45,18 +45,18 @@ def start_agent(folder: Path, bundle: bytes, flags: list[str], join_token: str) 
         _write(folder / BUNDLE, bundle)
     command = shlex.join([sys.executable, str(folder / BUNDLE), f"--dir={folder}", *flags])
     # `skyweb agent --stop-all` leaves agent.pid empty, and must be the last word.
-    keep(folder, f"[ -s agent.pid ] || exit 3\nexec {command}\n", {"SKYWEB_JOIN_TOKEN": join_token})
+    start_loop(folder, f"[ -s agent.pid ] || exit 3\nexec {command}\n", {"SKYWEB_JOIN_TOKEN": join_token})
 
 
 def list_agents(root: Path, prefix: str) -> dict[str, tuple[bool, str]]:
     """Whether each runs, and if not, the end of its log."""
     names = [path.name for path in (root.iterdir() if root.exists() else ()) if path.name.startswith(prefix)]
-    running = {name: is_kept(root / name) or _is_locked(root / name / "agent.pid") for name in names}
+    running = {name: is_loop_running(root / name) or _is_locked(root / name / "agent.pid") for name in names}
     return {name: (runs, "" if runs else log_tail(root / name)) for name, runs in running.items()}
 
 
 def remove_agent(folder: Path) -> None:
-    stop_keeping(folder)
+    stop_loop(folder)
     if (folder / BUNDLE).exists():
         _run([sys.executable, str(folder / BUNDLE), "--stop-all", f"--dir={folder}"], folder)
     if os.geteuid():  # Jobs leave read-only folders, as Go's module cache is.
@@ -64,15 +64,15 @@ def remove_agent(folder: Path) -> None:
     _run(["rm", "-rf", str(folder)], folder)
 
 
-def keep(folder: Path, script: str, environment: dict[str, str]) -> None:
+def start_loop(folder: Path, script: str, environment: dict[str, str]) -> None:
     """Runs the script again whenever it ends, but for exit codes 2 and 3. A loop with another script is replaced."""
     if _read(folder / SCRIPT) != script:
-        stop_keeping(folder)
+        stop_loop(folder)
         _write(folder / SCRIPT, script.encode())
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("SKYWEB_")}
     with (folder / LOCK).open("a+") as lock, (folder / LOG).open("ab") as log:
         while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
-            if is_kept(folder):
+            if is_loop_running(folder):
                 return
         lock.truncate(0)
         loop = subprocess.Popen(
@@ -87,21 +87,21 @@ def keep(folder: Path, script: str, environment: dict[str, str]) -> None:
     threading.Thread(target=loop.wait, daemon=True).start()
 
 
-def is_kept(folder: Path) -> bool:
+def is_loop_running(folder: Path) -> bool:
     return _is_locked(folder / LOCK)
 
 
-def stop_keeping(folder: Path) -> None:
+def stop_loop(folder: Path) -> None:
     (folder / SCRIPT).unlink(missing_ok=True)
     started = time.monotonic()
-    while is_kept(folder):
-        late = time.monotonic() - started > STOP_PATIENCE
+    while is_loop_running(folder):
+        late = time.monotonic() - started > STOP_TIMEOUT
         with contextlib.suppress(ValueError, ProcessLookupError, FileNotFoundError, PermissionError):
             pid = int(_read(folder / LOCK))
             # Machines may share the folder, and here the number would be a stranger's.
             if sys.platform != "linux" or folder.samefile(f"/proc/{pid}/cwd"):
                 os.killpg(pid, signal.SIGKILL if late else signal.SIGTERM)
-        if time.monotonic() - started > 2 * STOP_PATIENCE:
+        if time.monotonic() - started > 2 * STOP_TIMEOUT:
             raise OSError(f"the restart loop in {folder} will not end; it may be on another machine")
         time.sleep(0.02)
 

@@ -13,7 +13,17 @@ from pools.access import LOCAL_IS_FOR_ADMINS
 from pools.capacity import Room, Share
 from pools.models import LOCAL, Pool, Worker
 from pools.providers import host as agents
-from pools.providers.base import Finding, Machine, NoPlace, Order, Plan, Provider, ProviderError, holders, tried
+from pools.providers.base import (
+    Finding,
+    Machine,
+    NoPlace,
+    Order,
+    Plan,
+    Provider,
+    ProviderError,
+    placed_workers,
+    run_check,
+)
 from pools.providers.fixed_hosts import describe_needs, first_fit, pools_of, require_local_server
 from pools.workers.abilities import is_granted
 from pools.workers.rooms import distinct_sizes, empty_room
@@ -35,11 +45,11 @@ class LocalProvider(Provider):
     def foresee(self, alternatives: Sequence[Resources]) -> list[Room]:
         room = this_machine()
         abilities = tuple(word for word in room.abilities if not is_granted(word)) if _own_worker() else LIKELY
-        room = replace(room, admins_only=not jobs_run_apart(), abilities=abilities)
+        room = replace(room, admins_only=not jobs_use_separate_user(), abilities=abilities)
         return distinct_sizes(_cut(room, share) for share in _slices(alternatives, room, [], MOST_WORKERS))
 
     def admit(self, caller: Caller, pool: Pool, alternatives: Sequence[Resources], workers: int) -> list[str]:
-        if not caller.is_admin and not jobs_run_apart():
+        if not caller.is_admin and not jobs_use_separate_user():
             raise Forbidden(LOCAL_IS_FOR_ADMINS)
         if workers > MOST_WORKERS:
             raise Refused(f"A local pool has at most {MOST_WORKERS} workers. Several jobs can share one.")
@@ -61,10 +71,10 @@ class LocalProvider(Provider):
     def place(self, worker: Worker) -> tuple[str, Plan]:
         version, room = worker.version, this_machine()
         assert version
-        if not jobs_run_apart() and not Caller(version.author).is_admin:
+        if not jobs_use_separate_user() and not Caller(version.author).is_admin:
             raise ProviderError(LOCAL_IS_FOR_ADMINS)
         owner = worker.pool.owner
-        if not jobs_run_apart() and worker.pool.health_check and owner and not Caller(owner).is_admin:
+        if not jobs_use_separate_user() and worker.pool.health_check and owner and not Caller(owner).is_admin:
             raise ProviderError("The pool's owner is no admin, so its health check may not run as the server's user.")
         alternatives = version.spec.tasks[0].resources
         neighbours = _neighbours()
@@ -103,7 +113,7 @@ class LocalProvider(Provider):
             agents.remove_agent(_root() / order.name)
 
     def reconnect(self, order: Order) -> None:
-        if agents.is_kept(_root() / order.name):
+        if agents.is_loop_running(_root() / order.name):
             self.create(order, "")
 
     def check(self) -> list[Finding]:
@@ -111,7 +121,7 @@ class LocalProvider(Provider):
             require_local_server()
             return str(this_machine())
 
-        return [tried(LOCAL, look)]
+        return [run_check(LOCAL, look)]
 
 
 def this_machine() -> Room:
@@ -136,12 +146,12 @@ def _job_user() -> str:
     return worker.job_user if worker and chosen else ""
 
 
-def jobs_run_apart() -> bool:
+def jobs_use_separate_user() -> bool:
     return os.geteuid() == 0 and _job_user() != "root"
 
 
 def _neighbours() -> list[Worker]:
-    return [worker for worker in holders().filter(infra=LOCAL) if _gpus_of(worker)]
+    return [worker for worker in placed_workers().filter(infra=LOCAL) if _gpus_of(worker)]
 
 
 def _gpus_of(worker: Worker) -> list[int]:

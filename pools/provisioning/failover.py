@@ -9,7 +9,7 @@ from django.utils import timezone
 from pools.infra import offers
 from pools.infra.offers import Choice, Source
 from pools.models import Worker
-from pools.providers.base import Fault, NoPlace, Offer, Provider, ProviderError, holders
+from pools.providers.base import Fault, NoPlace, Offer, Provider, ProviderError, placed_workers
 from pools.workers.rooms import load_rooms
 from skyweb.base.database import writing
 from skyweb.base.db.json_values import from_json
@@ -77,7 +77,7 @@ class Failover:
         if worker.pool.job_id is None or (spec.kind != "group" and spec.tasks[0].num_nodes == 1):
             return found[0], []
         # The nodes of a gang or group talk to each other, so they share a site. A gang also shares its alternative.
-        peers = list(holders().filter(pool=worker.pool, removal_requested_at=None).exclude(id=worker.id))
+        peers = list(placed_workers().filter(pool=worker.pool, removal_requested_at=None).exclude(id=worker.id))
         peers = [peer for peer in peers if peer.offer and peer.state not in (State.FAILED, State.STOPPING)]
         gang = [peer for peer in peers if peer.version_id == worker.version_id]
         if not (partners := gang or (peers if spec.kind == "group" else [])):
@@ -143,7 +143,7 @@ def _is_at_limit(provider: Provider, worker: Worker) -> bool:
     older = Worker.objects.filter(state=State.PROVISIONING, waiting_for=Worker.WaitingFor.LIMIT, id__lt=worker.id)
     groups = older.values_list("full_infra").annotate(Count("id"))
     ahead = sum(workers for full_infra, workers in groups if provider.infra in full_infra)
-    return holders().filter(infra=provider.infra).exclude(id=worker.id).count() + ahead >= provider.max_workers
+    return placed_workers().filter(infra=provider.infra).exclude(id=worker.id).count() + ahead >= provider.max_workers
 
 
 def _offer_keys(workers: QuerySet[Worker]) -> set[Hashable]:

@@ -23,7 +23,7 @@ def test_a_job_that_finished_before_a_reboot_runs_once(deployment, scratch):
     eventually(lambda: any(b'"exit_code": 0' in file.read_bytes() for file in folder.glob("allocations/*.state")))
     agent = int((folder / "agent.pid").read_text())
     os.killpg(int((folder / host.LOCK).read_text()), signal.SIGKILL)
-    eventually(lambda: not is_running(agent) and not host.is_kept(folder))
+    eventually(lambda: not is_running(agent) and not host.is_loop_running(folder))
 
     server.up("--cpus=2")
     assert server.until(job, "SUCCEEDED")["recovery_count"] == 0

@@ -15,7 +15,7 @@ from django.utils import timezone
 
 from pools.capacity import need_of
 from pools.models import Worker
-from pools.providers.base import Finding, Offer, Order, Plan, Provider, ProviderError, Stock, tried
+from pools.providers.base import Finding, Offer, Order, Plan, Provider, ProviderError, Stock, run_check
 from pools.providers.cloud import boot, spot
 from pools.providers.cloud.offers import fitting_offers, gpu_offers, named_instance_type
 from pools.providers.cloud.options import CloudOptions
@@ -138,8 +138,8 @@ class CloudProvider(Provider, Generic[Config]):
         return []
 
     def check(self) -> list[Finding]:
-        server = tried("server", self._check_server)
-        return [server, *self._in_each_region(lambda region: tried(region, partial(self._check_region, region)))]
+        server = run_check("server", self._check_server)
+        return [server, *self._in_each_region(lambda region: run_check(region, partial(self._check_region, region)))]
 
     def _offers_for(self, resources: Resources, use_spot: bool) -> list[Offer]:
         pin = (resources.infra or "").rpartition("/")[2]  # A region, a zone, or empty.

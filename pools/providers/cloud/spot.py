@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from django.utils import timezone
 
 from pools.models import Worker
-from pools.providers.base import Machine, Offer, Order, Plan, holders
+from pools.providers.base import Machine, Offer, Order, Plan, placed_workers
 from skyweb.spec.values import PoolSpec
 
 AVOID_PREEMPTING_ZONE_FOR = timedelta(hours=1)
@@ -67,7 +67,7 @@ def _pool_spec(worker: Worker) -> PoolSpec:
 
 def _healthy_peers(worker: Worker) -> list[Worker]:
     """The other placed workers of the same pool version, except those that have failed or are about to be removed."""
-    peers = holders().filter(
+    peers = placed_workers().filter(
         pool=worker.pool_id, version=worker.version_id, evict_at=None, agent_notice_at=None, removal_requested_at=None
     )
     return list(peers.exclude(id=worker.id).exclude(state__in=[Worker.State.FAILED, Worker.State.STOPPING]))

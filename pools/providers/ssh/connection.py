@@ -99,7 +99,7 @@ exit {3 if trial else 1}
 """
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / "broken").unlink(missing_ok=True)
-        far_end.keep(folder, script, NO_PROMPTS)
+        far_end.start_loop(folder, script, NO_PROMPTS)
         deadline = time.monotonic() + TUNNEL_WITHIN
         while not (folder / "open").exists():
             if (folder / "broken").exists() or time.monotonic() > deadline or not folder.exists():
@@ -156,5 +156,5 @@ exit {3 if trial else 1}
 
 def close_tunnel(folder: Path) -> None:
     with suppress(OSError):  # On an earlier leader's machine, it ends with its connection.
-        far_end.stop_keeping(folder)
+        far_end.stop_loop(folder)
     shutil.rmtree(folder, ignore_errors=True)

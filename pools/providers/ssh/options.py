@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from pools.providers.base import validated
+from pools.providers.base import validate_options
 from skyweb.base.errors import Refused
 
 MOST_HOSTS = 500
@@ -100,7 +100,7 @@ class SshOptions(Login):
 
 
 def clean(given: object) -> dict[str, Any]:
-    options = validated(SshOptions, given, _RULES)
+    options = validate_options(SshOptions, given, _RULES)
     if len(options.by_label()) < len(options.hosts):
         raise Refused("hosts: a host is listed twice. List each once.")
     files = [("ssh_config", options.ssh_config), *(("identity_file", one.identity_file) for one in options.hosts)]

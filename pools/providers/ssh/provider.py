@@ -17,7 +17,17 @@ from django.utils import timezone
 
 from pools.capacity import Room
 from pools.models import Pool, Worker
-from pools.providers.base import Finding, Machine, NoPlace, Order, Plan, Provider, ProviderError, holders, tried
+from pools.providers.base import (
+    Finding,
+    Machine,
+    NoPlace,
+    Order,
+    Plan,
+    Provider,
+    ProviderError,
+    placed_workers,
+    run_check,
+)
 from pools.providers.fixed_hosts import describe_needs, first_fit, pools_of, require_local_server
 from pools.providers.ssh import options as ssh_options
 from pools.providers.ssh.connection import Connection, close_tunnel
@@ -107,7 +117,7 @@ class SshProvider(Provider):
 
     def check(self) -> list[Finding]:
         with ThreadPoolExecutor(CHECKS_AT_ONCE) as threads:
-            return list(threads.map(lambda host: tried(host, lambda: self._check_host(host)), self.hosts()))
+            return list(threads.map(lambda host: run_check(host, lambda: self._check_host(host)), self.hosts()))
 
     @cached_property
     def _connections(self) -> dict[str, Connection]:
@@ -121,7 +131,7 @@ class SshProvider(Provider):
 
     def _guests(self) -> list[Worker]:
         """Of any infra, since two may name the same host."""
-        return list(holders().filter(host__in=self.hosts(), on_server=False))
+        return list(placed_workers().filter(host__in=self.hosts(), on_server=False))
 
     def _latest_failures(self) -> dict[str, int]:
         """For each host whose latest worker failed or was lost, that worker's id."""

@@ -49,10 +49,10 @@ def test_read_only_folders_do_not_keep_a_worker_from_being_removed(scratch):
 
 
 def test_the_number_of_a_loop_on_another_machine_gets_no_process_here_killed(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "STOP_PATIENCE", 0.05)
+    monkeypatch.setattr(host, "STOP_TIMEOUT", 0.05)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as stranger:
         (tmp_path / host.LOCK).write_text(f"{stranger.pid}\n")
         with (tmp_path / host.LOCK).open() as lock, pytest.raises(OSError, match="another machine"):
             fcntl.flock(lock, fcntl.LOCK_EX)
-            host.stop_keeping(tmp_path)
+            host.stop_loop(tmp_path)
     assert stranger.returncode == 0
