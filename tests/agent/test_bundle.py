@@ -88,7 +88,7 @@ def test_an_ordinary_user_joins_with_the_bundle_and_the_system_python(new_worker
 
 
 def test_a_job_runs_under_condas_python(tmp_path):
-    """It is built for an old C library, and lacks options that other builds have."""
+    """Conda's Python is built for an old C library, and lacks options that other builds have."""
     if not (python := CACHE / "conda-python/bin/python").exists():
         pytest.skip(f"needs {python}, which .ci/run installs")
     with serving(tmp_path) as worker:

@@ -45,7 +45,7 @@ def test_a_folder_that_has_not_joined_needs_a_token(new_worker):
 
 
 def test_plain_http_off_loopback_must_be_allowed(tmp_path):
-    arguments = ["--url", "http://server.invalid", "--dir", tmp_path, "--systemd"]  # Which never connects.
+    arguments = ["--url", "http://server.invalid", "--dir", tmp_path, "--systemd"]  # --systemd never connects.
     refused = agent(*arguments)
     assert (refused.returncode, "--allow-http" in refused.stderr) == (3, True)
     assert "--allow-http" in agent(*arguments, "--allow-http").stdout

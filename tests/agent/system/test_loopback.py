@@ -1,4 +1,4 @@
-"""A port of the test's own, which changes hands between users."""
+"""The agent must notice when another user takes over the server's loopback port. Each test binds its own port."""
 
 import contextlib
 import os
