@@ -84,7 +84,7 @@ class AgentConsumer(Consumer):
         await self._send(Stored(len(chunk.data)))
 
     async def _on_journal(self, connection: AgentConnection, page: Journal) -> None:
-        await on_thread(worker_threads, adoption.take, connection, page, timezone.now())
+        await on_thread(worker_threads, adoption.apply_journal_page, connection, page, timezone.now())
         await self._send(Stored())
 
     async def _deliver(self, message: Desired | Refusal | None) -> None:

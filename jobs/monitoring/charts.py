@@ -41,7 +41,7 @@ def resource_charts(node: Allocation) -> list[Chart]:
         ("gpu_use", "GPU use", "%", None),
         ("gpu_memory", "GPU memory", " GiB", sum(gpu["memory"] or 0 for gpu in gpus)),
     ]
-    averaged, charts = samples.thinned(points, MAX_POINTS), []
+    averaged, charts = samples.downsample(points, MAX_POINTS), []
     for metric, title, unit, limit in metrics:
         if not (line := _readings(averaged, metric)):
             continue

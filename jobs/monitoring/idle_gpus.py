@@ -9,7 +9,7 @@ from skyweb.base.db import bulk
 from skyweb.protocol import Sample
 
 # A longer gap between two samples starts a new idle period. Agents take a sample every five seconds.
-LONGEST_GAP = timedelta(seconds=60)
+MAX_SAMPLE_GAP = timedelta(seconds=60)
 
 
 def record_idle_periods(samples: Sequence[Sample], now: datetime) -> None:
@@ -29,7 +29,7 @@ def record_idle_periods(samples: Sequence[Sample], now: datetime) -> None:
         at, before = min(datetime.fromtimestamp(sample.at, UTC), now), node.idle_since
         if not 0 <= sample.gpu_use < node.idle_below:
             node.idle_since = node.idle_until = None
-        elif node.idle_until and at - node.idle_until <= LONGEST_GAP:
+        elif node.idle_until and at - node.idle_until <= MAX_SAMPLE_GAP:
             node.idle_until = max(at, node.idle_until)
         else:
             node.idle_since = node.idle_until = at

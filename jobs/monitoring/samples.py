@@ -1,4 +1,7 @@
-"""An allocation's use of CPU, memory and GPUs over time, in a file beside its log that never grows past 24 kB."""
+"""Stores an allocation's samples of CPU, memory and GPU use in a file beside its log.
+
+When the file reaches MAX_POINTS it is downsampled to half as many, so it never exceeds 24 kB.
+"""
 
 import math
 import os
@@ -12,12 +15,12 @@ from jobs.logs import files as log_files
 from skyweb.protocol import Sample
 
 RECORD = struct.Struct("!dffff")
-MOST_POINTS = 1000
+MAX_POINTS = 1000
 SUFFIX = ".samples"
 
 
 class Point(NamedTuple):
-    """NaN is no reading."""
+    """One stored sample. NaN means that there was no reading."""
 
     at: float
     cpus: float
@@ -38,9 +41,9 @@ def append(samples: Iterable[Sample]) -> None:
             os.pwrite(file, record, count * RECORD.size)
         finally:
             os.close(file)
-        if count + 1 >= MOST_POINTS:
+        if count + 1 >= MAX_POINTS:
             draft = log_files.path_of(sample.id, ".thinned")
-            draft.write_bytes(b"".join(RECORD.pack(*point) for point in thinned(read(sample.id), MOST_POINTS // 2)))
+            draft.write_bytes(b"".join(RECORD.pack(*point) for point in downsample(read(sample.id), MAX_POINTS // 2)))
             draft.replace(log_files.path_of(sample.id, SUFFIX))
 
 
@@ -52,13 +55,13 @@ def read(allocation_id: int) -> list[Point]:
     return sorted(Point(*values) for values in RECORD.iter_unpack(data[: len(data) - len(data) % RECORD.size]))
 
 
-def thinned(points: list[Point], most: int) -> list[Point]:
-    """The means of at most that many equal stretches of time."""
-    if len(points) <= most:
+def downsample(points: list[Point], max_points: int) -> list[Point]:
+    """Divides the time into at most `max_points` equal intervals, and returns the mean of each."""
+    if len(points) <= max_points:
         return points
-    width = (points[-1].at - points[0].at) / (most - 1) or 1
-    stretches = groupby(points, key=lambda point: (point.at - points[0].at) // width)
-    return [Point(*map(_mean, zip(*stretch, strict=True))) for _, stretch in stretches]
+    width = (points[-1].at - points[0].at) / (max_points - 1) or 1
+    buckets = groupby(points, key=lambda point: (point.at - points[0].at) // width)
+    return [Point(*map(_mean, zip(*bucket, strict=True))) for _, bucket in buckets]
 
 
 def _mean(readings: Iterable[float]) -> float:

@@ -1,6 +1,6 @@
-"""Enters a worker's journal in the database: the ends that the backup lacks, and the attempts that began after it.
+"""Applies a worker's journal to a restored database: the results and attempts that the backup lacks.
 
-Workers report in any order. Ids rise with time, so of two attempts at a task the one with the higher id stands.
+Workers report in any order. Ids rise with time, so when two attempts at one task are reported, the higher id wins.
 """
 
 import logging
@@ -17,6 +17,7 @@ from jobs.agents.connection import AgentConnection
 from jobs.agents.reports import apply_observation
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Meter, Output, Task
+from jobs.models.queries import mark_due
 from jobs.restore import submissions
 from jobs.routing.shapes import shape_of
 from jobs.scheduler import attempts
@@ -25,31 +26,36 @@ from jobs.states import EndReason, TaskState
 from pools.models import Deployment, PoolVersion, Worker
 from pools.workers import receipts
 from skyweb.base.database import writing
-from skyweb.base.db import sql, wakeups
+from skyweb.base.db import wakeups
 from skyweb.protocol import Cause, Journal, JournalEntry, Phase, Want
 
 logger = logging.getLogger(__name__)
+# This is the `end_message` of an adopted attempt that lacks nodes. `catch_up` finds such attempts by it.
 INCOMPLETE = "The server has been restored, and not all of this attempt's workers have reported."
 LOST_OUTPUT = "it ended after the backup that the server was restored from, and its last save is lost"
 LOST_LOG = b"\n[skyweb: this ended after the backup that the server was restored from, so its log may be cut short]\n"
 
 
-def take(connection: AgentConnection, page: Journal, now: datetime) -> None:
-    """Taking a page twice changes nothing. What cannot be adopted is not listed to its agent, which stops it."""
+def apply_journal_page(connection: AgentConnection, page: Journal, now: datetime) -> None:
+    """Applying a page twice changes nothing.
+
+    An allocation that cannot be adopted has no row, so the next Desired omits it and its agent stops it.
+    """
     try:
-        _take(connection, page, now)
+        _apply_page(connection, page, now)
     except (OperationalError, InterfaceError):
         raise
-    except Exception:  # One entry must not keep a worker out for ever.
+    except Exception:  # Retry the entries one by one, so that a bad entry cannot block the worker for ever.
         if len(page.entries) == 1:
             logger.exception("Could not adopt allocation %s", page.entries[0].id)
         else:
             for entry in page.entries:
-                take(connection, replace(page, entries=[entry], is_last=False), now)
-        _take(connection, replace(page, entries=[]), now)
+                apply_journal_page(connection, replace(page, entries=[entry], is_last=False), now)
+        _apply_page(connection, replace(page, entries=[]), now)
 
 
 def infer_success(job: LiveJob, task: LiveTask, pass_state: PassState, evidence: str) -> None:
+    """Ends the task as SUCCEEDED, unless its reported results end it. `evidence` goes into the event."""
     attempts.advance(job, task, pass_state)
     if not task.ended:
         attempts.end_now(job, task, pass_state, EndReason.SUCCEEDED, f"Succeeded after the backup: {evidence}.")
@@ -57,37 +63,40 @@ def infer_success(job: LiveJob, task: LiveTask, pass_state: PassState, evidence:
     job.row.admitted, job.row.due_at = True, pass_state.now
 
 
-def _take(connection: AgentConnection, page: Journal, now: datetime) -> None:
+def _apply_page(connection: AgentConnection, page: Journal, now: datetime) -> None:
     with writing():
         pass_state = PassState(now)
         worker = pass_state.workers.get(connection.worker_id)
         if not worker or not worker.unreported or worker.epoch != connection.epoch:
             return
         adopter = _Adopter(worker, page, pass_state)
-        known = sql.by_id(Allocation, [entry.id for entry in page.entries])
+        known = Allocation.objects.in_bulk([entry.id for entry in page.entries])
         for entry in page.entries:
-            adopter.enter(entry, known.get(entry.id))
+            adopter.apply_entry(entry, known.get(entry.id))
         worker.last_seen = max(worker.last_seen, now)
         if page.is_last:
             worker.unreported = False
-            if worker.state == Worker.State.READY and not _setups(worker).exists():
-                worker.state = Worker.State.STARTING  # The scheduler sees whether it needs one.
+            if worker.state == Worker.State.READY and not _pool_setups(worker).exists():
+                worker.state = Worker.State.STARTING  # The scheduler then starts the pool's setup, if it has one.
             wakeups.send("web")
         pass_state.save()
 
 
 class _Adopter:
+    """Applies the entries of one journal page."""
+
     def __init__(self, worker: Worker, page: Journal, pass_state: PassState) -> None:
         self.worker, self.page, self.pass_state = worker, page, pass_state
         self.key = receipts.accepted_key(pass_state.now)
 
-    def enter(self, entry: JournalEntry, row: Allocation | None) -> None:
+    def apply_entry(self, entry: JournalEntry, row: Allocation | None) -> None:
         if row and (row.worker_id != self.worker.id or row.ended):
             return
         if not entry.observation or not (row := row or self._adopt(entry)):
             return
         seen, now = entry.observation, self.pass_state.now
-        if seen.phase == Phase.ENDED and not entry.forgotten:  # It reports this itself, after the rest of its log.
+        if seen.phase == Phase.ENDED and not entry.forgotten:
+            # The agent still has the log. It reports the end in the usual way, once the log has been sent.
             seen = replace(seen, phase=Phase.SETUP if seen.started_at else Phase.ASSIGNED)
         if seen.phase > row.observed:
             apply_observation(
@@ -97,22 +106,23 @@ class _Adopter:
         if not row.attempt_id:
             return
         job = Job.objects.filter(id=row.job_id or 0, ended_at=None)
-        job.update(due_at=now)
+        mark_due([row.job_id], now)
         if entry.cancelled in EndReason.values and entry.cancelled != EndReason.SUCCEEDED:
             request_cancel(job, EndReason(entry.cancelled), "Cancelled after the backup.", now)
         if entry.forgotten and row.started_at:
-            self._note_losses(row, entry.had_output)
+            self._record_lost_data(row, entry.had_output)
         if entry.had_output:
             Output.objects.update_or_create(task_id=row.task_id or 0, defaults={"error": LOST_OUTPUT})
 
-    def _note_losses(self, node: Allocation, had_output: bool) -> None:
+    def _record_lost_data(self, node: Allocation, had_output: bool) -> None:
         lost = "log and its output" if had_output else "log"
-        message = f"It ended on worker {self.worker} after the backup, and the restore has lost the rest of its {lost}."
+        message = f"Ended on worker {self.worker} after the backup. The restore has lost the rest of its {lost}."
         Event.objects.create(job_id=node.job_id or 0, task_id=node.task_id, at=self.pass_state.now, message=message)
         with suppress(OSError):
             log_files.write(node.id, log_files.size_of(node.id), LOST_LOG)
 
     def _adopt(self, entry: JournalEntry) -> Allocation | None:
+        """Recreates an allocation from its receipt, with its job if that is missing too. Returns None to skip it."""
         receipt = receipts.unseal(self.key, entry.receipt)
         columns = receipt.get("allocation", {})
         if (columns.get("id"), columns.get("worker_id")) != (entry.id, self.worker.id):
@@ -123,7 +133,9 @@ class _Adopter:
         if entry.observation.cause == Cause.HANDED_BACK:
             return None
         if not Job.objects.filter(id=columns["job_id"]).exists():
-            submissions.bring_back(receipts.unseal(self.key, self.page.submissions.get(entry.submission, "")), receipt)
+            submissions.restore_jobs(
+                receipts.unseal(self.key, self.page.submissions.get(entry.submission, "")), receipt
+            )
         self.pass_state.jobs.pop(columns["job_id"], None)
         self.pass_state.load([columns["job_id"]])
         job = self.pass_state.jobs.get(columns["job_id"])
@@ -133,20 +145,22 @@ class _Adopter:
         job.row.due_at = self.pass_state.now
         self.pass_state.save()
         if node:
-            Task.objects.filter(job=job.row.id).update(held=True)  # This worker may be late, and others with it.
+            # If this worker reports after the catch-up has finished, others may too, so the catch-up starts again.
+            Task.objects.filter(job=job.row.id).update(held=True)
             Deployment.objects.filter(catching_up_since=None).update(catching_up_since=self.pass_state.now)
             _rewind_readers(node)
         return node
 
     def _adopt_setup(self, receipt: dict[str, Any]) -> Allocation | None:
-        """Running it again would empty the home under the worker's jobs."""
+        """Recreates a pool setup's row. Running the setup again would empty the home that the worker's jobs use."""
         if "pool" in receipt:
             receipts.restore_pool(receipt["pool"])
         if not PoolVersion.objects.filter(id=receipt["allocation"]["pool_version_id"]).exists():
             return None
         setup = receipts.row_from(Allocation, receipt["allocation"])
-        _setups(self.worker).filter(id__gt=setup.id, observed=Phase.ASSIGNED).delete()  # It was never sent.
-        _setups(self.worker).update(desired=Want.STOP.value)
+        # A setup that the restored scheduler has created for this worker was never sent, so it can be deleted.
+        _pool_setups(self.worker).filter(id__gt=setup.id, observed=Phase.ASSIGNED).delete()
+        _pool_setups(self.worker).update(desired=Want.STOP.value)
         setup.save(force_insert=True)
         self.worker.version_id = setup.pool_version_id
         if self.worker.state in (Worker.State.READY, Worker.State.FAILED):
@@ -158,10 +172,10 @@ class _Adopter:
         if task.attempt and task.attempt.id > attempt_id:
             return None
         if not task.attempt or task.attempt.id < attempt_id:
-            attempts.advance(job, task, pass_state)  # It charges the earlier attempt's end to its budget.
+            attempts.advance(job, task, pass_state)  # Counts the earlier attempt's failure against the limits.
             if task.ended:
                 return None
-            self._make_way(job, task, receipt["attempt"])
+            self._advance_to_attempt(job, task, receipt["attempt"])
             self._add_attempt(task, attempt_id, receipt["attempt"])
         assert task.attempt
         node = receipts.row_from(Allocation, receipt["allocation"] | {"task_id": task.row.id})
@@ -178,13 +192,13 @@ class _Adopter:
             )
         return node
 
-    def _make_way(self, job: LiveJob, task: LiveTask, number: int) -> None:
-        """Brings the job to where it was when that attempt began."""
+    def _advance_to_attempt(self, job: LiveJob, task: LiveTask, number: int) -> None:
+        """Puts the job in the state that it had just before attempt `number` of this task began."""
         pass_state = self.pass_state
         job.row.admitted, job.row.held = True, False
         for earlier in () if job.is_group else job.tasks[: task.row.stage]:
             infer_success(job, earlier, pass_state, "a later task has started")
-        if job.is_group:  # From its start on, each member is recovered alone.
+        if job.is_group:  # The group has started, so its first task no longer requests room for all members.
             first = job.tasks[0].row
             first.shape_id = shape_of(
                 first.pool_id, replace(first.shape.request, parts=first.shape.request.parts[:1])
@@ -203,22 +217,23 @@ class _Adopter:
         if task.row.state != TaskState.QUEUED:
             task.move(TaskState.QUEUED)
         pass_state.save()
-        Attempt.objects.filter(task=task.row.id, number__gte=number).delete()  # Its lane had handed it back.
+        # An attempt that already has this number was prefetched and handed back, so the number was used again.
+        Attempt.objects.filter(task=task.row.id, number__gte=number).delete()
 
     def _add_attempt(self, task: LiveTask, attempt_id: int, number: int) -> None:
-        """It counts as ended until it has all its nodes, so that the scheduler never judges part of a gang."""
+        """Creates the attempt as ended, so that the scheduler ignores it until all of its nodes have been adopted."""
         now = self.pass_state.now
         ending = {"ended_at": now, "end_reason": EndReason.EVICTED, "end_message": INCOMPLETE}
         attempt = Attempt.objects.create(id=attempt_id, task=task.row, number=number, created_at=now, **ending)
         task.attempt, task.nodes, task.row.attempt_count = self.pass_state.changes.track(attempt), [], number
 
 
-def _setups(worker: Worker) -> QuerySet[Allocation]:
+def _pool_setups(worker: Worker) -> QuerySet[Allocation]:
     return Allocation.objects.filter(worker=worker, purpose=Allocation.Purpose.POOL_SETUP)
 
 
 def _rewind_readers(node: Allocation) -> None:
-    """The meter and the log forwarders read rows in order of id, and may have passed this one's place."""
+    """Makes usage metering and log forwarding see this allocation. They read in id order, and may be past its id."""
     if (Meter.objects.aggregate(last=Max("worker"))["last"] or 0) > (node.worker_id or 0):
         Meter.objects.get_or_create(worker_id=node.worker_id or 0)
     Meter.objects.filter(worker=node.worker_id, last_allocation__gte=node.id).update(last_allocation=node.id - 1)

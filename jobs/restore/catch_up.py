@@ -1,8 +1,8 @@
-"""A restored server catches up with its workers, which know what they have run since the backup.
+"""Pauses the queue after a restore, until the workers have reported what they ran since the backup.
 
-`begin` keeps every unfinished job out of the queue. Each worker then sends its journal, before it is told what to run,
-and `adoption` enters that in the database. `finish` lets the jobs go on once every worker has reported or is lost.
-A task that waits for this is held, while its job is not.
+`begin` takes every unfinished job out of the queue. Each worker then sends its journal, before it is told what to run,
+and `adoption` applies the journal. `finish` requeues the jobs once every worker has reported or is lost.
+A task that waits for the catch-up has `Task.held` set without `Job.held`, which tells it from a user's hold.
 """
 
 from contextlib import suppress
@@ -12,22 +12,22 @@ from django.conf import settings
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
 from jobs.models import Attempt, Event, Job, Output, Schedule, ScheduledRun, Submission, Task
-from jobs.restore import adoption
+from jobs.restore import adoption, queries
 from jobs.scheduler.state import BATCH_SIZE, PassState
 from jobs.schedules import cron
 from jobs.states import UNFINISHED, EndReason, TaskState
 from pools.models import Deployment, Listening, Pool, Worker
 from pools.provisioning import foreign
 from skyweb.base.database import writing
-from skyweb.base.db import bulk, sql
+from skyweb.base.db import bulk
 from skyweb.protocol import Want
 
 WAITING = "The server has been restored, and waits for its workers to say whether this has run."
-HEARTBEATS = 2  # How long it listens for the workers that joined after the backup.
+MIN_LISTENING_HEARTBEATS = 2  # The minimum wait, for workers that joined after the backup and so have no row.
 
 
 def begin(now: datetime) -> None:
-    """Call it while no server runs."""
+    """Starts the catch-up. Call it right after the restore, while no server is running."""
     Deployment.objects.filter(id=Deployment.get().id).update(restored_at=now, catching_up_since=now)
     Listening.objects.all().delete()
     foreign.mark_all_inherited()
@@ -38,7 +38,7 @@ def begin(now: datetime) -> None:
 
 
 def finish(now: datetime) -> bool:
-    """A chore. Returns whether more is left to do at once."""
+    """Ends the catch-up if it can. The scheduler calls it periodically. Returns True to be called again at once."""
     if not _all_have_reported():
         return False
     with writing():
@@ -48,8 +48,8 @@ def finish(now: datetime) -> bool:
         if _infer_dependencies(pass_state):
             return True
         _stop_incomplete_attempts(pass_state)
-        _hold_those_that_lack_input(now)
-        _hold_those_that_may_have_run(now)
+        _hold_jobs_with_lost_input(now)
+        _hold_jobs_that_may_have_run(now)
         Task.objects.filter(held=True, job__held=False).update(held=False)
         queued = Task.objects.filter(job=OuterRef("id"), state=TaskState.QUEUED).order_by("stage").values("shape")
         waiting = Job.objects.filter(status__in=UNFINISHED, wait_reason=WAITING)
@@ -59,30 +59,32 @@ def finish(now: datetime) -> bool:
 
 
 def _all_have_reported() -> bool:
-    if not (catching_up := sql.select(Deployment, "catching_up_since IS NOT NULL")):
-        return False
-    since, listening = catching_up[0].catching_up_since, Listening.objects.first()
-    if not (since and listening):
+    """Returns whether a catch-up is in progress and no worker is still awaited."""
+    since = queries.catching_up_since()
+    if not (since and (listening := Listening.objects.first())):
         return False
     listened = min(listening.until - listening.since, abs(listening.until - since))  # The clock may have gone back.
     awaited = Worker.objects.filter(unreported=True, lost_at=None).exclude(token_digest=None)
     awaited = awaited.exclude(state__in=[Worker.State.FAILED, Worker.State.STOPPING, Worker.State.GONE])
-    return listened.total_seconds() >= HEARTBEATS * settings.HEARTBEAT and not awaited.exists()
+    return listened.total_seconds() >= MIN_LISTENING_HEARTBEATS * settings.HEARTBEAT and not awaited.exists()
 
 
 def _skip_due_runs(now: datetime) -> None:
-    """The old server may have launched them."""
+    """Marks overdue schedule runs as missed, because the server may have launched them after the backup."""
     for schedule in Schedule.objects.filter(next_at__lte=now):
         message = "It was due between a backup and its restore, so it may have been launched."
         skipped = {"outcome": ScheduledRun.Outcome.MISSED, "message": message}
         ScheduledRun.objects.get_or_create(skipped, schedule=schedule, due_at=schedule.next_at or now)
-        with suppress(Exception):  # The timekeeper reports a schedule that can no longer be read.
+        with suppress(Exception):  # The schedule launcher reports a schedule that can no longer be parsed.
             later = next(cron.times_after(schedule.cron, schedule.time_zone, now), None)
             Schedule.objects.filter(id=schedule.id).update(next_at=later)
 
 
 def _infer_dependencies(pass_state: PassState) -> bool:
-    """A job that has started shows that those it depends on had succeeded, though their workers may be gone."""
+    """Marks as SUCCEEDED the jobs that a started job depends on, and returns whether there were any.
+
+    They must have succeeded, even if their workers are gone and cannot report it.
+    """
     begun = Job.objects.filter(admitted=True, submission=OuterRef("submission"))
     links = Submission.after.through.objects.filter(job__status__in=UNFINISHED, job__cancel_requested_at=None)
     links = links.filter(Exists(begun))
@@ -97,7 +99,7 @@ def _infer_dependencies(pass_state: PassState) -> bool:
 
 
 def _stop_incomplete_attempts(pass_state: PassState) -> None:
-    """Of gangs that have lost a worker. They start again, like any other."""
+    """Stops the nodes of multi-node attempts for which some worker never reported. Their tasks are requeued."""
     incomplete = Attempt.objects.filter(task__in=Task.objects.filter(held=True), end_message=adoption.INCOMPLETE)
     pass_state.load(set(incomplete.values_list("task__job", flat=True)))
     for task in (task for job in pass_state.jobs.values() for task in job.tasks):
@@ -106,28 +108,29 @@ def _stop_incomplete_attempts(pass_state: PassState) -> None:
     pass_state.save()
 
 
-def _hold_those_that_lack_input(now: datetime) -> None:
-    """They would start from an output that is missing or old, and could succeed with a wrong result."""
+def _hold_jobs_with_lost_input(now: datetime) -> None:
+    """Holds jobs that would start from a missing or outdated output, and so could succeed with a wrong result."""
     lost = Output.objects.filter(error=adoption.LOST_OUTPUT, task__end_reason=EndReason.SUCCEEDED)
     readers = Q(job__in=lost.values("task__job")) | Q(job__submission__after__in=lost.values("task__job"))
     unstarted = Task.objects.filter(readers, attempt_count=0).exclude(state=TaskState.ENDED)
-    _hold(unstarted, "the restore has lost the output of what ran before it", now)
+    _hold_jobs(unstarted, "the restore has lost the output of what ran before it", now)
 
 
-def _hold_those_that_may_have_run(now: datetime) -> None:
-    """A machine that is given up when its work is done takes its journal with it."""
+def _hold_jobs_that_may_have_run(now: datetime) -> None:
+    """Holds the waiting jobs of autoscaled pools: a machine may have run one, and been deleted with its journal."""
     joined = Worker.objects.filter(pool=OuterRef("id")).exclude(token_digest=None)
     reported = joined.filter(unreported=False, created_at__lt=Deployment.get().restored_at).exclude(
         state=Worker.State.GONE
     )
-    shrinking = Pool.objects.exclude(infra="").filter(min_workers__lt=F("max_workers"))
-    unsure = shrinking.filter(Exists(joined.filter(unreported=True)) | ~Exists(reported))
-    waiting = Task.objects.filter(pool__in=unsure, state__in=[TaskState.QUEUED, TaskState.RESTING])
-    _hold(waiting, "it may have run since the backup, on a machine that is gone", now)
+    autoscaled = Pool.objects.exclude(infra="").filter(min_workers__lt=F("max_workers"))
+    uncertain_pools = autoscaled.filter(Exists(joined.filter(unreported=True)) | ~Exists(reported))
+    waiting = Task.objects.filter(pool__in=uncertain_pools, state__in=[TaskState.QUEUED, TaskState.RESTING])
+    _hold_jobs(waiting, "it may have run since the backup, on a machine that is gone", now)
 
 
-def _hold(tasks: QuerySet[Task], why: str, now: datetime) -> None:
+def _hold_jobs(tasks: QuerySet[Task], why: str, now: datetime) -> None:
     tasks = tasks.filter(held=True, job__held=False, job__status__in=UNFINISHED)
     if job_ids := sorted(set(tasks.exclude(job__tasks__state=TaskState.ACTIVE).values_list("job", flat=True))):
         bulk.insert_copies(Event(at=now, message=f"Put on hold: {why}. Release it, or cancel it."), job_id=job_ids)
-        sql.values("UPDATE jobs_job SET held = TRUE WHERE id IN %s", job_ids)
+        for start in range(0, len(job_ids), BATCH_SIZE):  # SQLite limits the parameters of a statement.
+            Job.objects.filter(id__in=job_ids[start : start + BATCH_SIZE]).update(held=True)

@@ -1,57 +1,57 @@
-"""Brings back the jobs that were submitted after the backup, under their own ids, from their receipts."""
+"""Recreates the jobs that were submitted after the backup from their receipts, with their original ids."""
 
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from django.db import connection, transaction
+from django.db import transaction
 
 from jobs.models import Event, Inventory, Job, Label, Leftover, Shape, Submission, Task
 from jobs.planner.request import Request
+from jobs.restore import queries
 from jobs.routing.shapes import shape_of
 from jobs.states import Status
 from jobs.storage.buckets import record_uses
 from pools.workers import receipts
-from skyweb.base.db import bulk, sql
+from skyweb.base.db import bulk
 from skyweb.base.db.json_values import from_json
 from skyweb.base.errors import Refused
 
-SKIP_JOB_IDS = """SELECT setval(name, GREATEST(%s, pg_sequence_last_value(name)))
-    FROM (SELECT CAST(pg_get_serial_sequence('jobs_job', 'id') AS regclass) AS name) AS sequence"""
 
-
-def bring_back(described: dict[str, Any], node: dict[str, Any]) -> None:
-    """Takes the receipts of a submission and of one of its nodes. The jobs are left as if they had yet to start."""
+def restore_jobs(described: dict[str, Any], node: dict[str, Any]) -> None:
+    """Takes the decrypted receipts of a submission and of one of its nodes. The jobs are created as unstarted."""
     if described.get("submission", {}).get("id") != node["submission"]:
         return
     for pool in described["pools"]:
         receipts.restore_pool(pool)
-    submission = Submission.objects.filter(id=node["submission"]).first() or _save(described["submission"])
+    submission = Submission.objects.filter(id=node["submission"]).first() or _restore_submission(
+        described["submission"]
+    )
     job_id, rank = node["allocation"]["job_id"], node["rank"]
-    # An array's jobs have ids in a row. Which ranks a retry had is not known.
+    # An array's jobs have consecutive ids, so all can be recreated. A retry may have had only some of the ranks.
     ranks = [rank] if node["retry_of"] else range(submission.num_jobs)
     members = {job_id - rank + one: one for one in ranks}
     for taken in Job.objects.filter(id__range=(min(members), max(members))).values_list("id", flat=True):
-        del members[taken]  # Given again, after a `--next-job-id` that was too low.
+        del members[taken]  # A new job has reused this id, because `--next-job-id` was too low.
     retry_of = Job.objects.filter(id=node["retry_of"] or 0).first()
-    _add_jobs(submission, members, _shapes(submission, described["shapes"]), retry_of)
+    _add_jobs(submission, members, _restore_shapes(submission, described["shapes"]), retry_of)
 
 
-def _save(columns: dict[str, Any]) -> Submission:
+def _restore_submission(columns: dict[str, Any]) -> Submission:
     submission = receipts.row_from(Submission, columns)
     if Submission.objects.filter(owner=submission.owner_id, idempotency_key=submission.idempotency_key).exists():
         submission.idempotency_key = ""
     submission.save(force_insert=True)
-    with suppress(Refused), transaction.atomic():  # A volume may be from after the backup too.
+    with suppress(Refused), transaction.atomic():  # A volume that was created after the backup is missing.
         record_uses(submission)
     labels = {key: value for task in submission.spec.tasks for key, value in task.labels.items()}
     bulk.insert([Label(submission=submission, key=key, value=value) for key, value in labels.items()])
     return submission
 
 
-def _shapes(submission: Submission, described: list[tuple[int, Any]]) -> list[Shape]:
+def _restore_shapes(submission: Submission, described: list[tuple[int, Any]]) -> list[Shape]:
     requests = [from_json(Request, request) for _, request in described]
-    if submission.spec.kind == "group":  # Until it has started, its first task asks for all.
+    if submission.spec.kind == "group":  # Until a group starts, its first task requests room for all members.
         requests[0] = replace(requests[0], parts=tuple(request.parts[0] for request in requests))
     return [shape_of(pool_id, request) for (pool_id, _), request in zip(described, requests, strict=True)]
 
@@ -71,12 +71,11 @@ def _add_jobs(submission: Submission, members: dict[int, int], shapes: list[Shap
         due_at=at,
     )
     bulk.insert_copies(job, id=members.keys(), rank=members.values())
-    if connection.vendor == "postgresql":  # SQLite does this itself.
-        sql.values(SKIP_JOB_IDS, max(members))
+    queries.skip_job_ids(max(members))
     for stage, (task, shape) in enumerate(zip(spec.tasks, shapes, strict=True)):
         row = Task(stage=stage, name=task.name, pool_id=shape.pool_id, shape=shape, priority=spec.priority, held=True)
         bulk.insert_copies(row, job_id=members.keys())
     message = "Submitted after the backup, and brought back by a worker."
     bulk.insert_copies(Event(at=at, status=Status.PENDING, message=message), job_id=members.keys())
-    for inventory in Inventory.objects.exclude(name="setup logs"):  # Retention may have passed these ids.
+    for inventory in Inventory.objects.exclude(name="setup logs"):  # Retention may already be past these ids.
         bulk.insert([Leftover(inventory=inventory, key=key) for key in members if key <= inventory.last_key])

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from django.conf import settings
 
 from jobs.models import Allocation
-from jobs.monitoring.idle_gpus import LONGEST_GAP
+from jobs.monitoring.idle_gpus import MAX_SAMPLE_GAP
 from jobs.scheduler.attempts import set_timer
 from jobs.scheduler.state import LiveJob, PassState
 from jobs.states import EndReason, TaskState
@@ -43,10 +43,10 @@ def _idle_since(job: LiveJob, nodes: list[Allocation], after: timedelta, now: da
     if len(stretches) < len(nodes):
         return None
     since, until = max(since for since, _ in stretches), min(until for _, until in stretches)
-    if until + LONGEST_GAP < now:
+    if until + MAX_SAMPLE_GAP < now:
         return None
     if until - since < after:
         set_timer(job, max(since + after, now + RECHECK))
         return None
-    set_timer(job, until + LONGEST_GAP + RECHECK)  # To take the flag off if the readings stop.
+    set_timer(job, until + MAX_SAMPLE_GAP + RECHECK)  # To take the flag off if the readings stop.
     return since

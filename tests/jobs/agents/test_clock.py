@@ -1,4 +1,4 @@
-"""The server's clock jumps while workers are counted as silent and timers run."""
+"""Heartbeat timeouts and other timers must stay correct when the server's clock jumps."""
 
 from datetime import timedelta
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ HOUR, WEEK = 3600, 7 * 86_400
 
 @pytest.fixture
 def jump(world, monkeypatch):
-    """Moves the clock. The web process has not noticed until the next `world.wait`."""
+    """Moves the clock. The web process notices only at the next `world.wait`."""
     monkeypatch.setattr("tests.support.world.timezone", SimpleNamespace(now=lambda: world.now))
 
     def by(seconds):

@@ -52,6 +52,6 @@ def test_a_tail_reads_only_the_end_of_a_log_that_has_no_newline():
 def test_samples_stay_few_and_keep_the_whole_span():
     samples.append(Sample(1, 1000.0 + 5 * step, 2.0, 1.0) for step in range(5000))
     points = samples.read(1)
-    assert len(points) <= samples.MOST_POINTS
+    assert len(points) <= samples.MAX_POINTS
     assert (points[0].at, points[-1].at) == pytest.approx((1000, 25995), abs=100)
     assert all(point.cpus == 2 and math.isnan(point.gpu_use) for point in points)

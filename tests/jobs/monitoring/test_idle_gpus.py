@@ -18,7 +18,7 @@ def long_steps(settings):
 
 
 def measure(world, seconds, uses):
-    """Time passes. `uses` maps an agent to the reading of each job that it runs, in order."""
+    """Advances time, with GPU samples. `uses` maps an agent to the GPU use of each of its jobs, in order."""
     for _ in range(seconds // 30):
         world.now += timedelta(seconds=30)
         for agent, readings in uses.items():
@@ -36,7 +36,7 @@ def flagged(world, *jobs):
 
 def test_an_idle_job_is_flagged_or_stopped_and_the_others_are_left_alone(world, client):
     agent = world.join("a", cpus=8, gpus=["L4"] * 5)
-    set_destination(world.admin, "hook", "http://127.0.0.1/", SECRET)  # Nothing here sends.
+    set_destination(world.admin, "hook", "http://127.0.0.1/", SECRET)  # These tests never send.
     idle = world.submit(gpus="L4", notify="hook")
     busy, unread = (world.submit(gpus="L4", idle_gpu_action="stop") for _ in range(2))
     ignored, stopped = (world.submit(gpus="L4", idle_gpu_action=action) for action in ("ignore", "stop"))

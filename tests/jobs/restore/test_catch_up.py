@@ -1,4 +1,4 @@
-"""A server is restored under its workers: the real reconciler and journal, and a database that is rolled back."""
+"""Restoring a server while its workers run. The reconciler and journal are real, and a rollback is the restore."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -40,7 +40,7 @@ GANG = "run: work\nnum_nodes: 2"
 
 
 class Agent:
-    """Its reconciler's runner too. `starts` and `stops` list job ids, and 0 for a pool's setup."""
+    """An agent, and its reconciler's Runner. `starts` and `stops` list job ids, and 0 for a pool's setup."""
 
     def __init__(self, world, folder, name, pool="default", cpus=1, worker=None):
         pool = worker.pool if worker else Pool.objects.get(name=pool)
@@ -55,17 +55,17 @@ class Agent:
         self.connect()
 
     def connect(self, edit=lambda page: page):
-        [greeted] = admit_agents([replace(self.hello, receipt=self.journal.worker_receipt())], self.world.now)
-        if isinstance(greeted, Refusal):
-            return greeted
-        self.connection, worker = greeted
+        [admission] = admit_agents([replace(self.hello, receipt=self.journal.worker_receipt())], self.world.now)
+        if isinstance(admission, Refusal):
+            return admission
+        self.connection, worker = admission
         self.worker_id = worker.id
         self.journal.save_worker_receipt(self.connection.receipt)
         self.reconciler.reset_connection()
         self.world.settle()  # The scheduler does not wait for the journal.
         for page in self.journal.pages() if worker.unreported else ():
             page = protocol.decode(protocol.encode(replace(edit(page), clock=self.world.now.timestamp())))
-            adoption.take(self.connection, page, self.world.now)
+            adoption.apply_journal_page(self.connection, page, self.world.now)
         return self.world.settle()
 
     def listen(self):
@@ -80,9 +80,9 @@ class Agent:
     def report(self):
         observations = self.connection and self.reconciler.take_observations()
         if self.connection:
-            news = PendingReports(self.world.now)
-            news.add(Report(self.world.now.timestamp(), observations), self.world.now)
-            record_reports({self.connection: news}, self.world.now)
+            reports = PendingReports(self.world.now)
+            reports.add(Report(self.world.now.timestamp(), observations), self.world.now)
+            record_reports({self.connection: reports}, self.world.now)
         return bool(observations)
 
     def end(self, job, exit_code=0, output=False):
@@ -480,7 +480,7 @@ def test_a_full_journal_keeps_what_is_running_and_the_latest_ends(world, join, m
             agent.end(last := world.submit())
     assert sum(file.stat().st_size for file in tmp_path.glob("box/*")) < 30_000
     with (tmp_path / "box/current").open("ab") as file:
-        file.write(b'\nE 1 0 {"id":\nR 5\xff')  # As a full disk leaves it.
+        file.write(b'\nE 1 0 {"id":\nR 5\xff')  # Partial lines, as a full disk leaves them.
     agent.connect()
     assert (world.status(long, last), agent.stops) == (["RUNNING", "SUCCEEDED"], [])
 
