@@ -158,7 +158,9 @@ def answer() -> None:
             transaction.set_rollback(True)
 
     works = {page: partial(get, page.format(**blanks)) for page in PAGES}
-    listings = (partial(queue.queue, get("/jobs/"), queue.Query(limit=50, all_users=every)) for every in (False, True))
+    listings = (
+        partial(queue.queue, get("/jobs/"), queue.QueueBody(limit=50, all_users=every)) for every in (False, True)
+    )
     works |= zip(OTHERS, [*listings, partial(scheduler_loop.run_pass, now), busy_pass], strict=True)
     for line in sys.stdin:
         began = _clocks(connection)

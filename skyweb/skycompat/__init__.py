@@ -1,1 +1,1 @@
-"""Answers SkyPilot's `sky` client under /sky, with the actions and access rules of our own API."""
+"""Serves SkyPilot's `sky` client under /sky, with the same actions and access rules as skyweb's own API."""

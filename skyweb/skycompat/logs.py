@@ -1,4 +1,4 @@
-"""Logs and events as the client reads them: whole lines, among which only we can put its control markers."""
+"""Streams logs and events to the `sky` client as whole lines, with its control markers escaped in a job's output."""
 
 import asyncio
 import json
@@ -21,15 +21,15 @@ from skyweb.base.errors import NotFound
 from users.access import Caller
 
 Found = TypeVar("Found")
-Recheck = Callable[[], Caller | None]  # Gives None once the stream must end.
-LONGEST_LINE = 1 << 20
-EVENTS_AT_ONCE = 1000
-QUICKEST_LOOK, SLOWEST_LOOK = 0.1, 2
+Recheck = Callable[[], Caller | None]  # Returns the current caller, or None when the stream must end.
+MAX_LINE_BYTES = 1 << 20
+EVENT_BATCH_SIZE = 1000
+MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.1, 2
 
 
 @dataclass(frozen=True)
 class Source:
-    """A job's log or events, a pool's events, or a worker's log of its setup."""
+    """Names what to read: a job's log or events, a pool's events, or a worker's setup log. Stored in requests."""
 
     job_id: int | None = None
     task: str | None = None
@@ -38,140 +38,154 @@ class Source:
     events: bool = False
     tail: int | None = None
 
-    def owner(self, caller: Caller) -> Any:
-        """Raises NotFound unless the caller may see it."""
+    def subject(self, caller: Caller) -> Any:
+        """Returns the job, worker or pool. Raises NotFound unless the caller may see it."""
         if self.job_id is not None:
             return get_job(caller, self.job_id)
         pool = get_pool(caller, self.pool)
         return get_worker(pool, self.worker) if self.worker else pool
 
-    def readable(self, caller: Caller) -> "Source":
-        """Also raises it for a log that has been removed."""
-        found = self.owner(caller)
+    def require_readable(self, caller: Caller) -> "Source":
+        """Returns self. Raises NotFound if the caller may not see the log, or if retention has deleted it."""
+        found = self.subject(caller)
         if not self.events:
             require_not_removed(found.id, "setup logs" if self.worker else "logs")
         return self
 
     def snapshot(self, caller: Caller) -> follow_logs.Snapshot:
-        found = self.owner(caller)
+        found = self.subject(caller)
         return (
             follow_logs.SetupLogs(found.id) if self.worker else follow_logs.JobLogs.chosen(found, self.task)
         ).snapshot()
 
 
 def lines(source: Source, caller: Caller, recheck: Recheck, follow: bool, console: bool = True) -> AsyncIterator[bytes]:
-    """Without `console` it is for a file, and has nothing of ours but the names of several writers."""
+    """Streams the source, checking access again before each read.
 
-    def allowed(look: Callable[[Caller], Found]) -> Found | None:
+    `console=False` is for a file: the bytes are left as they are, apart from prefixes that name the task, node and
+    attempt.
+    """
+
+    def read_if_allowed(read: Callable[[Caller], Found]) -> Found | None:
         with suppress(NotFound):
-            return look(now) if (now := recheck()) else None
+            return read(current) if (current := recheck()) else None
         return None
 
-    found = source.owner(caller)
+    found = source.subject(caller)
     if source.events:
         ids = found.events.order_by("-id").values_list("id", flat=True)
         start = (ids[source.tail :].first() or 0) if source.tail is not None else 0
-        return _events(lambda after: allowed(lambda now: _events_after(source.owner(now), after)), start, follow)
+        return _event_lines(
+            lambda after: read_if_allowed(lambda current: _events_after(source.subject(current), after)), start, follow
+        )
     first = source.snapshot(caller)
     cursor = follow_logs.Cursor() if source.tail is None else follow_logs.Cursor.at_tail(first, source.tail)
-    frames = follow_logs.frames(lambda: allowed(source.snapshot), first, cursor, follow)
-    names_tasks = not source.worker and source.task is None and len(found.submission.spec.tasks) > 1
-    return _output(frames, f"Job {found.id}" if source.job_id and follow else "", names_tasks, console)
+    frames = follow_logs.frames(lambda: read_if_allowed(source.snapshot), first, cursor, follow)
+    show_task_name = not source.worker and source.task is None and len(found.submission.spec.tasks) > 1
+    return _log_lines(frames, f"Job {found.id}" if source.job_id and follow else "", show_task_name, console)
 
 
-def defused(text: bytes) -> bytes:
-    """The client hides a line that holds one of these, or reconnects, or opens a login."""
+def escape_markers(text: bytes) -> bytes:
+    """Breaks the client's control markers, so that a job's output cannot hide lines or open a login prompt."""
     return re.sub(rb"<(?=sky-(?:payload|interactive))", b"< ", text)
 
 
-def control(kind: str, text: str = "") -> bytes:
-    """The client does not count these lines, so they may differ when it reconnects and skips what it has shown."""
-    shown = re.sub(r"[\x00-\x1f<>\\]", " ", text).replace("[", "(").replace("]", ")")  # It is read as markup.
+def control_line(kind: str, text: str = "") -> bytes:
+    """Returns a line that drives the client's spinner or keeps its connection alive.
+
+    After reconnecting, the client skips as many lines as it has shown. It does not count control lines, so they may
+    differ between connections.
+    """
+    # The client parses the text as Rich markup, so remove the characters that could form a tag.
+    shown = re.sub(r"[\x00-\x1f<>\\]", " ", text).replace("[", "(").replace("]", ")")
     return f"<sky-payload>{json.dumps(f'<{kind}>{shown}</{kind}>')}</sky-payload>\n".encode()
 
 
-async def pause(seen: int) -> None:
-    await asyncio.sleep(QUICKEST_LOOK)
-    await commits().after(seen, SLOWEST_LOOK)
+async def wait_for_commit(seen: int) -> None:
+    """Waits for a database commit after number `seen`, within the bounds of the poll interval."""
+    await asyncio.sleep(MIN_POLL_SECONDS)
+    await commits().after(seen, MAX_POLL_SECONDS)
 
 
-async def _output(
-    frames: AsyncIterator[follow_logs.Frame], title: str, names_tasks: bool, console: bool
+async def _log_lines(
+    frames: AsyncIterator[follow_logs.Frame], title: str, show_task_name: bool, console: bool
 ) -> AsyncIterator[bytes]:
-    unfinished: dict[int, tuple[bytes, bytes]] = {}  # By log: its prefix, and the start of a line.
-    spinning = False
+    """Turns log frames into lines. With a `title`, also shows a spinner while the job waits, and its final status."""
+    unfinished: dict[int, tuple[bytes, bytes]] = {}  # Log id -> (prefix, the incomplete last line).
+    has_spinner = False
 
-    def shown(prefix: bytes, whole: bytes) -> bytes:
+    def render(prefix: bytes, whole: bytes) -> bytes:
         text = b"".join(prefix + line for line in whole.splitlines(keepends=True)) if prefix else whole
-        # The client takes a bad byte near a block's end for the start of a character, and holds the line back.
-        return defused(text.decode(errors="replace").encode()) if console else text
+        # Replace invalid UTF-8. The client would take it for the start of a character, and hold back the line.
+        return escape_markers(text.decode(errors="replace").encode()) if console else text
 
     async for header, data in frames:
-        waits = header.get("status") in (Status.PENDING, Status.STARTING, Status.RECOVERING) and not header["done"]
-        if spinning and not waits:
-            yield control("rich_exit")
-        if waits and title:
-            yield control(
-                "rich_update" if spinning else "rich_init", f"{title} is {header['status']}. {header['reason']}"
+        is_waiting = header.get("status") in (Status.PENDING, Status.STARTING, Status.RECOVERING) and not header["done"]
+        if has_spinner and not is_waiting:
+            yield control_line("rich_exit")
+        if is_waiting and title:
+            yield control_line(
+                "rich_update" if has_spinner else "rich_init", f"{title} is {header['status']}. {header['reason']}"
             )
-            yield control("rich_start")
-        spinning = waits and bool(title)
-        floor = int(header["cursor"].partition("_")[0])
-        for ended in [log_id for log_id in unfinished if log_id < floor or header.get("done")]:
+            yield control_line("rich_start")
+        has_spinner = is_waiting and bool(title)
+        first_open_log = int(header["cursor"].partition("_")[0])
+        for ended in [log_id for log_id in unfinished if log_id < first_open_log or header.get("done")]:
             prefix, rest = unfinished.pop(ended)
-            yield shown(prefix, rest + b"\n")  # The client drops a last line that has no end.
+            yield render(prefix, rest + b"\n")  # The client drops a last line that has no newline.
         if header["type"] == "log":
-            prefix, text = _prefix(header, names_tasks), unfinished.pop(header["id"], (b"", b""))[1] + data
-            end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1  # A last CR may be half of a CRLF.
-            if len(text) - end > LONGEST_LINE:
+            prefix, text = _prefix(header, show_task_name), unfinished.pop(header["id"], (b"", b""))[1] + data
+            end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1  # A final CR may be half of a CRLF.
+            if len(text) - end > MAX_LINE_BYTES:
                 text, end = text + b"\n", len(text) + 1
             if text[end:]:
                 unfinished[header["id"]] = prefix, text[end:]
-            yield shown(prefix, text[:end])
+            yield render(prefix, text[:end])
         elif header["done"]:
             if title:
-                yield defused(f"{title}: {header['status']}. {header['reason']}".strip().encode() + b"\n")
+                yield escape_markers(f"{title}: {header['status']}. {header['reason']}".strip().encode() + b"\n")
         else:
-            yield control("heartbeat")
+            yield control_line("heartbeat")
 
 
-def _prefix(header: dict[str, Any], names_tasks: bool) -> bytes:
-    names = [header["task_name"]] * names_tasks + [f"node {header['node']}"] * (header["num_nodes"] > 1)
+def _prefix(header: dict[str, Any], show_task_name: bool) -> bytes:
+    names = [header["task_name"]] * show_task_name + [f"node {header['node']}"] * (header["num_nodes"] > 1)
     names += [f"attempt {header['attempt']}"] * (header["attempt"] > 1)
     return f"({', '.join(names)}) ".encode() if names else b""
 
 
-def _events_after(owner: Any, after: int) -> tuple[list[tuple[int, str]], bool]:
-    events = owner.events.filter(id__gt=after).order_by("id")[:EVENTS_AT_ONCE]
+def _events_after(subject: Any, after: int) -> tuple[list[tuple[int, str]], bool]:
+    """Returns the next events as (id, line), and whether the subject has ended."""
+    events = subject.events.filter(id__gt=after).order_by("id")[:EVENT_BATCH_SIZE]
     rows = [
-        (one.id, f"{one.at:%Y-%m-%d %H:%M:%S} UTC {getattr(one, 'status', '')}".strip() + f"  {one}\n")
-        for one in events
+        (event.id, f"{event.at:%Y-%m-%d %H:%M:%S} UTC {getattr(event, 'status', '')}".strip() + f"  {event}\n")
+        for event in events
     ]
-    return rows, bool(getattr(owner, "ended_at", None))
+    return rows, bool(getattr(subject, "ended_at", None))
 
 
-async def _events(
-    look: Callable[[int], tuple[list[tuple[int, str]], bool] | None], after: int, follow: bool
+async def _event_lines(
+    read: Callable[[int], tuple[list[tuple[int, str]], bool] | None], after: int, follow: bool
 ) -> AsyncIterator[bytes]:
-    told_at = time.monotonic()
+    sent_at = time.monotonic()
     while True:
         seen = commits().count
         try:
-            news = await on_thread(stream_threads, look, after)
+            batch = await on_thread(stream_threads, read, after)
         except Error:
             if not follow:
                 raise
-            news = [], False
-        if news is None:
+            batch = [], False
+        if batch is None:
             return
-        rows, ended = news
+        rows, ended = batch
         if rows:
             after = rows[-1][0]
-            yield defused("".join(line for _, line in rows).encode())
+            yield escape_markers("".join(line for _, line in rows).encode())
         elif ended or not follow:
             return
         else:
-            if time.monotonic() > told_at + follow_logs.KEEP_ALIVE:
-                told_at = time.monotonic()
-                yield control("heartbeat")
-            await pause(seen)
+            if time.monotonic() > sent_at + follow_logs.KEEP_ALIVE:
+                sent_at = time.monotonic()
+                yield control_line("heartbeat")
+            await wait_for_commit(seen)

@@ -1,3 +1,5 @@
+"""The table that holds each call's outcome until the `sky` client fetches it."""
+
 import uuid
 from datetime import timedelta
 
@@ -7,18 +9,21 @@ from django.utils import timezone
 
 from users.models import User
 
-KEPT = max(timedelta(settings.KEEP["requests"][0] or 36_500), timedelta(hours=1))
+# A retention setting of 0 days means no limit. The minimum gives a client time to fetch its result.
+REQUEST_LIFETIME = max(timedelta(settings.KEEP["requests"][0] or 36_500), timedelta(hours=1))
 
 
 def new_id() -> str:
+    """The default of `Request.id`. A migration refers to this function by its path."""
     return str(uuid.uuid4())
 
 
 class Request(models.Model):
-    """The outcome of a call, kept until the client comes for it. Nothing of the call's body is."""
+    """The outcome of one call, stored for the client to fetch. The body may hold secrets, so it is never stored."""
 
     class Status(models.TextChoices):
-        RUNNING = "RUNNING"  # Only a wait or a follow: all else is done before its id is given out.
+        # Only a request that waits for a job or follows a log is RUNNING. Other calls finish before the reply.
+        RUNNING = "RUNNING"
         SUCCEEDED = "SUCCEEDED"
         FAILED = "FAILED"
         CANCELLED = "CANCELLED"

@@ -1,4 +1,8 @@
-"""A call's outcome is stored under an id, by which its owner reads, streams, awaits or cancels it."""
+"""Stores the outcome of a call as a Request, which the client then fetches by its id.
+
+SkyPilot's server runs most calls in the background and replies with a request id. Here the call has already run when
+the id is sent, unless it waits for a job or follows a log.
+"""
 
 import json
 import time
@@ -16,34 +20,37 @@ from jobs.states import Status as JobStatus
 from skyweb.base.database import on_thread, stream_threads, writing
 from skyweb.base.errors import NotFound
 from skyweb.skycompat import logs, signin
-from skyweb.skycompat.models import KEPT, Request
-from skyweb.skycompat.streams import Place
+from skyweb.skycompat.models import REQUEST_LIFETIME, Request
+from skyweb.skycompat.streams import StreamSlot
 from users.access import Caller, caller_of
 
 Status = Request.Status
-LISTINGS_KEPT = timedelta(minutes=15)
-FAILED, NOT_FOUND = 100, 102
+LISTING_LIFETIME = timedelta(minutes=15)
+FAILED, NOT_FOUND = 100, 102  # SkyPilot's exit codes for a job.
 EXIT_CODES: dict[str, int] = {JobStatus.SUCCEEDED: 0, JobStatus.CANCELLED: 103}
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a call's handler returns. `value` is the result that the client decodes."""
+
     value: Any = None
-    text: str = ""  # For the user to read.
-    error: str = ""  # The name of the exception that the client raises, with `value` as its message.
-    log: logs.Source | None = None  # What the reply streams.
+    text: str = ""  # Printed by the client.
+    error: str = ""  # If set, the client raises the exception of this name, with `value` as its message.
+    log: logs.Source | None = None  # The log to stream in the response.
     follow: bool = False
+    # Stored in `Request.details`: `job`, `task` and `until` for a wait, and `folder` and `files` for a download.
     details: dict[str, Any] = field(default_factory=dict)
 
 
 def reply(request: HttpRequest, name: str, outcome: Outcome, is_listing: bool) -> HttpResponseBase:
-    """Stores the outcome, and gives its id."""
+    """Stores the outcome, and returns a response with the request's id in a header and the text or log as its body."""
     caller, now = caller_of(request), timezone.now()
-    place = Place(caller) if outcome.log else None
+    slot = StreamSlot(caller) if outcome.log else None
     row = Request(
-        owner=caller.user, by_job=caller.job_id, name=f"sky.{name}", details=outcome.details, **_ended(outcome)
+        owner=caller.user, by_job=caller.job_id, name=f"sky.{name}", details=outcome.details, **_result_fields(outcome)
     )
-    row.text, row.expires_at = outcome.text, now + (LISTINGS_KEPT if is_listing else KEPT)
+    row.text, row.expires_at = outcome.text, now + (LISTING_LIFETIME if is_listing else REQUEST_LIFETIME)
     if outcome.follow or "job" in outcome.details:
         row.status = Status.RUNNING
     if outcome.log:
@@ -51,9 +58,11 @@ def reply(request: HttpRequest, name: str, outcome: Outcome, is_listing: bool) -
     with writing(wake=None):
         Request.objects.filter(expires_at__lt=now).delete()
         row.save(force_insert=True)
-    if place and outcome.log:
+    if slot and outcome.log:
         lines = logs.lines(outcome.log, caller, recheck(request, row), outcome.follow)
-        response: HttpResponseBase = place.stream(_concluded(lines, request, row), after=lambda: _forget(row))
+        response: HttpResponseBase = slot.stream(
+            _finish_after_stream(lines, request, row), on_close=lambda: _delete_if_abandoned(row)
+        )
     else:
         response = HttpResponse(printable_text(row.text), content_type="text/plain; charset=utf-8")
     response["X-Skypilot-Request-ID"] = row.id
@@ -61,79 +70,86 @@ def reply(request: HttpRequest, name: str, outcome: Outcome, is_listing: bool) -
 
 
 def own_requests(caller: Caller) -> QuerySet[Request]:
-    """Not even an admin reads another's, and a job's token reads only what it asked for."""
+    """Requests can hold private results, so an admin cannot read another user's, and a job reads only its own."""
     return Request.objects.filter(owner=caller.user, by_job=caller.job_id, expires_at__gt=timezone.now())
 
 
-def get_request(caller: Caller, start: str) -> Request:
-    found = list(own_requests(caller).filter(id__startswith=start)[:2])
+def get_request(caller: Caller, id_prefix: str) -> Request:
+    found = list(own_requests(caller).filter(id__startswith=id_prefix)[:2])
     if len(found) != 1:
-        raise NotFound(f"You have {'several requests' if found else 'no request'} whose id starts with {start!r}.")
+        raise NotFound(f"You have {'several requests' if found else 'no request'} whose id starts with {id_prefix!r}.")
     return found[0]
 
 
 def recheck(request: HttpRequest, row: Request) -> logs.Recheck:
-    def caller_now() -> Caller | None:
-        wanted = Request.objects.filter(id=row.id).exclude(status=Status.CANCELLED)
-        if not (expires_at := wanted.values_list("expires_at", flat=True).first()):
-            return None
-        if expires_at < timezone.now() + KEPT / 2:  # A job can be followed for longer than a request is kept.
-            with writing(wake=None):
-                wanted.update(expires_at=timezone.now() + KEPT)
-        return signin.identify(request)
+    """Returns a function that gives the caller, or None once the request is cancelled or its credentials fail."""
 
-    return caller_now
+    def current_caller() -> Caller | None:
+        not_cancelled = Request.objects.filter(id=row.id).exclude(status=Status.CANCELLED)
+        if not (expires_at := not_cancelled.values_list("expires_at", flat=True).first()):
+            return None
+        if expires_at < timezone.now() + REQUEST_LIFETIME / 2:
+            # Extend the request, because a job can be followed for longer than REQUEST_LIFETIME.
+            with writing(wake=None):
+                not_cancelled.update(expires_at=timezone.now() + REQUEST_LIFETIME)
+        return signin.authenticate(request)
+
+    return current_caller
 
 
 def exception(kind: str, message: str) -> dict[str, object]:
+    """Returns an exception in the JSON form from which the client rebuilds it."""
     return {"type": kind, "message": message, "args": [message]}
 
 
 def refresh_wait(caller: Caller, row: Request) -> Request:
-    """A wait has no process of its own. Whoever looks at it finds out whether it is over."""
+    """Finishes a request that waits for a job, if the job has ended or the timeout has passed.
+
+    No background process watches such requests, so every reader calls this first.
+    """
     if row.status != Status.RUNNING or "job" not in row.details:
         return row
     job_id, deadline = row.details["job"], row.details.get("until")
     try:
         found = logs.Source(job_id, row.details["task"]).snapshot(caller)
     except NotFound:
-        return _end(row, Outcome(NOT_FOUND))
+        return _finish(row, Outcome(NOT_FOUND))
     if found.finished:
-        return _end(row, Outcome(EXIT_CODES.get(found.status, FAILED)))
+        return _finish(row, Outcome(EXIT_CODES.get(found.status, FAILED)))
     if deadline is not None and time.time() >= deadline:
-        return _end(row, Outcome(f"Job {job_id} is still {found.status} at the timeout.", error="TimeoutError"))
+        return _finish(row, Outcome(f"Job {job_id} is still {found.status} at the timeout.", error="TimeoutError"))
     return row
 
 
-def _end(row: Request, outcome: Outcome) -> Request:
+def _finish(row: Request, outcome: Outcome) -> Request:
     with writing(wake=None):
-        Request.objects.filter(id=row.id, status=Status.RUNNING).update(**_ended(outcome))
+        Request.objects.filter(id=row.id, status=Status.RUNNING).update(**_result_fields(outcome))
         return Request.objects.filter(id=row.id).first() or row
 
 
-def _ended(outcome: Outcome) -> dict[str, Any]:
+def _result_fields(outcome: Outcome) -> dict[str, Any]:
     result = exception(outcome.error, outcome.value) if outcome.error else outcome.value
     packed = zlib.compress(json.dumps(result).encode(), 1)
     return {"status": Status.FAILED if outcome.error else Status.SUCCEEDED, "packed_result": packed}
 
 
-async def _concluded(lines: AsyncIterator[bytes], request: HttpRequest, row: Request) -> AsyncIterator[bytes]:
-    def conclude() -> None:
-        if caller := signin.identify(request):
-            refresh_wait(caller, row) if "job" in row.details else _end(row, Outcome())
+async def _finish_after_stream(lines: AsyncIterator[bytes], request: HttpRequest, row: Request) -> AsyncIterator[bytes]:
+    def finish() -> None:
+        if caller := signin.authenticate(request):
+            refresh_wait(caller, row) if "job" in row.details else _finish(row, Outcome())
 
     async for block in lines:
         yield block
     if row.status == Status.RUNNING:
-        await on_thread(stream_threads, conclude)
+        await on_thread(stream_threads, finish)
 
 
-def _forget(row: Request) -> None:
-    """If it is still running when its stream is over, its follower has hung up."""
+def _delete_if_abandoned(row: Request) -> None:
+    """Deletes a request that is still RUNNING after its stream closed, which means that the client disconnected."""
     if row.status == Status.RUNNING:
         with writing(wake=None):
             Request.objects.filter(id=row.id, status=Status.RUNNING).delete()
 
 
 def printable_text(text: str) -> bytes:
-    return logs.defused(f"{text}\n".encode(errors="replace")) if text else b""
+    return logs.escape_markers(f"{text}\n".encode(errors="replace")) if text else b""

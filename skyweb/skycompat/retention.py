@@ -1,4 +1,4 @@
-"""What the `sky` client's calls leave behind. jobs/retention finds this module by its name."""
+"""Retention sources for the `sky` client's requests and zip files. jobs.retention finds this module by its name."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,15 +11,18 @@ from django.utils import timezone
 from jobs.retention.prune import SOURCES
 from jobs.retention.sources import ROW_BYTES, Files, Item, RetentionSource
 from skyweb.base.database import writing
-from skyweb.skycompat.models import KEPT, Request
+from skyweb.skycompat.models import REQUEST_LIFETIME, Request
 
 
 class Requests(RetentionSource):
     def oldest(self) -> list[Item]:
-        over = Request.objects.exclude(status=Request.Status.RUNNING, expires_at__gt=timezone.now())
-        found = over.values_list("id", "created_at", "expires_at", Length("text") + Length("packed_result"))
-        # A long wait is renewed, and its age counts from then.
-        return sorted(Item(max(made, expires - KEPT), key, ROW_BYTES + size) for key, made, expires, size in found)
+        removable = Request.objects.exclude(status=Request.Status.RUNNING, expires_at__gt=timezone.now())
+        found = removable.values_list("id", "created_at", "expires_at", Length("text") + Length("packed_result"))
+        # A long wait extends its `expires_at`, so count the age from the last extension.
+        return sorted(
+            Item(max(created, expires - REQUEST_LIFETIME), key, ROW_BYTES + size)
+            for key, created, expires, size in found
+        )
 
     def remove(self, items: Sequence[Item]) -> Sequence[Item]:
         with writing(wake=None):
@@ -27,15 +30,15 @@ class Requests(RetentionSource):
         return items
 
 
-class Zips(Files):
+class ZipUploads(Files):
     def paths(self) -> Iterable[Path]:
         return settings.UPLOAD_DIR.glob("sky/*/*")
 
     def remove(self, items: Sequence[Item]) -> Sequence[Item]:
         for item in (removed := super().remove(items)):
-            with suppress(OSError):  # Another user may have sent the same.
+            with suppress(OSError):  # The folder is not empty if another user has uploaded the same zip.
                 item.key.parent.rmdir()
         return removed
 
 
-SOURCES["requests"] += [Requests(), Zips()]
+SOURCES["requests"] += [Requests(), ZipUploads()]

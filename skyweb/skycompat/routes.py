@@ -1,4 +1,4 @@
-"""Every call that the adapter takes, and how a refusal reaches the user."""
+"""Maps each path of the `sky` client to its handler, authenticates the call, and reports errors as it expects."""
 
 import logging
 from collections.abc import Callable
@@ -18,17 +18,19 @@ from skyweb.spec import SpecError
 
 logger = logging.getLogger(__name__)
 
-OPEN = {"GET api/health": signin.health, "GET api/v1/auth/token": signin.claim}
+# These need no credentials.
+PUBLIC = {"GET api/health": signin.health, "GET api/v1/auth/token": signin.claim_token}
+# These return their result in the response.
 DIRECT: dict[str, Callable[..., HttpResponseBase]] = {
     "GET api/get": requests.get,
     "GET api/stream": requests.stream,
     "GET api/status": requests.status,
     "POST validate": jobs.validate,
-    "GET upload_v2/blob": uploads.offer,
-    "POST upload_v2": uploads.receive,
+    "GET upload_v2/blob": uploads.check_exists,
+    "POST upload_v2": uploads.receive_chunk,
     "POST download": downloads.download,
 }
-# These answer with a request's id. The client picks how to read the value by the name.
+# The rest store an Outcome and return a request id. The client chooses a decoder by the request's name.
 CHANGES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST jobs/launch": ("jobs.launch", jobs.launch),
     "POST jobs/cancel": ("jobs.cancel", jobs.cancel),
@@ -48,8 +50,8 @@ LISTINGS: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST jobs/queue": ("jobs.queue", queue.old_queue),
     "POST jobs/queue/v2": ("jobs.queue_v2", queue.queue),
     "POST jobs/pool_status": ("jobs.pool_status", pools.status),
-    "POST status": ("status", listings.nothing),
-    "POST serve/status": ("serve.status", listings.nothing),
+    "POST status": ("status", listings.empty),
+    "POST serve/status": ("serve.status", listings.empty),
     "GET workspaces": ("workspaces.get", listings.workspaces),
     "GET enabled_clouds": ("enabled_clouds", listings.infra),
     "POST list_accelerators": ("list_accelerators", listings.gpus),
@@ -59,15 +61,15 @@ LISTINGS: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST cost_report": ("cost_report", listings.costs),
 }
 DEFERRED = CHANGES | WATCHES | LISTINGS
-NOT_OURS = (
+UNSUPPORTED = (
     "skyweb does not do this. It runs managed jobs and pools: use `sky jobs ...`,"
     " or the `skyweb` command for users, workspaces, infra and volumes."
 )
 
 
-def answer(request: HttpRequest, path: str) -> HttpResponseBase:
+def dispatch(request: HttpRequest, path: str) -> HttpResponseBase:
     try:
-        response = _answer(request, f"{request.method} {path}")
+        response = _dispatch(request, f"{request.method} {path}")
     except Refused as error:
         response = JsonResponse({"detail": str(error)}, status=error.status)
     except (OperationalError, InterfaceError, OSError) as error:
@@ -78,29 +80,30 @@ def answer(request: HttpRequest, path: str) -> HttpResponseBase:
     return response
 
 
-def _answer(request: HttpRequest, route: str) -> HttpResponseBase:
+def _dispatch(request: HttpRequest, route: str) -> HttpResponseBase:
     if versions.is_too_old(request):
         return JsonResponse({"error": "version_mismatch", "message": versions.TOO_OLD}, status=400)
-    if route in OPEN:
-        return OPEN[route](request)
-    if not (caller := signin.identify(request)):
+    if route in PUBLIC:
+        return PUBLIC[route](request)
+    if not (caller := signin.authenticate(request)):
         return JsonResponse({"detail": "Sign in first: sky api login -e ADDRESS/sky"}, status=401)
     request.auth = caller  # type: ignore[attr-defined]
     if route in DIRECT:
         return _call(DIRECT[route], request)
     if route not in DEFERRED:
-        if versions.shows_refusals(request):
-            raise Forbidden(NOT_OURS)
-        return outcomes.reply(request, "refused", outcomes.Outcome(NOT_OURS, error="ValueError"), is_listing=True)
+        if versions.shows_403_reason(request):
+            raise Forbidden(UNSUPPORTED)
+        return outcomes.reply(request, "refused", outcomes.Outcome(UNSUPPORTED, error="ValueError"), is_listing=True)
     name, function = DEFERRED[route]
     try:
         outcome = _call(function, request)
-    except (Refused, SpecError) as error:  # Of an HTTP error, the client would show only the number.
+    except (Refused, SpecError) as error:  # Stored, because the client prints only the code of an HTTP error.
         kind = "PermissionDeniedError" if isinstance(error, Forbidden) else "ValueError"
         message = without_places(str(error))
         outcome = outcomes.Outcome(message, error=kind)
-        if function in (jobs.logs, pools.logs):  # Unless it follows, the client never asks for the outcome.
-            if versions.shows_refusals(request):
+        if function in (jobs.logs, pools.logs):
+            # Without --follow, the client never fetches the outcome, so the response itself must carry the message.
+            if versions.shows_403_reason(request):
                 raise Forbidden(message) from None
             outcome = outcomes.Outcome(message, message, kind)
     try:
@@ -108,33 +111,34 @@ def _answer(request: HttpRequest, route: str) -> HttpResponseBase:
     except (Error, OSError):
         if route not in CHANGES or outcome.error:
             raise
-        # After a 503 the client would send the call again, and launch twice.
+        # The change is committed. The client retries a 503, which would launch the job twice.
         raise Forbidden(f"This was done, but skyweb could not store its reply. {outcome.text}") from None
 
 
 def _call(function: Callable[..., Any], request: HttpRequest) -> Any:
-    """Fields that the function's second parameter does not name are dropped unread."""
-    if not (model := _model_of(function)):
+    """Calls a handler with its input, validated by the model of its second parameter. Unknown fields are ignored."""
+    if not (model := _input_model(function)):
         return function(request)
     try:
-        if request.method == "GET" or function is uploads.receive:
-            return function(request, _checked(model.model_validate, request.GET.dict()))
-        if request.content_type != "application/json":  # A page elsewhere cannot send this type unasked.
+        if request.method == "GET" or function is uploads.receive_chunk:
+            return function(request, _validate(model.model_validate, request.GET.dict()))
+        # Prevents CSRF: a browser does not send this content type to another site without a CORS preflight.
+        if request.content_type != "application/json":
             raise Refused("The body must be application/json.")
-        return function(request, _checked(model.model_validate_json, request.body))
+        return function(request, _validate(model.model_validate_json, request.body))
     except RequestDataTooBig:
         raise TooLarge("A request's body may be 8 MiB at most.") from None
 
 
-def _checked(validate: Callable[[Any], BaseModel], given: object) -> BaseModel:
+def _validate(validate: Callable[[Any], BaseModel], given: object) -> BaseModel:
     try:
         return validate(given)
-    except ValidationError as error:  # Only the place and the rule: the value may be a secret.
+    except ValidationError as error:  # Report the field and the rule but not the value, which may be a secret.
         problems = (f"{(problem['loc'] or ['body'])[0]}: {problem['msg']}." for problem in error.errors()[:10])
         raise Refused(" ".join(problems)) from None
 
 
 @cache
-def _model_of(function: Callable[..., Any]) -> type[BaseModel] | None:
+def _input_model(function: Callable[..., Any]) -> type[BaseModel] | None:
     hints = get_type_hints(function)
     return next((hint for name, hint in hints.items() if name not in ("request", "return")), None)

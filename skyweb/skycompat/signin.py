@@ -1,4 +1,4 @@
-"""Who is calling: by token, by the cookie that a browser's approval gives, or by the password in the address."""
+"""Authenticates the `sky` client: by a bearer token, a password in the server's URL, or `sky api login`'s cookie."""
 
 import base64
 import hashlib
@@ -24,49 +24,51 @@ from users.signin.addresses import throttled_address
 from users.signin.passwords import check_password
 
 COOKIE = "skyweb_sky_token"
-TO_CLAIM = timedelta(minutes=5)  # As long as the client polls.
-REMEMBER_SECONDS = 300
-# A password comes with every call, and checking one is slow on purpose. Keyed hash -> user id, their hash, until when.
-_checked: dict[str, tuple[int, str, float]] = {}
+CLAIM_WINDOW = timedelta(minutes=5)  # The client polls for this long.
+PASSWORD_CACHE_SECONDS = 300
+# Basic auth sends the password with every call, and hashing it is slow, so successful checks are cached.
+# HMAC of the credentials -> (user id, password hash, expiry). A password change alters the hash, and voids the entry.
+_password_cache: dict[str, tuple[int, str, float]] = {}
 
 
 def user_id(owner_id: int) -> str:
+    """Returns a user's id as the client shows it, in place of SkyPilot's user hash."""
     return f"u{owner_id:07}"
 
 
 def credential_of(request: HttpRequest) -> str:
-    """The token or the password that the call came with."""
-    return tokens.bearer_token(request) or _basic(request)[1] or request.COOKIES.get(COOKIE, "")
+    """Returns the token or password that the request carries."""
+    return tokens.bearer_token(request) or _basic_auth(request)[1] or request.COOKIES.get(COOKIE, "")
 
 
-def identify(request: HttpRequest) -> Caller | None:
-    """A stream asks again and again, so that it ends with its credentials."""
-    username, password = _basic(request)
+def authenticate(request: HttpRequest) -> Caller | None:
+    """Returns the caller, or None. Streams call this repeatedly, so that they end when the credentials are revoked."""
+    username, password = _basic_auth(request)
     if not password:
         return tokens.caller_with(secret) if (secret := credential_of(request)) else None
-    # By address too, or a stranger who is locked out could go on guessing against what is remembered.
-    key, now = _keyed(f"{throttled_address(request)} {username}:{password}"), time.monotonic()
-    known_id, known_hash, until = _checked.get(key, (0, "", 0))
-    user = User.objects.filter(id=known_id, password=known_hash, is_active=True).first() if now < until else None
+    # The key includes the address. Otherwise a locked-out attacker could test guesses against the cache without limit.
+    key, now = _hmac(f"{throttled_address(request)} {username}:{password}"), time.monotonic()
+    known_id, known_hash, expires = _password_cache.get(key, (0, "", 0))
+    user = User.objects.filter(id=known_id, password=known_hash, is_active=True).first() if now < expires else None
     if user is None:
         try:
             user = check_password(request, username, password)
         except Refused:
             return None
-        if len(_checked) > 10_000:
-            _checked.clear()
-    _checked[key] = user.id, user.password, now + REMEMBER_SECONDS
+        if len(_password_cache) > 10_000:
+            _password_cache.clear()
+    _password_cache[key] = user.id, user.password, now + PASSWORD_CACHE_SECONDS
     return Caller(user)
 
 
 def health(request: HttpRequest) -> HttpResponse:
-    """A stranger gets 200 too: a 401 would hide the version, and the client would not offer the browser."""
-    caller, told = identify(request), versions.headers_for(request)
+    """Returns 200 even without credentials. After a 401, the client would not learn the version or offer a login."""
+    caller, headers = authenticate(request), versions.headers_for(request)
     return JsonResponse(
         {
             "status": "healthy" if caller else "needs_auth",
-            "api_version": told[versions.API_HEADER],
-            "version": told[versions.RELEASE_HEADER],
+            "api_version": headers[versions.API_HEADER],
+            "version": headers[versions.RELEASE_HEADER],
             "commit": "skyweb",
             "user": caller and {"id": user_id(caller.user.id), "name": caller.user.username},
         }
@@ -74,21 +76,26 @@ def health(request: HttpRequest) -> HttpResponse:
 
 
 def authorize(request: HttpRequest) -> HttpResponse:
+    """The page on which a signed-in user approves a `sky api login`."""
     challenge = request.GET.get("code_challenge", "")
     if not re.fullmatch(r"[A-Za-z0-9_-]{43}", challenge):
-        raise Refused("This address is cut short. Copy the whole of what `sky api login` printed.")
+        raise Refused("This link is incomplete. Copy the whole link that `sky api login` printed.")
     if approved := request.method == "POST":
-        # No secret has this digest, so the token is of no use until it is claimed.
-        sessions.start_token(request, caller_of(request), _keyed(challenge), "browser, for the sky client")
+        # The digest is a placeholder that no secret hashes to, so the token cannot be used until `claim_token`.
+        sessions.start_token(request, caller_of(request), _hmac(challenge), "browser, for the sky client")
     return render(request, "users/signin/approve.html", {"command": "sky api login", "approved": approved})
 
 
-def claim(request: HttpRequest) -> HttpResponse:
-    """Gives the approved token, once, to the one who knows what the challenge is the hash of."""
+def claim_token(request: HttpRequest) -> HttpResponse:
+    """Gives the approved token to the client that started the login, once.
+
+    Only that client knows the verifier whose hash is the challenge (PKCE), so seeing the link is not enough to get the
+    token.
+    """
     hashed = hashlib.sha256(request.GET.get("code_verifier", "").encode()).digest()
-    digest = _keyed(base64.urlsafe_b64encode(hashed).decode().rstrip("="))
+    digest = _hmac(base64.urlsafe_b64encode(hashed).decode().rstrip("="))
     approved, secret = (
-        Token.objects.filter(digest=digest, created_at__gt=timezone.now() - TO_CLAIM),
+        Token.objects.filter(digest=digest, created_at__gt=timezone.now() - CLAIM_WINDOW),
         tokens.new_secret(),
     )
     if token := approved.first():
@@ -99,14 +106,14 @@ def claim(request: HttpRequest) -> HttpResponse:
     raise NotFound("Nobody has approved this sign-in yet.")
 
 
-def _basic(request: HttpRequest) -> tuple[str, str]:
+def _basic_auth(request: HttpRequest) -> tuple[str, str]:
     scheme, _, encoded = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):
             pair = base64.b64decode(encoded)
             try:
                 text = pair.decode()
-            except UnicodeError:  # The client's calls use Latin-1, and its uploads UTF-8.
+            except UnicodeError:  # The client sends UTF-8 with uploads, and Latin-1 with its other calls.
                 text = pair.decode("latin-1")
             username, _, password = text.partition(":")
             if "\0" not in text:
@@ -114,5 +121,5 @@ def _basic(request: HttpRequest) -> tuple[str, str]:
     return "", ""
 
 
-def _keyed(text: str) -> str:
+def _hmac(text: str) -> str:
     return salted_hmac("sky sign-in", text, algorithm="sha256").hexdigest()

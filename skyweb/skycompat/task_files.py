@@ -1,4 +1,4 @@
-"""From the client's rewrite of a task file back to a file that a person would write, and that is safe to keep."""
+"""Undoes the `sky` client's rewriting of a task file, so that the stored file is readable and holds no credentials."""
 
 import re
 from contextlib import suppress
@@ -15,30 +15,30 @@ from skyweb.spec.values import UNVERIFIED, Problem
 from skyweb.spec.yaml_tree import Loader, Node
 
 FILE = "task.yaml"
-# `_user_specified_yaml` repeats the whole file, with the secrets in it that flags have replaced.
-BOOKKEEPING = ("_user_specified_yaml", "_metadata", "file_mounts_mapping")
-# The address may hold a password. A job gets an address and a token of its own.
-ADDRESS = "SKYPILOT_API_SERVER_ENDPOINT"
-GIT_VARIABLES = ("GIT_URL", "GIT_BRANCH", "GIT_TAG", "GIT_COMMIT_HASH")  # Added for a git workdir.
+# Keys that the client adds. They are not stored, because `_user_specified_yaml` copies the file with its secrets.
+CLIENT_KEYS = ("_user_specified_yaml", "_metadata", "file_mounts_mapping")
+# The client adds this variable, and its URL may contain a password. It is dropped: skyweb gives each job its own.
+ENDPOINT_VARIABLE = "SKYPILOT_API_SERVER_ENDPOINT"
+GIT_VARIABLES = ("GIT_URL", "GIT_BRANCH", "GIT_TAG", "GIT_COMMIT_HASH")  # The client adds these for a git workdir.
 ADDED_DEFAULTS = {"num_nodes": 1, "disk_size": 256, "strategy": "EAGER_NEXT_REGION"}
-SHORTEST_SOUGHT = 4
-SUBSTITUTED = ("workdir", "file_mounts", "volumes")
+MIN_CREDENTIAL_LENGTH = 4  # A shorter credential would match unrelated text.
+PATH_KEYS = ("workdir", "file_mounts", "volumes")
 
 
 @dataclass(frozen=True)
 class Restored:
     yaml: str
-    paths: dict[str, str]  # A local path as the file has it -> its place in the upload.
+    paths: dict[str, str]  # A local path as written in the file -> its path in the uploaded zip.
     git_commit: str
 
 
 def restore(sent: str, credential: str) -> Restored:
-    """Whatever is not as the client would send it is passed on unchanged, for the parser to refuse."""
+    """Returns the file without the client's additions. Malformed parts are left for the parser to reject."""
     documents = [node.plain() for node in Loader(read_text(sent, FILE), FILE).documents()]
     paths, commit = dict[str, str](), ""
     for task in (document for document in documents if isinstance(document, dict)):
-        paths |= {written: str(place) for written, place in _mapping(task, "file_mounts_mapping").items()}
-        if not _mapping(task, "workdir"):  # For a git workdir it gives the ref, and the worker records the commit.
+        paths |= {written: str(zip_path) for written, zip_path in _mapping(task, "file_mounts_mapping").items()}
+        if not _mapping(task, "workdir"):  # With a git workdir this is a ref, and the worker records the commit.
             commit = commit or str(_mapping(task, "_metadata").get("git_commit") or "")
         _refuse_secrets_in_paths(task)
         _restore_variables(task, credential)
@@ -46,7 +46,7 @@ def restore(sent: str, credential: str) -> Restored:
         _restore_numbers(task)
         if "pool" in _mapping(task, "service"):
             task["pool"] = task.pop("service")["pool"]
-        _tidy(task, *BOOKKEEPING)
+        _drop_keys(task, *CLIENT_KEYS)
     if len(documents) == 2 and isinstance(documents[1], dict) and list(_as_mapping(documents[0])) in ([], ["name"]):
         header, task = documents
         documents = [_as_mapping(header) | task | _as_mapping(header)]
@@ -61,23 +61,27 @@ def without_places(message: str) -> str:
     return re.sub(rf"(?m)^{re.escape(FILE)}(:[0-9]+)*: ", "", message)
 
 
-def holds(text: str, credential: str) -> bool:
-    """In the server's address, a password is percent-encoded."""
-    return len(credential) >= SHORTEST_SOUGHT and (credential in text or credential in unquote(text))
+def contains_credential(text: str, credential: str) -> bool:
+    """Also searches the percent-decoded text, because a password is percent-encoded in the server's URL."""
+    return len(credential) >= MIN_CREDENTIAL_LENGTH and (credential in text or credential in unquote(text))
 
 
 def _refuse_secrets_in_paths(task: dict[str, Any]) -> None:
-    """The client has put the value in place of `$NAME`, so the parser's own refusal cannot see it."""
+    """Refuses a secret in a path, where it would be stored unencrypted.
+
+    The parser has the same rule, but cannot apply it here, because the client has already replaced `$NAME` with the
+    value.
+    """
     text, secrets = task.get("_user_specified_yaml"), _mapping(task, "secrets")
     if not (secrets and isinstance(text, str)):
         return
     try:
         originals = [_as_mapping(node.plain()) for node in Loader(text, FILE).documents()]
-    except SpecError:  # The client takes some YAML that we would not.
-        originals = [dict.fromkeys(SUBSTITUTED, text)]
-    for original, key in product(originals, SUBSTITUTED):
+    except SpecError:  # The client accepts some YAML that Loader rejects. Search the whole text then.
+        originals = [dict.fromkeys(PATH_KEYS, text)]
+    for original, key in product(originals, PATH_KEYS):
         for name in secrets.keys() & re.findall(r"\$\{?(\w+)", str(original.get(key))):
-            # --env-file sends each variable as an env too, and those may name paths.
+            # --env-file sends each variable as both an env and a secret. Such variables are allowed in paths.
             is_secret = name in _mapping(original, "secrets") or name not in _mapping(task, "envs")
             if is_secret and str(secrets[name]) in str(task.get(key)):
                 raise SpecError(
@@ -86,13 +90,14 @@ def _refuse_secrets_in_paths(task: dict[str, Any]) -> None:
 
 
 def _restore_variables(task: dict[str, Any], credential: str) -> None:
+    """Drops the variables that the client added. An env that contains the caller's credential becomes a secret."""
     envs, secrets = _mapping(task, "envs"), _mapping(task, "secrets")
     written = f"{task.get('_user_specified_yaml')} {task.get('setup')} {task.get('run')}"
     unused = [name for name in GIT_VARIABLES if _mapping(task, "workdir") and name not in written]
-    added = [ADDRESS] * (task.get("api_server_access") is not False)
-    for name in (*added, *unused, *secrets):  # --env-file sends each variable as both.
+    added = [ENDPOINT_VARIABLE] * (task.get("api_server_access") is not False)
+    for name in (*added, *unused, *secrets):  # --env-file sends each variable as both an env and a secret.
         envs.pop(name, None)
-    copies = {name: value for name, value in envs.items() if holds(str(value), credential)}
+    copies = {name: value for name, value in envs.items() if contains_credential(str(value), credential)}
     references = task.get("secrets") if isinstance(task.get("secrets"), list) else []
     if copies:
         task["envs"] = {name: value for name, value in envs.items() if name not in copies}
@@ -107,40 +112,48 @@ def _restore_resources(task: dict[str, Any]) -> None:
     for choice in map(_as_mapping, [resources, *listed] if isinstance(listed, list) else [resources]):
         if config := _mapping(choice, "_cluster_config_overrides"):
             task["config"] = config | _mapping(task, "config")
-        _tidy(_mapping(choice, "job_recovery"))
+        _drop_keys(_mapping(choice, "job_recovery"))
         image = _mapping(choice, "image_id")
         if len(image) == 1 and image.keys() & {"null", *str(choice.get("infra")).split("/")[1:2]}:
             [choice["image_id"]] = image.values()
-        _tidy(choice, *(key for key in choice if key.startswith("_")))  # One holds a copy of the registry's password.
+        # Drop the client's private keys. One of them contains the container registry's password.
+        _drop_keys(choice, *(key for key in choice if key.startswith("_")))
     if isinstance(resources.get("any_of"), list):
-        resources["any_of"].sort(key=repr)  # It comes from a set, and a pool would get a new version for each order.
+        # The client's order is random. Sort, or applying an unchanged pool file would create a new version.
+        resources["any_of"].sort(key=repr)
 
 
 def _restore_numbers(task: dict[str, Any]) -> None:
-    """The client respells `3.10` as `3.1`. Only the SDK's `Task.from_yaml` sends the user's own text beside that."""
+    """Restores numbers that the client has reformatted, such as `3.10` to `3.1`.
+
+    This needs the user's original text, which only the SDK's `Task.from_yaml` sends.
+    """
     if not isinstance(text := task.get("_user_specified_yaml"), str):
         return
     with suppress(SpecError):
-        for typed in Loader(text, FILE).documents()[:1]:
-            _as_typed(_mapping(task, "envs"), typed["envs"])
-            _as_typed(_mapping(task, "secrets"), typed["secrets"])
-            _as_typed(
-                _mapping(_mapping(_mapping(task, "config"), "skyweb"), "sweep"), typed["config"]["skyweb"]["sweep"]
+        for original in Loader(text, FILE).documents()[:1]:
+            _with_original_spelling(_mapping(task, "envs"), original["envs"])
+            _with_original_spelling(_mapping(task, "secrets"), original["secrets"])
+            _with_original_spelling(
+                _mapping(_mapping(_mapping(task, "config"), "skyweb"), "sweep"), original["config"]["skyweb"]["sweep"]
             )
 
 
-def _as_typed(sent: Any, typed: Node) -> Any:
+def _with_original_spelling(sent: Any, original: Node) -> Any:
     if isinstance(sent, dict):
-        sent |= {name: _as_typed(sent[name], node) for name, node in typed.entries.items() if name in sent}
-    elif isinstance(sent, list) and len(sent) == len(typed.items):
-        return list(map(_as_typed, sent, typed.items))
-    elif typed.is_number and str(sent) == str(typed.value):
-        is_the_clients_dump = typed.text == yaml.safe_dump(typed.value).split()[0]
-        return sent if is_the_clients_dump else typed.text
+        sent |= {
+            name: _with_original_spelling(sent[name], node) for name, node in original.entries.items() if name in sent
+        }
+    elif isinstance(sent, list) and len(sent) == len(original.items):
+        return list(map(_with_original_spelling, sent, original.items))
+    elif original.is_number and str(sent) == str(original.value):
+        is_the_clients_dump = original.text == yaml.safe_dump(original.value).split()[0]
+        return sent if is_the_clients_dump else original.text
     return sent
 
 
-def _tidy(mapping: dict[str, Any], *unwanted: str) -> None:
+def _drop_keys(mapping: dict[str, Any], *unwanted: str) -> None:
+    """Deletes the `unwanted` keys, empty values, and the defaults that the client filled in."""
     for key, value in list(mapping.items()):
         if key in unwanted or (value in (None, {}, []) and key != "pool") or value == ADDED_DEFAULTS.get(key, ...):
             del mapping[key]
@@ -155,6 +168,8 @@ def _as_mapping(value: object) -> dict[str, Any]:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes multi-line text as a block. Text with Unicode line breaks is quoted, since a block would alter them."""
+
     def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
         odd_breaks = re.search("[\x85\u2028\u2029]", value)
         return super().represent_scalar(tag, value, '"' if odd_breaks else "|" if "\n" in value else style)

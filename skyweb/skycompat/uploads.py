@@ -1,6 +1,6 @@
-"""The client sends one zip for all of a file's local paths. Each becomes an upload of the usual kind.
+"""Receives the `sky` client's zip of a task's local files, and converts each local path to an ordinary upload.
 
-A path that the client names is only ever looked up among the zip's entries.
+A path from the client is looked up only among the zip's entries, never on disk, so it cannot name a server's file.
 """
 
 import fcntl
@@ -34,124 +34,133 @@ from users.access import Caller, caller_of
 from users.models import Role
 from users.signin.proxy import believe_if_trusted
 
-PIECE_BYTES = 95_000_000  # The client's, which it does not let us choose.
-# The client's name for a zip leaves out files' modes. A small one is always sent again, so that a `chmod` arrives.
-SMALLEST_REUSED = 16 << 20
+CHUNK_BYTES = 95_000_000  # The client's chunk size, which a server cannot change.
+# A zip's blob id does not cover file modes. Smaller zips are always uploaded again, so that a `chmod` takes effect.
+MIN_REUSED_BYTES = 16 << 20
 MAX_INDEX_BYTES = 64 << 20
 BLOCK = 1 << 20
 
 
-class Offer(BaseModel):
+class BlobQuery(BaseModel):
     blob_id: Digest
     size_bytes: Id = 0
 
 
-class Piece(BaseModel):
+class ChunkQuery(BaseModel):
     upload_id: Digest
     chunk_index: Id
     total_chunks: Annotated[int, Field(ge=1)]
 
 
-def offer(request: HttpRequest, query: Offer) -> HttpResponse:
+def check_exists(request: HttpRequest, query: BlobQuery) -> HttpResponse:
+    """Tells the client whether it can skip uploading this zip."""
     require_size_allowed(query.size_bytes)
-    whole = _folder(caller_of(request), query.blob_id) / "whole"
-    return JsonResponse({"exists": whole.exists() and whole.stat().st_size >= SMALLEST_REUSED})
+    whole = _blob_folder(caller_of(request), query.blob_id) / "whole"
+    return JsonResponse({"exists": whole.exists() and whole.stat().st_size >= MIN_REUSED_BYTES})
 
 
-def piece_limit(head: HttpRequest) -> int:
-    """Asked while a body arrives, before any middleware has run."""
+def chunk_size_limit(head: HttpRequest) -> int:
+    """Returns the body limit for a chunk, or 0 unless the sender may upload, so strangers cannot fill the disk.
+
+    This runs while the body is still arriving, before any middleware, so it handles proxy headers and credentials
+    itself.
+    """
     believe_if_trusted(head)
-    caller = signin.identify(head)
-    return PIECE_BYTES if caller and caller.user.role != Role.VIEWER else 0
+    caller = signin.authenticate(head)
+    return CHUNK_BYTES if caller and caller.user.role != Role.VIEWER else 0
 
 
-def receive(request: HttpRequest, piece: Piece) -> HttpResponse:
-    """Pieces come side by side, in any order."""
-    require_size_allowed((piece.total_chunks - 1) * PIECE_BYTES + 1)
-    if piece.chunk_index >= piece.total_chunks:
+def receive_chunk(request: HttpRequest, chunk: ChunkQuery) -> HttpResponse:
+    """Stores one chunk, and joins the zip when all have arrived. Chunks arrive concurrently, in any order."""
+    require_size_allowed((chunk.total_chunks - 1) * CHUNK_BYTES + 1)
+    if chunk.chunk_index >= chunk.total_chunks:
         raise Refused("chunk_index must be below total_chunks.")
-    folder = _folder(caller_of(request), piece.upload_id)
-    pieces = [folder / f"{index}-of-{piece.total_chunks}" for index in range(piece.total_chunks)]
+    folder = _blob_folder(caller_of(request), chunk.upload_id)
+    chunks = [folder / f"{index}-of-{chunk.total_chunks}" for index in range(chunk.total_chunks)]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch, "draft")
         with draft.open("wb") as file:
             shutil.copyfileobj(request, file, BLOCK)
-        with _alone_in(folder):
-            draft.replace(pieces[piece.chunk_index])
-            if not all(path.exists() for path in pieces):
+        with _lock_folder(folder):
+            draft.replace(chunks[chunk.chunk_index])
+            if not all(path.exists() for path in chunks):
                 return JsonResponse({"status": "uploading"})
-            with pieces[0].replace(draft).open("ab") as file:
-                for path in pieces[1:]:
+            with chunks[0].replace(draft).open("ab") as file:
+                for path in chunks[1:]:
                     with path.open("rb") as source:
                         shutil.copyfileobj(source, file, BLOCK)
                     path.unlink()
-            with _opened(draft) as zipped:
-                if _name_of(zipped) != piece.upload_id:
+            with _open_zip(draft) as zipped:
+                if _blob_id(zipped) != chunk.upload_id:
                     raise Refused("The upload does not match its id. Did the files change while they were packed?")
             (folder / "digests").unlink(missing_ok=True)
             draft.replace(folder / "whole")
     return JsonResponse({"status": "completed"})
 
 
-def adopt(caller: Caller, blob_id: str | None, paths: dict[str, str]) -> dict[str, str]:
-    """Gives the digest of an upload for each path as written."""
+def import_zip(caller: Caller, blob_id: str | None, paths: dict[str, str]) -> dict[str, str]:
+    """Stores an upload for each local path, and returns their digests. `paths` maps local paths to zip paths."""
     if not (blob_id and paths):
         return {}
-    folder = _folder(caller, blob_id)
+    folder = _blob_folder(caller, blob_id)
     if not (folder / "whole").exists():
         raise Refused("The files of this task have not arrived, or have expired. Run the command again.")
-    with _alone_in(folder), _opened(folder / "whole") as zipped:
-        known, room = dict[str, str](), settings.MAX_UNPACKED_UPLOAD_BYTES
-        with suppress(FileNotFoundError, ValueError):  # A second launch from the same zip need not read it.
+    with _lock_folder(folder), _open_zip(folder / "whole") as zipped:
+        known, bytes_left = dict[str, str](), settings.MAX_UNPACKED_UPLOAD_BYTES
+        with suppress(FileNotFoundError, ValueError):  # Digests cached by an earlier launch from this zip.
             known = json.loads((folder / "digests").read_text())
-        digests = {place: known.get(place, "") for place in paths.values()}
-        for place, digest in digests.items():
-            entries = _entries(zipped, place)
-            if (room := room - sum(tarfile.BLOCKSIZE + entry.file_size for entry in entries.values())) < 0:
+        digests = {zip_path: known.get(zip_path, "") for zip_path in paths.values()}
+        for zip_path, digest in digests.items():
+            entries = _entries(zipped, zip_path)
+            if (bytes_left := bytes_left - sum(tarfile.BLOCKSIZE + entry.file_size for entry in entries.values())) < 0:
                 raise TooLarge(f"A task's files may be {settings.MAX_UNPACKED_UPLOAD_BYTES:,} bytes in all.")
             if not (digest and uploads.progress(caller, digest).complete):
-                digests[place] = _store(caller, zipped, entries)
+                digests[zip_path] = _store(caller, zipped, entries)
         (folder / "digests").write_text(json.dumps(digests))
-    return {written: digests[place] for written, place in paths.items()}
+    return {local_path: digests[zip_path] for local_path, zip_path in paths.items()}
 
 
-def _entries(zipped: zipfile.ZipFile, place: str) -> dict[str, zipfile.ZipInfo]:
-    """By name within the place. A single file is named `.`."""
-    root, found, exists = place.strip("/"), dict[str, zipfile.ZipInfo](), False
+def _entries(zipped: zipfile.ZipFile, zip_path: str) -> dict[str, zipfile.ZipInfo]:
+    """Returns the entries under `zip_path`, by relative name. If the path is a single file, its name is `.`."""
+    root, found, exists = zip_path.strip("/"), dict[str, zipfile.ZipInfo](), False
     for entry in zipped.infolist():
         name = entry.filename.strip("/")
         if name == root and not (entry.is_dir() or _is_link(entry)):
             return {".": entry}
-        exists |= name == root  # If it is a link, what it leads to follows.
+        exists |= name == root  # If the root is a link, the client has packed its target's files beneath it.
         if name.startswith(f"{root}/"):
             found.setdefault(name[len(root) + 1 :], entry)
     if not exists:
-        raise Refused(f"The file names the local path {place[:200]!r}, which is not in the upload.")
-    # What lies beneath a link was packed for another path of the same file.
+        raise Refused(f"The file names the local path {zip_path[:200]!r}, which is not in the upload.")
+    # Skip entries beneath a link. They were packed for another local path in the same task file.
     links = {name for name, entry in found.items() if _is_link(entry)}
     names = (name for name in found if not (links and links.intersection(map(str, Path(name).parents))))
     return {name: found[name] for name in sorted(names, key=os.fsencode)}
 
 
 def _store(caller: Caller, zipped: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo]) -> str:
+    """Stores the entries as an upload, unless the caller already has it, and returns its digest."""
     hasher = hashlib.sha256()
     for block in _tar(zipped, entries):
         hasher.update(block)
     digest = hasher.hexdigest()
     if not uploads.progress(caller, digest).complete:
-        with tempfile.TemporaryFile(dir=_root()) as packed, _alone_in(settings.UPLOAD_DIR / "sky-locks" / digest[:2]):
+        with (
+            tempfile.TemporaryFile(dir=_root()) as packed,
+            _lock_folder(settings.UPLOAD_DIR / "sky-locks" / digest[:2]),
+        ):
             with gzip.GzipFile("", "wb", 1, packed, mtime=0) as out:
                 out.writelines(_tar(zipped, entries))
             offset = packed.seek(0)
             while part := packed.read(4 * BLOCK):
                 uploads.receive(caller, digest, offset, part)
                 offset += len(part)
-            uploads.complete(caller, digest)  # It checks every name, as for any upload.
+            uploads.complete(caller, digest)  # This rejects unsafe entry names, as for any upload.
     return digest
 
 
 def _tar(zipped: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo]) -> Iterator[bytes]:
-    """The bytes that skyweb/archive.py makes of the same files, so both clients share one upload."""
+    """Yields the same bytes as skyweb/archive.py does for these files, so that both clients share one upload."""
     for name, entry in entries.items():
         member = tarfile.TarInfo(name)
         member.mode = 0o755
@@ -169,7 +178,8 @@ def _tar(zipped: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo]) -> Iterat
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _name_of(zipped: zipfile.ZipFile) -> str:
+def _blob_id(zipped: zipfile.ZipFile) -> str:
+    """Computes the id that the client gives to a zip with these contents."""
     hasher = hashlib.sha256()
     for entry in sorted(zipped.infolist(), key=lambda entry: entry.filename):
         with zipped.open(entry) as content:
@@ -178,14 +188,14 @@ def _name_of(zipped: zipfile.ZipFile) -> str:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+def _open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
     require_size_allowed(path.stat().st_size)
     try:
         with _BoundedReads(path) as file, zipfile.ZipFile(file) as zipped:
-            entries, most = zipped.infolist(), settings.MAX_UNPACKED_UPLOAD_BYTES
-            if len(entries) > archive.MAX_ENTRIES or sum(entry.file_size for entry in entries) > most:
-                raise TooLarge(f"An upload may unpack to {archive.MAX_ENTRIES:,} entries and {most:,} bytes.")
-            # The other methods unpack without bound in one read.
+            entries, max_bytes = zipped.infolist(), settings.MAX_UNPACKED_UPLOAD_BYTES
+            if len(entries) > archive.MAX_ENTRIES or sum(entry.file_size for entry in entries) > max_bytes:
+                raise TooLarge(f"An upload may unpack to {archive.MAX_ENTRIES:,} entries and {max_bytes:,} bytes.")
+            # With other methods, one read can decompress to any size and exhaust memory.
             if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
                 raise zipfile.BadZipFile
             yield zipped
@@ -194,7 +204,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 class _BoundedReads(io.FileIO):
-    """`zipfile` reads the whole index at once, however large the file says that it is."""
+    """Limits the size of one read, because `zipfile` reads the index in one piece, at whatever size the zip claims."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size and size > MAX_INDEX_BYTES:
@@ -203,16 +213,16 @@ class _BoundedReads(io.FileIO):
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Launches side by side often bring the same files."""
+def _lock_folder(folder: Path) -> Iterator[None]:
+    """Locks a folder across processes. Concurrent launches often upload the same files."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
-def _folder(caller: Caller, blob_id: str) -> Path:
-    """Each user's own, so that knowing an id gives nobody the files."""
+def _blob_folder(caller: Caller, blob_id: str) -> Path:
+    """Returns the caller's folder for a zip. Each user has their own, so knowing a blob id gives no access to files."""
     caller.require_member("upload files")
     folder = _root() / blob_id / str(caller.user.id)
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The way in. The rest of the adapter is loaded by the first call, so a server that gets none pays nothing."""
+"""The URLs under /sky. Handlers are imported on the first call, to save memory on a server with no `sky` users."""
 
 from django.contrib.auth.decorators import login_not_required
 from django.http import HttpRequest, HttpResponseBase
@@ -10,12 +10,12 @@ from django.views.decorators.http import require_http_methods
 from django.views.generic import RedirectView
 
 
-@csrf_exempt  # It takes no browser's session.
+@csrf_exempt  # No CSRF token is needed, because these calls never authenticate by the browser's session.
 @login_not_required
 def call(request: HttpRequest, path: str) -> HttpResponseBase:
     from skyweb.skycompat import routes
 
-    return routes.answer(request, path)
+    return routes.dispatch(request, path)
 
 
 @never_cache
@@ -27,12 +27,12 @@ def authorize(request: HttpRequest) -> HttpResponseBase:
 
 
 def larger_body_limit(head: HttpRequest) -> int:
-    """How large this request's body may be, where that is more than usual."""
+    """Returns the body size limit for an upload, given only its headers. 0 means that the usual limit applies."""
     if head.path != "/sky/upload_v2":
         return 0
     from skyweb.skycompat import uploads
 
-    return uploads.piece_limit(head)
+    return uploads.chunk_size_limit(head)
 
 
 def job_list(request: HttpRequest) -> HttpResponseBase:

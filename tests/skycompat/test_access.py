@@ -110,7 +110,7 @@ def furnish(scene, wire):
 
 
 def test_every_call_has_a_row():
-    assert {line.partition("?")[0] for line, *_ in ROWS} >= {*routes.OPEN, *routes.DIRECT, *routes.DEFERRED}
+    assert {line.partition("?")[0] for line, *_ in ROWS} >= {*routes.PUBLIC, *routes.DIRECT, *routes.DEFERRED}
 
 
 @pytest.mark.slow

@@ -101,7 +101,7 @@ def test_a_follow_outlives_the_time_for_which_requests_are_kept(wire, running):
 def test_past_the_bound_a_wait_gets_503_at_once_and_other_calls_go_on(wire, world, running, monkeypatch):
     gc.collect()
     monkeypatch.setattr(streams, "MAX_STREAMS", 3)
-    monkeypatch.setattr(streams, "MAX_STREAMS_EACH", 2)
+    monkeypatch.setattr(streams, "MAX_STREAMS_PER_USER", 2)
     other = tokens.issue(world.user("other").user, "own")
     follows = [wire.send("POST jobs/logs", {"job_id": running[1]}, token) for token in (None, None, None, other, other)]
     assert [reply.status_code for reply in follows] == [200, 200, 503, 200, 503]
@@ -111,7 +111,7 @@ def test_past_the_bound_a_wait_gets_503_at_once_and_other_calls_go_on(wire, worl
     running[0].end(running[1])
     for reply in follows:
         wire.read(reply)
-    assert not streams.Place.taken
+    assert not streams.StreamSlot.taken
 
 
 def test_a_launch_whose_reply_cannot_be_stored_is_not_sent_again(wire, monkeypatch):
@@ -217,7 +217,7 @@ def test_the_queue_filters_sorts_pages_and_picks_fields(wire, world, monkeypatch
     page = wire.call("POST jobs/queue/v2", {"limit": 1, "name_match": "a", "fields": ["job_name", "newer_field"]})
     row = {"job_id": b, "job_name": "banana", "status": "PENDING"}
     assert page == {"jobs": [row], "total": 2, "total_no_filter": 3, "status_counts": {"PENDING": 2}}
-    monkeypatch.setattr(queue, "MOST_JOBS", 2)
+    monkeypatch.setattr(queue, "MAX_JOBS", 2)
     with pytest.raises(Failed, match=r"3 jobs match.*--limit"):
         ids()
 
@@ -274,10 +274,10 @@ def test_a_stages_last_line_comes_before_the_next_stages_first(wire, world):
 
 
 def test_a_line_without_end_is_broken_and_not_held(wire, running):
-    running[0].end(running[1], output=b"x" * (3 * logs.LONGEST_LINE))
+    running[0].end(running[1], output=b"x" * (3 * logs.MAX_LINE_BYTES))
     lines = wire.read(wire.send("POST jobs/logs", {"job_id": running[1], "follow": False})).split()
-    assert sum(map(len, lines)) == 3 * logs.LONGEST_LINE
-    assert max(map(len, lines)) < 2 * logs.LONGEST_LINE
+    assert sum(map(len, lines)) == 3 * logs.MAX_LINE_BYTES
+    assert max(map(len, lines)) < 2 * logs.MAX_LINE_BYTES
 
 
 def test_no_event_reason_or_warning_can_hold_a_marker(wire, running):
@@ -289,7 +289,7 @@ def test_no_event_reason_or_warning_can_hold_a_marker(wire, running):
     for said in (wire.read(wire.send("POST jobs/logs", body)) for body in bodies):
         assert b"< sky-payload>" in said
         assert b"<sky-" not in said
-    assert b"<retry>" not in logs.control("rich_init", marker)
+    assert b"<retry>" not in logs.control_line("rich_init", marker)
 
 
 # Bad input

@@ -1,4 +1,8 @@
-"""`--sync-down` by zip: one call names a folder, and a second fetches it. The folder is only a request's label."""
+"""Downloads logs as a zip file, for `--sync-down`.
+
+A first call returns a folder name, and a second call downloads that folder. The folder does not exist on disk: its name
+only identifies one of the caller's stored requests, so a client cannot use it to read the server's files.
+"""
 
 import io
 import re
@@ -13,48 +17,51 @@ from pydantic import BaseModel, Field
 from skyweb.base.errors import NotFound
 from skyweb.base.web.fields import Text
 from skyweb.skycompat import logs, outcomes
-from skyweb.skycompat.streams import Place
+from skyweb.skycompat.streams import StreamSlot
 from users.access import caller_of
 
-HOME = "skyweb-home"  # The client swaps it for `~` in the entries' names.
+HOME = "skyweb-home"  # The client replaces this prefix with `~` in the zip's entry names.
 
 
-class Download(BaseModel):
+class DownloadBody(BaseModel):
     folder_paths: Annotated[list[Text], Field(min_length=1, max_length=1)]
 
 
-def folder_of(kind: str, name: object, client_id: str = "") -> str:
-    """The client maps what is below its own id to ~/sky_logs."""
-    own = client_id if re.fullmatch("[A-Za-z0-9-]{1,64}", client_id) else "unknown"
-    return f"~/.sky/api_server/clients/{own}/sky_logs/{kind}/{name}"
+def folder_name(kind: str, name: object, client_id: str = "") -> str:
+    """Returns a path in the form that the client expects, and maps to ~/sky_logs on its own machine."""
+    safe_id = client_id if re.fullmatch("[A-Za-z0-9-]{1,64}", client_id) else "unknown"
+    return f"~/.sky/api_server/clients/{safe_id}/sky_logs/{kind}/{name}"
 
 
-def offer(folder: str, files: dict[str, logs.Source], value: object) -> outcomes.Outcome:
+def prepare(folder: str, files: dict[str, logs.Source], value: object) -> outcomes.Outcome:
+    """Returns an outcome that records which logs `download` will put in the zip for `folder`."""
     return outcomes.Outcome(
-        value, details={"folder": folder, "files": {name: asdict(one) for name, one in files.items()}}
+        value, details={"folder": folder, "files": {name: asdict(source) for name, source in files.items()}}
     )
 
 
-def download(request: HttpRequest, body: Download) -> HttpResponseBase:
+def download(request: HttpRequest, body: DownloadBody) -> HttpResponseBase:
     caller = caller_of(request)
     row = outcomes.own_requests(caller).filter(details__folder=body.folder_paths[0]).order_by("-created_at").first()
     if row is None:
-        raise NotFound("You have asked for no such logs. Run the command again.")
-    place, recheck = Place(caller), outcomes.recheck(request, row)
+        raise NotFound("There is no pending download of these logs. Run the command again.")
+    slot, recheck = StreamSlot(caller), outcomes.recheck(request, row)
     files = {
         f"{HOME}{row.details['folder'][1:]}/{name}": logs.lines(
             logs.Source(**source), caller, recheck, follow=False, console=False
         )
         for name, source in row.details["files"].items()
     }
-    response = place.stream(_zipped(files), "application/zip")
+    response = slot.stream(_zipped(files), "application/zip")
     response["X-Home-Path"] = f"/{HOME}"
     return response
 
 
-class _Outbox(io.BytesIO):
+class _ZipBuffer(io.BytesIO):
+    """Collects what `zipfile` writes, so that the zip can be streamed in pieces."""
+
     def tell(self) -> int:
-        raise OSError  # So `zipfile` keeps count itself, and writes only forwards.
+        raise OSError  # Makes `zipfile` treat the buffer as unseekable, and never rewrite bytes already sent.
 
     def take(self) -> bytes:
         data = self.getvalue()
@@ -63,11 +70,11 @@ class _Outbox(io.BytesIO):
 
 
 async def _zipped(files: dict[str, AsyncIterator[bytes]]) -> AsyncIterator[bytes]:
-    outbox = _Outbox()
-    with zipfile.ZipFile(outbox, "w") as zipped:
+    buffer = _ZipBuffer()
+    with zipfile.ZipFile(buffer, "w") as zipped:
         for name, lines in files.items():
             with zipped.open(name, "w", force_zip64=True) as entry:
                 async for block in lines:
                     entry.write(block)
-                    yield outbox.take()
-    yield outbox.take()
+                    yield buffer.take()
+    yield buffer.take()

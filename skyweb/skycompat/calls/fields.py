@@ -12,12 +12,14 @@ JobIds = Annotated[list[Id], Field(max_length=MAX_TARGETS)]
 
 
 class Configuration(BaseModel):
-    """All that counts of the user's ~/.sky/config.yaml."""
+    """The only key of the user's ~/.sky/config.yaml that skyweb reads."""
 
     active_workspace: Text | None = None
 
 
 class WithFiles(BaseModel):
+    """The fields common to the calls that send a task file."""
+
     file_mounts_blob_id: Digest | None = None
     override_skypilot_config: Configuration | None = None
 

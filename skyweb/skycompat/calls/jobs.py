@@ -26,11 +26,11 @@ from users.access import Caller, caller_of
 MAX_COMMAND = 4000
 
 
-class Draft(BaseModel):
+class DagBody(BaseModel):
     dag: str
 
 
-class Launching(WithFiles):
+class LaunchBody(WithFiles):
     task: str
     name: Text | None = None
     pool: Text | None = None
@@ -40,7 +40,7 @@ class Launching(WithFiles):
     entrypoint_command: str = ""
 
 
-class Cancelling(BaseModel):
+class CancelBody(BaseModel):
     job_ids: JobIds | None = None
     name: Text | None = None
     pool: Text | None = None
@@ -50,7 +50,9 @@ class Cancelling(BaseModel):
     graceful_timeout: float | None = None
 
 
-class Chosen(BaseModel):
+class JobSelector(BaseModel):
+    """Names a job by id or name, or with neither, the caller's latest. `controller` selects its events."""
+
     job_id: Id | None = None
     name: Text | None = None
     task: Count | Text | None = None
@@ -71,43 +73,43 @@ class Chosen(BaseModel):
         raise NotFound(f"There is no job named {self.name!r}." if self.name else "You have no job yet.")
 
 
-class Reading(Chosen):
+class LogsBody(JobSelector):
     follow: bool = True
     tail: Count | None = None
     tail_offset: Count | None = None
 
 
-class Waiting(Chosen):
+class WaitBody(JobSelector):
     timeout: Annotated[float, Field(ge=0, le=10**9)] | None = None
 
 
-class Saving(Chosen):
+class DownloadLogsBody(JobSelector):
     env_vars: dict[str, Any] = {}
 
 
-def validate(request: HttpRequest, body: Draft) -> HttpResponse:
+def validate(request: HttpRequest, body: DagBody) -> HttpResponse:
     try:
-        _parsed(request, body.dag)
+        _parse(request, body.dag)
     except SpecError as error:
         return JsonResponse({"detail": exception("ValueError", task_files.without_places(str(error)))}, status=400)
     return JsonResponse({})
 
 
-def optimize(request: HttpRequest, body: Draft) -> Outcome:
-    """Shown before the client asks whether to go on."""
-    tasks = _parsed(request, body.dag).spec.tasks
-    asked = [f"  {task.name}: {part_of(task, named_pool=False)}" for task in tasks]
-    return Outcome(text="\n".join([*asked, "skyweb chooses the machines when there is room."]))
+def optimize(request: HttpRequest, body: DagBody) -> Outcome:
+    """Describes the requested resources. The client prints this before it asks the user to confirm a launch."""
+    tasks = _parse(request, body.dag).spec.tasks
+    lines = [f"  {task.name}: {part_of(task, named_pool=False)}" for task in tasks]
+    return Outcome(text="\n".join([*lines, "skyweb chooses the machines when there is room."]))
 
 
-def launch(request: HttpRequest, body: Launching) -> Outcome:
+def launch(request: HttpRequest, body: LaunchBody) -> Outcome:
     caller, credential = caller_of(request), signin.credential_of(request)
     caller.require_member("launch jobs")
     if body.job_group_explicit:
         raise Forbidden("skyweb does not do this: a job cannot join a running group. Leave out --job-group.")
     file = task_files.restore(body.task, credential)
     command = body.entrypoint_command.replace(credential, REDACTED).replace("\0", "").encode(errors="replace").decode()
-    made = submit(
+    submitted = submit(
         caller,
         Launch(
             file.yaml,
@@ -116,60 +118,68 @@ def launch(request: HttpRequest, body: Launching) -> Outcome:
             pool=body.pool,
             workspace=body.workspace,
             num_jobs=body.num_jobs,
-            uploads=uploads.adopt(caller, body.file_mounts_blob_id, file.paths),
-            # A cut could leave half of a secret unnoticed.
-            command="" if len(command) > MAX_COMMAND or task_files.holds(command, credential) else command,
+            uploads=uploads.import_zip(caller, body.file_mounts_blob_id, file.paths),
+            # Drop a long command rather than truncate it: half of a secret would escape redaction.
+            command=""
+            if len(command) > MAX_COMMAND or task_files.contains_credential(command, credential)
+            else command,
             git_commit=file.git_commit,
         ),
     )
-    alone = [f"it runs by itself, and not in the group of job {body.parent_job_id}"] if body.parent_job_id else []
-    said = f"Submitted job {listed(made.job_ids)}" + f", as array {made.array}" * bool(made.array) + "."
-    return Outcome({"job_id": made.job_ids, "handle": None}, with_warnings(said, made.warnings + alone))
+    group_warnings = (
+        [f"it runs by itself, and not in the group of job {body.parent_job_id}"] if body.parent_job_id else []
+    )
+    message = (
+        f"Submitted job {listed(submitted.job_ids)}" + f", as array {submitted.array}" * bool(submitted.array) + "."
+    )
+    return Outcome(
+        {"job_id": submitted.job_ids, "handle": None}, with_warnings(message, submitted.warnings + group_warnings)
+    )
 
 
-def cancel(request: HttpRequest, body: Cancelling) -> Outcome:
+def cancel(request: HttpRequest, body: CancelBody) -> Outcome:
     if body.task is not None:
         raise Forbidden("skyweb does not do this: only a whole job can be cancelled. Leave out --task.")
     mine = body.all and not body.all_users
-    done = cancel_jobs(caller_of(request), body.job_ids or None, body.name, body.pool, mine, body.all_users)
-    said = f"Cancelling job {listed(done.job_ids, 100)}." if done.job_ids else "No unfinished job matches."
+    cancelled = cancel_jobs(caller_of(request), body.job_ids or None, body.name, body.pool, mine, body.all_users)
+    message = f"Cancelling job {listed(cancelled.job_ids, 100)}." if cancelled.job_ids else "No unfinished job matches."
     ignored = ["--graceful-timeout has no effect: every job gets the server's grace period"] * bool(
         body.graceful_timeout
     )
-    return Outcome(text=with_warnings(said, ignored))
+    return Outcome(text=with_warnings(message, ignored))
 
 
-def logs(request: HttpRequest, body: Reading) -> Outcome:
+def logs(request: HttpRequest, body: LogsBody) -> Outcome:
     if body.tail_offset:
         raise Refused("skyweb does not do this: leave out tail_offset.")
     try:
-        source = replace(body.source(caller_of(request)), tail=body.tail or None).readable(caller_of(request))
+        source = replace(body.source(caller_of(request)), tail=body.tail or None).require_readable(caller_of(request))
     except NotFound as error:
         return Outcome(NOT_FOUND, str(error))
     awaited = {"job": source.job_id, "task": source.task} if body.follow else {}
     return Outcome(0, log=source, follow=body.follow, details=awaited)
 
 
-def wait(request: HttpRequest, body: Waiting) -> Outcome:
+def wait(request: HttpRequest, body: WaitBody) -> Outcome:
     source = body.source(caller_of(request))
     until = None if body.timeout is None else time.time() + body.timeout
     return Outcome(details={"job": source.job_id, "task": source.task, "until": until})
 
 
-def download_logs(request: HttpRequest, body: Saving) -> Outcome:
-    source = body.source(caller_of(request)).readable(caller_of(request))
+def download_logs(request: HttpRequest, body: DownloadLogsBody) -> Outcome:
+    source = body.source(caller_of(request)).require_readable(caller_of(request))
     name = f"managed-{'controller' if body.controller else 'job'}-{source.job_id}"
-    folder = downloads.folder_of("managed_jobs", name, str(body.env_vars.get("SKYPILOT_USER_ID")))
-    return downloads.offer(
+    folder = downloads.folder_name("managed_jobs", name, str(body.env_vars.get("SKYPILOT_USER_ID")))
+    return downloads.prepare(
         folder, {"controller.log" if body.controller else "run.log": source}, {source.job_id: folder}
     )
 
 
-def with_warnings(said: str, warnings: list[str]) -> str:
-    return "\n".join([*(f"Warning: {task_files.without_places(warning)}" for warning in warnings), said])
+def with_warnings(message: str, warnings: list[str]) -> str:
+    return "\n".join([*(f"Warning: {task_files.without_places(warning)}" for warning in warnings), message])
 
 
-def _parsed(request: HttpRequest, sent: str) -> Parsed:
+def _parse(request: HttpRequest, sent: str) -> Parsed:
     parsed = parse(task_files.restore(sent, signin.credential_of(request)).yaml, task_files.FILE)
     if parsed.unsupported:
         raise SpecError(*parsed.unsupported)

@@ -1,4 +1,4 @@
-"""`sky status`, and the listings of GPUs, volumes, storage and cost, in the nearest forms that the client has."""
+"""`sky status`, and the lists of workspaces, infra, GPUs, volumes, storage and costs, in the client's formats."""
 
 import math
 from datetime import timedelta
@@ -18,33 +18,38 @@ from pools.models import Volume
 from skyweb.base.errors import Refused
 from skyweb.base.web.fields import Text
 from skyweb.skycompat.calls.fields import Count
-from skyweb.skycompat.calls.queue import MOST_JOBS
+from skyweb.skycompat.calls.queue import MAX_JOBS
 from skyweb.skycompat.outcomes import Outcome
 from skyweb.skycompat.signin import user_id
 from users.access import caller_of, visible_workspaces
 
-STORES = {"gs": "GCS", "https": "AZURE", "cos": "IBM", "cw": "COREWEAVE"}  # The others are their scheme in capitals.
-# For its table the client insists on a machine that it can price by itself, and it prices this one at nothing.
-UNPRICED = {"infra": "ssh/skyweb", "instance_type": "0CPU--0GB"}
+STORES = {
+    "gs": "GCS",
+    "https": "AZURE",
+    "cos": "IBM",
+    "cw": "COREWEAVE",
+}  # URL scheme -> store. Others are upper-cased.
+# The client's cost table needs resources that the client can price by itself. It prices these at zero.
+FREE_RESOURCES = {"infra": "ssh/skyweb", "instance_type": "0CPU--0GB"}
 
 
-class Clouds(BaseModel):
+class CloudsQuery(BaseModel):
     expand: bool = False
 
 
-class Gpus(BaseModel):
+class GpusBody(BaseModel):
     name_filter: Text | None = None
     quantity_filter: Count | None = None
     region_filter: Text | None = None
-    clouds: list[Text] | Text | None = None  # A list is the client's way to say all.
+    clouds: list[Text] | Text | None = None  # The client sends a list to mean all clouds.
 
 
-class Period(BaseModel):
+class CostsBody(BaseModel):
     days: Annotated[int, Field(ge=0, le=36_500)] | None = None
 
 
-def nothing(request: HttpRequest) -> Outcome:
-    """There are no clusters and no services."""
+def empty(request: HttpRequest) -> Outcome:
+    """Answers `sky status` and `sky serve status`. skyweb has no clusters or services."""
     return Outcome([])
 
 
@@ -52,13 +57,16 @@ def workspaces(request: HttpRequest) -> Outcome:
     return Outcome({one.name: {"private": one.private} for one in visible_workspaces(caller_of(request))})
 
 
-def infra(request: HttpRequest, query: Clouds) -> Outcome:
-    """Told of a bare `kubernetes` or `slurm`, the client would go on to ask about nodes in its own terms."""
+def infra(request: HttpRequest, query: CloudsQuery) -> Outcome:
+    """Lists infra by full name only. A bare `kubernetes` or `slurm` would make the client call unsupported routes."""
     return Outcome(["skyweb", *(str(one) for one in visible_infra(caller_of(request)) if query.expand)])
 
 
-def gpus(request: HttpRequest, query: Gpus) -> Outcome:
-    """Each row: cloud, instance type, GPU, count, CPUs, GPU memory, memory, price, spot price, region."""
+def gpus(request: HttpRequest, query: GpusBody) -> Outcome:
+    """Returns rows by GPU model.
+
+    A row is: cloud, instance type, GPU, count, CPUs, GPU memory, memory, price, spot price, region.
+    """
     found, rows = available(caller_of(request), query.name_filter or ""), list[list[Any]]()
     for pool in found.pools:
         rows.append(["pool", f"{pool.free_gpus:g} free", pool.gpu, pool.gpus, None, None, None, None, None, pool.pool])
@@ -70,13 +78,13 @@ def gpus(request: HttpRequest, query: Gpus) -> Outcome:
         rows.append([one.infra.partition("/")[0], *machine, one.hourly_cost, one.spot_hourly_cost, one.place])
     by_model: dict[str, list[list[Any]]] = {}
     for row in rows:
-        there = not isinstance(query.clouds, str) or row[0] == query.clouds.lower()
-        if there and row[3] >= (query.quantity_filter or 1) and query.region_filter in (None, row[9]):
+        is_on_cloud = not isinstance(query.clouds, str) or row[0] == query.clouds.lower()
+        if is_on_cloud and row[3] >= (query.quantity_filter or 1) and query.region_filter in (None, row[9]):
             by_model.setdefault(row[2], []).append(row)
     return Outcome(by_model)
 
 
-def gpu_counts(request: HttpRequest, query: Gpus) -> Outcome:
+def gpu_counts(request: HttpRequest, query: GpusBody) -> Outcome:
     by_model = gpus(request, query).value
     pools = [row for rows in by_model.values() for row in rows if row[0] == "pool"]
     text = "\n".join(f"Pool {row[9]}: {row[2]}:{row[3]}, {row[1]}." for row in pools)
@@ -88,7 +96,8 @@ def volumes(request: HttpRequest) -> Outcome:
         return {
             "name": volume.name,
             "name_on_cloud": volume.name,
-            "type": "k8s-pvc" if volume.type == Volume.Type.PVC else "k8s-hostpath",  # It drops any other.
+            # The client does not show a volume of any other type.
+            "type": "k8s-pvc" if volume.type == Volume.Type.PVC else "k8s-hostpath",
             "launched_at": int(volume.created_at.timestamp()),
             "cloud": out["location"],
             "size": volume.size and str(math.ceil(volume.size)),
@@ -108,30 +117,36 @@ def volumes(request: HttpRequest) -> Outcome:
 
 
 def storage(request: HttpRequest) -> Outcome:
-    def row(kept: Any) -> dict[str, Any]:
-        scheme, made_at = kept.url.partition(":")[0], int(kept.created_at.timestamp())
+    def row(stored: Any) -> dict[str, Any]:
+        scheme, created_at = stored.url.partition(":")[0], int(stored.created_at.timestamp())
         store = [STORES.get(scheme, scheme.upper())]
-        return {"name": kept.name, "launched_at": made_at, "store": store, "last_use": kept.url, "status": "READY"}
+        return {
+            "name": stored.name,
+            "launched_at": created_at,
+            "store": store,
+            "last_use": stored.url,
+            "status": "READY",
+        }
 
-    return Outcome([row(kept) for kept in storage_actions.visible(caller_of(request), Storage)])
+    return Outcome([row(stored) for stored in storage_actions.visible(caller_of(request), Storage)])
 
 
-def costs(request: HttpRequest, query: Period) -> Outcome:
-    """A row for each job whose machines had a price."""
+def costs(request: HttpRequest, query: CostsBody) -> Outcome:
+    """Returns a row for each job that ran on machines with a price."""
     jobs, now = visible_jobs(caller_of(request)), timezone.now()
     if query.days:
         jobs = jobs.exclude(ended_at__lt=now - timedelta(days=query.days))
     meter.advance()
     priced = JobCost.objects.filter(job__in=jobs).select_related("job__owner", "job__workspace").order_by("-job")
-    if priced.count() > MOST_JOBS:
-        raise Refused(f"Over {MOST_JOBS:,} jobs have a cost. Pass fewer --days, or use `skyweb usage`.")
+    if priced.count() > MAX_JOBS:
+        raise Refused(f"Over {MAX_JOBS:,} jobs have a cost. Pass fewer --days, or use `skyweb usage`.")
     rows = [
         {
             "name": f"{job.name}-{job.id}",
             "launched_at": int((job.started_at or job.submitted_at).timestamp()),
             "duration": job.duration(now),
             "num_nodes": 1,
-            "resources": UNPRICED,
+            "resources": FREE_RESOURCES,
             "status": None if job.ended_at else "UP",
             "total_cost": cost,
             "user_name": job.owner.username,

@@ -24,20 +24,20 @@ from skyweb.skycompat.logs import Source
 from skyweb.skycompat.outcomes import Outcome
 from users.access import Caller, caller_of
 
-# One status that the client does not know fails its whole listing.
+# Send only statuses that the client knows, because one unknown status makes its whole listing fail.
 POOL_STATUSES = {"READY": "READY", "SHUTTING_DOWN": "SHUTTING_DOWN", "FAILED": "FAILED", "STARTING": "REPLICA_INIT"}
 WORKER_STATUSES = ("PROVISIONING", "STARTING", "READY", "SHUTTING_DOWN", "FAILED")
-Target = Literal["replica", "controller"]
+Target = Literal["replica", "controller"]  # A worker's setup log, or the pool's events.
 
 
-class Applying(WithFiles):
+class ApplyBody(WithFiles):
     pool_name: Text
     mode: Text = "rolling"
     task: str | None = None
     workers: Count | None = None
 
 
-class Named(BaseModel):
+class PoolsBody(BaseModel):
     pool_names: Annotated[list[Text], Field(max_length=1000)] | Text | None = None
     all: bool = False
     purge: bool = False
@@ -47,7 +47,7 @@ class Named(BaseModel):
         return [self.pool_names] if isinstance(self.pool_names, str) else self.pool_names or []
 
 
-class Reading(BaseModel):
+class LogsBody(BaseModel):
     pool_name: Text
     target: Target
     worker_id: Count | None = None
@@ -55,20 +55,20 @@ class Reading(BaseModel):
     tail: Count | None = None
 
 
-class Saving(BaseModel):
+class DownloadLogsBody(BaseModel):
     pool_name: Text
     targets: list[Target] | Target | None = None
     worker_ids: Annotated[list[Count], Field(max_length=1000)] | None = None
     tail: Count | None = None
 
 
-def apply(request: HttpRequest, body: Applying) -> Outcome:
+def apply(request: HttpRequest, body: ApplyBody) -> Outcome:
     caller, name = caller_of(request), body.pool_name
     if body.task is not None:
         file = task_files.restore(body.task, signin.credential_of(request))
-        files = uploads.adopt(caller, body.file_mounts_blob_id, file.paths)
-        chosen: dict[str, Any] = {"mode": body.mode, "workspace": body.workspace, "workers": body.workers}
-        _, warnings = apply_pool(caller, name, file.yaml, task_files.FILE, uploads=files, **chosen)
+        files = uploads.import_zip(caller, body.file_mounts_blob_id, file.paths)
+        options: dict[str, Any] = {"mode": body.mode, "workspace": body.workspace, "workers": body.workers}
+        _, warnings = apply_pool(caller, name, file.yaml, task_files.FILE, uploads=files, **options)
     elif body.workers is not None:
         warnings = resize_pool(caller, get_pool(caller, name), body.workers)
     else:
@@ -78,15 +78,17 @@ def apply(request: HttpRequest, body: Applying) -> Outcome:
     )
 
 
-def status(request: HttpRequest, body: Named) -> Outcome:
+def status(request: HttpRequest, body: PoolsBody) -> Outcome:
     caller = caller_of(request)
     pools = _matching(caller, body.patterns or ["*"])
     live = Worker.objects.filter(pool__in=pools).exclude(state=Worker.State.GONE)
-    made = {(pool, number): at.timestamp() for pool, number, at in live.values_list("pool", "number", "created_at")}
-    return Outcome([_pool(pool, out, made) for pool, out in zip(pools, pools_out(caller, pools), strict=True)])
+    created_at = {
+        (pool, number): at.timestamp() for pool, number, at in live.values_list("pool", "number", "created_at")
+    }
+    return Outcome([_pool(pool, out, created_at) for pool, out in zip(pools, pools_out(caller, pools), strict=True)])
 
 
-def down(request: HttpRequest, body: Named) -> Outcome:
+def down(request: HttpRequest, body: PoolsBody) -> Outcome:
     caller = caller_of(request)
     caller.require_member("bring pools down")
     if body.all:
@@ -97,20 +99,20 @@ def down(request: HttpRequest, body: Named) -> Outcome:
         pools = [
             one for pattern in body.patterns for one in _matching(caller, [pattern]) or [get_pool(caller, pattern)]
         ]
-    with writing():  # All or none.
+    with writing():  # One transaction, so that no pool is brought down if any is refused.
         for pool in pools:
             actions.bring_down(caller, pool, purge=body.purge)
     return Outcome(text=f"Bringing down pool {listed(pools, 100)}." if pools else "You have no pool to bring down.")
 
 
-def logs(request: HttpRequest, body: Reading) -> Outcome:
+def logs(request: HttpRequest, body: LogsBody) -> Outcome:
     is_setup = body.target == "replica"
     source = Source(pool=body.pool_name, worker=str(body.worker_id) * is_setup, events=not is_setup, tail=body.tail)
-    source.readable(caller_of(request))
+    source.require_readable(caller_of(request))
     return Outcome(log=source, follow=body.follow)
 
 
-def download_logs(request: HttpRequest, body: Saving) -> Outcome:
+def download_logs(request: HttpRequest, body: DownloadLogsBody) -> Outcome:
     caller = caller_of(request)
     pool, targets, files = get_pool(caller, body.pool_name), body.targets or ["controller", "replica"], {}
     if "controller" in targets:
@@ -118,17 +120,17 @@ def download_logs(request: HttpRequest, body: Saving) -> Outcome:
     if "replica" in targets:
         for number in body.worker_ids or pool.workers.exclude(state=Worker.State.GONE).values_list("number", flat=True):
             files[f"replica-{number}.log"] = source = Source(pool=pool.name, worker=str(number), tail=body.tail)
-            source.readable(caller)
-    folder = downloads.folder_of("pool", pool.name)
-    return downloads.offer(folder, files, folder)
+            source.require_readable(caller)
+    folder = downloads.folder_name("pool", pool.name)
+    return downloads.prepare(folder, files, folder)
 
 
 def _matching(caller: Caller, patterns: list[str]) -> list[Pool]:
-    pools = visible_pools(caller).filter(job_id=None)  # A job's own machines come and go with it.
+    pools = visible_pools(caller).filter(job_id=None)  # Job pools are hidden from users.
     return [pool for pool in pools if any(fnmatchcase(pool.name, pattern) for pattern in patterns)]
 
 
-def _pool(pool: Pool, out: PoolOut, made: dict[tuple[int, int], float]) -> dict[str, Any]:
+def _pool(pool: Pool, out: PoolOut, created_at: dict[tuple[int, int], float]) -> dict[str, Any]:
     fixed = pool.min_workers == pool.max_workers
     size = count(pool.max_workers, "worker") if fixed else f"{pool.min_workers} to {pool.max_workers} workers"
     return {
@@ -141,11 +143,11 @@ def _pool(pool: Pool, out: PoolOut, made: dict[tuple[int, int], float]) -> dict[
         "active_versions": sorted({worker["version"] for worker in out["workers"] if worker["version"]}),
         "endpoint": None,
         "load_balancing_policy": None,
-        "replica_info": [_worker(pool, one, made.get((pool.id, one["number"]))) for one in out["workers"]],
+        "replica_info": [_worker(pool, one, created_at.get((pool.id, one["number"]))) for one in out["workers"]],
     }
 
 
-def _worker(pool: Pool, worker: WorkerOut, made_at: float | None) -> dict[str, Any]:
+def _worker(pool: Pool, worker: WorkerOut, created_at: float | None) -> dict[str, Any]:
     models = [gpu["name"] for gpu in worker["gpus"]]
     gpus = "".join(f", {model}:{models.count(model)}" for model in dict.fromkeys(models))
     return {
@@ -154,7 +156,7 @@ def _worker(pool: Pool, worker: WorkerOut, made_at: float | None) -> dict[str, A
         "status": worker["status"] if worker["status"] in WORKER_STATUSES else "NOT_READY",
         "status_detail": worker["detail"],
         "version": worker["version"] or "-",
-        "launched_at": made_at and int(made_at),
+        "launched_at": created_at and int(created_at),
         "infra": pool.infra or worker["name"],
         "resources_str": f"{count(worker['cpus'], 'CPU')}, {worker['memory']:.3g} GiB{gpus}",
         "used_by": worker["used_by"],

@@ -1,4 +1,4 @@
-"""`sky jobs queue`: a row for each task."""
+"""`sky jobs queue`, which lists one row for each task."""
 
 from datetime import datetime
 from itertools import groupby
@@ -16,18 +16,18 @@ from jobs.listing.search import Selection
 from jobs.models import Job, Task
 from jobs.states import Status
 from pools.models import DEFAULT_POOL, Pool
-from skyweb.base.db import sql
 from skyweb.base.errors import Refused
 from skyweb.base.web.fields import Text
 from skyweb.skycompat.calls.fields import Count, JobIds
+from skyweb.skycompat.calls.queries import load_tasks
 from skyweb.skycompat.outcomes import Outcome
 from skyweb.skycompat.signin import user_id
 from users.access import caller_of
 from users.models import User, Workspace
 
-MOST_JOBS = 20_000
-BATCH = 2000
-ORDERS = {
+MAX_JOBS = 20_000
+BATCH_SIZE = 2000
+SORT_COLUMNS = {
     **dict.fromkeys(["job_id", "id", "submitted_at"], "id"),
     **dict.fromkeys(["job_name", "name"], "name"),
     **dict.fromkeys(["job_duration", "duration"], "ran_for"),
@@ -36,11 +36,11 @@ ORDERS = {
     **dict.fromkeys(["cloud", "infra"], "pool__infra"),
     "status": "status",
 }
-NEVER_OURS = ("SUBMITTED", "WINDING_DOWN")
-Moment = Annotated[float, Field(ge=0, le=10**10)]
+UNUSED_STATUSES = ("SUBMITTED", "WINDING_DOWN")  # SkyPilot has these statuses, and skyweb does not.
+Timestamp = Annotated[float, Field(ge=0, le=10**10)]
 
 
-class Query(BaseModel):
+class QueueBody(BaseModel):
     skip_finished: bool = False
     all_users: bool = False
     job_ids: JobIds | None = None
@@ -50,8 +50,8 @@ class Query(BaseModel):
     pool_match: Text | None = None
     infra_match: Text | None = None
     workspace_match: Text | None = None
-    submitted_after: Moment | None = None
-    submitted_before: Moment | None = None
+    submitted_after: Timestamp | None = None
+    submitted_before: Timestamp | None = None
     limit: Count | None = None
     page: Annotated[Count, Field(ge=1)] | None = None
     fields: Annotated[list[Text], Field(max_length=200)] | None = None
@@ -59,35 +59,39 @@ class Query(BaseModel):
     sort_order: Literal["asc", "desc"] | None = None
 
 
-def queue(request: HttpRequest, query: Query) -> Outcome:
+def queue(request: HttpRequest, query: QueueBody) -> Outcome:
     caller = caller_of(request)
-    if (column := ORDERS.get(query.sort_by or "id")) is None:
-        raise Refused(f"sort_by: {query.sort_by!r} is not one of {', '.join(ORDERS)}.")
-    asked = query.model_dump(include={"skip_finished", "submitted_after", "submitted_before"})
-    asked["status"] = [word for word in query.statuses or () if word not in NEVER_OURS]
-    filters = Filters(**asked, user=None if query.all_users else caller.user.username)
+    if (column := SORT_COLUMNS.get(query.sort_by or "id")) is None:
+        raise Refused(f"sort_by: {query.sort_by!r} is not one of {', '.join(SORT_COLUMNS)}.")
+    given = query.model_dump(include={"skip_finished", "submitted_after", "submitted_before"})
+    given["status"] = [status for status in query.statuses or () if status not in UNUSED_STATUSES]
+    filters = Filters(**given, user=None if query.all_users else caller.user.username)
     job_ids = [] if query.statuses is not None and not filters.status else query.job_ids
     named = None if job_ids is None else Q(id__in=job_ids)
     jobs = Selection(caller, filters, named, query.name_match or "", **_scope(query))
     counts = jobs.counts
     size = counts.total() if query.limit is None else min(query.limit, counts.total())
-    if size > MOST_JOBS:
-        raise Refused(f"{counts.total():,} jobs match, and one listing holds {MOST_JOBS:,}. Add a filter or --limit.")
+    if size > MAX_JOBS:
+        raise Refused(f"{counts.total():,} jobs match, and one listing holds {MAX_JOBS:,}. Add a filter or --limit.")
     start, sign = ((query.page or 1) - 1) * (query.limit or size), "" if query.sort_order == "asc" else "-"
     if (sign, column) == ("-", "id"):
         ids = jobs.newest_ids(min(start + size, counts.total()))[start:]
     else:
         ids = list(jobs.jobs().order_by(sign + column, f"{sign}id").values_list("id", flat=True)[start : start + size])
-    rows = [row for first in range(0, len(ids), BATCH) for row in _rows(ids[first : first + BATCH], query.fields)]
+    rows = [
+        row for first in range(0, len(ids), BATCH_SIZE) for row in _rows(ids[first : first + BATCH_SIZE], query.fields)
+    ]
     unfiltered = Selection(caller, Filters(user=filters.user)).counts.total()
     return Outcome({"jobs": rows, "total": counts.total(), "total_no_filter": unfiltered, "status_counts": counts})
 
 
-def old_queue(request: HttpRequest, query: Query) -> Outcome:
+def old_queue(request: HttpRequest, query: QueueBody) -> Outcome:
+    """The client's first queue route, whose result is only the list of rows."""
     return Outcome(queue(request, query).value["jobs"])
 
 
-def _scope(query: Query) -> dict[str, QuerySet[Any]]:
+def _scope(query: QueueBody) -> dict[str, QuerySet[Any]]:
+    """Returns the owners, pools and workspaces that the `*_match` filters select."""
     infra = (query.infra_match or "").replace("k8s", "kubernetes", 1).strip("*/")
     on_infra = Q(infra__iexact=infra) | Q(infra__istartswith=f"{infra}/") if infra else Q()
     scope: dict[str, QuerySet[Any]] = {}
@@ -101,13 +105,11 @@ def _scope(query: Query) -> dict[str, QuerySet[Any]]:
 
 
 def _rows(ids: list[int], fields: list[str] | None) -> list[dict[str, Any]]:
-    # The client needs a status, whatever it asks for. The file is large, so it must be asked for by name.
+    # The client needs `job_id` and `status` whichever fields it asks for. `user_yaml` is large, so it is opt-in.
     wanted, now = fields and {*fields, "job_id", "status"}, timezone.now()
     with_file = "user_yaml" in (fields or ())
     jobs = load_jobs(ids, defer=() if with_file else ("yaml",))
-    stages = sql.select(Task, "job_id IN %s ORDER BY job_id, stage", ids)
-    sql.attach(stages, "pool")
-    tasks = {job_id: list(own) for job_id, own in groupby(stages, lambda task: task.job_id)}
+    tasks = {job_id: list(own) for job_id, own in groupby(load_tasks(ids), lambda task: task.job_id)}
     rows = (
         _row(job, task, now) | ({"user_yaml": job.submission.yaml} if with_file else {})
         for job in jobs
@@ -119,13 +121,13 @@ def _rows(ids: list[int], fields: list[str] | None) -> list[dict[str, Any]]:
 def _row(job: Job, task: Task, now: datetime) -> dict[str, Any]:
     submission, pool = job.submission, task.pool
     spec, resources = submission.spec, replies.requested_resources(submission, task.stage)
-    speaks_for_job = len(spec.tasks) == 1 or (job.status == Status.CANCELLING and not task.ended_at)
+    use_job_status = len(spec.tasks) == 1 or (job.status == Status.CANCELLING and not task.ended_at)
     return {
         "job_id": job.id,
         "task_id": task.stage,
         "job_name": job.name,
         "task_name": task.name,
-        "status": job.status if speaks_for_job else task.status,
+        "status": job.status if use_job_status else task.status,
         "schedule_state": "DONE" if job.ended_at else "ALIVE" if job.started_at else "WAITING",
         "workspace": job.workspace.name,
         "user_name": job.owner.username,
@@ -139,7 +141,7 @@ def _row(job: Job, task: Task, now: datetime) -> dict[str, Any]:
         "resources": resources,
         "cluster_resources": resources,
         "infra": pool.infra or "-",
-        # `sky jobs pool down --all` cancels every job that has a pool, so only a pool that it could end is named.
+        # `sky jobs pool down --all` cancels every job that names a pool, so omit the pools that it leaves running.
         "pool": None if pool.name == DEFAULT_POOL or pool.job_id else pool.name,
         "current_cluster_name": pool.name,
         "job_id_on_pool_cluster": job.id,

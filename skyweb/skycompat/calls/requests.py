@@ -1,4 +1,4 @@
-"""`sky api status`, `logs` and `cancel`, and the call by which the client fetches a request's result."""
+"""`sky api status`, `logs` and `cancel`, and the call with which the client fetches a request's result."""
 
 import base64
 import json
@@ -22,46 +22,47 @@ from skyweb.skycompat import logs, signin
 from skyweb.skycompat.calls.fields import Count
 from skyweb.skycompat.models import Request
 from skyweb.skycompat.outcomes import Outcome, Status, get_request, own_requests, printable_text, recheck, refresh_wait
-from skyweb.skycompat.streams import Place
+from skyweb.skycompat.streams import StreamSlot
 from users.access import caller_of
 
-MOST_LISTED = 1000
+MAX_LISTED = 1000
 
 
-class Named(BaseModel):
+class GetQuery(BaseModel):
     request_id: Annotated[Text, Field(min_length=1)]
 
 
-def get(request: HttpRequest, query: Named) -> HttpResponseBase:
+def get(request: HttpRequest, query: GetQuery) -> HttpResponseBase:
+    """Returns a request's result. If the request is still running, the response stays open until it finishes."""
     caller = caller_of(request)
     row = refresh_wait(caller, get_request(caller, query.request_id))
     if row.status != Status.RUNNING:
         return JsonResponse(_payload(row, with_result=True))
-    caller_now = recheck(request, row)
+    current_caller = recheck(request, row)
 
-    def look() -> Request:
-        if now := caller_now():
-            return refresh_wait(now, Request.objects.filter(id=row.id).first() or row)
+    def poll() -> Request:
+        if current := current_caller():
+            return refresh_wait(current, Request.objects.filter(id=row.id).first() or row)
         row.status = Status.CANCELLED
         return row
 
     async def wait() -> AsyncIterator[bytes]:
-        latest, told_at = row, 0.0
+        latest, sent_at = row, 0.0
         while latest.status == Status.RUNNING:
             seen = commits().count
             with suppress(Error):
-                latest = await on_thread(stream_threads, look)
-            if time.monotonic() > told_at + KEEP_ALIVE:
-                told_at = time.monotonic()
-                yield b" "  # JSON may start with these, and they keep proxies from hanging up.
+                latest = await on_thread(stream_threads, poll)
+            if time.monotonic() > sent_at + KEEP_ALIVE:
+                sent_at = time.monotonic()
+                yield b" "  # Keeps proxies from timing out. JSON allows leading spaces.
             if latest.status == Status.RUNNING:
-                await logs.pause(seen)
+                await logs.wait_for_commit(seen)
         yield json.dumps(_payload(latest, with_result=True)).encode()
 
-    return Place(caller).stream(wait(), "application/json")
+    return StreamSlot(caller).stream(wait(), "application/json")
 
 
-class Streaming(BaseModel):
+class StreamQuery(BaseModel):
     request_id: Text = ""
     log_path: str = ""
     follow: bool = True
@@ -69,46 +70,49 @@ class Streaming(BaseModel):
     format: Text = "console"
 
 
-def stream(request: HttpRequest, query: Streaming) -> HttpResponseBase:
+def stream(request: HttpRequest, query: StreamQuery) -> HttpResponseBase:
+    """Returns a request's output: the log that it refers to, or else its text."""
     caller = caller_of(request)
     if query.log_path or not query.request_id:
-        raise Forbidden("skyweb does not do this: it shows no file of the server's. Name one of your requests.")
+        raise Forbidden(
+            "skyweb does not do this: it does not show the server's files. Give the id of one of your requests."
+        )
     row = get_request(caller, query.request_id)
     if "log" not in row.details:
-        # A file is being saved, and what we had to say of a missing job is not its log.
-        said = [] if query.format == "plain" else printable_text(row.text).splitlines(keepends=True)
-        return HttpResponse(said[max(0, len(said) - query.tail) if query.tail is not None else 0 :], "text/plain")
+        # The client saves the `plain` format to a log file, and a message such as "no such job" does not belong there.
+        lines = [] if query.format == "plain" else printable_text(row.text).splitlines(keepends=True)
+        return HttpResponse(lines[max(0, len(lines) - query.tail) if query.tail is not None else 0 :], "text/plain")
     source = logs.Source(**row.details["log"] | ({} if query.tail is None else {"tail": query.tail}))
     follow = query.follow and row.status == Status.RUNNING
-    return Place(caller).stream(logs.lines(source, caller, recheck(request, row), follow, query.format != "plain"))
+    return StreamSlot(caller).stream(logs.lines(source, caller, recheck(request, row), follow, query.format != "plain"))
 
 
-class Listing(BaseModel):
+class StatusQuery(BaseModel):
     all_status: bool = False
-    limit: Count = MOST_LISTED
+    limit: Count = MAX_LISTED
     cluster_name: Text = ""
 
 
-def status(request: HttpRequest, query: Listing) -> HttpResponse:
-    caller, starts = caller_of(request), request.GET.getlist("request_ids")
+def status(request: HttpRequest, query: StatusQuery) -> HttpResponse:
+    caller, id_prefixes = caller_of(request), request.GET.getlist("request_ids")
     rows = own_requests(caller).defer("packed_result", "text").order_by("-created_at")
-    for row in rows.filter(status=Status.RUNNING)[:MOST_LISTED]:
+    for row in rows.filter(status=Status.RUNNING)[:MAX_LISTED]:
         refresh_wait(caller, row)
-    if starts:
-        rows = _starting_with(rows, starts)
+    if id_prefixes:
+        rows = _starting_with(rows, id_prefixes)
     elif not query.all_status:
         rows = rows.filter(status=Status.RUNNING)
-    shown = [] if query.cluster_name else rows[: min(query.limit, MOST_LISTED)]
+    shown = [] if query.cluster_name else rows[: min(query.limit, MAX_LISTED)]
     return JsonResponse([_payload(row) | {"user_name": caller.user.username} for row in shown], safe=False)
 
 
-class Cancelling(BaseModel):
+class CancelBody(BaseModel):
     request_ids: list[Text] | None = None
-    user_id: Text | None = None  # Says only whether --all-users was left out.
+    user_id: Text | None = None  # None means --all-users. The value is not used, since a client could name anyone.
 
 
-def cancel(request: HttpRequest, body: Cancelling) -> Outcome:
-    """Ends waits and follows. Their jobs run on."""
+def cancel(request: HttpRequest, body: CancelBody) -> Outcome:
+    """Cancels requests that wait for a job or follow a log. The jobs themselves keep running."""
     caller = caller_of(request)
     rows = own_requests(caller)
     if body.request_ids is not None:
@@ -123,13 +127,14 @@ def cancel(request: HttpRequest, body: Cancelling) -> Outcome:
     return Outcome(cancelled)
 
 
-def _starting_with(rows: QuerySet[Request], starts: list[str]) -> QuerySet[Request]:
-    if len(starts) > 100 or not all(starts):
+def _starting_with(rows: QuerySet[Request], id_prefixes: list[str]) -> QuerySet[Request]:
+    if len(id_prefixes) > 100 or not all(id_prefixes):
         raise Refused("request_ids: name up to 100 requests, each by its id or the start of it.")
-    return rows.filter(Q(*(Q(id__startswith=start) for start in starts), Q(id=""), _connector=Q.OR))
+    return rows.filter(Q(*(Q(id__startswith=prefix) for prefix in id_prefixes), Q(id=""), _connector=Q.OR))
 
 
 def _payload(row: Request, with_result: bool = False) -> dict[str, object]:
+    """Returns a request in the form that the client decodes."""
     value = zlib.decompress(row.packed_result).decode() if with_result else "null"
     error = None
     if with_result and row.status == Status.FAILED:
@@ -151,5 +156,5 @@ def _payload(row: Request, with_result: bool = False) -> dict[str, object]:
 
 
 def _pickled(plain: object) -> str:
-    """The client unpickles these fields. They are made from JSON's types alone, and we never read one."""
+    """Encodes a field that the client unpickles. Only plain JSON values go in, and the server never unpickles."""
     return base64.b64encode(pickle.dumps(plain, protocol=4)).decode()
