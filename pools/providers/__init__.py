@@ -1,0 +1,1 @@
+"""Providers, which create, list and delete the machines of workers. base.py defines the interface."""

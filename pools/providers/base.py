@@ -1,4 +1,7 @@
-"""What every provider does. The provisioner is its only caller, but for the checks that users ask for."""
+"""The interface that every provider implements, and the values that pass through it.
+
+Plugins build on this module, so the names that docs/reference/plugins.md lists cannot change.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -18,17 +21,21 @@ from skyweb.spec.values import Resources, TaskSpec
 from users.access import Caller
 
 Model = TypeVar("Model", bound=BaseModel)
-Plan = dict[str, Any]
+Plan = dict[str, Any]  # What a provider has decided about one machine. It is stored as JSON in `Worker.plan`.
 Fault = Worker.Fault
-LONGEST_OPTION = 100_000
+MAX_SECRET_LENGTH = 100_000
 
-# Sealed at rest, and never shown again. For a file, the command line sends the text of the one that it is given.
-Secret = Annotated[str, Field(max_length=LONGEST_OPTION, json_schema_extra={"secret": True})]
-SecretFile = Annotated[str, Field(max_length=LONGEST_OPTION, json_schema_extra={"secret": True, "file": True})]
+# Types for options that are stored encrypted and never shown again. For a `SecretFile`, the CLI takes a path and sends
+# the file's text.
+Secret = Annotated[str, Field(max_length=MAX_SECRET_LENGTH, json_schema_extra={"secret": True})]
+SecretFile = Annotated[str, Field(max_length=MAX_SECRET_LENGTH, json_schema_extra={"secret": True, "file": True})]
 
 
 class ProviderError(Exception):
-    """One sentence that gives the cause, with whatever the provider's own tools printed."""
+    """A provider's call failed.
+
+    `sentence` is the cause, for users. `output` is what the provider's tools printed. `fault` is a `Fault`, or empty.
+    """
 
     def __init__(self, sentence: str, output: str = "", fault: str = "") -> None:
         super().__init__(sentence)
@@ -36,58 +43,62 @@ class ProviderError(Exception):
 
 
 class NoPlace(ProviderError):
-    """There is no room for it now, and nothing was made. The worker waits or goes elsewhere, and that is no failure."""
+    """The infra has no capacity now, and nothing was created. The worker does not fail: it waits or tries elsewhere."""
 
 
 class Options(BaseModel):
-    """What an admin says about an infra. Each field is a flag of `infra add`, and its description is the help."""
+    """An infra's settings. Each field is a flag of `skyweb infra add`, and its description is the flag's help."""
 
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, str_max_length=1000)
 
     server_url: str = Field(
-        "", pattern=r"^(https?://[\w.:/\[\]-]+)?$", description="Where workers reach the server. Default: its own URL."
+        "",
+        pattern=r"^(https?://[\w.:/\[\]-]+)?$",
+        description="The URL at which workers reach the server. Default: the server's own URL.",
     )
     allow_http: bool = Field(False, description="Trust the network: let workers reach the server without TLS.")
-    max_workers: int = Field(100, ge=1, le=10_000, description="The most workers that it has at once, in all pools.")
+    max_workers: int = Field(
+        100, ge=1, le=10_000, description="The most workers that the infra may have at once, across all pools."
+    )
 
 
 @dataclass(frozen=True)
 class Offer:
-    """One way to get a machine."""
+    """A type of machine that an infra can supply, in one place."""
 
-    room: Room  # Its size. 0 CPUs or memory: not known before it is made.
-    place: str = ""  # A zone or a partition. A gang's machines are all in one.
+    room: Room  # The machine's size. 0 CPUs or memory means unknown until the machine is created.
+    place: str = ""  # A zone or a partition. All nodes of a multi-node task get machines in the same place.
     instance_type: str = ""
     spot: bool = False
-    hourly_cost: float | None = None  # US dollars; None for machines that are not rented.
+    hourly_cost: float | None = None  # US dollars. None for a machine that is not rented.
     priced_on: date | None = None
-    region: str = ""  # A part of its infra that may be down alone. It is its worker's host.
+    region: str = ""  # A part of the infra that can fail on its own. It becomes the worker's `host`.
 
 
 @dataclass(frozen=True)
 class Stock:
-    """A node or a partition: what it has, and what of that is free."""
+    """The total and free resources of one cluster node or partition, which `place` names."""
 
     place: str
     cpus: float
-    free_cpus: float | None  # None when it may not look.
+    free_cpus: float | None  # The free amounts are None if the provider lacks the permission to read them.
     memory: float  # GiB.
     free_memory: float | None
     gpu: str = ""
     gpus: int = 0
     free_gpus: int | None = 0
-    nodes: int = 1  # The amounts are sums over so many.
+    nodes: int = 1  # The number of nodes that the amounts are summed over.
 
 
 @dataclass(frozen=True)
 class Order:
-    """A worker's machine, as plain values."""
+    """Describes the machine to create or remove for a worker. It holds no model, so any thread may use it."""
 
-    name: str  # It starts with this deployment's prefix, and ends with the worker's id.
-    host: str
+    name: str  # The machine's name. It starts with this deployment's prefix, and ends with the worker's id.
+    host: str  # The host that `place` chose.
     plan: Plan
-    alternatives: tuple[Resources, ...] = (Resources(),)  # With an offer, only the one that it is for.
-    task: TaskSpec = field(default_factory=lambda: TaskSpec(""))  # For its labels, volumes and provider_config.
+    alternatives: tuple[Resources, ...] = (Resources(),)  # If `offer` is set, only the alternative that it fits.
+    task: TaskSpec = field(default_factory=lambda: TaskSpec(""))  # Read for its labels, volumes and provider_config.
     offer: Offer | None = None
     pool: str = ""
 
@@ -98,35 +109,45 @@ class Order:
 
 @dataclass(frozen=True)
 class Machine:
-    running: bool  # Also while it waits to start, unless it never will.
-    output: str = ""  # The last words of one that has stopped.
-    why: str = ""  # A sentence: what it waits for, why it has ended, or why it is about to.
-    fault: str = ""  # A Fault.
-    drain_at: datetime | None = None  # From then on it takes no new job, and is replaced.
-    evict_at: datetime | None = None  # Then its jobs get TERM and their grace period, and recover elsewhere.
-    queued: bool = False  # It waits for room, so another offer may be quicker. One that is starting does not.
+    """A machine's status, as `Provider.machines` lists it."""
+
+    running: bool  # Also True while the machine waits to start, unless it can never start.
+    output: str = ""  # The end of a stopped machine's log.
+    why: str = ""  # A sentence for users: what the machine waits for, why it has ended, or why it will end soon.
+    fault: str = ""  # A `Fault`, or empty.
+    drain_at: datetime | None = None  # From this time the worker takes no new job, and is replaced.
+    evict_at: datetime | None = None  # At this time the worker's jobs get SIGTERM, and recover elsewhere.
+    queued: bool = False  # True while the machine waits in a cluster's queue, so that another offer may be quicker.
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the result of `skyweb infra check`."""
+
     subject: str
     ok: bool
     detail: str
 
 
 class Provider(ABC):
-    """Its module imports its client library only inside the slow calls."""
+    """Creates, lists and removes the machines of one infra. `infra` is its name, as `KIND/NAME`.
 
-    declared: ClassVar[type[BaseModel]] = Options
-    library: ClassVar[str] = ""  # The module that the extra named after its kind installs.
-    honours: ClassVar[frozenset[str]] = frozenset()  # Of the keys in skyweb.spec.unsupported.DEPENDS.
-    # Whether machines are made to measure, from `offers`, so that a job can have its own. Else they are fixed hosts.
+    Import a client library inside the slow methods only. The web server imports every provider's module, and the
+    library may be slow to import, or not installed.
+    """
+
+    declared: ClassVar[type[BaseModel]] = Options  # The schema of the infra's options.
+    library: ClassVar[str] = ""  # The module of the client library, which the pip extra named after the kind installs.
+    # The keys of `skyweb.spec.unsupported.DEPENDS` that the provider acts on. Users are warned about the rest.
+    honours: ClassVar[frozenset[str]] = frozenset()
+    # True if machines are created on demand from `offers`, so that a job can rent its own. False for fixed hosts.
     elastic: ClassVar[bool] = False
-    watch_every: ClassVar[float | None] = None  # Seconds between lists while all is well, for their notices.
+    # Seconds between calls of `machines` while all workers are healthy. Set it if they return `drain_at` or `evict_at`.
+    watch_every: ClassVar[float | None] = None
 
     def __init__(self, infra: str, options: dict[str, Any], stock: Sequence[Stock] | None = None) -> None:
         self.infra, self.options = infra, options
-        self.stock = stock  # The latest that `take_stock` gave, if it ever has.
+        self.stock = stock  # The latest result of `take_stock`, or None if there has been none.
 
     @property
     def kind(self) -> str:
@@ -138,18 +159,18 @@ class Provider(ABC):
 
     @property
     def as_server(self) -> bool:
-        """Whether its agents run as the server's own user, which keeps it for admins."""
+        """Whether the agents run as the server's own user. If so, only admins may use the infra."""
         return False
 
-    # These may read the database, and are quick.
+    # The quick methods. They may read the database, and must not wait for the network.
 
     @classmethod
     def clean(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """An admin's options as they are stored. Raises Refused."""
+        """Validates an admin's options, and returns them in the form that is stored. Raises Refused."""
         return validate_options(cls.declared, options).model_dump(mode="json", exclude_defaults=True)
 
     def server_url(self) -> str:
-        """Where its workers dial in."""
+        """Returns the URL that this infra's agents connect to. Raises ProviderError if it is not secure."""
         url = (self.options.get("server_url") or settings.PUBLIC_URL or settings.LOCAL_URL).rstrip("/")
         if not (url.startswith("https:") or self.options.get("allow_http") or is_loopback(url)):
             raise ProviderError(
@@ -159,96 +180,114 @@ class Provider(ABC):
         return url
 
     def within(self, pin: str) -> str | None:
-        """For what follows `KIND/` in a pin: the place in this infra that it means, "" for any, None for another's."""
+        """Interprets `pin`, the text after `KIND/` in a task's `infra`.
+
+        Returns the place in this infra that the pin names, "" for any place, or None if it names another infra.
+        """
         name, _, place = pin.partition("/")
         return place if name.lower() in ("", "*", self.infra.partition("/")[2].lower()) else None
 
     def offers(self, resources: Resources, task: TaskSpec) -> list[Offer]:
-        """The best first. `resources.infra` is what `within` gave. Raises Refused to say why there could be none."""
+        """Returns the offers that fit, best first. Raises Refused, with the reason, if none can.
+
+        `resources.infra` holds the place that `within` returned.
+        """
         return []
 
     def catalogue(self) -> list[Offer]:
-        """The machines with GPUs that can be rented, for `skyweb gpus`."""
+        """Returns the machines with GPUs that can be rented, for `skyweb gpus`."""
         return []
 
     def arrange(self, worker: Worker, offers: list[Offer], resources: Resources) -> list[Offer]:
-        """The order in which to try them for this worker, who gets the first that has not just failed."""
+        """Returns the offers in the order to try for this worker. It gets the first that has not failed recently."""
         return offers
 
     def hosts(self) -> list[str]:
-        """The machines that it has to choose from, if they are a fixed set. If it is elastic, its regions."""
+        """Returns the infra's fixed hosts or, for an elastic provider, its regions if it has any."""
         return []
 
     def foresee(self, alternatives: Sequence[Resources]) -> list[Room]:
-        """Each size that a worker may have, if that is known before one is made."""
+        """Returns the sizes that workers on fixed hosts will have, if they are known before any worker exists."""
         return []
 
     def admit(self, caller: Caller, pool: Pool, alternatives: Sequence[Resources], workers: int) -> list[str]:
-        """Raises Refused for a pool that it could never serve. Returns warnings."""
+        """Checks a pool that is being applied, and returns warnings. Raises Refused if the infra can never serve it."""
         return []
 
     def place(self, worker: Worker) -> tuple[str, Plan]:
-        """Chooses the host, and whatever else no other worker may be given. One call at a time; may raise NoPlace."""
+        """Returns the worker's host, and a plan that reserves whatever must be exclusive to it, such as GPUs.
+
+        Calls never overlap, so two workers cannot be given the same thing. May raise NoPlace.
+        """
         return self.infra, {}
 
-    # These may be slow, run side by side, and leave the database alone. They raise ProviderError, and are idempotent.
+    # The slow methods. They run concurrently, must be idempotent, and must not use the database. They raise
+    # ProviderError on failure.
 
     def survey(self, order: Order) -> Plan:
-        """Makes nothing: finds what would stop `create`, and returns what to add to the plan."""
+        """Checks for whatever would make `create` fail, but creates nothing. Returns entries for the plan."""
         return {}
 
     @abstractmethod
     def create(self, order: Order, join_token: str) -> Plan | None:
-        """Starts an agent that is restarted when it crashes, and that outlives this process. May add to the plan.
+        """Creates the machine and starts its agent. May return more entries for the plan.
 
-        On a fixed host it is called again, without a token, for an agent that has joined and has since ended.
+        The agent must outlive this process, and be restarted when it crashes. If an agent on a fixed host has joined
+        and later stopped, as in a reboot, `create` is called again with an empty `join_token`.
         """
 
     @abstractmethod
     def machines(self, host: str, prefix: str) -> dict[str, Machine]:
-        """Lists those whose names start so. When it cannot tell, it raises."""
+        """Returns the host's machines whose names start with `prefix`, by name.
+
+        It must raise rather than return a partial list, because a machine that is not listed counts as gone.
+        """
 
     @abstractmethod
     def remove(self, order: Order) -> None:
-        """Returns once nothing of it is left. An orphan's order has no plan."""
+        """Deletes the machine, and returns once it is gone. For a machine without a worker, `order.plan` is empty."""
 
     def reconnect(self, order: Order) -> None:
-        """Mends a running machine's way to the server, which may have moved."""
+        """Repairs a running machine's connection to the server, such as its tunnel, or a URL that has changed."""
         return
 
     def disconnect(self, order: Order) -> None:
-        """Undoes `reconnect`, and leaves the machine alone."""
+        """Undoes `reconnect`, but leaves the machine running."""
         return
 
     def take_stock(self) -> list[Stock]:
-        """What it has now. It also renews whatever else `offers` and `catalogue` read, such as prices."""
+        """Returns the infra's current stock, and refreshes other data that `offers` reads, such as prices."""
         return []
 
     @abstractmethod
     def check(self) -> list[Finding]:
-        """Whether workers could be made, and could reach the server."""
+        """Tests that workers could be created and could reach the server, for `skyweb infra check`."""
 
 
-def validate_options(declared: type[Model], given: object, rules: Mapping[str, str] | None = None) -> Model:
-    """`rules` rewords pydantic's errors, by their type. A refusal quotes no value, which may be a password."""
+def validate_options(declared: type[Model], given: object, error_messages: Mapping[str, str] | None = None) -> Model:
+    """Raises Refused for invalid options. `error_messages` replaces pydantic's messages, by error type.
+
+    The refusal leaves out the values that pydantic would quote, because a value may be a password.
+    """
     try:
         return declared.model_validate(given)
     except ValidationError as error:
-        texts = []
+        messages = []
         for one in error.errors()[:5]:
-            why = (rules or {}).get(one["type"]) or one["msg"].removeprefix("Value error, ")
-            texts.append(f"{'.'.join(map(str, one['loc'])) or 'options'}: {why}.")
-        raise Refused(" ".join(texts)) from None
+            why = (error_messages or {}).get(one["type"]) or one["msg"].removeprefix("Value error, ")
+            messages.append(f"{'.'.join(map(str, one['loc'])) or 'options'}: {why}.")
+        raise Refused(" ".join(messages)) from None
 
 
-def run_check(subject: str, test: Callable[[], str]) -> Finding:
+def run_check(subject: str, check: Callable[[], str]) -> Finding:
+    """Turns the text that `check` returns, or the error that it raises, into a Finding."""
     try:
-        return Finding(subject, True, test())
+        return Finding(subject, True, check())
     except (ProviderError, Refused) as error:
         return Finding(subject, False, str(error))
 
 
 def placed_workers() -> QuerySet[Worker]:
-    """The workers that have been placed, and still hold their place."""
+    """The workers that `place` has given a host, and whose machines are not gone."""
     placed = Worker.objects.exclude(state=Worker.State.GONE).exclude(machine_state=Worker.MachineState.GONE)
     return placed.exclude(host="").select_related("pool__workspace")

@@ -1,4 +1,4 @@
-"""What the local and the SSH provider have in common: a fixed set of machines, which pools take turns on."""
+"""Code shared by the local and SSH providers, whose pools compete for a fixed set of machines."""
 
 import http.client
 import time
@@ -13,19 +13,20 @@ from pools.providers.base import ProviderError
 from skyweb.base.wording import listed
 from skyweb.spec.values import Resources
 
-SERVER_PATIENCE = 10  # The web server may be starting too.
+SERVER_START_TIMEOUT = 10  # Seconds. The web server may be starting at the same time as the scheduler.
 
 
-def pools_of(workers: Sequence[Worker], told: Pool) -> str:
-    """For those who may see the pool that is `told`. They may not see other private workspaces."""
+def describe_pools(workers: Sequence[Worker], reader: Pool) -> str:
+    """Names the workers' pools for users of the pool `reader`. Pools in other private workspaces stay unnamed."""
     pools = {worker.pool for worker in workers}
-    named = sorted(pool.name for pool in pools if not pool.workspace.private or pool.workspace == told.workspace)
-    if not named:
+    visible = sorted(pool.name for pool in pools if not pool.workspace.private or pool.workspace == reader.workspace)
+    if not visible:
         return "another pool"
-    return f"pool {listed(named)}" + ", among others" * (len(named) < len(pools))
+    return f"pool {listed(visible)}" + ", among others" * (len(visible) < len(pools))
 
 
 def first_fit(alternatives: Sequence[Resources], room: Room) -> Share | None:
+    """Returns the share of `room` that the first alternative that fits would take."""
     return next(filter(None, (room.offer(need_of(resources)) for resources in alternatives)), None)
 
 
@@ -34,16 +35,17 @@ def describe_needs(alternatives: Sequence[Resources]) -> str:
 
 
 def require_local_server() -> None:
+    """Raises ProviderError if the web server does not answer at SKYWEB_LOCAL_URL."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    deadline = time.monotonic() + SERVER_PATIENCE
+    deadline = time.monotonic() + SERVER_START_TIMEOUT
     while True:
         try:
-            return opener.open(f"{settings.LOCAL_URL}/api/v1/health", timeout=SERVER_PATIENCE).close()
+            return opener.open(f"{settings.LOCAL_URL}/api/v1/health", timeout=SERVER_START_TIMEOUT).close()
         except (OSError, ValueError, http.client.HTTPException) as error:
             if time.monotonic() > deadline:
                 raise ProviderError(
                     f"The web server does not answer at {settings.LOCAL_URL}: start the scheduler with"
-                    " SKYWEB_LOCAL_URL set to where its machine reaches the web server.",
+                    " SKYWEB_LOCAL_URL set to the web server's address as seen from the scheduler's machine.",
                     str(error),
                 ) from None
             time.sleep(0.2)

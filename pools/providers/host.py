@@ -1,7 +1,7 @@
-"""Agents on the machine where this runs, each in a folder of its own, under a restart loop.
+"""Starts, lists and removes agents on the current machine. Each has its own folder, and runs under a restart loop.
 
-The local provider calls these functions. The SSH provider sends this file to a host's Python, so it needs nothing but
-the standard library of Python 3.10.
+The local provider and plugins call these functions directly. The SSH provider sends this file to a host as source, so
+it may import only the standard library of Python 3.10.
 """
 
 import base64
@@ -24,12 +24,13 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-REPLY_MARK = "skyweb-reply:"
+REPLY_MARK = "skyweb-reply:"  # Printed before the JSON reply, to separate it from the output of login scripts.
 FAILED = 92  # The exit code when a request cannot be carried out.
+# File names in a loop's folder. Loops outlive an upgrade of the server, so these names cannot change.
 BUNDLE, SCRIPT, LOCK, LOG = "agent.pyz", "keep.sh", "keep.pid", "keep.log"
-TUNNEL_PORTS = range(20000, 30000)  # Below those that the kernel gives to outgoing connections.
-STOP_TIMEOUT = 5
-# Its standard input is the lock, so the lock is held for exactly as long as the loop lives.
+TUNNEL_PORTS = range(20000, 30000)  # Below the kernel's ephemeral ports, which outgoing connections use.
+STOP_TIMEOUT = 5  # Seconds between SIGTERM and SIGKILL.
+# The loop's standard input is the locked LOCK file, so the lock is held exactly as long as the loop is running.
 _LOOP = f"""echo $$ >{LOCK}
 while [ -e {SCRIPT} ]; do
   /bin/sh {SCRIPT} </dev/null
@@ -39,38 +40,44 @@ done"""
 
 
 def start_agent(folder: Path, bundle: bytes, flags: list[str], join_token: str) -> None:
+    """Starts an agent in `folder` with these command-line flags, unless the same agent is already running there."""
     folder.mkdir(mode=0o711 if os.geteuid() == 0 else 0o700, parents=True, exist_ok=True)
     if not (folder / BUNDLE).exists():
         (folder / "agent.pid").write_text("0\n")
         _write(folder / BUNDLE, bundle)
     command = shlex.join([sys.executable, str(folder / BUNDLE), f"--dir={folder}", *flags])
-    # `skyweb agent --stop-all` leaves agent.pid empty, and must be the last word.
+    # `skyweb agent --stop-all` empties agent.pid. The loop then exits, instead of restarting the stopped agent.
     start_loop(folder, f"[ -s agent.pid ] || exit 3\nexec {command}\n", {"SKYWEB_JOIN_TOKEN": join_token})
 
 
 def list_agents(root: Path, prefix: str) -> dict[str, tuple[bool, str]]:
-    """Whether each runs, and if not, the end of its log."""
+    """Returns, for each folder whose name starts with `prefix`, whether its agent runs and, if not, its log's tail."""
     names = [path.name for path in (root.iterdir() if root.exists() else ()) if path.name.startswith(prefix)]
     running = {name: is_loop_running(root / name) or _is_locked(root / name / "agent.pid") for name in names}
-    return {name: (runs, "" if runs else log_tail(root / name)) for name, runs in running.items()}
+    return {name: (is_running, "" if is_running else log_tail(root / name)) for name, is_running in running.items()}
 
 
 def remove_agent(folder: Path) -> None:
+    """Stops the agent and its jobs, and deletes its folder."""
     stop_loop(folder)
     if (folder / BUNDLE).exists():
         _run([sys.executable, str(folder / BUNDLE), "--stop-all", f"--dir={folder}"], folder)
-    if os.geteuid():  # Jobs leave read-only folders, as Go's module cache is.
+    if os.geteuid():  # Jobs may leave read-only folders, such as Go's module cache, which only root could delete.
         subprocess.run(["chmod", "-R", "u+rwX", str(folder)], capture_output=True)
     _run(["rm", "-rf", str(folder)], folder)
 
 
 def start_loop(folder: Path, script: str, environment: dict[str, str]) -> None:
-    """Runs the script again whenever it ends, but for exit codes 2 and 3. A loop with another script is replaced."""
+    """Starts a detached loop that reruns `script` until it exits with code 2 or 3.
+
+    If the folder's loop already runs the same script, it is left alone. If it runs another script, it is replaced.
+    """
     if _read(folder / SCRIPT) != script:
         stop_loop(folder)
         _write(folder / SCRIPT, script.encode())
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("SKYWEB_")}
     with (folder / LOCK).open("a+") as lock, (folder / LOG).open("ab") as log:
+        # The lock is held either by a running loop or, briefly, by another caller of `is_loop_running`.
         while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
             if is_loop_running(folder):
                 return
@@ -95,12 +102,13 @@ def stop_loop(folder: Path) -> None:
     (folder / SCRIPT).unlink(missing_ok=True)
     started = time.monotonic()
     while is_loop_running(folder):
-        late = time.monotonic() - started > STOP_TIMEOUT
+        overdue = time.monotonic() - started > STOP_TIMEOUT
         with contextlib.suppress(ValueError, ProcessLookupError, FileNotFoundError, PermissionError):
             pid = int(_read(folder / LOCK))
-            # Machines may share the folder, and here the number would be a stranger's.
+            # The folder may be on a shared disk, with its loop on another machine. The pid would then belong to an
+            # unrelated process here, so check the process's working directory first.
             if sys.platform != "linux" or folder.samefile(f"/proc/{pid}/cwd"):
-                os.killpg(pid, signal.SIGKILL if late else signal.SIGTERM)
+                os.killpg(pid, signal.SIGKILL if overdue else signal.SIGTERM)
         if time.monotonic() - started > 2 * STOP_TIMEOUT:
             raise OSError(f"the restart loop in {folder} will not end; it may be on another machine")
         time.sleep(0.02)
@@ -111,7 +119,8 @@ def log_tail(folder: Path) -> str:
 
 
 def answer(request: dict[str, Any]) -> None:
-    """The far end of the SSH provider. Hosts may share a home, so each has a folder of its own in it."""
+    """The entry point over SSH. Carries out one request, and prints the reply as JSON."""
+    # Several hosts may share one home folder, so each host gets a subfolder.
     root = Path.home() / ".skyweb-workers" / request["host"].replace(":", "_")
     bundle = zlib.decompress(base64.b64decode(request["bundle"])) if "bundle" in request else b""
     reply: dict[str, Any] = {}
@@ -135,7 +144,8 @@ def _survey(bundle: bytes, bundle_url: str) -> dict[str, Any]:
         file.write(bundle)
         file.flush()
         sys.path.insert(0, file.name)
-        from skyweb.agent.system import machine  # The agent's own count, from the bundle.
+        # Measure with the agent's own code. The bundle came in the same request as this source, so the two match.
+        from skyweb.agent.system import machine
 
         (cpus, memory), gpus = machine.resources(), machine.gpus(None, None)
     return {
@@ -150,9 +160,9 @@ def _survey(bundle: bytes, bundle_url: str) -> dict[str, Any]:
 
 
 def _address() -> str:
-    """Where SSH reached this machine, unless that was through a forwarded port."""
-    reached = os.environ.get("SSH_CONNECTION", "").split()[2:3]
-    return reached[0] if reached and not reached[0].startswith(("127.", "::1")) else socket.gethostname()
+    """Returns the IP address at which SSH reached this host, or the host name if SSH came through loopback."""
+    own_ip = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+    return own_ip[0] if own_ip and not own_ip[0].startswith(("127.", "::1")) else socket.gethostname()
 
 
 def _free_port() -> int:
@@ -170,7 +180,7 @@ def _digest_at(url: str) -> bytes | None:
 
 
 def _run(command: list[str], folder: Path) -> None:
-    """A step in removing the folder, which another caller may have finished meanwhile."""
+    """Runs a command that helps remove `folder`. A failure is ignored if another caller has removed the folder."""
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode and folder.exists():
         raise OSError(done.stderr.strip())
@@ -184,9 +194,9 @@ def _read(path: Path) -> str:
 
 
 def _write(path: Path, content: bytes) -> None:
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(content)
-    Path(draft.name).replace(path)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as temporary:
+        temporary.write(content)
+    Path(temporary.name).replace(path)
 
 
 def _is_locked(path: Path) -> bool:

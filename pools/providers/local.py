@@ -1,4 +1,4 @@
-"""Workers on the server's own machine, each with a slice of it."""
+"""The provider of `local` infra, which gives each worker a share of the server's own machine."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ from pools.providers.base import (
     placed_workers,
     run_check,
 )
-from pools.providers.fixed_hosts import describe_needs, first_fit, pools_of, require_local_server
+from pools.providers.fixed_hosts import describe_needs, describe_pools, first_fit, require_local_server
 from pools.workers.abilities import is_granted
 from pools.workers.rooms import distinct_sizes, empty_room
 from skyweb.agent import bundle
@@ -34,8 +34,8 @@ from skyweb.base.wording import count
 from skyweb.spec.values import Resources
 from users.access import Caller
 
-MOST_WORKERS = 100  # In one pool. Each is an agent process.
-LIKELY = ("containers", "fuse", "git", "mounts", "rclone")  # Its abilities, while no agent here has reported.
+MAX_WORKERS = 100  # For each pool, because every worker is one more agent process on the server.
+ASSUMED_ABILITIES = ("containers", "fuse", "git", "mounts", "rclone")  # Until the server's worker reports its own.
 
 
 class LocalProvider(Provider):
@@ -44,17 +44,21 @@ class LocalProvider(Provider):
 
     def foresee(self, alternatives: Sequence[Resources]) -> list[Room]:
         room = this_machine()
-        abilities = tuple(word for word in room.abilities if not is_granted(word)) if _own_worker() else LIKELY
+        abilities = (
+            tuple(word for word in room.abilities if not is_granted(word)) if _server_worker() else ASSUMED_ABILITIES
+        )
         room = replace(room, admins_only=not jobs_use_separate_user(), abilities=abilities)
-        return distinct_sizes(_cut(room, share) for share in _slices(alternatives, room, [], MOST_WORKERS))
+        return distinct_sizes(
+            _room_for_share(room, share) for share in _allocate_shares(alternatives, room, [], MAX_WORKERS)
+        )
 
     def admit(self, caller: Caller, pool: Pool, alternatives: Sequence[Resources], workers: int) -> list[str]:
         if not caller.is_admin and not jobs_use_separate_user():
             raise Forbidden(LOCAL_IS_FOR_ADMINS)
-        if workers > MOST_WORKERS:
-            raise Refused(f"A local pool has at most {MOST_WORKERS} workers. Several jobs can share one.")
+        if workers > MAX_WORKERS:
+            raise Refused(f"A local pool has at most {MAX_WORKERS} workers. Several jobs can share one.")
         room = this_machine()
-        shares = _slices(alternatives, room, [], max(workers, 1))
+        shares = _allocate_shares(alternatives, room, [], max(workers, 1))
         if len(shares) < max(workers, 1):
             raise Refused(
                 f"The server's machine has {room}, which is too little for {count(max(workers, 1), 'worker')} with"
@@ -63,9 +67,11 @@ class LocalProvider(Provider):
         warnings = []
         if sum(share.cpus for share in shares) > room.cpus or sum(share.memory for share in shares) > room.memory:
             warnings.append(f"Together, {count(workers, 'worker')} ask for more than the machine's {room}.")
-        others = [worker for worker in _neighbours() if worker.pool_id != pool.id]
-        if len(_slices(alternatives, room, others, workers)) < workers:
-            warnings.append(f"{_held_by(others, pool)}, so some workers will wait until they are given up.")
+        others = [worker for worker in _workers_with_gpus() if worker.pool_id != pool.id]
+        if len(_allocate_shares(alternatives, room, others, workers)) < workers:
+            warnings.append(
+                f"{_describe_gpu_holders(others, pool)}, so some workers will wait until those GPUs are free."
+            )
         return warnings
 
     def place(self, worker: Worker) -> tuple[str, Plan]:
@@ -75,19 +81,28 @@ class LocalProvider(Provider):
             raise ProviderError(LOCAL_IS_FOR_ADMINS)
         owner = worker.pool.owner
         if not jobs_use_separate_user() and worker.pool.health_check and owner and not Caller(owner).is_admin:
-            raise ProviderError("The pool's owner is no admin, so its health check may not run as the server's user.")
+            raise ProviderError(
+                "The pool's owner is not an admin, so its health check may not run as the server's user."
+            )
         alternatives = version.spec.tasks[0].resources
-        neighbours = _neighbours()
-        # A pool's versions may overlap during an update; the scheduler keeps their jobs apart.
-        rivals = [other for other in neighbours if other.pool_id != worker.pool_id or other.version_id == version.id]
-        shares = _slices(alternatives, room, neighbours, 1) or _slices(alternatives, room, rivals, 1)
+        gpu_workers = _workers_with_gpus()
+        # If no GPUs are free, share those of this pool's other versions, so that an update can proceed. The scheduler
+        # never runs two jobs on one GPU.
+        competitors = [
+            other for other in gpu_workers if other.pool_id != worker.pool_id or other.version_id == version.id
+        ]
+        shares = _allocate_shares(alternatives, room, gpu_workers, 1) or _allocate_shares(
+            alternatives, room, competitors, 1
+        )
         if not shares and first_fit(alternatives, room):
-            raise NoPlace(f"Waiting for {describe_needs(alternatives)}: {_held_by(rivals, worker.pool)}.")
+            raise NoPlace(
+                f"Waiting for {describe_needs(alternatives)}: {_describe_gpu_holders(competitors, worker.pool)}."
+            )
         if not shares:
             raise ProviderError(f"The server's machine has {room}, and a worker needs {describe_needs(alternatives)}.")
-        own = _cut(room, shares[0])
-        gpus = [asdict(gpu) for gpu in own.gpus]
-        return LOCAL, {"cpus": own.cpus, "memory": own.memory, "gpus": gpus, "job_user": _job_user()}
+        worker_room = _room_for_share(room, shares[0])
+        gpus = [asdict(gpu) for gpu in worker_room.gpus]
+        return LOCAL, {"cpus": worker_room.cpus, "memory": worker_room.memory, "gpus": gpus, "job_user": _job_user()}
 
     def survey(self, order: Order) -> Plan:
         require_local_server()
@@ -97,19 +112,19 @@ class LocalProvider(Provider):
         plan, gpus = order.plan, order.plan["gpus"]
         flags = [f"--url={settings.LOCAL_URL}", "--allow-http", f"--cpus={plan['cpus']}", f"--memory={plan['memory']}"]
         flags.append("--gpu-indexes=" + ",".join(str(gpu["index"]) for gpu in gpus))
-        if any(gpu["memory"] is None for gpu in gpus):  # Named by `skyweb up --gpus`, not by the driver.
+        if any(gpu["memory"] is None for gpu in gpus):  # Declared with `skyweb up --gpus`, not found by the driver.
             flags.append("--gpus=" + ",".join(f"{gpu['name']}:1" for gpu in gpus))
         if plan["job_user"]:
             flags.append(f"--job-user={plan['job_user']}")
-        with _explained("start its agent"):
+        with _as_provider_error("start its agent"):
             agents.start_agent(_root() / order.name, bundle.build(), flags, join_token)
 
     def machines(self, host: str, prefix: str) -> dict[str, Machine]:
-        with _explained("list the agents"):
+        with _as_provider_error("list the agents"):
             return {name: Machine(*found) for name, found in agents.list_agents(_root(), prefix).items()}
 
     def remove(self, order: Order) -> None:
-        with _explained("stop its agent"):
+        with _as_provider_error("stop its agent"):
             agents.remove_agent(_root() / order.name)
 
     def reconnect(self, order: Order) -> None:
@@ -117,56 +132,63 @@ class LocalProvider(Provider):
             self.create(order, "")
 
     def check(self) -> list[Finding]:
-        def look() -> str:
+        def describe_machine() -> str:
             require_local_server()
             return str(this_machine())
 
-        return [run_check(LOCAL, look)]
+        return [run_check(LOCAL, describe_machine)]
 
 
 def this_machine() -> Room:
-    """As the worker of `skyweb up` has it, since that knows the capacity flags."""
-    worker = _own_worker()
-    return empty_room(worker) if worker else _detected().emptied()
+    """Returns the machine's capacity as `skyweb up`'s worker reports it, since flags such as --cpus can change it."""
+    worker = _server_worker()
+    return empty_room(worker) if worker else _detect_machine().emptied()
 
 
-def _own_worker() -> Worker | None:
+def _server_worker() -> Worker | None:
+    """Returns the worker that `skyweb up` started, if there is one."""
     return Worker.objects.filter(on_server=True, infra="").order_by("-last_seen").first()
 
 
 @cache
-def _detected() -> Room:
+def _detect_machine() -> Room:
     return Room(0, *machine.resources(), machine.gpus(None, None))
 
 
 def _job_user() -> str:
-    """What `skyweb up --job-user` chose. Empty leaves it to the agent."""
-    worker = _own_worker()
+    """Returns the user that `skyweb up --job-user` chose for jobs, or "" for the agent's default."""
+    worker = _server_worker()
     chosen = worker and os.geteuid() == 0 and (worker.separate_user or worker.job_user == "root")
     return worker.job_user if worker and chosen else ""
 
 
 def jobs_use_separate_user() -> bool:
+    """Whether local jobs run as another user than the server, and so cannot read its database and keys."""
     return os.geteuid() == 0 and _job_user() != "root"
 
 
-def _neighbours() -> list[Worker]:
-    return [worker for worker in placed_workers().filter(infra=LOCAL) if _gpus_of(worker)]
+def _workers_with_gpus() -> list[Worker]:
+    return [worker for worker in placed_workers().filter(infra=LOCAL) if _gpu_indexes_of(worker)]
 
 
-def _gpus_of(worker: Worker) -> list[int]:
+def _gpu_indexes_of(worker: Worker) -> list[int]:
     return [gpu["index"] for gpu in (worker.plan or {}).get("gpus", ())]
 
 
-def _held_by(workers: Sequence[Worker], told: Pool) -> str:
-    return f"GPUs of the server's machine are held by {pools_of(workers, told)}"
+def _describe_gpu_holders(workers: Sequence[Worker], reader: Pool) -> str:
+    return f"GPUs of the server's machine are held by {describe_pools(workers, reader)}"
 
 
-def _slices(alternatives: Sequence[Resources], room: Room, rivals: Sequence[Worker], most: int) -> list[Share]:
-    """Up to so many workers' shares. GPUs go whole to one worker; CPUs and memory may be promised twice."""
-    taken = {index for worker in rivals for index in _gpus_of(worker)}
+def _allocate_shares(
+    alternatives: Sequence[Resources], room: Room, competitors: Sequence[Worker], limit: int
+) -> list[Share]:
+    """Returns shares of `room` for up to `limit` new workers, without the GPUs that `competitors` hold.
+
+    Each GPU goes to one worker only. CPUs and memory may be overcommitted.
+    """
+    taken = {index for worker in competitors for index in _gpu_indexes_of(worker)}
     shares: list[Share] = []
-    while len(shares) < most:
+    while len(shares) < limit:
         share = first_fit(alternatives, replace(room, gpus=[gpu for gpu in room.gpus if gpu.index not in taken]))
         if not share:
             break
@@ -175,7 +197,7 @@ def _slices(alternatives: Sequence[Resources], room: Room, rivals: Sequence[Work
     return shares
 
 
-def _cut(room: Room, share: Share) -> Room:
+def _room_for_share(room: Room, share: Share) -> Room:
     gpus = [gpu for gpu in room.gpus if gpu.index in share.gpus]
     return replace(room, cpus=share.cpus or room.cpus, memory=share.memory or room.memory, gpus=gpus)
 
@@ -185,8 +207,8 @@ def _root() -> Path:
 
 
 @contextmanager
-def _explained(attempt: str) -> Iterator[None]:
+def _as_provider_error(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ProviderError(f"Cannot {attempt} on the server's machine: {error}") from None
+        raise ProviderError(f"Cannot {action} on the server's machine: {error}") from None

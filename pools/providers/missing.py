@@ -1,4 +1,4 @@
-"""Stands in for a provider whose plugin has gone or is broken, so that its infra stops nothing else."""
+"""A placeholder for a provider whose plugin is uninstalled or broken, so that the other infras keep working."""
 
 from typing import Any, NoReturn
 
@@ -7,9 +7,9 @@ from skyweb.base.errors import Refused
 
 
 class MissingProvider(Provider):
-    """Its running workers go on working. None can be made, listed or removed."""
+    """The infra's running workers keep working, but no machine can be created, listed or removed."""
 
-    why = ""
+    why = ""  # Why the plugin could not be loaded. `registry.class_of` sets it on a subclass.
 
     def admit(self, *arguments: Any, **named: Any) -> NoReturn:
         raise Refused(self.why)

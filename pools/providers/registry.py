@@ -1,4 +1,4 @@
-"""Where workers' machines come from. To add a kind, subclass Provider and give it an entry point."""
+"""Finds provider classes by their entry points, and creates the provider of an infra."""
 
 from importlib.util import find_spec
 
@@ -15,12 +15,13 @@ from users.encryption import unseal
 
 
 def kinds() -> list[str]:
-    """Those that an admin can add."""
+    """Returns the kinds of infra that an admin can add."""
     others = sorted(plugins.found("provider").keys() - {LOCAL})
     return [kind for kind in others if not issubclass(class_of(kind), MissingProvider)]
 
 
 def class_of(kind: str) -> type[Provider]:
+    """Returns the kind's provider class, or a MissingProvider if that cannot be loaded."""
     try:
         return plugins.load("provider", kind)
     except plugins.PluginError as error:
@@ -28,7 +29,7 @@ def class_of(kind: str) -> type[Provider]:
 
 
 def is_fixed(kind: str) -> bool:
-    """Whether it is a kind of infra whose machines are a fixed set."""
+    """Whether `kind` is installed and has a fixed set of hosts, as `ssh` has."""
     return kind in plugins.found("provider") and not class_of(kind).elastic
 
 
@@ -48,13 +49,13 @@ def require_library(kind: str) -> None:
 
 
 def provider_for(infra: str) -> Provider:
-    """`infra` is `local` or `KIND/NAME`."""
+    """Returns the provider of the infra named `local` or `KIND/NAME`. Raises NotFound."""
     if infra == LOCAL:
         return class_of(LOCAL)(LOCAL, {})
     kind, _, name = infra.partition("/")
     if row := Infra.objects.filter(kind=kind, name=name).first():
         return provider_of(row)
-    raise NotFound(f"No infra {infra} is set up. `skyweb infra list` shows what is, and `skyweb infra add` adds more.")
+    raise NotFound(f"No infra {infra} is set up. See `skyweb infra list`, or add it with `skyweb infra add`.")
 
 
 def provider_of(row: Infra) -> Provider:
@@ -66,4 +67,6 @@ def credentials_of(row: Infra) -> dict[str, str]:
     try:
         return unseal(row.sealed_options) if row.sealed_options else {}
     except InvalidToken:
-        raise Refused(f"The server's key no longer opens the credentials of {row}. An admin adds it again.") from None
+        raise Refused(
+            f"The server's key can no longer decrypt the credentials of {row}. An admin must add it again."
+        ) from None

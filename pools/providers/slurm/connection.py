@@ -19,8 +19,12 @@ class LoginNode(Connection):
     local: bool  # True to run on the server's machine, without SSH.
     program: ClassVar[ModuleType] = login
 
-    def _python(self) -> list[str]:
+    def _python_command(self) -> list[str]:
         if self.local:  # A batch job inherits its submitter's environment, and the server's environment holds secrets.
             variables = [f"{name}={os.environ[name]}" for name in _INHERITED_VARIABLES if name in os.environ]
             return ["env", "-i", *variables, self.python or os.path.realpath(sys.executable), "-I", "-"]
-        return [*self._ssh("-S", "none"), shlex.join([self.python, "-I", "-"])] if self.python else super()._python()
+        return (
+            [*self._ssh_command("-S", "none"), shlex.join([self.python, "-I", "-"])]
+            if self.python
+            else super()._python_command()
+        )

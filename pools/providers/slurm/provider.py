@@ -15,8 +15,7 @@ from pools.providers.base import Fault, Finding, Machine, NoPlace, Offer, Order,
 from pools.providers.clusters import RESTART_LOOP, agent_flags, last_line, require_stock, room_for, stock_with_gpu
 from pools.providers.slurm import login
 from pools.providers.slurm.options import ALWAYS_ALLOWED, SlurmOptions, sbatch_arguments
-from pools.providers.ssh.connection import Reply
-from pools.providers.ssh.provider import packed_agent
+from pools.providers.ssh.connection import Reply, encoded_bundle
 from skyweb import protocol
 from skyweb.base.errors import Refused
 from skyweb.base.wording import listed
@@ -76,7 +75,7 @@ class SlurmProvider(Provider):
         request = {
             "script": BATCH_SCRIPT,
             "flags": agent_flags(self.server_url(), order.offer),
-            "bundle": packed_agent(),
+            "bundle": encoded_bundle(),
         }
         if stderr := self._call("submit", str, name=order.name, options=options, token=join_token, **request):
             messages = re.findall(r"^sbatch: (?:error: )?(.*)", stderr, re.MULTILINE)
@@ -133,7 +132,7 @@ class SlurmProvider(Provider):
             login_node = self._config.login_node()
         except Refused as error:  # The identity_file or ssh_config has been deleted since the infra was added.
             raise ProviderError(str(error)) from None
-        return login_node.ask(
+        return login_node.call(
             operation, reply_type, folder=self._config.folder, environment=self._config.environment, **fields
         )
 

@@ -1,0 +1,1 @@
+"""The provider of `ssh` infra, which runs a worker on each of a fixed set of hosts."""

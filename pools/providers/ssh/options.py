@@ -1,4 +1,4 @@
-"""What an admin says about a set of SSH hosts. Nothing that passes here can be read by `ssh` as an option."""
+"""The options of an `ssh` infra. Validation ensures that `ssh` cannot mistake any value for one of its flags."""
 
 import ipaddress
 import re
@@ -11,8 +11,8 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field,
 from pools.providers.base import validate_options
 from skyweb.base.errors import Refused
 
-MOST_HOSTS = 500
-_RULES = {
+MAX_HOSTS = 500
+_ERROR_MESSAGES = {
     "missing": "must be given",
     "extra_forbidden": "unknown key; a host takes ip, user, port and identity_file, and a set also takes hosts",
     "list_type": "must be a list, with `- ` before each host",
@@ -46,11 +46,11 @@ ServerPath = Annotated[str, AfterValidator(_path)]
 
 
 class Login(BaseModel):
-    """What is left out comes from the SSH configuration."""
+    """How to sign in to a host. A field that is None is taken from the SSH configuration."""
 
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
-    user: Annotated[str, AfterValidator(_user_name)] | None = Field(None, description="Who signs in.")
+    user: Annotated[str, AfterValidator(_user_name)] | None = Field(None, description="The user to sign in as.")
     identity_file: ServerPath | None = Field(None, description="A private key on the server's machine.")
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
 
@@ -70,7 +70,7 @@ class Host(Login):
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, given: Any) -> Any:
-        """`[USER@]HOST[:PORT]`, with an IPv6 address in brackets if it has a port."""
+        """Parses `[USER@]HOST[:PORT]`, with an IPv6 address in brackets if it has a port."""
         if not isinstance(given, str):
             return given
         user, _, place = given.strip().rpartition("@")
@@ -80,27 +80,30 @@ class Host(Login):
 
     @property
     def label(self) -> str:
+        """The host's name in messages and in `Worker.host`."""
         if not self.port or self.port == 22:
             return self.host
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 class SshOptions(Login):
-    hosts: list[Host] = Field(min_length=1, max_length=MOST_HOSTS, description="[USER@]HOST[:PORT].")
-    ssh_config: ServerPath | None = Field(None, description="On the server, in place of ~/.ssh/config.")
+    hosts: list[Host] = Field(min_length=1, max_length=MAX_HOSTS, description="[USER@]HOST[:PORT].")
+    ssh_config: ServerPath | None = Field(
+        None, description="A file on the server's machine to use instead of ~/.ssh/config."
+    )
     allow_http: bool = Field(
         False, description="Trust the network: let hosts reach the server without TLS or a tunnel."
     )
 
     def by_label(self) -> dict[str, Host]:
-        """Each host, with the settings that it leaves out filled in from the set's."""
+        """Returns the hosts by label. Each inherits the infra's user, port and identity_file unless it sets them."""
         shared = self.model_dump(include=set(Login.model_fields))
         hosts = [host.model_copy(update=shared | host.model_dump(exclude_none=True)) for host in self.hosts]
         return {host.label: host for host in hosts}
 
 
 def clean(given: object) -> dict[str, Any]:
-    options = validate_options(SshOptions, given, _RULES)
+    options = validate_options(SshOptions, given, _ERROR_MESSAGES)
     if len(options.by_label()) < len(options.hosts):
         raise Refused("hosts: a host is listed twice. List each once.")
     files = [("ssh_config", options.ssh_config), *(("identity_file", one.identity_file) for one in options.hosts)]

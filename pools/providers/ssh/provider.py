@@ -1,13 +1,11 @@
-"""Workers on hosts that the server reaches over SSH. A worker has the whole of its host."""
+"""Runs workers on hosts that the server reaches over SSH. Each worker gets a whole host."""
 
-import base64
 import re
-import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,23 +26,24 @@ from pools.providers.base import (
     placed_workers,
     run_check,
 )
-from pools.providers.fixed_hosts import describe_needs, first_fit, pools_of, require_local_server
+from pools.providers.fixed_hosts import describe_needs, describe_pools, first_fit, require_local_server
 from pools.providers.ssh import options as ssh_options
-from pools.providers.ssh.connection import Connection, close_tunnel
+from pools.providers.ssh.connection import Connection, close_tunnel, encoded_bundle
 from skyweb import protocol
 from skyweb.addresses import is_loopback
-from skyweb.agent import bundle
 from skyweb.base.errors import Refused
 from skyweb.base.wording import count
 from skyweb.spec.values import Resources
 from users.access import Caller
 
-FAILURES_COUNT_FOR = timedelta(days=1)
-CHECKS_AT_ONCE = 32
+AVOID_FAILED_HOST_FOR = timedelta(days=1)
+MAX_PARALLEL_CHECKS = 32
 
 
 @dataclass(frozen=True)
-class Survey:
+class HostSurvey:
+    """The reply of `host._survey`."""
+
     cpus: float
     memory: float
     gpus: list[protocol.Gpu]
@@ -71,22 +70,28 @@ class SshProvider(Provider):
                 f"Infra {self.infra} has {count(len(hosts), 'host')}, and each carries one worker, so it cannot hold"
                 f" {workers}. Ask for fewer: several jobs can share a worker."
             )
-        others = [worker for worker in self._guests() if worker.pool_id != pool.id]
+        others = [worker for worker in self._workers_on_hosts() if worker.pool_id != pool.id]
         if workers > len(set(hosts) - {worker.host for worker in others}):
-            return [f"Hosts of {self.infra} carry {pools_of(others, pool)}, so some workers will wait for them."]
+            return [f"Hosts of {self.infra} carry {describe_pools(others, pool)}, so some workers will wait for them."]
         return []
 
     def place(self, worker: Worker) -> tuple[str, Plan]:
-        guests = self._guests()
-        rivals = [other for other in guests if other.pool_id != worker.pool_id or other.version_id == worker.version_id]
+        placed = self._workers_on_hosts()
+        # A worker may share a host with another version of its own pool, so that an update can proceed.
+        competitors = [
+            other for other in placed if other.pool_id != worker.pool_id or other.version_id == worker.version_id
+        ]
         failed = self._latest_failures()
-        free = [host for host in self.hosts() if host not in {other.host for other in rivals}]
+        free = [host for host in self.hosts() if host not in {other.host for other in competitors}]
         if not free:
-            raise NoPlace(f"Waiting for a host: all of {self.infra} carry workers of {pools_of(rivals, worker.pool)}.")
-        return min(free, key=lambda host: (failed.get(host, 0), sum(one.host == host for one in guests))), {}
+            raise NoPlace(
+                f"Waiting for a host: all of {self.infra} carry workers of {describe_pools(competitors, worker.pool)}."
+            )
+        # Prefer a host with no recent failure, then the one that failed longest ago, then the emptiest.
+        return min(free, key=lambda host: (failed.get(host, 0), sum(one.host == host for one in placed))), {}
 
     def survey(self, order: Order) -> Plan:
-        room, plan, _ = self._look_at(order.host)
+        room, plan, _ = self._survey_host(order.host)
         if not first_fit(order.alternatives, room):
             needs = describe_needs(order.alternatives)
             raise ProviderError(f"Host {order.host} has {room}, and a worker needs {needs}.")
@@ -96,27 +101,27 @@ class SshProvider(Provider):
         self.reconnect(order)
         flags = [f"--url={order.plan['url']}", f"--address={order.plan['address']}"]
         flags += ["--allow-http"] if order.plan["url"].startswith("http:") else []
-        request = {"name": order.name, "flags": flags, "join_token": join_token, "bundle": packed_agent()}
-        self._to(order.host).ask("create", dict, **request)
+        request = {"name": order.name, "flags": flags, "join_token": join_token, "bundle": encoded_bundle()}
+        self._connection_to(order.host).call("create", dict, **request)
 
     def machines(self, host: str, prefix: str) -> dict[str, Machine]:
-        found = self._to(host).ask("list", dict[str, tuple[bool, str]], prefix=prefix)
-        # An orphan's name becomes the path of a tunnel's folder on the server.
+        found = self._connection_to(host).call("list", dict[str, tuple[bool, str]], prefix=prefix)
+        # Drop unexpected names. The reply is untrusted, and `remove` uses a name as a folder name on the server.
         return {name: Machine(*found[name]) for name in found if re.fullmatch(f"{re.escape(prefix)}[0-9a-f-]*", name)}
 
     def remove(self, order: Order) -> None:
         self.disconnect(order)
-        self._to(order.host).ask("remove", dict, name=order.name)
+        self._connection_to(order.host).call("remove", dict, name=order.name)
 
     def reconnect(self, order: Order) -> None:
         if port := order.plan["tunnel_port"]:
-            self._to(order.host).keep_tunnel(_tunnel_folder(order.name), port, _tunnel_target())
+            self._connection_to(order.host).open_tunnel(_tunnel_folder(order.name), port, _tunnel_target())
 
     def disconnect(self, order: Order) -> None:
         close_tunnel(_tunnel_folder(order.name))
 
     def check(self) -> list[Finding]:
-        with ThreadPoolExecutor(CHECKS_AT_ONCE) as threads:
+        with ThreadPoolExecutor(MAX_PARALLEL_CHECKS) as threads:
             return list(threads.map(lambda host: run_check(host, lambda: self._check_host(host)), self.hosts()))
 
     @cached_property
@@ -124,45 +129,40 @@ class SshProvider(Provider):
         options = ssh_options.SshOptions.model_validate(self.options)
         return {label: Connection(host, options.ssh_config) for label, host in options.by_label().items()}
 
-    def _to(self, host: str) -> Connection:
+    def _connection_to(self, host: str) -> Connection:
         if host not in self._connections:
             raise ProviderError(f"Host {host} is no longer part of infra {self.infra}.")
         return self._connections[host]
 
-    def _guests(self) -> list[Worker]:
-        """Of any infra, since two may name the same host."""
+    def _workers_on_hosts(self) -> list[Worker]:
+        """Includes the workers of other infras, because two infras may list the same host."""
         return list(placed_workers().filter(host__in=self.hosts(), on_server=False))
 
     def _latest_failures(self) -> dict[str, int]:
-        """For each host whose latest worker failed or was lost, that worker's id."""
-        recent = Worker.objects.active_since(timezone.now() - FAILURES_COUNT_FOR).filter(infra=self.infra)
+        """Returns, by host, the id of its latest worker if that worker failed or was lost, and 0 otherwise."""
+        recent = Worker.objects.active_since(timezone.now() - AVOID_FAILED_HOST_FOR).filter(infra=self.infra)
         rows = recent.order_by("id").values_list("host", "id", "machine_error", "failure", "lost_at")
-        return {host: worker_id if any(troubles) else 0 for host, worker_id, *troubles in rows}
+        return {host: worker_id if any(errors) else 0 for host, worker_id, *errors in rows}
 
-    def _look_at(self, host: str) -> tuple[Room, Plan, str]:
-        """Its size, how it would reach the server, and its version of Python."""
+    def _survey_host(self, host: str) -> tuple[Room, Plan, str]:
+        """Returns the host's size, a plan for reaching the server directly or by tunnel, and its Python version."""
         direct = settings.PUBLIC_URL or settings.LOCAL_URL
         usable = not is_loopback(direct) and (direct.startswith("https:") or self.options.get("allow_http"))
         bundle_url = direct + protocol.AGENT_BUNDLE if usable else ""
-        found = self._to(host).ask("survey", Survey, bundle=packed_agent(), bundle_url=bundle_url)
+        found = self._connection_to(host).call("survey", HostSurvey, bundle=encoded_bundle(), bundle_url=bundle_url)
         plan: Plan = {"url": direct, "address": found.address, "tunnel_port": None}
         if not found.reaches_server:
-            _tunnel_target()
+            _tunnel_target()  # Raises if no tunnel is possible.
             require_local_server()
             plan |= {"url": f"http://127.0.0.1:{found.free_port}", "tunnel_port": found.free_port}
         return Room(0, found.cpus, found.memory, found.gpus), plan, found.python
 
     def _check_host(self, host: str) -> str:
-        room, plan, python = self._look_at(host)
+        room, plan, python = self._survey_host(host)
         if port := plan["tunnel_port"]:
-            self._to(host).try_tunnel(port, _tunnel_target())
+            self._connection_to(host).try_tunnel(port, _tunnel_target())
         route = "through a tunnel" if port else f"at {plan['url']}"
         return f"{room}; Python {python}; will reach the server {route}"
-
-
-@cache
-def packed_agent() -> str:
-    return base64.b64encode(zlib.compress(bundle.build())).decode()
 
 
 def _tunnel_folder(name: str) -> Path:

@@ -1,17 +1,19 @@
-"""What a host can do to the server, and what jobs can leave in the way of a worker's removal."""
+"""host.py, and the SSH provider's handling of its replies. These tests need no sshd."""
 
 import fcntl
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from pools.providers import host
 from pools.providers.base import ProviderError
-from pools.providers.ssh.connection import Connection
-from pools.providers.ssh.provider import SshProvider
+from pools.providers.ssh.connection import Connection, encoded_bundle
+from pools.providers.ssh.options import Host
+from pools.providers.ssh.provider import HostSurvey, SshProvider
 
 PREFIX = "skyweb-key-"
 
@@ -23,6 +25,13 @@ def replying(monkeypatch):
         return SshProvider("ssh/lab", {"hosts": ["localhost"]})
 
     return provider
+
+
+def test_a_survey_needs_only_the_source_and_the_bundle_that_it_is_sent(monkeypatch):
+    """host.py imports a module of the agent by its path, which breaks if that module moves."""
+    monkeypatch.setattr(Connection, "_python_command", lambda _: [sys.executable, "-I", "-S", "-"])
+    survey = Connection(Host(host="localhost")).call("survey", HostSurvey, bundle=encoded_bundle(), bundle_url="")
+    assert survey.cpus > 0 and survey.memory > 0 and not survey.reaches_server
 
 
 def test_a_host_cannot_name_a_path_on_the_server_as_a_machine(replying):
@@ -48,11 +57,11 @@ def test_read_only_folders_do_not_keep_a_worker_from_being_removed(scratch):
     assert not (scratch / "worker").exists()
 
 
-def test_the_number_of_a_loop_on_another_machine_gets_no_process_here_killed(tmp_path, monkeypatch):
+def test_the_pid_of_a_loop_on_another_machine_is_not_killed_here(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "STOP_TIMEOUT", 0.05)
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as stranger:
-        (tmp_path / host.LOCK).write_text(f"{stranger.pid}\n")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as unrelated:
+        (tmp_path / host.LOCK).write_text(f"{unrelated.pid}\n")
         with (tmp_path / host.LOCK).open() as lock, pytest.raises(OSError, match="another machine"):
             fcntl.flock(lock, fcntl.LOCK_EX)
             host.stop_loop(tmp_path)
-    assert stranger.returncode == 0
+    assert unrelated.returncode == 0
