@@ -1,4 +1,4 @@
-"""The weights, caps and ceilings that admins have set, as they apply to a user in a workspace."""
+"""Applies the weights, caps and priority ceilings that admins have set to a user in a workspace."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -14,19 +14,25 @@ from skyweb.base.wording import count
 from skyweb.spec.limits import MAX_PRIORITY
 from users.access import Caller
 
+# The lowest and highest value of each field of Limit.
 RANGES = {"weight": (0.01, 1000), "max_gpus": (0, 10**6), "max_jobs": (1, 10**6), "max_priority": (0, MAX_PRIORITY)}
 
 
 class Limits:
+    """All Limit rows, read in one query and turned into the planner's accounts."""
+
     def __init__(self, payers: Collection[Payer] = ()) -> None:
-        """`statuses` is filled for those payers."""
-        self._set, self.statuses = queries.limits_and_owner_statuses(RANGES, payers)
+        """The same query fills `statuses` with the OwnerStatus of each of the `payers`."""
+        self._values, self.statuses = queries.limits_and_owner_statuses(RANGES, payers)
         self._accounts: dict[tuple[int | None, int | None], Account] = {}
-        self.has_caps = any(values.keys() & {"max_gpus", "max_jobs"} for values in self._set.values())
+        self.has_caps = any(values.keys() & {"max_gpus", "max_jobs"} for values in self._values.values())
 
     def accounts(self, payer: Payer) -> Sequence[Account]:
-        """The same objects each time, so that they add up what is taken."""
-        return (self._account(payer[0], None), self._account(None, payer[1])) if self._set else ()
+        """Returns the user's and the workspace's accounts, or none if no limit is set at all.
+
+        Each call returns the same objects, so that they add up what the payer's tasks take.
+        """
+        return (self._account(payer[0], None), self._account(None, payer[1])) if self._values else ()
 
     def require_priority(self, caller: Caller, payer: Payer, priority: int) -> None:
         ceiling = min(account.max_priority for account in (Account(), *self.accounts(payer)))
@@ -37,14 +43,14 @@ class Limits:
 
     def _account(self, user: int | None, workspace: int | None) -> Account:
         if (user, workspace) not in self._accounts:
-            defaults = self._set.get((None, None), {}) if workspace is None else {}
+            defaults = self._values.get((None, None), {}) if workspace is None else {}
             name = "its owner" if workspace is None else "its workspace"
-            self._accounts[user, workspace] = Account(name, **defaults | self._set.get((user, workspace), {}))
+            self._accounts[user, workspace] = Account(name, **defaults | self._values.get((user, workspace), {}))
         return self._accounts[user, workspace]
 
 
 def check_submission(caller: Caller, submission: Submission, shapes: Sequence[Shape]) -> None:
-    """Refuses what asks for too high a priority, or could never start under a cap."""
+    """Refuses a submission whose priority is above the ceiling, or that could never start under a GPU cap."""
     limits, payer = Limits(), (submission.owner_id, submission.workspace_id)
     limits.require_priority(caller, payer, submission.spec.priority)
     for account, whose in zip(

@@ -1,4 +1,4 @@
-"""What a task's image, code and data ask of a worker and of its pool."""
+"""What a task's image, code and data require of a worker, and its container options of a pool."""
 
 from collections.abc import Iterator
 
@@ -17,8 +17,8 @@ def check_run_options(task: TaskSpec, pool: Pool) -> None:
     settings = pool.version.spec.pool if pool.version else None
     if (option := first_risky(task.run_options)) and not (settings and settings.any_run_options):
         raise Forbidden(
-            f"config.docker.run_options: {option} could hand a worker's machine to the job, and pool {pool} does"
-            " not allow that. Remove it, or have an admin set config.skyweb.any_run_options in the pool's file."
+            f"config.docker.run_options: {option} could give the job control of a worker's machine, and pool {pool}"
+            " does not allow that. Remove it, or have an admin set config.skyweb.any_run_options in the pool's file."
         )
 
 

@@ -1,29 +1,33 @@
-"""Where a submission's tasks go: to a pool, to machines of their own, or nowhere, and then why."""
+"""Chooses a pool for each task of a submission, or else creates a job pool to rent machines for it.
+
+A task is pinned if its resources name an `infra`. The order of preference is a pool that matches the pin, the pinned
+infra, any pool that the task fits, and then any elastic infra. If there is none, the launch is refused with the
+reasons.
+"""
 
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from jobs.models import Allocation, Shape, Submission
 from jobs.planner.placement import could_fit
 from jobs.planner.request import Part, Request
+from jobs.routing.candidates import candidate_pools, matches_pin
 from jobs.routing.limits import Limits
 from jobs.routing.shapes import part_of, shape_of
-from pools.access import LOCAL_IS_FOR_ADMINS, get_pool_to_launch_in, refuse_job_pool, visible_pools
-from pools.capacity import Need, describe_rooms
+from pools.access import LOCAL_IS_FOR_ADMINS
+from pools.capacity import Need, Room, describe_rooms
 from pools.infra import ignored_keys, offers
 from pools.infra.offers import Choice
-from pools.models import DEFAULT_POOL, LOCAL, Pool, PoolVersion
+from pools.models import Pool, PoolVersion
 from pools.providers.base import Provider
-from pools.providers.registry import is_fixed
 from pools.volumes import rules as volume_rules
 from pools.workers.abilities import job_pool_ability
 from pools.workers.rooms import possible_rooms
 from skyweb.base.db.json_dedup import pack
 from skyweb.base.db.json_values import to_json
-from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
+from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.wording import count
 from skyweb.spec.values import Accelerator, ArraySpec, TaskSpec
 from users.access import Caller
@@ -32,28 +36,28 @@ from users.models import Role
 
 @dataclass(frozen=True)
 class Route:
-    """One task's. A group's first task stands for the whole group."""
+    """Where one task goes. The request of a group's first task covers the whole group."""
 
-    pool: Pool | None  # None for machines of its own.
+    pool: Pool | None  # None if the task gets a job pool.
     request: Request
-    choices: list[Choice] = field(default_factory=list)  # For those machines, the first that would be tried first.
+    choices: list[Choice] = field(default_factory=list)  # For a job pool: the offers, in the order to try.
 
 
 def shapes_for(caller: Caller, submission: Submission) -> list[Shape]:
-    """One for each task. If they need a pool of their own it is made, and `name_job_pool` must follow."""
+    """Returns a shape for each task. It may create a job pool, so call `name_job_pool` once the job exists."""
     routes = route(caller, submission)
-    own = None if all(one.pool for one in routes) else _make_own_pool(submission, routes)
+    job_pool = None if all(task_route.pool for task_route in routes) else _create_job_pool(submission, routes)
     shapes = []
-    for one in routes:
-        pool = one.pool or own
+    for task_route in routes:
+        pool = task_route.pool or job_pool
         assert pool
-        shapes.append(shape_of(pool.id, one.request))
+        shapes.append(shape_of(pool.id, task_route.request))
         shapes[-1].pool = pool
     return shapes
 
 
 def name_job_pool(shapes: Sequence[Shape], job_id: int) -> None:
-    """Names the pool that was made for a job, now that the job has its id."""
+    """Gives the job pool, if one was created, its job's id and its final name."""
     for shape in shapes:
         if shape.pool.job_id is not None:
             shape.pool.job_id, shape.pool.name = job_id, f"job-{job_id}"
@@ -61,10 +65,10 @@ def name_job_pool(shapes: Sequence[Shape], job_id: int) -> None:
 
 
 def route(caller: Caller, submission: Submission) -> list[Route]:
-    """It also settles the submission's warnings about the keys whose effect depends on the place."""
+    """Returns a Route for each task. It also updates the submission's warnings about keys that the place ignores."""
     router, stages = _Router(caller, submission), range(len(submission.spec.tasks))
     units = [list(stages)] if submission.spec.kind == "group" else [[stage] for stage in stages]
-    routes = [one for unit in units for one in router.route(unit)]
+    routes = [task_route for unit in units for task_route in router.route(unit)]
     submission.warnings = ignored_keys.settle(submission.warnings, router.ignored)
     return routes
 
@@ -72,115 +76,147 @@ def route(caller: Caller, submission: Submission) -> list[Route]:
 class _Router:
     def __init__(self, caller: Caller, submission: Submission) -> None:
         self.caller, self.submission, self.tasks = caller, submission, submission.spec.tasks
-        self.by_admin = submission.owner.role == Role.ADMIN and not _is_exposed(caller)
-        self.ignored: set[str] = set()
+        self.by_admin = submission.owner.role == Role.ADMIN and not _is_exposed_job_token(caller)
+        self.ignored: set[str] = set()  # The task file's keys that have no effect where the tasks go.
 
     @cached_property
     def providers(self) -> list[Provider]:
         return offers.configured_providers()
 
     def route(self, stages: list[int]) -> list[Route]:
-        """For the tasks that run together: a pool that is pinned, the infra that is, any pool, then any infra."""
+        """Routes the tasks that must start together: one task, or all the members of a group."""
         submission, tasks = self.submission, [self.tasks[stage] for stage in stages]
-        subject = "The group" if submission.spec.kind == "group" else f"Task {tasks[0].name}"
-        pools, may_own = _candidates(self.caller, submission), not submission.named_pool
+
+        # Narrow the candidate pools by the tasks' volumes and pins.
+        pools, may_use_job_pool = candidate_pools(self.caller, submission), not submission.named_pool
         mounted = [volume_rules.named_in(task, submission.workspace_id) for task in tasks]
-        only_on = None
-        if wanted := [volume for each in mounted for volume in each]:
-            pools, only_on = volume_rules.pools_with(pools, wanted), wanted[0].infra
+        volume_infra = None  # The infra that has the volumes. It is "" if they are on a worker that joined by hand.
+        if volumes := [volume for task_volumes in mounted for volume in task_volumes]:
+            pools, volume_infra = volume_rules.pools_with(pools, volumes), volumes[0].infra
         pins = {resources.infra.lower() for task in tasks for resources in task.resources if resources.infra}
         elastic = [provider for provider in self.providers if provider.elastic] if pins else []
-        pinned = {source.infra for task in tasks for source in offers.pinned_sources(elastic, task)}
-        meant = [pool for pool in pools if _is_meant(pool, pins) or (pool.infra in pinned and (wanted or not may_own))]
-        if may_own and not wanted and (meant or pinned):
-            pools = meant
+        pinned_infras = {source.infra for task in tasks for source in offers.pinned_sources(elastic, task)}
+        pinned_pools = [
+            pool
+            for pool in pools
+            if matches_pin(pool, pins) or (pool.infra in pinned_infras and (volumes or not may_use_job_pool))
+        ]
+        if may_use_job_pool and not volumes and (pinned_pools or pinned_infras):
+            pools = pinned_pools
 
         parts = [
-            part_of(task, not may_own, volume_rules.required_abilities(each))
-            for task, each in zip(tasks, mounted, strict=True)
+            part_of(task, not may_use_job_pool, volume_rules.required_abilities(task_volumes))
+            for task, task_volumes in zip(tasks, mounted, strict=True)
         ]
-        known, reasons = {}, list[str]()
+
+        # Take the first pool that is known to fit.
+        rooms_by_pool, reasons = {}, list[str]()
         for pool in pools:
             if rooms := possible_rooms(pool):
-                known[pool] = rooms
+                rooms_by_pool[pool] = rooms
                 if could_fit(self._request(parts, pool), rooms):
-                    return self._in_pool(pool, tasks, parts, bool(pins) and pool not in meant)
-        # A pool whose workers have yet to show their size may turn out to serve.
-        unknown = [pool for pool in pools if pool not in known and (pool.infra or not known)]
-        if may_own and only_on != "" and not any(pool.infra for pool in unknown) and (pinned or not meant):
-            found = [self._choices(task, sum(one.num_nodes for one in tasks), only_on, reasons) for task in tasks]
-            if all(found):
-                own = list(map(_own_part, parts, stages, found))
-                return self._routes(None, own, found)
-        if unknown and (unknown[0].infra or not reasons):
-            return self._in_pool(unknown[0], tasks, parts, bool(pins) and unknown[0] not in meant)
-        request = self._request(parts)
-        if any(could_fit(replace(request, by_admin=True), rooms) for rooms in known.values()):
-            raise Forbidden(LOCAL_IS_FOR_ADMINS)
-        if reasons and not known:
-            raise Refused(f"{subject} can get no machine: it asks for {request}. {' '.join(dict.fromkeys(reasons))}")
-        has = "; ".join(f"pool {pool} has {describe_rooms(rooms, request.requires)}" for pool, rooms in known.items())
-        raise Refused(
-            f"{subject} can never fit: it asks for {request}, and {has or 'this workspace has no pool'}."
-            + "".join(f" {reason}" for reason in dict.fromkeys(reasons))
-            + " Ask for less, add a worker, or name another pool with --pool."
-        )
+                    return self._in_pool(pool, tasks, parts, bool(pins) and pool not in pinned_pools)
+
+        # A pool whose workers' size is unknown may turn out to fit. If it has an infra, it is preferred to renting
+        # machines in a job pool. If its workers join by hand, it is the last resort.
+        unsized = [pool for pool in pools if pool not in rooms_by_pool and (pool.infra or not rooms_by_pool)]
+        if (
+            may_use_job_pool
+            and volume_infra != ""
+            and not any(pool.infra for pool in unsized)
+            and (pinned_infras or not pinned_pools)
+        ):
+            choices = [
+                self._choices(task, sum(member.num_nodes for member in tasks), volume_infra, reasons) for task in tasks
+            ]
+            if all(choices):
+                job_pool_parts = list(map(_job_pool_part, parts, stages, choices))
+                return self._routes(None, job_pool_parts, choices)
+        if unsized and (unsized[0].infra or not reasons):
+            return self._in_pool(unsized[0], tasks, parts, bool(pins) and unsized[0] not in pinned_pools)
+        subject = "The group" if submission.spec.kind == "group" else f"Task {tasks[0].name}"
+        raise _refusal(subject, self._request(parts), rooms_by_pool, list(dict.fromkeys(reasons)))
 
     def _request(self, parts: Sequence[Part], pool: Pool | None = None) -> Request:
         if pool and pool.stands_for:
             parts = [
-                replace(part, alternatives=tuple(_as_in(pool, one) for one in part.alternatives)) for part in parts
+                replace(part, alternatives=tuple(_mapped_need(pool, need) for need in part.alternatives))
+                for part in parts
             ]
         return Request(
             tuple(parts), self.by_admin, owner=self.submission.owner_id, workspace=self.submission.workspace_id
         )
 
-    def _routes(self, pool: Pool | None, parts: list[Part], found: Sequence[list[Choice]]) -> list[Route]:
+    def _routes(self, pool: Pool | None, parts: list[Part], choices_by_task: Sequence[list[Choice]]) -> list[Route]:
         requests = [self._request(parts, pool), *(self._request([part], pool) for part in parts[1:])]
-        return [Route(pool, request, choices) for request, choices in zip(requests, found, strict=True)]
+        return [Route(pool, request, choices) for request, choices in zip(requests, choices_by_task, strict=True)]
 
     def _in_pool(self, pool: Pool, tasks: list[TaskSpec], parts: list[Part], pin_ignored: bool) -> list[Route]:
         self.ignored.update(*map(ignored_keys.ignored, tasks), [ignored_keys.PIN] * pin_ignored)
         return self._routes(pool, parts, [[] for _ in tasks])
 
-    def _choices(self, task: TaskSpec, nodes: int, only_on: str | None, reasons: list[str]) -> list[Choice]:
+    def _choices(self, task: TaskSpec, nodes: int, volume_infra: str | None, reasons: list[str]) -> list[Choice]:
+        """Returns the offers that the task could rent, best first, and adds to `reasons` why others are ruled out."""
         workspace, usable = self.submission.workspace, []
-        providers = [one for one in self.providers if one.elastic and only_on in (None, one.infra)]
+        providers = [
+            provider for provider in self.providers if provider.elastic and volume_infra in (None, provider.infra)
+        ]
         pinned = offers.pinned_sources(providers, task)
         for source in offers.sources_on(providers, task, pinned):
-            provider = next(one for one in providers if one.infra == source.infra)
+            provider = next(provider for provider in providers if provider.infra == source.infra)
             if not workspace.allows_infra(source.infra):
                 reasons += [f"Workspace {workspace} may not use infra {source.infra}."] * (source in pinned)
             elif provider.as_server and not self.by_admin:
-                reasons.append(f"Jobs on {source.infra} run as the server's user, so it is for admins.")
+                reasons.append(f"Jobs on {source.infra} run as the server's user, so only admins may use it.")
             elif nodes > provider.max_workers:
                 reasons.append(f"{source.infra} has at most {count(provider.max_workers, 'worker')}.")
             else:
                 usable.append(source)
-        found, refusals = offers.choices(providers, usable, task)
+        choices, refusals = offers.choices(providers, usable, task)
         reasons += refusals
-        found = self._within_caps(found, task.num_nodes, reasons)
-        self.ignored |= ignored_keys.ignored(task, offers.sources_of(found))
+        choices = self._within_caps(choices, task.num_nodes, reasons)
+        self.ignored |= ignored_keys.ignored(task, offers.sources_of(choices))
         if not pinned and any(resources.infra for resources in task.resources):
             self.ignored.add(ignored_keys.PIN)
-        return found
+        return choices
 
-    def _within_caps(self, found: list[Choice], nodes: int, reasons: list[str]) -> list[Choice]:
-        """A machine may come with more GPUs than were asked for, and the job would hold them all."""
+    def _within_caps(self, choices: list[Choice], nodes: int, reasons: list[str]) -> list[Choice]:
+        """Drops the offers that exceed a GPU cap. A job holds all of a machine's GPUs, even if it asked for fewer."""
         for account in Limits().accounts((self.submission.owner_id, self.submission.workspace_id)):
-            over = {one.source: gpus for one in found if (gpus := nodes * len(one.offer.room.gpus)) > account.max_gpus}
+            over = {
+                choice.source: gpus
+                for choice in choices
+                if (gpus := nodes * len(choice.offer.room.gpus)) > account.max_gpus
+            }
             cap = f"{account.name} is capped at {count(account.max_gpus, 'GPU')}"
-            reasons += [f"What {one.infra} offers has {count(gpus, 'GPU')}, and {cap}." for one, gpus in over.items()]
-            found = [one for one in found if one.source not in over]
-        return found
+            reasons += [
+                f"The offer on {source.infra} has {count(gpus, 'GPU')}, and {cap}." for source, gpus in over.items()
+            ]
+            choices = [choice for choice in choices if choice.source not in over]
+        return choices
 
 
-def _own_part(part: Part, stage: int, found: list[Choice]) -> Part:
-    """Each node has the whole of a machine that was made for it.
+def _refusal(subject: str, request: Request, rooms_by_pool: dict[Pool, list[Room]], reasons: list[str]) -> Exception:
+    """`rooms_by_pool` has the pools that were too small, and `reasons` says why no machine can be rented."""
+    if any(could_fit(replace(request, by_admin=True), rooms) for rooms in rooms_by_pool.values()):
+        return Forbidden(LOCAL_IS_FOR_ADMINS)
+    if reasons and not rooms_by_pool:
+        return Refused(f"{subject} cannot get a machine: it asks for {request}. {' '.join(reasons)}")
+    sizes = (f"pool {pool} has {describe_rooms(rooms, request.requires)}" for pool, rooms in rooms_by_pool.items())
+    return Refused(
+        f"{subject} can never fit: it asks for {request}, and {'; '.join(sizes) or 'this workspace has no pool'}."
+        + "".join(f" {reason}" for reason in reasons)
+        + " Ask for less, add a worker, or name another pool with --pool."
+    )
 
-    The caps count the most GPUs that one may have. Else it could be rented, found too large, and rented again.
+
+def _job_pool_part(part: Part, stage: int, choices: list[Choice]) -> Part:
+    """Rewrites a part for a job pool: each node needs the whole of a machine that was created for it.
+
+    Each Need states the most GPUs of any offer, for the caps to count. Otherwise a machine could be rented, turn out to
+    exceed a cap, and be rented again without end.
     """
-    gpus = max(len(choice.offer.room.gpus) for choice in found)
+    gpus = max(len(choice.offer.room.gpus) for choice in choices)
     needs = (
         Need(
             accelerator=replace(need.accelerator or Accelerator(), count=gpus) if gpus else None,
@@ -192,87 +228,45 @@ def _own_part(part: Part, stage: int, found: list[Choice]) -> Part:
     return replace(part, alternatives=tuple(needs))
 
 
-def _make_own_pool(submission: Submission, routes: list[Route]) -> Pool:
-    spec, sources = submission.spec, [offers.sources_of(one.choices) for one in routes]
-    used = [source.infra for each in sources for source in each]
+def _create_job_pool(submission: Submission, routes: list[Route]) -> Pool:
+    spec, sources = submission.spec, [offers.sources_of(task_route.choices) for task_route in routes]
+    used = [source.infra for stage_sources in sources for source in stage_sources]
     limit = sum(provider.max_workers for provider in offers.configured_providers() if provider.infra in used)
     pool = Pool.objects.create(
         name=f"job-{secrets.token_hex(8)}",
-        job_id=0,
+        job_id=0,  # A placeholder, like the name, until `name_job_pool`.
         workspace=submission.workspace,
         owner=submission.owner,
         infra=used[0],
         max_workers=min(limit, submission.num_jobs * max(task.num_nodes for task in spec.tasks)),
     )
-    for stage, each in enumerate(sources):
-        if each:
-            # A machine needs no script or variable, and each task may have a large copy of them.
+    for stage, stage_sources in enumerate(sources):
+        if stage_sources:
+            # Provisioning needs no scripts or variables, and they can be large, so leave them out.
             task = replace(spec.tasks[stage], setup="", run="", event_callback="", envs={}, secrets={})
-            alone = pack(to_json(replace(spec, tasks=(task,), array=ArraySpec())))
-            fields = {"infra": each[0].infra, "spec_json": alone, "sources": list(map(to_json, each))}
+            spec_json = pack(to_json(replace(spec, tasks=(task,), array=ArraySpec())))
+            fields = {
+                "infra": stage_sources[0].infra,
+                "spec_json": spec_json,
+                "sources": list(map(to_json, stage_sources)),
+            }
             PoolVersion.objects.create(pool=pool, number=stage + 1, author=submission.owner, **fields)
     return pool
 
 
-def _is_meant(pool: Pool, pins: set[str]) -> bool:
-    """Whether an admin has mapped one of these pins to it, or it is on the fixed hosts that one names."""
-    infra = LOCAL if pool.name == DEFAULT_POOL else pool.infra.lower()
-    kind = infra.partition("/")[0]
-    names = [*pool.stands_for, *([infra] if pins and is_fixed(kind) else [])]
-    return any(
-        f"{pin}/".startswith(f"{name}/") or (name.startswith(f"{pin}/") and is_fixed(pin))
-        for pin in pins
-        for name in names
-    )
-
-
-def _as_in(pool: Pool, need: Need) -> Need:
-    """A GPU's name that is mapped to the pool means any of its GPUs."""
+def _mapped_need(pool: Pool, need: Need) -> Need:
+    """If an admin has mapped the need's GPU name to the pool, any of the pool's GPUs will do."""
     if need.accelerator and need.accelerator.name.lower() in pool.stands_for:
         return replace(need, accelerator=replace(need.accelerator, name=""))
     return need
 
 
-def _is_exposed(caller: Caller) -> bool:
-    """Whether it is the token of a job that has been where others could read it, which is any other worker."""
+def _is_exposed_job_token(caller: Caller) -> bool:
+    """Whether the caller is a job whose token a non-admin could have read. Such a job launches without admin rights.
+
+    The token is safe only on workers that run jobs on the server's machine as the server's user.
+    """
     if caller.job_id is None:
         return False
     placed = Allocation.objects.filter(job_id=caller.job_id).exclude(worker=None)
     return placed.exclude(worker__on_server=True, worker__separate_user=False).exists()
-
-
-def _candidates(caller: Caller, submission: Submission) -> list[Pool]:
-    """In order of preference. The pool `default` serves every workspace that may use local infra."""
-    workspace = submission.workspace
-    if submission.named_pool:
-        pool = _named_pool(caller, submission)
-        if pool.name == DEFAULT_POOL and not workspace.allows_infra("local"):
-            raise Forbidden(f"Workspace {workspace} may not use local infra, which includes the pool `default`.")
-        if pool.down_requested_at:
-            raise Conflict(f"Pool {pool} is being brought down.")
-        refuse_job_pool(pool)
-        if pool.name != DEFAULT_POOL and pool.workspace_id != submission.workspace_id:
-            raise Refused(f"Pool {pool} belongs to workspace {pool.workspace}, not to {submission.workspace}.")
-        return [pool]
-    seen = visible_pools(Caller(caller.user)).select_related(None).select_related("owner")
-    serving = (pool for pool in seen if not pool.down_requested_at and _serves_unasked(pool, submission))
-    return sorted(serving, key=lambda pool: pool.name != DEFAULT_POOL)
-
-
-def _named_pool(caller: Caller, submission: Submission) -> Pool:
-    with suppress(NotFound):
-        if (pool := get_pool_to_launch_in(caller, submission.named_pool)).id == submission.pool_id:
-            return pool
-    raise Conflict(
-        f"The pool {submission.named_pool} that this was made for has been deleted, or is out of your reach."
-        " Launch or schedule the file anew, to choose among today's pools."
-    )
-
-
-def _serves_unasked(pool: Pool, submission: Submission) -> bool:
-    if pool.name == DEFAULT_POOL:
-        return submission.workspace.allows_infra("local")
-    # A pool's owner sees its jobs' code and secrets, so another member's pool gets only the jobs that name it.
-    trusted = pool.owner is None or pool.owner.role == Role.ADMIN or pool.owner_id == submission.owner_id
-    trusted = trusted or bool(pool.stands_for)  # An admin has vouched for it.
-    return trusted and pool.workspace_id == submission.workspace_id

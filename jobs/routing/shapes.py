@@ -1,4 +1,4 @@
-"""From what a task file asks for to the shape by which the queue knows it."""
+"""Turns a task's resources into a Part, and stores a Request as the Shape by which its tasks are queued."""
 
 import hashlib
 import json
@@ -14,13 +14,16 @@ from skyweb.base.db.json_values import to_json
 from skyweb.spec.values import Resources, TaskSpec
 
 
-def part_of(task: TaskSpec, named_pool: bool, also: tuple[str, ...] = ()) -> Part:
-    needs = (replace(_need(each, named_pool), requires=abilities_for(task, each) + also) for each in task.resources)
+def part_of(task: TaskSpec, named_pool: bool, extra_abilities: tuple[str, ...] = ()) -> Part:
+    needs = (
+        replace(_need(resources, named_pool), requires=abilities_for(task, resources) + extra_abilities)
+        for resources in task.resources
+    )
     return Part(tuple(needs), task.ordered, task.num_nodes, task.time_limit, task.preemptible)
 
 
 def shape_of(pool_id: int, request: Request) -> Shape:
-    """Call it inside `writing`."""
+    """Returns the pool's Shape for the request, and creates it if it is new. Call it inside `writing`."""
     data = to_json(request)
     digest = hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
     known = queries.shape_with_digest(pool_id, digest)
@@ -28,6 +31,7 @@ def shape_of(pool_id: int, request: Request) -> Shape:
 
 
 def _need(resources: Resources, named_pool: bool) -> Need:
+    """A task that states no resources gets a whole worker in a pool that it names, and one CPU elsewhere."""
     if resources.cpus or resources.memory or resources.accelerator:
         return need_of(resources)
     return Need(whole_worker=True) if named_pool else Need(cpus=1.0)

@@ -107,7 +107,7 @@ def test_members_of_a_group_reach_each_other_by_name(cluster):
 
 def test_run_options_that_hand_over_the_host_need_the_pools_permission(cluster):
     yaml = "{{resources: {{image_id: 'docker:{}'}}, config: {{docker: {{run_options: ['{}']}}}}, run: 'echo $UID $X'}}"
-    with pytest.raises(ApiError, match="--user could hand"):
+    with pytest.raises(ApiError, match="--user could give"):
         cluster.launch(yaml.format(IMAGE, "--user=0"))
     harmless = cluster.launch(yaml.format(IMAGE, "-e X=set --shm-size 1g"))
     cluster.until(harmless, "SUCCEEDED")

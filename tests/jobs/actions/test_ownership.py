@@ -60,7 +60,7 @@ def test_a_schedule_does_not_follow_its_pools_name_to_another_pool(world, ann, b
     theirs = take_over_pool(world, ann, bob)
     run = next_run()
     assert (run.outcome, theirs.assignments) == ("REFUSED", {})
-    assert "pool lab that this was made for has been deleted" in run.message
+    assert "pool lab that was named at the launch has been deleted" in run.message
 
 
 @pytest.mark.parametrize("how", ["retry", "rerun"])
