@@ -50,7 +50,7 @@ class Agent:
         self.reconciler.observe(Observation(allocation, Phase.ENDED, None, time.time(), Cause.EXITED, exit_code=0), 0)
         self.news.set()
 
-    def steer(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
+    def update_want(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
         assert want != Want.STOP, "a healthy job was stopped"
 
     def forget(self, allocation: int) -> None:

@@ -106,7 +106,7 @@ class Worker:
             self.push()
         return job
 
-    def steer(self, job, **changes):
+    def update_want(self, job, **changes):
         with self._lock:
             vars(self.wanted[job]).update(changes)
             self.push()

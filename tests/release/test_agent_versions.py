@@ -77,10 +77,10 @@ def test_the_other_version_finishes_stops_and_continues_adopted_jobs(worker, bot
     worker.start(program=both_orders[1])
 
     finished.check_finishes_with_its_whole_log()
-    worker.steer(cancelled.id, want=Want.STOP)
+    worker.update_want(cancelled.id, want=Want.STOP)
     assert worker.reaches(cancelled.id, Phase.ENDED).cause == Cause.STOPPED
     cancelled.check_has_no_process()
-    worker.steer(waiting, want=Want.RUN)
+    worker.update_want(waiting, want=Want.RUN)
     assert (worker.reaches(waiting, Phase.ENDED).exit_code, worker.log(waiting)) == (0, "setup\nrun\n")
 
 

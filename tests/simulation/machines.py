@@ -127,7 +127,7 @@ class Machine:
         elif self.random.random() < 0.8:  # Otherwise the job is still fetching its files.
             self._advance(process)
 
-    def steer(self, allocation, want, hosts):
+    def update_want(self, allocation, want, hosts):
         process = self.records[allocation]
         process.want = max(process.want, want)
         self._advance(process)

@@ -106,7 +106,7 @@ class HealthMonitor:
         try:
             return await result
         except asyncio.CancelledError:
-            self._runner.steer(allocation, Want.STOP, {})
+            self._runner.update_want(allocation, Want.STOP, {})
             raise
 
 

@@ -27,7 +27,7 @@ class Runner(Protocol):
 
     def start(self, assignment: Assignment, want: Want, hosts: dict[str, str]) -> None: ...
 
-    def steer(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
+    def update_want(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
         """Lets the allocation go on to `run`, stops it, or updates its hosts. Repeating a call is harmless."""
 
     def read_log(self, allocation: int, offset: int, size: int) -> bytes: ...
@@ -196,7 +196,7 @@ class Reconciler:
             self._hand_back(entry)
         elif entry.observation.phase != Phase.ENDED and (want, hosts) != (entry.want, entry.hosts):
             entry.want, entry.hosts = want, hosts
-            self._runner.steer(allocation, want, hosts)
+            self._runner.update_want(allocation, want, hosts)
 
     def _drop(self, allocation: int) -> None:
         """Stops an allocation that the server no longer lists, or forgets it if it has ended."""

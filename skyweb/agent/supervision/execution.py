@@ -88,7 +88,7 @@ class Execution:
         self._is_abandoned = False
         self._advanced_at = 0.0
 
-    def steer(self, want: Want, hosts: dict[str, str]) -> None:
+    def update_want(self, want: Want, hosts: dict[str, str]) -> None:
         """Applies what the server wants of this allocation, and the current addresses of its group."""
         self._want, self._hosts = max(self._want, want), hosts
         if want == Want.STOP:

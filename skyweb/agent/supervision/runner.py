@@ -93,7 +93,7 @@ class ProcessRunner:
         else:
             self._launch(live, assignment)
 
-    def steer(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
+    def update_want(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
         if not (live := self._live.get(allocation)):
             return
         live.want, live.hosts = want, hosts

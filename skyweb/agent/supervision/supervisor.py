@@ -123,7 +123,7 @@ class Supervisor:
         if self._job and self._job.id == order["id"]:
             if kill := order.get("kill"):
                 self._job.kill(Cause(kill[0]), kill[1])
-            self._job.steer(Want(order["want"]), order["hosts"])
+            self._job.update_want(Want(order["want"]), order["hosts"])
 
     def _leave(self, detail: str, trigger: Trigger = Trigger.WORKER_STOPPED) -> None:
         self._leaving = True

@@ -14,8 +14,8 @@ class Runner:
     def start(self, assignment, want, hosts):
         self.calls.append(("start", assignment.id, want))
 
-    def steer(self, allocation, want, hosts):
-        self.calls.append(("steer", allocation, want))
+    def update_want(self, allocation, want, hosts):
+        self.calls.append(("update_want", allocation, want))
 
     def forget(self, allocation):
         self.calls.append(("forget", allocation))
@@ -60,7 +60,7 @@ def test_a_stale_revision_is_ignored(reconciler, runner):
 def test_a_stop_is_never_taken_back(reconciler, runner):
     for revision, want in enumerate([Want.SETUP, Want.STOP, Want.RUN]):
         reconciler.apply_desired(desired(revision, Wanted(1, want)))
-    assert runner.calls == [("start", 1, Want.SETUP), ("steer", 1, Want.STOP)]
+    assert runner.calls == [("start", 1, Want.SETUP), ("update_want", 1, Want.STOP)]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_an_unlisted_allocation_is_stopped_and_forgotten_only_once_it_has_ended(
     reconciler.observe(Observation(1, Phase.RUNNING), 5)
     reconciler.apply_desired(desired(1))
     reconciler.apply_desired(desired(2))
-    assert runner.calls == [("steer", 1, Want.STOP)]
+    assert runner.calls == [("update_want", 1, Want.STOP)]
     reconciler.observe(ended(1), 9)
     assert runner.calls[1:] == [("forget", 1)]
     assert (reconciler.take_chunk(), reconciler.take_observations()) == (None, [])

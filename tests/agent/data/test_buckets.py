@@ -42,7 +42,7 @@ def test_what_a_job_writes_as_it_is_stopped_is_flushed_or_named_as_lost(worker, 
     for file, grace in (("taken", 60), ("refused", 2)):
         job = worker.submit(run, buckets=[bucket], secrets=gate.variables, env={"FILE": file}, stop_grace=grace)
         worker.prints(job, "on")
-        worker.steer(job, want=Want.STOP)
+        worker.update_want(job, want=Want.STOP)
         assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
     assert s3.read(f"{name}/taken") == "taken"
     kept = worker.prints(job, rf"1 of the files written did not reach s3://{name} in time; they are in (\S+)\]")

@@ -34,7 +34,7 @@ def test_an_outage_delays_a_job_without_failing_it_or_its_cancel(worker):
     data, worker.files[route(mount)] = worker.files[route(mount)], 503
     cancelled, patient = (worker.submit("cat data", mounts=[mount]) for _ in range(2))
     worker.wait_for(lambda: len(requests_for(worker, mount)) > 1)
-    worker.steer(cancelled, want=Want.STOP)
+    worker.update_want(cancelled, want=Want.STOP)
     assert worker.reaches(cancelled, Phase.ENDED).cause == Cause.STOPPED
     worker.files[route(mount)] = data
     assert (worker.reaches(patient, Phase.ENDED).exit_code, worker.log(patient)) == (0, "late")

@@ -38,7 +38,7 @@ def test_a_container_has_the_jobs_files_and_secrets_and_none_of_the_hosts_rights
     worker.reaches(job, Phase.READY)
     assert {"containers", "podman"} <= set(worker.hellos[0].abilities)
     assert "hidden-value" not in podman("inspect", *podman.containers())
-    worker.steer(job, want=Want.RUN)
+    worker.update_want(job, want=Want.RUN)
     assert worker.reaches(job, Phase.ENDED).exit_code == 7
     expected = "setup code data ******it's $HOME `id` 1 65534 192.0.2.7 peer-0.team"
     assert " ".join(worker.log(job).split()) == expected
@@ -58,7 +58,7 @@ def test_a_container_outlives_the_agent_and_a_stop_gives_its_processes_term_then
     worker.prints(job, "(?s)up.*on|on.*up")
     worker.kill()
     worker.start(env=podman.env)
-    worker.steer(job, want=Want.STOP)
+    worker.update_want(job, want=Want.STOP)
     assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
     assert "saved" in worker.log(job)
     assert not podman.containers()
@@ -115,7 +115,7 @@ def test_a_pools_jobs_start_from_the_container_that_its_setup_left(worker):
     assert worker.reaches(setup, Phase.READY).phase == Phase.READY
     _, log = worker.run("cat /tmp/made /data/set", image=IMAGE, pool_image=True, pool_mounts=True, home="worker")
     assert log == "made\ndata\n"
-    worker.steer(setup, want=Want.STOP)
+    worker.update_want(setup, want=Want.STOP)
     worker.reaches(setup, Phase.ENDED)
 
 
@@ -125,5 +125,5 @@ def test_output_that_passes_through_a_filter_in_a_container_is_not_cut_off(worke
     trainer = "trap 'sleep 0.3; echo saved; exit' TERM; echo training; while :; do sleep 0.05 & wait; done"
     job = worker.submit(f'bash -c "{trainer}" | tee copy', image=IMAGE, stop_grace=600)
     worker.prints(job, "training")
-    worker.steer(job, want=Want.STOP)
+    worker.update_want(job, want=Want.STOP)
     assert (worker.reaches(job, Phase.ENDED).cause, worker.log(job)) == (Cause.STOPPED, "training\nsaved\n")

@@ -125,7 +125,7 @@ def test_the_hosts_file_follows_the_group(worker):
     run = "cat $SKYWEB_HOSTS_FILE; until grep 192.0.2.2 $SKYWEB_HOSTS_FILE; do sleep 0.02; done"
     job = worker.submit(run, hosts={"trainer": "192.0.2.1"})
     worker.prints(job, "trainer")
-    worker.steer(job, hosts={"trainer": "192.0.2.2"})
+    worker.update_want(job, hosts={"trainer": "192.0.2.2"})
     worker.reaches(job, Phase.ENDED)
     assert worker.log(job) == "192.0.2.1 trainer\n192.0.2.2 trainer\n"
 

@@ -23,7 +23,7 @@ def test_jobs_have_their_own_files_at_the_same_absolute_paths(worker):
         assert worker.reaches(jobs[name], Phase.READY).detail == ""
     assert not any(map(os.path.lexists, places))
     for name, job in jobs.items():
-        worker.steer(job, want=Want.RUN)
+        worker.update_want(job, want=Want.RUN)
         worker.reaches(job, Phase.ENDED)
         assert worker.log(job) == f"{name * 5}\n{top[1:]}\n"  # Nothing of root's own shows.
 
@@ -40,7 +40,7 @@ def test_a_groups_names_resolve_for_its_jobs_alone_and_follow_a_member_that_move
     job = worker.submit(run, hosts={"a-0": "192.0.2.1"}, group="team")
     worker.prints(job, "192.0.2.1")
     assert "a-0.team" not in Path("/etc/hosts").read_text()
-    worker.steer(job, hosts={"a-0": "192.0.2.2"})
+    worker.update_want(job, hosts={"a-0": "192.0.2.2"})
     assert worker.reaches(job, Phase.ENDED).exit_code == 0
 
 

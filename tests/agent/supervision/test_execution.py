@@ -71,7 +71,7 @@ def test_the_reader_in_a_stopped_pipeline_never_sees_a_clean_end(worker):
     reader = "import sys; print('reading'); sys.stdin.read(); print('committed')"
     job = worker.submit(f'sleep 600 | python -c "{reader}" | tee copy', stop_grace=600)
     worker.prints(job, "reading")
-    worker.steer(job, want=Want.STOP)
+    worker.update_want(job, want=Want.STOP)
     assert (worker.reaches(job, Phase.ENDED).cause, worker.log(job)) == (Cause.STOPPED, "reading\n")
 
 
@@ -86,7 +86,7 @@ def test_what_a_stopped_job_prints_through_tee_reaches_the_log(worker):
     trainer = "trap 'sleep 0.3; echo saved; exit' TERM; echo training; while :; do sleep 0.05 & wait; done"
     job = worker.submit(f'bash -c "{trainer}" | tee copy', stop_grace=600)
     worker.prints(job, "training")
-    worker.steer(job, want=Want.STOP)
+    worker.update_want(job, want=Want.STOP)
     assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
     assert worker.log(job) == "training\nsaved\n"
 
@@ -95,7 +95,7 @@ def test_a_stopped_loop_that_reads_a_pipe_starts_nothing_new(worker):
     step = "trap exit TERM; echo started; sleep 600 & wait"
     job = worker.submit(f"{{ seq 9; sleep 600; }} | while read -r line; do bash -c '{step}'; done", stop_grace=600)
     worker.prints(job, "started")
-    worker.steer(job, want=Want.STOP)
+    worker.update_want(job, want=Want.STOP)
     assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
     assert worker.log(job) == "started\n"
 
@@ -104,7 +104,7 @@ def test_stopping_ends_a_detached_grandchild_that_ignores_term(worker):
     """A cancelled job is reported as ended, and so frees its GPU, only when no process of it is left."""
     job = worker.submit(STUBBORN + "sleep 600", stop_grace=0.3)
     pid = int(worker.prints(job, r"pid (\d+)\.")[1])
-    worker.steer(job, want=Want.STOP)
+    worker.update_want(job, want=Want.STOP)
     assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
     assert not worker.is_alive(pid)
 
@@ -119,7 +119,7 @@ def test_a_child_of_the_script_has_the_grace_period_to_save_its_work(worker):
     )
     job = worker.submit(f'python -c "{program}"; echo never', stop_grace=600)
     worker.prints(job, "training")
-    worker.steer(job, want=Want.STOP)
+    worker.update_want(job, want=Want.STOP)
     assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
     assert worker.log(job) == "training\nsaved\n"
 
@@ -140,7 +140,7 @@ def test_a_gang_member_waits_after_setup_with_its_log_still_open(worker):
     job = worker.submit("echo run", setup="(sleep 0.2; echo server; sleep 600) &", want=Want.SETUP)
     worker.prints(job, "server")
     assert (worker.reaches(job, Phase.READY).phase, worker.log(job)) == (Phase.READY, "server\n")
-    worker.steer(job, want=Want.RUN)
+    worker.update_want(job, want=Want.RUN)
     assert worker.reaches(job, Phase.ENDED).exit_code == 0
     assert "run\n" in worker.log(job)
 
@@ -154,7 +154,7 @@ def test_a_secret_reaches_the_job_but_no_log_file_or_command_line(worker):
     search = ["grep", "-rlf", "-", worker.dir, Path(output).parent]
     assert subprocess.run(search, input=secret, text=True, capture_output=True).stdout == ""
     assert secret not in subprocess.check_output(["ps", "-eww", "-o", "args"], text=True, errors="replace")
-    worker.steer(job, want=Want.STOP)
+    worker.update_want(job, want=Want.STOP)
 
 
 @pytest.mark.slow

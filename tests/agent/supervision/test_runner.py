@@ -46,8 +46,8 @@ def test_a_restarted_agent_adopts_its_jobs_and_reports_those_that_ended(new_work
     assert worker.process.wait() == (0 if number == signal.SIGTERM else -number)
     os.kill(finished[1], signal.SIGUSR1)
     worker.wait_for(lambda: not worker.is_alive(finished[2]))
-    worker.steer(cancelled[0], want=Want.STOP)
-    worker.steer(waiting, want=Want.RUN)
+    worker.update_want(cancelled[0], want=Want.STOP)
+    worker.update_want(waiting, want=Want.RUN)
 
     worker.start(env={"SKYWEB_JOIN_TOKEN": ""})
     assert worker.hellos[0].token == worker.hellos[-1].token
@@ -220,7 +220,7 @@ def test_a_stopped_supervisor_or_fork_server_is_noticed_and_its_jobs_end_as_they
     for stopped in (supervisor, other, parent_of(supervisor)):
         os.kill(stopped, signal.SIGSTOP)
     os.kill(pid, signal.SIGUSR1)
-    worker.steer(cancelled, want=Want.STOP)
+    worker.update_want(cancelled, want=Want.STOP)
     assert worker.run("echo next")[1] == "next\n"
     assert worker.reaches(finished, Phase.ENDED).exit_code == 5
     assert worker.reaches(cancelled, Phase.ENDED).cause == Cause.STOPPED

@@ -17,7 +17,7 @@ def holding(mib, then="time.sleep(600)"):
 
 
 def stop(worker, job):
-    worker.steer(job, want=Want.STOP)
+    worker.update_want(job, want=Want.STOP)
     assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED
 
 
@@ -33,7 +33,7 @@ def test_running_out_of_memory_is_told_apart_from_a_plain_kill(worker):
     assert (killed.cause, killed.signal) == (Cause.EXITED, "SIGKILL")
     assert "/skyweb-" in groups
     assert worker.reaches(neighbour, Phase.RUNNING).phase == Phase.RUNNING
-    worker.steer(neighbour, want=Want.STOP)
+    worker.update_want(neighbour, want=Want.STOP)
 
 
 @pytest.mark.slow

@@ -95,9 +95,9 @@ class Agent:
         self.jobs[assignment.id] = int(assignment.env.get("SKYPILOT_MANAGED_JOB_ID", 0))
         self.starts.append(self.jobs[assignment.id])
         self.seen[assignment.id] = Observation(assignment.id, Phase.SETUP, self.world.now.timestamp())
-        self.steer(assignment.id, want, hosts)
+        self.update_want(assignment.id, want, hosts)
 
-    def steer(self, allocation, want, hosts):
+    def update_want(self, allocation, want, hosts):
         if want == Want.STOP:
             self.stops.append(self.jobs[allocation])
             self._move(allocation, Phase.ENDED, cause=Cause.STOPPED, ended_at=self.world.now.timestamp())
