@@ -34,8 +34,9 @@ from skyweb.base.wording import count
 from skyweb.spec.values import Resources
 from users.access import Caller
 
-MAX_WORKERS = 100  # For each pool, because every worker is one more agent process on the server.
-ASSUMED_ABILITIES = ("containers", "fuse", "git", "mounts", "rclone")  # Until the server's worker reports its own.
+MAX_WORKERS = 100  # The limit for one local pool. Every worker is one more agent process on the server.
+# The abilities that local workers are assumed to have while `skyweb up` has no worker to report the real ones.
+ASSUMED_ABILITIES = ("containers", "fuse", "git", "mounts", "rclone")
 
 
 class LocalProvider(Provider):
@@ -45,7 +46,9 @@ class LocalProvider(Provider):
     def foresee(self, alternatives: Sequence[Resources]) -> list[Room]:
         room = this_machine()
         abilities = (
-            tuple(word for word in room.abilities if not is_granted(word)) if _server_worker() else ASSUMED_ABILITIES
+            tuple(ability for ability in room.abilities if not is_granted(ability))
+            if _server_worker()
+            else ASSUMED_ABILITIES
         )
         room = replace(room, admins_only=not jobs_use_separate_user(), abilities=abilities)
         return distinct_sizes(

@@ -77,6 +77,7 @@ class Api:
         from botocore.parsers import ResponseParserError
 
         options, what = self.options, f"{self.service}:{operation.title().replace('_', '')} in {self.region}"
+        # The last item changes every SESSION_MAX_AGE seconds, which expires the cached session and its clients.
         account = (
             options.profile,
             options.access_key_id,

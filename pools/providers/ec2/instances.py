@@ -11,7 +11,8 @@ from pools.providers.ec2.api import Api, wait_for
 Instance = dict[str, Any]
 
 MACHINE_TAG = "skyweb:machine"
-FALLBACK_TOKEN_PREFIX = "stand-in-"  # Marks a fallback machine: see `cloud.spot`. It starts the instance's ClientToken.
+# The ClientToken of an on-demand instance that was rented because no spot instance was available starts with this.
+FALLBACK_TOKEN_PREFIX = "stand-in-"
 # The instances that this process has cleaned up after. EC2 lists an instance for about an hour after it terminates, so
 # an instance that shut itself down would otherwise be reported as an orphan in every listing.
 _removed_ids: deque[str] = deque(maxlen=10_000)

@@ -14,7 +14,7 @@ from skyweb.spec.values import Resources
 
 POOL_TAG = "skyweb:pool"
 DEFAULT_DISK_SIZE = 256  # GiB.
-# By `disk_tier`. Other tiers get gp3's baseline of 3,000 IOPS.
+# The disk's IOPS for each `disk_tier`. Other tiers get gp3's baseline of 3,000 IOPS.
 DISK_IOPS = {"medium": 4000, "high": 8000, "ultra": 16_000, "best": 16_000}
 
 
@@ -75,7 +75,8 @@ def make_request(api: Api, order: Order, boot_script: str) -> dict[str, Any]:
         "MinCount": 1,
         "MaxCount": 1,
         "UserData": boot_script,
-        "InstanceInitiatedShutdownBehavior": "terminate",  # So that the boot script's power-off leaves nothing.
+        # When the boot script powers the instance off, delete it. A stopped instance's disk would still be charged.
+        "InstanceInitiatedShutdownBehavior": "terminate",
         "MetadataOptions": {"HttpEndpoint": "enabled", "HttpTokens": "required"},
         "TagSpecifications": _tag_specifications(api, order, "instance", "volume"),
     }

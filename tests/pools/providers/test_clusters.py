@@ -1,4 +1,4 @@
-"""What Kubernetes and Slurm accept, and how states that the test beds cannot bring about are read."""
+"""The Kubernetes and Slurm providers without a cluster: validation, and states that the test beds cannot produce."""
 
 import json
 import threading

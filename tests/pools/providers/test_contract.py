@@ -1,6 +1,6 @@
 """What every provider must do, with a real server and real agents.
 
-A provider with a test bed of its own imports `order` and the tests, and gives its own `provider` fixture.
+To run these tests on another provider, import `order` and the tests, and define a `provider` fixture.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""On a real one-node Kubernetes, with no more rights than deploy/kubernetes-rbac.yaml gives."""
+"""The Kubernetes provider on a real one-node cluster, with only the permissions in deploy/kubernetes-rbac.yaml."""
 
 import json
 import re
@@ -59,7 +59,7 @@ class Kubernetes(clusters.Cluster):
         )
 
     def get(self, kind):
-        """Polling with kubectl would take the CPU that the pods need."""
+        """Calls the API directly, because polling with kubectl would use the CPU that the pods need."""
         return list(self.admin.list_all("/api/v1/nodes" if kind == "nodes" else f"/api/v1/namespaces/skyweb/{kind}"))
 
     def machines(self):
@@ -77,7 +77,7 @@ def pod_config(**spec):
 def cluster():
     with (
         clusters.bed("kube-testbed", "ip", "unshare") as (folder, exports),
-        # Silence alone would never end a worker, so each recovery rests on the provider's word.
+        # The heartbeat timeout never fires, so every recovery depends on the provider's listing.
         Deployment(host=exports["KUBE_HOST_ADDR"], WORKER_LOST_AFTER=3600) as server,
     ):
         yield Kubernetes(server.apart(), folder, exports)
@@ -170,7 +170,7 @@ def what_could_never_run_is_refused_or_fails_at_once(cluster):
     cluster.fails(cluster.launch("true", config=pod_config(nodeSelector={"no such": "label"})), "spec.nodeSelector")
 
 
-STORIES = [  # The longest first.
+STORIES = [  # The slowest stories start first.
     image_trouble_is_the_reason,
     a_job_waits_for_quota_and_says_so,
     a_job_gets_its_gpu_and_its_pod_holds_no_token_and_eviction_is_recovered_from,

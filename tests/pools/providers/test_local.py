@@ -1,3 +1,5 @@
+"""Pools on the `local` infra, with a real server and real agents."""
+
 import json
 import re
 import shutil
@@ -16,10 +18,10 @@ EXAMPLE = Path(__file__).parents[3] / "examples/batch-inference"
 
 @pytest.fixture
 def name(server, request):
-    """A pool on the shared server, which is gone afterwards."""
+    """A name for the test's pool on the shared server. The pool is removed afterwards."""
     chosen = re.sub("[^a-z]+", "-", request.node.name)[5:40].strip("-")
     yield chosen
-    with suppress(ApiError):  # It ends in a 404.
+    with suppress(ApiError):  # Once the pool is gone, the GET raises a 404.
         server.api("DELETE", f"/pools/{chosen}", force=True)
         eventually(lambda: not server.api("GET", f"/pools/{chosen}"))
 
@@ -49,7 +51,7 @@ def test_setup_runs_once_on_each_worker_and_its_server_stays_up_until_down(serve
 
 
 def test_an_update_leaves_a_running_job_alone_and_a_forced_down_ends_it(server, name, scratch):
-    """A ends on the setup that it began with and B gets the new one; a pool with jobs goes down only by force."""
+    """The first job keeps the old setup and the second gets the new one. A pool with jobs goes down only by force."""
     apply(server, name, setup="echo v1 >~/version")
     first = server.launch(f"run: {held_until(scratch / 'go')}; cat ~/version", pool=name)
     server.until(first, "RUNNING")
@@ -147,7 +149,7 @@ def test_a_worker_follows_the_server_to_a_new_port_and_updates_itself_under_a_jo
     deployment.until(job_id, "RUNNING")
     deployment.kill("up", signal.SIGTERM)
     [folder] = deployment.home.glob("pools/*")
-    # Another first line makes it another bundle, as from an older server.
+    # Changing the first line changes the bundle's digest, as if it came from an older server.
     (scratch / "older").write_bytes((folder / "agent.pyz").read_bytes().replace(b"python3", b"python0", 1))
     shutil.move(scratch / "older", folder / "agent.pyz")
     deployment.port = free_port()

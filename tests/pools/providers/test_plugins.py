@@ -1,4 +1,4 @@
-"""Kinds of infra that skyweb has never heard of. tests/browser/test_example_plugin.py installs a real one."""
+"""Providers from plugins, with fake entry points. tests/browser/test_example_plugin.py installs a real one."""
 
 from importlib.metadata import EntryPoint
 

@@ -1,4 +1,4 @@
-"""On a real one-node Slurm: over SSH as an ordinary user, and on the server's own machine."""
+"""The Slurm provider on a real one-node cluster: over SSH as an ordinary user, and on the server's machine."""
 
 import json
 import os
@@ -25,7 +25,7 @@ pytestmark = [*clusters.MARKS, pytest.mark.xdist_group("slurm")]
 
 @contextmanager
 def three_ports():
-    """From a range that no other test uses. An abstract socket claims them against other runs of this one."""
+    """Yields the first of three free ports. An abstract socket reserves them against parallel runs of this module."""
     for first in range(11000, 14000, 3):
         with ExitStack() as claim:
             try:
@@ -104,7 +104,7 @@ def cluster():
         three_ports() as port,
         clusters.bed("slurm-testbed", SSHD, "setpriv", PORT=str(port), CPUS="32", TUNED="1") as (folder, exports),
         login_node(folder, port + 2) as login,
-        # Silence alone would never end a worker, so each recovery rests on the provider's word.
+        # The heartbeat timeout never fires, so every recovery depends on the provider's listing.
         Deployment(WORKER_LOST_AFTER=3600) as server,
     ):
         yield Slurm(server.apart(), folder, exports, login)
@@ -132,7 +132,7 @@ def a_worker_drains_before_its_time_limit_and_is_replaced(cluster):
     cluster.until(job_id, lambda job: server.log(job_id))
     [name] = [name for name in cluster.machines() if f"/{name}/" in server.log(job_id)]
     [number] = cluster.slurm("squeue", "--noheader", "--format=%i", f"--name={name}").split()
-    cluster.slurm("scontrol", "update", f"JobId={number}", "TimeLimit=4")  # In place of waiting 16 minutes.
+    cluster.slurm("scontrol", "update", f"JobId={number}", "TimeLimit=4")  # Instead of waiting 16 minutes.
     eventually(lambda: [one["status"] for one in workers(server, "limited")] == ["SHUTTING_DOWN", "READY"], 120, 0.3)
     assert f"/{name}/" not in cluster.succeeds(server.launch('run: echo "$SKYWEB_OUTPUT"', pool="limited"))
     done.touch()

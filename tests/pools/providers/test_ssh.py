@@ -1,3 +1,5 @@
+"""The SSH provider, against real sshd hosts in network namespaces."""
+
 import json
 from collections import Counter
 
@@ -29,7 +31,7 @@ def on_loopback(network):
 
 @pytest.fixture
 def skyweb(on_loopback, network):
-    """The tests share it, and each brings hosts of its own."""
+    """The server, which all tests share. Each test adds its own hosts."""
     yield on_loopback
     for host in network.hosts:
         host.heal()

@@ -1,3 +1,5 @@
+"""Fixtures that run the fake AWS and a real server in a network namespace with no route out."""
+
 import ctypes
 import os
 import shutil
@@ -20,7 +22,10 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 @pytest.fixture(scope="module")
 def no_route_out(django_db_setup, django_db_blocker):
-    """Moves this thread, and all that it starts, to a network with loopback alone. An open connection lives on."""
+    """Moves this thread and its children to a network namespace that has only loopback.
+
+    The database connection is opened first, because a socket stays in the namespace that it was created in.
+    """
     missing = [name for name in ("bwrap", "ip", "curl") if not shutil.which(name)]
     missing += ["moto"] * (not find_spec("moto")) + ["root"] * (os.geteuid() != 0)
     if missing:
@@ -78,7 +83,7 @@ def options(cloud, server):
 
 @pytest.fixture
 def provider(world, aws, options, settings, server):
-    settings.HOME = server.home  # Prices are fetched once.
+    settings.HOME = server.home  # Share the server's price cache, so that prices are fetched only once.
     made = provider_for(str(save_infra(world.admin, "aws", "main", options)))
     made.take_stock()
     return made

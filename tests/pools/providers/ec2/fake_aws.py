@@ -1,4 +1,4 @@
-"""moto, with what it lacks: prices, shortages, and instances that boot.
+"""A fake AWS: moto, plus prices, capacity errors, and instances that really run their boot script.
 
 All of it runs in a network namespace with no route out, and no address that moto returns is ever used.
 """
@@ -34,9 +34,9 @@ PRICES = {
     "p4de.24xlarge": 27,
     "p5.48xlarge": 55,
 }
-DEARER = {"us-east-1": 1, "us-west-2": 1.1}
-SPOT = {"a": 0.3, "b": 0.31, "c": 0.32}  # Of the on-demand price, by zone.
-# The status and form of docs.aws.amazon.com/AWSEC2/latest/APIReference/errors-overview.html.
+REGION_MARKUP = {"us-east-1": 1, "us-west-2": 1.1}
+SPOT_FRACTION = {"a": 0.3, "b": 0.31, "c": 0.32}  # The spot price as a fraction of the on-demand price, by zone.
+# HTTP statuses and the error body, from docs.aws.amazon.com/AWSEC2/latest/APIReference/errors-overview.html.
 STATUS = {
     "InsufficientInstanceCapacity": 500,
     "RequestLimitExceeded": 503,
@@ -46,8 +46,8 @@ STATUS = {
 ERROR = (
     "<Response><Errors><Error><Code>{}</Code><Message>{}</Message></Error></Errors><RequestID>1</RequestID></Response>"
 )
-# What a real image has, and must not reach this machine.
-PROGRAMS = {
+# Stubs for programs that the boot script calls, and that must not act on the machine that runs the tests.
+STUB_PROGRAMS = {
     "shutdown": "touch /var/lib/powered-off",
     "useradd": "true",
     "apt-get": "true",
@@ -61,13 +61,13 @@ class Quiet(WSGIRequestHandler):
 
 
 class Instance:
-    """Runs its user data as root, with a disk and processes of its own. The rest of this machine is read-only."""
+    """Runs an instance's user data as root in a sandbox, with its own /var/lib and PID namespace."""
 
     def __init__(self, folder, record, user_data, gpu):
         self.folder, self.record, self.notice = folder, record, None
         for part in ("bin", "lib"):
             (folder / part).mkdir(parents=True)
-        for name, script in PROGRAMS.items():
+        for name, script in STUB_PROGRAMS.items():
             (folder / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
             (folder / "bin" / name).chmod(0o755)
         (folder / "passwd").write_text("root:x:0:0::/root:/bin/sh\nskyweb:x:61234:61234::/tmp:/bin/bash\n")
@@ -104,7 +104,7 @@ class Instance:
         )
 
     def stop(self):
-        """The namespace's first process takes all the others with it."""
+        """Killing the PID namespace's first process kills every process in it."""
         if self.process.poll() is None:
             os.killpg(self.process.pid, 9)
         self.process.wait()
@@ -126,7 +126,7 @@ class FakeAws:
         self.reset()
 
     def reset(self):
-        self.refuse = lambda action, request: None  # May return an error's code.
+        self.refuse = lambda action, request: None  # A test replaces this to return an AWS error code.
         self.boots, self.hidden, self.calls, self.launches = True, 0, Counter(), []
         for instance in self.instances.values():
             instance.stop()
@@ -169,7 +169,7 @@ class FakeAws:
         return response(environ, start_response)
 
     def _metadata(self, request):
-        """IMDSv2, under a path for each instance."""
+        """Serves IMDSv2, the metadata service, under /INSTANCE_ID/."""
         name, _, path = request.path[1:].partition("/")
         if (request.method, path) == ("PUT", "latest/api/token"):
             return Response("token", 200 if "X-aws-ec2-metadata-token-ttl-seconds" in request.headers else 400)
@@ -207,7 +207,7 @@ class FakeAws:
             return _reply(action, "<reservationSet/>")
         if action == "RunInstances" and any(one["ClientToken"] == asked["ClientToken"] for one in self.launches):
             return Response(ERROR.format("IdempotentParameterMismatch", "That token has been used."), 400)
-        # All 1,400 types would take moto seconds to write out.
+        # Ask moto only for the priced types, because listing all 1,400 takes it seconds.
         if action == "DescribeInstanceTypes":
             body += "".join(f"&InstanceType.{n}={name}" for n, name in enumerate(PRICES.keys() & self._types.keys(), 1))
         if action == "DescribeInstanceTypeOfferings":
@@ -239,11 +239,11 @@ def _reply(action, content):
 
 
 def _products(asked):
-    """In pages of five, each product a JSON text."""
+    """The reply of GetProducts: pages of five products, each encoded as a JSON string."""
     region = next(one["Value"] for one in asked["Filters"] if one["Field"] == "regionCode")
     start, products = int(asked.get("NextToken", 0)), []
     for name, price in list(PRICES.items())[start : start + 5]:
-        rate = {"unit": "Hrs", "pricePerUnit": {"USD": f"{price * DEARER[region]:.10f}"}}
+        rate = {"unit": "Hrs", "pricePerUnit": {"USD": f"{price * REGION_MARKUP[region]:.10f}"}}
         terms = {"OnDemand": {"SKU.TERM": {"priceDimensions": {"SKU.TERM.RATE": rate}}}}
         products.append(json.dumps({"product": {"attributes": {"instanceType": name}}, "terms": terms}))
     return {"PriceList": products} | ({"NextToken": str(start + 5)} if start + 5 < len(PRICES) else {})
@@ -251,9 +251,9 @@ def _products(asked):
 
 def _spot_prices(region):
     return "".join(
-        f"<item><instanceType>{name}</instanceType><spotPrice>{price * DEARER[region] * part:.6f}</spotPrice>"
+        f"<item><instanceType>{name}</instanceType><spotPrice>{price * REGION_MARKUP[region] * part:.6f}</spotPrice>"
         f"<timestamp>{time.strftime('%Y-%m-%d')}T00:00:00Z</timestamp>"
         f"<availabilityZone>{region}{zone}</availabilityZone></item>"
         for name, price in PRICES.items()
-        for zone, part in SPOT.items()
+        for zone, part in SPOT_FRACTION.items()
     )

@@ -29,7 +29,8 @@ from tests.pools.providers.test_contract import (  # noqa: F401
 from tests.pools.provisioning.test_provisioner import Inline
 from tests.support.harness import eventually
 
-# Tests with a database are run first. Were some without, the test bed would be started twice.
+# pytest-django runs database tests first. If only some tests here used the database, the module's fixtures would be
+# set up twice.
 pytestmark = [pytest.mark.slow, pytest.mark.django_db, pytest.mark.xdist_group("ec2")]
 DOCS = Path(__file__).parents[4] / "docs/operations/ec2.md"
 
@@ -47,28 +48,28 @@ def order_for(provider, resources):
     return replace(made, plan=provider.survey(made))
 
 
-def short_of(code, when):
+def failing_launches(code, when):
     return lambda action, asked: code if action == "RunInstances" and when(asked) else None
 
 
 @pytest.fixture
 def run(world, provider, aws):
-    """Lets the provisioner work. Machines do not boot: puppets join for them."""
+    """Runs the provisioner until nothing changes. Instances do not boot: fake agents join in their place."""
     aws.boots, inline = False, Inline(world)
 
-    def until_still(seconds=0):
+    def until_stable(seconds=0):
         world.wait(seconds)
         before = None
         while before != (before := list(Worker.objects.values_list("state", "machine_state"))):
             world.settle()
             inline.poll()
-            inline.poll()  # What a list has found is dealt with on the next look.
+            inline.poll()  # The second poll acts on what the first one listed.
             for worker in Worker.objects.filter(state="provisioning", machine_state="up", token_digest=None):
                 world.join(worker.name, worker=worker, gpus=[gpu["name"] for gpu in worker.offer["room"]["gpus"]])
         world.settle()
         return [(one.placement.zone, one.lifecycle or "on-demand") for one in aws.running()]
 
-    return until_still
+    return until_stable
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,7 @@ def run(world, provider, aws):
     [
         ("", ("c6i.large", "us-east-1a", 0.085)),  # Not a burstable or an Arm type.
         ("cpus: 2, memory: 8+, infra: aws/us-west-2/us-west-2b", ("m6i.large", "us-west-2b", 0.1056)),
-        ("accelerators: l4, infra: aws/main/us-west-2", ("g6.xlarge", "us-west-2a", 0.88)),  # Not a slice of one.
+        ("accelerators: l4, infra: aws/main/us-west-2", ("g6.xlarge", "us-west-2a", 0.88)),  # Not a fractional GPU.
         ("accelerators: L4, cpus: 8, use_spot: true", ("g6.2xlarge", "us-east-1a", 0.294)),
         ("accelerators: '24GB+:2'", ("g6.12xlarge", "us-east-1a", 4.6)),
         ("accelerators: 'A100-80GB:8'", ("p4de.24xlarge", "us-east-1", 27)),
@@ -114,8 +115,8 @@ def test_bad_options_are_refused_by_name(world):
 
 def test_an_instance_gets_its_disk_tags_ports_and_price_limit_and_leaves_nothing(provider, aws):
     aws.boots = False
-    wishes = "disk_size: 500, disk_tier: high, ports: [80, 90-92], labels: {team: nlp}, max_hourly_cost: 0.25"
-    made = order_for(provider, f"accelerators: L4, use_spot: true, {wishes}")
+    settings = "disk_size: 500, disk_tier: high, ports: [80, 90-92], labels: {team: nlp}, max_hourly_cost: 0.25"
+    made = order_for(provider, f"accelerators: L4, use_spot: true, {settings}")
     provider.create(made, "token")
     [asked], [instance], [group] = aws.launches, aws.running(), aws.groups()
     disk = {key.rpartition(".")[2]: value for key, value in asked.items() if ".Ebs." in key}
@@ -153,8 +154,8 @@ def test_a_shortage_moves_on_through_zones_regions_and_alternatives(world, aws, 
     job = world.submit(f"run: x\nresources: {{infra: aws, ordered: {choices}}}")
     assert run() == [("us-west-2b", "on-demand")]
     assert (world.status(job), aws.running()[0].instance_type) == ("RUNNING", "g4dn.xlarge")
-    told = PoolEvent.objects.filter(message__regex="no capacity for|quota has no room for")
-    assert told.count() == aws.calls["RunInstances"] - 1  # A full zone is asked once, though it answers with a 500.
+    events = PoolEvent.objects.filter(message__regex="no capacity for|quota has no room for")
+    assert events.count() == aws.calls["RunInstances"] - 1  # A capacity error is an HTTP 500, but is not retried.
     world.agents[0].end(job)
     assert run(1) == []
 
@@ -171,11 +172,11 @@ def test_a_region_that_is_down_is_passed_over_and_hides_nothing_in_the_others(wo
 
 
 def test_with_no_capacity_a_job_waits_says_why_and_leaks_nothing(world, aws, run):
-    aws.refuse = short_of("InsufficientInstanceCapacity", bool)
+    aws.refuse = failing_launches("InsufficientInstanceCapacity", bool)
     job = world.submit("run: x\nresources: {infra: aws/us-east-1/us-east-1a, accelerators: T4, ports: 80}")
     assert run() == aws.groups() == []
     assert "EC2 has no capacity for g4dn.xlarge in us-east-1a" in world.job(job)["pending_reason"]
-    aws.refuse = short_of("", bool)
+    aws.refuse = failing_launches("", bool)
     assert run(30)
     assert world.status(job) == "RUNNING"
 
@@ -193,7 +194,7 @@ def test_a_spot_pool_keeps_its_base_spreads_and_avoids_a_zone_that_preempted(wor
 
 
 def test_a_pool_falls_back_to_on_demand_and_returns_to_spot(world, aws, run, monkeypatch):
-    aws.refuse = short_of("MaxSpotInstanceCountExceeded", lambda asked: asked["Spot"])
+    aws.refuse = failing_launches("MaxSpotInstanceCountExceeded", lambda asked: asked["Spot"])
     resources = "{infra: aws/us-east-1/us-east-1a, accelerators: T4, use_spot: true}"
     apply_pool(
         world.admin,
@@ -202,7 +203,7 @@ def test_a_pool_falls_back_to_on_demand_and_returns_to_spot(world, aws, run, mon
     )
     monkeypatch.setattr(spot, "FALLBACK_LIFETIME", timedelta(seconds=320))
     assert run() == run(1) == [("us-east-1a", "on-demand")]
-    aws.refuse = short_of("", bool)
+    aws.refuse = failing_launches("", bool)
     run(330)
     assert run(1) == [("us-east-1a", "spot")]
 
@@ -222,7 +223,7 @@ def test_only_this_deployments_orphans_are_reaped(world, provider, aws, run):
 
 def test_check_and_lists_say_what_is_wrong_and_make_nothing(world, provider, aws, options, dead_url, monkeypatch):
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *arguments: 0)
-    aws.refuse = short_of("UnauthorizedOperation", lambda asked: "west" in asked["Zone"])
+    aws.refuse = failing_launches("UnauthorizedOperation", lambda asked: "west" in asked["Zone"])
     found = provider.check()
     assert [(one.subject, one.ok) for one in found] == [
         ("server", True),
