@@ -1,4 +1,4 @@
-"""The `skyweb` command. A command's module is imported only when it is used, which keeps the start quick."""
+"""The `skyweb` command. Each subcommand's module is imported on first use, to keep start-up fast."""
 
 import atexit
 import gc
@@ -81,7 +81,7 @@ class LazyGroup(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         try:
             return super().resolve_command(ctx, args)
-        except click.NoSuchCommand:  # Click suggests only commands that are loaded.
+        except click.NoSuchCommand:  # Click's own "did you mean" does not know the commands in `table`.
             raise click.NoSuchCommand(args[0], possibilities=self.table, ctx=ctx) from None
 
 
@@ -97,12 +97,12 @@ def jobs() -> None:
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # A last collection frees nothing that the exit would not, and slows every command.
+    atexit.register(gc.freeze)  # Skips the garbage collection at exit, which only slows every command down.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # A job's name may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="replace")  # The terminal's encoding may lack a character in a job's name.
     try:
         skyweb(prog_name="skyweb", max_content_width=120)
-    except Exception as error:  # Click has dealt with usage errors, Ctrl-C and a closed pipe.
+    except Exception as error:  # Click itself handles usage errors, Ctrl-C and a closed pipe.
         if os.environ.get("SKYWEB_DEBUG"):
             raise
         from skyweb.cli.exit_codes import explain

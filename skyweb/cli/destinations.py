@@ -1,3 +1,5 @@
+"""`skyweb destinations`: the addresses that notifications are sent to."""
+
 import click
 
 from skyweb.cli.formatting import age
@@ -7,13 +9,16 @@ from skyweb.cli.output import Reply, notice, print_list, report
 
 @click.group(cls=ListingGroup)
 def destinations() -> None:
-    """Say where jobs may send notifications."""
+    """Manage the addresses that notifications are sent to."""
 
 
 @destinations.command("list")
 @output_option
 def list_destinations(as_json: bool) -> None:
-    """List those that your jobs may notify. Admins also see how delivery is going."""
+    """List the destinations that your jobs may notify.
+
+    Admins also see the last delivery, the number of queued messages and the last error.
+    """
     reply = connect().request("GET", "/destinations")
     if_empty = "No destinations yet. An admin adds one with `skyweb destinations set NAME`."
     print_list(reply, as_json, map(_row, reply["destinations"]), if_empty)
@@ -21,11 +26,14 @@ def list_destinations(as_json: bool) -> None:
 
 @destinations.command("set", context_settings={"allow_extra_args": True})
 @name_argument
-@click.option("--webhook", is_flag=True, help="A signed webhook, whose secret follows the URL. Otherwise Apprise.")
-@click.option("--workspace", help="The only workspace that may use it.")
+@click.option("--webhook", is_flag=True, help="The URL is a signed webhook, not an Apprise URL.")
+@click.option("--workspace", help="Let only this workspace use the destination.")
 @output_option
 def set_destination(name: str, webhook: bool, workspace: str | None, as_json: bool) -> None:
-    """Add or replace a destination. Its URL is typed, or piped in."""
+    """Add or replace a destination.
+
+    You are prompted for the URL and, with --webhook, for the signing secret. You can also pipe them in, one per line.
+    """
     if click.get_current_context().args:
         raise click.UsageError("Others can see a command's arguments. Give only NAME, and type or pipe in the URL.")
     client = connect()
@@ -38,7 +46,7 @@ def set_destination(name: str, webhook: bool, workspace: str | None, as_json: bo
 @destinations.command("test")
 @name_argument
 def send_test(name: str) -> None:
-    """Send a destination a test message."""
+    """Send a test message to a destination."""
     connect().request("POST", f"/destinations/{name}/test")
     notice(f"Sending a test to {name}. `skyweb destinations` shows how it went.")
 
@@ -47,7 +55,7 @@ def send_test(name: str) -> None:
 @name_argument
 @yes_option
 def delete(name: str, yes: bool) -> None:
-    """Delete a destination, with what waits to be sent there."""
+    """Delete a destination and its unsent messages."""
     confirm(f"Delete the destination {name}?", yes)
     connect().request("DELETE", f"/destinations/{name}")
     notice(f"Deleted the destination {name}.")

@@ -1,4 +1,4 @@
-"""Where a job would go, and at what price."""
+"""`skyweb jobs launch --dry-run`: shows where a job would run, and at what price."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""Exit codes, and how a status or an exception becomes one."""
+"""The CLI's exit codes, and which one a job's status or an exception gets."""
 
 from skyweb.client import ApiError, ClientError
 
@@ -12,9 +12,11 @@ def code_for(status: str) -> int:
 
 
 def explain(error: Exception) -> tuple[str, int]:
+    """Returns the message to print for an exception, and the exit code."""
     from skyweb.spec import SpecError
 
-    # A log is asked for only once its job has been found, so what is missing there is a task, an attempt or a node.
+    # NOT_FOUND means that the job does not exist. The CLI fetches a job before its log, so a 404 from `/logs` is
+    # about a task, an attempt or a node instead.
     if isinstance(error, ApiError) and error.path.startswith("/jobs/") and not error.path.endswith("/logs"):
         return str(error), NOT_FOUND if error.status == 404 and error.reply else OTHER_ERROR
     if isinstance(error, ClientError | SpecError):

@@ -1,4 +1,4 @@
-"""Times, counts and ids as people read them."""
+"""Formats times, prices, counts and ids for people to read."""
 
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -37,7 +37,7 @@ def status_counts(counts: Mapping[str, int]) -> str:
 
 
 def id_ranges(ids: Iterable[int]) -> str:
-    """`3-7, 9`."""
+    """Joins ids, and shortens consecutive ones to a range: `3-7, 9`."""
     runs: list[list[int]] = []
     for number in sorted(ids):
         if runs and runs[-1][1] == number - 1:

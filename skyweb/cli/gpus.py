@@ -1,4 +1,4 @@
-"""What there is to run on."""
+"""`skyweb gpus`: the GPUs that are free, and those that can be rented."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ from skyweb.cli.output import notice, print_json, print_table
 @click.argument("name", required=False)
 @output_option
 def gpus(name: str | None, as_json: bool) -> None:
-    """List GPUs: free ones in pools and clusters, and the prices of those to rent. NAME keeps one model, like A100."""
+    """List free GPUs, and the prices of GPUs to rent.
+
+    Give a NAME, such as A100, to list only that model.
+    """
     reply = connect().request("GET", "/gpus", gpu=name)
     for infra, error in reply["errors"].items():
         notice(f"Warning: {infra}: {error}")

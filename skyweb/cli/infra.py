@@ -1,3 +1,5 @@
+"""`skyweb infra`: the configured sources of machines."""
+
 from typing import Any
 
 import click
@@ -12,26 +14,30 @@ _KINDS = {
     "slurm": "A Slurm cluster, where each worker is a batch job.",
     "aws": "An AWS account, where each worker is an EC2 instance.",
 }
-_replace_option = click.option("--replace", is_flag=True, help="Replace all the options of the one with that name.")
+_replace_option = click.option("--replace", is_flag=True, help="If the name exists already, replace all its options.")
 
 
 @click.group(cls=ListingGroup)
 def infra() -> None:
-    """Set up where pools and jobs get their machines."""
+    """Manage infra: the hosts, clusters and clouds that supply machines."""
 
 
-class _Kinds(click.Group):
-    """The server says which options a kind takes, so the command line needs none of its libraries."""
+class _AddGroup(click.Group):
+    """`infra add` accepts any kind, because the server's plugins may add kinds that the CLI does not know."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*self.commands, *_KINDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         kind = "kubernetes" if cmd_name == "k8s" else cmd_name
-        return self.commands.get(kind) or _AddKind(kind, help=_KINDS.get(kind, "A plugin's kind of infra."))
+        return self.commands.get(kind) or _AddCommand(
+            kind, help=_KINDS.get(kind, "A kind of infra that a plugin provides.")
+        )
 
 
-class _AddKind(click.Command):
+class _AddCommand(click.Command):
+    """`infra add KIND`. It gets its options from the server, so the CLI needs no provider's libraries."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             kinds = connect().request("GET", "/infra-kinds")
@@ -41,8 +47,8 @@ class _AddKind(click.Command):
         except ClientError as error:
             if set(args).isdisjoint(ctx.help_option_names):
                 raise
-            self.options, self.epilog = [], f"Its other options are listed by the server. {error}"
-        self.params = [click.Option(["--name"], required=True, help=f"Files name it as {self.name}/NAME.")]
+            self.options, self.epilog = [], f"The other options could not be fetched from the server. {error}"
+        self.params = [click.Option(["--name"], required=True, help=f"Task files refer to it as {self.name}/NAME.")]
         self.params += map(_flag, sorted(self.options, key=lambda option: not option["required"]))
         self.callback = self._save
         output_option(_replace_option(self))
@@ -56,7 +62,7 @@ class _AddKind(click.Command):
             elif option["secret"] and value == "-":
                 options[option["name"]] = click.prompt(option["name"], hide_input=True, err=True)
         body = {"kind": self.name, "options": options, "replace": replace}
-        reply = connect().request("PUT", f"/infra/{_bare(name)}", body)
+        reply = connect().request("PUT", f"/infra/{_without_kind(name)}", body)
         _report(reply, [reply], as_json)
 
 
@@ -66,38 +72,46 @@ def _flag(option: dict[str, Any]) -> click.Option:
         return click.Option(
             [f"{flag}/--no-{flag[2:]}" if option["default"] else flag], is_flag=True, default=None, help=text
         )
-    text += {"array": " Once for each.", "object": " A YAML file."}.get(kind, "")
-    text += " `-` asks for it." * (option["secret"] and not option["file"])
+    text += {"array": " Repeatable.", "object": " A YAML file."}.get(kind, "")
+    text += " Pass `-` to be prompted for it." * (option["secret"] and not option["file"])
     if default := option["default"]:
         text += f" Default: {', '.join(map(str, default)) if kind == 'array' else default}."
     metavar = "FILE" if option["file"] or kind == "object" else {"integer": "N", "number": "N"}.get(kind)
     return click.Option([flag], multiple=kind == "array", metavar=metavar, help=text)
 
 
-@infra.group(cls=_Kinds)
+@infra.group(cls=_AddGroup)
 def add() -> None:
-    """Add infra, of one of these kinds or of a provider that `skyweb plugins` lists. For admins."""
+    """Add infra (admins only).
+
+    Use one of the kinds below, or any provider that `skyweb plugins` lists.
+    """
 
 
-def _on_server(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+def _server_path(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
     return path if not path or path.startswith("~") else str(local_path(path).absolute())
 
 
 @add.command()
-@click.option("--name", help="Pools name it as ssh/NAME. With --from-file, the one entry to take.")
-@click.option("--host", "hosts", multiple=True, metavar="[USER@]HOST[:PORT]", help="Once for each host.")
-@click.option("--user", help="Who signs in. Default: as the SSH configuration says.")
-@click.option("--identity-file", metavar="PATH", callback=_on_server, help="A private key on the server's machine.")
-@click.option("--port", type=click.IntRange(1, 65535))
-@click.option("--ssh-config", metavar="PATH", callback=_on_server, help="On the server, in place of ~/.ssh/config.")
+@click.option("--name", help="Files refer to it as ssh/NAME. With --from-file, import only this entry.")
+@click.option("--host", "hosts", multiple=True, metavar="[USER@]HOST[:PORT]", help="A host to add. Repeatable.")
+@click.option("--user", help="The user to sign in as. Default: from the SSH configuration.")
+@click.option("--identity-file", metavar="PATH", callback=_server_path, help="A private key on the server's machine.")
+@click.option("--port", type=click.IntRange(1, 65535), help="The SSH port.")
 @click.option(
-    "--allow-http", is_flag=True, help="Trust the network: let hosts reach the server without TLS or a tunnel."
+    "--ssh-config", metavar="PATH", callback=_server_path, help="A file on the server that replaces ~/.ssh/config."
 )
-@click.option("--from-file", metavar="FILE", help="One of SkyPilot's ssh_node_pools.yaml files. Implies --replace.")
+@click.option(
+    "--allow-http", is_flag=True, help="Let hosts reach the server without TLS or a tunnel. For trusted networks."
+)
+@click.option("--from-file", metavar="FILE", help="Import SkyPilot's ssh_node_pools.yaml. Implies --replace.")
 @_replace_option
 @output_option
 def ssh(name: str | None, from_file: str | None, replace: bool, as_json: bool, **given: Any) -> None:
-    """Hosts that the server reaches over SSH. They need Python 3.10, and no root."""
+    """Hosts that the server reaches over SSH.
+
+    Each host needs Python 3.10 or later. Root access is not needed.
+    """
     options = {option: value for option, value in given.items() if value}
     if bool(from_file) == ("hosts" in options) or not (name or from_file):
         raise click.UsageError("Give --name and a --host for each host, or --from-file.")
@@ -107,7 +121,7 @@ def ssh(name: str | None, from_file: str | None, replace: bool, as_json: bool, *
         reply = client.request("POST", "/infra", body | {"options": options})
     else:
         body = {"kind": "ssh", "options": options, "replace": replace}
-        reply = client.request("PUT", f"/infra/{_bare(name or '')}", body)
+        reply = client.request("PUT", f"/infra/{_without_kind(name or '')}", body)
     _report(reply, reply["infra"] if from_file else [reply], as_json)
 
 
@@ -121,7 +135,7 @@ def _report(reply: dict[str, Any], saved: list[dict[str, Any]], as_json: bool) -
 @infra.command(name="list")
 @output_option
 def list_infra(as_json: bool) -> None:
-    """List what is set up, and the pools on it."""
+    """List the infra, and the pools that use each."""
     reply = connect().request("GET", "/infra")
     if as_json:
         print_json(reply)
@@ -144,10 +158,10 @@ def list_infra(as_json: bool) -> None:
 @click.argument("names", nargs=-1, metavar="[CLOUD|GPU]...")
 @output_option
 def map_pool(pool: str, names: tuple[str, ...], as_json: bool) -> None:
-    """Say which pinned clouds and GPU names a pool stands for. For admins.
+    """Let a pool stand in for clouds and GPU models (admins only).
 
-    After `skyweb infra map lab gcp A100`, jobs that pin gcp go to pool lab, and A100 means any GPU there. The names
-    replace the earlier ones.
+    After `skyweb infra map lab gcp A100`, jobs that ask for gcp run in pool lab, and any GPU in that pool counts as an
+    A100. The names that you give replace the pool's earlier ones.
     """
     reply = connect().request("PUT", f"/pools/{pool}/stands-for", {"names": names})
     report(reply, as_json, f"Pool {pool} stands for {', '.join(reply['names']) or 'nothing else'}.")
@@ -157,10 +171,13 @@ def map_pool(pool: str, names: tuple[str, ...], as_json: bool) -> None:
 @click.argument("names", nargs=-1, metavar="[NAME]...")
 @output_option
 def check(names: tuple[str, ...], as_json: bool) -> None:
-    """Test that workers could be made and could reach the server. It changes nothing."""
+    """Test that infra can start workers that reach the server.
+
+    Without a NAME, all infra is tested. Nothing is changed.
+    """
     client = connect()
     chosen = names or [each["infra"] for each in client.request("GET", "/infra")["infra"]]
-    checks = [client.request("POST", f"/infra/{_bare(name)}/check") for name in chosen]
+    checks = [client.request("POST", f"/infra/{_without_kind(name)}/check") for name in chosen]
     if as_json:
         print_json(checks[0] if len(names) == 1 else {"checks": checks})
     else:
@@ -178,9 +195,9 @@ def check(names: tuple[str, ...], as_json: bool) -> None:
 @click.argument("name")
 @yes_option
 def remove(name: str, yes: bool) -> None:
-    """Forget infra that no pool is on."""
+    """Remove infra that no pool uses."""
     confirm(f"Remove {name}?", yes)
-    connect().request("DELETE", f"/infra/{_bare(name)}")
+    connect().request("DELETE", f"/infra/{_without_kind(name)}")
     notice(f"Removed {name}.")
 
 
@@ -188,12 +205,15 @@ def remove(name: str, yes: bool) -> None:
 @click.argument("names", nargs=-1, required=True, type=NAME, metavar="NAME...")
 @yes_option
 def remove_machine(names: tuple[str, ...], yes: bool) -> None:
-    """Remove machines that `infra list` shows as left alone, as after a restore. For admins."""
+    """Delete machines that this server does not know (admins only).
+
+    `skyweb infra list` shows such machines, which can be left over after a restore from a backup.
+    """
     confirm(f"Remove {', '.join(names)}, and kill whatever runs there?", yes)
     for name in names:
         connect().request("DELETE", f"/foreign-machines/{name}")
         notice(f"Machine {name} is being removed.")
 
 
-def _bare(name: str) -> str:
+def _without_kind(name: str) -> str:
     return name.rpartition("/")[2]

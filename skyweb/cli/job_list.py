@@ -1,4 +1,4 @@
-"""Commands that describe jobs."""
+"""`skyweb jobs queue`, `show` and `events`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,28 +6,28 @@ from typing import Any
 import click
 
 from skyweb.cli import formatting
-from skyweb.cli.options import connect, job_argument, needless_refresh_option, output_option
-from skyweb.cli.output import Reply, harmless, notice, print_fields, print_json, print_table
+from skyweb.cli.options import connect, ignored_refresh_option, job_argument, output_option
+from skyweb.cli.output import Reply, notice, print_fields, print_json, print_table, strip_controls
 
 
 @click.command()
-@click.option("--status", multiple=True, help="Only this status; repeat it, or use commas.")
+@click.option("--status", multiple=True, help="Only jobs with this status. Repeatable, or use commas.")
 @click.option("-s", "--skip-finished", is_flag=True, help="Only jobs that have not ended.")
-@click.option("-n", "--name", help="Only this exact name.")
-@click.option("--search", metavar="TEXT", help="Only names that contain it, or this id.")
-@click.option("-p", "--pool", help="Only this pool.")
-@click.option("--workspace", help="Only this workspace.")
+@click.option("-n", "--name", help="Only jobs with exactly this name.")
+@click.option("--search", metavar="TEXT", help="Only jobs whose name contains TEXT, or whose id is TEXT.")
+@click.option("-p", "--pool", help="Only jobs in this pool.")
+@click.option("--workspace", help="Only jobs in this workspace.")
 @click.option("--label", metavar="K=V", help="Only jobs with this label.")
-@click.option("--array", metavar="A12", help="The jobs of this array.")
-@click.option("--user", help="This user's jobs instead of yours.")
-@click.option("-u", "--all-users", is_flag=True, help="Everyone's jobs.")
-@click.option("-l", "--limit", type=click.IntRange(min=1), default=50, show_default=True, help="The newest so many.")
-@click.option("-a", "--all", "unlimited", is_flag=True, help="No limit.")
-@click.option("-v", "--verbose", is_flag=True, help="More columns, and nothing shortened.")
-@needless_refresh_option
+@click.option("--array", metavar="A12", help="List the jobs of this array.")
+@click.option("--user", help="List this user's jobs instead of yours.")
+@click.option("-u", "--all-users", is_flag=True, help="List everyone's jobs.")
+@click.option("-l", "--limit", type=click.IntRange(min=1), default=50, show_default=True, help="How many jobs to list.")
+@click.option("-a", "--all", "unlimited", is_flag=True, help="List all matching jobs, ignoring --limit.")
+@click.option("-v", "--verbose", is_flag=True, help="Show more columns, and do not shorten values.")
+@ignored_refresh_option
 @output_option
 def queue(all_users: bool, limit: int, unlimited: bool, verbose: bool, as_json: bool, **filters: Any) -> None:
-    """List your jobs, newest first. An array is one row."""
+    """List your jobs, newest first. An array is shown as one row."""
     if all_users and filters["user"]:
         raise click.UsageError("Give --user or --all-users, not both.")
     filters["status"] = [status.strip().upper() for given in filters["status"] for status in given.split(",")]
@@ -60,7 +60,7 @@ def show(job_id: int, verbose: bool, as_json: bool) -> None:
     _print_summary(job)
     _print_tasks(job["tasks"])
     if verbose:
-        click.echo("\n" + harmless(job["yaml"]).rstrip())
+        click.echo("\n" + strip_controls(job["yaml"]).rstrip())
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""Commands that make jobs."""
+"""`skyweb jobs launch` and `skyweb jobs retry`."""
 
 import contextlib
 import os
@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from skyweb.cli.formatting import counted, id_ranges
-from skyweb.cli.log_printer import follow_to_the_end
-from skyweb.cli.options import TARGET, connect, needless_yes_option, output_option, targets_argument
+from skyweb.cli.log_printer import follow_until_end
+from skyweb.cli.options import TARGET, connect, ignored_yes_option, output_option, targets_argument
 from skyweb.cli.output import Reply, notice, print_json
 from skyweb.cli.overrides import override_options
 from skyweb.client import Client, Target, TaskFile
@@ -32,21 +32,24 @@ class LaunchCommand(click.Command):
 
 @click.command(cls=LaunchCommand)
 @click.argument("words", nargs=-1, required=True, metavar="FILE|COMMAND...")
-@click.option("-d", "--detach-run", "--async", "detach", is_flag=True, help="Print the job's id and return.")
+@click.option(
+    "-d", "--detach-run", "--async", "detach", is_flag=True, help="Print the job's id; do not follow its log."
+)
 @click.option("-p", "--pool", help="The pool to run in.")
-@click.option("--num-jobs", type=click.IntRange(min=1), help="Make an array of this many jobs.")
+@click.option("--num-jobs", type=click.IntRange(min=1), help="Launch an array of this many jobs.")
 @click.option("--after", type=TARGET, multiple=True, help="Start once this job or array has succeeded.")
 @click.option("--workspace", help="The workspace that the job belongs to.")
 @click.option(
-    "--dry-run", "--dryrun", is_flag=True, help="Show where it would go and the hourly price; launch nothing."
+    "--dry-run", "--dryrun", is_flag=True, help="Show where the job would run and its price, but do not launch it."
 )
 @override_options
 @output_option
-@needless_yes_option
+@ignored_yes_option
 def launch(words: tuple[str, ...], overrides: Overrides, detach: bool, as_json: bool, **placement: Any) -> None:
     """Submit a task file or a command, and follow its log.
 
     Put `--` before a command that has options or quoted arguments. Ctrl-C detaches and leaves the job running.
+    Options override the task file.
     """
     task = task_from(words, overrides)
     client = connect()
@@ -63,7 +66,7 @@ def launch(words: tuple[str, ...], overrides: Overrides, detach: bool, as_json: 
 @targets_argument
 @click.option("--follow/--detach-run", " /-d", help="Follow the new job's log, or print its id (the default).")
 @output_option
-@needless_yes_option
+@ignored_yes_option
 def retry(targets: tuple[Target, ...], follow: bool, as_json: bool) -> None:
     """Run an ended job again, or an array's failed jobs.
 
@@ -75,7 +78,7 @@ def retry(targets: tuple[Target, ...], follow: bool, as_json: bool) -> None:
 
 def task_from(words: tuple[str, ...], overrides: Overrides) -> TaskFile:
     task = _file_or_command(words, click.get_current_context().meta["has_dashes"])
-    parse_task(task, overrides)  # A bad file is the first thing to hear of, even with no server.
+    parse_task(task, overrides)  # Report a bad file before any problem with the server or the login.
     return task
 
 
@@ -89,7 +92,8 @@ def _file_or_command(words: tuple[str, ...], keep_quotes: bool) -> TaskFile:
         raise click.UsageError("The command is empty. To pipe a task file in, name /dev/stdin.")
     if not rest and os.path.isdir(local_path(first)) and not shutil.which(first):  # noqa: PTH112
         raise click.UsageError(f"{first} is a folder. Name a task file, or pass --workdir {first} and a command.")
-    # `$LR`, `&&` and `*` are left for the job's shell, but what only makes sense as one argument stays one.
+    # Requote the words that must stay one argument, such as those with spaces. Leave `$LR`, `&&` and `*` unquoted, so
+    # that the job's shell interprets them.
     if keep_quotes:
         rest = [shlex.quote(word) if re.search(r"""^$|[\s'"\\]|(?<!\$)\(""", word) else word for word in rest]
     return TaskFile.for_command(" ".join([first, *rest]))
@@ -97,7 +101,7 @@ def _file_or_command(words: tuple[str, ...], keep_quotes: bool) -> TaskFile:
 
 def _is_task_file(word: str) -> bool:
     path = local_path(word)
-    # os.path, unlike Path, takes a command that is too long to be a name.
+    # Path.exists raises an error for a command that is too long to be a file name. os.path.exists returns False.
     exists = os.path.exists(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112
     if not word.strip().lower().endswith((".yaml", ".yml")):
         return exists and not os.access(path, os.X_OK)
@@ -112,8 +116,8 @@ def _report(client: Client, reply: Reply, *, follow: bool, as_json: bool) -> Non
         print_json(reply)
     if len(ids) == 1 and follow:
         notice(f"Submitted job {ids[0]}: {client.url}/jobs/{ids[0]}/")
-        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):  # JSON has stdout to itself.
-            sys.exit(follow_to_the_end(client, ids[0]))
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):  # Keep stdout valid JSON.
+            sys.exit(follow_until_end(client, ids[0]))
     if len(ids) == 1:
         notice(f"Submitted job {ids[0]}. Follow it with `skyweb jobs logs {ids[0]}`.")
     elif array:

@@ -1,4 +1,4 @@
-"""Signing the command line in and out, and the way from it to the dashboard."""
+"""`skyweb login`, `logout` and `dashboard`."""
 
 import hashlib
 import os
@@ -10,26 +10,29 @@ import click
 
 from skyweb.addresses import is_loopback
 from skyweb.cli.options import connect, output_option, read_secret
-from skyweb.cli.output import harmless, notice, print_json
+from skyweb.cli.output import notice, print_json, strip_controls
 from skyweb.client import ApiError, ClientError
-from skyweb.client.connection import PATIENCE, Connection
+from skyweb.client.connection import RETRY_FOR, Connection
 from skyweb.client.login import approval_code, find_login, save_login, saved_login
 
-APPROVAL_WITHIN = 600
-POLL_EVERY = 0.5
+APPROVAL_TIMEOUT = 600
+POLL_INTERVAL = 0.5
 
 
 @click.command()
 @click.argument("url", required=False)
-@click.option("-u", "--username", help="Sign in with a password, which is the default.")
+@click.option("-u", "--username", help="Sign in as this user, with a password.")
 @click.option("--password-stdin", is_flag=True, help="Read the password from standard input.")
-@click.option("--token", help="Keep a token that you have. `-` asks for it, or reads standard input.")
-@click.option("--browser", is_flag=True, help="Approve it in a browser, as single sign-on needs.")
-@click.option("--allow-http", is_flag=True, help="Sign in over plain http to another machine.")
+@click.option("--token", help="Save an existing token. Pass `-` to type it or pipe it in.")
+@click.option("--browser", is_flag=True, help="Approve the sign-in in a browser. Needed for single sign-on.")
+@click.option("--allow-http", is_flag=True, help="Allow unencrypted http to a server on another machine.")
 def login(
     url: str | None, username: str | None, password_stdin: bool, token: str | None, browser: bool, allow_http: bool
 ) -> None:
-    """Sign in to the server at URL (by default the last one), and keep the token."""
+    """Sign in to a server, and save the token.
+
+    URL defaults to $SKYWEB_URL, or else to the last server. With no options, you are asked for a username and password.
+    """
     if bool(username or password_stdin) + (token is not None) + browser > 1:
         raise click.UsageError("Choose one of --username, --token and --browser.")
     if password_stdin and not username:
@@ -48,37 +51,37 @@ def login(
         token = server.call("POST", "/login", _credentials(username, password_stdin))["token"]
     elif not (token := (read_secret("Token") if token == "-" else token).strip()):
         raise click.UsageError("The token is empty.")
-    if not (me := _whose(*find_login(url, token))):
+    if not (me := _token_owner(*find_login(url, token))):
         raise ClientError(f"{url} does not accept that token: it is wrong, expired or revoked.")
     save_login(url, token)
     notice(f"Signed in to {url} as {me['username']} ({me['role']}).")
-    _mention_environment(url)
+    _warn_if_overridden(url)
 
 
 @click.command()
 def logout() -> None:
-    """Revoke the saved token, and forget it."""
+    """Revoke the saved token, and delete it."""
     url, token = saved_login() or ("", "")
     if token:
         try:
             Connection(*find_login(url, token), notice).call("POST", "/logout")
         except ApiError as error:
-            if error.status != 401:  # After any other failure the token may still work, so it is kept.
+            if error.status != 401:  # The token may still be valid, so keep it for another try.
                 raise
         save_login(url, "")
     notice(f"Signed out of {url}." if token else "No token is saved.")
-    _mention_environment(url)
+    _warn_if_overridden(url)
 
 
 @click.command()
 @output_option
 def dashboard(as_json: bool) -> None:
-    """Print a link that opens the dashboard signed in, once."""
+    """Print a single-use link that signs you in to the dashboard."""
     reply = connect().request("POST", "/login-links")
     if as_json:
         print_json(reply)
     else:
-        click.echo(harmless(reply["url"]))
+        click.echo(strip_controls(reply["url"]))
 
 
 def _address(given: str | None) -> str:
@@ -105,24 +108,24 @@ def _approved_token(url: str) -> str:
     has_desktop = sys.platform == "darwin" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()
     if has_desktop and sys.stderr.isatty():
         click.launch(link)
-    deadline = time.monotonic() + APPROVAL_WITHIN
-    while not _whose(url, token):
+    deadline = time.monotonic() + APPROVAL_TIMEOUT
+    while not _token_owner(url, token):
         if time.monotonic() > deadline:
-            raise ClientError(f"Nobody approved within {APPROVAL_WITHIN // 60} minutes. Run it again.")
-        time.sleep(POLL_EVERY)
+            raise ClientError(f"Nobody approved within {APPROVAL_TIMEOUT // 60} minutes. Run it again.")
+        time.sleep(POLL_INTERVAL)
     return token
 
 
-def _whose(url: str, token: str) -> dict[str, str] | None:
+def _token_owner(url: str, token: str) -> dict[str, str] | None:
     try:
-        return Connection(url, token, notice).call("GET", "/me", patience=PATIENCE)
+        return Connection(url, token, notice).call("GET", "/me", retry_for=RETRY_FOR)
     except ApiError as error:
         if error.status == 401:
             return None
         raise
 
 
-def _mention_environment(url: str) -> None:
+def _warn_if_overridden(url: str) -> None:
     if os.environ.get("SKYWEB_TOKEN"):
         notice("SKYWEB_TOKEN is set, and commands use it until you unset it.")
     if os.environ.get("SKYWEB_URL", "").strip().rstrip("/") not in ("", url):

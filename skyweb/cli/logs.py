@@ -1,3 +1,5 @@
+"""`skyweb jobs logs`."""
+
 import re
 import sys
 from pathlib import Path
@@ -7,8 +9,8 @@ import click
 
 from skyweb.cli import exit_codes
 from skyweb.cli.job_list import print_events
-from skyweb.cli.log_printer import follow_to_the_end, show_log
-from skyweb.cli.options import JOB_ID, connect, needless_refresh_option, output_option
+from skyweb.cli.log_printer import follow_until_end, show_log
+from skyweb.cli.options import JOB_ID, connect, ignored_refresh_option, output_option
 from skyweb.cli.output import notice
 from skyweb.client import Client, LogChunk
 
@@ -16,26 +18,31 @@ from skyweb.client import Client, LogChunk
 @click.command()
 @click.argument("job_id", type=JOB_ID, required=False, metavar="[ID]")
 @click.argument("stage", required=False, metavar="[TASK]")
-@click.option("-n", "--name", help="Your latest job of this name.")
-@click.option("--follow/--no-follow", default=True, help="Stay until the job ends (the default).")
+@click.option("-n", "--name", help="Show your latest job with this name.")
+@click.option("--follow/--no-follow", default=True, help="Keep printing until the job ends (the default).")
 @click.option("--tail", type=click.IntRange(min=0), metavar="N", help="Start from the last N lines; 0 means all.")
-@click.option("--task", help="One task, by name or by number from 0.")
-@click.option("--attempt", type=click.IntRange(min=1), help="One attempt, from 1.")
-@click.option("--node", type=click.IntRange(min=0), help="One node, by rank.")
-@click.option("-s", "--sync-down", is_flag=True, help="Save a file for each task, attempt and node, and list them.")
-@click.option("--dir", "folder", type=click.Path(path_type=Path), help="Where to save; default ~/sky_logs/job-ID.")
+@click.option("--task", help="Only this task, by name or by number from 0.")
+@click.option("--attempt", type=click.IntRange(min=1), help="Only this attempt, counted from 1.")
+@click.option("--node", type=click.IntRange(min=0), help="Only the node with this rank.")
+@click.option("-s", "--sync-down", is_flag=True, help="Save the log as one file for each task, attempt and node.")
+@click.option(
+    "--dir", "folder", type=click.Path(path_type=Path), help="The folder for --sync-down. Default: ~/sky_logs/job-ID."
+)
 @click.option("--controller", is_flag=True, help="Show the job's events instead.")
-@needless_refresh_option
+@ignored_refresh_option
 @output_option
 def logs(job_id: int | None, name: str | None, follow: bool, controller: bool, as_json: bool, **selection: Any) -> None:
-    """Show a job's output; without an ID, your latest job's."""
+    """Show a job's log.
+
+    Without an ID, your latest job is shown. TASK is the same as --task.
+    """
     stage, sync_down, folder = map(selection.pop, ("stage", "sync_down", "folder"))
     if (job_id is not None and name is not None) or (stage and selection["task"]):
         raise click.UsageError("Give an ID or --name, and a TASK or --task, not both.")
     if folder and not sync_down:
         raise click.UsageError("--dir goes with --sync-down.")
     if as_json and not controller:
-        raise click.UsageError("A log is the job's own bytes. -o json goes with --controller, or with `jobs show`.")
+        raise click.UsageError("A log has no JSON form. -o json goes with --controller, or with `jobs show`.")
     if controller and (sync_down or stage or any(value is not None for value in selection.values())):
         raise click.UsageError("--controller shows all events; it takes no option that selects or saves a log.")
     selection |= {"task": stage or selection["task"], "tail": selection["tail"] or None}
@@ -46,7 +53,7 @@ def logs(job_id: int | None, name: str | None, follow: bool, controller: bool, a
     elif sync_down:
         _save(client, job_id, folder or Path.home() / "sky_logs" / f"job-{job_id}", selection)
     elif follow:
-        sys.exit(follow_to_the_end(client, job_id, **selection))
+        sys.exit(follow_until_end(client, job_id, **selection))
     else:
         show_log(client, job_id, follow=False, **selection)
 
@@ -61,7 +68,7 @@ def _latest_job(client: Client, name: str | None) -> int:
 
 
 def _save(client: Client, job_id: int, folder: Path, selection: dict[str, Any]) -> None:
-    client.job(job_id)  # An unknown job has an exit code of its own.
+    client.job(job_id)  # Fetch the job first, so that an unknown id exits with NOT_FOUND.
     saved: set[Path] = set()
     for chunk in client.logs(job_id, **selection):
         if not isinstance(chunk, LogChunk):

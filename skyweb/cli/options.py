@@ -1,4 +1,4 @@
-"""What several commands share: options, types of argument, questions, and the way to the server."""
+"""What the commands share: common options, argument types, prompts, and creating the client."""
 
 import io
 import math
@@ -21,18 +21,20 @@ output_option = click.option(
     type=click.Choice(["table", "json"], case_sensitive=False),
     default="table",
     callback=lambda context, option, value: value == "json",
-    help="json prints the API's reply.",
+    help="The output format. json prints the API's reply.",
 )
-yes_option = click.option("-y", "--yes", is_flag=True, help="Ask no questions.")
-# For commands that never ask, where scripts written for `sky` pass it.
-needless_yes_option = click.option("-y", "--yes", is_flag=True, expose_value=False, help="As in sky; nothing is asked.")
-needless_refresh_option = click.option(
-    "-r", "--refresh", is_flag=True, expose_value=False, help="As in sky; always so."
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
+# These two options do nothing. They are accepted so that scripts written for `sky` keep working.
+ignored_yes_option = click.option(
+    "-y", "--yes", is_flag=True, expose_value=False, help="Ignored. Accepted because sky has it."
+)
+ignored_refresh_option = click.option(
+    "-r", "--refresh", is_flag=True, expose_value=False, help="Ignored. Accepted because sky has it."
 )
 
 
 class ListingGroup(click.Group):
-    """With no command, it runs `list`."""
+    """A command group that runs its `list` subcommand when none is given."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         lists = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
@@ -46,20 +48,20 @@ def connect() -> Client:
 
 
 def save_reply(path: str, file: BinaryIO, **query: object) -> None:
-    """For a route that gives no JSON. The file is written only once all of it has come."""
+    """Writes a non-JSON reply to `file`, only after it has all arrived, so that a failure leaves the file alone."""
     with connect()._connection.open("GET", path, query=query) as response:
         content = response.read()
     file.write(content)
 
 
 def confirm(question: str, yes: bool) -> None:
-    """Asks only on a terminal."""
+    """Asks for confirmation and aborts on no. Without a terminal, or with `--yes`, it proceeds without asking."""
     if not yes and sys.stdin.isatty() and sys.stderr.isatty():
         click.confirm(question, abort=True, err=True)
 
 
 def read_secret(question: str, twice: bool = False) -> str:
-    """Asks on a terminal, or else reads a line of stdin."""
+    """Prompts without echo on a terminal. Otherwise reads the next line of stdin."""
     if sys.stdin.isatty():
         return click.prompt(question, hide_input=True, confirmation_prompt=twice, err=True)
     if line := _next_stdin_line():
@@ -83,7 +85,7 @@ def _next_stdin_line() -> str:
 
 
 def name(text: str) -> str:
-    """It becomes part of a route, which a slash would turn into another."""
+    """Checks a name that goes into a URL path, where a slash would select a different route."""
     if not text.strip() or "/" in text:
         raise ValueError("a name cannot be empty or hold a /.")
     return text.strip()
@@ -118,7 +120,7 @@ def number_or_none(text: str, place: str) -> float | None:
     raise click.BadParameter(f"{text!r} is neither a number nor `none`.", param_hint=place)
 
 
-# Click shows a function's ValueError as a usage error, and its name as the value's placeholder.
+# Click turns each function's ValueError into a usage error, and shows the function's name as the metavar in --help.
 NAME, TARGET, JOB_ID, DURATION = map(FuncParamType, (name, target, job_id, duration))
 name_argument = click.argument("name", type=NAME)
 job_argument = click.argument("job_id", type=JOB_ID, metavar="ID")

@@ -1,4 +1,8 @@
-"""Printing. Data goes to stdout and all else to stderr; users' text never steers the terminal."""
+"""Prints tables, JSON and messages.
+
+Data goes to stdout, and everything else to stderr. Control characters are stripped, so that text from other users
+cannot send escape sequences to the terminal.
+"""
 
 import json
 import os
@@ -13,16 +17,16 @@ import click
 
 Reply = Mapping[str, Any]  # Any JSON object of the API.
 
-# Control characters but the newline, and the marks that reverse the direction of text.
+# Every control character except newline, and the Unicode marks that change the direction of text.
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _COLOURS = {"SUCCEEDED": "green", "READY": "green", "RUNNING": "cyan", "RECOVERING": "yellow", "CANCELLED": "yellow"}
 _BAR_WIDTH = 30
-_SENTENCES = ("DETAILS", "EVENT")  # Headings of a last column that may wrap.
-_NARROWEST_SENTENCE, _NARROWEST_NAME = 30, 12
+_WRAPPED_HEADINGS = ("DETAILS", "EVENT")  # A last column with one of these headings may wrap.
+_MIN_WRAPPED_WIDTH, _MIN_SHORTENED_WIDTH = 30, 12
 
 
 def notice(text: str) -> None:
-    click.echo(harmless(text), err=True)
+    click.echo(strip_controls(text), err=True)
 
 
 def print_json(data: object) -> None:
@@ -30,14 +34,14 @@ def print_json(data: object) -> None:
 
 
 def report(reply: object, as_json: bool, done: str) -> None:
-    """For a command that has changed something."""
+    """Prints the result of a change: the reply on stdout if JSON was asked for, and `done` on stderr."""
     if as_json:
         print_json(reply)
     notice(done)
 
 
 def print_list(reply: object, as_json: bool, rows: Iterable[Mapping[str, object]], if_empty: str) -> None:
-    """For a command that lists something. Each row has its cells by heading."""
+    """Prints a list as JSON or as a table. Each row maps column headings to cells."""
     if as_json:
         print_json(reply)
     elif rows := list(rows):
@@ -47,22 +51,25 @@ def print_list(reply: object, as_json: bool, rows: Iterable[Mapping[str, object]
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], may_shorten: Sequence[str] = ()) -> None:
-    """An empty cell is `-`, and a column that is headed STATUS is coloured. In a pipe each row is one whole line.
+    """Prints a table, with `-` for empty cells and colours in the STATUS column.
 
-    On a narrow terminal the columns in `may_shorten` give way, and a sentence wraps: beside its row, or else below.
+    On a narrow terminal, the columns in `may_shorten` are truncated, and a last column in _WRAPPED_HEADINGS wraps or
+    moves below its row. In a pipe, each row is one full line unless COLUMNS is set.
     """
     lines = [list(headings), *([_cell(value) for value in row] for row in rows)]
-    sentences = [line.pop() if headings[-1] in _SENTENCES else "" for line in lines]
+    sentences = [line.pop() if headings[-1] in _WRAPPED_HEADINGS else "" for line in lines]
     widths = {column[0]: max(map(width, column)) for column in zip(*lines, strict=True)}
     screen = _screen_width()
     while (indent := sum(widths.values()) + 2 * len(widths)) - 2 > screen and may_shorten:
         widest = max(may_shorten, key=widths.__getitem__)
-        if widths[widest] <= _NARROWEST_NAME:
+        if widths[widest] <= _MIN_SHORTENED_WIDTH:
             break
         widths[widest] -= 1
-    is_below = screen - indent < min(_NARROWEST_SENTENCE, max(map(len, sentences)))
+    is_below = screen - indent < min(_MIN_WRAPPED_WIDTH, max(map(len, sentences)))
     for line, sentence in zip(lines, sentences, strict=True):
-        text = "".join(_padded(cell, room, heading) for cell, (heading, room) in zip(line, widths.items(), strict=True))
+        text = "".join(
+            _padded(cell, max_width, heading) for cell, (heading, max_width) in zip(line, widths.items(), strict=True)
+        )
         if not is_below:
             text += f"\n{' ' * indent}".join(_wrapped(sentence, max(screen - indent, 1)))
         elif sentence not in ("-", headings[-1]):
@@ -71,11 +78,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], may_s
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
-    """`Name: value` lines, without the empty ones."""
+    """Prints a `Name: value` line for each field that is not empty."""
     shown = {name: value for name, value in fields.items() if value not in (None, "")}
-    room = max(map(len, shown)) + 1
+    max_width = max(map(len, shown)) + 1
     for name, value in shown.items():
-        click.echo(f"{name + ':':{room}}  {_cell(value)}")
+        click.echo(f"{name + ':':{max_width}}  {_cell(value)}")
 
 
 def show_progress(done: int, total: int) -> None:
@@ -83,20 +90,20 @@ def show_progress(done: int, total: int) -> None:
         return
     filled = _BAR_WIDTH * done // total
     bar = f"[{'#' * filled:{_BAR_WIDTH}}] {100 * done // total:3}% of {total / 2**20:.1f} MiB"
-    # The cursor rests at the line's start, so that a notice overwrites the bar.
+    # Leave the cursor at the start of the line, so that the next message overwrites the bar.
     click.echo(f"\x1b[K{bar if done < total else ''}\r", err=True, nl=False)
 
 
-def harmless(text: str) -> str:
+def strip_controls(text: str) -> str:
     return _CONTROLS.sub("", text.expandtabs(4))
 
 
-def shorten(text: str, room: int) -> str:
-    return text if len(text) <= room else text[: room - 3] + "..."
+def shorten(text: str, max_width: int) -> str:
+    return text if len(text) <= max_width else text[: max_width - 3] + "..."
 
 
 def width(text: str) -> int:
-    """In terminal cells."""
+    """The width in terminal cells: two for a wide character, and none for a combining mark."""
     if text.isascii():
         return len(text)
     visible = (char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf"))
@@ -104,23 +111,25 @@ def width(text: str) -> int:
 
 
 def _cell(value: object) -> str:
-    return "-" if value is None else harmless(str(value)).replace("\n", " ").strip() or "-"
+    return "-" if value is None else strip_controls(str(value)).replace("\n", " ").strip() or "-"
 
 
-def _wrapped(sentence: str, room: int) -> list[str]:
-    return [sentence] if len(sentence) <= room else textwrap.wrap(sentence, room, break_on_hyphens=False)
+def _wrapped(sentence: str, max_width: int) -> list[str]:
+    return [sentence] if len(sentence) <= max_width else textwrap.wrap(sentence, max_width, break_on_hyphens=False)
 
 
-def _padded(cell: str, room: int, heading: str) -> str:
-    while width(cell) > room:
-        cell = shorten(cell, min(room, len(cell) - 1))
+def _padded(cell: str, max_width: int, heading: str) -> str:
+    while width(cell) > max_width:
+        cell = shorten(cell, min(max_width, len(cell) - 1))
     colour = "red" if cell.startswith("FAILED") else _COLOURS.get(cell)
-    return (click.style(cell, fg=colour) if colour and heading == "STATUS" else cell) + " " * (room - width(cell) + 2)
+    return (click.style(cell, fg=colour) if colour and heading == "STATUS" else cell) + " " * (
+        max_width - width(cell) + 2
+    )
 
 
 def _screen_width() -> int:
-    """`watch` reads from a pipe, and sets COLUMNS."""
+    """COLUMNS applies even in a pipe, because `watch` sets it and captures the output."""
     columns = os.get_terminal_size(sys.stdout.fileno()).columns if sys.stdout.isatty() else 0
     if os.environ.get("COLUMNS", "").isdecimal():
         columns = int(os.environ["COLUMNS"])
-    return max(columns, _NARROWEST_SENTENCE) if columns else sys.maxsize
+    return max(columns, _MIN_WRAPPED_WIDTH) if columns else sys.maxsize

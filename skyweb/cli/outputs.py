@@ -1,3 +1,5 @@
+"""`skyweb jobs outputs` and `skyweb jobs download`."""
+
 from pathlib import Path
 
 import click
@@ -7,17 +9,17 @@ from skyweb.cli.options import confirm, connect, job_argument, output_option, ye
 from skyweb.cli.output import Reply, notice, print_list, report
 from skyweb.client.uploads import size_text
 
-task_option = click.option("--task", help="One stage or group member, by name or number.")
+task_option = click.option("--task", help="Only this task's output, by name or by number from 0.")
 
 
 @click.command()
 @job_argument
 @task_option
-@click.option("--delete", is_flag=True, help="Delete all of it from the server, once the job has ended.")
+@click.option("--delete", is_flag=True, help="Delete an ended job's whole output from the server.")
 @yes_option
 @output_option
 def outputs(job_id: int, task: str | None, delete: bool, yes: bool, as_json: bool) -> None:
-    """List or delete what a job has saved from $SKYWEB_OUTPUT."""
+    """List or delete the files that a job saved in $SKYWEB_OUTPUT."""
     if delete:
         if task is not None:
             raise click.UsageError("--delete takes the output of all the job's tasks. Leave out --task.")
@@ -38,7 +40,10 @@ def outputs(job_id: int, task: str | None, delete: bool, yes: bool, as_json: boo
 @task_option
 @output_option
 def download(job_id: int, folder: Path, task: str | None, as_json: bool) -> None:
-    """Fetch a job's saved $SKYWEB_OUTPUT into DIR, replacing files of the same names."""
+    """Download a job's saved $SKYWEB_OUTPUT into DIR.
+
+    Files in DIR that have the same names are replaced.
+    """
     reply = connect().download(job_id, folder, task=task)
     files = formatting.counted(len(reply["files"]), "file")
     report(reply, as_json, f"Downloaded {files} ({size_text(reply['size'])}) to {folder}.")

@@ -1,4 +1,4 @@
-"""The flags that beat a task file. Each is named for its field of `Overrides`, and the parser checks its value."""
+"""The options that override a task file. Each fills a field of `Overrides`, whose value the parser validates."""
 
 import functools
 import os
@@ -13,41 +13,41 @@ from skyweb.spec import Overrides
 _RESOURCE_FLAGS = ["cloud", "region", "zone", "image-id", "disk-size", "disk-tier", "network-tier"]
 _FLAGS = [
     click.option("-n", "--name", help="The job's name."),
-    click.option("--env", multiple=True, metavar="K[=V]", help="A variable. A bare K takes this shell's value."),
-    click.option("--env-file", multiple=True, metavar="FILE", help="Variables from a dotenv file."),
+    click.option("--env", multiple=True, metavar="K[=V]", help="Set a variable. Without =V, use this shell's value."),
+    click.option("--env-file", multiple=True, metavar="FILE", help="Read variables from a .env file."),
     click.option("--secret", multiple=True, metavar="K[=V]", help="Like --env, but the value is kept hidden."),
-    click.option("--secret-file", multiple=True, metavar="FILE", help="Secrets from a dotenv file."),
+    click.option("--secret-file", multiple=True, metavar="FILE", help="Read secrets from a .env file."),
     click.option("--workdir", metavar="DIR", help="A folder to upload and run in."),
-    click.option("--num-nodes", type=int, help="Machines that run it together."),
-    click.option("--cpus", help="For each node: 4, or 4+."),
-    click.option("--memory", help="GiB for each node: 16, or 16+."),
-    click.option("--gpus", metavar="NAME[:N]", help="For each node: L4, or H100:8."),
-    click.option("--infra", metavar="PROVIDER[/REGION[/ZONE]]", help="Where to run."),
+    click.option("--num-nodes", type=int, help="How many nodes run the task together."),
+    click.option("--cpus", help="CPUs for each node, such as 4 or 4+."),
+    click.option("--memory", help="GiB of memory for each node, such as 16 or 16+."),
+    click.option("--gpus", metavar="NAME[:N]", help="GPUs for each node, such as L4 or H100:8."),
+    click.option("--infra", metavar="PROVIDER[/REGION[/ZONE]]", help="The infra to run on, such as ssh/lab."),
     *(click.option(f"--{flag}", help=f"Sets resources.{flag.replace('-', '_')}.") for flag in _RESOURCE_FLAGS),
     click.option("-t", "--instance-type", help="Sets resources.instance_type."),
     click.option("--ports", multiple=True, help="Sets resources.ports."),
     click.option("--use-spot/--no-use-spot", default=None, help="Sets resources.use_spot."),
-    click.option("--priority", type=int, help="Higher starts first."),
-    click.option("--job-recovery", metavar="STRATEGY", help="EAGER_NEXT_REGION or FAILOVER."),
-    click.option("--max-restarts-on-errors", type=int, help="Restarts after the job's own failures."),
-    click.option("--max-lost-workers", type=int, help="Fail on losing this many workers."),
-    click.option("--max-evictions", type=int, help="The budget for planned evictions."),
-    click.option("--exclusive/--no-exclusive", default=None, help="Never let two attempts overlap."),
-    click.option("--preemptible/--no-preemptible", default=None, help="Let a higher priority evict and requeue it."),
-    click.option("--time-limit", metavar="DURATION", help="Stop the task after running this long: 90s, 4h."),
-    click.option("--sweep", multiple=True, metavar="K=VALUES", help="A job for each value: LR=0.1,0.01 or SEED=1..5."),
-    click.option("--max-parallel", type=int, help="An array's jobs that run at once."),
-    click.option("--max-failures", type=int, help="Give up on an array after this many failures."),
-    click.option("--idle-gpu-below", type=int, metavar="PERCENT", help="GPUs that are used less count as idle."),
-    click.option("--idle-gpu-after", metavar="DURATION", help="How long they may stay idle: 10m, 1h."),
-    click.option("--idle-gpu-action", metavar="flag|stop|ignore", help="What happens then."),
-    click.option("--notify", multiple=True, metavar="NAME", help="A destination, from `skyweb destinations`."),
-    click.option("--notify-on", multiple=True, metavar="EVENTS", help="Any of failure,success,recovery,idle."),
+    click.option("--priority", type=int, help="From -1000 to 1000. Jobs with a higher priority start first."),
+    click.option("--job-recovery", metavar="STRATEGY", help="Where to recover: EAGER_NEXT_REGION or FAILOVER."),
+    click.option("--max-restarts-on-errors", type=int, help="Maximum restarts after the script fails."),
+    click.option("--max-lost-workers", type=int, help="Fail the task once it has lost this many workers."),
+    click.option("--max-evictions", type=int, help="Maximum recoveries after an eviction."),
+    click.option("--exclusive/--no-exclusive", default=None, help="Never run two attempts at the same time."),
+    click.option("--preemptible/--no-preemptible", default=None, help="Let higher-priority jobs evict this one."),
+    click.option("--time-limit", metavar="DURATION", help="Stop the task after this long, such as 90s or 4h."),
+    click.option("--sweep", multiple=True, metavar="K=VALUES", help="Run a job per value: LR=0.1,0.01 or SEED=1..5."),
+    click.option("--max-parallel", type=int, help="How many of an array's jobs may run at once."),
+    click.option("--max-failures", type=int, help="Give up on an array once this many of its jobs have failed."),
+    click.option("--idle-gpu-below", type=int, metavar="PERCENT", help="GPUs count as idle below this utilization."),
+    click.option("--idle-gpu-after", metavar="DURATION", help="How long GPUs may stay idle, such as 10m or 1h."),
+    click.option("--idle-gpu-action", metavar="flag|stop|ignore", help="What to do with a job whose GPUs stay idle."),
+    click.option("--notify", multiple=True, metavar="NAME", help="Notify this destination: see `skyweb destinations`."),
+    click.option("--notify-on", multiple=True, metavar="EVENTS", help="When to notify: failure,success,recovery,idle."),
 ]
 
 
 def override_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags, and hands them to the command as one argument, `overrides`."""
+    """Adds these options to a command, which receives them as one argument, `overrides`."""
 
     @functools.wraps(command)
     def with_overrides(**given: Any) -> None:

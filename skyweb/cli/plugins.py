@@ -1,3 +1,5 @@
+"""`skyweb plugins` and `skyweb log-stores`."""
+
 import click
 
 from skyweb.cli.formatting import age
@@ -24,7 +26,7 @@ def plugins(as_json: bool) -> None:
 @click.command("log-stores")
 @output_option
 def log_stores(as_json: bool) -> None:
-    """Show how far behind each external log store is. For admins."""
+    """Show how far behind each external log store is (admins only)."""
     reply = connect().request("GET", "/log-stores")
     rows = (
         {

@@ -1,3 +1,5 @@
+"""`skyweb pool`: the commands for whole pools. Those for single workers are in workers.py."""
+
 import time
 from collections import Counter
 from typing import Any
@@ -5,19 +7,19 @@ from typing import Any
 import click
 
 from skyweb.cli import formatting, queue, workers
-from skyweb.cli.options import DURATION, confirm, connect, needless_yes_option, output_option, yes_option
-from skyweb.cli.output import harmless, notice, print_json, print_table, shorten
+from skyweb.cli.options import DURATION, confirm, connect, ignored_yes_option, output_option, yes_option
+from skyweb.cli.output import notice, print_json, print_table, shorten, strip_controls
 from skyweb.cli.overrides import override_options
 from skyweb.client import ApiError, Client, ClientError, Pool, TaskFile, Worker
 from skyweb.client.task_file import parse_task, read_text
 from skyweb.spec import Overrides
 
-DOWN_POLL = 0.3
+DOWN_POLL_INTERVAL = 0.3
 
 
 @click.group(commands=[workers.logs, workers.join, workers.token, workers.drain, workers.undrain, workers.remove])
 def pool() -> None:
-    """Make pools of workers, and see how they are."""
+    """Create, inspect and remove pools of workers."""
 
 
 pool.add_command(queue.preemption)
@@ -26,35 +28,48 @@ pool.add_command(queue.preemption)
 @pool.command()
 @click.argument("file", required=False)
 @click.option("-p", "--pool", "--pool-name", "pool_name", required=True, metavar="NAME", help="The pool's name.")
-@click.option("--workers", "size", type=click.IntRange(min=0), help="A fixed size. Without FILE, it only resizes.")
-@click.option("--mode", type=click.Choice(["rolling", "blue_green"]), help="How workers are replaced; default rolling.")
+@click.option("--workers", "size", type=click.IntRange(min=0), help="Fix the pool's size at this many workers.")
+@click.option(
+    "--mode", type=click.Choice(["rolling", "blue_green"]), help="How an update replaces workers. Default: rolling."
+)
 @click.option("--workspace", help="The workspace that a new pool belongs to.")
-@click.option("--health-check", metavar="SCRIPT", help="While it fails, a worker takes no new job.")
-@click.option("--health-interval", metavar="DURATION", help="How often it runs: 30s, 5m.")
-@click.option("--real-home/--no-real-home", default=None, help="Run in the job user's own home.")
-@click.option("--on-demand-base", type=click.IntRange(min=0), metavar="N", help="Keep N of a spot pool on-demand.")
-@click.option("--on-demand-fallback/--no-on-demand-fallback", default=None, help="Rent on-demand while spot is short.")
+@click.option("--health-check", metavar="SCRIPT", help="A script that must pass for a worker to get new jobs.")
+@click.option("--health-interval", metavar="DURATION", help="How often the health check runs, such as 30s or 5m.")
+@click.option("--real-home/--no-real-home", default=None, help="Run scripts in the job user's real home folder.")
+@click.option(
+    "--on-demand-base", type=click.IntRange(min=0), metavar="N", help="Keep N of a spot pool's workers on-demand."
+)
+@click.option(
+    "--on-demand-fallback/--no-on-demand-fallback",
+    default=None,
+    help="Rent on-demand machines while spot ones are unavailable.",
+)
 @override_options
-@click.option("-d", "--detach-run", "--async", is_flag=True, expose_value=False, help="As in sky; it never waits.")
+@click.option(
+    "-d", "--detach-run", "--async", is_flag=True, expose_value=False, help="Ignored. Accepted because sky has it."
+)
 @output_option
-@needless_yes_option
+@ignored_yes_option
 def apply(
     file: str | None, pool_name: str, size: int | None, overrides: Overrides, as_json: bool, **choices: Any
 ) -> None:
-    """Make or update a pool from its file, or resize it."""
+    """Create or update a pool from its file, or resize it.
+
+    To resize, give --workers and no FILE. The command does not wait for workers to start.
+    """
     if overrides.name:
         raise click.UsageError("A pool is named with -p, not --name.")
     if file:
         task = TaskFile.read(file)
-        parse_task(task, overrides, as_pool=True)  # A bad file is the first thing to hear of, even with no server.
+        parse_task(task, overrides, as_pool=True)  # Report a bad file before any problem with the server.
         reply = connect().apply_pool(pool_name, task, overrides, workers=size, **choices)
     elif size is None or any(choices.values()) or overrides != Overrides():
-        raise click.UsageError("Give a pool's FILE; or --workers and nothing else, to resize the pool.")
+        raise click.UsageError("Give a pool's FILE. To resize the pool, give --workers and nothing else.")
     else:
         reply = connect().resize_pool(pool_name, size)
     if as_json:
         print_json(reply)
-    noun = "worker" if _size(reply) == "1" else "workers"
+    noun = "worker" if reply["min_workers"] == reply["max_workers"] == 1 else "workers"
     where = f", for {_size(reply)} {noun} on {reply['infra']}" if reply["infra"] else ""
     notice(f"Pool {pool_name} is at version {reply['version']}{where}. Jobs can be sent now, with --pool {pool_name}.")
     notice(f"Watch it with `skyweb pool status {pool_name}` and `skyweb pool logs {pool_name}`.")
@@ -65,7 +80,7 @@ def apply(
 @click.option("--workspace", help="The workspace that the pool belongs to.")
 @output_option
 def create(name: str, workspace: str | None, as_json: bool) -> None:
-    """Make an empty pool that machines join by hand."""
+    """Create an empty pool that machines join by hand."""
     client = connect()
     reply = client.create_pool(name, workspace=workspace)
     notice(f"Created pool {reply['name']}.")
@@ -77,8 +92,8 @@ def create(name: str, workspace: str | None, as_json: bool) -> None:
 
 @pool.command()
 @click.argument("names", nargs=-1, metavar="[NAME]...")
-@click.option("-a", "--all", is_flag=True, expose_value=False, help="As in sky; every worker is always shown.")
-@click.option("-v", "--verbose", is_flag=True, help="Also each worker's address, job user and limits.")
+@click.option("-a", "--all", is_flag=True, expose_value=False, help="Ignored. Accepted because sky has it.")
+@click.option("-v", "--verbose", is_flag=True, help="Also show each worker's address, job user and limits.")
 @output_option
 def status(names: tuple[str, ...], verbose: bool, as_json: bool) -> None:
     """List the pools and their workers."""
@@ -100,9 +115,9 @@ def status(names: tuple[str, ...], verbose: bool, as_json: bool) -> None:
 
 @pool.command()
 @click.argument("names", nargs=-1, metavar="NAME...")
-@click.option("-a", "--all", "all_mine", is_flag=True, help="Every pool that you own; for an admin, every pool.")
-@click.option("-p", "--purge", is_flag=True, help="Forget its machines without waiting for them to be cleaned up.")
-@click.option("--force", is_flag=True, help="End its unfinished jobs.")
+@click.option("-a", "--all", "all_mine", is_flag=True, help="Remove all your pools. For an admin, all pools.")
+@click.option("-p", "--purge", is_flag=True, help="Do not wait for the pool's machines to be cleaned up.")
+@click.option("--force", is_flag=True, help="End the pool's unfinished jobs instead of refusing.")
 @yes_option
 def down(names: tuple[str, ...], all_mine: bool, purge: bool, force: bool, yes: bool) -> None:
     """Remove pools and their workers, and wait until they are gone."""
@@ -114,14 +129,14 @@ def down(names: tuple[str, ...], all_mine: bool, purge: bool, force: bool, yes: 
         notice("You have no pool to bring down.")
         return
     confirm(f"Bring down {', '.join(chosen)}?", yes)
-    going, refusals = [], []
+    removing, refusals = [], []
     for name in chosen:
         try:
             client.down_pool(name, force=force, purge=purge)
-            going.append(name)
+            removing.append(name)
         except ApiError as error:
             refusals.append(str(error))
-    for name in going:
+    for name in removing:
         _wait_until_gone(client, name)
     if refusals:
         raise ClientError("\n".join(refusals))
@@ -130,14 +145,17 @@ def down(names: tuple[str, ...], all_mine: bool, purge: bool, force: bool, yes: 
 @pool.command()
 @click.argument("name")
 @click.argument("script", required=False)
-@click.option("--file", metavar="FILE", help="Take the script from a file.")
-@click.option("--interval", type=DURATION, help="How often it runs: 30s, 5m.")
-@click.option("--remove", is_flag=True, help="Stop checking.")
+@click.option("--file", metavar="FILE", help="Read the script from a file.")
+@click.option("--interval", type=DURATION, help="How often the health check runs, such as 30s or 5m.")
+@click.option("--remove", is_flag=True, help="Remove the health check.")
 @output_option
 def health(
     name: str, script: str | None, file: str | None, interval: float | None, remove: bool, as_json: bool
 ) -> None:
-    """Show or set the script that each worker runs. While it fails, the worker takes no new job."""
+    """Show or set a pool's health check.
+
+    Each worker runs SCRIPT at intervals, and gets no new jobs while the script fails.
+    """
     if (script is not None) + bool(file) + remove > 1:
         raise click.UsageError("Give only one of SCRIPT, --file and --remove.")
     script = read_text(file) if file else "" if remove else script
@@ -150,7 +168,7 @@ def health(
         print_json(reply)
     elif reply["health_check"]:
         notice(f"Each worker of pool {name} runs this every {formatting.duration(reply['health_interval'])}:")
-        click.echo(harmless(reply["health_check"]))
+        click.echo(strip_controls(reply["health_check"]))
     else:
         notice(f"Pool {name} has no health check.")
 
@@ -162,23 +180,23 @@ def _own_pools(client: Client) -> list[str]:
 
 
 def _wait_until_gone(client: Client, name: str) -> None:
-    told = set()
+    shown = set()
     while True:
         try:
-            left = client.pool(name)["workers"]
+            remaining = client.pool(name)["workers"]
         except ApiError as error:
             if error.status != 404:
                 raise
             notice(f"Pool {name} is down.")
             return
-        for news in map(_hold_up, left):
-            if news not in told:
-                told.add(news)
-                notice(news)
-        time.sleep(DOWN_POLL)
+        for message in map(_removal_status, remaining):
+            if message not in shown:
+                shown.add(message)
+                notice(message)
+        time.sleep(DOWN_POLL_INTERVAL)
 
 
-def _hold_up(worker: Worker) -> str:
+def _removal_status(worker: Worker) -> str:
     if worker["used_by"]:
         return f"Waiting for job {formatting.id_ranges(worker['used_by'])} to stop on worker {worker['name']}."
     if worker["status"] == "SHUTTING_DOWN" and worker["detail"] != "being removed":
@@ -195,16 +213,16 @@ def _pool_row(pool: Pool) -> list[object]:
 
 
 def _size(pool: Pool) -> str:
-    fewest, most = pool["min_workers"], pool["max_workers"]
-    return str(most) if fewest == most else f"{fewest}-{most}"
+    min_workers, max_workers = pool["min_workers"], pool["max_workers"]
+    return str(max_workers) if min_workers == max_workers else f"{min_workers}-{max_workers}"
 
 
 def _worker_row(pool_name: str, worker: Worker, verbose: bool) -> list[object]:
     models = ", ".join(dict.fromkeys(gpu["name"] for gpu in worker["gpus"]))
     free = [
-        _share(worker["free_cpus"], worker["cpus"]),
-        _share(round(worker["free_memory"], 1), round(worker["memory"], 1)),
-        models and f"{_share(worker['free_gpus'], len(worker['gpus']))} {models}",
+        _free_of_total(worker["free_cpus"], worker["cpus"]),
+        _free_of_total(round(worker["free_memory"], 1), round(worker["memory"], 1)),
+        models and f"{_free_of_total(worker['free_gpus'], len(worker['gpus']))} {models}",
     ]
     return [
         pool_name,
@@ -219,5 +237,5 @@ def _worker_row(pool_name: str, worker: Worker, verbose: bool) -> list[object]:
     ]
 
 
-def _share(free: float, total: float) -> str:
+def _free_of_total(free: float, total: float) -> str:
     return f"{round(free, 2):g}/{round(total, 2):g}"

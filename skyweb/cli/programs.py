@@ -1,4 +1,4 @@
-"""Commands that hand over to another program, which reads its own arguments."""
+"""`skyweb up`, `manage`, `doctor` and `agent`, which pass their arguments on to another program."""
 
 import os
 import sys
@@ -6,38 +6,38 @@ import sys
 import click
 
 
-class _Handover(click.Command):
+class _PassThroughCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.params["args"] = args
         return []
 
 
-@click.command(cls=_Handover)
+@click.command(cls=_PassThroughCommand)
 def up(args: list[str]) -> None:
     """Run the server, the scheduler and this machine's worker."""
-    _become("skyweb.up", args)
+    _exec_module("skyweb.up", args)
 
 
-@click.command(cls=_Handover)
+@click.command(cls=_PassThroughCommand)
 def manage(args: list[str]) -> None:
     """Run a Django management command."""
-    _become("skyweb.manage", args)
+    _exec_module("skyweb.manage", args)
 
 
-@click.command(cls=_Handover)
+@click.command(cls=_PassThroughCommand)
 def doctor(args: list[str]) -> None:
-    """Check this installation, and say what to fix."""
-    _become("skyweb.ops.doctor", args)
+    """Check this installation, and suggest fixes."""
+    _exec_module("skyweb.ops.doctor", args)
 
 
-@click.command(cls=_Handover)
+@click.command(cls=_PassThroughCommand)
 def agent(args: list[str]) -> None:
-    """Join this machine to a pool."""
+    """Run the agent, which makes this machine a worker of a pool."""
     from skyweb.agent import main
 
     sys.exit(main(args))
 
 
-def _become(module: str, args: list[str]) -> None:
+def _exec_module(module: str, args: list[str]) -> None:
     # -P: a `jobs` or `users` module in the current folder must not shadow ours.
     os.execv(sys.executable, [sys.executable, "-P", "-m", module, *args])

@@ -1,4 +1,4 @@
-"""Commands about the queue: priority, hold, why a job waits, limits and preemption."""
+"""Commands that control the queue: `jobs priority`, `hold`, `release` and `why`, `limits` and `pool preemption`."""
 
 import click
 
@@ -20,19 +20,19 @@ LIMITS = ("weight", "max_gpus", "max_jobs", "max_priority")
 
 @click.command()
 @targets_argument
-@click.option("--to", "level", type=int, required=True, help="From -1000 to 1000. Higher starts first.")
+@click.option("--to", "level", type=int, required=True, help="From -1000 to 1000. Higher priorities start first.")
 @output_option
 def priority(targets: tuple[Target, ...], level: int, as_json: bool) -> None:
     """Change the priority of waiting jobs or arrays."""
-    _change("priority", targets, f"Set the priority to {level} for", as_json, priority=level)
+    _change_waiting_jobs("priority", targets, f"Set the priority to {level} for", as_json, priority=level)
 
 
 @click.command()
 @targets_argument
 @output_option
 def hold(targets: tuple[Target, ...], as_json: bool) -> None:
-    """Keep waiting jobs or arrays from starting."""
-    _change("hold", targets, "Holding", as_json)
+    """Keep waiting jobs or arrays from starting, until `release`."""
+    _change_waiting_jobs("hold", targets, "Holding", as_json)
 
 
 @click.command()
@@ -40,20 +40,23 @@ def hold(targets: tuple[Target, ...], as_json: bool) -> None:
 @output_option
 def release(targets: tuple[Target, ...], as_json: bool) -> None:
     """Let held jobs or arrays start."""
-    _change("release", targets, "Released", as_json)
+    _change_waiting_jobs("release", targets, "Released", as_json)
 
 
 @click.command()
 @job_argument
 @output_option
 def why(job_id: int, as_json: bool) -> None:
-    """Show why a job waits: its place in the queue, and what each worker lacks."""
+    """Show why a job is waiting.
+
+    This prints the job's place in the queue, and what each worker lacks to run it.
+    """
     reply = connect().request("GET", f"/jobs/{job_id}/why")
     if as_json:
         print_json(reply)
         return
     place = reply["place"] or ("further back than 1,000" if reply["queued"] else None)
-    print_fields({"Status": reply["status"], "Reason": reply["reason"] or "It does not wait.", "Place": place})
+    print_fields({"Status": reply["status"], "Reason": reply["reason"] or "The job is not waiting.", "Place": place})
     if workers := reply["workers"]:
         click.echo()
         rows = ([one["name"], one["held_for"], "; ".join(one["missing"]) or "it has room"] for one in workers)
@@ -64,13 +67,13 @@ def why(job_id: int, as_json: bool) -> None:
 
 @click.group(cls=ListingGroup)
 def limits() -> None:
-    """Weights, caps and the highest priority, for users and workspaces."""
+    """Manage the fair-share weights and caps of users and workspaces."""
 
 
 @limits.command("list")
 @output_option
 def list_limits(as_json: bool) -> None:
-    """List the limits that bear on you; for an admin, all."""
+    """List the limits that apply to you. Admins see all limits."""
     reply = connect().request("GET", "/limits")
     print_list(
         reply, as_json, map(_row, reply["limits"]), "No limits are set. An admin sets them with `skyweb limits set`."
@@ -78,15 +81,19 @@ def list_limits(as_json: bool) -> None:
 
 
 @limits.command("set")
-@click.option("--user", help="With neither this nor --workspace: each user who has no such value of their own.")
-@click.option("--workspace", help="For all its jobs together.")
-@click.option("--weight", metavar="N", help="Twice the weight gets twice the share.")
-@click.option("--max-gpus", metavar="N", help="GPUs held at once, in all pools.")
-@click.option("--max-jobs", metavar="N", help="Jobs running at once.")
-@click.option("--max-priority", metavar="N", help="The highest priority that a member may give.")
+@click.option("--user", help="Set this user's limits.")
+@click.option("--workspace", help="Set limits on all of this workspace's jobs together.")
+@click.option("--weight", metavar="N", help="The fair-share weight. Twice the weight gets twice the share.")
+@click.option("--max-gpus", metavar="N", help="How many GPUs may be in use at once, across all pools.")
+@click.option("--max-jobs", metavar="N", help="How many jobs may run at once.")
+@click.option("--max-priority", metavar="N", help="The highest priority that a job may be given.")
 @output_option
 def set_limits(user: str | None, workspace: str | None, as_json: bool, **given: str | None) -> None:
-    """Set limits. `none` takes one away, and those that are left out stay."""
+    """Set the limits of a user or a workspace.
+
+    Without --user or --workspace, this sets the defaults for users who have no value of their own. The value `none`
+    removes a limit. Limits that you do not give stay as they are.
+    """
     values = {
         key: number_or_none(text, f"--{key.replace('_', '-')}") for key, text in given.items() if text is not None
     }
@@ -101,12 +108,15 @@ def set_limits(user: str | None, workspace: str | None, as_json: bool, **given: 
 @click.argument("enabled", type=bool, metavar="on|off")
 @output_option
 def preemption(name: str, enabled: bool, as_json: bool) -> None:
-    """Let higher priorities evict the pool's preemptible jobs."""
+    """Turn preemption on or off for a pool.
+
+    When it is on, a job with a higher priority can evict the pool's preemptible jobs.
+    """
     reply = connect().request("PUT", f"/pools/{name}/preemption", {"enabled": enabled})
     report(reply, as_json, f"Preemption is {'on' if enabled else 'off'} in pool {reply['name']}.")
 
 
-def _change(route: str, targets: tuple[Target, ...], done: str, as_json: bool, **more: int) -> None:
+def _change_waiting_jobs(route: str, targets: tuple[Target, ...], done: str, as_json: bool, **more: int) -> None:
     reply = connect().request("POST", f"/jobs/{route}", {"job_ids": targets, **more})
     jobs = f"{formatting.counted(len(reply['job_ids']), 'job')}: {formatting.id_ranges(reply['job_ids'])}"
     others = f" {reply['not_waiting']} had already started or ended." * bool(reply["not_waiting"])

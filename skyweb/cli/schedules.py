@@ -1,3 +1,5 @@
+"""`skyweb schedules`: recurring launches."""
+
 import sys
 from typing import Any
 
@@ -5,7 +7,7 @@ import click
 
 from skyweb.cli.formatting import local_time
 from skyweb.cli.launch import LaunchCommand, task_from
-from skyweb.cli.options import ListingGroup, confirm, connect, needless_yes_option, output_option, yes_option
+from skyweb.cli.options import ListingGroup, confirm, connect, ignored_yes_option, output_option, yes_option
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_list, print_table, report
 from skyweb.cli.overrides import override_options
 from skyweb.client import Overrides
@@ -15,23 +17,34 @@ id_argument = click.argument("number", type=click.IntRange(1, 10**18), metavar="
 
 @click.group(cls=ListingGroup)
 def schedules() -> None:
-    """Launch a task file again and again."""
+    """Manage schedules, which launch a task file at recurring times."""
 
 
 @schedules.command(cls=LaunchCommand)
 @click.argument("words", nargs=-1, required=True, metavar="FILE|COMMAND...")
 @click.option("--cron", required=True, help="Minute, hour, day, month and day of week: '30 2 * * MON-FRI'.")
-@click.option("--time-zone", default="UTC", show_default=True, help="Such as Europe/Berlin.")
-@click.option("--overlap", type=click.Choice(["skip", "allow", "replace"]), help="If the run before has not ended.")
-@click.option("--missed", type=click.Choice(["once", "skip"]), help="After downtime: make up one run, or none.")
+@click.option("--time-zone", default="UTC", show_default=True, help="The time zone of --cron, such as Europe/Berlin.")
+@click.option(
+    "--overlap",
+    type=click.Choice(["skip", "allow", "replace"]),
+    help="What to do if the previous run has not ended. Default: skip.",
+)
+@click.option(
+    "--missed",
+    type=click.Choice(["once", "skip"]),
+    help="After downtime, launch one missed run or none. Default: once.",
+)
 @click.option("-p", "--pool", help="The pool to run in.")
-@click.option("--num-jobs", type=click.IntRange(min=1), help="Make an array of this many jobs each time.")
+@click.option("--num-jobs", type=click.IntRange(min=1), help="Launch an array of this many jobs each time.")
 @click.option("--workspace", help="The workspace that its jobs belong to.")
 @override_options
 @output_option
-@needless_yes_option
+@ignored_yes_option
 def create(words: tuple[str, ...], overrides: Overrides, as_json: bool, **choices: Any) -> None:
-    """Make a schedule, with the workdir as it is now. By default it skips overlaps and makes up one missed run."""
+    """Create a schedule for a task file or a command.
+
+    The workdir is uploaded now, and every run uses that copy.
+    """
     task = task_from(words, overrides)
     client = connect()
     body = client.prepare(task, overrides, command_line=["skyweb", *sys.argv[1:]])
@@ -52,7 +65,10 @@ def list_schedules(as_json: bool) -> None:
 @id_argument
 @output_option
 def show(number: int, as_json: bool) -> None:
-    """Describe a schedule and its latest runs, also those that were missed, skipped or refused."""
+    """Show a schedule and its latest runs.
+
+    The list includes runs that were missed, skipped or refused.
+    """
     reply = connect().request("GET", f"/schedules/{number}")
     if as_json:
         print_json(reply)
@@ -67,7 +83,7 @@ def show(number: int, as_json: bool) -> None:
 @id_argument
 @output_option
 def pause(number: int, as_json: bool) -> None:
-    """Launch nothing until it is resumed. Jobs that run go on."""
+    """Pause a schedule. Jobs that it has launched keep running."""
     report(connect().request("PATCH", f"/schedules/{number}", {"paused": True}), as_json, f"Paused schedule {number}.")
 
 
@@ -75,7 +91,7 @@ def pause(number: int, as_json: bool) -> None:
 @id_argument
 @output_option
 def resume(number: int, as_json: bool) -> None:
-    """Go on from the next time that it is due."""
+    """Resume a paused schedule, from its next due time."""
     reply = connect().request("PATCH", f"/schedules/{number}", {"paused": False})
     report(reply, as_json, f"Schedule {number} next runs at {local_time(reply['next_at'])}.")
 
@@ -84,7 +100,7 @@ def resume(number: int, as_json: bool) -> None:
 @id_argument
 @yes_option
 def delete(number: int, yes: bool) -> None:
-    """Delete a schedule. Its jobs stay."""
+    """Delete a schedule. Jobs that it has launched are kept."""
     confirm(f"Delete schedule {number}?", yes)
     connect().request("DELETE", f"/schedules/{number}")
     notice(f"Deleted schedule {number}.")

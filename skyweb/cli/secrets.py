@@ -1,3 +1,5 @@
+"""`skyweb secrets`: stored values that task files refer to by name."""
+
 import sys
 from typing import BinaryIO
 
@@ -8,12 +10,12 @@ from skyweb.cli.options import ListingGroup, confirm, connect, name_argument, ou
 from skyweb.cli.output import notice, print_list, report
 from skyweb.spec.limits import MAX_VARIABLE_BYTES
 
-workspace_option = click.option("--workspace", help="The workspace whose secret it is.")
+workspace_option = click.option("--workspace", help="The workspace that the secret belongs to.")
 
 
 @click.group(cls=ListingGroup)
 def secrets() -> None:
-    """Store values that task files refer to by name."""
+    """Manage stored secrets, which task files refer to by name."""
 
 
 @secrets.command("list")
@@ -35,8 +37,11 @@ def list_secrets(as_json: bool) -> None:
 @click.option("--file", type=click.File("rb"), help="Read the value from this file.")
 @output_option
 def set_secret(name: str, workspace: str | None, file: BinaryIO | None, as_json: bool) -> None:
-    """Store a secret: yours, a workspace's, or as global.NAME everyone's. The value is typed, or piped in."""
-    if "=" in name or click.get_current_context().args:  # Refused here, or it would reach a URL and a proxy's log.
+    """Store a secret. Type its value at the prompt, or pipe it in.
+
+    The secret is your own, unless you pass --workspace. Name it global.NAME to share it with everyone.
+    """
+    if "=" in name or click.get_current_context().args:  # Keep NAME=value out of the URL, which a proxy may log.
         raise click.UsageError("Others can see a command's arguments. Give only NAME, and type or pipe in the value.")
     client = connect()
     if file or not sys.stdin.isatty():
@@ -52,7 +57,7 @@ def set_secret(name: str, workspace: str | None, file: BinaryIO | None, as_json:
 @workspace_option
 @yes_option
 def delete(name: str, workspace: str | None, yes: bool) -> None:
-    """Delete a secret. Jobs that have been submitted keep its value."""
+    """Delete a secret. Jobs that were already submitted keep its value."""
     confirm(f"Delete the secret {name}?", yes)
     connect().request("DELETE", f"/secrets/{name}", workspace=workspace)
     notice(f"Deleted the secret {name}.")

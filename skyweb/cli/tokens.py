@@ -1,3 +1,5 @@
+"""`skyweb tokens`: API tokens."""
+
 import click
 
 from skyweb.cli import formatting
@@ -9,12 +11,12 @@ token_id_argument = click.argument("token_id", metavar="ID", type=click.IntRange
 
 @click.group(cls=ListingGroup)
 def tokens() -> None:
-    """Manage the tokens of people and service accounts."""
+    """Manage the API tokens of users and service accounts."""
 
 
 @tokens.command("list")
-@click.option("--user", help="For admins: this user's.")
-@click.option("-u", "--all-users", is_flag=True, help="For admins: everyone's.")
+@click.option("--user", help="List this user's tokens (admins only).")
+@click.option("-u", "--all-users", is_flag=True, help="List everyone's tokens (admins only).")
 @output_option
 def list_tokens(user: str | None, all_users: bool, as_json: bool) -> None:
     """List your tokens."""
@@ -24,11 +26,11 @@ def list_tokens(user: str | None, all_users: bool, as_json: bool) -> None:
 
 @tokens.command()
 @click.argument("name")
-@click.option("--user", help="For admins: whose it is.")
-@click.option("--expires-in", type=DURATION, help="4h, 90d. Default: never.")
+@click.option("--user", help="Create the token for this user (admins only).")
+@click.option("--expires-in", type=DURATION, help="When the token expires, such as 4h or 90d. Default: never.")
 @output_option
 def create(name: str, user: str | None, expires_in: float | None, as_json: bool) -> None:
-    """Make a token, and print it this once."""
+    """Create a token and print it. It cannot be shown again."""
     _print_new(connect().request("POST", "/tokens", {"name": name, "user": user, "expires_in": expires_in}), as_json)
 
 
@@ -36,7 +38,7 @@ def create(name: str, user: str | None, expires_in: float | None, as_json: bool)
 @token_id_argument
 @output_option
 def rotate(token_id: int, as_json: bool) -> None:
-    """Revoke a token, and print a new one with the same name and as long a life."""
+    """Replace a token with a new one of the same name and lifetime."""
     _print_new(connect().request("POST", f"/tokens/{token_id}/rotate"), as_json)
 
 
@@ -44,7 +46,10 @@ def rotate(token_id: int, as_json: bool) -> None:
 @token_id_argument
 @output_option
 def revoke(token_id: int, as_json: bool) -> None:
-    """End a token, its log streams, and the tokens and browser sessions that were made with it."""
+    """Revoke a token.
+
+    This also ends its log streams, and the tokens and browser sessions that were created with it.
+    """
     reply = connect().request("DELETE", f"/tokens/{token_id}")
     report(reply, as_json, f"Revoked token {token_id} ({reply['name']}) of {reply['user']}.")
 

@@ -1,3 +1,5 @@
+"""`skyweb usage`: GPU-hours, cost and the prices of owned machines."""
+
 from typing import BinaryIO
 
 import click
@@ -9,21 +11,23 @@ from skyweb.cli.output import Reply, notice, print_json, print_list, print_table
 
 @click.group(cls=ListingGroup)
 def usage() -> None:
-    """Show GPU-hours and cost, and give owned machines a price."""
+    """Show GPU-hours and cost, and set the prices of your own machines."""
 
 
 @usage.command("list")
-@click.option("--by", multiple=True, help="user (default), workspace, pool, label:KEY, hour, day or month. Repeatable.")
-@click.option("--since", help="A date, a time, or how long ago: 12h, 30d (default), 2w. In UTC, unless it says.")
-@click.option("--until", help="Likewise; a date includes that day.")
+@click.option(
+    "--by", multiple=True, help="Group by user (default), workspace, pool, label:KEY, hour, day or month. Repeatable."
+)
+@click.option("--since", help="The start: a date, a time (UTC by default), or an age such as 12h. Default: 30d.")
+@click.option("--until", help="The end, written like --since. A date includes that whole day.")
 @click.option("--user", help="Only this user's jobs.")
 @click.option("--workspace", help="Only this workspace.")
 @click.option("-p", "--pool", help="Only this pool.")
 @click.option("--label", metavar="KEY[=VALUE]", help="Only jobs with this label.")
-@click.option("--csv", "file", type=click.File("wb", lazy=True), help="Write CSV to this file; - is stdout.")
+@click.option("--csv", "file", type=click.File("wb", lazy=True), help="Write CSV to this file, or to stdout for -.")
 @output_option
 def list_usage(by: tuple[str, ...], file: BinaryIO | None, as_json: bool, **filters: str | None) -> None:
-    """Show GPU-hours, CPU-hours and cost, idle time included. `skyweb usage` alone does this too."""
+    """Show GPU-hours, CPU-hours and cost, including idle time."""
     query = {name: value for name, value in {"by": ",".join(by), **filters}.items() if value}
     if file:
         if as_json:
@@ -46,18 +50,21 @@ def list_usage(by: tuple[str, ...], file: BinaryIO | None, as_json: bool, **filt
 
 @usage.command()
 @click.argument("dollars", required=False)
-@click.option("-p", "--pool", help="For the workers of this pool.")
-@click.option("--worker", help="For this worker of that pool alone.")
-@click.option("--infra", help="For all workers on this infra.")
+@click.option("-p", "--pool", help="Set the price of this pool's workers.")
+@click.option("--worker", help="With --pool, set the price of only this worker.")
+@click.option("--infra", help="Set the price of all workers on this infra.")
 @click.option("--per-gpu", is_flag=True, help="The price is for each GPU, not for each worker.")
 @output_option
-def price(dollars: str | None, as_json: bool, **wish: object) -> None:
-    """Set what an hour of an owned machine costs from now on, or `none`. Alone, it lists the prices."""
+def price(dollars: str | None, as_json: bool, **target: object) -> None:
+    """Set or list the hourly prices of your own machines.
+
+    A new price applies from now on, and `none` removes a price. Without DOLLARS, the prices are listed.
+    """
     if dollars is not None:
         hourly = number_or_none(dollars.strip().removeprefix("$"), "DOLLARS")
-        reply = connect().request("POST", "/prices", {"hourly": hourly, **wish})
+        reply = connect().request("POST", "/prices", {"hourly": hourly, **target})
         report(reply, as_json, f"From now on, {reply['applies_to']} has {_rate(reply)}.")
-    elif any(wish.values()):
+    elif any(target.values()):
         raise click.UsageError("Give the price too, as in `skyweb usage price 2.50 --pool default`.")
     else:
         reply = connect().request("GET", "/prices")

@@ -1,3 +1,5 @@
+"""`skyweb users` and `skyweb audit`."""
+
 import io
 import os
 import stat
@@ -20,7 +22,7 @@ from skyweb.cli.options import (
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_list, report
 
 ROLE = click.Choice(["admin", "user", "viewer"], case_sensitive=False)
-MOST_CSV_BYTES = 2 << 20  # More than the server takes, so that its answer states the limit.
+MAX_CSV_BYTES = 2 << 20  # Above the server's limit, so that the server refuses an oversized file and explains why.
 
 
 @click.group(cls=ListingGroup)
@@ -40,7 +42,7 @@ def list_users(as_json: bool) -> None:
 @click.argument("name", type=NAME, required=False)
 @output_option
 def show(name: str | None, as_json: bool) -> None:
-    """Show a user, or yourself."""
+    """Show a user. Without a NAME, show yourself."""
     reply = connect().request("GET", f"/users/{name}" if name else "/me")
     if as_json:
         print_json(reply)
@@ -50,13 +52,13 @@ def show(name: str | None, as_json: bool) -> None:
 
 @users.command()
 @name_argument
-@click.option("--role", type=ROLE, default="user", show_default=True)
-@click.option("--email", default="")
-@click.option("--no-password", is_flag=True, help="For someone who uses single sign-on.")
-@click.option("--service-account", is_flag=True, help="For a program: it has tokens and no password.")
+@click.option("--role", type=ROLE, default="user", show_default=True, help="The user's role.")
+@click.option("--email", default="", help="The user's email address.")
+@click.option("--no-password", is_flag=True, help="Set no password, for someone who uses single sign-on.")
+@click.option("--service-account", is_flag=True, help="Create an account for a program, with tokens and no password.")
 @output_option
 def create(name: str, role: str, email: str, no_password: bool, service_account: bool, as_json: bool) -> None:
-    """Add a user. The password is asked for, or read from stdin."""
+    """Add a user. Type the password at the prompt, or pipe it in."""
     client = connect()
     password = None if no_password or service_account else read_secret(f"Password for {name}", twice=True)
     body = {"username": name, "password": password, "role": role, "email": email, "service_account": service_account}
@@ -67,8 +69,8 @@ def create(name: str, role: str, email: str, no_password: bool, service_account:
 
 @users.command()
 @name_argument
-@click.option("--role", type=ROLE)
-@click.option("--email", help="An empty one removes it.")
+@click.option("--role", type=ROLE, help="The new role.")
+@click.option("--email", help="The new email address. An empty value removes it.")
 @output_option
 def update(name: str, role: str | None, email: str | None, as_json: bool) -> None:
     """Change a user's role or email address."""
@@ -81,7 +83,10 @@ def update(name: str, role: str | None, email: str | None, as_json: bool) -> Non
 @name_argument
 @output_option
 def deactivate(name: str, as_json: bool) -> None:
-    """Lock a user out, until `activate`. Their running jobs carry on, and the others wait."""
+    """Lock a user out, until `activate`.
+
+    The user's running jobs continue, and their other jobs wait.
+    """
     report(connect().request("PATCH", f"/users/{name}", {"active": False}), as_json, f"Deactivated {name}.")
 
 
@@ -98,7 +103,7 @@ def activate(name: str, as_json: bool) -> None:
 @yes_option
 @output_option
 def delete(name: str, yes: bool, as_json: bool) -> None:
-    """Remove a user for good. Their jobs keep their history."""
+    """Remove a user permanently. The history of their jobs is kept."""
     confirm(f"Remove {name}, with their tokens and personal secrets?", yes)
     reply = connect().request("DELETE", f"/users/{name}")
     jobs = formatting.id_ranges(reply["unfinished_job_ids"])
@@ -107,7 +112,10 @@ def delete(name: str, yes: bool, as_json: bool) -> None:
 
 @users.command("change-password")
 def change_password() -> None:
-    """Change your password. From stdin, give the old one and the new one, a line each."""
+    """Change your own password.
+
+    To use stdin, give the old password on the first line and the new one on the second.
+    """
     client = connect()
     old = read_secret("Current password") if client.request("GET", "/me")["has_password"] else ""
     client.request("PUT", "/me/password", {"old_password": old, "password": read_secret("New password", twice=True)})
@@ -117,7 +125,7 @@ def change_password() -> None:
 @users.command("reset-password")
 @name_argument
 def reset_password(name: str) -> None:
-    """Set a user's password. It is asked for, or read from stdin."""
+    """Set a user's password. Type it at the prompt, or pipe it in."""
     client = connect()
     client.request("PUT", f"/users/{name}/password", {"password": read_secret(f"New password for {name}", twice=True)})
     notice(f"Set the password of {name}, and signed them out. Tokens that they made go on working.")
@@ -127,17 +135,19 @@ def reset_password(name: str) -> None:
 @click.argument("file", type=click.File("rb"))
 @output_option
 def import_users(file: BinaryIO, as_json: bool) -> None:
-    """Add all the users of a CSV file, such as SkyPilot's export, or none.
+    """Add users from a CSV file, such as SkyPilot's export.
+
+    If any row is invalid, nobody is added.
 
     Columns: username, password, password_hash, role, email, active, service_account.
     """
-    reply = connect().request("POST", "/users.csv", file.read(MOST_CSV_BYTES), file_name=file.name[-255:])
+    reply = connect().request("POST", "/users.csv", file.read(MAX_CSV_BYTES), file_name=file.name[-255:])
     report(reply, as_json, f"Added {formatting.counted(len(reply['created']), 'user')}.")
 
 
 @users.command("export")
 @click.argument("file", type=click.File("wb", lazy=True), default="-")
-@click.option("--password-hashes", is_flag=True, help="So that an import keeps everyone's password.")
+@click.option("--password-hashes", is_flag=True, help="Include password hashes, so that an import keeps passwords.")
 def export_users(file: BinaryIO, password_hashes: bool) -> None:
     """Write the users as CSV to FILE or stdout."""
     content = connect().export_users(password_hashes=password_hashes)
@@ -150,8 +160,8 @@ def export_users(file: BinaryIO, password_hashes: bool) -> None:
 
 @click.command()
 @click.option("--actor", help="Only what this user did.")
-@click.option("--action", help="`token.revoke`, or `token` for all of that kind.")
-@click.option("-l", "--limit", type=click.IntRange(1), default=50, show_default=True)
+@click.option("--action", help="Only this action, such as `token.revoke`, or `token` for all token actions.")
+@click.option("-l", "--limit", type=click.IntRange(1), default=50, show_default=True, help="How many entries to show.")
 @output_option
 def audit(actor: str | None, action: str | None, limit: int, as_json: bool) -> None:
     """Show who signed in and who changed what, newest first."""

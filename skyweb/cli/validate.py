@@ -1,4 +1,4 @@
-"""Commands that need no server."""
+"""`skyweb validate` and `skyweb schema`, which need no server."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import click
 
 from skyweb.cli.formatting import counted
 from skyweb.cli.options import output_option
-from skyweb.cli.output import harmless, notice, print_json
+from skyweb.cli.output import notice, print_json, strip_controls
 from skyweb.cli.overrides import override_options
 from skyweb.client import TaskFile
 from skyweb.client.submission import path_problems
@@ -20,7 +20,7 @@ from skyweb.spec.values import Parsed, Resources
 @output_option
 @override_options
 def validate(file: str, as_json: bool, overrides: Overrides) -> None:
-    """Check a task or pool file, offline."""
+    """Check a task or pool file, without contacting a server."""
     parsed = parse_task(TaskFile.read(file), overrides)
     summary = describe(parsed)
     summary["warnings"] += map(str, path_problems(parsed, file))
@@ -31,7 +31,7 @@ def validate(file: str, as_json: bool, overrides: Overrides) -> None:
         notice(f"Warning: {warning}")
     spec = parsed.spec
     stages = f" of {counted(len(spec.tasks), 'task')}" if len(spec.tasks) > 1 else ""
-    click.echo(harmless(f"{file} is a valid {spec.kind}{stages}."))
+    click.echo(strip_controls(f"{file} is a valid {spec.kind}{stages}."))
     if parsed.unsupported:
         notice(f"A launch would be refused because of {', '.join(dict.fromkeys(p.field for p in parsed.unsupported))}.")
 
@@ -43,6 +43,7 @@ def schema() -> None:
 
 
 def describe(parsed: Parsed) -> dict[str, Any]:
+    """The summary that `skyweb validate -o json` prints."""
     spec = parsed.spec
     return {
         "kind": spec.kind,

@@ -6,26 +6,26 @@ from typing import Any
 import click
 
 from skyweb.cli import formatting
-from skyweb.cli.options import NAME, ListingGroup, confirm, connect, needless_yes_option, output_option, yes_option
+from skyweb.cli.options import NAME, ListingGroup, confirm, connect, ignored_yes_option, output_option, yes_option
 from skyweb.cli.output import Reply, print_list, report
 from skyweb.client.task_file import read_input
 
-workspace_option = click.option("--workspace", help="The workspace that it belongs to.")
+workspace_option = click.option("--workspace", help="The workspace that owns it.")
 
 
 def _group(route: str, noun: str, about: str, how_to_start: str) -> click.Group:
     group = ListingGroup(route, help=about)
 
-    @group.command("list", help="List them, with the jobs that use each.")
+    @group.command("list", help=f"List each {noun}, with the jobs that use it.")
     @output_option
     def list_all(as_json: bool) -> None:
         reply = connect().read_all(f"/{route}")
         print_list(reply, as_json, map(_row, reply[route]), f"No {route} yet. {how_to_start}")
 
-    @group.command(help=f"Delete an unused {noun}. Its data goes too, if skyweb created it.")
+    @group.command(help=f"Delete an unused {noun}. If skyweb created it, its data is deleted too.")
     @click.argument("names", nargs=-1, required=True, type=NAME, metavar="NAME...")
     @workspace_option
-    @click.option("-p", "--purge", is_flag=True, help="Only forget it, and leave its data where it is.")
+    @click.option("-p", "--purge", is_flag=True, help="Remove only skyweb's record, and leave the data.")
     @yes_option
     @output_option
     def delete(names: tuple[str, ...], workspace: str | None, purge: bool, yes: bool, as_json: bool) -> None:
@@ -38,33 +38,38 @@ def _group(route: str, noun: str, about: str, how_to_start: str) -> click.Group:
     return group
 
 
-def _row(kept: Reply) -> Reply:
-    users = [kept["used_by"] and f"job {formatting.id_ranges(kept['used_by'])}"]
-    users += [f"pool {pool}" for pool in kept.get("used_by_pools", [])]
-    details = [kept["location"], kept.get("path"), "" if kept.get("persistent", True) else "temporary", kept["error"]]
-    row = {column: kept[column] for column in ("name", "status", "workspace", "owner")}
+def _row(item: Reply) -> Reply:
+    users = [item["used_by"] and f"job {formatting.id_ranges(item['used_by'])}"]
+    users += [f"pool {pool}" for pool in item.get("used_by_pools", [])]
+    details = [item["location"], item.get("path"), "" if item.get("persistent", True) else "temporary", item["error"]]
+    row = {column: item[column] for column in ("name", "status", "workspace", "owner")}
     return row | {"used by": ", ".join(filter(None, users)), "details": ", ".join(filter(None, details))}
 
 
-volumes = _group("volumes", "volume", "Keep folders that jobs mount by name.", "Try `skyweb volumes create data`.")
-storage = _group("storage", "bucket", "List and delete named buckets.", "Give a bucket a `name` in file_mounts.")
+volumes = _group("volumes", "volume", "Manage volumes: folders that outlive jobs.", "Try `skyweb volumes create data`.")
+storage = _group(
+    "storage",
+    "bucket",
+    "List and delete named storage: buckets that skyweb tracks.",
+    "Give a bucket a `name` in file_mounts.",
+)
 
 
 @volumes.command()
 @click.argument("subject", required=False, metavar="NAME|FILE")
-@click.option("-n", "--name", help="In place of the file's.")
-@click.option("--type", help="folder, shared or k8s-pvc. By default, what the other flags imply.")
-@click.option("-p", "--pool", help="By default, `default`.")
-@click.option("--worker", help="The one that holds it, if the pool has several.")
-@click.option("--path", help="A folder that exists: on --worker, or else on every worker of the pool.")
-@click.option("--infra", help="For a Kubernetes claim: k8s/NAME.")
-@click.option("--size", help="For a Kubernetes claim: 100Gi.")
-@click.option("--use-existing", is_flag=True, default=None, help="Use the Kubernetes claim of this name.")
+@click.option("-n", "--name", help="The volume's name. Overrides the name in FILE.")
+@click.option("--type", help="folder, shared or k8s-pvc. Default: inferred from the other options.")
+@click.option("-p", "--pool", help="The pool whose workers hold the volume. Default: `default`.")
+@click.option("--worker", help="The worker that holds the volume, if the pool has several.")
+@click.option("--path", help="An existing folder on --worker, or else on every worker of the pool.")
+@click.option("--infra", help="The cluster of a Kubernetes claim, as k8s/NAME.")
+@click.option("--size", help="The size of a Kubernetes claim, such as 100Gi.")
+@click.option("--use-existing", is_flag=True, default=None, help="Use the existing Kubernetes claim with this name.")
 @workspace_option
-@needless_yes_option
+@ignored_yes_option
 @output_option
 def create(subject: str | None, as_json: bool, **flags: Any) -> None:
-    """Create a volume, from flags or from a volume's YAML file."""
+    """Create a volume, from options or from a volume file."""
     from skyweb.spec.volumes import read_volume_file
 
     given = {key: value for key, value in flags.items() if value is not None}

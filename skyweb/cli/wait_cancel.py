@@ -1,4 +1,4 @@
-"""Commands that wait for jobs or stop them."""
+"""`skyweb jobs wait` and `skyweb jobs cancel`."""
 
 import sys
 from typing import Any
@@ -13,12 +13,13 @@ from skyweb.client import Target
 
 @click.command()
 @targets_argument
-@click.option("--timeout", type=DURATION, help="Give up after this long, with exit code 101: 90, 15m, 4h.")
+@click.option("--timeout", type=DURATION, help="Stop waiting after this long, such as 90s or 4h, and exit with 101.")
 @output_option
 def wait(targets: tuple[Target, ...], timeout: float | None, as_json: bool) -> None:
     """Wait until jobs or arrays have ended.
 
-    Exits 0 if all succeeded, 103 if any was cancelled, and otherwise 100.
+    An ID is a job's, such as 12, or an array's, such as A12. The exit code is 0 if all the jobs succeeded, 103 if any
+    was cancelled, and otherwise 100.
     """
     client = connect()
     try:
@@ -43,14 +44,17 @@ def wait(targets: tuple[Target, ...], timeout: float | None, as_json: bool) -> N
 
 @click.command()
 @click.argument("targets", nargs=-1, type=TARGET, metavar="[ID]...")
-@click.option("-n", "--name", help="The jobs of this name.")
-@click.option("-p", "--pool", help="The jobs in this pool.")
-@click.option("-a", "--all", "all_mine", is_flag=True, help="All your jobs.")
-@click.option("-u", "--all-users", is_flag=True, help="Everyone's jobs.")
+@click.option("-n", "--name", help="Cancel the jobs with this name.")
+@click.option("-p", "--pool", help="Cancel the jobs in this pool.")
+@click.option("-a", "--all", "all_mine", is_flag=True, help="Cancel all your jobs.")
+@click.option("-u", "--all-users", is_flag=True, help="Cancel everyone's jobs.")
 @yes_option
 @output_option
 def cancel(targets: tuple[Target, ...], yes: bool, as_json: bool, **choice: Any) -> None:
-    """Cancel jobs or arrays."""
+    """Cancel jobs or arrays.
+
+    An ID is a job's, such as 12, or an array's, such as A12. Give IDs, or one of the options that select jobs.
+    """
     if sum(map(bool, (targets, *choice.values()))) != 1:
         raise click.UsageError("Give exactly one of IDs, --name, --pool, --all and --all-users.")
     client = connect()

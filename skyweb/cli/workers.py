@@ -1,4 +1,4 @@
-"""The `skyweb pool` commands that are about single workers: joining, logs and care."""
+"""The `skyweb pool` commands for single workers: joining, setup logs, draining and removal."""
 
 import re
 import sys
@@ -9,20 +9,27 @@ import click
 
 from skyweb.cli.formatting import local_time
 from skyweb.cli.options import DURATION, confirm, connect, name_argument, output_option, yes_option
-from skyweb.cli.output import harmless, notice, print_json, print_list, report
+from skyweb.cli.output import notice, print_json, print_list, report, strip_controls
 from skyweb.client import Client, JoinToken, LogChunk, PoolEvent
 
-expiry_option = click.option("--expires-in", type=DURATION, help="How long machines can join with it: 15m, 4h, 7d.")
+expiry_option = click.option("--expires-in", type=DURATION, help="How long the join token is valid, such as 15m or 7d.")
 
 
 @click.command()
 @click.argument("name")
 @click.argument("chosen", nargs=-1, metavar="[WORKER]...")
-@click.option("--follow/--no-follow", default=True, help="Stay until each is ready or has failed (the default).")
+@click.option(
+    "--follow/--no-follow", default=True, help="Keep printing until each worker is ready or has failed (the default)."
+)
 @click.option("--tail", type=click.IntRange(min=0), metavar="N", help="Start from the last N lines; 0 means all.")
-@click.option("-s", "--sync-down", is_flag=True, help="Save the events and each worker's log, and list the files.")
-@click.option("--dir", "folder", type=click.Path(path_type=Path), help="Where to save; default ~/sky_logs/pool-NAME.")
-@click.option("--controller", is_flag=True, help="Show events instead, with what the provider printed.")
+@click.option("-s", "--sync-down", is_flag=True, help="Save the pool's events and each worker's log as files.")
+@click.option(
+    "--dir",
+    "folder",
+    type=click.Path(path_type=Path),
+    help="The folder for --sync-down. Default: ~/sky_logs/pool-NAME.",
+)
+@click.option("--controller", is_flag=True, help="Show the pool's events instead, with the provider's output.")
 @output_option
 def logs(
     name: str,
@@ -34,7 +41,10 @@ def logs(
     controller: bool,
     as_json: bool,
 ) -> None:
-    """Show the output of the pool's setup. A worker goes by its name or its number; without one, all are shown."""
+    """Show the output of the pool's setup script.
+
+    Give each WORKER by name or by number. Without one, all workers are shown.
+    """
     if folder and not sync_down:
         raise click.UsageError("--dir goes with --sync-down.")
     if as_json and (sync_down or not controller):
@@ -60,19 +70,24 @@ def logs(
 @expiry_option
 @output_option
 def join(name: str, expires_in: float | None, as_json: bool) -> None:
-    """Print the one line that joins a machine to the pool."""
-    joining = connect().create_join_token(name, expires_in=expires_in)
-    print_json(joining) if as_json else print_join_command(joining)
+    """Print the command that joins a machine to the pool."""
+    join_token = connect().create_join_token(name, expires_in=expires_in)
+    print_json(join_token) if as_json else print_join_command(join_token)
 
 
 @click.command()
 @name_argument
 @expiry_option
 @click.option("--list", "listing", is_flag=True, help="List the pool's tokens instead.")
-@click.option("--revoke", type=click.IntRange(min=1), metavar="ID", help="Revoke one. Workers that have joined stay.")
+@click.option(
+    "--revoke",
+    type=click.IntRange(min=1),
+    metavar="ID",
+    help="Revoke this join token. Workers that joined with it stay.",
+)
 @output_option
 def token(name: str, expires_in: float | None, listing: bool, revoke: int | None, as_json: bool) -> None:
-    """Print a new join token, and nothing else."""
+    """Create a join token for a pool, and print only the token."""
     if (expires_in is not None) + listing + bool(revoke) > 1:
         raise click.UsageError("Give only one of --expires-in, --list and --revoke.")
     client = connect()
@@ -81,8 +96,8 @@ def token(name: str, expires_in: float | None, listing: bool, revoke: int | None
         notice(f"Revoked join token {revoke}.")
         return
     if not listing:
-        joining = client.create_join_token(name, expires_in=expires_in)
-        print_json(joining) if as_json else click.echo(joining["token"])
+        join_token = client.create_join_token(name, expires_in=expires_in)
+        print_json(join_token) if as_json else click.echo(join_token["token"])
         return
     reply = client.read_all(f"/pools/{name}/tokens")
     times = {"made": "created_at", "expires": "expires_at", "revoked": "revoked_at"}
@@ -93,10 +108,13 @@ def token(name: str, expires_in: float | None, listing: bool, revoke: int | None
 @click.command()
 @click.argument("name")
 @click.argument("worker")
-@click.option("--evict/--no-evict", default=True, help="Move its running jobs (the default), or let them finish.")
+@click.option("--evict/--no-evict", default=True, help="Evict its running jobs (the default), or let them finish.")
 @output_option
 def drain(name: str, worker: str, evict: bool, as_json: bool) -> None:
-    """Give a worker no new jobs. Evicted jobs get TERM and the grace period, and start again elsewhere."""
+    """Stop giving a worker new jobs.
+
+    Evicted jobs get SIGTERM and the grace period, and then start again on another worker.
+    """
     reply = connect().drain_worker(name, worker, evict=evict)
     report(reply, as_json, f"Worker {worker} is draining. `skyweb pool undrain {name} {worker}` puts it back.")
 
@@ -106,7 +124,10 @@ def drain(name: str, worker: str, evict: bool, as_json: bool) -> None:
 @click.argument("worker")
 @output_option
 def undrain(name: str, worker: str, as_json: bool) -> None:
-    """Put back a worker that was drained, set aside or unhealthy."""
+    """Put a worker back in service.
+
+    Use this after a drain, after failed launches or after a failed health check.
+    """
     report(connect().undrain_worker(name, worker), as_json, f"Worker {worker} is back in service.")
 
 
@@ -116,16 +137,19 @@ def undrain(name: str, worker: str, as_json: bool) -> None:
 @yes_option
 @output_option
 def remove(name: str, worker: str, yes: bool, as_json: bool) -> None:
-    """Evict a worker's jobs, and remove it. A pool with a size makes another."""
+    """Evict a worker's jobs, and remove the worker.
+
+    A pool that gets its machines from infra creates a replacement.
+    """
     confirm(f"Remove worker {worker}, and move its jobs?", yes)
     report(connect().remove_worker(name, worker), as_json, f"Worker {worker} is being removed.")
 
 
-def print_join_command(joining: JoinToken) -> None:
-    notice(f"Run this on each machine, before {local_time(joining['expires_at'])}. It needs curl and Python 3.10:")
-    click.echo(harmless(joining["join_command"]))
+def print_join_command(join_token: JoinToken) -> None:
+    notice(f"Run this on each machine, before {local_time(join_token['expires_at'])}. It needs curl and Python 3.10:")
+    click.echo(strip_controls(join_token["join_command"]))
     notice("Once it has joined, the same line with --systemd at its end prints a unit that keeps it running.")
-    if re.search(r"//(localhost|127\.[0-9.]+|\[::1\])[:/]", joining["join_command"]):
+    if re.search(r"//(localhost|127\.[0-9.]+|\[::1\])[:/]", join_token["join_command"]):
         notice(
             "That address works on the server's machine alone. For others, use SSH infra, or start the server with"
             " SKYWEB_PUBLIC_URL, and with a proxy or `--host 0.0.0.0`."
@@ -157,9 +181,9 @@ def _save(client: Client, name: str, workers: list[str], tail: int | None, folde
 
 
 def _as_text(events: list[PoolEvent]) -> str:
-    """Oldest first, as a log is."""
+    """Formats events, which the API lists newest first, as log lines with the oldest first."""
     lines = (
         f"{local_time(event['at'])}  {event['message']}" + (f" ({event['actor']})" if event["actor"] else "")
         for event in reversed(events)
     )
-    return harmless("\n".join(line.replace("\n", "\n    ") for line in lines))
+    return strip_controls("\n".join(line.replace("\n", "\n    ") for line in lines))

@@ -1,10 +1,14 @@
+"""`skyweb workspaces`: workspaces and their members."""
+
 import click
 
 from skyweb.cli.options import NAME, ListingGroup, confirm, connect, name_argument, output_option, yes_option
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_list, report, shorten
 
 infra_option = click.option(
-    "--allowed-infra", metavar="LIST", help="Where its pools may run, such as local,ssh/lab. Also: ssh, any, none."
+    "--allowed-infra",
+    metavar="LIST",
+    help="The infra that its pools may use: a list such as local,ssh/lab,aws, or any, or none.",
 )
 
 
@@ -36,19 +40,19 @@ def show(name: str, as_json: bool) -> None:
 
 @workspaces.command()
 @name_argument
-@click.option("--private", is_flag=True, help="Only its members and admins see it.")
-@click.option("--member", "members", metavar="USER", multiple=True, help="Repeat it for each.")
+@click.option("--private", is_flag=True, help="Let only its members and admins see the workspace.")
+@click.option("--member", "members", metavar="USER", multiple=True, help="Add this user as a member. Repeatable.")
 @infra_option
 @output_option
 def create(name: str, private: bool, members: tuple[str, ...], allowed_infra: str | None, as_json: bool) -> None:
-    """Make a workspace."""
+    """Create a workspace."""
     body = {"name": name, "private": private, "members": members} | _infra_field(allowed_infra)
     report(connect().request("POST", "/workspaces", body), as_json, f"Created workspace {name}.")
 
 
 @workspaces.command()
 @name_argument
-@click.option("--private/--open", default=None, help="Whether only its members and admins see it.")
+@click.option("--private/--open", default=None, help="Let only members and admins see it, or everyone.")
 @infra_option
 @output_option
 def update(name: str, private: bool | None, allowed_infra: str | None, as_json: bool) -> None:
@@ -73,7 +77,7 @@ def add_member(name: str, user: str, as_json: bool) -> None:
 @click.argument("user", type=NAME)
 @output_option
 def remove_member(name: str, user: str, as_json: bool) -> None:
-    """Take a user out of a workspace. Their jobs there carry on."""
+    """Remove a user from a workspace. Their jobs in it continue."""
     reply = connect().request("DELETE", f"/workspaces/{name}/members/{user}")
     is_open = " It is open, so they still see it." * (not reply["private"])
     report(reply, as_json, f"{user} is not a member of {name}.{is_open}")

@@ -1,9 +1,9 @@
-"""skyweb's Python client, which the command line uses too. docs/reference/python.md is its manual.
+"""skyweb's Python client, which the CLI also uses. It is documented in docs/reference/python.md.
 
-The names in `__all__` are public and stay; the modules behind them may change.
+The names in `__all__` are the public interface. The modules that define them may change.
 """
 
-from typing import TYPE_CHECKING  # noqa: I001 (it would give each name a line)
+from typing import TYPE_CHECKING  # noqa: I001 (sorting would put each imported name on its own line)
 
 from skyweb.client.client import Client, JobFilters, Target, Targets
 from skyweb.client.errors import ApiError, ClientError, Unreachable
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """These two are loaded on first use, so that commands which read no task file start sooner."""
+        """Imports `Overrides` and `SpecError` on first use, so that commands with no task file start faster."""
         if name not in ("Overrides", "SpecError"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from skyweb.spec import values

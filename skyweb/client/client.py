@@ -1,3 +1,5 @@
+"""`Client`, which has a method for each common operation of the REST API."""
+
 import json
 import math
 import os
@@ -8,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from skyweb.client import replies
-from skyweb.client.connection import PATIENCE, Connection, Retries
+from skyweb.client.connection import RETRY_FOR, Connection, Retries
 from skyweb.client.errors import ClientError, Unreachable
 from skyweb.client.login import find_login
 from skyweb.client.replies import LogChunk, StatusUpdate
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from skyweb.spec.values import Overrides
 
 PAGE_SIZE = 1000
-WAIT_SLICE = 30.0
+WAIT_POLL_SECONDS = 30.0
 
 Target = int | str  # A job's id, or an array's, as in "A12".
 Targets = Target | Iterable[Target]
@@ -40,9 +42,10 @@ class JobFilters(TypedDict, total=False):
 
 
 class Client:
-    """Talks to one server. Notices go to `on_notice`; `on_progress` gets an upload's bytes sent and its total.
+    """A client of one server.
 
-    `secret_files` are left out of the folders that it uploads.
+    `on_notice` receives warnings and progress messages. `on_progress` receives an upload's bytes sent and its total
+    size. The files in `secret_files` are left out of every folder that is uploaded.
     """
 
     def __init__(
@@ -61,7 +64,7 @@ class Client:
         self._warned: set[str] = set()
 
     def request(self, method: str, path: str, /, body: object = None, **query: object) -> Any:
-        """Any route, by its path under `/api/v1`. It is tried once, and gives the reply's JSON."""
+        """Call any route, by its path under `/api/v1`, and return the reply's JSON. A failure is not retried."""
         method = method.upper()
         reply = self._connection.call(method, "/" + path.removeprefix("/"), body, query=query)
         if method != "GET" and isinstance(reply, dict):
@@ -69,7 +72,7 @@ class Client:
         return reply
 
     def read_all(self, path: str, /, *, limit: int | None = None, **query: object) -> Any:
-        """The pages of any list as one reply: its first `limit` rows, or all of them for None."""
+        """Fetch the pages of a list and merge them into one reply, with at most `limit` rows if that is given."""
         rows: list[object] = []
         while True:
             page_size = PAGE_SIZE if limit is None else min(limit - len(rows), PAGE_SIZE)
@@ -93,8 +96,8 @@ class Client:
     ) -> replies.Submitted:
         """Submit a task file, and return once the server has committed it."""
         body = self.prepare(task, overrides, command_line=command_line)
-        placement = {"pool": pool, "num_jobs": num_jobs, "after": _flat(after), "workspace": workspace}
-        return self._submit("/jobs", body | _given(placement))
+        placement = {"pool": pool, "num_jobs": num_jobs, "after": _flatten(after), "workspace": workspace}
+        return self._submit("/jobs", body | _without_none(placement))
 
     def prepare(
         self,
@@ -104,7 +107,10 @@ class Client:
         as_pool: bool = False,
         command_line: Sequence[str] = (),
     ) -> dict[str, Any]:
-        """Parse a file, upload its local paths, and give the request's body. A bad file raises `SpecError` first."""
+        """Parse a task file, upload its local paths, and return the body of the request that submits it.
+
+        A bad file raises `SpecError` before anything is uploaded.
+        """
         from skyweb.client.submission import check_locally, file_with_secrets, request_body
         from skyweb.client.uploads import upload
         from skyweb.spec.unsupported import DEPENDS
@@ -114,20 +120,20 @@ class Client:
         settled_by_server = tuple(DEPENDS.values())  # Only it knows the infra.
         self._warn(str(one) for one in parsed.warnings if not one.message.startswith(settled_by_server))
         paths = dict.fromkeys(path for stage in parsed.spec.tasks for path in stage.local_paths)
-        body = request_body(task, overrides, parsed, command_line)  # First: the tree may change during a long upload.
+        body = request_body(task, overrides, parsed, command_line)  # Before uploading: the git state may change.
         secret_files = [*self._secret_files, *filter(None, [file_with_secrets(task, parsed)])]
         return body | {
             "uploads": {path: upload(self._connection, path, self._progress, secret_files) for path in paths}
         }
 
     def upload(self, path: str | Path) -> str:
-        """Send a file or a folder, less what its ignore rules leave out, and give its digest."""
+        """Upload a file or a folder, except what its ignore rules exclude, and return the upload's digest."""
         from skyweb.client.uploads import upload
 
         return upload(self._connection, str(path), self._progress, self._secret_files)
 
     def jobs(self, *, limit: int | None = 50, **filters: Unpack[JobFilters]) -> replies.JobList:
-        """The newest `limit` jobs that match the filters of `GET /jobs`; all of them for None."""
+        """List the newest `limit` jobs that match the filters of `GET /jobs`. With `limit=None`, list them all."""
         if unknown := filters.keys() - JobFilters.__annotations__:
             raise TypeError(f"{min(unknown)!r} is not a filter. Use {', '.join(JobFilters.__annotations__)}.")
         return self.read_all("/jobs", limit=limit, **filters)
@@ -148,17 +154,17 @@ class Client:
         attempt: int | None = None,
         node: int | None = None,
     ) -> Iterator[LogChunk | StatusUpdate]:
-        """The job's output, and each change of its status. A followed log outlasts any outage."""
+        """Yield the job's output, and each change of its status. With `follow`, reconnect after any outage."""
         return self._log(f"/jobs/{job_id}/logs", follow, tail=tail, task=task, attempt=attempt, node=node)
 
     def wait(self, *targets: Targets, timeout: float | None = None) -> replies.Waited:
-        """Wait until all have ended, through any outage. After `timeout` seconds `done` is false."""
+        """Wait until all the targets have ended, retrying through outages. On a timeout, `done` is false."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         retries = Retries(self._connection, math.inf)
         reply: replies.Waited = {"done": False, "status_counts": {}}
-        job_ids = _flat(*targets)
+        job_ids = _flatten(*targets)
         while True:
-            seconds = max(0, min(deadline - time.monotonic(), WAIT_SLICE))
+            seconds = max(0, min(deadline - time.monotonic(), WAIT_POLL_SECONDS))
             body = {"job_ids": job_ids, "timeout": seconds}
             try:
                 reply = self._connection.call("POST", "/jobs/wait", body, timeout=seconds + 15)
@@ -171,30 +177,30 @@ class Client:
     def cancel(
         self, *targets: Targets, name: str = "", pool: str = "", all_mine: bool = False, all_users: bool = False
     ) -> replies.Cancelled:
-        """Cancel by exactly one of the five."""
-        choices = {"job_ids": _flat(*targets), "name": name, "pool": pool, "all": all_mine, "all_users": all_users}
-        # An empty list counts as given, so that it can never widen to the other choice.
+        """Cancel jobs. Select them with exactly one of `targets`, `name`, `pool`, `all_mine` and `all_users`."""
+        choices = {"job_ids": _flatten(*targets), "name": name, "pool": pool, "all": all_mine, "all_users": all_users}
+        # Send an empty list of ids too. If it were dropped, `cancel([], pool="p")` would cancel all of the pool's jobs.
         body = {choice: value for choice, value in choices.items() if value or (choice == "job_ids" and targets)}
-        # Only ids are safe to repeat: the others could catch jobs that were submitted meanwhile.
-        return self._connection.call("POST", "/jobs/cancel", body, patience=PATIENCE if targets else None)
+        # Retry only a request by id. Any other selector could match jobs that were submitted since the first try.
+        return self._connection.call("POST", "/jobs/cancel", body, retry_for=RETRY_FOR if targets else None)
 
     def retry(self, *targets: Targets) -> replies.Submitted:
-        """Run ended jobs again as new ones; of an array, the members that did not succeed."""
-        return self._submit("/jobs/retry", {"job_ids": _flat(*targets)})
+        """Run ended jobs again as new jobs. For an array, retry only the members that did not succeed."""
+        return self._submit("/jobs/retry", {"job_ids": _flatten(*targets)})
 
     def set_priority(self, *targets: Targets, priority: int) -> replies.Changed:
-        """Of those that wait."""
-        return self.request("POST", "/jobs/priority", {"job_ids": _flat(*targets), "priority": priority})
+        """Change the priority of the targets that are still waiting."""
+        return self.request("POST", "/jobs/priority", {"job_ids": _flatten(*targets), "priority": priority})
 
     def hold(self, *targets: Targets) -> replies.Changed:
-        """Keep those that wait from starting, until `release`."""
-        return self.request("POST", "/jobs/hold", {"job_ids": _flat(*targets)})
+        """Keep the targets that are still waiting from starting, until `release` is called."""
+        return self.request("POST", "/jobs/hold", {"job_ids": _flatten(*targets)})
 
     def release(self, *targets: Targets) -> replies.Changed:
-        return self.request("POST", "/jobs/release", {"job_ids": _flat(*targets)})
+        return self.request("POST", "/jobs/release", {"job_ids": _flatten(*targets)})
 
     def download(self, job_id: int, folder: str | Path, *, task: int | str | None = None) -> replies.Outputs:
-        """Fetch the job's saved $SKYWEB_OUTPUT into a folder, and give the list of its files."""
+        """Download the job's saved $SKYWEB_OUTPUT into a folder, and return the list of its files."""
         from skyweb.client.outputs import download
 
         return download(self._connection, job_id, local_path(folder), task)
@@ -215,20 +221,20 @@ class Client:
         mode: Literal["rolling", "blue_green"] | None = None,
         workspace: str | None = None,
     ) -> replies.AppliedPool:
-        """Make or update a pool from its file. It returns at once, and jobs can be sent while the workers start."""
+        """Create or update a pool from its file. This does not wait: jobs can be submitted while workers start."""
         body = self.prepare(task, overrides, as_pool=True) | {"command": None, "git_commit": None}
         body |= {"workers": workers, "mode": mode, "workspace": workspace}
-        return self.request("PUT", _pool_path(name), _given(body))
+        return self.request("PUT", _pool_path(name), _without_none(body))
 
     def resize_pool(self, name: str, workers: int) -> replies.AppliedPool:
         return self.request("PUT", _pool_path(name), {"workers": workers})
 
     def create_pool(self, name: str, *, workspace: str | None = None) -> replies.Pool:
-        """Make an empty pool, which machines join by hand: see `create_join_token`."""
+        """Create an empty pool, which machines join by hand: see `create_join_token`."""
         return self.request("POST", "/pools", {"name": name, "workspace": workspace})
 
     def down_pool(self, name: str, *, force: bool = False, purge: bool = False) -> replies.Pool:
-        """Begin to remove a pool. `force` ends its jobs, and `purge` does not wait for machines to be cleaned up."""
+        """Start removing a pool. `force` ends its jobs, and `purge` does not wait for machines to be cleaned up."""
         return self.request("DELETE", _pool_path(name), force=force, purge=purge)
 
     def set_health_check(self, pool: str, script: str, *, interval: float = 60) -> replies.Pool:
@@ -236,17 +242,17 @@ class Client:
         return self.request("PUT", f"{_pool_path(pool)}/health-check", {"script": script, "interval": interval})
 
     def pool_events(self, pool: str, *, worker: str | None = None, limit: int | None = None) -> list[replies.PoolEvent]:
-        """Newest first: `limit` of them, or all for None."""
+        """List the pool's newest `limit` events, newest first. With `limit=None`, list them all."""
         return self.read_all(f"{_pool_path(pool)}/events", limit=limit, worker=worker)["events"]
 
     def create_join_token(self, pool: str, *, expires_in: float | None = None) -> replies.JoinToken:
-        """Make a join token, and the command that joins a machine with it."""
-        return self.request("POST", f"{_pool_path(pool)}/tokens", _given({"expires_in": expires_in}))
+        """Create a join token, and return it with the shell command that joins a machine to the pool."""
+        return self.request("POST", f"{_pool_path(pool)}/tokens", _without_none({"expires_in": expires_in}))
 
     def worker_logs(
         self, pool: str, worker: str, *, follow: bool = False, tail: int | None = None
     ) -> Iterator[LogChunk | StatusUpdate]:
-        """The output of the pool's setup on one worker. Following ends when it is ready or has failed."""
+        """Yield the output of the pool's setup on one worker. Following ends when the worker is ready or failed."""
         return self._log(f"{_pool_path(pool, worker)}/logs", follow, tail=tail)
 
     def drain_worker(self, pool: str, worker: str, *, evict: bool = True) -> replies.Pool:
@@ -259,27 +265,27 @@ class Client:
         return self.request("DELETE", _pool_path(pool, worker))
 
     def export_users(self, *, password_hashes: bool = False) -> bytes:
-        """For admins: a CSV file that `POST /users.csv` takes. With the hashes, people keep their passwords."""
+        """Export the users as a CSV file for `POST /users.csv`. Admins only. Hashes let users keep passwords."""
         query = {"password_hashes": True} if password_hashes else {}
         with self._connection.open("GET", "/users.csv", query=query) as response:
             return response.read()
 
     def _warn(self, warnings: Iterable[str]) -> None:
-        """Each once: the server repeats those of the local parse."""
+        """Shows each warning only once, because the server repeats the warnings of the client's own parse."""
         for warning in warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
                 self._connection.notify(f"Warning: {warning}")
 
     def _read(self, path: str, **query: object) -> Any:
-        # Patient only with a server that has answered before, as between a launch and following its log.
-        patience = PATIENCE if self._connection.was_reached else None
-        return self._connection.call("GET", path, query=query, patience=patience)
+        # Retry only if this client has reached the server before, so that a wrong URL fails at once.
+        retry_for = RETRY_FOR if self._connection.was_reached else None
+        return self._connection.call("GET", path, query=query, retry_for=retry_for)
 
     def _submit(self, path: str, body: dict[str, Any]) -> replies.Submitted:
         headers = {"Idempotency-Key": os.urandom(16).hex()}
         try:
-            reply = self._connection.call("POST", path, body, headers=headers, patience=PATIENCE)
+            reply = self._connection.call("POST", path, body, headers=headers, retry_for=RETRY_FOR)
         except Unreachable as error:
             if not self._connection.was_reached:
                 raise
@@ -289,7 +295,7 @@ class Client:
 
     def _log(self, path: str, follow: bool, **selection: object) -> Iterator[LogChunk | StatusUpdate]:
         query = {"format": "frames", "follow": follow, **selection}
-        retries = Retries(self._connection, math.inf if follow else PATIENCE)
+        retries = Retries(self._connection, math.inf if follow else RETRY_FOR)
         latest = None
         while True:
             try:
@@ -309,7 +315,7 @@ class Client:
                 retries.pause_or_raise(error)
 
     def _frames(self, path: str, query: dict[str, Any]) -> Iterator[tuple[dict[str, Any], bytes]]:
-        """Whole frames only. The reader stops at the last one, so reaching the end means a cut."""
+        """Yields each complete frame. The caller stops at the final frame, so the end of the body is an error."""
         with self._connection.open("GET", path, query=query) as response:
             while (line := response.readline()).endswith(b"\n"):
                 try:
@@ -323,19 +329,19 @@ class Client:
         raise Unreachable(f"Lost the connection to {self.url}.")
 
 
-def _flat(*targets: Targets) -> list[Target]:
-    """A text is one target, and never its characters."""
+def _flatten(*targets: Targets) -> list[Target]:
+    """Flattens ids and lists of ids. A string such as "A12" is one id, not a list of characters."""
     lists = (each if isinstance(each, Iterable) and not isinstance(each, str) else [each] for each in targets)
     return [one for each in lists for one in each]
 
 
 def _pool_path(*names: str) -> str:
-    """Of a pool, or of a pool's worker."""
+    """The API path of a pool or, given two names, of one of its workers."""
     for name in map(str, names):
-        if name in ("", ".", "..") or "/" in name:  # It would be another route.
+        if name in ("", ".", "..") or "/" in name:  # The path would then match a different route.
             raise ClientError(f"{name!r} is not the name of a pool or a worker.")
     return "/pools/" + "/workers/".join(map(str, names))
 
 
-def _given(fields: dict[str, Any]) -> dict[str, Any]:
+def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}

@@ -1,4 +1,4 @@
-"""HTTP to one server, and when to try again."""
+"""HTTP requests to one server, with retries and proxy support."""
 
 import base64
 import contextlib
@@ -15,10 +15,10 @@ from skyweb import API_VERSION, API_VERSION_HEADER, __version__
 from skyweb.addresses import is_loopback
 from skyweb.client.errors import ApiError, ClientError, Unreachable
 
-PATIENCE = 60.0  # Seconds of failures until a request that is safe to repeat is given up.
-FIRST_CONTACT_PATIENCE = 1.0
+RETRY_FOR = 60.0  # Seconds for which an idempotent request is retried.
+FIRST_CONTACT_RETRY_FOR = 1.0  # Replaces RETRY_FOR until the server has been reached once.
 CONNECT_TIMEOUT = 5.0
-READ_TIMEOUT = 60.0  # Well above the 15 s between a followed log's keep-alives.
+READ_TIMEOUT = 60.0  # Must exceed the 15 s between the keep-alives of a followed log.
 
 
 class Connection:
@@ -29,10 +29,10 @@ class Connection:
         self._token = token
 
     def call(
-        self, method: str, path: str, body: object = None, *, patience: float | None = None, **options: Any
+        self, method: str, path: str, body: object = None, *, retry_for: float | None = None, **options: Any
     ) -> Any:
-        """The reply's JSON. Give `patience` only to a request that is safe to repeat."""
-        retries = Retries(self, patience or 0)
+        """Returns the reply's JSON, retrying for `retry_for` seconds. Pass that only for an idempotent request."""
+        retries = Retries(self, retry_for or 0)
         while True:
             try:
                 with self.open(method, path, body, **options) as response:
@@ -57,7 +57,7 @@ class Connection:
         headers: Mapping[str, str] | None = None,
         timeout: float = READ_TIMEOUT,
     ) -> Iterator[http.client.HTTPResponse]:
-        """One try. Trouble while the caller reads the response also becomes `Unreachable`."""
+        """Sends one request, with no retry. A network error while the caller reads also raises `Unreachable`."""
         address = urlsplit(self.url)
         target = f"{address.path}/api/v1{quote(path, errors='replace')}{_query_string(query or {})}"
         headers = {"User-Agent": f"skyweb/{__version__}", API_VERSION_HEADER: str(API_VERSION), **(headers or {})}
@@ -66,15 +66,15 @@ class Connection:
         if body is not None:
             headers["Content-Type"] = "application/octet-stream" if isinstance(body, bytes) else "application/json"
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        with contextlib.closing(self._connect(address, min(timeout, CONNECT_TIMEOUT))) as link:
+        with contextlib.closing(self._connect(address, min(timeout, CONNECT_TIMEOUT))) as http_connection:
             try:
-                link.sock.settimeout(timeout)
-                # A server that refuses a body closes early, and its answer says why.
+                http_connection.sock.settimeout(timeout)
+                # A server that rejects the body closes the connection early. Read its response anyway, for the reason.
                 with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-                    link.request(method, target, data, headers)
-                with link.getresponse() as response:
+                    http_connection.request(method, target, data, headers)
+                with http_connection.getresponse() as response:
                     if response.status >= 300:
-                        raise self._refusal(path, response)
+                        raise self._api_error(path, response)
                     yield response
             except (OSError, http.client.HTTPException) as error:
                 raise Unreachable(f"Lost the connection to {self.url} ({_cause(error)}).") from None
@@ -83,33 +83,34 @@ class Connection:
         return ClientError(f"What answers at {self.url} is not skyweb. Check SKYWEB_URL.")
 
     def _connect(self, address: SplitResult, timeout: float) -> http.client.HTTPConnection:
-        kind = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
+        connection_class = http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
         if proxy := proxy_for(address):
-            link = kind(proxy.hostname or "", proxy.port or 80, timeout=timeout)
+            http_connection = connection_class(proxy.hostname or "", proxy.port or 80, timeout=timeout)
             login = base64.b64encode(f"{unquote(proxy.username or '')}:{unquote(proxy.password or '')}".encode())
             headers = {"Proxy-Authorization": f"Basic {login.decode()}"} if proxy.username else {}
-            link.set_tunnel(address.hostname or "", address.port or 443, headers)
+            http_connection.set_tunnel(address.hostname or "", address.port or 443, headers)
         else:
-            link = kind(address.netloc, timeout=timeout)
+            http_connection = connection_class(address.netloc, timeout=timeout)
         try:
-            link.connect()
+            http_connection.connect()
         except (OSError, UnicodeError, http.client.HTTPException) as error:
-            link.close()
+            http_connection.close()
             if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
                 raise ClientError(f"No secure connection to {self.url}: {_cause(error)}.") from None
             advice = "" if self.was_reached else " Start it with `skyweb up`, or set SKYWEB_URL."
-            advice = " The way is through HTTPS_PROXY; list the host in NO_PROXY to go directly." if proxy else advice
+            if proxy:
+                advice = " The request used HTTPS_PROXY. To connect directly, add the host to NO_PROXY."
             raise Unreachable(f"No server answers at {self.url} ({_cause(error)}).{advice}") from None
         self.was_reached = True
-        return link
+        return http_connection
 
-    def _refusal(self, path: str, response: http.client.HTTPResponse) -> ApiError:
+    def _api_error(self, path: str, response: http.client.HTTPResponse) -> ApiError:
         try:
             reply = dict(json.loads(response.read(1_000_000)))
             message = str(reply["detail"])
         except (ValueError, TypeError, KeyError):
             reply, message = {}, f"{self.url} answered {response.status} {response.reason}."
-            if location := response.getheader("Location"):  # Never followed: the token would go along.
+            if location := response.getheader("Location"):  # Following it could leak the token to another host.
                 message += f" It points to {location}."
             if response.status < 400 or response.status == 404:
                 message += " Check SKYWEB_URL."
@@ -119,37 +120,37 @@ class Connection:
 
 
 class Retries:
-    """Paces the tries through an outage, and tells the user of it once."""
+    """Sleeps between retries with a growing delay, and notifies the user once for each outage."""
 
-    def __init__(self, connection: Connection, patience: float) -> None:
+    def __init__(self, connection: Connection, retry_for: float) -> None:
         self._connection = connection
-        self._patience = patience
+        self._retry_for = retry_for
         self._failing_since: float | None = None
-        self._has_told = False
+        self._has_notified = False
 
     def pause_or_raise(self, error: ClientError) -> None:
-        is_passing = isinstance(error, ApiError) and error.status >= 500 and error.status not in (501, 507)
-        if not (is_passing or isinstance(error, Unreachable)):
+        is_transient = isinstance(error, ApiError) and error.status >= 500 and error.status not in (501, 507)
+        if not (is_transient or isinstance(error, Unreachable)):
             raise error
         if self._failing_since is None:
             self._failing_since = time.monotonic()
         failing_for = time.monotonic() - self._failing_since
         was_reached = self._connection.was_reached
-        if failing_for >= (self._patience if was_reached else min(self._patience, FIRST_CONTACT_PATIENCE)):
+        if failing_for >= (self._retry_for if was_reached else min(self._retry_for, FIRST_CONTACT_RETRY_FOR)):
             raise error
-        if was_reached and not self._has_told:
+        if was_reached and not self._has_notified:
             self._connection.notify(f"{error} Trying again...")
-            self._has_told = True
+            self._has_notified = True
         time.sleep(min(0.1 + failing_for / 2, 2))
 
     def succeeded(self) -> None:
-        if self._has_told:
+        if self._has_notified:
             self._connection.notify("Reconnected.")
-        self._failing_since, self._has_told = None, False
+        self._failing_since, self._has_notified = None, False
 
 
 def proxy_for(address: SplitResult) -> SplitResult | None:
-    """HTTPS_PROXY, unless the server is on this machine or in NO_PROXY."""
+    """The proxy in HTTPS_PROXY, or None if the URL is plain http, is a loopback address, or matches NO_PROXY."""
     setting = os.environ.get("https_proxy", os.environ.get("HTTPS_PROXY", "")).strip()
     if address.scheme != "https" or not setting:
         return None

@@ -1,15 +1,18 @@
+"""The exceptions that the client raises."""
+
+
 class ClientError(Exception):
-    """Its text is written for the user."""
+    """The base class of the client's errors. The message is written for the user to read."""
 
 
 class Unreachable(ClientError):
-    """No whole answer came."""
+    """The server could not be reached, or the connection broke before the reply was complete."""
 
 
 class ApiError(ClientError):
-    """The server answered with an error. `reply` is its JSON, or empty if something else answered."""
+    """An HTTP error response. `reply` is its JSON, or is empty if it did not come from skyweb, as from a proxy."""
 
-    # With defaults it can be unpickled, as when it leaves a worker of `multiprocessing`.
+    # Unpickling passes only the message, so the other arguments need defaults. `multiprocessing` pickles exceptions.
     def __init__(
         self, message: str, *, status: int = 0, path: str = "", reply: dict[str, object] | None = None
     ) -> None:

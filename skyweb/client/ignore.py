@@ -1,4 +1,4 @@
-"""Which of a folder's files travel, and why the others do not."""
+"""Chooses which files of a folder to upload, by `.skyignore` or `.gitignore`, and records why others are left out."""
 
 import re
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ MAX_IGNORE_FILE_BYTES = 1024 * 1024
 @dataclass
 class Selection:
     entries: list[archive.Entry] = field(default_factory=list)
-    left_out: dict[str, list[str]] = field(default_factory=dict)  # The cause -> names; a folder's ends in `/`.
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # Cause -> excluded names. Folders end in `/`.
     warnings: list[str] = field(default_factory=list)
 
 
@@ -31,7 +31,11 @@ def select(source: Path, secret_files: Iterable[Path] = ()) -> Selection:
     if not root.is_dir():
         return Selection(archive.scan(root))
     selection = Selection()
-    rules = _SkyRules(root / ".skyignore", selection.warnings) if (root / ".skyignore").is_file() else _GitRules(root)
+    rules = (
+        _SkyignoreRules(root / ".skyignore", selection.warnings)
+        if (root / ".skyignore").is_file()
+        else _GitignoreRules(root)
+    )
     private = {file.resolve(): "secrets in plain text" for file in secret_files} | {own_state: "SKYWEB_HOME"}
     causes = {str(path.relative_to(root)): cause for path, cause in private.items() if path.is_relative_to(root)}
 
@@ -45,15 +49,15 @@ def select(source: Path, secret_files: Iterable[Path] = ()) -> Selection:
     return selection
 
 
-class _SkyRules:
-    """`.skyignore` holds shell globs: unlike git's, they have no `!`, and `*` skips a leading dot."""
+class _SkyignoreRules:
+    """`.skyignore` holds shell globs. Unlike in `.gitignore`, `!` negates nothing and `*` skips dotfiles."""
 
     def __init__(self, file: Path, warnings: list[str]) -> None:
         self._file = str(file)
         self._patterns: list[tuple[re.Pattern[str], bool]] = []
         for number, line in enumerate(map(str.strip, _lines(file)), 1):
             if line.startswith("!"):
-                warnings.append(f"{file}:{number}: `!` brings nothing back in .skyignore. Narrow the other lines.")
+                warnings.append(f"{file}:{number}: `!` negates nothing in .skyignore. Narrow the other patterns.")
             if line and not line.startswith("#"):
                 try:
                     self._patterns.append((_compile_glob(line), line.endswith("/")))
@@ -66,13 +70,13 @@ class _SkyRules:
         return self._file if matches else None
 
 
-class _GitRules:
-    """Git's own answer inside a checkout or submodule, and the `.gitignore` files elsewhere."""
+class _GitignoreRules:
+    """Asks git what is ignored inside a checkout or submodule, and reads the `.gitignore` files elsewhere."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._ignored_by_git: dict[str, str] = {}
-        # For each folder, the `.gitignore` files that count there, nearest first; None where git has answered.
+        # Folder -> the `.gitignore` files that apply in it, nearest first, or None if git decides for that folder.
         self._specs: dict[str, list[tuple[str, GitIgnoreSpec]] | None] = {}
         self._enter("", [])
 
@@ -80,9 +84,9 @@ class _GitRules:
         specs = self._specs[name[: name.rfind("/") + 1]]
         cause = self._ignored_by_git.get(name)
         for prefix, spec in specs or []:
-            verdict = spec.check_file(name.removeprefix(prefix) + "/" * is_folder).include
-            if verdict is not None:
-                cause = str(self._root / prefix / ".gitignore") if verdict else None
+            is_ignored = spec.check_file(name.removeprefix(prefix) + "/" * is_folder).include
+            if is_ignored is not None:
+                cause = str(self._root / prefix / ".gitignore") if is_ignored else None
                 break
         if is_folder and not cause:
             self._enter(name + "/", specs)
@@ -115,7 +119,7 @@ def _lines(file: Path) -> list[str]:
 
 
 def _compile_glob(line: str) -> re.Pattern[str]:
-    """A pattern to search for in `/NAME/`."""
+    """Translates one `.skyignore` line into a regex, which is searched for in the string `/PATH/`."""
     pieces = ["^/" if line.startswith("/") else "/"]
     for part in line.split("/"):
         if part == "**":

@@ -1,4 +1,4 @@
-"""Which server to talk to, and with which token."""
+"""Finds the server's URL and the token, and saves them in `$SKYWEB_HOME/client.json`."""
 
 import json
 import os
@@ -16,34 +16,34 @@ def save_login(url: str, token: str) -> None:
     import tempfile
 
     home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(prefix=".client-", dir=home())  # Mode 600 from the start.
+    descriptor, temporary = tempfile.mkstemp(prefix=".client-", dir=home())  # Created with mode 600.
     try:
         with os.fdopen(descriptor, "w") as file:
             json.dump({"url": url, "token": token}, file)
             file.flush()
             os.fsync(descriptor)
-        Path(draft).replace(home() / "client.json")
+        Path(temporary).replace(home() / "client.json")
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
 
 
 def find_login(url: str | None, token: str | None) -> tuple[str, str]:
-    """Arguments beat the environment, which beats client.json. The token is empty if there is none."""
+    """Returns the URL and token from the arguments, else the environment, else client.json. The token may be ""."""
     url = (url or os.environ.get("SKYWEB_URL", "")).strip()
     token = (token or os.environ.get("SKYWEB_TOKEN", "")).strip()
     if not (url and token) and (saved := saved_login()):
         url = url or saved[0]
-        if not token and _tidy(url) == _tidy(saved[0]):  # A saved token goes to its own server only.
+        if not token and _normalize_url(url) == _normalize_url(saved[0]):  # Never send it to another server.
             token = saved[1]
     if not url:
         raise ClientError("No server is known. Start one with `skyweb up`, or set SKYWEB_URL and SKYWEB_TOKEN.")
     if not (token.isascii() and token.isprintable()):
-        raise ClientError("The token has characters that no token has. Copy it again.")
-    return _tidy(url), token
+        raise ClientError("The token contains invalid characters. Copy it again.")
+    return _normalize_url(url), token
 
 
 def approval_code(digest: str) -> str:
-    """What the terminal and the browser both show during `skyweb login --browser`."""
+    """The code that both the terminal and the browser show during `skyweb login --browser`."""
     return f"{digest[:4]}-{digest[4:8]}".upper()
 
 
@@ -57,10 +57,10 @@ def saved_login() -> tuple[str, str] | None:
     except OSError as error:
         raise ClientError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise ClientError(f'{path} must hold {{"url": "...", "token": "..."}}. Mend it or delete it.') from None
+        raise ClientError(f'{path} must hold {{"url": "...", "token": "..."}}. Fix it or delete it.') from None
 
 
-def _tidy(url: str) -> str:
+def _normalize_url(url: str) -> str:
     try:
         parts = urlsplit(url)
         is_plain = url.isascii() and url.isprintable() and " " not in url

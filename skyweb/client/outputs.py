@@ -1,17 +1,17 @@
-"""Fetches a job's saved output into a folder."""
+"""Downloads a job's saved output into a folder."""
 
 import http.client
 from pathlib import Path
 
 from skyweb import archive
-from skyweb.client.connection import PATIENCE, Connection, Retries
+from skyweb.client.connection import RETRY_FOR, Connection, Retries
 from skyweb.client.errors import ClientError, Unreachable
 from skyweb.client.replies import Outputs
 
 
 def download(connection: Connection, job_id: int, folder: Path, task: int | str | None) -> Outputs:
-    route, query, retries = f"/jobs/{job_id}/outputs", {"task": task}, Retries(connection, PATIENCE)
-    listing = connection.call("GET", route, query=query, patience=PATIENCE)
+    route, query, retries = f"/jobs/{job_id}/outputs", {"task": task}, Retries(connection, RETRY_FOR)
+    listing = connection.call("GET", route, query=query, retry_for=RETRY_FOR)
     if listing["error"]:
         connection.notify(f"Warning: the latest save failed: {listing['error']}.")
     if not listing["saved_at"]:

@@ -1,6 +1,6 @@
-"""What the client gives back: the API's JSON as plain dicts. Times are ISO 8601 in UTC, and durations are seconds.
+"""The types that the client returns: the API's JSON as plain dicts, to which a newer server may add keys.
 
-A newer server may add keys.
+Times are ISO 8601 in UTC, and durations are in seconds.
 """
 
 from typing import NamedTuple, TypedDict
@@ -211,4 +211,4 @@ class StatusUpdate(NamedTuple):
     status: str
     reason: str
     exit_code: int | None
-    done: bool  # Nothing follows.
+    done: bool  # Whether this is the last item of the log.

@@ -1,4 +1,4 @@
-"""From a task file to the body of the request that submits it."""
+"""Checks a task file on the user's machine, and builds the body of the request that submits it."""
 
 import dataclasses
 import re
@@ -14,11 +14,11 @@ from skyweb.spec import REDACTED, Overrides, Parsed, Problem, SpecError, decode_
 from skyweb.spec.values import DIRTY
 
 MAX_COMMAND_LENGTH = 4000
-_SHORTEST_SECRET_SOUGHT = 4  # Hiding every `1` would garble the line.
+_MIN_REDACTED_LENGTH = 4  # Redacting a secret as short as `1` would garble the command line.
 
 
 def check_locally(task: TaskFile, overrides: Overrides | None, as_pool: bool) -> Parsed:
-    """Refuses all that can be refused before anything is uploaded."""
+    """Parses the file, and raises SpecError for every problem that can be found before uploading."""
     parsed = parse_task(task, overrides, as_pool=as_pool)
     if parsed.spec.kind == "pool" and not as_pool:
         raise SpecError(Problem("this describes a pool; use `skyweb pool apply -p NAME FILE`", task.name, field="pool"))
@@ -28,7 +28,7 @@ def check_locally(task: TaskFile, overrides: Overrides | None, as_pool: bool) ->
 
 
 def path_problems(parsed: Parsed, file: str) -> list[Problem]:
-    """What the file names on this machine that cannot be uploaded."""
+    """A problem for each local path in the file that is missing, or is not a folder where one is needed."""
     problems = []
     for task in parsed.spec.tasks:
         folders = {task.workdir, *(source for bucket in task.buckets if not bucket.listed for source in bucket.sources)}
@@ -56,7 +56,7 @@ def request_body(
 
 
 def file_with_secrets(task: TaskFile, parsed: Parsed) -> Path | None:
-    """The task file on disk, if a secret's value is written in it."""
+    """The task file's path if the file contains a secret's value, so that uploads can leave it out."""
     if parsed.shown_yaml.count(REDACTED) <= decode_text(task.source, task.name).count(REDACTED):
         return None
     file = local_path(task.name)
@@ -64,33 +64,33 @@ def file_with_secrets(task: TaskFile, parsed: Parsed) -> Path | None:
 
 
 def without_secrets(command_line: Sequence[str], secrets: Iterable[str]) -> str:
-    sought = sorted((secret for secret in secrets if len(secret) >= _SHORTEST_SECRET_SOUGHT), key=len, reverse=True)
+    to_redact = sorted((secret for secret in secrets if len(secret) >= _MIN_REDACTED_LENGTH), key=len, reverse=True)
     words = []
     for previous, word in zip(["", *command_line], command_line, strict=False):
         if flag := re.match("[^=]*=" if previous == "--secret" else "--secret=[^=]*=", word):
             word = flag[0] + "***"
-        for secret in sought:
+        for secret in to_redact:
             word = word.replace(secret, "***")
         words.append(word)
     return shlex.join(words).encode(errors="replace").decode()[:MAX_COMMAND_LENGTH]
 
 
 def _git_commit(task: TaskFile, parsed: Parsed) -> str | None:
-    """Of the workdir, which is the code that runs; without one, of the task file."""
+    """The commit of the workdir, or of the task file if there is no workdir, with DIRTY appended if it differs."""
     if any(stage.git for stage in parsed.spec.tasks):
         return None  # The worker records the commit that it fetches.
     workdirs = [local_path(stage.workdir).resolve() for stage in parsed.spec.tasks if stage.workdir]
     file = local_path(task.name)
     if not (code := workdirs or [file.resolve()] * file.is_file()) or not (commit := git.commit(_folder(code[0]))):
         return None
-    top = git.top_of(_folder(code[0]))
+    top = git.checkout_root(_folder(code[0]))
     sent = {local_path(written).resolve() for stage in parsed.spec.tasks for written in stage.local_paths}
     in_checkout = {path for path in {*code, *sent} if top and path.is_relative_to(top)}
     return commit + DIRTY * (not top or any(map(_differs_from_commit, in_checkout)))
 
 
 def _differs_from_commit(path: Path) -> bool:
-    """By what is uploaded: an untracked file counts if it travels, and a change to one that is left out does not."""
+    """Compares only what is uploaded: an untracked file is a difference, and an edit to an ignored file is not."""
     folder = _folder(path)
     if (changed := git.changed(folder)) is None:
         return True
@@ -98,7 +98,7 @@ def _differs_from_commit(path: Path) -> bool:
         return path.name in changed or path.name not in git.tracked(folder)
     try:
         selection = ignore.select(path)
-    except OSError:  # The upload says what is wrong.
+    except OSError:  # The upload will hit the same error, and report it.
         return True
     files = {one.name for one in selection.entries if not stat.S_ISDIR(one.mode) and ".git" not in one.name.split("/")}
     left_out = {Path(name) for names in selection.left_out.values() for name in names}

@@ -1,4 +1,4 @@
-"""A task file's bytes, and its local parse. The parser is imported late: most commands need no YAML."""
+"""Reads task files and other input files. The parser is imported on first use, since most commands need no YAML."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 class TaskFile:
     def __init__(self, source: str | bytes, name: str = "task.yaml") -> None:
-        """`source` is the YAML itself, and `name` is for messages."""
+        """`source` is the YAML text, not a path. `name` is the file name that messages show."""
         self.source = source.encode(errors="surrogatepass") if isinstance(source, str) else source
         self.name = name
 
@@ -36,19 +36,19 @@ def parse_task(task: TaskFile, overrides: "Overrides | None" = None, *, as_pool:
 def local_path(written: str | Path) -> Path:
     try:
         return Path(written).expanduser()
-    except RuntimeError:  # `~name` is no user here.
+    except RuntimeError:  # The path starts with `~name`, and this machine has no such user.
         return Path(written)
 
 
 def read_text(path: str) -> str:
-    """The whole of a text file, or an error if it is over the limit."""
+    """Reads and decodes a text file. Raises SpecError if it is over MAX_FILE_BYTES."""
     from skyweb.spec import text
 
     return text.read_text(read_input(path), path)
 
 
 def read_input(path: str | Path) -> bytes:
-    """Reads just enough of an oversized file for the parser to refuse it."""
+    """Reads at most MAX_FILE_BYTES + 1 bytes, which is enough for the parser to refuse an oversized file."""
     from skyweb.spec import MAX_FILE_BYTES
 
     try:

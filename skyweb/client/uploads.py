@@ -1,4 +1,4 @@
-"""Sends a local file or folder to the server, unless it is there already."""
+"""Uploads a local file or folder, unless the server already has it."""
 
 import random
 import tempfile
@@ -10,13 +10,14 @@ from typing import Any
 
 from skyweb import archive
 from skyweb.client import ignore
-from skyweb.client.connection import PATIENCE, Connection
+from skyweb.client.connection import RETRY_FOR, Connection
 from skyweb.client.errors import ApiError, ClientError
 from skyweb.client.task_file import local_path
 
 PART_BYTES = 4 * 1024 * 1024
 CHECK_TIMEOUT = 600.0  # The server reads the whole archive before it answers.
-# Another launch of the same folder can start the upload afresh under us: a part then gets 409, or the check 400.
+# HTTP status -> how many times to restart the upload after it. A concurrent launch of the same folder can reset the
+# upload on the server. Our next part then fails with 409, or the final check fails with 400.
 _RESTARTS_BY_STATUS = {400: 2, 409: 20}
 _NAMES_SHOWN = 8
 
@@ -37,10 +38,10 @@ def _upload(
     for warning in selection.warnings:
         connection.notify(f"Warning: {warning}")
     for cause, names in selection.left_out.items():
-        connection.notify(f"Left out of {written} because of {cause}: {_some_of(names)}")
+        connection.notify(f"Left out of {written} because of {cause}: {_summarize_names(names)}")
 
-    # Any digest gives the limits, and asking first spares reading a folder that is far too large.
-    limits = _state(connection, "0" * 64)
+    # The reply for any digest has the size limits. Ask with a dummy one, to refuse a huge folder without hashing it.
+    limits = _upload_state(connection, "0" * 64)
     size = sum(entry.size for entry in entries)
     if len(entries) > archive.MAX_ENTRIES:
         raise _too_large(written, entries, f"has {len(entries):,} entries; the limit is {archive.MAX_ENTRIES:,}", True)
@@ -50,13 +51,13 @@ def _upload(
     files = sum(not Path(entry.path).is_dir() for entry in entries)
     summary = f"{files:,} {'file' if files == 1 else 'files'}, {size_text(size)}"
     digest = archive.digest(entries)
-    if _state(connection, digest)["complete"]:
+    if _upload_state(connection, digest)["complete"]:
         connection.notify(f"{written} is unchanged ({summary}), so it is not uploaded again.")
         return digest
     connection.notify(f"Uploading {written} ({summary}).")
     with tempfile.TemporaryDirectory(prefix="skyweb-") as folder:
         packed = Path(folder, "upload.tar.gz")
-        digest = archive.pack(entries, packed)  # A file may have changed since the first reading.
+        digest = archive.pack(entries, packed)  # A file may have changed since it was hashed above.
         if (size := packed.stat().st_size) > limits["max_packed"]:
             excess = f"packs to {size_text(size)}; the limit is {size_text(limits['max_packed'])}"
             raise _too_large(written, entries, excess)
@@ -65,33 +66,33 @@ def _upload(
 
 
 def _send(connection: Connection, digest: str, packed: Path, progress: Callable[[int, int], None]) -> None:
-    """Goes on from what the server has: an earlier launch, or one beside this, may have sent the same bytes."""
+    """Resumes after the bytes that the server has, which an earlier or a concurrent launch may have sent."""
     path, size = f"/uploads/{digest}", packed.stat().st_size
-    restarts_left, start_afresh = Counter(_RESTARTS_BY_STATUS), False
+    restarts_left, from_start = Counter(_RESTARTS_BY_STATUS), False
     while True:
-        state = _state(connection, digest)
-        offset = 0 if start_afresh or state["received"] > size else state["received"]
+        state = _upload_state(connection, digest)
+        offset = 0 if from_start or state["received"] > size else state["received"]
         try:
             with packed.open("rb") as file:
                 file.seek(offset)
                 while not state["complete"] and (part := file.read(PART_BYTES)):
                     progress(offset, size)
-                    state = connection.call("PUT", path, part, query={"offset": offset}, patience=PATIENCE)
+                    state = connection.call("PUT", path, part, query={"offset": offset}, retry_for=RETRY_FOR)
                     offset += len(part)
             progress(size, size)
             if not state["complete"]:
-                connection.call("POST", path, patience=PATIENCE, timeout=CHECK_TIMEOUT)
+                connection.call("POST", path, retry_for=RETRY_FOR, timeout=CHECK_TIMEOUT)
             return
         except ApiError as error:
             if not restarts_left[error.status]:
                 raise
             restarts_left[error.status] -= 1
-            start_afresh = error.status == 400
+            from_start = error.status == 400
             time.sleep(random.random())
 
 
-def _state(connection: Connection, digest: str) -> dict[str, Any]:
-    return connection.call("GET", f"/uploads/{digest}", patience=PATIENCE)
+def _upload_state(connection: Connection, digest: str) -> dict[str, Any]:
+    return connection.call("GET", f"/uploads/{digest}", retry_for=RETRY_FOR)
 
 
 def size_text(size: float) -> str:
@@ -102,8 +103,8 @@ def size_text(size: float) -> str:
     return f"{size:.1f}".removesuffix(".0") + f" {unit}"
 
 
-def _some_of(names: list[str]) -> str:
-    """Top-level names first, and folders before files: those are the ones that people miss."""
+def _summarize_names(names: list[str]) -> str:
+    """Lists the first few names. Top-level ones and folders come first, as users are most likely to need those."""
     names = sorted(names, key=lambda name: (name.rstrip("/").count("/"), not name.endswith("/"), name))
     rest = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + rest

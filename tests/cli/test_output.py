@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from skyweb.cli import formatting, log_printer
-from skyweb.cli.log_printer import LONGEST_HELD_LINE, LogPrinter
+from skyweb.cli.log_printer import MAX_BUFFERED_LINE, LogPrinter
 from skyweb.cli.output import print_table
 from skyweb.client import LogChunk
 
@@ -37,7 +37,7 @@ def test_a_reason_stays_whole_and_readable_at_any_width(capsys, monkeypatch, col
 
 
 def test_a_job_that_starts_promptly_gets_no_notice(capsys, monkeypatch):
-    monkeypatch.setattr(log_printer, "NOTICEABLE_WAIT", 600)
+    monkeypatch.setattr(log_printer, "WAIT_NOTICE_DELAY", 600)
     printer = LogPrinter({"kind": "task", "tasks": []})
     for status in ("PENDING", "STARTING", "RUNNING", "SUCCEEDED"):
         printer.announce(status, status)
@@ -47,12 +47,12 @@ def test_a_job_that_starts_promptly_gets_no_notice(capsys, monkeypatch):
 @pytest.mark.parametrize(("output", "told"), [(b"", ["No GPU.", "Started."]), (b"epoch 1\n", ["No GPU."])])
 def test_a_lasting_wait_is_told_and_its_end_never_interrupts_the_output(monkeypatch, output, told):
     notices, was_told = [], threading.Event()
-    monkeypatch.setattr(log_printer, "NOTICEABLE_WAIT", 0)
+    monkeypatch.setattr(log_printer, "WAIT_NOTICE_DELAY", 0)
     monkeypatch.setattr(log_printer, "notice", lambda text: (notices.append(text), was_told.set()))
     printer = LogPrinter({"kind": "task", "tasks": []})
     printer.announce("PENDING", "No GPU.")
     assert was_told.wait(30)
-    printer.stop_waiting()
+    printer.cancel_wait_notice()
     printer.write(LogChunk(0, "train", 1, 0, 1, output))
     printer.announce("RUNNING", "Started.")
     assert notices == told
@@ -94,5 +94,5 @@ def test_several_writers_give_whole_prefixed_lines(capsysbinary):
 
 
 def test_an_endless_line_is_not_held_for_ever(capsysbinary):
-    LogPrinter({"kind": "task", "tasks": []}).write(LogChunk(0, "train", 1, 0, 2, b"x" * LONGEST_HELD_LINE))
-    assert capsysbinary.readouterr().out == b"(node 0) " + b"x" * LONGEST_HELD_LINE + b"\n"
+    LogPrinter({"kind": "task", "tasks": []}).write(LogChunk(0, "train", 1, 0, 2, b"x" * MAX_BUFFERED_LINE))
+    assert capsysbinary.readouterr().out == b"(node 0) " + b"x" * MAX_BUFFERED_LINE + b"\n"

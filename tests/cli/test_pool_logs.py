@@ -17,7 +17,7 @@ def pool_logs(world, monkeypatch):
     """The command, on a pool whose last events say 0 to 6, which the client reads two at a time."""
     web = Client(headers={"Authorization": f"Bearer {tokens.issue(world.admin.user, 'script')}"})
 
-    def call(self, method, path, query, patience):
+    def call(self, method, path, query, retry_for):
         return web.get(f"/api/v1{path}", {name: value for name, value in query.items() if value}).json()
 
     monkeypatch.setattr(connection.Connection, "call", call)
