@@ -57,7 +57,7 @@ def why(caller: Caller, job: Job) -> Why:
     queued = Task.objects.filter(state=TaskState.QUEUED, held=False, shape=OuterRef("id"))
     pass_state.waiting_shapes[pool.id] = list(Shape.objects.filter(Exists(queued), pool=pool))
     running_tasks = RunningTasks(pass_state)
-    if any(shape == job.queued_as for shape, _ in queue.take_out_barred(running_tasks, pass_state)):
+    if any(shape == job.queued_as for shape, _ in queue.remove_forbidden_shapes(running_tasks, pass_state)):
         return reply
     workers = pass_state.workers_of(pool.id)
     holders = {worker.held_for for worker in workers if worker.held_for}

@@ -1,4 +1,4 @@
-"""One task through its attempts: start, watch, judge, and try again or end."""
+"""Takes one task through its attempts: starts one, applies its nodes' reports, and then retries or ends the task."""
 
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -14,61 +14,61 @@ from skyweb.base.db import bulk
 from skyweb.base.wording import listed
 from skyweb.protocol import LIVE, Cause, Phase, Want
 
-AHEAD_OF_ALL = 10_000  # Above any priority that a user can give.
+RESTART_PRIORITY = 10_000  # For a group's member that starts again. It is above any priority that a user can set.
 
 
 def start(starts: list[tuple[LiveJob, LiveTask, list[Placement]]], pass_state: PassState) -> None:
-    """Makes an attempt for each task, with an allocation on each of its seats."""
+    """Creates an attempt for each task, with an allocation for each of its placements."""
     new = [
         Attempt(task_id=task.row.id, number=task.row.attempt_count + 1, created_at=pass_state.now)
         for _, task, _ in starts
     ]
     bulk.insert(new)
     for (job, task, placements), attempt in zip(starts, new, strict=True):
-        _stop_nodes(task, pass_state)  # What a lost worker may still be running is stale from here on.
+        _stop_nodes(task, pass_state)  # The previous attempt may still be running on a lost worker. It must stop now.
         task.move(TaskState.ACTIVE)
         task.attempt, task.row.attempt_count = attempt, attempt.number
         task.nodes = [
             _allocate(task, rank, placement, len(placements), pass_state) for rank, placement in enumerate(placements)
         ]
-        job.row.wait_reason = _starting(task, pass_state)
+        job.row.wait_reason = _starting_text(task, pass_state)
         pass_state.add_event(job, task, job.row.wait_reason, "SUBMITTED STARTING" if attempt.number == 1 else "")
     for job, task, _ in starts:
-        _introduce(job, task, pass_state)
+        _share_addresses(job, task, pass_state)
 
 
 def advance(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
-    """Acts on what the task's nodes have reported, and on what has become of their workers."""
+    """Updates the task from its nodes' reports and the state of their workers."""
     if task.row.state in (TaskState.RESTING, TaskState.QUEUED) and can_resume(task, pass_state):
         _resume(job, task, pass_state)
     if task.row.state == TaskState.ACTIVE and task.nodes[0].cause == Cause.HANDED_BACK:
-        _take_back(job, task, pass_state)
+        _requeue_prefetched(job, task, pass_state)
     if task.row.state == TaskState.ACTIVE:
         _record_start(job, task, pass_state)
-        _steer_nodes(job, task, pass_state)
-        if _all_over(task, pass_state):
-            _conclude(job, task, pass_state)
+        _coordinate_nodes(job, task, pass_state)
+        if _all_nodes_done(task, pass_state):
+            _finish_attempt(job, task, pass_state)
     if task.row.state == TaskState.RESTING:
         _wait_to_retry(job, task, pass_state)
 
 
 def stop(job: LiveJob, task: LiveTask, pass_state: PassState, reason: EndReason, message: str) -> None:
-    """Ends the task for an outside reason, once all its processes are gone."""
+    """Stops the task's nodes, as for a cancel. The task ends in the call that finds all of them ended or lost."""
     if task.ended:
         return
     if task.row.state == TaskState.ACTIVE:
         _record_start(job, task, pass_state)
         if not task.row.stopping:
             task.row.stopping = True
-            pass_state.add_event(job, task, f"Stopping on {_places(task, pass_state)}.", "CANCELLING")
+            pass_state.add_event(job, task, f"Stopping on {_workers_text(task, pass_state)}.", "CANCELLING")
         _stop_nodes(task, pass_state)
-        if not _all_over(task, pass_state):
+        if not _all_nodes_done(task, pass_state):
             return
     end_now(job, task, pass_state, reason, message)
 
 
 def end_now(job: LiveJob, task: LiveTask, pass_state: PassState, reason: EndReason, message: str) -> None:
-    """Ends the task now."""
+    """Ends the task and its attempt without waiting for the nodes to stop."""
     if task.row.state == TaskState.ACTIVE:
         _end_attempt(task, pass_state, reason, message)
     if not task.ended:
@@ -89,11 +89,11 @@ def end_task(
 
 
 def can_resume(task: LiveTask, pass_state: PassState) -> bool:
-    """Whether an attempt that was given up for lost has been heard of since, and may stand."""
+    """Whether an attempt that ended as WORKER_LOST can count after all, because its workers have reported again."""
     if not task.attempt or task.attempt.end_reason != EndReason.WORKER_LOST:
         return False
     if all(node.ended and _end_of(node, pass_state).succeeded for node in task.nodes):
-        return True  # It finished before any order to stop could reach it.
+        return True  # Every node succeeded before an order to stop could reach it.
     node = task.nodes[0]
     if len(task.nodes) > 1 or node.desired == Want.STOP or node.cause == Cause.VANISHED:
         return False
@@ -101,6 +101,7 @@ def can_resume(task: LiveTask, pass_state: PassState) -> bool:
 
 
 def set_timer(job: LiveJob, at: datetime) -> None:
+    """Makes the job due no later than `at`."""
     job.row.due_at = min(at, job.row.due_at or at)
 
 
@@ -129,8 +130,8 @@ def _allocate(task: LiveTask, rank: int, placement: Placement, nodes: int, pass_
     return node
 
 
-def _introduce(job: LiveJob, started: LiveTask, pass_state: PassState) -> None:
-    """Tells a gang's nodes, or all of a group's, where the others are."""
+def _share_addresses(job: LiveJob, started: LiveTask, pass_state: PassState) -> None:
+    """Gives each node of a multi-node task, or of a group, the addresses of all the nodes."""
     if not job.is_group and len(started.nodes) == 1:
         return
     members = job.tasks if job.is_group else [started]
@@ -141,37 +142,39 @@ def _introduce(job: LiveJob, started: LiveTask, pass_state: PassState) -> None:
                 node.peers = peers
                 pass_state.worker(node.worker_id).revision += 1
     if job.is_group and started.row.stage == 0 and started.row.attempt_count == 1:
-        # From now on each member is recovered alone.
+        # The first task was queued with the whole group's shape. From now on, each member is queued on its own.
         request = started.row.shape.request
         started.row.shape_id = shape_of(started.row.pool_id, replace(request, parts=request.parts[:1])).id
 
 
 def _record_start(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
+    """Marks the attempt as running once any of its nodes has started."""
     assert task.attempt
-    began = min((node.started_at for node in task.nodes if node.started_at), default=None)
-    if began and not task.attempt.started_at:
-        task.attempt.started_at = task.row.running_since = began
-        task.row.started_at = task.row.started_at or began
+    started_at = min((node.started_at for node in task.nodes if node.started_at), default=None)
+    if started_at and not task.attempt.started_at:
+        task.attempt.started_at = task.row.running_since = started_at
+        task.row.started_at = task.row.started_at or started_at
         callback = "STARTED" if task.attempt.number == 1 else "RECOVERED"
         pass_state.add_event(
-            job, task, f"Attempt {task.attempt.number} is running on {_places(task, pass_state)}.", callback
+            job, task, f"Attempt {task.attempt.number} is running on {_workers_text(task, pass_state)}.", callback
         )
         for node in task.nodes:
             if node.started_at:
                 workers.record_launch(pass_state.worker(node.worker_id), pass_state)
-    elif not began:
-        job.row.wait_reason = _starting(task, pass_state)
+    elif not started_at:
+        job.row.wait_reason = _starting_text(task, pass_state)
 
 
-def _steer_nodes(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
-    """One bad node stops all, and `run` begins once all have finished `setup`."""
+def _coordinate_nodes(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
+    """Stops all nodes if one has failed, is lost or is evicted. Otherwise lets `run` begin once all finish `setup`."""
     attempt = task.attempt
     assert attempt
     for node in task.nodes:
         worker = pass_state.worker(node.worker_id)
         if node.ended or attempt.interruption:
             continue
-        # A lone node on a lost worker is left wanted: if it comes back before its successor starts, it goes on.
+        # A single-node attempt on a lost worker is not told to stop. It continues if the worker returns before the next
+        # attempt starts.
         if worker.out_of_reach and len(task.nodes) > 1:
             attempt.interruption, attempt.interrupted_on = EndReason.WORKER_LOST, worker.name
         elif worker.must_evict(pass_state.now) and node.desired != Want.STOP:
@@ -186,7 +189,8 @@ def _steer_nodes(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
             pass_state.set_desired(node, Want.RUN)
 
 
-def _conclude(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
+def _finish_attempt(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
+    """Ends an attempt whose nodes are all done, and then either ends the task or schedules a retry."""
     assert task.attempt
     row, policy = task.row, task.spec.recovery
     ends = [_end_of(node, pass_state) for node in task.nodes]
@@ -216,7 +220,7 @@ def _conclude(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
 
 
 def _is_excused(node: Allocation, pass_state: PassState) -> bool:
-    """Whether it failed for want of room on a disk that others had taken."""
+    """Whether the node failed because other jobs had filled its worker's disk."""
     if node.cause == Cause.DISPLACED:
         displaced = Allocation.objects.filter(job=node.job_id, task=node.task_id, rank=node.rank, cause=node.cause)
         return displaced.count() <= recovery.MAX_DISPLACEMENTS
@@ -226,22 +230,23 @@ def _is_excused(node: Allocation, pass_state: PassState) -> bool:
     return bool(worker.unhealthy) or worker.allocations.filter(observed__in=LIVE).exclude(attempt=None).exists()
 
 
-def _take_back(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
-    """Nothing was started, so it does not count as an attempt."""
+def _requeue_prefetched(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
+    """Queues a prefetched task that its agent handed back. Nothing ran, so the attempt is deleted."""
     assert task.attempt
-    places = _places(task, pass_state)
+    workers_text = _workers_text(task, pass_state)
     Attempt.objects.filter(id=task.attempt.id).delete()
     task.move(TaskState.QUEUED)
     task.attempt, task.nodes, task.row.attempt_count = None, [], 0
-    pass_state.add_event(job, task, f"Queued again: its turn on {places} did not come.")
+    pass_state.add_event(job, task, f"Queued again: it was next on {workers_text}, but did not start.")
 
 
 def _wait_to_retry(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
+    """Queues a resting task again, unless it must still wait for its backoff or for a lost worker."""
     assert task.row.retry_at and task.attempt
-    if task.spec.recovery.exclusive and (unsure := [node for node in task.nodes if not node.ended]):
-        names = listed(pass_state.worker(node.worker_id).name for node in unsure)
+    if task.spec.recovery.exclusive and (unconfirmed := [node for node in task.nodes if not node.ended]):
+        names = listed(pass_state.worker(node.worker_id).name for node in unconfirmed)
         job.row.wait_reason = (
-            f"It is exclusive, and attempt {task.attempt.number} may still be running on lost worker {names};"
+            f"The task is exclusive, and attempt {task.attempt.number} may still be running on lost worker {names};"
             " waiting for that worker to return or be removed."
         )
     elif task.row.retry_at > pass_state.now:
@@ -250,28 +255,28 @@ def _wait_to_retry(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
     else:
         task.move(TaskState.QUEUED)
         if job.is_group:
-            # The others keep their room meanwhile, so whatever it waited behind might be waiting for them.
-            # Among such members the latest to run goes first, as it has fitted beside all the others' groups.
-            task.row.priority = AHEAD_OF_ALL + task.attempt.id % 10**9
+            # The group's other members keep their workers meanwhile. If this task queued behind a job that waits for
+            # those workers, the two would deadlock, so it goes first. Among such tasks the latest attempt goes first,
+            # because it is known to fit beside the other groups.
+            task.row.priority = RESTART_PRIORITY + task.attempt.id % 10**9
 
 
 def _resume(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
-    """Nothing has taken the lost attempt's place, so its work is kept and the loss is forgotten."""
+    """Reopens an attempt that had ended as lost. No later attempt has started, so the loss no longer counts."""
     attempt, row = task.attempt, task.row
     assert attempt
     task.move(TaskState.ACTIVE)
     row.ran_for -= _running_time(attempt)
     row.running_since, row.lost_workers = attempt.started_at, row.lost_workers[:-1]
     attempt.ended_at, attempt.end_reason, attempt.end_message = None, "", ""
-    pass_state.add_event(
-        job, task, f"Back in touch with {_places(task, pass_state)}; attempt {attempt.number} stands.", "RECOVERED"
-    )
+    message = f"Back in contact with {_workers_text(task, pass_state)}; attempt {attempt.number} still counts."
+    pass_state.add_event(job, task, message, "RECOVERED")
 
 
 def _end_attempt(task: LiveTask, pass_state: PassState, reason: EndReason, message: str) -> None:
     attempt = task.attempt
     assert attempt
-    # A lost node counts as running until it was last heard from.
+    # A node on a lost worker counts as running until that worker was last heard from.
     last = max(node.ended_at or pass_state.worker(node.worker_id).last_seen for node in task.nodes)
     attempt.ended_at = min(pass_state.now, max(last, attempt.started_at or attempt.created_at))
     attempt.end_reason, attempt.end_message = reason, message
@@ -285,7 +290,7 @@ def _running_time(attempt: Attempt) -> float:
     return max(0, (attempt.ended_at - attempt.started_at).total_seconds())
 
 
-def _all_over(task: LiveTask, pass_state: PassState) -> bool:
+def _all_nodes_done(task: LiveTask, pass_state: PassState) -> bool:
     return all(node.ended or pass_state.worker(node.worker_id).out_of_reach for node in task.nodes)
 
 
@@ -298,12 +303,12 @@ def _end_of(node: Allocation, pass_state: PassState) -> recovery.NodeEnd:
     return node.end(pass_state.worker(node.worker_id).name)
 
 
-def _starting(task: LiveTask, pass_state: PassState) -> str:
+def _starting_text(task: LiveTask, pass_state: PassState) -> str:
     if task.nodes[0].lane:
-        return f"Next in line on {_places(task, pass_state)}."
-    return f"{'Starting again' if task.row.attempt_count > 1 else 'Starting'} on {_places(task, pass_state)}."
+        return f"Next in line on {_workers_text(task, pass_state)}."
+    return f"{'Starting again' if task.row.attempt_count > 1 else 'Starting'} on {_workers_text(task, pass_state)}."
 
 
-def _places(task: LiveTask, pass_state: PassState) -> str:
+def _workers_text(task: LiveTask, pass_state: PassState) -> str:
     names = listed(pass_state.worker(node.worker_id).name for node in task.nodes)
     return f"workers {names}" if len(task.nodes) > 1 else f"worker {names}"

@@ -1,4 +1,4 @@
-"""Gives each task's event_callback runs a worker, one at a time and in order. No job ever waits for them."""
+"""Assigns the runs of each event_callback to workers. A job's runs go one at a time, in order, and never delay it."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ from jobs.scheduler import queries
 from jobs.scheduler.state import BATCH_SIZE, PassState
 from skyweb.protocol import LIVE, Cause, Phase, Want
 
-MOST_PER_WORKER = 4  # They take no share of the worker, so their number is what is bounded.
+MAX_PER_WORKER = 4  # Callbacks take no share of a worker, so their number is limited instead.
 
 
 def dispatch(pass_state: PassState) -> None:
@@ -20,17 +20,18 @@ def dispatch(pass_state: PassState) -> None:
     busy_jobs = set()
     for callback in running:
         if pass_state.worker(callback.worker_id).out_of_reach:
-            pass_state.set_desired(
-                pass_state.changes.track(callback), Want.STOP
-            )  # It may have run, so it is not run again.
+            # The callback may already have run, so stop it instead of running it elsewhere.
+            pass_state.set_desired(pass_state.changes.track(callback), Want.STOP)
         else:
             busy_jobs.add(callback.job_id)
-    # A worker that is draining still serves: a pool that is going down owes its jobs their last callbacks.
+    # Draining workers run callbacks too, so that the jobs of a pool that is going down get their last ones.
     usable = [worker for worker in pass_state.workers.values() if worker.status in ("READY", "DRAINING")]
-    served = live.filter(worker=None, task__pool__in={worker.pool_id for worker in usable})
-    owned = served.annotate(owner_status=queries.allocation_owner_status())
-    # Any others wait until their owner may launch again.
-    due = owned.filter(owner_status__in=[OwnerStatus.ADMIN.value, OwnerStatus.MEMBER.value, OwnerStatus.DELETED.value])
+    pending = live.filter(worker=None, task__pool__in={worker.pool_id for worker in usable})
+    with_status = pending.annotate(owner_status=queries.allocation_owner_status())
+    # A deleted owner's callbacks are dropped below. Those of any other owner who may not launch stay pending.
+    due = with_status.filter(
+        owner_status__in=[OwnerStatus.ADMIN.value, OwnerStatus.MEMBER.value, OwnerStatus.DELETED.value]
+    )
     for callback in due.select_related("task__shape").order_by("id")[:BATCH_SIZE]:
         assert callback.task
         if callback.owner_status == OwnerStatus.DELETED:
@@ -41,7 +42,7 @@ def dispatch(pass_state: PassState) -> None:
             worker
             for worker in usable
             if worker.pool_id == callback.task.pool_id
-            and load[worker.id] < MOST_PER_WORKER
+            and load[worker.id] < MAX_PER_WORKER
             and (by_admin or not worker.admins_only)
         ]
         if candidates and callback.job_id not in busy_jobs:
@@ -52,6 +53,7 @@ def dispatch(pass_state: PassState) -> None:
         busy_jobs.add(callback.job_id)
 
 
-def drop_unserved(pool_id: int) -> None:
-    unserved = Allocation.objects.filter(observed=Phase.ASSIGNED, worker=None, task__pool_id=pool_id)
-    unserved.update(observed=Phase.ENDED, cause=Cause.STOPPED.value)
+def drop_pending(pool_id: int) -> None:
+    """Ends the callbacks of a removed pool that never got a worker."""
+    pending = Allocation.objects.filter(observed=Phase.ASSIGNED, worker=None, task__pool_id=pool_id)
+    pending.update(observed=Phase.ENDED, cause=Cause.STOPPED.value)

@@ -1,4 +1,4 @@
-"""What holds a whole submission back: its dependencies, and an array's limits."""
+"""Admits or cancels the jobs of gated submissions, which wait for dependencies or for an array's limits."""
 
 from django.db.models import QuerySet
 
@@ -10,23 +10,24 @@ from jobs.states import FAILURES, UNFINISHED, EndReason, Status
 from skyweb.base.wording import count, listed
 
 
-def review(jobs: list[LiveJob], pass_state: PassState) -> bool:
-    """Looks at each gate that these jobs' moves may bear on. Returns whether it made more jobs due."""
+def admit_jobs(jobs: list[LiveJob], pass_state: PassState) -> bool:
+    """Checks each gated submission that these jobs' changes may affect. Returns whether that made any job due."""
     ended = [job.row.id for job in jobs if job.row.ended_at]
     due = {job.submission.id for job in jobs if job.submission.gated and (job.row.ended_at or not job.row.admitted)}
     if ended:
         due |= queries.dependents_of(ended)
     gated = Submission.objects.filter(id__in=due) if due else ()
-    return sum(_review(pass_state.changes.track(submission), pass_state) for submission in gated) > 0
+    return sum(_admit(pass_state.changes.track(submission), pass_state) for submission in gated) > 0
 
 
-def _review(submission: Submission, pass_state: PassState) -> int:
+def _admit(submission: Submission, pass_state: PassState) -> int:
+    """Returns how many of the submission's jobs it admitted or cancelled."""
     limits = submission.spec.array
     waiting = submission.jobs.filter(status=Status.PENDING)
     unadmitted = waiting.filter(admitted=False)
-    if spoilt := submission.after.filter(status__in=[*FAILURES, Status.CANCELLED]).order_by("id").first():
+    if failed := submission.after.filter(status__in=[*FAILURES, Status.CANCELLED]).order_by("id").first():
         return _cancel(
-            waiting, f"Not run, because job {spoilt.id}, which it depends on, ended {spoilt.status}.", pass_state
+            waiting, f"Not run, because job {failed.id}, which it depends on, ended {failed.status}.", pass_state
         )
     if awaited := list(submission.after.filter(status__in=UNFINISHED).order_by("id").values_list("id", flat=True)):
         submission.gate_reason = f"Waiting for {'jobs' if len(awaited) > 1 else 'job'} {listed(awaited, 5)} to succeed."
@@ -36,9 +37,9 @@ def _review(submission: Submission, pass_state: PassState) -> int:
         return _cancel(waiting.filter(started_at=None), message, pass_state)
     if limits.max_parallel:
         submission.gate_reason = f"Waiting for its turn: its array runs {limits.max_parallel} at a time."
-        room = limits.max_parallel - submission.jobs.filter(status__in=UNFINISHED, admitted=True).count()
-        # In order of id, PostgreSQL would walk every older job to find the first.
-        unadmitted = Job.objects.filter(id__in=unadmitted.order_by("rank")[: max(0, room)])
+        free_slots = limits.max_parallel - submission.jobs.filter(status__in=UNFINISHED, admitted=True).count()
+        # Order by rank. Ordered by id, PostgreSQL would scan every older job to find the first.
+        unadmitted = Job.objects.filter(id__in=unadmitted.order_by("rank")[: max(0, free_slots)])
     return unadmitted.update(admitted=True, due_at=pass_state.now)
 
 

@@ -1,4 +1,4 @@
-"""Flags or stops a job whose GPUs have all been idle for too long. jobs/monitoring/idle_gpus.py keeps the evidence."""
+"""Flags or stops a job whose GPUs have been idle for too long. jobs/monitoring/idle_gpus.py records the idle times."""
 
 from datetime import datetime, timedelta
 
@@ -14,7 +14,7 @@ from skyweb.spec.durations import format_duration
 RECHECK = timedelta(seconds=5)
 
 
-def review(job: LiveJob, pass_state: PassState) -> None:
+def check(job: LiveJob, pass_state: PassState) -> None:
     active = (task for task in job.tasks if task.row.state == TaskState.ACTIVE)
     nodes = [node for task in active for node in task.nodes if node.gpus and not node.ended]
     row, rule = job.row, job.submission.spec.idle_gpu
@@ -25,7 +25,8 @@ def review(job: LiveJob, pass_state: PassState) -> None:
     for node in nodes:
         node.idle_below = below
     row.idle_since = _idle_since(job, nodes, timedelta(seconds=after), pass_state.now)
-    if row.idle_since and (action == "stop" or not was_idle):  # The server's default may have changed meanwhile.
+    # Stop even a job that is already flagged, because the server's default action may have changed since.
+    if row.idle_since and (action == "stop" or not was_idle):
         usage = f"under {below:g}% use for {format_duration(after)}"
         pass_state.add_event(job, None, f"Its GPUs have been {usage}.")
         if action == "stop":
@@ -38,15 +39,18 @@ def review(job: LiveJob, pass_state: PassState) -> None:
 
 
 def _idle_since(job: LiveJob, nodes: list[Allocation], after: timedelta, now: datetime) -> datetime | None:
-    """Since when all have been idle, if that is long enough. Only time that readings cover counts."""
-    stretches = [(node.idle_since, node.idle_until) for node in nodes if node.idle_since and node.idle_until]
-    if len(stretches) < len(nodes):
+    """Returns since when all the nodes have been idle, if that has lasted for `after`, or else None.
+
+    Only time that readings cover counts. It also sets the job's timer for when the answer may change.
+    """
+    periods = [(node.idle_since, node.idle_until) for node in nodes if node.idle_since and node.idle_until]
+    if len(periods) < len(nodes):
         return None
-    since, until = max(since for since, _ in stretches), min(until for _, until in stretches)
+    since, until = max(since for since, _ in periods), min(until for _, until in periods)
     if until + MAX_SAMPLE_GAP < now:
         return None
     if until - since < after:
         set_timer(job, max(since + after, now + RECHECK))
         return None
-    set_timer(job, until + MAX_SAMPLE_GAP + RECHECK)  # To take the flag off if the readings stop.
+    set_timer(job, until + MAX_SAMPLE_GAP + RECHECK)  # This clears the flag if the readings stop.
     return since

@@ -1,6 +1,6 @@
-"""Gives the jobs that have machines of their own exactly as many as their tasks need now.
+"""Creates and removes the workers of job pools, so that each has exactly as many as its tasks need now.
 
-Such a pool has one version for each task of the file, numbered from 1, and ends with its jobs.
+A job pool has a version for each task that runs in it, numbered stage + 1. It is brought down when its jobs end.
 """
 
 from collections import Counter, defaultdict
@@ -17,9 +17,10 @@ from pools.provisioning.failover import usable_sources
 from pools.workers.abilities import stage_of
 
 State = Worker.State
-MOST_WASTED = 5  # Failures in a row, after which a machine that was paid for and never joined ends the job.
-HOLD_FOR = timedelta(minutes=2)
-IDLE_MINUTES, REST_FOR = 10, timedelta(minutes=30)  # For a rented machine whose job cannot start.
+# A job fails after this many failures in a row per node, if the last was a machine that was created but never joined.
+MAX_JOIN_FAILURES = 5
+DEADLOCK_TIMEOUT = timedelta(minutes=2)
+IDLE_MINUTES, RENT_AGAIN_AFTER = 10, timedelta(minutes=30)  # See `_release_idle_rented`.
 
 
 def resize_job_pools(pass_state: PassState) -> None:
@@ -32,103 +33,116 @@ def resize_job_pools(pass_state: PassState) -> None:
     live = defaultdict(list)
     for worker in pass_state.workers.values():
         unusable = worker.set_aside_until or worker.drained_at
-        if unusable and pass_state.pools[worker.pool_id].job_id:  # No other job will have a use for it.
+        # No other job can use a job pool's worker, so replace it instead of waiting for it.
+        if unusable and pass_state.pools[worker.pool_id].job_id:
             worker.removal_requested_at = worker.removal_requested_at or pass_state.now
         if worker.state not in (State.STOPPING, State.GONE) and not worker.removal_requested_at:
             live[worker.pool_id].append(worker)
-    owed = queries.pools_with_pending_callbacks()
+    with_callbacks = queries.pools_with_pending_callbacks()
     stuck = [worker for pool in pools for worker in live[pool.id] if _is_stuck(worker, live[pool.id], pass_state)]
     for pool in pools:
         for shape in pass_state.waiting_shapes[pool.id]:
-            queued = queue.may_start(shape, pass_state, pool.max_workers)
+            queued = queue.count_awaiting_workers(shape, pass_state, pool.max_workers)
             tasks[pool.id].update({stage_of(part.alternatives[0].requires): queued for part in shape.request.parts})
         _release_idle_rented(live[pool.id], pass_state)
-        _resize(pool, +tasks[pool.id], live[pool.id], pool.id in owed, pass_state)
-    resting = [pool.id for pool in pools if not +tasks[pool.id] and not live[pool.id]]
-    for pool_id in queries.finished_job_pools(resting):
+        _resize(pool, +tasks[pool.id], live[pool.id], pool.id in with_callbacks, pass_state)
+    unused = [pool.id for pool in pools if not +tasks[pool.id] and not live[pool.id]]
+    for pool_id in queries.finished_job_pools(unused):
         pass_state.pools[pool_id].down_requested_at, pass_state.run_again = pass_state.now, True
     _break_deadlock(stuck, live, pass_state)
 
 
-def _resize(pool: Pool, tasks: Counter[int], live: list[Worker], owes_callback: bool, pass_state: PassState) -> None:
+def _resize(
+    pool: Pool, tasks: Counter[int], live: list[Worker], has_pending_callback: bool, pass_state: PassState
+) -> None:
+    """`tasks` counts, by stage, the tasks that need workers. `live` has the workers that are not being removed."""
     stages = defaultdict(list)
     for worker in live:
         stages[pass_state.version(worker.version_id or 0).number - 1].append(worker)
     for stage in sorted(stages.keys() | tasks.keys()):
-        made = stages[stage]
-        version = pass_state.version(made[0].version_id or 0 if made else pool.versions.get(number=stage + 1).id)
+        stage_workers = stages[stage]
+        version = pass_state.version(
+            stage_workers[0].version_id or 0 if stage_workers else pool.versions.get(number=stage + 1).id
+        )
         nodes = version.spec.tasks[0].num_nodes
         wanted = nodes * min(tasks[stage], max(1, pool.max_workers // nodes))
-        members = [worker for worker in made if worker.state != State.FAILED]
-        failed = [worker for worker in made if worker.state == State.FAILED]
+        members = [worker for worker in stage_workers if worker.state != State.FAILED]
+        failed = [worker for worker in stage_workers if worker.state == State.FAILED]
         backing_off = sizing.still_backing_off(failed, pass_state.now)
-        short = sum(worker.state == State.READY for worker in members) < wanted
-        spare = sizing.failed_to_remove(failed, backing_off, short, keep_latest=1)
-        idle = [worker for worker in members if not (owes_callback and worker.state == State.READY)]
+        is_short = sum(worker.state == State.READY for worker in members) < wanted
+        surplus = sizing.failed_to_remove(failed, backing_off, is_short, keep_latest=1)
+        # Keep the ready workers while a callback still needs one to run on.
+        idle = [worker for worker in members if not (has_pending_callback and worker.state == State.READY)]
         if len(members) > wanted:
-            idle = [one for one in idle if workers.is_idle(one, pass_state)]
-            spare += sorted(idle, key=lambda one: (bool(one.token_digest), -one.id))[: len(members) - wanted]
-        if short and failed and _is_hopeless(failed[-1], version):
-            _give_up(pool, stage, failed[-1].failure, pass_state)
+            idle = [worker for worker in idle if workers.is_idle(worker, pass_state)]
+            surplus += sorted(idle, key=lambda worker: (bool(worker.token_digest), -worker.id))[: len(members) - wanted]
+        if is_short and failed and _should_give_up(failed[-1], version):
+            _fail_queued_jobs(pool, stage, failed[-1].failure, pass_state)
         else:
             for _ in range(wanted - len(members) - len(backing_off)):
-                workers.make(pool, version, pass_state)
+                workers.create(pool, version, pass_state)
                 pass_state.run_again = True
-        for worker in spare:
+        for worker in surplus:
             workers.remove(worker, pass_state)
 
 
-def _is_hopeless(failed: Worker, version: PoolVersion) -> bool:
+def _should_give_up(failed: Worker, version: PoolVersion) -> bool:
+    """Whether the error is fatal and no other source is left, or machines keep being created and never joining."""
     if failed.effective_fault == Worker.Fault.FATAL:
         return not usable_sources(failed)
-    wasted = failed.made_at and not (failed.joined_at or failed.queued or failed.effective_fault)
-    return bool(wasted) and version.failures >= MOST_WASTED * version.spec.tasks[0].num_nodes
+    never_joined = failed.made_at and not (failed.joined_at or failed.queued or failed.effective_fault)
+    return bool(never_joined) and version.failures >= MAX_JOIN_FAILURES * version.spec.tasks[0].num_nodes
 
 
-def _give_up(pool: Pool, stage: int, why: str, pass_state: PassState) -> None:
-    """A group's first task is queued for all its members."""
+def _fail_queued_jobs(pool: Pool, stage: int, why: str, pass_state: PassState) -> None:
     is_group = pool.versions.get(number=stage + 1).spec.kind == "group"
+    # A group's first task is queued on behalf of all its members.
     queued = pool.tasks.filter(state=TaskState.QUEUED, stage__in=[stage, 0] if is_group else [stage])
     jobs = Job.objects.filter(id__in=queued.values("job_id"))
-    if request_cancel(jobs, EndReason.NO_MACHINE, f"No machine could be made for it: {why}", pass_state.now):
+    if request_cancel(jobs, EndReason.NO_MACHINE, f"No machine could be created for the job: {why}", pass_state.now):
         pass_state.run_again = True
 
 
 def _release_idle_rented(live: list[Worker], pass_state: PassState) -> None:
-    """Gives up rented machines that wait in vain, as for the rest of a gang. They are asked for again together."""
+    """Releases rented machines that have been idle for IDLE_MINUTES, as when a multi-node task lacks its other nodes.
+
+    They and the missing workers are marked as failed with one retry time, so all are requested again together.
+    """
     since = pass_state.now - timedelta(minutes=IDLE_MINUTES)
     rented = [worker for worker in live if worker.hourly_cost]
-    if any(one.state == State.STARTING or (one.state == State.PROVISIONING and one.made_at) for one in rented):
+    if any(
+        worker.state == State.STARTING or (worker.state == State.PROVISIONING and worker.made_at) for worker in rented
+    ):
         return
     idle = [worker for worker in rented if worker.state == State.READY and workers.is_idle(worker, pass_state)]
     old = (worker for worker in idle if worker.joined_at and worker.joined_at < since)
     if all(worker.allocations.filter(ended_at__gt=since).exists() for worker in old):
         return
-    missing = [one for one in live if one.state == State.FAILED or one.waits_for_place]
+    missing = [worker for worker in live if worker.state == State.FAILED or worker.waits_for_place]
     for worker in (*idle, *missing):
         worker.failure = worker.failure or worker.machine_error
-        worker.state, worker.retry_at, pass_state.run_again = State.FAILED, pass_state.now + REST_FOR, True
+        worker.state, worker.retry_at, pass_state.run_again = State.FAILED, pass_state.now + RENT_AGAIN_AFTER, True
     for worker in idle:
-        worker.failure = f"It stood idle for {IDLE_MINUTES} min, so it is given up until {worker.retry_at:%H:%M} UTC."
+        worker.failure = f"It stood idle for {IDLE_MINUTES} min, so it is released until {worker.retry_at:%H:%M} UTC."
         pass_state.add_worker_event(worker, f"Worker {worker}: {worker.failure}")
 
 
-def _is_stuck(worker: Worker, mates: list[Worker], pass_state: PassState) -> bool:
-    """Whether it has long been idle for want of the rest of its gang or group."""
-    if worker.state != State.READY or not worker.joined_at or pass_state.now < worker.joined_at + HOLD_FOR:
+def _is_stuck(worker: Worker, pool_workers: list[Worker], pass_state: PassState) -> bool:
+    """Whether the worker has been idle for DEADLOCK_TIMEOUT while another worker of its job waits for a machine."""
+    if worker.state != State.READY or not worker.joined_at or pass_state.now < worker.joined_at + DEADLOCK_TIMEOUT:
         return False
-    if any(pass_state.rooms[mate.id].occupants for mate in mates):
+    if any(pass_state.rooms[other.id].occupants for other in pool_workers):
         return False
-    return any(mate.state == State.PROVISIONING and (mate.queued or mate.waits_for_place) for mate in mates)
+    return any(other.state == State.PROVISIONING and (other.queued or other.waits_for_place) for other in pool_workers)
 
 
 def _break_deadlock(stuck: list[Worker], live: dict[int, list[Worker]], pass_state: PassState) -> None:
-    """Two gangs may each hold part of what either needs. The later one gives up its part."""
-    first: dict[str, int] = {}
+    """Two jobs may each hold some of an infra's machines and wait for the rest. The later job releases its machines."""
+    first_pool_on: dict[str, int] = {}
     for worker in sorted(stuck, key=lambda worker: worker.pool_id):
-        if first.setdefault(worker.infra, worker.pool_id) != worker.pool_id:
-            for mate in live.pop(worker.pool_id, []):
-                mate.removal_requested_at = pass_state.now
+        if first_pool_on.setdefault(worker.infra, worker.pool_id) != worker.pool_id:
+            for other in live.pop(worker.pool_id, []):
+                other.removal_requested_at = pass_state.now
                 pass_state.add_worker_event(
-                    mate, f"Worker {mate} is given up, so that an earlier job can have all its nodes."
+                    other, f"Worker {other} is released, so that an earlier job can get all its nodes."
                 )

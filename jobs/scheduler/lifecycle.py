@@ -1,4 +1,4 @@
-"""A job's tasks in their order: stages, groups and cancels, and the job's status that follows from them."""
+"""Takes a job through its tasks, as a pipeline or a group, and derives the job's status from theirs."""
 
 import logging
 from datetime import datetime, timedelta
@@ -12,42 +12,46 @@ logger = logging.getLogger(__name__)
 
 
 def advance(job: LiveJob, pass_state: PassState) -> None:
-    """Makes every move that the job's rows call for. Calling it again does no harm."""
+    """Makes every state change that the job's rows call for. It is safe to call at any time, and repeatedly."""
     job.row.due_at, job.row.wait_reason = None, ""
     if job.row.ended_at:
         return
     try:
-        idle_gpus.review(job, pass_state)
-        _move_tasks(job, pass_state)
+        idle_gpus.check(job, pass_state)
+        _advance_tasks(job, pass_state)
     except (AssertionError, ArithmeticError, LookupError, TypeError, ValueError, AttributeError):
-        # One job that trips a fault of ours must not stop the queue for all.
+        # A bug that one job triggers must not stop the scheduler for every other job.
         logger.exception("Could not advance job %s", job.row.id)
         for task in job.tasks:
             attempts.end_now(
-                job, task, pass_state, EndReason.INTERNAL_ERROR, "An internal error; see the scheduler's log."
+                job, task, pass_state, EndReason.INTERNAL_ERROR, "An internal error occurred; see the scheduler's log."
             )
-    _roll_up(job, pass_state)
+    _update_job(job, pass_state)
 
 
 def start(starts: list[tuple[LiveJob, LiveTask, list[Placement]]], pass_state: PassState) -> None:
-    # A lost worker's report makes its jobs due, but with many due, their turn in the queue may come first.
+    """Starts an attempt of each task on its placements."""
+    # Skip a task whose lost attempt can resume. Its job is due, but with many jobs due, the planner may reach the task
+    # first.
     starts = [(job, task, placements) for job, task, placements in starts if not attempts.can_resume(task, pass_state)]
     attempts.start(starts, pass_state)
     for job in {job.row.id: job for job, _, _ in starts}.values():
-        _roll_up(job, pass_state)
+        _update_job(job, pass_state)
 
 
-def _roll_up(job: LiveJob, pass_state: PassState) -> None:
+def _update_job(job: LiveJob, pass_state: PassState) -> None:
+    """Derives the job's status, times and result from its tasks."""
     row, tasks = job.row, [task.row for task in job.tasks]
     unfinished = [task.row for task in job.tasks if not task.ended]
-    undone = [task.row for task in job.tasks if task.spec.primary and task.row.status != Status.SUCCEEDED]
-    # A failure says more than the cancels that it caused, and a task that is recovering more than one that runs.
-    decider = min(undone, key=lambda task: (task.status not in FAILURES, task.stage), default=None)
+    unsuccessful = [task.row for task in job.tasks if task.spec.primary and task.row.status != Status.SUCCEEDED]
+    # For the result, prefer a failed task to the cancels that it caused. For the status, prefer a recovering task to a
+    # running one.
+    decider = min(unsuccessful, key=lambda task: (task.status not in FAILURES, task.stage), default=None)
     current = min(unfinished, key=lambda task: (task.status != Status.RECOVERING, task.stage), default=None)
 
-    clocks = [max(tasks, key=lambda task: task.duration(pass_state.now))] if job.is_group else tasks
-    row.ran_for = sum(task.ran_for for task in clocks)
-    row.running_since = next((task.running_since for task in clocks if task.running_since), None)
+    timed = [max(tasks, key=lambda task: task.duration(pass_state.now))] if job.is_group else tasks
+    row.ran_for = sum(task.ran_for for task in timed)
+    row.running_since = next((task.running_since for task in timed if task.running_since), None)
     row.started_at = min((task.started_at for task in tasks if task.started_at), default=None)
     row.recovery_count = sum(task.recovery_count for task in tasks)
     row.queued_as_id = current.shape_id if current and current.state == TaskState.QUEUED else None
@@ -55,11 +59,12 @@ def _roll_up(job: LiveJob, pass_state: PassState) -> None:
         row.pool_id = current.pool_id
         if row.cancel_requested_at:
             row.status = Status.CANCELLING
-        else:  # Stopping a group's helpers is part of running it.
+        else:  # Stopping its non-primary tasks is a normal part of a group's run, so do not show CANCELLING.
             row.status = Status.RUNNING if current.stopping else current.status
         return
     row.ended_at, row.due_at, row.wait_reason = pass_state.now, None, ""
-    if row.cancel_requested_at:  # It was acknowledged, so it outranks whatever a group's members had come to.
+    # The user was told that the job is cancelled, so that outranks the results of a group's members.
+    if row.cancel_requested_at:
         row.status, row.failure_reason = FINAL_STATUS[row.cancel_reason], row.cancel_message
     elif decider:
         row.status, row.exit_code, row.failure_reason = decider.status, decider.exit_code, decider.failure_reason
@@ -71,7 +76,7 @@ def _roll_up(job: LiveJob, pass_state: PassState) -> None:
         pass_state.add_event(job, None, row.failure_reason or "The job succeeded.")
 
 
-def _move_tasks(job: LiveJob, pass_state: PassState) -> None:
+def _advance_tasks(job: LiveJob, pass_state: PassState) -> None:
     if job.row.cancel_requested_at:
         for task in job.tasks:
             attempts.stop(job, task, pass_state, EndReason(job.row.cancel_reason), job.row.cancel_message)
@@ -80,11 +85,12 @@ def _move_tasks(job: LiveJob, pass_state: PassState) -> None:
         if not task.row.stopping:
             attempts.advance(job, task, pass_state)
     if job.row.admitted:
-        run = _run_together if job.is_group else _run_in_order
-        run(job, pass_state)
+        advance_stages = _advance_group if job.is_group else _advance_pipeline
+        advance_stages(job, pass_state)
 
 
-def _run_in_order(job: LiveJob, pass_state: PassState) -> None:
+def _advance_pipeline(job: LiveJob, pass_state: PassState) -> None:
+    """Queues the next stage once the earlier ones have succeeded. A job with one task is a pipeline of one stage."""
     failed: LiveTask | None = None
     for task in job.tasks:
         if failed:
@@ -104,10 +110,11 @@ def _run_in_order(job: LiveJob, pass_state: PassState) -> None:
             failed = task
 
 
-def _run_together(job: LiveJob, pass_state: PassState) -> None:
+def _advance_group(job: LiveJob, pass_state: PassState) -> None:
+    """Queues the group, and stops the remaining tasks once the primary tasks have ended."""
     first = job.tasks[0]
     if first.row.state == TaskState.BLOCKED:
-        first.move(TaskState.QUEUED)  # Its shape is the whole group's, until the group has started.
+        first.move(TaskState.QUEUED)  # Until the group starts, this task's shape covers all members.
         pass_state.add_event(job, first, f"Queued in pool {pass_state.pools[first.row.pool_id]}.")
     primaries = [task.row for task in job.tasks if task.spec.primary]
     ends: list[datetime] = [task.ended_at for task in primaries if task.ended_at]

@@ -1,6 +1,6 @@
-"""The scheduler: load what is due, decide, commit, and sleep until woken.
+"""The scheduler's main loop: run a pass, then sleep until a wake-up or a timeout.
 
-It keeps nothing but metrics in memory between passes, so it can be killed at any instant.
+Nothing but metrics stays in memory between passes, so the process can be killed at any moment.
 """
 
 import gc
@@ -23,49 +23,50 @@ from skyweb.base.db import wakeups
 from skyweb.base.scheduler_status import Pulse
 
 logger = logging.getLogger(__name__)
-PAUSE_WHEN_BUSY = 0.002
-QUICK_PASS = 0.05
-BETWEEN_PASSES = 12  # Times the watchdog's patience: more than a wait for the lock and one for the database together.
+MIN_BUSY_PAUSE = 0.002  # Seconds between passes while there is more work.
+QUICK_PASS = 0.05  # Seconds. Only the time that a pass takes beyond this lengthens the pause after it.
+# A multiple of the watchdog's timeout. It must exceed a wait for the write lock plus a wait for the database.
+LOOP_TIMEOUT_FACTOR = 12
 pulse = Pulse()
 
 
 def run_forever() -> None:
     listener = wakeups.listen("scheduler")
-    gc.set_threshold(50_000)  # A large pass makes many objects and few cycles.
+    gc.set_threshold(50_000)  # Collect less often: a large pass creates many objects but few cycles.
     while True:
-        with watchdog.watching(BETWEEN_PASSES):
+        with watchdog.watching(LOOP_TIMEOUT_FACTOR):
             if not _try_pass():
                 listener.wait(wakeups.SWEEP)
 
 
 def _try_pass() -> bool:
-    """Returns whether the next should not wait for a wake-up."""
+    """Runs one pass, and returns whether the next should follow without waiting for a wake-up."""
     began = time.monotonic()
     try:
-        more = reconnecting(run_pass)
+        run_again = reconnecting(run_pass)
     except Error as error:
         logger.warning("The database refused a pass, which will be tried again: %s", str(error).strip())
         time.sleep(wakeups.SWEEP)
         return True
     pulse.note_pass(took := time.monotonic() - began)
-    # Every other writer has waited for this pass, so the longer it took, the longer they get.
-    if (pause := max((took - QUICK_PASS) / 4, more * PAUSE_WHEN_BUSY)) > 0:
+    # Other writers were blocked during the pass, so pause to let them in. A longer pass earns a longer pause.
+    if (pause := max((took - QUICK_PASS) / 4, run_again * MIN_BUSY_PAUSE)) > 0:
         time.sleep(min(pause, wakeups.SWEEP))
-    return more
+    return run_again
 
 
 def run_pass(now: datetime | None = None) -> bool:
-    """One transaction. Returns whether work is left for another pass at once."""
+    """Runs one pass in one transaction, and returns whether work is left for another."""
     unstarted: list[Job] = []
     with writing(wake=None), watchdog.watching(watchdog.UNHURRIED):
         pass_state = PassState(now or timezone.now())
         workers.watch(pass_state)
-        pools.end_jobs_of_removed(pass_state)
-        # A second round lets the jobs that a gate has just admitted start in this pass.
+        pools.cancel_jobs_in_removed_pools(pass_state)
+        # The second round lets a job that was just admitted, such as one whose dependency ended, start in this pass.
         if _advance_due(pass_state, unstarted) and _advance_due(pass_state, unstarted):
             pass_state.run_again = True
         workers.release_idle(pass_state)
-        pools.update(pass_state)  # Before placement, so that no job lands on a version that has just been replaced.
+        pools.update(pass_state)  # Before planning, so that no job starts on a version that has just been replaced.
         running_tasks = RunningTasks(pass_state)
         queue.start_what_fits(running_tasks, pass_state)
         pass_state.save()
@@ -82,14 +83,14 @@ def run_pass(now: datetime | None = None) -> bool:
 
 
 def _advance_due(pass_state: PassState, unstarted: list[Job]) -> bool:
-    """Returns whether more jobs are due."""
+    """Advances one batch of due jobs, and returns whether more are due. Adds those not yet started to `unstarted`."""
     due = pass_state.load_due()
     unstarted += [job.row for job in due if not job.row.started_at]
     for job in due:
         lifecycle.advance(job, pass_state)
     pass_state.save()
     outbox.announce([_change_of(job) for job in due if job.submission.spec.notify], pass_state.now)
-    return dependencies.review(due, pass_state) or len(due) == BATCH_SIZE
+    return dependencies.admit_jobs(due, pass_state) or len(due) == BATCH_SIZE
 
 
 def _change_of(job: LiveJob) -> outbox.JobChange:

@@ -1,4 +1,4 @@
-"""Keeps waiting tasks from starting on rights that their owner has lost since the launch."""
+"""Stops queued tasks from starting with rights that their owner has lost since the launch."""
 
 from dataclasses import replace
 
@@ -13,18 +13,21 @@ from pools.workers.rooms import possible_rooms, worker_sizes
 
 DEMOTED = "Its owner is no longer an admin, and the workers that it could use run jobs as the server's user."
 DELETED = "Not run, because its owner has been deleted."
-BARRED = {
-    OwnerStatus.OUTSIDER: "Its owner is not a member of its private workspace. It goes on if an admin adds them.",
-    OwnerStatus.VIEWER: "Its owner is now a viewer. It goes on if an admin gives them the role `user`.",
-    OwnerStatus.DEACTIVATED: "Its owner has been deactivated. It goes on if an admin activates them again.",
+WAIT_REASONS = {
+    OwnerStatus.OUTSIDER: "Its owner is not a member of its private workspace. It can start if an admin adds them.",
+    OwnerStatus.VIEWER: "Its owner is now a viewer. The job can start if an admin gives them the role `user`.",
+    OwnerStatus.DEACTIVATED: "Its owner has been deactivated. The job can start if an admin reactivates them.",
     OwnerStatus.DELETED: DELETED,
 }
 
 
-def obstacle(shape: Shape, status: OwnerStatus, pool: Pool) -> str:
-    """Why none of the shape's tasks may start, if so. A former admin's shape loses its rights, for this pass."""
-    if status in BARRED:
-        return BARRED[status]
+def check_owner(shape: Shape, status: OwnerStatus, pool: Pool) -> str:
+    """Returns why the shape's tasks may not start, or "" if they may.
+
+    If the owner is no longer an admin, it also clears `by_admin` on the shape's request, in memory only.
+    """
+    if status in WAIT_REASONS:
+        return WAIT_REASONS[status]
     if shape.request.by_admin and status != OwnerStatus.ADMIN:
         shape.request = replace(shape.request, by_admin=False)
         return DEMOTED if _is_for_admins(pool) else ""
@@ -38,6 +41,7 @@ def cancel_queued(shape: Shape, pass_state: PassState) -> None:
 
 
 def _is_for_admins(pool: Pool) -> bool:
+    """Whether the pool's workers run jobs as the server's user. For a job pool, one such infra is enough."""
     if pool.job_id:
         used = {source["infra"] for sources in pool.versions.values_list("sources", flat=True) for source in sources}
         return any(provider.as_server for provider in offers.configured_providers() if provider.infra in used)

@@ -1,4 +1,4 @@
-"""Keeps each pool at the size and version that it should have, and brings down those that should go."""
+"""Keeps each pool at its wanted size and version, and finishes removing the pools that were brought down."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -18,13 +18,13 @@ from pools.workers.rooms import worker_sizes
 from skyweb.base.wording import count
 
 State = Worker.State
-# After this long without a ready worker, a new version counts as broken, and the old one takes jobs again.
-PROVE_WITHIN = timedelta(minutes=10)
-FAILURES_SHOWN = 3
-MOST_COUNTED = 10_000
+# If a new version has no ready worker after this long, it counts as failing, and the old version takes jobs again.
+ROLLOUT_TIMEOUT = timedelta(minutes=10)
+FAILED_WORKERS_KEPT = 3
+MAX_BACKLOG = 10_000  # Autoscaling counts at most this many queued tasks of each shape.
 
 
-def end_jobs_of_removed(pass_state: PassState) -> None:
+def cancel_jobs_in_removed_pools(pass_state: PassState) -> None:
     for pool in pass_state.pools.values():
         if pool.down_requested_at:
             jobs = Job.objects.filter(id__in=unfinished_tasks(pool.id).values("job_id"))
@@ -32,20 +32,22 @@ def end_jobs_of_removed(pass_state: PassState) -> None:
 
 
 def update(pass_state: PassState) -> None:
+    """Creates, replaces and removes workers to match each pool's size and version."""
     for pool in pass_state.pools.values():
         if pool.down_requested_at:
             _finish_removal(pool, pass_state)
         elif pool.version_id:
             version = pass_state.version(pool.version_id)
-            slow = pool.serving_version_id != version.id and pass_state.now > version.created_at + PROVE_WITHIN
-            troubled = version.failures > 0 or slow
-            _update_hand_joined(pool, version, troubled, pass_state)
+            slow = pool.serving_version_id != version.id and pass_state.now > version.created_at + ROLLOUT_TIMEOUT
+            is_failing = version.failures > 0 or slow
+            _update_hand_joined(pool, version, is_failing, pass_state)
             pool.size = max(pool.min_workers, min(pool.size, pool.max_workers))
             if pool.infra:
-                _replace(pool, version, troubled, pass_state)
+                _update_provisioned(pool, version, is_failing, pass_state)
 
 
 def autoscale(running_tasks: RunningTasks, pass_state: PassState) -> None:
+    """Sets each autoscaling pool's size from its queue, for the next pass to act on, and resizes the job pools."""
     for pool in pass_state.pools.values():
         if pool.version_id and queue.autoscales(pool):
             _scale(pool, pass_state.version(pool.version_id), running_tasks, pass_state)
@@ -55,7 +57,7 @@ def autoscale(running_tasks: RunningTasks, pass_state: PassState) -> None:
 def _finish_removal(pool: Pool, pass_state: PassState) -> None:
     if not pass_state.workers_of(pool.id) and not unfinished_tasks(pool.id).exists():
         pool.removed_at = pass_state.now
-        callbacks.drop_unserved(pool.id)
+        callbacks.drop_pending(pool.id)
         pass_state.add(PoolEvent(pool=pool, at=pass_state.now, message="The pool is down."))
 
 
@@ -63,21 +65,21 @@ def _scale(pool: Pool, version: PoolVersion, running_tasks: RunningTasks, pass_s
     assert version.spec.pool
     limits = replace(version.spec.pool, min_workers=pool.min_workers, max_workers=pool.max_workers)
     backlog = [
-        sizing.Backlog(part.alternatives, part.nodes, queue.may_start(shape, pass_state, MOST_COUNTED))
+        sizing.Backlog(part.alternatives, part.nodes, queue.count_awaiting_workers(shape, pass_state, MAX_BACKLOG))
         for shape in pass_state.waiting_shapes[pool.id]
         for part in shape.request.parts
     ]
     busy = queue.busy_workers(pool, pass_state)
     backlog = [tasks for tasks in backlog if tasks.tasks]
     wanted = sizing.wanted_size(limits, pool.size, busy, backlog, worker_sizes(pool) if backlog else [])
-    # The delay counts how long the pool has been too small, or too large, without a break.
+    # `wanted_since` is when the pool became too small or too large. It resets when that ends or changes direction.
     if wanted == pool.size or (wanted > pool.size) != (pool.wanted_size > pool.size) or not pool.wanted_since:
         pool.wanted_since = None if wanted == pool.size else pass_state.now
     pool.wanted_size = wanted
     wanted_for = (pass_state.now - (pool.wanted_since or pass_state.now)).total_seconds()
     size = sizing.size_after_delay(limits, pool.size, wanted, wanted_for)
     if wanted < size and any(pass_state.allowances.values()):
-        size = max(wanted, size - _over_caps(pool, running_tasks, pass_state))
+        size = max(wanted, size - _count_over_caps(pool, running_tasks, pass_state))
     if size != pool.size:
         pass_state.add(
             PoolEvent(pool=pool, at=pass_state.now, message=f"Scaling from {pool.size} to {count(size, 'worker')}.")
@@ -85,8 +87,12 @@ def _scale(pool: Pool, version: PoolVersion, running_tasks: RunningTasks, pass_s
         pool.size, pool.wanted_since, pass_state.run_again = size, None, True
 
 
-def _over_caps(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -> int:
-    """Idle workers whose last user now rents others. Kept for the delay, they would put that user over a cap."""
+def _count_over_caps(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -> int:
+    """Counts the idle workers that should be removed without waiting for the downscale delay.
+
+    An idle worker counts against the caps of whoever used it last. If that payer is getting new workers, keeping the
+    idle one too could exceed a cap.
+    """
     idle = [
         worker.id
         for worker in pass_state.workers_of(pool.id)
@@ -101,24 +107,27 @@ def _over_caps(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -
             continue
         for account in accounts:
             account.gpus += gpus
-            account.jobs.add(-worker_id)  # It counts as a job, and no job has that id.
+            account.jobs.add(-worker_id)  # Count the worker as a job, under an id that no job has.
     return over
 
 
-def _replace(pool: Pool, version: PoolVersion, troubled: bool, pass_state: PassState) -> None:
-    made = [worker for worker in pass_state.workers_of(pool.id) if worker.infra and not worker.removal_requested_at]
-    failed = [worker for worker in made if worker.state == State.FAILED]
-    members = [worker for worker in made if worker.state not in (State.FAILED, State.STOPPING)]
+def _update_provisioned(pool: Pool, version: PoolVersion, is_failing: bool, pass_state: PassState) -> None:
+    """Carries out `sizing.plan_moves` for the workers that a provider created."""
+    provisioned = [
+        worker for worker in pass_state.workers_of(pool.id) if worker.infra and not worker.removal_requested_at
+    ]
+    failed = [worker for worker in provisioned if worker.state == State.FAILED]
+    members = [worker for worker in provisioned if worker.state not in (State.FAILED, State.STOPPING)]
     backing_off = sizing.still_backing_off(failed, pass_state.now)
     serving_id = pool.serving_version_id
     if serving_id and serving_id != version.id:
         serving = pass_state.version(serving_id)
-        if are_withdrawn(serving) or any(workers.is_closed_to(worker, serving) for worker in failed):
-            serving_id = None  # There is nothing to fall back on.
-    # What an earlier version's failures called for must not hold up the version that mends them.
+        if are_withdrawn(serving) or any(workers.is_setup_forbidden(worker, serving) for worker in failed):
+            serving_id = None  # The old version cannot be set up any more, so there is no fallback.
+    # An old version's backoff must not delay the new version.
     backing_off = [worker for worker in backing_off if worker.version_id in (version.id, serving_id)]
     blue_green = version.mode == PoolVersion.Mode.BLUE_GREEN
-    change = sizing.Update(version.id, serving_id, blue_green, troubled, len(backing_off))
+    change = sizing.Update(version.id, serving_id, blue_green, is_failing, len(backing_off))
     moves = sizing.plan_moves([_member(worker, pass_state) for worker in members], pool.size, change)
     if moves.proven:
         _promote(pool, version, pass_state)
@@ -127,9 +136,9 @@ def _replace(pool: Pool, version: PoolVersion, troubled: bool, pass_state: PassS
         if worker.id in moves.remove and workers.is_idle(worker, pass_state):
             workers.remove(worker, pass_state)
     for version_id in moves.create:
-        workers.make(pool, pass_state.version(version_id), pass_state)
+        workers.create(pool, pass_state.version(version_id), pass_state)
     ready = [worker for worker in members if worker.state == State.READY and worker.version_id == version.id]
-    for worker in sizing.failed_to_remove(failed, backing_off, len(ready) < pool.size, FAILURES_SHOWN):
+    for worker in sizing.failed_to_remove(failed, backing_off, len(ready) < pool.size, FAILED_WORKERS_KEPT):
         workers.remove(worker, pass_state)
 
 
@@ -138,8 +147,11 @@ def _member(worker: Worker, pass_state: PassState) -> sizing.Member:
     return sizing.Member(worker.id, worker.version_id or 0, worker.state == State.READY, is_idle)
 
 
-def _update_hand_joined(pool: Pool, version: PoolVersion, troubled: bool, pass_state: PassState) -> None:
-    """Nobody can replace these, so each runs the new setup in place once it is idle. One goes first."""
+def _update_hand_joined(pool: Pool, version: PoolVersion, is_failing: bool, pass_state: PassState) -> None:
+    """Moves the workers that joined by hand to the version. They cannot be replaced, so each reruns setup when idle.
+
+    One worker tries a new version first. If that fails, the workers go back to the serving version.
+    """
     joined = [worker for worker in pass_state.workers_of(pool.id) if not worker.infra and not worker.lost_at]
     current = [worker for worker in joined if worker.version_id == version.id]
     if not pool.infra and any(worker.state == State.READY for worker in current):
@@ -147,14 +159,14 @@ def _update_hand_joined(pool: Pool, version: PoolVersion, troubled: bool, pass_s
     proven = pool.serving_version_id == version.id
     fall_back = version.failures > 0 and not proven and pool.serving_version_id is not None
     target_id = pool.serving_version_id if fall_back else version.id
-    trying = not proven and any(worker.state == State.STARTING for worker in current)
+    has_canary = not proven and any(worker.state == State.STARTING for worker in current)
     for worker in joined:
         outdated = worker.version_id != target_id
-        worker.retiring = outdated and (proven or not troubled)
+        worker.retiring = outdated and (proven or not is_failing)
         retry = worker.state == State.FAILED and worker.retry_at and worker.retry_at <= pass_state.now
-        if worker.connected and (retry or (outdated and not trying and workers.is_idle(worker, pass_state))):
-            workers.prepare(worker, target_id, pass_state)
-            trying = not proven and not fall_back
+        if worker.connected and (retry or (outdated and not has_canary and workers.is_idle(worker, pass_state))):
+            workers.start_setup(worker, target_id, pass_state)
+            has_canary = not proven and not fall_back
 
 
 def _promote(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:

@@ -175,12 +175,12 @@ def count_queued(shape_id: int, limit: int) -> int:
     return sql.values(f"SELECT count(*) FROM (SELECT 1 FROM {_STARTABLE} LIMIT %s) AS tasks", shape_id, limit)[0][0]
 
 
-def recent_shape_counts(pool_id: int, jobs: int) -> dict[int, int]:
-    """Counts the tasks of the pool's latest `jobs` jobs, by shape id."""
+def recent_shape_counts(pool_id: int, limit: int) -> dict[int, int]:
+    """Counts the tasks of the pool's latest `limit` jobs, by shape id."""
     statement = """SELECT shape_id, count(*) FROM jobs_task WHERE job_id IN
         (SELECT id FROM jobs_job WHERE pool_id = %s ORDER BY submission_id DESC, id DESC LIMIT %s)
         GROUP BY shape_id ORDER BY shape_id"""
-    return dict(sql.values(statement, pool_id, jobs))
+    return dict(sql.values(statement, pool_id, limit))
 
 
 # Running tasks

@@ -1,73 +1,68 @@
-"""Feeds planning from the database, and carries out its plan."""
+"""Runs the planner for each pool that has queued tasks, and carries out each plan's starts and evictions."""
 
 import math
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 from jobs.models import Job, Shape
 from jobs.planner.fairness import ShapeQueue
 from jobs.planner.growth import Growth
-from jobs.planner.packing import RoomIndex
-from jobs.planner.placement import would_take
 from jobs.planner.planning import Plan, make_plan
-from jobs.planner.request import Request
 from jobs.planner.snapshot import PoolSnapshot
 from jobs.scheduler import lifecycle, owners, prefetch, queries
-from jobs.scheduler.running import RunningTasks, charge_ended, history_of, mix_of
+from jobs.scheduler.no_worker import NoWorkerReason
+from jobs.scheduler.running import RunningTasks, history_of, mix_of, record_usage
 from jobs.scheduler.state import BATCH_SIZE, PassState
 from jobs.states import EndReason
-from pools.capacity import describe_rooms
 from pools.models import DEFAULT_POOL, Pool, Worker
 from pools.workers.rooms import worker_sizes
-from skyweb.base.wording import listed
 from skyweb.protocol import Want
 
 
 def start_what_fits(running_tasks: RunningTasks, pass_state: PassState) -> None:
-    charge_ended(pass_state)
+    record_usage(pass_state)
     shapes = pass_state.waiting_shapes
     for shape in queries.waiting_shapes():
         shapes[shape.pool_id].append(pass_state.changes.track(shape))
-    for shape, reason in take_out_barred(running_tasks, pass_state):
+    for shape, reason in remove_forbidden_shapes(running_tasks, pass_state):
         shape.wait_reason = reason if next(queries.queued_tasks(shape.id), None) else ""
         if shape.wait_reason == owners.DELETED:
             owners.cancel_queued(shape, pass_state)
     pools = list(pass_state.pools.values())
-    if (
-        len(shapes) > 1 and running_tasks.limits.has_caps
-    ):  # Caps span pools, and the first to be planned has first pick.
+    # Caps apply across pools, so the order of the pools decides which tasks get what is left of a cap.
+    if len(shapes) > 1 and running_tasks.limits.has_caps:
         growing = {worker.pool_id for worker in pass_state.starting_workers if _grows(pass_state.pools[worker.pool_id])}
-        pools.sort(key=lambda pool: _first_of(shapes[pool.id], pool.id in growing))
+        pools.sort(key=lambda pool: _planning_order(shapes[pool.id], pool.id in growing))
     for pool in pools:
         plan = _plan(pool, shapes[pool.id], running_tasks, pass_state) if shapes[pool.id] else Plan()
         pool.turns = {str(job_id): at for job_id, at in plan.promotions.items()}
         for worker in pass_state.workers_of(pool.id):
             worker.held_for = plan.reserved.get(worker.id)
         _evict(plan, pool, pass_state)
-        _carry_out(plan, pass_state)
-        if (
-            len(shapes[pool.id]) == 1
-            and shapes[pool.id][0].id in plan.wait_reasons
-            and not running_tasks.limits.has_caps
-        ):
+        _start(plan, pass_state)
+        one_shape_waits = len(shapes[pool.id]) == 1 and shapes[pool.id][0].id in plan.wait_reasons
+        if one_shape_waits and not running_tasks.limits.has_caps:
             prefetch.prefetch_jobs(pool, queries.queued_tasks(shapes[pool.id][0].id), pass_state)
 
 
-def take_out_barred(running_tasks: RunningTasks, pass_state: PassState) -> list[tuple[Shape, str]]:
-    """Those whose owner may not start them leave the waiting shapes, so that nothing is kept or rented for them."""
-    barred = []
+def remove_forbidden_shapes(running_tasks: RunningTasks, pass_state: PassState) -> list[tuple[Shape, str]]:
+    """Removes from `waiting_shapes` the shapes whose owner may not start them, and returns each with the reason.
+
+    No capacity is then reserved or rented for those shapes.
+    """
+    removed = []
     for pool_id in pass_state.waiting_shapes.keys() & pass_state.pools.keys():
         for shape in list(pass_state.waiting_shapes[pool_id]):
             status = running_tasks.limits.statuses[shape.request.payer]
-            if reason := owners.obstacle(shape, status, pass_state.pools[pool_id]):
+            if reason := owners.check_owner(shape, status, pass_state.pools[pool_id]):
                 pass_state.waiting_shapes[pool_id].remove(shape)
-                barred.append((shape, reason))
-    return barred
+                removed.append((shape, reason))
+    return removed
 
 
-def may_start(shape: Shape, pass_state: PassState, most: int) -> int:
-    """How many of its tasks wait only for workers. Ask after `start_what_fits`."""
-    most = min(most, pass_state.allowances.get(shape.id, most))
-    return queries.count_queued(shape.id, most)
+def count_awaiting_workers(shape: Shape, pass_state: PassState, limit: int) -> int:
+    """Counts the shape's queued tasks that the pool may add workers for. Call it after `start_what_fits`."""
+    limit = min(limit, pass_state.allowances.get(shape.id, limit))
+    return queries.count_queued(shape.id, limit)
 
 
 def autoscales(pool: Pool) -> bool:
@@ -75,8 +70,11 @@ def autoscales(pool: Pool) -> bool:
 
 
 def busy_workers(pool: Pool, pass_state: PassState) -> int:
-    made = [worker for worker in pass_state.workers_of(pool.id) if worker.infra and not worker.lost_at]
-    return sum(bool(pass_state.rooms[worker.id].occupants) for worker in made if worker.state == Worker.State.READY)
+    """Counts the pool's provisioned workers that are running a job."""
+    provisioned = [worker for worker in pass_state.workers_of(pool.id) if worker.infra and not worker.lost_at]
+    return sum(
+        bool(pass_state.rooms[worker.id].occupants) for worker in provisioned if worker.state == Worker.State.READY
+    )
 
 
 def snapshot_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -> PoolSnapshot:
@@ -94,7 +92,7 @@ def snapshot_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) 
         mix=partial(mix_of, pool),
         growth=partial(_growth_of, pool, running_tasks, pass_state),
         accounts=running_tasks.limits.accounts,
-        job_label=cache(partial(_name_in, pool)),
+        job_label=cache(partial(_job_label, pool)),
     )
 
 
@@ -113,8 +111,12 @@ def _plan(pool: Pool, shapes: list[Shape], running_tasks: RunningTasks, pass_sta
     return plan
 
 
-def _first_of(shapes: list[Shape], is_growing: bool) -> tuple[float, ...]:
-    """A pool whose new workers are on their way goes before its equals, or they could be paid for in vain."""
+def _planning_order(shapes: list[Shape], is_growing: bool) -> tuple[float, ...]:
+    """Returns a pool's sort key, from the priority and age of its first queued task.
+
+    Within a priority, a pool whose new workers are starting goes first. Otherwise another pool could use up the cap,
+    and those workers would be paid for and not used.
+    """
     heads = filter(None, (next(queries.queued_tasks(shape.id), None) for shape in shapes))
     return min(((-head.priority, not is_growing, head.job_id) for head in heads), default=(math.inf,))
 
@@ -132,8 +134,8 @@ def _growth_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -
     return Growth(pool.max_workers, pool.max_workers - busy_workers(pool, pass_state), worker_sizes(pool))
 
 
-def _name_in(pool: Pool, job_id: int) -> str:
-    """All who wait in a pool read the same reasons, and the pool `default` serves every workspace."""
+def _job_label(pool: Pool, job_id: int) -> str:
+    """Hides the id of a private workspace's job in the pool `default`, whose wait reasons every workspace sees."""
     is_hidden = pool.name == DEFAULT_POOL and Job.objects.filter(id=job_id, workspace__private=True).exists()
     return "another job" if is_hidden else f"job {job_id}"
 
@@ -147,50 +149,14 @@ def _evict(plan: Plan, pool: Pool, pass_state: PassState) -> None:
         task.attempt.interruption = EndReason.EVICTED
         for node in task.nodes:
             pass_state.set_desired(node, Want.STOP)
-        rival = _name_in(pool, for_job)
-        pass_state.add_event(job, task, f"Preempted for {rival}, which has a higher priority; stopping the attempt.")
+        label = _job_label(pool, for_job)
+        pass_state.add_event(job, task, f"Preempted for {label}, which has a higher priority; stopping the attempt.")
 
 
-def _carry_out(plan: Plan, pass_state: PassState) -> None:
-    pass_state.load({waiting.job_id for waiting, _ in plan.starts})
+def _start(plan: Plan, pass_state: PassState) -> None:
+    pass_state.load({queued.job_id for queued, _ in plan.starts})
     starts = []
-    for waiting, parts in plan.starts:
-        job = pass_state.jobs[waiting.job_id]
-        starts += [(job, job.tasks[waiting.stage + index], placements) for index, placements in enumerate(parts)]
+    for queued, parts in plan.starts:
+        job = pass_state.jobs[queued.job_id]
+        starts += [(job, job.tasks[queued.stage + index], placements) for index, placements in enumerate(parts)]
     lifecycle.start(starts, pass_state)
-
-
-class NoWorkerReason:
-    """Why a request would not fit even if the pool's usable workers were all idle. It reads them once for all."""
-
-    def __init__(self, pool: Pool, pass_state: PassState) -> None:
-        self.pool, self.pass_state = pool, pass_state
-        self._offers = cache(self._describe)
-
-    def explain(self, request: Request) -> str:
-        pool = self.pool
-        if not self._empty.rooms:
-            how = "it has none yet" if pool.infra else f"it has none; `skyweb pool token {pool}` lets a machine join"
-            return f"Waiting for a worker in pool {pool}: {how}."
-        causes, is_size_unknown = self._unusable
-        if is_size_unknown or would_take(request, self._empty):
-            return f"Waiting for a worker in pool {pool} to be ready: {causes}."
-        offers = self._offers(request.by_admin, tuple(request.requires))
-        return f"Waiting for more or larger workers: it needs {request}, and pool {pool} offers {offers}."
-
-    def _describe(self, by_admin: bool, requires: tuple[str, ...]) -> str:
-        return describe_rooms([one for one in self._empty.rooms.values() if by_admin or not one.admins_only], requires)
-
-    @cached_property
-    def _empty(self) -> RoomIndex:
-        return RoomIndex(
-            self.pass_state.rooms[worker.id].emptied() for worker in self.pass_state.workers_of(self.pool.id)
-        )
-
-    @cached_property
-    def _unusable(self) -> tuple[str, bool]:
-        workers = [
-            worker for worker in self.pass_state.workers_of(self.pool.id) if not self.pass_state.takes_jobs(worker)
-        ]
-        causes = (f"{worker} ({worker.condition[1].rstrip('.') or 'not answering'})" for worker in workers)
-        return listed(causes, 3), any(not worker.token_digest for worker in workers)  # Joining shows a worker's size.

@@ -1,4 +1,4 @@
-"""What runs, what has lately run and what usually arrives, as the plain values that a plan is made from."""
+"""Reads the planner's inputs about other jobs: what runs now, each user's recent usage, and each pool's job mix."""
 
 from collections import Counter, defaultdict
 from functools import cached_property
@@ -17,14 +17,14 @@ from skyweb.protocol import Want
 
 
 class RunningTasks:
-    """Each part is read on first use: one user's plain jobs need none of what runs."""
+    """The running tasks of all pools. Each property is read on first use, since many passes need none of them."""
 
     def __init__(self, pass_state: PassState) -> None:
         self._pass_state, self._now = pass_state, pass_state.now.timestamp()
 
     @cached_property
     def limits(self) -> Limits:
-        """Read it once the waiting shapes are known."""
+        """The limits, with each account charged for what it holds. Set `pass_state.waiting_shapes` before using it."""
         limits = Limits(
             [shape.request.payer for shapes in self._pass_state.waiting_shapes.values() for shape in shapes]
         )
@@ -34,9 +34,9 @@ class RunningTasks:
             for task in tasks:
                 for account in limits.accounts(task.payer):
                     account.take(task.job_id, (share for _, share in task.shares))
-        # Between attempts a job keeps the machines that were made for it.
-        private = [pool.id for pool in self._pass_state.pools.values() if pool.job_id]
-        resting = queries.resting_tasks(private)
+        # A job keeps the machines of its job pool between attempts, so they count too.
+        job_pool_ids = [pool.id for pool in self._pass_state.pools.values() if pool.job_id]
+        resting = queries.resting_tasks(job_pool_ids)
         shapes = queries.shapes_by_id({shape_id for _, shape_id in resting})
         for job_id, shape_id in resting:
             for account in limits.accounts((request := shapes[shape_id].request).payer):
@@ -45,7 +45,6 @@ class RunningTasks:
 
     @cached_property
     def by_pool(self) -> defaultdict[int, list[RunningTask]]:
-        """By pool."""
         nodes = queries.running_nodes()
         shapes = queries.shapes_by_id({node.shape_id for node in nodes})
         tasks: dict[tuple[int, int], RunningTask] = {}
@@ -65,12 +64,12 @@ class RunningTasks:
 
     @cached_property
     def grouped(self) -> defaultdict[int, list[RunningTask]]:
-        """Enough for fair share, and far fewer rows: one for the equal nodes that began in one hour."""
+        """Like `by_pool`, but similar nodes are summed into one task. That is enough for fair share, and cheaper."""
         groups = queries.running_node_groups()
         shapes, by_pool = queries.shapes_by_id({group[0] for group in groups}), defaultdict(list)
-        for shape_id, times, since, one in groups:
+        for shape_id, nodes, since, each in groups:
             shape = shapes[shape_id]
-            share = Share(one.cpus * times, one.memory * times, one.gpus, one.gpu_fraction * times)
+            share = Share(each.cpus * nodes, each.memory * nodes, each.gpus, each.gpu_fraction * nodes)
             by_pool[shape.pool_id].append(RunningTask(0, 0, shape.request.payer, [(0, share)], since))
         return by_pool
 
@@ -85,26 +84,24 @@ def mix_of(pool: Pool) -> Mix:
 
 
 def history_of(pool: Pool, pass_state: PassState) -> UsageHistory:
-    at, parts, *used = pool.recent_use or (0, 0)
+    """Decodes `Pool.recent_use`, which is [at, fractions, [user id, workspace id, usage], ...]."""
+    at, fractions, *used = pool.recent_use or (0, 0)
     by_payer = {(user, workspace): amount for user, workspace, amount in used}
-    return UsageHistory(at, by_payer, parts).decayed_to(pass_state.now.timestamp())
+    return UsageHistory(at, by_payer, fractions).decayed_to(pass_state.now.timestamp())
 
 
-def charge_ended(pass_state: PassState) -> None:
-    """Adds the attempts that this pass has ended to their pools' recent use."""
+def record_usage(pass_state: PassState) -> None:
+    """Adds the attempts that this pass has ended to their pools' `recent_use`."""
     ended = defaultdict(list)
     for job, task in pass_state.active_tasks:
         if (attempt := task.attempt) and (end := attempt.ended_at):
-            seconds = (
-                end - held_since(task.nodes[0].lane, attempt.created_at, attempt.started_at, end)
-            ).total_seconds()
+            since = held_since(task.nodes[0].lane, attempt.created_at, attempt.started_at, end)
+            seconds = (end - since).total_seconds()
             shares = [Share(node.cpus, node.memory, tuple(node.gpus), node.gpu_fraction) for node in task.nodes]
             ended[task.row.pool_id].append(((job.row.owner_id, job.row.workspace_id), shares, seconds))
     for pool in (pass_state.pools[pool_id] for pool_id in ended if pool_id in pass_state.pools):
-        capacity, history = (
-            PoolCapacity.of([empty_room(one) for one in pass_state.workers_of(pool.id)]),
-            history_of(pool, pass_state),
-        )
+        capacity = PoolCapacity.of([empty_room(worker) for worker in pass_state.workers_of(pool.id)])
+        history = history_of(pool, pass_state)
         for payer, shares, seconds in ended[pool.id]:
             history.add(payer, capacity.fraction(shares), seconds)
         pool.recent_use = [history.at, history.fractions, *([*payer, amount] for payer, amount in history.used.items())]

@@ -1,4 +1,4 @@
-"""The rows that one pass works on. They are changed in memory, and written together."""
+"""The rows that one pass works on. The pass changes them in memory, and `PassState.save` writes what has changed."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -16,15 +16,17 @@ from skyweb.base.db import bulk
 from skyweb.protocol import Want
 from skyweb.spec.values import TaskSpec
 
-BATCH_SIZE = 500
+BATCH_SIZE = 500  # The most jobs that a pass advances in one round, or starts in one pool.
 
 
 @dataclass
 class LiveTask:
+    """A task's row, with its spec and its latest attempt."""
+
     row: Task
     spec: TaskSpec
-    attempt: Attempt | None = None  # The latest.
-    nodes: list[Allocation] = field(default_factory=list)  # That attempt's, by rank.
+    attempt: Attempt | None = None  # The latest attempt, which may have ended.
+    nodes: list[Allocation] = field(default_factory=list)  # The latest attempt's allocations, by rank.
 
     @property
     def ended(self) -> bool:
@@ -39,6 +41,8 @@ class LiveTask:
 
 @dataclass
 class LiveJob:
+    """A job's row, with its submission and its tasks by stage."""
+
     row: Job
     submission: Submission
     tasks: list[LiveTask] = field(default_factory=list)
@@ -49,20 +53,26 @@ class LiveJob:
 
 
 class PassState:
+    """All live pools and workers, and the jobs that the pass has loaded so far. `changes` tracks each of these rows."""
+
     def __init__(self, now: datetime) -> None:
         self.now = now
         self.changed = False
-        self.run_again = False  # Set by a step whose effect only the next pass would act on.
+        # Set this to start the next pass at once, after a change that this pass will not act on.
+        self.run_again = False
         self.changes = bulk.Changes()
         self.jobs: dict[int, LiveJob] = {}
         self.pools = {pool.id: self.changes.track(pool) for pool in queries.live_pools()}
         live = queries.live_workers()
         self.workers = {worker.id: self.changes.track(worker) for worker in live}
-        self.starting_workers = [one for one in live if one.state in (Worker.State.PROVISIONING, Worker.State.STARTING)]
-        self.silent_workers: set[int] = set()  # Workers that look connected, but have missed heartbeats.
-        self.waiting_shapes: defaultdict[int, list[Shape]] = defaultdict(list)  # By pool.
-        self.allowances: dict[int, int] = {}  # By capped shape: how many of its tasks workers may be made for.
-        self.active_tasks: list[tuple[LiveJob, LiveTask]] = []  # As they were loaded.
+        self.starting_workers = [
+            worker for worker in live if worker.state in (Worker.State.PROVISIONING, Worker.State.STARTING)
+        ]
+        self.silent_workers: set[int] = set()  # The ids of workers that have missed heartbeats. They get no new jobs.
+        self.waiting_shapes: defaultdict[int, list[Shape]] = defaultdict(list)  # By pool id.
+        self.allowances: dict[int, int] = {}  # The `allowances` of this pass's plans, by shape id.
+        # The tasks whose attempt had not ended when it was loaded.
+        self.active_tasks: list[tuple[LiveJob, LiveTask]] = []
         self._versions: dict[int, PoolVersion] = {}
         self._submissions: dict[int, Submission] = {}
         self._new_rows: defaultdict[type, list[Event | PoolEvent | Allocation]] = defaultdict(list)
@@ -75,10 +85,11 @@ class PassState:
 
     @cached_property
     def rooms(self) -> dict[int, Room]:
-        """Read on first use, and kept current by placement."""
+        """Each live worker's Room, by worker id. The planner updates the rooms as it starts tasks."""
         return load_rooms(list(self.workers.values()))
 
     def worker(self, worker_id: int | None) -> Worker:
+        """Also finds a worker that is gone. Changes to such a worker are not saved."""
         assert worker_id is not None
         return self.workers.get(worker_id) or Worker.objects.get(id=worker_id)
 
@@ -95,12 +106,16 @@ class PassState:
         return worker.status == "READY" and worker.id not in self.silent_workers
 
     def set_desired(self, allocation: Allocation, want: Want) -> None:
+        """Tells the allocation's worker what to do next. `desired` only moves forward, from SETUP to RUN to STOP."""
         if allocation.desired < want and not allocation.ended:
             allocation.desired = want
             self.worker(allocation.worker_id).revision += 1
 
     def add_event(self, job: LiveJob, task: LiveTask | None, message: str, callback: str = "") -> None:
-        """Records a move that has just been made. `callback` is its name for the task's event_callback."""
+        """Records a change that has just been made, with the resulting status.
+
+        `callback` lists the event names, separated by spaces, for which the task's event_callback is to run.
+        """
         status, task_id = (task.row.status, task.row.id) if task else (job.row.status, None)
         self.add(Event(job_id=job.row.id, task_id=task_id, at=self.now, status=status, message=message))
         if task and task.spec.event_callback:
@@ -112,6 +127,7 @@ class PassState:
         self.add(PoolEvent(pool_id=worker.pool_id, worker_id=worker.id, at=self.now, message=message))
 
     def add(self, row: Event | PoolEvent | Allocation) -> None:
+        """Queues a new row, which `save` inserts."""
         self._new_rows[type(row)].append(row)
 
     def save(self) -> None:

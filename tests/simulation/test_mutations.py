@@ -36,7 +36,7 @@ MUTATIONS = {
     "a returning worker's result is ignored": (attempts, "can_resume", "not task.attempt", "True", "yet reran"),
     "a cancel is not kept": (cancel, "request_cancel", "**request, ", "", "cancelled job"),
     "a cancel reaches an ended job": (cancel, "request_cancel", "status__in=UNFINISHED, ", "", "its final status"),
-    "a dependency is not awaited": (dependencies, "_review", "if awaited :=", "if awaited := [] and", "started before"),
+    "a dependency is not awaited": (dependencies, "_admit", "if awaited :=", "if awaited := [] and", "started before"),
     "an exit overtakes its log": (
         Reconciler,
         "take_observations",

@@ -22,7 +22,7 @@ from users.actions.users import remove_user, update_user
 from users.actions.workspaces import create_workspace, set_membership, update_workspace
 from users.models import Role, User
 
-DEACTIVATED = "Its owner has been deactivated. It goes on if an admin activates them again."
+DEACTIVATED = "Its owner has been deactivated. The job can start if an admin reactivates them."
 DEMOTED = "Its owner is no longer an admin"
 IN_LAB = "config: {active_workspace: lab}\n"
 POOL = "pool: {workers: 1}\nresources: {infra: aws}\nsetup: serve\nsecrets: {KEY: null}"

@@ -334,7 +334,7 @@ def test_a_hopeless_machine_fails_the_job_once_no_alternative_is_left(world, sky
     sky.run(15)
     sky.run(5)
     assert (world.status(job), len(sky.orders)) == ("FAILED_NO_RESOURCE", 2)
-    assert reason(world, job) == "No machine could be made for it: There is no such image."
+    assert reason(world, job) == "No machine could be created for the job: There is no such image."
     assert_nothing_left(sky)
 
 
