@@ -114,7 +114,7 @@ def _worker_out(worker: Worker, room: Room, used_by: list[int]) -> WorkerOut:
         "name": worker.name,
         "number": worker.number,
         "status": status,
-        "detail": detail or (f"kept for job {worker.held_for}" if worker.held_for else ""),
+        "detail": detail or (f"reserved for job {worker.held_for}" if worker.held_for else ""),
         "version": worker.version.number if worker.version else None,
         "used_by": sorted(set(used_by)),
         "held_for": worker.held_for,

@@ -367,7 +367,7 @@ def test_a_shared_worker_does_not_name_a_private_job(scene):
     submit(scene.callers["owner"], Launch("run: work", pool="default", workspace="lab"))  # Waits for the whole worker.
     scene.world.settle()
     for path in ("/api/v1/pools/default", "/pools/default/", "/pools/default/workers/shared/"):
-        named = re.compile(rf'"used_by": \[[^]]*\b{running}\b|/jobs/{running}/|kept for job|"held_for": \d')
+        named = re.compile(rf'"used_by": \[[^]]*\b{running}\b|/jobs/{running}/|reserved for job|"held_for": \d')
         assert named.search(scene.request("teammate", True, "GET", path).text)
         assert not named.search(scene.request("outsider", True, "GET", path).text)
 

@@ -1,6 +1,7 @@
 """Plain SQL that runs on every launch or scheduler pass: shapes, limits, and the status of a job's owner."""
 
 from collections.abc import Collection
+from typing import Any
 
 from jobs.models import Shape
 from jobs.planner.accounts import Payer
@@ -16,7 +17,7 @@ def shape_with_digest(pool_id: int, digest: str) -> Shape | None:
 
 def limits_and_owner_statuses(
     columns: Collection[str], payers: Collection[Payer]
-) -> tuple[dict[LimitKey, dict[str, float]], dict[Payer, OwnerStatus]]:
+) -> tuple[dict[LimitKey, dict[str, Any]], dict[Payer, OwnerStatus]]:
     """Returns those of the `columns` that each Limit has set, and the OwnerStatus of each payer.
 
     One statement reads both, so that checking the owners costs a pass no extra query. The last column is empty in a

@@ -14,7 +14,7 @@ from pools.workers.rooms import possible_rooms, worker_sizes
 DEMOTED = "Its owner is no longer an admin, and the workers that it could use run jobs as the server's user."
 DELETED = "Not run, because its owner has been deleted."
 WAIT_REASONS = {
-    OwnerStatus.OUTSIDER: "Its owner is not a member of its private workspace. It can start if an admin adds them.",
+    OwnerStatus.OUTSIDER: "Its owner is not a member of the private workspace. An admin can add them to let it start.",
     OwnerStatus.VIEWER: "Its owner is now a viewer. The job can start if an admin gives them the role `user`.",
     OwnerStatus.DEACTIVATED: "Its owner has been deactivated. The job can start if an admin reactivates them.",
     OwnerStatus.DELETED: DELETED,

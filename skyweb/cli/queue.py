@@ -60,7 +60,7 @@ def why(job_id: int, as_json: bool) -> None:
     if workers := reply["workers"]:
         click.echo()
         rows = ([one["name"], one["held_for"], "; ".join(one["missing"]) or "it has room"] for one in workers)
-        print_table(["WORKER", "KEPT FOR", "DETAILS"], rows)
+        print_table(["WORKER", "RESERVED FOR", "DETAILS"], rows)
     if unshown := reply["worker_count"] - len(workers):
         notice(f"{formatting.counted(unshown, 'more worker')} not shown.")
 

@@ -69,7 +69,7 @@ def test_a_raised_job_starts_first_and_keeps_its_id(world):
         set_priority(world.admin, [b], 1)
 
 
-def test_an_idle_worker_names_the_gang_that_it_is_kept_for_and_so_does_a_small_job(world):
+def test_an_idle_worker_names_the_gang_that_it_is_reserved_for_and_so_does_a_small_job(world):
     world.join("a"), world.submit(cpus=4), world.join("b")
     gang, small = world.submit(cpus=4, num_nodes=2), world.submit()
     assert reason(world, small).startswith(f"Waiting behind job {gang}")
@@ -77,7 +77,7 @@ def test_an_idle_worker_names_the_gang_that_it_is_kept_for_and_so_does_a_small_j
         {"name": "a", "missing": ["needs 1 CPU, 0 of 4 free"], "held_for": gang},
         {"name": "b", "missing": [f"its free capacity is reserved for job {gang}"], "held_for": gang},
     ]
-    assert f"kept for job {gang}" in browser(world.admin).get("/pools/default/workers/b/").text.lower()
+    assert f"reserved for job {gang}" in browser(world.admin).get("/pools/default/workers/b/").text.lower()
     page = browser(world.admin).get(f"/jobs/{small}/").text
     assert "Place 2 in the queue" in page
     assert f"reserved for job {gang}" in page
@@ -289,7 +289,7 @@ def test_a_group_cannot_be_preemptible(world):
 
 
 def test_packing_follows_what_the_pool_has_been_asked_for(world):
-    """Best fit would choose the tight worker, whose GPU would be left without the CPUs that jobs here bring."""
+    """Best fit would choose the smaller worker, and leave too few CPUs there for this pool's usual GPU job."""
     tight, roomy = world.join("tight", cpus=4, gpus=["L4"]), world.join("roomy", cpus=16, gpus=["L4"] * 2)
     world.submit(cpus=4, gpus="L4", num_jobs=2)
     for worker in (tight, roomy):

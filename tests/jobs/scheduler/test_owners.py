@@ -40,7 +40,7 @@ def cloud(sky):  # noqa: F811
 
 
 def set_active(world, is_active):
-    """Straight in the table, as it must not matter how it was done."""
+    """Writes to the table directly, because the scheduler must notice however the user was changed."""
     User.objects.filter(username="ann").update(is_active=is_active)
     world.settle()
 

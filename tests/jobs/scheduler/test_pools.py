@@ -82,7 +82,7 @@ def test_a_job_is_recovered_from_a_worker_that_failed_under_it_and_then_fell_sil
     worker = world.join("a", pool="lab") if by_hand else provide(world)[0]
     job_id = world.submit(pool="lab")
     worker.slow_setup = True
-    worker.end(cause="vanished")  # What its setup left running, and not the job.
+    worker.end(cause="vanished")  # This ends the processes that setup left running, not the job.
     worker.seen = dict(reversed(worker.seen.items()))
     worker.end(exit_code=1, in_setup=True)
     assert (worker.row.status, world.status(job_id)) == ("FAILED", "RUNNING")

@@ -1,3 +1,5 @@
+"""Prefetching: the short jobs of a large array wait in lanes on their workers."""
+
 from collections import Counter
 from datetime import timedelta
 
@@ -25,7 +27,7 @@ def statuses():
 
 
 def seconds_charged():
-    """To fair share, for ended jobs that each hold half of the pool."""
+    """Returns the seconds that fair share has charged for ended jobs, given that each held half of the pool."""
     return 2 * Pool.objects.get().recent_use[-1][-1]
 
 

@@ -129,7 +129,7 @@ def test_listed_exit_codes_use_no_restart(world):
 @pytest.mark.parametrize(("strategy", "next_worker"), [("EAGER_NEXT_REGION", "b"), ("FAILOVER", "a")])
 def test_the_strategy_chooses_where_to_try_next(world, strategy, next_worker):
     worker, job_id = world.join("a"), world.submit(recovering(f"strategy: {strategy}, max_restarts_on_errors: 1"))
-    world.join("b", cpus=8 if next_worker == "b" else 1)  # The best fit alone would choose the other.
+    world.join("b", cpus=8 if next_worker == "b" else 1)  # Best fit alone would choose the other worker.
     worker.end(exit_code=1)
     world.wait(2)
     assert world.job(job_id)["tasks"][0]["attempts"][1]["nodes"][0]["worker"] == next_worker

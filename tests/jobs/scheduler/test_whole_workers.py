@@ -1,4 +1,4 @@
-"""Workers on one machine share its GPUs, and a job that takes a whole worker takes all of that worker's."""
+"""Workers on one machine share its GPUs, so a job that takes a whole worker needs all of that worker's GPUs free."""
 
 from jobs.access import get_job
 from jobs.queue.explain import why

@@ -1,4 +1,4 @@
-"""What the server makes of a worker's memory and disk."""
+"""How the scheduler handles a worker that runs out of memory or disk."""
 
 import pytest
 

@@ -48,7 +48,7 @@ def test_a_worker_says_which_job_it_is_kept_for(world, signed_in):
     world.join("box", gpus=["L4"] * 2)
     world.submit(gpus="L4:1")
     large = world.submit(gpus="L4:2")
-    assert f"Kept for job {large}" in signed_in().get("/pools/default/workers/box/").text
+    assert f"Reserved for job {large}" in signed_in().get("/pools/default/workers/box/").text
 
 
 def test_a_workers_events_keep_their_lines(world, signed_in):
