@@ -1,0 +1,1 @@
+"""Pools, their workers, and the infra that supplies machines for them."""

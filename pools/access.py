@@ -1,3 +1,5 @@
+"""Which pools and workers a caller may see and change. Plugins import this module."""
+
 from django.db.models import QuerySet
 
 from pools.models import DEFAULT_POOL, Pool, Worker
@@ -12,7 +14,7 @@ LOCAL_IS_FOR_ADMINS = (
 
 
 def visible_pools(caller: Caller, jobs_own: bool = False) -> QuerySet[Pool]:
-    """Those that hold one job's own machines are left out of lists, and can be looked at by name for good."""
+    """The live pools in the caller's workspaces. `jobs_own` adds the job pools, even those that have been removed."""
     pools = Pool.objects.filter(workspace__in=visible_workspaces(caller)).order_by("id")
     pools = (
         pools.exclude(removed_at__isnull=False, job_id=None) if jobs_own else pools.filter(removed_at=None, job_id=None)
@@ -27,12 +29,12 @@ def get_pool(caller: Caller, name: str) -> Pool:
 
 
 def get_pool_to_launch_in(caller: Caller, name: str) -> Pool:
-    """A job's token is kept to its workspace, but the pool `default` serves them all."""
+    """Like `get_pool`, but a job's token also reaches the pool `default`, which serves every workspace."""
     return get_pool(Caller(caller.user) if name == DEFAULT_POOL else caller, name)
 
 
 def get_worker(pool: Pool, name: str) -> Worker:
-    """By name or number. A name that has been used twice means the newer worker."""
+    """Finds a worker by name or number. If several workers have had the name, returns the newest."""
     workers = pool.workers.order_by("-id")
     found = workers.filter(name=name).first()
     if not found and name.isdecimal() and len(name) < 9:

@@ -1,4 +1,4 @@
-"""What a user can do to pools and workers, besides apply.py. They write wishes; the scheduler acts on them."""
+"""Users' changes to pools and workers, other than those in apply.py. They record requests for the scheduler."""
 
 import re
 import shlex
@@ -27,6 +27,8 @@ POOL_NAME = re.compile(r"[A-Za-z]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 
 @dataclass(frozen=True)
 class Invitation:
+    """A new join token, with the command that joins a machine with it."""
+
     id: int
     token: str
     expires_at: datetime
@@ -34,7 +36,7 @@ class Invitation:
 
 
 def create_pool(caller: Caller, name: str, workspace: str | None = None) -> Pool:
-    """An empty pool, which machines join by hand."""
+    """Creates an empty pool, which machines join by hand."""
     caller.require_member("make pools")
     if not POOL_NAME.fullmatch(name):
         raise Refused(
@@ -42,13 +44,13 @@ def create_pool(caller: Caller, name: str, workspace: str | None = None) -> Pool
             " and a letter or digit last."
         )
     if re.fullmatch("job-[0-9]+", name):
-        raise Refused(f"A name like {name} is kept for a job's own machines. Choose another.")
+        raise Refused(f"A name like {name} is reserved for a job's own machines. Choose another.")
     with writing():
         if Pool.objects.filter(name=name, removed_at=None).exists():
             raise Conflict(f"The name {name} is taken. Choose another.")
-        home = get_workspace(caller, workspace or DEFAULT_WORKSPACE)
-        pool = Pool.objects.create(name=name, owner=caller.user, workspace=home)
-        note(caller, pool, "pool.create", "Created.")
+        owning = get_workspace(caller, workspace or DEFAULT_WORKSPACE)
+        pool = Pool.objects.create(name=name, owner=caller.user, workspace=owning)
+        record_event(caller, pool, "pool.create", "Created.")
     return pool
 
 
@@ -56,19 +58,19 @@ def set_health_check(caller: Caller, pool: Pool, script: str, interval: float) -
     require_pool_owner(caller, pool)
     with writing():
         if script:
-            require_trust(caller, pool)
+            require_may_set_script(caller, pool)
         Pool.objects.filter(id=pool.id).update(health_check=script, health_interval=interval)
         pool.workers.exclude(unhealthy="").update(unhealthy="")
-        note(caller, pool, "pool.health", "Health check set." if script else "Health check removed.")
+        record_event(caller, pool, "pool.health", "Health check set." if script else "Health check removed.")
 
 
-def require_trust(caller: Caller, pool: Pool) -> None:
-    """For a script that all the pool's workers run at once: those that it has, and those on their way."""
+def require_may_set_script(caller: Caller, pool: Pool) -> None:
+    """Requires an admin if any present or future worker of the pool would run a script as the server's user."""
     if caller.is_admin:
         return
-    here = list(pool.workers.filter(on_server=True).exclude(state=Worker.State.GONE))
-    exposed = any(worker.admins_only for worker in here if worker.token_digest)
-    if exposed or ((here or pool.infra == LOCAL) and not local.jobs_use_separate_user()):
+    on_server_workers = list(pool.workers.filter(on_server=True).exclude(state=Worker.State.GONE))
+    runs_as_server = any(worker.admins_only for worker in on_server_workers if worker.token_digest)
+    if runs_as_server or ((on_server_workers or pool.infra == LOCAL) and not local.jobs_use_separate_user()):
         raise Forbidden(LOCAL_IS_FOR_ADMINS)
     if pool.infra and provider_for(pool.infra).as_server:
         raise Forbidden(f"Only an admin may set a script on {pool.infra}, where it runs as the server's user.")
@@ -78,11 +80,11 @@ def set_preemption(caller: Caller, pool: Pool, enabled: bool) -> None:
     require_pool_owner(caller, pool)
     with writing():
         Pool.objects.filter(id=pool.id).update(preemption=enabled)
-        note(caller, pool, "pool.preemption", f"Preemption is {'on' if enabled else 'off'}.")
+        record_event(caller, pool, "pool.preemption", f"Preemption is {'on' if enabled else 'off'}.")
 
 
 def bring_down(caller: Caller, pool: Pool, force: bool = False, purge: bool = False) -> None:
-    """`force` ends its jobs. `purge` also forgets machines that cannot be reached."""
+    """Requests the pool's removal. `force` ends its jobs, and `purge` forgets machines that cannot be reached."""
     require_pool_owner(caller, pool)
     if pool.name == DEFAULT_POOL:
         raise Refused("The pool `default` cannot be brought down. Remove its workers instead.")
@@ -95,7 +97,7 @@ def bring_down(caller: Caller, pool: Pool, force: bool = False, purge: bool = Fa
             )
         requested_at = pool.down_requested_at or timezone.now()
         Pool.objects.filter(id=pool.id).update(down_requested_at=requested_at, purge=purge or pool.purge)
-        note(caller, pool, "pool.down", "Brought down" + f", ending job {listed(jobs)}" * bool(jobs) + ".")
+        record_event(caller, pool, "pool.down", "Brought down" + f", ending job {listed(jobs)}" * bool(jobs) + ".")
 
 
 def invite(caller: Caller, pool: Pool, server_url: str, lifetime: timedelta = JOIN_TOKEN_LIFETIME) -> Invitation:
@@ -108,27 +110,27 @@ def invite(caller: Caller, pool: Pool, server_url: str, lifetime: timedelta = JO
         if (limit := tokens.expiry_for(caller, None)) and limit < token.expires_at:
             token.expires_at = limit
             token.save(update_fields=["expires_at"])
-        note(caller, pool, "pool.token", f"Join token {token.id} made.")
+        record_event(caller, pool, "pool.token", f"Join token {token.id} made.")
     return Invitation(token.id, secret, token.expires_at, join_command(server_url, pool, secret))
 
 
 def revoke_join_token(caller: Caller, pool: Pool, token_id: int) -> None:
-    """Workers that have joined with it stay."""
+    """Workers that have already joined with the token stay in the pool."""
     require_pool_owner(caller, pool)
     with writing(wake=None):
         if not pool.join_tokens.filter(id=token_id).update(revoked_at=timezone.now()):
             raise NotFound(f"Pool {pool} has no join token {token_id}.")
-        note(caller, pool, "pool.token.revoke", f"Join token {token_id} revoked.")
+        record_event(caller, pool, "pool.token.revoke", f"Join token {token_id} revoked.")
 
 
 def drain(caller: Caller, worker: Worker, evict: bool = True) -> None:
-    """It takes no new job. With `evict`, its jobs get TERM and the grace period, and start again elsewhere."""
+    """The worker takes no new job. With `evict`, its jobs get TERM and the grace period, and restart elsewhere."""
     message = "drained" if evict else "drained, letting its jobs finish"
     _change_worker(caller, worker, "worker.drain", message, drained_at=timezone.now(), evict=evict)
 
 
 def undrain(caller: Caller, worker: Worker) -> None:
-    """Puts it back into service, also when it was set aside or unhealthy."""
+    """Puts a drained, set-aside or unhealthy worker back into service."""
     if worker.removal_requested_at:
         raise Conflict(f"Worker {worker} is being removed.")
     cleared = {"drained_at": None, "evict": False, "unhealthy": "", "set_aside_until": None, "launch_failures": 0}
@@ -136,7 +138,7 @@ def undrain(caller: Caller, worker: Worker) -> None:
 
 
 def remove_worker(caller: Caller, worker: Worker) -> None:
-    """Evicts its jobs first. For a lost worker, this is the caller's word that they are dead."""
+    """Evicts the worker's jobs, then removes it. For a lost worker, the caller thereby confirms that they are dead."""
     _change_worker(caller, worker, "worker.remove", "asked to go", removal_requested_at=timezone.now(), evict=True)
 
 
@@ -149,14 +151,15 @@ def join_command(server_url: str, pool: Pool, secret: str) -> str:
     )
 
 
-def note(caller: Caller, pool: Pool, action: str, message: str, worker: Worker | None = None) -> None:
+def record_event(caller: Caller, pool: Pool, action: str, message: str, worker: Worker | None = None) -> None:
+    """Adds both a pool event and an audit record."""
     PoolEvent.objects.create(pool=pool, worker=worker, actor=caller.user.username, message=message)
     audit.record(caller, action, f"{pool}: {message}")
 
 
-def _change_worker(caller: Caller, worker: Worker, action: str, what: str, **wishes: object) -> None:
+def _change_worker(caller: Caller, worker: Worker, action: str, what: str, **fields: object) -> None:
     require_pool_owner(caller, worker.pool)
     with writing():
-        if not Worker.objects.filter(id=worker.id).exclude(state=Worker.State.GONE).update(**wishes):
+        if not Worker.objects.filter(id=worker.id).exclude(state=Worker.State.GONE).update(**fields):
             raise Conflict(f"Worker {worker} is gone.")
-        note(caller, worker.pool, action, f"Worker {worker} was {what}.", worker)
+        record_event(caller, worker.pool, action, f"Worker {worker} was {what}.", worker)

@@ -101,7 +101,7 @@ class PoolAdmin(RecordAdmin):
         names = [form.cleaned_data["name"]] if form.is_valid() else []
         if names and change_each(request, names, lambda caller, _: apply_pool(caller, **form.cleaned_data)[1]):
             return redirect("admin:pools_pool_changelist")
-        return self._page(request, "Apply a pool's file", form, [])
+        return self._form_page(request, "Apply a pool's file", form, [])
 
     @admin.action(description="Apply a file")
     def apply(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
@@ -110,15 +110,15 @@ class PoolAdmin(RecordAdmin):
 
         version = pools[0].version if len(pools) == 1 else None
         initial = {"yaml": version.yaml, "mode": version.mode} if version else {}
-        return self._ask(request, pools, "Apply a file to", ApplyForm, change, initial)
+        return self._confirm_and_run(request, pools, "Apply a file to", ApplyForm, change, initial)
 
     @admin.action(description="Resize")
     def resize(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        return self._ask(request, pools, "Resize", ResizeForm, resize_pool)
+        return self._confirm_and_run(request, pools, "Resize", ResizeForm, resize_pool)
 
     @admin.action(description="Set preemption")
     def set_preemption(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        return self._ask(request, pools, "Set preemption in", PreemptionForm, actions.set_preemption)
+        return self._confirm_and_run(request, pools, "Set preemption in", PreemptionForm, actions.set_preemption)
 
     @admin.action(description="Map clouds and GPU names")
     def map_names(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
@@ -126,13 +126,13 @@ class PoolAdmin(RecordAdmin):
             infra_actions.map_pool(caller, pool, names.replace(",", " ").split())
 
         initial = {"names": " ".join(pools[0].stands_for)} if len(pools) == 1 else {}
-        return self._ask(request, pools, "Map clouds and GPU names to", MapForm, change, initial)
+        return self._confirm_and_run(request, pools, "Map clouds and GPU names to", MapForm, change, initial)
 
     @admin.action(description="Bring down")
     def bring_down(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        return self._ask(request, pools, "Bring down", DownForm, actions.bring_down)
+        return self._confirm_and_run(request, pools, "Bring down", DownForm, actions.bring_down)
 
-    def _ask(
+    def _confirm_and_run(
         self,
         request: HttpRequest,
         pools: QuerySet[Pool],
@@ -141,16 +141,16 @@ class PoolAdmin(RecordAdmin):
         change: Callable[..., list[str] | None],
         initial: dict[str, str] | None = None,
     ) -> HttpResponse | None:
-        """Shows the action's form until it has been carried out, so that a refusal loses nothing that was typed."""
+        """Shows the action's form, and runs `change` once it is confirmed. After an error the form keeps its input."""
         if gone := [pool.name for pool in pools if pool.removed_at]:
             messages.error(request, f"Pool {', '.join(gone)} is down already.")
             return None
         form = form_class(request.POST if "confirmed" in request.POST else None, initial=initial)
         if form.is_valid() and change_each(request, pools, partial(change, **form.cleaned_data)):
             return None
-        return self._page(request, f"{verb} {', '.join(map(str, pools))}", form, pools)
+        return self._form_page(request, f"{verb} {', '.join(map(str, pools))}", form, pools)
 
-    def _page(self, request: HttpRequest, title: str, form: forms.Form, pools: Iterable[Pool]) -> HttpResponse:
+    def _form_page(self, request: HttpRequest, title: str, form: forms.Form, pools: Iterable[Pool]) -> HttpResponse:
         context = {"title": title, "form": form, "pools": pools, "action": request.POST.get("action", "")}
         return TemplateResponse(
             request, "admin/pools/action_form.html", self.admin_site.each_context(request) | context

@@ -1,3 +1,5 @@
+"""The REST API for pools, their workers and their join tokens."""
+
 from datetime import datetime, timedelta
 from typing import Literal
 
@@ -28,9 +30,11 @@ class PoolIn(Body):
 
 class ApplyIn(FileInput):
     yaml: str | None = None
-    file_name: Text = Field("pool.yaml", description="For messages.")
+    file_name: Text = Field("pool.yaml", description="The name that errors and warnings use for the file.")
     mode: Literal["rolling", "blue_green"] = "rolling"
-    workers: int | None = Field(None, ge=0, le=MAX_NUMBER, description="A fixed size. Alone, it only resizes.")
+    workers: int | None = Field(
+        None, ge=0, le=MAX_NUMBER, description="A fixed size. Without `yaml`, resizes the pool."
+    )
 
 
 class AppliedPool(PoolOut):
@@ -42,12 +46,12 @@ class JoinTokenIn(Body):
 
 
 class HealthIn(Body):
-    script: LongText = Field(description="Empty removes the check.")
+    script: LongText = Field(description="An empty script removes the check.")
     interval: float = Field(60, ge=1, le=86400)
 
 
 class DrainIn(Body):
-    evict: bool = Field(True, description="False lets its running jobs finish there.")
+    evict: bool = Field(True, description="If false, the worker's running jobs finish where they are.")
 
 
 class JoinTokenOut(Schema):
@@ -72,7 +76,7 @@ def list_pools(request: HttpRequest, paging: Query[Paging]) -> object:
 
 @router.post("/pools", response={201: PoolOut})
 def create_pool(request: HttpRequest, body: PoolIn) -> Status[PoolOut]:
-    """An empty pool, which machines join by hand."""
+    """Creates an empty pool, which machines join by hand."""
     caller = caller_of(request)
     return Status(201, pools_out(caller, [actions.create_pool(caller, body.name, body.workspace)])[0])
 
@@ -84,7 +88,7 @@ def show_pool(request: HttpRequest, pool: Text) -> PoolOut:
 
 @router.put("/pools/{pool}", response=AppliedPool)
 def apply_pool(request: HttpRequest, pool: Text, body: ApplyIn) -> dict[str, object]:
-    """Answers once the change is accepted; the workers follow. A file that gives them nothing new keeps the version."""
+    """Returns before the workers are updated. A file that changes nothing on the workers keeps the current version."""
     caller = caller_of(request)
     if body.yaml is not None:
         _, warnings = apply.apply_pool(
@@ -107,7 +111,7 @@ def apply_pool(request: HttpRequest, pool: Text, body: ApplyIn) -> dict[str, obj
 
 @router.delete("/pools/{pool}", response=PoolOut)
 def down_pool(request: HttpRequest, pool: Text, force: bool = False, purge: bool = False) -> PoolOut:
-    """Refused while it has jobs, unless forced. It is SHUTTING_DOWN until its machines are gone, and then absent."""
+    """Refused while the pool has jobs, unless forced. The pool is SHUTTING_DOWN until its machines are gone."""
     found = get_pool(caller_of(request), pool)
     actions.bring_down(caller_of(request), found, force, purge)
     return pools_out(caller_of(request), [found])[0] | {"status": "SHUTTING_DOWN"}
@@ -121,7 +125,7 @@ def set_health_check(request: HttpRequest, pool: Text, body: HealthIn) -> PoolOu
 
 @router.get("/pools/{pool}/events", response=list_of("events", PoolEventOut))
 def list_pool_events(request: HttpRequest, pool: Text, paging: Query[Paging], worker: Text | None = None) -> object:
-    """The pool's or one worker's, newest first. They hold what a provider printed."""
+    """The events of the pool or of one worker, newest first. An error includes the provider's output."""
     found = get_pool(caller_of(request), pool)
     events = (get_worker(found, worker) if worker else found).events.order_by("-id")
     rows = events.values_list("id", "at", "actor", "worker__name", "message", named=True)
@@ -155,7 +159,7 @@ def drain_worker(request: HttpRequest, pool: Text, worker: Text, body: DrainIn |
 
 @router.post("/pools/{pool}/workers/{worker}/undrain", response=PoolOut)
 def undrain_worker(request: HttpRequest, pool: Text, worker: Text) -> PoolOut:
-    """Also puts back a worker that was set aside or unhealthy."""
+    """Puts a drained, set-aside or unhealthy worker back into service."""
     actions.undrain(caller_of(request), get_worker(get_pool(caller_of(request), pool), worker))
     return show_pool(request, pool)
 

@@ -1,4 +1,4 @@
-"""Applying a pool's file, and resizing. Like every action they write wishes; the scheduler makes the workers."""
+"""Applies a pool file, and resizes a pool. Both only record the desired state, which the scheduler acts on."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -46,9 +46,9 @@ def apply_pool(
     caller.require_member("apply pools")
     if mode not in PoolVersion.Mode.values:
         raise Refused(f"mode is {mode!r}. It must be rolling or blue_green.")
-    parsed = _read(name, yaml, file_name, overrides or Overrides())
+    parsed = _parse_pool_file(name, yaml, file_name, overrides or Overrides())
     existing = visible_pools(caller).filter(name=name).first()
-    pool = _changeable(caller, name, existing, workspace or parsed.spec.workspace)
+    pool = _pool_to_change(caller, name, existing, workspace or parsed.spec.workspace)
     spec, changes = policy.review(caller, "pool", parsed.spec, pool.workspace.name, name)
     limits, warnings = spec.pool, [str(warning) for warning in parsed.warnings] + changes
     assert limits
@@ -56,20 +56,22 @@ def apply_pool(
     sources: list[Source] = []
     rooms: list[Room] = []
     if existing and not existing.infra:
-        infra, fewest, most = "", 0, 0
+        infra, min_workers, max_workers = "", 0, 0
         warnings.append(f"Machines join pool {name} by hand, so its size and `resources` have no effect.")
         if pins_in(task, pool.workspace):
             warnings.append(f"To move pool {name} onto that infra, bring it down and apply the file again.")
     else:
         infra = choose_infra(caller, pool.workspace, task, pool.infra)
-        fewest, most = (limits.min_workers, limits.max_workers) if workers is None else (workers, workers)
+        min_workers, max_workers = (limits.min_workers, limits.max_workers) if workers is None else (workers, workers)
         if limits.real_home and infra == LOCAL:
             caller.require_admin("give a pool the real home on the server's machine")
         if task.buckets and infra == LOCAL:  # An admin's pool gets the machine's credentials.
             caller.require_own_credentials("mount a bucket in a pool on the server's machine")
         provider = provider_for(infra)
-        warnings += _admit(caller, pool, provider, task, most)
-        sources, rooms = _supply(provider, task) if provider.elastic else ([], provider.foresee(task.resources))
+        warnings += _check_provider(caller, pool, provider, task, max_workers)
+        sources, rooms = (
+            _sources_and_sizes(provider, task) if provider.elastic else ([], provider.foresee(task.resources))
+        )
     if limits.any_run_options:
         caller.require_admin("let a pool's jobs use any container run option")
     unpinned = any(one.infra for one in task.resources) and not pins_in(task, pool.workspace)
@@ -87,27 +89,30 @@ def apply_pool(
         foreseen_rooms=list(map(to_json, rooms)),
     )
     with writing():
-        version.uploads = owned_uploads(caller, spec, uploads or {})  # Here, so that retention cannot come between.
+        # Checked under the write lock, so that retention cannot delete the uploads before the version is saved.
+        version.uploads = owned_uploads(caller, spec, uploads or {})
         upload_files.require_kept(version.uploads)
-        pool = _still_live(pool) if existing else actions.create_pool(caller, name, pool.workspace.name)
+        pool = _require_live(pool) if existing else actions.create_pool(caller, name, pool.workspace.name)
         volume_rules.check_pool_file(pool, infra, task)
-        news = _save_version(pool, version)
+        outcome = _save_version(pool, version)
         if pool.health_check != limits.health_check:
             pool.workers.exclude(unhealthy="").update(unhealthy="")
-        pool.infra, pool.min_workers, pool.max_workers = infra, fewest, most
+        pool.infra, pool.min_workers, pool.max_workers = infra, min_workers, max_workers
         if limits.health_check:
-            actions.require_trust(caller, pool)  # It reaches the old workers too, wherever the new ones go.
+            actions.require_may_set_script(caller, pool)  # The old version's workers run the new check too.
         pool.health_check, pool.health_interval = limits.health_check, limits.health_interval
         pool.save()
-        size = count(most, "worker") if fewest == most else f"{fewest} to {most} workers"
-        actions.note(caller, pool, "pool.apply", f"{news}, for {size} on {infra}." if infra else f"{news}.")
+        size = count(max_workers, "worker") if min_workers == max_workers else f"{min_workers} to {max_workers} workers"
+        actions.record_event(
+            caller, pool, "pool.apply", f"{outcome}, for {size} on {infra}." if infra else f"{outcome}."
+        )
     return pool, warnings
 
 
 def resize_pool(caller: Caller, pool: Pool, workers: int) -> list[str]:
-    """Fixes the size, with no new version. Returns warnings."""
+    """Sets a fixed size, without creating a version. Returns warnings."""
     require_pool_owner(caller, pool)
-    _still_live(pool)
+    _require_live(pool)
     if pool.job_id:
         raise Refused(f"Pool {pool} has as many workers as its job needs, so it has no size to set.")
     if not (pool.infra and pool.version):
@@ -116,14 +121,17 @@ def resize_pool(caller: Caller, pool: Pool, workers: int) -> list[str]:
         raise Refused("workers must be 0 or more.")
     if workers > pool.max_workers and not pool.workspace.allows_infra(pool.infra):
         raise Forbidden(f"Workspace {pool.workspace} may not use infra {pool.infra}. An admin can allow it.")
-    warnings = _admit(caller, pool, provider_for(pool.infra), pool.version.spec.tasks[0], workers) if workers else []
+    warnings = (
+        _check_provider(caller, pool, provider_for(pool.infra), pool.version.spec.tasks[0], workers) if workers else []
+    )
     with writing():
         Pool.objects.filter(id=pool.id).update(min_workers=workers, max_workers=workers)
-        actions.note(caller, pool, "pool.resize", f"Resized to {count(workers, 'worker')}.")
+        actions.record_event(caller, pool, "pool.resize", f"Resized to {count(workers, 'worker')}.")
     return warnings
 
 
-def _admit(caller: Caller, pool: Pool, provider: Provider, task: TaskSpec, workers: int) -> list[str]:
+def _check_provider(caller: Caller, pool: Pool, provider: Provider, task: TaskSpec, workers: int) -> list[str]:
+    """Refuses a pool that the caller may not run on this infra, or that the infra cannot hold. Returns warnings."""
     if provider.as_server:
         caller.require_admin(f"use {provider.infra}, whose jobs run as the server's user")
     if provider.elastic and workers > provider.max_workers:
@@ -134,17 +142,17 @@ def _admit(caller: Caller, pool: Pool, provider: Provider, task: TaskSpec, worke
     return provider.admit(caller, pool, task.resources, workers)
 
 
-def _supply(provider: Provider, task: TaskSpec) -> tuple[list[Source], list[Room]]:
-    """Where an elastic infra's workers may come from, and the size that each source would give first."""
+def _sources_and_sizes(provider: Provider, task: TaskSpec) -> tuple[list[Source], list[Room]]:
+    """The sources that an elastic infra has for the task, and the worker size of each source's best offer."""
     sources = offers.sources_on([provider], task, offers.pinned_sources([provider], task))
     found, reasons = offers.choices([provider], sources, task)
     if not found:
         raise Refused(f"resources: no worker could be made. {' '.join(reasons)}")
-    firsts = {choice.source: choice.offer.room for choice in reversed(found)}.values()
-    return offers.sources_of(found), distinct_sizes(room for room in firsts if room.cpus and room.memory)
+    best_rooms = {choice.source: choice.offer.room for choice in reversed(found)}.values()
+    return offers.sources_of(found), distinct_sizes(room for room in best_rooms if room.cpus and room.memory)
 
 
-def _read(name: str, yaml: str, file_name: str, overrides: Overrides) -> Parsed:
+def _parse_pool_file(name: str, yaml: str, file_name: str, overrides: Overrides) -> Parsed:
     if name == DEFAULT_POOL:
         raise Refused("The pool `default` takes no file: it is the machines that have joined it. Choose another name.")
     parsed = parse(yaml, file_name, overrides, as_pool=True)
@@ -157,8 +165,8 @@ def _read(name: str, yaml: str, file_name: str, overrides: Overrides) -> Parsed:
     return parsed
 
 
-def _changeable(caller: Caller, name: str, pool: Pool | None, workspace: str | None) -> Pool:
-    """The pool, or an unsaved one."""
+def _pool_to_change(caller: Caller, name: str, pool: Pool | None, workspace: str | None) -> Pool:
+    """Returns `pool` if the caller may change it, or a new unsaved pool if `pool` is None."""
     if pool is None:
         return Pool(name=name, workspace=get_workspace(caller, workspace or DEFAULT_WORKSPACE))
     require_pool_owner(caller, pool)
@@ -167,16 +175,17 @@ def _changeable(caller: Caller, name: str, pool: Pool | None, workspace: str | N
     return pool
 
 
-def _still_live(pool: Pool) -> Pool:
+def _require_live(pool: Pool) -> Pool:
     if live := Pool.objects.filter(id=pool.id, down_requested_at=None).first():
         return live
     raise Conflict(f"Pool {pool} is being brought down. Apply its file again once it is gone.")
 
 
 def _save_version(pool: Pool, version: PoolVersion) -> str:
+    """Saves a new version, or updates the current one if its workers would not differ. Returns the event's text."""
     current = pool.version
-    is_sound = current and not current.failures and not are_withdrawn(current)
-    if current and is_sound and _workers_get(current) == _workers_get(version):
+    is_working = current and not current.failures and not are_withdrawn(current)
+    if current and is_working and _worker_inputs(current) == _worker_inputs(version):
         current.yaml, current.spec_json, current.mode = version.yaml, version.spec_json, version.mode
         current.foreseen_rooms, current.sources = version.foreseen_rooms, version.sources
         current.save()
@@ -187,8 +196,8 @@ def _save_version(pool: Pool, version: PoolVersion) -> str:
     return f"Applied {version}"
 
 
-def _workers_get(version: PoolVersion) -> object:
-    """All that a worker is made from. Its name comes from the file's, and does not count."""
+def _worker_inputs(version: PoolVersion) -> object:
+    """Everything that a worker is built from. The task's name is left out, since it defaults to the file's name."""
     try:
         secrets = unseal(version.sealed_secrets) if version.sealed_secrets else None
     except InvalidToken:

@@ -10,9 +10,10 @@ from skyweb.base.wording import count, listed
 from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator, Resources
 
-SLACK = 1e-6  # Ten shares of 0.1 must fill one GPU.
+SLACK = 1e-6  # The tolerance for rounding errors: ten shares of 0.1 must fill exactly one GPU.
 GPU_MEMORY_TOLERANCE = 0.08  # A "24GB" L4 reports 22.5 GiB.
-# How users read an ability. Its detail, as in `volume:7`, is left out: all who wait in a pool read the same reasons.
+# How messages name each kind of ability. They leave out what follows the colon, such as an image's name, because
+# everyone who waits in a pool can read them.
 ABILITY_NAMES = {
     "containers": "a container runtime",
     "image": "a container runtime",
@@ -71,12 +72,12 @@ class Room:
     memory: float
     gpus: list[Gpu] = field(default_factory=list)
     admins_only: bool = False
-    abilities: tuple[str, ...] = ()  # Words such as `containers` and `volume:7`.
+    abilities: tuple[str, ...] = ()  # Such as `containers`; see pools/workers/abilities.py.
     used_cpus: float = 0
     used_memory: float = 0
-    used_gpus: dict[int, float] = field(default_factory=dict)  # Shared by the workers of one machine.
-    occupants: int = 0
-    whole_occupants: int = 0
+    used_gpus: dict[int, float] = field(default_factory=dict)  # By index. Workers on one machine share the dict.
+    occupants: int = 0  # How many shares are taken.
+    whole_occupants: int = 0  # How many of those shares are for the whole worker.
 
     def __str__(self) -> str:
         names = [gpu.name for gpu in self.gpus]
@@ -94,12 +95,12 @@ class Room:
         return Room(self.worker_id, self.cpus, self.memory, self.gpus, self.admins_only, self.abilities)
 
     def lacks(self, requires: Iterable[str]) -> list[str]:
-        """A worker has an image if it was started from it, or can start any."""
+        """The required abilities that the worker lacks. A worker with a container runtime can run every image."""
         missing = [word for word in requires if word not in self.abilities]
         return [word for word in missing if not (word.startswith("image:") and "containers" in self.abilities)]
 
     def missing(self, need: Need) -> list[str]:
-        """Why there is no offer, in words. Empty if there is one."""
+        """The reasons why the need does not fit now, for users to read. Empty if it fits."""
         if lacking := self.lacks(need.requires):
             return [f"it lacks {describe_abilities(lacking)}"]
         if self.whole_occupants or (need.whole_worker and self.occupants):
@@ -133,12 +134,12 @@ class Room:
             return Share(need.cpus, need.memory)
         wanted, fraction = gpu_demand(need.accelerator)
         fitting = [index for index in self._matching(need.accelerator) if self._used(index) + fraction <= 1 + SLACK]
-        # A fraction goes on the fullest GPU that holds it, which keeps others whole.
+        # A fraction goes on the fullest GPU that holds it, to keep the other GPUs entirely free.
         taken = sorted(fitting, key=lambda index: -self._used(index))[:wanted]
         return Share(need.cpus, need.memory, tuple(sorted(taken)), fraction) if len(taken) == wanted else None
 
     def claim(self, need: Need) -> Share:
-        """The share to keep for a need that fits only once others have left. It may overdraw the room."""
+        """The share to reserve for a need that fits only after other nodes end. It may exceed what is free."""
         if need.whole_worker:
             return Share(gpus=tuple(gpu.index for gpu in self.gpus), whole_worker=True)
         if not need.accelerator:
@@ -173,7 +174,7 @@ def describe_abilities(words: Iterable[str]) -> str:
 
 
 def describe_rooms(rooms: list[Room], requires: Collection[str] = ()) -> str:
-    """Also says which of the required abilities each lacks."""
+    """Lists the workers by size for a message, with the required abilities that each size lacks."""
     lacking = [describe_abilities(room.lacks(requires)) for room in rooms]
     sizes = [f"{room} (without {lack})" if lack else str(room) for room, lack in zip(rooms, lacking, strict=True)]
     return listed(f"{count(sizes.count(size), 'worker')} with {size}" for size in dict.fromkeys(sizes)) or "no workers"
@@ -184,14 +185,14 @@ def gpu_matches(wanted: Accelerator, name: str, memory: float | None) -> bool:
     """Whether `h100`, `A100-80GB` or `24GB+` means the GPU that a driver calls `NVIDIA A100-SXM4-80GB`."""
     words = _words(name)
     memory = memory or next(filter(None, map(_gigabytes, words)), None)
-    # Whole words only, since an L4 is no L40. Neighbours may be run together, as in RTX4090.
+    # Match whole words only, so that L4 does not match L40. Adjacent words may be joined, as in RTX4090.
     spellings = {"".join(words[start:end]) for end in range(len(words) + 1) for start in range(end)}
 
     def has_memory(gigabytes: float | None, or_more: bool = False) -> bool:
         if not gigabytes or not memory:
             return False
-        least, most = gigabytes * (1 - GPU_MEMORY_TOLERANCE), gigabytes * (1 + GPU_MEMORY_TOLERANCE)
-        return memory >= least and (or_more or memory <= most)
+        low, high = gigabytes * (1 - GPU_MEMORY_TOLERANCE), gigabytes * (1 + GPU_MEMORY_TOLERANCE)
+        return memory >= low and (or_more or memory <= high)
 
     vendor = "AMD" if {"AMD", "INSTINCT", "RADEON"} & spellings else "NVIDIA"
     if wanted.vendor and wanted.vendor.upper() != vendor:
@@ -203,7 +204,7 @@ def gpu_matches(wanted: Accelerator, name: str, memory: float | None) -> bool:
 
 
 def gpu_demand(accelerator: Accelerator) -> tuple[int, float]:
-    """How many GPUs, and how much of each. Above one, only whole GPUs are given."""
+    """How many GPUs a node takes, and what fraction of each. A count above 1 is rounded up to whole GPUs."""
     return math.ceil(accelerator.count), min(accelerator.count, 1)
 
 

@@ -1,14 +1,17 @@
-"""A pool's secrets are its author's, and end with the author's account."""
+"""A pool version's secrets belong to its author, and are withdrawn when the author is removed."""
 
 from pools.models import PoolVersion
 from users.models import Secret, User
 
-SHARED = (f"{Secret.Scope.WORKSPACE}.", f"{Secret.Scope.GLOBAL}.")
+SHARED_SCOPES = (f"{Secret.Scope.WORKSPACE}.", f"{Secret.Scope.GLOBAL}.")
 
 
 def are_withdrawn(version: PoolVersion) -> bool:
-    """A reference without a scope may have meant a personal secret, so only one with a shared scope outlasts them."""
+    """Whether the version's author has been removed, and the version may hold personal secrets of theirs.
+
+    Only a reference with a workspace or global scope is known not to be personal.
+    """
     references = version.spec.tasks[0].secrets.values() if version.sealed_secrets else ()
-    if all(reference and reference.startswith(SHARED) for reference in references):
+    if all(reference and reference.startswith(SHARED_SCOPES) for reference in references):
         return False
     return User.objects.filter(id=version.author_id).exclude(removed_at=None).exists()

@@ -1,0 +1,1 @@
+"""Configuring infra, and what each infra has in stock and on offer."""

@@ -1,4 +1,4 @@
-"""Setting up where machines come from."""
+"""Adds, checks and removes infra, and maps cloud and GPU names to pools."""
 
 import re
 from collections.abc import Sequence
@@ -25,12 +25,12 @@ from users.access import Caller
 from users.encryption import seal
 
 INFRA_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
-MOST_MAPPED = 50
+MAX_MAPPED_NAMES = 50
 
 
 @dataclass(frozen=True)
 class Option:
-    """One thing that a kind of infra takes. The command line and the page are made from these."""
+    """An option of one kind of infra. The CLI's flags and the page's form are generated from these."""
 
     name: str
     type: str  # As JSON Schema names it.
@@ -38,11 +38,11 @@ class Option:
     default: Any
     required: bool
     secret: bool
-    file: bool  # Its value is a file's text.
+    file: bool  # Whether the value is the contents of a file.
 
 
 def save_infra(caller: Caller, kind: str, name: str, options: dict[str, Any], replace: bool = True) -> Infra:
-    """Adds it, or replaces the options of the one with that name. Credentials that are left out are kept."""
+    """Adds an infra, or replaces the options of the infra with that name. Omitted credentials keep their values."""
     caller.require_admin("set up infra")
     if not replace and Infra.objects.filter(kind=kind, name=name).exists():
         raise Conflict(
@@ -56,13 +56,14 @@ def save_infra(caller: Caller, kind: str, name: str, options: dict[str, Any], re
         infra.options, infra.sealed_options = options, seal(credentials) if credentials else ""
         infra.stock, infra.stock_at, infra.stock_error = None, None, ""
         infra.save()
-        if hosts := class_of(kind)(str(infra), options).hosts():  # Those that were dropped are out of reach.
+        if hosts := class_of(kind)(str(infra), options).hosts():  # Dropped hosts can no longer be listed.
             ForeignMachine.objects.filter(infra=str(infra)).exclude(host__in=hosts).delete()
         audit.record(caller, "infra.save", str(infra))
     return infra
 
 
 def checked_options(kind: str, name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Validates the name and options, and returns the options to store, including credentials. Raises Refused."""
     require_library(kind)
     if not INFRA_NAME.fullmatch(name) or name == LOCAL:
         raise Refused(f"name: {name!r} cannot name an infra. Use up to 63 letters, digits and `-_.`, and not `local`.")
@@ -82,10 +83,10 @@ def checked_options(kind: str, name: str, options: dict[str, Any]) -> dict[str, 
     options = class_of(kind).clean(options)
     provider = class_of(kind)(f"{kind}/{name}", options)
     hosts, field = provider.hosts(), "regions" if provider.elastic else "hosts"
-    if hosts and (stranded := list(placed_workers().filter(infra=f"{kind}/{name}").exclude(host__in=hosts))):
+    if hosts and (affected := list(placed_workers().filter(infra=f"{kind}/{name}").exclude(host__in=hosts))):
         raise Conflict(
-            f"{field}: {listed(sorted({worker.host for worker in stranded}))} cannot be dropped while it carries worker"
-            f" {listed(stranded)}. Shrink the pool and remove that worker first."
+            f"{field}: {listed(sorted({worker.host for worker in affected}))} cannot be dropped while it has worker"
+            f" {listed(affected)}. Shrink the pool and remove that worker first."
         )
     return options
 
@@ -94,17 +95,17 @@ def options_of(kind: str) -> list[Option]:
     schema, found = require_kind(kind).declared.model_json_schema(), []
     for name, given in schema["properties"].items():
         one = given | next(iter(given.get("anyOf", [])), {})
-        facts = (bool(fact) for fact in (name in schema.get("required", []), one.get("secret"), one.get("file")))
-        found.append(Option(name, one.get("type", "string"), one.get("description", ""), one.get("default"), *facts))
+        flags = (bool(flag) for flag in (name in schema.get("required", []), one.get("secret"), one.get("file")))
+        found.append(Option(name, one.get("type", "string"), one.get("description", ""), one.get("default"), *flags))
     return found
 
 
 def map_pool(caller: Caller, pool: Pool, names: Sequence[str]) -> list[str]:
-    """Sets the pins and GPU names that the pool stands for."""
+    """Sets `Pool.stands_for`: the infra pins and GPU names that route a job to the pool."""
     caller.require_admin("map clouds and GPU names to a pool")
     refuse_job_pool(pool)
-    if len(names) > MOST_MAPPED:
-        raise Refused(f"names: a pool stands for at most {MOST_MAPPED}.")
+    if len(names) > MAX_MAPPED_NAMES:
+        raise Refused(f"names: a pool stands for at most {MAX_MAPPED_NAMES}.")
     if bad := [name for name in names if not re.fullmatch(r"[A-Za-z0-9][\w./-]{0,99}", name.strip())]:
         raise Refused(
             f"names: {bad[0][:100]!r} is neither a pin, like gcp or aws/us-east-1, nor a GPU's name, like A100."
@@ -112,14 +113,16 @@ def map_pool(caller: Caller, pool: Pool, names: Sequence[str]) -> list[str]:
     mapped = sorted({re.sub("^k8s(?=/|$)", "kubernetes", name.strip().lower().rstrip("/")) for name in names})
     with writing():
         Pool.objects.filter(id=pool.id).update(stands_for=mapped)
-        actions.note(caller, pool, "pool.map", f"It now stands for {listed(mapped, MOST_MAPPED) or 'nothing else'}.")
+        actions.record_event(
+            caller, pool, "pool.map", f"It now stands for {listed(mapped, MAX_MAPPED_NAMES) or 'nothing else'}."
+        )
     return mapped
 
 
 def import_node_pools(
     caller: Caller, source: str | bytes, file: str, name: str | None = None, extra: dict[str, Any] | None = None
 ) -> list[Infra]:
-    """Saves every set of hosts in one of SkyPilot's ssh_node_pools.yaml files, or only the named one."""
+    """Saves each entry of SkyPilot's ssh_node_pools.yaml as an SSH infra, or only the entry `name`."""
     caller.require_admin("set up infra")
     found = read_node_pools(source, file)
     if not found or (name and name not in found):
@@ -154,14 +157,14 @@ def remove_infra(caller: Caller, name: str) -> None:
     caller.require_admin("remove infra")
     with writing():
         infra = get_infra(name)
-        # While a pool moves, it falls back on the version that serves.
+        # A pool that is moving to another infra may still fall back to its serving version.
         pools = {*Pool.objects.filter(Q(infra=str(infra)) | Q(serving_version__infra=str(infra)), removed_at=None)}
         pools |= {worker.pool for worker in placed_workers().filter(infra=str(infra))}
         versions = PoolVersion.objects.filter(pool__removed_at=None, pool__job_id__isnull=False).select_related("pool")
         pools |= {one.pool for one in versions if any(source["infra"] == str(infra) for source in one.sources)}
         if pools:
             raise Conflict(f"Pool {listed(sorted(map(str, pools)))} is on {infra}. Bring it down first.")
-        # Purged machines are given up on for good.
+        # Only purged workers are left. Without the infra, the provisioner must stop trying to delete their machines.
         left = Worker.objects.filter(infra=str(infra)).exclude(machine_state=Worker.MachineState.GONE)
         left.update(machine_state=Worker.MachineState.GONE, gone_at=timezone.now())
         ForeignMachine.objects.filter(infra=str(infra)).delete()
@@ -179,12 +182,12 @@ def read_node_pools(source: str | bytes, file: str) -> dict[str, Any]:
     return _read_mapping(source, file, ", with a name for each set of hosts")
 
 
-def _read_mapping(source: str | bytes, file: str, of_what: str) -> dict[str, Any]:
+def _read_mapping(source: str | bytes, file: str, shape_hint: str) -> dict[str, Any]:
     loader = Loader(read_source(source, file), file)
     documents = loader.documents()
     for first, second in loader.repeats:
         raise Refused(f"{file}: lines {first.line} and {second.line} give the same key. Keep one.")
     found = documents[0].plain() if documents else {}
     if not isinstance(found, dict) or len(documents) > 1:
-        raise Refused(f"{file} must be one mapping{of_what}.")
+        raise Refused(f"{file} must be one mapping{shape_hint}.")
     return found

@@ -1,3 +1,5 @@
+"""The REST API for infra, foreign machines and available GPUs."""
+
 from collections import Counter
 from datetime import datetime
 from typing import Any
@@ -21,25 +23,25 @@ router = Router(tags=["infra"])
 
 class InfraIn(Body):
     kind: Text
-    options: dict[str, Any] = Field(description="As /infra-kinds lists them. A credential that is left out is kept.")
+    options: dict[str, Any] = Field(description="See /infra-kinds. An omitted credential keeps its value.")
     replace: bool = Field(True, description="If false, a name that is taken is refused.")
 
 
 class NodePoolsIn(Body):
     yaml: str = Field(description="The text of an ssh_node_pools.yaml.")
     file_name: Text = "ssh_node_pools.yaml"
-    name: Text | None = Field(None, description="Only this entry.")
+    name: Text | None = Field(None, description="Import only the entry with this name.")
     options: dict[str, Any] = Field({}, description="Added to each entry.")
 
 
 class InfraOut(Schema):
-    infra: str = Field(description="As a pool's file names it.")
+    infra: str = Field(description="KIND/NAME or `local`, as written in a pool file.")
     name: str
     hosts: int
     workers: int
     max_workers: int | None
     pools: list[str]
-    options: dict[str, Any] | None = Field(description="Only admins see these, and nobody the credentials.")
+    options: dict[str, Any] | None = Field(description="Null except for admins. Credentials are never included.")
 
 
 class ForeignMachineOut(Schema):
@@ -52,9 +54,9 @@ class ForeignMachineOut(Schema):
 
 class InfraList(Schema):
     infra: list[InfraOut]
-    stands_for: dict[str, list[str]] = Field(description="By pool.")
+    stands_for: dict[str, list[str]] = Field(description="The clouds and GPU names mapped to each pool.")
     foreign_machines: list[ForeignMachineOut] = Field(
-        description="For admins: those that another copy of this server may use, and that are left alone."
+        description="Machines that another copy of this server may be using. Only admins see them."
     )
     next: str | None = None
 
@@ -77,21 +79,21 @@ def list_infra(request: HttpRequest, paging: Query[ShortPaging]) -> InfraList:
 
 @router.post("/infra", response={201: InfraList})
 def import_node_pools(request: HttpRequest, body: NodePoolsIn) -> Status[InfraList]:
-    """Sets up SSH infra from SkyPilot's file: every entry, or none."""
+    """Sets up SSH infra from SkyPilot's ssh_node_pools.yaml. If any entry is invalid, none is saved."""
     saved = actions.import_node_pools(caller_of(request), body.yaml, body.file_name, body.name, body.options)
     return Status(201, listing(caller_of(request), list(map(str, saved))))
 
 
 @router.put("/infra/{name}", response=InfraOut)
 def set_infra(request: HttpRequest, name: Text, body: InfraIn) -> InfraOut:
-    """Adds it, or replaces its options."""
+    """Adds the infra, or replaces its options."""
     saved = actions.save_infra(caller_of(request), body.kind, name, body.options, body.replace)
     return listing(caller_of(request), [str(saved)]).infra[0]
 
 
 @router.post("/infra/{name}/check", response=InfraCheck)
 def check_infra(request: HttpRequest, name: Text) -> InfraCheck:
-    """Tries its credentials, its rights and the way back to the server, and makes nothing."""
+    """Tests the infra's credentials and permissions, and whether workers could reach the server. Creates nothing."""
     findings = actions.check_infra(caller_of(request), name)
     label = name if name == LOCAL else str(actions.get_infra(name))
     return InfraCheck(infra=label, ok=all(finding.ok for finding in findings), findings=findings)
@@ -105,20 +107,20 @@ def remove_infra(request: HttpRequest, name: Text) -> Status[None]:
 
 @router.delete("/foreign-machines/{name}", response={202: None})
 def remove_foreign_machine(request: HttpRequest, name: Text) -> Status[None]:
-    """Kills whatever runs on it. It leaves the list once it is gone."""
+    """Deletes the machine, which kills whatever runs on it. It stays listed until it is gone."""
     foreign.request_removal(caller_of(request), name)
     return Status(202, None)
 
 
 @router.get("/infra-kinds", response=dict[str, list[actions.Option]])
 def list_infra_kinds(request: HttpRequest) -> dict[str, list[actions.Option]]:
-    """The options that each kind takes."""
+    """The options that each kind of infra takes."""
     return {kind: actions.options_of(kind) for kind in kinds()}
 
 
 @router.put("/pools/{pool}/stands-for", response=StandsFor)
 def map_pool(request: HttpRequest, pool: Text, body: StandsFor) -> StandsFor:
-    """Jobs that pin one of these clouds go to the pool, and one of these GPU names means any GPU there."""
+    """A job that names one of these clouds goes to the pool. Each of these GPU names matches any GPU in the pool."""
     caller = caller_of(request)
     caller.require_admin("map clouds and GPU names to a pool")
     return StandsFor(names=actions.map_pool(caller, get_pool(caller, pool), body.names))
@@ -126,16 +128,17 @@ def map_pool(request: HttpRequest, pool: Text, body: StandsFor) -> StandsFor:
 
 @router.get("/gpus", response=Availability)
 def list_gpus(request: HttpRequest, gpu: Text = "") -> Availability:
-    """Asks each cluster whose count is over 10 s old, and waits up to 5 s for them."""
+    """First refreshes each cluster's count of free GPUs if it is over 10 s old, and waits up to 5 s for that."""
     return available(caller_of(request), gpu.strip()[:100])
 
 
 def listing(caller: Caller, names: list[str] | None = None) -> InfraList:
+    """The infra that the caller may see, or only those in `names`."""
     pools = list(visible_pools(caller))
     workers = Counter(
         placed_workers().filter(pool__workspace__in=visible_workspaces(caller)).values_list("infra", flat=True)
     )
-    # With no credentials, so that one whose key is lost is still listed.
+    # Built without credentials, so that an infra whose credentials cannot be decrypted is still listed.
     providers = [provider_for(LOCAL), *(class_of(row.kind)(str(row), row.options) for row in visible_infra(caller))]
     return InfraList(
         infra=[

@@ -1,4 +1,4 @@
-"""What there is to run on: the pools' GPUs, the clusters' nodes and partitions, and what can be rented."""
+"""What `skyweb gpus` shows: the pools' GPUs, the clusters' nodes and partitions, and the machines for rent."""
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
@@ -51,7 +51,7 @@ class Availability:
     pools: list[PoolGpus]
     nodes: list[Nodes] = field(default_factory=list)
     rentals: list[Rental] = field(default_factory=list)
-    errors: dict[str, str] = field(default_factory=dict)  # By infra: why its figures are old or missing.
+    errors: dict[str, str] = field(default_factory=dict)  # By infra: why its numbers are stale or missing.
 
 
 def visible_infra(caller: Caller) -> list[Infra]:
@@ -61,7 +61,7 @@ def visible_infra(caller: Caller) -> list[Infra]:
 
 
 def available(caller: Caller, gpu: str = "", refresh: bool = True) -> Availability:
-    """With `gpu`, only what has a GPU of that name."""
+    """Everything that the caller could run on or, with `gpu`, only what has a GPU of that name."""
 
     def wanted(name: str) -> bool:
         return not gpu or gpu_matches(Accelerator(gpu), name, None)

@@ -1,4 +1,4 @@
-"""Which of the infra that is set up a pool's file means."""
+"""Chooses the infra for a pool file. A pin is the `infra` that the file's `resources` name."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ NODE_POOLS_FILE = "~/.sky/ssh_node_pools.yaml"
 
 
 def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: str = "") -> str:
-    """What a pool's file pins. Without a pin: where the pool is, else the one infra that is set up, else local."""
+    """Returns the pinned infra. With no pin: the pool's `current` infra, else the only configured one, else local."""
     pins = sorted(pins_in(task, workspace, current))
     if len(pins) > 1:
         raise Refused(f"resources.infra: a pool is on one infra, and this file names {listed(pins)}. Keep one.")
@@ -26,7 +26,7 @@ def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: 
     elif kind and not is_fixed(kind):
         chosen = pins[0]
     elif name:
-        chosen = _named(caller, kind, name)
+        chosen = _find_or_import(caller, kind, name)
     elif current and kind in ("", current.partition("/")[0]):
         chosen = current
     else:
@@ -46,15 +46,19 @@ def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: 
 
 
 def pins_in(task: TaskSpec, workspace: Workspace, current: str = "") -> set[str]:
-    """Those that have an effect here. One that fits several infra means the pool's own, or those that are allowed."""
+    """The task's pins that have an effect on this server.
+
+    A pin such as `aws` may match several infra. It then means `current` if that matches, or else those that the
+    workspace allows.
+    """
     fixed = {one.infra for one in task.resources if one.infra and is_fixed(one.infra.partition("/")[0])}
-    meant = {
-        one.infra for one in offers.pinned_sources([one for one in offers.configured_providers() if one.elastic], task)
-    }
-    return fixed | (meant & {current} or set(filter(workspace.allows_infra, meant)) or meant)
+    elastic = [provider for provider in offers.configured_providers() if provider.elastic]
+    matched = {source.infra for source in offers.pinned_sources(elastic, task)}
+    return fixed | (matched & {current} or set(filter(workspace.allows_infra, matched)) or matched)
 
 
-def _named(caller: Caller, kind: str, name: str) -> str:
+def _find_or_import(caller: Caller, kind: str, name: str) -> str:
+    """Finds an infra by name. For an admin, an unknown SSH infra is imported from SkyPilot's file, if it is there."""
     if infra := Infra.objects.filter(kind=kind, name__iexact=name).first():
         return str(infra)
     path = Path(NODE_POOLS_FILE).expanduser()

@@ -1,4 +1,4 @@
-"""Which infra a file's pins mean, and what the elastic ones offer for it, in the order of preference."""
+"""Matches a task's `resources.infra` pins to configured infra, and lists their offers in order of preference."""
 
 import heapq
 from collections.abc import Iterable, Sequence
@@ -14,24 +14,30 @@ from skyweb.spec.values import Resources, TaskSpec
 
 @dataclass(frozen=True)
 class Source:
-    """One of a file's alternatives on one infra. They are settled when the file is sent; the offers stay current."""
+    """One of a task's `resources` alternatives on one infra.
+
+    Sources are stored when a file is launched or applied. Their offers are fetched again for each new worker.
+    """
 
     infra: str
     alternative: int
-    place: str = ""  # What its pin says beyond the infra.
+    place: str = ""  # The region, zone or partition that the pin names, if any.
 
     @property
     def kind(self) -> str:
         return self.infra.partition("/")[0]
 
     def resources(self, task: TaskSpec) -> Resources:
+        """The alternative as the provider receives it, with `place` as its `infra`."""
         written = task.resources[self.alternative]
-        image = image_of(written)  # Which may depend on the pin.
+        image = image_of(written)  # Resolved before `infra` is replaced, since the image may depend on the pin.
         return replace(written, infra=self.place or None, image_id=f"docker:{image}" if image else written.image_id)
 
 
 @dataclass(frozen=True)
 class Choice:
+    """An offer, with the source that it is for."""
+
     source: Source
     offer: Offer
 
@@ -41,7 +47,7 @@ class Choice:
 
 
 def configured_providers() -> list[Provider]:
-    """One whose credentials cannot be read is left out, and `infra check` says why."""
+    """A provider for each infra. An infra whose credentials cannot be decrypted is skipped; `infra check` says why."""
     providers = []
     for row in Infra.objects.order_by("name"):
         try:
@@ -52,7 +58,7 @@ def configured_providers() -> list[Provider]:
 
 
 def pinned_sources(providers: Iterable[Provider], task: TaskSpec) -> list[Source]:
-    """For each pin, the infra that it means."""
+    """A source for each pinned alternative on each infra that its pin matches."""
     return [
         Source(provider.infra, index, place)
         for provider in providers
@@ -64,21 +70,24 @@ def pinned_sources(providers: Iterable[Provider], task: TaskSpec) -> list[Source
 
 
 def sources_on(providers: Sequence[Provider], task: TaskSpec, pinned: Sequence[Source]) -> list[Source]:
-    """A pin that means nothing here counts as none, unless another alternative's pin can be honoured."""
-    free = [index for index, resources in enumerate(task.resources) if not (resources.infra and pinned)]
+    """The pinned sources on these elastic providers, and each unpinned alternative on all of them.
+
+    If no pin of the task matches any infra (`pinned` is empty), all its alternatives count as unpinned.
+    """
+    unpinned = [index for index, resources in enumerate(task.resources) if not (resources.infra and pinned)]
     names = [provider.infra for provider in providers if provider.elastic]
-    return [one for one in pinned if one.infra in names] + [Source(name, index) for name in names for index in free]
+    return [one for one in pinned if one.infra in names] + [Source(name, index) for name in names for index in unpinned]
 
 
 def choices(providers: Sequence[Provider], sources: Sequence[Source], task: TaskSpec) -> tuple[list[Choice], list[str]]:
-    """The choices, and why the other sources have none."""
+    """Returns the sources' offers, best first, and the reasons why some sources have none."""
     by_name, lists, reasons = {provider.infra: provider for provider in providers}, [], []
     for source in sources:
         try:
             lists.append([Choice(source, offer) for offer in _offers(by_name[source.infra], source, task)])
         except (Refused, ProviderError) as error:
             reasons.append(str(error) if source.infra in str(error) else f"{source.infra}: {error}")
-    # An instance type says what a file would otherwise say with sizes, so an infra that ignores it is a last resort.
+    # A file with an `instance_type` often gives no CPUs or memory, so an infra that ignores the type is a last resort.
     typed = [each for each in lists if each[0].offer.instance_type or not each[0].source.resources(task).instance_type]
     return merge_by_preference(typed or lists, task), list(dict.fromkeys(reasons))
 
@@ -96,7 +105,7 @@ def _offers(provider: Provider, source: Source, task: TaskSpec) -> list[Offer]:
 
 
 def merge_by_preference(lists: Iterable[list[Choice]], task: TaskSpec) -> list[Choice]:
-    """The cheapest first, unless the file gives an order. Owned machines are free. Each list keeps its own order."""
+    """Merges the lists by price, or by alternative for `ordered` resources. A machine with no price counts as free."""
     return list(
         heapq.merge(*lists, key=lambda one: (task.ordered * one.source.alternative, one.offer.hourly_cost or 0))
     )

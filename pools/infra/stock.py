@@ -1,4 +1,4 @@
-"""What each infra has now. It is kept in the infra's row, so that choosing one never waits for a provider."""
+"""Fetches each infra's stock, and caches it in the infra's row so that routing never waits for a provider."""
 
 import logging
 import threading
@@ -20,15 +20,15 @@ from skyweb.base.errors import Conflict, Refused
 logger = logging.getLogger(__name__)
 FRESH_FOR = timedelta(seconds=10)
 REFRESH_TIMEOUT = 5
-# Of the web server's few threads, those that may be waiting for providers. Checks take long, so they have their own.
-_may_wait, _may_check = threading.Semaphore(2), threading.Semaphore(2)
+# These limit how many of the web server's few threads can wait for providers. Checks are slow, so they count apart.
+_refresh_slots, _check_slots = threading.Semaphore(2), threading.Semaphore(2)
 _threads = ThreadPoolExecutor(8, "stock")
-_pending: dict[str, Future[list[Stock] | str]] = {}
+_pending: dict[str, Future[list[Stock] | str]] = {}  # By infra, so that a slow provider is not called twice at once.
 
 
 @contextmanager
 def wrap_errors(provider: Provider) -> Iterator[None]:
-    """Turns an error that a provider did not foresee into a sentence. Its text may hold anything, so it is logged."""
+    """Turns an unexpected exception into a ProviderError. Its text could contain a secret, so it is only logged."""
     try:
         yield
     except (ProviderError, Refused):
@@ -42,16 +42,16 @@ def wrap_errors(provider: Provider) -> Iterator[None]:
 
 @contextmanager
 def check_slot() -> Iterator[None]:
-    if not _may_check.acquire(blocking=False):
+    if not _check_slots.acquire(blocking=False):
         raise Conflict("Other checks are still waiting for their answers. Try again in a moment.")
     try:
         yield
     finally:
-        _may_check.release()
+        _check_slots.release()
 
 
 def fetch(provider: Provider) -> list[Stock] | str:
-    """The stock, or why it is not known."""
+    """Returns the provider's stock, or an error message."""
     try:
         with wrap_errors(provider):
             return provider.take_stock()
@@ -59,20 +59,20 @@ def fetch(provider: Provider) -> list[Stock] | str:
         return printable(str(error), 1000)
 
 
-def record(infra: str, taken: list[Stock] | str) -> None:
-    """A failed count is not an empty one, so the last that succeeded stays."""
-    if isinstance(taken, str):
-        fields: dict[str, object] = {"stock_error": taken}
+def record(infra: str, fetched: list[Stock] | str) -> None:
+    """Stores the result of `fetch`. After an error, the previous stock is kept."""
+    if isinstance(fetched, str):
+        fields: dict[str, object] = {"stock_error": fetched}
     else:
-        fields = {"stock": [to_json(one) for one in taken], "stock_at": timezone.now(), "stock_error": ""}
+        fields = {"stock": [to_json(one) for one in fetched], "stock_at": timezone.now(), "stock_error": ""}
     with writing(wake=None):
         Infra.objects.filter(name=infra.partition("/")[2]).update(**fields)
 
 
 def refresh(rows: Iterable[Infra]) -> None:
-    """Asks those whose count is stale, side by side and one call each, and waits a little for their answers."""
+    """Fetches stale stock in parallel for up to REFRESH_TIMEOUT. Does nothing if too many threads already wait."""
     stale = [row for row in rows if not row.stock_at or row.stock_at < timezone.now() - FRESH_FOR]
-    if not _may_wait.acquire(blocking=False):
+    if not _refresh_slots.acquire(blocking=False):
         return
     try:
         calls = {}
@@ -90,4 +90,4 @@ def refresh(rows: Iterable[Infra]) -> None:
                 _pending.pop(infra, None)
             record(infra, call.result() if done else f"It has not answered within {REFRESH_TIMEOUT} s.")
     finally:
-        _may_wait.release()
+        _refresh_slots.release()

@@ -1,0 +1,1 @@
+"""Creating and deleting the machines of workers, and deciding how many a pool needs."""

@@ -1,7 +1,7 @@
-"""Machines that have this deployment's prefix and that another copy of its database may be using.
+"""Foreign machines: those that have this deployment's name prefix, but that another copy of the server may be using.
 
-A worker's row is committed before its machine is asked for, and is never deleted. So a machine that no row names was
-made by a copy: the server that was backed up, one restored from it, or this one before its database was rolled back.
+A worker's row is committed before its machine is requested, and is never deleted. So a machine that no row names was
+created by another copy: the server that was backed up, a server restored from it, or this server before a rollback.
 """
 
 from collections.abc import Collection
@@ -18,7 +18,10 @@ from users.access import Caller
 
 
 def record_unused(infra: str, host: str, unused: Collection[str]) -> set[str]:
-    """Takes all of a host's machines that no worker uses. Records the foreign ones, and returns those to remove."""
+    """Records which of `unused` are foreign. `unused` must be all the host's machines that no worker uses.
+
+    Returns the machines to delete: this server's own orphans, and foreign machines whose removal an admin requested.
+    """
     numbers = [number for name in unused if (number := name.rpartition("-")[2]).isdecimal() and len(number) < 19]
     ours = queries.machine_names(id__in=numbers, inherited=False).keys() & unused if numbers else set()
     prefix, recorded = queries.name_prefix(), ForeignMachine.objects.filter(infra=infra, host=host)
@@ -46,7 +49,7 @@ def visible(caller: Caller) -> QuerySet[ForeignMachine]:
 
 
 def request_removal(caller: Caller, name: str) -> None:
-    """The admin's word that no other server needs it. Whatever runs on it is killed."""
+    """The admin confirms that no other server needs the machine. The provisioner then deletes it, with its jobs."""
     caller.require_admin("remove another server's machines")
     with writing(wake=None):
         if not ForeignMachine.objects.filter(name=name).update(removal_requested_at=timezone.now()):
@@ -55,9 +58,9 @@ def request_removal(caller: Caller, name: str) -> None:
 
 
 def mark_all_inherited() -> None:
-    """For a restore. Each machine becomes this copy's own when its agent connects to it."""
+    """After a restore, protects every machine from deletion until its agent connects to this copy of the server."""
     made = Worker.objects.exclude(infra="").exclude(machine_state=Worker.MachineState.GONE)
     made.update(inherited=True)
-    # Whether these came to anything is not known. One that did comes back with its receipt.
+    # These may or may not have joined after the backup. A worker that did is restored from its receipt.
     unjoined = made.filter(token_digest=None)
     unjoined.update(state=Worker.State.GONE, machine_state=Worker.MachineState.GONE, gone_at=timezone.now())

@@ -1,4 +1,4 @@
-"""How many workers a pool should have, and how to get there from those it has. Pure: plain values in, moves out."""
+"""Pure functions that decide how many workers a pool should have, and which workers to create, retire or remove."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from pools.capacity import Need, Room
 from skyweb.spec.values import PoolSpec
 
 DEFAULT_DOWNSCALE_DELAY = 300
-MOST_PER_WORKER = 1000
+MAX_NODES_PER_WORKER = 1000
 
 
 @dataclass(frozen=True)
 class Backlog:
-    """Some equal waiting tasks."""
+    """A number of waiting tasks that have the same needs."""
 
     alternatives: tuple[Need, ...]
     nodes: int
@@ -24,7 +24,7 @@ class Backlog:
 
 @dataclass(frozen=True)
 class Member:
-    """A worker of the pool that is ready, or on its way to being so."""
+    """A worker of the pool that is provisioning, starting or ready."""
 
     id: int
     version: int
@@ -34,19 +34,23 @@ class Member:
 
 @dataclass(frozen=True)
 class Update:
+    """The state of a pool's rollout of its latest version."""
+
     target: int  # The version last applied.
     serving: int | None = None  # The latest version that is known to work.
     blue_green: bool = False
-    troubled: bool = False  # The target's workers fail, or take too long.
-    backing_off: int = 0  # Failed workers whose replacements must still wait.
+    failing: bool = False  # The target version's workers have failed, or are too slow to become ready.
+    backing_off: int = 0  # How many failed workers may not be replaced yet.
 
 
 @dataclass
 class Moves:
-    create: list[int] = field(default_factory=list)  # A version for each new worker.
-    retire: list[int] = field(default_factory=list)  # These take no new job.
-    remove: list[int] = field(default_factory=list)  # All idle.
-    proven: bool = False  # The target has become the serving version.
+    """What the scheduler should do to the pool's workers."""
+
+    create: list[int] = field(default_factory=list)  # The version id of each worker to create.
+    retire: list[int] = field(default_factory=list)  # The ids of workers that must take no new job.
+    remove: list[int] = field(default_factory=list)  # The ids of workers to remove now. All are idle.
+    proven: bool = False  # The target version works, and becomes the serving version.
 
 
 class _HasRetryTime(Protocol):
@@ -57,13 +61,18 @@ class _HasRetryTime(Protocol):
 FailedWorker = TypeVar("FailedWorker", bound=_HasRetryTime)
 
 
-def wanted_size(limits: PoolSpec, size: int, busy: int, backlog: Sequence[Backlog], kinds: Sequence[Room]) -> int:
-    """Room for all that runs and waits, in one step. `kinds` is empty while the workers' size is unknown."""
+def wanted_size(
+    limits: PoolSpec, size: int, busy: int, backlog: Sequence[Backlog], worker_sizes: Sequence[Room]
+) -> int:
+    """The size that fits all running and waiting tasks at once. `worker_sizes` is empty while none is known."""
     workers, largest_gang, waiting = 0.0, 0, 0
     for tasks in backlog:
-        per_worker = max((nodes_per_worker(need, kind) for need in tasks.alternatives for kind in kinds), default=None)
+        per_worker = max(
+            (nodes_per_worker(need, worker_size) for need in tasks.alternatives for worker_size in worker_sizes),
+            default=None,
+        )
         if per_worker == 0 or tasks.nodes > limits.max_workers:
-            continue  # More workers would not help it.
+            continue  # These tasks would not fit however far the pool grew.
         workers += tasks.tasks * tasks.nodes / (per_worker or 1)
         largest_gang, waiting = max(largest_gang, tasks.nodes), waiting + tasks.tasks
     wanted = busy + max(math.ceil(workers - 1e-9), largest_gang)
@@ -73,7 +82,7 @@ def wanted_size(limits: PoolSpec, size: int, busy: int, backlog: Sequence[Backlo
 
 
 def size_after_delay(limits: PoolSpec, size: int, wanted: int, wanted_for: float) -> int:
-    """Moves to the wanted size once it has been wanted for long enough. An empty pool never makes a job wait."""
+    """Returns `wanted` once it has held for the upscale or downscale delay. An empty pool gets one worker at once."""
     down_delay = DEFAULT_DOWNSCALE_DELAY if limits.downscale_delay_seconds is None else limits.downscale_delay_seconds
     if wanted_for >= ((limits.upscale_delay_seconds or 0) if wanted > size else down_delay):
         size = wanted
@@ -81,16 +90,18 @@ def size_after_delay(limits: PoolSpec, size: int, wanted: int, wanted_for: float
 
 
 def plan_moves(members: Sequence[Member], size: int, update: Update) -> Moves:
-    """Rolling: new jobs go to the new version alone. One worker proves it, then a quarter are replaced at a time.
+    """Plans the next step towards `size` workers of the target version.
 
-    Blue-green: the old version serves until a whole new set is ready. Either way, it serves while the new one fails.
+    Rolling: only the target version takes new jobs. One worker tests it, and then a quarter are replaced at a time.
+    Blue-green: the old version takes the jobs until a full set of new workers is ready.
+    In both modes, the old version keeps taking jobs while the target's workers fail.
     """
     new = [member for member in members if member.version == update.target]
     old = [member for member in members if member.version != update.target]
     ready = sum(member.ready for member in new)
     missing = size - len(new) - update.backing_off
     moves = Moves(proven=ready > 0 and (ready >= size or not update.blue_green or not old))
-    fallback = update.serving if update.troubled and not moves.proven and update.serving != update.target else None
+    fallback = update.serving if update.failing and not moves.proven and update.serving != update.target else None
     if fallback:
         moves.create += [fallback] * (size - len(old) - max(0, update.backing_off - 1))
     if (old or fallback) and not update.blue_green:
@@ -98,12 +109,12 @@ def plan_moves(members: Sequence[Member], size: int, update: Update) -> Moves:
         missing = min(missing, at_once - (len(new) - ready))
     moves.create += [update.target] * missing
 
-    _shed(new, size, moves)
-    _shed(old, (0 if moves.proven else size) if update.blue_green else size - ready, moves)
+    _retire_surplus(new, size, moves)
+    _retire_surplus(old, (0 if moves.proven else size) if update.blue_green else size - ready, moves)
     held: list[Member] = []
     if update.blue_green and old and not moves.proven:
         held = new
-    elif not update.blue_green and not update.troubled:
+    elif not update.blue_green and not update.failing:
         held = old
     moves.retire += [member.id for member in held if member.id not in moves.retire]
     return moves
@@ -126,17 +137,18 @@ def failed_to_remove(
     return [worker for worker in failed if worker not in keep]
 
 
-def _shed(members: list[Member], keep: int, moves: Moves) -> None:
-    by_worth = sorted(members, key=lambda member: (not member.ready, member.idle, -member.version, member.id))
-    for member in by_worth[max(0, keep) :]:
+def _retire_surplus(members: list[Member], keep: int, moves: Moves) -> None:
+    """Retires all but `keep` of the workers, and removes the idle ones. Ready and busy workers are kept first."""
+    keep_first = sorted(members, key=lambda member: (not member.ready, member.idle, -member.version, member.id))
+    for member in keep_first[max(0, keep) :]:
         moves.retire.append(member.id)
         if member.idle:
             moves.remove.append(member.id)
 
 
-def nodes_per_worker(need: Need, kind: Room) -> int:
-    """How many such nodes one worker holds."""
-    room = kind.emptied()
-    while room.occupants < MOST_PER_WORKER and (share := room.offer(need)):
+def nodes_per_worker(need: Need, worker_size: Room) -> int:
+    """How many nodes with this need fit on one worker of this size."""
+    room = worker_size.emptied()
+    while room.occupants < MAX_NODES_PER_WORKER and (share := room.offer(need)):
         room.take(share)
     return room.occupants

@@ -1,0 +1,1 @@
+"""Creating volumes, and the rules for where a task that mounts them can run."""

@@ -1,4 +1,4 @@
-"""Making a volume: a folder in a pool, or a claim in a cluster."""
+"""Creates a volume: a folder on a pool's workers, or a claim in a Kubernetes cluster."""
 
 import posixpath
 import re
@@ -36,23 +36,25 @@ class NewVolume:
 
 
 def create_volume(caller: Caller, new: NewVolume) -> Volume:
-    """Asking again for the same volume changes nothing."""
+    """Idempotent: if an identical volume exists, returns it."""
     caller.require_member("create volumes")
     if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,51}[a-z0-9])?", new.name):
         raise Refused("name: use up to 53 small letters, digits, . and -, with a letter or digit at each end.")
     kind = new.type or ("k8s-pvc" if new.infra else "shared" if new.path and not new.worker else "folder")
     if kind not in Volume.Type.values:
         raise Refused(f"type: use {listed(Volume.Type.values).replace(' and ', ' or ')}.")
-    others = ("pool", "worker", "path") if kind == Volume.Type.PVC else ("infra", "size", "use_existing", "config")
-    for key in (*others, *["worker"] * (kind == Volume.Type.SHARED)):
+    inapplicable = (
+        ("pool", "worker", "path") if kind == Volume.Type.PVC else ("infra", "size", "use_existing", "config")
+    )
+    for key in (*inapplicable, *["worker"] * (kind == Volume.Type.SHARED)):
         if getattr(new, key):
             raise Refused(f"{key}: a volume of type {kind} has none. Leave it out.")
     pool = None if kind == Volume.Type.PVC else get_pool_to_launch_in(caller, new.pool or DEFAULT_POOL)
-    own = pool.workspace.name if pool and pool.name != DEFAULT_POOL else None
-    home = visible_workspaces(caller)[0].name if caller.job_workspace_id else DEFAULT_WORKSPACE
-    workspace = get_workspace(caller, new.workspace or own or home)
-    if own not in (None, workspace.name):
-        raise Refused(f"workspace: pool {pool} belongs to {own}, not to {workspace}.")
+    pool_workspace = pool.workspace.name if pool and pool.name != DEFAULT_POOL else None
+    fallback = visible_workspaces(caller)[0].name if caller.job_workspace_id else DEFAULT_WORKSPACE
+    workspace = get_workspace(caller, new.workspace or pool_workspace or fallback)
+    if pool_workspace not in (None, workspace.name):
+        raise Refused(f"workspace: pool {pool} belongs to {pool_workspace}, not to {workspace}.")
     volume = Volume(name=new.name, workspace=workspace, owner=caller.user, type=kind, pool=pool, labels=new.labels)
     (_place_in_pool if pool else _place_in_cluster)(caller, volume, new)
     with writing(wake=None):
@@ -74,10 +76,11 @@ def create_volume(caller: Caller, new: NewVolume) -> Volume:
     return volume
 
 
-def call_volume_provider(volume: Volume, what: Literal["make_volume", "remove_volume"]) -> None:
+def call_volume_provider(volume: Volume, method: Literal["make_volume", "remove_volume"]) -> None:
+    """Creates or deletes a Kubernetes volume's claim. Does nothing for a folder."""
     if volume.infra:
         try:
-            getattr(provider_for(volume.infra), what)(volume)
+            getattr(provider_for(volume.infra), method)(volume)
         except ProviderError as error:
             raise Conflict(f"infra: {volume.infra}: {error}") from None
 
@@ -89,7 +92,7 @@ def _place_in_pool(caller: Caller, volume: Volume, new: NewVolume) -> None:
         raise Forbidden(f"pool: workspace {volume.workspace} may not use local infra, which includes `default`.")
     volume.path, volume.existing = f"volumes/{volume.key}", bool(new.path)
     if new.path or volume.type == Volume.Type.SHARED:
-        # The agent may be root, and would mount any folder of its machine into the job.
+        # The agent may run as root, so whoever names the path could mount any folder of the machine into a job.
         if not (caller.is_admin or (not pool.infra and not caller.job_workspace_id and pool.owner == caller.user)):
             raise Forbidden("path: only an admin, or the owner of a pool whose machines joined by hand, may name one.")
         volume.path = posixpath.normpath("/" + (new.path or "").strip().lstrip("/"))
@@ -98,9 +101,9 @@ def _place_in_pool(caller: Caller, volume: Volume, new: NewVolume) -> None:
     if volume.type == Volume.Type.FOLDER:
         workers = list(pool.workers.filter(infra="").exclude(state=Worker.State.GONE)[:2])
         if pool.infra:
-            raise Refused(f"pool: the workers of {pool} come and go, with their folders. Give a path that they share.")
+            raise Refused(f"pool: a folder is lost when a worker of {pool} is replaced. Give a path that all share.")
         if not new.worker and len(workers) != 1:
-            raise Refused(f"worker: name the one that is to hold it. `skyweb pool status {pool}` lists them.")
+            raise Refused(f"worker: name the one that will hold the volume. `skyweb pool status {pool}` lists them.")
         volume.worker = get_worker(pool, new.worker) if new.worker else workers[0]
         if rules.is_lost(volume):
             raise Refused(f"worker: {volume.worker} is gone.")

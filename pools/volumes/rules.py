@@ -1,14 +1,16 @@
-"""Where a task's volumes let it run."""
+"""Which pools and workers a task can run on, given the volumes that it mounts."""
 
 from collections.abc import Sequence
 
 from pools.models import Pool, Volume, Worker
+from pools.workers.abilities import volume_ability
 from skyweb.base.errors import Conflict, Refused
 from skyweb.base.wording import listed
 from skyweb.spec.values import TaskSpec
 
 
 def named_in(task: TaskSpec, workspace_id: int) -> list[Volume]:
+    """The workspace's volumes that the task mounts by name. Raises Refused if one does not exist."""
     if not (names := {mount.name for mount in task.volumes if mount.name}):
         return []
     live = Volume.objects.filter(workspace=workspace_id, removed_at=None, name__in=names)
@@ -21,38 +23,39 @@ def named_in(task: TaskSpec, workspace_id: int) -> list[Volume]:
     return found
 
 
-def require_usable(wanted: Sequence[Volume]) -> None:
-    for volume in wanted:
+def require_usable(volumes: Sequence[Volume]) -> None:
+    for volume in volumes:
         if volume.cleanup_job:
             raise Conflict(f"volumes: {volume} is being deleted.")
         if is_lost(volume):
             raise Conflict(f"volumes: {volume} was on {location_of(volume)}, which is gone.")
 
 
-def required_abilities(wanted: Sequence[Volume]) -> tuple[str, ...]:
-    """Each worker that was joined by hand has this word for itself."""
-    pinned = [volume for volume in wanted if volume.worker_id]
+def required_abilities(volumes: Sequence[Volume]) -> tuple[str, ...]:
+    """The ability that pins a task to the worker that holds its folder volumes, if it has any."""
+    pinned = [volume for volume in volumes if volume.worker_id]
     if len({volume.worker_id for volume in pinned}) > 1:
         raise Refused(f"volumes: {listed(pinned)} are on different workers, so no task can mount them together.")
-    return tuple(f"volume:{volume.worker_id}" for volume in pinned[:1])
+    return tuple(volume_ability(volume.worker_id or 0) for volume in pinned[:1])
 
 
-def pools_with(pools: Sequence[Pool], wanted: Sequence[Volume]) -> list[Pool]:
-    """Those that have all the volumes. For Kubernetes claims alone there may be none: new machines mount them."""
-    require_usable(wanted)
-    serving = [pool for pool in pools if all(_has(pool, volume) for volume in wanted)]
-    if serving or (len({volume.infra for volume in wanted}) == 1 and wanted[0].infra):
+def pools_with(pools: Sequence[Pool], volumes: Sequence[Volume]) -> list[Pool]:
+    """The pools that have all the volumes. May be empty for claims on one cluster, since a job pool can mount those."""
+    require_usable(volumes)
+    serving = [pool for pool in pools if all(_has_volume(pool, volume) for volume in volumes)]
+    if serving or (len({volume.infra for volume in volumes}) == 1 and volumes[0].infra):
         return serving
-    places = listed(f"{volume} is on {location_of(volume)}" for volume in wanted)
+    places = listed(f"{volume} is on {location_of(volume)}" for volume in volumes)
     raise Refused(f"volumes: no pool that this job may use has them all: {places}. Check --pool.")
 
 
 def check_pool_file(pool: Pool, infra: str, task: TaskSpec) -> None:
+    """Refuses a pool file that mounts named storage, or a volume that some worker of the pool would not have."""
     if named := next((bucket.name for bucket in task.buckets if bucket.name), None):
         raise Refused(f"file_mounts: a pool cannot make storage {named}. Let a job make it, and mount its URL here.")
-    wanted = named_in(task, pool.workspace_id)
-    require_usable(wanted)
-    for volume in wanted:
+    volumes = named_in(task, pool.workspace_id)
+    require_usable(volumes)
+    for volume in volumes:
         if volume.worker_id or not (volume.infra == infra if volume.infra else volume.pool_id == pool.pk):
             raise Refused(
                 f"volumes: {volume} is on {location_of(volume)}, so not every worker of {pool} would have it."
@@ -72,10 +75,11 @@ def location_of(volume: Volume) -> str:
 
 
 def is_lost(volume: Volume) -> bool:
+    """Whether the pool or worker that held the volume has been removed."""
     return bool(
         (volume.pool and volume.pool.removed_at) or (volume.worker and volume.worker.state == Worker.State.GONE)
     )
 
 
-def _has(pool: Pool, volume: Volume) -> bool:
+def _has_volume(pool: Pool, volume: Volume) -> bool:
     return pool.infra == volume.infra and mounted_by(pool, volume) if volume.infra else pool.id == volume.pool_id

@@ -1,0 +1,1 @@
+"""How workers join, which abilities they have, and how much of their capacity is free."""

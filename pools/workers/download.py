@@ -1,4 +1,4 @@
-"""The agent, as the one file that a machine fetches to join."""
+"""Serves the agent's bundle, which a machine downloads in order to join."""
 
 from django.contrib.auth.decorators import login_not_required
 from django.http import HttpRequest, HttpResponse
@@ -10,5 +10,5 @@ from skyweb.agent.bundle import build
 @login_not_required
 @require_safe
 def download(request: HttpRequest) -> HttpResponse:
-    """It holds nothing but our published code, so it needs no token."""
+    """The bundle contains only skyweb's public code, so no token is required."""
     return HttpResponse(build(), content_type="application/zip")

@@ -1,7 +1,7 @@
-"""Receipts: rows that the server gives to a worker, which gives them back if the server is restored without them.
+"""Receipts: database rows that a worker stores, and returns to a server restored from a backup that lacks them.
 
-They are encrypted and signed, so a worker can neither read one nor make one up. A row is its columns by name, so a
-receipt outlives a migration.
+A receipt is encrypted and signed, so a worker can neither read nor forge it. It holds each row as columns by name, so
+it can still be read after a migration.
 """
 
 import base64
@@ -15,15 +15,14 @@ from cryptography.fernet import Fernet, InvalidToken
 from django.db.models import Model, Q
 
 from pools.models import Deployment, ForeignMachine, Pool, PoolEvent, PoolVersion, Worker
-from skyweb.base.db import sql
 from users.models import Role, User, Workspace
 
 Row = TypeVar("Row", bound=Model)
 Columns = dict[str, Any]
 
-LONGEST = 400_000  # Two must fit in one message.
-WORTH_PACKING = 1000
-ACCEPTED_FOR = timedelta(days=7)  # After a restore. Not for ever, since every backup holds the key.
+MAX_LENGTH = 400_000  # Two receipts must fit in one message.
+COMPRESS_ABOVE = 1000  # Bytes.
+ACCEPTED_FOR = timedelta(days=7)  # After a restore. It is limited, since anyone with a backup has the key.
 WORKER_COLUMNS = (
     *("id", "pool_id", "name", "number", "created_at", "infra", "on_server", "token_digest", "version_id", "abilities"),
     *("host", "plan", "machine_name", "offer", "alternative", "spot", "hourly_cost", "made_at", "joined_at"),
@@ -31,20 +30,20 @@ WORKER_COLUMNS = (
 
 
 def seal(key: str, content: dict[str, Any]) -> str:
-    """Empty if it would be too long."""
+    """Returns the receipt, or an empty string if it would be longer than MAX_LENGTH."""
     data = json.dumps(content, default=str, separators=(",", ":")).encode()
-    text = _cipher(key).encrypt(zlib.compress(data, 1) if len(data) > WORTH_PACKING else data).decode()
-    return text if len(text) <= LONGEST else ""
+    text = _cipher(key).encrypt(zlib.compress(data, 1) if len(data) > COMPRESS_ABOVE else data).decode()
+    return text if len(text) <= MAX_LENGTH else ""
 
 
 def accepted_key(now: datetime) -> str:
-    """Empty unless the server has lately been restored, or has yet to catch up."""
-    lately = Q(restored_at__gt=now - ACCEPTED_FOR) | Q(catching_up_since__isnull=False)
-    return Deployment.objects.filter(lately).values_list("receipt_key", flat=True).first() or ""
+    """The key for reading receipts. Empty unless the server was recently restored, or is still catching up."""
+    accepting = Q(restored_at__gt=now - ACCEPTED_FOR) | Q(catching_up_since__isnull=False)
+    return Deployment.objects.filter(accepting).values_list("receipt_key", flat=True).first() or ""
 
 
 def unseal(key: str, text: str) -> dict[str, Any]:
-    """Empty unless a server with this key has made it."""
+    """Returns a receipt's content, or an empty dict if it was not sealed with this key."""
     if not key:
         return {}
     try:
@@ -55,20 +54,24 @@ def unseal(key: str, text: str) -> dict[str, Any]:
 
 
 def columns_of(row: Model) -> Columns:
-    """Without those that have their default."""
+    """The row's columns by name. To save space, those that equal an empty default are left out."""
     values = row.__dict__
     return {name: values[name] for name, default in _defaults(type(row)).items() if values[name] != default}
 
 
 def row_from(model: type[Row], columns: Columns) -> Row:
-    """Unsaved. A user or a workspace that the backup lacks gets a stand-in; any other missing row is left out."""
+    """Builds an unsaved row from `columns_of`.
+
+    If the row refers to a user or workspace that the backup lacks, a placeholder is created. An optional reference to
+    a missing pool or version becomes null.
+    """
     row = model()
     fields: list[Any] = [field for field in model._meta.concrete_fields if field.attname in columns]
     for field in fields:
         value = field.to_python(columns[field.attname])
         other = field.related_model
         if other in (User, Workspace) and value and not other.objects.filter(id=value).exists():
-            _stand_in(other, value)
+            _create_placeholder(other, value)
         elif other in (Pool, PoolVersion) and field.null and not other.objects.filter(id=value or 0).exists():
             value = None
         setattr(row, field.attname, value)
@@ -76,6 +79,7 @@ def row_from(model: type[Row], columns: Columns) -> Row:
 
 
 def describe_pool(pool: Pool, version_id: int | None) -> dict[str, Any]:
+    """The input for `restore_pool`: the pool's row and the versions in use, which for a job pool are all of them."""
     wanted = Q() if pool.job_id else Q(id__in=[version_id, pool.version_id, pool.serving_version_id])
     versions = pool.versions.filter(wanted) if pool.job_id or pool.version_id else ()
     return {"row": columns_of(pool), "versions": [columns_of(version) for version in versions]}
@@ -102,6 +106,7 @@ def restore_pool(described: dict[str, Any]) -> None:
 
 
 def for_workers(key: str, workers: list[Worker]) -> dict[int, str]:
+    """Each worker's own receipt, by id. It includes the worker's pool, unless that would make it too long."""
     describe = cache(describe_pool)
     receipts = {}
     for worker in workers:
@@ -112,11 +117,11 @@ def for_workers(key: str, workers: list[Worker]) -> dict[int, str]:
 
 
 def restore_worker(receipt: str, token_digest: str, now: datetime) -> Worker | None:
-    """One that joined after the backup that this server was restored from."""
+    """Recreates a worker that joined after the backup was made. Returns None if the receipt cannot be used."""
     content = unseal(accepted_key(now), receipt)
     if content.get("worker", {}).get("token_digest") != token_digest:
         return None
-    known = sql.by_id(Worker, [content["worker"]["id"]]).get(content["worker"]["id"])
+    known = Worker.objects.filter(id=content["worker"]["id"]).first()
     if known and (known.token_digest or not known.inherited):
         return None
     if "pool" in content:
@@ -128,7 +133,7 @@ def restore_worker(receipt: str, token_digest: str, now: datetime) -> Worker | N
         worker.name = f"{worker.name[:80]}-{worker.id}"
     if worker.infra:
         worker.machine_state, worker.made_at = Worker.MachineState.UP, worker.made_at or worker.created_at
-    worker.state, worker.unreported = Worker.State.READY, True  # Its journal tells whether the pool's setup has run.
+    worker.state, worker.unreported = Worker.State.READY, True  # Its journal will show whether the setup has run.
     worker.save()
     ForeignMachine.objects.filter(name=worker.machine_name).delete()
     message = f"Worker {worker} had joined after the backup, and is back."
@@ -136,8 +141,8 @@ def restore_worker(receipt: str, token_digest: str, now: datetime) -> Worker | N
     return worker
 
 
-def _stand_in(model: type[Model], key: int) -> None:
-    """It gives nobody any access."""
+def _create_placeholder(model: type[Model], key: int) -> None:
+    """Creates an inactive user or a private workspace with no members, so that nobody gains access."""
     if model is User:
         User.objects.create(id=key, username=f"restored-{key}", role=Role.USER, is_active=False)
     else:
@@ -151,6 +156,6 @@ def _cipher(key: str) -> Fernet:
 
 @cache
 def _defaults(model: type[Model]) -> dict[str, Any]:
-    """Only those that are nothing, zero or empty: a later release may change another."""
+    """Each column's default. A non-empty default becomes NotImplemented, since a later release may change it."""
     defaults = {field.attname: field.get_default() for field in model._meta.concrete_fields}
     return {name: NotImplemented if default else default for name, default in defaults.items()}

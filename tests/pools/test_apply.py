@@ -244,7 +244,7 @@ def test_infra_is_for_admins_and_stays_while_in_use(world, apply, add_ssh):
     pool.workers.update(host="a")
     with pytest.raises(Conflict, match="Pool p is on ssh/lab"):
         infra_actions.remove_infra(world.admin, "lab")
-    with pytest.raises(Conflict, match="carries worker p-1"):
+    with pytest.raises(Conflict, match="has worker p-1"):
         add_ssh(hosts=["b"])
 
 

@@ -43,7 +43,7 @@ def cli(world, sky, client, monkeypatch, tmp_path):
 def test_a_kinds_options_become_flags_and_its_credentials_are_never_shown(cli, tmp_path):
     (tmp_path / "key").write_text(f"\ufeff{KEY}\r\n")
     (tmp_path / "tags.yaml").write_text("team: ml")
-    assert "--zones TEXT Where. Once for each." in cli("infra", "add", "aws", "--help")
+    assert "--zones TEXT Where. Repeatable." in cli("infra", "add", "aws", "--help")
     flags = ["--key", "key", "--zones", "x", "--zones", "y", "--tags", "tags.yaml", "--allow-http", "--price", "2"]
     assert KEY not in cli("infra", "add", "aws", "--name", "main", *flags, "-o", "json") + cli(
         "infra", "list", "-o", "json"
@@ -61,7 +61,7 @@ def test_a_kinds_options_become_flags_and_its_credentials_are_never_shown(cli, t
 
 def test_help_needs_no_server(cli, monkeypatch):
     monkeypatch.setattr(Client, "request", Mock(side_effect=ClientError("It is down.")))
-    assert "listed by the server. It is down." in cli("infra", "add", "aws", "--help")
+    assert "could not be fetched from the server. It is down." in cli("infra", "add", "aws", "--help")
 
 
 def test_a_missing_extra_is_named(cli, monkeypatch):
