@@ -190,7 +190,8 @@ class Loader:
         written = "".join(self.text.split("\n")[(line or 1) - 1 : mark.line + 1])
         if written.startswith("```"):
             fix = "remove the Markdown fence lines"
-        elif "\xa0" in written:
+        # With a no-break space after its colon, `key: value` is one scalar, and the error comes on a later line.
+        elif "\xa0" in written or (self.scalars and ":\xa0" in self.scalars[-1].text):
             fix = NO_BREAK_SPACE
         return Problem(f"not valid YAML ({reason}); {fix}", self.file, line, column)
 

@@ -65,6 +65,11 @@ def test_utf16_without_a_mark_and_utf32_are_refused(read, text, encoding):
         read(text.encode(encoding), "saved")
 
 
+def test_a_no_break_space_is_named_even_when_yaml_fails_on_a_later_line():
+    with pytest.raises(SpecError, match="no-break spaces"):
+        parse("name:\xa0a\n# Note.\nrun: x\n")
+
+
 def test_bad_env_lines_are_numbered_and_not_quoted():
     with pytest.raises(SpecError) as caught:
         read_env_file(b"A=1\n\nB marker\nmarker\n1C=marker\nE='marker\n", ".env")
