@@ -46,9 +46,8 @@ class LogPrinter:
     def __init__(self, job: Reply, task: str | None = None, node: int | None = None) -> None:
         self._prefix_tasks = job["kind"] == "group" and task is None
         self._prefix_nodes = node is None
-        self._always_print_headers = job["kind"] == "pipeline" or any(
-            len(task["attempts"]) > 1 for task in job["tasks"]
-        )
+        has_second_attempt = any(len(task["attempts"]) > 1 for task in job["tasks"])
+        self._always_print_headers = job["kind"] == "pipeline" or has_second_attempt
         self._headers_printed: set[tuple[int, int]] = set()
         self._partial_lines: dict[bytes, bytes] = {}  # By prefix.
         self._is_mid_line = False

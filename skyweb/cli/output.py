@@ -122,9 +122,8 @@ def _padded(cell: str, max_width: int, heading: str) -> str:
     while width(cell) > max_width:
         cell = shorten(cell, min(max_width, len(cell) - 1))
     colour = "red" if cell.startswith("FAILED") else _COLOURS.get(cell)
-    return (click.style(cell, fg=colour) if colour and heading == "STATUS" else cell) + " " * (
-        max_width - width(cell) + 2
-    )
+    padding = " " * (max_width - width(cell) + 2)
+    return (click.style(cell, fg=colour) if colour and heading == "STATUS" else cell) + padding
 
 
 def _screen_width() -> int:

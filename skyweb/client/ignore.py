@@ -31,11 +31,8 @@ def select(source: Path, secret_files: Iterable[Path] = ()) -> Selection:
     if not root.is_dir():
         return Selection(archive.scan(root))
     selection = Selection()
-    rules = (
-        _SkyignoreRules(root / ".skyignore", selection.warnings)
-        if (root / ".skyignore").is_file()
-        else _GitignoreRules(root)
-    )
+    skyignore = root / ".skyignore"
+    rules = _SkyignoreRules(skyignore, selection.warnings) if skyignore.is_file() else _GitignoreRules(root)
     private = {file.resolve(): "secrets in plain text" for file in secret_files} | {own_state: "SKYWEB_HOME"}
     causes = {str(path.relative_to(root)): cause for path, cause in private.items() if path.is_relative_to(root)}
 

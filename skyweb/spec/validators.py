@@ -153,9 +153,8 @@ def either(*validators: Validator) -> Validator:
 
     def read(node: Node, problems: Problems) -> Any:
         shape = "object" if isinstance(node.value, dict) else "array" if isinstance(node.value, list) else None
-        return next(
-            (validator for validator in validators if shape and validator.schema.get("type") == shape), validators[0]
-        ).read(node, problems)
+        matching = (validator for validator in validators if shape and validator.schema.get("type") == shape)
+        return next(matching, validators[0]).read(node, problems)
 
     return Validator(read, {"anyOf": [validator.schema for validator in validators]})
 
