@@ -1,4 +1,7 @@
-"""A git workdir. The first node to fetch it offers its commit to the server, and all the others run that one."""
+"""Checks out a git workdir.
+
+The first node to fetch the ref reports its commit to the server. All other nodes and attempts then use that commit.
+"""
 
 import json
 import re
@@ -12,11 +15,11 @@ from skyweb.agent.system import commands
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.folder import Folder
 
-_ASK_TOKEN = '!f() { echo "username=${GIT_USERNAME:-x-access-token}"; echo "password=$GIT_TOKEN"; }; f'
+_CREDENTIAL_HELPER = '!f() { echo "username=${GIT_USERNAME:-x-access-token}"; echo "password=$GIT_TOKEN"; }; f'
 
 
 class Checkout:
-    """git runs as the job user, with none of the job's variables but its credentials."""
+    """Runs git as the job user, with none of the job's variables except its git credentials."""
 
     def __init__(
         self, settings: WorkerSettings, source: protocol.Git, workdir: str, variables: dict[str, str], key: str
@@ -32,27 +35,30 @@ class Checkout:
         self._git_options = ["-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=300"]
         if variables.get("GIT_TOKEN") and (origin := re.match("https?://[^/]+", source.url)):
             self._environment |= {name: variables.get(name, "").strip() for name in ("GIT_TOKEN", "GIT_USERNAME")}
-            # For this host alone, since a submodule may be anywhere. The empty one keeps others from storing it.
-            self._git_options += ["-c", "credential.helper=", "-c", f"credential.{origin[0]}.helper={_ASK_TOKEN}"]
+            # Offer the token to this host only, since a submodule may be hosted anywhere. The empty helper disables the
+            # machine's own helpers, which might store the token.
+            self._git_options += ["-c", "credential.helper="]
+            self._git_options += ["-c", f"credential.{origin[0]}.helper={_CREDENTIAL_HELPER}"]
 
     def make(self, allocation: int) -> None:
         self._git("init", "--quiet")
         self._git("config", "remote.origin.url", self._source.url)
         self._git("config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*")
         fetched = self._fetch(self._source.commit or self._source.ref or "HEAD")
-        commit = self._source.commit or _settle(self._settings, allocation, fetched)
+        commit = self._source.commit or _pin_commit(self._settings, allocation, fetched)
         self._git("checkout", "--quiet", "--force", "--detach", fetched if commit == fetched else self._fetch(commit))
         if Path(self._workdir, ".gitmodules").exists():
             self._git("submodule", "update", "--quiet", "--init", "--recursive")
 
     def _fetch(self, ref: str) -> str:
+        """Fetches a ref or commit, and returns its full hash."""
         try:
             self._git("fetch", "--quiet", "--depth=1", "origin", ref)
             ref = "FETCH_HEAD"
         except Unavailable:
             if not re.fullmatch("[0-9a-fA-F]{7,64}", ref):
                 raise
-            # A short commit cannot be asked for, and some servers give no commit by name.
+            # An abbreviated hash cannot be fetched, and some servers refuse any fetch by hash. So fetch everything.
             shallow = Path(self._workdir, ".git/shallow").exists()
             self._git("fetch", "--quiet", "--tags", *["--unshallow"] * shallow, "origin")
         return self._git("rev-parse", "--verify", f"{ref}^{{commit}}")
@@ -64,8 +70,12 @@ class Checkout:
         return commands.run(["git", *self._git_options, *arguments], failure, **options)
 
 
-def _settle(settings: WorkerSettings, allocation: int, commit: str) -> str:
-    """Waits out any outage of the server. The imports are late, since they would add megabytes to every supervisor."""
+def _pin_commit(settings: WorkerSettings, allocation: int, commit: str) -> str:
+    """Offers `commit` to the server, and returns the commit that the task must use.
+
+    Retries until the server answers.
+    """
+    # Imported here, since these modules would add megabytes to every supervisor.
     import http.client
     import urllib.parse
     import urllib.request

@@ -1,4 +1,4 @@
-"""Clears what jobs have left on the worker, by age and by free space."""
+"""Deletes cached uploads, pulled images and unsaved data from the worker, by age and by free space."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from skyweb.agent.system.folder import remove
 
 INTERVAL = 600
 MAX_AGE = 7 * 86400
-LOW_SHARE, LOW_BYTES = 0.05, 10 << 30  # A disk is short of space below both.
+LOW_SHARE, LOW_BYTES = 0.05, 10 << 30  # A disk is short of space when its free space is below both.
 
 
 class Cache(Protocol):
@@ -27,13 +27,13 @@ async def run_periodically(settings: WorkerSettings, uploads: Cache) -> None:
     while True:
         with contextlib.suppress(OSError):
             uploads.evict()
-            await background.in_thread(prune, Path(settings.jobs, images.PULLED).glob("*"), images.discard)
+            await background.in_thread(prune, Path(settings.jobs, images.PULLED_FOLDER).glob("*"), images.remove_image)
             await background.in_thread(prune, Path(settings.jobs).glob("unsaved/*"), lambda path: remove([str(path)]))
         await asyncio.sleep(INTERVAL)
 
 
 def prune(paths: Iterable[Path], delete: Callable[[Path], object]) -> None:
-    """Deletes those that are too old, and then the oldest for as long as their disk is short of space."""
+    """Deletes the paths older than MAX_AGE, and then the oldest for as long as their disk is short of space."""
     for changed_at, path in sorted((path.lstat().st_mtime, path) for path in paths):
         disk = shutil.disk_usage(path.parent)
         if time.time() - changed_at < MAX_AGE and disk.free >= min(disk.total * LOW_SHARE, LOW_BYTES):

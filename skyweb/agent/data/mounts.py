@@ -1,7 +1,8 @@
-"""A mounted bucket, and the sending of its last writes.
+"""A bucket that is mounted with rclone, and the upload of its cached writes when the job ends.
 
-rclone's own queue is not relied on at the end. It may wait an hour for a file, it can mark a file as sent when it has
-sent the one before, and an upload that it has abandoned can still arrive after a newer one.
+The final flush does not rely on rclone's own upload queue. rclone may delay a file for an hour, it can mark a file as
+uploaded when it has uploaded only an earlier version, and an upload that it cancelled can still arrive after a newer
+one.
 """
 
 import contextlib
@@ -19,145 +20,159 @@ from skyweb.agent.system import commands, processes
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.folder import read_range, unmount
 
-MOUNT_PATIENCE = 120
-FAILING_PATIENCE = 120  # Seconds for which uploads may fail, with none succeeding, before a flush gives up.
-STRAGGLE = 5  # Seconds that an abandoned upload is given to arrive, before the bucket's copy is looked at.
+MOUNT_TIMEOUT = 120
+UPLOAD_RETRY_TIMEOUT = 120  # A flush gives up after this many seconds in which every upload has failed.
+LATE_UPLOAD_WAIT = 5  # Seconds to wait for a cancelled upload to arrive, before comparing with the bucket's copy.
 WARNING_INTERVAL = 60
-SHARED_PATIENCE = 3600
-_SETBACK = re.compile(r" : (.*): vfs cache: (?:upload canceled|failed to upload .*?: (.*(?:\ncaused by.*)?))")
+POOL_FLUSH_TIMEOUT = 3600  # Seconds without progress.
+_FAILED_UPLOAD = re.compile(r" : (.*): vfs cache: (?:upload canceled|failed to upload .*?: (.*(?:\ncaused by.*)?))")
 _NEW_VERSION = re.compile(r' INFO  : (.*): vfs cache: (?:queuing for upload|renamed in cache to "(.*)")')
-# The folders for what is left when the mount ends. A file that was rewritten is sent unless the bucket's is as new.
+# The subfolders of `unsent_folder`. An unsent file is always uploaded. A rewritten file is uploaded unless the bucket's
+# copy is as new. An incomplete file, which the cache holds only part of, cannot be uploaded.
 _UNSENT, _REWRITTEN, _INCOMPLETE = "unsent", "rewritten", "incomplete"
 
 
-class Mounted:
-    def __init__(self, url: str, remote: Remote, point: Path, cache: Path, flags: list[str]) -> None:
-        self.left = cache / "left"
-        self._url, self._remote, self._point, self._cache, self._log = url, remote, point, cache, cache / "log"
+class BucketMount:
+    def __init__(self, url: str, remote: Remote, mount_point: Path, cache: Path, flags: list[str]) -> None:
+        self.unsent_folder = cache / "left"
+        self._url, self._remote, self._mount_point = url, remote, mount_point
+        self._cache, self._log = cache, cache / "log"
         self._environment = remote.environment | {"RCLONE_CONFIG_STORE_NO_CHECK_BUCKET": "true"}
-        self._set_back: set[str] = set()
-        self._read, self._failures, self._quiet_until, self._settled_at = 0, 0, 0.0, 0.0
+        self._failed_names: set[str] = set()
+        self._log_offset, self._failures, self._next_warning_at, self._late_uploads_until = 0, 0, 0.0, 0.0
         with self._log.open("wb") as log:
-            command = ["rclone", "mount", "--log-level=INFO", "--stats=0", *flags, remote.path, str(point)]
+            command = ["rclone", "mount", "--log-level=INFO", "--stats=0", *flags, remote.path, str(mount_point)]
             self._process = subprocess.Popen(command, stdout=log, stderr=log, env=self._environment)
 
     def wait(self) -> None:
-        deadline = time.monotonic() + MOUNT_PATIENCE
-        while not os.path.ismount(self._point):
+        """Waits until the bucket is mounted. Raises Unavailable if rclone fails or times out."""
+        deadline = time.monotonic() + MOUNT_TIMEOUT
+        while not os.path.ismount(self._mount_point):
             if self._process.poll() is not None or time.monotonic() > deadline:
-                raise Unavailable(f"cannot mount {self._url}: {self._last_words()}")
+                raise Unavailable(f"cannot mount {self._url}: {self._last_error()}")
             time.sleep(0.02)
 
     def check(self) -> None:
+        """Raises Unavailable if rclone has exited.
+
+        Notes failed uploads from its log, and warns of them in the job's log.
+        """
         if self._process.poll() is not None:
-            raise Unavailable(f"the mount of {self._url} ended early: {self._last_words()}")
-        lines = read_range(str(self._log), self._read, self._log.stat().st_size - self._read).rpartition(b"\n")[0]
-        self._read += len(lines)
-        for name, why in _SETBACK.findall(lines.decode(errors="replace")):
-            abandoned = not why or "context canceled" in why
-            self._set_back.add(name)
-            self._failures += not abandoned
-            self._settled_at = time.monotonic() + STRAGGLE
-            if time.monotonic() > self._quiet_until:
-                self._quiet_until = time.monotonic() + WARNING_INTERVAL
-                why = "it was changed before its upload ended" if abandoned else why
+            raise Unavailable(f"the mount of {self._url} ended early: {self._last_error()}")
+        unread = read_range(str(self._log), self._log_offset, self._log.stat().st_size - self._log_offset)
+        lines = unread.rpartition(b"\n")[0]
+        self._log_offset += len(lines)
+        for name, why in _FAILED_UPLOAD.findall(lines.decode(errors="replace")):
+            cancelled = not why or "context canceled" in why
+            self._failed_names.add(name)
+            self._failures += not cancelled
+            self._late_uploads_until = time.monotonic() + LATE_UPLOAD_WAIT
+            if time.monotonic() > self._next_warning_at:
+                self._next_warning_at = time.monotonic() + WARNING_INTERVAL
+                why = "it was changed before its upload ended" if cancelled else why
                 commands.write_to_log(f"[skyweb: {self._url} does not have the latest {name} yet: {why}]")
 
     def flush(self) -> None:
-        """Lets the uploads that are under way finish, ends the mount, and sends the rest."""
+        """Waits for the uploads in progress, unmounts the bucket, and uploads the remaining files."""
         self.check()
         failures = self._failures
-        while self._is_busy() and self._failures == failures:
+        while self._is_uploading() and self._failures == failures:
             time.sleep(0.1)
             self.check()
-        deadline = time.monotonic() + STRAGGLE  # A mark is brought up to date just after its file is closed.
-        while time.monotonic() < deadline and not all(_state(mark)[1] for mark in _dirty(self._cache)):
+        # rclone updates a file's metadata shortly after the file is closed.
+        deadline = time.monotonic() + LATE_UPLOAD_WAIT
+        while time.monotonic() < deadline and not all(_cache_state(file)[1] for file in _dirty_files(self._cache)):
             time.sleep(0.1)
         self.close()
-        self._send(_UNSENT, "--no-check-dest")
-        if _files(self.left / _REWRITTEN):
-            time.sleep(max(0, self._settled_at - time.monotonic()))
-        self._send(_REWRITTEN, "--update")
-        if self.unsent():
-            raise Unavailable(f"{self.shortfall()}: they were changed in place, and the rest could not be read")
+        self._upload(_UNSENT, "--no-check-dest")
+        if _files(self.unsent_folder / _REWRITTEN):
+            time.sleep(max(0, self._late_uploads_until - time.monotonic()))
+        self._upload(_REWRITTEN, "--update")
+        if self.count_unsent():
+            raise Unavailable(f"{self.unsent_message()}: they were changed in place, and the rest could not be read")
 
     def close(self) -> None:
-        """What the bucket may lack is then in `left`."""
+        """Kills rclone, unmounts the bucket, and moves the files that the bucket may lack to `unsent_folder`."""
         self._process.kill()
         self._process.wait()
-        if not unmount([str(self._point)]):
+        if not unmount([str(self._mount_point)]):
             with contextlib.suppress(FileNotFoundError):
-                self._point.rmdir()  # So that nothing can take it for the bucket.
+                self._mount_point.rmdir()  # Otherwise the empty folder could be mistaken for the bucket.
         with self._log.open(errors="surrogateescape") as log:
             versions = Counter(found[2] or found[1] for line in log if (found := _NEW_VERSION.search(line)))
-        rewritten = self._set_back | {name for name, count in versions.items() if count > 1}
+        rewritten = self._failed_names | {name for name, count in versions.items() if count > 1}
         for store in self._cache.glob("vfsMeta/*"):
-            marks = Path(store, self._remote.path.partition(":")[2])
-            for mark in _files(marks):
-                name, (dirty, whole) = os.path.relpath(mark, marks), _state(mark)
-                data = self._cache / "vfs" / Path(mark).relative_to(store.parent)
+            meta_folder = Path(store, self._remote.path.partition(":")[2])
+            for meta_file in _files(meta_folder):
+                name, (dirty, whole) = os.path.relpath(meta_file, meta_folder), _cache_state(meta_file)
+                data = self._cache / "vfs" / Path(meta_file).relative_to(store.parent)
                 kinds = [_UNSENT if whole else _INCOMPLETE] * dirty + [_REWRITTEN] * (whole and name in rewritten)
                 for kind in kinds if data.exists() else ():
-                    (self.left / kind / name).parent.mkdir(parents=True, exist_ok=True)
+                    (self.unsent_folder / kind / name).parent.mkdir(parents=True, exist_ok=True)
                     with contextlib.suppress(FileExistsError):
-                        (self.left / kind / name).hardlink_to(data)
+                        (self.unsent_folder / kind / name).hardlink_to(data)
                 data.unlink(missing_ok=True)
 
-    def unsent(self) -> int:
-        return len({os.lstat(file).st_ino for file in _files(self.left)})
+    def count_unsent(self) -> int:
+        return len({os.lstat(file).st_ino for file in _files(self.unsent_folder)})
 
-    def shortfall(self) -> str:
-        return f"{self.unsent()} of the files written did not reach {self._url}"
+    def unsent_message(self) -> str:
+        return f"{self.count_unsent()} of the files written did not reach {self._url}"
 
-    def _is_busy(self) -> bool:
-        """An upload holds its file open for reading. A file that is still being closed is open for writing too."""
+    def _is_uploading(self) -> bool:
+        """rclone holds a cached file open read-only while it uploads it, and writable while it is still closing it."""
         held = [link for link, path in _open_files(self._process.pid) if path.is_relative_to(self._cache / "vfs")]
         try:
-            return any(not link.lstat().st_mode & stat.S_IWUSR for link in held) or bool(held and _dirty(self._cache))
+            is_reading = any(not link.lstat().st_mode & stat.S_IWUSR for link in held)
+            return is_reading or bool(held and _dirty_files(self._cache))
         except FileNotFoundError:
             return True
 
-    def _send(self, kind: str, flag: str) -> None:
-        """Goes on for as long as the uploads are getting somewhere."""
-        folder, deadline = self.left / kind, None
+    def _upload(self, kind: str, flag: str) -> None:
+        """Moves one subfolder of `unsent_folder` to the bucket, and retries for as long as there is progress."""
+        folder, deadline = self.unsent_folder / kind, None
         command = ["rclone", "move", flag, "--no-traverse", "--transfers=16", "--retries=1", str(folder)]
         while count := len(_files(folder)):
             done = subprocess.run([*command, self._remote.path], capture_output=True, env=self._environment)
             if len(_files(folder)) < count:
                 deadline = None
-            elif time.monotonic() >= (deadline := deadline or time.monotonic() + FAILING_PATIENCE):
-                raise Unavailable(f"{self.shortfall()}: {commands.reason(done.stderr.decode(errors='replace'))}")
+            elif time.monotonic() >= (deadline := deadline or time.monotonic() + UPLOAD_RETRY_TIMEOUT):
+                raise Unavailable(f"{self.unsent_message()}: {commands.reason(done.stderr.decode(errors='replace'))}")
             else:
                 time.sleep(1)
 
-    def _last_words(self) -> str:
+    def _last_error(self) -> str:
         tail = read_range(str(self._log), max(0, self._log.stat().st_size - 2000), 2000).decode(errors="replace")
         return commands.reason(re.sub(".* INFO  : .*", "", tail))
 
 
-def flush_shared(cache: Path) -> None:
-    """For a pool's mount, where other jobs write too: waits for the files that are closed by now, and no others."""
-    waiting, since = _dirty(cache), time.monotonic()
+def flush_pool_mount(cache: Path) -> None:
+    """Waits until the files that are closed by now have been uploaded from a pool's mount.
+
+    Other jobs write to the same mount, so files that are still open or are written later are not waited for.
+    """
+    waiting, since = _dirty_files(cache), time.monotonic()
     for process in processes.snapshot() if waiting else ():
         names = {path.name for _, path in _open_files(process.pid) if not path.is_relative_to(cache)}
-        waiting = {mark for mark in waiting if Path(mark).name not in names}
-    while left := waiting & _dirty(cache):
-        if left != waiting:
-            waiting, since = left, time.monotonic()
-        elif time.monotonic() - since > SHARED_PATIENCE:
-            raise Unavailable(f"{Path(min(left)).name} has not reached the pool's bucket")
+        waiting = {meta_file for meta_file in waiting if Path(meta_file).name not in names}
+    while remaining := waiting & _dirty_files(cache):
+        if remaining != waiting:
+            waiting, since = remaining, time.monotonic()
+        elif time.monotonic() - since > POOL_FLUSH_TIMEOUT:
+            raise Unavailable(f"{Path(min(remaining)).name} has not reached the pool's bucket")
         time.sleep(0.2)
 
 
-def _dirty(cache: Path) -> set[str]:
-    return {mark for mark in _files(cache / "vfsMeta") if _state(mark)[0]}
+def _dirty_files(cache: Path) -> set[str]:
+    """Returns the metadata files of the cached files that rclone has yet to upload."""
+    return {meta_file for meta_file in _files(cache / "vfsMeta") if _cache_state(meta_file)[0]}
 
 
-def _state(mark: str) -> tuple[bool, bool]:
-    """Whether rclone has yet to send a cached file, and whether the cache has all of it."""
+def _cache_state(meta_file: str) -> tuple[bool, bool]:
+    """Returns whether rclone has yet to upload a cached file, and whether the cache holds all of the file."""
     try:
-        fields = json.loads(read_range(mark, 0, 1 << 24))
-    except ValueError:  # It is being rewritten, as it is after an upload.
+        fields = json.loads(read_range(meta_file, 0, 1 << 24))
+    except ValueError:  # rclone is rewriting the metadata, as it does after an upload.
         return True, True
     return fields["Dirty"], sum(part["Size"] for part in fields["Rs"] or ()) >= fields["Size"]
 

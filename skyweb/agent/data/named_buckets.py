@@ -1,4 +1,7 @@
-"""Makes, fills and deletes named buckets. It runs on a worker, so that no task file can aim the server anywhere."""
+"""Creates, fills and deletes the buckets of named storage.
+
+This runs on a worker, so that a task file cannot make the server connect to an address of its choice.
+"""
 
 import subprocess
 from collections.abc import Callable
@@ -14,10 +17,13 @@ Rclone = Callable[..., "subprocess.CompletedProcess[bytes]"]
 
 
 def prepare(bucket: Bucket, remote: str, rclone: Rclone, unpack: Callable[[Mount, Path], None]) -> None:
-    """Raises ArchiveError. Only a bucket that was missing gets the marker, and only one with the marker is deleted."""
-    import tempfile  # Late, or every supervisor would carry it.
+    """Creates and fills the bucket, or deletes it if `bucket.erase` is set. Raises ArchiveError.
 
-    def must(what: str, *arguments: str, absent_ok: bool = False, **options: bytes) -> bytes | None:
+    Only a bucket that skyweb creates gets the MARKER file, and only a bucket with that file is ever deleted.
+    """
+    import tempfile  # Imported here, to keep supervisors small.
+
+    def run_or_raise(what: str, *arguments: str, absent_ok: bool = False, **options: bytes) -> bytes | None:
         done = rclone(*arguments, **options)
         if absent_ok and done.returncode in NOT_FOUND:
             return None
@@ -27,23 +33,23 @@ def prepare(bucket: Bucket, remote: str, rclone: Rclone, unpack: Callable[[Mount
         return done.stdout
 
     marker = f"{remote}/{MARKER}"
-    found = must("reach", "lsf", remote, "--max-depth=1", f"--include=/{MARKER}", absent_ok=True)
+    found = run_or_raise("reach", "lsf", remote, "--max-depth=1", f"--include=/{MARKER}", absent_ok=True)
     if bucket.erase:
-        if found and must("read", "cat", marker, "--count=100") == bucket.claim.encode():
-            # The marker goes last, so that a deletion which is cut short can be taken up again.
-            must("empty", "delete", remote, f"--exclude=/{MARKER}")
-            must("delete", "purge", remote)
+        if found and run_or_raise("read", "cat", marker, "--count=100") == bucket.claim.encode():
+            # The marker is deleted last, so that an interrupted deletion can be retried.
+            run_or_raise("empty", "delete", remote, f"--exclude=/{MARKER}")
+            run_or_raise("delete", "purge", remote)
             print(f"[skyweb: deleted {bucket.url}]", flush=True)
         else:
             why = "it does not exist" if found is None else "skyweb did not create it"
             print(f"[skyweb: left {bucket.url} alone: {why}]", flush=True)
         return
     if found is None:
-        must("create", "mkdir", remote)
-        must("create", "rcat", marker, input=bucket.claim.encode())
+        run_or_raise("create", "mkdir", remote)
+        run_or_raise("create", "rcat", marker, input=bucket.claim.encode())
     for mount in bucket.fill:
         with tempfile.TemporaryDirectory(prefix="skyweb-") as folder:
             unpack(mount, Path(folder))
             if links := [entry.name for entry in scan(Path(folder)) if entry.link]:
-                print(f"[skyweb: a bucket holds no links, so {bucket.url} lacks {links[:5]!a}]", flush=True)
-            must("fill", "copy", folder, remote, "--checksum", f"--exclude=/{MARKER}")
+                print(f"[skyweb: a bucket cannot hold links, so {bucket.url} lacks {links[:5]!a}]", flush=True)
+            run_or_raise("fill", "copy", folder, remote, "--checksum", f"--exclude=/{MARKER}")

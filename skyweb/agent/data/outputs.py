@@ -1,6 +1,6 @@
-"""Restores $SKYWEB_OUTPUT from the server, and saves what has changed in it. jobs/storage/outputs.py is the other end.
+"""Restores $SKYWEB_OUTPUT from the server, and saves its changes there. The server's side is jobs/storage/outputs.py.
 
-The job may change the folder meanwhile, and the agent may be root, so no link in it is ever followed.
+The job can change the folder during a save, and the agent may be root, so links in the folder are never followed.
 """
 
 import asyncio
@@ -35,10 +35,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PART_BYTES = 4 << 20
-TIMEOUT = 600  # The server reads a whole file before it answers the last piece.
+TIMEOUT = 600  # The server verifies a whole file before it answers the file's last piece.
 TRIES = 5
-ADOPTED_INTERVAL = 5  # Until the server has said.
-CLOCK_TICK = 1  # A file that changed this recently could change again and keep its times.
+ADOPTED_INTERVAL = 5  # Seconds between saves of an adopted job, until the server has given the real interval.
+CLOCK_TICK = 1  # Seconds. A file that changed this recently could change again without getting new timestamps.
 CONFLICT, NOT_WANTED, OUTAGES = 409, 410, (408, 429, 502, 503, 504)
 
 
@@ -49,51 +49,59 @@ class _Refusal(Exception):
 
 
 class _Outage(Exception):
-    """The network's fault or the server's, as opposed to the disk's."""
+    """A network or server error, which is retried, unlike an error of the worker's disk."""
 
 
 class Outputs:
     def __init__(self, settings: WorkerSettings, server: Server) -> None:
         self._settings, self._server = settings, server
         self._timers: dict[int, asyncio.TimerHandle] = {}
-        self._outputs: dict[int, _Output] = {}  # Only of the jobs that have one.
+        self._outputs: dict[int, _Output] = {}  # Only for the allocations that have written or restored an output.
 
     async def restore(self, allocation: int) -> None:
-        """Waits out any outage. Raises BadUpload, or OSError for the worker's disk."""
+        """Downloads the task's saved output, retrying through any outage.
+
+        Raises BadUpload, or OSError for a disk error.
+        """
         try:
             await background.in_thread(self._output(allocation).restore)
         except (_Refusal, archive.ArchiveError) as error:
             raise BadUpload(f"cannot restore $SKYWEB_OUTPUT: {error}") from None
 
     def watch(self, allocation: int, interval: float = ADOPTED_INTERVAL) -> None:
+        """Saves the allocation's output every `interval` seconds."""
+
         async def save(output: _Output) -> None:
             await background.in_thread(output.save)
             if allocation in self._timers:
                 self.watch(allocation, output.interval or interval)
 
-        def look() -> None:
+        def save_if_any() -> None:
             if self._has_any(allocation):
                 background.start(save(self._output(allocation)))
             else:
                 self.watch(allocation, interval)
 
-        if allocation > 0:  # Not a health check.
-            self._timers[allocation] = asyncio.get_running_loop().call_later(interval, look)
+        if allocation > 0:  # Health checks have negative ids, and no output.
+            self._timers[allocation] = asyncio.get_running_loop().call_later(interval, save_if_any)
 
-    def finish(self, end: Observation, then: Callable[[Observation], None]) -> None:
-        """Calls back once, when the output is on the server or cannot be."""
+    def finish(self, end: Observation, callback: Callable[[Observation], None]) -> None:
+        """Saves the output for the last time, then calls `callback` with `end`.
+
+        A failed save turns a success into UNSAVED.
+        """
 
         async def save(output: _Output) -> None:
             if failure := await background.in_thread(output.save_last):
-                spoils = end.cause == Cause.EXITED and end.exit_code == 0
-                then(replace(end, cause=Cause.UNSAVED, detail=failure[:MAX_DETAIL]) if spoils else end)
+                had_succeeded = end.cause == Cause.EXITED and end.exit_code == 0
+                callback(replace(end, cause=Cause.UNSAVED, detail=failure[:MAX_DETAIL]) if had_succeeded else end)
             else:
-                then(end)
+                callback(end)
 
         if timer := self._timers.pop(end.id, None):
             timer.cancel()
         if end.id < 0 or not self._has_any(end.id):
-            then(end)
+            callback(end)
         elif not (output := self._output(end.id)).finishing:
             output.finishing = True
             background.start(save(output))
@@ -121,7 +129,7 @@ class Outputs:
 
 
 class _Output:
-    """One allocation's. Its methods block, and run on threads."""
+    """One allocation's output. Its methods block, so they run on threads."""
 
     def __init__(self, settings: WorkerSettings, server: Server, allocation: int) -> None:
         self.interval, self.finishing, self.dropped = 0.0, False, threading.Event()
@@ -129,41 +137,45 @@ class _Output:
         self._route = OUTPUT_ROUTE.format(allocation=allocation)
         self._folder = Path(settings.jobs, str(allocation), "output")
         self._lock = threading.Lock()
-        self._open_files: dict[str, tuple[int, str]] = {}  # The size and digest that each had at the last save.
+        # Files that were being written at the last save, with their size and digest then.
+        self._open_files: dict[str, tuple[int, str]] = {}
         self._pieces = bytearray()
-        # For the next agent too: how each entry looked when it was saved, and why the latest save failed.
-        self._memo = self._folder.with_suffix(".json")
-        self._stamps: dict[str, str] = {}
-        self._failure = ""
-        self._restored_at: float | None = None  # The server's latest restore from a backup, as of the latest save.
+        # The next three attributes are also stored in this file, for the next agent.
+        self._state_file = self._folder.with_suffix(".json")
+        self._stamps: dict[str, str] = {}  # Each saved entry's `_stamp`. An empty stamp makes the next save check it.
+        self._failure = ""  # Why the latest save failed.
+        # When the server was last restored from a backup, as of the latest save.
+        self._restored_at: float | None = None
         with contextlib.suppress(OSError, ValueError):
-            self._stamps, self._failure, self._restored_at = json.loads(self._memo.read_bytes())
+            self._stamps, self._failure, self._restored_at = json.loads(self._state_file.read_bytes())
 
     def restore(self) -> None:
         def fetch() -> None:
             remove([str(self._folder)])
-            with self._talking():
+            with self._translate_errors():
                 self._response = self._server.open(self._route, timeout=TIMEOUT)
             with self._response:
                 archive.extract(self, self._folder, self._folder, SpaceCheck(self._settings.jobs))
 
-        restored_at = self._call("GET", "/terms").get("restored_at")  # A restored server may lack these files too.
-        self._patiently(fetch)
+        # To notice if the server is later restored from a backup.
+        restored_at = self._call("GET", "/terms").get("restored_at")
+        self._retry_outages(fetch)
         if (user := self._settings.user).separate:
-            for name in [*reversed(dict(_walk(self._folder))), ""]:  # A folder after all that is in it.
+            for name in [*reversed(dict(_walk(self._folder))), ""]:  # Bottom-up, so the job user cannot swap in a link.
                 os.lchown(self._folder / name, user.uid, user.gid)
         self._stamps = {name: _stamp(found) for name, (found, _) in _walk(self._folder)}
         self._restored_at = restored_at
-        self._remember()
+        self._write_state_file()
 
     def read(self, size: int) -> bytes:
-        with self._talking():
+        """Lets `archive.extract` read the server's response as a file."""
+        with self._translate_errors():
             if len(data := self._response.read(size)) < size and data.strip(b"\0"):
                 raise ConnectionError("the answer was cut off")
             return data
 
     def save(self, last: bool = False) -> bool:
-        """Returns whether all is on the server."""
+        """Sends what has changed to the server. Returns whether the save succeeded."""
         with self._lock:
             try:
                 for tries_left in reversed(range(TRIES)):
@@ -180,15 +192,18 @@ class _Output:
             return False
 
     def save_last(self) -> str:
-        """Returns why it failed. What the server does not have then stays on this worker."""
-        kept = Path(self._settings.jobs, "unsaved", str(self._id))
-        if not kept.exists() and self.save(last=True):
+        """Saves for the last time, and returns the reason if that fails.
+
+        The output is then kept in `unsaved/` on this worker.
+        """
+        unsaved = Path(self._settings.jobs, "unsaved", str(self._id))
+        if not unsaved.exists() and self.save(last=True):
             return ""
         with contextlib.suppress(OSError):
-            kept.parent.mkdir(mode=0o700, exist_ok=True)
-            self._folder.rename(kept)
-            log.warning("The output of allocation %s was not saved, and is in %s.", self._id, kept)
-        return self._failure and f"{self._failure}. It is in {kept}"
+            unsaved.parent.mkdir(mode=0o700, exist_ok=True)
+            self._folder.rename(unsaved)
+            log.warning("The output of allocation %s was not saved, and is in %s.", self._id, unsaved)
+        return self._failure and f"{self._failure}. It is in {unsaved}"
 
     def _save(self, last: bool) -> None:
         listed = dict(_walk(self._folder))
@@ -197,7 +212,8 @@ class _Output:
         if not (due or removed or self._failure or (last and self._restored_at is not None)):
             return
         terms = self._call("GET", "/terms")
-        if self._restored_at not in (None, terms.get("restored_at")):  # It may have lost saves that it had confirmed.
+        # The server was restored from a backup, and may have lost saves that it had confirmed.
+        if self._restored_at not in (None, terms.get("restored_at")):
             self._stamps, due = dict.fromkeys(self._stamps, ""), list(listed)
         self._restored_at = terms.get("restored_at")
         self.interval, held = terms["interval"], set(terms["held"])
@@ -207,32 +223,33 @@ class _Output:
         changed, stamps, self._pieces = {}, {}, bytearray()
         for name in due:
             found, content = listed[name]
-            size, looked_at = 0, time.time()
+            size, checked_at = 0, time.time()
             if stat.S_ISREG(found.st_mode):
                 with self._opened(name) as file:
                     found = os.fstat(file)
                     size, content = found.st_size, _digest(file, found.st_size)
                     if not last and (_is_being_written(file) or os.fstat(file).st_mtime_ns != found.st_mtime_ns):
-                        # It may be half a checkpoint. Only a start that has stood since the last save, as a log's
-                        # does, is taken.
+                        # The file may be a half-written checkpoint. Save only a prefix that is unchanged since the last
+                        # save, as the start of a log is.
                         earlier, self._open_files[name] = self._open_files.get(name, (0, "")), (size, content)
                         if not 0 < earlier[0] <= size or _digest(file, earlier[0]) != earlier[1]:
                             continue
-                        (size, content), looked_at = earlier, 0
+                        (size, content), checked_at = earlier, 0
                     if content not in held:
                         self._send(file, size, content)
                         held.add(content)
             changed[name] = found.st_mode, size, found.st_mtime, content
-            stamps[name] = _stamp(found) if looked_at - found.st_ctime > CLOCK_TICK else ""
+            stamps[name] = _stamp(found) if checked_at - found.st_ctime > CLOCK_TICK else ""
         self._flush()
         if changed or removed or self._failure:
-            # The server may apply this and its answer be lost. Whoever saves next then sends these names again.
+            # The server may apply this request even if its reply is lost. Clear these stamps first, so that the next
+            # save then sends the entries again.
             self._stamps |= dict.fromkeys([*changed, *removed], "")
-            self._remember()
+            self._write_state_file()
             self._call("POST", "", json.dumps({"changed": changed, "removed": removed}).encode())
         self._stamps = {name: stamp for name, stamp in self._stamps.items() if name in listed} | stamps
         self._failure = ""
-        self._remember()
+        self._write_state_file()
 
     @contextlib.contextmanager
     def _opened(self, name: str) -> Iterator[int]:
@@ -264,22 +281,22 @@ class _Output:
             with contextlib.suppress(_Refusal):
                 self._call("POST", "/failure", failure.encode())
         self._failure = failure
-        self._remember()
+        self._write_state_file()
 
-    def _remember(self) -> None:
-        with contextlib.suppress(OSError):  # On a full disk, the next agent sends too much, or misses a removal.
-            draft = self._memo.with_suffix(".new")
+    def _write_state_file(self) -> None:
+        with contextlib.suppress(OSError):  # If the disk is full, the next agent may resend files or miss a removal.
+            draft = self._state_file.with_suffix(".new")
             draft.write_text(json.dumps([self._stamps, self._failure, self._restored_at]))
-            draft.replace(self._memo)
+            draft.replace(self._state_file)
 
     def _call(self, method: str, path: str, body: bytes | None = None) -> Any:
         def once() -> Any:
-            with self._talking(), self._server.open(self._route + path, method, body, TIMEOUT) as response:
+            with self._translate_errors(), self._server.open(self._route + path, method, body, TIMEOUT) as response:
                 return json.loads(response.read() or b"null")
 
-        return self._patiently(once)
+        return self._retry_outages(once)
 
-    def _patiently(self, work: Callable[[], T]) -> T:
+    def _retry_outages(self, work: Callable[[], T]) -> T:
         backoff = Backoff()
         while True:
             try:
@@ -290,7 +307,7 @@ class _Output:
                 self.dropped.wait(backoff.next_delay())
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         if self.dropped.is_set():
             raise _Refusal("the job has ended", NOT_WANTED)
         try:
@@ -305,7 +322,10 @@ class _Output:
 
 
 def _walk(root: Path) -> Iterator[tuple[str, tuple[os.stat_result, str]]]:
-    """Each file, folder and link, with a link's target. A folder comes before what is in it."""
+    """Yields each file, folder and link by name, with its stat and a link's target.
+
+    A folder comes before its contents.
+    """
     folders, count = [""] * os.path.lexists(root), 0
     while folders and count <= archive.MAX_ENTRIES:
         prefix = folders.pop()
@@ -325,6 +345,7 @@ def _walk(root: Path) -> Iterator[tuple[str, tuple[os.stat_result, str]]]:
 
 
 def _stamp(found: os.stat_result) -> str:
+    """Returns a string that changes whenever the entry does."""
     return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
@@ -339,7 +360,8 @@ def _is_being_written(file: int) -> bool:
     """Linux refuses a read lease on a file that any process has open for writing."""
     if sys.platform == "linux":
         try:
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # The usual signal for a broken lease would end us.
+            # The default signal for a broken lease, SIGIO, would kill the agent.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
         except OSError as error:

@@ -1,59 +1,64 @@
-"""From a bucket's URL and some variables to rclone's settings.
+"""Builds rclone's settings from a bucket's URL and the variables of the job and the worker.
 
-rclone runs with the agent's rights, so only values are taken from a job: never a path, a profile or a program. The
-worker's identity is never shown to an endpoint that the job has chosen.
+rclone runs with the agent's rights, so a job may supply only plain values such as keys: never a path, a profile or a
+program. The worker's credentials are never sent to an endpoint that the job has chosen.
 """
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-_NETWORK = ("PATH", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR")
+_NETWORK_VARIABLES = ("PATH", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _AZURE_URL = re.compile(r"https://([a-z0-9]+)\.blob\.core\.windows\.net/(.+)")
 
 Variables = Mapping[str, str]
-# Whose credentials, and rclone's options.
-_Way = tuple[str, dict[str, str]]
+# Whose credentials these are (JOB, WORKER or NOBODY), and the rclone options that use them.
+_Credentials = tuple[str, dict[str, str]]
 JOB, WORKER, NOBODY = "the job's credentials", "the worker's own identity", "no credentials"
 
 
 class Remote(NamedTuple):
     path: str  # `store:BUCKET/KEY`
-    environment: dict[str, str]  # All of rclone's.
+    environment: dict[str, str]  # The complete environment for rclone.
     identity: str
 
 
 def remotes(url: str, job: Variables, worker: Variables) -> list[Remote]:
-    """The ways to reach a bucket, to be tried in turn. Raises ValueError if a setting is missing."""
+    """Returns a remote for each set of credentials, in the order to try them.
+
+    Raises ValueError if a setting is missing.
+    """
     scheme, _, path = url.partition("://")
     if azure := _AZURE_URL.fullmatch(url):
-        path, ways = azure[2], _azure(azure[1], job, worker)
+        path, candidates = azure[2], _azure(azure[1], job, worker)
     elif scheme == "azure":
-        ways = _azure(job.get("AZURE_STORAGE_ACCOUNT") or worker.get("AZURE_STORAGE_ACCOUNT", ""), job, worker)
+        candidates = _azure(job.get("AZURE_STORAGE_ACCOUNT") or worker.get("AZURE_STORAGE_ACCOUNT", ""), job, worker)
     elif scheme == "gs":
-        ways = _gcs(job, worker)
+        candidates = _gcs(job, worker)
     elif scheme == "cos" and "/" in path:
         region, _, path = path.partition("/")
-        ways = _s3(scheme, job, worker, f"https://s3.{region}.cloud-object-storage.appdomain.cloud")
+        candidates = _s3(scheme, job, worker, f"https://s3.{region}.cloud-object-storage.appdomain.cloud")
     else:
-        ways = _s3(scheme, job, worker, "")
+        candidates = _s3(scheme, job, worker, "")
     found = []
-    for identity, options in ways:
-        inherited = {name: value for name, value in worker.items() if identity == WORKER or name.upper() in _NETWORK}
-        if bundle := inherited.pop("AWS_CA_BUNDLE", ""):  # Older rclones cannot start with it set.
+    for identity, options in candidates:
+        inherited = {
+            name: value for name, value in worker.items() if identity == WORKER or name.upper() in _NETWORK_VARIABLES
+        }
+        if bundle := inherited.pop("AWS_CA_BUNDLE", ""):  # Older versions of rclone fail if it is set.
             inherited["RCLONE_CA_CERT"] = bundle
         settings = {f"RCLONE_CONFIG_STORE_{name.upper()}": value.strip() for name, value in options.items() if value}
         found.append(Remote(f"store:{path}", inherited | settings | {"RCLONE_CONFIG": "/dev/null"}, identity))
     return found
 
 
-def _s3(scheme: str, job: Variables, worker: Variables, known_endpoint: str) -> Iterator[_Way]:
+def _s3(scheme: str, job: Variables, worker: Variables, known_endpoint: str) -> Iterator[_Credentials]:
     def read(source: Variables, *names: str) -> str:
         spellings = [f"{prefix}_{name}" for prefix in (scheme.upper(), "AWS") for name in names]
         return next(filter(None, map(source.get, spellings)), "")
 
-    chosen = read(job, "ENDPOINT_URL_S3", "ENDPOINT_URL")
-    endpoint = chosen or known_endpoint or read(worker, "ENDPOINT_URL_S3", "ENDPOINT_URL")
+    job_endpoint = read(job, "ENDPOINT_URL_S3", "ENDPOINT_URL")
+    endpoint = job_endpoint or known_endpoint or read(worker, "ENDPOINT_URL_S3", "ENDPOINT_URL")
     if not endpoint and scheme != "s3":
         raise ValueError(f"set {scheme.upper()}_ENDPOINT_URL in `envs` to the store's S3 address")
     options = {
@@ -64,17 +69,17 @@ def _s3(scheme: str, job: Variables, worker: Variables, known_endpoint: str) -> 
     }
     if not endpoint and options["region"] != "us-east-1":
         options["location_constraint"] = options["region"]
-    for identity, source in ((JOB, job),) if chosen else ((JOB, job), (WORKER, worker)):
+    for identity, source in ((JOB, job),) if job_endpoint else ((JOB, job), (WORKER, worker)):
         keys = {name: read(source, name.upper()) for name in ("access_key_id", "secret_access_key", "session_token")}
         if keys["access_key_id"] or keys["secret_access_key"]:
             yield identity, options | keys
             return
-    if not chosen:
+    if not job_endpoint:
         yield WORKER, options | {"env_auth": "true"}
     yield NOBODY, options
 
 
-def _gcs(job: Variables, worker: Variables) -> Iterator[_Way]:
+def _gcs(job: Variables, worker: Variables) -> Iterator[_Credentials]:
     project = job.get("GOOGLE_CLOUD_PROJECT") or worker.get("GOOGLE_CLOUD_PROJECT", "")
     options = {"type": "google cloud storage", "bucket_policy_only": "true", "project_number": project}
     if key := job.get("GOOGLE_APPLICATION_CREDENTIALS_JSON"):
@@ -84,7 +89,7 @@ def _gcs(job: Variables, worker: Variables) -> Iterator[_Way]:
         yield NOBODY, options | {"anonymous": "true"}
 
 
-def _azure(account: str, job: Variables, worker: Variables) -> Iterator[_Way]:
+def _azure(account: str, job: Variables, worker: Variables) -> Iterator[_Credentials]:
     if not re.fullmatch("[a-z0-9]+", account):
         raise ValueError("set AZURE_STORAGE_ACCOUNT in `envs` to the storage account's name")
     options = {"type": "azureblob"}

@@ -1,4 +1,4 @@
-"""The worker's cache of workdirs and files, by digest."""
+"""The worker's cache of uploads, which are downloaded from the server and named by digest."""
 
 import asyncio
 import contextlib
@@ -26,11 +26,11 @@ ATTEMPTS_IF_DAMAGED = 2
 
 
 class BadUpload(Exception):
-    """The server has no good copy of it."""
+    """The server cannot supply an intact copy of the files."""
 
 
 class _Interrupted(Exception):
-    """The network's fault or the server's, as opposed to the disk's."""
+    """A network or server error, which is retried, unlike an error of the worker's disk."""
 
 
 class Uploads:
@@ -40,14 +40,17 @@ class Uploads:
         self._users: Counter[str] = Counter()
 
     def hold(self, digests: list[str]) -> None:
-        """Keeps them in the cache, and their downloads going, until `release`."""
+        """Protects these uploads from eviction, and keeps their downloads going, until `release`."""
         self._users += Counter(digests)
 
     def release(self, digests: list[str]) -> None:
         self._users -= Counter(digests)
 
     async def fetch(self, digest: str) -> None:
-        """Waits out any outage. Raises BadUpload, or OSError for the worker's disk."""
+        """Downloads an upload unless it is cached, retrying through any outage.
+
+        Raises BadUpload, or OSError for a disk error.
+        """
         if not re.fullmatch("[0-9a-f]{64}", digest):
             raise BadUpload(f"{digest!r} is not a SHA-256 digest")
         path = self._folder / digest
@@ -62,7 +65,8 @@ class Uploads:
         try:
             self.evict()
             partial.write_bytes(b"")
-            partial.chmod(0o644)  # The job user reads it through a descriptor; the folder keeps others out.
+            # The job user reads it through a descriptor. The cache folder's mode keeps other users out.
+            partial.chmod(0o644)
             while digest in self._users:
                 try:
                     if await background.in_thread(self._download, digest, partial):
@@ -81,7 +85,7 @@ class Uploads:
             partial.unlink(missing_ok=True)
 
     def _download(self, digest: str, partial: Path) -> bool:
-        """Carries on where the last try stopped. Returns whether the file matches its digest."""
+        """Downloads the rest of `partial`. Returns whether the complete file matches its digest."""
         with partial.open("ab") as file:
             require_space = SpaceCheck(self._folder, file.tell())
             for data in self._receive(digest, file.tell()):
@@ -90,7 +94,7 @@ class Uploads:
                 require_space(data)
                 file.write(data)
             file.flush()
-            os.fsync(file.fileno())  # The cache is trusted from now on, even after a power cut.
+            os.fsync(file.fileno())  # A cached file is never checked again, so it must survive a power cut.
         try:
             return archive.check(partial, sys.maxsize)[0] == digest
         except archive.ArchiveError:
@@ -107,6 +111,7 @@ class Uploads:
             raise _Interrupted(error) from None
 
     def evict(self) -> None:
+        """Deletes partial and least recently used uploads, except those in use, to keep the cache within its limits."""
         unused = [path for path in self._folder.iterdir() if path.stem not in {*self._users, *self._fetches}]
         total, kept = 0, []
         for count, path in enumerate(sorted(unused, key=lambda path: -path.stat().st_mtime)):

@@ -1,4 +1,4 @@
-"""Finds a volume's folder on this worker. One that is missing is never replaced with a plain folder."""
+"""Finds, creates and deletes a volume's folder on this worker."""
 
 import contextlib
 import os
@@ -13,19 +13,23 @@ MARKER = ".skyweb-volume"
 
 
 def locate(settings: WorkerSettings, volume: Volume) -> str:
-    """Raises ArchiveError. A volume with no name lies in its allocation's folder, and goes with that."""
+    """Returns the folder to mount for the volume. Raises ArchiveError.
+
+    A missing folder is an error, unless the server asks for it to be created. A volume with no name is inside its
+    allocation's folder, and is removed with it.
+    """
     path = Path(settings.folder if volume.name else settings.jobs, volume.path)
     try:
         if volume.erase:
             remove([str(path)])
             if path.exists():
                 raise archive.ArchiveError(f"some of volume {volume.name} cannot be deleted from {path}")
-            return f"{settings.jobs}/cache"  # Any folder will do: the job runs nothing.
+            return f"{settings.jobs}/cache"  # Any folder will do, since an erasing job runs no script.
         if volume.create and not Path(volume.path).is_absolute():
             path.parent.mkdir(mode=0o711, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 path.mkdir(mode=0o700)
-            settings.user.give(str(path))
+            settings.user.chown(str(path))
         os.close(archive.open_folder(path, []))
         if volume.shared:
             _check_marker(path, volume)
@@ -44,7 +48,10 @@ def locate(settings: WorkerSettings, volume: Volume) -> str:
 
 
 def _check_marker(path: Path, volume: Volume) -> None:
-    """A mount point with nothing mounted on it is a folder too, and would swallow whatever a job wrote."""
+    """Checks that a shared volume has the MARKER file from its first use.
+
+    Without this, a job would write to the local disk wherever the shared file system is not mounted.
+    """
     if os.path.lexists(path / MARKER) or not os.access(path, os.W_OK):
         return
     if not volume.create:

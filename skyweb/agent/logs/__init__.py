@@ -1,0 +1,1 @@
+"""Writing a job's log on the worker, with its secrets masked."""

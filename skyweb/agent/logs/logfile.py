@@ -1,4 +1,4 @@
-"""A job's log on the worker. While the disk is full it goes on in memory, so the job neither fails nor waits."""
+"""A job's log file. While the disk is full, the log overflows into memory, so that the job neither fails nor waits."""
 
 import contextlib
 import os
@@ -10,23 +10,24 @@ COPY_SIZE = 1 << 20
 
 
 class LogFile:
-    """The overflow is a sparse file in memory, in which each byte has the offset that it has in the log.
+    """The supervisor appends to the log, and the agent reads it.
 
-    The supervisor appends, and the agent reads. The overflow is removed only once the file has all of it.
+    The overflow is a sparse file in /dev/shm, in which each byte has the same offset as in the log. It is removed only
+    after all of it has been copied to the disk.
     """
 
     def __init__(self, path: str, tag: str, allocation: int) -> None:
         self.path, self.overflow_path = path, f"{secrets_folder(tag, allocation)}.log"
         self.written = 0
         self._on_disk = 0
-        self._file: int | None = None  # Opened by the first byte.
+        self._file: int | None = None  # Opened on the first write, so a job with no output creates no file.
         self._overflow: int | None = None
 
     def append(self, data: bytes | bytearray) -> None:
-        """Raises OSError if there is no room in either place. `written` then says how far it came."""
+        """Raises OSError if neither the disk nor the overflow has room. `written` then shows how much was stored."""
         end = self.written + len(data)
         with contextlib.suppress(OSError):
-            self._catch_up()
+            self._flush_overflow()
             while self.written < end:
                 self._write_to_disk(data[self.written - end :])
                 self.written = self._on_disk
@@ -39,13 +40,14 @@ class LogFile:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._catch_up()
+            self._flush_overflow()
         for descriptor in (self._file, self._overflow):
             if descriptor is not None:
                 os.close(descriptor)
 
     def size(self) -> int:
-        in_memory = self._overflow_size()  # First, since it is removed last.
+        # Check the overflow first, or a flush between the two checks could hide bytes.
+        in_memory = self._overflow_size()
         try:
             return max(in_memory, os.stat(self.path).st_size)
         except FileNotFoundError:
@@ -55,16 +57,17 @@ class LogFile:
         if data := read_range(self.path, offset, size):
             return data
         in_memory = read_range(self.overflow_path, offset, size) if self._overflow_size() else b""
-        return read_range(self.path, offset, size) or in_memory  # The supervisor may have caught up meanwhile.
+        # Read the file again, in case the supervisor has just flushed the overflow.
+        return read_range(self.path, offset, size) or in_memory
 
     def _overflow_size(self) -> int:
         try:
             found = os.lstat(self.overflow_path)
         except OSError:
             return 0
-        return found.st_size if found.st_uid == os.geteuid() else 0  # Anyone can make a file there.
+        return found.st_size if found.st_uid == os.geteuid() else 0  # Any user can create a file in /dev/shm.
 
-    def _catch_up(self) -> None:
+    def _flush_overflow(self) -> None:
         if self._overflow is None:
             return
         while self._on_disk < self.written:

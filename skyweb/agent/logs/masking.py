@@ -1,4 +1,4 @@
-"""Keeps secrets out of a job's output, in the forms that programs print them in."""
+"""Masks secrets in a job's output, including the escaped and encoded forms in which programs print them."""
 
 import base64
 import json
@@ -7,27 +7,29 @@ from collections.abc import Iterable, Iterator
 from urllib.parse import quote, quote_plus
 
 MASK = b"***"
-SHORTEST_SECRET = 4
-SHORTEST_PART = 16  # Shorter lines and words of a secret are mostly punctuation and names, such as a JSON key's.
-SHORTEST_BASE64 = 8
-BASE64_PIECE, LONGEST_TOKEN = 12, 256
-BASE64_WIDTHS = (64, 76)  # Of openssl, and of base64(1).
+MIN_SECRET_LENGTH = 4
+# A line or word of a secret is masked by itself from this length. Shorter ones are mostly punctuation or field names.
+MIN_PART_LENGTH = 16
+MIN_BASE64_LENGTH = 8
+BASE64_PIECE, MAX_TOKEN_LENGTH = 12, 256
+BASE64_WIDTHS = (64, 76)  # The line widths of openssl and of base64(1).
 
 _C_ESCAPES = dict(zip("\\'\a\b\x1b\f\n\r\t\v", (rf"\{letter}" for letter in "\\'abEfnrtv"), strict=True))
-# The module `html` would cost each supervisor its table of entities.
+# The same as `html.escape`, whose module would add a large table to each supervisor.
 _IN_HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&#x27;"})
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 
 
 class Masker:
-    """Replaces secrets in a stream. The result does not depend on where the stream is cut."""
+    """Masks secrets in a stream. The result does not depend on how the stream is split into chunks."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self._forms = {form.encode(errors="replace") for secret in secrets for form in printed_forms(secret)}
         self._held = b""
-        self._masked = 0  # How much of the start of `_held` a mask that was already given covers.
+        self._masked = 0  # How many leading bytes of `_held` are covered by a mask that was already output.
 
     def feed(self, data: bytes) -> bytes:
+        """Returns the masked output so far. Bytes that could be the start of a secret are held back."""
         if not self._forms:
             return data
         data = self._held + data
@@ -41,10 +43,11 @@ class Masker:
         return self._mask(held, masked, len(held))[0]
 
     def whole(self, data: bytes) -> bytes:
+        """Masks a complete text, apart from the stream."""
         return self._mask(data, 0, len(data))[0]
 
     def _mask(self, data: bytes, done: int, end: int) -> tuple[bytes, int]:
-        """`data[done:end]` with one mask for each run of overlapping secrets, and where the last run ends."""
+        """Returns `data[done:end]` with one mask for each run of overlapping secrets, and where the last run ends."""
         pieces = []
         for start, stop in sorted(self._spans(data, end)):
             if start >= done:
@@ -59,7 +62,7 @@ class Masker:
                 yield at, at + len(form)
 
     def _first_undecided(self, data: bytes) -> int:
-        """Where the longest tail begins that more data could turn into a secret."""
+        """Returns the offset of the longest suffix that more data could turn into a secret."""
         first = len(data)
         for form in self._forms:
             at = max(0, len(data) - len(form) + 1)
@@ -71,23 +74,24 @@ class Masker:
 
 
 def printed_forms(secret: str) -> set[str]:
+    """Returns every string that is masked for this secret. A very short secret has none."""
     secret = secret.encode(errors="replace").decode()
     text = secret.strip()
-    if len(text) < SHORTEST_SECRET:
+    if len(text) < MIN_SECRET_LENGTH:
         return set()
     # As an unquoted `echo $SECRET` prints it, and as a terminal does.
     plain = {text, " ".join(text.split()), re.sub("\r?\n", "\r\n", text)}
     encoded = {form for each in {secret, text, " ".join(text.split())} for form in _in_base64(each.encode())}
     escaped = {form for each in plain for form in _escaped(each)}
     escaped |= {form for each in escaped for form in _quoted(each)}  # Such as a JSON body in a `set -x` line.
-    # Long runs of letters and digits come through any escaping, also one that is not known here.
+    # Long runs of letters and digits survive any escaping, including kinds that are not listed here.
     parts = {*map(str.strip, text.splitlines()), *re.findall("[A-Za-z0-9]+", text)}
-    forms = plain | escaped | encoded | {part for part in parts if len(part) >= SHORTEST_PART}
-    return {form for form in forms if len(form) >= SHORTEST_SECRET}
+    forms = plain | escaped | encoded | {part for part in parts if len(part) >= MIN_PART_LENGTH}
+    return {form for form in forms if len(form) >= MIN_SECRET_LENGTH}
 
 
 def _quoted(text: str) -> set[str]:
-    """As it stands between the quotes of bash, Python and JSON."""
+    """Returns the text as it appears inside the string literals of bash, Python and JSON."""
     return {
         text.replace("'", r"'\''"),
         *("".join(_c_escaped(letter, ascii_only) for letter in text) for ascii_only in (False, True)),
@@ -121,11 +125,12 @@ def _escaped(text: str) -> set[str]:
 
 
 def _as_traced(word: str) -> str:
+    """Quotes a word as bash's `set -x` does."""
     return "'{}'".format(word.replace("'", r"'\''")) if re.search(r"""['"\\|&;()<>!{}*[?\]^$`]|^[#~]""", word) else word
 
 
 def _c_escaped(letter: str, ascii_only: bool) -> str:
-    """As in bash's `$'...'`, which depends on the locale."""
+    """Escapes a character as in bash's `$'...'`. bash escapes characters beyond ASCII only in some locales."""
     if letter.isprintable() and (letter.isascii() or not ascii_only):
         return _C_ESCAPES.get(letter, letter)
     return _C_ESCAPES.get(letter) or "".join(rf"\{byte:03o}" for byte in letter.encode())
@@ -135,11 +140,14 @@ def _in_base64(data: bytes) -> set[str]:
     alone = [base64.b64encode(each) for each in (data, data + b"\n")]
     forms = {*alone, *(each.rstrip(b"=") for each in alone)}
     forms |= {b"\n".join(re.findall(b".{1,%d}" % width, each)) for each in alone for width in BASE64_WIDTHS}
-    for before in range(3):  # Inside longer text, as in `user:TOKEN`, the letters at each end depend on that too.
+    # Inside longer text, such as `user:TOKEN`, the encoding depends on the secret's offset modulo 3, and the characters
+    # at each end depend on the neighbouring bytes, so they are left out.
+    for before in range(3):
         first, end = -(-before * 4 // 3), (before + len(data)) * 4 // 3
         forms.add(inner := base64.b64encode(bytes(before) + data)[first:end])
-        if len(data) <= LONGEST_TOKEN:  # A line break may fall anywhere in it, and then spoils only one piece.
+        # Also mask short pieces, since a line break can fall anywhere, and then breaks only one piece.
+        if len(data) <= MAX_TOKEN_LENGTH:
             starts = {*range(0, len(inner) - BASE64_PIECE, BASE64_PIECE), max(0, len(inner) - BASE64_PIECE)}
             forms |= {inner[start : start + BASE64_PIECE] for start in starts}
     forms |= {form.translate(_URL_SAFE) for form in forms}
-    return {form.decode() for form in forms if len(form) >= SHORTEST_BASE64}
+    return {form.decode() for form in forms if len(form) >= MIN_BASE64_LENGTH}

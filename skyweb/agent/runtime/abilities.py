@@ -1,11 +1,12 @@
-"""What this worker can do for a job, found by trying.
+"""Finds this worker's abilities by trying each one.
 
 Placement matches these abilities against those from jobs/routing/requirements.py.
 
-containers    with `docker` or `podman`: the engine answers, so it can run any image
+containers    Docker or Podman works, so the worker can run any image; `docker` or `podman` is reported as well
 image:NAME    the worker is itself a container of that image
-mounts        absolute destinations and a group's host names
-fuse, rclone, git
+mounts        jobs can have files at absolute paths, and resolve their group's host names
+fuse          FUSE file systems can be mounted
+rclone, git   the program is installed
 """
 
 import os
@@ -17,17 +18,20 @@ from skyweb.agent.runtime import sandbox
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system.commands import Unavailable
 
-PATIENCE = 20
+PROBE_TIMEOUT = 20
 
 
 def probe(settings: WorkerSettings) -> list[str]:
-    """Also notes in `settings` how jobs are to use what it finds. Call it before there are threads."""
+    """Returns the abilities, and sets `namespaces` and the engine in `settings`.
+
+    It forks, so call it before any thread starts.
+    """
     can_mount = _can_mount()
     settings.namespaces = can_mount and not settings.image
     with ThreadPoolExecutor() as pool:
-        engine, rclone = pool.submit(_engine), pool.submit(_answer, "rclone", "version")
+        engine, rclone = pool.submit(_find_engine), pool.submit(_output_of, "rclone", "version")
     settings.engine, settings.engine_kind = ("", "") if settings.image else engine.result()
-    able = {
+    abilities = {
         "containers": settings.engine,
         settings.engine_kind: settings.engine,
         f"image:{settings.image}": settings.image,
@@ -36,14 +40,16 @@ def probe(settings: WorkerSettings) -> list[str]:
         "rclone": rclone.result(),
         "git": shutil.which("git", path=settings.environment["PATH"]),
     }
-    return sorted({word for word, found in able.items() if found} | {*os.environ.get("SKYWEB_ABILITIES", "").split()})
+    declared = os.environ.get("SKYWEB_ABILITIES", "").split()
+    return sorted({ability for ability, found in abilities.items() if found} | set(declared))
 
 
-def _engine() -> tuple[str, str]:
+def _find_engine() -> tuple[str, str]:
+    """Returns the container engine's path and kind, or empty strings if none works."""
     for name in ("docker", "podman"):
-        if _answer(name, "ps", "--quiet", "--latest") is not None:
-            disguised = name == "docker" and "podman" in (_answer(name, "--version") or "").lower()
-            return shutil.which(name) or name, "podman" if disguised else name
+        if _output_of(name, "ps", "--quiet", "--latest") is not None:
+            is_podman_alias = name == "docker" and "podman" in (_output_of(name, "--version") or "").lower()
+            return shutil.which(name) or name, "podman" if is_podman_alias else name
     return "", ""
 
 
@@ -63,8 +69,9 @@ def _has_fuse() -> bool:
     return bool(shutil.which("fusermount3") or shutil.which("fusermount"))
 
 
-def _answer(*command: str) -> str | None:
+def _output_of(*command: str) -> str | None:
+    """Returns None if the command fails."""
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=True).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=PROBE_TIMEOUT, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return None

@@ -1,8 +1,8 @@
-"""A job's container, from its supervisor's side.
+"""The container runtime, which runs a job's scripts in Docker or Podman.
 
-One container serves `setup` and `run`. Its first process is a few lines of bash that take orders on their input and
-answer on their error output. So variables and secrets reach neither the engine's records nor its command line, and
-the container ends by itself when the supervisor does.
+One container serves both `setup` and `run`. Its first process is `_INIT_SCRIPT`, which reads commands from stdin and
+replies on stderr. So variables and secrets appear neither in the engine's records nor on its command line, and the
+container exits by itself if the supervisor dies.
 """
 
 import contextlib
@@ -25,21 +25,23 @@ from skyweb.agent.system.processes import MACHINE_MEMORY
 from skyweb.agent.system.termination import FILTER_IDLE_TIMEOUT, LOG_FILTERS
 from skyweb.protocol import Assignment, Cause
 
-FILTER_WAIT = 10  # Seconds, after a script's own end. Bash cannot see whether a filter still has work.
+# Seconds that output filters get after a script exits. The wait is fixed, since bash cannot see if they are busy.
+FILTER_WAIT = 10
 REMOVAL_TIMEOUT = 60
 _WANTS_ROOT = re.compile(r"^[^#\n]*\b(sudo|apt|apt-get|dnf|yum|apk) ", re.MULTILINE)
 _NOT_ROOT = (
     "[skyweb: this container runs as {}, so sudo and system packages will fail. Put them in the image, or use the run"
     " option --user=0 in a pool that has config.skyweb.any_run_options]\n"
 )
+# $1 is a command to run at the end. $2 is not empty if a bucket must be mounted.
 _INIT_SCRIPT = r"""
 [[ -z $2 || $(</proc/self/mountinfo) == *fuse.rclone* ]] || { echo "it cannot see the bucket's mount" >&2; exit 125; }
 exec 3>&2 2>/dev/null
 set -m
 trap exit TERM
-# -1 means the container's processes only while this is the first of them, which a run option can change.
+# `kill -1` is confined to the container only if this script is pid 1, which a run option such as --pid can change.
 [ $$ = 1 ] && everyone=-1
-# Task files say `sudo apt-get`, and few images have sudo.
+# Task files often call `sudo apt-get`, but few images have sudo.
 if [ $UID = 0 ] && ! type sudo >/dev/null; then
     sudo() { while [[ $1 =~ ^-[EHn-]+$ ]]; do shift; done; env "$@"; }
     export -f sudo
@@ -56,7 +58,7 @@ start() {
     } &
     [ $$ = 1 ] || everyone+=" -$!"
 }
-# As in termination.py. $2 is a pattern for the program's name.
+# Whether process $1 is an output filter, as in termination.py. $2 is a pattern for the program's name.
 is_filter() {
     [[ -p /proc/$1/fd/0 && ! /proc/$1/fd/0 -ef /proc/1/fd/0 && $(</proc/$1/comm) =~ ^($2)$ ]]
 }
@@ -104,7 +106,7 @@ class ContainerRuntime(Runtime):
         sets_user = any(option.startswith(("-u", "--user")) for option in assignment.run_options)
         if settings.user.separate and not sets_user and _WANTS_ROOT.search(f"{assignment.setup}\n{assignment.run}"):
             os.write(self._context.output, _NOT_ROOT.format(settings.user.name).encode())
-        self._init = _InitConnection(command, settings.own_environment, self._context.output)
+        self._init = _InitConnection(command, settings.agent_environment, self._context.output)
         self.pid = self._init.client_pid
         return False
 
@@ -248,13 +250,14 @@ def _options(settings: WorkerSettings, assignment: Assignment, binds: Sequence[B
     ]
     options += ["--sig-proxy=false", "--stop-timeout=0", "--log-driver=none", "--security-opt=label=disable"]
     options += [f"--pids-limit={cgroups.max_processes()}"] if os.path.exists("/proc/sys") else []
-    # The usual 64 MB is too little for a data loader.
+    # The engines' default of 64 MB of shared memory is too little for a data loader.
     options += [f"--shm-size={memory or MACHINE_MEMORY // 2}"]
     if any(option.startswith("--ipc") for option in assignment.run_options):
-        options.pop()  # Podman refuses the two together.
+        options.pop()  # Podman refuses --shm-size together with --ipc.
     options += [f"--memory={memory}", f"--memory-swap={memory}"] if memory else []
     options += [f"--oom-score-adj={score}"] if (score := settings.oom_score(assignment)) else []
-    if user.separate:  # As root it could leave a setuid program in its home, for the next job to run on the host.
+    # As root, the job could leave a setuid program in its home, which a later job could run on the host.
+    if user.separate:
         options += [f"--user={user.uid}:{user.gid}", "--security-opt=no-new-privileges"]
         options += [f"--group-add={group}" for group in user.groups if group != user.gid]
     else:
@@ -268,17 +271,20 @@ def gpu_options(engine_kind: str, gpus: list[int]) -> list[str]:
     if gpus and has_nvidia_devices():
         return [f"--device=nvidia.com/gpu={index}" for index in gpus]
     amd = ["--device=/dev/kfd", "--device=/dev/dri"] if gpus and os.path.exists("/dev/kfd") else []
-    return [*amd, "--env=NVIDIA_VISIBLE_DEVICES=void"]  # CUDA's images ask for all of them.
+    return [*amd, "--env=NVIDIA_VISIBLE_DEVICES=void"]  # CUDA's images set this variable to `all`.
 
 
 def _volume(bind: Bind) -> str:
     if ":" in bind.source + bind.destination:
-        raise Unavailable(f"a container cannot mount {bind.destination}, since it holds a colon")
+        raise Unavailable(f"a container cannot mount {bind.destination}, since the path contains a colon")
     return f"{bind.source}:{bind.destination}"
 
 
 def _chown_command(settings: WorkerSettings, binds: Sequence[Bind]) -> str:
-    """An agent that is not root could neither read nor remove what the container's users have made."""
+    """Returns a shell command that hands the job's files back to the agent's user before the container exits.
+
+    An agent that is not root could otherwise neither read nor remove files made by the container's users.
+    """
     owner = "0:0" if settings.engine_kind == "podman" else f"{os.geteuid()}:{os.getegid()}"
-    ours = shlex.join(bind.destination for bind in binds if bind.destination.startswith(f"{settings.jobs}/"))
-    return f"find {ours} -xdev ! -user {owner.partition(':')[0]} -exec chown -h {owner} {{}} +" if os.geteuid() else ""
+    paths = shlex.join(bind.destination for bind in binds if bind.destination.startswith(f"{settings.jobs}/"))
+    return f"find {paths} -xdev ! -user {owner.partition(':')[0]} -exec chown -h {owner} {{}} +" if os.geteuid() else ""

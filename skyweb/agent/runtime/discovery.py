@@ -1,4 +1,4 @@
-"""What every job on this worker has in common: its user, folder, variables and limits. Surveyed once, at start."""
+"""Builds the `WorkerSettings` when the agent starts, by inspecting the machine."""
 
 import fnmatch
 import hashlib
@@ -32,11 +32,11 @@ _WITHHELD = (
 
 def discover_settings(folder: Folder, user: JobUser, url: str, image: str) -> WorkerSettings:
     jobs = _make_jobs_folder(folder, user)
-    own = {name: value for name, value in os.environ.items() if not name.startswith("SKYWEB_")}
+    agent_variables = {name: value for name, value in os.environ.items() if not name.startswith("SKYWEB_")}
     environment = {
         name: value
-        for name, value in own.items()
-        # An image's own variables are meant for what runs in it.
+        for name, value in agent_variables.items()
+        # In an image, jobs inherit nearly everything, since the image's variables are meant for them.
         if (image and name != "CUDA_VISIBLE_DEVICES") or (_matches(name, _INHERITED) and not _matches(name, _WITHHELD))
     }
     path = _reachable(user, _search_path())
@@ -50,17 +50,30 @@ def discover_settings(folder: Folder, user: JobUser, url: str, image: str) -> Wo
         "LOGNAME": user.name,
         "SHELL": bash,
         "PYTHONUNBUFFERED": "1",
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # The order of nvidia-smi's indexes.
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # Makes CUDA number the GPUs as nvidia-smi does.
     }
-    limits, borrowed = cgroups.prepare(tag(folder)), bool(image or os.environ.get("SKYWEB_MACHINE"))
+    own_cgroups, externally_managed = cgroups.prepare(tag(folder)), bool(image or os.environ.get("SKYWEB_MACHINE"))
     settings = WorkerSettings(
-        str(folder.path), str(jobs), tag(folder), url, user, bash, environment, limits, own, image, borrowed
+        str(folder.path),
+        str(jobs),
+        tag(folder),
+        url,
+        user,
+        bash,
+        environment,
+        own_cgroups,
+        agent_variables,
+        image,
+        externally_managed,
     )
-    settings.own_memory_group = cgroups.own_groups().get("memory", "") if borrowed and not limits else ""
+    settings.worker_memory_cgroup = (
+        cgroups.own_groups().get("memory", "") if externally_managed and not own_cgroups else ""
+    )
     return settings
 
 
 def choose_user(name: str | None, in_image: bool = False) -> JobUser:
+    """Returns the job user. By default that is the agent's user, or `nobody` for a root agent outside an image."""
     uid = os.geteuid()
     name = name or ("nobody" if uid == 0 and not in_image else None)
     try:
@@ -68,7 +81,8 @@ def choose_user(name: str | None, in_image: bool = False) -> JobUser:
     except KeyError:
         if name:
             raise CannotStart(f"There is no user {name!r} here. Name one with --job-user.") from None
-        return JobUser(str(uid), uid, os.getegid(), [], os.environ.get("HOME", "/"), separate=False)  # A container.
+        # In a container, the uid may have no passwd entry.
+        return JobUser(str(uid), uid, os.getegid(), [], os.environ.get("HOME", "/"), separate=False)
     if uid not in (0, entry.pw_uid):
         raise CannotStart(f"Only root can run jobs as {name}. Leave out --job-user, or start the agent as root.")
     groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
@@ -76,20 +90,22 @@ def choose_user(name: str | None, in_image: bool = False) -> JobUser:
 
 
 def tag(folder: Folder) -> str:
-    """Tells this agent's things from another's, in places that they share."""
+    """Returns an id for this agent, used in the names of its cgroups, containers and temporary files."""
     return hashlib.sha256(bytes(folder.path)).hexdigest()[:16]
 
 
 def jobs_folders(folder: Folder) -> list[Path]:
-    """Those of the two places for jobs that exist, and are ours."""
-    return [path for path in (_outside(folder), folder.path / "jobs") if _is_ours(path)]
+    """Returns the jobs folders that this agent has created: in the worker folder, under /var/tmp, or both."""
+    return [path for path in (_fallback_jobs_folder(folder), folder.path / "jobs") if _is_safely_owned(path)]
 
 
-def _outside(folder: Folder) -> Path:
+def _fallback_jobs_folder(folder: Folder) -> Path:
+    """Used when the job user cannot reach the worker folder."""
     return Path(f"/var/tmp/skyweb-{tag(folder)}")
 
 
-def _is_ours(path: Path) -> bool:
+def _is_safely_owned(path: Path) -> bool:
+    """Whether `path` is a real folder that belongs to the agent's user, and that no other user can write."""
     try:
         status = path.lstat()
     except OSError:
@@ -98,28 +114,30 @@ def _is_ours(path: Path) -> bool:
 
 
 def _make_jobs_folder(folder: Folder, user: JobUser) -> Path:
-    inside = not _is_ours(_outside(folder)) and _reachable(user, [str(folder.path)])
-    jobs = folder.path / "jobs" if inside else _outside(folder)
+    inside = not _is_safely_owned(_fallback_jobs_folder(folder)) and _reachable(user, [str(folder.path)])
+    jobs = folder.path / "jobs" if inside else _fallback_jobs_folder(folder)
     if not os.path.lexists(jobs):
         jobs.mkdir(mode=0o700)
-    if not _is_ours(jobs):
+    if not _is_safely_owned(jobs):
         raise CannotStart(f"{jobs} is meant for this agent's jobs, but another user can change it. Remove it.")
     if user.separate:
         os.chown(jobs, -1, user.gid)
         jobs.chmod(0o750)
     for shared in (jobs / "home", jobs / "cache"):
         shared.mkdir(mode=0o700, exist_ok=True)
-        user.give(str(shared))
+        user.chown(str(shared))
     return jobs
 
 
 def _search_path() -> list[str]:
+    """Returns the agent's PATH and the standard folders, without the agent's own virtualenv."""
     own_virtualenv = Path(sys.prefix, "bin") if sys.prefix != sys.base_prefix else None
     entries = [*os.environ.get("PATH", "").split(os.pathsep), "/usr/local/bin", "/usr/bin", "/bin"]
     return [entry for entry in dict.fromkeys(entries) if entry.startswith("/") and Path(entry) != own_virtualenv]
 
 
 def _reachable(user: JobUser, folders: list[str]) -> list[str]:
+    """Returns the `folders` that the job user can enter."""
     if not user.separate:
         return folders
     script = 'for folder; do [ -x "$folder" ] && printf "%s\\0" "$folder"; done'

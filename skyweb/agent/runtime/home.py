@@ -1,7 +1,7 @@
-"""Where one job lives: its folders, files, variables and shell. Runs in the supervisor.
+"""One job's folders, variables and shell command.
 
-The job's folder belongs to the agent's user, so its entries can be trusted. Anything deeper belongs to the job user,
-and is only ever written with that user's rights.
+The job's folder belongs to the agent's user, so its direct entries can be trusted. Everything deeper belongs to the
+job user, and is written only with that user's rights.
 """
 
 import contextlib
@@ -20,19 +20,24 @@ VIRTUALENV = ".skyweb-venv"
 WORKDIR = "sky_workdir"
 
 _SHELL = 'if [ -f ~/.bashrc ]; then shopt -s expand_aliases; . ~/.bashrc; cd "$1"; fi; shift; . "$0"'
-# A person's .bashrc usually returns early unless the shell is interactive, and an interactive shell ignores TERM.
+# For the user's real home. A personal .bashrc usually returns early unless the shell is interactive. But an interactive
+# shell ignores SIGTERM, so it is replaced with a plain one once it has read .bashrc.
 _INTERACTIVE_SHELL = (
     'exec 2>&1; [ -f ~/.bashrc ] && . ~/.bashrc; cd "$1"; export -f $(compgen -A function) >/dev/null 2>&1;'
     ' exec "$BASH" "$0"'
 )
-# All that a container gets of the worker's variables. The others speak of files that it does not have.
-_PORTABLE = re.compile(r"(?i)\w+_proxy|TZ|PYTHONUNBUFFERED|CUDA_DEVICE_ORDER|(NCCL|GLOO|HF)_\w+|(PIP|UV)_\w*INDEX\w*")
+# The only variables that a container inherits from the worker. Others may name files that the container lacks.
+_CONTAINER_VARIABLES = re.compile(
+    r"(?i)\w+_proxy|TZ|PYTHONUNBUFFERED|CUDA_DEVICE_ORDER|(NCCL|GLOO|HF)_\w+|(PIP|UV)_\w*INDEX\w*"
+)
 
 
 class Bind(NamedTuple):
+    """A bind mount."""
+
     source: str
     destination: str
-    trusted: bool = False  # The agent wrote it, and the job cannot.
+    trusted: bool = False  # The agent wrote the source, and the job cannot change it.
 
 
 def process_marker(jobs: str | Path, allocation: int) -> str:
@@ -44,96 +49,111 @@ def process_marker(jobs: str | Path, allocation: int) -> str:
 
 
 class Home:
+    """The job's folder (`folder`), and its job home: a private one, the worker's, or the job user's real one."""
+
     def __init__(self, settings: WorkerSettings, assignment: Assignment) -> None:
         self._settings, self._assignment = settings, assignment
         self.folder = f"{settings.jobs}/{assignment.id}"
         self._output = f"{self.folder}/output"
         self._hosts: dict[str, str] = {}
         self._kind = "worker" if assignment.prepares_home and assignment.home == "private" else assignment.home
-        self._own = f"{self.folder}/home"
-        self._path = {"worker": f"{settings.jobs}/home", "user": settings.user.home}.get(self._kind, self._own)
+        self._private_home = f"{self.folder}/home"
+        shared_homes = {"worker": f"{settings.jobs}/home", "user": settings.user.home}
+        self._job_home = shared_homes.get(self._kind, self._private_home)
         destinations = [mount.destination for mount in assignment.mounts] + [b.destination for b in assignment.buckets]
-        brings_workdir = assignment.git or f"~/{WORKDIR}" in destinations
-        self._workdir_parent = self._own if brings_workdir and not assignment.prepares_home else self._path
+        has_own_workdir = assignment.git or f"~/{WORKDIR}" in destinations
+        is_workdir_private = has_own_workdir and not assignment.prepares_home
+        self._workdir_parent = self._private_home if is_workdir_private else self._job_home
         self.workdir = f"{self._workdir_parent}/{WORKDIR}"
-        self.contained = bool(assignment.image) and not settings.image
-        self._named = bool(assignment.group) and (self.contained or settings.namespaces)
+        self.in_container = bool(assignment.image) and not settings.image
+        self._has_own_etc_hosts = bool(assignment.group) and (self.in_container or settings.namespaces)
 
     def create(self) -> None:
+        """Creates the job's folder and writes its scripts. If an output was restored, the folder exists already."""
         restored = self._assignment.restore_output
         if not restored:
             os.mkdir(self.folder)
-        for path in (self._output, self._own) if self._workdir_parent == self._own else (self._output,):
+        uses_private_home = self._workdir_parent == self._private_home
+        for path in (self._output, self._private_home) if uses_private_home else (self._output,):
             os.makedirs(path, exist_ok=True) if restored else os.mkdir(path)
-            self._settings.user.give(path)
+            self._settings.user.chown(path)
         for stage, script in (("setup", self._assignment.setup), ("run", self._assignment.run)):
             if script:
                 with open(f"{self.folder}/{stage}.sh", "wb") as file:
                     file.write(os.fsencode(script))
 
     def locate(self, destination: str) -> Path:
+        """Returns the real path of a mount's destination, with `~/` expanded."""
         if not destination.startswith("~/"):
             return Path(destination)
         in_workdir = destination.split("/")[1] == WORKDIR
-        return Path(self._workdir_parent if in_workdir else self._path, destination[2:])
+        return Path(self._workdir_parent if in_workdir else self._job_home, destination[2:])
 
-    def owns(self, path: Path) -> bool:
-        return path.is_relative_to(self._own) or self._assignment.prepares_home
+    def may_modify(self, path: Path) -> bool:
+        """Whether links can be created at `path` without affecting other jobs. A pool's setup may change any path."""
+        return path.is_relative_to(self._private_home) or self._assignment.prepares_home
 
     def unpack(self, mount: Mount) -> None:
+        """Unpacks a cached upload at its destination, as the job user."""
         destination = self.locate(mount.destination)
-        homes = map(Path, (self._own, self._path))
+        homes = map(Path, (self._private_home, self._job_home))
         within = next((home for home in homes if destination.is_relative_to(home)), destination.parent)
-        with Path(self._settings.folder, "uploads", mount.digest).open("rb") as packed, self._settings.user.acting():
-            source = Path(f"/dev/fd/{packed.fileno()}")  # Its folder is out of the user's reach.
-            if within == Path(self._own):
+        upload = Path(self._settings.folder, "uploads", mount.digest)
+        with upload.open("rb") as packed, self._settings.user.impersonate():
+            source = Path(f"/dev/fd/{packed.fileno()}")  # The job user cannot open the upload cache by its path.
+            if within == Path(self._private_home):
                 archive.unpack(source, destination, within, SpaceCheck(self._settings.jobs))
             else:
                 self._unpack_shared(mount, source, destination, within)
 
-    def binds(self, brought: list[Bind]) -> list[Bind]:
-        """All that must be mounted for the scripts, each after whatever it lies in."""
-        names = [Bind(f"{self.folder}/etc-hosts", "/etc/hosts", trusted=True)] if self._named else []
-        if self.contained:
-            shared = f"{self._settings.jobs}/cache" if self._path == self._own else self._path
-            brought = [Bind(self.folder, self.folder), Bind(shared, shared), *brought]
+    def binds(self, data_binds: list[Bind]) -> list[Bind]:
+        """Returns every bind mount that the scripts need, with parents before the mounts inside them."""
+        etc_hosts = [Bind(f"{self.folder}/etc-hosts", "/etc/hosts", trusted=True)] if self._has_own_etc_hosts else []
+        if self.in_container:
+            shared = f"{self._settings.jobs}/cache" if self._job_home == self._private_home else self._job_home
+            data_binds = [Bind(self.folder, self.folder), Bind(shared, shared), *data_binds]
         else:
-            brought = [bind for bind in brought if bind.source != bind.destination]
-        latest = {bind.destination: bind for bind in (*names, *brought)}
+            data_binds = [bind for bind in data_binds if bind.source != bind.destination]
+        latest = {bind.destination: bind for bind in (*etc_hosts, *data_binds)}
         return sorted(latest.values(), key=lambda bind: bind.destination.count("/"))
 
-    def furnish(self) -> None:
-        """After unpacking, so that a mount may take the place of either of these."""
-        with self._settings.user.acting():
+    def create_workdir(self) -> None:
+        """Creates the workdir, and links ~/.cache to the shared cache.
+
+        Call it after unpacking, since a mount may provide either.
+        """
+        with self._settings.user.impersonate():
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.workdir)
-            if self._path == self._own:
+            if self._job_home == self._private_home:
                 with contextlib.suppress(FileExistsError):
-                    os.symlink(f"{self._settings.jobs}/cache", f"{self._path}/.cache")
+                    os.symlink(f"{self._settings.jobs}/cache", f"{self._job_home}/.cache")
 
     def set_hosts(self, hosts: dict[str, str]) -> None:
+        """Writes the group's addresses to $SKYWEB_HOSTS_FILE and, where possible, to the job's /etc/hosts."""
         if hosts and hosts != self._hosts:
             draft = Path(self.folder, "hosts.new")
             draft.write_text("".join(f"{address} {name}\n" for name, address in hosts.items()))
             draft.replace(f"{self.folder}/hosts")
             if group := self._assignment.group:
-                self._name_hosts("".join(f"{address} {name}.{group}\n" for name, address in hosts.items()))
+                self._write_etc_hosts("".join(f"{address} {name}.{group}\n" for name, address in hosts.items()))
             self._hosts = hosts
 
-    def _name_hosts(self, lines: str) -> None:
-        """In place, since a mount stays with the file that it was made of."""
-        path = f"{self.folder}/etc-hosts" if self._named else "/etc/hosts"
-        if self._named or (self._settings.image and os.access(path, os.W_OK)):
-            ours = f".{self._assignment.group}\n"
-            with open("/etc/hosts", errors="replace") as machines:
-                text = "".join(line.rstrip() + "\n" for line in machines if not line.endswith(ours)) + lines
+    def _write_etc_hosts(self, lines: str) -> None:
+        """Rewrites the file in place, because a bind mount would go on showing a file that had been replaced."""
+        path = f"{self.folder}/etc-hosts" if self._has_own_etc_hosts else "/etc/hosts"
+        if self._has_own_etc_hosts or (self._settings.image and os.access(path, os.W_OK)):
+            suffix = f".{self._assignment.group}\n"
+            with open("/etc/hosts", errors="replace") as original:
+                text = "".join(line.rstrip() + "\n" for line in original if not line.endswith(suffix)) + lines
             with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "w") as file:
                 file.write(text)
                 file.truncate()
 
     @property
     def interactive(self) -> bool:
-        return self._kind == "user" and not self.contained
+        """Whether the scripts start through `_INTERACTIVE_SHELL`."""
+        return self._kind == "user" and not self.in_container
 
     def command(self, stage: str) -> list[str]:
         shell = ["--norc", "--noediting", "-ic", _INTERACTIVE_SHELL] if self.interactive else ["-c", _SHELL]
@@ -141,16 +161,18 @@ class Home:
 
     def environment(self, stage: str) -> dict[str, str]:
         settings, assignment = self._settings, self._assignment
-        venv = f"{settings.jobs}/home/{VIRTUALENV}" if self._kind == "user" else f"{self._path}/{VIRTUALENV}"
-        if self.contained:
-            machine = {name: value for name, value in settings.environment.items() if _PORTABLE.fullmatch(name)}
-            machine["USER"] = settings.user.name if settings.user.separate else "root"
+        venv = f"{settings.jobs}/home/{VIRTUALENV}" if self._kind == "user" else f"{self._job_home}/{VIRTUALENV}"
+        if self.in_container:
+            inherited = {
+                name: value for name, value in settings.environment.items() if _CONTAINER_VARIABLES.fullmatch(name)
+            }
+            inherited["USER"] = settings.user.name if settings.user.separate else "root"
         else:
-            path = f"{venv}/bin:{self._path}/.local/bin:{settings.environment['PATH']}"
-            machine = {**settings.environment, "PATH": path, "SKYWEB_VENV": venv}
+            path = f"{venv}/bin:{self._job_home}/.local/bin:{settings.environment['PATH']}"
+            inherited = {**settings.environment, "PATH": path, "SKYWEB_VENV": venv}
         variables = {
-            **machine,
-            "HOME": self._path,
+            **inherited,
+            "HOME": self._job_home,
             **assignment.env,
             **(assignment.setup_env if stage == "setup" else assignment.run_env),
             **assignment.secrets,
@@ -158,7 +180,7 @@ class Home:
             "SKYWEB_PROCESS_MARKER": process_marker(settings.jobs, assignment.id),
         }
         if stage == "run" or assignment.prepares_home:
-            gpus = range(len(assignment.gpus)) if self.contained and has_nvidia_devices() else assignment.gpus
+            gpus = range(len(assignment.gpus)) if self.in_container and has_nvidia_devices() else assignment.gpus
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         if self._hosts:
             variables["SKYWEB_HOSTS_FILE"] = f"{self.folder}/hosts"
@@ -167,7 +189,10 @@ class Home:
         return variables
 
     def _unpack_shared(self, mount: Mount, source: Path, destination: Path, within: Path) -> None:
-        """Jobs that bring the same files take turns, and do not rewrite them under one that is running."""
+        """Unpacks into a shared home, under a lock.
+
+        A journal records each destination's digest, so that the same files are not rewritten while a job is using them.
+        """
         with Path(self._settings.jobs, "home/.skyweb-mounts").open("a+", encoding="utf-8") as journal:
             fcntl.flock(journal, fcntl.LOCK_EX)
             journal.seek(0)
@@ -179,5 +204,5 @@ class Home:
 
 
 def has_nvidia_devices() -> bool:
-    """If so, a container is given just its own, and counts them from 0."""
+    """Whether NVIDIA's driver is loaded. If so, a container gets only its own GPUs, and numbers them from 0."""
     return os.path.exists("/dev/nvidiactl")

@@ -65,7 +65,7 @@ class HostRuntime(Runtime):
     def _spawn(self, command: list[str], environment: dict[str, str], redirects: list[tuple[int, int]]) -> int:
         """Starts the shell in a process group of its own. Each of `redirects` is a pair of arguments for `dup2`."""
         actions = [(os.POSIX_SPAWN_DUP2, *redirect) for redirect in redirects]
-        with self._context.settings.user.acting():
+        with self._context.settings.user.impersonate():
             os.chdir(self._context.home.workdir)
             # conda's Pythons lack the `setsid` option. A new group is enough, since the supervisor has no terminal.
             pid = os.posix_spawn(
@@ -76,7 +76,7 @@ class HostRuntime(Runtime):
 
     def _worker_oom_kills(self) -> int:
         """Counts the OOM kills in the worker's own cgroup, for workers such as pods that give jobs no cgroup."""
-        group = self._context.settings.own_memory_group
+        group = self._context.settings.worker_memory_cgroup
         return cgroups.oom_kills(Path(group)) if group else 0
 
 

@@ -1,7 +1,7 @@
-"""Starts a script in a mount namespace of its own, where the job's absolute destinations exist.
+"""The sandbox runtime, which runs each script in a mount namespace that has the job's files at absolute paths.
 
-Root makes the mounts, but every destination is looked up and made with the job user's rights, so the job sees nothing
-that it could not see before. Any other user borrows the right to mount from a user namespace.
+A root agent mounts as root, but looks up and creates each destination with the job user's rights, so that the job
+gains no access to anything. Any other agent gets the right to mount from a user namespace.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from skyweb.agent.runtime.host import HostRuntime
 from skyweb.agent.runtime.settings import JobUser
 from skyweb.agent.system.commands import Unavailable
 
-_NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _BIND, _MOVE, _RECURSIVE, _UNBINDABLE, _PRIVATE, _SLAVE = (1 << bit for bit in (12, 13, 14, 17, 18, 19))
 _PR_SET_NO_NEW_PRIVS = 38
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -37,7 +37,7 @@ class SandboxRuntime(HostRuntime):
 
         def exec_in_namespace() -> None:
             os.setsid()
-            enter(self._binds, f"{home.folder}/shadows", self._context.settings.user)
+            _enter_sandbox(self._binds, f"{home.folder}/shadows", self._context.settings.user)
             os.chdir(home.workdir)
             for source, target in redirects:
                 os.dup2(source, target)
@@ -47,7 +47,10 @@ class SandboxRuntime(HostRuntime):
 
 
 def fork(work: Callable[[], object]) -> int:
-    """Gives the pid of a child once `work` has replaced it or ended, or raises what went wrong in it."""
+    """Runs `work` in a child, and returns its pid once it has called `exec` or ended.
+
+    Raises Unavailable if `work` raises.
+    """
     reader, writer = os.pipe()
     if not (pid := os.fork()):
         try:
@@ -64,16 +67,19 @@ def fork(work: Callable[[], object]) -> int:
     return pid
 
 
-def enter(binds: Sequence[Bind], shadows: str, user: JobUser) -> None:
-    """For a new child, which is left as the job user."""
+def _enter_sandbox(binds: Sequence[Bind], shadows: str, user: JobUser) -> None:
+    """Moves a newly forked child into a namespace that has `binds`, and makes it the job user.
+
+    `shadows` is the folder for the copies that `_shadow` makes.
+    """
     unshare()
     sources = [os.open(bind.source, os.O_PATH) for bind in binds]
     for bind, source in zip(binds, sources, strict=True):
         if os.readlink(f"/proc/self/fd/{source}") != bind.source:
-            raise OSError(f"what belongs at {bind.destination} has been replaced with a link")
+            raise OSError(f"the source of the mount at {bind.destination} has been replaced with a link")
     shadowed: set[str] = set()
     for bind, source in zip(binds, sources, strict=True):
-        with user.acting():
+        with user.impersonate():
             target = Path(os.path.realpath(bind.destination))
             nearest = next(str(path) for path in (target, *target.parents) if os.path.lexists(path))
             writable = nearest != "/" and os.access(nearest, os.W_OK)
@@ -82,18 +88,20 @@ def enter(binds: Sequence[Bind], shadows: str, user: JobUser) -> None:
             shadowed.add(nearest)
         _bind(source, target, user)
     if user.separate:
-        if any(not bind.trusted for bind in binds):  # Or its own /etc/sudoers would make the job root.
+        # Otherwise the job could mount its own /etc/sudoers and become root.
+        if any(not bind.trusted for bind in binds):
             _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "give up privileges")
         os.setgroups(user.groups)
         os.setgid(user.gid)
         os.setuid(user.uid)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the job would inherit that.
         signal.signal(number, signal.SIG_DFL)
 
 
 def unshare() -> None:
+    """Moves this process into a new mount namespace, whose mounts the rest of the machine does not see."""
     uid, gid = os.geteuid(), os.getegid()
-    _check(_libc.unshare(_NEW_MOUNTS | (_NEW_USERS if uid else 0)), "make a mount namespace")
+    _check(_libc.unshare(_CLONE_NEWNS | (_CLONE_NEWUSER if uid else 0)), "make a mount namespace")
     if uid:
         for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
             Path("/proc/self", name).write_text(text)
@@ -101,17 +109,18 @@ def unshare() -> None:
 
 
 def _shadow(folder: str, copy: str, user: JobUser) -> None:
-    """Covers a folder with one of the job's own that holds the same entries, so that more can be added."""
+    """Mounts `copy` over a `folder` that the job cannot write, with the same entries, to add mount points."""
     os.makedirs(copy, exist_ok=True)
-    user.give(copy)
-    with user.acting():
+    user.chown(copy)
+    with user.impersonate():
         names = os.listdir(folder) if os.access(folder, os.R_OK | os.X_OK) else []
         original = os.open(folder, os.O_PATH)
-    # Unbindable meanwhile, or the entry that leads to it would bring along a copy of all the mounts in it.
+    # `copy` is unbindable while it is filled. Otherwise the recursive bind of an entry that contains `copy` would
+    # duplicate all the mounts made so far.
     _mount(copy, copy, _BIND)
     _mount("none", copy, _UNBINDABLE)
     for name in names:
-        with user.acting(), contextlib.suppress(FileExistsError, FileNotFoundError):
+        with user.impersonate(), contextlib.suppress(FileExistsError, FileNotFoundError):
             entry = None
             if os.path.islink(f"{folder}/{name}"):
                 os.symlink(os.readlink(f"{folder}/{name}"), f"{copy}/{name}")
@@ -127,7 +136,7 @@ def _shadow(folder: str, copy: str, user: JobUser) -> None:
 
 
 def _bind(source: int, target: Path, user: JobUser) -> None:
-    with user.acting():
+    with user.impersonate():
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             target.mkdir() if stat.S_ISDIR(os.fstat(source).st_mode) else target.touch()

@@ -12,25 +12,33 @@ from skyweb.protocol import Assignment
 
 @dataclass
 class JobUser:
+    """The account that jobs run as."""
+
     name: str
     uid: int
     gid: int
     groups: list[int]
     home: str
-    separate: bool  # It is not the agent's user, so the agent is root.
+    separate: bool  # Whether it differs from the agent's user, in which case the agent is root.
 
-    def give(self, path: str | int) -> None:
+    def chown(self, path: str | int) -> None:
+        """Makes the job user the owner of a path or descriptor."""
         if self.separate:
             os.chown(path, self.uid, self.gid)
 
     def popen_arguments(self) -> dict[str, Any]:
+        """Returns the arguments with which `subprocess` runs a program as the job user, with a minimal environment."""
         identity = {"user": self.uid, "group": self.gid, "extra_groups": self.groups} if self.separate else {}
-        kept = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
-        return {**identity, "cwd": "/", "env": kept}
+        environment = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ}
+        return {**identity, "cwd": "/", "env": environment}
 
     @contextlib.contextmanager
-    def acting(self) -> Iterator[None]:
-        """Keeps root only as the saved id, which `exec` discards. So a job is spawned without a costly fork."""
+    def impersonate(self) -> Iterator[None]:
+        """Takes on the job user's identity for the duration of the block.
+
+        Root remains only as the saved id, which `exec` discards. So `posix_spawn` can start a job as the job user,
+        without a costly fork.
+        """
         if not self.separate:
             yield
             return
@@ -47,29 +55,32 @@ class JobUser:
 
 @dataclass
 class WorkerSettings:
-    folder: str
-    jobs: str
-    tag: str
-    url: str
+    """Filled in when the agent starts, by `discovery.py` and `abilities.py`. The fork server gets a copy as JSON."""
+
+    folder: str  # The worker folder.
+    jobs: str  # The folder that holds each job's own folder, and the shared home and cache.
+    tag: str  # See `discovery.tag`.
+    url: str  # The server's.
     user: JobUser
     bash: str
-    environment: dict[str, str]
-    cgroups: dict[str, str]
-    own_environment: dict[str, str] = field(default_factory=dict, repr=False)  # For rclone and the engine.
-    image: str = ""  # The agent runs in a container of this image, which it has to itself.
-    borrowed: bool = False  # It runs in a pod or a Slurm job, whose owner may signal or kill any of its processes.
-    own_memory_group: str = ""
-    namespaces: bool = False
+    environment: dict[str, str]  # The variables that every job on the host starts with.
+    cgroups: dict[str, str]  # The agent's cgroup for each controller. Empty if limits cannot be enforced.
+    agent_environment: dict[str, str] = field(default_factory=dict, repr=False)  # For rclone and the engine.
+    image: str = ""  # Set if the agent itself runs in a container of this image, which no other agent shares.
+    # The worker is a pod or a Slurm job, so its cluster may signal or kill any of its processes.
+    externally_managed: bool = False
+    worker_memory_cgroup: str = ""  # Where to count OOM kills on such a worker, if jobs get no cgroups.
+    namespaces: bool = False  # Whether jobs can be given mount namespaces.
     engine: str = ""  # The path of `docker` or `podman`.
-    engine_kind: str = ""
-    memory: float = 0  # The worker's, in GiB.
+    engine_kind: str = ""  # `docker` or `podman`, whatever the program is called.
+    memory: float = 0  # The worker's memory, in GiB.
 
     def memory_limit(self, assignment: Assignment) -> float | None:
-        """A job that may go over its request may have all the worker's."""
+        """Returns the job's hard limit in GiB. A job with only a memory request may use all of the worker's memory."""
         return assignment.memory or (self.memory if assignment.memory_request else None)
 
     def oom_score(self, assignment: Assignment) -> int:
-        """An oom_score_adj with which the kernel too takes the process that is furthest over its job's request."""
+        """Returns an oom_score_adj that makes the kernel kill the process that is furthest over its job's request."""
         if assignment.memory_request is None:
             return 0
         return max(0, round(1000 * (1 - assignment.memory_request * 2**30 / MACHINE_MEMORY)))

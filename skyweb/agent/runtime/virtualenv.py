@@ -1,7 +1,7 @@
 """Gives each home a virtualenv, at no cost to jobs that never start Python.
 
-`python` and `pip` on a job's PATH are shims. The first call copies a template of a few small files to $SKYWEB_VENV,
-whose `bin` comes before them on the PATH.
+`python` and `pip` on a job's PATH are shims. The first call of a shim copies a small template to $SKYWEB_VENV. Later
+calls skip the shims, because that virtualenv's `bin` comes earlier on the PATH.
 """
 
 import hashlib
@@ -40,7 +40,7 @@ _PIP = '#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n'
 
 
 def prepare(folder: Path, user: JobUser, path: list[str]) -> list[str]:
-    """Returns the entries that go first on a job's PATH."""
+    """Creates the template and the shims in `folder`, and returns the entries that go first on a job's PATH."""
     for candidate in _candidates(path):
         try:
             probe = subprocess.run(
@@ -49,11 +49,11 @@ def prepare(folder: Path, user: JobUser, path: list[str]) -> list[str]:
             python, version, library, has_pip = os.fsdecode(probe.stdout).splitlines()
         except (OSError, ValueError, subprocess.SubprocessError):
             continue
-        # Named for its contents and never changed, since running jobs may be using an earlier one.
+        # The folder is named by a hash of its contents and never changed, since running jobs may be using an older one.
         folder /= hashlib.sha256(probe.stdout + (_SHIM + _PIP).encode()).hexdigest()[:12]
         if not (folder / "complete").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            _lay_out(folder, Path(python), version, None if has_pip == "True" else Path(library))
+            _create_template(folder, Path(python), version, None if has_pip == "True" else Path(library))
             (folder / "complete").touch()
         return [str(folder / "bin")]
     log.warning("There is no Python here that %s can run, so jobs get none.", user.name)
@@ -61,17 +61,18 @@ def prepare(folder: Path, user: JobUser, path: list[str]) -> list[str]:
 
 
 def _candidates(path: list[str]) -> Iterator[str]:
+    """Yields the Pythons to try: the agent's own, then those on `path` that are not in a virtualenv."""
     yield os.path.realpath(getattr(sys, "_base_executable", sys.executable))
     for entry in path:
         if not Path(entry, "../pyvenv.cfg").exists():
             yield f"{entry}/python3"
 
 
-def _lay_out(folder: Path, python: Path, version: str, library_without_pip: Path | None) -> None:
+def _create_template(folder: Path, python: Path, version: str, library_without_pip: Path | None) -> None:
     template, minor = folder / VIRTUALENV, version.rpartition(".")[0]
     packages = template / f"lib/python{minor}/site-packages"
-    for made in (packages, template / "bin", folder / "bin"):
-        made.mkdir(parents=True)
+    for subfolder in (packages, template / "bin", folder / "bin"):
+        subfolder.mkdir(parents=True)
     (template / "lib64").symlink_to("lib")
     config = f"home = {python.parent}\ninclude-system-site-packages = true\nversion = {version}\n"
     (template / "pyvenv.cfg").write_text(config)
@@ -88,16 +89,17 @@ def _lay_out(folder: Path, python: Path, version: str, library_without_pip: Path
 
 
 def _copy_pip(library: Path, destination: Path) -> None:
-    places = (
+    """Gives pip to a Python that lacks it, from a bundled wheel or else from the agent's own installation."""
+    wheel_folders = (
         library / "ensurepip/_bundled",
         Path("/usr/share/python-wheels"),
         Path(sysconfig.get_path("stdlib"), "ensurepip/_bundled"),
     )
-    if wheel := next((wheel for place in places for wheel in place.glob("pip-*.whl")), None):
+    if wheel := next((wheel for place in wheel_folders for wheel in place.glob("pip-*.whl")), None):
         with zipfile.ZipFile(wheel) as packed:
             packed.extractall(destination)
-    elif (own := importlib.util.find_spec("pip")) and own.origin:
-        shutil.copytree(Path(own.origin).parent, destination / "pip")
+    elif (own_pip := importlib.util.find_spec("pip")) and own_pip.origin:
+        shutil.copytree(Path(own_pip.origin).parent, destination / "pip")
     else:
         log.warning("This machine has no pip, so jobs cannot `pip install`. Install python3-pip or python3-venv.")
 

@@ -22,12 +22,12 @@ from skyweb.agent.system import commands, space
 from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
 
-ABANDON_GRACE = 5
+ABANDON_GRACE = 5  # Seconds. In a pod or a Slurm job, the job gets its whole grace period instead.
 _NEVER_STARTED = (Cause.LAUNCH_FAILED, Cause.NO_ROOM, Cause.BAD_FILES)
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
 
 
-class State(enum.Enum):
+class State(enum.IntEnum):
     """The supervisor's own phases. The server sees only the coarser `protocol.Phase`."""
 
     NEW = enum.auto()
@@ -72,10 +72,10 @@ class Execution:
         self.has_update = False  # The record or the log has changed since the agent was last notified.
         self.output, output_writer = os.pipe()
         os.set_blocking(self.output, False)
-        settings.user.give(output_writer)  # Otherwise the job could not open /dev/stdout.
+        settings.user.chown(output_writer)  # Otherwise the job could not open /dev/stdout.
         self.record = RecordWriter(folder, assignment, supervisor, resources.process)
         self._context = RuntimeContext(settings, assignment, Home(settings, assignment), output_writer, resources)
-        log_file = LogFile(folder.log(self.id), settings.tag, self.id)
+        log_file = LogFile(self.record.log_path, settings.tag, self.id)
         self._log = JobLog(log_file, assignment.secrets.values(), assignment.log_limit)
         self._data = DataProcess(self._context)
         self._runtime: Runtime | None = None  # Set once its `prepare` has begun without an error.
@@ -83,7 +83,7 @@ class Execution:
         self._hosts: dict[str, str] = {}
         self._is_waiting = False  # For the script or the preparation that the current state has started.
         self._time_limit_at: float | None = None
-        self._exit_code: int | None = None  # Of the latest script.
+        self._exit_code: int | None = None  # The latest script's exit code.
         self._ending: Ending | None = None  # Set from STOPPING on, and only by `_end`.
         self._is_abandoned = False
         self._advanced_at = 0.0
@@ -103,7 +103,7 @@ class Execution:
     def abandon(self, detail: str, trigger: Trigger) -> None:
         """Ends the job as lost, because its supervisor has to exit."""
         self._is_abandoned = True
-        grace = self._context.assignment.stop_grace if self._context.settings.borrowed else ABANDON_GRACE
+        grace = self._context.assignment.stop_grace if self._context.settings.externally_managed else ABANDON_GRACE
         self._end(Cause.VANISHED, detail, trigger, max_grace=grace)
         self._data.limit_grace(grace)
 
@@ -170,7 +170,7 @@ class Execution:
         return self._runtime is not None and self._runtime.may_handle_term
 
     def _move(self, state: State) -> None:
-        assert state in MOVES[self.state], f"{self.state} cannot move to {state}"
+        assert state in MOVES[self.state], f"{self.state.name} cannot move to {state.name}"
         self.state = state
 
     def _report(self, phase: Phase) -> None:
@@ -187,7 +187,7 @@ class Execution:
 
     def _prepare_runtime(self) -> None:
         self._move(State.PREPARING)
-        self._context.home.furnish()
+        self._context.home.create_workdir()
         self._context.home.set_hosts(self._hosts)
         runtime = create_runtime(self._context, self._data.binds, self._data.image_id)
         self._is_waiting = not runtime.prepare()
@@ -262,7 +262,7 @@ class Execution:
     def _on_script_exit(self, code: int, out_of_memory: bool) -> None:
         self._exit_code, self._is_waiting, limit = code, False, self._context.assignment.memory
         if code and out_of_memory:
-            self._end(Cause.OUT_OF_MEMORY, f"the limit is {limit:g} GiB" if limit else "the worker has no more")
+            self._end(Cause.OUT_OF_MEMORY, f"the limit is {limit:g} GiB" if limit else "the worker had none left")
         elif code or self.state == State.RUNNING:
             self._end(Cause.EXITED)
 
@@ -270,7 +270,8 @@ class Execution:
         if not detail:  # The data process got SIGTERM, and lost nothing.
             self._end(Cause.VANISHED)
             return
-        if self._ending and self._phase > Phase.ASSIGNED:  # The earlier cause may stand, so the log must tell of this.
+        # The earlier cause may stand, so note the failure in the log.
+        if self._ending and self._phase > Phase.ASSIGNED:
             self._drain_output()
             os.write(self._context.output, f"[skyweb: {detail}]\n".encode(errors="replace")[:4096])
         self._end(Cause.VANISHED if self._is_abandoned else cause, self._log.masked(detail), Trigger.DATA_FAILURE)

@@ -1,8 +1,9 @@
 """The small process that forks supervisors, so that no job waits for an interpreter to start.
 
-Its standard input is a socket, which brings a listening socket for each supervisor wanted, and takes this
-process's id back. It leaves when its agent and all its supervisors have gone. Everything is imported now: an update may
-delete the bundle that it came from.
+Its stdin is a socket to the agent. The fork server writes its pid there, and the agent sends a name and a listening
+socket for each supervisor that it wants. The fork server exits once its agent and all its supervisors have gone.
+
+All of skyweb that a supervisor needs must be imported at the start, because an update may delete this version's code.
 """
 
 import contextlib
@@ -28,12 +29,12 @@ def main() -> None:
     lock = os.open(Folder(Path(settings.folder)).supervisors_lock, os.O_RDONLY | os.O_CREAT, 0o600)
     fcntl.flock(lock, fcntl.LOCK_SH)
     if os.fork():
-        os._exit(0)  # Nobody's child, so it does not matter how the agent ends.
+        os._exit(0)  # Detach from the agent, so that the fork server is unaffected by how the agent ends.
     with contextlib.suppress(OSError):
         os.write(0, b"%d" % os.getpid())
     os.umask(0o022)
     processes.become_subreaper()
-    protocol.build(protocol.Assignment, {"id": 0})  # Once, and not in each supervisor.
+    protocol.build(protocol.Assignment, {"id": 0})  # Fills the cache of builders here, so that supervisors inherit it.
     gc.freeze()
     processes.trim_memory()
     _serve(settings, socket.socket(fileno=0))
@@ -49,12 +50,13 @@ def _serve(settings: WorkerSettings, agent: socket.socket) -> None:
         if agent.fileno() in ready:
             try:
                 name, descriptors, _, _ = socket.recv_fds(agent, SUPERVISOR_NAME_SIZE, 1)
-            except ConnectionResetError:  # The agent has gone without reading the id.
+            except ConnectionResetError:  # The agent exited without reading our pid.
                 name, descriptors = b"", []
             if not name:
                 sources.remove(agent.fileno())
             for listener in descriptors:
-                with contextlib.suppress(OSError):  # The agent sees the socket close, and fails the launch.
+                # If the fork fails, the agent sees the socket close and fails the job.
+                with contextlib.suppress(OSError):
                     supervisors.add(os.fork() or _supervise(settings, name.decode(), listener, signals))
                 os.close(listener)
         if SHUTDOWN_SIGNALS.intersection(signals.take()) and agent.fileno() in sources:
@@ -66,6 +68,7 @@ def _serve(settings: WorkerSettings, agent: socket.socket) -> None:
 
 
 def _supervise(settings: WorkerSettings, name: str, listener: int, inherited: Signals) -> int:
+    """Runs a supervisor in a newly forked child. Never returns."""
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -79,7 +82,7 @@ def _supervise(settings: WorkerSettings, name: str, listener: int, inherited: Si
 
 
 def _reap(supervisors: set[int]) -> bool:
-    """Returns whether a supervisor has died with its work undone."""
+    """Reaps children, and returns whether a supervisor has crashed or been killed."""
     crashed = False
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -89,7 +92,7 @@ def _reap(supervisors: set[int]) -> bool:
 
 
 def _kill_orphans(supervisors: set[int]) -> bool:
-    """A dead supervisor's processes fall to this one."""
+    """Kills the processes of dead supervisors, which this subreaper has inherited. Returns whether there were any."""
     others = [process for process in processes.snapshot() if process.pid not in supervisors]
     orphans = processes.descendants(others, [os.getpid()])
     return sum(processes.send(orphan.pid, signal.SIGKILL) for orphan in orphans) > 0

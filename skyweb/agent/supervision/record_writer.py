@@ -18,8 +18,8 @@ class RecordWriter:
         self._record = Record(self.observation, supervisor, assignment.gpus, os.getpid(), assignment.memory_request)
         self._record.answers_pings, self._record.written_before = True, process.bytes_written()
         self._process = process
-        self._paths = [folder.log(assignment.id), folder.state(assignment.id)]
-        self._descriptor = os.open(folder.state(assignment.id), os.O_WRONLY)
+        self.log_path, self._path = folder.log(assignment.id), folder.state(assignment.id)
+        self._descriptor = os.open(self._path, os.O_WRONLY)
 
     @property
     def has_early_result(self) -> bool:
@@ -45,7 +45,7 @@ class RecordWriter:
 
     def sync(self) -> None:
         """Makes the record and the log survive a power cut."""
-        sync(self._paths)
+        sync([self.log_path, self._path])
 
     def is_deleted(self) -> bool:
         return os.fstat(self._descriptor).st_nlink == 0

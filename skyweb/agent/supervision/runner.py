@@ -1,4 +1,4 @@
-"""Runs allocations as real processes, and takes over those that an earlier agent left."""
+"""The agent's runner: starts allocations under supervisors, tracks them, and adopts those of an earlier agent."""
 
 import asyncio
 import logging
@@ -22,15 +22,17 @@ from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
 
 log = logging.getLogger(__name__)
 
-Observer = Callable[[Observation, int], None]  # Takes the log's size too.
-REMOVAL_DELAY = 1
-SYNC_DELAY = 1  # The server has most results sooner, and those need no sync of their own.
+Observer = Callable[[Observation, int], None]  # Called with each new observation and the size of the log.
+REMOVAL_DELAY = 1  # Seconds, so that the files of many short jobs are removed in one batch.
+SYNC_DELAY = 1  # Seconds. The server confirms most results sooner, and those never need a sync.
 CHECK_INTERVAL = 2
-LAST_OUTPUT = 1 << 14
+LOG_TAIL_BYTES = 1 << 14
 
 
 @dataclass
-class _Live:
+class _LiveAllocation:
+    """An allocation whose end has not been passed to its observer yet."""
+
     id: int
     observer: Observer
     want: Want = Want.SETUP
@@ -39,7 +41,7 @@ class _Live:
     fetching: asyncio.Task[None] | None = None
     connection: SupervisorConnection | None = None
     record: Record | None = None
-    is_ending: bool = False  # Its processes are gone.
+    is_ending: bool = False  # Its supervisor has finished or died, and the runner is completing its end.
 
 
 class ProcessRunner:
@@ -50,27 +52,32 @@ class ProcessRunner:
         self._folder, self._settings, self._uploads, self._observer = folder, settings, uploads, observer
         self._outputs = outputs
         self._supervisors = SupervisorPool(folder, settings)
-        self._live: dict[int, _Live] = {}
+        self._live: dict[int, _LiveAllocation] = {}
         self._forgotten: list[int] = []
         self._removing: asyncio.Task[None] | None = None
-        self._unsynced: set[int] = set()  # Results that only this worker has.
+        # Ended allocations that are neither synced to disk nor confirmed by the server.
+        self._unsynced: set[int] = set()
         self._syncing: asyncio.Task[None] | None = None
-        self.disks = DiskWatchdog(folder, settings, self._supervised, self._kill)
+        self.disks = DiskWatchdog(folder, settings, self._supervised_records, self._kill)
 
     def adopt(self) -> None:
-        """Call it first. It also starts the watchdogs."""
+        """Takes over the allocations in the worker folder, removes leftovers, and starts the watchdogs.
+
+        Call it first.
+        """
         for allocation in self._folder.claimed():
-            record = self._folder.read(allocation) or self._folder.read(allocation)  # Twice, in case of a write.
+            # A read fails if it overlaps a write, so try twice.
+            record = self._folder.read(allocation) or self._folder.read(allocation)
             unended = record and record.observation.phase != Phase.ENDED
             connection = self._supervisors.adopt(record.supervisor) if record and unended else None
             record = self._folder.read(allocation) or record
             unwritten = not read_range(self._folder.state(allocation), 0, 1)
             if unwritten or (record and record.observation.phase == Phase.ASSIGNED and not connection):
-                remove(self._paths(allocation))  # No script was started, so the server may send it again.
+                remove(self._paths_to_remove(allocation))  # No script was started, so the server may send it again.
                 continue
-            live = self._add(_Live(allocation, self._observer, record=record))
+            live = self._add(_LiveAllocation(allocation, self._observer, record=record))
             self._observer(Observation(allocation, Phase.ASSIGNED), 0)
-            self._watch(live, connection)
+            self._set_connection(live, connection)
             self._outputs.watch(allocation)
             self._refresh(live)
         claimed = {str(allocation) for allocation in self._folder.claimed()}
@@ -79,14 +86,14 @@ class ProcessRunner:
         cgroups.sweep(self._settings.cgroups, self._settings.tag)
         self._sweep_containers()
         background.start(self.disks.watch(self.busy, self._uploads.evict))
-        background.start(memory.watch(self._settings.memory, self.busy, self._supervised, self._kill))
+        background.start(memory.watch(self._settings.memory, self.busy, self._supervised_records, self._kill))
         background.start(self._check_supervisors())
 
     def start(
         self, assignment: Assignment, want: Want, hosts: dict[str, str], observer: Observer | None = None
     ) -> None:
         digests = assignment.digests
-        live = self._add(_Live(assignment.id, observer or self._observer, want, hosts, digests))
+        live = self._add(_LiveAllocation(assignment.id, observer or self._observer, want, hosts, digests))
         if digests or assignment.restore_output:
             self._uploads.hold(digests)
             live.fetching = background.start(self._fetch(live, assignment))
@@ -94,43 +101,47 @@ class ProcessRunner:
             self._launch(live, assignment)
 
     def update_want(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
+        """Passes on what the server now wants of an allocation, and its group's addresses."""
         if not (live := self._live.get(allocation)):
             return
         live.want, live.hosts = want, hosts
         if live.connection:
-            _order(live)
+            _send_state(live)
         elif live.fetching and want == Want.STOP:
             live.fetching.cancel()
             self._end_unstarted(live, Cause.STOPPED, "")
 
     def read_log(self, allocation: int, offset: int, size: int) -> bytes:
-        return self._log(allocation).read(offset, size)
+        return self._log_file(allocation).read(offset, size)
 
     def forget(self, allocation: int) -> None:
+        """Schedules the removal of an ended allocation's files, once the server has its result and its log."""
         self._unsynced.discard(allocation)
         self._forgotten.append(allocation)
         if not self._removing or self._removing.done():
             self._removing = background.start(self._remove_forgotten())
 
     def running(self) -> list[Record]:
-        return [record for record in self._supervised() if record.observation.phase in (Phase.SETUP, Phase.RUNNING)]
+        """Returns the records of the allocations whose `setup` or `run` is running."""
+        records = self._supervised_records()
+        return [record for record in records if record.observation.phase in (Phase.SETUP, Phase.RUNNING)]
 
     def close(self) -> None:
-        """Leaves every job running."""
+        """Disconnects from the supervisors. Their jobs keep running."""
         self._supervisors.close()
         for live in self._live.values():
             if live.connection:
                 live.connection.close()
 
-    def _supervised(self) -> list[Record]:
-        """Of the allocations that have processes, but for health checks."""
+    def _supervised_records(self) -> list[Record]:
+        """Returns the records of the allocations that have a supervisor, except health checks (negative ids)."""
         alive = [live for live in self._live.values() if live.connection and live.id > 0 and not live.is_ending]
         return [live.record for live in alive if live.record]
 
     def _kill(self, allocation: int, cause: Cause, detail: str) -> None:
         if live := self._live.get(allocation):
-            live.want = Want.STOP  # Which is all that a supervisor from before an update may understand.
-            _order(live, kill=[cause, detail])
+            live.want = Want.STOP  # An older supervisor may not understand `kill`, but it will stop the job.
+            _send_state(live, kill=[cause, detail])
 
     async def _check_supervisors(self) -> None:
         while await self.busy.wait():
@@ -138,19 +149,20 @@ class ProcessRunner:
             self._supervisors.resume_fork_server()
             for live in list(self._live.values()):
                 if live.connection:
-                    self._refresh(live)  # It may have been stopped before it could say what it had written.
+                    self._refresh(live)  # The supervisor may have been suspended before it could notify us.
                 if live.connection and not live.is_ending:
                     live.connection.check(bool(live.record and live.record.answers_pings))
 
-    def _log(self, allocation: int) -> LogFile:
+    def _log_file(self, allocation: int) -> LogFile:
         return LogFile(self._folder.log(allocation), self._settings.tag, allocation)
 
-    def _add(self, live: _Live) -> _Live:
+    def _add(self, live: _LiveAllocation) -> _LiveAllocation:
         self._live[live.id] = live
         self.busy.set()
         return live
 
-    async def _fetch(self, live: _Live, assignment: Assignment) -> None:
+    async def _fetch(self, live: _LiveAllocation, assignment: Assignment) -> None:
+        """Downloads the allocation's uploads and its earlier output, and then launches it."""
         try:
             for digest in live.digests:
                 await self._uploads.fetch(digest)
@@ -165,25 +177,26 @@ class ProcessRunner:
             live.fetching = None
             self._launch(live, assignment)
 
-    def _launch(self, live: _Live, assignment: Assignment) -> None:
+    def _launch(self, live: _LiveAllocation, assignment: Assignment) -> None:
         try:
             connection = self._supervisors.acquire()
-            self._watch(live, connection)
+            self._set_connection(live, connection)
             live.record = Record(Observation(live.id, Phase.ASSIGNED), connection.name, assignment.gpus)
             self._folder.claim(live.record)
         except OSError as error:
             cause = space.cause_of_failed_start(error, self._settings.folder)
             self._end_unstarted(live, cause, f"cannot start the job: {error}")
         else:
-            _order(live, assignment=assignment)
+            _send_state(live, assignment=assignment)
             self._outputs.watch(live.id, assignment.save_interval)
 
-    def _watch(self, live: _Live, connection: SupervisorConnection | None) -> None:
+    def _set_connection(self, live: _LiveAllocation, connection: SupervisorConnection | None) -> None:
         live.connection = connection
         if connection:
-            connection.on_nudge = lambda: self._refresh(live)
+            connection.on_notify = lambda: self._refresh(live)
 
-    def _refresh(self, live: _Live) -> None:
+    def _refresh(self, live: _LiveAllocation) -> None:
+        """Reads the allocation's record, and reports its progress or begins to handle its end."""
         if live.is_ending:
             return
         record = live.record = self._folder.read(live.id) or live.record
@@ -191,24 +204,25 @@ class ProcessRunner:
             live.connection.pid = record.pid or live.connection.pid
         if record and record.observation.phase == Phase.ENDED:
             live.is_ending, end = True, record.observation
-            if self.disks.may_explain(end, lambda: self._last_output(live.id)):
+            if self.disks.may_explain(end, lambda: self._log_tail(live.id)):
                 background.start(self._end_on_full_disk(live, end))
             else:
                 self._save_and_end(live, end)
         elif not live.connection or live.connection.closed:
             live.is_ending = True
-            background.start(self._bury(live))
+            background.start(self._handle_dead_supervisor(live))
         elif record:
-            live.observer(record.observation, self._log(live.id).size())
+            live.observer(record.observation, self._log_file(live.id).size())
 
-    async def _end_on_full_disk(self, live: _Live, end: Observation) -> None:
+    async def _end_on_full_disk(self, live: _LiveAllocation, end: Observation) -> None:
         self._save_and_end(live, await self.disks.explain(end))
 
-    def _last_output(self, allocation: int) -> str:
-        file = self._log(allocation)
-        return file.read(max(0, file.size() - LAST_OUTPUT), LAST_OUTPUT).decode(errors="replace")
+    def _log_tail(self, allocation: int) -> str:
+        file = self._log_file(allocation)
+        return file.read(max(0, file.size() - LOG_TAIL_BYTES), LOG_TAIL_BYTES).decode(errors="replace")
 
-    def _save_and_end(self, live: _Live, end: Observation) -> None:
+    def _save_and_end(self, live: _LiveAllocation, end: Observation) -> None:
+        """Saves the allocation's output to the server, and then reports its end."""
         if end.started_at:
             self._unsynced.add(live.id)
             if not self._syncing or self._syncing.done():
@@ -216,15 +230,15 @@ class ProcessRunner:
         self._outputs.finish(end, lambda saved: self._end(live, saved))
 
     async def _sync_results(self) -> None:
-        """A finished job must not run again after a power cut, however long the server is away."""
+        """Syncs the results that the server lacks to disk, so that a finished job is not rerun after a power cut."""
         while earlier := set(self._unsynced):
             await asyncio.sleep(SYNC_DELAY)
             due, self._unsynced = earlier & self._unsynced, self._unsynced - earlier
-            if files := [path for one in due for path in (self._folder.log(one), self._folder.state(one))]:
+            if files := [*map(self._folder.log, due), *map(self._folder.state, due)]:
                 await background.in_thread(sync, files)
 
-    async def _bury(self, live: _Live) -> None:
-        """Its supervisor is gone before it could finish."""
+    async def _handle_dead_supervisor(self, live: _LiveAllocation) -> None:
+        """Kills the job's remaining processes, and reports the job as lost unless its record has an early result."""
         await background.in_thread(processes.kill_marked, [home.process_marker(self._settings.jobs, live.id)])
         await background.in_thread(self._sweep_containers)
         cgroups.sweep(self._settings.cgroups, self._settings.tag)
@@ -240,14 +254,14 @@ class ProcessRunner:
         def supervised() -> list[int]:
             return [live.id for live in list(self._live.values()) if live.connection and not live.connection.closed]
 
-        images.sweep(self._settings.jobs, self._settings.tag, supervised)
+        images.remove_leftovers(self._settings.jobs, self._settings.tag, supervised)
 
-    def _end_unstarted(self, live: _Live, cause: Cause, detail: str) -> None:
+    def _end_unstarted(self, live: _LiveAllocation, cause: Cause, detail: str) -> None:
         if cause in (Cause.LAUNCH_FAILED, Cause.NO_ROOM):
             log.warning("Allocation %s: %s", live.id, detail)
         self._end(live, Observation(live.id, Phase.ENDED, None, time.time(), cause, True, detail=detail[:MAX_DETAIL]))
 
-    def _end(self, live: _Live, observation: Observation) -> None:
+    def _end(self, live: _LiveAllocation, observation: Observation) -> None:
         del self._live[live.id]
         self._outputs.unwatch(live.id)
         if not self._live:
@@ -256,25 +270,26 @@ class ProcessRunner:
             self._supervisors.release(live.connection)
         if live.digests:
             self._uploads.release(live.digests)
-        live.observer(observation, self._log(live.id).size())
+        live.observer(observation, self._log_file(live.id).size())
 
     async def _remove_forgotten(self) -> None:
         while self._forgotten:
             await asyncio.sleep(REMOVAL_DELAY)
             batch, self._forgotten = self._forgotten, []
-            await background.in_thread(remove, [path for allocation in batch for path in self._paths(allocation)])
+            paths = [path for allocation in batch for path in self._paths_to_remove(allocation)]
+            await background.in_thread(remove, paths)
 
-    def _paths(self, allocation: int) -> list[str]:
-        """The record comes last, so that an interrupted removal is taken up again."""
+    def _paths_to_remove(self, allocation: int) -> list[str]:
+        """The record comes last, so that the next agent finds it and completes an interrupted removal."""
         folders = [f"{self._settings.jobs}/{allocation}", secrets_folder(self._settings.tag, allocation)]
         return [
             *folders,
-            self._log(allocation).overflow_path,
+            self._log_file(allocation).overflow_path,
             self._folder.log(allocation),
             self._folder.state(allocation),
         ]
 
 
-def _order(live: _Live, **more: Any) -> None:
+def _send_state(live: _LiveAllocation, **extra_fields: Any) -> None:
     if live.connection:
-        live.connection.send({"id": live.id, "want": live.want, "hosts": live.hosts, **more})
+        live.connection.send({"id": live.id, "want": live.want, "hosts": live.hosts, **extra_fields})

@@ -1,13 +1,14 @@
-"""A process that runs one job at a time, and outlives the agent.
+"""The supervisor: a process that runs one allocation at a time, and outlives the agent.
 
-The agent connects to its socket and sends lines of JSON, which a later version of the agent must still send:
+The agent connects to the supervisor's socket and sends lines of JSON. A supervisor can outlive an update of the agent,
+so later versions must keep this format:
 
-    {"id": 7, "want": 2, "hosts": {}}     with "assignment" as well to start it
-                                          with "kill": [CAUSE, DETAIL] to end it with no grace period
-    {"quit": true}                        stop the job soon, as lost
-    {"ping": true}                        answer; only if its record says that it can
+    {"id": 7, "want": 2, "hosts": {}}     what the server wants; with "assignment" as well, start the job
+                                          with "kill": [CAUSE, DETAIL], end the job with no grace period
+    {"quit": true}                        end the job as lost, and exit
+    {"ping": true}                        send a notification; only for a record that has `answers_pings`
 
-Back go single bytes, which only say that the allocation's record or log may have changed.
+The supervisor sends back notifications: single bytes, which mean that the allocation's record or log may have changed.
 """
 
 import contextlib
@@ -27,13 +28,14 @@ from skyweb.agent.supervision.execution import Execution, State
 from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Assignment, Cause, Want, build
 
-NUDGE_DELAY = 0.02  # Gathers lines of output, and spares the server every phase but the last of a very short job.
-ORPHAN_CHECK = 5
+# Seconds to delay a notification. This batches output, and lets a very short job report only its end.
+NOTIFY_DELAY = 0.02
+FOLDER_CHECK_INTERVAL = 5  # With no agent connected, how often to check whether the worker folder was deleted.
 SHUTDOWN_SIGNALS = {signal.SIGTERM, signal.SIGHUP}  # systemd sends both to a login session.
 
 
 class Signals:
-    """Turns signals into something to wait for beside other descriptors."""
+    """Makes `descriptor` readable when a signal arrives, so that `select` can wait for signals."""
 
     def __init__(self) -> None:
         self.descriptor, self._writer = os.pipe()
@@ -45,6 +47,7 @@ class Signals:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     def take(self) -> bytes:
+        """Returns the numbers of the signals that have arrived, one in each byte."""
         try:
             return os.read(self.descriptor, 4096)
         except BlockingIOError:
@@ -65,11 +68,12 @@ class Supervisor:
         self._agent: socket.socket | None = listener.accept()[0]
         self._unread = bytearray()
         self._job: Execution | None = None
-        self._nudge_at: float | None = None
-        self._leaving = False
+        self._notify_at: float | None = None
+        self._is_exiting = False
 
     def serve(self) -> None:
-        while self._job or (self._agent and not self._leaving):
+        """Runs jobs until there is none left, and the agent has disconnected or the supervisor was told to exit."""
+        while self._job or (self._agent and not self._is_exiting):
             self._wait()
             if self._job:
                 self._advance(self._job)
@@ -77,22 +81,23 @@ class Supervisor:
         self._resources.close()
 
     def _wait(self) -> None:
-        job, line = self._job, self._agent or self._listener
-        sources = [self._signals.descriptor, line.fileno(), *([job.output, *job.descriptors] if job else [])]
+        """Sleeps until the next event or deadline, and handles signals, output and messages."""
+        job, sock = self._job, self._agent or self._listener
+        sources = [self._signals.descriptor, sock.fileno(), *([job.output, *job.descriptors] if job else [])]
         now = time.monotonic()
-        deadlines = [self._nudge_at, job and job.deadline(), None if self._agent else now + ORPHAN_CHECK]
+        deadlines = [self._notify_at, job and job.deadline(), None if self._agent else now + FOLDER_CHECK_INTERVAL]
         timeout = min((min(max(0, deadline - now), 3600) for deadline in deadlines if deadline), default=None)
         ready = select.select(sources, [], [], timeout)[0]
         if self._signals.descriptor in ready and SHUTDOWN_SIGNALS.intersection(self._signals.take()):
-            self._leave("its machine is shutting down, or its supervisor was told to end", Trigger.SHUTDOWN_SIGNAL)
+            self._begin_exit("its machine is shutting down, or its supervisor was told to end", Trigger.SHUTDOWN_SIGNAL)
         if job and job.output in ready:
             job.read_output()
-        if line.fileno() in ready:
-            self._listen()
+        if sock.fileno() in ready:
+            self._read_agent()
         elif job and not self._agent and job.record.is_deleted():
-            self._leave("the agent's folder was deleted")
+            self._begin_exit("the agent's folder was deleted")
 
-    def _listen(self) -> None:
+    def _read_agent(self) -> None:
         if not self._agent:
             self._agent = self._listener.accept()[0]
             return
@@ -107,26 +112,26 @@ class Supervisor:
         elif b"\n" in data:
             *lines, self._unread = self._unread.split(b"\n")
             for line in lines:
-                self._obey(json.loads(line))
+                self._handle_message(json.loads(line))
 
-    def _obey(self, order: dict[str, Any]) -> None:
-        if order.get("quit"):
-            self._leave("the worker was stopped")
+    def _handle_message(self, message: dict[str, Any]) -> None:
+        if message.get("quit"):
+            self._begin_exit("the worker was stopped")
             return
-        if order.get("ping"):
+        if message.get("ping"):
             if self._job:
                 self._job.has_update = True
             return
-        if fields := order.get("assignment"):
+        if fields := message.get("assignment"):
             assignment = build(Assignment, fields)
             self._job = Execution(self._settings, self._folder, assignment, self._name, self._resources)
-        if self._job and self._job.id == order["id"]:
-            if kill := order.get("kill"):
+        if self._job and self._job.id == message["id"]:
+            if kill := message.get("kill"):
                 self._job.kill(Cause(kill[0]), kill[1])
-            self._job.update_want(Want(order["want"]), order["hosts"])
+            self._job.update_want(Want(message["want"]), message["hosts"])
 
-    def _leave(self, detail: str, trigger: Trigger = Trigger.WORKER_STOPPED) -> None:
-        self._leaving = True
+    def _begin_exit(self, detail: str, trigger: Trigger = Trigger.WORKER_STOPPED) -> None:
+        self._is_exiting = True
         if self._job:
             self._job.abandon(detail, trigger)
 
@@ -134,13 +139,13 @@ class Supervisor:
         job.advance()
         now = time.monotonic()
         if job.state == State.ENDED:
-            self._job, self._nudge_at = None, now
-            if self._leaving or not self._agent:
+            self._job, self._notify_at = None, now
+            if self._is_exiting or not self._agent:
                 job.record.sync()
-        elif job.has_update and not self._nudge_at:
-            self._nudge_at = now + NUDGE_DELAY
-        if self._nudge_at and self._nudge_at <= now:
-            self._nudge_at, job.has_update = None, False
+        elif job.has_update and not self._notify_at:
+            self._notify_at = now + NOTIFY_DELAY
+        if self._notify_at and self._notify_at <= now:
+            self._notify_at, job.has_update = None, False
             if self._agent:
-                with contextlib.suppress(OSError):  # It has nudges unread, or is gone.
+                with contextlib.suppress(OSError):  # The agent has unread notifications already, or is gone.
                     self._agent.send(b"!", socket.MSG_DONTWAIT)

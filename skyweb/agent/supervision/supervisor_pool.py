@@ -1,4 +1,4 @@
-"""The agent's end of its supervisors: getting one, talking to it, and letting it go."""
+"""The agent's connections to its supervisors, and its pool of idle supervisors."""
 
 import asyncio
 import contextlib
@@ -19,8 +19,8 @@ from skyweb.agent.system.folder import SUPERVISOR_NAME_SIZE, Folder
 
 log = logging.getLogger(__name__)
 
-IDLE_SECONDS = 3
-HUNG_AFTER = 60  # Checks in a row that a supervisor leaves unanswered.
+IDLE_SECONDS = 3  # How long an idle supervisor is kept for the next job.
+MAX_UNANSWERED_CHECKS = 60  # A supervisor that is silent for more checks in a row is killed.
 SEND_TIMEOUT = 30
 
 _START_FORK_SERVER = (
@@ -29,35 +29,38 @@ _START_FORK_SERVER = (
 
 
 class SupervisorConnection:
-    """A connection to one supervisor. Closing it lets the supervisor leave once it has no job."""
+    """A connection to one supervisor. Once it is closed, the supervisor exits as soon as it has no job."""
 
     def __init__(self, name: str, sock: socket.socket, reusable: bool) -> None:
         self.name, self.reusable = name, reusable
-        self.on_nudge: Callable[[], None] | None = None
+        self.on_notify: Callable[[], None] | None = None
         self.closed = False
         self.idle_since = 0.0
-        self.pid = 0  # Known once it has written a record.
-        self._unanswered = 0  # Checks since it last said anything.
+        self.pid = 0  # The supervisor's pid, known once it has written a record.
+        self._unanswered = 0  # The number of checks since the supervisor's last notification.
         self._sock = sock
         sock.settimeout(SEND_TIMEOUT)
         asyncio.get_running_loop().add_reader(sock.fileno(), self._read)
 
-    def send(self, order: dict[str, Any]) -> None:
-        with contextlib.suppress(OSError):  # If it is dead, `_read` is about to find out.
-            self._sock.sendall(json.dumps(order, default=vars).encode() + b"\n")
+    def send(self, message: dict[str, Any]) -> None:
+        with contextlib.suppress(OSError):  # If the supervisor is dead, `_read` will notice.
+            self._sock.sendall(json.dumps(message, default=vars).encode() + b"\n")
 
     def check(self, answers_pings: bool) -> None:
-        """A supervisor that has been stopped goes on, and says how its job really ended. One that hangs is killed."""
+        """Resumes the supervisor if SIGSTOP has suspended it, so that its job's result is not lost.
+
+        Kills it if it hangs.
+        """
         if self.closed or not self.pid:
             return
         if processes.resume(self.pid):
-            log.warning("Supervisor %s had been stopped, and now goes on.", self.pid)
+            log.warning("Supervisor %s was suspended by a signal, and has been resumed.", self.pid)
         if answers_pings:
             self._unanswered += 1
             if self._unanswered == 1:
                 self.send({"ping": True})
-            elif self._unanswered > HUNG_AFTER:
-                log.warning("Supervisor %s does not answer, and is killed.", self.pid)
+            elif self._unanswered > MAX_UNANSWERED_CHECKS:
+                log.warning("Supervisor %s does not answer. Killing it.", self.pid)
                 processes.send(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
@@ -74,18 +77,22 @@ class SupervisorConnection:
         self._unanswered = 0
         if not alive:
             self.close()
-        if self.on_nudge:
-            self.on_nudge()
+        if self.on_notify:
+            self.on_notify()
 
 
 class SupervisorPool:
     def __init__(self, folder: Folder, settings: WorkerSettings) -> None:
         self._folder, self._settings = folder, settings
         self._idle: list[SupervisorConnection] = []
-        self._dismissal: asyncio.TimerHandle | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
         self._fork_server = self._start_fork_server()
 
     def acquire(self) -> SupervisorConnection:
+        """Returns an idle supervisor, or asks the fork server for a new one.
+
+        Restarts the fork server if it has died.
+        """
         while self._idle:
             if not (connection := self._idle.pop()).closed:
                 return connection
@@ -102,11 +109,14 @@ class SupervisorPool:
         return SupervisorConnection(name, sock, reusable=True)
 
     def adopt(self, name: str) -> SupervisorConnection | None:
+        """Connects to a supervisor that an earlier agent started. Returns None if it is dead."""
         sock = self._folder.connect(name)
-        return SupervisorConnection(name, sock, reusable=False) if sock else None  # It may be of an older version.
+        # It may run an older version of the code, so it gets no further job.
+        return SupervisorConnection(name, sock, reusable=False) if sock else None
 
     def release(self, connection: SupervisorConnection) -> None:
-        connection.on_nudge = None
+        """Takes back a supervisor whose job has ended."""
+        connection.on_notify = None
         if connection.closed or not connection.reusable:
             connection.close()
             (self._folder.supervisors / connection.name).unlink(missing_ok=True)
@@ -114,10 +124,10 @@ class SupervisorPool:
         loop = asyncio.get_running_loop()
         connection.idle_since = loop.time()
         self._idle.append(connection)
-        self._dismissal = self._dismissal or loop.call_later(IDLE_SECONDS, self._dismiss)
+        self._idle_timer = self._idle_timer or loop.call_later(IDLE_SECONDS, self._close_idle)
 
     def resume_fork_server(self) -> None:
-        """If it has been stopped, the supervisors that were asked of it do not come."""
+        """Resumes the fork server if SIGSTOP has suspended it, since no new supervisor can start until then."""
         with contextlib.suppress(OSError, ValueError):
             processes.resume(int(self._fork_server.recv(16, socket.MSG_PEEK | socket.MSG_DONTWAIT)))
 
@@ -126,20 +136,20 @@ class SupervisorPool:
         while self._idle:
             self._idle.pop().close()
 
-    def _dismiss(self) -> None:
+    def _close_idle(self) -> None:
         loop = asyncio.get_running_loop()
         while self._idle and self._idle[0].idle_since <= loop.time() - IDLE_SECONDS:
             self._idle.pop(0).close()
         due = self._idle[0].idle_since + IDLE_SECONDS if self._idle else None
-        self._dismissal = loop.call_at(due, self._dismiss) if due else None
+        self._idle_timer = loop.call_at(due, self._close_idle) if due else None
 
     def _start_fork_server(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         errors = os.open(self._folder.supervisors_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        code = Path(__file__).parents[3]  # A folder, or the bundle.
+        import_path = Path(__file__).parents[3]  # A folder, or the bundle.
         with theirs, open(errors, "wb") as error_log:
             started = subprocess.run(
-                [sys.executable, "-IS", "-Xutf8", "-c", _START_FORK_SERVER, code, self._folder.path],
+                [sys.executable, "-IS", "-Xutf8", "-c", _START_FORK_SERVER, import_path, self._folder.path],
                 stdin=theirs.fileno(),
                 stdout=error_log,
                 stderr=error_log,

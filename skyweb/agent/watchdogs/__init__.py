@@ -1,0 +1,1 @@
+"""Tasks in the agent that stop a job before it uses up the worker's disk or memory."""

@@ -1,4 +1,4 @@
-"""Stops the job that is filling a disk, before its neighbours' writes fail. It needs no root and no quotas."""
+"""Stops the job that is filling a disk, before other jobs' writes fail. It needs neither root nor quotas."""
 
 import asyncio
 import contextlib
@@ -19,18 +19,22 @@ from skyweb.protocol import Cause, Observation, Phase
 
 log = logging.getLogger(__name__)
 
-FASTEST_WRITE = 4 << 30  # Bytes a second. The next look comes before a job this fast could reach the low mark.
-SHORTEST_PAUSE, LONGEST_PAUSE = 0.05, 5
+# Bytes a second. The next check comes before a job writing this fast could reach the low mark.
+MAX_WRITE_RATE = 4 << 30
+MIN_INTERVAL, MAX_INTERVAL = 0.05, 5
 MAX_RESERVE = 32 << 20
-STEP = 0.25  # Jobs are measured, which walks their files, whenever the free space has changed by this share.
-REST = 4  # After that, not again for so many times as long as it took, unless the disk is low.
-FAILS_WITHIN = 60  # Seconds from a full disk to the end of a job that it has made fail.
-FULL_FOR = 3  # After so many seconds the worker says that its disk is full.
-CLOCK_TICK = 0.01  # Files' times lag the clock.
+# Measuring jobs means walking their files, so it is done only when the free space changes by this share.
+MEASURE_AFTER_CHANGE = 0.25
+COOLDOWN_FACTOR = 4  # Unless the disk is low, the next measurement waits this many times as long as the last one took.
+FAILURE_WINDOW = 60  # A failure may be due to a full disk if the job ends within this many seconds of it.
+REPORT_FULL_AFTER = 3  # Seconds for which a disk must be full before the worker reports a problem.
+CLOCK_TICK = 0.01  # File timestamps can lag the clock by this many seconds.
 
 
 @dataclass
-class _Blame:
+class _Culprit:
+    """The job that was last stopped for filling a disk."""
+
     allocation: int
     detail: str
     at: float
@@ -39,10 +43,10 @@ class _Blame:
 @dataclass
 class _Disk:
     path: str
-    history: list[Usage] = field(default_factory=list)  # Each has less free space than the one before.
-    rests_until: float = 0
+    history: list[Usage] = field(default_factory=list)  # Measurements, each with less free space than the one before.
+    cooldown_until: float = 0
     full_at: float = 0  # The last time that it was seen full.
-    blame: _Blame | None = None
+    culprit: _Culprit | None = None
 
 
 class DiskWatchdog:
@@ -53,7 +57,7 @@ class DiskWatchdog:
         supervised: Callable[[], list[Record]],
         kill: Callable[[int, Cause, str], None],
     ) -> None:
-        self.problem = ""  # Why the worker should get no new job.
+        self.problem = ""  # Why the worker should get no new jobs. Empty if there is no problem.
         self.on_change: Callable[[], None] = lambda: None
         self._folder, self._settings, self._supervised, self._kill = folder, settings, supervised, kill
         paths = {os.stat(path).st_dev: path for path in ("/tmp", settings.jobs, settings.folder) if os.path.isdir(path)}
@@ -62,104 +66,114 @@ class DiskWatchdog:
         self._full_since: float | None = None
         self._lock = asyncio.Lock()
 
-    async def watch(self, busy: asyncio.Event, make_room: Callable[[], None]) -> None:
+    async def watch(self, busy: asyncio.Event, evict_uploads: Callable[[], None]) -> None:
         while True:
-            room = float("inf")
+            headroom = float("inf")
             with contextlib.suppress(OSError):
-                room = min([await self._look(disk) for disk in self._disks])
-                await self._handle_full_disk(make_room)
-            await asyncio.sleep(min(max(room / FASTEST_WRITE, SHORTEST_PAUSE), LONGEST_PAUSE))
+                headroom = min([await self._check(disk) for disk in self._disks])
+                await self._handle_full_disk(evict_uploads)
+            await asyncio.sleep(min(max(headroom / MAX_WRITE_RATE, MIN_INTERVAL), MAX_INTERVAL))
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(busy.wait(), 1)
 
     def may_explain(self, end: Observation, last_output: Callable[[], str]) -> bool:
-        """Whether a full disk has to do with this end."""
+        """Whether a full disk may have caused this end, so that `explain` should be called."""
         if end.cause != Cause.EXITED or not end.exit_code or end.id < 0:
             return end.cause in (Cause.DISK_FULL, Cause.NO_ROOM)
         for disk in self._disks:
             with contextlib.suppress(OSError):
                 self._is_full(disk, Space.of(disk.path))
-        # It can fill and empty again between two looks.
-        return any(_was_full_for(end, disk) for disk in self._disks) or is_disk_full(last_output())
+        # A disk can fill and empty again between two checks, so look at the job's output too.
+        return any(_was_full_near(end, disk) for disk in self._disks) or is_disk_full(last_output())
 
     async def explain(self, end: Observation) -> Observation:
-        """The culprit's failure gets its real cause, and its files go. Any other job's is not held against it."""
+        """Returns `end` with its real cause, and removes the job's files if they filled the disk or did not fit.
+
+        A failure becomes DISK_FULL if the job filled the disk, and DISPLACED if another job did.
+        """
         with contextlib.suppress(OSError):
             written = await background.in_thread(disk_usage.written_by_each, self._folder)
             own, others = written.pop(end.id, 0), max(written.values(), default=0)
             if end.cause == Cause.EXITED:
-                end = await self._judge(end, heaviest_other=others if others > own else 0)
+                end = await self._reclassify(end, heaviest_other=others if others > own else 0)
             if end.cause in (Cause.DISK_FULL, Cause.NO_ROOM):
                 await background.in_thread(self._remove_files, end, others)
         return end
 
-    async def _judge(self, end: Observation, heaviest_other: int) -> Observation:
+    async def _reclassify(self, end: Observation, heaviest_other: int) -> Observation:
         is_displaced = False
         for disk in self._disks:
-            if _was_full_for(end, disk):
-                await self._look(disk, search=True)
-            if disk.blame and disk.blame.allocation == end.id:
-                return replace(end, cause=Cause.DISK_FULL, detail=disk.blame.detail)
-            is_blamed = disk.blame is not None and disk.blame.at >= (end.started_at or 0) and _was_full_for(end, disk)
+            if _was_full_near(end, disk):
+                await self._check(disk, force_measure=True)
+            if disk.culprit and disk.culprit.allocation == end.id:
+                return replace(end, cause=Cause.DISK_FULL, detail=disk.culprit.detail)
+            is_recent = disk.culprit is not None and disk.culprit.at >= (end.started_at or 0)
+            has_culprit = is_recent and _was_full_near(end, disk)
             space = Space.of(disk.path)
-            is_displaced |= is_blamed or heaviest_other > max(space.free / 2, space.low_mark) > 0
+            is_displaced |= has_culprit or heaviest_other > max(space.free / 2, space.low_mark) > 0
         return replace(end, cause=Cause.DISPLACED) if is_displaced else end
 
     def _remove_files(self, end: Observation, written_by_others: int) -> None:
-        """The others need the room now. In shared folders, only a large new file that no other job could have made."""
+        """Frees the job's space at once, for the other jobs.
+
+        In the shared folders it removes only new files that are too large for any other job to have written.
+        """
         remove([f"{self._settings.jobs}/{end.id}/{name}" for name in ("home", "mounts")])
         if end.started_at:
-            least = max(written_by_others, Space.of(self._settings.jobs).low_mark)
-            disk_usage.remove_shared_files(self._settings, end.started_at - CLOCK_TICK, least)
+            min_size = max(written_by_others, Space.of(self._settings.jobs).low_mark)
+            disk_usage.remove_shared_files(self._settings, end.started_at - CLOCK_TICK, min_size)
 
-    async def _look(self, disk: _Disk, search: bool = False) -> float:
-        """Returns the free space above the low mark."""
+    async def _check(self, disk: _Disk, force_measure: bool = False) -> float:
+        """Measures the jobs' use of the disk if that is due. Returns the free bytes above the low mark."""
         async with self._lock:
             space = Space.of(disk.path)
             self._is_full(disk, space)
             is_low, last = space.free < space.low_mark, disk.history[-1].free if disk.history else None
-            has_changed = last is None or abs(space.free - last) > max(last * STEP, _reserve_size(space) / 4)
-            has_sunk = is_low and last is not None and last >= space.low_mark
-            if search or has_sunk or (has_changed and (is_low or time.monotonic() >= disk.rests_until)):
+            min_change = max((last or 0) * MEASURE_AFTER_CHANGE, _reserve_size(space) / 4)
+            has_changed = last is None or abs(space.free - last) > min_change
+            became_low = is_low and last is not None and last >= space.low_mark
+            if force_measure or became_low or (has_changed and (is_low or time.monotonic() >= disk.cooldown_until)):
                 await self._measure(disk, space)
             return space.free - space.low_mark if space.total else float("inf")
 
     async def _measure(self, disk: _Disk, space: Space) -> None:
+        """Records each job's use of the disk. If the disk is low and one job's growth explains that, kills the job."""
         began = time.monotonic()
-        now = await background.in_thread(disk_usage.measure, self._folder, self._settings, disk.path)
-        disk.rests_until = time.monotonic() + REST * (time.monotonic() - began)
-        disk.history = [*(usage for usage in disk.history if usage.free > now.free), now]
-        roomy = [usage for usage in disk.history if usage.free >= now.free + space.low_mark]
-        if space.free < space.low_mark and roomy and (found := disk_usage.find_culprit(roomy[-1], now)):
+        latest = await background.in_thread(disk_usage.measure, self._folder, self._settings, disk.path)
+        disk.cooldown_until = time.monotonic() + COOLDOWN_FACTOR * (time.monotonic() - began)
+        disk.history = [*(usage for usage in disk.history if usage.free > latest.free), latest]
+        baselines = [usage for usage in disk.history if usage.free >= latest.free + space.low_mark]
+        if space.free < space.low_mark and baselines and (found := disk_usage.find_culprit(baselines[-1], latest)):
             allocation, size = found
-            taken = f"made {size // space.file_cost:,} files on" if space.file_cost else f"wrote {size_text(size)} to"
-            detail = f"this job {taken} a disk of {size_text(space.total)}, and left no room for others"
-            disk.blame = _Blame(allocation, detail, time.time())
+            action = f"made {size // space.file_cost:,} files on" if space.file_cost else f"wrote {size_text(size)} to"
+            detail = f"this job {action} a disk of {size_text(space.total)}, and left no room for others"
+            disk.culprit = _Culprit(allocation, detail, time.time())
             log.warning("Allocation %s is filling the disk of %s.", allocation, disk.path)
             self._kill(allocation, Cause.DISK_FULL, detail)
 
-    async def _handle_full_disk(self, make_room: Callable[[], None]) -> None:
+    async def _handle_full_disk(self, evict_uploads: Callable[[], None]) -> None:
+        """Releases the reserve while a disk is full. If it stays full, reports the problem and clears the caches."""
         full = [disk.path for disk in self._disks if disk.path != "/tmp" and self._is_full(disk, Space.of(disk.path))]
         if not full:
             self._full_since = None
             self._report("")
-            self._reserve.take()
+            self._reserve.allocate()
             return
         self._full_since = self._full_since or time.monotonic()
-        if time.monotonic() - self._full_since < FULL_FOR and not self._reserve.is_released:
-            for disk in self._disks:  # First, or the culprit would have the reserve too.
-                await self._look(disk, search=disk.path in full)
+        if time.monotonic() - self._full_since < REPORT_FULL_AFTER and not self._reserve.is_released:
+            for disk in self._disks:  # Stop the culprit first, or it would fill the reserve's space too.
+                await self._check(disk, force_measure=disk.path in full)
         self._reserve.release()
-        if time.monotonic() - self._full_since >= FULL_FOR:
+        if time.monotonic() - self._full_since >= REPORT_FULL_AFTER:
             self._report(f"the disk of {full[0]} is full")
-            make_room()
+            evict_uploads()
             if not any(record.observation.phase in (Phase.SETUP, Phase.RUNNING) for record in self._supervised()):
                 await background.in_thread(remove, [str(path) for path in Path(self._settings.jobs, "cache").iterdir()])
 
     def _is_full(self, disk: _Disk, space: Space) -> bool:
-        """The reserve does not count as room. It also notes the time."""
-        is_lent = self._reserve.is_released and disk.path == self._settings.folder
-        if is_full := space.free < _reserve_size(space) * (1.25 if is_lent else 0.25):
+        """Whether the disk is full, not counting a released reserve as free space. If so, updates `disk.full_at`."""
+        counts_reserve = self._reserve.is_released and disk.path == self._settings.folder
+        if is_full := space.free < _reserve_size(space) * (1.25 if counts_reserve else 0.25):
             disk.full_at = time.time()
         return is_full
 
@@ -174,16 +188,16 @@ class _Reserve:
 
     def __init__(self, folder: Folder) -> None:
         self.is_released = False
-        self._path, self._is_taken = folder.reserve, False
+        self._path, self._is_allocated = folder.reserve, False
 
-    def take(self) -> None:
-        if not self._is_taken and hasattr(os, "posix_fallocate"):
-            self._is_taken, self.is_released = True, False
+    def allocate(self) -> None:
+        if not self._is_allocated and hasattr(os, "posix_fallocate"):
+            self._is_allocated, self.is_released = True, False
             with self._path.open("ab") as file:
                 os.posix_fallocate(file.fileno(), 0, _reserve_size(Space.of(self._path)))
 
     def release(self) -> None:
-        self._is_taken, self.is_released = False, True
+        self._is_allocated, self.is_released = False, True
         self._path.unlink(missing_ok=True)
 
 
@@ -191,5 +205,6 @@ def _reserve_size(space: Space) -> int:
     return min(space.total // 16, MAX_RESERVE)
 
 
-def _was_full_for(end: Observation, disk: _Disk) -> bool:
-    return disk.full_at >= max(end.started_at or 0, (end.ended_at or 0) - FAILS_WITHIN)
+def _was_full_near(end: Observation, disk: _Disk) -> bool:
+    """Whether the disk was full while the job ran, and shortly before its end."""
+    return disk.full_at >= max(end.started_at or 0, (end.ended_at or 0) - FAILURE_WINDOW)

@@ -1,4 +1,4 @@
-"""Who has taken how much of a disk, and whose growth explains a fall in its free space."""
+"""Measures each job's use of a disk, and finds the job whose growth explains a fall in free space."""
 
 import contextlib
 import os
@@ -18,58 +18,64 @@ SHARED_FOLDERS = ("home", "cache")
 
 @dataclass
 class Usage:
-    """One disk at one moment, in bytes. Jobs that have ended count until their files are removed."""
+    """The use of one disk at one moment, in bytes. Jobs that have ended count until their files are removed."""
 
     free: int
     shared: int = 0  # In the folders that jobs share.
-    own: dict[int, int] = field(default_factory=dict)  # By allocation: its folder, its log, and what it has open.
-    written: dict[int, int] = field(default_factory=dict)  # By allocation: all that it has written, to anywhere.
+    own: dict[int, int] = field(default_factory=dict)  # By allocation: its folder, its log, and files open for writing.
+    written: dict[int, int] = field(default_factory=dict)  # By allocation: all bytes written, to any file or pipe.
 
 
 def measure(folder: Folder, settings: WorkerSettings, path: str) -> Usage:
-    device, file_cost, everything = os.stat(path).st_dev, Space.of(path).file_cost, processes.snapshot()
+    device, file_cost, all_processes = os.stat(path).st_dev, Space.of(path).file_cost, processes.snapshot()
 
     def sizes(files: Iterator[os.stat_result]) -> dict[int, int]:
         return {file.st_ino: max(file.st_blocks * 512, file_cost) for file in files if file.st_dev == device}
 
-    def below(*tops: str) -> dict[int, int]:
+    def sizes_under(*tops: str) -> dict[int, int]:
         return sizes(file for top in tops for _, file in _walk(top, device))
 
-    shared = below(*(f"{settings.jobs}/{name}" for name in SHARED_FOLDERS))
+    shared = sizes_under(*(f"{settings.jobs}/{name}" for name in SHARED_FOLDERS))
     usage = Usage(0, sum(shared.values()))
     for record in _records(folder):
-        allocation, tree = record.observation.id, _processes_of(record, everything)
-        own = below(f"{settings.jobs}/{allocation}", folder.log(allocation))
-        held = sizes(file for pid in tree for file in processes.files_written_by(pid))
-        elsewhere = sum(size for inode, size in held.items() if inode not in own and inode not in shared)
+        allocation, tree = record.observation.id, _processes_of(record, all_processes)
+        own = sizes_under(f"{settings.jobs}/{allocation}", folder.log(allocation))
+        open_files = sizes(file for pid in tree for file in processes.files_written_by(pid))
+        elsewhere = sum(size for inode, size in open_files.items() if inode not in own and inode not in shared)
         usage.written[allocation] = _written(record, tree)
-        # To open a large file is not to have written it.
+        # A job may only have opened a large file, so count no more than it has written.
         usage.own[allocation] = sum(own.values()) + min(elsewhere, usage.written[allocation])
     usage.free = Space.of(path).free
     return usage
 
 
 def written_by_each(folder: Folder) -> dict[int, int]:
-    everything = processes.snapshot()
-    return {one.observation.id: _written(one, _processes_of(one, everything)) for one in _records(folder)}
+    """Returns the bytes that each allocation has written."""
+    all_processes = processes.snapshot()
+    return {
+        record.observation.id: _written(record, _processes_of(record, all_processes)) for record in _records(folder)
+    }
 
 
 def find_culprit(before: Usage, now: Usage) -> tuple[int, int] | None:
-    """The allocation whose growth is at least half of the fall in free space, and how much it has taken in all."""
+    """Returns the allocation whose growth is at least half of the fall in free space, and its total use in bytes."""
     growth = {job: size - before.own.get(job, 0) for job, size in now.own.items()}
-    taken, shared = dict(now.own), now.shared - before.shared
-    # What appeared in the shared folders is a job's if that job alone has written enough.
+    totals, shared = dict(now.own), now.shared - before.shared
+    # Growth of the shared folders is charged to a job if no other job has written enough to explain it.
     unexplained = {job: now.written[job] - before.written.get(job, 0) - max(0, growth[job]) for job in growth}
     writers = [job for job, size in unexplained.items() if size >= shared / 2]
     if shared > 0 and len(writers) == 1:
         growth[writers[0]] += shared
-        taken[writers[0]] += shared
+        totals[writers[0]] += shared
     job = max(growth, key=growth.__getitem__, default=None)
-    return (job, taken[job]) if job is not None and growth[job] >= (before.free - now.free) / 2 else None
+    return (job, totals[job]) if job is not None and growth[job] >= (before.free - now.free) / 2 else None
 
 
 def remove_shared_files(settings: WorkerSettings, made_after: float, larger_than: int) -> None:
-    """As the job user, whose folders these are. A file whose birth the disk does not record stays."""
+    """Removes large new files from the shared folders, with the job user's rights.
+
+    A file is kept if the file system does not record when it was created.
+    """
 
     def as_job_user(*command: str) -> str:
         return subprocess.run(command, capture_output=True, text=True, **settings.user.popen_arguments()).stdout
@@ -87,13 +93,16 @@ def _records(folder: Folder) -> list[Record]:
     return [record for record in map(folder.read, folder.claimed()) if record and record.pid]
 
 
-def _processes_of(record: Record, everything: list[processes.Process]) -> list[int]:
+def _processes_of(record: Record, all_processes: list[processes.Process]) -> list[int]:
     is_live = record.observation.phase != Phase.ENDED
-    return [process.pid for process in processes.descendants(everything, [record.pid])] if is_live else []
+    return [process.pid for process in processes.descendants(all_processes, [record.pid])] if is_live else []
 
 
 def _written(record: Record, tree: list[int]) -> int:
-    """A supervisor's count includes the children that it has waited for, and so its earlier jobs."""
+    """Returns the bytes that a job has written.
+
+    The supervisor's counter includes every child that it has reaped, so its value at the job's start is subtracted.
+    """
     if record.written_before is None:
         return 0
     so_far = record.written_after or sum(map(processes.bytes_written, [record.pid, *tree]))
@@ -101,7 +110,7 @@ def _written(record: Record, tree: list[int]) -> int:
 
 
 def _walk(top: str, device: int) -> Iterator[tuple[str, os.stat_result]]:
-    """Follows no link, and enters folders only on that device, so no bucket."""
+    """Yields every path under `top`. It follows no links and stays on `device`, so it never enters a mounted bucket."""
     paths = [top]
     while paths:
         with contextlib.suppress(OSError):

@@ -15,9 +15,9 @@ from skyweb.protocol import Cause
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
-FASTEST_GROWTH = 4 * GIB  # A second. The next look comes before a job this fast could use up what is left.
-SHORTEST_PAUSE, LONGEST_PAUSE = 0.2, 5
-MARGIN, MAX_MARGIN = 0.03, 512 << 20  # Kept free, so that the kernel does not choose first.
+MAX_GROWTH_RATE = 4 * GIB  # Bytes a second. The next check comes before a job growing this fast could use up the rest.
+MIN_INTERVAL, MAX_INTERVAL = 0.2, 5
+MARGIN, MAX_MARGIN = 0.03, 512 << 20  # Kept free, so that this watchdog acts before the kernel's OOM killer.
 
 
 async def watch(
@@ -26,43 +26,44 @@ async def watch(
     supervised: Callable[[], list[Record]],
     kill: Callable[[int, Cause, str], None],
 ) -> None:
-    """`memory` is the worker's, in GiB."""
-    room = memory * GIB
+    """Checks for as long as the agent runs. `memory` is the worker's size, in GiB."""
+    headroom = memory * GIB
     while await busy.wait():
-        await asyncio.sleep(min(max(room / FASTEST_GROWTH, SHORTEST_PAUSE), LONGEST_PAUSE))
+        await asyncio.sleep(min(max(headroom / MAX_GROWTH_RATE, MIN_INTERVAL), MAX_INTERVAL))
         records = [record for record in supervised() if record.memory_request is not None]
-        room, victim = await background.in_thread(_look, memory * GIB, records)
+        headroom, victim = await background.in_thread(_check, memory * GIB, records)
         if victim:
-            log.warning("Allocation %s is stopped: %s.", *victim)
+            log.warning("Stopping allocation %s, which is out of memory: %s.", *victim)
             kill(victim[0], Cause.OUT_OF_MEMORY, victim[1])
 
 
-def _look(size: float, records: list[Record]) -> tuple[float, tuple[int, str] | None]:
-    """Returns the bytes that are left, and whom to stop, with the reason."""
+def _check(size: float, records: list[Record]) -> tuple[float, tuple[int, str] | None]:
+    """Returns the bytes that are left and, if a job must be stopped, its allocation and the reason."""
     margin = min(size * MARGIN, MAX_MARGIN)
     on_machine = _available() - margin
-    # The worker's own size binds only while some job has been promised a part of it.
-    is_promised = any(record.memory_request for record in records)
-    if on_machine >= 0 and not is_promised:
+    # The worker's configured size is enforced only while some job has requested memory. Otherwise only the machine's
+    # free memory counts.
+    has_requests = any(record.memory_request for record in records)
+    if on_machine >= 0 and not has_requests:
         return min(on_machine, size), None
-    everything = processes.snapshot()
-    trees = [processes.descendants(everything, [record.pid]) for record in records]
+    all_processes = processes.snapshot()
+    trees = [processes.descendants(all_processes, [record.pid]) for record in records]
 
-    def room(used: list[int]) -> float:
-        return min(on_machine, size - margin - sum(used)) if is_promised else on_machine
+    def headroom(used: list[int]) -> float:
+        return min(on_machine, size - margin - sum(used)) if has_requests else on_machine
 
-    # Resident sizes are cheap, but count files, and shared pages once for each process.
-    if (left := room([sum(process.resident_bytes for process in tree) for tree in trees])) >= 0:
+    # Try resident sizes first. They are cheap but too high, since they include mapped files and repeat shared pages.
+    if (left := headroom([sum(process.resident_bytes for process in tree) for tree in trees])) >= 0:
         return left, None
     used = [sum(map(processes.unreclaimable_bytes, tree)) for tree in trees]
-    if (left := room(used)) >= 0 or not records:
+    if (left := headroom(used)) >= 0 or not records:
         return left, None
     use, record = max(zip(used, records, strict=True), key=lambda pair: pair[0] - (pair[1].memory_request or 0) * GIB)
     if use - (record.memory_request or 0) * GIB < margin:  # Stopping it would not help.
         return left, None
-    asked = f"{record.memory_request:g} GiB" if record.memory_request else "none"
-    why = f"the worker had no more, and this job was furthest over its request: it used {size_text(use)} and asked for"
-    return left, (record.observation.id, f"{why} {asked}")
+    requested = f"{record.memory_request:g} GiB" if record.memory_request else "none"
+    reason = "the worker had none left, and this job was furthest over its request"
+    return left, (record.observation.id, f"{reason}: it used {size_text(use)} and asked for {requested}")
 
 
 def _available() -> float:

@@ -1,3 +1,5 @@
+"""Jobs that copy and mount buckets, with a real rclone and S3 server."""
+
 import os
 import re
 import signal

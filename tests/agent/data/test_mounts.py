@@ -1,4 +1,4 @@
-"""A real mount of a store that stalls or refuses."""
+"""Flushing a real mount while the store stalls or refuses uploads."""
 
 import os
 import secrets
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from skyweb.agent.data import mounts
-from skyweb.agent.data.buckets import Store
+from skyweb.agent.data.buckets import BucketClient
 from skyweb.agent.system.commands import Unavailable
 from skyweb.protocol import Bucket
 from tests.agent.conftest import wait_for
@@ -24,13 +24,13 @@ def bucket(s3):
 
 @pytest.fixture
 def mount(bucket, gate, tmp_path, monkeypatch):
-    """Gives the mount, its folder, and its path in the store."""
+    """Each call returns the mount, its mount point, and its path in the store."""
     made = []
     monkeypatch.setattr(mounts, "STRAGGLE", 0)
 
     def start(**cache):
         path, point = f"{bucket}/{secrets.token_hex(4)}", tmp_path / "point"
-        store = Store(Bucket(f"s3://{path}", "/b", cache=cache), gate.variables, os.environ)
+        store = BucketClient(Bucket(f"s3://{path}", "/b", cache=cache), gate.variables, os.environ)
         made.append(store.mount(point, tmp_path / "cache", SimpleNamespace(uid=0, gid=0), False))
         made[0].wait()
         return made[0], point, path
@@ -40,7 +40,7 @@ def mount(bucket, gate, tmp_path, monkeypatch):
 
 
 def stall(gate, body):
-    """Holds up the uploads of `body`. Gives the events of its arrival and of its release."""
+    """Blocks the uploads of `body`. Returns an event that is set when one arrives, and an event that releases them."""
 
     def hold(sent):
         if sent == body:
@@ -62,7 +62,7 @@ def test_an_abandoned_upload_that_arrives_late_is_warned_of_and_replaced(mount, 
     assert arrived.wait(60)
     (point / "model").write_text("new")
     assert "the latest model yet: it was changed before its upload ended" in warning(mounted, capfd)
-    wait_for(lambda: not mounts._dirty(mounted.left.parent))
+    wait_for(lambda: not mounts._dirty_files(mounted.unsent_folder.parent))
     released.set()
     wait_for(lambda: s3.read(f"{path}/model") == "old")
     mounted.flush()
@@ -88,13 +88,13 @@ def test_an_abandoned_upload_is_given_time_to_arrive_during_the_flush(mount, gat
 
 
 def test_a_file_that_is_renamed_over_one_on_its_way_wins(mount, gate, s3):
-    """When the old one arrives, rclone takes it for a damaged copy of the new one, and deletes it."""
+    """When the old upload arrives, rclone mistakes it for a damaged copy of the new file, and deletes it."""
     mounted, point, path = mount()
     arrived, released = stall(gate, b"old")
     (point / "model").write_text("old")
     assert arrived.wait(60)
     (point / "draft").write_text("new")
-    wait_for(lambda: len(mounts._dirty(mounted.left.parent)) == 1)
+    wait_for(lambda: len(mounts._dirty_files(mounted.unsent_folder.parent)) == 1)
     (point / "draft").replace(point / "model")
     released.set()
     mounted.flush()
@@ -105,7 +105,7 @@ def test_a_later_write_from_elsewhere_is_left_alone(mount, gate, s3):
     mounted, point, path = mount()
     for text in ("first", "second"):
         (point / "model").write_text(text)
-        wait_for(lambda: not mounts._dirty(mounted.left.parent))
+        wait_for(lambda: not mounts._dirty_files(mounted.unsent_folder.parent))
     s3.rclone("rcat", f":s3:{path}/model", input="theirs")
     mounted.flush()
     assert s3.read(f"{path}/model") == "theirs"
@@ -142,4 +142,4 @@ def test_a_flush_gives_up_on_a_store_that_keeps_refusing_and_keeps_the_file(moun
     assert "Forbidden" in warning(mounted, capfd)
     with pytest.raises(Unavailable, match=f"1 of the files written did not reach s3://{path}: .*Forbidden"):
         mounted.flush()
-    assert (mounted.left / "unsent/model").read_text() == "new"
+    assert (mounted.unsent_folder / "unsent/model").read_text() == "new"

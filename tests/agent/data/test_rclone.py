@@ -1,4 +1,4 @@
-"""Settings for the stores and GPUs that no test can reach for real, and the clearing of old files."""
+"""Settings for stores and GPUs that tests cannot reach, and the deletion of old files."""
 
 import os
 import shutil

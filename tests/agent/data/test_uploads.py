@@ -1,3 +1,5 @@
+"""The worker's cache of uploads."""
+
 import asyncio
 import http.server
 import os

@@ -1,3 +1,5 @@
+"""A log's size limit, and its overflow into memory."""
+
 import os
 import random
 import re
@@ -14,13 +16,13 @@ OUTPUT = b"".join(b"%d\n" % number for number in range(3000))
 
 @pytest.fixture
 def file(tmp_path):
-    """Its folder is missing at first, which stands for a disk that cannot be written."""
+    """A log whose folder is missing at first, to simulate a disk that cannot be written."""
     made = LogFile(str(tmp_path / "disk/log"), os.urandom(8).hex(), 1)
     yield made
     Path(made.overflow_path).unlink(missing_ok=True)
 
 
-def mend(file):
+def make_disk_writable(file):
     Path(file.path).parent.mkdir()
 
 
@@ -41,7 +43,7 @@ def read(file):
 
 @pytest.mark.parametrize("size", [0, 2999, 3001, 4000])
 def test_a_log_within_the_limit_is_whole(file, size):
-    mend(file)
+    make_disk_writable(file)
     write(log := JobLog(file, [], limit=4000), OUTPUT[:size])
     log.close()
     assert read(file) == OUTPUT[:size]
@@ -49,7 +51,7 @@ def test_a_log_within_the_limit_is_whole(file, size):
 
 @pytest.mark.parametrize("size", [4001, len(OUTPUT)])
 def test_a_log_past_the_limit_keeps_its_start_and_its_end(file, size):
-    mend(file)
+    make_disk_writable(file)
     write(log := JobLog(file, [], limit=4000), OUTPUT[:size])
     assert read(file).endswith(b"limit of 4,000 bytes; its end follows when the job ends]\n")
     log.close()
@@ -61,7 +63,7 @@ def test_a_log_past_the_limit_keeps_its_start_and_its_end(file, size):
 def test_a_log_goes_on_in_memory_and_moves_back_to_the_disk(file):
     write(log := JobLog(file, [], limit=1 << 20), OUTPUT[:5000])
     assert read(file) == OUTPUT[:5000]
-    mend(file)
+    make_disk_writable(file)
     write(log, OUTPUT[5000:])
     log.close()
     assert Path(file.path).read_bytes() == read(file) == OUTPUT
@@ -71,7 +73,7 @@ def test_a_log_goes_on_in_memory_and_moves_back_to_the_disk(file):
 def test_a_log_with_no_room_anywhere_says_what_it_lacks(file, monkeypatch):
     monkeypatch.setattr(logfile, "MAX_OVERFLOW", 2000)
     write(log := JobLog(file, [], limit=20_000), OUTPUT)
-    mend(file)
+    make_disk_writable(file)
     log.close()
     start, left_out, end = re.split(rb"\n\[skyweb: ([\d,]+) bytes are left out here\]\n", read(file))
     assert (start, end) == (OUTPUT[: len(start)], OUTPUT[-5000:])

@@ -1,3 +1,5 @@
+"""Masking secrets in a job's output."""
+
 import base64
 import random
 import re
@@ -55,7 +57,7 @@ def test_secrets_that_overlap_leave_nothing_of_either():
     assert Masker(["abcdef", "defghi"]).whole(b"< abcdefghi >") == b"< *** >"
 
 
-# Every word has a Z, so a log with none has lost them all.
+# Every word of these secrets has a Z, so a log with no Z shows that every word was masked.
 AWKWARD = [
     "Zone'Ztwo",
     'Zone"Ztwo',
@@ -107,7 +109,7 @@ def test_a_secret_is_masked_in_base64(size):
     for before in range(76) if size > 20 else ():  # The line breaks fall at each place in turn.
         wrapped = base64.encodebytes(bytes(before) + secret.encode())
         shown = re.sub(rb"[*\n=]", b"", Masker([secret]).whole(wrapped)).lstrip(b"A")
-        assert len(shown) < 12 * wrapped.count(b"\n") + 5  # A piece for each break; the last two overlap.
+        assert len(shown) < 12 * wrapped.count(b"\n") + 5  # Each break can leave one piece unmasked.
     for user in ("me:", "you:", "them:") if size > 7 else ():
         for encode in (base64.b64encode, base64.urlsafe_b64encode):
             before, after = Masker([secret]).whole(encode(f"{user}{secret}!".encode())).split(b"***")

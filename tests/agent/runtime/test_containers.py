@@ -1,3 +1,5 @@
+"""Jobs in containers, with a real Podman."""
+
 import os
 import signal
 from pathlib import Path
@@ -101,12 +103,12 @@ def test_a_private_image_needs_its_password_and_nothing_but_bash_and_goes_when_o
     assert "Copying blob" in log
     assert not list(Path("/dev/shm").glob(f"skyweb-*-{seen.id}/config.json"))
 
-    [note] = (jobs / images.PULLED).iterdir()  # None for IMAGE, which the machine had.
+    [stamp] = (jobs / images.PULLED_FOLDER).iterdir()  # IMAGE gets no stamp file, since the machine already had it.
     for name, value in podman.env.items():
         monkeypatch.setenv(name, value)
-    os.utime(note, (0, 0))
-    cleanup.prune([note], images.discard)
-    assert (podman("images", "--format={{.Repository}}:{{.Tag}}").split(), note.exists()) == ([IMAGE], False)
+    os.utime(stamp, (0, 0))
+    cleanup.prune([stamp], images.remove_image)
+    assert (podman("images", "--format={{.Repository}}:{{.Tag}}").split(), stamp.exists()) == ([IMAGE], False)
 
 
 def test_a_pools_jobs_start_from_the_container_that_its_setup_left(worker):

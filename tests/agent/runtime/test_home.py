@@ -1,3 +1,5 @@
+"""A job's home, variables, virtualenv and user."""
+
 import os
 import subprocess
 import sys
@@ -81,7 +83,9 @@ def test_a_python_without_pip_is_given_one(tmp_path):
     with zipfile.ZipFile(wheels / "pip-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("pip/__init__.py", "")
         wheel.writestr("pip/__main__.py", "print('the bundled pip')")
-    virtualenv._lay_out(tmp_path / "python", Path(sys._base_executable).resolve(), version, tmp_path / "library")
+    virtualenv._create_template(
+        tmp_path / "python", Path(sys._base_executable).resolve(), version, tmp_path / "library"
+    )
     environment = {"HOME": str(tmp_path), "PATH": os.defpath}
     assert subprocess.check_output([tmp_path / "python/bin/pip"], env=environment) == b"the bundled pip\n"
 
@@ -115,7 +119,7 @@ def test_the_real_home_has_its_interactive_bashrc_read(tmp_path):
         settings, home.Assignment(1, run="greet; echo $FOUND ~ >&2; kill -TERM $$; echo never", home="user")
     )
     real.create()
-    real.furnish()
+    real.create_workdir()
     quiet = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
     done = subprocess.run(real.command("run"), env=real.environment("run"), stdout=subprocess.PIPE, text=True, **quiet)
     assert (done.returncode, done.stdout) == (-15, f"hello\nyes {tmp_path}\n")

@@ -1,3 +1,5 @@
+"""Jobs that need a mount namespace."""
+
 import os
 import secrets
 import subprocess
@@ -25,7 +27,7 @@ def test_jobs_have_their_own_files_at_the_same_absolute_paths(worker):
     for name, job in jobs.items():
         worker.update_want(job, want=Want.RUN)
         worker.reaches(job, Phase.ENDED)
-        assert worker.log(job) == f"{name * 5}\n{top[1:]}\n"  # Nothing of root's own shows.
+        assert worker.log(job) == f"{name * 5}\n{top[1:]}\n"  # None of the real files in /root are visible.
 
 
 def test_a_job_that_covers_a_system_file_can_gain_no_privileges(worker):

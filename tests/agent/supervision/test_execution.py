@@ -1,3 +1,5 @@
+"""A job's scripts, its log, its result, and how its processes are stopped."""
+
 import os
 import subprocess
 from pathlib import Path
@@ -6,7 +8,7 @@ import pytest
 
 from skyweb.protocol import Cause, Phase, Want
 
-STUBBORN = """( setsid env -i sh -c 'trap "" TERM; echo "pid $$."; while :; do sleep 1; done' & )\n"""
+IGNORES_TERM = """( setsid env -i sh -c 'trap "" TERM; echo "pid $$."; while :; do sleep 1; done' & )\n"""
 
 
 def test_the_log_is_the_output_byte_for_byte(worker):
@@ -67,7 +69,7 @@ def test_output_that_passes_through_a_named_pipe_is_not_cut_off(worker):
 
 
 def test_the_reader_in_a_stopped_pipeline_never_sees_a_clean_end(worker):
-    """It would store a part of the result as the whole."""
+    """Otherwise the reader could store a partial result as if it were complete."""
     reader = "import sys; print('reading'); sys.stdin.read(); print('committed')"
     job = worker.submit(f'sleep 600 | python -c "{reader}" | tee copy', stop_grace=600)
     worker.prints(job, "reading")
@@ -102,7 +104,7 @@ def test_a_stopped_loop_that_reads_a_pipe_starts_nothing_new(worker):
 
 def test_stopping_ends_a_detached_grandchild_that_ignores_term(worker):
     """A cancelled job is reported as ended, and so frees its GPU, only when no process of it is left."""
-    job = worker.submit(STUBBORN + "sleep 600", stop_grace=0.3)
+    job = worker.submit(IGNORES_TERM + "sleep 600", stop_grace=0.3)
     pid = int(worker.prints(job, r"pid (\d+)\.")[1])
     worker.update_want(job, want=Want.STOP)
     assert worker.reaches(job, Phase.ENDED).cause == Cause.STOPPED

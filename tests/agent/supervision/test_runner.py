@@ -1,4 +1,4 @@
-"""Crashes of the agent, its supervisors and its link."""
+"""What happens to jobs when the agent, a supervisor or the connection to the server fails."""
 
 import os
 import random
@@ -20,7 +20,7 @@ GATED = "trap 'go=1' USR1; echo \"pid $$ $PPID.\"; until [ $go ]; do sleep 0.02;
 
 
 def start_gated(worker, prefix="", **fields):
-    """A job that goes on when it is sent USR1. Returns its id, its process and its supervisor."""
+    """Starts a job that exits with code 5 after SIGUSR1. Returns its id, its pid and its supervisor's pid."""
     job = worker.submit(prefix + GATED, **fields)
     pid, supervisor = map(int, worker.prints(job, r"pid (\d+) (\d+)\.").groups())
     worker.reaches(job, Phase.RUNNING)
@@ -60,7 +60,7 @@ def test_a_restarted_agent_adopts_its_jobs_and_reports_those_that_ended(new_work
 
 
 def test_a_job_that_ends_during_an_outage_is_reported_once_the_link_is_back(new_worker):
-    """Cut off again and again, a job keeps its process and its log; one that finishes meanwhile is not run twice."""
+    """Through repeated disconnections a job keeps its process and its log, and is not run again if it finishes."""
     worker = new_worker.start()
     job, pid, supervisor = start_gated(worker)
     for last in (False, False, True):
@@ -75,7 +75,7 @@ def test_a_job_that_ends_during_an_outage_is_reported_once_the_link_is_back(new_
 
 
 def test_a_job_that_was_moved_elsewhere_is_stopped_on_return(new_worker):
-    """A worker that was given up for lost rejoins unaided, and ends its stale attempt."""
+    """A worker that the server declared lost reconnects by itself, and stops its stale attempt."""
     worker = new_worker.start()
     job, pid, _ = start_gated(worker)
     worker.cut()
@@ -159,13 +159,12 @@ def test_stop_all_leaves_nothing_behind_and_the_jobs_count_as_lost(new_worker):
 
 
 def test_a_failing_health_script_is_reported_with_its_output_until_it_passes(new_worker):
-    """A worker whose health script starts to fail says why."""
     new_worker.health_check = HealthCheck("if [ -e ~/broken ]; then echo GPU fell off the bus; exit 2; fi", 0.1)
     worker = new_worker.start()
     failure = "the health script exited with code 2: GPU fell off the bus"
-    for script, verdict in (("true", ""), ("touch ~/broken", failure), ("rm ~/broken", "")):
+    for script, expected in (("true", ""), ("touch ~/broken", failure), ("rm ~/broken", "")):
         worker.run(script, home="worker")
-        worker.wait_for(lambda verdict=verdict: worker.reports[-1].health == verdict)
+        worker.wait_for(lambda expected=expected: worker.reports[-1].health == expected)
     assert all(seen.id > 0 for report in worker.reports for seen in report.observations)
 
 
@@ -228,16 +227,16 @@ def test_a_stopped_supervisor_or_fork_server_is_noticed_and_its_jobs_end_as_they
 
 @pytest.mark.slow
 def test_a_supervisor_that_does_not_answer_is_killed_and_its_job_counts_as_lost(new_worker):
-    """It is stopped and never resumed, which stands for any hang."""
+    """SIGSTOP, with resuming disabled, simulates a hang."""
     program = (
         "import sys; from skyweb.agent import main; from skyweb.agent.system import processes;"
-        "from skyweb.agent.supervision import runner, supervisor_pool as supervisors;"
+        "from skyweb.agent.supervision import runner;"
         " runner.CHECK_INTERVAL, processes.resume = 0.05, lambda pid: False; sys.exit(main())"
     )
     worker = new_worker.start(program=(sys.executable, "-c", program))
-    (hung, pid, supervisor), (sound, other, _) = start_gated(worker), start_gated(worker)
+    (hung, pid, supervisor), (healthy, other, _) = start_gated(worker), start_gated(worker)
     os.kill(supervisor, signal.SIGSTOP)
     assert worker.reaches(hung, Phase.ENDED).cause == Cause.VANISHED
     assert not worker.is_alive(pid)
     os.kill(other, signal.SIGUSR1)
-    assert worker.reaches(sound, Phase.ENDED).exit_code == 5
+    assert worker.reaches(healthy, Phase.ENDED).exit_code == 5

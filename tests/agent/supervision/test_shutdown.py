@@ -43,7 +43,7 @@ def test_a_job_that_a_shutdown_reaches_before_its_supervisor_is_lost(worker, sta
     job, pid, supervisor = start(worker, **{stage: script})
     os.killpg(pid, first)
     worker.wait_for(lambda: not Path(f"/proc/{pid}").exists())
-    time.sleep(0.05)  # The gap in the shutdown's own order.
+    time.sleep(0.05)  # A real shutdown also takes a moment between one process and the next.
     os.kill(supervisor, second)
     assert worker.reaches(job, Phase.ENDED).cause == Cause.VANISHED
 

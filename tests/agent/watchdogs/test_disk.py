@@ -1,4 +1,4 @@
-"""A worker whose folder is a disk of 16 MiB."""
+"""The disk watchdog, on a worker whose folder is a disk of 16 MiB."""
 
 import os
 import signal
@@ -30,7 +30,7 @@ def worker():
             subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def verdicts(worker):
+def health_problems(worker):
     return {report.health for report in worker.reports} - {None, ""}
 
 
@@ -103,7 +103,7 @@ def test_a_neighbour_whose_own_write_met_the_full_disk_is_not_held_to_have_faile
     culprit = worker.submit(f"{waiting % 'go'} {FLOOD} big; touch {scratch}/full; {afterwards.format(scratch)}")
     for job in (neighbour, culprit):
         worker.prints(job, "ready")
-    worker.process.send_signal(signal.SIGSTOP)  # All this happens between two of the watchdog's looks.
+    worker.process.send_signal(signal.SIGSTOP)  # So that the watchdog sees none of this as it happens.
     (scratch / "go").touch()
     worker.wait_for(lambda: has_ended(neighbour))
     (scratch / "failed").touch()
@@ -122,16 +122,16 @@ def test_files_that_do_not_fit_never_fill_the_disk(worker, scratch, packs_well):
     assert (seen.cause, seen.detail.endswith("on a disk of 16 MiB")) == (Cause.NO_ROOM, True)
     (scratch / "end").touch()
     assert worker.reaches(neighbour, Phase.ENDED).exit_code == 0
-    assert not verdicts(worker)
+    assert not health_problems(worker)
 
 
 def test_a_disk_that_something_else_has_filled_stops_no_job_and_is_reported_until_there_is_room(worker, scratch):
     job = worker.submit(COUNTING.format(scratch))
     worker.prints(job, "5")
-    while not verdicts(worker):
+    while not health_problems(worker):
         fill(worker.dir / "ballast")
     fill(worker.dir / "ballast")
-    assert verdicts(worker) == {f"the disk of {worker.dir} is full"}
+    assert health_problems(worker) == {f"the disk of {worker.dir} is full"}
     assert worker.run("true")[0].cause == Cause.NO_ROOM
     assert_counted_to_the_end(worker, job, scratch)
     (worker.dir / "ballast").unlink()

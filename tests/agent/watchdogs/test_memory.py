@@ -1,3 +1,5 @@
+"""Memory limits and requests, and the memory watchdog."""
+
 from pathlib import Path
 
 import pytest
@@ -23,7 +25,7 @@ def stop(worker, job):
 
 @pytest.mark.slow
 def test_running_out_of_memory_is_told_apart_from_a_plain_kill(worker):
-    """A job that takes more than its limit is named as out of memory, while its neighbour lives on."""
+    """A job that exceeds its limit is reported as out of memory, and other jobs keep running."""
     if not worker.hellos[0].limits:
         pytest.skip("needs the right to make cgroups")
     neighbour = worker.submit("sleep 600", memory=0.1)
@@ -44,7 +46,7 @@ def test_a_job_may_go_over_its_request_while_the_worker_has_room(worker):
 
 
 def test_when_the_worker_has_no_room_the_job_furthest_over_its_request_goes(worker):
-    """Not the largest, and not the one that grew last."""
+    """The victim is neither the largest job nor the one that grew last."""
     furthest = worker.submit(holding(230), memory_request=0.05)
     worker.prints(furthest, "held")
     largest = worker.submit(holding(300), memory_request=0.25)

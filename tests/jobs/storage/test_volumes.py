@@ -203,7 +203,7 @@ def test_a_bad_mount_is_refused(volumes, fault):
 
 def test_a_worker_never_takes_a_plain_folder_for_a_volume(tmp_path):
     def find(path, **fields):
-        user = SimpleNamespace(separate=False, give=id)
+        user = SimpleNamespace(separate=False, chown=id)
         site = SimpleNamespace(folder=str(tmp_path), jobs=str(tmp_path), user=user)
         return locate(site, protocol.Volume("data", "/data", str(path), **fields))
 

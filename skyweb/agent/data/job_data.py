@@ -1,0 +1,223 @@
+"""Puts one job's code, data, secret files and image in place, and cleans them up."""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from skyweb import archive
+from skyweb.agent.data import named_buckets, volumes
+from skyweb.agent.data.buckets import BucketClient
+from skyweb.agent.data.checkout import Checkout
+from skyweb.agent.data.mounts import BucketMount, flush_pool_mount
+from skyweb.agent.runtime import images
+from skyweb.agent.runtime.home import Bind, Home
+from skyweb.agent.runtime.settings import WorkerSettings
+from skyweb.agent.system import space
+from skyweb.agent.system.commands import Unavailable
+from skyweb.agent.system.folder import secrets_folder
+from skyweb.protocol import Assignment, Bucket, Cause, Mount
+
+_IN_THE_WAY = (NotADirectoryError, IsADirectoryError, FileExistsError, shutil.Error)
+
+
+class JobData:
+    """The work of the data process. Its methods block, so the supervisor never calls them."""
+
+    def __init__(self, settings: WorkerSettings, assignment: Assignment, home: Home) -> None:
+        self.cleanup = contextlib.ExitStack()
+        # Whether the data process must stay after `fetch`, to watch mounts or to clean up when the job ends.
+        self.must_stay = bool(assignment.buckets or assignment.secret_files or assignment.volumes or home.in_container)
+        self.mounted: list[BucketMount] = []
+        self.unsent_message = ""  # Set if the cleanup found writes that never reached their bucket.
+        self._settings, self._assignment, self._home, self._user = settings, assignment, home, settings.user
+        self._variables = assignment.env | assignment.secrets
+        self._binds: list[Bind] = []
+        self._pool_caches: list[Path] = []
+        self._slot_count, self._has_secrets_folder = 0, False
+
+    def fetch(self) -> dict[str, Any]:
+        """Puts everything in place, and returns the bind mounts and the image id for the runtime."""
+        settings, assignment, home = self._settings, self._assignment, self._home
+        pool_binds = Path(settings.jobs, "pool-mounts.json")
+        if assignment.pool_mounts:
+            self._binds = [Bind(*bind) for bind in json.loads(pool_binds.read_text())]
+            if gone := [bind.destination for bind in self._binds if not os.path.exists(bind.source)]:
+                raise OSError(f"the pool's mount at {gone[0]} is gone from this worker")
+            caches = (_cache_folder(Path(bind.source)) for bind in self._binds if os.path.ismount(bind.source))
+            self._pool_caches = [cache for cache in caches if cache.is_dir()]
+            self.must_stay |= bool(self._pool_caches)
+        if assignment.git:
+            self._clone()
+        for mount in sorted(assignment.mounts, key=lambda mount: mount.destination.count("/")):
+            if mount.destination.startswith("~") or settings.image:
+                home.unpack(mount)
+            else:
+                self._unpack(mount, slot := self._new_slot())
+                self._attach(self._chown_tree(slot), mount.destination)
+        for volume in assignment.volumes:
+            # The job user can change the sub-path, so links are resolved only in the part above it.
+            sub_parts = Path(volume.sub_path).parts
+            top = Path(volumes.locate(settings, volume), *[".."] * len(sub_parts))
+            source = Path(os.path.realpath(os.path.normpath(top)), *sub_parts)
+            self._attach(source, volume.destination, user_can_reach=not self._user.separate)
+        for bucket in assignment.buckets:
+            self._fetch_bucket(bucket)
+        for number, (destination, name) in enumerate(assignment.secret_files.items()):
+            self._attach(Path(self._write_secret(str(number), assignment.secrets[name], for_job=True)), destination)
+        image = images.ensure_image(settings, assignment, self._write_secret) if home.in_container else ""
+        Path(secrets_folder(settings.tag, assignment.id), "config.json").unlink(missing_ok=True)
+        if assignment.prepares_home:
+            pool_binds.write_text(json.dumps(self._binds))
+        return {"binds": self._binds, "image": image}
+
+    def cause_of(self, error: BaseException) -> Cause:
+        """Returns the cause with which an error in `fetch` ends the allocation."""
+        if space.is_disk_full(error):
+            return Cause.NO_ROOM
+        if not isinstance(error, (Unavailable, archive.ArchiveError, *_IN_THE_WAY)):
+            return Cause.LAUNCH_FAILED
+        # After the first attempt, an unreachable source is more likely an outage than a mistake, so allow a retry.
+        is_temporary = isinstance(error, Unavailable) and self._variables.get("SKYWEB_ATTEMPT", "1") != "1"
+        return Cause.LAUNCH_FAILED if is_temporary else Cause.BAD_FILES
+
+    def check(self) -> None:
+        for mounted in self.mounted:
+            mounted.check()
+
+    def save_image(self) -> None:
+        images.save_pool_image(self._settings, self._assignment.id)
+
+    def flush(self) -> None:
+        """Waits until the job's writes have reached their buckets. Raises Unavailable if some cannot."""
+        self.check()
+        for mounted in self.mounted:
+            mounted.flush()
+        for cache in self._pool_caches:
+            flush_pool_mount(cache)
+
+    def _clone(self) -> None:
+        assert self._assignment.git
+        with self._user.impersonate():
+            os.makedirs(self._home.workdir, exist_ok=True)
+        key = self._variables.get("GIT_SSH_KEY", "").replace("\r\n", "\n").strip()
+        path = key and self._write_secret("git-key", key + "\n", for_job=True)
+        checkout = Checkout(self._settings, self._assignment.git, self._home.workdir, self._variables, path)
+        checkout.make(self._assignment.id)
+        if path:
+            os.unlink(path)
+
+    def _fetch_bucket(self, bucket: Bucket) -> None:
+        client = BucketClient(bucket, self._variables, self._settings.agent_environment)
+        if bucket.claim or bucket.erase:
+            named_buckets.prepare(bucket, client.remote.path, client.rclone, self._unpack_into)
+        if bucket.erase:
+            return
+        client.check()
+        slot = self._new_slot()
+        if bucket.mode == "COPY":
+            client.copy(slot)
+            self._chown_tree(slot)
+            if bucket.destination.startswith("~") or self._settings.image:
+                self._move(slot, self._home.locate(bucket.destination))
+                return
+        else:
+            allow_other = self._user.separate or (self._home.in_container and self._settings.engine_kind == "docker")
+            mounted = client.mount(slot, _cache_folder(slot), self._user, allow_other)
+            self.cleanup.callback(self._unmount, mounted)
+            mounted.wait()
+            self.mounted.append(mounted)
+        self._attach(slot, bucket.destination)
+
+    def _unmount(self, mounted: BucketMount) -> None:
+        mounted.close()
+        if mounted.count_unsent():
+            name = f"{self._assignment.id}-bucket-{mounted.unsent_folder.parent.name}"
+            unsaved = Path(self._settings.jobs, "unsaved", name)
+            self.unsent_message = f"{mounted.unsent_message()} in time; they are in {unsaved}"
+            os.renames(mounted.unsent_folder, unsaved)
+
+    def _attach(self, source: Path, destination: str, user_can_reach: bool = True) -> None:
+        """Makes `source` appear at `destination`, by a bind mount or a symlink.
+
+        A symlink is used inside the job's own home, where it saves the job a sandbox, and wherever mounts are
+        impossible.
+        """
+        home, path = self._home, self._home.locate(destination)
+        if Path(home.folder).is_relative_to(path):
+            raise Unavailable(f"a mount at {destination} would hide the job's own folder on this worker")
+        can_bind = home.in_container or self._settings.namespaces
+        if can_bind and not (user_can_reach and destination.startswith("~") and home.may_modify(path)):
+            self._binds.append(Bind(str(source), str(path)))
+            return
+        if not destination.startswith("~") and not self._settings.image:
+            raise OSError(f"this worker cannot make the mount namespace that {destination} needs")
+        with self._user.impersonate():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(OSError):  # Remove an empty folder, or a broken link that a killed job left.
+                path.unlink() if path.is_symlink() and not path.exists() else path.rmdir()
+            if os.path.lexists(path):
+                raise Unavailable(f"cannot mount at {destination}, since something is already there")
+            path.symlink_to(source)
+        self.cleanup.callback(self._unlink, path)
+        self._binds.append(Bind(str(source), str(source)))
+
+    def _unlink(self, path: Path) -> None:
+        with self._user.impersonate(), contextlib.suppress(OSError):
+            path.unlink()
+
+    def _move(self, slot: Path, path: Path) -> None:
+        with self._user.impersonate():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if slot.is_dir():
+                shutil.copytree(slot, path, copy_function=shutil.move, dirs_exist_ok=True)
+            else:
+                shutil.copyfile(slot, path)
+
+    def _new_slot(self) -> Path:
+        """Returns a new path for the source of a mount, in a folder where the job user cannot replace it."""
+        self._slot_count += 1
+        Path(self._home.folder, "mounts").mkdir(exist_ok=True)
+        return Path(self._home.folder, "mounts", str(self._slot_count))
+
+    def _chown_tree(self, slot: Path) -> Path:
+        if slot.is_symlink():
+            raise Unavailable("a link cannot be mounted by itself")
+        if self._user.separate:
+            # Bottom-up, so that the job user cannot replace a path with a link before that path is reached.
+            for parent, folders, files in os.walk(slot, topdown=False):
+                for name in folders + files:
+                    os.lchown(f"{parent}/{name}", self._user.uid, self._user.gid)
+            self._user.chown(str(slot))
+        return slot
+
+    def _unpack(self, mount: Mount, path: Path) -> None:
+        packed = Path(self._settings.folder, "uploads", mount.digest)
+        archive.unpack(packed, path, path.parent, space.SpaceCheck(self._settings.jobs))
+
+    def _unpack_into(self, mount: Mount, folder: Path) -> None:
+        self._unpack(mount, Path(folder, mount.destination[2:]))
+
+    def _write_secret(self, name: str, text: str, for_job: bool = False) -> str:
+        """Writes a secret to a file that is removed in the cleanup, and returns the path.
+
+        `for_job` lets the job user read it.
+        """
+        folder = secrets_folder(self._settings.tag, self._assignment.id)
+        if not self._has_secrets_folder:
+            shutil.rmtree(folder, ignore_errors=True)
+            os.mkdir(folder, 0o711)
+            self._has_secrets_folder = True
+            self.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        with open(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(os.fsencode(text))
+            if for_job:
+                self._user.chown(file.fileno())
+        return f"{os.path.realpath(folder)}/{name}"
+
+
+def _cache_folder(slot: Path) -> Path:
+    """Returns the folder of rclone's cache for the bucket that is mounted at `slot`."""
+    return slot.parent.with_name("caches") / slot.name
