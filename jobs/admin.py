@@ -29,7 +29,7 @@ from skyweb.base.web.admin import NEWEST_SEARCHED, RecordAdmin, RecordInline, ne
 from skyweb.base.web.pages import clean_or_refuse
 from skyweb.base.wording import count, listed
 from users.access import caller_of
-from users.admin import change_each
+from users.web.action_admin import change_each
 
 
 class HistoryAdmin(RecordAdmin):

@@ -18,9 +18,10 @@ from skyweb.addresses import is_loopback
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
 from skyweb.base.wording import count, listed
-from users import audit, tokens
+from users import audit
 from users.access import Caller, get_workspace
 from users.models import DEFAULT_WORKSPACE
+from users.tokens.issue import expiry_for
 
 POOL_NAME = re.compile(r"[A-Za-z]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 
@@ -107,7 +108,7 @@ def invite(caller: Caller, pool: Pool, server_url: str, lifetime: timedelta = JO
         raise Refused(f"Pool {pool} holds the machines that were made for one job, so no other can join it.")
     with writing(wake=None):
         token, secret = issue_join_token(pool, lifetime, created_by=caller.user, parent_id=caller.parent_token_id)
-        if (limit := tokens.expiry_for(caller, None)) and limit < token.expires_at:
+        if (limit := expiry_for(caller, None)) and limit < token.expires_at:
             token.expires_at = limit
             token.save(update_fields=["expires_at"])
         record_event(caller, pool, "pool.token", f"Join token {token.id} made.")

@@ -22,7 +22,7 @@ from skyweb.base.errors import Refused
 from skyweb.base.web.admin import RecordAdmin, RecordInline
 from skyweb.spec.limits import MAX_NUMBER
 from users.access import Caller, caller_of
-from users.admin import change_each, row_action
+from users.web.action_admin import change_each, row_action
 
 
 class ApplyForm(forms.Form):

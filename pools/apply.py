@@ -28,7 +28,7 @@ from users import policy
 from users.access import Caller, get_workspace, owned_uploads
 from users.encryption import unseal
 from users.models import DEFAULT_WORKSPACE
-from users.secrets import seal_secrets
+from users.secrets.references import seal_secrets
 
 
 def apply_pool(

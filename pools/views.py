@@ -21,7 +21,7 @@ from skyweb.base.wording import count
 from skyweb.spec import Overrides, SpecError, parse
 from skyweb.spec.limits import MAX_WORKERS
 from users.access import caller_of, visible_workspaces
-from users.editing import restore_secrets
+from users.secrets.unredact import restore_secrets
 
 FILE_NAME = "pool.yaml"
 NEW_FILE = "pool:\n  workers: 1\n\nresources:\n  cpus: 1\n\nsetup: |\n  echo 'This runs once on each worker.'\n"

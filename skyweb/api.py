@@ -31,7 +31,7 @@ from skyweb.base.scheduler_status import Pulse
 from skyweb.base.web.strict_requests import strict_operation, without_parameters
 from skyweb.ops import plugin_apps, plugins
 from skyweb.spec import SpecError
-from users.auth import BearerToken, BrowserSession
+from users.signin.authentication import BearerToken, BrowserSession
 
 logger = logging.getLogger(__name__)
 

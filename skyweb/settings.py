@@ -124,7 +124,7 @@ STATIC_URL = "/static/"
 STATICFILES_DIRS = [PACKAGE_DIR / "static"]
 
 AUTH_USER_MODEL = "users.User"
-PASSWORD_HASHERS = ["django.contrib.auth.hashers.Argon2PasswordHasher", "users.hashes.ImportedHasher"]
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.Argon2PasswordHasher", "users.password_hashes.ImportedHasher"]
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("UserAttributeSimilarity", "MinimumLength", "CommonPassword", "NumericPassword")
@@ -134,8 +134,8 @@ LOGIN_DAYS = min(environment.number("SKYWEB_LOGIN_DAYS", 90, least=1), 36_500)
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
 # By the pair, so that a stranger's guesses lock out only the stranger.
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
-AXES_USERNAME_CALLABLE = "users.signin.passwords.throttled_name"
-AXES_FAILURE_LIMIT = "users.signin.passwords.failure_limit"
+AXES_USERNAME_CALLABLE = "users.passwords.check.throttled_name"
+AXES_FAILURE_LIMIT = "users.passwords.check.failure_limit"
 AXES_COOLOFF_TIME = timedelta(minutes=15)
 AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
 AXES_DISABLE_ACCESS_LOG = True  # The audit log has it.

@@ -12,7 +12,7 @@ from pools.infra.actions import save_infra
 from pools.models import Pool, Worker
 from pools.providers import local
 from skyweb.base.errors import Forbidden
-from users import tokens
+from users.tokens.verify import caller_for_token
 
 WITH_CALLBACK = "run: work\nevent_callback: notify"
 FILES = [
@@ -75,7 +75,7 @@ def test_an_admins_job_token_opens_the_machine_only_if_it_never_left_it(world, m
     """Whoever joined a worker can read the tokens of the jobs that run there."""
     create_pool(member, "theirs")
     world.join("laptop", "theirs")
-    exposed, kept = (tokens.caller_with(world.job_token(world.submit(pool=pool))) for pool in ("theirs", None))
+    exposed, kept = (caller_for_token(world.job_token(world.submit(pool=pool))) for pool in ("theirs", None))
     with pytest.raises(Forbidden, match="--job-user"):
         world.submit(caller=exposed, pool="default")
     assert world.submit(caller=kept) in own_machine.job_ids
@@ -86,7 +86,7 @@ def test_an_admins_job_token_that_has_left_the_machine_gets_none_of_its_cloud_cr
     own_machine.connect()
     create_pool(member, "theirs")
     world.join("laptop", "theirs")
-    exposed = tokens.caller_with(world.job_token(world.submit(pool="theirs")))
+    exposed = caller_for_token(world.job_token(world.submit(pool="theirs")))
     for caller in (world.admin, exposed, member):
         world.submit("run: work\nfile_mounts: {~/data: 's3://private/data'}", caller)
     assert [one.buckets[0].own_identity for one in own_machine.running] == [True, False, False]
@@ -102,14 +102,14 @@ def test_a_local_pools_setup_gets_the_servers_cloud_credentials_only_from_an_adm
         identities.append(agent.running[0].buckets[0].own_identity)
     assert identities == [True, False]
     with pytest.raises(Forbidden, match="job's token"):
-        apply_pool(tokens.caller_with(world.job_token(world.submit())), "stolen", file)
+        apply_pool(caller_for_token(world.job_token(world.submit())), "stolen", file)
 
 
 def test_only_an_admin_sets_a_health_check_where_slurm_would_run_it_as_the_server(world, member):
     save_infra(world.admin, "slurm", "here", {})  # Nothing here runs a provider.
     create_pool(member, "theirs")
     world.join("laptop", "theirs")
-    exposed = tokens.caller_with(world.job_token(world.submit(pool="theirs")))
+    exposed = caller_for_token(world.job_token(world.submit(pool="theirs")))
     pool = apply_pool(world.admin, "lab", "pool: {workers: 0}\nresources: {infra: slurm/here}")[0]
     with pytest.raises(Forbidden, match="server's user"):
         set_health_check(exposed, pool, "probe", 60)

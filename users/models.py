@@ -11,7 +11,7 @@ from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
 from skyweb.base.database import writing
-from users import hashes
+from users import password_hashes
 
 DEFAULT_WORKSPACE = "default"
 USERNAME = re.compile(r"\w[\w.@+-]{0,149}")
@@ -78,7 +78,7 @@ class User(AbstractBaseUser):
     def check_password(self, raw_password: str | None) -> bool:
         """Unlike Django's, it takes no hash for a password, and its rehashing cannot undo a reset that came between."""
         is_correct, is_outdated = verify_password(raw_password, self.password)
-        if not is_correct or hashes.is_hash(raw_password or ""):
+        if not is_correct or password_hashes.is_hash(raw_password or ""):
             return False
         if is_outdated:
             rehashed = make_password(raw_password)

@@ -9,7 +9,7 @@ from pools.volumes.rules import named_in
 from skyweb.base.errors import Conflict
 from users.access import Caller
 from users.models import User
-from users.secrets import stored_secrets
+from users.secrets.references import stored_secrets
 
 Owners = dict[str, int]  # Maps a label such as `volume data` to the owner's user id.
 

@@ -13,7 +13,7 @@ from skyweb.base.errors import Forbidden, Refused
 from skyweb.spec import REDACTED
 from skyweb.spec.values import DIRTY, UNVERIFIED
 from users.access import Caller
-from users.editing import restore_secrets
+from users.secrets.unredact import restore_secrets
 
 
 def rerun(caller: Caller, job: Job, launch: Launch, idempotency_key: str = "", whole_array: bool = False) -> Submitted:

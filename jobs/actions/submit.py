@@ -29,7 +29,7 @@ from skyweb.spec.values import Overrides, Parsed, Spec, SpecError
 from users import audit, policy
 from users.access import Caller, get_workspace, owned_uploads, visible_workspaces
 from users.models import DEFAULT_WORKSPACE, User
-from users.secrets import seal_secrets
+from users.secrets.references import seal_secrets
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from skyweb.spec.containers import first_risky, image_of
 from skyweb.spec.values import TaskSpec
 from users.access import Caller
 from users.encryption import unseal
-from users.tokens import job_token
+from users.tokens.issue import job_token
 
 logger = logging.getLogger(__name__)
 FAILING_SCRIPT = "echo 'skyweb cannot start this: {}.' >&2; exit 1"

@@ -14,7 +14,7 @@ from pools.access import get_pool, get_worker
 from skyweb.base.errors import NotFound
 from skyweb.base.web.fields import Id, Text
 from users.access import Caller, caller_of
-from users.auth import caller_now
+from users.signin.authentication import caller_now
 
 router = Router(tags=["logs"])
 Count = Annotated[int, Field(ge=0, le=10**9)]

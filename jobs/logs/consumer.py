@@ -16,7 +16,7 @@ from skyweb.base.database import on_thread, stream_threads
 from skyweb.base.errors import NotFound, Refused
 from skyweb.base.web.handler import Consumer
 from skyweb.base.web.strict_requests import check_query
-from users.auth import socket_caller
+from users.signin.authentication import socket_caller
 
 
 class LogConsumer(Consumer):

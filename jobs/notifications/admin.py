@@ -5,7 +5,7 @@ from django.contrib import admin
 from jobs.models import Destination, Notification
 from jobs.notifications import actions
 from skyweb.base.web.admin import RecordAdmin
-from users.admin import row_action
+from users.web.action_admin import row_action
 
 
 @admin.register(Destination)

@@ -11,7 +11,7 @@ from django.views.decorators.http import require_POST
 from jobs.notifications import actions
 from jobs.notifications.api import destination_out
 from users.access import caller_of, visible_workspaces
-from users.forms import PLAIN, ActionForm
+from users.web.action_forms import PLAIN, ActionForm
 
 SECRET_INPUT = forms.PasswordInput({"autocomplete": "new-password"})
 

@@ -9,7 +9,7 @@ from jobs.queue.access import visible_limits
 from jobs.queue.views import LimitForm
 from jobs.routing.limits import RANGES
 from users.access import caller_of
-from users.admin import ActionAdmin
+from users.web.action_admin import ActionAdmin
 
 
 @admin.register(Limit)

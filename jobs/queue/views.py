@@ -17,7 +17,7 @@ from pools import actions as pool_actions
 from pools.access import get_pool
 from skyweb.base.web.pages import clean_or_refuse, redirect_back
 from users.access import caller_of, visible_users, visible_workspaces
-from users.forms import EditForm
+from users.web.action_forms import EditForm
 
 
 class PriorityForm(forms.Form):

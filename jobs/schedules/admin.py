@@ -5,7 +5,7 @@ from django.contrib import admin
 from jobs.models import Schedule, ScheduledRun
 from jobs.schedules import actions
 from skyweb.base.web.admin import RecordAdmin, RecordInline
-from users.admin import row_action
+from users.web.action_admin import row_action
 
 
 class RunInline(RecordInline):

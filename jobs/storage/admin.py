@@ -12,7 +12,7 @@ from jobs.storage import outputs
 from pools.models import Volume
 from skyweb.base.web.admin import RecordAdmin
 from users.access import Caller
-from users.admin import row_action
+from users.web.action_admin import row_action
 
 
 @admin.register(Volume, Storage)

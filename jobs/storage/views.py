@@ -16,8 +16,8 @@ from pools.models import Volume
 from pools.volumes import actions as volume_actions
 from skyweb.spec.limits import MAX_PATH_LENGTH
 from users.access import caller_of
-from users.forms import PLAIN, ActionForm
 from users.models import Role
+from users.web.action_forms import PLAIN, ActionForm
 
 
 def _optional(help_text: str, max_length: int = 255) -> forms.CharField:

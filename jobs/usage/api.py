@@ -4,9 +4,9 @@ from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router
 
 from jobs.usage import prices, report
+from skyweb.base.web.csv_export import CSV
 from skyweb.base.web.paging import ShortPaging, list_of
 from users.access import caller_of
-from users.api.users import CSV
 
 router = Router(tags=["usage"])
 CSV_HEADERS = {"Content-Type": "text/csv; charset=utf-8", "Content-Disposition": 'attachment; filename="usage.csv"'}

@@ -21,10 +21,10 @@ from jobs.models import Usage
 from jobs.usage import meter
 from jobs.usage.shares import Amount
 from skyweb.base.errors import Refused
+from skyweb.base.web.csv_export import guarded
 from skyweb.base.web.fields import Text
 from users.access import Caller, visible_workspaces
 from users.models import fold
-from users.spreadsheet import guarded
 
 COLUMNS = {"user": "user__username", "workspace": "workspace__name", "pool": "pool"}
 PERIODS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}

@@ -19,7 +19,7 @@ from skyweb import protocol
 from skyweb.agent import bundle
 from skyweb.base import versions
 from skyweb.base.db import bulk
-from users import tokens
+from users.tokens.issue import digest_of, new_secret
 
 logger = logging.getLogger(__name__)
 JOIN_TOKEN_LIFETIME = timedelta(days=1)
@@ -38,9 +38,9 @@ class JoinRefused(Exception):
 
 def issue_join_token(pool: Pool, lifetime: timedelta = JOIN_TOKEN_LIFETIME, **fields: object) -> tuple[JoinToken, str]:
     """Returns the new row and the token itself, which is not stored."""
-    secret = tokens.new_secret()
+    secret = new_secret()
     expires_at = timezone.now() + lifetime
-    return JoinToken.objects.create(pool=pool, digest=tokens.digest_of(secret), expires_at=expires_at, **fields), secret
+    return JoinToken.objects.create(pool=pool, digest=digest_of(secret), expires_at=expires_at, **fields), secret
 
 
 def add_worker(pool: Pool, name: str | None, now: datetime, **fields: object) -> Worker:
@@ -59,7 +59,7 @@ def add_worker(pool: Pool, name: str | None, now: datetime, **fields: object) ->
 def admit(hello: protocol.Hello, now: datetime) -> Worker:
     """Finds or creates the agent's worker, and records the connection. Call it inside `writing`. Raises JoinRefused."""
     _validate(hello)
-    digest, changes = tokens.digest_of(hello.token), bulk.Changes()
+    digest, changes = digest_of(hello.token), bulk.Changes()
     worker = changes.track(queries.worker_with_token(digest) or _restore(hello, digest, now) or _join(hello, now))
     worker.pool = queries.pool_by_id(worker.pool_id)
     if worker.state == Worker.State.GONE:
@@ -100,7 +100,7 @@ def _restore(hello: protocol.Hello, digest: str, now: datetime) -> Worker | None
 
 def _join(hello: protocol.Hello, now: datetime) -> Worker:
     valid = JoinToken.objects.filter(revoked_at=None, expires_at__gt=now, pool__down_requested_at=None)
-    token = valid.select_related("worker__pool").filter(digest=tokens.digest_of(hello.join_token)).first()
+    token = valid.select_related("worker__pool").filter(digest=digest_of(hello.join_token)).first()
     if token is None or (token.worker and token.worker.token_digest):
         raise JoinRefused("The join token is wrong, expired or revoked. `skyweb pool token POOL` makes a new one.")
     worker = token.worker or add_worker(token.pool, hello.name, now, on_server=token.on_server)

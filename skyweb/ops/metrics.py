@@ -24,7 +24,7 @@ from pools.models import Pool, Worker
 from pools.workers.rooms import load_rooms
 from skyweb.base import scheduler_status
 from users.access import Caller, visible_workspaces
-from users.auth import caller_now
+from users.signin.authentication import caller_now
 
 GIB = 1 << 30
 READING_LASTS = 60  # Seconds. Agents take one every five.

@@ -15,8 +15,8 @@ from skyweb.base import plugins
 from skyweb.base.web.middleware import API_PREFIX
 from skyweb.base.web.pages import error_page
 from users.access import Caller
-from users.auth import caller_now
 from users.models import User
+from users.signin.authentication import caller_now
 
 
 def pages() -> list[URLResolver]:

@@ -16,12 +16,13 @@ from django.utils.crypto import salted_hmac
 from skyweb.base.database import writing
 from skyweb.base.errors import NotFound, Refused
 from skyweb.skycompat import versions
-from users import tokens
 from users.access import Caller, caller_of
 from users.models import Token, User
+from users.passwords.check import check_password
 from users.signin import sessions
-from users.signin.addresses import throttled_address
-from users.signin.passwords import check_password
+from users.tokens.issue import digest_of, new_secret
+from users.tokens.verify import bearer_token, caller_for_token
+from users.web.client_address import throttled_address
 
 COOKIE = "skyweb_sky_token"
 CLAIM_WINDOW = timedelta(minutes=5)  # The client polls for this long.
@@ -38,14 +39,14 @@ def user_id(owner_id: int) -> str:
 
 def credential_of(request: HttpRequest) -> str:
     """Returns the token or password that the request carries."""
-    return tokens.bearer_token(request) or _basic_auth(request)[1] or request.COOKIES.get(COOKIE, "")
+    return bearer_token(request) or _basic_auth(request)[1] or request.COOKIES.get(COOKIE, "")
 
 
 def authenticate(request: HttpRequest) -> Caller | None:
     """Returns the caller, or None. Streams call this repeatedly, so that they end when the credentials are revoked."""
     username, password = _basic_auth(request)
     if not password:
-        return tokens.caller_with(secret) if (secret := credential_of(request)) else None
+        return caller_for_token(secret) if (secret := credential_of(request)) else None
     # The key includes the address. Otherwise a locked-out attacker could test guesses against the cache without limit.
     key, now = _hmac(f"{throttled_address(request)} {username}:{password}"), time.monotonic()
     known_id, known_hash, expires = _password_cache.get(key, (0, "", 0))
@@ -96,11 +97,11 @@ def claim_token(request: HttpRequest) -> HttpResponse:
     digest = _hmac(base64.urlsafe_b64encode(hashed).decode().rstrip("="))
     approved, secret = (
         Token.objects.filter(digest=digest, created_at__gt=timezone.now() - CLAIM_WINDOW),
-        tokens.new_secret(),
+        new_secret(),
     )
     if token := approved.first():
         with writing(wake=None):
-            if approved.update(digest=tokens.digest_of(secret), name="sky api login"):
+            if approved.update(digest=digest_of(secret), name="sky api login"):
                 grant = {"v": 1, "user": user_id(token.user_id), "cookies": {COOKIE: secret}}
                 return JsonResponse({"token": base64.b64encode(json.dumps(grant).encode()).decode()})
     raise NotFound("Nobody has approved this sign-in yet.")

@@ -56,7 +56,7 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
         from jobs.log_stores import registry as log_stores
         from skyweb.up import first_run, own_worker, parts
         from users import policy
-        from users.tokens import sign_in_path
+        from users.signin.links import create_sign_in_link
 
         import_module("jobs.scheduler.loop")  # The web server uses much of it too.
         if settings.PLUGIN_APPS:
@@ -89,7 +89,7 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
             children.watch(0.02)
             if children.given_up:
                 raise click.exceptions.Exit(1)
-        link = (settings.PUBLIC_URL or url) + sign_in_path(admin)
+        link = (settings.PUBLIC_URL or url) + create_sign_in_link(admin)
         first_run.save_client_file(url, admin)
         own_worker.note_url(url)
         connections.close_all()

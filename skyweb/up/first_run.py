@@ -11,8 +11,9 @@ from pools.models import DEFAULT_POOL, Pool, Worker
 from pools.workers.join import issue_join_token
 from skyweb.base.db import schema
 from skyweb.client.login import save_login
-from users import tokens
 from users.models import Role, User
+from users.tokens.issue import issue_token
+from users.tokens.verify import caller_for_token
 
 
 def migrate() -> None:
@@ -39,8 +40,8 @@ def local_worker_joined(since: float) -> bool:
 
 def save_client_file(url: str, admin: User) -> None:
     token = _saved_login().get("token", "")
-    caller = tokens.caller_with(token)
-    save_login(url, token if caller and caller.user == admin else tokens.issue(admin, "skyweb up"))
+    caller = caller_for_token(token)
+    save_login(url, token if caller and caller.user == admin else issue_token(admin, "skyweb up"))
 
 
 def _saved_login() -> dict[str, Any]:

@@ -9,7 +9,7 @@ from django.test import Client
 from django.urls import get_resolver
 
 from skyweb.api import api
-from users import tokens
+from users.tokens.issue import issue_token
 
 SCHEMA = api.get_openapi_schema(path_prefix="/api/v1/")
 PATTERNS = next(one for one in get_resolver().url_patterns if str(one.pattern) == "api/v1/").url_patterns
@@ -22,7 +22,7 @@ def client_with(token):
 
 @pytest.fixture
 def admin(world):
-    return client_with(tokens.issue(world.admin.user, "script"))
+    return client_with(issue_token(world.admin.user, "script"))
 
 
 def filled(route):

@@ -9,13 +9,13 @@ from django.utils import timezone
 from pools.models import Pool, PoolEvent
 from skyweb.cli import workers
 from skyweb.client import client, connection
-from users import tokens
+from users.tokens.issue import issue_token
 
 
 @pytest.fixture
 def pool_logs(world, monkeypatch):
     """The command, on a pool whose last events say 0 to 6, which the client reads two at a time."""
-    web = Client(headers={"Authorization": f"Bearer {tokens.issue(world.admin.user, 'script')}"})
+    web = Client(headers={"Authorization": f"Bearer {issue_token(world.admin.user, 'script')}"})
 
     def call(self, method, path, query, retry_for):
         return web.get(f"/api/v1{path}", {name: value for name, value in query.items() if value}).json()

@@ -14,8 +14,8 @@ from pools.models import Pool
 from skyweb.base.scheduler_status import Pulse
 from skyweb.ops import metrics
 from skyweb.protocol import GpuReading, Report, Sample
-from users import tokens
 from users.models import Role, Workspace
+from users.tokens.issue import issue_token
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def scrape(world, client, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(scheduler_loop, "pulse", Pulse())
 
     def get(caller=world.admin):
-        reply = client.get("/metrics", headers={"Authorization": f"Bearer {tokens.issue(caller.user, 'scraper')}"})
+        reply = client.get("/metrics", headers={"Authorization": f"Bearer {issue_token(caller.user, 'scraper')}"})
         samples = [one for family in text_string_to_metric_families(reply.text) for one in family.samples]
         found = {(one.name.removeprefix("skyweb_"), *one.labels.values()): one.value for one in samples}
         assert len(found) == len(samples)

@@ -30,9 +30,10 @@ from skyweb.skycompat.calls import queue, requests
 from skyweb.skycompat.models import Request
 from tests.skycompat.wire import Failed, zip_of
 from tests.support.counting import queries
-from users import tokens
 from users.encryption import unseal
 from users.models import Token
+from users.tokens.issue import issue_token
+from users.tokens.verify import caller_for_token
 
 
 def basic(username, password):
@@ -82,7 +83,7 @@ def test_a_wait_ends_with_its_job(wire, world, running, ending, code):
 
 def test_a_wait_ends_when_it_is_cancelled_or_its_token_is_revoked_and_the_job_runs_on(wire, world, running):
     first, second = (wire.start("POST jobs/wait", {"job_id": running[1]}) for _ in range(2))
-    other = tokens.issue(world.user("other").user, "own")
+    other = issue_token(world.user("other").user, "own")
     assert wire.call("POST api/cancel", {"request_ids": [first]}, token=other) == []
     with pytest.raises(Failed, match="CANCELLED"):
         wire.get(first, between=[lambda: wire.call("POST api/cancel", {"request_ids": [first[:8]]})])
@@ -102,7 +103,7 @@ def test_past_the_bound_a_wait_gets_503_at_once_and_other_calls_go_on(wire, worl
     gc.collect()
     monkeypatch.setattr(streams, "MAX_STREAMS", 3)
     monkeypatch.setattr(streams, "MAX_STREAMS_PER_USER", 2)
-    other = tokens.issue(world.user("other").user, "own")
+    other = issue_token(world.user("other").user, "own")
     follows = [wire.send("POST jobs/logs", {"job_id": running[1]}, token) for token in (None, None, None, other, other)]
     assert [reply.status_code for reply in follows] == [200, 200, 503, 200, 503]
     assert Request.objects.count() == 3
@@ -174,9 +175,9 @@ def test_an_approved_sign_in_is_claimed_once_and_neither_address_is_a_token(wire
     assert Client(enforce_csrf_checks=True).post(f"/sky/auth/authorize?code_challenge={challenge}").status_code == 403
     assert poll().status_code == 404
     browser.post(f"/sky/auth/authorize?code_challenge={challenge}")
-    assert tokens.caller_with(verifier) is tokens.caller_with(challenge) is None
+    assert caller_for_token(verifier) is caller_for_token(challenge) is None
     grant = json.loads(base64.b64decode(poll().json()["token"]))
-    assert tokens.caller_with(grant["cookies"][signin.COOKIE]) == world.admin
+    assert caller_for_token(grant["cookies"][signin.COOKIE]) == world.admin
     assert poll().status_code == 404
 
 
@@ -323,7 +324,7 @@ def test_the_caller_is_never_taken_from_a_body(wire, world):
     ada = world.user("ada").user
     claims = {"env_vars": {"SKYPILOT_USER_ID": signin.user_id(world.admin.user.id), "SKYPILOT_USER": "admin"}}
     claims["env_vars"]["SKYPILOT_SERVICE_ACCOUNT_TOKEN"] = wire.token
-    wire.call("POST jobs/launch", {"task": "run: work", **claims}, token=tokens.issue(ada, "own"))
+    wire.call("POST jobs/launch", {"task": "run: work", **claims}, token=issue_token(ada, "own"))
     assert Job.objects.get().owner == Request.objects.get().owner == ada
     assert (
         wire.send("POST jobs/launch", {"task": "run: work", **claims}, headers={"Authorization": ""}).status_code == 401

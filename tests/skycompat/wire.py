@@ -8,7 +8,7 @@ import zipfile
 from asgiref.sync import async_to_sync, sync_to_async
 from django.test import Client
 
-from users import tokens
+from users.tokens.issue import issue_token
 
 
 class Failed(Exception):
@@ -18,7 +18,7 @@ class Failed(Exception):
 class Wire:
     def __init__(self, world):
         self.client, self.later = Client(), []
-        self.token = tokens.issue(world.admin.user, "wire")
+        self.token = issue_token(world.admin.user, "wire")
 
     def send(self, route, body=None, token=None, headers=None, data=None):
         method, path = route.split()

@@ -31,11 +31,12 @@ from pools.infra.actions import save_infra
 from pools.models import ForeignMachine, Pool
 from pools.volumes.actions import NewVolume, create_volume
 from skyweb import protocol
-from users import tokens
-from users.actions.secrets import set_secret
-from users.actions.tokens import create_token
-from users.actions.workspaces import create_workspace
 from users.models import Role
+from users.secrets.actions import set_secret
+from users.signin.links import create_sign_in_link
+from users.tokens.actions import create_token
+from users.tokens.issue import issue_token, new_secret
+from users.workspaces.actions import create_workspace
 
 PEOPLE = ("viewer", "outsider", "teammate", "owner", "admin")
 ACTORS = ("anonymous", *PEOPLE, "worker", "job")
@@ -60,7 +61,7 @@ class Scene:
         for caller in self.callers.values():
             caller.user.set_password(PASSWORD)
             caller.user.save()
-        self.tokens = {name: tokens.issue(self.callers[name].user, "own") for name in PEOPLE}
+        self.tokens = {name: issue_token(self.callers[name].user, "own") for name in PEOPLE}
         self.cookies = {name: _session_of(self.callers[name].user) for name in PEOPLE}
         for name in ("rack", "idle"):
             save_infra(world.admin, "ssh", name, {"hosts": ["127.0.0.1"]})  # Nothing here runs a provider.
@@ -68,7 +69,7 @@ class Scene:
         create_workspace(world.admin, "spare")
         world.join("shared")
         world.submit(caller=self.callers["outsider"])
-        self.names = {"link": tokens.sign_in_path(self.callers["bystander"].user), "unused": "0" * 64}
+        self.names = {"link": create_sign_in_link(self.callers["bystander"].user), "unused": "0" * 64}
 
     def furnish_lab(self):
         world, owner = self.world, self.callers["owner"]
@@ -132,7 +133,7 @@ class Scene:
         scope["headers"] = [(name.encode(), value.encode()) for name, value in headers.items()]
         incoming, sent = [{"type": "websocket.connect"}], []
         if path == protocol.AGENT_SOCKET:
-            hello = protocol.Hello(token or tokens.new_secret(), "newcomer", 1, 1, [], token, "newcomer.test")
+            hello = protocol.Hello(token or new_secret(), "newcomer", 1, 1, [], token, "newcomer.test")
             incoming.append({"type": "websocket.receive", "text": protocol.encode(hello)})
 
         async def receive():

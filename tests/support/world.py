@@ -18,9 +18,9 @@ from pools.models import Pool, Worker
 from pools.workers.join import JoinRefused, issue_join_token
 from skyweb.protocol import Cause, Desired, Gpu, Hello, Observation, Phase, Refusal, Report, Want
 from skyweb.spec import Overrides
-from users import tokens
 from users.access import Caller
 from users.models import Role, User
+from users.tokens.issue import job_token, new_secret
 
 
 class World:
@@ -49,7 +49,7 @@ class World:
         joined = worker.pool if worker else Pool.objects.get(name=pool, removed_at=None)
         secret = issue_join_token(joined, timedelta(days=300), worker=worker, **token_fields)[1]
         devices = [Gpu(index, model) for index, model in enumerate(gpus)]
-        hello = Hello(tokens.new_secret(), name, cpus, memory, devices, secret, f"{name}.test")
+        hello = Hello(new_secret(), name, cpus, memory, devices, secret, f"{name}.test")
         hello.separate_user = separate_user
         agent = PuppetAgent(self, hello)
         agent.slow_setup = slow_setup
@@ -68,7 +68,7 @@ class World:
         return replies.job_detail(get_job(self.admin, job_id), self.now)
 
     def job_token(self, job_id):
-        return tokens.job_token(job_id, get_job(self.admin, job_id).submitted_at)
+        return job_token(job_id, get_job(self.admin, job_id).submitted_at)
 
     def status(self, *job_ids):
         statuses = [get_job(self.admin, job_id).status for job_id in job_ids]

@@ -11,7 +11,7 @@ from django.core.management import call_command
 call_command("migrate", verbosity=0)
 from pools.actions import create_pool
 from tests.world import World
-from users.actions.workspaces import create_workspace
+from users.workspaces.actions import create_workspace
 world = World()
 world.user("teammate")
 create_workspace(world.admin, "lab")

@@ -34,9 +34,9 @@ class Actor:
 @pytest.fixture
 def team(world, settings, tmp_path):
     """`owner`, `teammate` and `viewer` are in the private workspace `lab`, and `outsider` is not."""
-    from users import tokens
-    from users.actions.users import create_user
-    from users.actions.workspaces import create_workspace
+    from users.accounts.actions import create_user
+    from users.tokens.issue import issue_token
+    from users.workspaces.actions import create_workspace
 
     settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher", *settings.PASSWORD_HASHERS]
     settings.ENCRYPTION_KEY_FILE = tmp_path / "encryption.key"
@@ -45,5 +45,5 @@ def team(world, settings, tmp_path):
         user = create_user(world.admin, name, f"the old words of {name}", "viewer" if name == "viewer" else "user")
         cast[name] = type(world.admin)(user)
     create_workspace(world.admin, "lab", private=True, members=["owner", "teammate", "viewer"])
-    actors = {name: Actor(tokens.issue(caller.user, "test"), caller) for name, caller in cast.items()}
+    actors = {name: Actor(issue_token(caller.user, "test"), caller) for name, caller in cast.items()}
     return SimpleNamespace(**actors, with_token=Actor, job=lambda job_id: Actor(world.job_token(job_id)))

@@ -3,8 +3,8 @@
 import pytest
 from django.core.management import CommandError, call_command
 
-from users import tokens
 from users.models import AuditEntry, User
+from users.signin.links import create_sign_in_link, redeem_sign_in_link
 
 PASSWORD = "quite some new words"
 
@@ -28,11 +28,11 @@ def test_a_new_admin_is_audited_and_has_a_proper_name(team):
 
 
 def test_a_new_password_is_audited_and_ends_unused_links(team, monkeypatch):
-    link = tokens.sign_in_path(team.owner.caller.user).split("/")[-2]
+    link = create_sign_in_link(team.owner.caller.user).split("/")[-2]
     change_password(monkeypatch, "OWNER", PASSWORD, PASSWORD)
     assert User.objects.get(username="owner").check_password(PASSWORD)
     assert last_entry() == ("skyweb manage", "password.reset", "owner")
-    assert tokens.spend_link(link) is None
+    assert redeem_sign_in_link(link) is None
 
 
 def test_a_password_is_held_to_the_same_rules(team, monkeypatch):

@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from users.actions import transfer
+from users.accounts import import_export
 from users.models import User
 
 CLEAN = 'username,password,role,email\nélève,"long, with; signs",viewer,e@example.org\nguest,,admin,\n'
@@ -82,7 +82,7 @@ def test_a_misspelt_column_is_reported(team):
 def test_hashing_is_bounded_in_count_and_in_time(team, monkeypatch):
     rows = [f"guest{number},some long words\n" for number in range(101)]
     assert "at most 100" in team.admin("POST", "/users.csv", "".join(["username,password\n", *rows]).encode(), 413)
-    monkeypatch.setattr(transfer, "HASHING_SECONDS", -1)
+    monkeypatch.setattr(import_export, "HASHING_SECONDS", -1)
     assert "too busy" in team.admin("POST", "/users.csv", CLEAN.encode(), 413)
     assert not imported()
 

@@ -14,10 +14,12 @@ from pools.models import JoinToken
 from skyweb.base.errors import Forbidden
 from skyweb.client.login import saved_login
 from skyweb.up import first_run
-from users import tokens
-from users.actions.tokens import create_token
-from users.auth import caller_now
 from users.models import Token
+from users.signin.authentication import caller_now
+from users.signin.links import create_sign_in_link
+from users.tokens.actions import create_token
+from users.tokens.issue import digest_of, new_secret
+from users.tokens.verify import caller_for_token
 
 
 def make(team, maker, **fields):
@@ -43,8 +45,8 @@ def open_link(maker, browser=None):
 
 
 def approve(team, browser):
-    secret = tokens.new_secret()
-    browser.post(f"/login/cli/{tokens.digest_of(secret)}/")
+    secret = new_secret()
+    browser.post(f"/login/cli/{digest_of(secret)}/")
     return team.with_token(secret)
 
 
@@ -58,7 +60,7 @@ def approve_sky(team, browser):
 def works(credential):
     if isinstance(credential, Client):
         return credential.get("/api/v1/me").status_code == 200
-    return tokens.caller_with(credential.token) is not None
+    return caller_for_token(credential.token) is not None
 
 
 def all_made_with(team, first):
@@ -123,7 +125,7 @@ def test_what_a_persons_own_sign_in_makes_outlives_it(team, settings, tmp_path, 
     monkeypatch.setenv("SKYWEB_HOME", str(tmp_path))
     first_run.save_client_file("http://127.0.0.1:1", team.admin.caller.user)
     printed = Client()
-    printed.get(tokens.sign_in_path(team.admin.caller.user))
+    printed.get(create_sign_in_link(team.admin.caller.user))
     for own in (
         log_in(team),
         approve(team, team.owner.browser()),
@@ -165,7 +167,7 @@ def test_a_token_cannot_rotate_one_that_it_ends_with(team):
 
 def test_a_token_that_is_revoked_during_a_request_makes_nothing(team):
     first = make(team, team.owner)
-    caller = tokens.caller_with(first.token)
+    caller = caller_for_token(first.token)
     first("POST", "/logout")
     with pytest.raises(Forbidden):
         create_token(caller, "late")

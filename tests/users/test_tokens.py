@@ -6,8 +6,8 @@ from django.db.models import F
 from django.utils import timezone
 
 from jobs.models import Job
-from users import tokens
 from users.models import Token
+from users.tokens.verify import caller_for_token
 
 
 def age(token_id, field, **span):
@@ -65,12 +65,12 @@ def test_bad_requests_for_a_token_are_refused(team):
 def test_last_use_is_written_at_most_once_a_minute(team, django_assert_num_queries):
     token = Token.objects.get(user__username="owner")
     with django_assert_num_queries(3):
-        tokens.caller_with(team.owner.token)
+        caller_for_token(team.owner.token)
     with django_assert_num_queries(2):
-        tokens.caller_with(team.owner.token)
+        caller_for_token(team.owner.token)
     age(token.id, "last_used_at", minutes=5)
     before = timezone.now()
-    tokens.caller_with(team.owner.token)
+    caller_for_token(team.owner.token)
     token.refresh_from_db()
     assert token.last_used_at >= before
 
@@ -82,7 +82,7 @@ def test_a_token_works_when_its_last_use_cannot_be_written(team):
         return execute(sql, *rest)
 
     with connection.execute_wrapper(full_disk):
-        assert tokens.caller_with(team.owner.token).user.username == "owner"
+        assert caller_for_token(team.owner.token).user.username == "owner"
 
 
 @pytest.mark.parametrize("owner", ["owner", "admin"])

@@ -3,8 +3,8 @@ from django.contrib.auth import authenticate
 from django.http import HttpRequest
 
 from pools.models import JoinToken
-from users import tokens
 from users.models import AuditEntry, Secret, User
+from users.signin.links import create_sign_in_link, redeem_sign_in_link
 
 PASSWORD = "quite some new words"
 
@@ -137,11 +137,11 @@ def test_a_join_token_goes_with_its_makers_right_to_the_pool(team, loss):
 
 def test_a_new_password_ends_other_sessions_and_links_but_not_tokens(team):
     here, elsewhere = team.viewer.browser(), team.viewer.browser()
-    link = tokens.sign_in_path(team.viewer.caller.user).split("/")[-2]
+    link = create_sign_in_link(team.viewer.caller.user).split("/")[-2]
     body = {"old_password": "the old words of viewer", "password": PASSWORD}
     assert here.put("/api/v1/me/password", body, content_type="application/json").status_code == 204
     assert [browser.get("/account/").status_code for browser in (here, elsewhere)] == [200, 302]
-    assert tokens.spend_link(link) is None
+    assert redeem_sign_in_link(link) is None
     assert team.viewer("GET", "/me")["has_password"]
     assert signs_in("viewer", PASSWORD)
 

@@ -6,12 +6,15 @@ from ninja import Field, Router, Schema, Status
 from skyweb.base.database import writing
 from skyweb.base.web.fields import NO_NUL, Body, Text
 from skyweb.base.web.pages import server_url
-from users import audit, tokens
+from users import audit
 from users.access import Caller, caller_of
-from users.auth import BearerToken
+from users.passwords.check import check_password
 from users.signin import sessions
-from users.signin.addresses import origin_of
-from users.signin.passwords import check_password
+from users.signin.authentication import BearerToken
+from users.signin.links import create_sign_in_link
+from users.tokens.issue import digest_of, new_secret
+from users.tokens.verify import bearer_token
+from users.web.client_address import origin_of
 
 router = Router(tags=["sign-in"])
 
@@ -32,15 +35,15 @@ class LinkOut(Schema):
 @router.post("/login", auth=None, response=LoginOut)
 def log_in(request: HttpRequest, body: Credentials) -> LoginOut:
     """Trades a password for a token. Repeated failures get 429."""
-    user, secret = check_password(request, body.username, body.password), tokens.new_secret()
-    sessions.start_token(request, Caller(user), tokens.digest_of(secret), "password, for a token")
+    user, secret = check_password(request, body.username, body.password), new_secret()
+    sessions.start_token(request, Caller(user), digest_of(secret), "password, for a token")
     return LoginOut(token=secret)
 
 
 @router.post("/logout", auth=BearerToken(), response={204: None})
 def log_out(request: HttpRequest) -> Status[None]:
     """Revokes the token that it is sent with."""
-    sessions.end_token(request, caller_of(request), tokens.digest_of(tokens.bearer_token(request)))
+    sessions.end_token(request, caller_of(request), digest_of(bearer_token(request)))
     return Status(204, None)
 
 
@@ -51,6 +54,6 @@ def create_login_link(request: HttpRequest) -> LinkOut:
     caller.require_own_credentials("sign a browser in")
     sessions.require_person(caller.user)
     with writing(wake=None):
-        path = tokens.sign_in_path(caller.user, caller.parent_token_id)
+        path = create_sign_in_link(caller.user, caller.parent_token_id)
         audit.record(caller, "user.sign-in-link", origin_of(request))
     return LinkOut(url=server_url(request) + path)

@@ -23,11 +23,12 @@ from requests import RequestException
 from skyweb.base.config.signin_settings import EVERYONE
 from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
+from users import audit
+from users.accounts.actions import enrol
 from users.models import User, fold
 from users.signin import sessions
-from users.signin.enrolment import enrol
 from users.signin.views import destination, sign_in_page
-from users.tokens import digest_of
+from users.tokens.issue import digest_of
 
 logger = logging.getLogger(__name__)
 assert settings.OIDC
@@ -76,7 +77,7 @@ class Adapter(DefaultSocialAccountAdapter):
             user = _account_of(claims)
             sessions.require_person(user)
         except Refused as error:
-            sessions.note_failure(request, user, f"single sign-on as {_wanted_name(claims)}")
+            audit.note_failure(request, user, f"single sign-on as {_wanted_name(claims)}")
             raise ImmediateHttpResponse(sign_in_page(request, error, error.status)) from None
         sessions.start_session(request, user, "single sign-on")
         raise ImmediateHttpResponse(redirect(sociallogin.state.get("next") or "overview"))

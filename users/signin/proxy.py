@@ -14,10 +14,10 @@ from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.web.middleware import API_PREFIX, Respond
 from skyweb.base.web.pages import error_page
+from users.accounts.actions import enrol
 from users.models import User, fold
 from users.signin import sessions
-from users.signin.addresses import address_in
-from users.signin.enrolment import enrol
+from users.web.client_address import address_in
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,12 @@ from django.utils import timezone
 
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden
-from users import audit, tokens
+from users import audit
 from users.access import PARENT_TOKEN_KEY, Caller
 from users.models import Token, User
-from users.signin.addresses import origin_of
+from users.tokens.issue import store_token
+from users.tokens.revoke import revoke_tokens
+from users.web.client_address import origin_of
 
 
 def start_session(request: HttpRequest, user: User, way: str, parent_token_id: int | None = None) -> None:
@@ -38,14 +40,14 @@ def start_token(request: HttpRequest, caller: Caller, digest: str, way: str) -> 
     with writing(wake=None):
         if Token.objects.filter(digest=digest).exists():
             raise Conflict("This request has been approved already. Run `skyweb login` for a new one.")
-        tokens.store(caller, user, "skyweb login", digest, lifetime, is_sign_in=caller.parent_token_id is None)
+        store_token(caller, user, "skyweb login", digest, lifetime, is_sign_in=caller.parent_token_id is None)
         note_sign_in(request, user, way)
 
 
 def end_token(request: HttpRequest, caller: Caller, digest: str) -> None:
     caller.require_own_credentials("sign out: it ends with its job")
     with writing(wake="web"):
-        tokens.revoke(caller.user.tokens.filter(digest=digest).values_list("id", flat=True))
+        revoke_tokens(caller.user.tokens.filter(digest=digest).values_list("id", flat=True))
         audit.record(caller, "user.sign-out", f"token, {origin_of(request)}")
 
 
@@ -53,11 +55,6 @@ def note_sign_in(request: HttpRequest, user: User, way: str) -> None:
     with writing(wake=None):
         User.objects.filter(id=user.id).update(last_login=timezone.now())
         audit.record(Caller(user), "user.sign-in", f"{way}, {origin_of(request)}")
-
-
-def note_failure(request: HttpRequest, user: User | None, why: str) -> None:
-    with writing(wake=None):
-        audit.record(Caller(user or User(username="")), "user.sign-in-failed", f"{why}, {origin_of(request)}")
 
 
 def require_person(user: User) -> None:

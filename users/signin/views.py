@@ -12,10 +12,10 @@ from django.views.decorators.http import require_GET, require_http_methods, requ
 
 from skyweb.base.errors import Refused
 from skyweb.client.login import approval_code
-from users import tokens
 from users.access import caller_of
+from users.passwords.check import Throttled, check_password
 from users.signin import sessions
-from users.signin.passwords import Throttled, check_password
+from users.signin.links import redeem_sign_in_link
 
 
 class PasswordForm(forms.Form):
@@ -45,7 +45,7 @@ def sign_in(request: HttpRequest) -> HttpResponse:
 @never_cache
 @require_GET  # A HEAD from a link preview must not spend it.
 def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
-    if maker := tokens.spend_link(secret):
+    if maker := redeem_sign_in_link(secret):
         sessions.start_session(request, maker.user, "link", maker.parent_token_id)
     elif not request.user.is_authenticated:
         return sign_in_page(

@@ -19,7 +19,7 @@ from skyweb.base.web.fields import Digest, Id
 from skyweb.base.web.streams import FileStream
 from skyweb.protocol import LIVE
 from users.access import caller_of
-from users.tokens import digest_of
+from users.tokens.issue import digest_of
 
 router = Router(tags=["uploads"])
 BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}

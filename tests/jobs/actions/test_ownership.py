@@ -16,8 +16,8 @@ from pools.actions import bring_down, create_pool
 from pools.models import Volume
 from pools.volumes.actions import NewVolume, create_volume
 from skyweb.base.errors import Conflict
-from users.actions.secrets import delete_secret, set_secret
-from users.actions.workspaces import set_membership
+from users.secrets.actions import delete_secret, set_secret
+from users.workspaces.actions import set_membership
 
 WITH_SECRET = "run: work\nsecrets: {KEY: hush-hush}"
 WITH_VOLUME = "run: work\nvolumes: {~/data: data}"

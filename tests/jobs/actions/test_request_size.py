@@ -11,7 +11,7 @@ from jobs.actions.submit import Launch, submit
 from jobs.models import Submission
 from skyweb.base.db.json_values import to_json
 from skyweb.spec import Overrides, SpecError, parse
-from users.actions.secrets import set_secret
+from users.secrets.actions import set_secret
 
 MB = 1_000_000
 STAGES = 40

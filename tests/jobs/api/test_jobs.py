@@ -9,14 +9,14 @@ from jobs.actions.submit import Launch, submit
 from jobs.models import Upload
 from skyweb import protocol
 from skyweb.base import upload_files
-from users import tokens
+from users.tokens.issue import issue_token
 
 RESTARTING = "resources: {job_recovery: {recover_on_exit_codes: [9]}}\nrun: work"
 
 
 @pytest.fixture
 def api(world):
-    return Client(headers={"Authorization": f"Bearer {tokens.issue(world.admin.user, 'script')}"})
+    return Client(headers={"Authorization": f"Bearer {issue_token(world.admin.user, 'script')}"})
 
 
 def post(api, path, **body):

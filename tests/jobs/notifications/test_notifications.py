@@ -19,7 +19,7 @@ from skyweb.base.errors import Refused
 from skyweb.spec import Overrides, SpecError, parse
 from tests.support.harness import eventually
 from tests.support.receiver import SECRET, receiving
-from users.actions.workspaces import create_workspace
+from users.workspaces.actions import create_workspace
 
 MANUAL = Path(__file__).parents[3] / "docs/guide/notifications.md"
 

@@ -21,7 +21,7 @@ from pools.models import Pool
 from skyweb.base.errors import Conflict, Forbidden, Refused
 from skyweb.protocol import Cause, Want
 from skyweb.spec import Overrides, SpecError
-from users.actions.workspaces import create_workspace
+from users.workspaces.actions import create_workspace
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ from skyweb.protocol import Cause, Desired, Hello, Observation, Phase, Refusal, 
 from tests.pools.conftest import sky  # noqa: F401 (a fixture)
 from tests.pools.provisioning.test_provisioner import Inline
 from tests.support.counting import queries
-from users import tokens
+from users.tokens.issue import new_secret
 
 PIPELINE = "name: p\n---\nname: one\nrun: a\n---\nname: two\nrun: b\n---\nname: three\nrun: c"
 GROUP = "name: g\nexecution: parallel\n---\nname: one\nrun: a\n---\nname: two\nrun: b"
@@ -45,7 +45,7 @@ class Agent:
     def __init__(self, world, folder, name, pool="default", cpus=1, worker=None):
         pool = worker.pool if worker else Pool.objects.get(name=pool)
         join_token = issue_join_token(pool, worker=worker)[1]
-        self.hello = Hello(tokens.new_secret(), name, cpus, 16, join_token=join_token, keeps_journal=True)
+        self.hello = Hello(new_secret(), name, cpus, 16, join_token=join_token, keeps_journal=True)
         self.world, self.jobs, self.seen, self.starts, self.stops, self.outputs = world, {}, {}, [], [], set()
         self.journal = journal.JournalFile(
             folder / name, lambda: self.reconciler.observations(), self.outputs.__contains__
@@ -398,7 +398,7 @@ def test_a_worker_can_claim_only_what_it_was_given(world, join):
         newcomer = join("newcomer")
     other.connect(claim)
     assert not Job.objects.exists() and Worker.objects.get(name="other").status == "READY"
-    newcomer.hello.token = tokens.new_secret()
+    newcomer.hello.token = new_secret()
     assert isinstance(newcomer.connect(), Refusal)
     honest.connect()
     assert world.status(job) == "RUNNING"

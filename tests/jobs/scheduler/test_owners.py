@@ -17,10 +17,10 @@ from skyweb.spec import Overrides
 from tests.pools.clouds import Cloud
 from tests.pools.conftest import sky  # noqa: F401 (a fixture)
 from tests.support.counting import queries
-from users.actions.secrets import set_secret
-from users.actions.users import remove_user, update_user
-from users.actions.workspaces import create_workspace, set_membership, update_workspace
+from users.accounts.actions import remove_user, update_user
 from users.models import Role, User
+from users.secrets.actions import set_secret
+from users.workspaces.actions import create_workspace, set_membership, update_workspace
 
 DEACTIVATED = "Its owner has been deactivated. The job can start if an admin reactivates them."
 DEMOTED = "Its owner is no longer an admin"

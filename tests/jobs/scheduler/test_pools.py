@@ -9,7 +9,7 @@ from pools.apply import apply_pool, resize_pool
 from pools.models import Pool, Worker
 from skyweb.base.errors import Conflict, Forbidden, Refused
 from users.models import Workspace
-from users.tokens import caller_with
+from users.tokens.verify import caller_for_token
 
 
 def apply(world, size="workers: 2", setup="v1", **options):
@@ -289,7 +289,7 @@ def test_a_job_in_another_workspace_can_launch_into_the_default_pool(world):
     world.join("a")
     Workspace.objects.create(name="research")
     (parent,) = submit(world.admin, Launch("run: work", workspace="research")).job_ids
-    (child,) = submit(caller_with(world.job_token(parent)), Launch("run: work")).job_ids
+    (child,) = submit(caller_for_token(world.job_token(parent)), Launch("run: work")).job_ids
     assert (world.job(child)["workspace"], world.job(child)["pool"]) == ("research", "default")
 
 

@@ -12,9 +12,9 @@ from jobs.schedules.actions import Timing, create_schedule, delete_schedule, set
 from skyweb.base.errors import Refused
 from skyweb.spec import Overrides
 from tests.support.receiver import SECRET
-from users.actions.secrets import set_secret
-from users.actions.workspaces import create_workspace, delete_workspace, set_membership
 from users.models import User
+from users.secrets.actions import set_secret
+from users.workspaces.actions import create_workspace, delete_workspace, set_membership
 
 HOUR = timedelta(hours=1)
 

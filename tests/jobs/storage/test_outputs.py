@@ -18,7 +18,7 @@ from jobs.storage import outputs
 from skyweb.agent.data import outputs as agent_outputs
 from skyweb.agent.data.outputs import _Output
 from skyweb.protocol import OUTPUT_PIECE, Cause
-from users import tokens
+from users.tokens.issue import issue_token
 
 PIPELINE = "name: p\n---\nname: first\nrun: a\n---\nname: second\nrun: b"
 
@@ -78,7 +78,7 @@ def start(world, tmp_path, monkeypatch):
 
 @pytest.fixture
 def user(world):
-    return Client(headers={"Authorization": f"Bearer {tokens.issue(world.admin.user, 'own')}"})
+    return Client(headers={"Authorization": f"Bearer {issue_token(world.admin.user, 'own')}"})
 
 
 @pytest.fixture

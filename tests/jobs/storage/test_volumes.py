@@ -19,7 +19,7 @@ from skyweb.archive import ArchiveError
 from skyweb.base.errors import Conflict, Forbidden, Refused
 from skyweb.spec import SpecError, parse
 from skyweb.spec.volumes import read_volume_file
-from users.actions.workspaces import create_workspace, delete_workspace
+from users.workspaces.actions import create_workspace, delete_workspace
 
 USES_DATA = "volumes: {~/data: data}\nrun: work"
 TEMPORARY = """

@@ -14,8 +14,8 @@ from pools.providers.registry import provider_for
 from skyweb.cli import skyweb
 from skyweb.client import Client, ClientError
 from tests.pools.clouds import Cloud
-from users import tokens
 from users.models import Workspace
+from users.tokens.issue import issue_token
 
 KEY = "a-credential-7f3a"
 
@@ -23,7 +23,7 @@ KEY = "a-credential-7f3a"
 @pytest.fixture
 def cli(world, sky, client, monkeypatch, tmp_path):
     """The real command, with its requests handed to Django in this process."""
-    headers = {"Authorization": f"Bearer {tokens.issue(world.admin.user, 'test')}"}
+    headers = {"Authorization": f"Bearer {issue_token(world.admin.user, 'test')}"}
 
     def request(self, method, path, body=None, **query):
         given = {key: value for key, value in query.items() if value is not None}

@@ -8,10 +8,10 @@ from django.test import Client
 from django.utils import timezone
 
 from users.models import AuditEntry, Token, User
-from users.signin import passwords
+from users.passwords import check
 
 RIGHT = "correct horse"
-LIMIT = passwords.FAILURES_PER_ACCOUNT
+LIMIT = check.FAILURES_PER_ACCOUNT
 
 
 def by_api(password, username="owner", address="192.0.2.1", **headers):
@@ -95,7 +95,7 @@ def test_spellings_headers_and_neighbouring_ipv6_addresses_share_one_count(owner
 
 
 def test_trying_account_after_account_locks_the_address_out(owner, monkeypatch):
-    monkeypatch.setattr(passwords, "FAILURES_PER_ADDRESS", 3)
+    monkeypatch.setattr(check, "FAILURES_PER_ADDRESS", 3)
     assert [by_api("wrong", f"guess-{number}").status_code for number in range(4)] == [401, 401, 429, 429]
     assert by_api(RIGHT, address="192.0.2.2").status_code == 200
 

@@ -4,9 +4,9 @@ import pytest
 from django.test import Client
 
 from skyweb.base.config.signin_settings import Proxy
-from users import tokens
-from users.auth import socket_caller
 from users.models import AuditEntry, User
+from users.signin.authentication import socket_caller
+from users.tokens.issue import issue_token
 
 PROXY, STRANGER, SECRET = "192.0.2.1", "198.51.100.7", "a secret of the proxy"
 NETWORKS = (ip_network("192.0.2.0/24"),)
@@ -83,7 +83,7 @@ def test_a_malformed_name_gets_no_account(header_mode, name):
 
 
 def test_a_token_beats_the_header(owner, header_mode):
-    token = f"Bearer {tokens.issue(owner, 'test')}"
+    token = f"Bearer {issue_token(owner, 'test')}"
     assert me(x_forwarded_user="teammate", authorization=token).json()["username"] == "owner"
     assert me(x_forwarded_user="teammate", authorization="Bearer its.own.jwt").json()["username"] == "teammate"
 

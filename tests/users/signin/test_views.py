@@ -1,12 +1,13 @@
 import pytest
 from django.test import Client
 
-from users import tokens
 from users.models import AuditEntry, User
+from users.tokens.issue import digest_of, issue_token, new_secret
+from users.tokens.verify import caller_for_token
 
 
 def link_for(user):
-    headers = {"Authorization": f"Bearer {tokens.issue(user, 'test')}"}
+    headers = {"Authorization": f"Bearer {issue_token(user, 'test')}"}
     return Client().post("/api/v1/login-links", headers=headers).json()["url"]
 
 
@@ -24,7 +25,7 @@ def test_a_link_signs_in_with_one_get_and_only_once(owner, client):
 def test_a_link_is_no_token_and_a_token_is_no_link(owner, client):
     secret = link_for(owner).split("/")[-2]
     assert client.get("/api/v1/me", headers={"Authorization": f"Bearer {secret}"}).status_code == 401
-    assert client.get(f"/login/link/{tokens.issue(owner, 'test')}/").status_code == 403
+    assert client.get(f"/login/link/{issue_token(owner, 'test')}/").status_code == 403
 
 
 def test_a_link_dies_with_its_account(owner, client):
@@ -39,19 +40,19 @@ def test_a_link_has_the_public_address(owner, settings):
 
 
 def test_approving_a_terminal_takes_a_post_from_our_page_and_works_once(owner):
-    secret, browser = tokens.new_secret(), Client(enforce_csrf_checks=True)
-    path = f"/login/cli/{tokens.digest_of(secret)}/"
+    secret, browser = new_secret(), Client(enforce_csrf_checks=True)
+    path = f"/login/cli/{digest_of(secret)}/"
     browser.force_login(owner)
     assert "Approve" in browser.get(path).text
     assert browser.post(path).status_code == 403
-    assert not tokens.caller_with(secret)
+    assert not caller_for_token(secret)
     form = {"csrfmiddlewaretoken": browser.cookies["skyweb_csrf"].value}
     assert browser.post(path, form).status_code == 200
-    assert tokens.caller_with(secret).user == owner
-    assert not tokens.caller_with(tokens.digest_of(secret))
+    assert caller_for_token(secret).user == owner
+    assert not caller_for_token(digest_of(secret))
     Client().post("/api/v1/logout", headers={"Authorization": f"Bearer {secret}"})
     assert browser.post(path, form).status_code == 409
-    assert not tokens.caller_with(secret)
+    assert not caller_for_token(secret)
 
 
 def test_a_cookie_changes_nothing_through_the_api_without_a_csrf_token(owner):

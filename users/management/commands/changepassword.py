@@ -6,8 +6,8 @@ from django.core.management import BaseCommand, CommandError
 
 from skyweb.base.errors import Refused
 from users.access import Caller, get_user
-from users.actions.passwords import check_new_password, store_password
 from users.models import OPERATOR, Role, User
+from users.passwords.actions import check_new_password, store_password
 
 
 class Command(BaseCommand):

@@ -1,0 +1,146 @@
+from collections.abc import Sequence
+
+from django.conf import settings
+from django.core.exceptions import ValidationError
+from django.core.validators import validate_email
+from django.db.models import F
+from django.utils import timezone
+
+from skyweb.base.database import writing
+from skyweb.base.errors import Conflict, Refused
+from users import audit, usage
+from users.access import Caller, get_user
+from users.models import DEFAULT_WORKSPACE, USERNAME, USERNAME_RULE, Role, Secret, Token, User, Workspace, fold
+from users.passwords.actions import check_new_password
+from users.tokens.revoke import revoke_tokens
+
+MAX_EMAIL = 254
+
+
+def create_user(
+    caller: Caller,
+    username: str,
+    password: str | None = None,
+    role: str = Role.USER,
+    email: str = "",
+    is_service: bool = False,
+) -> User:
+    """Without a password, a person signs in by single sign-on, or once an admin has set one."""
+    caller.require_admin("add users")
+    user = draft_user(username, password, role, email, is_service)
+    user.set_password(password)
+    with writing(wake=None):
+        if taken_names([user]):
+            raise Conflict(f"The name {user.username} is taken. Names that differ only in case are the same.")
+        save_new_users(caller, [user])
+    return user
+
+
+def update_user(
+    caller: Caller, username: str, role: str | None = None, email: str | None = None, is_active: bool | None = None
+) -> User:
+    """None leaves a field as it is. Anyone may change their own email address."""
+    caller.require_own_credentials("change accounts")
+    if role is not None or is_active is not None:
+        caller.require_admin("change a role, or activate or deactivate a user")
+    wishes = {"role": role if role is None else _role(role), "email": email and _email(email), "is_active": is_active}
+    with writing(wake=None):
+        user = get_user(caller, username)
+        changes = {name: value for name, value in wishes.items() if value not in (None, getattr(user, name))}
+        if "role" in changes or "is_active" in changes:
+            _require_another_admin(user)
+        if changes:
+            User.objects.filter(id=user.id).update(**changes)
+            if changes.get("is_active") is False:
+                _lock_out(user)
+            usage.revoke_unentitled_join_tokens()
+            described = ", ".join(f"{name} from {getattr(user, name)!r} to {new!r}" for name, new in changes.items())
+            audit.record(caller, "user.update", f"{user}: {described}")
+            user.refresh_from_db()
+    return user
+
+
+def remove_user(caller: Caller, username: str) -> list[int]:
+    """Ends every way in, and deletes their personal secrets. Gives their unfinished jobs: none starts again."""
+    caller.require_admin("remove users")
+    with writing(wake=None):
+        user, now = get_user(caller, username), timezone.now()
+        _require_another_admin(user)
+        user.is_active, user.removed_at, user.email = False, now, ""
+        user.set_unusable_password()
+        user.save()
+        user.workspaces.clear()
+        revoke_tokens(user.tokens.values_list("id", flat=True))
+        user.secrets.filter(scope=Secret.Scope.PERSONAL).delete()
+        usage.revoke_unentitled_join_tokens()
+        audit.record(caller, "user.remove", user.username)
+        return usage.unfinished_job_ids(user)
+
+
+def draft_user(username: str, password: str | None, role: str, email: str, is_service: bool) -> User:
+    """Checks a new user, and gives it unsaved. The password is not hashed yet: that is slow."""
+    name = User.normalize_username(username.strip())
+    if not USERNAME.fullmatch(name):
+        raise Refused(USERNAME_RULE)
+    user = User(username=name, folded_name=fold(name), role=_role(role), email=_email(email), is_service=is_service)
+    if password is not None:
+        check_new_password(user, password)
+    return user
+
+
+def taken_names(users: Sequence[User]) -> set[str]:
+    """Folded."""
+    holders = User.objects.filter(removed_at=None, folded_name__in=[user.folded_name for user in users])
+    return set(holders.values_list("folded_name", flat=True))
+
+
+def save_new_users(caller: Caller, users: Sequence[User]) -> None:
+    """Call it inside `writing`, with names that are not taken."""
+    for former in User.objects.filter(folded_name__in=[user.folded_name for user in users]).exclude(removed_at=None):
+        # The newcomer must not seem to own the removed user's jobs. No chosen name has a ~.
+        former.username = f"{former.username[:130]}~{former.id}"
+        former.save()
+    User.objects.bulk_create(users)
+    Workspace.objects.get(name=DEFAULT_WORKSPACE).members.add(*users)
+    for user in users:
+        audit.record(caller, "user.create", f"{user} ({user.role}{', service account' * user.is_service})")
+
+
+def _lock_out(user: User) -> None:
+    """Their own tokens only pause. What ends here does not come back with them."""
+    User.objects.filter(id=user.id).update(deactivations=F("deactivations") + 1)
+    user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()
+    revoke_tokens(Token.objects.filter(parent__user=user).exclude(user=user).values_list("id", flat=True))
+
+
+def _require_another_admin(user: User) -> None:
+    """A service account does not count: nobody can sign in as one."""
+    admins = User.objects.filter(role=Role.ADMIN, is_active=True, is_service=False)
+    if list(admins[:2]) == [user]:
+        raise Conflict(f"{user} is the last active admin. Make someone else an admin first.")
+
+
+def _role(role: str) -> str:
+    if role not in Role.values:
+        raise Refused("role: choose admin, user or viewer.")
+    return str(role)
+
+
+def _email(email: str) -> str:
+    if not (email := email.strip()):
+        return ""
+    try:
+        validate_email(email)
+    except ValidationError:
+        raise Refused("email: this is not an email address. Correct it, or leave it empty.") from None
+    if len(email) > MAX_EMAIL or not email.isprintable():
+        raise Refused(f"email: use at most {MAX_EMAIL} printable characters.")
+    return email
+
+
+def enrol(username: str, email: str = "") -> User:
+    """An account for someone whom the provider or the proxy knows. Call it inside `writing`, with a free name."""
+    user = draft_user(username, None, settings.SSO_ROLE, email, is_service=False)
+    user.set_unusable_password()
+    save_new_users(Caller(user), [user])
+    return user

@@ -1,0 +1,60 @@
+"""Django admin's pages for users."""
+
+from django.contrib import admin, messages
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+
+from skyweb.base.wording import listed
+from users.access import caller_of, visible_users
+from users.accounts import actions, forms, import_export
+from users.models import User
+from users.passwords.forms import ResetPassword
+from users.web.action_admin import ActionAdmin
+
+
+@admin.register(User)
+class UserAdmin(ActionAdmin):
+    list_display = ["username", "role", "email", "is_active", "is_service", "last_login"]
+    list_filter = ["role", "is_active", "is_service", "workspaces"]
+    search_fields = ["username", "email"]
+    add_forms = [forms.NewUser, forms.ImportUsers]
+    change_forms = [forms.EditUser, ResetPassword]
+    actions = ["deactivate", "activate", "remove", "export", "export_with_hashes"]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[User]:
+        return visible_users(caller_of(request))
+
+    @admin.action(description="Deactivate")
+    def deactivate(self, request: HttpRequest, rows: QuerySet[User]) -> None:
+        caller = caller_of(request)
+        self.for_each(
+            request, rows, "Deactivated", lambda row: actions.update_user(caller, row.username, is_active=False)
+        )
+
+    @admin.action(description="Activate")
+    def activate(self, request: HttpRequest, rows: QuerySet[User]) -> None:
+        caller = caller_of(request)
+        self.for_each(request, rows, "Activated", lambda row: actions.update_user(caller, row.username, is_active=True))
+
+    @admin.action(description="Remove")
+    def remove(self, request: HttpRequest, rows: QuerySet[User]) -> HttpResponse | None:
+        if page := self.question(request, rows, "their tokens and personal secrets go too. Their jobs stay."):
+            return page
+        left = self.for_each(
+            request, rows, "Removed", lambda row: actions.remove_user(caller_of(request), row.username)
+        )
+        if jobs := [job for own in left for job in own]:
+            messages.warning(
+                request, f"Of their unfinished jobs, only those that are running carry on: {listed(jobs)}."
+            )
+        return None
+
+    @admin.action(description="Export as CSV")
+    def export(self, request: HttpRequest, rows: QuerySet[User]) -> HttpResponse:
+        return HttpResponse(import_export.export_users(caller_of(request), rows), headers=import_export.CSV_HEADERS)
+
+    @admin.action(description="Export as CSV, with password hashes")
+    def export_with_hashes(self, request: HttpRequest, rows: QuerySet[User]) -> HttpResponse:
+        return HttpResponse(
+            import_export.export_users(caller_of(request), rows, True), headers=import_export.CSV_HEADERS
+        )

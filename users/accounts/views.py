@@ -1,0 +1,48 @@
+"""The dashboard's pages for users."""
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.views.decorators.http import require_POST
+
+from skyweb.base.wording import listed
+from users.access import (
+    caller_of,
+    get_user,
+    visible_users,
+)
+from users.accounts import actions, forms, replies
+from users.passwords.forms import ChangePassword, ResetPassword
+from users.web.action_forms import ActionForm, render_forms_page
+
+
+def account(request: HttpRequest) -> HttpResponse:
+    caller = caller_of(request)
+    offered: list[ActionForm] = [forms.EditOwnEmail(request, caller.user)]
+    if caller.user.has_password or caller.is_admin:
+        offered.append(ChangePassword(request))
+    return render_forms_page(request, "account", offered, account=replies.user_out(caller, caller.user))
+
+
+def user_list(request: HttpRequest) -> HttpResponse:
+    caller = caller_of(request)
+    caller.require_admin("list users")
+    offered = [forms.NewUser(request), forms.ImportUsers(request)]
+    return render_forms_page(request, "users", offered, users=replies.users_out(caller, visible_users(caller)))
+
+
+def user_detail(request: HttpRequest, username: str) -> HttpResponse:
+    caller = caller_of(request)
+    caller.require_admin("manage users")
+    user = get_user(caller, username)
+    offered = [forms.EditUser(request, user), *[ResetPassword(request, user)] * (not user.is_service)]
+    return render_forms_page(request, "user", offered, account=replies.user_out(caller, user))
+
+
+@require_POST
+def remove_user(request: HttpRequest, username: str) -> HttpResponse:
+    jobs = actions.remove_user(caller_of(request), username)
+    messages.success(request, f"Removed {username}.")
+    if jobs:
+        messages.warning(request, f"Of their unfinished jobs, only those that are running carry on: {listed(jobs)}.")
+    return redirect("users")

@@ -1,1 +1,0 @@
-"""Every change to users, workspaces, tokens and secrets. The API, the pages and the admin all call these."""

@@ -1,0 +1,1 @@
+"""Checking, changing and resetting passwords."""

@@ -1,0 +1,30 @@
+"""The API's routes for passwords."""
+
+from django.http import HttpRequest
+from ninja import Field, Router, Status
+
+from skyweb.base.web.fields import Body, Text
+from users.passwords import actions
+
+router = Router(tags=["users"])
+
+
+class PasswordIn(Body):
+    password: Text
+
+
+class PasswordChange(PasswordIn):
+    old_password: Text = Field("", description="An admin who has none yet leaves it out.")
+
+
+@router.put("/me/password", response={204: None})
+def change_password(request: HttpRequest, body: PasswordChange) -> Status[None]:
+    """Ends your other browser sessions, and other tokens from signing in. Tokens that you made go on working."""
+    actions.change_password(request, body.old_password, body.password)
+    return Status(204, None)
+
+
+@router.put("/users/{username}/password", response={204: None})
+def reset_password(request: HttpRequest, username: Text, body: PasswordIn) -> Status[None]:
+    actions.reset_password(request, username, body.password)
+    return Status(204, None)

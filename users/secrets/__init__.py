@@ -1,0 +1,1 @@
+"""Stored secrets, which task files refer to by name."""

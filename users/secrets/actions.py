@@ -1,0 +1,63 @@
+"""A secret is named as in a task file: `NAME` is personal, unless a prefix or a workspace says otherwise."""
+
+from django.utils import timezone
+
+from skyweb.base.database import writing
+from skyweb.base.errors import Forbidden, NotFound, Refused
+from skyweb.spec.text import unfit_for_exec
+from users import audit
+from users.access import Caller, get_workspace, may_change_secret, visible_secrets
+from users.encryption import seal
+from users.models import DEFAULT_WORKSPACE, Secret
+from users.secrets.references import split_reference
+
+Scope = Secret.Scope
+
+
+def set_secret(caller: Caller, reference: str, value: str, workspace: str | None = None) -> Secret:
+    """Jobs that have been submitted keep the value that they got."""
+    caller.require_own_credentials("change secrets")
+    caller.require_member("store secrets")
+    with writing(wake=None):
+        secret = _stored_or_new(caller, reference, workspace)
+        home = secret.workspace
+        if home and not caller.is_admin and not home.members.contains(caller.user):
+            raise Forbidden(f"Only its members may store secrets in workspace {home}. Ask an admin to add you.")
+        _require_right(caller, secret)
+        if problem := unfit_for_exec(secret.name, value) if value else "it is empty; give one":
+            raise Refused(f"value: {problem}.")
+        secret.sealed_value, secret.updated_at = seal(value), timezone.now()
+        secret.save()
+        audit.record(caller, "secret.set", _described(secret))
+    return secret
+
+
+def delete_secret(caller: Caller, reference: str, workspace: str | None = None) -> None:
+    caller.require_own_credentials("change secrets")
+    with writing(wake=None):
+        secret = _stored_or_new(caller, reference, workspace)
+        if secret.pk is None:
+            raise NotFound(f"There is no secret {_described(secret)}. `skyweb secrets` lists them.")
+        _require_right(caller, secret)
+        secret.delete()
+        audit.record(caller, "secret.delete", _described(secret))
+
+
+def _stored_or_new(caller: Caller, reference: str, workspace: str | None) -> Secret:
+    scope, name = split_reference(reference.strip())
+    scope = scope or (Scope.WORKSPACE if workspace else Scope.PERSONAL)
+    if workspace and scope != Scope.WORKSPACE:
+        raise Refused(f"A {scope} secret has no workspace. Leave out the workspace or the prefix.")
+    home = get_workspace(caller, workspace or DEFAULT_WORKSPACE) if scope == Scope.WORKSPACE else None
+    stored = visible_secrets(caller).filter(name=name, scope=scope, workspace=home).first()
+    return stored or Secret(name=name, scope=scope, workspace=home, owner=caller.user)
+
+
+def _require_right(caller: Caller, secret: Secret) -> None:
+    if not may_change_secret(caller, secret):
+        who = "an admin" if secret.scope == Scope.GLOBAL else "the member who stored it, or an admin,"
+        raise Forbidden(f"Only {who} may change {_described(secret)}.")
+
+
+def _described(secret: Secret) -> str:
+    return f"{secret} in {secret.workspace}" if secret.workspace else str(secret)

@@ -1,0 +1,32 @@
+"""Django admin's pages for secrets."""
+
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+
+from users.access import caller_of, visible_secrets
+from users.models import Secret
+from users.secrets import actions, forms
+from users.web.action_admin import ActionAdmin
+
+
+@admin.register(Secret)
+class SecretAdmin(ActionAdmin):
+    list_display = ["name", "scope", "workspace", "owner", "updated_at"]
+    list_filter = ["scope", "workspace"]
+    search_fields = ["name", "owner__username"]
+    add_forms = change_forms = [forms.SetSecret]
+    actions = ["delete"]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Secret]:
+        return visible_secrets(caller_of(request))
+
+    @admin.action(description="Delete")
+    def delete(self, request: HttpRequest, rows: QuerySet[Secret]) -> HttpResponse | None:
+        def delete_one(row: Secret) -> None:
+            actions.delete_secret(caller_of(request), str(row), row.workspace.name if row.workspace else None)
+
+        if page := self.question(request, rows, "new jobs that refer to them will be refused."):
+            return page
+        self.for_each(request, rows, "Deleted", delete_one)
+        return None

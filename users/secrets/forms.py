@@ -1,0 +1,46 @@
+"""The form for storing a secret."""
+
+from typing import Any
+
+from django import forms
+
+from skyweb.spec.text import trim_secret
+from users.access import visible_workspaces
+from users.secrets import actions
+from users.web.action_forms import PLAIN, ActionForm, text_field
+
+
+class WriteOnlyTextarea(forms.Textarea):
+    def format_value(self, value: Any) -> None:
+        return None
+
+
+class SetSecret(ActionForm):
+    key, title, button = "secret", "Store a secret", "Store"
+    name = text_field(
+        help_text="The variable that jobs get, such as HF_TOKEN. Storing a name again replaces its value."
+    )
+    place = forms.ChoiceField(label="For")
+    value = forms.CharField(
+        strip=False, widget=WriteOnlyTextarea({"rows": 3, **PLAIN}), help_text="It is never shown again."
+    )
+
+    def prepare(self) -> None:
+        homes = visible_workspaces(self.caller) if self.caller.is_admin else self.caller.user.workspaces.all()
+        names = homes.order_by("name").values_list("name", flat=True)
+        choices = [("personal", "Only me"), *((f"workspace/{name}", f"Workspace {name}") for name in names)]
+        self.fields["place"] = forms.ChoiceField(
+            label="For", choices=choices + [("global", "Everyone")] * self.caller.is_admin
+        )
+        if stored := self.subject:
+            place = f"workspace/{stored.workspace}" if stored.workspace else stored.scope
+            self.initial = {"name": stored.name, "place": place}
+            self.fields["name"].disabled = self.fields["place"].disabled = True
+
+    def clean_value(self) -> str:
+        return trim_secret(self.cleaned_data["value"].replace("\r\n", "\n"))  # Browsers send every line break as CRLF.
+
+    def perform(self, **values: Any) -> str:
+        scope, _, workspace = values["place"].partition("/")
+        secret = actions.set_secret(self.caller, f"{scope}.{values['name']}", values["value"], workspace or None)
+        return f"Stored the {secret.scope} secret {secret.name}."

@@ -1,0 +1,68 @@
+"""How requests and sockets show who they are: by token, by a trusted proxy's word, or by cookie, in that order."""
+
+from importlib import import_module
+from io import BytesIO
+from typing import Any
+
+from django.conf import settings
+from django.contrib import auth
+from django.core.handlers.asgi import ASGIRequest
+from django.http import HttpRequest
+from ninja.errors import HttpError
+from ninja.security import HttpBearer, SessionAuth
+
+from skyweb.base.errors import Forbidden, Refused
+from users.access import Caller, caller_of
+from users.models import User
+from users.signin import proxy
+from users.tokens.verify import bearer_token, caller_for_token
+
+
+class BearerToken(HttpBearer):
+    def authenticate(self, request: HttpRequest, token: str) -> Caller | None:
+        return caller_for_token(token.strip())
+
+
+class BrowserSession(SessionAuth):
+    def __call__(self, request: HttpRequest) -> Any:
+        # A stranger is told about signing in and not about CSRF, and a bad token is not rescued by a cookie.
+        if bearer_token(request) or not request.user.is_authenticated:
+            return None
+        try:
+            return super().__call__(request)
+        except HttpError:
+            raise Forbidden("CSRF check failed. With a cookie, send X-CSRFToken from one of skyweb's pages.") from None
+
+    def authenticate(self, request: HttpRequest, key: str | None) -> Caller | None:
+        return caller_of(request) if isinstance(request.user, User) else None
+
+
+def socket_caller(scope: dict[str, Any]) -> Caller | None:
+    """Cheap enough to ask again while it is open. Without a token, the socket must come from one of our pages."""
+    request = ASGIRequest({**scope, "method": "GET"}, BytesIO())
+    proxy.believe_if_trusted(request)
+    return caller_now(request) if bearer_token(request) or _is_from_our_page(request) else None
+
+
+def caller_now(request: HttpRequest) -> Caller | None:
+    """Checks a request's credentials afresh, so that a stream ends when they are revoked."""
+    if token := bearer_token(request):
+        return caller_for_token(token)
+    try:
+        user = proxy.vouched_user(request) or _session_user(request)
+    except Refused:
+        return None
+    return Caller(user) if isinstance(user, User) else None
+
+
+def _session_user(request: HttpRequest) -> object:
+    fresh = HttpRequest()
+    key = request.COOKIES.get(settings.SESSION_COOKIE_NAME)
+    fresh.session = import_module(settings.SESSION_ENGINE).SessionStore(key)
+    return auth.get_user(fresh)
+
+
+def _is_from_our_page(request: HttpRequest) -> bool:
+    origin, host = request.META.get("HTTP_ORIGIN", "").lower(), request.META.get("HTTP_HOST", "").lower()
+    ours = [settings.PUBLIC_URL] if settings.BEHIND_TLS else [settings.PUBLIC_URL, f"http://{host}", f"https://{host}"]
+    return bool(origin) and origin in ours

@@ -1,0 +1,26 @@
+"""One-time links that sign a browser in."""
+
+from datetime import timedelta
+
+from django.urls import reverse
+
+from users.access import Caller
+from users.models import Token, User
+from users.tokens.issue import digest_of, new_secret, store_token
+from users.tokens.queries import usable_token
+
+LINK_LIFETIME = timedelta(hours=24)
+
+
+def create_sign_in_link(user: User, parent_token_id: int | None = None) -> str:
+    secret, maker = new_secret(), Caller(user, parent_token_id=parent_token_id)
+    store_token(maker, user, "sign-in link", digest_of(secret), LINK_LIFETIME, purpose=Token.Purpose.SIGN_IN_LINK)
+    # `skyweb up` calls this too, and naming the URLconf saves it from importing every view.
+    return reverse("login-link", urlconf="users.signin.urls", args=[secret])
+
+
+def redeem_sign_in_link(secret: str) -> Caller | None:
+    link = usable_token(digest_of(secret), Token.Purpose.SIGN_IN_LINK)
+    if link and Token.objects.filter(id=link.id).delete()[0]:
+        return Caller(link.user, parent_token_id=link.parent_id)
+    return None

@@ -1,0 +1,50 @@
+"""Turns the token that a request carries into a Caller."""
+
+import re
+from contextlib import suppress
+from datetime import timedelta
+
+from django.db import DatabaseError
+from django.http import HttpRequest
+from django.utils import timezone
+from django.utils.crypto import constant_time_compare
+
+from users import usage
+from users.access import Caller
+from users.models import Token, User
+from users.tokens.issue import digest_of, job_token
+from users.tokens.queries import short_lock_timeout, usable_token
+
+LAST_USE_PRECISION = timedelta(minutes=1)
+JOB_TOKEN = re.compile(r"sky_job_([0-9]{1,18})_[0-9a-f]{64}")
+
+
+def bearer_token(request: HttpRequest) -> str:
+    """Empty unless it is one of ours: a proxy may pass on an Authorization header of its own."""
+    scheme, _, token = request.META.get("HTTP_AUTHORIZATION", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" and token.strip().startswith("sky_") else ""
+
+
+def caller_for_token(secret: str) -> Caller | None:
+    if match := JOB_TOKEN.fullmatch(secret):
+        return _job_caller(int(match[1]), secret)
+    token = usable_token(digest_of(secret), Token.Purpose.API)
+    if token is None:
+        return None
+    _note_use(token)
+    return Caller(token.user, parent_token_id=None if token.is_sign_in else token.id)
+
+
+def _note_use(token: Token) -> None:
+    """Not worth a failed or a slow request: what cannot be written now is written by a later one."""
+    now = timezone.now()
+    if token.last_used_at is None or now - token.last_used_at >= LAST_USE_PRECISION:
+        with suppress(DatabaseError), short_lock_timeout():
+            Token.objects.filter(id=token.id, last_used_at=token.last_used_at).update(last_used_at=now)
+
+
+def _job_caller(job_id: int, secret: str) -> Caller | None:
+    job = usage.job_identity(job_id)
+    if not (job and constant_time_compare(secret, job_token(job_id, job.submitted_at))):
+        return None
+    return Caller(User.objects.get(id=job.owner_id), job_workspace_id=job.workspace_id, job_id=job_id)

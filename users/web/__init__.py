@@ -1,0 +1,1 @@
+"""What the features' pages share: base classes for forms and Django admin, and the client's address."""

@@ -1,0 +1,1 @@
+"""Workspaces: their members, their privacy and the infra that they may use."""

@@ -1,0 +1,35 @@
+"""The dashboard's pages for workspaces."""
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.views.decorators.http import require_POST
+
+from users.access import (
+    caller_of,
+    get_workspace,
+    visible_workspaces,
+)
+from users.web.action_forms import render_forms_page
+from users.workspaces import actions, forms, replies
+
+
+def workspace_list(request: HttpRequest) -> HttpResponse:
+    caller = caller_of(request)
+    offered = [forms.NewWorkspace(request)] if caller.is_admin else []
+    found = visible_workspaces(caller).order_by("name")
+    return render_forms_page(request, "workspaces", offered, workspaces=replies.workspaces_out(found))
+
+
+def workspace_detail(request: HttpRequest, name: str) -> HttpResponse:
+    caller = caller_of(request)
+    workspace = get_workspace(caller, name)
+    offered = [forms.EditWorkspace(request, workspace)] if caller.is_admin else []
+    return render_forms_page(request, "workspace", offered, workspace=replies.workspace_out(workspace))
+
+
+@require_POST
+def delete_workspace(request: HttpRequest, name: str) -> HttpResponse:
+    actions.delete_workspace(caller_of(request), name)
+    messages.success(request, f"Deleted workspace {name}.")
+    return redirect("workspaces")
