@@ -86,14 +86,14 @@ MIDDLEWARE = [
     "skyweb.base.web.middleware.api_errors_as_json",
     "skyweb.base.web.middleware.compatible_clients_only",
     "skyweb.base.web.middleware.no_null_characters",
-    "users.signin.proxy.forwarded",
+    "users.signin.proxy.forwarded_headers_middleware",
     "skyweb.base.web.middleware.health_at_any_host",
     "django.middleware.security.SecurityMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
-    "users.signin.proxy.vouched_sign_in",
+    "users.signin.proxy.user_header_middleware",
     "django.contrib.auth.middleware.LoginRequiredMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
@@ -134,7 +134,7 @@ LOGIN_DAYS = min(environment.number("SKYWEB_LOGIN_DAYS", 90, least=1), 36_500)
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
 # By the pair, so that a stranger's guesses lock out only the stranger.
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
-AXES_USERNAME_CALLABLE = "users.passwords.check.throttled_name"
+AXES_USERNAME_CALLABLE = "users.passwords.check.throttle_key"
 AXES_FAILURE_LIMIT = "users.passwords.check.failure_limit"
 AXES_COOLOFF_TIME = timedelta(minutes=15)
 AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False

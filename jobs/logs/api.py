@@ -14,7 +14,7 @@ from pools.access import get_pool, get_worker
 from skyweb.base.errors import NotFound
 from skyweb.base.web.fields import Id, Text
 from users.access import Caller, caller_of
-from users.signin.authentication import caller_now
+from users.signin.authentication import authenticate_request
 
 router = Router(tags=["logs"])
 Count = Annotated[int, Field(ge=0, le=10**9)]
@@ -112,7 +112,7 @@ def _stream(
 ) -> StreamingHttpResponse:
     def refresh() -> follow_logs.Snapshot | None:
         try:
-            return snapshot() if (caller := caller_now(request)) and check_access(caller) else None
+            return snapshot() if (caller := authenticate_request(request)) and check_access(caller) else None
         except NotFound:
             return None
 

@@ -16,7 +16,7 @@ from skyweb.base.database import on_thread, stream_threads
 from skyweb.base.errors import NotFound, Refused
 from skyweb.base.web.handler import Consumer
 from skyweb.base.web.strict_requests import check_query
-from users.signin.authentication import socket_caller
+from users.signin.authentication import authenticate_socket
 
 
 class LogConsumer(Consumer):
@@ -48,7 +48,7 @@ class LogConsumer(Consumer):
 
     def _job(self) -> Any:
         job_id = self.scope["url_route"]["kwargs"]["job_id"]
-        if not (caller := socket_caller(self.scope)):
+        if not (caller := authenticate_socket(self.scope)):
             raise NotFound
         return get_job(caller, job_id)
 

@@ -11,7 +11,7 @@ from django.views.decorators.http import require_POST
 from jobs.notifications import actions
 from jobs.notifications.api import destination_out
 from users.access import caller_of, visible_workspaces
-from users.web.action_forms import PLAIN, ActionForm
+from users.web.action_forms import NO_AUTOCORRECT, ActionForm
 
 SECRET_INPUT = forms.PasswordInput({"autocomplete": "new-password"})
 
@@ -19,7 +19,7 @@ SECRET_INPUT = forms.PasswordInput({"autocomplete": "new-password"})
 class SetDestination(ActionForm):
     key, title, button = "destination", "Set a destination", "Set"
     name = forms.CharField(
-        widget=forms.TextInput(PLAIN), help_text="An existing destination with this name is replaced."
+        widget=forms.TextInput(NO_AUTOCORRECT), help_text="An existing destination with this name is replaced."
     )
     url = forms.CharField(
         label="URL", widget=SECRET_INPUT, help_text="A webhook or Apprise URL. It is never shown again."
@@ -41,7 +41,7 @@ def show_all(request: HttpRequest) -> HttpResponse:
     if request.method == "POST":
         caller.require_admin("set destinations")
     page_forms = [SetDestination(request)] if caller.is_admin else []
-    if any(form.succeeds() for form in page_forms):
+    if any(form.submit() for form in page_forms):
         return redirect(request.path)
     rows = [destination_out(caller, one) for one in actions.visible_destinations(caller)]
     return render(request, "jobs/notifications/destinations.html", {"destinations": rows, "forms": page_forms})

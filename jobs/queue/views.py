@@ -57,7 +57,7 @@ def show_limits(request: HttpRequest) -> HttpResponse:
     limits = list(visible_limits(caller))
     chosen = next((limit for limit in limits if str(limit) == request.GET.get("for", "each user")), None)
     page_forms = [LimitForm(request, chosen)] if caller.is_admin else []
-    if any(form.succeeds() for form in page_forms):
+    if any(form.submit() for form in page_forms):
         return redirect(request.path)
     return render(request, "jobs/queue/limits.html", {"limits": limits, "forms": page_forms})
 

@@ -17,16 +17,18 @@ from pools.volumes import actions as volume_actions
 from skyweb.spec.limits import MAX_PATH_LENGTH
 from users.access import caller_of
 from users.models import Role
-from users.web.action_forms import PLAIN, ActionForm
+from users.web.action_forms import NO_AUTOCORRECT, ActionForm
 
 
 def _optional(help_text: str, max_length: int = 255) -> forms.CharField:
-    return forms.CharField(required=False, max_length=max_length, help_text=help_text, widget=forms.TextInput(PLAIN))
+    return forms.CharField(
+        required=False, max_length=max_length, help_text=help_text, widget=forms.TextInput(NO_AUTOCORRECT)
+    )
 
 
 class NewVolume(ActionForm):
     key, title, button = "volume", "Create a volume", "Create volume"
-    name = forms.CharField(max_length=255, widget=forms.TextInput(PLAIN))
+    name = forms.CharField(max_length=255, widget=forms.TextInput(NO_AUTOCORRECT))
     pool = _optional("Leave it empty for the default pool.")
     worker = _optional(
         "The worker that stores the volume. Leave it empty for a pool with one worker, or a shared path."
@@ -42,7 +44,7 @@ def show(request: HttpRequest) -> HttpResponse:
     caller, form = caller_of(request), NewVolume(request)
     if request.method == "POST":
         caller.require_member("create volumes")
-    if form.succeeds():
+    if form.submit():
         return redirect(request.path)
     context = {
         "forms": [] if caller.user.role == Role.VIEWER else [form],

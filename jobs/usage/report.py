@@ -21,7 +21,7 @@ from jobs.models import Usage
 from jobs.usage import meter
 from jobs.usage.shares import Amount
 from skyweb.base.errors import Refused
-from skyweb.base.web.csv_export import guarded
+from skyweb.base.web.csv_export import escape_formula
 from skyweb.base.web.fields import Text
 from users.access import Caller, visible_workspaces
 from users.models import fold
@@ -101,7 +101,7 @@ def as_csv(found: Report) -> bytes:
     writer.writerow([*found["by"], *AMOUNTS])
     for row in found["rows"]:
         amounts: list[Any] = [dict(row)[name] for name in AMOUNTS]
-        cells = [guarded(value or "") for value in row["group"].values()]
+        cells = [escape_formula(value or "") for value in row["group"].values()]
         writer.writerow([*cells, *("" if amount is None else f"{amount:.6f}" for amount in amounts)])
     return text.getvalue().encode("utf-8-sig", "replace")
 

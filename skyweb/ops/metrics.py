@@ -24,7 +24,7 @@ from pools.models import Pool, Worker
 from pools.workers.rooms import load_rooms
 from skyweb.base import scheduler_status
 from users.access import Caller, visible_workspaces
-from users.signin.authentication import caller_now
+from users.signin.authentication import authenticate_request
 
 GIB = 1 << 30
 READING_LASTS = 60  # Seconds. Agents take one every five.
@@ -52,7 +52,7 @@ BUCKETS = {"scheduler_pass_seconds": scheduler_status.PASS_BUCKETS, "job_wait_se
 @require_safe
 def show(request: HttpRequest) -> HttpResponse:
     try:
-        if caller := caller_now(request):
+        if caller := authenticate_request(request):
             return HttpResponse(exposition(caller), content_type="text/plain; version=0.0.4; charset=utf-8")
     except (OperationalError, InterfaceError):
         return HttpResponse("The server cannot reach its database just now.\n", "text/plain", 503)

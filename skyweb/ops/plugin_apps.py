@@ -16,7 +16,7 @@ from skyweb.base.web.middleware import API_PREFIX
 from skyweb.base.web.pages import error_page
 from users.access import Caller
 from users.models import User
-from users.signin.authentication import caller_now
+from users.signin.authentication import authenticate_request
 
 
 def pages() -> list[URLResolver]:
@@ -47,7 +47,7 @@ class Guard(MiddlewareMixin):
         if not (app := next((one for one in _apps() if f"{route}/".startswith(f"{under}{one.label}/")), None)):
             return None
         rule = f"{'GET' if request.method == 'HEAD' else request.method} {route}"
-        if not (caller := caller_now(request) if is_api else _signed_in(request)):
+        if not (caller := authenticate_request(request) if is_api else _signed_in(request)):
             status, detail = 401, "Sign in first: `skyweb login` for the API, or /login/ in a browser."
         elif rule not in app.access:
             status, detail = 403, f"Plugin {app.label} has no access rule for `{rule}`, so nobody may use it."

@@ -32,7 +32,7 @@ from skyweb.base.web.fields import Digest, Id
 from skyweb.skycompat import signin
 from users.access import Caller, caller_of
 from users.models import Role
-from users.signin.proxy import believe_if_trusted
+from users.signin.proxy import apply_trusted_headers
 
 CHUNK_BYTES = 95_000_000  # The client's chunk size, which a server cannot change.
 # A zip's blob id does not cover file modes. Smaller zips are always uploaded again, so that a `chmod` takes effect.
@@ -65,7 +65,7 @@ def chunk_size_limit(head: HttpRequest) -> int:
     This runs while the body is still arriving, before any middleware, so it handles proxy headers and credentials
     itself.
     """
-    believe_if_trusted(head)
+    apply_trusted_headers(head)
     caller = signin.authenticate(head)
     return CHUNK_BYTES if caller and caller.user.role != Role.VIEWER else 0
 

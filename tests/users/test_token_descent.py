@@ -15,7 +15,7 @@ from skyweb.base.errors import Forbidden
 from skyweb.client.login import saved_login
 from skyweb.up import first_run
 from users.models import Token
-from users.signin.authentication import caller_now
+from users.signin.authentication import authenticate_request
 from users.signin.links import create_sign_in_link
 from users.tokens.actions import create_token
 from users.tokens.issue import digest_of, new_secret
@@ -115,9 +115,9 @@ def test_an_open_stream_finds_that_its_session_has_ended(team):
     first = make(team, team.owner)
     request = RequestFactory().get("/")
     request.COOKIES["skyweb_session"] = open_link(first).cookies["skyweb_session"].value
-    assert caller_now(request).user.username == "owner"
+    assert authenticate_request(request).user.username == "owner"
     first("POST", "/logout")
-    assert caller_now(request) is None
+    assert authenticate_request(request) is None
 
 
 def test_what_a_persons_own_sign_in_makes_outlives_it(team, settings, tmp_path, monkeypatch):

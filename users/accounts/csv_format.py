@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from skyweb.base.errors import Refused, TooLarge
-from skyweb.base.web.csv_export import FORMULA_START, guarded
+from skyweb.base.web.csv_export import FORMULA_START, escape_formula
 from skyweb.spec import SpecError, decode_text
 from users import password_hashes
 from users.models import User
@@ -72,7 +72,7 @@ def write(users: Iterable[User], with_hashes: bool) -> bytes:
     for user in users:
         flags = ["yes" if flag else "no" for flag in (user.is_active, user.is_service)]
         hashed = [password_hashes.from_stored(user.password)] * with_hashes
-        writer.writerow([guarded(user.username), user.role, guarded(user.email), *flags, *hashed])
+        writer.writerow([escape_formula(user.username), user.role, escape_formula(user.email), *flags, *hashed])
     return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel does not take it for UTF-8.
 
 

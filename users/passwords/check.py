@@ -37,7 +37,7 @@ def check_password(request: HttpRequest, username: str, password: str) -> User:
         user = authenticate(attempt, username=username, password=password)
     if isinstance(user, User) and not user.is_service:
         AccessAttempt.objects.filter(
-            username=throttled_name(attempt, {"username": username}), ip_address=address
+            username=throttle_key(attempt, {"username": username}), ip_address=address
         ).delete()
         return user
     locked = getattr(attempt, "axes_locked_out", False)
@@ -51,7 +51,7 @@ def check_password(request: HttpRequest, username: str, password: str) -> User:
     raise WrongPassword("Wrong username or password.")
 
 
-def throttled_name(request: HttpRequest, credentials: dict[str, str] | None) -> str:
+def throttle_key(request: HttpRequest, credentials: dict[str, str] | None) -> str:
     """For axes. Every spelling of a name shares one count. It is hashed, since people type passwords there."""
     name = fold((credentials or {}).get("username") or "")
     return salted_hmac("sign-in attempt", name, algorithm="sha256").hexdigest()

@@ -7,7 +7,7 @@ from django import forms
 from skyweb.spec.text import trim_secret
 from users.access import visible_workspaces
 from users.secrets import actions
-from users.web.action_forms import PLAIN, ActionForm, text_field
+from users.web.action_forms import NO_AUTOCORRECT, ActionForm, text_field
 
 
 class WriteOnlyTextarea(forms.Textarea):
@@ -22,7 +22,7 @@ class SetSecret(ActionForm):
     )
     place = forms.ChoiceField(label="For")
     value = forms.CharField(
-        strip=False, widget=WriteOnlyTextarea({"rows": 3, **PLAIN}), help_text="It is never shown again."
+        strip=False, widget=WriteOnlyTextarea({"rows": 3, **NO_AUTOCORRECT}), help_text="It is never shown again."
     )
 
     def prepare(self) -> None:

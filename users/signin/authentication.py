@@ -37,19 +37,19 @@ class BrowserSession(SessionAuth):
         return caller_of(request) if isinstance(request.user, User) else None
 
 
-def socket_caller(scope: dict[str, Any]) -> Caller | None:
+def authenticate_socket(scope: dict[str, Any]) -> Caller | None:
     """Cheap enough to ask again while it is open. Without a token, the socket must come from one of our pages."""
     request = ASGIRequest({**scope, "method": "GET"}, BytesIO())
-    proxy.believe_if_trusted(request)
-    return caller_now(request) if bearer_token(request) or _is_from_our_page(request) else None
+    proxy.apply_trusted_headers(request)
+    return authenticate_request(request) if bearer_token(request) or _is_from_our_page(request) else None
 
 
-def caller_now(request: HttpRequest) -> Caller | None:
+def authenticate_request(request: HttpRequest) -> Caller | None:
     """Checks a request's credentials afresh, so that a stream ends when they are revoked."""
     if token := bearer_token(request):
         return caller_for_token(token)
     try:
-        user = proxy.vouched_user(request) or _session_user(request)
+        user = proxy.user_from_header(request) or _session_user(request)
     except Refused:
         return None
     return Caller(user) if isinstance(user, User) else None

@@ -26,9 +26,12 @@ SCHEME, VOUCHED_NAME = "skyweb.scheme", "skyweb.vouched_name"
 NEW_VISIT_AFTER = timedelta(hours=12)
 
 
-def forwarded(respond: Respond) -> Respond:
+def forwarded_headers_middleware(respond: Respond) -> Respond:
     def middleware(request: HttpRequest) -> HttpResponseBase:
-        if believe_if_trusted(request) or not {"HTTP_X_FORWARDED_FOR", "HTTP_X_FORWARDED_PROTO"} & request.META.keys():
+        if (
+            apply_trusted_headers(request)
+            or not {"HTTP_X_FORWARDED_FOR", "HTTP_X_FORWARDED_PROTO"} & request.META.keys()
+        ):
             return respond(request)
         advice = _advise_once(request.META.get("REMOTE_ADDR", ""))
         response = respond(request)
@@ -39,12 +42,12 @@ def forwarded(respond: Respond) -> Respond:
     return middleware
 
 
-def vouched_sign_in(respond: Respond) -> Respond:
+def user_header_middleware(respond: Respond) -> Respond:
     """The proxy's word holds for one request and beats a cookie, so signing out there signs out here."""
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
         try:
-            if user := vouched_user(request):
+            if user := user_from_header(request):
                 request.user = user
         except Refused as error:
             if request.path.startswith(API_PREFIX):
@@ -55,7 +58,7 @@ def vouched_sign_in(respond: Respond) -> Respond:
     return middleware
 
 
-def believe_if_trusted(request: HttpRequest) -> bool:
+def apply_trusted_headers(request: HttpRequest) -> bool:
     proxy, meta = settings.PROXY, request.META
     if not proxy.networks or not _is_proxy(meta.get("REMOTE_ADDR", "")):
         return False
@@ -77,7 +80,7 @@ def believe_if_trusted(request: HttpRequest) -> bool:
     return True
 
 
-def vouched_user(request: HttpRequest) -> User | None:
+def user_from_header(request: HttpRequest) -> User | None:
     """Raises Refused for a name that may not sign in. A name that is new gets an account."""
     if not (header := request.META.get(VOUCHED_NAME)):
         return None

@@ -20,7 +20,7 @@ MOST_TOKENS = 1000
 def token_list(request: HttpRequest) -> HttpResponse:
     """A new token is in the answer to the POST, since a redirect would need it stored somewhere."""
     caller, form = caller_of(request), forms.NewToken(request)
-    issued = form.issued if form.succeeds() else None
+    issued = form.issued if form.submit() else None
     if issued:
         form = forms.NewToken(request, blank=True)
     elif (rotated := request.POST.get("rotate", "")).isdecimal() and len(rotated) < 19:

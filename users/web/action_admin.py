@@ -64,7 +64,7 @@ class ActionAdmin(ReadOnly, admin.ModelAdmin):
         return self.show_forms(request, str(subject), [form(request, subject) for form in self.change_forms])
 
     def show_forms(self, request: HttpRequest, title: str, offered: list[ActionForm]) -> HttpResponse:
-        if done := next((form for form in offered if form.succeeds()), None):
+        if done := next((form for form in offered if form.submit()), None):
             return self.form_succeeded(request, done)
         return self.show(request, title, forms=offered)
 

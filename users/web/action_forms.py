@@ -12,7 +12,7 @@ from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden, Refused
 from users.access import caller_of
 
-PLAIN = {"autocomplete": "off", "autocapitalize": "none", "spellcheck": "false"}
+NO_AUTOCORRECT = {"autocomplete": "off", "autocapitalize": "none", "spellcheck": "false"}
 
 
 class ActionForm(forms.Form):
@@ -36,7 +36,7 @@ class ActionForm(forms.Form):
         """Calls the action, and says what was done."""
         raise NotImplementedError
 
-    def succeeds(self) -> bool:
+    def submit(self) -> bool:
         try:
             if self.is_valid():
                 messages.success(self.request, self.perform(**self.cleaned_data))
@@ -78,13 +78,13 @@ class EditForm(ActionForm):
 
 
 def text_field(**options: Any) -> forms.CharField:
-    return forms.CharField(max_length=255, widget=forms.TextInput(PLAIN), **options)
+    return forms.CharField(max_length=255, widget=forms.TextInput(NO_AUTOCORRECT), **options)
 
 
 def render_forms_page(
     request: HttpRequest, name: str, offered: Sequence[ActionForm], **context: object
 ) -> HttpResponse:
-    if any(form.succeeds() for form in offered):
+    if any(form.submit() for form in offered):
         return redirect(request.path)
     if request.method == "POST" and not any(form.is_bound for form in offered):
         raise Forbidden("Nothing was changed: this page has no such form for your role.")

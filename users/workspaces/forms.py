@@ -7,7 +7,7 @@ from django import forms
 
 from users.access import get_workspace
 from users.models import fold
-from users.web.action_forms import PLAIN, ActionForm, EditForm, text_field
+from users.web.action_forms import NO_AUTOCORRECT, ActionForm, EditForm, text_field
 from users.workspaces import actions
 
 
@@ -29,7 +29,9 @@ def _infra(text: str) -> list[str] | None:
 class WorkspaceFields(ActionForm):
     private = forms.BooleanField(required=False, help_text="Only its members and admins see its jobs and pools.")
     members = forms.CharField(
-        required=False, widget=forms.Textarea({"rows": 3, **PLAIN}), help_text="Usernames, with spaces or commas."
+        required=False,
+        widget=forms.Textarea({"rows": 3, **NO_AUTOCORRECT}),
+        help_text="Usernames, with spaces or commas.",
     )
     allowed_infra = forms.CharField(
         initial="any", help_text="Where its work may run: any, none, or a list such as local, ssh/lab, aws."

@@ -4,5 +4,5 @@ CSV = {"text/csv": {"schema": {"type": "string", "format": "binary"}}}
 FORMULA_START = tuple("=+-@\t\r\n")
 
 
-def guarded(cell: str) -> str:
+def escape_formula(cell: str) -> str:
     return f"'{cell}" if cell.startswith(FORMULA_START) else cell

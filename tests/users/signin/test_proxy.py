@@ -5,7 +5,7 @@ from django.test import Client
 
 from skyweb.base.config.signin_settings import Proxy
 from users.models import AuditEntry, User
-from users.signin.authentication import socket_caller
+from users.signin.authentication import authenticate_socket
 from users.tokens.issue import issue_token
 
 PROXY, STRANGER, SECRET = "192.0.2.1", "198.51.100.7", "a secret of the proxy"
@@ -24,7 +24,7 @@ def me(peer=PROXY, **headers):
 def socket_user(peer=PROXY, **headers):
     pairs = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
     scope = {"path": "/ws/jobs/1/logs", "client": [peer, 1], "headers": [(b"host", b"testserver"), *pairs]}
-    caller = socket_caller(scope)
+    caller = authenticate_socket(scope)
     return caller and caller.user.username
 
 
