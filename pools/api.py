@@ -9,7 +9,7 @@ from ninja import Field, Query, Router, Schema, Status
 from pools import actions, apply
 from pools.access import get_pool, get_worker, require_pool_owner, visible_pools
 from pools.infra import api as infra_api
-from pools.replies import PoolOut, pools_out
+from pools.replies import PoolOut, PoolStatus, pools_out
 from pools.workers.join import JOIN_TOKEN_LIFETIME
 from skyweb.base.errors import Refused
 from skyweb.base.web.fields import Body, Id, LongText, Text
@@ -114,7 +114,7 @@ def down_pool(request: HttpRequest, pool: Text, force: bool = False, purge: bool
     """Refused while the pool has jobs, unless forced. The pool is SHUTTING_DOWN until its machines are gone."""
     found = get_pool(caller_of(request), pool)
     actions.bring_down(caller_of(request), found, force, purge)
-    return pools_out(caller_of(request), [found])[0] | {"status": "SHUTTING_DOWN"}
+    return pools_out(caller_of(request), [found])[0] | {"status": PoolStatus.SHUTTING_DOWN.value}
 
 
 @router.put("/pools/{pool}/health-check", response=PoolOut)

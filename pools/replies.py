@@ -1,15 +1,28 @@
-"""Pools as the API gives them, and as the pages show them."""
+"""Pools and workers as the API returns them. The pages show the same values."""
 
 from collections.abc import Iterable
 from datetime import datetime
+from enum import StrEnum
 
 from typing_extensions import TypedDict
 
 from pools.capacity import Room
-from pools.models import Pool, Worker
+from pools.models import Pool, Worker, WorkerStatus
 from pools.workers import usage
 from pools.workers.rooms import load_rooms
 from users.access import Caller
+
+
+class PoolStatus(StrEnum):
+    """What users see of a pool. It is derived from the pool's workers, and never stored."""
+
+    EMPTY = "EMPTY"
+    STARTING = "STARTING"
+    READY = "READY"
+    NOT_READY = "NOT_READY"
+    FAILED = "FAILED"
+    SHUTTING_DOWN = "SHUTTING_DOWN"
+    GONE = "GONE"
 
 
 class GpuOut(TypedDict):
@@ -24,6 +37,7 @@ class WorkerOut(TypedDict):
     number: int
     status: str
     detail: str
+    removal_problem: str  # The provider's error or notice for a SHUTTING_DOWN worker, or else empty.
     version: int | None
     used_by: list[int]
     held_for: int | None
@@ -61,10 +75,10 @@ class PoolOut(TypedDict):
 
 
 def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
-    """Select each pool's workspace, owner, version and serving_version with it."""
+    """Load `pools` with `select_related` for workspace, owner, version and serving_version, as `visible_pools` does."""
     workers = list(Worker.objects.exclude(state=Worker.State.GONE).select_related("version").order_by("id"))
     rooms, used_by = load_rooms(workers), usage.jobs_by_worker()
-    if not caller.is_admin:  # The pool `default` serves every workspace, private ones too.
+    if not caller.is_admin:  # The pool `default` also runs the jobs of private workspaces, so hide their ids.
         named = {job_id for one in workers for job_id in (*used_by[one.id], one.held_for) if job_id}
         seen = usage.visible_job_ids(caller, named)
         for worker in workers:
@@ -79,7 +93,7 @@ def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
 def _pool_out(pool: Pool, workers: list[WorkerOut]) -> PoolOut:
     return {
         "name": pool.name,
-        "status": _status(pool, {worker["status"] for worker in workers}),
+        "status": _status(pool, {WorkerStatus(worker["status"]) for worker in workers}).value,
         "version": pool.version.number if pool.version else None,
         "serving_version": pool.serving_version.number if pool.serving_version else None,
         "workspace": pool.workspace.name,
@@ -96,16 +110,17 @@ def _pool_out(pool: Pool, workers: list[WorkerOut]) -> PoolOut:
     }
 
 
-def _status(pool: Pool, statuses: set[str]) -> str:
+def _status(pool: Pool, workers: set[WorkerStatus]) -> PoolStatus:
     if pool.down_requested_at:
-        return "GONE" if pool.removed_at else "SHUTTING_DOWN"
-    if "READY" in statuses:
-        return "READY"
-    if statuses & {"PROVISIONING", "STARTING"} or (pool.infra and pool.min_workers and not statuses):
-        return "STARTING"
-    if "FAILED" in statuses:
-        return "FAILED"
-    return "NOT_READY" if statuses else "EMPTY"
+        return PoolStatus.GONE if pool.removed_at else PoolStatus.SHUTTING_DOWN
+    if WorkerStatus.READY in workers:
+        return PoolStatus.READY
+    is_about_to_grow = pool.infra and pool.min_workers and not workers
+    if workers & {WorkerStatus.PROVISIONING, WorkerStatus.STARTING} or is_about_to_grow:
+        return PoolStatus.STARTING
+    if WorkerStatus.FAILED in workers:
+        return PoolStatus.FAILED
+    return PoolStatus.NOT_READY if workers else PoolStatus.EMPTY
 
 
 def _worker_out(worker: Worker, room: Room, used_by: list[int]) -> WorkerOut:
@@ -113,8 +128,9 @@ def _worker_out(worker: Worker, room: Room, used_by: list[int]) -> WorkerOut:
     return {
         "name": worker.name,
         "number": worker.number,
-        "status": status,
+        "status": status.value,
         "detail": detail or (f"reserved for job {worker.held_for}" if worker.held_for else ""),
+        "removal_problem": worker.removal_problem if status == WorkerStatus.SHUTTING_DOWN else "",
         "version": worker.version.number if worker.version else None,
         "used_by": sorted(set(used_by)),
         "held_for": worker.held_for,

@@ -6,6 +6,7 @@ from jobs.models import Allocation
 from jobs.routing.owner_status import OwnerStatus
 from jobs.scheduler import queries
 from jobs.scheduler.state import BATCH_SIZE, PassState
+from pools.models import WorkerStatus
 from skyweb.protocol import LIVE, Cause, Phase, Want
 
 MAX_PER_WORKER = 4  # Callbacks take no share of a worker, so their number is limited instead.
@@ -25,7 +26,8 @@ def dispatch(pass_state: PassState) -> None:
         else:
             busy_jobs.add(callback.job_id)
     # Draining workers run callbacks too, so that the jobs of a pool that is going down get their last ones.
-    usable = [worker for worker in pass_state.workers.values() if worker.status in ("READY", "DRAINING")]
+    statuses = (WorkerStatus.READY, WorkerStatus.DRAINING)
+    usable = [worker for worker in pass_state.workers.values() if worker.status in statuses]
     pending = live.filter(worker=None, task__pool__in={worker.pool_id for worker in usable})
     with_status = pending.annotate(owner_status=queries.allocation_owner_status())
     # A deleted owner's callbacks are dropped below. Those of any other owner who may not launch stay pending.

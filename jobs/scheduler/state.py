@@ -10,7 +10,7 @@ from jobs.models import Allocation, Attempt, Event, Job, Shape, Submission, Task
 from jobs.scheduler import queries
 from jobs.states import ALLOWED_TRANSITIONS, TaskState
 from pools.capacity import Room
-from pools.models import PoolEvent, PoolVersion, Worker
+from pools.models import PoolEvent, PoolVersion, Worker, WorkerStatus
 from pools.workers.rooms import load_rooms
 from skyweb.base.db import bulk
 from skyweb.protocol import Want
@@ -103,7 +103,7 @@ class PassState:
         return [worker for worker in workers if worker.pool_id == pool_id and worker.state != Worker.State.GONE]
 
     def takes_jobs(self, worker: Worker) -> bool:
-        return worker.status == "READY" and worker.id not in self.silent_workers
+        return worker.status == WorkerStatus.READY and worker.id not in self.silent_workers
 
     def set_desired(self, allocation: Allocation, want: Want) -> None:
         """Tells the allocation's worker what to do next. `desired` only moves forward, from SETUP to RUN to STOP."""

@@ -17,6 +17,7 @@ from jobs.listing.search import Selection
 from jobs.states import FAILURES, Status
 from jobs.views.rows import STATUS_GROUPS, job_rows
 from pools.access import visible_pools
+from pools.models import WorkerStatus
 from pools.replies import WorkerOut, pools_out
 from users.access import Caller, caller_of
 
@@ -40,7 +41,7 @@ def show(request: HttpRequest) -> HttpResponse:
         "waiting": STATUS_GROUPS["pending"].count(counts),
         "failed": failed.counts.total(),
         "workers": len(workers),
-        "ready": sum(worker["status"] == "READY" for worker in workers),
+        "ready": sum(worker["status"] == WorkerStatus.READY for worker in workers),
         "gpus": gpus_by_type(workers),
         "queue": _queue(caller),
         "failures": job_rows(caller, failed.page(ROWS_PER_PANEL, group_arrays=True)),
@@ -54,8 +55,8 @@ def gpus_by_type(workers: list[WorkerOut]) -> list[dict[str, Any]]:
     amounts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     # During a pool's update, two workers on one host report the same GPUs. The ready one sorts last, so it wins.
     gpus = {
-        (worker["host"] or id(worker), gpu["index"]): (gpu, worker["status"] == "READY")
-        for worker in sorted(workers, key=lambda worker: worker["status"] == "READY")
+        (worker["host"] or id(worker), gpu["index"]): (gpu, worker["status"] == WorkerStatus.READY)
+        for worker in sorted(workers, key=lambda worker: worker["status"] == WorkerStatus.READY)
         for gpu in worker["gpus"]
     }
     for gpu, ready in gpus.values():

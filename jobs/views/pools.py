@@ -17,7 +17,7 @@ from jobs.models import Allocation
 from jobs.models.retention import removal_notices
 from jobs.states import TaskState
 from pools.access import get_pool, get_worker, visible_pools
-from pools.models import Pool
+from pools.models import Pool, WorkerStatus
 from pools.replies import WorkerOut, pools_out
 from skyweb.protocol import LIVE
 from users.access import Caller, caller_of, visible_workspaces
@@ -93,7 +93,7 @@ def _pools_with_jobs(caller: Caller, pools: Iterable[Pool]) -> list[dict[str, An
         {
             **pool,
             "workers": [_worker_with_jobs(one, holders[pool["name"], one["number"]]) for one in pool["workers"]],
-            "ready": sum(one["status"] == "READY" for one in pool["workers"]),
+            "ready": sum(one["status"] == WorkerStatus.READY for one in pool["workers"]),
             "worker_count": len(pool["workers"]),
         }
         for pool in pools_out(caller, pools)

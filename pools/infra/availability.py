@@ -7,7 +7,7 @@ from datetime import date, datetime
 from pools.access import visible_pools
 from pools.capacity import gpu_matches
 from pools.infra import stock
-from pools.models import Infra, Worker
+from pools.models import Infra, Worker, WorkerStatus
 from pools.providers.base import Offer, ProviderError, Stock
 from pools.providers.registry import provider_of
 from pools.workers.rooms import load_rooms
@@ -90,7 +90,7 @@ def _in_pools(caller: Caller) -> list[PoolGpus]:
     for worker in workers:
         room = rooms[worker.id]
         for gpu in room.gpus if worker.pool_id in pools else ():
-            free[pools[worker.pool_id], gpu.name].append(room.free_of(gpu) * (worker.status == "READY"))
+            free[pools[worker.pool_id], gpu.name].append(room.free_of(gpu) * (worker.status == WorkerStatus.READY))
     return [PoolGpus(pool, name, len(left), round(sum(left), 6)) for (pool, name), left in sorted(free.items())]
 
 

@@ -199,8 +199,8 @@ def _wait_until_gone(client: Client, name: str) -> None:
 def _removal_status(worker: Worker) -> str:
     if worker["used_by"]:
         return f"Waiting for job {formatting.id_ranges(worker['used_by'])} to stop on worker {worker['name']}."
-    if worker["status"] == "SHUTTING_DOWN" and worker["detail"] != "being removed":
-        return f"Worker {worker['name']} cannot be removed yet, and --purge gives up on it. {worker['detail']}"
+    if problem := worker.get("removal_problem"):  # An older server leaves this field out.
+        return f"Worker {worker['name']} cannot be removed yet, and --purge gives up on it. {problem}"
     return f"Waiting for worker {worker['name']} to be removed."
 
 

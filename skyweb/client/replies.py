@@ -142,6 +142,7 @@ class Worker(TypedDict):
     number: int
     status: str
     detail: str
+    removal_problem: str  # Why a SHUTTING_DOWN worker is not gone yet, if known. An older server leaves it out.
     version: int | None
     used_by: list[int]
     held_for: int | None

@@ -10,8 +10,8 @@ from jobs.routing.shapes import part_of
 from pools import actions
 from pools.access import get_pool, visible_pools
 from pools.apply import apply_pool, resize_pool
-from pools.models import DEFAULT_POOL, Pool, Worker
-from pools.replies import PoolOut, WorkerOut, pools_out
+from pools.models import DEFAULT_POOL, Pool, Worker, WorkerStatus
+from pools.replies import PoolOut, PoolStatus, WorkerOut, pools_out
 from skyweb.base.database import writing
 from skyweb.base.errors import Refused
 from skyweb.base.web.fields import Text
@@ -25,8 +25,19 @@ from skyweb.skycompat.outcomes import Outcome
 from users.access import Caller, caller_of
 
 # Send only statuses that the client knows, because one unknown status makes its whole listing fail.
-POOL_STATUSES = {"READY": "READY", "SHUTTING_DOWN": "SHUTTING_DOWN", "FAILED": "FAILED", "STARTING": "REPLICA_INIT"}
-WORKER_STATUSES = ("PROVISIONING", "STARTING", "READY", "SHUTTING_DOWN", "FAILED")
+POOL_STATUSES: dict[str, str] = {
+    PoolStatus.READY: "READY",
+    PoolStatus.SHUTTING_DOWN: "SHUTTING_DOWN",
+    PoolStatus.FAILED: "FAILED",
+    PoolStatus.STARTING: "REPLICA_INIT",
+}
+WORKER_STATUSES = (
+    WorkerStatus.PROVISIONING,
+    WorkerStatus.STARTING,
+    WorkerStatus.READY,
+    WorkerStatus.SHUTTING_DOWN,
+    WorkerStatus.FAILED,
+)
 Target = Literal["replica", "controller"]  # A worker's setup log, or the pool's events.
 
 

@@ -14,6 +14,8 @@ from pools.providers.local import LocalProvider
 from pools.providers.ssh.provider import SshProvider
 from pools.provisioning import provisioner
 from pools.provisioning import queries as provisioning_queries
+from pools.replies import pools_out
+from skyweb.cli.pools import _removal_status
 from users.models import Workspace
 
 
@@ -209,6 +211,10 @@ def test_a_removal_that_fails_backs_off_and_is_told_once(world, fleet):
         fleet.run(1)
     assert 2 <= fleet.calls.count("remove") <= 5
     assert pool.workers.get().condition == ("SHUTTING_DOWN", "Host a is down.")
+    [shown] = pools_out(world.admin, [pool])[0]["workers"]
+    assert _removal_status(shown).endswith("cannot be removed yet, and --purge gives up on it. Host a is down.")
+    del shown["removal_problem"]  # As from an older server.
+    assert _removal_status(shown) == f"Waiting for worker {shown['name']} to be removed."
     assert PoolEvent.objects.filter(message__contains="Host a is down").count() == 1
     fleet.down = set()
     fleet.run(30)
