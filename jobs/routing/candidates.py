@@ -7,6 +7,7 @@ from pools.access import get_pool_to_launch_in, refuse_job_pool, visible_pools
 from pools.models import DEFAULT_POOL, LOCAL, Pool
 from pools.providers.registry import is_fixed
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
+from skyweb.spec.values import split_infra
 from users.access import Caller
 from users.models import Role
 
@@ -32,7 +33,7 @@ def candidate_pools(caller: Caller, submission: Submission) -> list[Pool]:
 def matches_pin(pool: Pool, pins: set[str]) -> bool:
     """Whether an admin has mapped one of the pins to the pool, or a pin names the pool's fixed hosts."""
     infra = LOCAL if pool.name == DEFAULT_POOL else pool.infra.lower()
-    kind = infra.partition("/")[0]
+    kind = split_infra(infra).kind
     names = [*pool.stands_for, *([infra] if pins and is_fixed(kind) else [])]
     return any(
         f"{pin}/".startswith(f"{name}/") or (name.startswith(f"{pin}/") and is_fixed(pin))

@@ -18,7 +18,7 @@ from pools.providers.registry import class_of, credentials_of, provider_for, req
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, NotFound, Refused
 from skyweb.base.wording import listed
-from skyweb.spec.values import SpecError
+from skyweb.spec.values import SpecError, split_infra
 from skyweb.spec.yaml_tree import Loader, read_source
 from users import audit
 from users.access import Caller
@@ -149,7 +149,7 @@ def check_infra(caller: Caller, name: str) -> list[Finding]:
             findings = provider.check()
     except ProviderError as error:
         return [Finding(provider.infra, False, str(error))]
-    stock.refresh(Infra.objects.filter(name=provider.infra.partition("/")[2]))
+    stock.refresh(Infra.objects.filter(name=split_infra(provider.infra).name))
     return findings
 
 
@@ -173,7 +173,7 @@ def remove_infra(caller: Caller, name: str) -> None:
 
 
 def get_infra(name: str) -> Infra:
-    if infra := Infra.objects.filter(name=name.rpartition("/")[2]).first():
+    if infra := Infra.objects.filter(name=split_infra(name).name or name).first():
         return infra
     raise NotFound(f"No infra named {name!r} has been added. `skyweb infra list` shows what has.")
 

@@ -16,6 +16,7 @@ from pools.providers.registry import class_of, kinds, provider_for
 from pools.provisioning import foreign
 from skyweb.base.web.fields import Body, Text
 from skyweb.base.web.paging import ShortPaging
+from skyweb.spec.values import split_infra
 from users.access import Caller, caller_of, visible_workspaces
 
 router = Router(tags=["infra"])
@@ -144,7 +145,7 @@ def listing(caller: Caller, names: list[str] | None = None) -> InfraList:
         infra=[
             InfraOut(
                 infra=provider.infra,
-                name=provider.infra.rpartition("/")[2],
+                name=split_infra(provider.infra).name or provider.infra,
                 hosts=0 if provider.elastic else len(provider.hosts()),
                 workers=workers[provider.infra],
                 max_workers=provider.max_workers if provider.elastic else None,

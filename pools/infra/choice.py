@@ -8,7 +8,7 @@ from pools.models import LOCAL, Infra
 from pools.providers.registry import is_fixed
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.wording import listed
-from skyweb.spec.values import TaskSpec
+from skyweb.spec.values import TaskSpec, split_infra
 from users.access import Caller
 from users.models import Workspace
 
@@ -20,14 +20,14 @@ def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: 
     pins = sorted(pins_in(task, workspace, current))
     if len(pins) > 1:
         raise Refused(f"resources.infra: a pool is on one infra, and this file names {listed(pins)}. Keep one.")
-    kind, _, name = (pins[0] if pins else "").partition("/")
+    kind, name = split_infra(pins[0] if pins else "")
     if kind == LOCAL:
         chosen = LOCAL
     elif kind and not is_fixed(kind):
         chosen = pins[0]
     elif name:
         chosen = _find_or_import(caller, kind, name)
-    elif current and kind in ("", current.partition("/")[0]):
+    elif current and kind in ("", split_infra(current).kind):
         chosen = current
     else:
         known = [str(infra) for infra in Infra.objects.order_by("name") if kind in ("", infra.kind)]
@@ -51,7 +51,7 @@ def pins_in(task: TaskSpec, workspace: Workspace, current: str = "") -> set[str]
     A pin such as `aws` may match several infra. It then means `current` if that matches, or else those that the
     workspace allows.
     """
-    fixed = {one.infra for one in task.resources if one.infra and is_fixed(one.infra.partition("/")[0])}
+    fixed = {one.infra for one in task.resources if one.infra and is_fixed(split_infra(one.infra).kind)}
     elastic = [provider for provider in offers.configured_providers() if provider.elastic]
     matched = {source.infra for source in offers.pinned_sources(elastic, task)}
     return fixed | (matched & {current} or set(filter(workspace.allows_infra, matched)) or matched)

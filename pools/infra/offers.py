@@ -9,7 +9,7 @@ from pools.providers.base import Offer, Provider, ProviderError
 from pools.providers.registry import provider_of
 from skyweb.base.errors import Refused
 from skyweb.spec.containers import image_of
-from skyweb.spec.values import Resources, TaskSpec
+from skyweb.spec.values import Resources, TaskSpec, split_infra
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Source:
 
     @property
     def kind(self) -> str:
-        return self.infra.partition("/")[0]
+        return split_infra(self.infra).kind
 
     def resources(self, task: TaskSpec) -> Resources:
         """The alternative as the provider receives it, with `place` as its `infra`."""
@@ -64,8 +64,8 @@ def pinned_sources(providers: Iterable[Provider], task: TaskSpec) -> list[Source
         for provider in providers
         for index, resources in enumerate(task.resources)
         if resources.infra
-        and resources.infra.partition("/")[0] in ("*", provider.kind)
-        and (place := provider.within(resources.infra.partition("/")[2])) is not None
+        and split_infra(resources.infra).kind in ("*", provider.kind)
+        and (place := provider.within(split_infra(resources.infra).name)) is not None
     ]
 
 

@@ -16,6 +16,7 @@ from pools.workers.join import printable
 from skyweb.base.database import writing
 from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Conflict, Refused
+from skyweb.spec.values import split_infra
 
 logger = logging.getLogger(__name__)
 FRESH_FOR = timedelta(seconds=10)
@@ -66,7 +67,7 @@ def record(infra: str, fetched: list[Stock] | str) -> None:
     else:
         fields = {"stock": [to_json(one) for one in fetched], "stock_at": timezone.now(), "stock_error": ""}
     with writing(wake=None):
-        Infra.objects.filter(name=infra.partition("/")[2]).update(**fields)
+        Infra.objects.filter(name=split_infra(infra).name).update(**fields)
 
 
 def refresh(rows: Iterable[Infra]) -> None:

@@ -17,7 +17,7 @@ from pools.capacity import Room
 from pools.models import Pool, Worker
 from skyweb.addresses import is_loopback
 from skyweb.base.errors import Refused
-from skyweb.spec.values import Resources, TaskSpec
+from skyweb.spec.values import Resources, TaskSpec, split_infra
 from users.access import Caller
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -151,7 +151,7 @@ class Provider(ABC):
 
     @property
     def kind(self) -> str:
-        return self.infra.partition("/")[0]
+        return split_infra(self.infra).kind
 
     @property
     def max_workers(self) -> int:
@@ -185,7 +185,7 @@ class Provider(ABC):
         Returns the place in this infra that the pin names, "" for any place, or None if it names another infra.
         """
         name, _, place = pin.partition("/")
-        return place if name.lower() in ("", "*", self.infra.partition("/")[2].lower()) else None
+        return place if name.lower() in ("", "*", split_infra(self.infra).name.lower()) else None
 
     def offers(self, resources: Resources, task: TaskSpec) -> list[Offer]:
         """Returns the offers that fit, best first. Raises Refused, with the reason, if none can.

@@ -11,6 +11,7 @@ from skyweb.base import plugins
 from skyweb.base.db.json_values import from_json
 from skyweb.base.errors import NotFound, Refused
 from skyweb.base.wording import listed
+from skyweb.spec.values import split_infra
 from users.encryption import unseal
 
 
@@ -52,7 +53,7 @@ def provider_for(infra: str) -> Provider:
     """Returns the provider of the infra named `local` or `KIND/NAME`. Raises NotFound."""
     if infra == LOCAL:
         return class_of(LOCAL)(LOCAL, {})
-    kind, _, name = infra.partition("/")
+    kind, name = split_infra(infra)
     if row := Infra.objects.filter(kind=kind, name=name).first():
         return provider_of(row)
     raise NotFound(f"No infra {infra} is set up. See `skyweb infra list`, or add it with `skyweb infra add`.")

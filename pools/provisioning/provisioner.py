@@ -30,6 +30,7 @@ from skyweb.base import backoff
 from skyweb.base.database import reconnecting
 from skyweb.base.db import wakeups
 from skyweb.base.errors import Refused
+from skyweb.spec.values import split_infra
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -310,4 +311,4 @@ class Provisioner:
 
 
 def _class_of(infra: str) -> type[Provider]:
-    return class_of(infra.partition("/")[0])
+    return class_of(split_infra(infra).kind)

@@ -15,6 +15,7 @@ from pools.volumes import rules
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden, Refused
 from skyweb.base.wording import listed
+from skyweb.spec.values import split_infra
 from users import audit
 from users.access import Caller, get_workspace, visible_workspaces
 from users.models import DEFAULT_WORKSPACE
@@ -112,7 +113,7 @@ def _place_in_pool(caller: Caller, volume: Volume, new: NewVolume) -> None:
 
 
 def _place_in_cluster(caller: Caller, volume: Volume, new: NewVolume) -> None:
-    kind, _, name = (new.infra or "k8s").partition("/")
+    kind, name = split_infra(new.infra or "k8s")
     rows = Infra.objects.filter(kind="kubernetes") if kind.lower() in ("k8s", "kubernetes") else []
     found = [str(row) for row in rows if name in ("", row.name) and volume.workspace.allows_infra(str(row))]
     if len(found) != 1:

@@ -8,6 +8,7 @@ from skyweb.cli.options import NAME, ListingGroup, confirm, connect, output_opti
 from skyweb.cli.output import notice, print_json, print_table, report
 from skyweb.client import ClientError
 from skyweb.client.task_file import local_path, read_text
+from skyweb.spec.values import split_infra
 
 _KINDS = {
     "kubernetes": "A Kubernetes cluster, where each worker is a pod.",
@@ -216,4 +217,4 @@ def remove_machine(names: tuple[str, ...], yes: bool) -> None:
 
 
 def _without_kind(name: str) -> str:
-    return name.rpartition("/")[2]
+    return split_infra(name).name or name

@@ -4,7 +4,7 @@ The server stores them as JSON, so a new field needs a default, and a field is n
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["task", "pipeline", "group", "pool"]
 Strategy = Literal["EAGER_NEXT_REGION", "FAILOVER"]
@@ -262,3 +262,14 @@ class Parsed:
     warnings: tuple[Problem, ...] = ()
     # Valid keys that skyweb cannot safely ignore. `skyweb validate` warns about them, and a launch is refused.
     unsupported: tuple[Problem, ...] = ()
+
+
+class InfraName(NamedTuple):
+    kind: str
+    name: str  # Empty if there is only a kind, as in `local`. In a pin, a region or partition may follow: NAME/PLACE.
+
+
+def split_infra(infra: str) -> InfraName:
+    """Splits KIND/NAME at the first slash."""
+    kind, _, name = infra.partition("/")
+    return InfraName(kind, name)

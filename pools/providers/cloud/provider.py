@@ -25,7 +25,7 @@ from skyweb.addresses import is_loopback
 from skyweb.agent import bundle
 from skyweb.base.errors import Refused
 from skyweb.base.wording import count, listed
-from skyweb.spec.values import Resources, TaskSpec
+from skyweb.spec.values import Resources, TaskSpec, split_infra
 
 Config = TypeVar("Config", bound=CloudOptions)
 Result = TypeVar("Result")
@@ -148,7 +148,7 @@ class CloudProvider(Provider, Generic[Config]):
             raise Refused(f"resources.infra: {self.infra} has {listed(self.config.regions)}, and not {pin}.")
         regions = self.usable_regions(resources, regions)
         if not (by_region := self._cached_prices(regions)):
-            name = self.infra.partition("/")[2]
+            name = split_infra(self.infra).name
             raise Refused(f"The prices of {listed(regions)} are not known. `skyweb infra check {name}` fetches them.")
         return self._require_offers(by_region, resources, "" if pin in regions else pin, use_spot)
 

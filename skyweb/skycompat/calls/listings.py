@@ -21,6 +21,7 @@ from skyweb.skycompat.calls.fields import Count
 from skyweb.skycompat.calls.queue import MAX_JOBS
 from skyweb.skycompat.outcomes import Outcome
 from skyweb.skycompat.signin import user_id
+from skyweb.spec.values import split_infra
 from users.access import caller_of, visible_workspaces
 
 STORES = {
@@ -71,11 +72,11 @@ def gpus(request: HttpRequest, query: GpusBody) -> Outcome:
     for pool in found.pools:
         rows.append(["pool", f"{pool.free_gpus:g} free", pool.gpu, pool.gpus, None, None, None, None, None, pool.pool])
     for node in found.nodes:
-        kind, _, name = node.infra.partition("/")
+        kind, name = split_infra(node.infra)
         rows.append([kind, node.place, node.gpu, node.gpus, None, None, None, None, None, name])
     for one in found.rentals:
         machine = [one.instance_type, one.gpu, one.gpus, one.cpus, None, one.memory]
-        rows.append([one.infra.partition("/")[0], *machine, one.hourly_cost, one.spot_hourly_cost, one.place])
+        rows.append([split_infra(one.infra).kind, *machine, one.hourly_cost, one.spot_hourly_cost, one.place])
     by_model: dict[str, list[list[Any]]] = {}
     for row in rows:
         is_on_cloud = not isinstance(query.clouds, str) or row[0] == query.clouds.lower()
