@@ -11,6 +11,7 @@ from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
 from skyweb.base.database import writing
+from skyweb.spec.values import split_infra
 from users import password_hashes
 
 DEFAULT_WORKSPACE = "default"
@@ -124,7 +125,7 @@ class Workspace(models.Model):
         """`infra` is a pool's: `local` or `ssh/NAME`. Machines that are joined by hand have none, and are allowed."""
         if self.allowed_infra is None or not infra:
             return True
-        return not {infra.lower(), infra.lower().partition("/")[0]}.isdisjoint(map(str.lower, self.allowed_infra))
+        return not {infra.lower(), split_infra(infra.lower()).kind}.isdisjoint(map(str.lower, self.allowed_infra))
 
 
 class Token(models.Model):

@@ -20,7 +20,7 @@ from jobs.access import visible_jobs
 from jobs.listing.filters import Filters
 from jobs.listing.search import Selection
 from jobs.states import UNFINISHED, Status
-from pools.models import Pool, Worker
+from pools.models import Pool, Worker, WorkerStatus
 from pools.workers.rooms import load_rooms
 from skyweb.base import scheduler_status
 from users.access import Caller, visible_workspaces
@@ -116,7 +116,7 @@ def _workers(workspaces: set[int]) -> Iterator[Reading]:
     for worker in workers:
         if worker.pool.workspace_id not in workspaces:
             continue
-        room, pool, is_ready = rooms[worker.id], _label(worker.pool), worker.status == "READY"
+        room, pool, is_ready = rooms[worker.id], _label(worker.pool), worker.status == WorkerStatus.READY
         sums["workers", (pool, worker.status)] += 1
         sums["cpus", (pool,)] += room.cpus * is_ready
         sums["cpus_allocated", (pool,)] += min(room.used_cpus, room.cpus) * is_ready
