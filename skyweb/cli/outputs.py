@@ -7,7 +7,7 @@ import click
 from skyweb.cli import formatting
 from skyweb.cli.options import confirm, connect, job_argument, output_option, yes_option
 from skyweb.cli.output import Reply, notice, print_list, report
-from skyweb.client.uploads import size_text
+from skyweb.sizes import size_text
 
 task_option = click.option("--task", help="Only this task's output, by name or by number from 0.")
 

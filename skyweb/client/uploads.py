@@ -13,6 +13,7 @@ from skyweb.client import ignore
 from skyweb.client.connection import RETRY_FOR, Connection
 from skyweb.client.errors import ApiError, ClientError
 from skyweb.client.task_file import local_path
+from skyweb.sizes import size_text
 
 PART_BYTES = 4 * 1024 * 1024
 CHECK_TIMEOUT = 600.0  # The server reads the whole archive before it answers.
@@ -93,14 +94,6 @@ def _send(connection: Connection, digest: str, packed: Path, progress: Callable[
 
 def _upload_state(connection: Connection, digest: str) -> dict[str, Any]:
     return connection.call("GET", f"/uploads/{digest}", retry_for=RETRY_FOR)
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024 or unit == "GiB":
-            break
-        size /= 1024
-    return f"{size:.1f}".removesuffix(".0") + f" {unit}"
 
 
 def _summarize_names(names: list[str]) -> str:

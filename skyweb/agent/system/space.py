@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from skyweb.protocol import Cause
+from skyweb.sizes import size_text
 
 MAX_LOW_MARK = 512 << 20
 CHECK_EVERY = 1 << 18  # Bytes.
@@ -60,7 +61,3 @@ def cause_of_failed_start(error: Exception, path: str) -> Cause:
         if is_disk_full(error) and (space := Space.of(path)).free < space.low_mark:
             return Cause.NO_ROOM
     return Cause.LAUNCH_FAILED
-
-
-def size_text(size: float) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

@@ -12,10 +12,11 @@ from pathlib import Path
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
 from skyweb.agent.system.folder import Folder, Record, remove
-from skyweb.agent.system.space import Space, is_disk_full, size_text
+from skyweb.agent.system.space import Space, is_disk_full
 from skyweb.agent.watchdogs import disk_usage
 from skyweb.agent.watchdogs.disk_usage import Usage
 from skyweb.protocol import Cause, Observation, Phase
+from skyweb.sizes import size_text
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from skyweb.agent.system import background, processes
 from skyweb.agent.system.folder import Record
-from skyweb.agent.system.space import size_text
 from skyweb.protocol import Cause
+from skyweb.sizes import size_text
 
 log = logging.getLogger(__name__)
 

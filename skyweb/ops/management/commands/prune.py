@@ -10,8 +10,8 @@ from jobs import background
 from jobs.retention import prune
 from skyweb.base.db import schema
 from skyweb.base.wording import count
-from skyweb.client.uploads import size_text
 from skyweb.ops.management.base import PlainCommand
+from skyweb.sizes import size_text
 
 
 class Command(PlainCommand):
