@@ -155,7 +155,7 @@ def job_detail(job: Job, now: datetime) -> JobDetail:
         "command": submission.command,
         "git_commit": submission.git_commit,
         "cost": cost_of(job),
-        "warnings": submission.warnings,
+        "warnings": submission.warning_texts,
         "after": list(submission.after.order_by("id").values_list("id", flat=True)),
         "tasks": [
             _task_out(task, submission, nodes, now) for task in job.tasks.select_related("pool").order_by("stage")

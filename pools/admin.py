@@ -20,6 +20,7 @@ from pools.providers.registry import kinds
 from pools.provisioning import foreign
 from skyweb.base.errors import Refused
 from skyweb.base.web.admin import RecordAdmin, RecordInline
+from skyweb.spec import Problem
 from skyweb.spec.limits import MAX_NUMBER
 from users.access import Caller, caller_of
 from users.web.action_admin import change_each, row_action
@@ -105,7 +106,7 @@ class PoolAdmin(RecordAdmin):
 
     @admin.action(description="Apply a file")
     def apply(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        def change(caller: Caller, pool: Pool, **given: Any) -> list[str]:
+        def change(caller: Caller, pool: Pool, **given: Any) -> list[Problem]:
             return apply_pool(caller, pool.name, **given)[1]
 
         version = pools[0].version if len(pools) == 1 else None

@@ -106,7 +106,7 @@ def apply_pool(request: HttpRequest, pool: Text, body: ApplyIn) -> dict[str, obj
         warnings = apply.resize_pool(caller, get_pool(caller, pool), body.workers)
     else:
         raise Refused("Give `yaml`, a pool's file; or `workers` and nothing else, to resize the pool.")
-    return {**show_pool(request, pool), "warnings": warnings}
+    return {**show_pool(request, pool), "warnings": [str(warning) for warning in warnings]}
 
 
 @router.delete("/pools/{pool}", response=PoolOut)

@@ -22,7 +22,7 @@ from skyweb.base.database import writing
 from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Conflict, Forbidden, Refused
 from skyweb.base.wording import count
-from skyweb.spec import parse
+from skyweb.spec import Problem, parse
 from skyweb.spec.values import Overrides, Parsed, SpecError, TaskSpec
 from users import policy
 from users.access import Caller, get_workspace, owned_uploads
@@ -41,7 +41,7 @@ def apply_pool(
     mode: str = PoolVersion.Mode.ROLLING,
     workspace: str | None = None,
     workers: int | None = None,
-) -> tuple[Pool, list[str]]:
+) -> tuple[Pool, list[Problem]]:
     """Returns the pool and warnings. `workers` fixes the size, whatever the file says. Raises SpecError or Refused."""
     caller.require_member("apply pools")
     if mode not in PoolVersion.Mode.values:
@@ -50,16 +50,16 @@ def apply_pool(
     existing = visible_pools(caller).filter(name=name).first()
     pool = _pool_to_change(caller, name, existing, workspace or parsed.spec.workspace)
     spec, changes = policy.review(caller, "pool", parsed.spec, pool.workspace.name, name)
-    limits, warnings = spec.pool, [str(warning) for warning in parsed.warnings] + changes
+    limits, notes = spec.pool, changes
     assert limits
     task = spec.tasks[0]
     sources: list[Source] = []
     rooms: list[Room] = []
     if existing and not existing.infra:
         infra, min_workers, max_workers = "", 0, 0
-        warnings.append(f"Machines join pool {name} by hand, so its size and `resources` have no effect.")
+        notes.append(f"Machines join pool {name} by hand, so its size and `resources` have no effect.")
         if pins_in(task, pool.workspace):
-            warnings.append(f"To move pool {name} onto that infra, bring it down and apply the file again.")
+            notes.append(f"To move pool {name} onto that infra, bring it down and apply the file again.")
     else:
         infra = choose_infra(caller, pool.workspace, task, pool.infra)
         min_workers, max_workers = (limits.min_workers, limits.max_workers) if workers is None else (workers, workers)
@@ -68,16 +68,15 @@ def apply_pool(
         if task.buckets and infra == LOCAL:  # An admin's pool gets the machine's credentials.
             caller.require_own_credentials("mount a bucket in a pool on the server's machine")
         provider = provider_for(infra)
-        warnings += _check_provider(caller, pool, provider, task, max_workers)
+        notes += _check_provider(caller, pool, provider, task, max_workers)
         sources, rooms = (
             _sources_and_sizes(provider, task) if provider.elastic else ([], provider.foresee(task.resources))
         )
     if limits.any_run_options:
         caller.require_admin("let a pool's jobs use any container run option")
     unpinned = any(one.infra for one in task.resources) and not pins_in(task, pool.workspace)
-    warnings = ignored_keys.settle(
-        warnings, ignored_keys.ignored(task, sources) | ({ignored_keys.PIN} if unpinned else set())
-    )
+    ignored = ignored_keys.ignored(task, sources) | ({ignored_keys.PIN} if unpinned else set())
+    warnings = ignored_keys.settle([*parsed.warnings, *map(Problem, notes)], ignored)
     version = PoolVersion(
         author=caller.user,
         mode=mode,
@@ -109,7 +108,7 @@ def apply_pool(
     return pool, warnings
 
 
-def resize_pool(caller: Caller, pool: Pool, workers: int) -> list[str]:
+def resize_pool(caller: Caller, pool: Pool, workers: int) -> list[Problem]:
     """Sets a fixed size, without creating a version. Returns warnings."""
     require_pool_owner(caller, pool)
     _require_live(pool)
@@ -127,7 +126,7 @@ def resize_pool(caller: Caller, pool: Pool, workers: int) -> list[str]:
     with writing():
         Pool.objects.filter(id=pool.id).update(min_workers=workers, max_workers=workers)
         actions.record_event(caller, pool, "pool.resize", f"Resized to {count(workers, 'worker')}.")
-    return warnings
+    return [Problem(warning) for warning in warnings]
 
 
 def _check_provider(caller: Caller, pool: Pool, provider: Provider, task: TaskSpec, workers: int) -> list[str]:

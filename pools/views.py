@@ -18,7 +18,7 @@ from pools.secrets import are_withdrawn
 from skyweb.base.web import file_editor
 from skyweb.base.web.pages import clean_or_refuse, redirect_back, server_url
 from skyweb.base.wording import count
-from skyweb.spec import Overrides, SpecError, parse
+from skyweb.spec import Overrides, Problem, SpecError, parse
 from skyweb.spec.limits import MAX_WORKERS
 from users.access import caller_of, visible_workspaces
 from users.secrets.unredact import restore_secrets
@@ -142,10 +142,10 @@ def _file_with_secrets(form: ApplyForm, version: PoolVersion | None) -> tuple[st
     return text, replace(overrides, secrets=secrets | overrides.secrets)
 
 
-def _add_messages(request: HttpRequest, done: str, warnings: list[str]) -> None:
+def _add_messages(request: HttpRequest, done: str, warnings: list[Problem]) -> None:
     messages.success(request, done)
     for warning in warnings:
-        messages.warning(request, warning)
+        messages.warning(request, str(warning))
 
 
 def _pool(request: HttpRequest, name: str) -> Pool:

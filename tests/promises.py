@@ -207,7 +207,7 @@ def plugin_lines():
     from django.template.loader import get_template
 
     from skyweb.base.plugins import KINDS
-    from skyweb.spec.unsupported import DEPENDS
+    from skyweb.spec.unsupported import INFRA_DEPENDENT
 
     for group, base_class in KINDS.values():
         yield _line(f"plugin group {group}", "<=", base_class.split())
@@ -216,7 +216,7 @@ def plugin_lines():
             # `visible_*` also matches a function that one access module imports from another.
             if re.fullmatch(pattern, name) and (name in pattern.split("|") or value.__module__ == module):
                 yield from object_lines(f"plugin {module}.{name}", value)
-    yield _line("plugin honours", ">=", [key.replace(" ", "-") for key in DEPENDS])
+    yield _line("plugin honours", ">=", [key.replace(" ", "-") for key in INFRA_DEPENDENT])
     for label, names in PLUGIN_MODEL_FIELDS.items():
         yield from (f"plugin model {label}.{name}" for name in names.split() if hasattr(apps.get_model(label), name))
     yield _line("plugin model pools.Worker.machine_state", ">=", apps.get_model("pools.Worker").MachineState.values)

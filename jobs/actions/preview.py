@@ -55,7 +55,7 @@ def preview(caller: Caller, submission: Submission) -> Preview:
         tasks.append(
             TaskPreview(task.name, requested_resources(submission, stage), task.num_nodes, pool, machines, total)
         )
-    return Preview(tasks, submission.num_jobs, submission.workspace.name, submission.warnings)
+    return Preview(tasks, submission.num_jobs, submission.workspace.name, submission.warning_texts)
 
 
 def machine_out(choice: Choice) -> MachineOut:

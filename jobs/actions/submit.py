@@ -24,7 +24,7 @@ from skyweb.base.db import bulk
 from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Conflict, NotFound, Refused
 from skyweb.base.wording import listed
-from skyweb.spec import MAX_JOBS, REDACTED, parse
+from skyweb.spec import MAX_JOBS, REDACTED, Problem, parse
 from skyweb.spec.values import Overrides, Parsed, Spec, SpecError
 from users import audit, policy
 from users.access import Caller, get_workspace, owned_uploads, visible_workspaces
@@ -88,12 +88,12 @@ def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submis
         uploads={} if dry_run else owned_uploads(caller, spec, launch.uploads),
         command=_without_secrets(launch.command, parsed),
         git_commit=launch.git_commit,
-        warnings=[str(warning) for warning in parsed.warnings] + changes,
         num_jobs=num_jobs,
         is_array=num_jobs > 1,
     )
     submission.set_spec(spec)
     submission.set_pool(pool)
+    submission.set_warnings([*parsed.warnings, *map(Problem, changes)])
     return submission, _dependencies(caller, launch.after)
 
 
@@ -149,7 +149,7 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
         Event(at=now, status=Status.PENDING, actor=caller.user.username, message=message), job_id=job_ids
     )
     audit.record(caller, "job.submit", f"{submission.array_id or job_ids[0]} ({spec.name})")
-    return Submitted(job_ids, submission.array_id, submission.warnings)
+    return Submitted(job_ids, submission.array_id, submission.warning_texts)
 
 
 def fingerprint_of(request: object) -> str:
@@ -163,7 +163,8 @@ def earlier_result(owner: User, idempotency_key: str, fingerprint: str) -> Submi
         return None
     if earlier.fingerprint != fingerprint:
         raise Conflict("That Idempotency-Key was used for a different request. Use a new key for each submission.")
-    return Submitted(list(earlier.jobs.order_by("id").values_list("id", flat=True)), earlier.array_id, earlier.warnings)
+    job_ids = list(earlier.jobs.order_by("id").values_list("id", flat=True))
+    return Submitted(job_ids, earlier.array_id, earlier.warning_texts)
 
 
 def _runnable_spec(parsed: Parsed) -> Spec:

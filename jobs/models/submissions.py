@@ -1,5 +1,7 @@
 """A Submission is one launch: the frozen task file that its jobs share."""
 
+from collections.abc import Iterable
+from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +11,7 @@ from django.db.models import Q
 from pools.models import Pool
 from skyweb.base.db.json_dedup import pack
 from skyweb.base.db.json_values import from_json, to_json
-from skyweb.spec.values import Spec
+from skyweb.spec.values import Problem, Spec
 from users.models import User, Workspace
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class Submission(models.Model):
         blank=True,
         help_text="Ends in `-dirty` if the tree had uncommitted changes, or `-unverified` if that is unknown.",
     )
+    # Each is a sentence, or the fields of a `Problem` if it has a position or a key. Read them with `get_warnings`.
     warnings = models.JSONField(default=list, blank=True)
     named_pool = models.CharField(max_length=63, blank=True)
     # The pool that had the name `named_pool` at the launch. After a pool is deleted, anyone may reuse its name.
@@ -75,6 +78,16 @@ class Submission(models.Model):
     def set_spec(self, spec: Spec) -> None:
         self.spec_json = pack(to_json(spec))
         self.__dict__.pop("spec", None)
+
+    def get_warnings(self) -> list[Problem]:
+        return [Problem(stored) if isinstance(stored, str) else Problem(**stored) for stored in self.warnings]
+
+    def set_warnings(self, warnings: Iterable[Problem]) -> None:
+        self.warnings = [each.message if each == Problem(each.message) else asdict(each) for each in warnings]
+
+    @property
+    def warning_texts(self) -> list[str]:
+        return [str(warning) for warning in self.get_warnings()]
 
     def set_pool(self, pool: Pool | None) -> None:
         self.pool, self.named_pool = pool, pool.name if pool else ""

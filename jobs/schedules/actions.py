@@ -54,7 +54,7 @@ def create_schedule(caller: Caller, launch: Launch, timing: Timing) -> tuple[Sch
             transaction.set_rollback(True)
         schedule.save()
         audit.record(caller, "schedule.create", f"{schedule}: {schedule.cron} in {schedule.time_zone}")
-    return schedule, submission.warnings
+    return schedule, submission.warning_texts
 
 
 def draft_schedule(caller: Caller, launch: Launch, timing: Timing) -> tuple[Schedule, Submission]:

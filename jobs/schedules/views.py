@@ -50,7 +50,7 @@ def create(request: HttpRequest) -> HttpResponse:
 
     def check() -> dict[str, Any]:
         schedule, submission = actions.draft_schedule(caller, form.launch(), form.timing())
-        return {"schedule": schedule, "warnings": submission.warnings}
+        return {"schedule": schedule, "warnings": submission.warning_texts}
 
     def perform() -> HttpResponse:
         return redirect("schedule", actions.create_schedule(caller, form.launch(), form.timing())[0].id)

@@ -78,7 +78,7 @@ def show(request: HttpRequest, job_id: int | None = None) -> HttpResponse:
         submission, _ = draft_rerun(caller, original, launch, whole_array) if original else draft(caller, launch)
         places = preview(caller, submission).tasks
         sweep = submission.sweep_values(original.rank if original else 0)
-        return {"submission": submission, "places": places, "sweep": sweep, "warnings": submission.warnings}
+        return {"submission": submission, "places": places, "sweep": sweep, "warnings": submission.warning_texts}
 
     def perform() -> HttpResponse:
         launch, key = form.launch(), idempotency_key(request)

@@ -1,11 +1,11 @@
-"""The keys of skyweb.spec.unsupported.DEPENDS: a warning stays exactly where the key turns out to have no effect."""
+"""Decides which infra-dependent keys of a task file (INFRA_DEPENDENT) have no effect, and warns about only those."""
 
 from collections.abc import Iterable, Sequence
 
 from pools.infra.offers import Source
 from pools.providers.registry import class_of
-from skyweb.spec.unsupported import DEPENDS
-from skyweb.spec.values import Resources, TaskSpec
+from skyweb.spec.unsupported import INFRA_DEPENDENT
+from skyweb.spec.values import Problem, Resources, TaskSpec
 
 PIN = "pin"
 
@@ -21,14 +21,18 @@ def ignored(task: TaskSpec, sources: Sequence[Source] = ()) -> set[str]:
     return keys - {f"config.{source.kind}" for source in sources}
 
 
-def settle(warnings: Iterable[str], keys: set[str]) -> list[str]:
-    """The warnings, with those of DEPENDS for these keys only. The parser's are kept, as they say where the key is."""
-    heeded = [message for key, message in DEPENDS.items() if key not in keys]
-    kept = [warning for warning in warnings if not any(message in warning for message in heeded)]
-    untold = [key for key in sorted(keys) if not any(DEPENDS[key] in warning for warning in kept)]
-    return kept + [f"{'resources.infra' if key == PIN else key}: {DEPENDS[key]}" for key in untold]
+def settle(warnings: Iterable[Problem], keys: set[str]) -> list[Problem]:
+    """Returns `warnings`, changed so that of the infra-dependent keys, exactly the ignored `keys` have a warning.
+
+    The parser's warning for a key is kept where there is one, because it has the key's line and column.
+    """
+    kept = [warning for warning in warnings if warning.key in keys or warning.key not in INFRA_DEPENDENT]
+    return kept + [
+        Problem(INFRA_DEPENDENT[key], field="resources.infra" if key == PIN else key, key=key)
+        for key in sorted(keys - {warning.key for warning in kept})
+    ]
 
 
 def _used(task: TaskSpec, resources: Resources) -> set[str]:
-    keys = {key for key in DEPENDS if getattr(resources, key.removeprefix("resources."), None)}
+    keys = {key for key in INFRA_DEPENDENT if getattr(resources, key.removeprefix("resources."), None)}
     return keys | {f"config.{kind}" for kind in task.provider_config}

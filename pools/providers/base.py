@@ -138,7 +138,7 @@ class Provider(ABC):
 
     declared: ClassVar[type[BaseModel]] = Options  # The schema of the infra's options.
     library: ClassVar[str] = ""  # The module of the client library, which the pip extra named after the kind installs.
-    # The keys of `skyweb.spec.unsupported.DEPENDS` that the provider acts on. Users are warned about the rest.
+    # The keys of `skyweb.spec.unsupported.INFRA_DEPENDENT` that the provider acts on. Users are warned about the rest.
     honours: ClassVar[frozenset[str]] = frozenset()
     # True if machines are created on demand from `offers`, so that a job can rent its own. False for fixed hosts.
     elastic: ClassVar[bool] = False

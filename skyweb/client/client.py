@@ -113,12 +113,12 @@ class Client:
         """
         from skyweb.client.submission import check_locally, file_with_secrets, request_body
         from skyweb.client.uploads import upload
-        from skyweb.spec.unsupported import DEPENDS
+        from skyweb.spec.unsupported import INFRA_DEPENDENT
 
         task = task if isinstance(task, TaskFile) else TaskFile.read(task)
         parsed = check_locally(task, overrides, as_pool)
-        settled_by_server = tuple(DEPENDS.values())  # Only it knows the infra.
-        self._warn(str(one) for one in parsed.warnings if not one.message.startswith(settled_by_server))
+        # Only the server knows the infra, so its reply has the infra-dependent warnings that apply.
+        self._warn(str(warning) for warning in parsed.warnings if warning.key not in INFRA_DEPENDENT)
         paths = dict.fromkeys(path for stage in parsed.spec.tasks for path in stage.local_paths)
         body = request_body(task, overrides, parsed, command_line)  # Before uploading: the git state may change.
         secret_files = [*self._secret_files, *filter(None, [file_with_secrets(task, parsed)])]

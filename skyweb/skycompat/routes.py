@@ -99,7 +99,7 @@ def _dispatch(request: HttpRequest, route: str) -> HttpResponseBase:
         outcome = _call(function, request)
     except (Refused, SpecError) as error:  # Stored, because the client prints only the code of an HTTP error.
         kind = "PermissionDeniedError" if isinstance(error, Forbidden) else "ValueError"
-        message = without_places(str(error))
+        message = without_places(*error.problems) if isinstance(error, SpecError) else str(error)
         outcome = outcomes.Outcome(message, error=kind)
         if function in (jobs.logs, pools.logs):
             # Without --follow, the client never fetches the outcome, so the response itself must carry the message.

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 from urllib.parse import unquote
@@ -56,9 +56,9 @@ def restore(sent: str, credential: str) -> Restored:
     return Restored(text, paths, commit + UNVERIFIED if re.fullmatch("[0-9a-zA-Z-]{1,64}", commit) else "")
 
 
-def without_places(message: str) -> str:
-    """Lines and columns are those of the rewrite, which the user has never seen."""
-    return re.sub(rf"(?m)^{re.escape(FILE)}(:[0-9]+)*: ", "", message)
+def without_places(*problems: Problem) -> str:
+    """Formats problems without their positions, which refer to the rewritten file that the user has never seen."""
+    return "\n".join(str(replace(problem, file="", line=None, column=None)) for problem in problems)
 
 
 def contains_credential(text: str, credential: str) -> bool:

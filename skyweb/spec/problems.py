@@ -37,7 +37,7 @@ class Problems:
         """If UNSUPPORTED lists the feature, records its warning or refusal at `node`."""
         if feature in UNSUPPORTED:
             level, message = UNSUPPORTED[feature]
-            (self.unsupported if level == REFUSE else self.warnings)[node.problem(message)] = None
+            (self.unsupported if level == REFUSE else self.warnings)[node.problem(message, feature)] = None
 
     def check_keys_support(self, section: str, mapping: Node) -> None:
         for key, node in mapping.entries.items():

@@ -12,7 +12,7 @@ _VOLUMES = (REFUSE, "is not supported; name a volume under the task's own `volum
 
 # Warnings for the keys that take effect only on some infra. The parser does not know the infra, so it warns about
 # all of them. The server then drops the warnings that do not apply: see pools/infra/ignored_keys.py.
-DEPENDS = {
+INFRA_DEPENDENT = {
     "pin": "a cloud, region or zone has no effect unless it is set up or mapped here: the job is placed as if unpinned",
     **{
         f"resources.{key}": f"`{key}` has no effect unless a machine is rented for this file"
@@ -24,7 +24,7 @@ DEPENDS = {
 
 # A feature, which is `section.key` or a name of its own -> whether it warns or refuses the launch, and the message.
 UNSUPPORTED = {
-    **{feature: (WARN, message) for feature, message in DEPENDS.items()},
+    **{feature: (WARN, message) for feature, message in INFRA_DEPENDENT.items()},
     **{f"resources.{key}": (WARN, _NOT_A_CRITERION) for key in _MACHINE + _DISK},
     "resources.autostop": (WARN, "has no effect here: a pool's size decides when its workers stop"),
     "resources.priority_class": (WARN, "has no effect here; set `priority` to a number"),

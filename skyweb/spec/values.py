@@ -242,6 +242,7 @@ class Problem:
     line: int | None = None  # Counted from 1.
     column: int | None = None
     field: str = ""  # `resources.cpus`, or the flag.
+    key: str = ""  # For an unsupported feature, its key in unsupported.UNSUPPORTED. Match on this, not on the message.
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line, self.column) if part)

@@ -77,8 +77,8 @@ class Node:
             return {key: node.plain() for key, node in self.value.items()}
         return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
 
-    def problem(self, message: str) -> Problem:
-        return Problem(message, self.file, self.line, self.column, self.field)
+    def problem(self, message: str, key: str = "") -> Problem:
+        return Problem(message, self.file, self.line, self.column, self.field, key)
 
 
 class Loader:

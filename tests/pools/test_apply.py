@@ -121,7 +121,7 @@ def test_a_hand_joined_pool_runs_the_setup_in_place(world):
     pool, warnings = apply_pool(world.admin, "p", "pool: {workers: 3}\nsetup: prepare")
     world.settle()
     assert (pool.infra, pool.workers.count(), [one.setup for one in agent.running]) == ("", 1, ["prepare"])
-    assert "by hand" in warnings[0]
+    assert "by hand" in warnings[0].message
 
 
 def test_a_local_pool_is_for_admins_unless_its_jobs_run_apart(world, apply, monkeypatch):

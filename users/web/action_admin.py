@@ -28,7 +28,7 @@ def change_each(request: HttpRequest, rows: Iterable[Any], change: Callable[[Cal
             done = False
             continue
         for warning in said if isinstance(said, list) else ():
-            messages.warning(request, warning)
+            messages.warning(request, str(warning))
         messages.success(request, said if isinstance(said, str) else f"Done: {row}.")
     return done
 

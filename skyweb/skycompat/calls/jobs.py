@@ -1,6 +1,7 @@
 """`sky jobs launch`, `cancel` and `logs`, and the SDK's `wait`."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel, Field
 from jobs.access import get_job, visible_jobs
 from jobs.actions.cancel import cancel as cancel_jobs
 from jobs.actions.submit import Launch, submit
-from jobs.models import Job
+from jobs.models import Job, Submission
 from jobs.routing.shapes import part_of
 from skyweb.base.errors import Forbidden, NotFound, Refused
 from skyweb.base.web.fields import Id, Text
@@ -20,7 +21,7 @@ from skyweb.skycompat.calls import downloads
 from skyweb.skycompat.calls.fields import Count, JobIds, WithFiles
 from skyweb.skycompat.logs import Source
 from skyweb.skycompat.outcomes import NOT_FOUND, Outcome, exception
-from skyweb.spec import REDACTED, Overrides, Parsed, SpecError, parse
+from skyweb.spec import REDACTED, Overrides, Parsed, Problem, SpecError, parse
 from users.access import Caller, caller_of
 
 MAX_COMMAND = 4000
@@ -91,7 +92,7 @@ def validate(request: HttpRequest, body: DagBody) -> HttpResponse:
     try:
         _parse(request, body.dag)
     except SpecError as error:
-        return JsonResponse({"detail": exception("ValueError", task_files.without_places(str(error)))}, status=400)
+        return JsonResponse({"detail": exception("ValueError", task_files.without_places(*error.problems))}, status=400)
     return JsonResponse({})
 
 
@@ -132,9 +133,10 @@ def launch(request: HttpRequest, body: LaunchBody) -> Outcome:
     message = (
         f"Submitted job {listed(submitted.job_ids)}" + f", as array {submitted.array}" * bool(submitted.array) + "."
     )
-    return Outcome(
-        {"job_id": submitted.job_ids, "handle": None}, with_warnings(message, submitted.warnings + group_warnings)
-    )
+    # `submitted.warnings` are already formatted, with their positions.
+    warnings = Submission.objects.get(jobs=submitted.job_ids[0]).get_warnings() if submitted.warnings else []
+    text = with_warnings(message, [*warnings, *map(Problem, group_warnings)])
+    return Outcome({"job_id": submitted.job_ids, "handle": None}, text)
 
 
 def cancel(request: HttpRequest, body: CancelBody) -> Outcome:
@@ -146,7 +148,7 @@ def cancel(request: HttpRequest, body: CancelBody) -> Outcome:
     ignored = ["--graceful-timeout has no effect: every job gets the server's grace period"] * bool(
         body.graceful_timeout
     )
-    return Outcome(text=with_warnings(message, ignored))
+    return Outcome(text=with_warnings(message, map(Problem, ignored)))
 
 
 def logs(request: HttpRequest, body: LogsBody) -> Outcome:
@@ -175,7 +177,7 @@ def download_logs(request: HttpRequest, body: DownloadLogsBody) -> Outcome:
     )
 
 
-def with_warnings(message: str, warnings: list[str]) -> str:
+def with_warnings(message: str, warnings: Iterable[Problem]) -> str:
     return "\n".join([*(f"Warning: {task_files.without_places(warning)}" for warning in warnings), message])
 
 

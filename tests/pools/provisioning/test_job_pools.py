@@ -39,7 +39,7 @@ def reason(world, job):
 
 
 def warnings(job):
-    return Job.objects.get(id=job).submission.warnings
+    return Job.objects.get(id=job).submission.warning_texts
 
 
 def test_a_job_that_fits_no_pool_gets_a_machine_that_ends_with_it(world, sky, aws):
@@ -391,7 +391,7 @@ def test_a_notice_starts_the_grace_period_and_a_replacement_elsewhere(world, sky
 def test_a_pool_scales_from_zero_drains_before_a_deadline_and_goes_back(world, sky, aws):
     file = "pool: {min_workers: 0, max_workers: 2}\nresources: {cloud: aws, memory: 16, use_spot: true, disk_size: 9}"
     pool, told = apply_pool(world.admin, "p", file)
-    assert (pool.infra, [warning.split(": ")[1] for warning in told]) == (AWS, ["resources.disk_size"])
+    assert (pool.infra, [warning.field for warning in told]) == (AWS, ["resources.disk_size"])
     job = sky.submit("memory: 16", pool="p")
     [agent], [name] = sky.running, sky.machines
     sky.machines[name] = Machine(True, drain_at=world.now + timedelta(seconds=15))

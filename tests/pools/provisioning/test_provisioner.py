@@ -224,7 +224,7 @@ def test_a_removal_that_fails_backs_off_and_is_told_once(world, fleet):
 def test_a_host_carries_one_pool(world, fleet):
     first = fleet.apply(sized(2))
     second = fleet.apply(sized(2), "q")
-    assert "carry pool p" in fleet.warnings[0]
+    assert "carry pool p" in fleet.warnings[0].message
     assert [worker.host for worker in ready(second)] == ["c"]
     assert "Waiting for a host" in second.workers.get(state="provisioning").condition[1]
     actions.bring_down(world.admin, first)
@@ -271,7 +271,7 @@ def test_a_private_pool_that_holds_the_gpus_is_not_named(fleet):
     first.workspace = Workspace.objects.create(name="lab", private=True)
     first.save(update_fields=["workspace"])
     second = fleet.apply(local(1, "L4"), "q")
-    assert "held by another pool" in fleet.warnings[0]
+    assert "held by another pool" in fleet.warnings[0].message
     assert "held by another pool" in second.workers.get().condition[1]
 
 
