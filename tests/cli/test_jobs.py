@@ -1,4 +1,4 @@
-"""The real command against a real server."""
+"""The `skyweb jobs` commands, run as subprocesses against a real server."""
 
 import json
 import os
@@ -38,7 +38,7 @@ def test_stdout_is_the_jobs_own_bytes(skyweb, name):
 
 
 def test_a_failed_job_exits_100_and_says_why(skyweb, name):
-    """`exit 7` is FAILED with code 7, and whoever waited for it exits non-zero."""
+    """`exit 7` is FAILED with code 7, and the command that waited for the job exits non-zero."""
     launched = skyweb("jobs", "launch", "-n", name, "exit", "7", code=100)
     [job] = json.loads(skyweb("jobs", "queue", "-n", name, "--status", "failed", "-o", "json").stdout)["jobs"]
     assert job["exit_code"] == 7
@@ -192,7 +192,7 @@ def test_a_launch_says_what_it_left_out_and_why(skyweb, tmp_path, name):
 
 
 def test_a_file_of_secrets_is_not_uploaded_with_its_folder(skyweb, tmp_path):
-    """An upload is stored readable, and every job in a pool gets the pool's."""
+    """Uploads are stored unencrypted, and every job in a pool can read the pool's workdir."""
     task = "workdir: .\nrun: ls; echo ${#A} ${#B}\n"
     (tmp_path / "task.yaml").write_text(task + "secrets: {A: abc}\n")
     (tmp_path / "keys").write_text("B=from-a-file\n")

@@ -1,4 +1,4 @@
-"""The real command, with no server running."""
+"""The `skyweb` command, run as a subprocess with no server."""
 
 import dataclasses
 import json

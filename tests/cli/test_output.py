@@ -1,3 +1,5 @@
+"""The CLI's tables, formatted values and log printing."""
+
 import threading
 
 import pytest

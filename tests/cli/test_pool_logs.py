@@ -1,3 +1,5 @@
+"""`skyweb pool logs --controller`, which reads a pool's events page by page."""
+
 import json
 import re
 
@@ -14,7 +16,7 @@ from users.tokens.issue import issue_token
 
 @pytest.fixture
 def pool_logs(world, monkeypatch):
-    """The command, on a pool whose last events say 0 to 6, which the client reads two at a time."""
+    """Runs the command on a pool whose last events have the messages 0 to 6. The page size is 2."""
     web = Client(headers={"Authorization": f"Bearer {issue_token(world.admin.user, 'script')}"})
 
     def call(self, method, path, query, retry_for):

@@ -1,4 +1,4 @@
-"""Answers that come from a proxy or a dying server, played from a script."""
+"""How the client handles the responses of a proxy or a failing server. A fake server replays them from a list."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ def answer(status, body=b"", header=""):
 
 @contextlib.contextmanager
 def playing(*answers):
-    """Gives a client, and the requests that it makes. The last answer repeats."""
+    """Returns a client and the list of its requests. The fake server repeats its last answer."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):

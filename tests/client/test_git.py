@@ -1,4 +1,4 @@
-"""Which commit a launch is recorded as."""
+"""Which git commit a launch records, and when it is marked dirty."""
 
 import shutil
 import subprocess
@@ -21,7 +21,7 @@ SKIPS_B = "echo 'b*' >code/.skyignore && git add . && git commit -qm skip"
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
-    """Makes one with this task file, runs a script in it, and gives its commit."""
+    """Creates a git checkout with the given task file, runs a script in it, and returns its commit."""
     (top := tmp_path / "checkout").mkdir()
     monkeypatch.chdir(top)
     (tmp_path / "config").write_text("[user]\nname = a\nemail = a@b.test\n")
@@ -68,7 +68,7 @@ def test_a_launch_is_the_commit_only_if_all_that_it_sends_is(checkout, text, cha
     commit = checkout(text, change)
     task, index = TaskFile.read("task.yaml"), Path(".git/index").read_bytes()
     assert request_body(task, None, parse_task(task), ())["git_commit"] == commit + mark
-    assert Path(".git/index").read_bytes() == index  # It may be part of the upload.
+    assert Path(".git/index").read_bytes() == index  # The index may be uploaded, so it must not change.
 
 
 def test_the_tree_is_looked_at_before_a_long_upload(checkout, monkeypatch):

@@ -1,3 +1,5 @@
+"""Which files `.skyignore` and `.gitignore` leave out of an upload."""
+
 import shutil
 import subprocess
 

@@ -1,3 +1,5 @@
+"""How the client finds the server's URL and its token."""
+
 import pytest
 
 from skyweb.client import ClientError

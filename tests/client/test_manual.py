@@ -1,4 +1,4 @@
-"""docs/reference/python.md, and the promises that it makes of names and types."""
+"""Checks the client against the examples, names and types in docs/reference/python.md."""
 
 import pickle
 import re

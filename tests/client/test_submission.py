@@ -1,3 +1,5 @@
+"""What the client checks and redacts before it submits a job."""
+
 import pytest
 
 from skyweb.client import TaskFile

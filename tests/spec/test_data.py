@@ -1,3 +1,5 @@
+"""Parsing of a task's data and container settings: buckets, git workdirs, secret files and run options."""
+
 import pytest
 
 from jobs.routing.requirements import abilities_for

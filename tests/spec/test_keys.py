@@ -1,3 +1,5 @@
+"""The task file's keys and JSON Schema, checked with generated and mutated files."""
+
 import json
 import random
 from dataclasses import asdict, fields

@@ -1,3 +1,5 @@
+"""What task files parse to, and the errors and warnings for bad ones."""
+
 import subprocess
 import sys
 

@@ -1,3 +1,5 @@
+"""Secret values never appear in a parsed spec, the shown YAML or a message."""
+
 import pytest
 
 from skyweb.spec import REDACTED, Overrides, SpecError, parse

@@ -1,3 +1,5 @@
+"""Task and env files in the encodings, line ends and spacing that editors save."""
+
 import re
 
 import pytest
