@@ -27,7 +27,7 @@ PAUSE_WHEN_BEHIND = 0.05  # Seconds between the steps of a backlog, so that othe
 class PeriodicTask(NamedTuple):
     name: str
     step: Callable[[], bool | None]  # Returns True if work remains, and is then called again promptly.
-    interval: float = wakeups.SWEEP  # Seconds.
+    interval: float = wakeups.POLL_INTERVAL  # Seconds.
 
 
 def periodic_tasks() -> list[PeriodicTask]:

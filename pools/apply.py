@@ -90,7 +90,7 @@ def apply_pool(
     with writing():
         # Checked under the write lock, so that retention cannot delete the uploads before the version is saved.
         version.uploads = owned_uploads(caller, spec, uploads or {})
-        upload_files.require_kept(version.uploads)
+        upload_files.require_stored(version.uploads)
         pool = _require_live(pool) if existing else actions.create_pool(caller, name, pool.workspace.name)
         volume_rules.check_pool_file(pool, infra, task)
         outcome = _save_version(pool, version)

@@ -27,7 +27,7 @@ import users.api
 import users.signin.api
 from skyweb import API_VERSION, __version__
 from skyweb.base.errors import Refused
-from skyweb.base.scheduler_status import Pulse
+from skyweb.base.scheduler_status import SchedulerStatus
 from skyweb.base.web.strict_requests import strict_operation, without_parameters
 from skyweb.ops import plugin_apps, plugins
 from skyweb.spec import SpecError
@@ -79,7 +79,7 @@ class Health(Schema):
 @api.get("/health", auth=None, tags=["server"], response=Health)
 def health(request: HttpRequest) -> dict[str, object]:
     """Answers 200 whenever this web process runs. `scheduler` is `alive` or `down`."""
-    scheduler = "alive" if Pulse.read().alive else "down"
+    scheduler = "alive" if SchedulerStatus.read().alive else "down"
     return {"status": "healthy", "version": __version__, "api_version": API_VERSION, "scheduler": scheduler}
 
 

@@ -26,18 +26,18 @@ WAKEUP_DIR = environment.private_folder(HOME / "wakeups")
 PUBLIC_URL = signin_settings.public_url()
 # Where this machine reaches the web server: local workers and SSH tunnels go there. `skyweb up` sets it.
 LOCAL_URL = os.environ.get("SKYWEB_LOCAL_URL", "").strip().rstrip("/") or "http://127.0.0.1:8000"
-WORKER_LOST_AFTER = environment.number("SKYWEB_WORKER_LOST_AFTER", 120, least=1)
+WORKER_LOST_AFTER = environment.number("SKYWEB_WORKER_LOST_AFTER", 120, minimum=1)
 HEARTBEAT = min(5, WORKER_LOST_AFTER / 8)
 STOP_GRACE = environment.number("SKYWEB_STOP_GRACE", 30)
-CALLBACK_TIME_LIMIT = environment.number("SKYWEB_CALLBACK_TIME_LIMIT", 60, least=1)
+CALLBACK_TIME_LIMIT = environment.number("SKYWEB_CALLBACK_TIME_LIMIT", 60, minimum=1)
 MAX_LOG_BYTES = int(environment.number("SKYWEB_MAX_LOG_GIB", 4) * GIB)
 MAX_PACKED_UPLOAD_BYTES = int(environment.number("SKYWEB_MAX_UPLOAD_GIB", 4) * GIB)
 MAX_UNPACKED_UPLOAD_BYTES = int(environment.number("SKYWEB_MAX_UNPACKED_GIB", 16) * GIB)
-IDLE_GPU_BELOW = environment.number("SKYWEB_IDLE_GPU_BELOW", 5, least=1)
-IDLE_GPU_AFTER = min(environment.number("SKYWEB_IDLE_GPU_AFTER", 600, least=1), 1e9)
+IDLE_GPU_BELOW = environment.number("SKYWEB_IDLE_GPU_BELOW", 5, minimum=1)
+IDLE_GPU_AFTER = min(environment.number("SKYWEB_IDLE_GPU_AFTER", 600, minimum=1), 1e9)
 IDLE_GPU_ACTION = environment.choice("SKYWEB_IDLE_GPU_ACTION", "flag", "stop", "ignore")
 MAX_OUTPUT_BYTES = int(environment.number("SKYWEB_MAX_OUTPUT_GIB", 16) * GIB)
-OUTPUT_INTERVAL = environment.number("SKYWEB_OUTPUT_INTERVAL", 60, least=1)
+OUTPUT_INTERVAL = environment.number("SKYWEB_OUTPUT_INTERVAL", 60, minimum=1)
 # Days and bytes, where 0 is no limit. See jobs/retention/.
 KEEP = {
     kind: (
@@ -130,7 +130,7 @@ AUTH_PASSWORD_VALIDATORS = [
     for name in ("UserAttributeSimilarity", "MinimumLength", "CommonPassword", "NumericPassword")
 ]
 LOGIN_URL = "/login/"
-LOGIN_DAYS = min(environment.number("SKYWEB_LOGIN_DAYS", 90, least=1), 36_500)
+LOGIN_DAYS = min(environment.number("SKYWEB_LOGIN_DAYS", 90, minimum=1), 36_500)
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
 # By the pair, so that a stranger's guesses lock out only the stranger.
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]

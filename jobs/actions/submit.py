@@ -105,7 +105,7 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
     """
     if submission.owner.removed_at:
         raise Conflict(f"{submission.owner} has been removed, so nothing runs in their name. Launch it as your own.")
-    upload_files.require_kept(submission.uploads)
+    upload_files.require_stored(submission.uploads)
     spec, now = submission.spec, timezone.now()
     shapes = router.shapes_for(caller, submission)
     limits.check_submission(caller, submission, shapes)

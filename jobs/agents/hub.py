@@ -118,7 +118,7 @@ class Hub:
             for connection, message in await on_thread(worker_threads, pending_messages, list(self._connections)):
                 if deliver := self._connections.get(connection):
                     await deliver(message)
-        await commits().after(commit_count, min(wakeups.SWEEP, settings.HEARTBEAT))
+        await commits().after(commit_count, min(wakeups.POLL_INTERVAL, settings.HEARTBEAT))
 
     async def _store_samples(self) -> None:
         """Has a loop of its own, so that writing samples never delays the commit of a job's end."""

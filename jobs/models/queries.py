@@ -30,7 +30,7 @@ def unfinished_tasks(pool_id: int) -> QuerySet[Task]:
 
 def share_of(cpus: float, memory: float, gpus: str, gpu_fraction: float, whole_worker: int) -> Share:
     """Builds a Share from the columns that SHARE selects."""
-    return Share(cpus, memory, tuple(sql.decoded(gpus)), gpu_fraction, bool(whole_worker))
+    return Share(cpus, memory, tuple(sql.decode_json(gpus)), gpu_fraction, bool(whole_worker))
 
 
 def shares_in_use() -> list[tuple[int, Share, int]]:

@@ -39,7 +39,7 @@ class Rounds:
         self._round: Iterator[object] | None = None
 
     def step(self) -> bool:
-        batches, self._round = self._round or one_round(timezone.now() - clock.jumps.ahead()), None
+        batches, self._round = self._round or one_round(timezone.now() - clock.detector.forward_jump()), None
         if next(batches, None):
             self._round = batches
         return self._round is not None

@@ -20,14 +20,14 @@ from jobs.storage import actions as storage_actions
 from skyweb.base import watchdog
 from skyweb.base.database import reconnecting, writing
 from skyweb.base.db import wakeups
-from skyweb.base.scheduler_status import Pulse
+from skyweb.base.scheduler_status import SchedulerStatus
 
 logger = logging.getLogger(__name__)
 MIN_BUSY_PAUSE = 0.002  # Seconds between passes while there is more work.
 QUICK_PASS = 0.05  # Seconds. Only the time that a pass takes beyond this lengthens the pause after it.
 # A multiple of the watchdog's timeout. It must exceed a wait for the write lock plus a wait for the database.
 LOOP_TIMEOUT_FACTOR = 12
-pulse = Pulse()
+scheduler_status = SchedulerStatus()
 
 
 def run_forever() -> None:
@@ -36,7 +36,7 @@ def run_forever() -> None:
     while True:
         with watchdog.watching(LOOP_TIMEOUT_FACTOR):
             if not _try_pass():
-                listener.wait(wakeups.SWEEP)
+                listener.wait(wakeups.POLL_INTERVAL)
 
 
 def _try_pass() -> bool:
@@ -46,19 +46,19 @@ def _try_pass() -> bool:
         run_again = reconnecting(run_pass)
     except Error as error:
         logger.warning("The database refused a pass, which will be tried again: %s", str(error).strip())
-        time.sleep(wakeups.SWEEP)
+        time.sleep(wakeups.POLL_INTERVAL)
         return True
-    pulse.note_pass(took := time.monotonic() - began)
+    scheduler_status.record_pass(took := time.monotonic() - began)
     # Other writers were blocked during the pass, so pause to let them in. A longer pass earns a longer pause.
     if (pause := max((took - QUICK_PASS) / 4, run_again * MIN_BUSY_PAUSE)) > 0:
-        time.sleep(min(pause, wakeups.SWEEP))
+        time.sleep(min(pause, wakeups.POLL_INTERVAL))
     return run_again
 
 
 def run_pass(now: datetime | None = None) -> bool:
     """Runs one pass in one transaction, and returns whether work is left for another."""
     unstarted: list[Job] = []
-    with writing(wake=None), watchdog.watching(watchdog.UNHURRIED):
+    with writing(wake=None), watchdog.watching(watchdog.LENIENT_FACTOR):
         pass_state = PassState(now or timezone.now())
         workers.watch(pass_state)
         pools.cancel_jobs_in_removed_pools(pass_state)
@@ -78,7 +78,7 @@ def run_pass(now: datetime | None = None) -> bool:
             wakeups.send("web")
     for job in set(unstarted):
         if job.started_at:
-            pulse.note_wait(job.workspace_id, (job.started_at - job.submitted_at).total_seconds())
+            scheduler_status.record_wait(job.workspace_id, (job.started_at - job.submitted_at).total_seconds())
     return pass_state.run_again
 
 

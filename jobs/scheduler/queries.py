@@ -164,7 +164,7 @@ def queued_tasks(shape_id: int) -> Iterator[QueuedTask]:
     while True:
         page = sql.values(statement, shape_id, end - start, start)
         for job_id, stage, priority, aversions in page:
-            by_worker = {int(worker_id): aversion for worker_id, aversion in sql.decoded(aversions).items()}
+            by_worker = {int(worker_id): aversion for worker_id, aversion in sql.decode_json(aversions).items()}
             yield QueuedTask(job_id, stage, priority, by_worker)
         if start + len(page) < end:
             return
@@ -206,7 +206,7 @@ def running_node_groups() -> list[tuple[int, int, float, Share]]:
 
     Returns (shape id, number of nodes, mean start as a Unix time, one node's share). A lane counts as one node.
     """
-    since = sql.in_seconds("attempt.created_at")
+    since = sql.unix_time_of("attempt.created_at")
     statement = f"""SELECT task.shape_id, count(DISTINCT {LANE}), avg({since}), {SHARE}
         FROM jobs_allocation node JOIN jobs_attempt attempt ON attempt.id = node.attempt_id
         JOIN jobs_task task ON task.id = node.task_id

@@ -17,7 +17,7 @@ from users.encryption import unseal
 
 def kinds() -> list[str]:
     """Returns the kinds of infra that an admin can add."""
-    others = sorted(plugins.found("provider").keys() - {LOCAL})
+    others = sorted(plugins.discover("provider").keys() - {LOCAL})
     return [kind for kind in others if not issubclass(class_of(kind), MissingProvider)]
 
 
@@ -31,11 +31,11 @@ def class_of(kind: str) -> type[Provider]:
 
 def is_fixed(kind: str) -> bool:
     """Whether `kind` is installed and has a fixed set of hosts, as `ssh` has."""
-    return kind in plugins.found("provider") and not class_of(kind).elastic
+    return kind in plugins.discover("provider") and not class_of(kind).elastic
 
 
 def require_kind(kind: str) -> type[Provider]:
-    if kind == LOCAL or (kind not in plugins.found("provider") and kinds()):
+    if kind == LOCAL or (kind not in plugins.discover("provider") and kinds()):
         raise Refused(f"kind: {kind!r} is not a kind of infra. Use {listed(kinds())}, or install its plugin.")
     if issubclass(provider := class_of(kind), MissingProvider):
         raise Refused(f"kind: {provider.why}")

@@ -85,7 +85,7 @@ class Provisioner:
             except Error as error:
                 logger.warning("The provisioner cannot read the database: %s", str(error).strip())
             time.sleep(MIN_POLL_INTERVAL)
-            listener.wait(wakeups.SWEEP)
+            listener.wait(wakeups.POLL_INTERVAL)
 
     def poll(self) -> None:
         """Starts each provider call that is due. A call that is still needed after it ends is repeated with backoff."""

@@ -9,14 +9,14 @@ TRUSTED_AFTER = 86_400  # Seconds for which a jump must last.
 SMALLEST_JUMP = 60
 
 
-class Jumps:
+class JumpDetector:
     def __init__(self) -> None:
         # The clock's distances from the uptime, rising, each with the uptime at which it was last seen.
         self._offsets: deque[tuple[float, float]] = deque()
         self._lock = threading.Lock()
-        self.ahead()
+        self.forward_jump()
 
-    def ahead(self) -> timedelta:
+    def forward_jump(self) -> timedelta:
         """By how much it is ahead of where it was at some moment of the last day. Mostly that is nothing."""
         with self._lock:
             up = uptime()
@@ -35,4 +35,4 @@ def uptime() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
-jumps = Jumps()
+detector = JumpDetector()

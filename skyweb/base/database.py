@@ -18,8 +18,8 @@ from skyweb.base.db import sql, wakeups, write_lock
 Result = TypeVar("Result")
 
 WRITE_LOCK = int.from_bytes(b"skyweb")
-LONGEST_WAIT = 20  # Seconds, for the write lock.
-LONGEST_STALL = 30  # Seconds that a command can stand still with PostgreSQL's write lock. Servers get less.
+LOCK_TIMEOUT = 20  # Seconds, for the write lock.
+STALL_TIMEOUT = 30  # Seconds that a command can stand still with PostgreSQL's write lock. Servers get less.
 # Each thread keeps one connection, so these bound a web process's connections.
 # Workers have threads of their own: slow pages must not make them look silent.
 request_threads = ThreadPoolExecutor(8, "request")
@@ -71,9 +71,9 @@ def _in_postgres() -> Iterator[None]:
 def _lock_postgres() -> None:
     statements = []
     if not connection.savepoint_ids:
-        stall = watchdog.patience() or LONGEST_STALL
+        stall = watchdog.timeout() or STALL_TIMEOUT
         statements.append(f"SET LOCAL idle_in_transaction_session_timeout = {stall * 1000:.0f}")
-        statements.append(f"SET LOCAL lock_timeout = {LONGEST_WAIT * 1000:.0f}")
+        statements.append(f"SET LOCAL lock_timeout = {LOCK_TIMEOUT * 1000:.0f}")
     statements.append(f"SELECT pg_advisory_xact_lock({WRITE_LOCK})")
     if _term is not None:  # Asked under the write lock, so the next leader's first write comes after this one.
         statements.append(f"SELECT pg_try_advisory_xact_lock_shared({_term})")
@@ -88,7 +88,7 @@ def _in_sqlite() -> Iterator[None]:
         with transaction.atomic():
             yield
         return
-    turn = write_lock.held(settings.HOME / "write.lock", LONGEST_WAIT)
+    turn = write_lock.held(settings.HOME / "write.lock", LOCK_TIMEOUT)
     with turn, watchdog.blocking_others(), transaction.atomic():
         sqlite = connection.connection  # The watchdog's thread has a `connection` of its own.
         with watchdog.watching(progress=lambda: sqlite.total_changes), _timed():
@@ -101,7 +101,7 @@ def _timed() -> Iterator[None]:
     try:
         yield
     finally:
-        watchdog.allow_for(time.monotonic() - began)
+        watchdog.record_write(time.monotonic() - began)
 
 
 class Commits:
@@ -112,7 +112,7 @@ class Commits:
         self._arrived = asyncio.Event()
         threading.Thread(target=self._listen, args=[asyncio.get_running_loop()], daemon=True).start()
 
-    async def after(self, count: int, seconds: float = wakeups.SWEEP) -> None:
+    async def after(self, count: int, seconds: float = wakeups.POLL_INTERVAL) -> None:
         """Returns once there is a commit later than `count`, or after the given time."""
         if self.count == count:
             try:
@@ -124,7 +124,7 @@ class Commits:
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
         listener = wakeups.listen("web")
         while not loop.is_closed():
-            if listener.wait(wakeups.SWEEP) and not loop.is_closed():
+            if listener.wait(wakeups.POLL_INTERVAL) and not loop.is_closed():
                 loop.call_soon_threadsafe(self.announce)
 
     def announce(self) -> None:

@@ -40,12 +40,12 @@ class App(AppConfig):
     access: Mapping[str, Callable[[Any], bool]] = {}
 
     def import_models(self) -> None:
-        with blamed(f"The app {self.label} ({self.name}.models)"):
+        with as_plugin_error(f"The app {self.label} ({self.name}.models)"):
             super().import_models()
 
 
 @cache
-def found(kind: str) -> dict[str, list[EntryPoint]]:
+def discover(kind: str) -> dict[str, list[EntryPoint]]:
     """Those with no `dist` are skyweb's own, in a checkout, which may not be installed or may have changed since."""
     group, by_name = KINDS[kind][0], defaultdict(list)
     points = list(entry_points(group=group))
@@ -60,9 +60,9 @@ def found(kind: str) -> dict[str, list[EntryPoint]]:
 
 
 def load(kind: str, name: str) -> Any:
-    points = found(kind).get(name, [])
+    points = discover(kind).get(name, [])
     if not points:
-        others = f" There is {listed(sorted(found(kind)), 20)}." if found(kind) else ""
+        others = f" There is {listed(sorted(discover(kind)), 20)}." if discover(kind) else ""
         raise PluginError(
             f"No {kind} named {name[:60]!r} is installed.{others} Install its package on the server (again, if its"
             " entry points have changed), and restart."
@@ -70,7 +70,7 @@ def load(kind: str, name: str) -> Any:
     if len(points) > 1:
         raise PluginError(f"{listed(sorted(map(package_of, points)))} each have a {kind} named {name}. Uninstall one.")
     base = KINDS[kind][1]
-    with blamed(f"The {kind} {name} of {package_of(points[0])} ({points[0].value})"):
+    with as_plugin_error(f"The {kind} {name} of {package_of(points[0])} ({points[0].value})"):
         if not NAME.fullmatch(name):
             raise ValueError("a name has up to 20 small letters, digits and underscores")
         plugin = points[0].load()
@@ -88,7 +88,7 @@ def app_path(name: str) -> str:
 
 
 @contextmanager
-def blamed(plugin: str) -> Iterator[None]:
+def as_plugin_error(plugin: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -11,19 +11,19 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connection
 
 
-def note_begun(with_files: bool) -> None:
+def mark_begun(with_files: bool) -> None:
     _unfinished().write_text(_database())
     if with_files:
         _files_placed().touch()
     os.sync()
 
 
-def note_finished() -> None:
+def mark_finished() -> None:
     _files_placed().unlink(missing_ok=True)
     _unfinished().unlink(missing_ok=True)
 
 
-def note_restored(worker_folder: str) -> None:
+def mark_restored(worker_folder: str) -> None:
     _restored().write_text(worker_folder)
 
 
@@ -32,7 +32,7 @@ def restored_at() -> float:
     return _restored().stat().st_mtime if _restored().exists() else 0
 
 
-def earlier_worker_folder() -> Path | None:
+def previous_worker_folder() -> Path | None:
     """In the home that was backed up, which may be on another machine."""
     return Path(text) if _restored().exists() and (text := _restored().read_text()) else None
 
@@ -54,16 +54,16 @@ def require_finished() -> None:
 
 
 @cache
-def note_serving() -> None:
+def mark_serving() -> None:
     """For each web server and scheduler. It holds the lock for as long as it lives."""
-    note_finished()  # One into another database has been given up, and that database may now be put to other use.
+    mark_finished()  # One into another database has been given up, and that database may now be put to other use.
     lock = os.open(_serving(), os.O_RDWR | os.O_CREAT, 0o600)
     fcntl.flock(lock, fcntl.LOCK_SH)
     os.ftruncate(lock, 0)
     os.fsync(lock)
 
 
-def downtime() -> str:
+def downtime_id() -> str:
     """A random word that stays the same until a server starts on this home. Empty while one runs."""
     with os.fdopen(os.open(_serving(), os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
         try:

@@ -16,13 +16,13 @@ Histogram = list[float]  # A count for each bucket, one for what is beyond them,
 
 
 @dataclass
-class Pulse:
+class SchedulerStatus:
     at: float = 0
-    passes: Histogram = field(default_factory=lambda: empty(PASS_BUCKETS))
+    passes: Histogram = field(default_factory=lambda: empty_histogram(PASS_BUCKETS))
     waits: dict[str, Histogram] = field(default_factory=dict)  # By workspace id, since some are private.
 
     @classmethod
-    def read(cls) -> "Pulse":
+    def read(cls) -> "SchedulerStatus":
         try:
             return cls(**json.loads((settings.HOME / "pulse.json").read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -32,10 +32,10 @@ class Pulse:
     def alive(self) -> bool:
         return abs(time.time() - self.at) < DOWN_AFTER
 
-    def note_wait(self, workspace_id: int, seconds: float) -> None:
-        _count(self.waits.setdefault(str(workspace_id), empty(WAIT_BUCKETS)), WAIT_BUCKETS, max(0, seconds))
+    def record_wait(self, workspace_id: int, seconds: float) -> None:
+        _count(self.waits.setdefault(str(workspace_id), empty_histogram(WAIT_BUCKETS)), WAIT_BUCKETS, max(0, seconds))
 
-    def note_pass(self, seconds: float) -> None:
+    def record_pass(self, seconds: float) -> None:
         _count(self.passes, PASS_BUCKETS, seconds)
         if abs(time.time() - self.at) >= INTERVAL:
             self.at, draft = time.time(), settings.HOME / "pulse.new"
@@ -44,7 +44,7 @@ class Pulse:
                 draft.replace(settings.HOME / "pulse.json")
 
 
-def empty(buckets: tuple[float, ...]) -> Histogram:
+def empty_histogram(buckets: tuple[float, ...]) -> Histogram:
     return [0] * (len(buckets) + 2)
 
 

@@ -27,7 +27,7 @@ def touch(digest: str) -> bool:
     return True
 
 
-def require_kept(digests: dict[str, str]) -> None:
+def require_stored(digests: dict[str, str]) -> None:
     """Call it inside `writing`, in which retention removes them."""
     for path, digest in digests.items():
         if not touch(digest):

@@ -22,8 +22,8 @@ from skyweb.base import backoff
 from skyweb.base.kill_timer import KillTimer
 
 logger = logging.getLogger(__name__)
-PATIENCE = 5  # Seconds that a process may stand still while it holds up every other writer.
-UNHURRIED = 4  # How many times longer it may take while it holds up nobody.
+MIN_TIMEOUT = 5  # Seconds that a process may stand still while it holds up every other writer.
+LENIENT_FACTOR = 4  # How many times longer it may take while it holds up nobody.
 TICK = 0.5
 REMEMBERED_FOR = 600
 FREE_STARTS = 2
@@ -31,12 +31,12 @@ _running: "Watchdog | None" = None
 
 
 @dataclass(eq=False)
-class Span:
+class WatchedBlock:
     """Something that a thread should finish. Its age is counted in ticks, which a pause of the process does not add."""
 
     thread: threading.Thread
     clock: int  # Of the thread's CPU time, which is what shows progress however loaded the machine is.
-    slack: float
+    factor: float
     progress: Callable[[], int] = lambda: 0  # A count of what it has done. While that rises, it does not spin.
     done: int | None = None
     age: float = 0
@@ -44,14 +44,14 @@ class Span:
     cpu_when_done: float = 0
     last_cpu: float | None = None
 
-    def is_hung(self, cpu: float, patience: float) -> bool:
+    def is_hung(self, cpu: float, timeout: float) -> bool:
         """Call it once a tick. It has stood still, or it spins, or it polls for ever."""
         self.age += TICK
         if (done := self.progress()) != self.done:
             self.done, self.cpu_when_done = done, cpu
         if cpu != self.last_cpu or self._awaits_machine():
             self.last_cpu, self.moved_at = cpu, self.age
-        limit = self.slack * patience
+        limit = self.factor * timeout
         return self.age - self.moved_at >= limit or cpu - self.cpu_when_done >= 2 * limit or self.age >= 12 * limit
 
     def _awaits_machine(self) -> bool:
@@ -64,42 +64,42 @@ class Span:
 class Watchdog:
     def __init__(self, name: str, restart: Callable[[], object]) -> None:
         self.name, self.restart = name, restart
-        self.spans: set[Span] = set()
+        self.spans: set[WatchedBlock] = set()
         self.blocks_others = False
         self.timer: KillTimer | None = None
         self._extra, self._extra_until = 0.0, 0.0
         # If it is merely slow, each successor waits longer than the last, until one gets through.
-        self._extend(backoff.delay(self._count_start() - FREE_STARTS, first=PATIENCE, limit=REMEMBERED_FOR))
+        self._extend(backoff.delay(self._count_start() - FREE_STARTS, first=MIN_TIMEOUT, limit=REMEMBERED_FOR))
 
     @property
-    def patience(self) -> float:
-        return max(PATIENCE, self._extra if time.monotonic() < self._extra_until else 0)
+    def timeout(self) -> float:
+        return max(MIN_TIMEOUT, self._extra if time.monotonic() < self._extra_until else 0)
 
-    def allow_for(self, seconds: float) -> None:
+    def record_write(self, seconds: float) -> None:
         """After a write that took so long, the next may take twice that."""
         self._extend(2 * seconds)
 
-    def put_off(self) -> None:
+    def reset_kill_timer(self) -> None:
         if self.timer:
-            self.timer.set(self.patience * (1 if self.blocks_others else UNHURRIED))
+            self.timer.set(self.timeout * (1 if self.blocks_others else LENIENT_FACTOR))
 
     def run_forever(self) -> None:
         while True:
-            self.put_off()
+            self.reset_kill_timer()
             time.sleep(TICK)
             for span in list(self.spans):
                 with suppress(OSError, sqlite3.Error):  # Its thread has just ended, or closed its connection.
-                    if span.is_hung(time.clock_gettime(span.clock), self.patience) and span in self.spans:
+                    if span.is_hung(time.clock_gettime(span.clock), self.timeout) and span in self.spans:
                         self._give_up(span)
 
-    def _give_up(self, span: Span) -> None:
+    def _give_up(self, span: WatchedBlock) -> None:
         place = "".join(traceback.format_stack(sys._current_frames().get(span.thread.ident or 0)))
         logger.error("The %s hangs, and starts afresh. It has been here for %.0f s:\n%s", self.name, span.age, place)
         self._count_start()  # Counted twice, so that its successor is already more patient.
         self.restart()
 
     def _extend(self, seconds: float) -> None:
-        if seconds > PATIENCE and (seconds := min(seconds, REMEMBERED_FOR)) >= self.patience:
+        if seconds > MIN_TIMEOUT and (seconds := min(seconds, REMEMBERED_FOR)) >= self.timeout:
             self._extra, self._extra_until = seconds, time.monotonic() + REMEMBERED_FOR
 
     def _count_start(self) -> int:
@@ -125,23 +125,23 @@ def start(name: str, restart: Callable[[], object]) -> None:
     threading.Thread(target=_running.run_forever, name="watchdog", daemon=True).start()
 
 
-def patience() -> float | None:
+def timeout() -> float | None:
     """None in a process that is not watched, such as a management command."""
-    return _running.patience if _running else None
+    return _running.timeout if _running else None
 
 
-def allow_for(seconds: float) -> None:
+def record_write(seconds: float) -> None:
     if _running:
-        _running.allow_for(seconds)
+        _running.record_write(seconds)
 
 
 @contextmanager
-def watching(slack: float = 1, progress: Callable[[], int] = lambda: 0) -> Iterator[None]:
-    """The process starts afresh if this thread hangs in the block. `slack` multiplies the patience."""
+def watching(factor: float = 1, progress: Callable[[], int] = lambda: 0) -> Iterator[None]:
+    """The process starts afresh if this thread hangs in the block. `factor` multiplies the timeout."""
     if not _running:
         yield
         return
-    span = Span(threading.current_thread(), time.pthread_getcpuclockid(threading.get_ident()), slack, progress)
+    span = WatchedBlock(threading.current_thread(), time.pthread_getcpuclockid(threading.get_ident()), factor, progress)
     _running.spans.add(span)
     try:
         yield
@@ -156,7 +156,7 @@ def blocking_others() -> Iterator[None]:
         yield
         return
     _running.blocks_others = True
-    _running.put_off()
+    _running.reset_kill_timer()
     try:
         yield
     finally:

@@ -39,7 +39,7 @@ def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> 
         stack.enter_context(alone(settings.HOME, f"A backup or a restore is already running in {settings.HOME}."))
         for left in (settings.UPLOAD_DIR / LINKS, settings.OUTPUT_DIR / LINKS, settings.HOME / STAGING):
             shutil.rmtree(left, ignore_errors=True)  # By a backup or a restore that was killed.
-        downtime = restore_state.downtime()  # Before the snapshot, so that it covers all that the snapshot lacks.
+        downtime = restore_state.downtime_id()  # Before the snapshot, so that it covers all that the snapshot lacks.
         uploads = stack.enter_context(_links_in(settings.UPLOAD_DIR))
         with tables.snapshot():
             header = _header(database_only, downtime)

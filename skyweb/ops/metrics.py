@@ -27,7 +27,7 @@ from users.access import Caller, visible_workspaces
 from users.signin.authentication import authenticate_request
 
 GIB = 1 << 30
-READING_LASTS = 60  # Seconds. Agents take one every five.
+MAX_READING_AGE = 60  # Seconds. Agents take one every five.
 Reading = tuple[str, tuple[str, ...], Any]  # A metric's name, its labels' values, and its value.
 _GPU = ("pool", "worker", "gpu", "model")
 METRICS = {
@@ -79,14 +79,14 @@ def exposition(caller: Caller) -> bytes:
 
 
 def _scheduler(workspaces: set[int]) -> Iterator[Reading]:
-    latest = scheduler_status.Pulse.read()
+    latest = scheduler_status.SchedulerStatus.read()
     waits = [own for workspace, own in latest.waits.items() if int(workspace) in workspaces]
     yield "scheduler_alive", (), latest.alive
     yield "scheduler_pass_seconds", (), latest.passes
     yield (
         "job_wait_seconds",
         (),
-        list(map(sum, zip(scheduler_status.empty(scheduler_status.WAIT_BUCKETS), *waits, strict=False))),
+        list(map(sum, zip(scheduler_status.empty_histogram(scheduler_status.WAIT_BUCKETS), *waits, strict=False))),
     )
 
 
@@ -137,7 +137,7 @@ def _workers(workspaces: set[int]) -> Iterator[Reading]:
 
 def _readings(worker: Worker) -> dict[int, tuple[float | None, float | None]]:
     at, readings = json.loads(worker.gpu_readings or "[0, []]")
-    is_fresh = timezone.now().timestamp() - at < READING_LASTS
+    is_fresh = timezone.now().timestamp() - at < MAX_READING_AGE
     return {index: (use, memory) for index, use, memory in readings if is_fresh}
 
 

@@ -76,6 +76,6 @@ def _apps() -> list[plugins.App]:
 def _parts(module: str, attribute: str) -> Iterator[tuple[plugins.App, Any]]:
     for app in _apps():
         if module_has_submodule(app.module, module):
-            with plugins.blamed(f"The app {app.label} ({app.name}.{module})"):
+            with plugins.as_plugin_error(f"The app {app.label} ({app.name}.{module})"):
                 part = getattr(import_module(f"{app.name}.{module}"), attribute)
             yield app, part

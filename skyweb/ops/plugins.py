@@ -82,7 +82,7 @@ def installed(caller: Caller) -> list[PluginOut]:
             error=_error(kind, name) if caller.is_admin else None,
         )
         for kind in plugins.KINDS
-        for name, points in sorted(plugins.found(kind).items())
+        for name, points in sorted(plugins.discover(kind).items())
         for point in points
     ]
 

@@ -38,7 +38,7 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
         folders = [] if header.database_only else folders
         if used := [folder for folder in folders if _content(folder)]:
             raise Refused(f"{used[0]} holds files. Set SKYWEB_HOME to a new folder.")
-        restore_state.note_begun(with_files=bool(folders))
+        restore_state.mark_begun(with_files=bool(folders))
         # SQLite can change tables inside a transaction only if its checks were turned off before it.
         with connection.constraint_checks_disabled(), transaction.atomic():
             try:
@@ -47,7 +47,7 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
                 _skip_used_ids(header)  # The migrations add rows.
             except BaseException:
                 if not is_repeat:
-                    restore_state.note_finished()
+                    restore_state.mark_finished()
                 raise
         for folder in folders:
             for entry in _content(staged / folder.name):
@@ -57,7 +57,7 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
         call_command(migrate.Command(), verbosity=0, interactive=False, skip_checks=True)  # Ours would refuse.
         _take_over(header, next_job_id)
         os.sync()
-        restore_state.note_serving()  # The same backup is not restored twice without a gap in its ids.
+        restore_state.mark_serving()  # The same backup is not restored twice without a gap in its ids.
     return header
 
 
@@ -67,8 +67,10 @@ def _take_over(header: Header, next_job_id: int | None) -> None:
         _skip_used_ids(header)
         tables.skip_ids("jobs_job", (next_job_id or 1) - 1)
         Worker.objects.update(connected=False)  # No job is placed on a worker until it is back.
-        if not header.downtime or header.downtime != restore_state.downtime():  # Otherwise nothing has happened since.
-            restore_state.note_restored(header.worker_folder)
+        if (
+            not header.downtime or header.downtime != restore_state.downtime_id()
+        ):  # Otherwise nothing has happened since.
+            restore_state.mark_restored(header.worker_folder)
             ids.skip_unknown(header.made_at, but_for_jobs=next_job_id is not None)
             catch_up.begin(timezone.now())
 

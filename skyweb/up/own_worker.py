@@ -18,7 +18,7 @@ def note_url(url: str) -> None:
 
 def link_earlier_folder(url: str) -> None:
     """Only for a server that has taken the old one's URL. A copy beside it must leave its worker alone."""
-    folder, earlier = _folder(), restore_state.earlier_worker_folder()
+    folder, earlier = _folder(), restore_state.previous_worker_folder()
     if not earlier:
         return
     if folder.is_symlink() and folder.readlink() == earlier and not earlier.exists():

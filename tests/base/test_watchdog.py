@@ -1,4 +1,4 @@
-"""What counts as a hang, how patience grows, and the limit on waiting for the write lock."""
+"""What counts as a hang, how timeout grows, and the limit on waiting for the write lock."""
 
 import fcntl
 import threading
@@ -10,12 +10,12 @@ from django.db import OperationalError, connection
 
 from skyweb.base import database, watchdog
 from skyweb.base.db import write_lock
-from skyweb.base.watchdog import PATIENCE, TICK, Span, Watchdog
+from skyweb.base.watchdog import MIN_TIMEOUT, TICK, Watchdog, WatchedBlock
 
 
 def seconds_until_hung(cpu_share, thread=None):
-    span = Span(thread or threading.Thread(), clock=0, slack=1)
-    return next(tick * TICK for tick in range(1000) if span.is_hung(tick * TICK * cpu_share, PATIENCE))
+    span = WatchedBlock(thread or threading.Thread(), clock=0, factor=1)
+    return next(tick * TICK for tick in range(1000) if span.is_hung(tick * TICK * cpu_share, MIN_TIMEOUT))
 
 
 @pytest.mark.parametrize(("cpu_share", "seconds"), [(0, 5), (1, 10), (0.25, 40), (0.001, 60)])
@@ -30,19 +30,19 @@ def test_a_thread_that_could_run_but_gets_no_cpu_does_not_stand_still():
 def test_patience_doubles_while_a_process_keeps_being_started_and_then_returns(settings, tmp_path, monkeypatch):
     settings.HOME = tmp_path
     started = [Watchdog("scheduler", restart=None) for _ in range(5)]
-    assert [one.patience for one in started] == [5, 5, 10, 20, 40]
-    assert Watchdog("web server", restart=None).patience == 5
+    assert [one.timeout for one in started] == [5, 5, 10, 20, 40]
+    assert Watchdog("web server", restart=None).timeout == 5
     later = SimpleNamespace(time=lambda: time.time() + 601, monotonic=lambda: time.monotonic() + 601)
     monkeypatch.setattr(watchdog, "time", later)
-    assert (started[-1].patience, Watchdog("scheduler", restart=None).patience) == (5, 5)
+    assert (started[-1].timeout, Watchdog("scheduler", restart=None).timeout) == (5, 5)
 
 
 def test_a_long_write_that_has_ended_earns_the_next_twice_as_long(settings, tmp_path):
     settings.HOME = tmp_path
     one = Watchdog("scheduler", restart=None)
-    one.allow_for(8)
-    one.allow_for(0.01)
-    assert one.patience == 16
+    one.record_write(8)
+    one.record_write(0.01)
+    assert one.timeout == 16
 
 
 def test_the_wait_for_a_file_lock_has_a_limit_and_leaves_nothing_held(tmp_path):
@@ -59,7 +59,7 @@ def test_the_wait_for_a_file_lock_has_a_limit_and_leaves_nothing_held(tmp_path):
 
 
 def test_a_write_gives_up_waiting_for_its_turn(db, settings, monkeypatch):
-    monkeypatch.setattr(database, "LONGEST_WAIT", 0.05)
+    monkeypatch.setattr(database, "LOCK_TIMEOUT", 0.05)
     errors = []
 
     def write():

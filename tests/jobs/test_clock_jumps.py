@@ -99,7 +99,7 @@ def jump(world, monkeypatch):
     monkeypatch.setattr("django.utils.timezone.now", lambda: world.now)
     monkeypatch.setattr(clock, "time", SimpleNamespace(time=lambda: world.now.timestamp()))
     monkeypatch.setattr(clock, "uptime", lambda: world.now.timestamp() - moved.by)
-    monkeypatch.setattr(clock, "jumps", clock.Jumps())
+    monkeypatch.setattr(clock, "detector", clock.JumpDetector())
 
     def move(hours):
         world.now, moved.by = world.now + hours * HOUR, moved.by + hours * 3600

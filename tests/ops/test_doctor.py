@@ -9,7 +9,7 @@ from skyweb import __version__
 from skyweb.ops import keys
 from skyweb.ops.doctor import remote
 from skyweb.ops.doctor import server as server_checks
-from skyweb.ops.doctor.__main__ import NOT_THE_SERVERS
+from skyweb.ops.doctor.__main__ import NON_SERVER_VARIABLES
 from tests.support import nginx
 from tests.support.harness import BIN, eventually
 from users import encryption
@@ -76,7 +76,7 @@ def test_it_knows_every_setting_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/reference/settings.md").read_text()
     cells = " ".join(re.findall(r"^\| (`SKYWEB_[^|]*)", manual, re.MULTILINE))
     names = {name for name in re.findall(r"`SKYWEB_([A-Z_]+)`", cells) if not name.startswith(("OIDC_", "LOGS_"))}
-    assert names and not names - server_checks.variables() - NOT_THE_SERVERS
+    assert names and not names - server_checks.variables() - NON_SERVER_VARIABLES
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ def test_health_says_whether_the_scheduler_is_alive_without_the_database(client,
     assert scheduler() == "down"
     (tmp_path / "pulse.json").write_text("")  # As after a power cut.
     assert scheduler() == "down"
-    scheduler_status.Pulse().note_pass(0.01)
+    scheduler_status.SchedulerStatus().record_pass(0.01)
     assert scheduler() == "alive"
     monkeypatch.setattr(time, "time", lambda later=time.time() + scheduler_status.DOWN_AFTER: later)  # noqa: B008
     assert scheduler() == "down"
@@ -30,7 +30,7 @@ def test_pages_say_that_the_scheduler_is_down_to_those_signed_in(world, client):
     assert banner not in client.get("/login/").content
     client.force_login(world.admin.user)
     assert banner in client.get("/jobs/").content
-    scheduler_status.Pulse().note_pass(0.01)
+    scheduler_status.SchedulerStatus().record_pass(0.01)
     assert banner not in client.get("/jobs/").content
 
 

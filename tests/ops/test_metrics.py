@@ -11,7 +11,7 @@ from jobs.listing import counts
 from jobs.scheduler import loop as scheduler_loop
 from pools.actions import create_pool
 from pools.models import Pool
-from skyweb.base.scheduler_status import Pulse
+from skyweb.base.scheduler_status import SchedulerStatus
 from skyweb.ops import metrics
 from skyweb.protocol import GpuReading, Report, Sample
 from users.models import Role, Workspace
@@ -22,7 +22,7 @@ from users.tokens.issue import issue_token
 def scrape(world, client, settings, tmp_path, monkeypatch):
     """Gives each sample's value by its name and its labels' values, which are sorted by label."""
     settings.HOME = tmp_path
-    monkeypatch.setattr(scheduler_loop, "pulse", Pulse())
+    monkeypatch.setattr(scheduler_loop, "scheduler_status", SchedulerStatus())
 
     def get(caller=world.admin):
         reply = client.get("/metrics", headers={"Authorization": f"Bearer {issue_token(caller.user, 'scraper')}"})
@@ -45,7 +45,7 @@ def test_they_give_the_queue_the_waits_and_the_workers(world, scrape):
     assert scrape()["scheduler_alive",] == 0
     world.wait(20)
     world.join("a").end()
-    scheduler_loop.pulse.note_pass(0.05)
+    scheduler_loop.scheduler_status.record_pass(0.05)
     found = scrape()
     assert [found["jobs", "default", status] for status in ("PENDING", "RUNNING", "RECOVERING")] == [1, 1, 0]
     assert found["jobs_ended_total", "SUCCEEDED"] == found["workers", "default", "READY"] == 1
@@ -70,13 +70,13 @@ def test_each_gpu_has_its_own_reading_for_as_long_as_it_is_fresh_and_held(world,
     assert of("gpu_allocated_ratio") == [1, 1, 0]
     assert of("gpu_utilization_ratio") == [0.9, 0.1, None]
     assert of("gpu_memory_used_bytes") == [2 << 30, None, None]
-    monkeypatch.setattr(metrics, "READING_LASTS", -math.inf)
+    monkeypatch.setattr(metrics, "MAX_READING_AGE", -math.inf)
     assert of("gpu_utilization_ratio") == [None] * 3
 
 
 def test_a_private_workspace_counts_only_for_its_members(world, scrape):
     viewer = world.user("prometheus", Role.VIEWER)
-    scheduler_loop.pulse.note_pass(0.05)
+    scheduler_loop.scheduler_status.record_pass(0.05)
     before = scrape(viewer)
     lab = Workspace.objects.create(name="lab", private=True)
     create_pool(world.admin, "bench", "lab")
@@ -84,8 +84,8 @@ def test_a_private_workspace_counts_only_for_its_members(world, scrape):
     world.submit(pool="bench", num_jobs=3)
     agent.end()
     submit(world.admin, Launch("run: work", pool="default", workspace="lab"))
-    scheduler_loop.pulse.at, scheduler_loop.pulse.passes = 0, Pulse().passes
-    scheduler_loop.pulse.note_pass(0.05)
+    scheduler_loop.scheduler_status.at, scheduler_loop.scheduler_status.passes = 0, SchedulerStatus().passes
+    scheduler_loop.scheduler_status.record_pass(0.05)
     assert scrape(viewer) == before
     lab.members.add(viewer.user)
     found = scrape(viewer)

@@ -27,17 +27,17 @@ def install(tmp_path, monkeypatch):
             (info / "direct_url.json").write_text(json.dumps(origin))
         (tmp_path / "acme.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
-        plugins.found.cache_clear()
+        plugins.discover.cache_clear()
 
     yield write
-    plugins.found.cache_clear()
+    plugins.discover.cache_clear()
     sys.modules.pop("acme", None)
 
 
 def test_a_checkout_finds_its_own_whatever_is_installed(install):
     install("skyweb", "[skyweb.providers]\nssh = moved.away:Ssh\nretired = gone:Gone")
-    assert sorted(plugins.found("provider")) == ["aws", "kubernetes", "local", "slurm", "ssh"]
-    assert all(plugins.load(kind, name) for kind in plugins.KINDS for name in plugins.found(kind))
+    assert sorted(plugins.discover("provider")) == ["aws", "kubernetes", "local", "slurm", "ssh"]
+    assert all(plugins.load(kind, name) for kind in plugins.KINDS for name in plugins.discover(kind))
 
 
 @pytest.mark.parametrize(

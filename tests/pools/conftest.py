@@ -15,6 +15,6 @@ def sky(world, monkeypatch, settings):
     for module in (provisioning_queries, failover, provisioner):
         monkeypatch.setattr(module, "timezone", SimpleNamespace(now=lambda: world.now))
     for kind in ("aws", "kubernetes", "nimbus"):
-        monkeypatch.setitem(plugins.found("provider"), kind, [EntryPoint(kind, "tests.pools.clouds:Cloud", "")])
+        monkeypatch.setitem(plugins.discover("provider"), kind, [EntryPoint(kind, "tests.pools.clouds:Cloud", "")])
     monkeypatch.setattr(Cloud, "sky", Sky(world), raising=False)
     return Cloud.sky

@@ -26,7 +26,7 @@ def with_fault(function):
         return function(*arguments)
     return call
 
-watchdog.PATIENCE = 2
+watchdog.MIN_TIMEOUT = 2
 """
 SCHEDULER = f"""{FAULTY}
 from django.core.management import execute_from_command_line
@@ -43,7 +43,7 @@ CommandLineInterface().run(["-v0", "-p", os.environ["PORT"], "skyweb.asgi:applic
 STOP, BLOCK, SPIN = "os.kill(os.getpid(), signal.SIGSTOP)", "time.sleep(1e6)", "while True: pass"
 WORK = """
 from users.models import User
-until = time.thread_time() + 2 * watchdog.patience() + 1.5
+until = time.thread_time() + 2 * watchdog.timeout() + 1.5
 while time.thread_time() < until:
     User.objects.update(email="")
 """
@@ -120,8 +120,8 @@ def test_a_write_that_postgresql_ends_for_its_slowness_gets_longer_next_time():
     with Postgres() as postgres, Deployment(postgres=postgres.url) as deployment:
         replace(deployment.apart(), "web", WEB)
         eventually(deployment.answers)
-        plant(deployment, "time.sleep(watchdog.patience() + 1)")
+        plant(deployment, "time.sleep(watchdog.timeout() + 1)")
         with pytest.raises(ApiError, match="503"):
             deployment.launch("run: 'true'")
-        plant(deployment, "time.sleep(watchdog.PATIENCE + 1)")
+        plant(deployment, "time.sleep(watchdog.MIN_TIMEOUT + 1)")
         assert deployment.launch("run: 'true'")

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_programs(), reason="
 STUBBORN = """
 import sys
 from django.db import Error
-from skyweb.base import leadership
+from skyweb.base.db import leadership
 from skyweb.base.database import reconnecting, writing
 from users.models import Workspace
 
@@ -27,7 +27,7 @@ def write():
         print("inside", flush=True)
         input()
 
-leadership.take(on_loss=lambda: None)
+leadership.acquire(on_loss=lambda: None)
 while True:
     try:
         reconnecting(write)

@@ -28,7 +28,7 @@ class Command(BaseCommand):
         schema.guard()
         log_stores.configured()  # Validate the settings now, so that a standby does not fail only when it takes over.
         with suppress(KeyboardInterrupt):
-            leadership.take(on_loss=self._start_afresh)
+            leadership.acquire(on_loss=self._start_afresh)
             schema.guard()  # Check again: the database may have been migrated while this process stood by.
             watchdog.start("scheduler", restart=self._start_afresh)
             provisioner.start()

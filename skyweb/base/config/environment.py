@@ -12,15 +12,15 @@ import dj_database_url
 from django.core.exceptions import ImproperlyConfigured
 
 
-def number(name: str, default: float, least: float = 0) -> float:
+def number(name: str, default: float, minimum: float = 0) -> float:
     text = os.environ.get(name, "").strip()
     try:
         value = float(text) if text else default
     except ValueError:
         value = math.nan
-    if not least <= value < math.inf:
+    if not minimum <= value < math.inf:
         raise ImproperlyConfigured(
-            f"{name} is {text!r}. Set it to a number of at least {least:g}, such as {default:g}."
+            f"{name} is {text!r}. Set it to a number of at least {minimum:g}, such as {default:g}."
         )
     return value
 

@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from skyweb.base.config.environment import words
 
-SHORTEST_PROXY_SECRET = 16
+MIN_PROXY_SECRET_LENGTH = 16
 EVERYONE = frozenset("*")  # As the allowed domains: whoever the issuer signs in, with or without an address.
 
 
@@ -58,8 +58,8 @@ def proxy() -> Proxy:
         raise ImproperlyConfigured("The SKYWEB_PROXY_ settings need SKYWEB_TRUSTED_PROXIES: the proxy's address.")
     if not re.fullmatch(r"[A-Za-z0-9-]*", header):
         raise ImproperlyConfigured(f"SKYWEB_PROXY_USER_HEADER is {header!r}. Name a header, such as X-Forwarded-User.")
-    if secret and not (len(secret) >= SHORTEST_PROXY_SECRET and secret.isascii()):
-        raise ImproperlyConfigured(f"SKYWEB_PROXY_SECRET needs {SHORTEST_PROXY_SECRET} or more ASCII characters.")
+    if secret and not (len(secret) >= MIN_PROXY_SECRET_LENGTH and secret.isascii()):
+        raise ImproperlyConfigured(f"SKYWEB_PROXY_SECRET needs {MIN_PROXY_SECRET_LENGTH} or more ASCII characters.")
     loopbacks = [ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1")]
     local = any(network.is_loopback or any(one in network for one in loopbacks) for network in networks)
     if header and local and not secret:

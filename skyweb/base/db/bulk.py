@@ -111,7 +111,7 @@ def _columns(model: type[Model]) -> dict[str, Callable[[Any], Any]]:
 
     def preparer(field: object) -> Callable[[Any], Any]:
         if isinstance(field, DateTimeField):
-            return sql.moment
+            return sql.adapt_datetime
         return json.dumps if isinstance(field, JSONField) else plain
 
     return {field.attname: preparer(field) for field in model._meta.concrete_fields if not field.primary_key}

@@ -9,7 +9,7 @@ Packed, it is `{"$texts": [...], "$value": ...}`, and each list in the value sta
 
 from typing import Any
 
-SHORTEST_SHARED = 64  # Characters.
+MIN_SHARED_LENGTH = 64  # Characters.
 
 
 def pack(value: Any) -> Any:
@@ -19,7 +19,7 @@ def pack(value: Any) -> Any:
 
     def packed(one: Any) -> Any:
         nonlocal repeats
-        if isinstance(one, str) and len(one) >= SHORTEST_SHARED:
+        if isinstance(one, str) and len(one) >= MIN_SHARED_LENGTH:
             repeats |= one in texts
             return ["text", texts.setdefault(one, len(texts))]
         if isinstance(one, dict):

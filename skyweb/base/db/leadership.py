@@ -30,7 +30,7 @@ END_EARLIER_LEADERS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = current_user AND starts_with(application_name, %s)"""
 
 
-def take(on_loss: Callable[[], object]) -> None:
+def acquire(on_loss: Callable[[], object]) -> None:
     """Returns once this process leads. When it no longer does, it cannot write, and `on_loss` must end it."""
     if connection.vendor != "postgresql":
         _take_file_lock()

@@ -33,7 +33,7 @@ def guard() -> None:
         except ImproperlyConfigured as error:
             logger.critical("%s", error)
             os._exit(1)
-        restore_state.note_serving()
+        restore_state.mark_serving()
         connection_created.disconnect(check)
 
     def connect() -> None:
@@ -92,4 +92,4 @@ def compare(done: set[Migration]) -> tuple[set[Migration], set[Migration]]:
 
 
 def names(migrations: Iterable[Migration]) -> str:
-    return listed(map(".".join, sorted(migrations)), most=3)
+    return listed(map(".".join, sorted(migrations)), limit=3)

@@ -16,7 +16,7 @@ from django.db.models import BooleanField, DateTimeField, JSONField, Model, UUID
 from django.db.models.base import ModelState
 
 Row = TypeVar("Row", bound=Model)
-MOST_MARKS = 10_000  # SQLite takes 32,766 parameters, so a longer list, which is of ids, is written out.
+MAX_PLACEHOLDERS = 10_000  # SQLite takes 32,766 parameters, so a longer list, which is of ids, is written out.
 
 
 def select(model: type[Row], condition: str, *parameters: object, defer: tuple[str, ...] = ()) -> list[Row]:
@@ -55,14 +55,14 @@ def values(statement: str, *parameters: object) -> list[tuple[Any, ...]]:
     marks: list[str] = []
     flat: list[Any] = []
     for parameter in parameters:
-        if isinstance(parameter, (list, tuple, set, dict)) and len(parameter) > MOST_MARKS:
+        if isinstance(parameter, (list, tuple, set, dict)) and len(parameter) > MAX_PLACEHOLDERS:
             marks.append(f"({', '.join(f'{one:d}' for one in parameter)})")
         elif isinstance(parameter, (list, tuple, set, dict)):
             marks.append(f"({', '.join(['%s'] * len(parameter)) or 'NULL'})")
             flat += parameter
         else:
             marks.append("%s")
-            flat.append(moment(parameter) if isinstance(parameter, datetime) else parameter)
+            flat.append(adapt_datetime(parameter) if isinstance(parameter, datetime) else parameter)
     return run(statement % tuple(marks), flat)
 
 
@@ -82,24 +82,24 @@ def run(statement: str, parameters: Sequence[Any], many: bool = False) -> list[t
 
 
 @lru_cache(maxsize=64)  # A pass has one `now`.
-def moment(value: datetime | None) -> Any:
+def adapt_datetime(value: datetime | None) -> Any:
     return connections["default"].ops.adapt_datetimefield_value(value)
 
 
-def in_seconds(column: str) -> str:
+def unix_time_of(column: str) -> str:
     """The expression for a moment as a Unix time."""
     is_sqlite = connections["default"].vendor == "sqlite"
     return f"((julianday({column}) - 2440587.5) * 86400)" if is_sqlite else f"date_part('epoch', {column})"
 
 
-def decoded(text: str) -> Any:
+def decode_json(text: str) -> Any:
     """A JSON column's value. Most are empty."""
     return [] if text == "[]" else {} if text == "{}" else json.loads(text)
 
 
 @cache
 def _reading(model: type[Model], defer: tuple[str, ...]) -> tuple[str, list[str], list[tuple[str, Any]]]:
-    converters: dict[type, Callable[[Any], Any]] = {JSONField: decoded}
+    converters: dict[type, Callable[[Any], Any]] = {JSONField: decode_json}
     if connections["default"].vendor == "sqlite":
         converters |= {BooleanField: bool, UUIDField: UUID, DateTimeField: lambda naive: naive.replace(tzinfo=UTC)}
     fields: list[Any] = [field for field in model._meta.concrete_fields if field.name not in defer]

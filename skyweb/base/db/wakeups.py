@@ -1,6 +1,6 @@
 """Empty notices that tell another process to look at the database.
 
-They only cut the delay: every listener also looks once per SWEEP, so any of them may be dropped.
+They only cut the delay: every listener also looks once per POLL_INTERVAL, so any of them may be dropped.
 """
 
 import errno
@@ -16,7 +16,7 @@ from django.conf import settings
 from django.db import connection, transaction
 
 Topic = Literal["scheduler", "web"]
-SWEEP = 1.0
+POLL_INTERVAL = 1.0
 
 
 def send(topic: Topic) -> None:

@@ -8,7 +8,7 @@ from django.utils import timezone
 from django.utils.html import escape, format_html
 from django.utils.safestring import mark_safe
 
-from skyweb.base.scheduler_status import Pulse
+from skyweb.base.scheduler_status import SchedulerStatus
 from skyweb.spec.durations import format_duration
 
 register = template.Library()
@@ -86,7 +86,7 @@ def section(path: str) -> str:
 
 @register.simple_tag
 def scheduler_is_alive() -> bool:
-    return Pulse.read().alive
+    return SchedulerStatus.read().alive
 
 
 def _iso_time(moment: datetime) -> str:

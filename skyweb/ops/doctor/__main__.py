@@ -16,7 +16,7 @@ from skyweb.ops.doctor import Result, remote, verdict
 
 PREFIX = "SKYWEB_"
 # Read by the client or the agent, or set for jobs.
-NOT_THE_SERVERS = {"HOME", "URL", "TOKEN", "DEBUG", "JOIN_TOKEN", "ATTEMPT", "OUTPUT", "HOSTS_FILE", "JOB", "POOL"}
+NON_SERVER_VARIABLES = {"HOME", "URL", "TOKEN", "DEBUG", "JOIN_TOKEN", "ATTEMPT", "OUTPUT", "HOSTS_FILE", "JOB", "POOL"}
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -44,8 +44,8 @@ def _results() -> Iterator[Result]:
     else:
         from skyweb.ops.doctor import server  # It needs Django to be set up.
 
-        own = server.variables() - NOT_THE_SERVERS
-        yield from _variables(own | NOT_THE_SERVERS)
+        own = server.variables() - NON_SERVER_VARIABLES
+        yield from _variables(own | NON_SERVER_VARIABLES)
         if is_server := is_server or any(os.environ.get(PREFIX + name) for name in own):
             yield from server.checks()
     yield from remote.client_checks(is_server)

@@ -15,7 +15,7 @@ from django.db import Error, connection
 from jobs.log_stores import registry as log_stores
 from pools.models import ForeignMachine
 from skyweb.base.db import schema
-from skyweb.base.scheduler_status import Pulse
+from skyweb.base.scheduler_status import SchedulerStatus
 from skyweb.base.wording import listed
 from skyweb.ops import keys
 from skyweb.ops.doctor import Result, remote, verdict
@@ -53,7 +53,7 @@ def checks() -> Iterator[Result]:
             load()
         except ImproperlyConfigured as error:
             yield Result(subject, "fault", str(error))
-    yield remote.scheduler(Pulse.read().alive)
+    yield remote.scheduler(SchedulerStatus.read().alive)
     if settings.PUBLIC_URL:
         yield from remote.address_checks("public URL", settings.PUBLIC_URL)
     if os.environ.get("SKYWEB_LOCAL_URL", "").strip():  # Otherwise `skyweb up` may have chosen another.

@@ -24,7 +24,7 @@ class Rack(Cloud):
 
 
 def test_a_kind_with_fixed_machines_takes_pools_and_pins(world, sky, monkeypatch):
-    monkeypatch.setitem(plugins.found("provider"), "rack", [EntryPoint("rack", "unused:Rack", "")])
+    monkeypatch.setitem(plugins.discover("provider"), "rack", [EntryPoint("rack", "unused:Rack", "")])
     monkeypatch.setattr(
         EntryPoint, "load", lambda point, load=EntryPoint.load: Rack if point.name == "rack" else load(point)
     )
@@ -44,7 +44,7 @@ def test_infra_whose_plugin_has_gone_stops_nothing_else(world, sky, monkeypatch)
     running = sky.submit("infra: nimbus")
     assert (world.status(running), sky.sites) == ("RUNNING", ["nimbus/main/a"])
 
-    monkeypatch.delitem(plugins.found("provider"), "nimbus")
+    monkeypatch.delitem(plugins.discover("provider"), "nimbus")
     sky.provisioner = type(sky.provisioner)(world)
     assert world.status(running, sky.submit("infra: aws")) == ["RUNNING", "RUNNING"]
     assert "nimbus" not in kinds() and "nimbus/main" in [one.infra for one in listing(world.admin).infra]
