@@ -16,7 +16,7 @@ from django.utils.module_loading import autodiscover_modules
 from jobs.retention import job_data, sources
 from jobs.retention.sources import BATCH, Item, RetentionSource
 from pools.models import PoolEvent
-from skyweb.base import clock
+from skyweb.base import clock_jumps
 from users.models import AuditEntry
 
 INTERVAL = 300
@@ -39,7 +39,7 @@ class Rounds:
         self._round: Iterator[object] | None = None
 
     def step(self) -> bool:
-        batches, self._round = self._round or one_round(timezone.now() - clock.detector.forward_jump()), None
+        batches, self._round = self._round or one_round(timezone.now() - clock_jumps.detector.forward_jump()), None
         if next(batches, None):
             self._round = batches
         return self._round is not None

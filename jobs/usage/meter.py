@@ -18,7 +18,7 @@ from jobs.models import Allocation, Job, JobCost, Label, Meter, Price, Usage
 from jobs.usage.prices import timeline
 from jobs.usage.shares import Amount, Holding, divide, held_since
 from pools.models import Worker
-from skyweb.base import clock
+from skyweb.base import clock_jumps
 from skyweb.base.database import writing
 from skyweb.protocol import Phase
 
@@ -88,7 +88,7 @@ def _read(meter: Meter, prices: Sequence[Price], newest_allocation: int = 0) -> 
     end = (billed and worker.gone_at) or worker.last_active_at
     gone = worker.state == Worker.State.GONE
     # The clock jumped forward recently, and may be wrong. Do not meter the time that it skipped yet.
-    if (jump := clock.detector.forward_jump()) and end > (trusted := timezone.now() - jump):
+    if (jump := clock_jumps.detector.forward_jump()) and end > (trusted := timezone.now() - jump):
         end, gone = trusted, False
     if not start or end <= start:
         return Reading(meter, Meter(worker=worker, until=meter.until, closed=True), {}) if gone else None

@@ -17,7 +17,7 @@ from pools.workers import queries, receipts
 from pools.workers.abilities import is_granted
 from skyweb import protocol
 from skyweb.agent import bundle
-from skyweb.base import versions
+from skyweb.base import compatibility
 from skyweb.base.db import bulk
 from users.tokens.issue import digest_of, new_secret
 
@@ -109,7 +109,7 @@ def _join(hello: protocol.Hello, now: datetime) -> Worker:
 
 
 def _validate(hello: protocol.Hello) -> None:
-    if problem := versions.mismatch("agent", hello.version, protocol.OLDEST_VERSION, protocol.VERSION):
+    if problem := compatibility.mismatch("agent", hello.version, protocol.OLDEST_VERSION, protocol.VERSION):
         raise JoinRefused(f"{problem} The server offers its own at {protocol.AGENT_BUNDLE}.", False, bundle.digest())
     amounts = [hello.cpus, hello.memory, *(gpu.memory or 0 for gpu in hello.gpus)]
     indexes = {gpu.index for gpu in hello.gpus}

@@ -14,7 +14,7 @@ from django.db import Error, connections
 
 from skyweb.up import web
 from skyweb.up.children import Children, Stop
-from skyweb.up.loading import lean_imports
+from skyweb.up.imports import lean_imports
 
 DEFAULT_PORT = 8460  # Not 8000, which model servers in jobs on this machine take by default.
 READY_WITHIN = 60
@@ -54,7 +54,7 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
         from django.conf import settings  # These need Django to be set up.
 
         from jobs.log_stores import registry as log_stores
-        from skyweb.up import first_run, own_worker, parts
+        from skyweb.up import commands, first_run, local_worker
         from users import policy
         from users.signin.links import create_sign_in_link
 
@@ -76,14 +76,14 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
         join_token = first_run.local_join_token()
         connections.close_all()
 
-        children.start(parts.web_server(listener.fileno()), forked=lambda: web.serve(listener.fileno()))
-        children.start(parts.scheduler(), forked=lambda: call_command("scheduler"))
+        children.start(commands.web_server(listener.fileno()), forked=lambda: web.serve(listener.fileno()))
+        children.start(commands.scheduler(), forked=lambda: call_command("scheduler"))
         started = time.time()
         if worker_flags is not None:
-            own_worker.link_earlier_folder(url)
-            children.start(parts.agent(url, join_token, [*parts.address_flag(host), *worker_flags]))
+            local_worker.link_earlier_folder(url)
+            children.start(commands.agent(url, join_token, [*commands.address_flag(host), *worker_flags]))
         deadline = time.monotonic() + READY_WITHIN
-        while not (parts.answers(url) and (worker_flags is None or first_run.local_worker_joined(started))):
+        while not (commands.answers(url) and (worker_flags is None or first_run.local_worker_joined(started))):
             if time.monotonic() > deadline:
                 raise click.ClickException(f"skyweb did not start within {READY_WITHIN} s; see the messages above.")
             children.watch(0.02)
@@ -91,10 +91,10 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
                 raise click.exceptions.Exit(1)
         link = (settings.PUBLIC_URL or url) + create_sign_in_link(admin)
         first_run.save_client_file(url, admin)
-        own_worker.note_url(url)
+        local_worker.note_url(url)
         connections.close_all()
         welcome = f"skyweb is ready at {url}. This link signs you in, once:\n\n    {link}\n"
-        children.hand_over(welcome, then=parts.launch(file, f"\n{welcome}\nCtrl-C stops skyweb.") if file else None)
+        children.hand_over(welcome, then=commands.launch(file, f"\n{welcome}\nCtrl-C stops skyweb.") if file else None)
 
 
 def _take(lock: IO[Any], complaint: str) -> None:

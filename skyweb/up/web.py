@@ -4,7 +4,7 @@ import os
 import sys
 from importlib import import_module
 
-from skyweb.up.loading import lean_imports
+from skyweb.up.imports import lean_imports
 
 
 def load() -> None:

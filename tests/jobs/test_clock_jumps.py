@@ -17,7 +17,7 @@ from jobs.schedules.actions import Timing, create_schedule
 from jobs.schedules.api import schedule_detail, schedules_out
 from jobs.usage import meter
 from jobs.usage.prices import PriceIn, set_price
-from skyweb.base import clock
+from skyweb.base import clock_jumps
 from tests.jobs.notifications.test_notifications import deliver
 from tests.jobs.schedules.test_schedules import HOUR, hourly
 from tests.support.receiver import SECRET, receiving
@@ -97,9 +97,9 @@ def jump(world, monkeypatch):
     """Moves only the wall clock. The uptime still follows the world's time."""
     moved = SimpleNamespace(by=0)
     monkeypatch.setattr("django.utils.timezone.now", lambda: world.now)
-    monkeypatch.setattr(clock, "time", SimpleNamespace(time=lambda: world.now.timestamp()))
-    monkeypatch.setattr(clock, "uptime", lambda: world.now.timestamp() - moved.by)
-    monkeypatch.setattr(clock, "detector", clock.JumpDetector())
+    monkeypatch.setattr(clock_jumps, "time", SimpleNamespace(time=lambda: world.now.timestamp()))
+    monkeypatch.setattr(clock_jumps, "uptime", lambda: world.now.timestamp() - moved.by)
+    monkeypatch.setattr(clock_jumps, "detector", clock_jumps.JumpDetector())
 
     def move(hours):
         world.now, moved.by = world.now + hours * HOUR, moved.by + hours * 3600

@@ -109,7 +109,7 @@ def test_a_new_machine_with_a_later_release_has_everything_from_the_backup(deplo
     assert before[1] == "uploaded\n8 letters\n"
     old.api("DELETE", "/pools/default/workers/box")
     eventually(lambda: not old.worker("box"))
-    a_plugins_table = "from skyweb.ops.tables import run; run('CREATE TABLE plugin_note AS SELECT 1 AS id')"
+    a_plugins_table = "from skyweb.ops.backup.tables import run; run('CREATE TABLE plugin_note AS SELECT 1 AS id')"
     old.cli("manage", "shell", "-c", a_plugins_table, check=True)
     old.cli("manage", "backup", backup, check=True)
     assert stat.S_IMODE(backup.stat().st_mode) == 0o600
@@ -231,7 +231,7 @@ def test_a_killed_restore_is_refused_by_the_server_and_cleared_by_the_next(deplo
     deployment.up("--cpus=1").until(deployment.launch("run: echo kept"), "SUCCEEDED")
     deployment.cli("manage", "backup", backup := scratch / "backup", check=True)
     with Deployment() as new:
-        killed = f"""import os, pathlib; from skyweb.ops import restore
+        killed = f"""import os, pathlib; from skyweb.ops.backup import restore
 restore._adopt_keys = lambda *_: os.kill(os.getpid(), 9); restore.restore(pathlib.Path('{backup}'))"""
         assert new.cli("manage", "shell", "-c", killed).returncode == -9 and any(new.home.glob("logs/*"))
         assert "Run `skyweb manage restore` again" in refusal(new, "manage", "migrate")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from skyweb import __version__
-from skyweb.ops import keys
+from skyweb.ops.backup import key_check
 from skyweb.ops.doctor import remote
 from skyweb.ops.doctor import server as server_checks
 from skyweb.ops.doctor.__main__ import NON_SERVER_VARIABLES
@@ -61,15 +61,15 @@ def test_keys_that_others_can_read_are_a_fault(settings, tmp_path):
 
 def test_it_says_which_secrets_a_missing_key_loses(world, settings, tmp_path):
     world.submit(secrets={"WORD": "hunter22"})
-    assert not keys.trouble()
+    assert not key_check.trouble()
     right, path = settings.ENCRYPTION_KEY_FILE.read_text(), tmp_path / "encryption.key"
     settings.ENCRYPTION_KEY_FILE = path
-    assert "submissions (1)" in keys.trouble() and not path.exists()
+    assert "submissions (1)" in key_check.trouble() and not path.exists()
     for content, trouble in {encryption.new_key(): "No key", "rubbish": "damaged"}.items():
         path.write_text(content)
-        assert trouble in keys.trouble()
+        assert trouble in key_check.trouble()
     path.write_text(f"{encryption.new_key()}\n{right}")
-    assert not keys.trouble()
+    assert not key_check.trouble()
 
 
 def test_it_knows_every_setting_in_the_manual():

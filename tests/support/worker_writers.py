@@ -19,7 +19,7 @@ ENTRY_POINTS = {
     "jobs.agents.": "the socket",
     "pools.provisioning.provisioner": "the provisioner",
     "jobs.restore.": "a restore",
-    "skyweb.ops.restore": "a restore",
+    "skyweb.ops.backup.restore": "a restore",
     "pools.provisioning.foreign": "a restore",
 }
 # The first shifts every stored time. The second saves a whole row from a receipt, which counts as creating it.

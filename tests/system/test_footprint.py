@@ -12,8 +12,8 @@ from benchmarks import logs
 from tests.support.harness import eventually, is_running
 
 LOAD_THE_SERVER = """
-from skyweb.up import loading, web
-with loading.lean_imports():
+from skyweb.up import imports, web
+with imports.lean_imports():
     import django
     django.setup()
     import jobs.management.commands.scheduler

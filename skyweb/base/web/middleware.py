@@ -5,7 +5,7 @@ from collections.abc import Callable
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
 
 from skyweb import API_VERSION, API_VERSION_HEADER, OLDEST_API_VERSION
-from skyweb.base import versions
+from skyweb.base import compatibility
 
 Respond = Callable[[HttpRequest], HttpResponseBase]
 
@@ -46,7 +46,7 @@ def compatible_clients_only(respond: Respond) -> Respond:
         if not (client_version := request.headers.get(API_VERSION_HEADER, "").strip()):
             return respond(request)
         if client_version.isdecimal() and len(client_version) < 10:
-            problem = versions.mismatch("client", int(client_version), OLDEST_API_VERSION, API_VERSION)
+            problem = compatibility.mismatch("client", int(client_version), OLDEST_API_VERSION, API_VERSION)
         else:
             problem = f"{API_VERSION_HEADER} must be a whole number, such as {API_VERSION}."
         return JsonResponse({"detail": problem}, status=400) if problem else respond(request)

@@ -17,7 +17,7 @@ from pools.models import ForeignMachine
 from skyweb.base.db import schema
 from skyweb.base.scheduler_status import SchedulerStatus
 from skyweb.base.wording import listed
-from skyweb.ops import keys
+from skyweb.ops.backup import key_check
 from skyweb.ops.doctor import Result, remote, verdict
 from users import policy, server_settings
 from users.models import Role, User
@@ -97,7 +97,7 @@ def _database() -> Iterator[Result]:
     yield verdict("database", f"{connection.display_name} {version}: {name}", shared)
     schema.require_current()
     yield Result("migrations", "ok", "All are applied.")
-    yield verdict("keys", "Every stored secret can be decrypted.", keys.trouble())
+    yield verdict("keys", "Every stored secret can be decrypted.", key_check.trouble())
     if machines := list(ForeignMachine.objects.order_by("id")):
         advice = "If none does, `skyweb infra remove-machine` stops paying for them."
         yield Result("machines", "warning", f"Another copy of this server may use {listed(machines, 3)}. {advice}")

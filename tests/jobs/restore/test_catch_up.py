@@ -27,7 +27,7 @@ from pools.workers.join import issue_join_token
 from skyweb import protocol
 from skyweb.agent.connection import journal
 from skyweb.agent.connection.reconciler import Reconciler
-from skyweb.ops import ids
+from skyweb.ops.backup import id_gap
 from skyweb.protocol import Cause, Desired, Hello, Observation, Phase, Refusal, Report, Want
 from tests.pools.conftest import sky  # noqa: F401 (a fixture)
 from tests.pools.provisioning.test_provisioner import Inline
@@ -126,7 +126,7 @@ def forgotten(world):
     for agent in world.agents:
         agent.connection = None
     Worker.objects.update(connected=False)
-    ids.skip_unknown(world.now.timestamp())
+    id_gap.skip_unknown(world.now.timestamp())
     catch_up.begin(world.now)
     record_listening(world.now, fresh=True)
     world.settle()

@@ -5,7 +5,7 @@ from typing import Any
 from django.conf import settings
 
 from skyweb.base.wording import count, listed
-from skyweb.ops.backup import back_up
+from skyweb.ops.backup.create import back_up
 from skyweb.ops.management.base import PlainCommand
 
 

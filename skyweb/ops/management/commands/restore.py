@@ -7,9 +7,9 @@ from typing import Any
 from django.conf import settings
 from django.core.management import CommandError
 
-from skyweb.ops import keys
+from skyweb.ops.backup import key_check
+from skyweb.ops.backup.restore import restore
 from skyweb.ops.management.base import PlainCommand
-from skyweb.ops.restore import restore
 
 WARNING = (
     "The restored server runs the same jobs and schedules as the old one, and rents machines for them. Stop the old one"
@@ -41,5 +41,5 @@ class Command(PlainCommand):
         header = restore(file, drop_unknown, next_job_id)
         made_at = datetime.fromtimestamp(header.made_at, UTC)
         self.stdout.write(f"Restored the backup of {made_at:%Y-%m-%d %H:%M:%S} UTC into {settings.HOME}.\n{WARNING}")
-        if trouble := keys.trouble():
+        if trouble := key_check.trouble():
             self.stderr.write(trouble)

@@ -10,7 +10,7 @@ from django.apps import apps
 from django.db.models import BigAutoField, Min
 
 from pools.models import Pool
-from skyweb.ops import tables
+from skyweb.ops.backup import tables
 
 APPS = ("jobs", "pools", "users", "skycompat")  # A plugin may keep its own ids in smaller columns.
 PER_JOB = ("jobs_submission", "jobs_job", "jobs_task", "jobs_attempt", "jobs_allocation", "jobs_event")

@@ -18,9 +18,9 @@ from pools.models import Worker
 from skyweb.base import restore_state
 from skyweb.base.errors import Refused
 from skyweb.base.wording import listed
-from skyweb.ops import backup_file, ids, tables
-from skyweb.ops.backup import STAGING, alone
-from skyweb.ops.backup_file import Header
+from skyweb.ops.backup import file_format, id_gap, tables
+from skyweb.ops.backup.create import STAGING, alone
+from skyweb.ops.backup.file_format import Header
 
 OTHER_SESSIONS = """SELECT 1 FROM pg_stat_activity
     WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL"""
@@ -34,7 +34,7 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
         _require_idle_database(and_empty=not is_repeat)
         if restore_state.files_are_unfinished():
             _empty(folders)
-        header = backup_file.unpack(path, staged)
+        header = file_format.unpack(path, staged)
         folders = [] if header.database_only else folders
         if used := [folder for folder in folders if _content(folder)]:
             raise Refused(f"{used[0]} holds files. Set SKYWEB_HOME to a new folder.")
@@ -71,7 +71,7 @@ def _take_over(header: Header, next_job_id: int | None) -> None:
             not header.downtime or header.downtime != restore_state.downtime_id()
         ):  # Otherwise nothing has happened since.
             restore_state.mark_restored(header.worker_folder)
-            ids.skip_unknown(header.made_at, but_for_jobs=next_job_id is not None)
+            id_gap.skip_unknown(header.made_at, but_for_jobs=next_job_id is not None)
             catch_up.begin(timezone.now())
 
 

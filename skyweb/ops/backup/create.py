@@ -22,8 +22,8 @@ from skyweb import __version__
 from skyweb.base import restore_state
 from skyweb.base.db import schema
 from skyweb.base.errors import Refused
-from skyweb.ops import backup_file, tables
-from skyweb.ops.backup_file import Header, Table, Writer
+from skyweb.ops.backup import file_format, tables
+from skyweb.ops.backup.file_format import Header, Table, Writer
 from skyweb.protocol import Phase
 
 KEYS = ("encryption.key", "signing.key")
@@ -45,7 +45,7 @@ def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> 
             header = _header(database_only, downtime)
             for upload in () if database_only else settings.UPLOAD_DIR.glob("*.tar.gz"):
                 _link(upload, uploads)
-            writer = stack.enter_context(backup_file.create(path, header))
+            writer = stack.enter_context(file_format.create(path, header))
             for name in KEYS * with_key:
                 writer.add_file(f"keys/{name}", settings.HOME / name)
             for name, table in header.tables.items():
@@ -87,7 +87,7 @@ def _header(database_only: bool, downtime: str) -> Header:
     if OUTPUTS not in (names := tables.names()):
         raise Refused("The database holds no skyweb. Set SKYWEB_HOME and SKYWEB_DATABASE_URL as the server has them.")
     return Header(
-        format=backup_file.FORMAT,
+        format=file_format.FORMAT,
         version=__version__,
         made_at=time.time(),
         migrations=schema.applied(),

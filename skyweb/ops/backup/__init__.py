@@ -1,0 +1,1 @@
+"""Backing up a server to one file, and restoring it."""
