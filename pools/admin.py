@@ -139,7 +139,7 @@ class PoolAdmin(RecordAdmin):
         pools: QuerySet[Pool],
         verb: str,
         form_class: type[forms.Form],
-        change: Callable[..., list[str] | None],
+        change: Callable[..., list[Problem] | None],
         initial: dict[str, str] | None = None,
     ) -> HttpResponse | None:
         """Shows the action's form, and runs `change` once it is confirmed. After an error the form keeps its input."""
