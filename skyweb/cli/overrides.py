@@ -64,10 +64,10 @@ def override_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _variables(flag: str, assignments: tuple[str, ...], files: tuple[str, ...]) -> dict[str, str]:
-    from skyweb.spec import read_env_file
-
     values: dict[str, str] = {}
     for file in files:
+        from skyweb.spec.env_file import read_env_file  # Most launches need no dotenv, which is slow to import.
+
         values |= read_env_file(read_input(file), file)
     for assignment in assignments:
         name, has_value, value = assignment.partition("=")
