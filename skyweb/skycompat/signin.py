@@ -20,7 +20,7 @@ from users.access import Caller, caller_of
 from users.models import Token, User
 from users.passwords.check import check_password
 from users.signin import sessions
-from users.tokens.issue import digest_of, new_secret
+from users.tokens.issue import SKY_LOGIN_NAME, digest_of, new_secret
 from users.tokens.verify import bearer_token, caller_for_token
 from users.web.client_address import throttled_address
 
@@ -101,7 +101,7 @@ def claim_token(request: HttpRequest) -> HttpResponse:
     )
     if token := approved.first():
         with writing(wake=None):
-            if approved.update(digest=digest_of(secret), name="sky api login"):
+            if approved.update(digest=digest_of(secret), name=SKY_LOGIN_NAME):
                 grant = {"v": 1, "user": user_id(token.user_id), "cookies": {COOKIE: secret}}
                 return JsonResponse({"token": base64.b64encode(json.dumps(grant).encode()).decode()})
     raise NotFound("Nobody has approved this sign-in yet.")

@@ -221,3 +221,13 @@ def test_a_join_token_ends_with_the_token_too_and_its_workers_stay(team, world):
     team.owner.launch(pool="desk")
     world.settle()
     assert worker.assignments
+
+
+def test_a_chain_of_tokens_longer_than_a_batch_is_revoked_whole(team, monkeypatch):
+    monkeypatch.setattr("users.tokens.revoke.BATCH_SIZE", 2)
+    chain = [team.owner("POST", "/tokens", {"name": "first"})]
+    for _ in range(4):
+        chain.append(team.with_token(chain[-1]["token"])("POST", "/tokens", {"name": "child"}))
+    team.owner("DELETE", f"/tokens/{chain[0]['id']}")
+    assert not any(caller_for_token(made["token"]) for made in chain)
+    assert caller_for_token(team.owner.token)

@@ -1,12 +1,12 @@
 """Django admin's pages for users."""
 
-from django.contrib import admin, messages
+from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from skyweb.base.wording import listed
 from users.access import caller_of, visible_users
 from users.accounts import actions, forms, import_export
+from users.accounts.views import warn_of_unfinished_jobs
 from users.models import User
 from users.passwords.forms import ResetPassword
 from users.web.action_admin import ActionAdmin
@@ -43,10 +43,7 @@ class UserAdmin(ActionAdmin):
         left = self.for_each(
             request, rows, "Removed", lambda row: actions.remove_user(caller_of(request), row.username)
         )
-        if jobs := [job for own in left for job in own]:
-            messages.warning(
-                request, f"Of their unfinished jobs, only those that are running carry on: {listed(jobs)}."
-            )
+        warn_of_unfinished_jobs(request, [job_id for job_ids in left for job_id in job_ids])
         return None
 
     @admin.action(description="Export as CSV")

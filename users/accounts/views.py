@@ -43,6 +43,11 @@ def user_detail(request: HttpRequest, username: str) -> HttpResponse:
 def remove_user(request: HttpRequest, username: str) -> HttpResponse:
     jobs = actions.remove_user(caller_of(request), username)
     messages.success(request, f"Removed {username}.")
-    if jobs:
-        messages.warning(request, f"Of their unfinished jobs, only those that are running carry on: {listed(jobs)}.")
+    warn_of_unfinished_jobs(request, jobs)
     return redirect("users")
+
+
+def warn_of_unfinished_jobs(request: HttpRequest, job_ids: list[int]) -> None:
+    """Tells the admin what happens to the jobs of the users who were just removed."""
+    if job_ids:
+        messages.warning(request, f"Of their unfinished jobs, only those that are running carry on: {listed(job_ids)}.")

@@ -14,11 +14,9 @@ from users.access import Caller, caller_of, get_user
 from users.models import Token, User
 from users.password_hashes import MAX_PASSWORD, is_hash
 from users.passwords.check import WrongPassword, check_password
-from users.tokens.issue import digest_of
+from users.tokens.issue import SKY_LOGIN_NAME, SKYWEB_LOGIN_NAME, digest_of
 from users.tokens.revoke import revoke_tokens
 from users.tokens.verify import bearer_token
-
-LOGINS = ("skyweb login", "sky api login")  # The names of their tokens. That of `skyweb up` came from no password.
 
 
 def change_password(request: HttpRequest, old_password: str, password: str) -> None:
@@ -62,8 +60,9 @@ def store_password(caller: Caller, user: User, password: str, action: str, own_t
     with writing(wake=None):
         User.objects.filter(id=user.id, removed_at=None).update(password=user.password)
         user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()  # Each is a session in waiting.
-        logins = user.tokens.filter(is_sign_in=True, name__in=LOGINS).exclude(digest=digest_of(own_token))
-        revoke_tokens(logins.values_list("id", flat=True))
+        # The token of `skyweb up` is also a sign-in, but no password was used to get it, so it stays.
+        logins = user.tokens.filter(is_sign_in=True, name__in=(SKYWEB_LOGIN_NAME, SKY_LOGIN_NAME))
+        revoke_tokens(logins.exclude(digest=digest_of(own_token)).values_list("id", flat=True))
         audit.record(caller, action, user.username)
 
 

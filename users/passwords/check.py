@@ -15,6 +15,7 @@ from users import audit
 from users.models import User, fold
 from users.web.client_address import throttled_address
 
+MAX_TYPED_PASSWORD = 4096  # The longest password that a sign-in accepts as input.
 FAILURES_PER_ACCOUNT = 5
 FAILURES_PER_ADDRESS = 100
 _hashing = threading.BoundedSemaphore(2)  # Each hash takes 100 MiB, and any stranger can ask for one.

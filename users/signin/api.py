@@ -8,7 +8,7 @@ from skyweb.base.web.fields import NO_NUL, Body, Text
 from skyweb.base.web.pages import server_url
 from users import audit
 from users.access import Caller, caller_of
-from users.passwords.check import check_password
+from users.passwords.check import MAX_TYPED_PASSWORD, check_password
 from users.signin import sessions
 from users.signin.authentication import BearerToken
 from users.signin.links import create_sign_in_link
@@ -21,7 +21,7 @@ router = Router(tags=["sign-in"])
 
 class Credentials(Body):
     username: Text
-    password: Annotated[str, Field(max_length=4096, pattern=NO_NUL)]
+    password: Annotated[str, Field(max_length=MAX_TYPED_PASSWORD, pattern=NO_NUL)]
 
 
 class LoginOut(Schema):

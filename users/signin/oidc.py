@@ -24,7 +24,7 @@ from skyweb.base.config.signin_settings import EVERYONE
 from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
 from users import audit
-from users.accounts.actions import enrol
+from users.accounts.actions import MAX_EMAIL, enrol
 from users.models import User, fold
 from users.signin import sessions
 from users.signin.views import destination, sign_in_page
@@ -126,7 +126,7 @@ def _wanted_name(claims: dict[str, Any]) -> str:
 def _verified_email(claims: dict[str, Any]) -> str:
     email = str(claims.get("email", ""))
     is_verified = str(claims.get("email_verified")).lower() == "true"
-    return email if is_verified and "@" in email and email.isprintable() and len(email) <= 254 else ""
+    return email if is_verified and "@" in email and email.isprintable() and len(email) <= MAX_EMAIL else ""
 
 
 def _provider_failed(request: HttpRequest, error: Exception) -> HttpResponse:

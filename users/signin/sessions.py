@@ -13,7 +13,7 @@ from skyweb.base.errors import Conflict, Forbidden
 from users import audit
 from users.access import PARENT_TOKEN_KEY, Caller
 from users.models import Token, User
-from users.tokens.issue import store_token
+from users.tokens.issue import SKYWEB_LOGIN_NAME, store_token
 from users.tokens.revoke import revoke_tokens
 from users.web.client_address import origin_of
 
@@ -40,7 +40,7 @@ def start_token(request: HttpRequest, caller: Caller, digest: str, way: str) -> 
     with writing(wake=None):
         if Token.objects.filter(digest=digest).exists():
             raise Conflict("This request has been approved already. Run `skyweb login` for a new one.")
-        store_token(caller, user, "skyweb login", digest, lifetime, is_sign_in=caller.parent_token_id is None)
+        store_token(caller, user, SKYWEB_LOGIN_NAME, digest, lifetime, is_sign_in=caller.parent_token_id is None)
         note_sign_in(request, user, way)
 
 

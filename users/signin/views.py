@@ -13,14 +13,14 @@ from django.views.decorators.http import require_GET, require_http_methods, requ
 from skyweb.base.errors import Refused
 from skyweb.client.login import approval_code
 from users.access import caller_of
-from users.passwords.check import Throttled, check_password
+from users.passwords.check import MAX_TYPED_PASSWORD, Throttled, check_password
 from users.signin import sessions
 from users.signin.links import redeem_sign_in_link
 
 
 class PasswordForm(forms.Form):
     username = forms.CharField(max_length=255)
-    password = forms.CharField(max_length=4096, strip=False)
+    password = forms.CharField(max_length=MAX_TYPED_PASSWORD, strip=False)
 
 
 @login_not_required

@@ -1,6 +1,7 @@
 """Making and checking tokens. Only their hashes are stored."""
 
 import hashlib
+import re
 import secrets
 from datetime import datetime, timedelta
 from typing import Any
@@ -13,9 +14,14 @@ from users.access import Caller
 from users.models import Token, User
 from users.tokens.queries import live_token
 
+PREFIX = "sky_"  # The stock `sky` client rejects a token without this prefix.
+JOB_TOKEN = re.compile(rf"{PREFIX}job_([0-9]{{1,18}})_[0-9a-f]{{64}}")
+# The names of the tokens that a command-line login creates. A password change finds and revokes them by these names.
+SKYWEB_LOGIN_NAME, SKY_LOGIN_NAME = "skyweb login", "sky api login"
+
 
 def new_secret() -> str:
-    return f"sky_{secrets.token_hex(24)}"  # The stock `sky` client insists on this prefix.
+    return PREFIX + secrets.token_hex(24)
 
 
 def digest_of(secret: str) -> str:
@@ -55,4 +61,4 @@ def job_token(job_id: int, submitted_at: datetime) -> str:
     The time is signed too, because a restored server gives ids again.
     """
     signature = salted_hmac("job token", f"{job_id} {submitted_at.timestamp()}", algorithm="sha256")
-    return f"sky_job_{job_id}_{signature.hexdigest()}"
+    return f"{PREFIX}job_{job_id}_{signature.hexdigest()}"

@@ -1,26 +1,34 @@
-"""Revokes tokens, together with everything that was created with them."""
+"""Revokes tokens, together with the tokens and join tokens that were created with them."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from django.utils import timezone
 
-from skyweb.base.db import sql
 from users import usage
+from users.models import Token
 
-
-def with_descendants(ids: Iterable[int]) -> set[int]:
-    """Those ids, and the ids of all that was made with them, at any depth."""
-    family = """WITH RECURSIVE family (id) AS (
-        SELECT id FROM users_token WHERE id IN %s
-        UNION SELECT made.id FROM users_token made JOIN family ON made.parent_id = family.id
-    ) SELECT id FROM family"""
-    return {token_id for (token_id,) in sql.values(family, list(ids))}
+# SQLite limits the parameters of a statement. Without batches, a token with enough descendants could not be revoked.
+BATCH_SIZE = 10_000
 
 
 def revoke_tokens(ids: Iterable[int], keep: int | None = None) -> int:
-    """With the tokens and join tokens made with them, but for `keep`. Call it inside `writing`. Gives a count."""
-    ended = {token_id for token_id in with_descendants(ids) if token_id != keep}
-    now = timezone.now()
-    usage.revoke_join_tokens(ended)
-    statement = "UPDATE users_token SET revoked_at = %s WHERE id IN %s AND revoked_at IS NULL RETURNING id"
-    return len(sql.values(statement, now, ended))
+    """Revokes these tokens and their descendants, except `keep`, and returns the count. Call it inside `writing`."""
+    ended = [token_id for token_id in with_descendants(ids) if token_id != keep]
+    now, revoked = timezone.now(), 0
+    for start in range(0, len(ended), BATCH_SIZE):
+        batch = ended[start : start + BATCH_SIZE]
+        usage.revoke_join_tokens(batch)
+        revoked += Token.objects.filter(id__in=batch, revoked_at=None).update(revoked_at=now)
+    return revoked
+
+
+def with_descendants(ids: Iterable[int]) -> set[int]:
+    """Returns `ids` with the ids of their children, grandchildren and so on, in one query however deep they go."""
+    children = defaultdict(list)
+    for token_id, parent_id in Token.objects.exclude(parent=None).values_list("id", "parent_id"):
+        children[parent_id].append(token_id)
+    found = list(ids)
+    for token_id in found:  # The list grows as the loop finds children.
+        found += children.pop(token_id, ())
+    return set(found)

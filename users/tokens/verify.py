@@ -1,6 +1,5 @@
 """Turns the token that a request carries into a Caller."""
 
-import re
 from contextlib import suppress
 from datetime import timedelta
 
@@ -12,17 +11,16 @@ from django.utils.crypto import constant_time_compare
 from users import usage
 from users.access import Caller
 from users.models import Token, User
-from users.tokens.issue import digest_of, job_token
+from users.tokens.issue import JOB_TOKEN, PREFIX, digest_of, job_token
 from users.tokens.queries import short_lock_timeout, usable_token
 
 LAST_USE_PRECISION = timedelta(minutes=1)
-JOB_TOKEN = re.compile(r"sky_job_([0-9]{1,18})_[0-9a-f]{64}")
 
 
 def bearer_token(request: HttpRequest) -> str:
     """Empty unless it is one of ours: a proxy may pass on an Authorization header of its own."""
     scheme, _, token = request.META.get("HTTP_AUTHORIZATION", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" and token.strip().startswith("sky_") else ""
+    return token.strip() if scheme.lower() == "bearer" and token.strip().startswith(PREFIX) else ""
 
 
 def caller_for_token(secret: str) -> Caller | None:
