@@ -1,4 +1,7 @@
-"""Who is asking, and what they may see and change."""
+"""The Caller, and what a caller may see and change among users, workspaces, tokens and secrets.
+
+Fetch these rows through `visible_*` and `get_*`, so that no route can leak one. Plugins import this module.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,16 +15,23 @@ from skyweb.spec.values import Spec
 from users import usage
 from users.models import Role, Secret, Token, User, Workspace, fold
 
-PARENT_TOKEN_KEY = "parent_token_id"  # In a browser's session.
+PARENT_TOKEN_KEY = "parent_token_id"  # The session key for the id of the token that the session was created with.
 
 
 @dataclass(frozen=True)
 class Caller:
+    """Whoever makes a request: a user, by session or token, or a job, by its token.
+
+    Each `require_*` method raises Forbidden. Its argument completes the message, as in "Only an admin may add users."
+    """
+
     user: User
-    # A job's own token reaches this workspace alone, and never has an admin's powers.
+    # Set when the caller is a job's token. Any code in the job can read that token, so it is limited to the job's
+    # workspace and never has an admin's rights.
     job_workspace_id: int | None = None
     job_id: int | None = None
-    # The token with which the tokens and sessions that this caller makes will end. None for a person's own sign-in.
+    # The parent of any token or session that this caller creates. They expire and are revoked with their parent, so
+    # a stolen token cannot be exchanged for one that outlives it. None when a person has signed in directly.
     parent_token_id: int | None = field(default=None, compare=False)
 
     @property
@@ -29,6 +39,7 @@ class Caller:
         return self.user.role == Role.ADMIN and self.job_workspace_id is None
 
     def may_change(self, owner_id: int | None) -> bool:
+        """Admins may change anything, viewers nothing, and other users only what they own."""
         return self.is_admin or (self.user.role != Role.VIEWER and owner_id == self.user.id)
 
     def require_admin(self, to: str) -> None:
@@ -36,26 +47,29 @@ class Caller:
             raise Forbidden(f"Only an admin may {to}.")
 
     def require_member(self, to: str) -> None:
+        """Refuses viewers, who are read-only. This checks the role, not membership of a workspace."""
         if self.user.role == Role.VIEWER:
             raise Forbidden(f"A viewer may not {to}. Ask an admin for the role `user`.")
 
     def require_own_credentials(self, to: str) -> None:
-        """Whatever runs in a job can read the job's token, so that token gives no hold on the account."""
+        """Refuses a job's token. Any code in the job can read it, so it must not give control of the account."""
         if self.job_workspace_id is not None:
             raise Forbidden(f"A job's token may not {to}.")
 
 
 def caller_of(request: HttpRequest) -> Caller:
-    """The caller of a request that the API or the login middleware has let in."""
+    """Returns the caller of a request that the API or the login middleware has already authenticated."""
     if isinstance(caller := getattr(request, "auth", None), Caller):
         return caller
     assert isinstance(request.user, User)
     session = getattr(request, "session", {})
-    is_theirs = session.get(SESSION_KEY) == str(request.user.id)  # A proxy may have named someone else.
-    return Caller(request.user, parent_token_id=session.get(PARENT_TOKEN_KEY) if is_theirs else None)
+    # A trusted proxy may have named a different user, to whom the session's parent token does not apply.
+    is_own_session = session.get(SESSION_KEY) == str(request.user.id)
+    return Caller(request.user, parent_token_id=session.get(PARENT_TOKEN_KEY) if is_own_session else None)
 
 
 def visible_workspaces(caller: Caller) -> QuerySet[Workspace]:
+    """Only members and admins see a private workspace. A job's token sees at most its job's workspace."""
     workspaces = Workspace.objects.all()
     if caller.job_workspace_id is not None:
         workspaces = workspaces.filter(id=caller.job_workspace_id)
@@ -65,17 +79,20 @@ def visible_workspaces(caller: Caller) -> QuerySet[Workspace]:
 
 
 def get_workspace(caller: Caller, name: str) -> Workspace:
+    """Raises the same NotFound for a hidden workspace as for a missing one, so that private names do not leak."""
     if "\0" not in name and (workspace := visible_workspaces(caller).filter(name=name).first()):
         return workspace
     raise NotFound(f"There is no workspace named {name!r}. `skyweb workspaces` lists yours.")
 
 
 def visible_users(caller: Caller) -> QuerySet[User]:
+    """Admins see every user who has not been removed. Others see only themselves."""
     users = User.objects.filter(removed_at=None).order_by("folded_name")
     return users if caller.is_admin else users.filter(id=caller.user.id)
 
 
 def get_user(caller: Caller, name: str) -> User:
+    """A non-admin gets Forbidden for any other name, whether or not it exists, so that usernames do not leak."""
     if user := visible_users(caller).filter(folded_name=fold(name)).first():
         return user
     caller.require_admin("name another user")
@@ -83,6 +100,7 @@ def get_user(caller: Caller, name: str) -> User:
 
 
 def visible_tokens(caller: Caller) -> QuerySet[Token]:
+    """Admins see all API tokens, and others their own. Sign-in links are not included."""
     caller.require_own_credentials("manage tokens")
     tokens = Token.objects.filter(purpose=Token.Purpose.API).select_related("user").order_by("-id")
     return tokens if caller.is_admin else tokens.filter(user=caller.user)
@@ -95,7 +113,11 @@ def get_token(caller: Caller, token_id: int) -> Token:
 
 
 def visible_secrets(caller: Caller) -> QuerySet[Secret]:
-    """Those that the caller's jobs may use. Personal ones are hidden from admins too, and from a job's token."""
+    """Returns the secrets that the caller's jobs may use.
+
+    A personal secret is visible only to its owner: not to admins, and not to a job's token, with which code in one job
+    could otherwise launch another job to print it.
+    """
     usable = Q(scope=Secret.Scope.GLOBAL) | Q(workspace__in=visible_workspaces(caller))
     if caller.job_workspace_id is None:
         usable |= Q(scope=Secret.Scope.PERSONAL, owner=caller.user)
@@ -105,19 +127,23 @@ def visible_secrets(caller: Caller) -> QuerySet[Secret]:
 def may_change_secret(caller: Caller, secret: Secret) -> bool:
     if secret.scope == Secret.Scope.GLOBAL:
         return caller.is_admin
-    # Whoever has become a viewer can still take their own values back.
-    own = secret.scope == Secret.Scope.PERSONAL and secret.owner_id == caller.user.id
-    return own or caller.may_change(secret.owner_id)
+    # A user who has been demoted to viewer can still delete their personal secrets.
+    is_own_personal = secret.scope == Secret.Scope.PERSONAL and secret.owner_id == caller.user.id
+    return is_own_personal or caller.may_change(secret.owner_id)
 
 
-def owned_uploads(caller: Caller, spec: Spec, offered: Mapping[str, str]) -> dict[str, str]:
-    """The digest of the caller's own upload for each local path in a file. The server's disk is never looked at."""
-    digests = {path: offered.get(path, "") for task in spec.tasks for path in task.local_paths}
+def owned_uploads(caller: Caller, spec: Spec, claimed: Mapping[str, str]) -> dict[str, str]:
+    """Returns the digest of the upload for each local path in `spec`, taken from `claimed`.
+
+    Each must be the caller's own upload, so that knowing a digest gives no access to another user's files. The paths
+    are never opened on the server, so that a task file cannot read the server's disk.
+    """
+    digests = {path: claimed.get(path, "") for task in spec.tasks for path in task.local_paths}
     owned = digests and usage.uploaded_digests(caller.user, digests.values())
     for path, digest in digests.items():
         if digest not in owned:
             raise Refused(
-                f"The file names the local path {path!r}, which has not been uploaded, or is no longer kept."
+                f"The file names the local path {path!r}, which has not been uploaded, or has expired."
                 " Send it with the `skyweb` command, which uploads local files."
             )
     return digests

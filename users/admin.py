@@ -1,6 +1,6 @@
-"""Django's lists, search and filters, over the same forms and actions as the dashboard. Nothing saves a row itself."""
+"""The audit log in Django admin. Django loads only this module, so it imports the admin module of each feature."""
 
-import django.contrib.auth.admin  # noqa: F401  It registers Group, which is taken out below.
+import django.contrib.auth.admin  # noqa: F401  Registers Group now, so that it can be unregistered below.
 from django.contrib import admin
 from django.contrib.auth.models import Group
 
@@ -11,7 +11,7 @@ from users.secrets import admin as secrets_admin  # noqa: F401
 from users.tokens import admin as tokens_admin  # noqa: F401
 from users.workspaces import admin as workspaces_admin  # noqa: F401
 
-admin.site.unregister(Group)  # The role is the only permission.
+admin.site.unregister(Group)  # Permissions come only from `User.role`, so groups would have no effect.
 
 
 @admin.register(AuditEntry)

@@ -1,3 +1,5 @@
+"""The audit log's API route, and the router that combines it with the routes of each feature."""
+
 from datetime import datetime
 
 from django.http import HttpRequest
@@ -19,7 +21,7 @@ audit_router = Router(tags=["audit"])
 
 class AuditFilters(Paging):
     actor: Text | None = None
-    action: Text | None = Field(None, description="`token.revoke`, or `token` for all of that kind.")
+    action: Text | None = Field(None, description="An action such as `token.revoke`, or a prefix such as `token`.")
 
 
 class AuditEntryOut(Schema):
@@ -32,7 +34,7 @@ class AuditEntryOut(Schema):
 
 @audit_router.get("/audit", response=list_of("entries", AuditEntryOut))
 def list_audit_entries(request: HttpRequest, filters: Query[AuditFilters]) -> dict[str, object]:
-    """Newest first."""
+    """Lists the audit log, newest first. For admins."""
     return filters.page("entries", audit.entries(caller_of(request), filters.actor, filters.action))
 
 

@@ -1,3 +1,5 @@
+"""The app's configuration."""
+
 from django.apps import AppConfig
 from django.core import checks
 
@@ -6,6 +8,6 @@ class UsersConfig(AppConfig):
     name = "users"
 
     def ready(self) -> None:
-        from users.policy import check_setting  # It imports models, which are loaded only now.
+        from users.policy import check_setting  # It imports models, which cannot be imported before ready().
 
         checks.register(check_setting)

@@ -1,3 +1,5 @@
+"""Writes and reads the audit log."""
+
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
@@ -5,16 +7,16 @@ from skyweb.base.database import writing
 from skyweb.base.db import bulk
 from users.access import Caller
 from users.models import AuditEntry, User
-from users.web.client_address import origin_of
+from users.web.client_address import describe_origin
 
 
 def record(caller: Caller, action: str, detail: str = "") -> None:
-    """Call it in the change's own transaction. `action` is like `job.cancel`."""
+    """Logs an action such as `job.cancel`. Call it in the change's transaction, so no change commits unlogged."""
     bulk.insert([AuditEntry(actor=caller.user.username, action=action, detail=detail)])
 
 
 def entries(caller: Caller, actor: str | None = None, action: str | None = None) -> QuerySet[AuditEntry]:
-    """Newest first. The action `job` stands for `job.cancel` and all its like."""
+    """Returns matching entries, newest first. The action `job` matches `job.cancel` and every other `job.*`."""
     caller.require_admin("read the audit log")
     found = AuditEntry.objects.order_by("-id")
     if actor:
@@ -24,6 +26,7 @@ def entries(caller: Caller, actor: str | None = None, action: str | None = None)
     return found
 
 
-def note_failure(request: HttpRequest, user: User | None, why: str) -> None:
+def record_failed_sign_in(request: HttpRequest, user: User | None, method: str) -> None:
+    """`user` is None for an unknown name. The typed name is not logged, since it may be a mistyped password."""
     with writing(wake=None):
-        record(Caller(user or User(username="")), "user.sign-in-failed", f"{why}, {origin_of(request)}")
+        record(Caller(user or User(username="")), "user.sign-in-failed", f"{method}, {describe_origin(request)}")

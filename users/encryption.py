@@ -1,7 +1,8 @@
-"""Secret values at rest. The key is a file in the home, so a copy of the database alone reveals nothing.
+"""Encrypts secret values for the database. The key is a file in the server's home, so a dump alone reveals nothing.
 
-The file has one key a line. The first encrypts and any decrypts. It is read for each use, so a running server
-follows a rotation. Name a column `sealed_...`, and `rotate_key` finds it.
+The file has one key on each line. The first key encrypts, and all are tried to decrypt. The file is read on every use,
+so a running server picks up a rotation. Start the name of an encrypted column with `sealed_`, or `rotate_key` will miss
+it.
 """
 
 import json
@@ -18,11 +19,12 @@ from skyweb.base.db.json_dedup import pack, unpack
 
 
 def seal(value: Any) -> str:
+    """Encrypts any JSON value."""
     return cipher().encrypt(json.dumps(pack(value)).encode()).decode()
 
 
 def unseal(sealed: str) -> Any:
-    """Raises cryptography.fernet.InvalidToken when no key in the file fits."""
+    """Decrypts a sealed value. Raises cryptography.fernet.InvalidToken if no key in the file decrypts it."""
     return unpack(json.loads(cipher().decrypt(sealed)))
 
 
@@ -31,6 +33,7 @@ def new_key() -> str:
 
 
 def current_keys() -> list[str]:
+    """Returns the keys, newest first. Creates the key file if it is missing."""
     return key_file(settings.ENCRYPTION_KEY_FILE, new_key).split()
 
 
@@ -39,6 +42,7 @@ def cipher() -> MultiFernet:
 
 
 def sealed_columns() -> Iterator[tuple[QuerySet[Any], str]]:
+    """Yields every encrypted column of every app, as the rows that have a value and the column's name."""
     for model in apps.get_models():
         for field in model._meta.concrete_fields:
             if field.name.startswith("sealed_"):

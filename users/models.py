@@ -1,3 +1,5 @@
+"""The tables of users, workspaces, tokens, secrets and the audit log."""
+
 import re
 import unicodedata
 from typing import Any
@@ -17,11 +19,14 @@ from users import password_hashes
 DEFAULT_WORKSPACE = "default"
 USERNAME = re.compile(r"\w[\w.@+-]{0,149}")
 USERNAME_RULE = "username: use 1 to 150 letters, digits and `_.@+-`, with a letter or digit first."
-OPERATOR = "skyweb manage"  # In the audit log: whoever runs a command on the server's machine.
+OPERATOR = "skyweb manage"  # The audit log's actor for a command that is run on the server's machine.
 
 
 def fold(username: str) -> str:
-    """The form in which names are compared. SQLite's own `lower` knows only ASCII."""
+    """Returns the form in which usernames are compared, so that no two users differ only in case or Unicode form.
+
+    This is done in Python because SQLite's `lower` handles only ASCII.
+    """
     return unicodedata.normalize("NFKC", username.strip().casefold()).casefold()
 
 
@@ -36,7 +41,7 @@ class UserManager(BaseUserManager["User"]):
         return self.get(folded_name=fold(username or ""))
 
     def create_superuser(self, username: str, password: str | None = None) -> "User":
-        """For Django's `createsuperuser`, and for the first admin."""
+        """Creates an admin. Used by Django's `createsuperuser`, and to create the first user."""
         if not USERNAME.fullmatch(username):
             raise ValidationError(USERNAME_RULE)
         user = User(username=username, role=Role.ADMIN)
@@ -50,14 +55,17 @@ class UserManager(BaseUserManager["User"]):
 
 class User(AbstractBaseUser):
     username = models.CharField(max_length=150, unique=True)
-    folded_name = models.TextField(unique=True, editable=False)
+    folded_name = models.TextField(unique=True, editable=False)  # fold(username), by which users are looked up.
     email = models.EmailField(blank=True)
     role = models.CharField(max_length=10, choices=Role, default=Role.USER)
-    is_service = models.BooleanField("service account", default=False, help_text="It has tokens and no password.")
+    is_service = models.BooleanField(
+        "service account", default=False, help_text="A service account has tokens and no password."
+    )
     is_active = models.BooleanField("active", default=True)
     created_at = models.DateTimeField(default=timezone.now, editable=False)
-    # The row stays, for its jobs' history. A removed user is never active.
+    # A removed user keeps their row, because jobs refer to it. `removed_is_inactive` ensures they cannot sign in.
     removed_at = models.DateTimeField(null=True, blank=True, editable=False)
+    # How often the user has been deactivated. See `get_session_auth_hash`.
     deactivations = models.PositiveIntegerField(default=0, editable=False)
 
     USERNAME_FIELD = "username"
@@ -77,7 +85,10 @@ class User(AbstractBaseUser):
         return bool(self.password) and self.has_usable_password()
 
     def check_password(self, raw_password: str | None) -> bool:
-        """Unlike Django's, it takes no hash for a password, and its rehashing cannot undo a reset that came between."""
+        """Differs from Django's in two ways: a hash is never accepted as a password, and rehashing is conditional.
+
+        An outdated hash is replaced only if it is still the stored one, so a concurrent password reset is not undone.
+        """
         is_correct, is_outdated = verify_password(raw_password, self.password)
         if not is_correct or password_hashes.is_hash(raw_password or ""):
             return False
@@ -92,13 +103,16 @@ class User(AbstractBaseUser):
         return True
 
     def get_session_auth_hash(self) -> str:
-        """A session ends when this changes: with the password, as in Django, and with each deactivation."""
-        of_password = super().get_session_auth_hash()
-        if not self.deactivations:
-            return of_password
-        return salted_hmac("session", f"{of_password} {self.deactivations}", algorithm="sha256").hexdigest()
+        """Django ends a session when this value changes, which it does with the password and with each deactivation.
 
-    # The role is the only permission: these three let Django admin ask for it.
+        Counting deactivations keeps old sessions from working again when the user is reactivated.
+        """
+        password_hmac = super().get_session_auth_hash()
+        if not self.deactivations:
+            return password_hmac
+        return salted_hmac("session", f"{password_hmac} {self.deactivations}", algorithm="sha256").hexdigest()
+
+    # Django admin checks permissions through these three members. They all answer from the role.
     @property
     def is_staff(self) -> bool:
         return self.is_active and self.role == Role.ADMIN
@@ -115,20 +129,22 @@ class Workspace(models.Model):
     private = models.BooleanField(default=False, help_text="Only its members and admins see a private workspace.")
     members = models.ManyToManyField(User, blank=True, related_name="workspaces")
     allowed_infra = models.JSONField(
-        null=True, blank=True, help_text="A list of `local`, `ssh` and `ssh/NAME`. With null, any infra is allowed."
+        null=True, blank=True, help_text="A list of `local`, `KIND` and `KIND/NAME`. Null allows any infra."
     )
 
     def __str__(self) -> str:
         return self.name
 
     def allows_infra(self, infra: str) -> bool:
-        """`infra` is a pool's: `local` or `ssh/NAME`. Machines that are joined by hand have none, and are allowed."""
+        """`infra` is a pool's, such as `local` or `ssh/NAME`. A hand-joined pool has none, and is always allowed."""
         if self.allowed_infra is None or not infra:
             return True
         return not {infra.lower(), split_infra(infra.lower()).kind}.isdisjoint(map(str.lower, self.allowed_infra))
 
 
 class Token(models.Model):
+    """An API token or a one-time sign-in link. Only the digest is stored, so the database reveals no usable token."""
+
     class Purpose(models.TextChoices):
         API = "api"
         SIGN_IN_LINK = "link"
@@ -141,12 +157,20 @@ class Token(models.Model):
     expires_at = models.DateTimeField(null=True, blank=True)
     last_used_at = models.DateTimeField(null=True, blank=True)
     revoked_at = models.DateTimeField(null=True, blank=True)
-    # A token never expires after its parent, and is revoked with it, so checking one reads no other.
+    # A token's expiry is capped at its parent's, and revoking a token also revokes its descendants. So verifying a
+    # token never needs to read its ancestors.
     parent = models.ForeignKey(
-        "self", models.CASCADE, null=True, blank=True, related_name="+", help_text="The token that it ends with."
+        "self",
+        models.CASCADE,
+        null=True,
+        blank=True,
+        related_name="+",
+        help_text="The token that created this one. This one stops working when that one does.",
     )
     is_sign_in = models.BooleanField(
-        "a person's own sign-in", default=False, help_text="What is made with it outlives it."
+        "a person's own sign-in",
+        default=False,
+        help_text="Tokens created with a sign-in have no parent, so they outlive it.",
     )
 
     def __str__(self) -> str:
@@ -160,9 +184,9 @@ class Token(models.Model):
 
 
 class Secret(models.Model):
-    """A value that task files refer to by name. It has an owner, a workspace, or neither."""
+    """An encrypted value that task files refer to by name. It is for one user, one workspace, or everyone."""
 
-    class Scope(models.TextChoices):  # In the order of lookup.
+    class Scope(models.TextChoices):  # A reference without a scope is looked up in this order.
         PERSONAL = "personal"
         WORKSPACE = "workspace"
         GLOBAL = "global"
@@ -170,7 +194,9 @@ class Secret(models.Model):
     name = models.CharField(max_length=255)
     scope = models.CharField(max_length=10, choices=Scope)
     workspace = models.ForeignKey(Workspace, models.CASCADE, null=True, blank=True, related_name="secrets")
-    owner = models.ForeignKey(User, models.PROTECT, related_name="secrets", help_text="Who first stored it.")
+    owner = models.ForeignKey(
+        User, models.PROTECT, related_name="secrets", help_text="The user who first stored the secret."
+    )
     sealed_value = models.TextField(editable=False)
     updated_at = models.DateTimeField(default=timezone.now)
 
@@ -193,7 +219,7 @@ class Secret(models.Model):
 
 class AuditEntry(models.Model):
     at = models.DateTimeField(default=timezone.now)
-    actor = models.CharField(max_length=150)  # A name, so that the entry outlives the user.
+    actor = models.CharField(max_length=150)  # A name rather than a foreign key, so the entry outlives the user.
     action = models.CharField(max_length=50)
     detail = models.TextField(blank=True)
 

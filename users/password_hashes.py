@@ -1,4 +1,4 @@
-"""Password hashes that were made elsewhere. One is kept until its user's next sign-in, which replaces it."""
+"""Recognises and checks imported password hashes. An imported hash is replaced at its user's next sign-in."""
 
 import re
 from typing import Any
@@ -8,77 +8,82 @@ from passlib.registry import get_crypt_handler
 
 from skyweb.base.errors import Refused
 
-SCHEMES = ("bcrypt", "sha256_crypt", "sha512_crypt", "apr_md5_crypt", "ldap_sha1", "des_crypt")  # SkyPilot's.
-# Any stranger can have a hash checked, so none may take more than a second or two. bcrypt's is an exponent.
-MOST_ROUNDS = {"bcrypt": 14, "sha256_crypt": 1_000_000, "sha512_crypt": 1_000_000}
-MOST_FOR_ARGON2 = {"memory_cost": 256 << 10, "time_cost": 10, "parallelism": 16}
+SCHEMES = ("bcrypt", "sha256_crypt", "sha512_crypt", "apr_md5_crypt", "ldap_sha1", "des_crypt")  # As in SkyPilot.
+# Anyone can trigger a hash check by trying to sign in, so these limits keep a check to a second or two, to prevent
+# denial of service. bcrypt's number is a power of two.
+MAX_ROUNDS = {"bcrypt": 14, "sha256_crypt": 1_000_000, "sha512_crypt": 1_000_000}
+MAX_ARGON2_COSTS = {"memory_cost": 256 << 10, "time_cost": 10, "parallelism": 16}
 MAX_PASSWORD = 255
-MAX_STORED = 128  # Django's column.
+MAX_STORED = 128  # The length of Django's `password` column.
 
 _ARGON2 = re.compile(r"\$argon2(id|i|d)\$v=19\$m=[0-9]+,t=[0-9]+,p=[0-9]+\$[A-Za-z0-9+/]{11,}\$[A-Za-z0-9+/]{22,}")
 _KNOWN_START = re.compile(r"\$(2[abxy]?|5|6|apr1|argon2(id|i|d))\$|\{SHA\}")
-# How crypt(3), LDAP, Django and Werkzeug name a scheme, then a salt and a digest. In /etc/shadow, ! locks one.
+# A scheme's name as crypt(3), LDAP, Django or Werkzeug writes it, then a salt and a digest. A leading ! marks a locked
+# account in /etc/shadow.
 _ANY_SCHEME = re.compile(
     r"!*(\$[A-Za-z0-9-]{1,20}[$,]|\{[A-Z0-9.-]{3,20}\}"
     r"|(argon2|bcrypt|crypt|md5|pbkdf2|scrypt|sha1)(_sha[0-9]+)?[$:])"
     r"[A-Za-z0-9./+=,:${}_-]{22,}"
 )
-_DES = re.compile(r"[./0-9A-Za-z]{12}[.26AEIMQUYcgkosw]")  # The last letter holds only four bits.
-_WORD = re.compile(r"[A-Za-z][a-z]*[0-9]*")  # As people make passwords. One such hash in 50,000 looks so.
+_DES = re.compile(r"[./0-9A-Za-z]{12}[.26AEIMQUYcgkosw]")  # The last character encodes only four bits.
+_WORD = re.compile(r"[A-Za-z][a-z]*[0-9]*")  # A typical password. Only one DES hash in 50,000 matches this.
 _BARE_DIGEST = re.compile(r"(?i)[0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64}|[0-9a-f]{128}")
 
 
 class ImportedHasher(BasePasswordHasher):
-    """Checks `crypt$HASH`, for a hash of one of SCHEMES. It makes none."""
+    """Verifies a stored `crypt$HASH`, where HASH is of one of SCHEMES. It never creates a hash."""
 
     algorithm = "crypt"
 
     def verify(self, password: str, encoded: str) -> bool:
         hashed = encoded.partition("$")[2]
-        if len(password) > MAX_PASSWORD:  # Some schemes hash all of it in every round.
+        if len(password) > MAX_PASSWORD:  # Some schemes rehash the whole password in each round, which is slow.
             return False
         try:
             scheme, secret = _scheme_of(hashed), password.encode()
-            # bcrypt has always read 72 bytes, but its library now refuses more.
+            # bcrypt uses only the first 72 bytes, and its library raises an error if given more.
             return scheme.verify(secret[:72] if scheme.name == "bcrypt" else secret, hashed)
         except ValueError:
             return False
 
 
 def is_hash(text: str) -> bool:
-    """Of any scheme that names itself. Such a text is never a password."""
+    """Whether the text is a hash that names its scheme. No such text is accepted as a password.
+
+    Otherwise a hash that was stored as a password by mistake would let anyone who has the exported file sign in.
+    """
     return bool(_ANY_SCHEME.fullmatch(text))
 
 
-def holds_hash(text: str) -> bool:
-    """Also one that was cut short, or has picked up a quote or another stray character."""
+def contains_hash(text: str) -> bool:
+    """Like `is_hash`, but also true for a hash that is truncated or has a stray character, such as a quote."""
     return bool(_ANY_SCHEME.search(text[:MAX_PASSWORD]) or _KNOWN_START.match(text))
 
 
 def may_be_des(text: str) -> bool:
-    """Such a hash names no scheme, so it could as well be a password."""
+    """Whether the text could be a DES hash. DES hashes name no scheme, so the text could also be a password."""
     return bool(_DES.fullmatch(text)) and not _WORD.fullmatch(text)
 
 
 def may_be_digest(text: str) -> bool:
-    """Generated passwords look the same."""
+    """Whether the text could be a bare hex digest. A generated password can look the same."""
     return bool(_BARE_DIGEST.fullmatch(text))
 
 
 def to_stored(hashed: str, field: str) -> str:
-    """What goes into a user's `password`."""
+    """Converts a hash to the form stored in `User.password`. Refuses one that is malformed or too slow to check."""
     try:
         if _ARGON2.fullmatch(bare := hashed.removeprefix("argon2")):
             stored = f"argon2{bare}"
             costs = Argon2PasswordHasher().decode(stored)
-            is_costly = any(costs[name] > most for name, most in MOST_FOR_ARGON2.items())
+            is_costly = any(costs[name] > limit for name, limit in MAX_ARGON2_COSTS.items())
         else:
             stored, scheme = f"{ImportedHasher.algorithm}${hashed}", _scheme_of(hashed)
             parsed = scheme.from_string(hashed)
-            # passlib also reads a salt alone, and does not measure an LDAP digest.
+            # passlib accepts a salt with no digest, and does not check the length of an LDAP digest.
             if not parsed.checksum or (scheme.name == "ldap_sha1" and len(parsed.checksum) != 28):
                 raise ValueError("it has no digest")
-            is_costly = scheme.name in MOST_ROUNDS and parsed.rounds > MOST_ROUNDS[scheme.name]
+            is_costly = scheme.name in MAX_ROUNDS and parsed.rounds > MAX_ROUNDS[scheme.name]
         if len(stored) > MAX_STORED and not is_costly:
             raise ValueError("it is too long")
     except ValueError:
@@ -92,7 +97,7 @@ def to_stored(hashed: str, field: str) -> str:
 
 
 def from_stored(stored: str) -> str:
-    """As other programs write it. Empty if there is no password."""
+    """Converts `User.password` to the form that other programs use. Returns "" if the user has no password."""
     algorithm, _, rest = stored.partition("$")
     return {"argon2": f"${rest}", ImportedHasher.algorithm: rest}.get(algorithm, "")
 

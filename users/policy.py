@@ -1,6 +1,6 @@
-"""The admin policy: a function or a plugin, named by SKYWEB_ADMIN_POLICY, that may change or refuse what users submit.
+"""Runs the admin policy: a function or plugin, named by SKYWEB_ADMIN_POLICY, that may change or refuse a task file.
 
-It lives here, below both jobs and pools, because both ask it.
+It is in `users` because both `jobs` and `pools` call it. Plugins import `Request` and `Refusal` from here.
 """
 
 import logging
@@ -27,13 +27,14 @@ from users.access import Caller
 Action = Literal["launch", "retry", "pool"]
 logger = logging.getLogger(__name__)
 
-# Secrets, uploads and the number of jobs have been settled from these, and lists show the names.
+# A policy may not change these fields. Secrets, uploads and the number of jobs have already been resolved from them,
+# and the job lists show the names.
 FIXED = {"kind", "name", "workspace", "array.sweep", "secrets", "workdir", "local_mounts"}
 
 
 @dataclass(frozen=True)
 class Request:
-    """What a policy is given. It holds no secret's value."""
+    """The argument of a policy. It never contains a secret's value."""
 
     action: Action
     user: str
@@ -45,19 +46,23 @@ class Request:
 
 
 class Refusal(Exception):
-    """A policy raises this, with the text for the user."""
+    """A policy raises this to refuse a request. The message is shown to the user."""
 
 
 def review(
     caller: Caller, action: Action, spec: Spec, workspace: str, pool: str | None, num_jobs: int = 0
 ) -> tuple[Spec, list[str]]:
-    """The spec to go on with, and a warning if it has changed. Call it outside `writing`: a policy may be slow."""
+    """Runs the policy, and returns the resulting spec, with a warning if the policy changed it.
+
+    If the policy fails, the request is refused, so that a broken policy cannot be bypassed. Call this outside
+    `writing`, because a policy may be slow.
+    """
     try:
         if (policy := load()) is None:
             return spec, []
         request = Request(action, caller.user.username, caller.user.role, workspace, pool, num_jobs, deepcopy(spec))
-        answer = policy(request)
-        reviewed = _checked(request.spec if answer is None else answer)
+        result = policy(request)
+        reviewed = _validate(request.spec if result is None else result)
         changed = _changed_fields(spec, reviewed)
     except Refusal as refusal:
         raise Forbidden(f"Refused by the admin policy: {refusal}") from None
@@ -70,6 +75,7 @@ def review(
 
 
 def load() -> Callable[[Request], object] | None:
+    """Returns the policy, or None if none is configured."""
     if not (name := settings.ADMIN_POLICY):
         return None
     module, _, attribute = name.replace(":", ".").rpartition(".")
@@ -93,6 +99,7 @@ def load() -> Callable[[Request], object] | None:
 
 
 def check_setting(**options: Any) -> list[checks.CheckMessage]:
+    """A Django system check that the policy can be loaded."""
     try:
         load()
     except ImproperlyConfigured as error:
@@ -100,19 +107,19 @@ def check_setting(**options: Any) -> list[checks.CheckMessage]:
     return []
 
 
-def _checked(answer: object) -> Spec:
-    """The parser has not seen these values, and a wrong one would trouble the scheduler, not the policy's author."""
-    if not isinstance(answer, Spec):
-        raise TypeError(f"A policy returns a Spec or None, not {type(answer).__name__}.")
-    spec = from_json(Spec, to_json(answer))
-    sound = {
+def _validate(result: object) -> Spec:
+    """Checks a policy's result. It has bypassed the parser, and a bad value would otherwise fail in the scheduler."""
+    if not isinstance(result, Spec):
+        raise TypeError(f"A policy returns a Spec or None, not {type(result).__name__}.")
+    spec = from_json(Spec, to_json(result))
+    spec_rules = {
         "priority": abs(spec.priority) <= limits.MAX_NUMBER,
         "array": _positive(spec.array.max_parallel, spec.array.max_failures),
         "pool": (spec.kind == "pool") == bool(spec.pool)
         and (not spec.pool or 0 <= spec.pool.min_workers <= spec.pool.max_workers <= limits.MAX_WORKERS),
     }
-    for rules in (sound, *map(_task_rules, spec.tasks)):
-        if wrong := [name for name, holds in rules.items() if not holds]:
+    for rules in (spec_rules, *map(_task_rules, spec.tasks)):
+        if wrong := [name for name, is_valid in rules.items() if not is_valid]:
             raise ValueError(f"The policy gave an impossible value for {listed(wrong)}.")
     return spec
 

@@ -1,4 +1,4 @@
-"""The server's settings, as admins see them. A value is shown only if it is listed here."""
+"""The server's settings as admins see them. Only values listed here are shown, so a new secret cannot leak."""
 
 import os
 
@@ -9,7 +9,7 @@ HIDDEN = "(hidden)"
 
 
 def effective() -> dict[str, dict[str, str]]:
-    """By subject, each variable with the value that is in force."""
+    """Returns the value in force for each SKYWEB_ variable, grouped by subject."""
     proxy, oidc = settings.PROXY, settings.OIDC
     groups: dict[str, dict[str, object]] = {
         "Server": {
@@ -66,7 +66,7 @@ def effective() -> dict[str, dict[str, str]]:
         subject: {f"SKYWEB_{name}": str(value or "") for name, value in values.items()}
         for subject, values in groups.items()
     }
-    # This is where a misspelt name shows up.
+    # List other SKYWEB_ variables by name only, so that an admin can spot a misspelt one.
     others = {name for name in os.environ if name.startswith("SKYWEB_")}.difference(*shown.values())
     return shown | ({"Also in the environment": dict.fromkeys(sorted(others), HIDDEN)} if others else {})
 

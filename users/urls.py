@@ -1,3 +1,5 @@
+"""The URLs of the dashboard's pages for accounts, workspaces, tokens, secrets and settings."""
+
 from django.urls import path, re_path
 
 from users import views

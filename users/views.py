@@ -1,9 +1,9 @@
+"""The page that shows the server's settings to admins."""
+
 from django.http import HttpRequest, HttpResponse
 
 from users import server_settings
-from users.access import (
-    caller_of,
-)
+from users.access import caller_of
 from users.web.action_forms import render_forms_page
 
 

@@ -30,11 +30,15 @@ class Request(models.Model):
 
     id = models.CharField(primary_key=True, max_length=36, default=new_id)
     owner = models.ForeignKey(User, models.CASCADE, related_name="+")
-    by_job = models.PositiveBigIntegerField(null=True, blank=True, help_text="The job whose token made it.")
+    by_job = models.PositiveBigIntegerField(
+        null=True, blank=True, help_text="The id of the job whose token made the call."
+    )
     name = models.CharField(max_length=50)
     status = models.CharField(max_length=10, choices=Status, default=Status.SUCCEEDED)
     created_at = models.DateTimeField(default=timezone.now)
     expires_at = models.DateTimeField(db_index=True)
     text = models.TextField(blank=True)
     packed_result = models.BinaryField(help_text="The value, or the error, as deflated JSON.")
-    details = models.JSONField(default=dict, help_text="What it waits for, and which logs it stands for.")
+    details = models.JSONField(
+        default=dict, help_text="The job that the request waits for, and the logs that it refers to."
+    )

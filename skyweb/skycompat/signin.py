@@ -83,7 +83,7 @@ def authorize(request: HttpRequest) -> HttpResponse:
         raise Refused("This link is incomplete. Copy the whole link that `sky api login` printed.")
     if approved := request.method == "POST":
         # The digest is a placeholder that no secret hashes to, so the token cannot be used until `claim_token`.
-        sessions.start_token(request, caller_of(request), _hmac(challenge), "browser, for the sky client")
+        sessions.create_login_token(request, caller_of(request), _hmac(challenge), "browser, for the sky client")
     return render(request, "users/signin/approve.html", {"command": "sky api login", "approved": approved})
 
 

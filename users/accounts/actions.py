@@ -1,3 +1,5 @@
+"""Creates, updates and removes users."""
+
 from collections.abc import Sequence
 
 from django.conf import settings
@@ -25,9 +27,9 @@ def create_user(
     email: str = "",
     is_service: bool = False,
 ) -> User:
-    """Without a password, a person signs in by single sign-on, or once an admin has set one."""
+    """A user created without a password needs single sign-on, or an admin to set a password."""
     caller.require_admin("add users")
-    user = draft_user(username, password, role, email, is_service)
+    user = build_user(username, password, role, email, is_service)
     user.set_password(password)
     with writing(wake=None):
         if taken_names([user]):
@@ -39,20 +41,24 @@ def create_user(
 def update_user(
     caller: Caller, username: str, role: str | None = None, email: str | None = None, is_active: bool | None = None
 ) -> User:
-    """None leaves a field as it is. Anyone may change their own email address."""
+    """An argument of None leaves that field unchanged. Users who are not admins may change only their own email."""
     caller.require_own_credentials("change accounts")
     if role is not None or is_active is not None:
         caller.require_admin("change a role, or activate or deactivate a user")
-    wishes = {"role": role if role is None else _role(role), "email": email and _email(email), "is_active": is_active}
+    requested = {
+        "role": role if role is None else _clean_role(role),
+        "email": email and _clean_email(email),
+        "is_active": is_active,
+    }
     with writing(wake=None):
         user = get_user(caller, username)
-        changes = {name: value for name, value in wishes.items() if value not in (None, getattr(user, name))}
+        changes = {name: value for name, value in requested.items() if value not in (None, getattr(user, name))}
         if "role" in changes or "is_active" in changes:
             _require_another_admin(user)
         if changes:
             User.objects.filter(id=user.id).update(**changes)
             if changes.get("is_active") is False:
-                _lock_out(user)
+                _end_access(user)
             usage.revoke_unentitled_join_tokens()
             described = ", ".join(f"{name} from {getattr(user, name)!r} to {new!r}" for name, new in changes.items())
             audit.record(caller, "user.update", f"{user}: {described}")
@@ -61,7 +67,10 @@ def update_user(
 
 
 def remove_user(caller: Caller, username: str) -> list[int]:
-    """Ends every way in, and deletes their personal secrets. Gives their unfinished jobs: none starts again."""
+    """Ends the user's password, tokens and memberships, and deletes their personal secrets.
+
+    Returns the ids of their unfinished jobs. Running jobs continue, but none of the jobs starts a new attempt.
+    """
     caller.require_admin("remove users")
     with writing(wake=None):
         user, now = get_user(caller, username), timezone.now()
@@ -77,56 +86,61 @@ def remove_user(caller: Caller, username: str) -> list[int]:
         return usage.unfinished_job_ids(user)
 
 
-def draft_user(username: str, password: str | None, role: str, email: str, is_service: bool) -> User:
-    """Checks a new user, and gives it unsaved. The password is not hashed yet: that is slow."""
+def build_user(username: str, password: str | None, role: str, email: str, is_service: bool) -> User:
+    """Validates a new user, and returns it unsaved. The caller sets the password, because hashing is slow."""
     name = User.normalize_username(username.strip())
     if not USERNAME.fullmatch(name):
         raise Refused(USERNAME_RULE)
-    user = User(username=name, folded_name=fold(name), role=_role(role), email=_email(email), is_service=is_service)
+    user = User(
+        username=name, folded_name=fold(name), role=_clean_role(role), email=_clean_email(email), is_service=is_service
+    )
     if password is not None:
         check_new_password(user, password)
     return user
 
 
 def taken_names(users: Sequence[User]) -> set[str]:
-    """Folded."""
-    holders = User.objects.filter(removed_at=None, folded_name__in=[user.folded_name for user in users])
-    return set(holders.values_list("folded_name", flat=True))
+    """Returns the folded names of those of `users` whose name an existing user already has."""
+    existing = User.objects.filter(removed_at=None, folded_name__in=[user.folded_name for user in users])
+    return set(existing.values_list("folded_name", flat=True))
 
 
 def save_new_users(caller: Caller, users: Sequence[User]) -> None:
-    """Call it inside `writing`, with names that are not taken."""
-    for former in User.objects.filter(folded_name__in=[user.folded_name for user in users]).exclude(removed_at=None):
-        # The newcomer must not seem to own the removed user's jobs. No chosen name has a ~.
-        former.username = f"{former.username[:130]}~{former.id}"
-        former.save()
+    """Saves the users, and adds them to the default workspace. Call it inside `writing`, after `taken_names`."""
+    for removed in User.objects.filter(folded_name__in=[user.folded_name for user in users]).exclude(removed_at=None):
+        # Rename the removed user, so that the new one does not appear to own their jobs. A valid name has no `~`.
+        removed.username = f"{removed.username[:130]}~{removed.id}"
+        removed.save()
     User.objects.bulk_create(users)
     Workspace.objects.get(name=DEFAULT_WORKSPACE).members.add(*users)
     for user in users:
         audit.record(caller, "user.create", f"{user} ({user.role}{', service account' * user.is_service})")
 
 
-def _lock_out(user: User) -> None:
-    """Their own tokens only pause. What ends here does not come back with them."""
+def _end_access(user: User) -> None:
+    """Ends a deactivated user's sessions and sign-in links, and the tokens that their tokens created for others.
+
+    These do not come back on reactivation. The user's own tokens are only suspended.
+    """
     User.objects.filter(id=user.id).update(deactivations=F("deactivations") + 1)
     user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()
     revoke_tokens(Token.objects.filter(parent__user=user).exclude(user=user).values_list("id", flat=True))
 
 
 def _require_another_admin(user: User) -> None:
-    """A service account does not count: nobody can sign in as one."""
+    """Refuses to leave the server without an active admin. Service accounts do not count: they cannot sign in."""
     admins = User.objects.filter(role=Role.ADMIN, is_active=True, is_service=False)
     if list(admins[:2]) == [user]:
         raise Conflict(f"{user} is the last active admin. Make someone else an admin first.")
 
 
-def _role(role: str) -> str:
+def _clean_role(role: str) -> str:
     if role not in Role.values:
         raise Refused("role: choose admin, user or viewer.")
     return str(role)
 
 
-def _email(email: str) -> str:
+def _clean_email(email: str) -> str:
     if not (email := email.strip()):
         return ""
     try:
@@ -138,9 +152,9 @@ def _email(email: str) -> str:
     return email
 
 
-def enrol(username: str, email: str = "") -> User:
-    """An account for someone whom the provider or the proxy knows. Call it inside `writing`, with a free name."""
-    user = draft_user(username, None, settings.SSO_ROLE, email, is_service=False)
+def create_sso_user(username: str, email: str = "") -> User:
+    """Creates a user whom the OIDC provider or the proxy has identified. Call it inside `writing`, with a free name."""
+    user = build_user(username, None, settings.SSO_ROLE, email, is_service=False)
     user.set_unusable_password()
     save_new_users(Caller(user), [user])
     return user

@@ -1,4 +1,4 @@
-"""Django admin's pages for users."""
+"""Users in Django admin."""
 
 from django.contrib import admin
 from django.db.models import QuerySet
@@ -27,23 +27,27 @@ class UserAdmin(ActionAdmin):
     @admin.action(description="Deactivate")
     def deactivate(self, request: HttpRequest, rows: QuerySet[User]) -> None:
         caller = caller_of(request)
-        self.for_each(
+        self.change_all_or_none(
             request, rows, "Deactivated", lambda row: actions.update_user(caller, row.username, is_active=False)
         )
 
     @admin.action(description="Activate")
     def activate(self, request: HttpRequest, rows: QuerySet[User]) -> None:
         caller = caller_of(request)
-        self.for_each(request, rows, "Activated", lambda row: actions.update_user(caller, row.username, is_active=True))
+        self.change_all_or_none(
+            request, rows, "Activated", lambda row: actions.update_user(caller, row.username, is_active=True)
+        )
 
     @admin.action(description="Remove")
     def remove(self, request: HttpRequest, rows: QuerySet[User]) -> HttpResponse | None:
-        if page := self.question(request, rows, "their tokens and personal secrets go too. Their jobs stay."):
+        if page := self.confirmation_page(
+            request, rows, "their tokens are revoked and personal secrets deleted. Their jobs stay."
+        ):
             return page
-        left = self.for_each(
+        unfinished = self.change_all_or_none(
             request, rows, "Removed", lambda row: actions.remove_user(caller_of(request), row.username)
         )
-        warn_of_unfinished_jobs(request, [job_id for job_ids in left for job_id in job_ids])
+        warn_of_unfinished_jobs(request, [job_id for job_ids in unfinished for job_id in job_ids])
         return None
 
     @admin.action(description="Export as CSV")

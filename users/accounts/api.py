@@ -1,3 +1,5 @@
+"""The API's routes for users."""
+
 from typing import Literal
 
 from django.http import HttpRequest, HttpResponse
@@ -53,7 +55,10 @@ def create_user(request: HttpRequest, body: UserIn) -> Status[UserOut]:
 
 @router.get("/users.csv", openapi_extra={"responses": {200: {"description": "OK", "content": CSV}}})
 def export_users(request: HttpRequest, password_hashes: bool = False) -> HttpResponse:
-    """With the hashes, an import keeps everyone's password. Whoever has that file can guess at them without limit."""
+    """Exports users as CSV. With `password_hashes`, a later import keeps their passwords.
+
+    Protect such a file: anyone who has it can guess passwords offline, without limit.
+    """
     return HttpResponse(
         import_export.export_users(caller_of(request), with_hashes=password_hashes), headers=import_export.CSV_HEADERS
     )
@@ -61,7 +66,7 @@ def export_users(request: HttpRequest, password_hashes: bool = False) -> HttpRes
 
 @router.post("/users.csv", response={201: import_export.Imported}, openapi_extra={"requestBody": {"content": CSV}})
 def import_users(request: HttpRequest, file_name: Text = "users.csv") -> Status[import_export.Imported]:
-    """The body is the file. All of its users are made, or none."""
+    """Imports the CSV file in the body. If any row is invalid, no user is created."""
     return Status(201, import_export.import_users(caller_of(request), request.body, file_name))
 
 
@@ -78,5 +83,5 @@ def update_user(request: HttpRequest, username: Text, body: UserChanges) -> User
 
 @router.delete("/users/{username}", response=DeletedUser)
 def delete_user(request: HttpRequest, username: Text) -> dict[str, list[int]]:
-    """Their jobs keep their history. Running ones carry on, and waiting ones are cancelled when they would start."""
+    """Removes a user. Their jobs stay: running ones continue, and waiting ones are cancelled when they would start."""
     return {"unfinished_job_ids": actions.remove_user(caller_of(request), username)}

@@ -1,4 +1,4 @@
-"""Lists of users as CSV, the way that spreadsheets save and open it."""
+"""Reads and writes lists of users as CSV, in the dialects that spreadsheet programs use."""
 
 import csv
 import io
@@ -14,18 +14,19 @@ from users.models import User
 
 MAX_BYTES = 1 << 20
 MAX_ROWS = 5000
-HEADER_WITHIN = 30  # Lines. A title and notes may come before it.
+MAX_HEADER_LINE = 30  # The header must be within this many lines. A title and notes may precede it.
 DELIMITERS = ",;\t|"
 COLUMNS = ("username", "password", "password_hash", "role", "email", "active", "service_account")
-# Headings are compared in lower case, and by their letters alone. `user` cannot be one: it is also a role.
+# Headings are matched ignoring case and punctuation. `user` is not an alias for `username`, because it is also a role,
+# and a data row could then be taken for the header.
 HEADINGS = {column.replace("_", ""): column for column in COLUMNS} | {"emailaddress": "email"}
 
 
 @dataclass(frozen=True)
 class Row:
-    number: int  # As a spreadsheet shows it.
-    cells: dict[str, str]  # By column, without the empty ones.
-    overflows: bool
+    number: int  # The row's number as a spreadsheet shows it.
+    cells: dict[str, str]  # By column name. Empty cells are left out.
+    overflows: bool  # Whether the row has a value beyond the last heading.
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,13 @@ def read(source: bytes, file: str) -> Sheet:
         for record in _records("".join(lines[start + 1 :]), delimiter):
             number += 1
             cells = [cell.strip() for cell in record]
-            if any(cells) and [_column(cell) for cell in cells] != columns:  # Joined files repeat the header.
+            # Skip empty rows, and repeats of the header, which appear when files are concatenated.
+            if any(cells) and [_column(cell) for cell in cells] != columns:
                 known = {column: cell for column, cell in zip(columns, cells, strict=False) if column and cell}
-                overflows = any(cell for place, cell in enumerate(cells) if not any(headings[place:]))
-                rows.append(Row(number, {name: _unguarded(name, cell) for name, cell in known.items()}, overflows))
+                overflows = any(cell for position, cell in enumerate(cells) if not any(headings[position:]))
+                rows.append(
+                    Row(number, {name: _unescape_formula(name, cell) for name, cell in known.items()}, overflows)
+                )
     except csv.Error:
         raise Refused(f'{file}: row {number + 1} has a stray or unclosed ". Inside quotes, write it as "".') from None
     if not 1 <= len(rows) <= MAX_ROWS:
@@ -65,7 +69,7 @@ def read(source: bytes, file: str) -> Sheet:
 
 
 def write(users: Iterable[User], with_hashes: bool) -> bytes:
-    """Hashes get a column of their own, so that no program takes them for passwords."""
+    """Hashes go in a `password_hash` column, so that no importer mistakes them for passwords."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["username", "role", "email", "active", "service_account", *["password_hash"] * with_hashes])
@@ -73,24 +77,24 @@ def write(users: Iterable[User], with_hashes: bool) -> bytes:
         flags = ["yes" if flag else "no" for flag in (user.is_active, user.is_service)]
         hashed = [password_hashes.from_stored(user.password)] * with_hashes
         writer.writerow([escape_formula(user.username), user.role, escape_formula(user.email), *flags, *hashed])
-    return text.getvalue().encode("utf-8-sig")  # Without the mark, Excel does not take it for UTF-8.
+    return text.getvalue().encode("utf-8-sig")  # Excel needs the byte order mark to recognise UTF-8.
 
 
 def _find_header(lines: list[str], file: str) -> tuple[int, str]:
-    """The line and the delimiter that give the most known headings, `username` among them."""
+    """Returns the line index and the delimiter that yield the most known headings, which must include `username`."""
     scores = {}
-    for index, line in enumerate(lines[:HEADER_WITHIN]):
+    for index, line in enumerate(lines[:MAX_HEADER_LINE]):
         for delimiter in DELIMITERS:
             columns = [_column(heading) for heading in _split(line, delimiter)]
             if "username" in columns:
                 scores[index, delimiter] = len(set(columns) - {None})
     if not scores:
         raise Refused(f"{file} has no header row. Start it with a line such as: username,password,role")
-    return max(scores, key=lambda place: scores[place])
+    return max(scores, key=lambda position: scores[position])
 
 
 def _records(text: str, delimiter: str) -> Iterator[list[str]]:
-    """Strict, since a stray quote would change a password or swallow rows. Only spaces around quotes are let by."""
+    """Parses strictly, since a stray quote could alter a password or swallow rows. Spaces around quotes are allowed."""
     spaced_cell = rf'(?m)(?:^|(?<=[{delimiter}]))[ \xa0]*+("(?:[^"]|"")*+")[ \xa0]*'
     return csv.reader(io.StringIO(re.sub(spaced_cell, r"\1", text)), delimiter=delimiter, strict=True)
 
@@ -104,6 +108,7 @@ def _column(heading: str) -> str | None:
     return HEADINGS.get(re.sub(r"[\s_.:*#\u200b\ufeff-]", "", heading).lower())
 
 
-def _unguarded(column: str, cell: str) -> str:
-    guarded = column != "password" and cell.startswith("'") and cell[1:].startswith(FORMULA_START)
-    return cell[1:] if guarded else cell
+def _unescape_formula(column: str, cell: str) -> str:
+    """Undoes `escape_formula`, except in a password, where a leading quote is part of the value."""
+    is_escaped = column != "password" and cell.startswith("'") and cell[1:].startswith(FORMULA_START)
+    return cell[1:] if is_escaped else cell

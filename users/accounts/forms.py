@@ -11,7 +11,7 @@ from users.models import Role
 from users.passwords.forms import PASSWORD_HELP, password_field
 from users.web.action_forms import ActionForm, EditForm, text_field
 
-ROLE_HELP = "A viewer only looks. A user also launches jobs and makes pools. An admin may do everything."
+ROLE_HELP = "A viewer has read-only access. A user can also launch jobs and create pools. An admin may do everything."
 
 
 class NewUser(ActionForm):
@@ -23,7 +23,7 @@ class NewUser(ActionForm):
     email = text_field(required=False)
     role = forms.ChoiceField(choices=Role.choices, initial=Role.USER, help_text=ROLE_HELP)
     is_service = forms.BooleanField(
-        label="Service account", required=False, help_text="It has tokens, and no password."
+        label="Service account", required=False, help_text="A service account has tokens and no password."
     )
 
     def perform(self, **values: Any) -> str:
@@ -50,7 +50,9 @@ class EditUser(EditForm):
     key, title, button = "edit", "Profile", "Save"
     email = text_field(required=False)
     role = forms.ChoiceField(choices=Role.choices, help_text=ROLE_HELP)
-    is_active = forms.BooleanField(label="Active", required=False, help_text="If not, no sign-in or token works.")
+    is_active = forms.BooleanField(
+        label="Active", required=False, help_text="An inactive user cannot sign in or use a token."
+    )
 
     def prepare(self) -> None:
         self.initial = {name: getattr(self.subject, name) for name in self.fields}

@@ -1,4 +1,4 @@
-"""Importing and exporting users."""
+"""The actions that import users from a CSV file and export them to one."""
 
 import time
 from collections.abc import Iterable
@@ -10,13 +10,13 @@ from skyweb.base.wording import count, listed
 from users import audit, password_hashes
 from users.access import Caller, visible_users
 from users.accounts import csv_format
-from users.accounts.actions import draft_user, save_new_users, taken_names
+from users.accounts.actions import build_user, save_new_users, taken_names
 from users.models import Role, User
 
-# Argon2 is slow on purpose, and clients and proxies give a request about a minute.
+# Hashing a password is slow by design, and clients and proxies time a request out after about a minute.
 MAX_PASSWORDS = 100
 HASHING_SECONDS = 40
-MOST_PROBLEMS = 20
+MAX_PROBLEMS = 20
 CSV_HEADERS = {
     "Content-Type": "text/csv; charset=utf-8",
     "Content-Disposition": 'attachment; filename="users.csv"',
@@ -35,29 +35,30 @@ class Imported:
 
 
 def import_users(caller: Caller, source: bytes, file: str = "users.csv") -> Imported:
-    """Makes all of the file's users, or none."""
+    """Creates every user in the file, or none if any row is invalid."""
     caller.require_admin("import users")
     sheet = csv_format.read(source, file)
     cells = {row.number: row.cells["password"] for row in sheet.rows if "password" in row.cells}
-    # SkyPilot's export has hashes in this column.
-    des = [number for number, cell in cells.items() if password_hashes.may_be_des(cell)]
+    # The `password` column may hold hashes, because that is where SkyPilot's export puts them.
+    des_rows = [number for number, cell in cells.items() if password_hashes.may_be_des(cell)]
     passwords = {
         number: cell
         for number, cell in cells.items()
-        if not (password_hashes.holds_hash(cell) or password_hashes.may_be_des(cell))
+        if not (password_hashes.contains_hash(cell) or password_hashes.may_be_des(cell))
     }
     if len(passwords) > MAX_PASSWORDS:
         raise TooLarge(f"{file} has {len(passwords):,} passwords. Split it into files of at most {MAX_PASSWORDS}.")
     users, problems = {}, {}
     for row in sheet.rows:
         try:
-            users[row.number] = _draft(row, passwords.get(row.number))
+            users[row.number] = _build_user(row, passwords.get(row.number))
         except Refused as error:
             problems[row.number] = str(error)
-    if passwords and len(passwords) + len(des) == len(cells):  # Nothing else in the file suggests a hash.
-        problems |= dict.fromkeys(des, DES_OR_PASSWORD)
+    # Every other cell is a plain password, so a DES-like cell may be one too. Refuse it rather than guess.
+    if passwords and len(passwords) + len(des_rows) == len(cells):
+        problems |= dict.fromkeys(des_rows, DES_OR_PASSWORD)
     if problems := problems | _name_clashes(users):
-        raise Refused(_report(file, problems))
+        raise Refused(_error_text(file, problems))
     deadline = time.monotonic() + HASHING_SECONDS
     for number, user in users.items():
         if time.monotonic() > deadline:
@@ -66,19 +67,21 @@ def import_users(caller: Caller, source: bytes, file: str = "users.csv") -> Impo
             user.set_password(passwords.get(number))
     with writing(wake=None):
         if problems := _name_clashes(users):
-            raise Conflict(_report(file, problems))
+            raise Conflict(_error_text(file, problems))
         save_new_users(caller, list(users.values()))
-    warnings = [f"The column {heading[:50]!r} was ignored." for heading in sheet.ignored_columns[:MOST_PROBLEMS]]
-    if des:
+    warnings = [f"The column {heading[:50]!r} was ignored." for heading in sheet.ignored_columns[:MAX_PROBLEMS]]
+    if des_rows:
         warnings.append(
-            f"Row {listed(des)}: the password cell was taken as a DES hash. If it is none, reset the password."
+            f"Row {listed(des_rows)}: the password cell was taken as a DES hash. If it is not one, reset the password."
         )
-    if digests := [number for number, password in passwords.items() if password_hashes.may_be_digest(password)]:
+    if digest_rows := [number for number, password in passwords.items() if password_hashes.may_be_digest(password)]:
         warnings.append(
-            f"Row {listed(digests)}: the hex digits were taken as the password. If they are a hash, reset it."
+            f"Row {listed(digest_rows)}: the hex digits were taken as the password. If they are a hash, reset it."
         )
-    if without := sum(not user.has_password and not user.is_service for user in users.values()):
-        warnings.append(f"No password for {count(without, 'user')}: they need single sign-on, or a password reset.")
+    if without_password := sum(not user.has_password and not user.is_service for user in users.values()):
+        warnings.append(
+            f"No password for {count(without_password, 'user')}: they need single sign-on, or a password reset."
+        )
     return Imported([user.username for user in users.values()], warnings)
 
 
@@ -89,12 +92,12 @@ def export_users(caller: Caller, users: Iterable[User] | None = None, with_hashe
     return csv_format.write(visible_users(caller) if users is None else users, with_hashes)
 
 
-def _draft(row: csv_format.Row, password: str | None) -> User:
-    """No message quotes a cell: in a row that has slipped, any of them may be the password."""
+def _build_user(row: csv_format.Row, password: str | None) -> User:
+    """Builds the user of one row. No error quotes a cell, because in a misaligned row any cell may be the password."""
     if row.overflows:
         raise Refused("it has more cells than the header. Put quotes around a value that holds the separator.")
     cells = row.cells
-    user = draft_user(
+    user = build_user(
         cells.get("username", ""),
         password,
         cells.get("role", Role.USER).lower(),
@@ -119,6 +122,7 @@ def _flag(row: csv_format.Row, column: str, default: str) -> bool:
 
 
 def _name_clashes(users: dict[int, User]) -> dict[int, str]:
+    """Returns a problem, by row number, for each name that is taken or repeated."""
     taken, problems = taken_names(list(users.values())), {}
     first_rows: dict[str, int] = {}
     for number, user in users.items():
@@ -129,6 +133,6 @@ def _name_clashes(users: dict[int, User]) -> dict[int, str]:
     return problems
 
 
-def _report(file: str, problems: dict[int, str]) -> str:
-    lines = [f"{file}: row {number}: {problems[number]}" for number in sorted(problems)[:MOST_PROBLEMS]]
+def _error_text(file: str, problems: dict[int, str]) -> str:
+    lines = [f"{file}: row {number}: {problems[number]}" for number in sorted(problems)[:MAX_PROBLEMS]]
     return "\n".join([*lines, f"Nothing was imported: {count(len(problems), 'row')} to correct."])

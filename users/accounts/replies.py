@@ -1,4 +1,4 @@
-"""How the API and the pages show users."""
+"""How the API and the pages show a user. The password hash is never included."""
 
 from collections.abc import Iterable
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""The dashboard's pages for users."""
+"""The dashboard's pages for users, and each user's own account page."""
 
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
@@ -18,25 +18,25 @@ from users.web.action_forms import ActionForm, render_forms_page
 
 def account(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    offered: list[ActionForm] = [forms.EditOwnEmail(request, caller.user)]
+    page_forms: list[ActionForm] = [forms.EditOwnEmail(request, caller.user)]
     if caller.user.has_password or caller.is_admin:
-        offered.append(ChangePassword(request))
-    return render_forms_page(request, "account", offered, account=replies.user_out(caller, caller.user))
+        page_forms.append(ChangePassword(request))
+    return render_forms_page(request, "account", page_forms, account=replies.user_out(caller, caller.user))
 
 
 def user_list(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
     caller.require_admin("list users")
-    offered = [forms.NewUser(request), forms.ImportUsers(request)]
-    return render_forms_page(request, "users", offered, users=replies.users_out(caller, visible_users(caller)))
+    page_forms = [forms.NewUser(request), forms.ImportUsers(request)]
+    return render_forms_page(request, "users", page_forms, users=replies.users_out(caller, visible_users(caller)))
 
 
 def user_detail(request: HttpRequest, username: str) -> HttpResponse:
     caller = caller_of(request)
     caller.require_admin("manage users")
     user = get_user(caller, username)
-    offered = [forms.EditUser(request, user), *[ResetPassword(request, user)] * (not user.is_service)]
-    return render_forms_page(request, "user", offered, account=replies.user_out(caller, user))
+    page_forms = [forms.EditUser(request, user), *[ResetPassword(request, user)] * (not user.is_service)]
+    return render_forms_page(request, "user", page_forms, account=replies.user_out(caller, user))
 
 
 @require_POST

@@ -1,4 +1,8 @@
-"""A new password ends every sign-in but the caller's own. A session does by itself: it is signed with the hash."""
+"""Changes and resets passwords.
+
+A new password ends all of the user's sign-ins but the caller's own, to lock out anyone who knew the old one. Login
+tokens are revoked here. Django ends the browser sessions by itself, because each is tied to the password's hash.
+"""
 
 from django.contrib.auth import SESSION_KEY, update_session_auth_hash
 from django.contrib.auth.hashers import make_password
@@ -25,11 +29,11 @@ def change_password(request: HttpRequest, old_password: str, password: str) -> N
     check_new_password(caller.user, password)
     if caller.user.has_password:
         try:
-            check_password(request, caller.user.username, old_password)  # Throttled, like any other guess.
+            check_password(request, caller.user.username, old_password)  # Throttled, so it cannot be used to guess.
         except WrongPassword:
             raise Forbidden("old_password: that is not your current password. An admin can reset it.") from None
     else:
-        # Otherwise a user of single sign-on could give themselves a way in that outlasts it.
+        # Otherwise a single sign-on user could set a password, and keep access after the provider has removed them.
         caller.require_admin("set an account's first password")
     _store_and_stay_signed_in(request, caller.user, password, "password.change")
 
@@ -43,6 +47,7 @@ def reset_password(request: HttpRequest, username: str, password: str) -> None:
 
 
 def check_new_password(user: User, password: str) -> None:
+    """Raises Refused unless `password` is acceptable as this user's new password."""
     if user.is_service:
         raise Refused("password: a service account has none. Give it a token.")
     if len(password) > MAX_PASSWORD or unfit_text(password) or "\n" in password:
@@ -56,10 +61,11 @@ def check_new_password(user: User, password: str) -> None:
 
 
 def store_password(caller: Caller, user: User, password: str, action: str, own_token: str = "") -> None:
+    """Stores the password, and revokes the user's login tokens except `own_token`. `action` is for the audit log."""
     user.password = make_password(password)
     with writing(wake=None):
         User.objects.filter(id=user.id, removed_at=None).update(password=user.password)
-        user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()  # Each is a session in waiting.
+        user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()  # Each could still start a session.
         # The token of `skyweb up` is also a sign-in, but no password was used to get it, so it stays.
         logins = user.tokens.filter(is_sign_in=True, name__in=(SKYWEB_LOGIN_NAME, SKY_LOGIN_NAME))
         revoke_tokens(logins.exclude(digest=digest_of(own_token)).values_list("id", flat=True))

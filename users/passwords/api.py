@@ -14,12 +14,12 @@ class PasswordIn(Body):
 
 
 class PasswordChange(PasswordIn):
-    old_password: Text = Field("", description="An admin who has none yet leaves it out.")
+    old_password: Text = Field("", description="An admin who has no password yet leaves this out.")
 
 
 @router.put("/me/password", response={204: None})
 def change_password(request: HttpRequest, body: PasswordChange) -> Status[None]:
-    """Ends your other browser sessions, and other tokens from signing in. Tokens that you made go on working."""
+    """Changes your password, and ends your other browser sessions and logins. Tokens that you created still work."""
     actions.change_password(request, body.old_password, body.password)
     return Status(204, None)
 

@@ -1,4 +1,4 @@
-"""Checking a password. django-axes counts the failures, for each pair of account and address."""
+"""Checks passwords with throttling. django-axes counts the failures for each pair of username and address."""
 
 import threading
 
@@ -18,7 +18,8 @@ from users.web.client_address import throttled_address
 MAX_TYPED_PASSWORD = 4096  # The longest password that a sign-in accepts as input.
 FAILURES_PER_ACCOUNT = 5
 FAILURES_PER_ADDRESS = 100
-_hashing = threading.BoundedSemaphore(2)  # Each hash takes 100 MiB, and any stranger can ask for one.
+# Each hash takes 100 MiB and anyone can trigger one, so limit concurrent checks to avoid running out of memory.
+_hashing = threading.BoundedSemaphore(2)
 
 
 class WrongPassword(Refused):
@@ -30,7 +31,8 @@ class Throttled(Refused):
 
 
 def check_password(request: HttpRequest, username: str, password: str) -> User:
-    # Axes stores the query and the form of the request that it is given, so it gets the address alone.
+    """Returns the user, or raises WrongPassword or Throttled. Every sign-in by password must go through this."""
+    # axes stores the query string and form data of the request, which may hold secrets. Give it only the address.
     attempt = HttpRequest()
     attempt.META["REMOTE_ADDR"] = address = throttled_address(request)
     username = username.strip()
@@ -42,10 +44,10 @@ def check_password(request: HttpRequest, username: str, password: str) -> User:
         ).delete()
         return user
     locked = getattr(attempt, "axes_locked_out", False)
-    # Tries during a lock-out are not counted, and must not fill the audit log either.
+    # axes does not count attempts during a lockout. Do not log them either, or an attacker could flood the audit log.
     if getattr(attempt, "axes_failures_since_start", None):
-        named = User.objects.filter(folded_name=fold(username)).first()
-        audit.note_failure(request, named, "password, now locked out" if locked else "password")
+        known_user = User.objects.filter(folded_name=fold(username)).first()
+        audit.record_failed_sign_in(request, known_user, "password, now locked out" if locked else "password")
     if locked:
         minutes = settings.AXES_COOLOFF_TIME.seconds // 60
         raise Throttled(f"Too many failed sign-ins from this address. Try again in {minutes} minutes.")
@@ -53,13 +55,20 @@ def check_password(request: HttpRequest, username: str, password: str) -> User:
 
 
 def throttle_key(request: HttpRequest, credentials: dict[str, str] | None) -> str:
-    """For axes. Every spelling of a name shares one count. It is hashed, since people type passwords there."""
+    """Returns the username under which axes counts a failure.
+
+    The name is folded, so that changing its case gives no extra attempts. It is hashed, because people type passwords
+    into the username field by mistake.
+    """
     name = fold((credentials or {}).get("username") or "")
     return salted_hmac("sign-in attempt", name, algorithm="sha256").hexdigest()
 
 
 def failure_limit(request: HttpRequest, credentials: dict[str, str] | None) -> int:
-    """For axes. An address that has tried account after account gets no more tries at any."""
+    """Returns axes's limit for this attempt: 0 once the address has failed too often across all accounts.
+
+    This stops an attacker from trying one password against many accounts.
+    """
     recent = AccessAttempt.objects.filter(attempt_time__gt=timezone.now() - settings.AXES_COOLOFF_TIME)
     failures = recent.filter(ip_address=request.META.get("REMOTE_ADDR")).aggregate(total=Sum("failures_since_start"))
     return 0 if (failures["total"] or 0) >= FAILURES_PER_ADDRESS else FAILURES_PER_ACCOUNT

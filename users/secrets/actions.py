@@ -1,4 +1,4 @@
-"""A secret is named as in a task file: `NAME` is personal, unless a prefix or a workspace says otherwise."""
+"""Stores and deletes secrets. A plain `NAME` means a personal secret, unless a scope prefix or a workspace is given."""
 
 from django.utils import timezone
 
@@ -15,20 +15,22 @@ Scope = Secret.Scope
 
 
 def set_secret(caller: Caller, reference: str, value: str, workspace: str | None = None) -> Secret:
-    """Jobs that have been submitted keep the value that they got."""
+    """Creates or replaces a secret. Jobs that were already submitted keep the old value."""
     caller.require_own_credentials("change secrets")
     caller.require_member("store secrets")
     with writing(wake=None):
         secret = _stored_or_new(caller, reference, workspace)
-        home = secret.workspace
-        if home and not caller.is_admin and not home.members.contains(caller.user):
-            raise Forbidden(f"Only its members may store secrets in workspace {home}. Ask an admin to add you.")
-        _require_right(caller, secret)
+        # An open workspace is visible to all. An outsider must not be able to plant a value that its jobs would use.
+        if secret.workspace and not caller.is_admin and not secret.workspace.members.contains(caller.user):
+            raise Forbidden(
+                f"Only its members may store secrets in workspace {secret.workspace}. Ask an admin to add you."
+            )
+        _require_may_change(caller, secret)
         if problem := unfit_for_exec(secret.name, value) if value else "it is empty; give one":
             raise Refused(f"value: {problem}.")
         secret.sealed_value, secret.updated_at = seal(value), timezone.now()
         secret.save()
-        audit.record(caller, "secret.set", _described(secret))
+        audit.record(caller, "secret.set", _describe(secret))
     return secret
 
 
@@ -37,10 +39,10 @@ def delete_secret(caller: Caller, reference: str, workspace: str | None = None) 
     with writing(wake=None):
         secret = _stored_or_new(caller, reference, workspace)
         if secret.pk is None:
-            raise NotFound(f"There is no secret {_described(secret)}. `skyweb secrets` lists them.")
-        _require_right(caller, secret)
+            raise NotFound(f"There is no secret {_describe(secret)}. `skyweb secrets` lists them.")
+        _require_may_change(caller, secret)
         secret.delete()
-        audit.record(caller, "secret.delete", _described(secret))
+        audit.record(caller, "secret.delete", _describe(secret))
 
 
 def _stored_or_new(caller: Caller, reference: str, workspace: str | None) -> Secret:
@@ -48,16 +50,16 @@ def _stored_or_new(caller: Caller, reference: str, workspace: str | None) -> Sec
     scope = scope or (Scope.WORKSPACE if workspace else Scope.PERSONAL)
     if workspace and scope != Scope.WORKSPACE:
         raise Refused(f"A {scope} secret has no workspace. Leave out the workspace or the prefix.")
-    home = get_workspace(caller, workspace or DEFAULT_WORKSPACE) if scope == Scope.WORKSPACE else None
-    stored = visible_secrets(caller).filter(name=name, scope=scope, workspace=home).first()
-    return stored or Secret(name=name, scope=scope, workspace=home, owner=caller.user)
+    target = get_workspace(caller, workspace or DEFAULT_WORKSPACE) if scope == Scope.WORKSPACE else None
+    stored = visible_secrets(caller).filter(name=name, scope=scope, workspace=target).first()
+    return stored or Secret(name=name, scope=scope, workspace=target, owner=caller.user)
 
 
-def _require_right(caller: Caller, secret: Secret) -> None:
+def _require_may_change(caller: Caller, secret: Secret) -> None:
     if not may_change_secret(caller, secret):
         who = "an admin" if secret.scope == Scope.GLOBAL else "the member who stored it, or an admin,"
-        raise Forbidden(f"Only {who} may change {_described(secret)}.")
+        raise Forbidden(f"Only {who} may change {_describe(secret)}.")
 
 
-def _described(secret: Secret) -> str:
+def _describe(secret: Secret) -> str:
     return f"{secret} in {secret.workspace}" if secret.workspace else str(secret)

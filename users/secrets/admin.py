@@ -1,4 +1,4 @@
-"""Django admin's pages for secrets."""
+"""Secrets in Django admin."""
 
 from django.contrib import admin
 from django.db.models import QuerySet
@@ -26,7 +26,7 @@ class SecretAdmin(ActionAdmin):
         def delete_one(row: Secret) -> None:
             actions.delete_secret(caller_of(request), str(row), row.workspace.name if row.workspace else None)
 
-        if page := self.question(request, rows, "new jobs that refer to them will be refused."):
+        if page := self.confirmation_page(request, rows, "new jobs that refer to them will be refused."):
             return page
-        self.for_each(request, rows, "Deleted", delete_one)
+        self.change_all_or_none(request, rows, "Deleted", delete_one)
         return None

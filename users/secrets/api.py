@@ -1,3 +1,5 @@
+"""The API's routes for secrets."""
+
 from django.http import HttpRequest
 from ninja import Field, Query, Router, Status
 
@@ -18,14 +20,14 @@ class SecretIn(Body):
 
 @router.get("/secrets", response=list_of("secrets", SecretOut))
 def list_secrets(request: HttpRequest, paging: Query[Paging]) -> object:
-    """Those that your jobs may use. No route gives a value back."""
+    """Lists the secrets that your jobs may use. No route returns a secret's value."""
     found = visible_secrets(caller_of(request)).defer("sealed_value")
     return paging.page("secrets", found, lambda page: list(map(secret_out, page)))
 
 
 @router.put("/secrets/{name}", response=SecretOut)
 def set_secret(request: HttpRequest, name: Text, body: SecretIn) -> SecretOut:
-    """`NAME` is personal, or with `workspace` that workspace's. `global.NAME` is everyone's."""
+    """Stores a secret. `NAME` is personal, or belongs to `workspace` if given. `global.NAME` is for everyone."""
     return secret_out(actions.set_secret(caller_of(request), name, body.value, body.workspace))
 
 

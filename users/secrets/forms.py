@@ -11,6 +11,8 @@ from users.web.action_forms import NO_AUTOCORRECT, ActionForm, text_field
 
 
 class WriteOnlyTextarea(forms.Textarea):
+    """Never renders its value, so that a secret is not echoed when the form is shown again with errors."""
+
     def format_value(self, value: Any) -> None:
         return None
 
@@ -22,12 +24,14 @@ class SetSecret(ActionForm):
     )
     place = forms.ChoiceField(label="For")
     value = forms.CharField(
-        strip=False, widget=WriteOnlyTextarea({"rows": 3, **NO_AUTOCORRECT}), help_text="It is never shown again."
+        strip=False,
+        widget=WriteOnlyTextarea({"rows": 3, **NO_AUTOCORRECT}),
+        help_text="The value is never shown again.",
     )
 
     def prepare(self) -> None:
-        homes = visible_workspaces(self.caller) if self.caller.is_admin else self.caller.user.workspaces.all()
-        names = homes.order_by("name").values_list("name", flat=True)
+        workspaces = visible_workspaces(self.caller) if self.caller.is_admin else self.caller.user.workspaces.all()
+        names = workspaces.order_by("name").values_list("name", flat=True)
         choices = [("personal", "Only me"), *((f"workspace/{name}", f"Workspace {name}") for name in names)]
         self.fields["place"] = forms.ChoiceField(
             label="For", choices=choices + [("global", "Everyone")] * self.caller.is_admin

@@ -1,4 +1,4 @@
-"""How task files refer to stored secrets."""
+"""Resolves the references to stored secrets in a task file."""
 
 import re
 
@@ -18,7 +18,10 @@ MAX_NAME = 255
 
 
 def seal_secrets(caller: Caller, workspace: Workspace, parsed: Parsed) -> str:
-    """Settles every secret of a file, before anything waits for a GPU. Gives one sealed mapping for each task."""
+    """Resolves every secret of a file, and returns a sealed list with one mapping for each task, or "" if none.
+
+    This happens at launch, so that a missing secret is reported before the job waits in the queue.
+    """
     found = stored_secrets(caller, workspace, parsed.spec)
     stored = {reference: _value_of(secret) for reference, secret in found.items()}
     values = []
@@ -33,10 +36,10 @@ def seal_secrets(caller: Caller, workspace: Workspace, parsed: Parsed) -> str:
 
 
 def split_reference(reference: str) -> tuple[str | None, str]:
-    """`global.NAME` gives the scope and the name; `NAME` has no scope."""
+    """Splits `global.NAME` into its scope and name. The scope of a plain `NAME` is None."""
     if (match := REFERENCE.fullmatch(reference)) and len(match[2]) <= MAX_NAME:
         return match[1], match[2]
-    # Not quoted: NAME=VALUE is a likely slip.
+    # Do not quote the input: the user may have typed NAME=VALUE, and the message would reveal the value.
     raise Refused(
         f"A secret's name has up to {MAX_NAME} letters, digits and _, with no digit first."
         " It may follow `personal.`, `workspace.` or `global.`."
@@ -44,23 +47,23 @@ def split_reference(reference: str) -> tuple[str | None, str]:
 
 
 def stored_secrets(caller: Caller, workspace: Workspace, spec: Spec) -> dict[str, Secret]:
-    """What each of a file's references means now."""
+    """Returns the stored secret for each reference in `spec`. Raises Refused if any is missing."""
     if not (references := {reference for task in spec.tasks for reference in task.secrets.values() if reference}):
         return {}
     wanted = {reference: split_reference(reference) for reference in sorted(references)}
-    in_reach = visible_secrets(caller).filter(Q(workspace=None) | Q(workspace=workspace))
-    named = in_reach.filter(name__in={name for _, name in wanted.values()})
+    usable = visible_secrets(caller).filter(Q(workspace=None) | Q(workspace=workspace))
+    named = usable.filter(name__in={name for _, name in wanted.values()})
     candidates = {(secret.scope, secret.name): secret for secret in named}
-    meant, missing = {}, []
+    resolved, missing = {}, []
     for reference, (scope, name) in wanted.items():
         scopes = [scope] if scope else Secret.Scope.values
         if found := next((candidates[each, name] for each in scopes if (each, name) in candidates), None):
-            meant[reference] = found
+            resolved[reference] = found
         else:
-            missing.append(_how_to_supply(caller, workspace, scope, name))
+            missing.append(_missing_message(caller, workspace, scope, name))
     if missing:
         raise Refused("\n".join(missing[:20]))
-    return meant
+    return resolved
 
 
 def _value_of(secret: Secret) -> str:
@@ -72,9 +75,9 @@ def _value_of(secret: Secret) -> str:
         ) from None
 
 
-def _how_to_supply(caller: Caller, workspace: Workspace, scope: str | None, name: str) -> str:
+def _missing_message(caller: Caller, workspace: Workspace, scope: str | None, name: str) -> str:
     problem = f"secrets.{name} has no value, and no {f'{scope} ' if scope else ''}secret of that name is stored"
     if caller.job_workspace_id is not None:
-        return f"{problem} within reach of a job's token, which gets no personal ones. Pass --secret {name}."
+        return f"{problem} that a job's token may use. It cannot use personal secrets. Pass --secret {name}."
     target = {"workspace": f"{name} --workspace {workspace}", "global": f"global.{name}"}.get(scope or "", name)
     return f"{problem}. Pass --secret {name}=VALUE, or store it with `skyweb secrets set {target}`."

@@ -1,4 +1,4 @@
-"""How the API and the pages show secrets."""
+"""How the API shows a secret. The value is never included."""
 
 from datetime import datetime
 

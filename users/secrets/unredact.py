@@ -1,4 +1,4 @@
-"""Editing a file that was shown with its secrets hidden, without having to type them again."""
+"""Puts secret values back into a file that was shown redacted and then edited, so that nobody has to retype them."""
 
 from collections.abc import Iterator
 
@@ -13,15 +13,16 @@ from users.encryption import unseal
 
 
 def restore_secrets(edited: str, shown: str, spec: Spec, sealed: str, file: str) -> tuple[str, dict[str, str]]:
-    """The edited file with each placeholder given back its value, and the secrets that had come as flags.
+    """Returns `edited` with each placeholder replaced by its value, and the secrets that were given as flags.
 
-    `shown`, `spec` and `sealed` are the original's. Line numbers stay as they are.
+    `shown`, `spec` and `sealed` are the original's redacted text, spec and encrypted values. Line numbers are
+    preserved, so that errors point at the right line.
     """
     try:
         values = unseal(sealed) if sealed else []
     except InvalidToken:
         raise Conflict("The original's secrets cannot be decrypted. Restore encryption.key in SKYWEB_HOME.") from None
-    # One that refers to a stored secret is looked up afresh.
+    # Leave out references to stored secrets. They are resolved again, for whoever launches the edited file.
     given = [
         {name: value for name, value in own.items() if task.secrets.get(name) is None}
         for task, own in zip(spec.tasks, values, strict=False)
@@ -39,8 +40,8 @@ def restore_secrets(edited: str, shown: str, spec: Spec, sealed: str, file: str)
     for (start, end), value in sorted(restored.items(), reverse=True):
         anchor, _, rest = text[start:end].rpartition(REDACTED)
         text = text[:start] + anchor.rstrip("'\"") + _quoted(value) + rest.lstrip("'\"") + text[end:]
-    in_a_file = {*_with_values(tasks), *_with_values(_tasks(shown, file))}
-    return text, {name: value for own in given for name, value in own.items() if name not in in_a_file}
+    named_in_file = {*_with_values(tasks), *_with_values(_tasks(shown, file))}
+    return text, {name: value for own in given for name, value in own.items() if name not in named_in_file}
 
 
 def _tasks(text: str, file: str) -> list[Node]:

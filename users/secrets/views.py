@@ -17,9 +17,9 @@ from users.web.action_forms import render_forms_page
 
 def secret_list(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    offered = [] if caller.user.role == Role.VIEWER else [forms.SetSecret(request)]
+    page_forms = [] if caller.user.role == Role.VIEWER else [forms.SetSecret(request)]
     found = [(secret, may_change_secret(caller, secret)) for secret in visible_secrets(caller).defer("sealed_value")]
-    return render_forms_page(request, "secrets", offered, secrets=found)
+    return render_forms_page(request, "secrets", page_forms, secrets=found)
 
 
 @require_POST

@@ -1,1 +1,1 @@
-"""Signing in: by password, one-time link, OpenID Connect or a trusted proxy."""
+"""Signing in by password, one-time link, OpenID Connect or a trusted proxy, and authenticating requests."""

@@ -1,4 +1,4 @@
-"""How requests and sockets show who they are: by token, by a trusted proxy's word, or by cookie, in that order."""
+"""Authenticates API requests and WebSockets: by token, by a trusted proxy's header, or by cookie, in that order."""
 
 from importlib import import_module
 from io import BytesIO
@@ -25,7 +25,8 @@ class BearerToken(HttpBearer):
 
 class BrowserSession(SessionAuth):
     def __call__(self, request: HttpRequest) -> Any:
-        # A stranger is told about signing in and not about CSRF, and a bad token is not rescued by a cookie.
+        # Skip the CSRF check for an anonymous request, so that it gets a 401. Ignore the cookie if a token was sent, so
+        # that a revoked token fails even in a signed-in browser.
         if bearer_token(request) or not request.user.is_authenticated:
             return None
         try:
@@ -38,14 +39,18 @@ class BrowserSession(SessionAuth):
 
 
 def authenticate_socket(scope: dict[str, Any]) -> Caller | None:
-    """Cheap enough to ask again while it is open. Without a token, the socket must come from one of our pages."""
+    """Returns a WebSocket's caller, or None. It is cheap enough to repeat while the socket is open.
+
+    Without a token, the Origin must be this server. Browsers send cookies with any site's WebSocket, so another site
+    could otherwise read logs as the user.
+    """
     request = ASGIRequest({**scope, "method": "GET"}, BytesIO())
     proxy.apply_trusted_headers(request)
     return authenticate_request(request) if bearer_token(request) or _is_from_our_page(request) else None
 
 
 def authenticate_request(request: HttpRequest) -> Caller | None:
-    """Checks a request's credentials afresh, so that a stream ends when they are revoked."""
+    """Returns the caller, or None. Nothing is cached, so a stream that repeats this ends when its credentials do."""
     if token := bearer_token(request):
         return caller_for_token(token)
     try:
@@ -56,6 +61,7 @@ def authenticate_request(request: HttpRequest) -> Caller | None:
 
 
 def _session_user(request: HttpRequest) -> object:
+    """Reloads the session from the database, because `request.session` would not show a later sign-out."""
     fresh = HttpRequest()
     key = request.COOKIES.get(settings.SESSION_COOKIE_NAME)
     fresh.session = import_module(settings.SESSION_ENGINE).SessionStore(key)
@@ -64,5 +70,7 @@ def _session_user(request: HttpRequest) -> object:
 
 def _is_from_our_page(request: HttpRequest) -> bool:
     origin, host = request.META.get("HTTP_ORIGIN", "").lower(), request.META.get("HTTP_HOST", "").lower()
-    ours = [settings.PUBLIC_URL] if settings.BEHIND_TLS else [settings.PUBLIC_URL, f"http://{host}", f"https://{host}"]
-    return bool(origin) and origin in ours
+    allowed = (
+        [settings.PUBLIC_URL] if settings.BEHIND_TLS else [settings.PUBLIC_URL, f"http://{host}", f"https://{host}"]
+    )
+    return bool(origin) and origin in allowed

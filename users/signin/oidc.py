@@ -1,4 +1,7 @@
-"""OpenID Connect. allauth speaks the protocol; who gets in, and as whom, is decided here. Imported only when on."""
+"""Sign-in by OpenID Connect. allauth runs the protocol, and this module decides who is admitted and as which user.
+
+The module is imported only when OIDC is configured.
+"""
 
 import logging
 import re
@@ -24,18 +27,18 @@ from skyweb.base.config.signin_settings import EVERYONE
 from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
 from users import audit
-from users.accounts.actions import MAX_EMAIL, enrol
+from users.accounts.actions import MAX_EMAIL, create_sso_user
 from users.models import User, fold
 from users.signin import sessions
-from users.signin.views import destination, sign_in_page
+from users.signin.views import next_path, sign_in_page
 from users.tokens.issue import digest_of
 
 logger = logging.getLogger(__name__)
 assert settings.OIDC
 OIDC = settings.OIDC
 PROVIDER = "sso"
-# allauth lets the last two out when the provider's reply lacks a field, or is not JSON.
-PROVIDER_FAULTS = (RequestException, LookupError, ValueError)
+# allauth raises LookupError or ValueError when the provider's reply lacks a field or is not JSON.
+PROVIDER_ERRORS = (RequestException, LookupError, ValueError)
 
 
 @login_not_required
@@ -43,8 +46,8 @@ PROVIDER_FAULTS = (RequestException, LookupError, ValueError)
 @require_GET
 def start(request: HttpRequest) -> HttpResponse:
     try:
-        return get_adapter().get_provider(request, PROVIDER).redirect(request, "login", destination(request))
-    except PROVIDER_FAULTS as error:
+        return get_adapter().get_provider(request, PROVIDER).redirect(request, "login", next_path(request))
+    except PROVIDER_ERRORS as error:
         return _provider_failed(request, error)
 
 
@@ -54,12 +57,12 @@ def start(request: HttpRequest) -> HttpResponse:
 def finish(request: HttpRequest, provider_id: str) -> HttpResponse:
     try:
         return allauth_views.callback(request, provider_id)
-    except PROVIDER_FAULTS as error:
+    except PROVIDER_ERRORS as error:
         return _provider_failed(request, error)
 
 
 class Adapter(DefaultSocialAccountAdapter):
-    """Each hook answers the request itself, so allauth's sign-up, linking and pages are never reached."""
+    """Each hook ends the request with its own response, so allauth's sign-up and account linking never run."""
 
     def list_apps(self, request: HttpRequest, provider: str | None = None, client_id: str | None = None) -> list[Any]:
         options = {"server_url": OIDC.issuer, "scope": list(OIDC.scopes), "oauth_pkce_enabled": True}
@@ -75,9 +78,9 @@ class Adapter(DefaultSocialAccountAdapter):
         try:
             _require_allowed(claims)
             user = _account_of(claims)
-            sessions.require_person(user)
+            sessions.require_can_sign_in(user)
         except Refused as error:
-            audit.note_failure(request, user, f"single sign-on as {_wanted_name(claims)}")
+            audit.record_failed_sign_in(request, user, f"single sign-on as {_suggested_name(claims)}")
             raise ImmediateHttpResponse(sign_in_page(request, error, error.status)) from None
         sessions.start_session(request, user, "single sign-on")
         raise ImmediateHttpResponse(redirect(sociallogin.state.get("next") or "overview"))
@@ -85,10 +88,11 @@ class Adapter(DefaultSocialAccountAdapter):
     def on_authentication_error(self, request: HttpRequest, provider: Any, **details: Any) -> None:
         if error := details.get("exception"):
             raise ImmediateHttpResponse(_provider_failed(request, error))
-        raise ImmediateHttpResponse(sign_in_page(request, "Single sign-on was refused or has lapsed. Try again.", 403))
+        raise ImmediateHttpResponse(sign_in_page(request, "Single sign-on was refused or has expired. Try again.", 403))
 
 
 def _require_allowed(claims: dict[str, Any]) -> None:
+    """Enforces the allowed domains and groups at every sign-in. An unverified address counts as no address."""
     domains = OIDC.domains - EVERYONE
     if domains and _verified_email(claims).rpartition("@")[2].lower() not in domains:
         raise Forbidden("You have no verified e-mail address at a domain that this server admits. Ask an admin.")
@@ -98,7 +102,11 @@ def _require_allowed(claims: dict[str, Any]) -> None:
 
 
 def _account_of(claims: dict[str, Any]) -> User:
-    """Issuer and subject are the identity. A name or an address that matches a local account proves nothing."""
+    """Returns the user for this issuer and subject, and creates one at the first sign-in.
+
+    An existing account is never matched by name or email, since anyone who could choose those at the provider could
+    then take it over.
+    """
     identity = {"iss": OIDC.issuer, "sub": str(claims["sub"])}
     key = {"provider": "oidc", "uid": digest_of(" ".join(identity.values()))}
     with writing(wake=None):
@@ -110,15 +118,15 @@ def _account_of(claims: dict[str, Any]) -> User:
                 " Ask one to set SKYWEB_OIDC_ALLOWED_DOMAINS or SKYWEB_OIDC_ALLOWED_GROUPS."
                 " SKYWEB_OIDC_ALLOWED_DOMAINS=* admits everyone at this issuer."
             )
-        wanted = _wanted_name(claims)
-        names = chain([wanted], (f"{wanted}-{number}" for number in count(2)))
+        suggested = _suggested_name(claims)
+        names = chain([suggested], (f"{suggested}-{number}" for number in count(2)))
         name = next(name for name in names if not User.objects.filter(folded_name=fold(name)).exists())
-        user = enrol(name, _verified_email(claims))
+        user = create_sso_user(name, _verified_email(claims))
         SocialAccount.objects.create(**key, user=user, extra_data=identity)
         return user
 
 
-def _wanted_name(claims: dict[str, Any]) -> str:
+def _suggested_name(claims: dict[str, Any]) -> str:
     name = str(claims.get("preferred_username") or _verified_email(claims) or claims["sub"])
     return re.sub(r"[^\w.@+-]+", "-", User.normalize_username(name)).strip(".@+-")[:100] or "user"
 
@@ -134,7 +142,8 @@ def _provider_failed(request: HttpRequest, error: Exception) -> HttpResponse:
     return sign_in_page(request, "The sign-on provider gave no usable answer. The server's log says why.", 502)
 
 
-# The provider is set in the environment alone, and links to it are not for editing.
+# Hide allauth's tables from Django admin. The provider is configured only in the environment, and editing a
+# SocialAccount would let one person sign in as another.
 for model in (EmailAddress, SocialAccount, SocialApp, SocialToken):
     if admin.site.is_registered(model):
         admin.site.unregister(model)

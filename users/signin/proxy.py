@@ -1,4 +1,4 @@
-"""What a trusted proxy says of a request: the client's address, whether it used TLS, and perhaps who it is."""
+"""Reads a trusted proxy's headers: the client's address, whether it used TLS, and optionally its username."""
 
 import logging
 from datetime import timedelta
@@ -14,36 +14,46 @@ from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.web.middleware import API_PREFIX, Respond
 from skyweb.base.web.pages import error_page
-from users.accounts.actions import enrol
+from users.accounts.actions import create_sso_user
 from users.models import User, fold
 from users.signin import sessions
-from users.web.client_address import address_in
+from users.web.client_address import parse_address
 
 logger = logging.getLogger(__name__)
 
-# Keys of request.META. A client's headers all arrive there under HTTP_, so no client can set these.
-SCHEME, VOUCHED_NAME = "skyweb.scheme", "skyweb.vouched_name"
-NEW_VISIT_AFTER = timedelta(hours=12)
+# Keys of request.META. A client cannot forge them, because its headers all get the prefix HTTP_.
+SCHEME, PROXY_USERNAME = "skyweb.scheme", "skyweb.vouched_name"
+NEW_VISIT_AFTER = timedelta(hours=12)  # A proxy's user is logged as signing in at most this often.
 
 
 def forwarded_headers_middleware(respond: Respond) -> Respond:
+    """Applies X-Forwarded headers from a trusted proxy, and logs a warning if they come from any other peer."""
+
     def middleware(request: HttpRequest) -> HttpResponseBase:
         if (
             apply_trusted_headers(request)
             or not {"HTTP_X_FORWARDED_FOR", "HTTP_X_FORWARDED_PROTO"} & request.META.keys()
         ):
             return respond(request)
-        advice = _advise_once(request.META.get("REMOTE_ADDR", ""))
+        advice = _warn_once(request.META.get("REMOTE_ADDR", ""))
         response = respond(request)
-        if response.status_code == 301 and settings.SECURE_SSL_REDIRECT and _last(request, "PROTO") == "https":
-            return HttpResponse(advice, status=400, content_type="text/plain")  # Or the browser would go in circles.
+        if (
+            response.status_code == 301
+            and settings.SECURE_SSL_REDIRECT
+            and _last_forwarded(request, "PROTO") == "https"
+        ):
+            # The browser already uses HTTPS to the untrusted proxy, so the redirect to HTTPS would loop forever.
+            return HttpResponse(advice, status=400, content_type="text/plain")
         return response
 
     return middleware
 
 
 def user_header_middleware(respond: Respond) -> Respond:
-    """The proxy's word holds for one request and beats a cookie, so signing out there signs out here."""
+    """Sets `request.user` to the user whom the proxy names, overriding any cookie.
+
+    No session is created, so signing out at the proxy also signs the user out of skyweb.
+    """
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
         try:
@@ -59,58 +69,66 @@ def user_header_middleware(respond: Respond) -> Respond:
 
 
 def apply_trusted_headers(request: HttpRequest) -> bool:
+    """Copies the proxy's headers into `request.META` if the peer is a trusted proxy, and returns whether it is.
+
+    The peer must have a listed address, and send the shared secret if one is set. Otherwise any client could claim any
+    address or name.
+    """
     proxy, meta = settings.PROXY, request.META
     if not proxy.networks or not _is_proxy(meta.get("REMOTE_ADDR", "")):
         return False
     if proxy.secret and not constant_time_compare(meta.get("HTTP_X_SKYWEB_PROXY_SECRET", ""), proxy.secret):
         return False
-    # Each proxy appends whom it heard from. Left of the first stranger, the list is that stranger's word.
+    # Each proxy appends its peer's address. Read from the right, and stop at the first address that is not a trusted
+    # proxy, because that client could have forged everything to the left of it.
     for hop in reversed(meta.get("HTTP_X_FORWARDED_FOR", "").split(",")):
-        if not (address := address_in(hop)):
+        if not (address := parse_address(hop)):
             break
         meta["REMOTE_ADDR"] = str(address)
         if not _is_proxy(hop):
             break
-    if scheme := _last(request, "PROTO"):
+    if scheme := _last_forwarded(request, "PROTO"):
         meta[SCHEME] = "https" if scheme in ("https", "wss") else "http"
         if settings.PUBLIC_URL:
             meta["HTTP_HOST"] = urlsplit(settings.PUBLIC_URL).netloc
     if proxy.user_header:
-        meta[VOUCHED_NAME] = meta.get(f"HTTP_{proxy.user_header.upper().replace('-', '_')}", "").strip()
+        meta[PROXY_USERNAME] = meta.get(f"HTTP_{proxy.user_header.upper().replace('-', '_')}", "").strip()
     return True
 
 
 def user_from_header(request: HttpRequest) -> User | None:
-    """Raises Refused for a name that may not sign in. A name that is new gets an account."""
-    if not (header := request.META.get(VOUCHED_NAME)):
+    """Returns the user whom the proxy names, creating the account if needed. Raises Refused if they may not sign in."""
+    if not (header := request.META.get(PROXY_USERNAME)):
         return None
     try:
         name = header.encode("latin-1").decode()
     except UnicodeError:
         name = header
-    if "," in name or not name.isprintable():  # Two headers arrive as one, with a comma.
+    # Repeated headers are joined with commas, so a comma may mean that the client has added a header of its own.
+    if "," in name or not name.isprintable():
         raise Forbidden(f"The proxy must send one name in {settings.PROXY.user_header}, and drop the client's own.")
     named = User.objects.filter(folded_name=fold(name))
     if not (user := named.first()):
         with writing(wake=None):
-            user = named.first() or enrol(name)
-    sessions.require_person(user)
+            user = named.first() or create_sso_user(name)
+    sessions.require_can_sign_in(user)
     if not user.last_login or timezone.now() - user.last_login > NEW_VISIT_AFTER:
-        sessions.note_sign_in(request, user, "proxy")
+        sessions.record_sign_in(request, user, "proxy")
     return user
 
 
 def _is_proxy(text: str) -> bool:
-    address = address_in(text)
+    address = parse_address(text)
     return address is not None and any(address in network for network in settings.PROXY.networks)
 
 
-def _last(request: HttpRequest, name: str) -> str:
+def _last_forwarded(request: HttpRequest, name: str) -> str:
     return request.META.get(f"HTTP_X_FORWARDED_{name}", "").rpartition(",")[2].strip().lower()
 
 
 @lru_cache(maxsize=100)
-def _advise_once(peer: str) -> str:
+def _warn_once(peer: str) -> str:
+    """Returns the warning about an untrusted proxy. The cache makes it log once for each peer."""
     advice = (
         f"skyweb does not trust the proxy at {peer}. If it is yours, list it in SKYWEB_TRUSTED_PROXIES,"
         " and have it send SKYWEB_PROXY_SECRET if that is set."

@@ -1,4 +1,4 @@
-"""Django's sessions in the database, but one that was made with a token ends with it."""
+"""Django's database sessions, except that a session created with a token ends when that token does."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from users.access import PARENT_TOKEN_KEY
 from users.tokens.queries import live_token
 
 
-class SessionStore(db.SessionStore):  # Sessions are signed with this name.
+class SessionStore(db.SessionStore):  # Keep the name: it salts the signature of stored sessions.
     def load(self) -> dict[str, Any]:
         session = super().load()
         if (token_id := session.get(PARENT_TOKEN_KEY)) and not live_token(token_id):
-            self._session_key = None  # As Django does for an expired one.
+            self._session_key = None  # Django does the same for an expired session.
             return {}
         return session

@@ -1,4 +1,4 @@
-"""What every way of signing in shares: the browser's session, the command line's token, and the audit log."""
+"""Starts and ends browser sessions and command-line logins, and records them in the audit log."""
 
 from datetime import timedelta
 
@@ -15,49 +15,53 @@ from users.access import PARENT_TOKEN_KEY, Caller
 from users.models import Token, User
 from users.tokens.issue import SKYWEB_LOGIN_NAME, store_token
 from users.tokens.revoke import revoke_tokens
-from users.web.client_address import origin_of
+from users.web.client_address import describe_origin
 
 
-def start_session(request: HttpRequest, user: User, way: str, parent_token_id: int | None = None) -> None:
+def start_session(request: HttpRequest, user: User, method: str, parent_token_id: int | None = None) -> None:
+    """Signs a browser in. `method` is for the audit log. With `parent_token_id`, the session ends with that token."""
     with writing(wake=None):
         Session.objects.filter(expire_date__lt=timezone.now()).delete()
         if request.session.get(PARENT_TOKEN_KEY):
-            request.session.flush()  # Django would keep the key, and a copy of the cookie would outlive the token.
+            # Django would reuse the session key, so a stolen copy of the cookie would then outlive the token.
+            request.session.flush()
         auth.login(request, user, backend="django.contrib.auth.backends.ModelBackend")
         request.session[PARENT_TOKEN_KEY] = parent_token_id
-        note_sign_in(request, user, way)
+        record_sign_in(request, user, method)
 
 
 def end_session(request: HttpRequest) -> None:
-    with writing(wake="web"):  # Its open streams look again, and end.
+    with writing(wake="web"):  # The wake-up makes open streams recheck their session, and end.
         if isinstance(request.user, User):
-            audit.record(Caller(request.user), "user.sign-out", f"browser, {origin_of(request)}")
+            audit.record(Caller(request.user), "user.sign-out", f"browser, {describe_origin(request)}")
         auth.logout(request)
 
 
-def start_token(request: HttpRequest, caller: Caller, digest: str, way: str) -> None:
+def create_login_token(request: HttpRequest, caller: Caller, digest: str, method: str) -> None:
+    """Stores the token of a command-line login, by its digest. `method` is for the audit log."""
     user, lifetime = caller.user, timedelta(days=settings.LOGIN_DAYS)
     with writing(wake=None):
         if Token.objects.filter(digest=digest).exists():
             raise Conflict("This request has been approved already. Run `skyweb login` for a new one.")
         store_token(caller, user, SKYWEB_LOGIN_NAME, digest, lifetime, is_sign_in=caller.parent_token_id is None)
-        note_sign_in(request, user, way)
+        record_sign_in(request, user, method)
 
 
-def end_token(request: HttpRequest, caller: Caller, digest: str) -> None:
+def revoke_login_token(request: HttpRequest, caller: Caller, digest: str) -> None:
     caller.require_own_credentials("sign out: it ends with its job")
     with writing(wake="web"):
         revoke_tokens(caller.user.tokens.filter(digest=digest).values_list("id", flat=True))
-        audit.record(caller, "user.sign-out", f"token, {origin_of(request)}")
+        audit.record(caller, "user.sign-out", f"token, {describe_origin(request)}")
 
 
-def note_sign_in(request: HttpRequest, user: User, way: str) -> None:
+def record_sign_in(request: HttpRequest, user: User, method: str) -> None:
     with writing(wake=None):
         User.objects.filter(id=user.id).update(last_login=timezone.now())
-        audit.record(Caller(user), "user.sign-in", f"{way}, {origin_of(request)}")
+        audit.record(Caller(user), "user.sign-in", f"{method}, {describe_origin(request)}")
 
 
-def require_person(user: User) -> None:
+def require_can_sign_in(user: User) -> None:
+    """Refuses deactivated users, and service accounts, which may use only tokens."""
     if not user.is_active:
         raise Forbidden("This account is deactivated. Ask an admin.")
     if user.is_service:

@@ -1,3 +1,5 @@
+"""The URLs for signing in and out, including those that replace Django admin's own."""
+
 from django.conf import settings
 from django.urls import include, path, re_path
 from django.views.generic import RedirectView
@@ -11,7 +13,7 @@ urlpatterns = [
     path("logout/", views.sign_out, name="logout"),
     path("admin/login/", views.admin_sign_in, name="admin-login"),
     path("admin/logout/", views.sign_out, name="admin-logout"),
-    # The account page's password form is throttled and audited, and Django admin's is not.
+    # Django admin's password form is neither throttled nor audited, so redirect to the account page's form.
     path("admin/password_change/", RedirectView.as_view(pattern_name="account"), name="admin-password-change"),
     *([path("login/sso/", include("users.signin.oidc"))] if settings.OIDC else []),
 ]

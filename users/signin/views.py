@@ -1,3 +1,5 @@
+"""The pages for signing in and out, and for approving a command-line login."""
+
 from django import forms
 from django.conf import settings
 from django.contrib.auth.decorators import login_not_required
@@ -29,7 +31,7 @@ class PasswordForm(forms.Form):
 @require_http_methods(["GET", "HEAD", "POST"])
 def sign_in(request: HttpRequest) -> HttpResponse:
     if request.method != "POST":
-        return redirect(destination(request)) if request.user.is_authenticated else sign_in_page(request)
+        return redirect(next_path(request)) if request.user.is_authenticated else sign_in_page(request)
     form = PasswordForm(request.POST)
     if not form.is_valid():
         return sign_in_page(request, "Enter your username and password.")
@@ -38,15 +40,15 @@ def sign_in(request: HttpRequest) -> HttpResponse:
     except Refused as error:
         return sign_in_page(request, error, status=error.status if isinstance(error, Throttled) else 200)
     sessions.start_session(request, user, "password")
-    return redirect(destination(request))
+    return redirect(next_path(request))
 
 
 @login_not_required
 @never_cache
-@require_GET  # A HEAD from a link preview must not spend it.
+@require_GET  # A link preview's HEAD request must not use up the link.
 def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
-    if maker := redeem_sign_in_link(secret):
-        sessions.start_session(request, maker.user, "link", maker.parent_token_id)
+    if caller := redeem_sign_in_link(secret):
+        sessions.start_session(request, caller.user, "link", caller.parent_token_id)
     elif not request.user.is_authenticated:
         return sign_in_page(
             request, "That link has been used or has expired. `skyweb dashboard` prints a new one.", 403
@@ -64,28 +66,28 @@ def sign_out(request: HttpRequest) -> HttpResponse:
 @never_cache
 @require_http_methods(["GET", "HEAD", "POST"])
 def approve_command_line(request: HttpRequest, digest: str) -> HttpResponse:
-    """`skyweb login --browser` keeps the token's secret, so this address is of no use to one who sees it."""
+    """Approves a `skyweb login --browser`. The URL has only the token's digest, so it reveals no secret."""
     if approved := request.method == "POST":
-        sessions.start_token(request, caller_of(request), digest, "browser, for a token")
+        sessions.create_login_token(request, caller_of(request), digest, "browser, for a token")
     return render(request, "users/signin/approve.html", {"code": approval_code(digest), "approved": approved})
 
 
 @login_not_required
 def admin_sign_in(request: HttpRequest) -> HttpResponse:
-    """In place of Django admin's own form, so that passwords are checked in one place."""
+    """Replaces Django admin's login form, so that every password goes through the throttled `check_password`."""
     if not request.user.is_authenticated:
-        return redirect_to_login(destination(request, "admin:index"))
+        return redirect_to_login(next_path(request, "admin:index"))
     caller_of(request).require_admin("open the admin console")
-    return redirect(destination(request, "admin:index"))
+    return redirect(next_path(request, "admin:index"))
 
 
 def sign_in_page(request: HttpRequest, error: object = "", status: int = 200) -> HttpResponse:
-    context = {"error": error, "next": destination(request), "has_sso": bool(settings.OIDC)}
+    context = {"error": error, "next": next_path(request), "has_sso": bool(settings.OIDC)}
     return render(request, "users/signin/login.html", context, status=status)
 
 
-def destination(request: HttpRequest, default_route: str = "overview") -> str:
-    """Where to go once signed in: a path on this site."""
+def next_path(request: HttpRequest, default_route: str = "overview") -> str:
+    """Returns where to go after signing in. Only a path on this site is accepted, to prevent an open redirect."""
     path = request.POST.get("next") or request.GET.get("next", "")
-    is_ours = path.startswith("/") and path.isprintable() and url_has_allowed_host_and_scheme(path, allowed_hosts=None)
-    return path if is_ours else reverse(default_route)
+    is_local = path.startswith("/") and path.isprintable() and url_has_allowed_host_and_scheme(path, allowed_hosts=None)
+    return path if is_local else reverse(default_route)

@@ -1,3 +1,5 @@
+"""Creates, rotates and revokes API tokens for a caller."""
+
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -16,6 +18,8 @@ SIGN_IN = "sign in by password or single sign-on first"
 
 @dataclass(frozen=True)
 class Issued:
+    """A new token with its secret. The secret is not stored, so this is the only chance to show it."""
+
     token: Token
     secret: str
 
@@ -24,10 +28,10 @@ class Issued:
         if not (parent := self.token.parent):
             return []
         if parent.revoked_at:
-            expiry = f"It expires when token {parent.id} would have: a token gains no time by rotating itself."
-            return [f"{expiry} For a new term, {SIGN_IN}."] if parent.expires_at else []
+            expiry = f"It expires when token {parent.id} would have: a token cannot extend its life by rotating itself."
+            return [f"{expiry} For a full lifetime, {SIGN_IN}."] if parent.expires_at else []
         return [
-            f"It ends with token {parent.id} ({parent.name}), with which it was made. For a lasting one, {SIGN_IN}."
+            f"It ends with token {parent.id} ({parent.name}), which created it. For an independent token, {SIGN_IN}."
         ]
 
 
@@ -39,35 +43,39 @@ def create_token(caller: Caller, name: str, username: str | None = None, lifetim
     with writing(wake=None):
         user = caller.user if username is None else get_user(caller, username)
         issued = _issue(caller, user, name, lifetime)
-        audit.record(caller, "token.create", _described(issued.token))
+        audit.record(caller, "token.create", _describe(issued.token))
     return issued
 
 
 def rotate_token(caller: Caller, token_id: int) -> Issued:
-    """Revokes it, and makes another with the same name and as long a life.
+    """Revokes a token, and creates another with the same name and lifetime.
 
-    A token that rotates itself is its successor's parent, so it gains no time, and revoking it again ends both.
+    When a token rotates itself, it becomes the parent of the new one. So a thief cannot extend a stolen token by
+    rotating it, and revoking the old token again also revokes the new one.
     """
     with writing(wake=None):
         old = get_token(caller, token_id)
         if old.revoked_at:
             raise Conflict(f"Token {old.id} has been revoked. Make a new one.")
         if caller.parent_token_id in with_descendants([old.id]) - {old.id}:
-            raise Conflict(f"Your token ends with token {old.id}, and so would the new one. Sign in to rotate it.")
+            raise Conflict(
+                f"Your token ends with token {old.id}, so rotating that token would revoke both yours and the new one."
+                " Sign in to rotate it."
+            )
         lifetime = old.expires_at - old.created_at if old.expires_at else None
         is_sign_in = old.is_sign_in and old.user == caller.user and caller.parent_token_id is None
         issued = _issue(caller, old.user, old.name, lifetime, is_sign_in)
         revoke_tokens([old.id], keep=issued.token.id)
-        audit.record(caller, "token.rotate", f"{_described(old)}, replaced by {issued.token.id}")
+        audit.record(caller, "token.rotate", f"{_describe(old)}, replaced by {issued.token.id}")
     return issued
 
 
 def revoke_token(caller: Caller, token_id: int) -> Token:
-    """With all that was made with it. Their open streams end when they next check, within seconds."""
+    """Revokes a token and everything created with it. Their open streams end at the next check, within seconds."""
     with writing(wake=None):
         token = get_token(caller, token_id)
         if revoke_tokens([token.id]):
-            audit.record(caller, "token.revoke", _described(token))
+            audit.record(caller, "token.revoke", _describe(token))
         return get_token(caller, token_id)
 
 
@@ -78,5 +86,5 @@ def _issue(caller: Caller, user: User, name: str, lifetime: timedelta | None, is
     return Issued(store_token(caller, user, name, digest_of(secret), lifetime, is_sign_in=is_sign_in), secret)
 
 
-def _described(token: Token) -> str:
+def _describe(token: Token) -> str:
     return f"{token.id} ({token.name}) of {token.user}"

@@ -1,4 +1,4 @@
-"""Django admin's pages for tokens."""
+"""Tokens in Django admin."""
 
 from django.contrib import admin
 from django.db.models import QuerySet
@@ -22,13 +22,15 @@ class TokenAdmin(ActionAdmin):
         return visible_tokens(caller_of(request))
 
     def form_succeeded(self, request: HttpRequest, form: forms.NewToken) -> HttpResponse:
-        return self.show(request, "New token", issued=[form.issued])
+        return self.render_page(request, "New token", issued=[form.issued])
 
     @admin.action(description="Revoke")
     def revoke(self, request: HttpRequest, rows: QuerySet[Token]) -> None:
-        self.for_each(request, rows, "Revoked", lambda row: actions.revoke_token(caller_of(request), row.id))
+        self.change_all_or_none(request, rows, "Revoked", lambda row: actions.revoke_token(caller_of(request), row.id))
 
     @admin.action(description="Rotate")
     def rotate(self, request: HttpRequest, rows: QuerySet[Token]) -> HttpResponse | None:
-        issued = self.for_each(request, rows, "Rotated", lambda row: actions.rotate_token(caller_of(request), row.id))
-        return self.show(request, "New tokens", issued=issued) if issued else None
+        issued = self.change_all_or_none(
+            request, rows, "Rotated", lambda row: actions.rotate_token(caller_of(request), row.id)
+        )
+        return self.render_page(request, "New tokens", issued=issued) if issued else None

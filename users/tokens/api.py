@@ -1,3 +1,5 @@
+"""The API's routes for tokens."""
+
 from datetime import timedelta
 
 from django.http import HttpRequest
@@ -23,7 +25,7 @@ class TokenIn(Body):
 def list_tokens(
     request: HttpRequest, paging: Query[Paging], user: Text | None = None, all_users: bool = False
 ) -> object:
-    """Those of yours that are not revoked, newest first. An admin may ask for others'."""
+    """Lists your tokens that are not revoked, newest first. An admin may list another user's, or all users'."""
     caller = caller_of(request)
     found = visible_tokens(caller).filter(revoked_at=None)
     if user and all_users:
@@ -37,22 +39,25 @@ def list_tokens(
 
 @router.post("/tokens", response={201: NewTokenOut})
 def create_token(request: HttpRequest, body: TokenIn) -> Status[NewTokenOut]:
-    """The token is shown this once. It ends with the one that makes it, unless that is a person's own sign-in."""
+    """Creates a token. Its secret is shown only in this response.
+
+    The new token expires and is revoked with the token that creates it, unless that token came from a person's sign-in.
+    """
     lifetime = timedelta(seconds=body.expires_in) if body.expires_in else None
-    return _shown_once(actions.create_token(caller_of(request), body.name, body.user, lifetime))
+    return _new_token_response(actions.create_token(caller_of(request), body.name, body.user, lifetime))
 
 
 @router.post("/tokens/{int:token_id}/rotate", response={201: NewTokenOut})
 def rotate_token(request: HttpRequest, token_id: Id) -> Status[NewTokenOut]:
-    """Revokes it, and makes another with the same name and as long a life."""
-    return _shown_once(actions.rotate_token(caller_of(request), token_id))
+    """Revokes the token, and creates another with the same name and lifetime."""
+    return _new_token_response(actions.rotate_token(caller_of(request), token_id))
 
 
 @router.delete("/tokens/{int:token_id}", response=TokenOut)
 def revoke_token(request: HttpRequest, token_id: Id) -> TokenOut:
-    """Also ends the tokens and browser sessions that end with it."""
+    """Revokes the token, and the tokens and browser sessions that were created with it."""
     return token_out(actions.revoke_token(caller_of(request), token_id))
 
 
-def _shown_once(issued: actions.Issued) -> Status[NewTokenOut]:
+def _new_token_response(issued: actions.Issued) -> Status[NewTokenOut]:
     return Status(201, {**token_out(issued.token), "token": issued.secret, "warnings": issued.warnings})

@@ -11,7 +11,7 @@ from users.web.action_forms import ActionForm, text_field
 
 class NewToken(ActionForm):
     key, title, button = "token", "Make a token", "Make token"
-    name = text_field(help_text="Where it will be used.")
+    name = text_field(help_text="Where the token will be used.")
     user = text_field(required=False, help_text="A service account, or another user. Leave it empty for your own.")
     days = forms.TypedChoiceField(
         label="Expires",

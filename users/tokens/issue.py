@@ -1,4 +1,4 @@
-"""Making and checking tokens. Only their hashes are stored."""
+"""Creates tokens: their secrets, their rows and their expiry."""
 
 import hashlib
 import re
@@ -29,36 +29,43 @@ def digest_of(secret: str) -> str:
 
 
 def issue_token(user: User, name: str) -> str:
-    """For whoever runs the server, so it counts as their own sign-in."""
+    """Creates a token that counts as the user's own sign-in, and returns its secret. It checks no permission.
+
+    Only for code that runs on the server's machine, such as `skyweb up`.
+    """
     secret = new_secret()
     store_token(Caller(user), user, name, digest_of(secret), is_sign_in=True)
     return secret
 
 
 def store_token(
-    maker: Caller, user: User, name: str, digest: str, lifetime: timedelta | None = None, **fields: Any
+    creator: Caller, user: User, name: str, digest: str, lifetime: timedelta | None = None, **fields: Any
 ) -> Token:
-    """Call it inside `writing`, or a revocation of the maker's token could miss the new one."""
-    expires_at = expiry_for(maker, lifetime)
+    """Stores a token, as a child of the creator's parent token if there is one.
+
+    Call it inside `writing`. Otherwise a concurrent revocation of the parent could miss the new token.
+    """
+    expires_at = expiry_for(creator, lifetime)
     return Token.objects.create(
-        user=user, name=name, digest=digest, expires_at=expires_at, parent_id=maker.parent_token_id, **fields
+        user=user, name=name, digest=digest, expires_at=expires_at, parent_id=creator.parent_token_id, **fields
     )
 
 
-def expiry_for(maker: Caller, lifetime: timedelta | None) -> datetime | None:
-    """When something that is made now expires: no later than the token that it is made with."""
-    wanted = timezone.now() + lifetime if lifetime else None
-    if maker.parent_token_id is None:
-        return wanted
-    if not (parent := live_token(maker.parent_token_id)):
+def expiry_for(creator: Caller, lifetime: timedelta | None) -> datetime | None:
+    """Returns when a new credential expires: after `lifetime`, but never later than the token that creates it."""
+    requested = timezone.now() + lifetime if lifetime else None
+    if creator.parent_token_id is None:
+        return requested
+    if not (parent := live_token(creator.parent_token_id)):
         raise Forbidden("Your token has just expired or been revoked. Sign in again.")
-    return min(filter(None, (wanted, parent.expires_at)), default=None)
+    return min(filter(None, (requested, parent.expires_at)), default=None)
 
 
 def job_token(job_id: int, submitted_at: datetime) -> str:
-    """Signed and not stored, so that starting a job writes no row for it. It works until the job ends.
+    """Returns a job's token, which works until the job ends. It is signed, not stored, so starting a job adds no row.
 
-    The time is signed too, because a restored server gives ids again.
+    The signature covers `submitted_at`, so that an old token does not work for a new job that gets the same id after a
+    restore from backup.
     """
     signature = salted_hmac("job token", f"{job_id} {submitted_at.timestamp()}", algorithm="sha256")
     return f"{PREFIX}job_{job_id}_{signature.hexdigest()}"

@@ -18,23 +18,24 @@ LAST_USE_PRECISION = timedelta(minutes=1)
 
 
 def bearer_token(request: HttpRequest) -> str:
-    """Empty unless it is one of ours: a proxy may pass on an Authorization header of its own."""
+    """Returns the request's skyweb token, or "". Other bearer tokens are ignored, since a proxy may send its own."""
     scheme, _, token = request.META.get("HTTP_AUTHORIZATION", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" and token.strip().startswith(PREFIX) else ""
 
 
 def caller_for_token(secret: str) -> Caller | None:
+    """Returns the caller for an API token or a job's token, or None if the token is not valid."""
     if match := JOB_TOKEN.fullmatch(secret):
         return _job_caller(int(match[1]), secret)
     token = usable_token(digest_of(secret), Token.Purpose.API)
     if token is None:
         return None
-    _note_use(token)
+    _record_use(token)
     return Caller(token.user, parent_token_id=None if token.is_sign_in else token.id)
 
 
-def _note_use(token: Token) -> None:
-    """Not worth a failed or a slow request: what cannot be written now is written by a later one."""
+def _record_use(token: Token) -> None:
+    """Updates `last_used_at` if that can be done at once. It must not slow or fail a request; a later one retries."""
     now = timezone.now()
     if token.last_used_at is None or now - token.last_used_at >= LAST_USE_PRECISION:
         with suppress(DatabaseError), short_lock_timeout():

@@ -13,19 +13,19 @@ from users.access import (
 )
 from users.tokens import actions, forms
 
-MOST_TOKENS = 1000
+MAX_TOKENS = 1000
 
 
 @never_cache
 def token_list(request: HttpRequest) -> HttpResponse:
-    """A new token is in the answer to the POST, since a redirect would need it stored somewhere."""
+    """Shows a new token in the response to the POST. A redirect would require storing the secret."""
     caller, form = caller_of(request), forms.NewToken(request)
     issued = form.issued if form.submit() else None
     if issued:
         form = forms.NewToken(request, blank=True)
     elif (rotated := request.POST.get("rotate", "")).isdecimal() and len(rotated) < 19:
         issued = actions.rotate_token(caller, int(rotated))
-    found = visible_tokens(caller).filter(revoked_at=None).select_related("parent")[:MOST_TOKENS]
+    found = visible_tokens(caller).filter(revoked_at=None).select_related("parent")[:MAX_TOKENS]
     context = {"forms": [form], "issued": issued, "tokens": found, "server_url": server_url(request)}
     return render(request, "users/tokens.html", context)
 

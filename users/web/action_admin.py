@@ -1,4 +1,4 @@
-"""Base class and helpers for Django admin pages that change rows only through actions."""
+"""A base class and helpers for Django admin pages that change rows only through actions."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -18,25 +18,28 @@ from users.web.action_forms import ActionForm
 
 
 def change_each(request: HttpRequest, rows: Iterable[Any], change: Callable[[Caller, Any], object]) -> bool:
-    """Returns whether none was refused. `change` may return a sentence that says what it did, or a list of warnings."""
-    done = True
+    """Calls `change` on each row, and shows a message for each. Returns True if no row was refused.
+
+    `change` may return a success message, or a list of warnings.
+    """
+    all_done = True
     for row in rows:
         try:
-            said = change(caller_of(request), row)
+            result = change(caller_of(request), row)
         except (Refused, SpecError) as refusal:
             messages.error(request, str(refusal))
-            done = False
+            all_done = False
             continue
-        for warning in said if isinstance(said, list) else ():
+        for warning in result if isinstance(result, list) else ():
             messages.warning(request, str(warning))
-        messages.success(request, said if isinstance(said, str) else f"Done: {row}.")
-    return done
+        messages.success(request, result if isinstance(result, str) else f"Done: {row}.")
+    return all_done
 
 
 def row_action(name: str, change: Callable[[Caller, Any], object], description: str | None = None) -> Any:
-    """An entry for a ModelAdmin's `actions`."""
+    """Returns an entry for a ModelAdmin's `actions` that calls `change` on each selected row."""
 
-    def run(console: admin.ModelAdmin, request: HttpRequest, rows: QuerySet[Any]) -> None:
+    def run(model_admin: admin.ModelAdmin, request: HttpRequest, rows: QuerySet[Any]) -> None:
         change_each(request, rows, change)
 
     run.__name__ = name
@@ -44,6 +47,8 @@ def row_action(name: str, change: Callable[[Caller, Any], object], description: 
 
 
 class ActionAdmin(ReadOnly, admin.ModelAdmin):
+    """A ModelAdmin whose add and change pages show ActionForms, so that it cannot bypass the actions' checks."""
+
     add_forms: Sequence[type[ActionForm]] = ()
     change_forms: Sequence[type[ActionForm]] = ()
 
@@ -63,31 +68,33 @@ class ActionAdmin(ReadOnly, admin.ModelAdmin):
             return super().change_view(request, object_id, *args, **options)
         return self.show_forms(request, str(subject), [form(request, subject) for form in self.change_forms])
 
-    def show_forms(self, request: HttpRequest, title: str, offered: list[ActionForm]) -> HttpResponse:
-        if done := next((form for form in offered if form.submit()), None):
-            return self.form_succeeded(request, done)
-        return self.show(request, title, forms=offered)
+    def show_forms(self, request: HttpRequest, title: str, page_forms: list[ActionForm]) -> HttpResponse:
+        if submitted := next((form for form in page_forms if form.submit()), None):
+            return self.form_succeeded(request, submitted)
+        return self.render_page(request, title, forms=page_forms)
 
     def form_succeeded(self, request: HttpRequest, form: Any) -> HttpResponse:
         return redirect(f"admin:{self.opts.app_label}_{self.opts.model_name}_changelist")
 
-    def show(self, request: HttpRequest, title: str, **context: object) -> HttpResponse:
+    def render_page(self, request: HttpRequest, title: str, **context: object) -> HttpResponse:
         context |= self.admin_site.each_context(request) | {"title": title, "opts": self.opts}
         return render(request, "users/admin.html", context)
 
-    def for_each(self, request: HttpRequest, rows: QuerySet[Any], done: str, action: Callable[[Any], Any]) -> list[Any]:
-        """For all of the rows, or for none."""
+    def change_all_or_none(
+        self, request: HttpRequest, rows: QuerySet[Any], verb: str, action: Callable[[Any], Any]
+    ) -> list[Any]:
+        """Calls `action` on every row in one transaction, and returns the results. One refusal rolls back all."""
         try:
             with writing(wake=None):
                 results = [action(row) for row in rows]
         except Refused as refusal:
             messages.error(request, f"{refusal} Nothing was changed.")
             return []
-        messages.success(request, f"{done} {count(len(results), str(self.opts.verbose_name))}.")
+        messages.success(request, f"{verb} {count(len(results), str(self.opts.verbose_name))}.")
         return results
 
-    def question(self, request: HttpRequest, rows: QuerySet[Any], warning: str) -> HttpResponse | None:
-        """A page that asks, until it has been answered."""
+    def confirmation_page(self, request: HttpRequest, rows: QuerySet[Any], warning: str) -> HttpResponse | None:
+        """Returns a page that asks for confirmation, or None once the user has confirmed."""
         if "confirmed" in request.POST:
             return None
-        return self.show(request, "Are you sure?", question=f"{listed(rows, 50)}: {warning}")
+        return self.render_page(request, "Are you sure?", question=f"{listed(rows, 50)}: {warning}")

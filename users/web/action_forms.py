@@ -1,4 +1,4 @@
-"""Forms that each call one action. The dashboard and the admin show the same ones."""
+"""Base classes for forms that each call one action. The dashboard and Django admin show the same forms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,9 +16,9 @@ NO_AUTOCORRECT = {"autocomplete": "off", "autocapitalize": "none", "spellcheck":
 
 
 class ActionForm(forms.Form):
-    """A page may have several: the button, named `form`, says which one was sent. `subject` is what it changes."""
+    """A form that calls an action on `subject`. A page can have several, and only the one that was sent is bound."""
 
-    key: str
+    key: str  # The value that the submit button, named `form`, sends.
     title: str
     button: str
 
@@ -30,32 +30,35 @@ class ActionForm(forms.Form):
         self.prepare()
 
     def prepare(self) -> None:
-        """Fits the fields to the caller and the subject."""
+        """Override to adjust the fields to the caller and the subject."""
 
     def perform(self, **values: Any) -> str:
-        """Calls the action, and says what was done."""
+        """Calls the action with the cleaned values, and returns a success message."""
         raise NotImplementedError
 
     def submit(self) -> bool:
+        """Performs the action if this form was sent and is valid, and returns whether the action succeeded."""
         try:
             if self.is_valid():
                 messages.success(self.request, self.perform(**self.cleaned_data))
                 return True
         except Refused as refusal:
+            # An action reports a bad argument as "FIELD: problem". Show such an error beside its field.
             name, _, problem = str(refusal).partition(": ")
             if name in self.fields:
                 self.add_error(name, problem[:1].upper() + problem[1:])
             else:
                 self.add_error(None, str(refusal))
-        if self.errors:  # The form may be out of sight, below a long list.
+        # Also say so at the top of the page, because the form may be out of sight below a long list.
+        if self.errors:
             messages.error(self.request, f"Nothing was changed. See “{self.title}” below.")
         return False
 
 
 class EditForm(ActionForm):
-    """Saves only what was edited, so that a form that stood open undoes nobody's change.
+    """Saves only the fields that were edited, so that a stale page does not undo someone else's change.
 
-    The page sends back what each field first showed. `prepare` puts the subject's values in `initial`.
+    `prepare` must put the subject's values in `initial`. The page sends those back in hidden inputs, for comparison.
     """
 
     def __init__(self, request: HttpRequest, subject: Any = None, blank: bool = False) -> None:
@@ -66,14 +69,15 @@ class EditForm(ActionForm):
                 raise Conflict("Nothing was changed: this page is out of date. Reload it, and edit it again.")
 
     def save(self, **edits: Any) -> str:
-        """Like `perform`, with only the edited fields. What it reads stays true until it has written."""
+        """Like `perform`, but gets only the edited fields. Runs inside `writing`, so what it reads cannot go stale."""
         raise NotImplementedError
 
     def perform(self, **values: Any) -> str:
         with writing(wake=None):
             return self.save(**{name: values[name] for name in self.changed_data})
 
-    def shown(self, name: str) -> str:
+    def shown_value(self, name: str) -> str:
+        """Returns the value that a field had when the page was loaded."""
         return self.data[self.add_initial_prefix(name)]
 
 
@@ -82,10 +86,11 @@ def text_field(**options: Any) -> forms.CharField:
 
 
 def render_forms_page(
-    request: HttpRequest, name: str, offered: Sequence[ActionForm], **context: object
+    request: HttpRequest, name: str, page_forms: Sequence[ActionForm], **context: object
 ) -> HttpResponse:
-    if any(form.submit() for form in offered):
+    """Submits whichever form was sent and redirects, or else renders `users/NAME.html`."""
+    if any(form.submit() for form in page_forms):
         return redirect(request.path)
-    if request.method == "POST" and not any(form.is_bound for form in offered):
+    if request.method == "POST" and not any(form.is_bound for form in page_forms):
         raise Forbidden("Nothing was changed: this page has no such form for your role.")
-    return render(request, f"users/{name}.html", {"forms": offered, **context})
+    return render(request, f"users/{name}.html", {"forms": page_forms, **context})

@@ -1,24 +1,26 @@
-"""Clients' network addresses."""
+"""Reads the client's IP address, for the audit log and for throttling sign-ins."""
 
 import ipaddress
 
 from django.http import HttpRequest
 
 
-def origin_of(request: HttpRequest) -> str:
-    """For the audit log."""
+def describe_origin(request: HttpRequest) -> str:
+    """Returns "from ADDRESS", for the audit log."""
     return f"from {request.META.get('REMOTE_ADDR') or 'an unknown address'}"
 
 
 def throttled_address(request: HttpRequest) -> str | None:
-    address = address_in(request.META.get("REMOTE_ADDR", ""))
-    if isinstance(address, ipaddress.IPv6Address):  # One machine usually has a whole /64 to choose from.
+    """Returns the address that failed sign-ins are counted against."""
+    address = parse_address(request.META.get("REMOTE_ADDR", ""))
+    # Count a whole /64 as one address. A machine usually owns one, and could otherwise evade the limit.
+    if isinstance(address, ipaddress.IPv6Address):
         address = ipaddress.IPv6Network((address, 64), strict=False).network_address
     return str(address) if address else None
 
 
-def address_in(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """Some proxies add the port, and a dual-stack socket spells IPv4 as IPv6."""
+def parse_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Parses an IP address, or returns None. Accepts a port, which some proxies add, and unmaps `::ffff:a.b.c.d`."""
     text = text.strip()
     host = text[1:].partition("]")[0] if text.startswith("[") else text.split(":")[0] if text.count(":") == 1 else text
     try:

@@ -1,3 +1,5 @@
+"""Creates, updates and deletes workspaces, and sets their members."""
+
 import re
 from collections.abc import Sequence
 from typing import Literal
@@ -12,9 +14,9 @@ from users.models import DEFAULT_WORKSPACE, User, Workspace, fold
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 INFRA = re.compile(r"local|(ssh|kubernetes|slurm|aws)(/[a-z0-9][a-z0-9._-]{0,95})?")
 MAX_INFRA = 100
-MAX_MEMBERS = 10_000  # In one request.
+MAX_MEMBERS = 10_000  # The most that one request may name.
 
-AllowedInfra = Sequence[str] | None  # None allows any.
+AllowedInfra = Sequence[str] | None  # None allows any infra.
 
 
 def create_workspace(
@@ -26,9 +28,11 @@ def create_workspace(
     with writing(wake=None):
         if Workspace.objects.filter(name__iexact=name).exists():
             raise Conflict(f"The name {name} is taken. Names that differ only in case are the same.")
-        workspace = Workspace.objects.create(name=name, private=private, allowed_infra=_checked(allowed_infra))
+        workspace = Workspace.objects.create(name=name, private=private, allowed_infra=_clean_infra(allowed_infra))
         workspace.members.set(_users_named(caller, members))
-        audit.record(caller, "workspace.create", f"{workspace}: {_privacy(workspace)}, {_infra(workspace)}")
+        audit.record(
+            caller, "workspace.create", f"{workspace}: {_describe_privacy(workspace)}, {_describe_infra(workspace)}"
+        )
         _record_members(caller, workspace, "workspace.join", list(workspace.members.all()))
     return workspace
 
@@ -40,19 +44,21 @@ def update_workspace(
     members: Sequence[str] | None = None,
     allowed_infra: AllowedInfra | Literal["unchanged"] = "unchanged",
 ) -> Workspace:
-    """`members` replaces them all."""
+    """`members`, if given, replaces the whole list of members."""
     caller.require_admin("change workspaces")
     with writing(wake=None):
         workspace, changes = get_workspace(caller, name), []
         if private is not None and private != workspace.private:
             workspace.private = private
-            changes.append(_privacy(workspace))
-        if allowed_infra != "unchanged" and (allowed := _checked(allowed_infra)) != workspace.allowed_infra:
+            changes.append(_describe_privacy(workspace))
+        if allowed_infra != "unchanged" and (allowed := _clean_infra(allowed_infra)) != workspace.allowed_infra:
             workspace.allowed_infra = allowed
             pools = usage.infra_by_pool(workspace)
-            if barred := [pool for pool, infra in pools.items() if not workspace.allows_infra(infra)]:
-                raise Conflict(f"Pool {listed(barred)} runs on infra that this would not allow. Bring it down first.")
-            changes.append(_infra(workspace))
+            if disallowed := [pool for pool, infra in pools.items() if not workspace.allows_infra(infra)]:
+                raise Conflict(
+                    f"Pool {listed(disallowed)} runs on infra that this would not allow. Bring it down first."
+                )
+            changes.append(_describe_infra(workspace))
         if changes:
             workspace.save()
             audit.record(caller, "workspace.update", f"{workspace}: {', '.join(changes)}")
@@ -73,7 +79,7 @@ def set_membership(caller: Caller, name: str, username: str, is_member: bool) ->
 
 
 def delete_workspace(caller: Caller, name: str) -> None:
-    """Its secrets go with it."""
+    """Deletes the workspace and its secrets. Refused while it has jobs, pools, volumes or schedules."""
     caller.require_admin("delete workspaces")
     with writing(wake=None):
         workspace = get_workspace(caller, name)
@@ -90,7 +96,7 @@ def delete_workspace(caller: Caller, name: str) -> None:
             raise Conflict(f"Workspace {workspace} has volume {listed(volumes)}. Delete it first.")
         if schedules := usage.schedule_labels(workspace):
             raise Conflict(f"Workspace {workspace} has {listed(schedules)}. Delete it first.")
-        # A pool that is down keeps its row, which no user sees.
+        # A removed pool keeps its row, which would block the deletion. No user sees the row, so moving it is safe.
         usage.move_pools(workspace, Workspace.objects.get(name=DEFAULT_WORKSPACE))
         audit.record(caller, "workspace.delete", f"{workspace}, with {count(workspace.secrets.count(), 'secret')}")
         workspace.delete()
@@ -117,7 +123,7 @@ def _users_named(caller: Caller, names: Sequence[str]) -> list[User]:
     return list(users.values())
 
 
-def _checked(allowed_infra: AllowedInfra) -> list[str] | None:
+def _clean_infra(allowed_infra: AllowedInfra) -> list[str] | None:
     if allowed_infra is None:
         return None
     entries = sorted({entry.strip().lower() for entry in allowed_infra})
@@ -130,9 +136,9 @@ def _checked(allowed_infra: AllowedInfra) -> list[str] | None:
     return entries
 
 
-def _privacy(workspace: Workspace) -> str:
+def _describe_privacy(workspace: Workspace) -> str:
     return "private" if workspace.private else "open"
 
 
-def _infra(workspace: Workspace) -> str:
+def _describe_infra(workspace: Workspace) -> str:
     return "any infra" if workspace.allowed_infra is None else f"infra {', '.join(workspace.allowed_infra) or 'none'}"

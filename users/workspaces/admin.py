@@ -1,4 +1,4 @@
-"""Django admin's pages for workspaces."""
+"""Workspaces in Django admin."""
 
 from typing import Any
 
@@ -30,7 +30,9 @@ class WorkspaceAdmin(ActionAdmin):
 
     @admin.action(description="Delete")
     def delete(self, request: HttpRequest, rows: QuerySet[Workspace]) -> HttpResponse | None:
-        if page := self.question(request, rows, "their secrets go too."):
+        if page := self.confirmation_page(request, rows, "their secrets are deleted too."):
             return page
-        self.for_each(request, rows, "Deleted", lambda row: actions.delete_workspace(caller_of(request), row.name))
+        self.change_all_or_none(
+            request, rows, "Deleted", lambda row: actions.delete_workspace(caller_of(request), row.name)
+        )
         return None

@@ -1,3 +1,5 @@
+"""The API's routes for workspaces."""
+
 from typing import Annotated
 
 from django.http import HttpRequest
@@ -24,7 +26,7 @@ class WorkspaceIn(Body):
 
 class WorkspaceChanges(Body):
     private: bool | None = None
-    members: Members | None = Field(None, description="Replaces them all.")
+    members: Members | None = Field(None, description="Replaces the whole list of members.")
     allowed_infra: Infra | None = Field(None, description="Null allows any. Leave it out to change nothing.")
 
 
@@ -50,7 +52,7 @@ def update_workspace(request: HttpRequest, workspace: Text, body: WorkspaceChang
 
 @router.delete("/workspaces/{workspace}", response={204: None})
 def delete_workspace(request: HttpRequest, workspace: Text) -> Status[None]:
-    """Refused while it has jobs or pools. Its secrets go with it."""
+    """Deletes the workspace and its secrets. Refused while it has jobs, pools, volumes or schedules."""
     actions.delete_workspace(caller_of(request), workspace)
     return Status(204, None)
 

@@ -11,18 +11,18 @@ from users.web.action_forms import NO_AUTOCORRECT, ActionForm, EditForm, text_fi
 from users.workspaces import actions
 
 
-def merged(shown: Iterable[str], typed: Iterable[str], stored: Iterable[str]) -> list[str]:
-    """For an EditForm's list: what is stored now, with what the user added and without what they removed."""
+def _merge_edit(shown: Iterable[str], typed: Iterable[str], stored: Iterable[str]) -> list[str]:
+    """Applies the user's additions and removals to the stored list, which may have changed since the page loaded."""
     before, after = set(shown), set(typed)
     return sorted(set(stored) - (before - after) | (after - before))
 
 
-def _names(text: str) -> list[str]:
+def _split_names(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-def _infra(text: str) -> list[str] | None:
-    entries = _names(text.lower())
+def _parse_infra(text: str) -> list[str] | None:
+    entries = _split_names(text.lower())
     return None if entries == ["any"] else [] if entries == ["none"] else entries
 
 
@@ -34,14 +34,14 @@ class WorkspaceFields(ActionForm):
         help_text="Usernames, with spaces or commas.",
     )
     allowed_infra = forms.CharField(
-        initial="any", help_text="Where its work may run: any, none, or a list such as local, ssh/lab, aws."
+        initial="any", help_text="Where its jobs may run: any, none, or a list such as local, ssh/lab, aws."
     )
 
     def clean_members(self) -> list[str]:
-        return _names(self.cleaned_data["members"])
+        return _split_names(self.cleaned_data["members"])
 
     def clean_allowed_infra(self) -> list[str] | None:
-        return _infra(self.cleaned_data["allowed_infra"])
+        return _parse_infra(self.cleaned_data["allowed_infra"])
 
 
 class EditWorkspace(WorkspaceFields, EditForm):
@@ -57,10 +57,13 @@ class EditWorkspace(WorkspaceFields, EditForm):
         workspace = get_workspace(self.caller, self.subject.name)
         if "members" in edits:
             stored = workspace.members.values_list("folded_name", flat=True)
-            edits["members"] = merged(map(fold, _names(self.shown("members"))), map(fold, edits["members"]), stored)
-        shown, typed = _infra(self.shown("allowed_infra")), edits.get("allowed_infra")
-        if typed and shown and workspace.allowed_infra is not None:  # `any` and `none` are no lists to edit.
-            edits["allowed_infra"] = merged(shown, typed, workspace.allowed_infra)
+            edits["members"] = _merge_edit(
+                map(fold, _split_names(self.shown_value("members"))), map(fold, edits["members"]), stored
+            )
+        shown, typed = _parse_infra(self.shown_value("allowed_infra")), edits.get("allowed_infra")
+        # `any` and `none` cannot be merged with a list. With those, the typed value replaces the stored one.
+        if typed and shown and workspace.allowed_infra is not None:
+            edits["allowed_infra"] = _merge_edit(shown, typed, workspace.allowed_infra)
         return f"Saved {actions.update_workspace(self.caller, workspace.name, **edits)}."
 
 

@@ -16,16 +16,16 @@ from users.workspaces import actions, forms, replies
 
 def workspace_list(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    offered = [forms.NewWorkspace(request)] if caller.is_admin else []
+    page_forms = [forms.NewWorkspace(request)] if caller.is_admin else []
     found = visible_workspaces(caller).order_by("name")
-    return render_forms_page(request, "workspaces", offered, workspaces=replies.workspaces_out(found))
+    return render_forms_page(request, "workspaces", page_forms, workspaces=replies.workspaces_out(found))
 
 
 def workspace_detail(request: HttpRequest, name: str) -> HttpResponse:
     caller = caller_of(request)
     workspace = get_workspace(caller, name)
-    offered = [forms.EditWorkspace(request, workspace)] if caller.is_admin else []
-    return render_forms_page(request, "workspace", offered, workspace=replies.workspace_out(workspace))
+    page_forms = [forms.EditWorkspace(request, workspace)] if caller.is_admin else []
+    return render_forms_page(request, "workspace", page_forms, workspace=replies.workspace_out(workspace))
 
 
 @require_POST

@@ -1,3 +1,5 @@
+"""Replaces Django's `changepassword`, so that the change is validated and audited, and ends the user's logins."""
+
 from argparse import ArgumentParser
 from getpass import getpass
 from typing import Any
@@ -11,7 +13,7 @@ from users.passwords.actions import check_new_password, store_password
 
 
 class Command(BaseCommand):
-    help = "Sets a user's password from the server's machine: the way back in when no admin can sign in."
+    help = "Sets a user's password from the server's machine. Use it when no admin can sign in."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("username")

@@ -1,6 +1,7 @@
-"""A new key is on disk before anything is encrypted with it, and old keys go only on request.
+"""Rotates the encryption key.
 
-So at every moment the file can decrypt every value, also one that a running server sealed just before.
+The new key is on disk before anything is encrypted with it, and old keys are deleted only on request. So the key file
+can decrypt every value at every moment, even after a crash, or while a running server is writing.
 """
 
 import fcntl
@@ -23,7 +24,7 @@ from skyweb.base.wording import count
 from users.encryption import current_keys, new_key, sealed_columns
 from users.models import OPERATOR, AuditEntry
 
-BATCH = 100  # Rows a transaction: the server's own writes wait for each.
+BATCH = 100  # Rows in each transaction. Kept small, because the server's writes wait for it.
 
 
 class Command(BaseCommand):
@@ -33,7 +34,7 @@ class Command(BaseCommand):
         parser.add_argument(
             "--forget-old",
             action="store_true",
-            help="Make no new key: finish the last rotation, and drop the older keys, which older backups need.",
+            help="Finish the last rotation and delete the old keys, without making a new one. Older backups need them.",
         )
 
     def handle(self, *args: Any, forget_old: bool, **options: Any) -> None:
@@ -73,8 +74,9 @@ def _checked_keys(path: Path) -> list[str]:
 
 
 def _save_keys(path: Path, keys: list[str], action: str) -> None:
+    """Replaces the key file atomically and durably, and logs `action`."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=path.name, delete=False) as draft:
-        # Root may run this for a server that has an account of its own.
+        # Keep the file's owner. Root may be running this, and the server's own user must still be able to read it.
         os.fchown(draft.fileno(), path.stat().st_uid, -1)
         draft.write("".join(f"{key}\n" for key in keys))
         draft.flush()
@@ -88,7 +90,8 @@ def _save_keys(path: Path, keys: list[str], action: str) -> None:
 
 
 def _reseal(rows: QuerySet[Any], column: str, keys: list[str]) -> Iterator[str]:
-    newest, every = Fernet(keys[0]), MultiFernet([Fernet(key) for key in keys])
+    """Re-encrypts a column with the newest key. Yields "resealed" or "unreadable" for each value that needed it."""
+    newest, all_keys = Fernet(keys[0]), MultiFernet([Fernet(key) for key in keys])
     remaining = rows
     while batch := list(remaining.values_list("pk", column)[:BATCH]):
         remaining, changes = rows.filter(pk__gt=batch[-1][0]), []
@@ -97,10 +100,10 @@ def _reseal(rows: QuerySet[Any], column: str, keys: list[str]) -> Iterator[str]:
                 newest.decrypt(sealed)
                 continue
             try:
-                changes.append((pk, sealed, every.rotate(sealed).decode()))
+                changes.append((pk, sealed, all_keys.rotate(sealed).decode()))
             except InvalidToken:
                 yield "unreadable"
         with writing(wake=None):
-            # A value that has been replaced meanwhile is left as it is.
+            # Update only values that are unchanged since they were read, so that a concurrent write is not undone.
             done = sum(rows.filter(pk=pk, **{column: old}).update(**{column: new}) for pk, old, new in changes)
         yield from ["resealed"] * done
