@@ -1,4 +1,4 @@
-"""An elastic provider whose machines are entries in a table, and the real provisioner run inline over it."""
+"""A fake elastic provider that keeps its machines in a dict, and the real provisioner run in the test's thread."""
 
 from datetime import date
 from typing import ClassVar
@@ -22,7 +22,7 @@ class CloudOptions(Options):
 
 
 class Cloud(Provider):
-    """It stands in for the kinds `aws` and `kubernetes`. Its only GPU is the L4, in ones and fours."""
+    """The fake provider for the kinds `aws` and `kubernetes`. Its machines have no GPU, one L4 or four L4s."""
 
     declared, elastic, watch_every = CloudOptions, True, 10
     honours = frozenset({"resources.use_spot"})
@@ -34,7 +34,7 @@ class Cloud(Provider):
             raise Refused(f"It has no {gpu.name}.")
         gpus = [Gpu(index, "L4") for index in range((1 if gpu.count <= 1 else 4) if gpu else 0)]
         room, spot = Room(0, resources.cpus or 1, resources.memory or 2, gpus), bool(resources.use_spot)
-        room.abilities = ("containers",)  # Which no agent here turns out to have.
+        room.abilities = ("containers",)  # Advertised, but the test's agents never report it.
         cost = price and price * (room.cpus + 10 * len(gpus)) / (2 if spot else 1)
         zones = [zone for zone in self.options.get("zones", "ab") if resources.infra in (None, zone)]
         return [Offer(room, zone, "box", spot, cost, date(2026, 1, 2)) for zone in zones]
@@ -69,10 +69,14 @@ class Cloud(Provider):
 
 
 class Sky:
+    """The state of all the fake clouds. A site is INFRA/ZONE."""
+
     def __init__(self, world):
         self.world, self.provisioner, self.calls, self.joins = world, Inline(world), 0, True
         self.machines, self.orders, self.agents, self.tried = {}, {}, {}, []
-        self.errors, self.room, self.at_birth = {}, {}, {}  # By infra, and by site.
+        self.errors = {}  # By infra: the exception that every call raises.
+        self.room = {}  # By site: how many machines fit.
+        self.at_birth = {}  # By site: how a new machine is listed, if not as running.
 
     def add(self, infra, **options):
         return save_infra(self.world.admin, *infra.split("/"), options)
@@ -96,7 +100,7 @@ class Sky:
         return job
 
     def stop(self, agent, machine=None):
-        """The machine dies under its agent."""
+        """Disconnects the agent. Its machine is then listed as `machine`, or not at all."""
         name = next(name for name, one in self.agents.items() if one is agent)
         agent.cut_off()
         Worker.objects.filter(id=agent.worker_id).update(connected=False)

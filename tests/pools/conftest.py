@@ -1,3 +1,5 @@
+"""The `sky` fixture: fake clouds, with the real provisioner."""
+
 from importlib.metadata import EntryPoint
 from types import SimpleNamespace
 

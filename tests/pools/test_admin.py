@@ -1,3 +1,5 @@
+"""Pools, workers and infra in Django admin."""
+
 import pytest
 
 from pools.apply import apply_pool

@@ -1,3 +1,5 @@
+"""Applying pool files, and choosing and configuring their infra."""
+
 import json
 import os
 

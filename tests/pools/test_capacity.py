@@ -1,3 +1,5 @@
+"""Matching needs to a worker's capacity and GPUs."""
+
 import pytest
 
 from pools.capacity import gpu_matches

@@ -64,6 +64,14 @@ def test_what_a_machine_waited_for_is_not_shown_once_its_agent_has_joined(world,
     assert agent.row.condition == ("SHUTTING_DOWN", "being removed")
 
 
+def test_a_worker_that_waits_at_one_infras_limit_does_not_count_against_another(world, sky):
+    sky.add("aws/main", price=1, max_workers=1)
+    sky.add("kubernetes/lab", max_workers=1)
+    jobs = [sky.submit(f"infra: {infra}") for infra in ("aws", "aws", "kubernetes")]
+    assert world.status(*jobs) == ["RUNNING", "PENDING", "RUNNING"]
+    assert list(Worker.objects.filter(waiting_for="limit").values_list("full_infra", flat=True)) == [["aws/main"]]
+
+
 def test_an_error_that_repeats_adds_one_event(world, sky):
     sky.add("aws/main", price=1)
     sky.submit("infra: aws")

@@ -1,4 +1,4 @@
-"""Setting infra up and looking at it, through the API, the page and the command line."""
+"""Configuring and listing infra, through the API, the page and the command line."""
 
 import threading
 from unittest.mock import Mock
@@ -22,7 +22,7 @@ KEY = "a-credential-7f3a"
 
 @pytest.fixture
 def cli(world, sky, client, monkeypatch, tmp_path):
-    """The real command, with its requests handed to Django in this process."""
+    """Runs the real CLI, and sends its requests to Django's test client."""
     headers = {"Authorization": f"Bearer {issue_token(world.admin.user, 'test')}"}
 
     def request(self, method, path, body=None, **query):

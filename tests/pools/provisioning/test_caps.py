@@ -1,4 +1,4 @@
-"""Caps bound the machines that are rented for waiting jobs, in all pools together."""
+"""Caps limit how many machines are rented for waiting jobs, across all pools."""
 
 import pytest
 
@@ -98,7 +98,7 @@ def test_no_whole_worker_is_rented_until_the_cap_lets_its_job_start(world, sky):
 
 
 def test_a_job_whose_machine_is_on_its_way_keeps_its_part_of_the_cap(world, sky):
-    """The other user's older job has `default` planned first."""
+    """The other user's job is older, so the scheduler plans the pool `default` first."""
     set_limit(world.admin, "admin", None, {"max_gpus": 1})
     world.join("here", cpus=1, gpus=["L4"])
     world.submit(caller=world.user("ann"), cpus="1", num_jobs=2)

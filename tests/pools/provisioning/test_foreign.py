@@ -1,4 +1,4 @@
-"""Two copies of one database, and the machines that each has made."""
+"""Two servers with copies of one database must not delete each other's machines."""
 
 import pytest
 from django.db import transaction

@@ -1,4 +1,4 @@
-"""Jobs and pools on elastic infra: where they go, what follows trouble, and that nothing is left."""
+"""Jobs and pools on elastic infra: routing, failover, and that no machine is left behind."""
 
 from datetime import timedelta
 
@@ -410,7 +410,7 @@ def test_a_worker_that_lacks_what_its_offer_promised_is_not_kept_idle(world, sky
     apply_pool(world.admin, "p", "pool: {min_workers: 0, max_workers: 1}")
     waiting, own = sky.submit("image_id: 'docker:a'", pool="p"), sky.submit("image_id: 'docker:a', cpus: 8")
     assert ("without a container runtime" in reason(world, waiting), world.status(own)) == (True, "RUNNING")
-    sky.finish()  # On its own machine a job is tried regardless, so it fails to launch rather than waits.
+    sky.finish()  # A job pool's machine gets its job even if it lacks an ability, so the job fails to launch.
     sky.run(400)
     assert (sky.machines, len(sky.orders)) == ({}, 2)
 

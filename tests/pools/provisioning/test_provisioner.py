@@ -1,4 +1,4 @@
-"""The provisioner and the real providers' placing, over machines that are only entries in a table."""
+"""The provisioner with the real placement code of the local and SSH providers, and fake machines."""
 
 import os
 import threading
@@ -24,6 +24,8 @@ class Killed(BaseException):
 
 
 class Inline(provisioner.Provisioner):
+    """Runs every call and query in the test's own thread, on the world's clock."""
+
     def __init__(self, world):
         super().__init__()
         self.clock = lambda: world.now.timestamp()
