@@ -76,7 +76,7 @@ def apply_pool(
         caller.require_admin("let a pool's jobs use any container run option")
     unpinned = any(one.infra for one in task.resources) and not pins_in(task, pool.workspace)
     ignored = ignored_keys.ignored(task, sources) | ({ignored_keys.PIN} if unpinned else set())
-    warnings = ignored_keys.settle([*parsed.warnings, *map(Problem, notes)], ignored)
+    warnings = ignored_keys.update_warnings([*parsed.warnings, *map(Problem, notes)], ignored)
     version = PoolVersion(
         author=caller.user,
         mode=mode,

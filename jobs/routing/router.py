@@ -69,7 +69,7 @@ def route(caller: Caller, submission: Submission) -> list[Route]:
     router, stages = _Router(caller, submission), range(len(submission.spec.tasks))
     units = [list(stages)] if submission.spec.kind == "group" else [[stage] for stage in stages]
     routes = [task_route for unit in units for task_route in router.route(unit)]
-    submission.set_warnings(ignored_keys.settle(submission.get_warnings(), router.ignored))
+    submission.set_warnings(ignored_keys.update_warnings(submission.get_warnings(), router.ignored))
     return routes
 
 

@@ -7,21 +7,21 @@ from pools.providers.registry import class_of
 from skyweb.spec.unsupported import INFRA_DEPENDENT
 from skyweb.spec.values import Problem, Resources, TaskSpec
 
-PIN = "pin"
+PIN = "pin"  # The key for a `resources.infra` that matches no infra of this server.
 
 
 def ignored(task: TaskSpec, sources: Sequence[Source] = ()) -> set[str]:
-    """On machines made from these sources. With none, on workers that were not made for this file."""
+    """The task's keys that have no effect on machines from `sources` or, with no sources, on existing workers."""
     if not sources:
         return {key for resources in task.resources for key in _used(task, resources)}
     keys = set()
     for source in sources:
         keys |= _used(task, task.resources[source.alternative]) - class_of(source.kind).honours
-    # One engine's settings are as they should be in a file that may go to several.
+    # `config.KIND` needs no warning if any source is of that kind, although the other sources ignore it.
     return keys - {f"config.{source.kind}" for source in sources}
 
 
-def settle(warnings: Iterable[Problem], keys: set[str]) -> list[Problem]:
+def update_warnings(warnings: Iterable[Problem], keys: set[str]) -> list[Problem]:
     """Returns `warnings`, changed so that of the infra-dependent keys, exactly the ignored `keys` have a warning.
 
     The parser's warning for a key is kept where there is one, because it has the key's line and column.

@@ -6,14 +6,14 @@ from django.apps import apps
 
 from jobs.actions.retry import retry
 from jobs.models import Job, Submission
-from pools.infra.ignored_keys import settle
+from pools.infra.ignored_keys import update_warnings
 from skyweb.spec import Problem
 
 
 def test_warnings_are_matched_by_key_whatever_they_say():
     spot, ports = Problem("reworded", key="resources.use_spot"), Problem("reworded", key="resources.ports")
     note = Problem("`ports` has no effect unless a machine is rented for this file")
-    *kept, added = settle([spot, ports, note], {"resources.use_spot", "pin"})
+    *kept, added = update_warnings([spot, ports, note], {"resources.use_spot", "pin"})
     assert (kept, added.key, added.field) == ([spot, note], "pin", "resources.infra")
 
 
