@@ -1,4 +1,4 @@
-"""Who may use each route. A new route needs a row in ROWS; access_scene.py has the cast and the things."""
+"""Who may use each route. A new route needs a row in ROWS. support/access_cases.py creates the users and objects."""
 
 import re
 from collections import defaultdict
@@ -18,10 +18,10 @@ from jobs.agents.admission import admit_agents
 from jobs.logs import consumer as log_consumer
 from jobs.routing.limits import RANGES
 from skyweb.api import api
-from tests.support.access_cases import ACTORS, PASSWORD, PEOPLE, Scene, methods_of, routes_under, undone
+from tests.support.access_cases import ACTORS, PASSWORD, PEOPLE, AccessSetup, methods_of, rolled_back, routes_under
 
 OK = 200  # Or any other success.
-# Pages take no tokens, so there the last two columns are those of the first.
+# The expected status for each actor. Pages accept no tokens, so there `worker` and `job` count as anonymous.
 # fmt: off
 #                anonymous viewer outsider teammate owner admin worker job
 ANYONE =         (OK,      OK,    OK,      OK,      OK,   OK,   OK,    OK)
@@ -40,7 +40,7 @@ CONSOLE =        (401,     401,   401,     401,     401,  OK,   401,   401)
 WORKER =         (401,     401,   401,     401,     401,  401,  OK,    401)
 LOG_SOCKET =     (403,     OK,    403,     OK,      OK,   OK,   403,   OK)
 AGENT_SOCKET =   (403,     403,   403,     403,     403,  403,  OK,    403)
-# Pools' names are the whole server's, so an outsider can learn that one is taken.
+# Pool names are unique across workspaces, so an outsider can learn that one is taken.
 NAME_IS_TAKEN =  (401,     403,   409,     403,     OK,   OK,   401,   OK)
 # fmt: on
 
@@ -288,11 +288,11 @@ PAGE_PARAMETERS = {
     "/login/": ["next"],
     "/usage/": ["by", "since", "until", "label"],
 }
-RANDOM = re.compile(r"[0-9A-Za-z]{32,}")  # CSRF tokens and forms' keys.
+RANDOM = re.compile(r"[0-9A-Za-z]{32,}")  # CSRF tokens and idempotency keys.
 
 
 @pytest.fixture
-def scene(world, settings, tmp_path, monkeypatch):
+def access(world, settings, tmp_path, monkeypatch):
     async def on_the_tests_thread(threads, function, *arguments):
         return await sync_to_async(function)(*arguments)
 
@@ -306,7 +306,7 @@ def scene(world, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(consumer, "hub", lambda: Mock(admit=admit))
     monkeypatch.setattr("pools.providers.local.require_local_server", Mock())  # It would connect to port 8000.
     monkeypatch.setattr(log_consumer.LogConsumer, "_send_frames", AsyncMock())
-    return Scene(world)
+    return AccessSetup(world)
 
 
 def test_every_route_has_a_row():
@@ -325,66 +325,66 @@ def test_every_route_has_a_row():
     assert (operations | others | {str(one.pattern) for one in sockets.urlpatterns}) - covered == set()
 
 
-def test_each_route_admits_only_whom_its_row_names(scene):
-    scene.furnish_lab()
-    faults = []
+def test_each_route_admits_only_whom_its_row_names(access):
+    access.create_lab()
+    failures = []
     for line, expected, *body in ROWS:
         method, path = line.split()
-        for actor, by_cookie, wanted in _ways_in(method, path, expected):
-            answer = _ask(scene, actor, by_cookie, line, *body)
-            status = OK if answer.status < 400 else answer.status
+        for actor, by_cookie, wanted in _credentials_to_try(method, path, expected):
+            response = _send(access, actor, by_cookie, line, *body)
+            status = OK if response.status < 400 else response.status
             # A form that is shown again, with nothing saved, has been refused.
-            if method == "POST" and answer.status == OK and not answer.wrote and not path.startswith("/api/"):
+            if method == "POST" and response.status == OK and not response.wrote and not path.startswith("/api/"):
                 status = 403
-            if status != wanted or (wanted != OK and answer.wrote):
-                faults.append(
-                    f"{line} as {actor}{' by cookie' * by_cookie}: {status}, not {wanted}: {answer.text[:200]}"
+            if status != wanted or (wanted != OK and response.wrote):
+                failures.append(
+                    f"{line} as {actor}{' by cookie' * by_cookie}: {status}, not {wanted}: {response.text[:200]}"
                 )
-    assert not faults, "\n".join(faults)
+    assert not failures, "\n".join(failures)
 
 
-def test_an_outsider_gets_the_same_answers_whether_or_not_the_lab_exists(scene, monkeypatch):
-    def answers():
+def test_an_outsider_gets_the_same_answers_whether_or_not_the_lab_exists(access, monkeypatch):
+    def responses():
         return [
-            (line, answer.status, RANDOM.sub("", answer.text))
+            (line, response.status, RANDOM.sub("", response.text))
             for line, expected, *body in ROWS
             if (line.startswith("GET") or expected[2] != OK) and expected is not NAME_IS_TAKEN
-            for answer in [_ask(scene, "outsider", True, line, *body)]
+            for response in [_send(access, "outsider", True, line, *body)]
         ]
 
-    # The scheduler's clock runs on while the lab is furnished, and what shows an age must not.
-    monkeypatch.setattr("django.utils.timezone.now", lambda now=scene.world.now: now)
-    with undone():
-        scene.furnish_lab()
-        with_lab = answers()
-    for one, other in zip(with_lab, answers(), strict=True):
+    # Freeze the time. Creating the lab advances the clock, and pages that show an age would then differ.
+    monkeypatch.setattr("django.utils.timezone.now", lambda now=access.world.now: now)
+    with rolled_back():
+        access.create_lab()
+        with_lab = responses()
+    for one, other in zip(with_lab, responses(), strict=True):
         assert one == other
 
 
-def test_a_shared_worker_does_not_name_a_private_job(scene):
-    scene.furnish_lab()
-    running = submit(scene.callers["owner"], Launch("run: work", workspace="lab")).job_ids[0]
-    submit(scene.callers["owner"], Launch("run: work", pool="default", workspace="lab"))  # Waits for the whole worker.
-    scene.world.settle()
+def test_a_shared_worker_does_not_name_a_private_job(access):
+    access.create_lab()
+    running = submit(access.callers["owner"], Launch("run: work", workspace="lab")).job_ids[0]
+    submit(access.callers["owner"], Launch("run: work", pool="default", workspace="lab"))  # Waits for the whole worker.
+    access.world.settle()
     for path in ("/api/v1/pools/default", "/pools/default/", "/pools/default/workers/shared/"):
         named = re.compile(rf'"used_by": \[[^]]*\b{running}\b|/jobs/{running}/|reserved for job|"held_for": \d')
-        assert named.search(scene.request("teammate", True, "GET", path).text)
-        assert not named.search(scene.request("outsider", True, "GET", path).text)
+        assert named.search(access.request("teammate", True, "GET", path).text)
+        assert not named.search(access.request("outsider", True, "GET", path).text)
 
 
-def test_every_page_of_the_admin_console_turns_others_away(scene):
+def test_every_page_of_the_admin_console_refuses_non_admins(access):
     paths = [re.sub(r"<[^>]+>", "1", f"/{route}") for route, console in routes_under(get_resolver()) if console]
     paths = [path for path in paths if "(?P" not in path and resolve(path).namespace == admin.site.name]
     assert len(paths) > 20
     for path in paths:
-        assert {scene.request("owner", True, method, path).status for method in ("GET", "POST")} == {401}, path
+        assert {access.request("owner", True, method, path).status for method in ("GET", "POST")} == {401}, path
 
 
 @pytest.mark.slow
-def test_no_odd_value_in_an_address_or_a_form_gets_a_server_error(scene):
-    """Schemathesis knows only the API. This puts a few hard values in every place of every row."""
-    scene.furnish_lab()
-    faults = []
+def test_no_odd_value_in_an_address_or_a_form_gets_a_server_error(access):
+    """Schemathesis fuzzes only the API. This tries a few awkward values in every parameter of every row."""
+    access.create_lab()
+    failures = []
     for (line, _, *body), odd in product(ROWS, ["\x00", "9" * 30, "²", "..", "x" * 300]):
         method, path = line.split()
         form = body[0] if body and isinstance(body[0], dict) else {}
@@ -396,20 +396,20 @@ def test_no_odd_value_in_an_address_or_a_form_gets_a_server_error(scene):
                 (f"{path.partition('?')[0]}?{name}={quote(odd)}", form) for name in PAGE_PARAMETERS.get(path, ())
             ]
         for address, fields in variants if method != "SOCKET" else ():
-            if scene.request("admin", True, method, address, fields).status >= 500:
-                faults.append(f"{method} {address[:80]} {fields!r:.80}")
-    assert not faults, "\n".join(faults)
+            if access.request("admin", True, method, address, fields).status >= 500:
+                failures.append(f"{method} {address[:80]} {fields!r:.80}")
+    assert not failures, "\n".join(failures)
 
 
-def _ask(scene, actor, by_cookie, line, body=None):
+def _send(access, actor, by_cookie, line, body=None):
     method, path = line.split()
     if method == "SOCKET":
-        return scene.open_socket(actor, by_cookie, path)
-    return scene.request(actor, by_cookie, method, path, body)
+        return access.open_socket(actor, by_cookie, path)
+    return access.request(actor, by_cookie, method, path, body)
 
 
-def _ways_in(method, path, expected):
-    """People come by cookie, and where tokens are taken by token too."""
+def _credentials_to_try(method, path, expected):
+    """Yields (actor, by_cookie, expected status). People use a cookie, and also a token if the route accepts one."""
     takes_tokens = method == "SOCKET" or path.startswith(("/api/", "/metrics"))
     for column, actor in enumerate(ACTORS):
         if actor in PEOPLE:

@@ -1,4 +1,4 @@
-"""No member gets anything run as the server's user, who can read its database and keys."""
+"""A non-admin must not get code run as the server's Unix user, which can read the database and the keys."""
 
 import pytest
 
@@ -34,13 +34,13 @@ def member(world, monkeypatch):
 
 
 @pytest.fixture
-def own_machine(world):
+def server_worker(world):
     return world.join("server", on_server=True)
 
 
 @pytest.mark.parametrize("pool", [None, "default"])
 @pytest.mark.parametrize("file", FILES)
-def test_a_members_job_is_refused_with_the_safe_way_to_open_the_machine(world, member, own_machine, file, pool):
+def test_a_members_job_is_refused_with_the_safe_way_to_open_the_machine(world, member, server_worker, file, pool):
     with pytest.raises(Forbidden, match="--job-user"):
         world.submit(file, member, pool)
 
@@ -53,7 +53,7 @@ def test_a_job_that_was_queued_before_the_machine_joined_stays_off_it(world, mem
     assert world.status(job_id) == "PENDING" and not agent.assignments
 
 
-def test_no_recovery_callback_retry_or_rerun_of_a_members_job_lands_there(world, member, own_machine):
+def test_no_recovery_callback_retry_or_rerun_of_a_members_job_lands_there(world, member, server_worker):
     other = world.join("other", cpus=1)
     job_id = world.submit(WITH_CALLBACK, member)
     other.end(job_id, exit_code=1)
@@ -62,34 +62,34 @@ def test_no_recovery_callback_retry_or_rerun_of_a_members_job_lands_there(world,
     rerun(world.admin, Job.objects.get(id=job_id), Launch(WITH_CALLBACK))
     other.cut_off()
     world.wait(200)
-    assert other.assignments and not own_machine.assignments
+    assert other.assignments and not server_worker.assignments
 
 
-def test_a_job_user_of_its_own_opens_the_machine(world, member, own_machine):
-    own_machine.hello.separate_user = True
-    own_machine.connect()
+def test_a_job_user_of_its_own_opens_the_machine(world, member, server_worker):
+    server_worker.hello.separate_user = True
+    server_worker.connect()
     assert world.status(world.submit(caller=member)) == "RUNNING"
 
 
-def test_an_admins_job_token_opens_the_machine_only_if_it_never_left_it(world, member, own_machine):
-    """Whoever joined a worker can read the tokens of the jobs that run there."""
+def test_an_admins_job_token_opens_the_machine_only_if_it_never_left_it(world, member, server_worker):
+    """Whoever joins a worker can read the tokens of its jobs, so those tokens must not carry an admin's trust."""
     create_pool(member, "theirs")
     world.join("laptop", "theirs")
-    exposed, kept = (caller_for_token(world.job_token(world.submit(pool=pool))) for pool in ("theirs", None))
+    exposed, unexposed = (caller_for_token(world.job_token(world.submit(pool=pool))) for pool in ("theirs", None))
     with pytest.raises(Forbidden, match="--job-user"):
         world.submit(caller=exposed, pool="default")
-    assert world.submit(caller=kept) in own_machine.job_ids
+    assert world.submit(caller=unexposed) in server_worker.job_ids
 
 
-def test_an_admins_job_token_that_has_left_the_machine_gets_none_of_its_cloud_credentials(world, member, own_machine):
-    own_machine.hello.separate_user, own_machine.hello.abilities = True, ["rclone"]
-    own_machine.connect()
+def test_an_admins_job_token_that_has_left_the_machine_gets_none_of_its_cloud_credentials(world, member, server_worker):
+    server_worker.hello.separate_user, server_worker.hello.abilities = True, ["rclone"]
+    server_worker.connect()
     create_pool(member, "theirs")
     world.join("laptop", "theirs")
     exposed = caller_for_token(world.job_token(world.submit(pool="theirs")))
     for caller in (world.admin, exposed, member):
         world.submit("run: work\nfile_mounts: {~/data: 's3://private/data'}", caller)
-    assert [one.buckets[0].own_identity for one in own_machine.running] == [True, False, False]
+    assert [one.buckets[0].own_identity for one in server_worker.running] == [True, False, False]
 
 
 def test_a_local_pools_setup_gets_the_servers_cloud_credentials_only_from_an_admin(world, member, monkeypatch):
@@ -116,15 +116,15 @@ def test_only_an_admin_sets_a_health_check_where_slurm_would_run_it_as_the_serve
     set_health_check(world.admin, pool, "probe", 60)
 
 
-def test_a_member_sets_no_setup_or_health_check_there(world, member, own_machine):
+def test_a_member_sets_no_setup_or_health_check_there(world, member, server_worker):
     with pytest.raises(Forbidden, match="--job-user"):
         apply_pool(member, "theirs", LOCAL_POOL)
     with pytest.raises(Forbidden):
         set_health_check(member, Pool.objects.get(name="default"), "probe", 60)
-    assert own_machine.health_check is None and not own_machine.assignments
+    assert server_worker.health_check is None and not server_worker.assignments
 
 
-def test_owning_a_pool_that_an_admin_put_there_gives_no_way_in(world, member, own_machine):
+def test_owning_a_pool_that_an_admin_put_there_gives_no_way_in(world, member, server_worker):
     save_infra(world.admin, "ssh", "rack", {"hosts": ["127.0.0.1"]})  # Nothing here runs a provider.
     apply_pool(member, "theirs", "pool: {workers: 0}\nresources: {infra: ssh/rack}")
     pool = apply_pool(world.admin, "theirs", LOCAL_POOL)[0]

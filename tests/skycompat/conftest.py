@@ -1,3 +1,5 @@
+"""The fixture that makes the `sky` client's calls inside the test process."""
+
 import asyncio
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""Compares what the stock client makes of a file with what our parser does."""
+"""Checks that a task file means the same after the stock client has rewritten it as when it is parsed directly."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from dataclasses import asdict
 from skyweb.skycompat import task_files
 from skyweb.spec import Overrides, parse
 
-# The real command runs, upload and all. Its body is printed in place of being sent.
+# Runs the real command, including its upload, but prints the launch's body instead of sending it.
 CAPTURE = """
 import sys
 from sky.server import common
@@ -20,7 +20,7 @@ def capture(method, path, **options):
         sys.exit()
     return send(method, path, **options)
 common.make_authenticated_request = capture
-from sky.utils import git  # It would ask the repository's host.
+from sky.utils import git  # Patched, because it would contact the repository's host.
 git.GitRepo.get_repo_clone_info = lambda repo: git.GitCloneInfo(repo.repo_url)
 git.GitRepo.get_ref_type = lambda repo: git.GitRefType.BRANCH
 sky.cli.cli()
@@ -130,7 +130,7 @@ def _unequal(ours, theirs, place=""):
     elif isinstance(ours, list | tuple) and isinstance(theirs, list | tuple) and len(ours) == len(theirs):
         for index, pair in enumerate(zip(ours, theirs, strict=True)):
             yield from _unequal(*pair, f"{place}[{index}]")
-    # The client makes up a name for a job that has none, where we take the file's.
+    # The client invents a name for an unnamed job, whereas skyweb uses the file's name.
     elif ours != theirs and not (
         place.endswith("name") and str(ours).startswith("task") and str(theirs).startswith("sky-")
     ):

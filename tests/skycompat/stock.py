@@ -27,7 +27,7 @@ def lacks(*releases):
 
 
 class Offline:
-    """A thread is in it only within `entered`. What it starts there stays there."""
+    """A network namespace. A thread is inside it only during `entered`, and processes started there stay inside."""
 
     def __init__(self):
         with _returning():
@@ -90,7 +90,7 @@ class Command:
 
 
 class Sky:
-    """`sky` takes seconds to start, so commands are forked from one process. `executable` runs the real one."""
+    """Runs `sky` commands by forking one warm process, since `sky` starts slowly. `executable` starts a new one."""
 
     def __init__(self, release, offline, server):
         offline.require_entered()
@@ -98,7 +98,7 @@ class Sky:
         self.home = Path(tempfile.mkdtemp(dir=server.folder))
         self.cwd, self.commands, self.endpoint = self.home, [], f"{server.url}/sky"
         signed_in = {"SKYPILOT_API_SERVER_ENDPOINT": self.endpoint, "SKYPILOT_SERVICE_ACCOUNT_TOKEN": server.token}
-        signed_in["SKYPILOT_USER_ID"] = "shared"  # A login would change it under what was settled at import.
+        signed_in["SKYPILOT_USER_ID"] = "shared"  # Read once at import, so a login must not change it.
         command = [self.bin / "python", "-P", Path(__file__).with_name("warm_client.py")]
         self.warm = subprocess.Popen(command, env=self.env(self.home) | signed_in, stdin=subprocess.PIPE, text=True)
 
@@ -126,7 +126,7 @@ class Sky:
         return self.commands[-1]
 
     def executable(self, line, home):
-        """With no address or token but what `sky api login` has saved in that home."""
+        """Starts the real `sky`, with only the address and token that `sky api login` has saved in `home`."""
         self.offline.require_entered()
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen([self.bin / "sky", *shlex.split(line)], env=self.env(home), cwd=self.cwd, **streams)

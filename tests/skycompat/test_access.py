@@ -1,4 +1,4 @@
-"""Who may make each of the client's calls. A new call needs a row; the cast is that of tests/test_access.py."""
+"""Who may make each of the `sky` client's calls. A new call needs a row. The actors are as in tests/test_access.py."""
 
 import base64
 import json
@@ -13,9 +13,9 @@ from jobs.models import JobCost
 from pools.models import Pool, Worker
 from skyweb.skycompat import routes, signin
 from tests.skycompat.wire import Failed, zip_of
-from tests.support.access_cases import ACTORS, CHANGE, PASSWORD, PEOPLE, Scene, undone
+from tests.support.access_cases import ACTORS, CHANGE, PASSWORD, PEOPLE, AccessSetup, rolled_back
 
-OK, NO = 200, 404  # NO is any refusal but of a role: to the client, a ValueError or exit code 102.
+OK, NO = 200, 404  # NO is any refusal except a 403. The client sees a ValueError or exit code 102.
 # fmt: off
 #               anonymous viewer outsider teammate owner admin worker job
 ANYONE =        (OK,      OK,    OK,      OK,      OK,   OK,   OK,    OK)
@@ -91,22 +91,22 @@ VARYING = re.compile(r"[0-9a-f-]{36}")
 
 
 @pytest.fixture
-def scene(wire, world, monkeypatch):
+def access(wire, world, monkeypatch):
     monkeypatch.setattr("pools.infra.stock.refresh", lambda infra: None)  # It would log in to the hosts.
-    return Scene(world)
+    return AccessSetup(world)
 
 
-def furnish(scene, wire):
-    scene.furnish_lab()
-    owner, token = scene.callers["owner"], scene.tokens["owner"]
+def create_lab(access, wire):
+    access.create_lab()
+    owner, token = access.callers["owner"], access.tokens["owner"]
     lab = Pool.objects.get(name="bench").workspace
     Pool.objects.create(name="idle", owner=owner.user, workspace=lab)
     Worker.objects.filter(name="rig").update(gpus=[{"index": 0, "name": "H100", "memory": 80}])
-    JobCost.objects.create(job_id=scene.names["ended"], cost=3)
+    JobCost.objects.create(job_id=access.names["ended"], cost=3)
     wire.upload(FILES, token=token)
-    scene.names["request"] = wire.start("POST jobs/download_logs", {"job_id": scene.names["ended"]}, token=token)
-    [scene.names["folder"]] = wire.get(scene.names["request"], token=token).values()
-    scene.names["owner"] = signin.user_id(owner.user.id)
+    access.names["request"] = wire.start("POST jobs/download_logs", {"job_id": access.names["ended"]}, token=token)
+    [access.names["folder"]] = wire.get(access.names["request"], token=token).values()
+    access.names["owner"] = signin.user_id(owner.user.id)
 
 
 def test_every_call_has_a_row():
@@ -114,64 +114,64 @@ def test_every_call_has_a_row():
 
 
 @pytest.mark.slow
-def test_each_call_admits_only_whom_its_row_names(scene, wire):
-    furnish(scene, wire)
-    faults = []
+def test_each_call_admits_only_whom_its_row_names(access, wire):
+    create_lab(access, wire)
+    failures = []
     for (line, expected, *body), (column, actor) in product(ROWS, enumerate(ACTORS)):
-        status, text, wrote = _ask(scene, wire, _bearer(scene, actor), line, *body)
+        status, text, wrote = _send(access, wire, _bearer(access, actor), line, *body)
         if status != expected[column] or (status != OK and wrote):
-            faults.append(f"{line} {body} as {actor}: {status}, not {expected[column]}: {text[:200]}")
-    assert not faults, "\n".join(faults)
+            failures.append(f"{line} {body} as {actor}: {status}, not {expected[column]}: {text[:200]}")
+    assert not failures, "\n".join(failures)
 
 
-def test_a_password_and_the_clients_cookie_give_the_same_rights_and_a_browsers_session_none(scene, wire):
-    furnish(scene, wire)
+def test_a_password_and_the_clients_cookie_give_the_same_rights_and_a_browsers_session_none(access, wire):
+    create_lab(access, wire)
     for actor in PEOPLE:
         basic = {"Authorization": "Basic " + base64.b64encode(f"{actor}:{PASSWORD}".encode()).decode()}
-        cookie = {"Authorization": "", "Cookie": f"{signin.COOKIE}={scene.tokens[actor]}"}
+        cookie = {"Authorization": "", "Cookie": f"{signin.COOKIE}={access.tokens[actor]}"}
         for headers in (basic, cookie):
-            status, *_ = _ask(scene, wire, headers, "POST jobs/cancel", {"job_ids": ["{job}"]})
+            status, *_ = _send(access, wire, headers, "POST jobs/cancel", {"job_ids": ["{job}"]})
             assert status == OWNS[ACTORS.index(actor)]
-    session = {"Authorization": "", "Cookie": f"{settings.SESSION_COOKIE_NAME}={scene.cookies['admin']}"}
+    session = {"Authorization": "", "Cookie": f"{settings.SESSION_COOKIE_NAME}={access.cookies['admin']}"}
     for line, expected, *body in ROWS:
-        assert _ask(scene, wire, session, line, *body)[0] == expected[0], line
+        assert _send(access, wire, session, line, *body)[0] == expected[0], line
 
 
-def test_an_outsider_gets_the_same_answers_whether_or_not_the_lab_exists(scene, wire, monkeypatch):
+def test_an_outsider_gets_the_same_answers_whether_or_not_the_lab_exists(access, wire, monkeypatch):
     def answers():
         return [
             (line, status, VARYING.sub("", text))
             for line, expected, *body in ROWS
-            if expected != MEMBER and body != [APPLY]  # Pools' names are the whole server's.
-            for status, text, _ in [_ask(scene, wire, _bearer(scene, "outsider"), line, *body)]
+            if expected != MEMBER and body != [APPLY]  # Pool names are unique across workspaces.
+            for status, text, _ in [_send(access, wire, _bearer(access, "outsider"), line, *body)]
         ]
 
-    monkeypatch.setattr("django.utils.timezone.now", lambda now=scene.world.now: now)
-    with undone():
-        furnish(scene, wire)
+    monkeypatch.setattr("django.utils.timezone.now", lambda now=access.world.now: now)
+    with rolled_back():
+        create_lab(access, wire)
         with_lab = answers()
     for one, other in zip(with_lab, answers(), strict=True):
         assert one == other
 
 
 @pytest.mark.slow
-def test_no_odd_value_in_any_field_gets_a_server_error(scene, wire):
-    furnish(scene, wire)
+def test_no_odd_value_in_any_field_gets_a_server_error(access, wire):
+    create_lab(access, wire)
     for line, _, *body in ROWS:
         fields = body[0] if body and isinstance(body[0], dict) else {}
         for name, odd in product(fields, ["\x00", 10**30, [[]], "x" * 300]):
             if not (name == "follow" or (line.startswith("GET") and odd == [[]])):
-                assert _ask(scene, wire, _bearer(scene, "admin"), line, fields | {name: odd})[0] < 500, (line, name)
+                assert _send(access, wire, _bearer(access, "admin"), line, fields | {name: odd})[0] < 500, (line, name)
 
 
-def _bearer(scene, actor):
-    return {"Authorization": f"Bearer {scene.tokens[actor]}" if actor in scene.tokens else ""}
+def _bearer(access, actor):
+    return {"Authorization": f"Bearer {access.tokens[actor]}" if actor in access.tokens else ""}
 
 
-def _ask(scene, wire, headers, line, body=None):
-    """Follows a call to its outcome, and undoes it."""
-    statements, sent = [], {"data": body} if isinstance(body, bytes) else {"body": scene._filled(body)}
-    with undone(), connection.execute_wrapper(lambda run, sql, *rest: statements.append(sql) or run(sql, *rest)):
+def _send(access, wire, headers, line, body=None):
+    """Sends a call, fetches its outcome, and rolls it back. Returns the status, the text, and whether it wrote."""
+    statements, sent = [], {"data": body} if isinstance(body, bytes) else {"body": access.fill_in_names(body)}
+    with rolled_back(), connection.execute_wrapper(lambda run, sql, *rest: statements.append(sql) or run(sql, *rest)):
         reply = wire.send(line, headers=headers, **sent)
         status, text = reply.status_code, wire.read(reply).decode(errors="replace")
         if request_id := reply.get("X-Skypilot-Request-ID"):

@@ -1,4 +1,4 @@
-"""Deferred requests, versions, sign-in, listings and bad input, call by call."""
+"""The `sky` adapter's calls, made without the client: requests, versions, sign-in, listings, logs and uploads."""
 
 import base64
 import gc
@@ -225,7 +225,7 @@ def test_the_queue_filters_sorts_pages_and_picks_fields(wire, world, monkeypatch
 
 @pytest.mark.parametrize(("submissions", "jobs", "expected"), [(1, 1, 17), (1, 50, 18), (6, 1, 18)])
 def test_the_queue_takes_few_queries_however_many_jobs(wire, world, submissions, jobs, expected):
-    """Once any job waits, one more query reads why."""
+    """If any job is waiting, one extra query reads the reason."""
     for _ in range(submissions):
         world.submit(num_jobs=jobs)
     with queries(expected):

@@ -1,4 +1,4 @@
-"""What only real sockets can show."""
+"""The `sky` adapter's behaviour that needs a real server and real sockets."""
 
 import base64
 import http.client

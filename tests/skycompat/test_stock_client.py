@@ -30,7 +30,7 @@ def clients():
     offline = stock.Offline()
     with ExitStack() as stack:
         with offline.entered(), pytest.MonkeyPatch.context() as patch:
-            patch.delenv("SKYWEB_TEST_POSTGRES", raising=False)  # It is out of reach from there.
+            patch.delenv("SKYWEB_TEST_POSTGRES", raising=False)  # The namespace cannot reach it.
             server = stack.enter_context(Deployment()).up("--cpus=16", "--memory=32", "--gpus=L4:2")
             made = {release: stack.enter_context(stock.Sky(release, offline, server)) for release in TESTED}
             server.agent("second")
@@ -184,7 +184,7 @@ def test_a_large_upload_arrives_in_pieces_and_is_not_sent_twice(skyweb, sky):
 
 
 def _peak_memory(skyweb, reset=False):
-    """Of whichever of the server's processes has used most."""
+    """The highest peak memory among the server's processes."""
     pid = skyweb.processes["up"].pid
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
     for one in children * reset:

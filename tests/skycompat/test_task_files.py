@@ -1,4 +1,4 @@
-"""What is made of the client's rewrite of a file."""
+"""Restoring a task file from the `sky` client's rewritten version."""
 
 import pytest
 import yaml

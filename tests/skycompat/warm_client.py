@@ -13,7 +13,7 @@ import sky.cli
 
 
 def next_command():
-    """Returns only in a child, which has become that command."""
+    """Forks for each command on stdin. Returns only in the child, with the command that the child must run."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:
         order = json.loads(line)
@@ -33,7 +33,7 @@ def next_command():
 
 
 for name in ("httpx", "jsonschema", "networkx", "requests", "rich.console", "rich.status", "yaml"):
-    importlib.import_module(name)  # SkyPilot would load these anew in every command.
+    importlib.import_module(name)  # SkyPilot imports these lazily, so every forked command would repeat it.
 gc.freeze()
 order, code = next_command(), 0
 sys.stdin = os.fdopen(0, closefd=False)
@@ -50,4 +50,4 @@ except SystemExit as ending:
 except Exception:
     traceback.print_exc(limit=-3)
     code = 1
-os._exit(code)  # Its output is unbuffered, and tidying up takes longer than most commands.
+os._exit(code)  # Skips interpreter shutdown, which is slow. The output is unbuffered, so none is lost.

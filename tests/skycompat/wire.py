@@ -1,4 +1,4 @@
-"""What the client puts on the wire, without the client."""
+"""Sends the HTTP requests that the `sky` client would send, without the client."""
 
 import hashlib
 import io
@@ -12,7 +12,7 @@ from users.tokens.issue import issue_token
 
 
 class Failed(Exception):
-    """What the client would raise."""
+    """Stands for the exception that the client would raise."""
 
 
 class Wire:
@@ -29,7 +29,7 @@ class Wire:
         return self.client.post(f"/sky/{path}", json.dumps(body or {}) if data is None else data, kind, headers=headers)
 
     def read(self, reply, between=()):
-        """The whole body. After each of a stream's first blocks, one of `between` is called."""
+        """Returns the whole body. For a stream, calls the next function of `between` after each block."""
         if not reply.streaming:
             return reply.content
 
@@ -69,7 +69,7 @@ class Wire:
 
 
 def zip_of(files, compression=zipfile.ZIP_DEFLATED):
-    """Text is a file, None a folder, and a tuple a link to its one item."""
+    """Returns the blob id and bytes of a zip. In `files`, a string is a file, None a folder, and a tuple a symlink."""
     packed, name = io.BytesIO(), hashlib.sha256()
     with zipfile.ZipFile(packed, "w") as zipped:
         for path, content in sorted(files.items()):

@@ -1,4 +1,4 @@
-"""The cast and the things for test_access.py, and a way to make one request as anyone and then undo it."""
+"""The users and objects of the access tests, and a way to send one request as any actor and roll it back."""
 
 import inspect
 import io
@@ -45,14 +45,14 @@ CHANGE = re.compile(r'(INSERT INTO|UPDATE|DELETE FROM) "?(jobs|pools|users)_(?!t
 
 
 @dataclass
-class Answer:
-    status: int  # The way to the sign-in page counts as 401.
+class Response:
+    status: int  # A redirect to the sign-in page counts as 401.
     text: str
     wrote: bool = False
 
 
-class Scene:
-    """The viewer, the teammate and the owner share the private workspace `lab`. All that is in it is the owner's."""
+class AccessSetup:
+    """`viewer`, `teammate` and `owner` are members of the private workspace `lab`. `owner` owns everything in it."""
 
     def __init__(self, world):
         self.world = world
@@ -71,7 +71,7 @@ class Scene:
         world.submit(caller=self.callers["outsider"])
         self.names = {"link": create_sign_in_link(self.callers["bystander"].user), "unused": "0" * 64}
 
-    def furnish_lab(self):
+    def create_lab(self):
         world, owner = self.world, self.callers["owner"]
         create_workspace(world.admin, "lab", private=True, members=["viewer", "teammate", "owner"])
         set_secret(owner, "LAB_KEY", "hidden value", "lab")
@@ -95,7 +95,7 @@ class Scene:
         self.names["join_token"] = invite(owner, Pool.objects.get(name="bench"), "http://testserver").id
         self.names["token"] = create_token(owner, "hidden").token.id
         self.names["schedule"] = create_schedule(owner, launch, Timing("@daily"))[0].id
-        set_destination(world.admin, "hidden", "http://127.0.0.1/", "s" * 16, "lab")  # Nothing here sends.
+        set_destination(world.admin, "hidden", "http://127.0.0.1/", "s" * 16, "lab")  # No test sends to it.
 
     def request(self, actor, by_cookie, method, path, body=None):
         client = Client(raise_request_exception=False)
@@ -103,8 +103,11 @@ class Scene:
             client.cookies[settings.SESSION_COOKIE_NAME] = self.cookies[actor]
         headers = {"Authorization": f"Bearer {self.tokens[actor]}"} if actor in self.tokens and not by_cookie else {}
         path, statements = path.format(**self.names), []
-        body = self._filled(body)
-        with undone(), connection.execute_wrapper(lambda run, sql, *rest: statements.append(sql) or run(sql, *rest)):
+        body = self.fill_in_names(body)
+        with (
+            rolled_back(),
+            connection.execute_wrapper(lambda run, sql, *rest: statements.append(sql) or run(sql, *rest)),
+        ):
             if method == "POST" and not path.startswith("/api/"):
                 reply = client.post(path, body, headers=headers)
             else:
@@ -113,14 +116,14 @@ class Scene:
         goes_to = reply.get("Location", "")
         status = 401 if re.match(r"(/admin)?/login/\?next=", goes_to) else reply.status_code
         # A stream reads the database on other threads, which cannot see this test's transaction.
-        return Answer(
+        return Response(
             status,
             goes_to + ("" if reply.streaming else reply.content.decode(errors="replace")),
             any(map(CHANGE.match, statements)),
         )
 
     def open_socket(self, actor, by_cookie, path):
-        """An agent's socket is open to all until its first message, where the actor offers its token."""
+        """Opens a WebSocket. The agents' socket authenticates by its first message, so the token is also sent there."""
         token = "" if by_cookie else self.tokens.get(actor, "")
         cookie = f"{settings.SESSION_COOKIE_NAME}={self.cookies[actor]}" if by_cookie else ""
         headers = {
@@ -144,27 +147,27 @@ class Scene:
         async def send(message):
             sent.append(message)
 
-        with undone(), pytest.raises(ConnectionResetError):
+        with rolled_back(), pytest.raises(ConnectionResetError):
             async_to_sync(URLRouter(socket_routes))(scope, receive, send)
-        return Answer(403 if sent[-1]["type"] == "websocket.close" else 200, repr(sent))
+        return Response(403 if sent[-1]["type"] == "websocket.close" else 200, repr(sent))
 
-    def _filled(self, body):
+    def fill_in_names(self, body):
         if isinstance(body, dict):
-            return {name: self._filled(value) for name, value in body.items()}
+            return {name: self.fill_in_names(value) for name, value in body.items()}
         if isinstance(body, list):
-            return [self._filled(value) for value in body]
+            return [self.fill_in_names(value) for value in body]
         return body.format(**self.names) if isinstance(body, str) else body
 
 
 @contextmanager
-def undone():
+def rolled_back():
     with transaction.atomic():
         yield
         transaction.set_rollback(True)
 
 
 def routes_under(resolver, prefix=""):
-    """Each route, and whether it is the admin console's."""
+    """Yields each route, and whether it belongs to Django admin."""
     for entry in resolver.url_patterns:
         route = prefix + str(entry.pattern).removeprefix("^") if prefix else str(entry.pattern)
         if isinstance(entry, URLResolver):

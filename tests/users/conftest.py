@@ -1,3 +1,5 @@
+"""The users that the tests of this app share."""
+
 import json
 from types import SimpleNamespace
 
@@ -6,13 +8,13 @@ from django.test import Client
 
 
 class Actor:
-    """Someone with a token, for the API in this process."""
+    """Calls the API in this process with a token."""
 
     def __init__(self, token, caller=None):
         self.token, self.caller = token, caller
 
     def __call__(self, method, path, body=None, expect=None):
-        """The reply's JSON, or its text for a refusal, which must be expected by its status."""
+        """Returns the reply's JSON. For an error, `expect` must give the status, and the message is returned."""
         data = body if isinstance(body, bytes) else "" if body is None else json.dumps(body)
         headers = {"Authorization": f"Bearer {self.token}"}
         reply = Client().generic(method, f"/api/v1{path}", data, "application/json", headers=headers)

@@ -1,3 +1,5 @@
+"""The data migrations of `users`."""
+
 from importlib import import_module
 
 from django.apps import apps
@@ -23,5 +25,5 @@ def test_stored_sign_ins_are_marked_and_a_deactivated_users_sessions_end(team):
     team.admin("PATCH", "/users/viewer", {"active": True})
     assert [one.get("/api/v1/me").status_code for one in (left, stayed)] == [401, 200]
     assert Client().get(link).status_code == 403
-    owner = User.objects.get(username="owner")  # So sessions that Django's own method signed go on.
+    owner = User.objects.get(username="owner")  # Sessions signed by Django's own method must stay valid.
     assert owner.get_session_auth_hash() == AbstractBaseUser.get_session_auth_hash(owner)

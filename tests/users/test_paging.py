@@ -1,3 +1,5 @@
+"""Paging through the lists of `users`."""
+
 from datetime import UTC, datetime
 
 import pytest
@@ -15,7 +17,7 @@ def pages(actor, path, key, between=lambda: None):
 
 
 def test_the_pages_of_each_list_add_up_to_the_whole(team):
-    for scope in ("personal", "global", "workspace"):  # One name, so that the order needs its second column.
+    for scope in ("personal", "global", "workspace"):  # Equal names, so paging must also order by id.
         team.admin("PUT", f"/secrets/{scope}.KEY", {"value": "hush"})
         team.admin("POST", "/schedules", {"yaml": "run: work", "name": scope, "cron": "0 2 * * *"})
         team.admin("POST", "/pools", {"name": scope})

@@ -1,4 +1,4 @@
-"""Users who arrive with a password's hash, as SkyPilot exports them, and leave with one."""
+"""Importing and exporting users with password hashes, as in SkyPilot's export."""
 
 import base64
 import csv
@@ -46,7 +46,7 @@ def test_people_keep_their_passwords_and_the_hash_is_none(team, scheme, column):
     team.admin("POST", "/users.csv", file_of(HASHES[scheme], column=column))
     assert not signs_in("guest0", HASHES[scheme]) and not signs_in("guest0", stored("guest0"))
     assert signs_in("guest0", PASSWORD)
-    assert stored("guest0").startswith("md5$")  # What these tests hash with.
+    assert stored("guest0").startswith("md5$")  # These tests use the fast MD5 hasher.
     assert signs_in("guest0", PASSWORD) and not signs_in("guest0", HASHES[scheme])
 
 
@@ -73,7 +73,7 @@ def test_a_password_longer_than_bcrypt_reads_still_works(team):
 def test_no_guess_breaks_the_check_or_makes_it_slow(team, monkeypatch):
     team.admin("POST", "/users.csv", file_of(*HASHES.values()))
     assert not any(user.check_password(guess) for user in User.objects.all() for guess in ("", "a\0b"))
-    monkeypatch.setattr(schemes.sha512_crypt, "verify", None)  # Its cost grows with the guess.
+    monkeypatch.setattr(schemes.sha512_crypt, "verify", None)  # Its cost grows with the password's length.
     assert not signs_in("guest3", "x" * 4096)
 
 
@@ -102,7 +102,7 @@ def test_no_guess_breaks_the_check_or_makes_it_slow(team, monkeypatch):
         ("$y$j9T$F5Jx5fExrKuPp53xLKQ..1$X3DX6M94c7o.9agCG9G317fhZg9SqC.5i5rd.RhAtQ7", "is damaged, or"),
         ("scrypt:32768:8:1$saltsaltsalt$" + "0f" * 64, "is damaged, or"),
     ],
-    ids=lambda value: value[:3],  # Before any salt, which differs between test processes.
+    ids=lambda value: value[:3],  # Leaves out the salt, which differs between test processes.
 )
 def test_a_hash_that_cannot_be_taken_is_refused_and_not_quoted(team, cell, complaint):
     detail = team.admin("POST", "/users.csv", file_of(cell), 400)

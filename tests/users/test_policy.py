@@ -1,3 +1,5 @@
+"""The admin policy."""
+
 import re
 import sys
 from dataclasses import replace

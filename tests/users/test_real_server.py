@@ -1,3 +1,5 @@
+"""Accounts, tokens and secrets, against a real server and worker."""
+
 import hashlib
 import json
 import secrets
@@ -39,7 +41,7 @@ def run(site, user, *arguments, **options):
 
 
 def command(site, *arguments, token=None, exit_code=0, **options):
-    """In this process, which spares the start of an interpreter."""
+    """Runs a `skyweb` command in this process, which is faster than starting an interpreter."""
     env = {"SKYWEB_URL": site.url, "SKYWEB_TOKEN": token or site.token}
     result = CliRunner().invoke(skyweb, list(map(str, arguments)), env=env, catch_exceptions=False, **options)
     assert result.exit_code == exit_code, result.output

@@ -1,3 +1,5 @@
+"""Stored secrets, and rotating the encryption key."""
+
 import fcntl
 from io import StringIO
 
@@ -130,7 +132,7 @@ def test_a_lost_key_refuses_the_submission_and_says_what_to_do(team, stored, set
 
 @pytest.fixture
 def sealed(team, stored):
-    """Gives every sealed value, of stored secrets, a submission and a pool."""
+    """Returns a function that reads every sealed value: of stored secrets, a submission and a pool."""
     team.owner.launch(NEEDS_KEY)
     team.owner.launch()
     team.admin("PUT", "/pools/desk", {"yaml": "pool: {workers: 1}\nsecrets: {KEY: }"})

@@ -1,3 +1,5 @@
+"""Importing and exporting users as CSV."""
+
 import csv
 import io
 

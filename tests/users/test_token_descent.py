@@ -1,4 +1,4 @@
-"""What is made with a token ends with it, unless that token is a person's own sign-in."""
+"""Credentials created with a token end when it does, unless that token is a person's own sign-in."""
 
 import base64
 import hashlib
@@ -64,7 +64,7 @@ def works(credential):
 
 
 def all_made_with(team, first):
-    """By every way there is, and some steps away."""
+    """Creates credentials from a token in every possible way, directly and through other credentials."""
     browser, child = open_link(first), make(team, first)
     page = browser.post("/tokens/", {"form": "token", "name": "page", "days": 0}).text
     by_cookie = browser.post("/api/v1/tokens", {"name": "cookie"}, "application/json").json()

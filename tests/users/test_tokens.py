@@ -1,3 +1,5 @@
+"""Creating, rotating, revoking and verifying tokens."""
+
 from datetime import timedelta
 
 import pytest

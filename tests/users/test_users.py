@@ -1,3 +1,5 @@
+"""Creating, changing and removing users, and their passwords."""
+
 import pytest
 from django.contrib.auth import authenticate
 from django.http import HttpRequest
@@ -183,7 +185,7 @@ def test_a_new_password_ends_the_logins_of_the_old_one_but_no_token_that_was_mad
     elsewhere("GET", "/me", expect=401)
     here("GET", "/me", expect=401 if by_admin else 200)
     made("GET", "/me", expect=200)
-    team.owner("GET", "/me", expect=200)  # Like the token of `skyweb up`, it came from no password.
+    team.owner("GET", "/me", expect=200)  # Like `skyweb up`'s token, this one needed no password.
 
 
 def test_a_service_account_never_gets_a_password(team):

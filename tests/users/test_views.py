@@ -1,3 +1,5 @@
+"""The dashboard's and Django admin's pages for `users`."""
+
 import re
 
 import pytest
@@ -20,7 +22,7 @@ def post(browser, path, **fields):
 
 
 def shown(**fields):
-    """What an edit form sends back of how it was opened."""
+    """The hidden inputs in which an edit form sends back its initial values."""
     return {f"initial-{name}": value for name, value in fields.items()}
 
 

@@ -1,3 +1,5 @@
+"""Workspaces and their members."""
+
 import pytest
 
 from pools.models import Pool

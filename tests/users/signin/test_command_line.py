@@ -1,3 +1,5 @@
+"""`skyweb login` and `skyweb logout`."""
+
 import json
 import re
 import secrets

@@ -31,7 +31,7 @@ def site(provider):
 
 @pytest.fixture
 def sign_in(site, provider):
-    """Gives the browser, and the page where it ended up."""
+    """Returns the browser, and the page that it ended on."""
 
     return partial(sign_in_at, site, provider)
 

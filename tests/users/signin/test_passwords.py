@@ -1,3 +1,5 @@
+"""Signing in by password, and throttling failures."""
+
 import logging
 from datetime import timedelta
 

@@ -1,3 +1,5 @@
+"""Trusting a proxy's headers."""
+
 from ipaddress import ip_network
 
 import pytest

@@ -1,3 +1,5 @@
+"""The pages for signing in and out."""
+
 import pytest
 from django.test import Client
 
