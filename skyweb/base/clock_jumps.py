@@ -1,23 +1,23 @@
-"""Notices that the clock has jumped forward, for work that could not be undone if it came back."""
+"""Detects forward jumps of the wall clock, so that a wrong clock does not make retention delete or metering charge."""
 
 import threading
 import time
 from collections import deque
 from datetime import timedelta
 
-TRUSTED_AFTER = 86_400  # Seconds for which a jump must last.
-SMALLEST_JUMP = 60
+TRUSTED_AFTER = 86_400  # Seconds. A jump that has lasted this long is accepted as the right time.
+MIN_JUMP = 60  # Seconds. Smaller jumps are ignored.
 
 
 class JumpDetector:
     def __init__(self) -> None:
-        # The clock's distances from the uptime, rising, each with the uptime at which it was last seen.
+        # Pairs of (wall clock minus uptime, uptime when last seen). Offsets ascend, so the first is the day's minimum.
         self._offsets: deque[tuple[float, float]] = deque()
         self._lock = threading.Lock()
         self.forward_jump()
 
     def forward_jump(self) -> timedelta:
-        """By how much it is ahead of where it was at some moment of the last day. Mostly that is nothing."""
+        """Returns how far the wall clock has jumped forward within the last day, which is usually zero."""
         with self._lock:
             up = uptime()
             offset = time.time() - up
@@ -27,11 +27,11 @@ class JumpDetector:
             while self._offsets[0][1] < up - TRUSTED_AFTER:
                 self._offsets.popleft()
             jump = offset - self._offsets[0][0]
-        return timedelta(seconds=jump if jump >= SMALLEST_JUMP else 0)
+        return timedelta(seconds=jump if jump >= MIN_JUMP else 0)
 
 
 def uptime() -> float:
-    """Seconds, with those for which the machine was suspended."""
+    """Returns the seconds since boot, including time for which the machine was suspended."""
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 

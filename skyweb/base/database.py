@@ -13,26 +13,26 @@ from django.conf import settings
 from django.db import Error, OperationalError, connection, transaction
 
 from skyweb.base import watchdog
-from skyweb.base.db import sql, wakeups, write_lock
+from skyweb.base.db import leadership, sql, wakeups, write_lock
 
 Result = TypeVar("Result")
 
-WRITE_LOCK = int.from_bytes(b"skyweb")
-LOCK_TIMEOUT = 20  # Seconds, for the write lock.
-STALL_TIMEOUT = 30  # Seconds that a command can stand still with PostgreSQL's write lock. Servers get less.
-# Each thread keeps one connection, so these bound a web process's connections.
-# Workers have threads of their own: slow pages must not make them look silent.
+LOCK_TIMEOUT = 20  # Seconds to wait for the write lock.
+# Seconds that a process with no watchdog, such as a management command, may idle with PostgreSQL's write lock.
+STALL_TIMEOUT = 30
+# Each thread keeps one database connection, so these pools limit a web process's connections.
+# Agents' reports have their own pool, so that slow pages cannot delay heartbeats and make workers look lost.
 request_threads = ThreadPoolExecutor(8, "request")
 stream_threads = ThreadPoolExecutor(2, "stream")
 worker_threads = ThreadPoolExecutor(4, "worker")
-_term: int | None = None
 
 
 @contextmanager
 def writing(wake: wakeups.Topic | None = "scheduler") -> Iterator[None]:
-    """A transaction that runs alone, so what it reads stays true until it commits.
+    """Opens a transaction that holds the global write lock, so what it reads stays true until it commits.
 
-    SQLite has one writer anyway. Giving PostgreSQL the same rule leaves one set of races to think about: none.
+    SQLite allows only one writer anyway. PostgreSQL gets the same rule, so that writers cannot race on either database.
+    The commit sends a wake-up to the `wake` topic.
     """
     with _in_postgres() if connection.vendor == "postgresql" else _in_sqlite():
         yield
@@ -40,13 +40,8 @@ def writing(wake: wakeups.Topic | None = "scheduler") -> Iterator[None]:
             wakeups.send(wake)
 
 
-def fence(term: int) -> None:
-    """From now on this process writes only while some other session holds the advisory lock of that number."""
-    global _term
-    _term = term
-
-
 async def on_thread(threads: ThreadPoolExecutor, function: Callable[..., Result], *arguments: object) -> Result:
+    """Calls a function that uses the database on one of the thread pools above, and returns its result."""
     return await asyncio.get_running_loop().run_in_executor(threads, reconnecting, partial(function, *arguments))
 
 
@@ -61,7 +56,7 @@ def reconnecting(function: Callable[[], Result]) -> Result:
 
 @contextmanager
 def _in_postgres() -> Iterator[None]:
-    """The database ends the transaction of a process that stands still."""
+    """Holds PostgreSQL's write lock. If this process stalls, the database ends the transaction and frees the lock."""
     with transaction.atomic():
         _lock_postgres()
         with _timed():
@@ -74,29 +69,35 @@ def _lock_postgres() -> None:
         stall = watchdog.timeout() or STALL_TIMEOUT
         statements.append(f"SET LOCAL idle_in_transaction_session_timeout = {stall * 1000:.0f}")
         statements.append(f"SET LOCAL lock_timeout = {LOCK_TIMEOUT * 1000:.0f}")
-    statements.append(f"SELECT pg_advisory_xact_lock({WRITE_LOCK})")
-    if _term is not None:  # Asked under the write lock, so the next leader's first write comes after this one.
-        statements.append(f"SELECT pg_try_advisory_xact_lock_shared({_term})")
+    statements.append(f"SELECT pg_advisory_xact_lock({write_lock.POSTGRES_KEY})")
+    if leadership.term is not None:
+        # Getting this lock means that the leader's session has ended. The check runs under the write lock, so a write
+        # that passes it commits before the next leader's first write.
+        statements.append(f"SELECT pg_try_advisory_xact_lock_shared({leadership.term})")
     if sql.run("; ".join(statements), [])[0][0] is True:
         raise OperationalError("this scheduler no longer leads")
 
 
 @contextmanager
 def _in_sqlite() -> Iterator[None]:
-    """Only its end frees the lock of a process that hangs. The commit is not watched: it may wait for a busy disk."""
+    """Holds SQLite's write lock. If this process hangs, the watchdog ends it, since nothing else would free the lock.
+
+    The commit itself is not watched, because it may have to wait for a busy disk.
+    """
     if connection.in_atomic_block:
         with transaction.atomic():
             yield
         return
-    turn = write_lock.held(settings.HOME / "write.lock", LOCK_TIMEOUT)
-    with turn, watchdog.blocking_others(), transaction.atomic():
-        sqlite = connection.connection  # The watchdog's thread has a `connection` of its own.
+    file_lock = write_lock.held(settings.HOME / "write.lock", LOCK_TIMEOUT)
+    with file_lock, watchdog.blocking_others(), transaction.atomic():
+        sqlite = connection.connection  # Read here, since Django's `connection` differs on the watchdog's thread.
         with watchdog.watching(progress=lambda: sqlite.total_changes), _timed():
             yield
 
 
 @contextmanager
 def _timed() -> Iterator[None]:
+    """Tells the watchdog how long the write took, so that a slow machine gets a longer timeout."""
     began = time.monotonic()
     try:
         yield
@@ -113,7 +114,7 @@ class Commits:
         threading.Thread(target=self._listen, args=[asyncio.get_running_loop()], daemon=True).start()
 
     async def after(self, count: int, seconds: float = wakeups.POLL_INTERVAL) -> None:
-        """Returns once there is a commit later than `count`, or after the given time."""
+        """Returns once `self.count` has passed `count`, or after `seconds`."""
         if self.count == count:
             try:
                 async with asyncio.timeout(seconds):
@@ -134,6 +135,7 @@ class Commits:
 
 
 def commits() -> Commits:
+    """Returns the running event loop's `Commits`."""
     return _commits_of(asyncio.get_running_loop())
 
 

@@ -1,4 +1,4 @@
-"""Refusals. Actions raise them, and the API, the pages and the admin show their text."""
+"""The errors that actions raise to refuse a request. The API, the pages and the admin show their text to the user."""
 
 
 class Refused(Exception):
@@ -10,13 +10,13 @@ class Forbidden(Refused):
 
 
 class NotFound(Refused):
-    """Also for what exists and may not be seen."""
+    """The object does not exist, or the caller may not see it."""
 
     status = 404
 
 
 class Removed(NotFound):
-    """By retention."""
+    """Retention has deleted the data."""
 
     status = 410
 

@@ -1,4 +1,4 @@
-"""A timer by which the kernel kills this process. It needs no help from the process, so it also ends a stopped one."""
+"""A kernel timer that sends SIGKILL to this process. It fires even if the process is stopped or deadlocked."""
 
 import ctypes
 import math
@@ -11,10 +11,10 @@ SIGEV_SIGNAL, SIGEVENT_BYTES = 0, 64
 
 
 class KillTimer:
-    """For Linux. No child inherits it, and it stands still while the machine is suspended."""
+    """Works only on Linux. Child processes do not inherit the timer, and it pauses while the machine is suspended."""
 
     def __init__(self) -> None:
-        self._library = ctypes.PyDLL(None, use_errno=True)  # Its calls are too short to give up the GIL for.
+        self._library = ctypes.PyDLL(None, use_errno=True)  # PyDLL keeps the GIL, since these calls are short.
         if not hasattr(self._library, "timer_create"):  # glibc before 2.34.
             self._library = ctypes.PyDLL("librt.so.1", use_errno=True)
         self._timer = ctypes.c_void_p()
@@ -23,5 +23,5 @@ class KillTimer:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def set(self, seconds: float) -> None:
-        """Replaces the earlier deadline."""
+        """Sets the timer to fire in `seconds`, replacing any earlier deadline."""
         self._library.timer_settime(self._timer, 0, struct.pack("4l", 0, 0, math.ceil(seconds), 0), None)

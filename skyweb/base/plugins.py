@@ -1,4 +1,4 @@
-"""What installed packages offer by entry point. Nothing is searched for or imported until it is asked for by name."""
+"""Finds and loads plugins by entry point. A plugin is imported only when something asks for it by name."""
 
 import re
 import tomllib
@@ -16,7 +16,7 @@ from django.utils.module_loading import import_string
 
 from skyweb.base.wording import listed
 
-# Each kind's group of entry points, and what they must point at.
+# For each kind of plugin: its entry-point group, and its base class ("" for any callable).
 KINDS = {
     "provider": ("skyweb.providers", "pools.providers.base.Provider"),
     "policy": ("skyweb.policies", ""),
@@ -24,19 +24,22 @@ KINDS = {
     "app": ("skyweb.apps", "skyweb.base.plugins.App"),
 }
 CHECKOUT = Path(__file__).resolve().parents[2]
-NAME = re.compile(r"[a-z][a-z0-9_]{0,19}")  # It goes into pins, addresses and the names of variables.
+NAME = re.compile(r"[a-z][a-z0-9_]{0,19}")  # A plugin's name appears in `infra:` values, URLs and variable names.
 
 
 class PluginError(ImproperlyConfigured):
-    """Names the plugin, and says what to do."""
+    """A plugin is missing or cannot be loaded. The message names the plugin and says what to do."""
 
 
 class App(AppConfig):
-    """Its `urls.urlpatterns` are served under /plugins/LABEL/, and its `api.router` under /api/v1/plugins/LABEL/."""
+    """The base class of a plugin's Django app.
 
-    link = ""  # The text of a link to its first page, for those who may see that page.
-    script = ""  # A static file, which every page loads for the same people.
-    # "METHOD /route" -> whether a users.access.Caller may use it. A route with no rule is refused to all.
+    The app's `urls.urlpatterns` are served under /plugins/LABEL/, and its `api.router` under /api/v1/plugins/LABEL/.
+    """
+
+    link = ""  # The text of a navigation link to /plugins/LABEL/, shown to users who may see that page.
+    script = ""  # A static file that every page loads for users who may see /plugins/LABEL/.
+    # Maps "METHOD /route" to a function that says whether a `Caller` may use it. Nobody may use a route with no rule.
     access: Mapping[str, Callable[[Any], bool]] = {}
 
     def import_models(self) -> None:
@@ -46,7 +49,11 @@ class App(AppConfig):
 
 @cache
 def discover(kind: str) -> dict[str, list[EntryPoint]]:
-    """Those with no `dist` are skyweb's own, in a checkout, which may not be installed or may have changed since."""
+    """Returns the entry points of one kind, by name, without importing them.
+
+    In a checkout, skyweb's own come from pyproject.toml and have no `dist`, since the installed metadata may be missing
+    or out of date.
+    """
     group, by_name = KINDS[kind][0], defaultdict(list)
     points = list(entry_points(group=group))
     file = CHECKOUT / "pyproject.toml"
@@ -60,6 +67,7 @@ def discover(kind: str) -> dict[str, list[EntryPoint]]:
 
 
 def load(kind: str, name: str) -> Any:
+    """Imports and validates the named plugin, and returns its class or function. Raises PluginError."""
     points = discover(kind).get(name, [])
     if not points:
         others = f" There is {listed(sorted(discover(kind)), 20)}." if discover(kind) else ""
@@ -82,13 +90,14 @@ def load(kind: str, name: str) -> Any:
 
 
 def app_path(name: str) -> str:
-    """For INSTALLED_APPS."""
+    """Returns the dotted path of a plugin's `App` class, for INSTALLED_APPS."""
     config = load("app", name)
     return f"{config.__module__}.{config.__name__}"
 
 
 @contextmanager
 def as_plugin_error(plugin: str) -> Iterator[None]:
+    """Turns any failure in the block into a PluginError whose message starts with `plugin`."""
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -1,4 +1,4 @@
-"""What the home records for a restore: that one is unfinished or done, and that no server has run since a backup."""
+"""Marker files in the home. They record an unfinished restore, a finished one, and whether a server has run since."""
 
 import fcntl
 import os
@@ -12,41 +12,48 @@ from django.db import connection
 
 
 def mark_begun(with_files: bool) -> None:
-    _unfinished().write_text(_database())
+    """Records that a restore is about to change the database and, if `with_files`, the home's data folders."""
+    _restoring_marker().write_text(_database_id())
     if with_files:
-        _files_placed().touch()
+        _restoring_files_marker().touch()
     os.sync()
 
 
 def mark_finished() -> None:
-    _files_placed().unlink(missing_ok=True)
-    _unfinished().unlink(missing_ok=True)
+    _restoring_files_marker().unlink(missing_ok=True)
+    _restoring_marker().unlink(missing_ok=True)
 
 
 def mark_restored(worker_folder: str) -> None:
-    _restored().write_text(worker_folder)
+    """Records a restore that may have lost recent changes, and the worker folder of the home that was backed up."""
+    _restored_marker().write_text(worker_folder)
 
 
 def restored_at() -> float:
-    """0 if it never was. It tells agents that saves which they have sent may be lost."""
-    return _restored().stat().st_mtime if _restored().exists() else 0
+    """Returns the Unix time of the last restore, or 0. It tells agents that outputs saved before then may be lost."""
+    return _restored_marker().stat().st_mtime if _restored_marker().exists() else 0
+
+
+def local_worker_folder() -> Path:
+    """Returns the worker folder of the agent that `skyweb up` starts."""
+    return settings.HOME / "worker"
 
 
 def previous_worker_folder() -> Path | None:
-    """In the home that was backed up, which may be on another machine."""
-    return Path(text) if _restored().exists() and (text := _restored().read_text()) else None
+    """Returns the worker folder of the home that was backed up, which may be on another machine."""
+    return Path(text) if _restored_marker().exists() and (text := _restored_marker().read_text()) else None
 
 
 def database_is_unfinished() -> bool:
-    return _unfinished().exists() and _unfinished().read_text() == _database()
+    return _restoring_marker().exists() and _restoring_marker().read_text() == _database_id()
 
 
 def files_are_unfinished() -> bool:
-    return _files_placed().exists()
+    return _restoring_files_marker().exists()
 
 
 def require_finished() -> None:
-    """Half a restore would give ids twice, and remove another server's machines."""
+    """Raises if a restore is unfinished, since the server would reuse ids and delete another server's machines."""
     if database_is_unfinished() or files_are_unfinished():
         raise ImproperlyConfigured(
             f"A restore into {settings.HOME} has not finished. Run `skyweb manage restore` again."
@@ -55,41 +62,45 @@ def require_finished() -> None:
 
 @cache
 def mark_serving() -> None:
-    """For each web server and scheduler. It holds the lock for as long as it lives."""
-    mark_finished()  # One into another database has been given up, and that database may now be put to other use.
-    lock = os.open(_serving(), os.O_RDWR | os.O_CREAT, 0o600)
+    """Clears the downtime id, and holds a shared lock until the process ends. Web servers and schedulers call this."""
+    # A marker that is still here belongs to an abandoned restore into another database, which may be reused later.
+    mark_finished()
+    lock = os.open(_serving_lock(), os.O_RDWR | os.O_CREAT, 0o600)
     fcntl.flock(lock, fcntl.LOCK_SH)
     os.ftruncate(lock, 0)
     os.fsync(lock)
 
 
 def downtime_id() -> str:
-    """A random word that stays the same until a server starts on this home. Empty while one runs."""
-    with os.fdopen(os.open(_serving(), os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
+    """Returns a random id that stays the same until a server starts on this home, or "" while one runs.
+
+    If a restore finds the id that its backup recorded, nothing has happened since the backup.
+    """
+    with os.fdopen(os.open(_serving_lock(), os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return ""
-        if not (word := file.read()):
-            file.write(word := secrets.token_hex(16))
-        return word
+        if not (token := file.read()):
+            file.write(token := secrets.token_hex(16))
+        return token
 
 
-def _database() -> str:
+def _database_id() -> str:
     return " ".join(str(connection.settings_dict[part]) for part in ("HOST", "PORT", "NAME"))
 
 
-def _unfinished() -> Path:
+def _restoring_marker() -> Path:
     return settings.HOME / "restoring"
 
 
-def _files_placed() -> Path:
+def _restoring_files_marker() -> Path:
     return settings.HOME / "restoring-files"
 
 
-def _restored() -> Path:
+def _restored_marker() -> Path:
     return settings.HOME / "restored"
 
 
-def _serving() -> Path:
+def _serving_lock() -> Path:
     return settings.HOME / "serving.lock"

@@ -1,4 +1,4 @@
-"""The leading scheduler's sign of life: a file in the home, so that any web process reads it without the database."""
+"""The leading scheduler's heartbeat and timings. They are in a file, so that reading them needs no database."""
 
 import json
 import time
@@ -8,18 +8,20 @@ from dataclasses import dataclass, field
 
 from django.conf import settings
 
-INTERVAL = 2
-DOWN_AFTER = 10
+WRITE_INTERVAL = 2  # Seconds.
+DOWN_AFTER = 10  # Seconds without a write.
 PASS_BUCKETS = (0.005, 0.025, 0.1, 0.5, 2, 10)
 WAIT_BUCKETS = (1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86_400)
-Histogram = list[float]  # A count for each bucket, one for what is beyond them, and the sum of all the seconds.
+Histogram = list[float]  # A count for each bucket, a count of larger values, and then the sum of all values.
 
 
 @dataclass
 class SchedulerStatus:
-    at: float = 0
+    """The field names are the keys in pulse.json."""
+
+    at: float = 0  # The Unix time of the last write.
     passes: Histogram = field(default_factory=lambda: empty_histogram(PASS_BUCKETS))
-    waits: dict[str, Histogram] = field(default_factory=dict)  # By workspace id, since some are private.
+    waits: dict[str, Histogram] = field(default_factory=dict)  # By workspace id, so metrics can hide private ones.
 
     @classmethod
     def read(cls) -> "SchedulerStatus":
@@ -33,11 +35,13 @@ class SchedulerStatus:
         return abs(time.time() - self.at) < DOWN_AFTER
 
     def record_wait(self, workspace_id: int, seconds: float) -> None:
+        """Counts the time from a job's submission to its first start."""
         _count(self.waits.setdefault(str(workspace_id), empty_histogram(WAIT_BUCKETS)), WAIT_BUCKETS, max(0, seconds))
 
     def record_pass(self, seconds: float) -> None:
+        """Counts a pass's duration, and writes the file if WRITE_INTERVAL has passed."""
         _count(self.passes, PASS_BUCKETS, seconds)
-        if abs(time.time() - self.at) >= INTERVAL:
+        if abs(time.time() - self.at) >= WRITE_INTERVAL:
             self.at, draft = time.time(), settings.HOME / "pulse.new"
             with suppress(OSError):  # A full disk must not stop the passes.
                 draft.write_text(json.dumps(vars(self)))

@@ -9,7 +9,7 @@ from skyweb.base.errors import Conflict, TooLarge
 
 
 def path_of(digest: str) -> Path:
-    """Users who upload the same content share the file; the digest has been checked against it."""
+    """Returns an upload's path. Users who upload the same content share one file, whose digest the server verified."""
     return settings.UPLOAD_DIR / f"{digest}.tar.gz"
 
 
@@ -19,7 +19,7 @@ def require_size_allowed(packed_bytes: int) -> None:
 
 
 def touch(digest: str) -> bool:
-    """Returns whether it is there. Retention counts its age from now."""
+    """Resets the upload's age for retention, and returns whether its file exists."""
     try:
         os.utime(path_of(digest))
     except FileNotFoundError:
@@ -28,10 +28,10 @@ def touch(digest: str) -> bool:
 
 
 def require_stored(digests: dict[str, str]) -> None:
-    """Call it inside `writing`, in which retention removes them."""
+    """Raises if an upload is gone. Call this inside `writing`, since retention deletes uploads under the same lock."""
     for path, digest in digests.items():
         if not touch(digest):
             raise Conflict(
                 f"The upload of {path!r} is no longer on the server, whose retention limits may have removed it."
-                " Send the file again with the `skyweb` command, which uploads it anew."
+                " Send the file again with the `skyweb` command, which uploads its files again."
             )

@@ -1,7 +1,7 @@
-"""Ends this process when it hangs, so that its locks are freed and another takes its place.
+"""Ends this process when it hangs, so that its locks are freed and a new process can replace it.
 
-A thread looks for other threads that hang, and keeps putting off a timer that kills the process if that thread stops
-too. No process signals another, so it works alike under `skyweb up`, under systemd and beside a standby.
+The watchdog's thread checks the watched threads, and keeps resetting a kernel timer that kills the process if the
+watchdog stops too. No other process is involved, so this works the same under `skyweb up`, systemd, or with a standby.
 """
 
 import json
@@ -22,40 +22,41 @@ from skyweb.base import backoff
 from skyweb.base.kill_timer import KillTimer
 
 logger = logging.getLogger(__name__)
-MIN_TIMEOUT = 5  # Seconds that a process may stand still while it holds up every other writer.
-LENIENT_FACTOR = 4  # How many times longer it may take while it holds up nobody.
-TICK = 0.5
-REMEMBERED_FOR = 600
-FREE_STARTS = 2
+MIN_TIMEOUT = 5  # Seconds that a process may stall while it blocks every other writer.
+LENIENT_FACTOR = 4  # Multiplies the timeout while the process blocks nobody.
+TICK = 0.5  # Seconds between checks.
+HISTORY_SECONDS = 600  # For how long a restart or a slow write extends the timeout. Also the longest timeout.
+STARTS_BEFORE_BACKOFF = 2  # Each further start within HISTORY_SECONDS doubles the timeout.
 _running: "Watchdog | None" = None
 
 
 @dataclass(eq=False)
 class WatchedBlock:
-    """Something that a thread should finish. Its age is counted in ticks, which a pause of the process does not add."""
+    """A `watching` block that a thread is in. Its age grows by ticks, so a pause of the process does not count."""
 
     thread: threading.Thread
-    clock: int  # Of the thread's CPU time, which is what shows progress however loaded the machine is.
-    factor: float
-    progress: Callable[[], int] = lambda: 0  # A count of what it has done. While that rises, it does not spin.
-    done: int | None = None
+    clock: int  # The id of the thread's CPU clock. CPU time shows activity however loaded the machine is.
+    factor: float  # Multiplies the timeout.
+    # Counts finished work. While the count changes, the thread is not spinning.
+    progress: Callable[[], int] = lambda: 0
+    last_progress: int | None = None
     age: float = 0
-    moved_at: float = 0
-    cpu_when_done: float = 0
+    active_at: float = 0
+    cpu_at_progress: float = 0
     last_cpu: float | None = None
 
     def is_hung(self, cpu: float, timeout: float) -> bool:
-        """Call it once a tick. It has stood still, or it spins, or it polls for ever."""
+        """Returns whether the thread has stalled, spun without progress, or run far too long. Call it once per tick."""
         self.age += TICK
-        if (done := self.progress()) != self.done:
-            self.done, self.cpu_when_done = done, cpu
-        if cpu != self.last_cpu or self._awaits_machine():
-            self.last_cpu, self.moved_at = cpu, self.age
+        if (last_progress := self.progress()) != self.last_progress:
+            self.last_progress, self.cpu_at_progress = last_progress, cpu
+        if cpu != self.last_cpu or self._waits_for_cpu_or_disk():
+            self.last_cpu, self.active_at = cpu, self.age
         limit = self.factor * timeout
-        return self.age - self.moved_at >= limit or cpu - self.cpu_when_done >= 2 * limit or self.age >= 12 * limit
+        return self.age - self.active_at >= limit or cpu - self.cpu_at_progress >= 2 * limit or self.age >= 12 * limit
 
-    def _awaits_machine(self) -> bool:
-        """Whether it waits for a CPU or a disk, which a new process would wait for too."""
+    def _waits_for_cpu_or_disk(self) -> bool:
+        """Such a wait is not a hang, because a new process would have to wait too."""
         with suppress(OSError):
             return Path(f"/proc/self/task/{self.thread.native_id}/stat").read_text().rpartition(") ")[2][0] in "RD"
         return False
@@ -64,19 +65,21 @@ class WatchedBlock:
 class Watchdog:
     def __init__(self, name: str, restart: Callable[[], object]) -> None:
         self.name, self.restart = name, restart
-        self.spans: set[WatchedBlock] = set()
+        self.blocks: set[WatchedBlock] = set()
         self.blocks_others = False
         self.timer: KillTimer | None = None
-        self._extra, self._extra_until = 0.0, 0.0
-        # If it is merely slow, each successor waits longer than the last, until one gets through.
-        self._extend(backoff.delay(self._count_start() - FREE_STARTS, first=MIN_TIMEOUT, limit=REMEMBERED_FOR))
+        self._extended, self._extended_until = 0.0, 0.0
+        # The process may only be slow, so each restart gets a longer timeout, until one succeeds.
+        self._extend(
+            backoff.delay(self._count_start() - STARTS_BEFORE_BACKOFF, first=MIN_TIMEOUT, limit=HISTORY_SECONDS)
+        )
 
     @property
     def timeout(self) -> float:
-        return max(MIN_TIMEOUT, self._extra if time.monotonic() < self._extra_until else 0)
+        return max(MIN_TIMEOUT, self._extended if time.monotonic() < self._extended_until else 0)
 
     def record_write(self, seconds: float) -> None:
-        """After a write that took so long, the next may take twice that."""
+        """Extends the timeout to twice the duration of a finished write."""
         self._extend(2 * seconds)
 
     def reset_kill_timer(self) -> None:
@@ -87,33 +90,33 @@ class Watchdog:
         while True:
             self.reset_kill_timer()
             time.sleep(TICK)
-            for span in list(self.spans):
+            for block in list(self.blocks):
                 with suppress(OSError, sqlite3.Error):  # Its thread has just ended, or closed its connection.
-                    if span.is_hung(time.clock_gettime(span.clock), self.timeout) and span in self.spans:
-                        self._give_up(span)
+                    if block.is_hung(time.clock_gettime(block.clock), self.timeout) and block in self.blocks:
+                        self._restart_after_hang(block)
 
-    def _give_up(self, span: WatchedBlock) -> None:
-        place = "".join(traceback.format_stack(sys._current_frames().get(span.thread.ident or 0)))
-        logger.error("The %s hangs, and starts afresh. It has been here for %.0f s:\n%s", self.name, span.age, place)
-        self._count_start()  # Counted twice, so that its successor is already more patient.
+    def _restart_after_hang(self, block: WatchedBlock) -> None:
+        stack = "".join(traceback.format_stack(sys._current_frames().get(block.thread.ident or 0)))
+        logger.error("The %s hangs, and is restarting. It has been here for %.0f s:\n%s", self.name, block.age, stack)
+        self._count_start()  # Count an extra start, so that the next process already gets a longer timeout.
         self.restart()
 
     def _extend(self, seconds: float) -> None:
-        if seconds > MIN_TIMEOUT and (seconds := min(seconds, REMEMBERED_FOR)) >= self.timeout:
-            self._extra, self._extra_until = seconds, time.monotonic() + REMEMBERED_FOR
+        if seconds > MIN_TIMEOUT and (seconds := min(seconds, HISTORY_SECONDS)) >= self.timeout:
+            self._extended, self._extended_until = seconds, time.monotonic() + HISTORY_SECONDS
 
     def _count_start(self) -> int:
-        """Returns how many there have lately been."""
+        """Records a start in the home, and returns the number of starts within HISTORY_SECONDS."""
         file, starts = settings.HOME / f"{self.name.replace(' ', '-')}.starts", [time.time()]
         with suppress(OSError, ValueError, TypeError):
-            starts += [at for at in json.loads(file.read_text()) if abs(starts[0] - at) < REMEMBERED_FOR]
+            starts += [at for at in json.loads(file.read_text()) if abs(starts[0] - at) < HISTORY_SECONDS]
         with suppress(OSError):
             file.write_text(json.dumps(starts))
         return len(starts)
 
 
 def start(name: str, restart: Callable[[], object]) -> None:
-    """For a process that something starts again when it ends. `restart` must end every thread."""
+    """Starts the watchdog. Use it only in a process that is restarted when it exits. `restart` must end all threads."""
     global _running
     if sys.platform != "linux":
         return
@@ -121,12 +124,12 @@ def start(name: str, restart: Callable[[], object]) -> None:
     try:
         _running.timer = KillTimer()
     except OSError as error:
-        logger.warning("If the %s is stopped, it will not be replaced: it has no timer: %s", name, error)
+        logger.warning("The %s has no kill timer, so it will not be replaced if it freezes: %s", name, error)
     threading.Thread(target=_running.run_forever, name="watchdog", daemon=True).start()
 
 
 def timeout() -> float | None:
-    """None in a process that is not watched, such as a management command."""
+    """Returns the current timeout in seconds, or None in a process with no watchdog, such as a management command."""
     return _running.timeout if _running else None
 
 
@@ -137,21 +140,23 @@ def record_write(seconds: float) -> None:
 
 @contextmanager
 def watching(factor: float = 1, progress: Callable[[], int] = lambda: 0) -> Iterator[None]:
-    """The process starts afresh if this thread hangs in the block. `factor` multiplies the timeout."""
+    """Restarts the process if this thread hangs in the block. `factor` multiplies the timeout."""
     if not _running:
         yield
         return
-    span = WatchedBlock(threading.current_thread(), time.pthread_getcpuclockid(threading.get_ident()), factor, progress)
-    _running.spans.add(span)
+    block = WatchedBlock(
+        threading.current_thread(), time.pthread_getcpuclockid(threading.get_ident()), factor, progress
+    )
+    _running.blocks.add(block)
     try:
         yield
     finally:
-        _running.spans.discard(span)
+        _running.blocks.discard(block)
 
 
 @contextmanager
 def blocking_others() -> Iterator[None]:
-    """For as long as the process holds a lock that only its end would free."""
+    """Shortens the kill timer. Use it while holding a lock that a hung process would keep until it is killed."""
     if not _running:
         yield
         return

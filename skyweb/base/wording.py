@@ -1,4 +1,4 @@
-"""Small pieces of the sentences that users read."""
+"""Formats counts and lists for the messages that users read."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ def count(number: float, noun: str) -> str:
 
 
 def listed(items: Iterable[object], limit: int = 10) -> str:
-    """`a`, `a and b`, `a, b and c`, or `a, b and 7 more`."""
+    """Joins the items as `a`, `a and b`, `a, b and c`, or `a, b and 7 more`."""
     words = [str(item) for item in items]
     if len(words) > limit:
         words[limit:] = [f"{len(words) - limit} more"]

@@ -1,4 +1,4 @@
-"""Reading settings from the environment and the home folder."""
+"""Reads settings from the environment and the home folder."""
 
 import math
 import os
@@ -26,13 +26,14 @@ def number(name: str, default: float, minimum: float = 0) -> float:
 
 
 def choice(name: str, *choices: str) -> str:
-    """The first is the default."""
+    """Returns the variable's value, which must be one of `choices`. The first choice is the default."""
     if (text := os.environ.get(name, "").strip().lower() or choices[0]) not in choices:
         raise ImproperlyConfigured(f"{name} is {text!r}. Set it to one of {', '.join(choices)}.")
     return text
 
 
 def words(name: str) -> list[str]:
+    """Returns the variable's value, split at commas and spaces."""
     return os.environ.get(name, "").replace(",", " ").split()
 
 
@@ -53,6 +54,7 @@ def private_folder(path: Path) -> Path:
 
 
 def database(sqlite_file: Path) -> dict[str, Any]:
+    """Returns Django's database settings: PostgreSQL if SKYWEB_DATABASE_URL is set, and otherwise SQLite."""
     url = os.environ.get("SKYWEB_DATABASE_URL", "").strip()
     if not url:
         sqlite_file.touch(mode=0o600)
@@ -60,7 +62,7 @@ def database(sqlite_file: Path) -> dict[str, Any]:
             "ENGINE": "django.db.backends.sqlite3",
             "NAME": sqlite_file,
             "CONN_MAX_AGE": None,
-            # A deferred transaction that reads and then writes fails at once when another writer got in between.
+            # A deferred transaction would fail without waiting if another wrote between its read and its write.
             "OPTIONS": {
                 "transaction_mode": "IMMEDIATE",
                 "timeout": 30,
@@ -72,14 +74,16 @@ def database(sqlite_file: Path) -> dict[str, Any]:
     try:
         config = dict(dj_database_url.parse(url, conn_max_age=None, conn_health_checks=True))
     except ValueError:
-        raise ImproperlyConfigured("SKYWEB_DATABASE_URL is not like postgres://USER:PASSWORD@HOST:PORT/NAME.") from None
-    # A database whose machine vanishes closes no connection, and the system's own patience is hours.
-    patience = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
-    return config | {"OPTIONS": {**patience, **config.get("OPTIONS", {})}}  # type: ignore[dict-item]
+        raise ImproperlyConfigured(
+            "SKYWEB_DATABASE_URL must look like postgres://USER:PASSWORD@HOST:PORT/NAME."
+        ) from None
+    # If the database's machine vanishes, its connections stay open, and the default TCP timeouts are hours long.
+    timeouts = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
+    return config | {"OPTIONS": {**timeouts, **config.get("OPTIONS", {})}}  # type: ignore[dict-item]
 
 
 def key_file(path: Path, generate: Callable[[], str]) -> str:
-    """Returns the file's key, making it first if need be. Processes that race to make it agree on one."""
+    """Returns the key in the file, and creates the file if it is missing. Racing processes all get the same key."""
     if not path.exists():
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
             draft.write(generate() + "\n")

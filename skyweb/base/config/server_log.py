@@ -1,4 +1,4 @@
-"""The server's own log. As JSON, each record is one line, and so is what Python and Daphne would print beside it."""
+"""Sets up the server's own log. The JSON format also covers warnings, uncaught errors and Daphne's access log."""
 
 import json
 import logging.config
@@ -32,13 +32,13 @@ def configure(config: dict[str, Any]) -> None:
         handler.setFormatter(JsonFormatter())
     logging.captureWarnings(True)
     sys.excepthook = lambda *error: logger.critical("The process failed", exc_info=error)
-    threading.excepthook = sys.unraisablehook = _log_stray
+    threading.excepthook = sys.unraisablehook = _log_uncaught
     if access := sys.modules.get("daphne.access"):
         access.AccessLogGenerator.write_entry = _write_request
 
 
-def _log_stray(stray: Any) -> None:
-    logger.error("Nothing caught this", exc_info=(stray.exc_type, stray.exc_value, stray.exc_traceback))
+def _log_uncaught(event: Any) -> None:
+    logger.error("Uncaught exception", exc_info=(event.exc_type, event.exc_value, event.exc_traceback))
 
 
 def _write_request(access_log: Any, host: str, request: str, status: int | None = None, **_: object) -> None:

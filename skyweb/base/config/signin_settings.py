@@ -1,4 +1,4 @@
-"""Reading the settings for proxies and single sign-on. docs/operations/authentication.md explains them."""
+"""Reads the settings for proxies and single sign-on. docs/operations/authentication.md explains them."""
 
 import ipaddress
 import os
@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from skyweb.base.config.environment import words
 
 MIN_PROXY_SECRET_LENGTH = 16
-EVERYONE = frozenset("*")  # As the allowed domains: whoever the issuer signs in, with or without an address.
+EVERYONE = frozenset("*")  # As the allowed domains, this admits all of the issuer's users, even with no email.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Oidc:
 
 
 def public_url() -> str:
-    """Spelt as a browser spells an origin, so that the two can be compared."""
+    """Returns SKYWEB_PUBLIC_URL in the form of a browser's Origin header, so that the two can be compared."""
     url = _text("SKYWEB_PUBLIC_URL").rstrip("/").lower()
     if url and not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?", url):
         raise ImproperlyConfigured(f"SKYWEB_PUBLIC_URL is {url!r}. Set it to https://HOST[:PORT], with no path.")
@@ -44,7 +44,7 @@ def public_url() -> str:
 def new_user_role() -> str:
     role = _text("SKYWEB_SSO_ROLE").lower() or "user"
     if role not in ("user", "viewer"):
-        raise ImproperlyConfigured(f"SKYWEB_SSO_ROLE is {role!r}. Set it to user or viewer; admins are made by hand.")
+        raise ImproperlyConfigured(f"SKYWEB_SSO_ROLE is {role!r}. Set it to user or viewer. Promote admins by hand.")
     return role
 
 
@@ -75,16 +75,16 @@ def oidc() -> Oidc | None:
     given = {name.removeprefix(prefix): _text(name) for name in os.environ if name.startswith(prefix) and _text(name)}
     if not given:
         return None
-    # A misspelt limit on who may sign in would be ignored.
+    # Reject unknown names: otherwise a misspelt ALLOWED_ variable would silently let more people sign in.
     known = (*required, "SCOPES", "ALLOWED_DOMAINS", "ALLOWED_GROUPS", "GROUPS_CLAIM")
     if unknown := given.keys() - known:
-        raise ImproperlyConfigured(f"{prefix}{min(unknown)} is no setting. After {prefix} come {', '.join(known)}.")
+        raise ImproperlyConfigured(f"{prefix}{min(unknown)} is not a setting. After {prefix}, use {', '.join(known)}.")
     if missing := [prefix + name for name in required if name not in given]:
         raise ImproperlyConfigured(f"Single sign-on also needs {' and '.join(missing)}.")
     if not all(map(find_spec, ("allauth", "jwt", "oauthlib", "requests"))):
         raise ImproperlyConfigured(f"{prefix}ISSUER is set, which needs the extra: pip install '.[sso]' in a checkout")
     issuer = given["ISSUER"].removesuffix("/.well-known/openid-configuration").rstrip("/")
-    if not _is_private_channel(issuer):
+    if not _is_https_or_loopback(issuer):
         raise ImproperlyConfigured(f"{prefix}ISSUER is {issuer!r}. Set it to the provider's https:// address.")
     domains = frozenset(domain.lower().lstrip("@") for domain in words(f"{prefix}ALLOWED_DOMAINS"))
     if domains != EVERYONE and any(not domain or "*" in domain for domain in domains):
@@ -103,7 +103,7 @@ def oidc() -> Oidc | None:
     )
 
 
-def _is_private_channel(url: str) -> bool:
+def _is_https_or_loopback(url: str) -> bool:
     try:
         parts = urlsplit(url)
     except ValueError:

@@ -1,0 +1,1 @@
+"""Database helpers: plain SQL, bulk writes, JSON columns, locks, wake-ups and the schema check."""

@@ -1,4 +1,4 @@
-"""Writing many model rows at once. The ORM's bulk methods cost ten to forty times as much CPU per row."""
+"""Writes many model rows at once. The ORM's bulk methods cost ten to forty times as much CPU per row."""
 
 import json
 from collections import defaultdict
@@ -14,11 +14,11 @@ from django.db.models import DateTimeField, JSONField, Model
 from skyweb.base.db import sql
 
 Row = TypeVar("Row", bound=Model)
-MAX_PARAMETERS = 30_000  # SQLite takes 32,766.
+MAX_PARAMETERS = 30_000  # SQLite allows 32,766 in one statement.
 
 
 def insert(rows: Sequence[Model]) -> None:
-    """Inserts rows of one model, and sets their ids. Foreign keys must already have theirs."""
+    """Inserts rows of one model, and sets their ids. The rows that they refer to must already be saved."""
     if rows:
         columns = _columns(type(rows[0]))
         values = [[prepare(row.__dict__[name]) for name, prepare in columns.items()] for row in rows]
@@ -30,7 +30,8 @@ def insert_copies(template: Model, **varying: Iterable[int | None]) -> list[int]
     """Inserts copies of one row that differ in some integer columns, and returns their ids."""
     columns = _columns(type(template))
     common = {name: prepare(template.__dict__[name]) for name, prepare in columns.items() if name not in varying}
-    # What they share is sent once, since every other writer waits meanwhile. Both databases name VALUES' columns so.
+    # The shared values are sent only once, to hold the write lock for less time.
+    # Both databases call the columns of VALUES `column1`, `column2` and so on.
     selected = ["%s"] * len(common) + [f"CAST(column{index + 1} AS bigint)" for index in range(len(varying))]
     source = f"SELECT {', '.join(selected)} FROM (VALUES {{}}) AS copies"
     copies = list(zip(*varying.values(), strict=True))
@@ -38,9 +39,9 @@ def insert_copies(template: Model, **varying: Iterable[int | None]) -> list[int]
 
 
 class Changes:
-    """Remembers how rows were loaded, and later writes the columns that differ.
+    """Remembers the values that rows were loaded with, and later saves only the columns that have changed.
 
-    Replace a JSON value to change it: one changed in place looks the same as before.
+    To change a JSON value, assign a new one. A change in place is not detected.
     """
 
     def __init__(self) -> None:
@@ -51,7 +52,7 @@ class Changes:
         return row
 
     def save(self) -> bool:
-        """Returns whether anything had changed."""
+        """Writes the changed columns, and returns whether there were any."""
         updates = defaultdict(list)
         for row, before in self._loaded:
             if (after := row.__dict__) == before:
@@ -66,45 +67,49 @@ class Changes:
 
 
 def _update(model: type[Model], names: Sequence[str], values: list[list[Any]]) -> None:
-    """Each of the values ends with its row's id."""
+    """Updates the named columns. Each item of `values` holds one row's new values, followed by its id."""
     table = model._meta.db_table
     if connection.vendor == "sqlite":
         assignments = ", ".join(f'"{name}" = %s' for name in names)
         sql.run(f'UPDATE "{table}" SET {assignments} WHERE id = %s', values, many=True)
         return
-    # PostgreSQL plans each statement anew, which costs as much as changing a row.
-    kinds = [_cast_of(model, name) for name in names]
-    assignments = ", ".join(f'"{name}" = column{index + 1}::{kinds[index]}' for index, name in enumerate(names))
-    marks = ", ".join([f"({', '.join(['%s'] * (len(names) + 1))})"] * len(values))
-    statement = f'UPDATE "{table}" SET {assignments} FROM (VALUES {marks}) AS new WHERE id = column{len(names) + 1}'
+    # Use one statement for all rows: PostgreSQL plans each statement, which costs as much as updating a row.
+    casts = [_cast_of(model, name) for name in names]
+    assignments = ", ".join(f'"{name}" = column{index + 1}::{casts[index]}' for index, name in enumerate(names))
+    placeholders = ", ".join([f"({', '.join(['%s'] * (len(names) + 1))})"] * len(values))
+    statement = (
+        f'UPDATE "{table}" SET {assignments} FROM (VALUES {placeholders}) AS new WHERE id = column{len(names) + 1}'
+    )
     sql.run(statement, list(chain.from_iterable(values)))
 
 
 @cache
 def _cast_of(model: type[Model], name: str) -> str:
-    """Without a length, to which a cast would cut a text in silence."""
+    """Returns the column's SQL type without its length, since a cast to `varchar(N)` silently truncates text."""
     field: Any = model._meta.get_field(name)
     return field.db_type(connection).partition("(")[0]
 
 
 def _insert(
-    like: Model, names: Iterable[str], source: str, common: list[Any], values: Sequence[Sequence[Any]]
+    template: Model, names: Iterable[str], source: str, common: list[Any], values: Sequence[Sequence[Any]]
 ) -> list[int]:
-    """`source` takes the common parameters, and then has `{}` for the rows of values."""
-    listed, width = ", ".join(f'"{name}"' for name in names), len(values[0])
-    statement = f'INSERT INTO "{like._meta.db_table}" ({listed}) {source} RETURNING id'
-    marks, step = f"({', '.join(['%s'] * width)})", MAX_PARAMETERS // width
+    """Inserts in chunks, and returns the new ids. `source` is SQL that takes `common`, and has `{}` for `values`."""
+    column_list, width = ", ".join(f'"{name}"' for name in names), len(values[0])
+    statement = f'INSERT INTO "{template._meta.db_table}" ({column_list}) {source} RETURNING id'
+    placeholders, step = f"({', '.join(['%s'] * width)})", MAX_PARAMETERS // width
     ids: list[int] = []
     for start in range(0, len(values), step):
-        part = values[start : start + step]
-        made = sql.run(statement.format(", ".join([marks] * len(part))), [*common, *chain.from_iterable(part)])
-        ids += sorted(row_id for (row_id,) in made)  # They are given out in the rows' order, but returned in any.
+        chunk = values[start : start + step]
+        inserted = sql.run(
+            statement.format(", ".join([placeholders] * len(chunk))), [*common, *chain.from_iterable(chunk)]
+        )
+        ids += sorted(row_id for (row_id,) in inserted)  # Ids ascend in row order, but RETURNING is unordered.
     return ids
 
 
 @cache
 def _columns(model: type[Model]) -> dict[str, Callable[[Any], Any]]:
-    """Maps each column but the id to the function that makes its value fit for the driver."""
+    """Maps each column except the id to a function that converts its value for the database driver."""
 
     def plain(value: Any) -> Any:
         return value.value if isinstance(value, Enum) else value

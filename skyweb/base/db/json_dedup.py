@@ -1,59 +1,61 @@
-"""JSON in which what repeats is written once. A flag, an alias or a secret can reach each of a file's hundred tasks.
+"""Packs JSON so that repeated parts are stored once.
 
-Packed, it is `{"$texts": [...], "$value": ...}`, and each list in the value starts with what it is:
+A command-line flag, a YAML alias or a secret can be copied into each of a file's hundred tasks. The packed form is
+`{"$texts": [...], "$value": ...}`, and each list in `$value` starts with a tag:
 
     ["list", ITEM, ...]
-    ["text", INDEX]                  One of `$texts`.
-    ["alike", COMMON, OWN, ...]      A list of mappings, each of which is COMMON with its OWN laid over it.
+    ["text", INDEX]                  The string at that index of `$texts`.
+    ["alike", COMMON, OWN, ...]      A list of mappings, each of which is COMMON merged with its OWN.
 """
 
 from typing import Any
 
-MIN_SHARED_LENGTH = 64  # Characters.
+MIN_SHARED_LENGTH = 64  # Shorter strings are not moved to `$texts`.
 
 
 def pack(value: Any) -> Any:
-    """A value in which nothing repeats stays as it is."""
+    """Returns the packed form, or the value itself if nothing in it repeats."""
     texts: dict[str, int] = {}
     repeats = False
 
-    def packed(one: Any) -> Any:
+    def packed(node: Any) -> Any:
         nonlocal repeats
-        if isinstance(one, str) and len(one) >= MIN_SHARED_LENGTH:
-            repeats |= one in texts
-            return ["text", texts.setdefault(one, len(texts))]
-        if isinstance(one, dict):
-            return {key: packed(entry) for key, entry in one.items()}
-        if not isinstance(one, list):
-            return one
-        if len(one) > 1 and all(isinstance(item, dict) for item in one) and (common := _common(one)):
+        if isinstance(node, str) and len(node) >= MIN_SHARED_LENGTH:
+            repeats |= node in texts
+            return ["text", texts.setdefault(node, len(texts))]
+        if isinstance(node, dict):
+            return {key: packed(entry) for key, entry in node.items()}
+        if not isinstance(node, list):
+            return node
+        if len(node) > 1 and all(isinstance(item, dict) for item in node) and (common := _common(node)):
             repeats = True
-            return ["alike", packed(common), *(packed(_without(item, common)) for item in one)]
-        return ["list", *map(packed, one)]
+            return ["alike", packed(common), *(packed(_without(item, common)) for item in node)]
+        return ["list", *map(packed, node)]
 
     result = packed(value)
     return {"$texts": list(texts), "$value": result} if repeats else value
 
 
 def unpack(stored: Any) -> Any:
-    """What was written once is one object in the result too, so change none of it in place."""
+    """Reverses `pack`. Repeated parts of the result are the same object, so do not modify the result in place."""
     if not (isinstance(stored, dict) and "$texts" in stored):
         return stored
 
-    def unpacked(one: Any) -> Any:
-        if isinstance(one, dict):
-            return {key: unpacked(entry) for key, entry in one.items()}
-        if not isinstance(one, list):
-            return one
-        if one[0] == "text":
-            return stored["$texts"][one[1]]
-        items = list(map(unpacked, one[1:]))
-        return items if one[0] == "list" else [_merged(items[0], own) for own in items[1:]]
+    def unpacked(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: unpacked(entry) for key, entry in node.items()}
+        if not isinstance(node, list):
+            return node
+        if node[0] == "text":
+            return stored["$texts"][node[1]]
+        items = list(map(unpacked, node[1:]))
+        return items if node[0] == "list" else [_merged(items[0], own) for own in items[1:]]
 
     return unpacked(stored["$value"])
 
 
 def _common(mappings: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the entries that all the mappings share, including those of nested mappings."""
     common = {}
     for key, first in mappings[0].items():
         entries = [mapping.get(key, ...) for mapping in mappings]
@@ -64,13 +66,13 @@ def _common(mappings: list[dict[str, Any]]) -> dict[str, Any]:
     return common
 
 
-def _same(one: Any, other: Any) -> bool:
-    """Python takes `true` for 1."""
-    if one != other or type(one) is not type(other):
+def _same(node: Any, other: Any) -> bool:
+    """Compares types as well as values, since `True == 1` in Python."""
+    if node != other or type(node) is not type(other):
         return False
-    if isinstance(one, dict):
-        return all(_same(entry, other[key]) for key, entry in one.items())
-    return not isinstance(one, list) or all(map(_same, one, other))
+    if isinstance(node, dict):
+        return all(_same(entry, other[key]) for key, entry in node.items())
+    return not isinstance(node, list) or all(map(_same, node, other))
 
 
 def _without(mapping: dict[str, Any], common: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Dataclasses in JSON columns."""
+"""Converts dataclasses to and from the values of JSON columns."""
 
 from functools import cache
 from typing import Any, TypeVar, cast
@@ -11,12 +11,12 @@ Value = TypeVar("Value")
 
 
 def to_json(value: Any) -> Any:
-    # It would warn of an int for a float.
+    # Warnings are off because pydantic would warn whenever a float field holds an int.
     return _adapter(value.__class__).dump_python(value, mode="json", warnings=False)
 
 
 def from_json(kind: type[Value], data: Any) -> Value:
-    """The data may be packed."""
+    """Builds a `kind` from JSON data, which may have been packed by `json_dedup`."""
     return _adapter(cast(Any, kind)).validate_python(unpack(data))
 
 

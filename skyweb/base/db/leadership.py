@@ -1,7 +1,7 @@
-"""One scheduler leads, and any others stand by.
+"""Leader election: one scheduler leads, and any others stand by.
 
-On PostgreSQL the leader is whoever holds a session's lock. The database ends that session when its owner dies or
-falls silent, so no clock is compared with another.
+On SQLite the leader holds a file lock. On PostgreSQL it holds a session-level advisory lock. The database ends that
+session when the leader dies or stops renewing it, so the election never compares two machines' clocks.
 """
 
 import fcntl
@@ -18,32 +18,37 @@ import psycopg2
 from django.conf import settings
 from django.db import connection
 
-from skyweb.base import database
+from skyweb.base.db import write_lock
 
 logger = logging.getLogger(__name__)
-LEADER_LOCK = database.WRITE_LOCK + 1
-DEPOSED_AFTER, RENEW_EVERY, TRY_EVERY = 6, 2, 0.5
+LEADER_LOCK = write_lock.POSTGRES_KEY + 1
+SESSION_TIMEOUT, RENEW_INTERVAL, RETRY_INTERVAL = 6, 2, 0.5  # Seconds.
 SESSION_NAME = "skyweb scheduler "
 STANDING_BY = "Another scheduler leads. This one stands by."
-# One that was paused in a transaction would keep every other writer waiting.
+# An earlier leader that was paused in a transaction still holds the write lock, which would block every other writer.
 END_EARLIER_LEADERS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = current_user AND starts_with(application_name, %s)"""
 
+# The random key of a second advisory lock that the leader's session holds, or None unless this process has led on
+# PostgreSQL. `writing` fails once that lock is free, so a deposed leader cannot write.
+term: int | None = None
+
 
 def acquire(on_loss: Callable[[], object]) -> None:
-    """Returns once this process leads. When it no longer does, it cannot write, and `on_loss` must end it."""
+    """Blocks until this process leads. If it later loses the lead, its writes fail, and `on_loss` must end it."""
+    global term
     if connection.vendor != "postgresql":
-        _take_file_lock()
+        _acquire_file_lock()
         return
-    term = secrets.randbits(62)
-    session = _await_session(term)
+    new_term = secrets.randbits(62)
+    session = _acquire_session_lock(new_term)
     connection.close()
-    connection.settings_dict["OPTIONS"]["application_name"] = f"{SESSION_NAME}{term}"
-    database.fence(term)
+    connection.settings_dict["OPTIONS"]["application_name"] = f"{SESSION_NAME}{new_term}"
+    term = new_term
     threading.Thread(target=_renew, args=[session, on_loss], name="leadership", daemon=True).start()
 
 
-def _take_file_lock() -> None:
+def _acquire_file_lock() -> None:
     lock = os.open(settings.HOME / "scheduler.lock", os.O_WRONLY | os.O_CREAT, 0o600)  # Open until the process ends.
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -53,35 +58,35 @@ def _take_file_lock() -> None:
         logger.warning("This scheduler now leads.")
 
 
-def _await_session(term: int) -> Any:
-    """A cursor whose session holds the leader's lock and the term's."""
+def _acquire_session_lock(new_term: int) -> Any:
+    """Blocks until a new session holds both LEADER_LOCK and the lock `new_term`, and returns the session's cursor."""
     session: Any = None
-    told = ""
+    logged = ""
     while True:
         try:
             if session is None:
                 session = psycopg2.connect(**connection.get_connection_params()).cursor()
                 session.connection.autocommit = True
-                session.execute("SET idle_session_timeout = %s", [f"{DEPOSED_AFTER}s"])
-                session.execute("SELECT pg_advisory_lock(%s)", [term])
+                session.execute("SET idle_session_timeout = %s", [f"{SESSION_TIMEOUT}s"])
+                session.execute("SELECT pg_advisory_lock(%s)", [new_term])
             session.execute("SELECT pg_try_advisory_lock(%s)", [LEADER_LOCK])
             if session.fetchone()[0]:
                 session.execute(END_EARLIER_LEADERS, [SESSION_NAME])
-                if told:
+                if logged:
                     logger.warning("This scheduler now leads.")
                 return session
-            news = STANDING_BY
+            message = STANDING_BY
         except psycopg2.Error as error:
-            session, news = None, f"Waiting for the database: {str(error).strip()}"
-        if news != told:
-            logger.warning(told := news)
-        time.sleep(TRY_EVERY)
+            session, message = None, f"Waiting for the database: {str(error).strip()}"
+        if message != logged:
+            logger.warning(logged := message)
+        time.sleep(RETRY_INTERVAL)
 
 
 def _renew(session: Any, on_loss: Callable[[], object]) -> None:
     with suppress(psycopg2.Error):
         while True:
-            time.sleep(RENEW_EVERY)
+            time.sleep(RENEW_INTERVAL)
             session.execute("SELECT 1")
-    logger.warning("This scheduler has lost the lead, and starts afresh.")
+    logger.warning("This scheduler has lost the lead, and is restarting.")
     on_loss()

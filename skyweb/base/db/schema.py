@@ -1,4 +1,4 @@
-"""Whether the database's tables are those that this release expects."""
+"""Checks that the database has exactly the migrations that this release expects."""
 
 import logging
 import os
@@ -18,13 +18,13 @@ from skyweb.base import restore_state
 from skyweb.base.wording import listed
 
 logger = logging.getLogger(__name__)
-Migration = tuple[str, str]  # An app's label, and a name.
+Migration = tuple[str, str]  # The app's label and the migration's name.
 
 
 def guard() -> None:
-    """Ends the process, saying why, as soon as its first connection finds a database that is older or newer.
+    """Checks the migrations on the first database connection, and exits with an error if they do not match.
 
-    It waits for nothing, so a database that is down at the start is checked when it is back, before any other use.
+    This call does not block. If the database is down, the check runs when it is back, before any other query.
     """
 
     def check(**_: object) -> None:
@@ -54,7 +54,7 @@ def require_current() -> None:
 
 
 def pending() -> set[Migration]:
-    """What `migrate` would apply. Raises for a database that is newer than this release, or half restored."""
+    """Returns the unapplied migrations. Raises if the database is newer than this release, or half restored."""
     restore_state.require_finished()
     lacking, unknown = compare(applied())
     if unknown:
@@ -74,14 +74,14 @@ def applied() -> set[Migration]:
 
 
 def compare(done: set[Migration]) -> tuple[set[Migration], set[Migration]]:
-    """The migrations that are not among those done, and the done ones that no installed app of their label knows."""
+    """Returns the migrations missing from `done`, and the unknown ones in it. Ignores apps that are not installed."""
     done = {(label, name) for label, name in done if label in apps.app_configs}
     files = {
         (app.label, module.name)
         for app in apps.get_app_configs()
         for module in pkgutil.iter_modules([str(Path(app.path, "migrations"))])
     }
-    if files == done:  # The usual case, told without the time and memory that importing them takes.
+    if files == done:  # The usual case. Comparing file names avoids the time and memory of importing the migrations.
         return set(), set()
 
     from django.db.migrations.loader import MigrationLoader

@@ -1,7 +1,7 @@
-"""Plain SQL, for the queries that run on every pass and every report.
+"""Runs plain SQL for hot paths, such as each scheduler pass and each agent report. Other code uses the ORM.
 
-Building a query costs the ORM about a millisecond, twenty times what running it does. Everything else uses the ORM.
-A list, set or dict among the parameters stands for its members, as in `id IN %s`.
+The ORM takes about a millisecond to build a query, which is twenty times as long as running it.
+A list, tuple, set or dict among the parameters is expanded to its members, as in `id IN %s`.
 """
 
 import json
@@ -16,12 +16,12 @@ from django.db.models import BooleanField, DateTimeField, JSONField, Model, UUID
 from django.db.models.base import ModelState
 
 Row = TypeVar("Row", bound=Model)
-MAX_PLACEHOLDERS = 10_000  # SQLite takes 32,766 parameters, so a longer list, which is of ids, is written out.
+MAX_PLACEHOLDERS = 10_000  # SQLite allows 32,766 parameters. Longer lists must hold integers, and are inlined.
 
 
 def select(model: type[Row], condition: str, *parameters: object, defer: tuple[str, ...] = ()) -> list[Row]:
-    """Model rows. `condition` is all that follows WHERE. A deferred column is read if it is ever used."""
-    head, names, conversions = _reading(model, defer)
+    """Returns model instances. `condition` is all that follows WHERE. Fields in `defer` are loaded on first use."""
+    head, names, conversions = _select_plan(model, defer)
     found = []
     for record in values(f"{head} WHERE {condition}", *parameters):
         row = model.__new__(model)
@@ -41,7 +41,7 @@ def by_id(model: type[Row], ids: Collection[int | None], defer: tuple[str, ...] 
 
 
 def attach(rows: Sequence[Model], relation: str, defer: tuple[str, ...] = ()) -> None:
-    """Reads what a foreign key of these rows points to, in one query."""
+    """Loads the foreign key `relation` for all the rows in one query, like `prefetch_related`."""
     if rows:
         key: Any = rows[0]._meta.get_field(relation)
         ids = [row.__dict__[key.attname] for row in rows]
@@ -51,26 +51,26 @@ def attach(rows: Sequence[Model], relation: str, defer: tuple[str, ...] = ()) ->
 
 
 def values(statement: str, *parameters: object) -> list[tuple[Any, ...]]:
-    """Runs any statement, and gives its rows as the driver does: JSON is still text."""
-    marks: list[str] = []
+    """Runs any statement, and returns the driver's raw rows, in which JSON is still text."""
+    placeholders: list[str] = []
     flat: list[Any] = []
     for parameter in parameters:
         if isinstance(parameter, (list, tuple, set, dict)) and len(parameter) > MAX_PLACEHOLDERS:
-            marks.append(f"({', '.join(f'{one:d}' for one in parameter)})")
+            placeholders.append(f"({', '.join(f'{one:d}' for one in parameter)})")
         elif isinstance(parameter, (list, tuple, set, dict)):
-            marks.append(f"({', '.join(['%s'] * len(parameter)) or 'NULL'})")
+            placeholders.append(f"({', '.join(['%s'] * len(parameter)) or 'NULL'})")
             flat += parameter
         else:
-            marks.append("%s")
+            placeholders.append("%s")
             flat.append(adapt_datetime(parameter) if isinstance(parameter, datetime) else parameter)
-    return run(statement % tuple(marks), flat)
+    return run(statement % tuple(placeholders), flat)
 
 
 def run(statement: str, parameters: Sequence[Any], many: bool = False) -> list[tuple[Any, ...]]:
-    """The parameters must be fit for the driver. With `many` they are a list for each run, and no rows come back."""
+    """Runs a statement without converting its parameters. With `many`, runs it once for each list of parameters."""
     database = connections["default"]
     is_sqlite = database.vendor == "sqlite"
-    # Django's cursor costs more than most of these queries, so it serves only to connect, or if someone is watching.
+    # Django's cursor costs more than most of these queries. Use it only to connect, or to log or wrap queries.
     if database.connection is None or database.queries_logged or database.execute_wrappers:
         cursor = database.cursor()
     else:
@@ -81,28 +81,29 @@ def run(statement: str, parameters: Sequence[Any], many: bool = False) -> list[t
         return cursor.fetchall() if cursor.description else []
 
 
-@lru_cache(maxsize=64)  # A pass has one `now`.
+@lru_cache(maxsize=64)  # A scheduler pass converts the same `now` many times.
 def adapt_datetime(value: datetime | None) -> Any:
     return connections["default"].ops.adapt_datetimefield_value(value)
 
 
 def unix_time_of(column: str) -> str:
-    """The expression for a moment as a Unix time."""
+    """Returns the SQL expression that converts a datetime column to a Unix time."""
     is_sqlite = connections["default"].vendor == "sqlite"
     return f"((julianday({column}) - 2440587.5) * 86400)" if is_sqlite else f"date_part('epoch', {column})"
 
 
 def decode_json(text: str) -> Any:
-    """A JSON column's value. Most are empty."""
+    """Parses a JSON column's text, with a shortcut for empty values, which are the most common."""
     return [] if text == "[]" else {} if text == "{}" else json.loads(text)
 
 
 @cache
-def _reading(model: type[Model], defer: tuple[str, ...]) -> tuple[str, list[str], list[tuple[str, Any]]]:
+def _select_plan(model: type[Model], defer: tuple[str, ...]) -> tuple[str, list[str], list[tuple[str, Any]]]:
+    """Returns the statement up to WHERE, the attributes that it selects, and the converters that some need."""
     converters: dict[type, Callable[[Any], Any]] = {JSONField: decode_json}
     if connections["default"].vendor == "sqlite":
         converters |= {BooleanField: bool, UUIDField: UUID, DateTimeField: lambda naive: naive.replace(tzinfo=UTC)}
     fields: list[Any] = [field for field in model._meta.concrete_fields if field.name not in defer]
     conversions = [(field.attname, converters[type(field)]) for field in fields if type(field) in converters]
-    listed = ", ".join(f'"{field.column}"' for field in fields)
-    return f'SELECT {listed} FROM "{model._meta.db_table}"', [field.attname for field in fields], conversions
+    column_list = ", ".join(f'"{field.column}"' for field in fields)
+    return f'SELECT {column_list} FROM "{model._meta.db_table}"', [field.attname for field in fields], conversions

@@ -1,6 +1,6 @@
-"""Empty notices that tell another process to look at the database.
+"""Wake-ups: empty notices that tell another process to read the database.
 
-They only cut the delay: every listener also looks once per POLL_INTERVAL, so any of them may be dropped.
+They only reduce latency. Every listener also polls once per POLL_INTERVAL, so a lost wake-up does no harm.
 """
 
 import errno
@@ -16,7 +16,7 @@ from django.conf import settings
 from django.db import connection, transaction
 
 Topic = Literal["scheduler", "web"]
-POLL_INTERVAL = 1.0
+POLL_INTERVAL = 1.0  # Seconds.
 
 
 def send(topic: Topic) -> None:
@@ -33,17 +33,18 @@ def listen(topic: Topic) -> "PipeListener | PostgresListener":
 
 
 class PipeListener:
-    """With SQLite: a named pipe, which unlike a socket has no limit on the length of its path."""
+    """The listener for SQLite. It uses a named pipe, because a Unix socket's path has a length limit."""
 
     def __init__(self, topic: Topic) -> None:
         name = f"{topic}-{secrets.token_hex(4)}"
-        # A sender deletes a pipe that has no reader, so it gets its name only once it is open.
+        # Senders delete pipes that have no reader, so open the pipe under a temporary name and then rename it.
         draft = settings.WAKEUP_DIR / f"new-{name}"
         os.mkfifo(draft, 0o600)
         self.pipe = os.open(draft, os.O_RDWR | os.O_NONBLOCK)
         draft.rename(settings.WAKEUP_DIR / name)
 
     def wait(self, seconds: float) -> bool:
+        """Waits up to `seconds`, and returns whether a wake-up arrived."""
         if not _readable(self.pipe, seconds):
             return False
         os.read(self.pipe, 1 << 16)
@@ -51,11 +52,14 @@ class PipeListener:
 
 
 class PostgresListener:
+    """The listener for PostgreSQL. It runs LISTEN on a connection of its own."""
+
     def __init__(self, topic: Topic) -> None:
         self.topic = topic
         self.database: Any = None
 
     def wait(self, seconds: float) -> bool:
+        """Waits up to `seconds`. Returns True after a wake-up, and after a connect or an error, which may hide one."""
         try:
             if self.database is None or self.database.closed:
                 self.database = psycopg2.connect(**connection.get_connection_params())
@@ -88,6 +92,6 @@ def _write_pipes(topic: Topic) -> None:
             if error.errno == errno.ENXIO:
                 (settings.WAKEUP_DIR / entry.name).unlink(missing_ok=True)
             continue
-        with suppress(OSError):  # A full pipe already says all that there is to say.
+        with suppress(OSError):  # If the pipe is full, its listener already has wake-ups to read.
             os.write(pipe, b".")
         os.close(pipe)

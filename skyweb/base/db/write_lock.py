@@ -1,4 +1,7 @@
-"""The lock on which SQLite's writers take turns. SQLite's own waiters poll, and can starve; the kernel wakes ours."""
+"""The global write lock: a file lock for SQLite, and the key of an advisory lock for PostgreSQL.
+
+SQLite's own lock is not enough: its waiters poll, so they can starve. The kernel wakes the waiters of a file lock.
+"""
 
 import fcntl
 import os
@@ -11,50 +14,52 @@ from pathlib import Path
 
 from django.db import OperationalError
 
-_in_process = threading.Lock()  # Held by whoever holds the file's lock or waits for it.
+POSTGRES_KEY = int.from_bytes(b"skyweb")
+_in_process = threading.Lock()  # Held while this process holds or awaits the file lock, to limit the waiting threads.
 
 
 @contextmanager
-def held(path: Path, within: float) -> Iterator[None]:
-    deadline, complaint = time.monotonic() + within, f"the write lock was not free within {within:g} s"
-    if not _in_process.acquire(timeout=within):
-        raise OperationalError(complaint)
+def held(path: Path, timeout: float) -> Iterator[None]:
+    """Holds an exclusive lock on the file. Raises OperationalError after waiting for `timeout` seconds."""
+    deadline, message = time.monotonic() + timeout, f"the write lock was not free within {timeout:g} s"
+    if not _in_process.acquire(timeout=timeout):
+        raise OperationalError(message)
     try:
         lock = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
     except OSError:
         _in_process.release()
         raise
-    taken: Future[None] = Future()
+    acquired: Future[None] = Future()
     try:
-        _take(lock, taken)
+        _acquire(lock, acquired)
         try:
-            taken.result(max(0, deadline - time.monotonic()))
+            acquired.result(max(0, deadline - time.monotonic()))
         except TimeoutError:
-            raise OperationalError(complaint) from None
+            raise OperationalError(message) from None
         yield
     finally:
-        taken.add_done_callback(lambda _: _release(lock))  # At once, or when the abandoned wait ends.
+        acquired.add_done_callback(lambda _: _release(lock))  # After a timeout, this runs when `flock` returns.
 
 
-def _take(lock: int, taken: Future[None]) -> None:
-    """`flock` has no time limit, so a thread does the waiting."""
+def _acquire(lock: int, acquired: Future[None]) -> None:
+    """Locks the file and resolves `acquired`. `flock` has no timeout, so a separate thread does any waiting."""
 
     def wait() -> None:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
         except OSError as error:
-            taken.set_exception(error)
+            acquired.set_exception(error)
         else:
-            taken.set_result(None)
+            acquired.set_result(None)
 
     with suppress(OSError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        taken.set_result(None)
+        acquired.set_result(None)
         return
     try:
         threading.Thread(target=wait, name="write lock", daemon=True).start()
-    except RuntimeError as error:  # No more threads can be made.
-        taken.set_exception(OperationalError(str(error)))
+    except RuntimeError as error:  # The process has reached its limit of threads.
+        acquired.set_exception(OperationalError(str(error)))
 
 
 def _release(lock: int) -> None:

@@ -34,7 +34,7 @@ def read(monkeypatch):
         ({"TRUSTED_PROXIES": "0.0.0.0/0", "PROXY_USER_HEADER": "X-User"}, "any job on this machine"),
         ({"OIDC_ISSUER": "https://provider.test"}, "SKYWEB_OIDC_CLIENT_ID and SKYWEB_OIDC_CLIENT_SECRET"),
         (OIDC | {"OIDC_ISSUER": "http://provider.test"}, "https://"),
-        (OIDC | {"OIDC_ALLOWED_DOMAIN": "team.test"}, "SKYWEB_OIDC_ALLOWED_DOMAIN is no setting"),
+        (OIDC | {"OIDC_ALLOWED_DOMAIN": "team.test"}, "SKYWEB_OIDC_ALLOWED_DOMAIN is not a setting"),
         (OIDC | {"OIDC_ALLOWED_DOMAINS": "team.test, *"}, "alone for everyone"),
         (OIDC | {"OIDC_ALLOWED_DOMAINS": "*.team.test"}, "alone for everyone"),
         (OIDC | {"OIDC_ALLOWED_DOMAINS": "@"}, "alone for everyone"),
