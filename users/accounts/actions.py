@@ -67,7 +67,7 @@ def update_user(
 
 
 def remove_user(caller: Caller, username: str) -> list[int]:
-    """Ends the user's password, tokens and memberships, and deletes their personal secrets.
+    """Deactivates the user for good: revokes their tokens, and deletes their password and personal secrets.
 
     Returns the ids of their unfinished jobs. Running jobs continue, but none of the jobs starts a new attempt.
     """
@@ -87,7 +87,7 @@ def remove_user(caller: Caller, username: str) -> list[int]:
 
 
 def build_user(username: str, password: str | None, role: str, email: str, is_service: bool) -> User:
-    """Validates a new user, and returns it unsaved. The caller sets the password, because hashing is slow."""
+    """Validates a new user, and returns it unsaved. The password is checked but not set, since hashing is slow."""
     name = User.normalize_username(username.strip())
     if not USERNAME.fullmatch(name):
         raise Refused(USERNAME_RULE)

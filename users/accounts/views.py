@@ -6,11 +6,7 @@ from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
 from skyweb.base.wording import listed
-from users.access import (
-    caller_of,
-    get_user,
-    visible_users,
-)
+from users.access import caller_of, get_user, visible_users
 from users.accounts import actions, forms, replies
 from users.passwords.forms import ChangePassword, ResetPassword
 from users.web.action_forms import ActionForm, render_forms_page

@@ -65,7 +65,7 @@ def store_password(caller: Caller, user: User, password: str, action: str, own_t
     user.password = make_password(password)
     with writing(wake=None):
         User.objects.filter(id=user.id, removed_at=None).update(password=user.password)
-        user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()  # Each could still start a session.
+        user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()  # An unused link could start a session.
         # The token of `skyweb up` is also a sign-in, but no password was used to get it, so it stays.
         logins = user.tokens.filter(is_sign_in=True, name__in=(SKYWEB_LOGIN_NAME, SKY_LOGIN_NAME))
         revoke_tokens(logins.exclude(digest=digest_of(own_token)).values_list("id", flat=True))

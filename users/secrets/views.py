@@ -5,11 +5,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
-from users.access import (
-    caller_of,
-    may_change_secret,
-    visible_secrets,
-)
+from users.access import caller_of, may_change_secret, visible_secrets
 from users.models import Role
 from users.secrets import actions, forms
 from users.web.action_forms import render_forms_page

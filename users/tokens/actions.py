@@ -13,7 +13,7 @@ from users.tokens.revoke import revoke_tokens, with_descendants
 
 MAX_NAME = 100
 MAX_LIFETIME = timedelta(days=3650)
-SIGN_IN = "sign in by password or single sign-on first"
+SIGN_IN_ADVICE = "sign in by password or single sign-on first"
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,13 @@ class Issued:
 
     @property
     def warnings(self) -> list[str]:
+        """Tells the user when the new token has a parent, and so may stop working sooner than they expect."""
         if not (parent := self.token.parent):
             return []
         if parent.revoked_at:
             expiry = f"It expires when token {parent.id} would have: a token cannot extend its life by rotating itself."
-            return [f"{expiry} For a full lifetime, {SIGN_IN}."] if parent.expires_at else []
-        return [
-            f"It ends with token {parent.id} ({parent.name}), which created it. For an independent token, {SIGN_IN}."
-        ]
+            return [f"{expiry} For a full lifetime, {SIGN_IN_ADVICE}."] if parent.expires_at else []
+        return [f"It ends with token {parent.id} ({parent.name}), which created it. To avoid that, {SIGN_IN_ADVICE}."]
 
 
 def create_token(caller: Caller, name: str, username: str | None = None, lifetime: timedelta | None = None) -> Issued:

@@ -7,10 +7,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_POST
 
 from skyweb.base.web.pages import redirect_back, server_url
-from users.access import (
-    caller_of,
-    visible_tokens,
-)
+from users.access import caller_of, visible_tokens
 from users.tokens import actions, forms
 
 MAX_TOKENS = 1000

@@ -5,11 +5,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
-from users.access import (
-    caller_of,
-    get_workspace,
-    visible_workspaces,
-)
+from users.access import caller_of, get_workspace, visible_workspaces
 from users.web.action_forms import render_forms_page
 from users.workspaces import actions, forms, replies
 

@@ -1,0 +1,1 @@
+"""`changepassword` and `rotate_key`."""
