@@ -2,7 +2,7 @@
 
 __version__ = "0.1.0"
 
-# A client names its API version in this header, and the server refuses one that is outside its range. Raise the first
-# when the client comes to need something that the last release's server lacks.
+# A client sends its API version in this header, and the server refuses versions outside this range. Raise API_VERSION
+# when the client starts to need something that the last release's server lacks.
 API_VERSION, OLDEST_API_VERSION = 2, 1
 API_VERSION_HEADER = "Skyweb-Api-Version"

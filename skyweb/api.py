@@ -1,4 +1,4 @@
-"""The REST API. Every route needs a token or a session, unless it says otherwise."""
+"""The REST API: joins the apps' routers, and turns errors into replies. Routes need a token or session by default."""
 
 import errno
 import logging
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 class Api(NinjaAPI):
     def get_openapi_operation_id(self, operation: Operation) -> str:
-        """Generated clients name their methods for this, so it must not change when a view moves to another module."""
+        """Leaves the module out of the id. Generated clients name their methods after it, so it must survive moves."""
         return plugin_apps.prefix_of(operation.view_func.__module__) + operation.view_func.__name__
 
 
@@ -99,7 +99,7 @@ def bad_file(request: HttpRequest, error: SpecError) -> HttpResponse:
 
 @api.exception_handler(ValidationError)
 def bad_field(request: HttpRequest, error: ValidationError) -> HttpResponse:
-    # Only the place and the rule: the value may be a secret.
+    # Report only the field and the rule that it broke, since the value may be a secret.
     places = (
         ".".join(str(part) for part in problem["loc"] if part not in ("body", "query")) for problem in error.errors
     )
@@ -109,7 +109,7 @@ def bad_field(request: HttpRequest, error: ValidationError) -> HttpResponse:
 
 @api.exception_handler(AuthenticationError)
 def not_signed_in(request: HttpRequest, error: AuthenticationError) -> HttpResponse:
-    unexplained = str(error) == "Unauthorized"
+    unexplained = str(error) == "Unauthorized"  # Ninja's default message.
     return _error(
         request, 401, "The token is missing, wrong, expired or revoked. Run `skyweb login`." if unexplained else error
     )
@@ -128,4 +128,4 @@ def unavailable(request: HttpRequest, error: Exception) -> HttpResponse:
     logger.warning("%s %s failed: %s", request.method, request.path, str(error).strip())
     if full:
         return _error(request, 507, "The server's disk is full, and nothing was changed. Ask an admin to free space.")
-    return _error(request, 503, "The server cannot reach its database or its files just now. Try again.")
+    return _error(request, 503, "The server cannot reach its database or its files at the moment. Try again.")

@@ -27,22 +27,22 @@ from skyweb.base.web.handler import Handler  # noqa: E402
 from skyweb.skycompat.urls import larger_body_limit  # noqa: E402
 from users import policy  # noqa: E402
 
-try:  # Left to the first request, a broken plugin would give a server that runs and serves nothing.
+try:  # Load plugins now. Otherwise a broken one would leave a server that starts but fails every request.
     policy.load()
     if settings.PLUGIN_APPS:
         import_module("skyweb.ops.plugins")
 except ImproperlyConfigured as error:
     sys.exit(f"Error: {error}")
-if reactor := sys.modules.get("twisted.internet.reactor"):  # Daphne's. A bare import needs no database.
+if reactor := sys.modules.get("twisted.internet.reactor"):  # Only under Daphne, so a plain import needs no database.
     reactor.callWhenRunning(schema.guard)
     reactor.callWhenRunning(watchdog.start, "web server", restart=lambda: os._exit(1))
-    reactor.callLater(0, hub)  # Workers' silence counts even if nobody calls.
+    reactor.callLater(0, hub)  # Start the hub now, so that workers are found lost even if no agent connects.
 daphne_limits.refuse_bodies_over(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, larger_body_limit)
 daphne_limits.refuse_long_lines()
-# Each worker and each follower has a socket, and many systems allow 1,024 files unless a process asks for more.
-_usual, _most = resource.getrlimit(resource.RLIMIT_NOFILE)
+# Each worker and each log follower holds a socket, and many systems default to a limit of 1,024 open files.
+_soft_limit, _hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
 with suppress(ValueError, OSError):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(_usual, min(_most, 1 << 16)), _most))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(_soft_limit, min(_hard_limit, 1 << 16)), _hard_limit))
 
 
 async def refuse_socket(scope: Any, receive: Any, send: Any) -> None:

@@ -11,7 +11,7 @@ from skyweb.base import plugins
 from skyweb.base.config import environment, signin_settings
 
 PACKAGE_DIR = Path(__file__).resolve().parent
-# A wheel keeps the apps inside the package, where they shadow nobody's own `jobs` or `users`.
+# A wheel puts the apps inside the package, so that they do not shadow other packages named `jobs` or `users`.
 APPS_DIR = PACKAGE_DIR / "_apps" if (PACKAGE_DIR / "_apps").is_dir() else PACKAGE_DIR.parent
 sys.path.insert(0, str(APPS_DIR))
 
@@ -22,9 +22,9 @@ UPLOAD_DIR = environment.private_folder(HOME / "uploads")
 OUTPUT_DIR = environment.private_folder(HOME / "outputs")
 WAKEUP_DIR = environment.private_folder(HOME / "wakeups")
 
-# The address that people and workers use, when a proxy stands in front.
+# The URL that users and workers use, when the server is behind a proxy.
 PUBLIC_URL = signin_settings.public_url()
-# Where this machine reaches the web server: local workers and SSH tunnels go there. `skyweb up` sets it.
+# The web server's URL from this machine, which local workers and SSH tunnels use. `skyweb up` sets it.
 LOCAL_URL = os.environ.get("SKYWEB_LOCAL_URL", "").strip().rstrip("/") or "http://127.0.0.1:8000"
 WORKER_LOST_AFTER = environment.number("SKYWEB_WORKER_LOST_AFTER", 120, minimum=1)
 HEARTBEAT = min(5, WORKER_LOST_AFTER / 8)
@@ -38,7 +38,7 @@ IDLE_GPU_AFTER = min(environment.number("SKYWEB_IDLE_GPU_AFTER", 600, minimum=1)
 IDLE_GPU_ACTION = environment.choice("SKYWEB_IDLE_GPU_ACTION", "flag", "stop", "ignore")
 MAX_OUTPUT_BYTES = int(environment.number("SKYWEB_MAX_OUTPUT_GIB", 16) * GIB)
 OUTPUT_INTERVAL = environment.number("SKYWEB_OUTPUT_INTERVAL", 60, minimum=1)
-# Days and bytes, where 0 is no limit. See jobs/retention/.
+# The retention limits of each kind of data, as (days, bytes), where 0 is no limit. See jobs/retention/.
 KEEP = {
     kind: (
         min(environment.number(f"SKYWEB_KEEP_{kind.upper()}_DAYS", 1 if kind == "requests" else 0), 36_500),
@@ -63,9 +63,9 @@ DATABASES = {"default": environment.database(HOME / "skyweb.sqlite3")}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 INSTALLED_APPS = [
-    # Daphne's runserver serves the sockets too. It is slow to import, so nothing else loads it as an app.
+    # Daphne's `runserver` also serves WebSockets. Daphne is slow to import, so only that command loads it as an app.
     *(["daphne"] if "runserver" in sys.argv else []),
-    "users",  # Its `changepassword` takes the place of Django's.
+    "users",  # Listed before `auth`, so that its `changepassword` command overrides Django's.
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
@@ -132,13 +132,13 @@ AUTH_PASSWORD_VALIDATORS = [
 LOGIN_URL = "/login/"
 LOGIN_DAYS = min(environment.number("SKYWEB_LOGIN_DAYS", 90, minimum=1), 36_500)
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
-# By the pair, so that a stranger's guesses lock out only the stranger.
+# Lock out each pair of username and address, so that someone else's failed guesses cannot lock out the real user.
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
 AXES_USERNAME_CALLABLE = "users.passwords.check.throttle_key"
 AXES_FAILURE_LIMIT = "users.passwords.check.failure_limit"
 AXES_COOLOFF_TIME = timedelta(minutes=15)
 AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = False
-AXES_DISABLE_ACCESS_LOG = True  # The audit log has it.
+AXES_DISABLE_ACCESS_LOG = True  # skyweb's audit log already records sign-ins.
 AXES_ENABLE_ADMIN = AXES_VERBOSE = False
 
 PROXY = signin_settings.proxy()
@@ -149,14 +149,14 @@ if OIDC := signin_settings.oidc():
     SOCIALACCOUNT_ADAPTER = "users.signin.oidc.Adapter"
 
 BEHIND_TLS = PUBLIC_URL.startswith("https:")
-SECURE_PROXY_SSL_HEADER = ("skyweb.scheme", "https")  # Set by users.signin.proxy, and by no header.
+SECURE_PROXY_SSL_HEADER = ("skyweb.scheme", "https")  # users.signin.proxy sets it. No HTTP header can.
 SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = BEHIND_TLS
 SECURE_SSL_HOST = urlsplit(PUBLIC_URL).netloc or None
-# Only pages are sent on to https. Programs follow no redirect, and those on this machine talk plain http.
+# Only pages are redirected to https. Programs do not follow redirects, and those on this machine use plain http.
 SECURE_REDIRECT_EXEMPT = [r"^(api/|metrics$|agent\.pyz$|sky/(?!auth/|dashboard))"]
-SECURE_HSTS_SECONDS = 30 * 86400 if BEHIND_TLS else 0  # Too short for the preload lists, which want a year.
+SECURE_HSTS_SECONDS = 30 * 86400 if BEHIND_TLS else 0  # Too short for browsers' preload lists, which need a year.
 SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = BEHIND_TLS
-# Every program on a host shares its cookies. The prefix stops a neighbouring host from planting ours.
+# All servers on a host share cookies, so ours have their own names. `__Host-` stops a sibling domain from setting them.
 SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = (f"{'__Host-' * BEHIND_TLS}skyweb_{name}" for name in ("session", "csrf"))
 SESSION_ENGINE = "users.signin.session_store"
 MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"

@@ -6,6 +6,7 @@ from django.conf import settings
 from django.db import connection
 
 HIDDEN = "(hidden)"
+UNKNOWN_GROUP = "Also in the environment"  # The heading of the SKYWEB_ variables that are not settings.
 
 
 def effective() -> dict[str, dict[str, str]]:
@@ -68,7 +69,7 @@ def effective() -> dict[str, dict[str, str]]:
     }
     # List other SKYWEB_ variables by name only, so that an admin can spot a misspelt one.
     others = {name for name in os.environ if name.startswith("SKYWEB_")}.difference(*shown.values())
-    return shown | ({"Also in the environment": dict.fromkeys(sorted(others), HIDDEN)} if others else {})
+    return shown | ({UNKNOWN_GROUP: dict.fromkeys(sorted(others), HIDDEN)} if others else {})
 
 
 def _database() -> str:

@@ -1,1 +1,1 @@
-"""What an operator runs and watches: backups, checks of an installation, health and metrics."""
+"""Tools for operators: backup and restore, `skyweb doctor`, metrics, and the routes of plugins."""

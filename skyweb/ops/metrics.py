@@ -1,4 +1,4 @@
-"""Metrics for Prometheus. They come from the database and the home alone, so every web process gives the same."""
+"""Metrics for Prometheus. They are read from the database and the home, so every web process reports the same."""
 
 import json
 import math
@@ -8,6 +8,7 @@ from itertools import accumulate, product
 from types import SimpleNamespace
 from typing import Any
 
+from django.conf import settings
 from django.contrib.auth.decorators import login_not_required
 from django.db import InterfaceError, OperationalError
 from django.db.models import Count, Min, Q
@@ -26,10 +27,9 @@ from skyweb.base import scheduler_status
 from users.access import Caller, visible_workspaces
 from users.signin.authentication import authenticate_request
 
-GIB = 1 << 30
-MAX_READING_AGE = 60  # Seconds. Agents take one every five.
-Reading = tuple[str, tuple[str, ...], Any]  # A metric's name, its labels' values, and its value.
-_GPU = ("pool", "worker", "gpu", "model")
+MAX_READING_AGE = 60  # Seconds after which a GPU reading is stale. Agents take one every 5 s.
+Sample = tuple[str, tuple[str, ...], Any]  # A metric's name, its labels' values, and its value.
+_GPU_LABELS = ("pool", "worker", "gpu", "model")
 METRICS = {
     "scheduler_alive": ((), "1 if the scheduler has finished a pass in the last 10 seconds."),
     "scheduler_pass_seconds": ((), "How long the scheduler's passes took."),
@@ -37,13 +37,13 @@ METRICS = {
     "jobs": (("pool", "status"), "Jobs that have not ended."),
     "jobs_ended_total": (("status",), "Jobs that have ended."),
     "longest_wait_seconds": (("pool",), "The age of the oldest job that waits only for its first worker."),
-    "workers": (("pool", "status"), "Workers that are not gone."),
+    "workers": (("pool", "status"), "Workers, except those that have been removed."),
     "cpus": (("pool",), "The CPUs of ready workers."),
-    "cpus_allocated": (("pool",), "Those of them that jobs hold."),
-    "gpu_allocated_ratio": (_GPU, "How much of the GPU jobs hold."),
-    "gpu_utilization_ratio": (_GPU, "How busy the GPU is, while a job holds it."),
-    "gpu_memory_used_bytes": (_GPU, "The GPU's memory in use, while a job holds it."),
-    "gpu_memory_bytes": (_GPU, "All of the GPU's memory."),
+    "cpus_allocated": (("pool",), "The CPUs of ready workers that jobs hold."),
+    "gpu_allocated_ratio": (_GPU_LABELS, "The fraction of the GPU that jobs hold."),
+    "gpu_utilization_ratio": (_GPU_LABELS, "How busy the GPU is, while a job holds it."),
+    "gpu_memory_used_bytes": (_GPU_LABELS, "The GPU's memory in use, while a job holds it."),
+    "gpu_memory_bytes": (_GPU_LABELS, "The GPU's total memory."),
 }
 BUCKETS = {"scheduler_pass_seconds": scheduler_status.PASS_BUCKETS, "job_wait_seconds": scheduler_status.WAIT_BUCKETS}
 
@@ -55,13 +55,14 @@ def show(request: HttpRequest) -> HttpResponse:
         if caller := authenticate_request(request):
             return HttpResponse(exposition(caller), content_type="text/plain; version=0.0.4; charset=utf-8")
     except (OperationalError, InterfaceError):
-        return HttpResponse("The server cannot reach its database just now.\n", "text/plain", 503)
-    advice = "Send a token, as `Authorization: Bearer TOKEN`. A viewer's is enough.\n"
+        return HttpResponse("The server cannot reach its database.\n", "text/plain", 503)
+    advice = "Send a token, as `Authorization: Bearer TOKEN`. A viewer's token is enough.\n"
     return HttpResponse(advice, "text/plain", 401, headers={"WWW-Authenticate": "Bearer"})
 
 
 def exposition(caller: Caller) -> bytes:
-    from prometheus_client import core, generate_latest  # Only a server that is scraped pays for it.
+    """Returns the metrics that the caller may see, in Prometheus's text format."""
+    from prometheus_client import core, generate_latest  # Imported late, to save memory if nobody scrapes.
 
     families: dict[str, Any] = {}
     for name, (labels, meaning) in METRICS.items():
@@ -78,7 +79,7 @@ def exposition(caller: Caller) -> bytes:
     return generate_latest(SimpleNamespace(collect=families.values))
 
 
-def _scheduler(workspaces: set[int]) -> Iterator[Reading]:
+def _scheduler(workspaces: set[int]) -> Iterator[Sample]:
     latest = scheduler_status.SchedulerStatus.read()
     waits = [own for workspace, own in latest.waits.items() if int(workspace) in workspaces]
     yield "scheduler_alive", (), latest.alive
@@ -90,8 +91,8 @@ def _scheduler(workspaces: set[int]) -> Iterator[Reading]:
     )
 
 
-def _queue(caller: Caller, workspaces: set[int]) -> Iterator[Reading]:
-    # Grouping by expressions keeps SQLite to the index on status, and away from the history.
+def _queue(caller: Caller, workspaces: set[int]) -> Iterator[Sample]:
+    # Grouping by an expression makes SQLite use the index on status. With a plain column it would scan ended jobs too.
     groups = visible_jobs(caller).filter(status__in=UNFINISHED).values_list(Coalesce("pool", "pool"), "status")
     waiting = Q(status=Status.PENDING, held=False, admitted=True, started_at=None)
     found = list(groups.annotate(Count("id"), first=Min("submitted_at", filter=waiting)))
@@ -100,7 +101,7 @@ def _queue(caller: Caller, workspaces: set[int]) -> Iterator[Reading]:
     jobs = Counter(dict.fromkeys(product(sorted(labels.values()), map(str, UNFINISHED)), 0))
     waits, now = defaultdict(float, dict.fromkeys(labels.values(), 0.0)), timezone.now()
     for pool_id, status, count, first in found:
-        pool = labels.get(pool_id, "")  # A job may be seen though its pool may not.
+        pool = labels.get(pool_id, "")  # The caller may see a job without seeing its pool.
         jobs[pool, status] += count
         waits[pool] = max(waits[pool], (now - (first or now)).total_seconds())
     yield from (("jobs", values, count) for values, count in jobs.items())
@@ -109,7 +110,7 @@ def _queue(caller: Caller, workspaces: set[int]) -> Iterator[Reading]:
     yield from (("jobs_ended_total", (str(one),), counts[one]) for one in Status if one not in UNFINISHED)
 
 
-def _workers(workspaces: set[int]) -> Iterator[Reading]:
+def _workers(workspaces: set[int]) -> Iterator[Sample]:
     live = Worker.objects.filter(state__in=set(Worker.State) - {Worker.State.GONE}).order_by("id")
     workers = list(live.select_related("pool").defer("pool__recent_use", "pool__turns", "pool__health_check"))
     rooms, sums = load_rooms(workers), defaultdict[tuple[str, tuple[str, ...]], float](float)
@@ -120,27 +121,27 @@ def _workers(workspaces: set[int]) -> Iterator[Reading]:
         sums["workers", (pool, worker.status)] += 1
         sums["cpus", (pool,)] += room.cpus * is_ready
         sums["cpus_allocated", (pool,)] += min(room.used_cpus, room.cpus) * is_ready
-        name, readings = f"{worker.pool}/{worker}" if worker.pool.job_id else worker.name, _readings(worker)
+        name, readings = f"{worker.pool}/{worker}" if worker.pool.job_id else worker.name, _gpu_readings(worker)
         for gpu in room.gpus:
             held = min(1, room.used_gpus.get(gpu.index, 0))
             use, memory = readings.get(gpu.index, (None, None)) if held else (None, None)
             for metric, value, unit in [
                 ("gpu_allocated_ratio", held, 1),
                 ("gpu_utilization_ratio", use, 0.01),
-                ("gpu_memory_used_bytes", memory, GIB),
-                ("gpu_memory_bytes", gpu.memory, GIB),
+                ("gpu_memory_used_bytes", memory, settings.GIB),
+                ("gpu_memory_bytes", gpu.memory, settings.GIB),
             ]:
                 if value is not None and math.isfinite(value):
                     sums[metric, (pool, name, str(gpu.index), gpu.name)] = round(value * unit, 6)
     return ((metric, values, value) for (metric, values), value in sums.items())
 
 
-def _readings(worker: Worker) -> dict[int, tuple[float | None, float | None]]:
+def _gpu_readings(worker: Worker) -> dict[int, tuple[float | None, float | None]]:
     at, readings = json.loads(worker.gpu_readings or "[0, []]")
     is_fresh = timezone.now().timestamp() - at < MAX_READING_AGE
     return {index: (use, memory) for index, use, memory in readings if is_fresh}
 
 
 def _label(pool: Pool) -> str:
-    """Each job's own machines are a pool, so they go by their infra, as in the usage report."""
+    """Returns the `pool` label. Job pools are labelled with their infra, as in the usage report."""
     return pool.infra if pool.job_id else pool.name

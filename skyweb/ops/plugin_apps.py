@@ -1,4 +1,4 @@
-"""Plugins' Django apps: where their routes go, who may use them, and what they add to every page."""
+"""Serves plugins' Django apps: mounts their routes, enforces their access rules, and adds their links to pages."""
 
 from collections.abc import Iterator
 from importlib import import_module
@@ -20,24 +20,27 @@ from users.signin.authentication import authenticate_request
 
 
 def pages() -> list[URLResolver]:
-    return [path(f"plugins/{app.label}/", include((urls, app.label))) for app, urls in _parts("urls", "urlpatterns")]
+    return [
+        path(f"plugins/{app.label}/", include((urls, app.label)))
+        for app, urls in _import_from_apps("urls", "urlpatterns")
+    ]
 
 
 def router() -> Router:
-    whole = Router()
-    for app, part in _parts("api", "router"):
-        whole.add_router(f"/plugins/{app.label}", part, tags=[app.label])
-    return whole
+    combined = Router()
+    for app, part in _import_from_apps("api", "router"):
+        combined.add_router(f"/plugins/{app.label}", part, tags=[app.label])
+    return combined
 
 
 def prefix_of(module: str) -> str:
-    """For the ids of a plugin's operations, which must differ from ours and from other plugins'."""
+    """Returns the prefix that makes a plugin's OpenAPI operation ids unique, or "" for skyweb's own modules."""
     app = apps.get_containing_app_config(module)
     return f"plugin_{app.label}_" if isinstance(app, plugins.App) else ""
 
 
 class Guard(MiddlewareMixin):
-    """It goes by the address, so nothing that a view says of itself opens a route."""
+    """Enforces each plugin's `App.access`. It matches on the route, so no decorator on a view can bypass a rule."""
 
     def process_view(self, request: HttpRequest, *view: Any) -> HttpResponse | None:
         assert request.resolver_match
@@ -59,13 +62,14 @@ class Guard(MiddlewareMixin):
 
 
 def context(request: HttpRequest) -> dict[str, Any]:
+    """The context processor that lists the apps whose link and script the user gets."""
     caller = _signed_in(request)
     rules = [(app, app.access.get(f"GET /plugins/{app.label}/")) for app in _apps()]
     return {"plugin_apps": [app for app, rule in rules if caller and rule and rule(caller)]}
 
 
 def _signed_in(request: HttpRequest) -> Caller | None:
-    user = getattr(request, "user", None)  # An error page may be made before it is known.
+    user = getattr(request, "user", None)  # An error page may be rendered before authentication has run.
     return Caller(user) if isinstance(user, User) else None
 
 
@@ -73,7 +77,8 @@ def _apps() -> list[plugins.App]:
     return [config for config in apps.get_app_configs() if isinstance(config, plugins.App)]
 
 
-def _parts(module: str, attribute: str) -> Iterator[tuple[plugins.App, Any]]:
+def _import_from_apps(module: str, attribute: str) -> Iterator[tuple[plugins.App, Any]]:
+    """Yields each plugin app that has this submodule, with the submodule's `attribute`."""
     for app in _apps():
         if module_has_submodule(app.module, module):
             with plugins.as_plugin_error(f"The app {app.label} ({app.name}.{module})"):

@@ -1,4 +1,4 @@
-"""The list of plugins, and how the log stores are doing: for the API and as a page."""
+"""The API routes and the page that list the installed plugins and the status of the log stores."""
 
 import json
 import re
@@ -31,7 +31,7 @@ class PluginOut(Schema):
     kind: str = Field(description="provider, policy, log store or app.")
     package: str
     version: str
-    commit: str | None = Field(description="Null if the package does not say what it was made from.")
+    commit: str | None = Field(description="The git commit that it was built from, or null if that is unknown.")
     in_use: bool | None = Field(description="Only for admins.")
     error: str | None = Field(description="Why it cannot be loaded. Only for admins.")
 
@@ -46,13 +46,13 @@ class LogStoreList(Schema):
 
 @router.get("/plugins", response=PluginList)
 def list_plugins(request: HttpRequest) -> PluginList:
-    """All that are installed on the server, skyweb's own among them."""
+    """Lists the plugins that are installed on the server, including skyweb's own."""
     return PluginList(plugins=installed(caller_of(request)))
 
 
 @router.get("/log-stores", response=LogStoreList)
 def list_log_stores(request: HttpRequest) -> LogStoreList:
-    """How far behind each one that is set is, and its last error. For admins."""
+    """Lists the configured log stores, with each one's backlog and last error. For admins."""
     return LogStoreList(log_stores=log_stores.statuses(caller_of(request)))
 
 
@@ -77,7 +77,7 @@ def installed(caller: Caller) -> list[PluginOut]:
             kind=kind,
             package=plugins.package_of(point),
             version=point.dist.version if point.dist else __version__,
-            commit=_commit(point.dist) if point.dist else _head(plugins.CHECKOUT),
+            commit=_commit(point.dist) if point.dist else _git_head(plugins.CHECKOUT),
             in_use=name in used[kind] if caller.is_admin else None,
             error=_error(kind, name) if caller.is_admin else None,
         )
@@ -96,17 +96,17 @@ def _error(kind: str, name: str) -> str | None:
 
 
 def _commit(package: Distribution) -> str | None:
-    """As pip recorded it, as an editable checkout has it, or as a version such as 1.2+g0123abc names it."""
+    """Returns the package's commit: from pip's record, an editable checkout, or a version such as 1.2+g0123abc."""
     with suppress(ValueError, KeyError):
         origin = json.loads(package.read_text("direct_url.json") or "{}")
         if origin.get("dir_info", {}).get("editable"):
-            return _head(Path(unquote(urlsplit(origin["url"]).path)))
+            return _git_head(Path(unquote(urlsplit(origin["url"]).path)))
         return origin["vcs_info"]["commit_id"]
     return match[1] if (match := re.search(r"\+g([0-9a-f]{7,40})", package.version)) else None
 
 
 @cache
-def _head(checkout: Path) -> str | None:
+def _git_head(checkout: Path) -> str | None:
     try:
         command = ["git", "-C", str(checkout), "rev-parse", "HEAD"]
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=5).stdout.strip()

@@ -1,3 +1,5 @@
+"""The `skyweb up` command: prepares the home, starts the child processes, and waits until they are ready."""
+
 import fcntl
 import os
 import socket
@@ -17,7 +19,7 @@ from skyweb.up.children import Children, Stop
 from skyweb.up.imports import lean_imports
 
 DEFAULT_PORT = 8460  # Not 8000, which model servers in jobs on this machine take by default.
-READY_WITHIN = 60
+READY_TIMEOUT = 60
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -27,8 +29,8 @@ READY_WITHIN = 60
     "--port", type=click.IntRange(0, 65535), default=DEFAULT_PORT, show_default=True, help="0 picks a free one."
 )
 @click.option("--cpus", help="This machine's CPUs for jobs, instead of what is detected.")
-@click.option("--memory", metavar="GIB", help="Likewise its memory.")
-@click.option("--gpus", metavar="NAME:N", help="Likewise its GPUs.")
+@click.option("--memory", metavar="GIB", help="This machine's memory for jobs, instead of what is detected.")
+@click.option("--gpus", metavar="NAME:N", help="This machine's GPUs for jobs, instead of what is detected.")
 @click.option("--address", help="Where other workers reach this machine, for jobs that span several.")
 @click.option("--job-user", metavar="USER", help="When started as root: who runs the jobs. Default: nobody.")
 @click.option("--no-worker", is_flag=True, help="Run no jobs on this machine.")
@@ -48,7 +50,7 @@ def up(file: str | None, host: str, port: int, no_worker: bool, **worker_flags: 
 def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None) -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "skyweb.settings"
     if host not in ("127.0.0.1", "localhost") and not os.environ.get("SKYWEB_PUBLIC_URL"):
-        os.environ.setdefault("SKYWEB_ALLOWED_HOSTS", "*")  # We cannot know by which names others reach us.
+        os.environ.setdefault("SKYWEB_ALLOWED_HOSTS", "*")  # The host names that others will use are unknown.
     with lean_imports():
         django.setup()
         from django.conf import settings  # These need Django to be set up.
@@ -58,18 +60,20 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
         from users import policy
         from users.signin.links import create_sign_in_link
 
-        import_module("jobs.scheduler.loop")  # The web server uses much of it too.
+        import_module("jobs.scheduler.loop")  # Imported before the fork, since the web server shares much of it.
         if settings.PLUGIN_APPS:
-            import_module("skyweb.ops.plugins")  # A web server with broken routes would be started again and again.
+            import_module("skyweb.ops.plugins")  # Fail here on broken routes, or the web server would restart forever.
     policy.load()
     log_stores.configured()
     lock = (settings.HOME / "up.lock").open("w")
-    _take(lock, f"skyweb is already running from {settings.HOME}. Stop it, or set SKYWEB_HOME to another folder.")
+    _lock_or_exit(
+        lock, f"skyweb is already running from {settings.HOME}. Stop it, or set SKYWEB_HOME to another folder."
+    )
     listener = _listen(host, port)
     with lock, listener, Children([lock.fileno(), listener.fileno()]) as children:
         url = settings.LOCAL_URL = _url_of(listener)
-        settings.ALLOWED_HOSTS.append(listener.getsockname()[0])  # The address that client.json gets.
-        # A child that is started again reads its settings afresh.
+        settings.ALLOWED_HOSTS.append(listener.getsockname()[0])  # client.json will use this address.
+        # A restarted child is not forked from this process, so it reads its settings from the environment.
         os.environ.update(SKYWEB_LOCAL_URL=url, SKYWEB_ALLOWED_HOSTS=",".join(settings.ALLOWED_HOSTS))
         first_run.migrate()
         admin = first_run.first_admin()
@@ -80,32 +84,32 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
         children.start(commands.scheduler(), forked=lambda: call_command("scheduler"))
         started = time.time()
         if worker_flags is not None:
-            local_worker.link_earlier_folder(url)
+            local_worker.link_previous_folder(url)
             children.start(commands.agent(url, join_token, [*commands.address_flag(host), *worker_flags]))
-        deadline = time.monotonic() + READY_WITHIN
-        while not (commands.answers(url) and (worker_flags is None or first_run.local_worker_joined(started))):
+        deadline = time.monotonic() + READY_TIMEOUT
+        while not (commands.is_healthy(url) and (worker_flags is None or first_run.local_worker_joined(started))):
             if time.monotonic() > deadline:
-                raise click.ClickException(f"skyweb did not start within {READY_WITHIN} s; see the messages above.")
+                raise click.ClickException(f"skyweb did not start within {READY_TIMEOUT} s; see the messages above.")
             children.watch(0.02)
             if children.given_up:
                 raise click.exceptions.Exit(1)
         link = (settings.PUBLIC_URL or url) + create_sign_in_link(admin)
         first_run.save_client_file(url, admin)
-        local_worker.note_url(url)
+        local_worker.record_url(url)
         connections.close_all()
         welcome = f"skyweb is ready at {url}. This link signs you in, once:\n\n    {link}\n"
         children.hand_over(welcome, then=commands.launch(file, f"\n{welcome}\nCtrl-C stops skyweb.") if file else None)
 
 
-def _take(lock: IO[Any], complaint: str) -> None:
+def _lock_or_exit(lock: IO[Any], message: str) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise click.ClickException(complaint) from None
+        raise click.ClickException(message) from None
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    deadline = time.monotonic() + 1  # The web server of an `up` that was just killed may still be going.
+    deadline = time.monotonic() + 1  # The web server of an `up` that was just killed may still hold the port.
     while True:
         try:
             return socket.create_server((host, port), backlog=1024)

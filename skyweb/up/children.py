@@ -1,6 +1,6 @@
-"""Processes that are started again when they die, and that end with their parent.
+"""Supervises child processes: restarts them when they die, and stops them when the parent ends.
 
-Once all is up, the parent becomes this file, run as a script. That frees its copy of Django, so import little here.
+Once skyweb is ready, the parent execs this file as a script, to free its copy of Django. So import little here.
 """
 
 import ctypes
@@ -14,41 +14,41 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-STOP_WITHIN = 5
+STOP_TIMEOUT = 5
 PR_SET_PDEATHSIG = 1
-STATE_VARIABLE = "SKYWEB_UP_STATE"  # Not an argument, which any user could read: it holds tokens.
+STATE_VARIABLE = "SKYWEB_UP_STATE"  # The state holds tokens, and any user could read a command-line argument.
 
 
 class Stop(BaseException):
-    """The user has asked us to stop."""
+    """Raised when one of STOP_SIGNALS arrives."""
 
 
 class Child(NamedTuple):
     name: str
     command: list[str]
     variables: dict[str, str] | None = None
-    descriptor: int | None = None  # The one of the parent's that it inherits.
-    final_codes: Sequence[int] = ()
-    afterword: str = ""  # Printed in place of a restart.
+    descriptor: int | None = None  # The only one of the parent's descriptors that the child inherits.
+    final_codes: Sequence[int] = ()  # Exit codes after which the child is not restarted.
+    exit_message: str = ""  # If set, this is printed when the child exits, and the child is not restarted.
 
 
 class Children:
     def __init__(self, descriptors: list[int]) -> None:
         self.given_up = False
-        self._descriptors = descriptors  # Open for as long as the parent lives.
+        self._descriptors = descriptors  # These stay open for as long as the parent lives.
         self._running: dict[int, Child] = {}
         self._started: dict[str, float] = {}
 
     def __enter__(self) -> "Children":
         for number in STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup is honoured.
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # Honour nohup.
                 signal.signal(number, _raise_stop)
         return self
 
     def __exit__(self, *error: object) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        deadline = time.monotonic() + STOP_WITHIN
+        deadline = time.monotonic() + STOP_TIMEOUT
         for pid in reversed(self._running):  # The agent first, so that it does not report the server missing.
             os.kill(pid, signal.SIGTERM)
             while not os.waitpid(pid, os.WNOHANG)[0]:
@@ -57,7 +57,7 @@ class Children:
                 time.sleep(0.01)
 
     def start(self, child: Child, forked: Callable[[], object] | None = None) -> None:
-        """`forked` does what the command would, with the modules that are loaded already."""
+        """Starts a child. If `forked` is given, the child calls it instead of the command, to reuse loaded modules."""
         sys.stdout.flush()
         self._started[child.name], parent = time.monotonic(), os.getpid()
         if pid := os.fork():
@@ -65,7 +65,7 @@ class Children:
             return
         code = 1
         try:
-            self._become(child, parent)
+            self._set_up_child(child, parent)
             if not forked:
                 os.execve(child.command[0], child.command, os.environ | (child.variables or {}))
             forked()
@@ -76,16 +76,17 @@ class Children:
             os._exit(code)
 
     def watch(self, seconds: float = math.inf) -> None:
+        """Handles children that exit: forever, or else those that already have, followed by a sleep of `seconds`."""
         while True:
             pid, status = os.waitpid(-1, 0 if seconds == math.inf else os.WNOHANG)
             if not pid:
                 time.sleep(seconds)
                 return
             if child := self._running.pop(pid, None):
-                self._ended(child, os.waitstatus_to_exitcode(status))
+                self._on_exit(child, os.waitstatus_to_exitcode(status))
 
     def hand_over(self, welcome: str, then: Child | None) -> NoReturn:
-        """Goes on in `take_over`, in the same process. A signal that comes in between waits."""
+        """Execs this file, which continues in `take_over`. Stop signals are blocked until then."""
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         for descriptor in self._descriptors:
             os.set_inheritable(descriptor, True)
@@ -107,9 +108,9 @@ class Children:
             except Stop:
                 print("\nStopped. Running jobs carry on, and the next `skyweb up` adopts them.", flush=True)
 
-    def _ended(self, child: Child, code: int) -> None:
-        if child.afterword:
-            print(child.afterword, flush=True)
+    def _on_exit(self, child: Child, code: int) -> None:
+        if child.exit_message:
+            print(child.exit_message, flush=True)
         elif code in child.final_codes:
             print(f"The {child.name} has ended, and is not started again; see its message above.", file=sys.stderr)
             self.given_up = True
@@ -118,7 +119,7 @@ class Children:
             time.sleep(max(0, self._started[child.name] + 1 - time.monotonic()))
             self.start(child)
 
-    def _become(self, child: Child, parent: int) -> None:
+    def _set_up_child(self, child: Child, parent: int) -> None:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         os.setsid()  # Ctrl-C goes to the parent alone, which stops the children in order.
@@ -134,7 +135,7 @@ class Children:
 
 
 def _raise_stop(*_: object) -> None:
-    for number in STOP_SIGNALS:  # A second, such as the TERM that make passes on, must not cut the stopping short.
+    for number in STOP_SIGNALS:  # A second signal, such as one that `make` forwards, must not abort the stop.
         signal.signal(number, lambda *_: None)
     raise Stop
 

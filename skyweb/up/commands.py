@@ -1,4 +1,8 @@
-"""What each child of `skyweb up` runs."""
+"""The command of each child of `skyweb up`.
+
+A running `skyweb up` restarts its children with these commands, even after an upgrade has replaced the code. So the
+modules that they name must not move.
+"""
 
 import http.client
 import socket
@@ -6,8 +10,7 @@ import sys
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from django.conf import settings
-
+from skyweb.base import restore_state
 from skyweb.up.children import Child
 
 PYTHON = (sys.executable, "-P", "-m")
@@ -22,17 +25,18 @@ def scheduler() -> Child:
 
 
 def agent(url: str, join_token: str, flags: list[str]) -> Child:
-    command = [*PYTHON, "skyweb.agent", f"--url={url}", f"--dir={settings.HOME / 'worker'}", "--allow-http", *flags]
+    folder = restore_state.local_worker_folder()
+    command = [*PYTHON, "skyweb.agent", f"--url={url}", f"--dir={folder}", "--allow-http", *flags]
     return Child("agent", command, {"SKYWEB_JOIN_TOKEN": join_token}, final_codes=(2, 3))
 
 
-def launch(file: str, afterword: str) -> Child:
-    this_server = {"SKYWEB_URL": "", "SKYWEB_TOKEN": ""}  # So that client.json counts.
-    return Child("launch", [*PYTHON, "skyweb", "jobs", "launch", "-y", file], this_server, afterword=afterword)
+def launch(file: str, exit_message: str) -> Child:
+    this_server = {"SKYWEB_URL": "", "SKYWEB_TOKEN": ""}  # Blank these, so that the launch uses client.json.
+    return Child("launch", [*PYTHON, "skyweb", "jobs", "launch", "-y", file], this_server, exit_message=exit_message)
 
 
 def address_flag(host: str) -> list[str]:
-    """The agent would report loopback, which is of no use to a gang's nodes on other machines."""
+    """Returns the agent's --address flag. The agent would report loopback, which other machines' nodes cannot reach."""
     if host != "0.0.0.0":
         return []
     address = name = socket.gethostname()
@@ -41,11 +45,12 @@ def address_flag(host: str) -> list[str]:
     return [f"--address={name if address.startswith('127.') else address}"]
 
 
-def answers(url: str) -> bool:
+def is_healthy(url: str) -> bool:
+    """Returns whether the web server answers, and reports that the scheduler is alive."""
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=1)
     try:
         connection.request("GET", "/api/v1/health", headers={"Host": "localhost"})
-        return b'"alive"' in connection.getresponse().read()  # The scheduler too.
+        return b'"alive"' in connection.getresponse().read()
     except (OSError, http.client.HTTPException):
         return False
     finally:

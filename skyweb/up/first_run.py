@@ -1,4 +1,4 @@
-"""What `skyweb up` puts in the database and the home. Each step leaves alone what an earlier start made."""
+"""Prepares the database and the home for `skyweb up`. Each step is safe to repeat at every start."""
 
 import json
 from datetime import UTC, datetime
@@ -22,12 +22,13 @@ def migrate() -> None:
 
 
 def first_admin() -> User:
-    """A new one has no password: it signs in by link, until it sets one."""
+    """Returns the oldest active admin, or creates one. A new admin has no password, and signs in by link."""
     admin = User.objects.filter(role=Role.ADMIN, is_active=True, is_service=False).order_by("id").first()
     return admin or User.objects.create_superuser("admin")
 
 
 def local_join_token() -> str:
+    """Issues a join token for this machine's worker, and deletes the earlier ones."""
     pool = Pool.objects.get(name=DEFAULT_POOL, removed_at=None)
     pool.join_tokens.filter(on_server=True).delete()
     return issue_join_token(pool, on_server=True)[1]
@@ -39,6 +40,7 @@ def local_worker_joined(since: float) -> bool:
 
 
 def save_client_file(url: str, admin: User) -> None:
+    """Logs this machine's CLI in as the admin. The saved token is reused if it still works."""
     token = _saved_login().get("token", "")
     caller = caller_for_token(token)
     save_login(url, token if caller and caller.user == admin else issue_token(admin, "skyweb up"))

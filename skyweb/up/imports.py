@@ -1,17 +1,21 @@
-"""Imports that cost less time and memory."""
+"""Reduces the time and memory that importing the server takes."""
 
 import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Libraries load these if they find them, for what is not used here: TLS in Twisted, WAMP, and Django's test client.
+# Libraries import these if they are installed, for features that skyweb does not use: Twisted's TLS, WAMP, and Django's
+# test client.
 UNUSED = ("OpenSSL", "cbor2", "msgpack", "ujson", "jinja2")
 
 
 @contextmanager
 def lean_imports() -> Iterator[None]:
-    """What is loaded lasts, so no collection need look at it. That also keeps its pages shared across a fork."""
+    """Hides the UNUSED modules, and excludes what the block imports from garbage collection.
+
+    Imported objects are never garbage, and a collection would write to their pages, which a fork otherwise shares.
+    """
     hidden = [name for name in UNUSED if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     gc.disable()

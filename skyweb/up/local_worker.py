@@ -1,9 +1,7 @@
-"""Keeps this machine's worker through a restore into a new home. Its jobs are still running in the old home."""
+"""Keeps this machine's worker after a restore into a new home, while its jobs still run in the old home."""
 
 from contextlib import suppress
 from pathlib import Path
-
-from django.conf import settings
 
 from pools.providers.host import list_agents
 from skyweb.base import restore_state
@@ -11,27 +9,27 @@ from skyweb.base import restore_state
 URL_FILE = "server-url"
 
 
-def note_url(url: str) -> None:
+def record_url(url: str) -> None:
+    """Records the server's URL in the worker folder, for `link_previous_folder` to compare after a restore."""
     with suppress(OSError):  # There may be no worker.
-        (_folder() / URL_FILE).write_text(url)
+        (restore_state.local_worker_folder() / URL_FILE).write_text(url)
 
 
-def link_earlier_folder(url: str) -> None:
-    """Only for a server that has taken the old one's URL. A copy beside it must leave its worker alone."""
-    folder, earlier = _folder(), restore_state.previous_worker_folder()
-    if not earlier:
+def link_previous_folder(url: str) -> None:
+    """Links the old home's worker folder into this home, if this server has taken over the old server's URL.
+
+    A restored copy at another URL must not take the worker from the old server.
+    """
+    folder, previous = restore_state.local_worker_folder(), restore_state.previous_worker_folder()
+    if not previous:
         return
-    if folder.is_symlink() and folder.readlink() == earlier and not earlier.exists():
+    if folder.is_symlink() and folder.readlink() == previous and not previous.exists():
         folder.unlink()
     with suppress(OSError):
-        if not folder.exists() and (earlier / URL_FILE).read_text() == url and not _has_agent(earlier):
-            folder.symlink_to(earlier)  # Running jobs hold its path, so it cannot be moved.
-            print(f"This machine's worker goes on in {earlier}. Keep that folder.", flush=True)
+        if not folder.exists() and (previous / URL_FILE).read_text() == url and not _has_agent(previous):
+            folder.symlink_to(previous)  # Running jobs use the folder's path, so it cannot be moved.
+            print(f"This machine's worker continues in {previous}. Keep that folder.", flush=True)
 
 
 def _has_agent(folder: Path) -> bool:
     return list_agents(folder.parent, folder.name)[folder.name][0]
-
-
-def _folder() -> Path:
-    return settings.HOME / "worker"

@@ -1,4 +1,4 @@
-"""The web server of `skyweb up`, on a socket that listens already."""
+"""The web server of `skyweb up`, which serves on a listening socket that it inherits."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from skyweb.up.imports import lean_imports
 
 def load() -> None:
     with lean_imports():
-        # Daphne's import starts an event loop, which must not cross a fork.
+        # Daphne's import starts an event loop, so it must come after the fork.
         for name in ("daphne.server", "skyweb.asgi", "skyweb.urls"):
             import_module(name)
 
@@ -22,7 +22,7 @@ def serve(listener: int) -> None:
 
     os.set_inheritable(listener, False)
     os.set_blocking(listener, False)
-    # Nothing is lost by ending at once on TERM, so Daphne's slower shutdown is not used.
+    # Exiting at once on SIGTERM loses nothing, so skip Daphne's slower shutdown.
     Server(application, [f"fd:fileno={listener}"], signal_handlers=False).run()
 
 

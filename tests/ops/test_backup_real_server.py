@@ -232,7 +232,7 @@ def test_a_killed_restore_is_refused_by_the_server_and_cleared_by_the_next(deplo
     deployment.cli("manage", "backup", backup := scratch / "backup", check=True)
     with Deployment() as new:
         killed = f"""import os, pathlib; from skyweb.ops.backup import restore
-restore._adopt_keys = lambda *_: os.kill(os.getpid(), 9); restore.restore(pathlib.Path('{backup}'))"""
+restore._install_keys = lambda *_: os.kill(os.getpid(), 9); restore.restore(pathlib.Path('{backup}'))"""
         assert new.cli("manage", "shell", "-c", killed).returncode == -9 and any(new.home.glob("logs/*"))
         assert "Run `skyweb manage restore` again" in refusal(new, "manage", "migrate")
         new.cli("manage", "restore", "-y", backup, check=True)

@@ -61,15 +61,15 @@ def test_keys_that_others_can_read_are_a_fault(settings, tmp_path):
 
 def test_it_says_which_secrets_a_missing_key_loses(world, settings, tmp_path):
     world.submit(secrets={"WORD": "hunter22"})
-    assert not key_check.trouble()
+    assert not key_check.find_problem()
     right, path = settings.ENCRYPTION_KEY_FILE.read_text(), tmp_path / "encryption.key"
     settings.ENCRYPTION_KEY_FILE = path
-    assert "submissions (1)" in key_check.trouble() and not path.exists()
-    for content, trouble in {encryption.new_key(): "No key", "rubbish": "damaged"}.items():
+    assert "submissions (1)" in key_check.find_problem() and not path.exists()
+    for content, problem in {encryption.new_key(): "No key", "rubbish": "damaged"}.items():
         path.write_text(content)
-        assert trouble in key_check.trouble()
+        assert problem in key_check.find_problem()
     path.write_text(f"{encryption.new_key()}\n{right}")
-    assert not key_check.trouble()
+    assert not key_check.find_problem()
 
 
 def test_it_knows_every_setting_in_the_manual():

@@ -1,8 +1,8 @@
-"""Copying a server's state while it runs.
+"""Writes a backup while the server runs.
 
-The tables are read in one snapshot, and the files after it. A log only grows, so it has all that the snapshot knows of.
-A save removes the files of the one before, so each job's output is read later, together with its manifests.
-One that began after the snapshot is left out: its task will run again, and must start empty.
+The tables are read in one snapshot, and the files afterwards. Logs only grow, so they hold all that the snapshot refers
+to. Saving an output deletes the files of the previous save, so each job's output rows are read later, with their files.
+Outputs that were first saved after the snapshot are left out: their tasks will run again, and must start empty.
 """
 
 import fcntl
@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from django.conf import settings
+from django.db.models import Max
 
-from jobs.models import Output
+from jobs.models import Allocation, Job, Output
 from skyweb import __version__
 from skyweb.base import restore_state
 from skyweb.base.db import schema
@@ -28,19 +29,22 @@ from skyweb.protocol import Phase
 
 KEYS = ("encryption.key", "signing.key")
 OUTPUTS = "jobs_output"
-SESSIONS = "django_session"  # Left out: whoever read one in a backup could use it on the server.
-LINKS, STAGING = ".backup", ".restore"
+SESSIONS = "django_session"  # Its rows are left out, since anyone who read a session key could sign in with it.
+LINKS_FOLDER, STAGING_FOLDER = ".backup", ".restore"
 PART_BYTES = 4 << 20
 
 
 def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> Counter[str]:
-    """Returns how many of each thing it holds, and how many files were `missing` from the home."""
+    """Returns the counts of jobs, logs, uploads and outputs in the backup, and of output files that were `missing`."""
     with ExitStack() as stack:
-        stack.enter_context(alone(settings.HOME, f"A backup or a restore is already running in {settings.HOME}."))
-        for left in (settings.UPLOAD_DIR / LINKS, settings.OUTPUT_DIR / LINKS, settings.HOME / STAGING):
-            shutil.rmtree(left, ignore_errors=True)  # By a backup or a restore that was killed.
-        downtime = restore_state.downtime_id()  # Before the snapshot, so that it covers all that the snapshot lacks.
-        uploads = stack.enter_context(_links_in(settings.UPLOAD_DIR))
+        busy = f"A backup or a restore is already running in {settings.HOME}."
+        stack.enter_context(exclusive_lock(settings.HOME, busy))
+        link_folders = settings.UPLOAD_DIR / LINKS_FOLDER, settings.OUTPUT_DIR / LINKS_FOLDER
+        for leftover in (*link_folders, settings.HOME / STAGING_FOLDER):
+            shutil.rmtree(leftover, ignore_errors=True)  # A killed backup or restore leaves these behind.
+        # Read before the snapshot, so that a server that writes anything after the snapshot also changes this id.
+        downtime = restore_state.downtime_id()
+        uploads = stack.enter_context(_hard_link_folder(settings.UPLOAD_DIR))
         with tables.snapshot():
             header = _header(database_only, downtime)
             for upload in () if database_only else settings.UPLOAD_DIR.glob("*.tar.gz"):
@@ -51,17 +55,17 @@ def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> 
             for name, table in header.tables.items():
                 if name != SESSIONS and (database_only or name != OUTPUTS):
                     _add_rows(writer, f"{name}/", tables.select(name, table.columns))
-            counts = Counter(job=tables.run("SELECT COUNT(*) FROM jobs_job")[0][0])
+            counts = Counter(job=Job.objects.count())
             if database_only:
                 return counts
-            last_output, last_allocation = (_top(name) for name in (OUTPUTS, "jobs_allocation"))
-            # These may run again from the start, so their logs must too. An agent that has one sends it again.
-            unstarted = {row[0] for row in tables.select("jobs_allocation", ["id"], f"observed = {Phase.ASSIGNED:d}")}
+            last_output, last_allocation = _max_id(Output), _max_id(Allocation)
+            # These allocations may run again from the start, so their logs are left out. An agent resends any it has.
+            unstarted = set(Allocation.objects.filter(observed=Phase.ASSIGNED).values_list("id", flat=True))
         for log in settings.LOG_DIR.glob("*/*"):
             allocation = int(stem) if (stem := log.name.partition(".")[0]).isdecimal() else 0
             if allocation <= last_allocation and allocation not in unstarted and log.is_file():
-                kept = writer.add_file(f"logs/{log.parent.name}/{log.name}", log)
-                counts["log"] += kept and log.suffix == ".log"
+                added = writer.add_file(f"logs/{log.parent.name}/{log.name}", log)
+                counts["log"] += added and log.suffix == ".log"
         writer.stop_compressing()
         counts["upload"] = sum(writer.add_file(f"uploads/{upload.name}", upload) for upload in uploads.iterdir())
         for job_id in _jobs_with_outputs(last_output):
@@ -70,22 +74,23 @@ def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> 
 
 
 @contextmanager
-def alone(path: Path, complaint: str) -> Iterator[None]:
+def exclusive_lock(path: Path, message: str) -> Iterator[None]:
+    """Locks a file or a folder without waiting. Raises Refused with `message` if it is already locked."""
     lock = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Refused(complaint) from None
+            raise Refused(message) from None
         yield
     finally:
         os.close(lock)
 
 
 def _header(database_only: bool, downtime: str) -> Header:
-    schema.pending()  # An older database is fine, as between an upgrade and its `migrate`.
+    schema.pending()  # Raises for a newer database. An older one is fine, as between an upgrade and its `migrate`.
     if OUTPUTS not in (names := tables.names()):
-        raise Refused("The database holds no skyweb. Set SKYWEB_HOME and SKYWEB_DATABASE_URL as the server has them.")
+        raise Refused("The database has no skyweb tables. Set SKYWEB_HOME and SKYWEB_DATABASE_URL as on the server.")
     return Header(
         format=file_format.FORMAT,
         version=__version__,
@@ -94,24 +99,24 @@ def _header(database_only: bool, downtime: str) -> Header:
         tables={name: Table(columns=tables.columns(name), last_id=tables.last_id(name)) for name in sorted(names)},
         database_only=database_only,
         downtime=downtime,
-        worker_folder=str((settings.HOME / "worker").resolve()),
+        worker_folder=str(restore_state.local_worker_folder().resolve()),
     )
 
 
 def _add_rows(writer: Writer, prefix: str, rows: Iterable[tuple[Any, ...]]) -> None:
-    """In parts, since tar needs each size beforehand."""
+    """Writes the rows in parts of about PART_BYTES, since tar needs each member's size in advance."""
     part, number = bytearray(), 0
     for row in rows:
         if len(part) > PART_BYTES:
             writer.add(f"tables/{prefix}{number:06}.jsonl", bytes(part))
             part, number = bytearray(), number + 1
-        part += tables.line_of(row)
+        part += tables.encode_row(row)
     if part:
         writer.add(f"tables/{prefix}{number:06}.jsonl", bytes(part))
 
 
-def _top(table: str) -> int:
-    return tables.run(f"SELECT MAX(id) FROM {table}")[0][0] or 0
+def _max_id(model: type[Output] | type[Allocation]) -> int:
+    return model.objects.aggregate(highest=Max("id"))["highest"] or 0
 
 
 def _jobs_with_outputs(last_output: int) -> Iterator[int]:
@@ -123,13 +128,14 @@ def _jobs_with_outputs(last_output: int) -> Iterator[int]:
 
 
 def _add_output(writer: Writer, job_id: int, last_output: int, columns: list[str]) -> dict[str, int]:
-    own = f"task_id IN (SELECT id FROM jobs_task WHERE job_id = {job_id}) AND id <= {last_output} ORDER BY id"
-    with _links_in(settings.OUTPUT_DIR) as links:
+    """Adds a job's output rows and the files that their manifests name. Returns counts for `back_up`."""
+    output_ids = list(Output.objects.filter(task__job=job_id, id__lte=last_output).values_list("id", flat=True))
+    with _hard_link_folder(settings.OUTPUT_DIR) as links:
         rows = earlier = None
         missing = 0
-        # A file is missing for good only if no save has come in between.
+        # A concurrent save may delete files, so retry. A file is really missing only if the rows have not changed.
         while rows is None or (missing and rows != earlier):
-            earlier, rows = rows, list(tables.select(OUTPUTS, columns, own))
+            earlier, rows = rows, list(tables.select(OUTPUTS, columns, output_ids))
             digests = {one for row in rows for one in Output(manifest=row[columns.index("manifest")]).digests}
             missing = sum(not _link(settings.OUTPUT_DIR / str(job_id) / digest, links) for digest in digests)
         _add_rows(writer, f"{OUTPUTS}/{job_id}-", rows)
@@ -139,9 +145,9 @@ def _add_output(writer: Writer, job_id: int, last_output: int, columns: list[str
 
 
 @contextmanager
-def _links_in(folder: Path) -> Iterator[Path]:
-    """A place for hard links, which keep a file that is removed while the backup runs."""
-    (links := folder / LINKS).mkdir()
+def _hard_link_folder(folder: Path) -> Iterator[Path]:
+    """Yields a temporary folder for hard links, which preserve files that are deleted while the backup runs."""
+    (links := folder / LINKS_FOLDER).mkdir()
     try:
         yield links
     finally:
@@ -149,6 +155,7 @@ def _links_in(folder: Path) -> Iterator[Path]:
 
 
 def _link(path: Path, links: Path) -> bool:
+    """Hard-links the file into `links`, and returns False if the file is gone."""
     with suppress(FileExistsError, FileNotFoundError):
         os.link(path, links / path.name)
     return (links / path.name).exists()

@@ -1,4 +1,4 @@
-"""A backup is a tar.gz: a header, then plain files under a few folders, then a mark that nothing is missing."""
+"""The format of a backup: a tar.gz that holds a header, then plain files in a few folders, then an end marker."""
 
 import fcntl
 import gzip
@@ -24,18 +24,18 @@ from skyweb.base.errors import Refused
 FORMAT = 1
 HEADER, END = "skyweb-backup.json", "end"
 MEMBER = re.compile(r"(tables|keys|logs|uploads|outputs)(/(?!\.\.?(/|$))[^/]+)+")
-MAX_HEADER = 16 << 20
+MAX_HEADER_BYTES = 16 << 20
 BLOCK = 1 << 20
-DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError, ValueError)
+CORRUPTION_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile, tarfile.TarError, ValueError)
 
 
 class Table(BaseModel):
     columns: list[str]
-    last_id: int  # The highest ever given, or 0.
+    last_id: int  # The highest id that the table ever assigned, or 0.
 
 
 class Header(BaseModel):
-    """Backups of every release must keep opening, so a new field needs a default."""
+    """Backups of every release must stay readable, so a new field needs a default."""
 
     format: int
     version: str
@@ -43,8 +43,8 @@ class Header(BaseModel):
     migrations: set[schema.Migration]
     tables: dict[str, Table]
     database_only: bool
-    downtime: str = ""  # Set if the server was stopped; see skyweb/base/restore_state.py.
-    worker_folder: str = ""  # That of the agent of `skyweb up`.
+    downtime: str = ""  # From `restore_state.downtime_id`. It is set only if the server was stopped.
+    worker_folder: str = ""  # The folder of the worker that `skyweb up` starts.
 
 
 class Writer:
@@ -53,7 +53,7 @@ class Writer:
         self.stream = gzip.GzipFile("", "wb", 1, file)
 
     def stop_compressing(self) -> None:
-        """For files that are packed already. Readers take several gzip streams in a row as one."""
+        """Stores later files uncompressed, since they are compressed already. Readers join the two gzip streams."""
         self.stream.close()
         self.stream = gzip.GzipFile("", "wb", 0, self._file)
 
@@ -61,14 +61,14 @@ class Writer:
         self._add(name, io.BytesIO(data), len(data), time.time())
 
     def add_file(self, name: str, path: Path) -> bool:
-        """As long as it is now. Returns whether it is still there."""
+        """Adds the file up to its current size, though it may be growing. Returns False if the file is gone."""
         try:
             file = path.open("rb")
         except FileNotFoundError:
             return False
         with file:
-            found = os.fstat(file.fileno())
-            self._add(name, file, found.st_size, found.st_mtime)
+            stat = os.fstat(file.fileno())
+            self._add(name, file, stat.st_size, stat.st_mtime)
         return True
 
     def _add(self, name: str, content: IO[bytes], size: int, mtime: float) -> None:
@@ -81,7 +81,7 @@ class Writer:
 
 @contextmanager
 def create(path: Path, header: Header) -> Iterator[Writer]:
-    """The file gets its name, in place of any earlier backup, only once it is whole and on disk."""
+    """Writes to a temporary file, which replaces any earlier backup at `path` only once it is complete and synced."""
     if path.exists() and not _is_backup(path):
         raise Refused(f"{path} exists, and is not a skyweb backup. Name another file.")
     if not path.parent.is_dir():
@@ -94,7 +94,7 @@ def create(path: Path, header: Header) -> Iterator[Writer]:
             writer = Writer(file)
             try:
                 writer.add(HEADER, header.model_dump_json().encode())
-                writer.stream.flush()  # From here on it can be told from other programs' files.
+                writer.stream.flush()  # With the header on disk, `_remove_abandoned` can recognize this draft.
                 yield writer
                 writer.add(END, b"")
                 writer.stream.write(bytes(2 * tarfile.BLOCKSIZE))
@@ -111,27 +111,27 @@ def create(path: Path, header: Header) -> Iterator[Writer]:
 
 
 def unpack(path: Path, into: Path) -> Header:
-    """Returns only if every byte has been checked, and this release can restore it."""
+    """Extracts a backup. Raises Refused unless its checksum is right and this release can restore it."""
     try:
         with gzip.open(path) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
-            header = _usable(path, _header_of(path, tar))
+            header = _parse_header(path, _read_header(path, tar))
             while (member := tar.next()) and member.isfile() and MEMBER.fullmatch(member.name):
                 (target := into / member.name).parent.mkdir(parents=True, exist_ok=True)
                 with os.fdopen(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     shutil.copyfileobj(tar.extractfile(member) or io.BytesIO(), file, BLOCK)
                 os.utime(target, (member.mtime, member.mtime))
-                tar.members.clear()  # type: ignore[attr-defined]  # It would remember every one.
+                tar.members.clear()  # type: ignore[attr-defined]  # Otherwise tarfile keeps every member in memory.
             while stream.read(BLOCK):  # The checksum comes last.
                 pass
             if member and member.name == END:
                 return header
-    except DAMAGE:
+    except CORRUPTION_ERRORS:
         pass
-    raise Refused(f"{path} is cut short, damaged, or not a skyweb backup.")
+    raise Refused(f"{path} is truncated, damaged, or not a skyweb backup.")
 
 
 def _remove_abandoned(path: Path) -> None:
-    """The drafts of killed backups, which may have had other names. One that is being written is locked."""
+    """Deletes the drafts of killed backups in `path`'s folder, of any name. A draft that is being written is locked."""
     for draft in path.parent.glob("*.????????.partial"):
         with suppress(OSError):
             if draft.is_file() and (draft.name.rsplit(".", 2)[0] == path.name or _is_backup(draft)):
@@ -141,30 +141,30 @@ def _remove_abandoned(path: Path) -> None:
 
 
 def _is_backup(path: Path) -> bool:
-    with suppress(Refused, *DAMAGE):
+    with suppress(Refused, *CORRUPTION_ERRORS):
         if path.is_file():
-            with path.open("rb") as file:  # Not with gzip, which reads ahead and fails on a draft.
+            with path.open("rb") as file:  # `gzip.open` reads ahead, and would fail on a truncated draft.
                 start = zlib.decompressobj(zlib.MAX_WBITS + 16).decompress(file.read(BLOCK), BLOCK)
             with tarfile.open(fileobj=io.BytesIO(start), mode="r:") as tar:
                 return bool((first := tar.next()) and first.name == HEADER)
     return False
 
 
-def _header_of(path: Path, tar: tarfile.TarFile) -> bytes:
+def _read_header(path: Path, tar: tarfile.TarFile) -> bytes:
     first = tar.next()
     if not (first and first.name == HEADER and first.isfile() and (content := tar.extractfile(first))):
         raise Refused(f"{path} is not a skyweb backup.")
-    return content.read(MAX_HEADER)
+    return content.read(MAX_HEADER_BYTES)
 
 
 class _Origin(BaseModel):
-    """What every format's header has."""
+    """The fields that the header has in every format, including future ones."""
 
     format: int
     version: str
 
 
-def _usable(path: Path, text: bytes) -> Header:
+def _parse_header(path: Path, text: bytes) -> Header:
     origin = _Origin.model_validate_json(text)
     if origin.format <= FORMAT and _release(origin.version) <= _release(__version__):
         header = Header.model_validate_json(text)

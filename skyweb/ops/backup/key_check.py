@@ -1,4 +1,4 @@
-"""Whether the home's encryption key fits what the database holds."""
+"""Checks that the home's encryption key decrypts every encrypted value in the database."""
 
 from collections import Counter
 from contextlib import suppress
@@ -10,8 +10,8 @@ from skyweb.base.wording import listed
 from users import encryption
 
 
-def trouble() -> str:
-    """What cannot be read, and how to mend that; or nothing. It makes no key."""
+def find_problem() -> str:
+    """Returns a message that says what cannot be decrypted and how to fix it, or "". It never creates a key."""
     path, lost = settings.ENCRYPTION_KEY_FILE, Counter[str]()
     try:
         cipher = encryption.cipher() if path.exists() else None

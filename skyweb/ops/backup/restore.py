@@ -1,4 +1,4 @@
-"""Putting a backup into an empty home and database, of either kind."""
+"""Restores a backup into an empty home and an empty database, which may be SQLite or PostgreSQL."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 from django.conf import settings
 from django.core.management import call_command
 from django.core.management.commands import migrate
-from django.db import DataError, IntegrityError, OperationalError, connection, transaction
+from django.db import DataError, IntegrityError, connection, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.utils import timezone
 
@@ -19,15 +19,12 @@ from skyweb.base import restore_state
 from skyweb.base.errors import Refused
 from skyweb.base.wording import listed
 from skyweb.ops.backup import file_format, id_gap, tables
-from skyweb.ops.backup.create import STAGING, alone
+from skyweb.ops.backup.create import STAGING_FOLDER, exclusive_lock
 from skyweb.ops.backup.file_format import Header
-
-OTHER_SESSIONS = """SELECT 1 FROM pg_stat_activity
-    WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL"""
 
 
 def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = None) -> Header:
-    """Nothing changes unless the whole backup loads. It loads into its own release's tables, which then migrate."""
+    """Loads the backup into its own release's tables, and then migrates. Nothing changes unless all of it loads."""
     folders = [settings.LOG_DIR, settings.UPLOAD_DIR, settings.OUTPUT_DIR]
     with _idle_home(), _staging() as staged:
         is_repeat = restore_state.database_is_unfinished()
@@ -36,42 +33,45 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
             _empty(folders)
         header = file_format.unpack(path, staged)
         folders = [] if header.database_only else folders
-        if used := [folder for folder in folders if _content(folder)]:
+        if used := [folder for folder in folders if _entries(folder)]:
             raise Refused(f"{used[0]} holds files. Set SKYWEB_HOME to a new folder.")
         restore_state.mark_begun(with_files=bool(folders))
-        # SQLite can change tables inside a transaction only if its checks were turned off before it.
+        # SQLite can alter tables in a transaction only if foreign key checks were turned off before it began.
         with connection.constraint_checks_disabled(), transaction.atomic():
             try:
-                _make_tables(header)
+                _create_tables(header)
                 _load(header, staged / "tables", drop_unknown)
-                _skip_used_ids(header)  # The migrations add rows.
+                _skip_used_ids(header)  # Needed here too, since the migrations below add rows.
             except BaseException:
                 if not is_repeat:
                     restore_state.mark_finished()
                 raise
         for folder in folders:
-            for entry in _content(staged / folder.name):
+            for entry in _entries(staged / folder.name):
                 shutil.move(entry, folder)
-        _adopt_keys(staged / "keys")
-        connection.close()  # The next one turns SQLite's write-ahead log on again.
-        call_command(migrate.Command(), verbosity=0, interactive=False, skip_checks=True)  # Ours would refuse.
-        _take_over(header, next_job_id)
+        _install_keys(staged / "keys")
+        connection.close()  # The next connection turns SQLite's write-ahead log on again.
+        # Use Django's own command, because ours refuses to run during a restore.
+        call_command(migrate.Command(), verbosity=0, interactive=False, skip_checks=True)
+        _prepare_to_serve(header, next_job_id)
         os.sync()
-        restore_state.mark_serving()  # The same backup is not restored twice without a gap in its ids.
+        restore_state.mark_serving()  # Clears the downtime id, so that restoring this backup again skips ids.
     return header
 
 
-def _take_over(header: Header, next_job_id: int | None) -> None:
-    """After the migrations, since SQLite forgets a table's last id when one rebuilds it."""
+def _prepare_to_serve(header: Header, next_job_id: int | None) -> None:
+    """Advances the id counters, and begins the catch-up with workers.
+
+    This runs after the migrations, because SQLite forgets a table's last id when a migration rebuilds the table.
+    """
     with transaction.atomic():
         _skip_used_ids(header)
         tables.skip_ids("jobs_job", (next_job_id or 1) - 1)
-        Worker.objects.update(connected=False)  # No job is placed on a worker until it is back.
-        if (
-            not header.downtime or header.downtime != restore_state.downtime_id()
-        ):  # Otherwise nothing has happened since.
+        Worker.objects.update(connected=False)  # No job is placed on a worker until it reconnects.
+        # Matching downtime ids mean that no server has run since the backup, so nothing was lost.
+        if not header.downtime or header.downtime != restore_state.downtime_id():
             restore_state.mark_restored(header.worker_folder)
-            id_gap.skip_unknown(header.made_at, but_for_jobs=next_job_id is not None)
+            id_gap.skip_unknown(header.made_at, except_job_ids=next_job_id is not None)
             catch_up.begin(timezone.now())
 
 
@@ -87,13 +87,14 @@ def _idle_home() -> Iterator[None]:
     with ExitStack() as locks:
         for lock in (settings.HOME, settings.HOME / "up.lock", settings.HOME / "scheduler.lock"):
             if lock.exists():
-                locks.enter_context(alone(lock, f"{settings.HOME} is in use. Stop skyweb there, or use another home."))
+                busy = f"{settings.HOME} is in use. Stop skyweb there, or use another home."
+                locks.enter_context(exclusive_lock(lock, busy))
         yield
 
 
 @contextmanager
 def _staging() -> Iterator[Path]:
-    shutil.rmtree(staged := settings.HOME / STAGING, ignore_errors=True)  # Left by one that was killed.
+    shutil.rmtree(staged := settings.HOME / STAGING_FOLDER, ignore_errors=True)  # A killed restore leaves it.
     staged.mkdir(mode=0o700)
     try:
         yield staged
@@ -102,30 +103,19 @@ def _staging() -> Iterator[Path]:
 
 
 def _require_idle_database(and_empty: bool) -> None:
-    """One that has only been migrated counts as empty: there is no data without a user."""
+    """A database that is migrated but has no users counts as empty, since all other data needs a user."""
     found, name = tables.names(), connection.settings_dict["NAME"]
-    is_strange = found - set(connection.introspection.django_table_names())
-    if and_empty and (is_strange or ("users_user" in found and tables.has_rows("users_user"))):
+    foreign_tables = found - set(connection.introspection.django_table_names())
+    if and_empty and (foreign_tables or ("users_user" in found and tables.has_rows("users_user"))):
         raise Refused(f"The database {name} holds data. Restore into a new SKYWEB_HOME, or a new database.")
-    if _has_other_connections():
+    if tables.has_other_connections():
         raise Refused(f"The database {name} is in use. Stop every process that is connected to it.")
 
 
-def _has_other_connections() -> bool:
-    if connection.vendor == "postgresql":
-        return bool(tables.run(OTHER_SESSIONS))
-    try:  # Only the sole connection may do this.
-        tables.run("PRAGMA journal_mode=DELETE")
-    except OperationalError:
-        return True
-    return False
-
-
-def _make_tables(header: Header) -> None:
-    """As they were in the release that made the backup."""
-    for name in connection.introspection.table_names():
-        tables.run(connection.SchemaEditorClass.sql_delete_table % {"table": tables.quote(name)})
-    # PostgreSQL alters no table while checks of the rows that a migration has written are waiting.
+def _create_tables(header: Header) -> None:
+    """Replaces all tables with empty ones, as they were in the release that made the backup."""
+    tables.drop_all()
+    # PostgreSQL cannot alter a table that has pending constraint checks, so run the checks after each migration.
     executor = MigrationExecutor(connection, lambda *_: connection.check_constraints())
     graph = executor.loader.graph
     known = header.migrations & graph.nodes.keys()
@@ -133,19 +123,19 @@ def _make_tables(header: Header) -> None:
         [key for key in sorted(known) if not any(later.key in known for later in graph.node_map[key].children)]
     )
     for name in tables.names():
-        tables.run(f"DELETE FROM {tables.quote(name)}")
+        tables.delete_rows(name)
 
 
 def _load(header: Header, staged: Path, drop_unknown: bool) -> None:
-    saved, made = {folder.name for folder in _content(staged)}, tables.names()
-    if (unknown := saved - made) and not drop_unknown:
+    saved, created = {folder.name for folder in _entries(staged)}, tables.names()
+    if (unknown := saved - created) and not drop_unknown:
         raise Refused(
             f"The backup has rows in {listed(sorted(unknown))}, which no installed app owns. Install the plugins and"
             " set the SKYWEB_OIDC_ variables as the old server had them, or leave those rows out with --drop-unknown."
         )
-    for name in sorted(saved & made & header.tables.keys()):
+    for name in sorted(saved & created & header.tables.keys()):
         try:
-            for part in _content(staged / name):
+            for part in _entries(staged / name):
                 with part.open("rb") as lines:
                     tables.insert(name, header.tables[name].columns, lines)
         except (DataError, IntegrityError, ValueError) as error:
@@ -153,10 +143,10 @@ def _load(header: Header, staged: Path, drop_unknown: bool) -> None:
     connection.check_constraints()
 
 
-def _adopt_keys(staged: Path) -> None:
-    for key in _content(staged):
+def _install_keys(staged: Path) -> None:
+    for key in _entries(staged):
         own = settings.HOME / key.name
-        if own == settings.ENCRYPTION_KEY_FILE and own.exists():  # Never lose one.
+        if own == settings.ENCRYPTION_KEY_FILE and own.exists():  # Merge the files, so that no key is lost.
             key.write_text(
                 "".join(f"{line}\n" for line in dict.fromkeys(f"{key.read_text()} {own.read_text()}".split()))
             )
@@ -164,9 +154,9 @@ def _adopt_keys(staged: Path) -> None:
 
 
 def _empty(folders: list[Path]) -> None:
-    for entry in (entry for folder in folders for entry in _content(folder)):
+    for entry in (entry for folder in folders for entry in _entries(folder)):
         shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 
-def _content(folder: Path) -> Collection[Path]:
+def _entries(folder: Path) -> Collection[Path]:
     return sorted(entry for entry in folder.glob("*") if entry.name != "lost+found")

@@ -1,25 +1,30 @@
-"""Any table's rows as lines of JSON that both databases take. No model is involved, so none has to be installed."""
+"""Reads and writes any table's rows as JSON lines that both databases accept.
+
+This is plain SQL because a backup's tables may belong to an older release, or to a plugin that is not installed.
+"""
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
-from django.db import connection
+from django.db import OperationalError, connection
 from psycopg2.extensions import INTERVAL
 from psycopg2.extras import execute_values
 
 BATCH = 200
 MICROSECOND = timedelta(microseconds=1)
 quote = connection.ops.quote_name
+OTHER_SESSIONS = """SELECT 1 FROM pg_stat_activity
+    WHERE datname = current_database() AND pid <> pg_backend_pid() AND usesysid IS NOT NULL"""
 
 
 @contextmanager
 def snapshot() -> Iterator[None]:
-    """Every read sees one moment, and no writer waits. With SQLite, `atomic` would take the write lock."""
+    """Opens a read snapshot that blocks no writer. It avoids `atomic`, which takes the write lock on SQLite."""
     run("BEGIN" if connection.vendor == "sqlite" else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
     try:
         yield
@@ -45,14 +50,36 @@ def has_rows(table: str) -> bool:
     return bool(run(f"SELECT 1 FROM {quote(table)} LIMIT 1"))
 
 
-def select(table: str, columns: Sequence[str], where: str = "TRUE") -> Iterator[tuple[Any, ...]]:
+def has_other_connections() -> bool:
+    """On SQLite this also turns the write-ahead log off, until the next connection."""
+    if connection.vendor == "postgresql":
+        return bool(run(OTHER_SESSIONS))
+    try:  # SQLite allows this change only if no other connection is open.
+        run("PRAGMA journal_mode=DELETE")
+    except OperationalError:
+        return True
+    return False
+
+
+def drop_all() -> None:
+    for name in connection.introspection.table_names():
+        run(connection.SchemaEditorClass.sql_delete_table % {"table": quote(name)})
+
+
+def delete_rows(table: str) -> None:
+    run(f"DELETE FROM {quote(table)}")
+
+
+def select(table: str, columns: Sequence[str], ids: Collection[int] | None = None) -> Iterator[tuple[Any, ...]]:
+    """Streams all the table's rows, or only the rows with these ids, in id order."""
+    where = "" if ids is None else f" WHERE id IN ({', '.join(map(str, ids)) or 'NULL'}) ORDER BY id"
     with connection.chunked_cursor() as cursor:
-        cursor.execute(f"SELECT {', '.join(map(quote, columns))} FROM {quote(table)} WHERE {where}")
+        cursor.execute(f"SELECT {', '.join(map(quote, columns))} FROM {quote(table)}{where}")
         while rows := cursor.fetchmany(BATCH):
             yield from rows
 
 
-def line_of(row: Sequence[Any]) -> bytes:
+def encode_row(row: Sequence[Any]) -> bytes:
     return _encode(row).encode() + b"\n"
 
 
@@ -64,12 +91,12 @@ def insert(table: str, columns: Sequence[str], lines: Iterable[bytes]) -> None:
             cursor.executemany(f"{statement}({', '.join(['%s'] * len(columns))})", list(rows))
             return
         intervals = {column.name for column in _description(table) if column.type_code in INTERVAL.values}
-        places = ", ".join("%s * INTERVAL '1 microsecond'" if name in intervals else "%s" for name in columns)
-        execute_values(cursor.cursor, f"{statement}%s", rows, f"({places})", BATCH)
+        placeholders = ", ".join("%s * INTERVAL '1 microsecond'" if name in intervals else "%s" for name in columns)
+        execute_values(cursor.cursor, f"{statement}%s", rows, f"({placeholders})", BATCH)
 
 
 def last_id(table: str) -> int:
-    """The highest that was ever given, though its row may be gone."""
+    """Returns the highest id that the table ever assigned, even if that row is gone, or 0."""
     if connection.vendor == "sqlite":
         found = run("SELECT seq FROM sqlite_sequence WHERE name = %s", table)
     else:
@@ -78,6 +105,7 @@ def last_id(table: str) -> int:
 
 
 def skip_ids(table: str, up_to: int) -> None:
+    """Makes the table's next id greater than `up_to`."""
     if up_to <= last_id(table):
         return
     if connection.vendor == "sqlite":
@@ -99,7 +127,7 @@ def _sequences(table: str) -> list[str]:
 
 
 def _to_json(value: object) -> object:
-    """As Django keeps it in SQLite, which PostgreSQL can read too."""
+    """Converts a value to the form in which Django stores it in SQLite. PostgreSQL accepts that form too."""
     match value:
         case datetime():
             return str(value.astimezone(UTC).replace(tzinfo=None) if value.tzinfo else value)

@@ -1,3 +1,5 @@
+"""The `skyweb doctor` command, and its check of the settings."""
+
 import difflib
 import os
 import sys
@@ -12,17 +14,17 @@ from django.conf import settings
 from skyweb.cli.options import output_option
 from skyweb.cli.output import print_json, print_table
 from skyweb.client.login import home
-from skyweb.ops.doctor import Result, remote, verdict
+from skyweb.ops.doctor import Result, remote, result_of
 
 PREFIX = "SKYWEB_"
-# Read by the client or the agent, or set for jobs.
+# The client or the agent reads these variables, or they are set for jobs.
 NON_SERVER_VARIABLES = {"HOME", "URL", "TOKEN", "DEBUG", "JOIN_TOKEN", "ATTEMPT", "OUTPUT", "HOSTS_FILE", "JOB", "POOL"}
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @output_option
 def doctor(as_json: bool) -> None:
-    """Checks this machine's server, if it has one, and its login. Exits with 1 on a fault.
+    """Checks this machine's server, if it has one, and the saved login. Exits with 1 on a fault.
 
     On a server, run it as the server's user and with its variables.
     """
@@ -44,25 +46,25 @@ def _results() -> Iterator[Result]:
     else:
         from skyweb.ops.doctor import server  # It needs Django to be set up.
 
-        own = server.variables() - NON_SERVER_VARIABLES
-        yield from _variables(own | NON_SERVER_VARIABLES)
-        if is_server := is_server or any(os.environ.get(PREFIX + name) for name in own):
+        server_variables = server.variables() - NON_SERVER_VARIABLES
+        yield from _variables(server_variables | NON_SERVER_VARIABLES)
+        if is_server := is_server or any(os.environ.get(PREFIX + name) for name in server_variables):
             yield from server.checks()
     yield from remote.client_checks(is_server)
 
 
 def _load_settings() -> None:
-    """Loading them makes a home, so they get a throw-away one, and are then pointed at the real one."""
+    """Sets Django up with a temporary home, since loading the settings creates one. Then points at the real home."""
     real = home()
-    with tempfile.TemporaryDirectory() as stand_in:
-        os.environ.update(DJANGO_SETTINGS_MODULE="skyweb.settings", SKYWEB_HOME=stand_in)
+    with tempfile.TemporaryDirectory() as temporary_home:
+        os.environ.update(DJANGO_SETTINGS_MODULE="skyweb.settings", SKYWEB_HOME=temporary_home)
         try:
             django.setup()
         finally:
             os.environ["SKYWEB_HOME"] = str(real)
     for name in dir(settings):
-        if name.isupper() and isinstance(path := getattr(settings, name), Path) and path.is_relative_to(stand_in):
-            setattr(settings, name, real / path.relative_to(stand_in))
+        if name.isupper() and isinstance(path := getattr(settings, name), Path) and path.is_relative_to(temporary_home):
+            setattr(settings, name, real / path.relative_to(temporary_home))
     if isinstance(file := (database := settings.DATABASES["default"])["NAME"], Path):
         database["NAME"] = real / file.name
 
@@ -72,10 +74,10 @@ def _variables(known: set[str]) -> Iterator[Result]:
     unknown = sorted(name for name in names if name.removeprefix(PREFIX) not in known)
     for name in unknown:
         near = difflib.get_close_matches(name.upper().removeprefix(PREFIX), known, n=1, cutoff=0.8)
-        misspelt = near and f"{name} is no setting, and is ignored. Did you mean {PREFIX}{near[0]}?"
-        yield verdict("settings", "", misspelt, f"{name} is no setting. Unset it, unless a plugin reads it.")
+        misspelt = near and f"{name} is not a setting, and is ignored. Did you mean {PREFIX}{near[0]}?"
+        yield result_of("settings", "", misspelt, f"{name} is not a setting. Unset it, unless a plugin reads it.")
     if not unknown:
-        yield Result("settings", "ok", "They load, and every SKYWEB_ variable is known.")
+        yield Result("settings", "ok", "The settings load, and every SKYWEB_ variable is known.")
 
 
 if __name__ == "__main__":

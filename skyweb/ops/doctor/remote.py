@@ -1,4 +1,4 @@
-"""The checks that are made over the network, the way that users and workers come."""
+"""The checks that go over the network, by the same route as users and workers."""
 
 import http.client
 import urllib.request
@@ -16,10 +16,10 @@ from skyweb.client.connection import Connection, proxy_for
 from skyweb.client.errors import ApiError, ClientError
 from skyweb.client.login import find_login
 from skyweb.client.uploads import PART_BYTES
-from skyweb.ops.doctor import Result, verdict
+from skyweb.ops.doctor import Result, result_of
 
 TIMEOUT = 15
-TROUBLED = ("LOST", "NOT_READY", "FAILED")
+UNHEALTHY = ("LOST", "NOT_READY", "FAILED")
 
 
 def client_checks(on_server: bool) -> Iterator[Result]:
@@ -35,7 +35,7 @@ def client_checks(on_server: bool) -> Iterator[Result]:
         yield scheduler(health["scheduler"] == "alive")
     differs = f"This is skyweb {__version__}, and the server runs {health['version']}. "
     differs += "Restart the server." if on_server else "Install the server's release here."
-    yield verdict("versions", f"Both are {__version__}.", warning=health["version"] != __version__ and differs)
+    yield result_of("versions", f"Both are {__version__}.", warning=health["version"] != __version__ and differs)
     connection = Connection(url, token, print)
     try:
         me = connection.call("GET", "/me", timeout=TIMEOUT)
@@ -56,18 +56,18 @@ def address_checks(check: str, url: str) -> Generator[Result, None, dict[str, An
     except ClientError as error:
         yield Result(check, "fault", str(error))
         return None
-    yield verdict(check, f"{url} answers, and passes WebSockets and uploads.", " ".join(faults))
+    yield result_of(check, f"{url} answers, and passes WebSockets and uploads.", " ".join(faults))
     return health
 
 
 def scheduler(alive: bool) -> Result:
-    down = "It is down, so no job starts or ends. On the server, start `skyweb up` or `skyweb manage scheduler`."
-    return verdict("scheduler", "It is alive.", not alive and down)
+    down = "It is down, so no job starts or ends. On the server, run `skyweb up` or `skyweb manage scheduler`."
+    return result_of("scheduler", "It is running.", not alive and down)
 
 
 def _page_fault(url: str) -> str:
-    """Health answers at any host name, and over plain http. Pages do not."""
-    opener = urllib.request.OpenerDirector()  # Without the handlers that follow redirects, or raise for a status.
+    """Fetches a page, since the health check would pass even with a wrong host name or scheme."""
+    opener = urllib.request.OpenerDirector()  # A bare opener follows no redirect, and raises for no status.
     for handler in (urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
         opener.add_handler(handler())
     if proxy_for(urlsplit(url)):
@@ -93,7 +93,7 @@ def _socket_fault(url: str) -> str:
 def _upload_fault(connection: Connection) -> str:
     try:
         connection.call("PUT", "/health", bytes(PART_BYTES))
-    except ApiError as error:  # skyweb itself says 405.
+    except ApiError as error:  # skyweb answers 405, so a 413 comes from the proxy.
         if error.status == 413:
             return f"{connection.url} refuses uploads. Let the proxy pass bodies of 8 MiB (client_max_body_size)."
     return ""
@@ -101,10 +101,12 @@ def _upload_fault(connection: Connection) -> str:
 
 def _workers(pools: list[dict[str, Any]]) -> Result:
     workers = [(pool["name"], worker) for pool in pools for worker in pool["workers"]]
-    troubled = [f"{pool}/{one['name']} ({one['detail']})" for pool, one in workers if one["status"] in TROUBLED]
+    unhealthy = [f"{pool}/{one['name']} ({one['detail']})" for pool, one in workers if one["status"] in UNHEALTHY]
     ready = sum(worker["status"] == "READY" for _, worker in workers)
-    none = "There is none, so only jobs that bring their own machines can run. `skyweb pool join default` adds one."
-    warning = troubled and f"{listed(troubled, 3)} can take no job. See `skyweb pool status`."
-    return verdict(
-        "workers", f"{count(ready, 'worker')} ready, of {len(workers)}.", warning=warning or (not workers and none)
+    no_workers = "No workers, so only jobs that rent their own machines can run. Add one: `skyweb pool join default`."
+    warning = unhealthy and f"{listed(unhealthy, 3)} cannot take jobs. See `skyweb pool status`."
+    return result_of(
+        "workers",
+        f"{count(ready, 'worker')} ready, of {len(workers)}.",
+        warning=warning or (not workers and no_workers),
     )

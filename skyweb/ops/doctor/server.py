@@ -1,4 +1,4 @@
-"""The checks that only a server's machine can make."""
+"""The checks that run on the server's own machine: its home, database and plugins."""
 
 import os
 import shutil
@@ -18,19 +18,19 @@ from skyweb.base.db import schema
 from skyweb.base.scheduler_status import SchedulerStatus
 from skyweb.base.wording import listed
 from skyweb.ops.backup import key_check
-from skyweb.ops.doctor import Result, remote, verdict
+from skyweb.ops.doctor import Result, remote, result_of
 from users import policy, server_settings
 from users.models import Role, User
 
-TOO_LITTLE_GIB, LITTLE_GIB = 0.25, 5
+FAULT_BELOW_GIB, WARN_BELOW_GIB = 0.25, 5
 PRIVATE = ("*.key", "skyweb.sqlite3", "client.json", "logs", "uploads", "outputs")
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs", "fuse.glusterfs")
 
 
 def variables() -> set[str]:
-    """The names of the server's settings, without their prefix."""
+    """Returns the names of the server's variables, without the SKYWEB_ prefix."""
     groups = server_settings.effective()
-    groups.pop("Also in the environment", None)
+    groups.pop(server_settings.UNKNOWN_GROUP, None)
     return {name.removeprefix("SKYWEB_") for group in groups.values() for name in group}
 
 
@@ -56,7 +56,7 @@ def checks() -> Iterator[Result]:
     yield remote.scheduler(SchedulerStatus.read().alive)
     if settings.PUBLIC_URL:
         yield from remote.address_checks("public URL", settings.PUBLIC_URL)
-    if os.environ.get("SKYWEB_LOCAL_URL", "").strip():  # Otherwise `skyweb up` may have chosen another.
+    if os.environ.get("SKYWEB_LOCAL_URL", "").strip():  # If it is unset, `skyweb up` may have chosen any port.
         yield from remote.address_checks("local URL", settings.LOCAL_URL)
 
 
@@ -64,48 +64,50 @@ def _home() -> Iterator[Result]:
     home = settings.HOME
     private = [path for pattern in PRIVATE for path in home.glob(pattern)]
     folders = [path for path in (home, *private) if path.stat() and path.is_dir()]
-    locked = [path for path in (home, *private, *home.glob("*.lock")) if not os.access(path, os.R_OK | os.W_OK)]
+    unwritable = [path for path in (home, *private, *home.glob("*.lock")) if not os.access(path, os.R_OK | os.W_OK)]
     owner = home.stat().st_uid
-    roots = [path for path in home.iterdir() if owner and path.lstat().st_uid == 0 and path.name != "lost+found"]
-    # A group may be how a container's user is given its volume.
+    root_owned = [path for path in home.iterdir() if owner and path.lstat().st_uid == 0 and path.name != "lost+found"]
+    # Group access is allowed, since a container's user may reach its volume through a group.
     exposed = [path for path in private if path.stat().st_mode & 0o006 and home.stat().st_mode & 0o001]
-    yield verdict(
-        "home",
-        str(home),
-        (locked and f"This user cannot write {listed(locked, 3)}. Run this as the server's user, or `chown -R` {home}.")
-        or (exposed and f"Every user of this machine can read {listed(exposed, 3)}. Run `chmod o-rwx` on each."),
-        roots and f"Root owns {listed(roots, 3)}. Unless the server runs as root, run `chown -R {owner} {home}`.",
-    )
+    fault = warning = ""
+    if unwritable:
+        fault = f"This user cannot write {listed(unwritable, 3)}. Run this as the server's user, or `chown -R` {home}."
+    elif exposed:
+        fault = f"Every user of this machine can read {listed(exposed, 3)}. Run `chmod o-rwx` on each."
+    if root_owned:
+        warning = f"Root owns {listed(root_owned, 3)}. Unless the server runs as root, run `chown -R {owner} {home}`."
+    yield result_of("home", str(home), fault, warning)
     free, fullest = min((shutil.disk_usage(folder).free / settings.GIB, folder) for folder in folders)
-    room = f"{free:,.1f} GiB free for {fullest}."
-    advice = f"Only {room} Free some space, or set retention limits."
-    yield verdict("disk", room, free < TOO_LITTLE_GIB and advice, free < LITTLE_GIB and advice)
+    summary = f"{free:,.1f} GiB free for {fullest}."
+    advice = f"Only {summary} Free some space, or set retention limits."
+    yield result_of("disk", summary, free < FAULT_BELOW_GIB and advice, free < WARN_BELOW_GIB and advice)
 
 
 def _database() -> Iterator[Result]:
-    name, shared = connection.settings_dict["NAME"], ""
+    name, on_network = connection.settings_dict["NAME"], ""
     if connection.vendor == "sqlite":
-        if not (name.exists() and name.stat().st_size):  # Connecting would make it.
+        if not (name.exists() and name.stat().st_size):  # Connecting would create the file.
             yield Result(
                 "database", "fault", f"{name} is missing or empty. Run `skyweb up`, or `skyweb manage migrate`."
             )
             return
         if (kind := _file_system(name)).startswith(NETWORK_FILE_SYSTEMS):
-            shared = f"{name} is on {kind}, where SQLite can be corrupted. Use a local disk, or PostgreSQL."
+            on_network = f"{name} is on {kind}, where SQLite can be corrupted. Use a local disk, or PostgreSQL."
     connection.ensure_connection()
     version = ".".join(map(str, connection.get_database_version()))
-    yield verdict("database", f"{connection.display_name} {version}: {name}", shared)
+    yield result_of("database", f"{connection.display_name} {version}: {name}", on_network)
     schema.require_current()
     yield Result("migrations", "ok", "All are applied.")
-    yield verdict("keys", "Every stored secret can be decrypted.", key_check.trouble())
+    yield result_of("keys", "Every stored secret can be decrypted.", key_check.find_problem())
     if machines := list(ForeignMachine.objects.order_by("id")):
-        advice = "If none does, `skyweb infra remove-machine` stops paying for them."
+        advice = "If no other copy does, delete them with `skyweb infra remove-machine` to stop paying for them."
         yield Result("machines", "warning", f"Another copy of this server may use {listed(machines, 3)}. {advice}")
     if not User.objects.filter(role=Role.ADMIN, is_active=True).exists():
         yield Result("admin", "fault", "There is no admin. Run `skyweb manage createsuperuser`.")
 
 
 def _file_system(path: Path) -> str:
+    """Returns the type of the file system that holds the path, such as `nfs4`, or "" if it is unknown."""
     kinds = {}
     with suppress(OSError):
         kinds = {Path(words[1]): words[2] for words in map(str.split, Path("/proc/mounts").read_text().splitlines())}

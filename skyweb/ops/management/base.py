@@ -1,3 +1,5 @@
+"""The base class of skyweb's management commands."""
+
 import signal
 import sys
 from typing import Any
@@ -9,7 +11,7 @@ from skyweb.base.errors import Refused
 
 
 class PlainCommand(BaseCommand):
-    """Fails with a sentence, not a traceback, and cleans up when it is stopped."""
+    """Reports expected errors without a traceback. SIGTERM raises KeyboardInterrupt, so that clean-up code runs."""
 
     requires_system_checks = []
 

@@ -1,0 +1,1 @@
+"""The commands for backup, restore, migration and retention."""

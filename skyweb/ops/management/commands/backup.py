@@ -1,3 +1,5 @@
+"""`skyweb manage backup`."""
+
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ class Command(PlainCommand):
     help = "Writes the database, logs, outputs and uploads to one file. Safe while the server runs."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("file", type=Path, help="An earlier backup of this name is replaced.")
+        parser.add_argument("file", type=Path, help="The file to write. It may replace an earlier backup.")
         parser.add_argument("--with-key", action="store_true", help="Add the keys. The file then reveals every secret.")
         parser.add_argument("--database-only", action="store_true", help="Leave out logs, outputs and uploads.")
 
@@ -25,4 +27,6 @@ class Command(PlainCommand):
         if counts["missing"]:
             self.stderr.write(f"{settings.OUTPUT_DIR} lacks {count(counts['missing'], 'file')} of saved outputs.")
         if not with_key:
-            self.stdout.write(f"It has no keys. Keep a copy of {settings.ENCRYPTION_KEY_FILE}, or secrets are lost.")
+            self.stdout.write(
+                f"The backup has no keys. To restore secrets, keep a copy of {settings.ENCRYPTION_KEY_FILE}."
+            )

@@ -1,3 +1,5 @@
+"""`skyweb manage restore`."""
+
 import sys
 from argparse import ArgumentParser
 from datetime import UTC, datetime
@@ -21,14 +23,14 @@ class Command(PlainCommand):
     help = "Loads a backup into a new home and an empty database, SQLite or PostgreSQL, and migrates it."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("file", type=Path)
-        parser.add_argument("-y", "--yes", action="store_true", help="Ask no questions.")
+        parser.add_argument("file", type=Path, help="A file that `skyweb manage backup` wrote.")
+        parser.add_argument("-y", "--yes", action="store_true", help="Do not ask for confirmation.")
         parser.add_argument("--drop-unknown", action="store_true", help="Leave out tables that no installed app owns.")
         parser.add_argument(
             "--next-job-id",
             type=int,
             metavar="ID",
-            help="If you know the last id given. Default: far above any that could have been.",
+            help="The next job's id, if you know the last one. Default: far above any id that could have been used.",
         )
 
     def handle(
@@ -41,5 +43,5 @@ class Command(PlainCommand):
         header = restore(file, drop_unknown, next_job_id)
         made_at = datetime.fromtimestamp(header.made_at, UTC)
         self.stdout.write(f"Restored the backup of {made_at:%Y-%m-%d %H:%M:%S} UTC into {settings.HOME}.\n{WARNING}")
-        if trouble := key_check.trouble():
-            self.stderr.write(trouble)
+        if problem := key_check.find_problem():
+            self.stderr.write(problem)
