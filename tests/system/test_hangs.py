@@ -11,7 +11,7 @@ from tests.support.postgres import Postgres, find_programs
 
 pytestmark = pytest.mark.slow
 
-# Commits a fault inside a write transaction, once, when the test has left it in a file.
+# Once the test writes code to the file `fault`, this runs that code, once, inside a write transaction.
 FAULTY = """
 import os, signal, sys, time
 from pathlib import Path
@@ -36,7 +36,7 @@ execute_from_command_line(["manage", "scheduler"])
 """
 WEB = f"""{FAULTY}
 from daphne.cli import CommandLineInterface
-from jobs import limits
+from jobs.routing import limits
 limits.check_submission = with_fault(limits.check_submission)
 CommandLineInterface().run(["-v0", "-p", os.environ["PORT"], "skyweb.asgi:application"])
 """
@@ -79,11 +79,11 @@ def test_a_standby_replaces_a_scheduler_that_is_stopped_in_a_pass(deployment):
     await_fault(deployment)
     deployment.spawn("standby", *command)
     deployment.until(deployment.launch("run: 'true'"), "SUCCEEDED")
-    assert leader.wait(60) == -signal.SIGKILL  # So that whatever started it starts another.
+    assert leader.wait(60) == -signal.SIGKILL  # The leader must die, so that its supervisor can restart it.
 
 
 @pytest.mark.parametrize("fault", [BLOCK, SPIN])
-def test_a_lone_scheduler_whose_pass_never_ends_starts_afresh(deployment, fault):
+def test_a_lone_scheduler_whose_pass_never_ends_restarts(deployment, fault):
     deployment.apart().agent("worker")
     replace(deployment, "scheduler", SCHEDULER)
     plant(deployment, fault)
@@ -107,7 +107,7 @@ def test_a_web_process_that_hangs_in_a_write_holds_up_no_other(deployment, fault
 
 
 def test_a_long_write_that_keeps_changing_rows_is_no_hang(deployment):
-    """As a cancel of several of the largest arrays is."""
+    """Cancelling several of the largest arrays is such a write."""
     web = replace(deployment.apart(), "web", WEB)
     eventually(deployment.answers)
     plant(deployment, WORK)
