@@ -1,0 +1,1 @@
+"""Benchmarks of a real skyweb. `python -m benchmarks --help` lists them."""

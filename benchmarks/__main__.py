@@ -1,6 +1,6 @@
 """Runs the benchmarks, one after another: `python -m benchmarks [NAME...]`.
 
-Options go to the one that is named, as in `python -m benchmarks peers --size 10`. Its `--help` gives its method.
+Options go to the named benchmark, as in `python -m benchmarks peers --size 10`. Its `--help` explains its method.
 """
 
 import subprocess
@@ -20,8 +20,8 @@ def main() -> None:
     for name in named or NAMES:
         print(f"\n## {name}\n", flush=True)
         began = time.monotonic()
-        # Each has a process of its own, since some set Django up.
-        # Unlike `run`, this leaves it time to clean up after Ctrl-C.
+        # Each benchmark has its own process, since some set Django up.
+        # Unlike `subprocess.run`, this does not kill the benchmark on Ctrl-C, so it can clean up.
         if subprocess.Popen([sys.executable, "-m", f"benchmarks.{name}", *options]).wait():
             failed.append(name)
         print(f"{name} took {time.monotonic() - began:.0f} s.", file=sys.stderr)

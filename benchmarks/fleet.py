@@ -2,7 +2,7 @@
 
 The agents are simulated here, on real sockets, with the real reconciler. Each sends a heartbeat, and a sample
 of each of its jobs, as often as a real one. Four users fill every slot and queue five times as many jobs again. Jobs
-last a quarter of an hour on average. After a spell of that, the web server and the scheduler are killed and restarted.
+last a quarter of an hour on average. After --seconds, the web server and the scheduler are killed and restarted.
 """
 
 import argparse
@@ -32,13 +32,13 @@ SERVERS = ("web", "scheduler")
 
 
 class Agent:
-    """It is its reconciler's runner, and its jobs are timers."""
+    """A simulated agent. It acts as its reconciler's runner, and each of its jobs is a timer."""
 
     def __init__(self, url: str, hello: Hello) -> None:
         self.url, self.hello, self.reconciler = url, hello, Reconciler(self)
         self.running: set[int] = set()
-        self.told_at = 0.0  # When its present connection brought the first word of what to run.
-        self.news = asyncio.Event()
+        self.synced_at = 0.0  # When the current connection received its first `Desired` message.
+        self.changed = asyncio.Event()
 
     def start(self, assignment: Assignment, want: Want, hosts: dict[str, str]) -> None:
         self.running.add(assignment.id)
@@ -48,7 +48,7 @@ class Agent:
     def end(self, allocation: int) -> None:
         self.running.remove(allocation)
         self.reconciler.observe(Observation(allocation, Phase.ENDED, None, time.time(), Cause.EXITED, exit_code=0), 0)
-        self.news.set()
+        self.changed.set()
 
     def update_want(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
         assert want != Want.STOP, "a healthy job was stopped"
@@ -62,23 +62,23 @@ class Agent:
                 async with connect(
                     self.url, proxy=None, compression=None, ping_interval=None, open_timeout=client.OPEN_TIMEOUT
                 ) as socket:
-                    await self.converse(socket)
+                    await self.run_connection(socket)
             await asyncio.sleep(backoff.MAX_DELAY * random.uniform(0.5, 1))
 
-    async def converse(self, socket: ClientConnection) -> None:
+    async def run_connection(self, socket: ClientConnection) -> None:
         await socket.send(protocol.encode(self.hello))
         welcome = protocol.decode(await asyncio.wait_for(socket.recv(), client.WELCOME_TIMEOUT))
         assert isinstance(welcome, Welcome), welcome
         self.reconciler.reset_connection()
-        self.told_at, sending = 0, asyncio.create_task(self.report(socket))
+        self.synced_at, sending = 0, asyncio.create_task(self.report(socket))
         try:
             while True:
                 async with asyncio.timeout(protocol.MAX_MISSED_HEARTBEATS * welcome.heartbeat):
                     message = protocol.decode(await socket.recv())
                 if isinstance(message, Desired):
                     self.reconciler.apply_desired(message)
-                    self.told_at = self.told_at or time.monotonic()
-                    self.news.set()
+                    self.synced_at = self.synced_at or time.monotonic()
+                    self.changed.set()
         finally:
             sending.cancel()
 
@@ -88,12 +88,12 @@ class Agent:
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(due - time.monotonic()):
-                        await self.news.wait()
-                self.news.clear()
-                if beat := time.monotonic() >= due:
+                        await self.changed.wait()
+                self.changed.clear()
+                if is_heartbeat := time.monotonic() >= due:
                     due = time.monotonic() + monitoring.SAMPLE_INTERVAL
                     await socket.send(protocol.encode(Report(time.time())))
-                samples = [Sample(key, time.time(), 1, 1) for key in self.running if beat]
+                samples = [Sample(key, time.time(), 1, 1) for key in self.running if is_heartbeat]
                 if (observations := self.reconciler.take_observations()) or samples:
                     await socket.send(protocol.encode(Report(time.time(), observations, samples)))
 
@@ -110,7 +110,7 @@ def main() -> None:
 def measure(server: Deployment, size: int, seconds: float) -> None:
     print(f"{size:,} workers on {'PostgreSQL' if server.postgres else 'SQLite'}, load {os.getloadavg()[0]:.1f}")
     began, agents = time.monotonic(), start_agents(server, size)
-    print(f"  all joined in {until_all_told(agents, began):.1f} s")
+    print(f"  all joined in {until_all_synced(agents, began):.1f} s")
     began = time.monotonic()
     for number in range(USERS):
         server.api("POST", "/users", {"username": f"user-{number}", "service_account": True})
@@ -125,12 +125,12 @@ def measure(server: Deployment, size: int, seconds: float) -> None:
     began = time.monotonic()
     for name in SERVERS:
         server.restart(name)
-    print(f"  all back {until_all_told(agents, began):.1f} s after a restart")
+    print(f"  all back {until_all_synced(agents, began):.1f} s after a restart")
     watch(server, seconds)
     workers = server.api("GET", "/pools/default")["workers"]
     assert [worker["status"] for worker in workers] == ["READY"] * size
-    troubles = "PoolEvent.objects.filter(message__contains='lost').count(), Attempt.objects.filter(number=2).count()"
-    lost, recovered = server.cli("manage", "shell", "-v0", "-c", f"print({troubles})", check=True).stdout.split()
+    counts = "PoolEvent.objects.filter(message__contains='lost').count(), Attempt.objects.filter(number=2).count()"
+    lost, recovered = server.cli("manage", "shell", "-v0", "-c", f"print({counts})", check=True).stdout.split()
     print(f"  {lost} workers taken for lost, {recovered} jobs run again, {server.new_tracebacks()} tracebacks")
 
 
@@ -147,9 +147,9 @@ def start_agents(server: Deployment, size: int) -> list[Agent]:
     return agents
 
 
-def until_all_told(agents: list[Agent], since: float) -> float:
-    eventually(lambda: all(agent.told_at > since for agent in agents), 600, pause=0.2)
-    return max(agent.told_at for agent in agents) - since
+def until_all_synced(agents: list[Agent], since: float) -> float:
+    eventually(lambda: all(agent.synced_at > since for agent in agents), 600, pause=0.2)
+    return max(agent.synced_at for agent in agents) - since
 
 
 def count(server: Deployment, status: str) -> int:

@@ -24,10 +24,10 @@ LAUNCHES, AT_ONCE = 300, 50
 
 @dataclass
 class Watch:
-    """What a bystander saw, who asked for the list of jobs again and again."""
+    """The measurements of a client that keeps requesting the job list."""
 
     waits: list[float] = field(default_factory=list)
-    memory: list[int] = field(default_factory=list)  # The web server's, after each answer.
+    memory: list[int] = field(default_factory=list)  # The web server's resident bytes after each reply.
 
     def __str__(self) -> str:
         return f"median {median(self.waits) * 1e3:.0f} ms, worst {max(self.waits) * 1e3:.0f} ms, of {len(self.waits)}"
@@ -58,7 +58,7 @@ def main() -> None:
 
 
 def loud_job(server: Deployment) -> tuple[float, list[int], Watch]:
-    """Gives the seconds from its first byte until its end is committed, which follows the last byte's fsync."""
+    """Times a job from its first byte until its end is committed, which follows the last byte's fsync."""
     go = server.folder / "go"
     line = "step 1234 of 100000: loss 0.123456, accuracy 0.987654, 1234.5 samples a second"
     job_id = server.launch(f"run: |\n  until [ -e {go} ]; do sleep 0.02; done\n  yes {line} | head -c {LOUD_BYTES}")
@@ -73,7 +73,7 @@ def loud_job(server: Deployment) -> tuple[float, list[int], Watch]:
 
 
 def burst_of_launches(server: Deployment) -> tuple[list[int], list[int], Watch]:
-    """Gives the jobs, which have all succeeded, and the bytes that each follower got."""
+    """Returns the ids of the jobs, which have all succeeded, and the bytes that each follower received."""
     ticking = server.launch("run: while date; do sleep 0.5; done")
     server.until(ticking, "RUNNING")
     with following(server, ticking, reading=20) as received, watching(server) as watch:
@@ -91,7 +91,7 @@ def wait_for(server: Deployment, job_ids: list[int]) -> dict[str, int]:
 
 @contextmanager
 def following(server: Deployment, job_id: int, reading: int, stalled: int = 0) -> Iterator[list[int]]:
-    """Gives the count of bytes that each reading follower has got since the reply's head."""
+    """Opens log followers. Yields the number of bytes that each reading follower has received after the headers."""
     request = f"GET /api/v1/jobs/{job_id}/logs?follow=true&format=frames HTTP/1.1\r\nHost: localhost\r\n"
     request += f"Authorization: Bearer {server.token}\r\n\r\n"
     received, buffer = [0] * reading, bytearray(MIB)
@@ -133,7 +133,7 @@ def watching(server: Deployment) -> Iterator[Watch]:
 
 @contextmanager
 def repeating(step: Callable[[], None]) -> Iterator[None]:
-    """Takes the step again and again on a thread, whose error is raised at the end."""
+    """Calls `step` in a loop on a thread while the block runs. Any error is raised when the block ends."""
     stop = threading.Event()
 
     def repeat() -> None:

@@ -61,8 +61,8 @@ def main() -> None:
         compare({size: stack.enter_context(Deployment()).env for size in sizes})
 
 
-def compare(places: dict[int, dict[str, str]]) -> None:
-    """Each history has a process of its own, with that environment. They take turns, so both meet the same load."""
+def compare(environments: dict[int, dict[str, str]]) -> None:
+    """Measures each history size in its own process. The processes alternate, so both run under the same load."""
 
     def start(call: str, env: dict[str, str]) -> subprocess.Popen[str]:
         command = [sys.executable, "-uc", f"from benchmarks import pages; pages.{call}"]
@@ -73,14 +73,14 @@ def compare(places: dict[int, dict[str, str]]) -> None:
         print(name, file=process.stdin, flush=True)
         return json.loads(process.stdout.readline())
 
-    for size, env in places.items():
+    for size, env in environments.items():
         with start(f"seed({size})", env) as seeding:
             assert seeding.wait() == 0
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}. Median of {ROUNDS}, in ms, as a user.")
-    sizes = "".join(f"{size:>11,}" for size in places)
+    sizes = "".join(f"{size:>11,}" for size in environments)
     print(f"{'':54}{'CPU, with the database':>29}{'Elapsed':>29}\n{'Jobs':54}{f'{sizes}  ratio' * 2}")
     with ExitStack() as stack:
-        processes = [stack.enter_context(start("answer()", env)) for env in places.values()]
+        processes = [stack.enter_context(start("answer()", env)) for env in environments.values()]
         for name in [*PAGES, *OTHERS]:
             rounds = [[ask(process, name) for process in processes] for _ in range(ROUNDS + 1)][1:]
             print(f"{name:54}", end="")
@@ -103,7 +103,7 @@ def seed(size: int) -> None:
     if Job.objects.exists():
         return
     is_postgres = connection.vendor == "postgresql"
-    with suppress(Error):  # Only for this connection's speed. A superuser may leave foreign keys unchecked.
+    with suppress(Error):  # Skip foreign key checks, to seed faster. On PostgreSQL only a superuser may.
         connection.cursor().execute(
             "SET session_replication_role = replica" if is_postgres else "PRAGMA foreign_keys=0"
         )
@@ -115,7 +115,7 @@ def seed(size: int) -> None:
 
 
 def answer() -> None:
-    """Does each work that a line of input names, and prints what it took."""
+    """Runs the case that each line of input names, and prints its CPU time and elapsed time."""
     connection = _connect()
     from django.db import transaction
     from django.test import Client
@@ -134,7 +134,7 @@ def answer() -> None:
     now = Job.objects.latest("id").submitted_at
     old = Job.objects.filter(id__gte=Job.objects.latest("id").id // 2, workspace__name="default", name__regex="-.*-")
     middle = old.earliest("id")
-    blanks = {
+    placeholders = {
         "middle": f"{middle.submission_id}-{middle.id}",
         "job": middle.id,
         "rare_name": middle.name[-8:],
@@ -157,14 +157,14 @@ def answer() -> None:
             assert running.count() == 32
             transaction.set_rollback(True)
 
-    works = {page: partial(get, page.format(**blanks)) for page in PAGES}
+    cases = {page: partial(get, page.format(**placeholders)) for page in PAGES}
     listings = (
         partial(queue.queue, get("/jobs/"), queue.QueueBody(limit=50, all_users=every)) for every in (False, True)
     )
-    works |= zip(OTHERS, [*listings, partial(scheduler_loop.run_pass, now), busy_pass], strict=True)
+    cases |= zip(OTHERS, [*listings, partial(scheduler_loop.run_pass, now), busy_pass], strict=True)
     for line in sys.stdin:
         began = _clocks(connection)
-        works[line.strip()]()
+        cases[line.strip()]()
         print([end - start for start, end in zip(began, _clocks(connection), strict=True)])
 
 
@@ -178,7 +178,7 @@ def _connect():
 
 def _clocks(connection) -> tuple[float, float]:
     cpu = time.process_time()
-    with suppress(AttributeError, OSError):  # PostgreSQL's share, if it runs on this machine.
+    with suppress(AttributeError, OSError):  # Add PostgreSQL's CPU time, if it runs on this machine.
         backend = Path(f"/proc/{connection.connection.get_backend_pid()}")
         if (backend / "comm").read_text().strip() == "postgres":
             cpu += int((backend / "schedstat").read_text().split()[0]) / 1e9

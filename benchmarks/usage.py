@@ -30,7 +30,7 @@ def measure(size: int) -> None:
     from tests.support.world import World
 
     call_command("migrate", verbosity=0)
-    world, chance = World(), random.Random(0)
+    world, rng = World(), random.Random(0)
     agents = [world.join(f"gpu-{number}", cpus=64, gpus=["L4"] * 8) for number in range(WORKERS)]
     file = "run: x\nresources: {accelerators: L4, labels: {team: t%d}}"
     models = [Job.objects.get(id=world.submit(file % (n % 4), world.user(f"user-{n}"))) for n in range(USERS)]
@@ -38,17 +38,17 @@ def measure(size: int) -> None:
         while agent.job_ids:
             agent.end()
     task, attempt, node = Task.objects.first(), Attempt.objects.first(), Allocation.objects.first()
-    lasting = YEAR / size * WORKERS * 5  # Five of each worker's eight GPUs are busy.
+    duration = YEAR / size * WORKERS * 5  # Five of each worker's eight GPUs are busy.
     for first in range(0, size, BATCH):
         ranks = range(first + 1, min(first + BATCH, size) + 1)
-        starts, like = (
-            [world.now - YEAR * (1 - rank / size) - lasting for rank in ranks],
-            chance.choices(models, k=len(ranks)),
+        starts, templates = (
+            [world.now - YEAR * (1 - rank / size) - duration for rank in ranks],
+            rng.choices(models, k=len(ranks)),
         )
-        ends, ids = [start + lasting for start in starts], [USERS + rank for rank in ranks]
+        ends, ids = [start + duration for start in starts], [USERS + rank for rank in ranks]
         with writing():
-            senders = {name: [getattr(one, name) for one in like] for name in ("submission_id", "owner_id")}
-            insert_copies(models[0], rank=ranks, **senders)
+            owners = {name: [getattr(one, name) for one in templates] for name in ("submission_id", "owner_id")}
+            insert_copies(models[0], rank=ranks, **owners)
             insert_copies(task, job_id=ids)
             insert([_changed(attempt, task_id=key, created_at=at) for key, at in zip(ids, starts, strict=True)])
             insert(

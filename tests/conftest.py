@@ -1,3 +1,5 @@
+"""Fixtures and hooks for all the tests."""
+
 import os
 import shutil
 import tempfile
@@ -13,7 +15,7 @@ from tests.support.stores import gate, podman, registry, s3  # noqa: F401 (fixtu
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a module's fixture go to one process, so that it is set up once. The longest start first."""
+    """Starts the tests with their own timeout first. Tests that share a module's fixture run in one xdist process."""
     items.sort(key=lambda item: not item.get_closest_marker("timeout"))
     for item in items:
         scopes = {one.scope for found in item._fixtureinfo.name2fixturedefs.values() for one in found}
@@ -36,7 +38,7 @@ def pytest_runtest_makereport(item, call):
         report.outcome, report.longrepr = "failed", f"No test may skip here: {report.longrepr}"
     deployments = [fixture for fixture in getattr(item, "funcargs", {}).values() if isinstance(fixture, Deployment)]
     for one in deployments:
-        # Agents and clients try again, so a crash in the server would otherwise pass unseen.
+        # Agents and clients retry, so a crash in the server would not otherwise fail the test.
         if call.when == "call" and one.new_tracebacks() and report.passed:
             report.outcome, report.longrepr = "failed", "skyweb printed a traceback."
         if report.failed:
@@ -55,27 +57,28 @@ def scratch():
 
 @pytest.fixture
 def closed_port():
+    """A loopback port that this test has bound, and that refuses connections."""
     with unanswered() as port:
         yield port
 
 
 @pytest.fixture
 def deployment(request):
-    """A real skyweb of the test's own, not yet started."""
+    """A `Deployment` for this test alone, which is not yet started."""
     with Deployment(fresh=getattr(request, "param", "") == "fresh") as made:
         yield made
 
 
 @pytest.fixture(scope="session")
 def server():
-    """A real `skyweb up` with 8 CPUs, 16 GiB and two L4s, shared by the tests that do it no harm."""
+    """A real `skyweb up` with 8 CPUs, 16 GiB and two L4s, shared by all tests. Do not stop or reconfigure it."""
     with Deployment() as made:
         yield made.up("--cpus=8", "--memory=16", "--gpus=L4:2")
 
 
 @pytest.fixture
 def world(db, settings, tmp_path):
-    """The real actions, scheduler and sync in this process, with a clock and workers that the test moves."""
+    """A `World`: the real server code in this process, with a clock and agents that the test controls."""
     from tests.support import worker_writers  # These import models, which need Django to be set up.
     from tests.support.world import World
 

@@ -1,0 +1,1 @@
+"""Runs the same workloads on skyweb and on other schedulers."""

@@ -26,7 +26,7 @@ Table = dict[Row, dict[str, float]]
 
 def main() -> None:
     options = parse_options()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what runs is stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that SIGTERM also stops the running system.
     notes = [
         f"{name} is skipped: it needs {', '.join(lacks)}." for name in options.on if (lacks := SYSTEMS[name].lacks())
     ]

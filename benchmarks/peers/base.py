@@ -1,4 +1,4 @@
-"""What the workloads ask of a system, and the namespaces in which a peer runs."""
+"""The interface that the workloads use to drive a system, and the namespaces in which a peer runs."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ class Array(NamedTuple):
 
 
 class System:
-    """Runs while it is entered. Each has those of these methods that its workloads call:
+    """A scheduler to measure, which runs inside a `with` block. Each defines the methods that its workloads call:
 
     submit(script, count)      sends one array
     wait(array, state)         returns when its last job ended, having checked that all are in that state
@@ -38,7 +38,7 @@ class System:
     """
 
     title: str
-    slow = False  # Then it gets one round of what takes it long.
+    slow = False  # If set, the long workloads run only one round.
 
     def __init__(self, slots: int = SLOTS, round_trip: float = 0) -> None:
         self.slots, self.round_trip, self.stack = slots, round_trip, ExitStack()
@@ -59,20 +59,20 @@ class System:
         self.stack.close()
 
     def prepare(self) -> None:
-        """Before the first start."""
+        """Runs once, before the first start."""
 
     def start(self) -> None:
-        """Returns once it is ready."""
+        """Returns once the system is ready."""
 
     def settle(self) -> None:
-        """Waits for what a start has left to do."""
+        """Waits for any work that continues after `start` has returned."""
 
     def logs(self) -> set[Path]:
         return set(self.folder.glob("logs/*/*.log"))
 
 
 class Isolated(System):
-    """Runs with no network but loopback, and under an init of its own, whose end is the end of all that it started."""
+    """A system in its own network and PID namespaces. It has only loopback, and all its processes end with its init."""
 
     programs: tuple[str, ...] = ()
     package = ""
@@ -110,7 +110,7 @@ class Isolated(System):
 
     def stop(self) -> None:
         if self.unshare:
-            self.unshare.communicate(b"\n")  # Its init reads that and ends.
+            self.unshare.communicate(b"\n")  # INIT exits when it reads a line.
             self.unshare = None
 
     def call(self, *command: object) -> str:
@@ -126,5 +126,5 @@ class Isolated(System):
 def command_of(pid: int) -> str:
     try:
         return Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
-    except OSError:  # It has ended.
+    except OSError:  # The process has ended.
         return ""

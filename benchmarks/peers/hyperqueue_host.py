@@ -1,4 +1,4 @@
-"""Runs in HyperQueue's environment: a cluster with so many slots, which answers each line of JSON with another."""
+"""Runs in HyperQueue's environment: starts a cluster with argv[1] slots, and answers JSON requests line by line."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from hyperqueue import Job
 from hyperqueue.cluster import LocalCluster, WorkerConfig
 
 replies = os.fdopen(os.dup(1), "w", buffering=1)
-os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # It prints tables there.
+os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # HyperQueue prints tables to stdout.
 with LocalCluster(worker_config=WorkerConfig(cores=int(sys.argv[1]))) as cluster:
     client, submitted = cluster.client(), None
     print("ready", file=replies)
@@ -23,6 +23,6 @@ with LocalCluster(worker_config=WorkerConfig(cores=int(sys.argv[1]))) as cluster
             submitted = client.submit(job)
             reply = [sent, time.time()]
         else:
-            time.sleep(0.1)  # A short job has then ended, which saves a wait of a whole second.
+            time.sleep(0.1)  # Let a short job end first, or `wait_for_jobs` would take a whole second.
             reply = client.wait_for_jobs([submitted])
         print(json.dumps(reply), file=replies)

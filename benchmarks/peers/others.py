@@ -33,7 +33,7 @@ SKYPILOT_OFFLINE = {
     "AWS_ACCESS_KEY_ID": "dummy",
     "AWS_SECRET_ACCESS_KEY": "dummy",
 }
-# In consolidation mode it starts as many processes as the memory would hold, and dozens take minutes on two cores.
+# In consolidation mode SkyPilot starts as many processes as fit in memory, which takes minutes on two cores.
 SKYPILOT_SMALL = {"SKYPILOT_POD_MEMORY_GB_LIMIT": "8"}
 
 
@@ -88,7 +88,7 @@ class Slurm(Isolated):
     title = "Slurm"
     programs = ("slurmctld", "slurmd", "sbatch", "munged")
     slow = True
-    MOST_JOBS = 20_000
+    MAX_JOBS = 20_000
 
     def start(self) -> None:
         super().start()
@@ -110,7 +110,7 @@ class Slurm(Isolated):
     def wait(self, array: Array, state: str = "COMPLETED") -> float:
         eventually(lambda: not self._states(array), within=60 + array.count, pause=0.1)
         ended = time.time()
-        states = set(self._states(array, "--states=all"))  # Of the last five minutes: it forgets the others.
+        states = set(self._states(array, "--states=all"))  # Slurm lists only the jobs of the last five minutes.
         assert states == {state}, states
         return ended
 
@@ -132,8 +132,8 @@ class Slurm(Isolated):
         return self.call("squeue", "--noheader", "--format=%T", f"--jobs={array.id}", *options).split()
 
     def _allow(self, count: int) -> None:
-        if count > self.MOST_JOBS:
-            raise TooLarge(f"the test bed takes up to {self.MOST_JOBS:,} jobs")
+        if count > self.MAX_JOBS:
+            raise TooLarge(f"the test bed takes up to {self.MAX_JOBS:,} jobs")
 
 
 class SkyPilot(Isolated):

@@ -89,7 +89,7 @@ class SkywebOnPostgres(Skyweb):
 
 
 class SlowRelay(Relay):
-    """Delays each byte, as distance would, and does not limit how many are on their way."""
+    """Adds latency to the connection, without limiting its bandwidth."""
 
     def __init__(self, delay: float) -> None:
         self.delay = delay

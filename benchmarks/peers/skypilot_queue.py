@@ -1,4 +1,4 @@
-"""Runs in SkyPilot's environment: makes one waiting job with its own functions, and copies the rows to make so many."""
+"""Runs in SkyPilot's environment: creates one waiting job, and copies its rows until there are argv[1] jobs."""
 
 import sqlite3
 import sys

@@ -87,7 +87,7 @@ def idle(kind: type[System], size: float, rounds: int) -> Figures:
             starts.append(timed(system.start))
         yield Row("Second start to ready", "s", "skypilot"), median(starts)
         system.settle()
-        until_calm(system)
+        until_idle(system)
         yield Row("Idle CPU, of one core", "%", "skypilot"), cpu_share(system, 15)
         pids = [process.pid for process in system.processes()]
         yield Row("Idle memory", "MiB", "skypilot"), memory(pids)
@@ -121,7 +121,7 @@ def long_list(kind: type[System], size: float, rounds: int) -> Figures:
     with kind() as system:
         system.queue_up(LONG_JOB, count)
         assert "waiting" in system.listing(everything=False)
-        until_calm(system)
+        until_idle(system)
         seconds = [timed(system.listing, everything=False) for _ in range(rounds)]
         yield Row(f"The list command, {count:,} waiting", "s", "slurm"), median(seconds)
         began = time.perf_counter()
@@ -133,11 +133,11 @@ def long_list(kind: type[System], size: float, rounds: int) -> Figures:
 
 
 def memory_after(work: str, system: System) -> Figures:
-    if hasattr(system, "processes"):  # Nothing of xargs is left.
+    if hasattr(system, "processes"):  # xargs leaves no process to measure.
         yield Row(f"Memory after {work}", "MiB", "skypilot"), memory([process.pid for process in system.processes()])
 
 
-# Each with the peers that it suits.
+# Each workload's function, and the peers that can run it.
 WORKLOADS = {
     "true": (trivial_jobs, {"xargs", "hyperqueue", "slurm"}),
     "latency": (latency, {"xargs", "hyperqueue", "slurm"}),
@@ -170,7 +170,7 @@ def timed(function: Callable[..., object], *arguments: object, **options: object
     return time.perf_counter() - began
 
 
-def until_calm(system: System) -> None:
+def until_idle(system: System) -> None:
     eventually(lambda: cpu_share(system, 3) < 0.2, within=180)
 
 

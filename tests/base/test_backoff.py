@@ -1,3 +1,5 @@
+"""Exponential backoff."""
+
 from itertools import islice
 
 from skyweb.base import backoff

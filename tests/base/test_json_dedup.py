@@ -1,3 +1,5 @@
+"""Packing and unpacking JSON that has repeated parts."""
+
 import json
 import random
 

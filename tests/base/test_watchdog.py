@@ -1,4 +1,4 @@
-"""What counts as a hang, how timeout grows, and the limit on waiting for the write lock."""
+"""What counts as a hang, how the timeout grows, and the limit on waiting for the write lock."""
 
 import fcntl
 import threading
@@ -27,7 +27,7 @@ def test_a_thread_that_could_run_but_gets_no_cpu_does_not_stand_still():
     assert seconds_until_hung(0, threading.current_thread()) == pytest.approx(60, abs=1)
 
 
-def test_patience_doubles_while_a_process_keeps_being_started_and_then_returns(settings, tmp_path, monkeypatch):
+def test_the_timeout_doubles_while_a_process_keeps_being_started_and_then_returns(settings, tmp_path, monkeypatch):
     settings.HOME = tmp_path
     started = [Watchdog("scheduler", restart=None) for _ in range(5)]
     assert [one.timeout for one in started] == [5, 5, 10, 20, 40]
@@ -71,7 +71,7 @@ def test_a_write_gives_up_waiting_for_its_turn(db, settings, monkeypatch):
         connection.close()
 
     with database.writing(), (settings.HOME / "write.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Inside the test's transaction, `writing` does not take it.
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Inside the test's transaction, `writing` skips this lock.
         (thread := threading.Thread(target=write, daemon=True)).start()
         thread.join(10)
     assert "lock" in str(errors[0])

@@ -1,3 +1,5 @@
+"""The backup file's format, and the consistency of outputs that are saved during a backup."""
+
 import gzip
 import io
 import json

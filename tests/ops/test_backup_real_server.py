@@ -52,7 +52,7 @@ class Migration(migrations.Migration):
 
 @pytest.fixture(scope="module")
 def next_release(tmp_path_factory):
-    """The variables with which `skyweb` is a copy of this source, but with a further migration."""
+    """Variables that make `skyweb` run a copy of this source that has one more migration."""
     folder = tmp_path_factory.mktemp("release")
     for name in ("skyweb", "jobs", "pools", "users", "templates"):
         shutil.copytree(SOURCE / name, folder / name)
@@ -94,7 +94,7 @@ def drop_database(deployment):
 
 
 def gated(scratch, name):
-    """A script that waits for a file, and notes each of its starts."""
+    """Returns a script that records each of its starts, and then waits for a file."""
     return f"echo start >> {scratch}/{name}.starts; until [ -e {scratch}/{name} ]; do sleep 0.05; done"
 
 
@@ -317,7 +317,7 @@ def test_every_row_and_id_survives_a_move_to_postgresql_and_back(scratch, next_r
 
 
 def contents(backup):
-    """Each table, but for what a restore changes on purpose."""
+    """Returns each table in the backup, without the values that a restore changes on purpose."""
     found = defaultdict(lambda: {"rows": []})
     with tarfile.open(backup) as tar:
         tables = json.load(tar.extractfile("skyweb-backup.json"))["tables"]
@@ -334,7 +334,7 @@ def contents(backup):
 
 
 def parsed(value):
-    """PostgreSQL spells JSON and decimals in its own way."""
+    """Parses JSON and decimals, which PostgreSQL formats differently from SQLite."""
     try:
         return json.loads(value)
     except (TypeError, ValueError):

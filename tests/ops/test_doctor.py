@@ -1,3 +1,5 @@
+"""`skyweb doctor`, on servers and on clients."""
+
 import json
 import re
 import subprocess
@@ -16,7 +18,7 @@ from users import encryption
 
 
 def doctor(deployment, **variables):
-    """The exit code, and each check's status and detail."""
+    """Returns the exit code, and each check's status and detail."""
     env = deployment.env | {f"SKYWEB_{name}": str(value) for name, value in variables.items()}
     command = [BIN / "skyweb", "doctor", "-o", "json"]
     result = subprocess.run(command, env=env, capture_output=True, text=True)

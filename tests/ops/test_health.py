@@ -1,3 +1,5 @@
+"""The health route and the pages report whether the scheduler is alive."""
+
 import time
 
 import pytest

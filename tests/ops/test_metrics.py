@@ -1,3 +1,5 @@
+"""The metrics for Prometheus."""
+
 import math
 
 import pytest
@@ -20,7 +22,7 @@ from users.tokens.issue import issue_token
 
 @pytest.fixture
 def scrape(world, client, settings, tmp_path, monkeypatch):
-    """Gives each sample's value by its name and its labels' values, which are sorted by label."""
+    """A function that returns each sample's value, keyed by its metric's name and its label values in label order."""
     settings.HOME = tmp_path
     monkeypatch.setattr(scheduler_loop, "scheduler_status", SchedulerStatus())
 
@@ -93,7 +95,7 @@ def test_a_private_workspace_counts_only_for_its_members(world, scrape):
     assert found["job_wait_seconds_count",] >= 1
 
 
-def test_jobs_own_machines_add_no_pool_label(world, scrape):
+def test_job_pools_add_no_pool_label(world, scrape):
     for name in ("own-1", "own-2"):
         create_pool(world.admin, name, "default")
         world.join("node", name, gpus=["L4"])

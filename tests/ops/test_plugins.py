@@ -1,3 +1,5 @@
+"""Finding and listing plugins, their apps' access rules, and what a broken plugin does."""
+
 import json
 import sys
 from types import SimpleNamespace

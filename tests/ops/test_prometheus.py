@@ -64,7 +64,7 @@ def test_prometheus_scrapes_a_server_and_sees_its_scheduler_die(deployment):
     checked = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True)
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
 
-    # A web process that no worker talks to says the same, and logs its requests as JSON.
+    # A web process that no worker talks to reports the same metrics, and logs its requests as JSON.
     port = free_port()
     deployment.spawn("second", BIN / "daphne", "-b", deployment.host, "-p", port, "skyweb.asgi:application")
     eventually(lambda: listens(deployment.processes["second"].pid, port))
@@ -83,7 +83,7 @@ def test_each_alert_fires_in_trouble_and_none_before(tmp_path):
         expression = 'count(ALERTS{alertstate="firing"}) or vector(0)'
         return {"expr": expression, "eval_time": at, "exp_samples": [{"labels": "{}", "value": count}]}
 
-    series = {  # A value a minute: well for 70 minutes, then not.
+    series = {  # One value per minute: healthy for 70 minutes, and then unhealthy.
         'up{job="skyweb"}': "1x70 0x70",
         "skyweb_scheduler_alive": "1x70 0x70",
         'skyweb_scheduler_pass_seconds_bucket{le="2.0"}': "0+60x70 4250+50x70",

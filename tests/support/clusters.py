@@ -1,4 +1,4 @@
-"""What Kubernetes and Slurm must both do, and a way to run many such stories side by side on one test bed."""
+"""Scenarios ("stories") that Kubernetes and Slurm must both pass, and a way to run them in parallel on one test bed."""
 
 import json
 import os
@@ -16,7 +16,8 @@ from tests.support.harness import UNFINISHED, eventually
 from tests.support.pooling import all_succeed, apply, workers
 from tests.support.ports import unanswered
 
-# The first test may build the bed. Tests with a database are sorted first, which must not split a module in two.
+# The timeout allows for the first test building the test bed. pytest-django runs database tests first, so all of a
+# module's tests get that mark, to keep them together.
 MARKS = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.django_db]
 AT_ONCE = 8
 FIRST_ATTEMPT_HANGS = '[ "$SKYWEB_ATTEMPT" != 1 ] || { echo waiting; sleep 600; }; echo attempt $SKYWEB_ATTEMPT'
@@ -24,7 +25,7 @@ FIRST_ATTEMPT_HANGS = '[ "$SKYWEB_ATTEMPT" != 1 ] || { echo waiting; sleep 600; 
 
 @contextmanager
 def bed(script, *programs, **settings):
-    """Yields its folder, and the variables that it exports."""
+    """Starts a test bed from tests/testbeds. Yields its folder and the variables that its script exports."""
     if os.geteuid():
         pytest.skip(f"{script} needs root")
     for program in programs:
@@ -41,7 +42,7 @@ def bed(script, *programs, **settings):
 
 
 def side_by_side(request, cluster):
-    """Runs those of the module's stories that were selected. Gives each one's future."""
+    """Runs the module's selected stories in parallel, and returns a future for each."""
     items = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
     stories = [item.callspec.params["story"] for item in items if "story" in item.callspec.params]
     with ThreadPoolExecutor(AT_ONCE) as threads:
@@ -49,7 +50,7 @@ def side_by_side(request, cluster):
 
 
 class Cluster:
-    """A subclass gives `infra`, `machines()` and `take_away(machine)`."""
+    """What a story uses to run jobs. A subclass defines `infra`, `machines()` and `take_away(machine)`."""
 
     small = {"cpus": 0.1, "memory": 0.5}
 
@@ -89,7 +90,7 @@ class Cluster:
             pytest.fail(f"{seen}\n{self.server.events(job_id)}\n{self.server.log(job_id)}")
 
     def hanging(self, resources=None, **task):
-        """A job in its first attempt, and its machine. The worker's folder has its name."""
+        """Starts a job whose first attempt hangs. Returns its id and its machine, whose name is in $SKYWEB_OUTPUT."""
         job_id = self.launch(f'echo "$SKYWEB_OUTPUT"; {FIRST_ATTEMPT_HANGS}', resources, **task)
         self.until(job_id, lambda job: "waiting" in self.server.log(job_id))
         return job_id, next(name for name in self.machines() if f"/{name}/" in self.server.log(job_id))

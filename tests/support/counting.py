@@ -1,4 +1,4 @@
-"""Counts queries alike on SQLite and PostgreSQL."""
+"""Counts queries in the same way on SQLite and PostgreSQL."""
 
 from contextlib import contextmanager
 
@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 
 @contextmanager
 def queries(expected):
-    """Without those that begin a transaction, wait for its turn and wake others, which differ by database."""
+    """Asserts the block's query count. Savepoints, locks and wake-ups differ by database, so they are not counted."""
     with CaptureQueriesContext(connection) as made:
         yield
     statements = [str(one["sql"]) for one in made]

@@ -1,4 +1,4 @@
-"""A real skyweb: real processes, on a home of its own and, with SKYWEB_TEST_POSTGRES, a database of its own."""
+"""Runs skyweb as real processes, with a temporary home and, if SKYWEB_TEST_POSTGRES is set, a temporary database."""
 
 import json
 import os
@@ -31,7 +31,7 @@ _no_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def eventually(check, within=60, pause=0.05):
-    """Returns the first true result. The deadline is generous: it only keeps a broken test from hanging."""
+    """Polls `check`, and returns its first true result. The long deadline only keeps a broken test from hanging."""
     deadline = time.monotonic() + within
     while not (result := check()):
         assert time.monotonic() < deadline, f"still not true after {within} s: {check}"
@@ -53,12 +53,12 @@ class ApiError(Exception):
 
 
 class Deployment:
-    """Keyword arguments are settings: `Deployment(WORKER_LOST_AFTER=4)`. Change `env` before starting, likewise.
+    """One installation. Pass settings as in `Deployment(WORKER_LOST_AFTER=4)`, or change `env` before starting it.
 
-    Migrating takes seconds, so in a test run its database starts as a copy of a migrated one, unless it is `fresh`.
+    Migrating takes seconds, so under pytest the database starts as a copy of a migrated one, unless `fresh` is set.
     """
 
-    templates = None  # An ExitStack, for as long as the run lasts.
+    templates = None  # Under pytest, an ExitStack that holds the migrated template until the session ends.
     _migrated = None
 
     def __init__(self, host="127.0.0.1", postgres=None, fresh=False, **settings):
@@ -103,7 +103,7 @@ class Deployment:
     # Processes
 
     def up(self, *flags):
-        """`skyweb up`, as the process named "up"."""
+        """Starts `skyweb up` as the process "up", and waits until it is ready."""
         before = self.output("up").count("skyweb is ready")
         process = self.spawn("up", BIN / "skyweb", "up", f"--host={self.host}", f"--port={self.port}", *flags)
         eventually(lambda: self.output("up").count("skyweb is ready") > before or process.poll() is not None)
@@ -111,7 +111,7 @@ class Deployment:
         return self
 
     def apart(self):
-        """As in production: the processes "web" and "scheduler", and no worker."""
+        """Starts "web" and "scheduler" as separate processes, as in production, with no worker."""
         self.cli("manage", "shell", "-v0", "-c", f"{FIRST_ADMIN}#{self.url}", check=True)
         self.spawn("web", BIN / "daphne", "-v0", "-b", self.host, "-p", self.port, "skyweb.asgi:application")
         self.spawn("scheduler", BIN / "skyweb", "manage", "scheduler")
@@ -119,7 +119,7 @@ class Deployment:
         return self
 
     def agent(self, name, *flags, pool="default", url=None, prefix=(), cpus=2):
-        """Joins a worker, as the process and the worker of that name, and waits until it is ready."""
+        """Starts an agent, and waits until its worker is ready. `name` names both the process and the worker."""
         token = self.api("POST", f"/pools/{pool}/tokens", {})["token"]
         self.agent_dirs.append(self.folder / name)
         own = [f"--url={url or self.url}", f"--token={token}", f"--dir={self.folder / name}", f"--name={name}"]
@@ -143,13 +143,13 @@ class Deployment:
         return process.wait(60)
 
     def restart(self, name):
-        """Starts it again with the same command, killing it first if it runs."""
+        """Starts the named process again with the same command, killing it first if it is running."""
         if name in self.processes:
             self.kill(name)
         self.spawn(name, *self.commands[name])
 
     def lose_machine(self, name):
-        """The agent and all its jobs die at once, and say nothing."""
+        """Kills the agent and all its jobs, without the server being told."""
         self.kill(name)
         self.cli("agent", "--stop-all", f"--dir={self.folder / name}", check=True)
 
@@ -158,7 +158,7 @@ class Deployment:
         return "".join(f"--- {file.stem}\n{file.read_text(errors='replace')}" for file in files)
 
     def new_tracebacks(self):
-        """How many its processes have printed since the last call."""
+        """Returns the number of tracebacks that the processes have printed since the last call."""
         before, self._tracebacks = self._tracebacks, self.output().count("Traceback (most recent call last)")
         return self._tracebacks - before
 
@@ -176,7 +176,7 @@ class Deployment:
         return result
 
     def api(self, method, path, body=None, token=None, headers=None, **query):
-        """Gives JSON decoded and anything else as bytes. Raises ApiError, or OSError when nothing answers."""
+        """Returns decoded JSON, or bytes for other replies. Raises ApiError, or OSError if nothing answers."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         headers = {
             "Authorization": f"Bearer {token or self.token}",

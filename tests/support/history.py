@@ -1,4 +1,4 @@
-"""A team's history of jobs, written straight to the database. A longer one has the same last days."""
+"""Writes a team's job history straight to the database. Histories of any length have the same most recent days."""
 
 import random
 from datetime import timedelta
@@ -17,11 +17,11 @@ DAY = [1] * 250 + [10] * 6 + [30] * 3 + [100] * 2 + [400]  # The sizes of a day'
 OUTCOMES = {"SUCCEEDED": 80, "FAILED": 12, "FAILED_SETUP": 2, "CANCELLED": 6}
 WORDS = ["train", "eval", "tokenize", "export", "sweep", "distill", "embed", "render"]
 MODELS = ["llama", "bert", "resnet", "whisper", "unet"]
-USERS, NEW_NAMES = 20, 0.4  # The part of the submissions that have a name of their own.
+USERS, NEW_NAMES = 20, 0.4  # NEW_NAMES is the fraction of submissions that have a unique name.
 
 
 def seed_history(world, size):
-    """Each old job has a task, an attempt and an allocation. Then 32 jobs run, and 136 wait."""
+    """Adds `size` ended jobs, each with a task, an attempt and an allocation, and then 32 running and 136 waiting."""
     users = [world.user(f"user-{number}") for number in range(USERS)]
     default = Workspace.objects.get(name="default")
     spaces = [default, Workspace.objects.create(name="open"), Workspace.objects.create(name="closed", private=True)]
@@ -39,28 +39,28 @@ def seed_history(world, size):
         world.submit(FILE, user)
 
 
-def _seed_day(model, dawn, age, users, spaces, pools):
-    chance, submissions, labels, jobs = random.Random(age), [], [], []
+def _seed_day(model, day_start, age, users, spaces, pools):
+    rng, submissions, labels, jobs = random.Random(age), [], [], []
     first_submission, first_job = _last_id(Submission) + 1, _last_id(Job) + 1
-    for index, members in enumerate(chance.sample(DAY, len(DAY))):
-        key, number = first_submission + index, chance.randrange(USERS)
-        at = connection.ops.adapt_datetimefield_value(dawn + timedelta(days=index / len(DAY)))
-        name = f"{chance.choice(WORDS)}-{chance.choice(MODELS)}"
-        name += f"-{chance.getrandbits(32):08x}" * (chance.random() < NEW_NAMES)
-        whose = users[number].user.id, chance.choice([spaces[0], spaces[number % 3]]).id
-        pool_id = chance.choices(pools, [4, 1])[0].id
-        submissions.append((key, *whose, at, members, members > 1))
+    for index, members in enumerate(rng.sample(DAY, len(DAY))):
+        key, number = first_submission + index, rng.randrange(USERS)
+        at = connection.ops.adapt_datetimefield_value(day_start + timedelta(days=index / len(DAY)))
+        name = f"{rng.choice(WORDS)}-{rng.choice(MODELS)}"
+        name += f"-{rng.getrandbits(32):08x}" * (rng.random() < NEW_NAMES)
+        owner_and_workspace = users[number].user.id, rng.choice([spaces[0], spaces[number % 3]]).id
+        pool_id = rng.choices(pools, [4, 1])[0].id
+        submissions.append((key, *owner_and_workspace, at, members, members > 1))
         labels.append(Label(submission_id=key, key="team", value=["vision", "nlp"][number % 2]))
-        if chance.random() < 0.2:
+        if rng.random() < 0.2:
             labels.append(Label(submission_id=key, key="study", value=f"s{age // 7}"))
-        for rank, status in enumerate(chance.choices(list(OUTCOMES), OUTCOMES.values(), k=members)):
-            jobs.append((first_job + len(jobs), key, rank, name, *whose, pool_id, status, at))
+        for rank, status in enumerate(rng.choices(list(OUTCOMES), OUTCOMES.values(), k=members)):
+            jobs.append((first_job + len(jobs), key, rank, name, *owner_and_workspace, pool_id, status, at))
     columns = ["id", "owner_id", "workspace_id", "created_at", "num_jobs", "is_array"]
     _copy(model.submission, columns, submissions)
     bulk.insert(labels)
     columns = ["id", "submission_id", "rank", "name", "owner_id", "workspace_id", "pool_id", "status", "submitted_at"]
     failure = "CASE WHEN substr(column8, 1, 6) = 'FAILED' THEN '`run` failed with exit code 1.' ELSE '' END"
-    # Marked as they are written, since writing a million rows twice takes minutes.
+    # Set `tallied` in the insert, since updating a million rows afterwards takes minutes.
     _copy(model, columns, jobs, ended_at="column9", failure_reason=failure, tallied="TRUE")
     job_ids = [job[0] for job in jobs]
     for start in range(0, len(job_ids), counts.ROUND):
@@ -78,7 +78,7 @@ def _last_id(model):
 
 
 def _copy(row, columns, values, **computed):
-    """Inserts copies of a row that differ in those columns, the first of which is the id."""
+    """Inserts copies of a row that differ in `columns`. The first column must be the id."""
     given = {column: f"column{index + 1}" for index, column in enumerate(columns)}
     _insert(row, f"(VALUES {', '.join(['%s'] * len(values))}) AS copies", "TRUE", *values, **given, **computed)
     if connection.vendor == "postgresql":
@@ -86,7 +86,7 @@ def _copy(row, columns, values, **computed):
 
 
 def _insert(row, source, condition, *parameters, **computed):
-    """Inserts a copy of a row for each of the source's."""
+    """Inserts a copy of a row for each row of `source` that meets `condition`."""
     table, fields = row._meta.db_table, row._meta.concrete_fields
     columns = {field.column: f'model."{field.column}"' for field in fields if not field.primary_key} | computed
     names, selected = ", ".join(f'"{name}"' for name in columns), ", ".join(columns.values())

@@ -1,4 +1,4 @@
-"""Reads folders that other processes are changing. `Path.glob` raises when one goes while it looks."""
+"""Reads folders that other processes are changing. `Path.glob` raises if a folder disappears while it is reading."""
 
 import glob
 import os

@@ -20,7 +20,7 @@ from tests.support.ports import free_port
 
 CONF = Path(__file__).parents[2] / "deploy/nginx.conf"
 TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-AROUND = f"""
+MAIN_CONF = f"""
 daemon off;
 pid nginx.pid;
 events {{ worker_connections 1024; }}
@@ -33,20 +33,20 @@ http {{
 
 
 class Nginx:
-    """In front of the web processes on these loopback ports.
+    """An nginx that proxies to the web processes on these loopback ports.
 
-    `url`, `ca_file` and `env` are known before it starts, so that the servers can be given `env` first.
+    `url`, `ca_file` and `env` are set before nginx starts, so that the servers can be started with `env` first.
     """
 
     def __init__(self, ports):
         self.program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin") or pytest.skip("needs nginx")
         self.ports, self.port, self.plain_port = list(ports), free_port(), free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="skyweb-nginx-"))
-        self.folder.chmod(0o755)  # Started by root, its workers run as nobody.
+        self.folder.chmod(0o755)  # If root starts nginx, its workers run as nobody.
         self.url, self.ca_file = f"https://127.0.0.1:{self.port}", self.folder / "fullchain.pem"
         make_certificate(self.folder)
         self.tls = ssl.create_default_context(cafile=self.ca_file)
-        # What skyweb needs to stand behind it, and what the CLI and agents need to trust it.
+        # The server's proxy settings, and the certificate that the CLI and agents must trust.
         self.env = {
             "SKYWEB_PUBLIC_URL": self.url,
             "SKYWEB_TRUSTED_PROXIES": "127.0.0.1",
@@ -64,11 +64,11 @@ class Nginx:
             text, count = re.subn(pattern, ours, text)
             assert count, f"{CONF} no longer has {pattern}"
         (self.folder / "skyweb.conf").write_text(text)
-        (self.folder / "nginx.conf").write_text(AROUND)
+        (self.folder / "nginx.conf").write_text(MAIN_CONF)
         with (self.folder / "log").open("w") as log:
             command = [self.program, "-p", self.folder, "-c", "nginx.conf", "-e", "stderr"]
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        # It writes this file once it listens.
+        # nginx writes its pid file once it listens.
         eventually(lambda: (self.folder / "nginx.pid").exists() or self.process.poll() is not None)
         assert self.process.poll() is None, self.output()
         return self
@@ -83,7 +83,7 @@ class Nginx:
 
 
 def make_certificate(folder):
-    """For 127.0.0.1, and signed by itself."""
+    """Writes a self-signed certificate for 127.0.0.1, and its key."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     name = x509.Name.from_rfc4514_string("CN=skyweb test")
     certificate = (

@@ -1,4 +1,4 @@
-"""Two ways to cut a worker off from its server in silence: with no reset, so that only a heartbeat can tell."""
+"""Two ways to cut a worker off from its server with no TCP reset, so that only missed heartbeats reveal the cut."""
 
 import ipaddress
 import os
@@ -20,7 +20,7 @@ table inet cut {
 
 
 class Namespace:
-    """A network namespace whose only link leads to `host` on this machine. Leave it after its users have stopped."""
+    """A network namespace whose only link leads to `host` on this machine. Stop its processes before exiting it."""
 
     def __init__(self):
         self.name = f"skyweb{secrets.token_hex(4)}"
@@ -34,7 +34,7 @@ class Namespace:
 
     @staticmethod
     def lacks():
-        """What this machine would need in order to make one."""
+        """Returns what this machine lacks to create a namespace: root, or programs."""
         return ["root"] * (os.geteuid() != 0) + [name for name in PROGRAMS if not shutil.which(name)]
 
     def __enter__(self):
@@ -47,7 +47,7 @@ class Namespace:
         return self
 
     def __exit__(self, *error):
-        # Otherwise the kernel would go on closing these connections by the default route.
+        # Otherwise the kernel would keep trying to close these connections, over the default route.
         subprocess.run(["ss", "--kill", "dst", self.guest], capture_output=True)
         _run("ip", "link", "delete", self.name)
         _run("ip", "netns", "delete", self.name)
@@ -63,7 +63,7 @@ class Namespace:
 
 
 class Relay:
-    """Passes TCP on to the server, and holds every byte back while it is cut. Any user can have one."""
+    """A TCP proxy to the server, which holds all data back while it is cut. It does not need root."""
 
     host = "127.0.0.1"
 

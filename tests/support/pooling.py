@@ -1,4 +1,4 @@
-"""Watching a pool of a real deployment."""
+"""Helpers that apply a pool on a real deployment, and wait for its workers and jobs."""
 
 import json
 
@@ -14,7 +14,7 @@ def workers(server, name, status=None):
 
 
 def settled(server, name, size, version=1):
-    """Waits until the pool has just that many workers, all ready on that version, and returns them."""
+    """Waits until the pool has exactly `size` workers, all ready on that version, and returns them."""
 
     def reached():
         found = workers(server, name)

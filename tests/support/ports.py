@@ -1,4 +1,4 @@
-"""Ports for tests. A server binds its port seconds after it is chosen, so no two choosers may share a range."""
+"""Ports for tests. A server binds its port seconds after it is chosen, so each xdist process has its own ports."""
 
 import itertools
 import os
@@ -6,14 +6,14 @@ import secrets
 import socket
 from contextlib import contextmanager, suppress
 
-# Above the Slurm tests', and below those of tunnels and of the kernel's outgoing connections.
+# Above the Slurm tests' ports, and below the ports of SSH tunnels and the kernel's ephemeral range.
 PORTS = range(14000, 20000)
 SHARES = max(8, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
 
 
 def _own_ports():
     own = PORTS[int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) :: SHARES]
-    start = secrets.randbelow(len(own))  # Another run may be going on this machine.
+    start = secrets.randbelow(len(own))  # Start at random, since another test run may be using this machine.
     return itertools.cycle([*own[start:], *own[:start]])
 
 
@@ -30,7 +30,7 @@ def free_port():
 
 @contextmanager
 def unanswered(host="127.0.0.1"):
-    """Yields a port that is ours, and refuses connections unless a job listens on it."""
+    """Binds a port without listening, and yields it. It refuses connections unless a job listens on it."""
     with socket.socket() as held:
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         held.bind((host, 0))

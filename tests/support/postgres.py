@@ -1,4 +1,4 @@
-"""A PostgreSQL that its user may kill."""
+"""A private PostgreSQL server, which a test may kill and start again."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from tests.support.ports import free_port
 
 
 def find_programs():
-    """The folder that holds the server's programs, or None. Debian keeps them off the PATH."""
+    """Returns the folder of PostgreSQL's programs, or None. Debian keeps them off the PATH."""
     installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
     initdb = shutil.which("initdb") or next(reversed(installed), None)
     return initdb and Path(initdb).resolve().parent
@@ -30,7 +30,7 @@ class Postgres:
         self.url = f"postgres://postgres@127.0.0.1:{self.port}/postgres"
         self.process = None
         self._as_owner = {"cwd": self.folder}
-        if os.geteuid() == 0:  # It refuses to run as root.
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             shutil.chown(self.folder, "postgres")
             self._as_owner |= {"user": "postgres", "group": "postgres", "extra_groups": []}
 
@@ -50,7 +50,7 @@ class Postgres:
         eventually(self._started)
 
     def kill(self):
-        """KILL to the server and to every backend. Each has a session of its own, so no group would reach them."""
+        """Kills the server and each backend. Backends have their own sessions, so `killpg` would miss them."""
         self.process.send_signal(signal.SIGSTOP)
         for backend in processes.descendants(processes.snapshot(), [self.process.pid]):
             processes.send(backend.pid, signal.SIGKILL)
@@ -59,7 +59,7 @@ class Postgres:
         self.process = None
 
     def _started(self):
-        # It exits at once while a killed backend still holds the shared memory.
+        # PostgreSQL exits at once if a killed backend still holds its shared memory, so keep starting it.
         if not self.process or self.process.poll() is not None:
             # What a killed process has written is still in the kernel's cache, so fsync would change nothing here.
             options = ["-p", str(self.port), "-h", "127.0.0.1", "-k", "", "-c", "fsync=off"]

@@ -1,4 +1,4 @@
-"""A webhook's other end, on loopback."""
+"""An HTTP server on loopback that records the webhooks that it receives."""
 
 import json
 import threading

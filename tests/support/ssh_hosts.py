@@ -21,13 +21,13 @@ def run(*command):
 
 
 def close_tunnels(server_home):
-    """Call it before the network ends: with its route gone, a client's packets would leave by the default route."""
+    """Call this before removing the network, or the tunnels' packets would leave by the default route."""
     for tunnel in server_home.glob("tunnels/*"):
         close_tunnel(tunnel)
 
 
 class Network:
-    """The hosts share one home, as they would over NFS. Their user exists in their namespaces alone."""
+    """The hosts share one home, as they would over NFS. Their user exists only in their namespaces."""
 
     def __init__(self):
         if os.geteuid():
@@ -75,7 +75,7 @@ class Network:
         return host
 
     def path_with(self, **scripts):
-        """An sshd option for a host that has a shell, these scripts, and no other program."""
+        """Returns an sshd option for a host that has a shell, these scripts, and no other program."""
         folder = self.folder / f"bin-{len(self.hosts)}"
         folder.mkdir()
         (folder / "sh").symlink_to("/bin/sh")
@@ -85,7 +85,7 @@ class Network:
         return f"SetEnv=PATH={folder}"
 
     def options(self, *hosts):
-        """For `ssh` infra."""
+        """Returns the options of an `ssh` infra with these hosts."""
         login = {"user": USER, "identity_file": str(self.folder / "id"), "ssh_config": str(self.config)}
         return login | {"hosts": [getattr(host, "address", host) for host in hosts]}
 
@@ -104,7 +104,7 @@ class Host:
         run("ip", "-n", self.name, "link", "set", "lo", "up")
         self.heal()
         options = [*sshd_options, "PidFile=none", "StrictModes=no", f"AuthorizedKeysFile={folder}/id.pub"]
-        options.append("ClientAliveInterval=5")  # Else a session whose client gave up during a cut stays for hours.
+        options.append("ClientAliveInterval=5")  # Otherwise a session that was cut off would stay for hours.
         sshd = [SSHD, "-De", "-f", os.devnull, "-h", folder / "host_key", *(f"-o{option}" for option in options)]
         isolated = ["ip", "netns", "exec", self.name, "unshare", "--pid", "--kill-child", "--mount-proc"]
         with_user = ["sh", "-c", f'mount --bind {folder}/passwd /etc/passwd && exec "$@"', "sh"]
@@ -121,7 +121,7 @@ class Host:
         run("ip", "-n", self.name, "link", "set", "eth0", "up")
 
     def processes(self):
-        """The command lines of all that its user runs."""
+        """Returns the command lines of the processes that USER runs on this host."""
         found = []
         for pid in run("ip", "netns", "pids", self.name).split():
             try:

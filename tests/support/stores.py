@@ -92,7 +92,7 @@ def s3(tmp_path_factory):
 
 @pytest.fixture
 def gate(s3):
-    """A way to `s3`. Each PUT first passes `gate.before(body)`, which may hold it up or give a status to answer."""
+    """A proxy to `s3`. Each PUT first calls `gate.before(body)`, which may block, or return a status to reply with."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -147,7 +147,7 @@ class Podman:
 
 @pytest.fixture(scope="session")
 def podman():
-    """Give its `env` to the agent. It has IMAGE."""
+    """A Podman whose storage holds IMAGE. Start the agent with its `env`."""
     require("podman", "runc")
     if not IMAGE_FILE.exists():
         pytest.skip(f"needs {IMAGE_FILE}, which tests/testbeds/kube-testbed builds")
@@ -163,7 +163,7 @@ def podman():
 
 @pytest.fixture(scope="session")
 def registry(podman):
-    """The address of a registry that gives `team/bash:1`, which holds bash alone, to `ada` with `open-sesame`."""
+    """The address of a registry with one image, `team/bash:1`. The user is `ada`, with the password `open-sesame`."""
     packed, bash = io.BytesIO(), shutil.which("bash")
     with tarfile.open(fileobj=packed, mode="w", dereference=True) as tar:
         tar.add(bash, "bin/bash")

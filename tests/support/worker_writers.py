@@ -24,7 +24,7 @@ ENTRY_POINTS = {
 }
 # The first shifts every stored time. The second saves a whole row from a receipt, which counts as creating it.
 UNCHECKED = {"jobs.agents.clock", "pools.workers.receipts"}
-# The docstring of Worker gives the reason for each.
+# Fields that a writer may update though it does not own them. The docstring of Worker gives the reasons.
 EXCEPTIONS = {
     "actions": {"unhealthy", "set_aside_until", "launch_failures", "machine_state", "gone_at"},
     "the scheduler": {"removal_requested_at"},
@@ -59,7 +59,7 @@ def owners():
 
 
 def current_writer():
-    """None for a test's own update, for a migration, and for the unchecked modules."""
+    """Returns who is writing, or None for a test's own update, a migration, or an unchecked module."""
     frame, modules = sys._getframe(), []
     while frame:
         modules.append(frame.f_globals.get("__name__", ""))

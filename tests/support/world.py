@@ -1,4 +1,4 @@
-"""The real actions, scheduler and sync in one process, with a clock and workers that a test moves by hand."""
+"""Runs the real actions, scheduler and report handling in one process, with a clock and agents that a test controls."""
 
 from datetime import timedelta
 
@@ -45,7 +45,7 @@ class World:
         separate_user=False,
         **token_fields,
     ):
-        """`worker` is the row of a machine that a provider was asked for."""
+        """Connects a new PuppetAgent, and returns it. Pass `worker` to join as a machine that a provider created."""
         joined = worker.pool if worker else Pool.objects.get(name=pool, removed_at=None)
         secret = issue_join_token(joined, timedelta(days=300), worker=worker, **token_fields)[1]
         devices = [Gpu(index, model) for index, model in enumerate(gpus)]
@@ -58,7 +58,7 @@ class World:
         return agent
 
     def submit(self, yaml="run: work", caller=None, pool=None, num_jobs=None, after=(), **overrides):
-        """Returns the job's id, or an array's ids, once the scheduler has looked."""
+        """Returns the job's id, or an array's ids, after the scheduler has handled the launch."""
         launch = Launch(yaml, overrides=Overrides(**overrides), pool=pool, num_jobs=num_jobs, after=after)
         job_ids = submit(caller or self.admin, launch).job_ids
         self.settle()
@@ -78,7 +78,7 @@ class World:
         return [event.message for event in get_job(self.admin, job_id).events.order_by("id")]
 
     def settle(self):
-        """Lets the scheduler and the connected agents talk until nothing more happens."""
+        """Runs scheduler passes and delivers messages to the connected agents, until nothing more changes."""
         self.now = max(self.now + timedelta(microseconds=1), timezone.now())
         for _ in range(100):
             again = scheduler_loop.run_pass(self.now)
@@ -87,7 +87,7 @@ class World:
         raise AssertionError("the scheduler never came to rest")
 
     def wait(self, seconds):
-        """Time passes, with heartbeats from the server and from each connected agent."""
+        """Advances the clock, with heartbeats from the server and from each connected agent."""
         while seconds > 0:
             step = min(seconds, 2 * settings.HEARTBEAT)
             self.now, seconds = self.now + timedelta(seconds=step), seconds - step
@@ -98,13 +98,13 @@ class World:
 
 
 class PuppetAgent:
-    """Starts what it is given at once, and ends it when the test says so, or when told to stop."""
+    """A fake agent. It starts each allocation at once, and ends it when the test calls `end` or the server stops it."""
 
     def __init__(self, world, hello):
         self.world, self.hello = world, hello
         self.assignments, self.seen, self.hosts = {}, {}, {}
         self.slow_setup = self.slow_stop = False
-        self.broken = ""  # Why every launch fails.
+        self.broken = ""  # If set, every launch fails with this message.
         self.refusal = self.health_check = None
         self.connect()
 
@@ -123,10 +123,10 @@ class PuppetAgent:
 
     def connect(self):
         self.world.now += timedelta(microseconds=1)
-        [greeted] = admit_agents([self.hello], self.world.now)
-        if isinstance(greeted, Refusal):
-            raise JoinRefused(greeted.reason, greeted.removed)
-        self.connection, worker = greeted
+        [admitted] = admit_agents([self.hello], self.world.now)
+        if isinstance(admitted, Refusal):
+            raise JoinRefused(admitted.reason, admitted.removed)
+        self.connection, worker = admitted
         self.worker_id = worker.id
         self.listen()
         self.report()
@@ -155,12 +155,12 @@ class PuppetAgent:
 
     def report(self, health=None):
         if self.connection:
-            news = PendingReports(self.world.now)
-            news.add(Report(self.world.now.timestamp(), list(self.seen.values()), health=health), self.world.now)
-            record_reports({self.connection: news}, self.world.now)
+            pending = PendingReports(self.world.now)
+            pending.add(Report(self.world.now.timestamp(), list(self.seen.values()), health=health), self.world.now)
+            record_reports({self.connection: pending}, self.world.now)
 
     def listen(self):
-        """Returns whether the server had anything to say."""
+        """Handles the server's pending messages, and returns whether there were any."""
         updates = pending_messages([self.connection])
         for _, message in updates:
             if not isinstance(message, Desired):

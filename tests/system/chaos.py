@@ -33,7 +33,7 @@ for burst in $(seq {BURSTS}); do seq -f "$me burst $burst line %g" "$LINES"; sle
 
 @dataclass(frozen=True)
 class Order:
-    """One submission. Its runs are told apart by `serial`, so one that became two jobs shows as run twice."""
+    """One submission. `serial` identifies its runs, so a submission that was duplicated shows up as run twice."""
 
     serial: int
     jobs: int
@@ -67,8 +67,8 @@ class Summary:
 
     def __str__(self):
         lines = [f"{name:<26}{value}" for name, value in self.figures.items()]
-        verdict = "FAILED" if self.faults else "None lost, none run twice, every log whole."
-        return "\n".join([*lines, *self.faults[:50], verdict])
+        outcome = "FAILED" if self.faults else "None lost, none run twice, every log whole."
+        return "\n".join([*lines, *self.faults[:50], outcome])
 
 
 def run(jobs, kills, seed, sqlite=False, partitions=0, say=lambda text: None):
@@ -103,7 +103,7 @@ class Chaos:
         self.runs_file = deployment.folder / "runs"
         self.runs_file.touch()
         self.runs_file.chmod(0o666)
-        self.acknowledged = {}  # Job id -> its order and rank.
+        self.acknowledged = {}  # Maps each job id to its `Order` and rank.
         self.followers = {}
         self.allowance = 0  # How many jobs may have been submitted by now.
         self.killed = Counter()
@@ -123,7 +123,7 @@ class Chaos:
         if healed:
             healed.result()
         self.finish(jobs)
-        return self.judge({"partitions": len(cuts), "seconds": round(time.monotonic() - began)})
+        return self.summarize({"partitions": len(cuts), "seconds": round(time.monotonic() - began)})
 
     def begin(self, jobs):
         self.submitter = _in_background(self._submit, self._orders(jobs), random.Random(self.random.random()))
@@ -180,7 +180,7 @@ class Chaos:
         self.postgres.start() if kind == "postgres" else self.deployment.restart(name)
 
     def _partition(self, earlier):
-        """Long enough, at times, for the agent to give up its connection, but never for its worker to be lost."""
+        """Cuts a worker off, sometimes until its agent drops the connection, but never until the worker is lost."""
 
         def cut_off(seconds):
             self.network.cut()
@@ -191,7 +191,7 @@ class Chaos:
             earlier.result()
         return _in_background(cut_off, self.random.uniform(5, 22))
 
-    def judge(self, figures):
+    def summarize(self, figures):
         listed = {job["job_id"]: job for job in self.client.jobs(limit=None)["jobs"]}
         runs = Counter(self.runs_file.read_text().split())
         expected = {job_id: order.logs(rank) for job_id, (order, rank) in self.acknowledged.items()}
@@ -224,7 +224,7 @@ class Chaos:
 
 
 def _in_background(function, *arguments):
-    """On a daemon thread, since a follower would wait for ever for a server that a failed run has stopped."""
+    """Uses a daemon thread, since after a failed run a log follower would wait forever for the stopped server."""
     future = Future()
 
     def work():

@@ -1,4 +1,4 @@
-"""Loaded by Schemathesis. Random names would only ever meet 404, so most requests are aimed at what exists."""
+"""Hooks for Schemathesis. Random names would only get 404, so most requests are redirected to objects that exist."""
 
 import zlib
 
@@ -14,13 +14,13 @@ IN_BODIES = {"yaml": "run: work", "job_ids": [1], "pool": "team", "workspace": "
 def before_call(context, case, kwargs):
     body = case.body if isinstance(case.body, dict) else {}
     aim = zlib.crc32(repr((case.path_parameters, case.query, case.body)).encode(errors="replace")) % 4
-    # Nothing that is aimed at is deleted, so the order of the operations does not matter.
+    # Those objects are never deleted, so the order of the operations does not matter.
     if aim and case.method.upper() != "DELETE":
         case.path_parameters = {name: IN_PATHS.get(name, value) for name, value in (case.path_parameters or {}).items()}
     if aim > 1:
         body.update({name: IN_BODIES[name] for name in body.keys() & IN_BODIES.keys()})
 
-    # What would wait, or end the run's own credentials.
+    # Avoid requests that would block, or that would revoke the run's own credentials.
     if isinstance(case.query, dict):
         case.query.pop("follow", None)
     if case.path.endswith("/wait") and body:

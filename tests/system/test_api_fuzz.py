@@ -1,3 +1,5 @@
+"""Fuzzes every API route with Schemathesis, on a real server."""
+
 import subprocess
 from pathlib import Path
 
@@ -30,17 +32,17 @@ OPTIONS = [
     "--suppress-health-check=all",
     "--warnings=off",
     "--request-timeout=60",
-    r"--exclude-path-regex=/logout$|/infra/.*/check$|/gpus$",  # One ends the token, and the others contact hosts.
+    r"--exclude-path-regex=/logout$|/infra/.*/check$|/gpus$",  # Logout revokes the token. The others contact hosts.
 ]
 
 
 @pytest.mark.slow
 @pytest.mark.fuzz
-@pytest.mark.timeout(600)  # It is bound by the CPU, so a loaded machine stretches it.
+@pytest.mark.timeout(600)  # The test is CPU-bound, so it takes longer on a loaded machine.
 def test_no_request_gets_a_server_error(deployment):
     deployment.cli("manage", "shell", "-v0", "-c", SEED, check=True)
     deployment.apart()
-    deployment.kill("scheduler")  # It alone acts on infra and pools, so no made-up host is ever contacted.
+    deployment.kill("scheduler")  # Only the scheduler acts on infra and pools, so no made-up host is contacted.
     assert [token["id"] for token in deployment.api("GET", "/tokens")["tokens"]] == [OWN_TOKEN_ID]
 
     (deployment.folder / "schemathesis.toml").write_text("[phases.coverage]\nunexpected-methods = []")
@@ -55,5 +57,5 @@ def test_no_request_gets_a_server_error(deployment):
     )
     print(result.stdout, result.stderr)
     assert result.returncode == 0
-    assert "Traceback" not in deployment.output("web")  # A stream that fails has already said 200.
+    assert "Traceback" not in deployment.output("web")  # A streamed reply can fail after its status of 200.
     assert deployment.api("GET", "/me")["role"] == "admin"

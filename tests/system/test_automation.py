@@ -7,7 +7,7 @@ import pytest
 from tests.support.harness import eventually
 from tests.support.receiver import SECRET, receiving
 
-# As if the scheduler had been down across three New Years.
+# Backdates the yearly schedule, as if the scheduler had been down for three of its due times.
 TURN_BACK = (
     "from jobs.models import Schedule; row = Schedule.objects.get();"
     " row.next_at = row.next_at.replace(year=row.next_at.year - 3); row.save()"

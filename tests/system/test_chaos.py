@@ -1,3 +1,5 @@
+"""A short run of chaos.py."""
+
 import pytest
 
 from tests.support.partition import Namespace

@@ -1,4 +1,4 @@
-"""A download that its reader drops holds no file afterwards."""
+"""The server keeps no file, open or on disk, for a download that the client abandons."""
 
 import http.client
 import os
@@ -29,7 +29,7 @@ def begin_download(deployment, route, size=1000):
 
 
 def held_files(deployment):
-    """Those in the folder of outputs, and those that the web process has open there, deleted or not."""
+    """Returns the files in the outputs folder, and any there that the web process has open, even if deleted."""
     folder, opened = deployment.home / "outputs", []
     for descriptor in matching(f"/proc/{deployment.processes['web'].pid}/fd", "*"):
         with suppress(OSError):
@@ -45,7 +45,7 @@ def test_dropped_downloads_leave_nothing_of_a_deleted_output(deployment, saved):
     eventually(lambda: not held_files(deployment), within=20)
 
 
-def test_nor_does_a_download_whose_server_was_killed(deployment, saved):
+def test_a_download_whose_server_was_killed_leaves_nothing(deployment, saved):
     link = begin_download(deployment, f"/jobs/{saved}/outputs.tar")
     deployment.restart("web")
     link.close()

@@ -37,7 +37,7 @@ TICKETS = {
 
 @pytest.fixture
 def libraries(scratch):
-    """Variables that give the example's packages, installed once for both attempts' `setup` and for this test."""
+    """Variables that point at the example's packages, installed once for both attempts' `setup` and for this test."""
     if os.geteuid() or not shutil.which("unshare"):
         pytest.skip("needs root and unshare")
     subprocess.run([sys.executable, "-m", *TASK["setup"].split(), f"--target={scratch}/site"], check=True)
@@ -46,7 +46,7 @@ def libraries(scratch):
 
 @contextmanager
 def machine_that_shuts_down(deployment, name):
-    """At the end of the block, all its processes get TERM, and the power goes once they have ended."""
+    """Starts a worker. After the block, all its processes get SIGTERM, and its machine stops once they have ended."""
     deployment.agent(name, prefix=OWN_MACHINE)
     outer = deployment.processes[name].pid
     [init] = [one.pid for one in processes.snapshot() if one.parent == outer]
@@ -65,7 +65,7 @@ def machine_that_shuts_down(deployment, name):
 
 
 def saved_steps(deployment, job_id):
-    """Of the checkpoints that the server has."""
+    """Returns the step numbers of the checkpoints that the server has."""
     assert deployment.job(job_id)["status"] != "FAILED", deployment.log(job_id)
     paths = " ".join(file["path"] for file in deployment.api("GET", f"/jobs/{job_id}/outputs")["files"])
     return [int(step) for step in re.findall(r"checkpoints/checkpoint-(\d+)/trainer_state", paths)]
@@ -74,7 +74,7 @@ def saved_steps(deployment, job_id):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_fine_tuning_outlasts_a_restart_of_the_server_and_a_shutdown_of_its_worker(deployment, libraries):
-    # With a thread for each core, training would all but stop while other tests run.
+    # With a thread for each core, training would be very slow while other tests run.
     deployment.env |= {"SKYWEB_OUTPUT_INTERVAL": "2", "SKYWEB_WORKER_LOST_AFTER": "10", "OMP_NUM_THREADS": "1"}
     deployment.up("--no-worker")
     with machine_that_shuts_down(deployment, "first"):

@@ -1,4 +1,4 @@
-"""What keeps `skyweb up` small and calm. The figures are in benchmarks/."""
+"""`skyweb up` imports little, restarts its children, and copes with a burst. benchmarks/ measures the figures."""
 
 import os
 import signal
@@ -72,6 +72,6 @@ def test_a_burst_of_launches_among_followers_loses_nothing(deployment):
     assert sorted(job["job_id"] for job in listed) == sorted(set(job_ids))
     assert len(listed) == logs.LAUNCHES
     assert all(received)
-    assert len(watch.waits) > 1  # A call that is not answered raises.
+    assert len(watch.waits) > 1  # An unanswered request would have raised.
     assert max(watch.memory) - watch.memory[0] < 60 * logs.MIB
     assert not deployment.new_tracebacks()

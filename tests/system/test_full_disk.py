@@ -1,3 +1,5 @@
+"""A server or a worker whose disk is full. Each such disk is a small mount of its own."""
+
 import os
 import sqlite3
 import subprocess
@@ -13,7 +15,7 @@ LINES = 100_000
 
 @contextmanager
 def deployment_with_small_disk(folder_name):
-    """Gives the deployment, not yet started, and the folder of it that is a disk of its own."""
+    """Yields a deployment that is not yet started, and its subfolder on which a small disk is mounted."""
     with Deployment(fresh=True) as deployment:
         disk = deployment.folder / folder_name
         disk.mkdir()

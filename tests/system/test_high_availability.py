@@ -13,7 +13,7 @@ from tests.system.chaos import AGENTS, Chaos
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_programs(), reason="needs initdb")]
 
-# A leader that does as it is told, and does not end when it is deposed.
+# A leader that writes when the test says so, and keeps running after it has lost the lead.
 STUBBORN = """
 import sys
 from django.db import Error
@@ -56,7 +56,7 @@ def test_nothing_is_lost_when_the_leader_each_web_process_and_the_database_die_u
         chaos = Chaos(deployment, postgres, None, seed=3, say=print, url=nginx.url)
 
         def through(fault):
-            """It meets jobs in flight, and others must be submitted and started while it lasts."""
+            """Causes the fault while jobs are in flight. More jobs must be submitted and started while it lasts."""
             chaos.allowance += each
             chaos.await_starts(chaos.allowance - each / 2)
             fault()
@@ -71,11 +71,11 @@ def test_nothing_is_lost_when_the_leader_each_web_process_and_the_database_die_u
         deployment.restart("web-2")
         through(lambda: deployment.processes["standby"].send_signal(signal.SIGSTOP))
         (paused := deployment.processes["standby"]).send_signal(signal.SIGCONT)
-        # On a slow machine, the pause has been long enough for its timer to kill it.
+        # On a slow machine, the watchdog's timer may have killed the paused scheduler.
         eventually(lambda: paused.poll() or "stands by" in deployment.output("standby").partition("lost the lead")[2])
         through(lambda: (postgres.kill(), postgres.start()))
         chaos.finish(jobs=8 * each)
-        summary = chaos.judge({})
+        summary = chaos.summarize({})
         assert not summary.faults and not deployment.new_tracebacks(), f"{summary}\n{deployment.output()}"
         assert (summary.figures["jobs"], summary.figures["launches tried again"]) == (8 * each, 0)
 

@@ -84,7 +84,7 @@ def test_a_key_with_no_effect_warns(server):
 
 
 def test_large_files_reach_the_worker_together(server):
-    """Their assignments are more than Daphne would put in one message."""
+    """Together the assignments exceed Daphne's default limit on one message."""
     yaml = "run: |\n" + "  # padding, padding, padding, padding\n" * 20_000 + "  echo reached"
     reply = server.api("POST", "/jobs", {"yaml": yaml, "num_jobs": 3})
     assert [server.until(job_id)["status"] for job_id in reply["job_ids"]] == ["SUCCEEDED"] * 3
@@ -151,7 +151,7 @@ def test_the_small_examples_succeed(server, name, output):
     assert (reply["warnings"], output in server.log(reply["job_ids"][-1])) == ([], True)
 
 
-def test_those_sent_ahead_behind_a_long_member_run_elsewhere_once_each(server, scratch):
+def test_jobs_prefetched_behind_a_long_member_run_elsewhere_once_each(server, scratch):
     """Rank 30 ends only when all the others have run, so whatever waits in its lane has to be handed back."""
     run = f"""echo $SKYPILOT_JOB_RANK >> {scratch}/ran
     [ $SKYPILOT_JOB_RANK != 30 ] || until [ $(wc -l < {scratch}/ran) -ge 120 ]; do sleep 0.2; done"""

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 class Reader:
-    """Types a page's commands into a clone that is installed already, with a port of its own on loopback."""
+    """Runs a page's commands in an installed clone, whose server has its own loopback port."""
 
     def __init__(self, skyweb):
         self.skyweb, self.folder = skyweb, skyweb.folder
@@ -29,7 +29,7 @@ class Reader:
         skyweb.env |= {"HOME": str(self.folder), "FLAGS": f"--port={skyweb.port}"}
 
     def follow(self, page):
-        """Returns all that the second terminal showed."""
+        """Returns the output of the commands that the page runs in a second terminal."""
         shown = ""
         for block in re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
             for theirs, ours in {
@@ -39,7 +39,7 @@ class Reader:
                 "# On your colleague's machine": "export SKYWEB_HOME=~/colleague",
                 "git pull && ": "",
                 "download ID": "download $(skyweb jobs queue | awk '/fine-tune/ {print $1}')",
-                "make test": "make --dry-run test",  # It is what runs this.
+                "make test": "make --dry-run test",  # `make test` is what runs this test.
             }.items():
                 block = block.replace(theirs, ours)
             first, _, rest = block.partition("\n")
@@ -61,7 +61,7 @@ class Reader:
     def stop(self):
         if terminal := self.skyweb.processes.pop("up", None):
             before = self.skyweb.output("up").count("Running jobs carry on")
-            # Two at once, as from an impatient user. The second must not break the stopping.
+            # Deliver two stop signals at once. The second must not interrupt the shutdown.
             for number in (signal.SIGSTOP, signal.SIGINT, signal.SIGTERM, signal.SIGCONT):
                 os.killpg(terminal.pid, number)
             terminal.wait(60)
