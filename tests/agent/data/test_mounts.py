@@ -26,7 +26,7 @@ def bucket(s3):
 def mount(bucket, gate, tmp_path, monkeypatch):
     """Each call returns the mount, its mount point, and its path in the store."""
     made = []
-    monkeypatch.setattr(mounts, "STRAGGLE", 0)
+    monkeypatch.setattr(mounts, "LATE_UPLOAD_WAIT", 0)
 
     def start(**cache):
         path, point = f"{bucket}/{secrets.token_hex(4)}", tmp_path / "point"
@@ -76,7 +76,7 @@ def test_an_abandoned_upload_is_given_time_to_arrive_during_the_flush(mount, gat
             wait_for(lambda: b"old" in gate.passed)
 
     mounted, point, path = mount()
-    monkeypatch.setattr(mounts, "STRAGGLE", 1000)
+    monkeypatch.setattr(mounts, "LATE_UPLOAD_WAIT", 1000)
     monkeypatch.setattr(mounts, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic))
     arrived, released = stall(gate, b"old")
     (point / "model").write_text("old")
@@ -135,7 +135,7 @@ def test_a_flush_outlasts_a_few_refusals(mount, gate, s3):
 
 
 def test_a_flush_gives_up_on_a_store_that_keeps_refusing_and_keeps_the_file(mount, gate, capfd, monkeypatch):
-    monkeypatch.setattr(mounts, "FAILING_PATIENCE", 0)
+    monkeypatch.setattr(mounts, "UPLOAD_RETRY_TIMEOUT", 0)
     mounted, point, path = mount()
     gate.before = lambda _: 403
     (point / "model").write_text("new")
