@@ -79,8 +79,7 @@ class Home:
             self._settings.user.chown(path)
         for stage, script in (("setup", self._assignment.setup), ("run", self._assignment.run)):
             if script:
-                with open(f"{self.folder}/{stage}.sh", "wb") as file:
-                    file.write(os.fsencode(script))
+                _write_file(f"{self.folder}/{stage}.sh", os.fsencode(script))
 
     def locate(self, destination: str) -> Path:
         """Returns the real path of a mount's destination, with `~/` expanded."""
@@ -201,6 +200,16 @@ class Home:
                 print(f"unfinished {destination}", file=journal, flush=True)
                 archive.unpack(source, destination, within, SpaceCheck(self._settings.jobs))
                 print(f"{mount.digest} {destination}", file=journal)
+
+
+def _write_file(path: str, data: bytes) -> None:
+    """Every job pays for this, and the built-in `open` would double the system calls."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)
 
 
 def has_nvidia_devices() -> bool:
