@@ -1,53 +1,53 @@
-"""Implements the hooks that pools/workers/usage.py and users/usage.py declare for jobs, uploads and schedules."""
+"""Implements the hooks that pools/hookspecs.py and users/hookspecs.py declare for jobs, uploads and schedules."""
 
 from collections.abc import Collection
 
 from jobs.models import Job, Schedule, Upload, queries
+from pools import hookspecs as pool_hookspecs
 from pools.models import Pool
-from pools.workers import usage as pool_usage
-from users import usage as user_usage
+from users import hookspecs as user_hookspecs
 from users.access import Caller, visible_workspaces
 from users.models import User, Workspace
 
-pool_usage.shares_in_use.implement(queries.shares_in_use)
-pool_usage.jobs_by_worker.implement(queries.jobs_by_worker)
+pool_hookspecs.shares_in_use.implement(queries.shares_in_use)
+pool_hookspecs.jobs_by_worker.implement(queries.jobs_by_worker)
 
 
-@pool_usage.unfinished_job_ids.implement
+@pool_hookspecs.unfinished_job_ids.implement
 def unfinished_job_ids_in_pool(pool: Pool) -> list[int]:
     tasks = queries.unfinished_tasks(pool.id).filter(job__cancel_requested_at=None)
     return sorted(set(tasks.values_list("job_id", flat=True)))
 
 
-@pool_usage.visible_job_ids.implement
+@pool_hookspecs.visible_job_ids.implement
 def visible_job_ids(caller: Caller, job_ids: Collection[int]) -> set[int]:
     return set(
         Job.objects.filter(id__in=job_ids, workspace__in=visible_workspaces(caller)).values_list("id", flat=True)
     )
 
 
-@user_usage.job_identity.implement
-def job_identity(job_id: int) -> user_usage.JobIdentity | None:
+@user_hookspecs.job_identity.implement
+def job_identity(job_id: int) -> user_hookspecs.JobIdentity | None:
     live = Job.objects.filter(id=job_id, ended_at=None, owner__is_active=True)
     found = live.values_list("owner_id", "workspace_id", "submitted_at").first()
-    return user_usage.JobIdentity(*found) if found else None
+    return user_hookspecs.JobIdentity(*found) if found else None
 
 
-@user_usage.unfinished_job_ids.implement
+@user_hookspecs.unfinished_job_ids.implement
 def unfinished_job_ids_of_user(owner: User) -> list[int]:
     return list(Job.objects.filter(owner=owner, ended_at=None).order_by("id").values_list("id", flat=True))
 
 
-@user_usage.uploaded_digests.implement
+@user_hookspecs.uploaded_digests.implement
 def uploaded_digests(owner: User, digests: Collection[str]) -> set[str]:
     return set(Upload.objects.filter(owner=owner, digest__in=digests).values_list("digest", flat=True))
 
 
-@user_usage.count_jobs.implement
+@user_hookspecs.count_jobs.implement
 def count_jobs(workspace: Workspace) -> int:
     return Job.objects.filter(workspace=workspace).count()
 
 
-@user_usage.schedule_labels.implement
+@user_hookspecs.schedule_labels.implement
 def schedule_labels(workspace: Workspace) -> list[str]:
     return [str(schedule) for schedule in Schedule.objects.filter(workspace=workspace)]

@@ -7,11 +7,11 @@ from datetime import datetime, timedelta
 
 from django.utils import timezone
 
+from pools import hookspecs
 from pools.access import LOCAL_IS_FOR_ADMINS, require_pool_owner
 from pools.models import DEFAULT_POOL, LOCAL, Pool, PoolEvent, Worker
 from pools.providers import local
 from pools.providers.registry import provider_for
-from pools.workers import usage
 from pools.workers.join import JOIN_TOKEN_LIFETIME, issue_join_token
 from skyweb import protocol
 from skyweb.addresses import is_loopback
@@ -90,7 +90,7 @@ def bring_down(caller: Caller, pool: Pool, force: bool = False, purge: bool = Fa
     if pool.name == DEFAULT_POOL:
         raise Refused("The pool `default` cannot be brought down. Remove its workers instead.")
     with writing():
-        jobs = usage.unfinished_job_ids(pool)
+        jobs = hookspecs.unfinished_job_ids(pool)
         if jobs and not force:
             raise Conflict(
                 f"Pool {pool} has {count(len(jobs), 'unfinished job')}: {listed(jobs, 20)}."

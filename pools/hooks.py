@@ -1,4 +1,4 @@
-"""Implements the hooks that users/usage.py declares for pools, volumes and join tokens."""
+"""Implements the hooks that users/hookspecs.py declares for pools, volumes and join tokens."""
 
 from collections.abc import Collection
 
@@ -6,35 +6,35 @@ from django.db.models import F, Q
 from django.utils import timezone
 
 from pools.models import JoinToken, Pool, Volume
-from users import usage
+from users import hookspecs
 from users.models import Role, Workspace
 
 MAX_IDS_PER_QUERY = 10_000  # SQLite takes 32,766 parameters.
 
 
-@usage.infra_by_pool.implement
+@hookspecs.infra_by_pool.implement
 def infra_by_pool(workspace: Workspace) -> dict[str, str]:
     return dict(Pool.objects.filter(workspace=workspace, removed_at=None).values_list("name", "infra"))
 
 
-@usage.volume_names.implement
+@hookspecs.volume_names.implement
 def volume_names(workspace: Workspace) -> list[str]:
     return list(Volume.objects.filter(workspace=workspace, removed_at=None).values_list("name", flat=True))
 
 
-@usage.move_pools.implement
+@hookspecs.move_pools.implement
 def move_pools(source: Workspace, target: Workspace) -> None:
     Pool.objects.filter(workspace=source).update(workspace=target)
 
 
-@usage.revoke_join_tokens.implement
+@hookspecs.revoke_join_tokens.implement
 def revoke_join_tokens(parent_token_ids: Collection[int]) -> None:
     ids, live = list(parent_token_ids), JoinToken.objects.filter(revoked_at=None)
     for start in range(0, len(ids), MAX_IDS_PER_QUERY):
         live.filter(parent__in=ids[start : start + MAX_IDS_PER_QUERY]).update(revoked_at=timezone.now())
 
 
-@usage.revoke_unentitled_join_tokens.implement
+@hookspecs.revoke_unentitled_join_tokens.implement
 def revoke_unentitled_join_tokens() -> None:
     sees_pool = Q(pool__workspace__private=False) | Q(pool__workspace__members=F("created_by"))
     owns_pool = Q(sees_pool, created_by__role=Role.USER, pool__owner=F("created_by"))

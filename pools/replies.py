@@ -6,9 +6,9 @@ from enum import StrEnum
 
 from typing_extensions import TypedDict
 
+from pools import hookspecs
 from pools.capacity import Room
 from pools.models import Pool, Worker, WorkerStatus
-from pools.workers import usage
 from pools.workers.rooms import load_rooms
 from users.access import Caller
 
@@ -77,10 +77,10 @@ class PoolOut(TypedDict):
 def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
     """Load `pools` with `select_related` for workspace, owner, version and serving_version, as `visible_pools` does."""
     workers = list(Worker.objects.exclude(state=Worker.State.GONE).select_related("version").order_by("id"))
-    rooms, used_by = load_rooms(workers), usage.jobs_by_worker()
+    rooms, used_by = load_rooms(workers), hookspecs.jobs_by_worker()
     if not caller.is_admin:  # The pool `default` also runs the jobs of private workspaces, so hide their ids.
         named = {job_id for one in workers for job_id in (*used_by[one.id], one.held_for) if job_id}
-        seen = usage.visible_job_ids(caller, named)
+        seen = hookspecs.visible_job_ids(caller, named)
         for worker in workers:
             used_by[worker.id] = [job_id for job_id in used_by[worker.id] if job_id in seen]
             worker.held_for = worker.held_for if worker.held_for in seen else None

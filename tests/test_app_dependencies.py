@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from django.apps import apps
 
-from pools.workers import usage as pool_usage
+from pools import hookspecs as pool_hookspecs
 from skyweb.base.hooks import Hook
-from users import usage as user_usage
+from users import hookspecs as user_hookspecs
 
 APPS_ABOVE = {"users": {"pools", "jobs", "skycompat"}, "pools": {"jobs", "skycompat"}}
 FILTERS = {"filter", "exclude", "get", "Q"}
@@ -59,7 +59,7 @@ def test_each_kind_of_hidden_use_is_found(app, source):
     assert list(hidden_uses(app, source)) == [1]
 
 
-@pytest.mark.parametrize("module", [pool_usage, user_usage])
+@pytest.mark.parametrize("module", [pool_hookspecs, user_hookspecs])
 def test_every_hook_is_implemented(module):
     hooks = [one for one in vars(module).values() if isinstance(one, Hook)]
     assert hooks and all(hook.implementation is not hook.declaration for hook in hooks)

@@ -12,7 +12,7 @@ from django.http import HttpRequest
 
 from skyweb.base.errors import Forbidden, NotFound, Refused
 from skyweb.spec.values import Spec
-from users import usage
+from users import hookspecs
 from users.models import Role, Secret, Token, User, Workspace, fold
 
 PARENT_TOKEN_KEY = "parent_token_id"  # The session key for the id of the token that the session was created with.
@@ -139,7 +139,7 @@ def owned_uploads(caller: Caller, spec: Spec, claimed: Mapping[str, str]) -> dic
     are never opened on the server, so that a task file cannot read the server's disk.
     """
     digests = {path: claimed.get(path, "") for task in spec.tasks for path in task.local_paths}
-    owned = digests and usage.uploaded_digests(caller.user, digests.values())
+    owned = digests and hookspecs.uploaded_digests(caller.user, digests.values())
     for path, digest in digests.items():
         if digest not in owned:
             raise Refused(

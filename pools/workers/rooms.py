@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from pools import hookspecs
 from pools.capacity import Room
 from pools.models import Pool, PoolVersion, Worker
-from pools.workers import queries, usage
+from pools.workers import queries
 from pools.workers.abilities import volume_ability
 from skyweb.base.db.json_values import from_json
 from skyweb.protocol import Gpu
@@ -48,7 +49,7 @@ def load_rooms(workers: Sequence[Worker]) -> dict[int, Room]:
     """Each worker's room with its current use, by id. Pass all live workers, since several may share one machine."""
     rooms = {worker.id: empty_room(worker) for worker in workers}
     overlapping = _link_shared_machines(workers, rooms)
-    for worker_id, share, times in usage.shares_in_use():
+    for worker_id, share, times in hookspecs.shares_in_use():
         if worker_id in rooms:
             rooms[worker_id].take(share, times)
             for other in overlapping[worker_id]:

@@ -1,6 +1,6 @@
 """Lets an app call a function of an app that is built on it, which it may not import.
 
-The lower app declares a hook in its `usage.py`. The higher app implements the hook in its `hooks.py`, which its
+The lower app declares a hook in its `hookspecs.py`. The higher app implements the hook in its `hooks.py`, which its
 `AppConfig.ready` imports.
 """
 

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused
-from users import audit, usage
+from users import audit, hookspecs
 from users.access import Caller, get_user
 from users.models import DEFAULT_WORKSPACE, USERNAME, USERNAME_RULE, Role, Secret, Token, User, Workspace, fold
 from users.passwords.actions import check_new_password
@@ -59,7 +59,7 @@ def update_user(
             User.objects.filter(id=user.id).update(**changes)
             if changes.get("is_active") is False:
                 _end_access(user)
-            usage.revoke_unentitled_join_tokens()
+            hookspecs.revoke_unentitled_join_tokens()
             described = ", ".join(f"{name} from {getattr(user, name)!r} to {new!r}" for name, new in changes.items())
             audit.record(caller, "user.update", f"{user}: {described}")
             user.refresh_from_db()
@@ -81,9 +81,9 @@ def remove_user(caller: Caller, username: str) -> list[int]:
         user.workspaces.clear()
         revoke_tokens(user.tokens.values_list("id", flat=True))
         user.secrets.filter(scope=Secret.Scope.PERSONAL).delete()
-        usage.revoke_unentitled_join_tokens()
+        hookspecs.revoke_unentitled_join_tokens()
         audit.record(caller, "user.remove", user.username)
-        return usage.unfinished_job_ids(user)
+        return hookspecs.unfinished_job_ids(user)
 
 
 def build_user(username: str, password: str | None, role: str, email: str, is_service: bool) -> User:

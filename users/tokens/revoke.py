@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from django.utils import timezone
 
-from users import usage
+from users import hookspecs
 from users.models import Token
 
 # SQLite limits the parameters of a statement. Without batches, a token with enough descendants could not be revoked.
@@ -18,7 +18,7 @@ def revoke_tokens(ids: Iterable[int], keep: int | None = None) -> int:
     now, revoked = timezone.now(), 0
     for start in range(0, len(ended), BATCH_SIZE):
         batch = ended[start : start + BATCH_SIZE]
-        usage.revoke_join_tokens(batch)
+        hookspecs.revoke_join_tokens(batch)
         revoked += Token.objects.filter(id__in=batch, revoked_at=None).update(revoked_at=now)
     return revoked
 

@@ -8,7 +8,7 @@ from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.crypto import constant_time_compare
 
-from users import usage
+from users import hookspecs
 from users.access import Caller
 from users.models import Token, User
 from users.tokens.issue import JOB_TOKEN, PREFIX, digest_of, job_token
@@ -43,7 +43,7 @@ def _record_use(token: Token) -> None:
 
 
 def _job_caller(job_id: int, secret: str) -> Caller | None:
-    job = usage.job_identity(job_id)
+    job = hookspecs.job_identity(job_id)
     if not (job and constant_time_compare(secret, job_token(job_id, job.submitted_at))):
         return None
     return Caller(User.objects.get(id=job.owner_id), job_workspace_id=job.workspace_id, job_id=job_id)

@@ -7,7 +7,7 @@ from typing import Literal
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, NotFound, Refused
 from skyweb.base.wording import count, listed
-from users import audit, usage
+from users import audit, hookspecs
 from users.access import Caller, get_user, get_workspace, visible_users
 from users.models import DEFAULT_WORKSPACE, User, Workspace, fold
 
@@ -53,7 +53,7 @@ def update_workspace(
             changes.append(_describe_privacy(workspace))
         if allowed_infra != "unchanged" and (allowed := _clean_infra(allowed_infra)) != workspace.allowed_infra:
             workspace.allowed_infra = allowed
-            pools = usage.infra_by_pool(workspace)
+            pools = hookspecs.infra_by_pool(workspace)
             if disallowed := [pool for pool, infra in pools.items() if not workspace.allows_infra(infra)]:
                 raise Conflict(
                     f"Pool {listed(disallowed)} runs on infra that this would not allow. Bring it down first."
@@ -64,7 +64,7 @@ def update_workspace(
             audit.record(caller, "workspace.update", f"{workspace}: {', '.join(changes)}")
         if members is not None:
             _set_members(caller, workspace, set(_users_named(caller, members)))
-        usage.revoke_unentitled_join_tokens()
+        hookspecs.revoke_unentitled_join_tokens()
     return workspace
 
 
@@ -74,7 +74,7 @@ def set_membership(caller: Caller, name: str, username: str, is_member: bool) ->
         workspace, user = get_workspace(caller, name), get_user(caller, username)
         members = set(workspace.members.all())
         _set_members(caller, workspace, members | {user} if is_member else members - {user})
-        usage.revoke_unentitled_join_tokens()
+        hookspecs.revoke_unentitled_join_tokens()
     return workspace
 
 
@@ -85,19 +85,19 @@ def delete_workspace(caller: Caller, name: str) -> None:
         workspace = get_workspace(caller, name)
         if workspace.name == DEFAULT_WORKSPACE:
             raise Conflict("The workspace `default` cannot be deleted.")
-        if jobs := usage.count_jobs(workspace):
+        if jobs := hookspecs.count_jobs(workspace):
             raise Conflict(
                 f"Workspace {workspace} holds the history of {count(jobs, 'job')}, so it cannot be deleted."
                 " To close it, make it private and remove its members."
             )
-        if pools := list(usage.infra_by_pool(workspace)):
+        if pools := list(hookspecs.infra_by_pool(workspace)):
             raise Conflict(f"Workspace {workspace} has pool {listed(pools)}. Bring it down first.")
-        if volumes := usage.volume_names(workspace):
+        if volumes := hookspecs.volume_names(workspace):
             raise Conflict(f"Workspace {workspace} has volume {listed(volumes)}. Delete it first.")
-        if schedules := usage.schedule_labels(workspace):
+        if schedules := hookspecs.schedule_labels(workspace):
             raise Conflict(f"Workspace {workspace} has {listed(schedules)}. Delete it first.")
         # A removed pool keeps its row, which would block the deletion. No user sees the row, so moving it is safe.
-        usage.move_pools(workspace, Workspace.objects.get(name=DEFAULT_WORKSPACE))
+        hookspecs.move_pools(workspace, Workspace.objects.get(name=DEFAULT_WORKSPACE))
         audit.record(caller, "workspace.delete", f"{workspace}, with {count(workspace.secrets.count(), 'secret')}")
         workspace.delete()
 
