@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
+from skyweb.base import plugins
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, NotFound, Refused
 from skyweb.base.wording import count, listed
@@ -12,7 +13,7 @@ from users.access import Caller, get_user, get_workspace, visible_users
 from users.models import DEFAULT_WORKSPACE, User, Workspace, fold
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
-INFRA = re.compile(r"local|(ssh|kubernetes|slurm|aws)(/[a-z0-9][a-z0-9._-]{0,95})?")
+INFRA_NAME = "[a-z0-9][a-z0-9._-]{0,95}"
 MAX_INFRA = 100
 MAX_MEMBERS = 10_000  # The most that one request may name.
 
@@ -127,10 +128,10 @@ def _clean_infra(allowed_infra: AllowedInfra) -> list[str] | None:
     if allowed_infra is None:
         return None
     entries = sorted({entry.strip().lower() for entry in allowed_infra})
-    if wrong := [repr(entry[:100]) for entry in entries if not INFRA.fullmatch(entry)]:
-        raise Refused(
-            f"allowed_infra: {listed(wrong)} is not `local`, KIND or KIND/NAME, for ssh, kubernetes, slurm, aws."
-        )
+    kinds = sorted(plugins.discover("provider").keys() - {"local"})
+    valid = re.compile(f"local|({'|'.join(map(re.escape, kinds))})(/{INFRA_NAME})?")
+    if wrong := [repr(entry[:100]) for entry in entries if not valid.fullmatch(entry)]:
+        raise Refused(f"allowed_infra: {listed(wrong)} is not `local`, KIND or KIND/NAME, for {', '.join(kinds)}.")
     if len(entries) > MAX_INFRA:
         raise Refused(f"allowed_infra: name at most {MAX_INFRA}. `ssh` stands for every `ssh/NAME`.")
     return entries

@@ -12,6 +12,7 @@ from pools.providers.registry import kinds
 from skyweb.base import plugins
 from skyweb.base.errors import Refused
 from tests.pools.clouds import Cloud
+from users.workspaces.actions import create_workspace
 
 POOL = "pool: {workers: 1}\nresources: {infra: %s}"
 
@@ -54,3 +55,8 @@ def test_infra_whose_plugin_has_gone_stops_nothing_else(world, sky, monkeypatch)
         sky.add("nimbus/more")
     sky.finish()
     assert world.status(running) == "SUCCEEDED"
+
+
+def test_a_workspace_can_be_limited_to_a_plugins_kind(world, sky):
+    workspace = create_workspace(world.admin, "lab", allowed_infra=["nimbus/main"])
+    assert [workspace.allows_infra(infra) for infra in ("nimbus/main", "nimbus/other", "local")] == [True, False, False]
