@@ -1,22 +1,6 @@
 import django.db.models.deletion
 from django.db import migrations, models
 
-_last_id = []
-
-
-def save_last_id(apps, schema_editor):
-    """SQLite forgets a table's last id when it rebuilds the table. That would undo the id gap that a restore leaves."""
-    if schema_editor.connection.vendor == "sqlite":
-        with schema_editor.connection.cursor() as cursor:
-            cursor.execute("SELECT seq FROM sqlite_sequence WHERE name = 'pools_worker'")
-            _last_id[:] = cursor.fetchone() or ()
-
-
-def restore_last_id(apps, schema_editor):
-    if schema_editor.connection.vendor == "sqlite" and _last_id:
-        schema_editor.execute("DELETE FROM sqlite_sequence WHERE name = 'pools_worker'")
-        schema_editor.execute("INSERT INTO sqlite_sequence VALUES ('pools_worker', %s)", _last_id)
-
 
 class Migration(migrations.Migration):
     dependencies = [
@@ -25,7 +9,6 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
-        migrations.RunPython(save_last_id, restore_last_id),
         migrations.AddField(
             model_name="poolevent",
             name="key",
@@ -272,5 +255,4 @@ class Migration(migrations.Migration):
                 default=False, help_text="The agent has not yet sent what it ran after the backup."
             ),
         ),
-        migrations.RunPython(restore_last_id, save_last_id),
     ]
