@@ -101,7 +101,9 @@ def bring_down(caller: Caller, pool: Pool, force: bool = False, purge: bool = Fa
         record_event(caller, pool, "pool.down", "Brought down" + f", ending job {listed(jobs)}" * bool(jobs) + ".")
 
 
-def invite(caller: Caller, pool: Pool, server_url: str, lifetime: timedelta = JOIN_TOKEN_LIFETIME) -> Invitation:
+def create_join_token(
+    caller: Caller, pool: Pool, server_url: str, lifetime: timedelta = JOIN_TOKEN_LIFETIME
+) -> Invitation:
     caller.require_own_credentials("make join tokens")
     require_pool_owner(caller, pool)
     if pool.job_id:

@@ -135,7 +135,7 @@ def list_pool_events(request: HttpRequest, pool: Text, paging: Query[Paging], wo
 @router.post("/pools/{pool}/tokens", response={201: actions.Invitation})
 def create_join_token(request: HttpRequest, pool: Text, body: JoinTokenIn | None = None) -> Status[actions.Invitation]:
     caller, lifetime = caller_of(request), timedelta(seconds=body.expires_in) if body else JOIN_TOKEN_LIFETIME
-    return Status(201, actions.invite(caller, get_pool(caller, pool), server_url(request), lifetime))
+    return Status(201, actions.create_join_token(caller, get_pool(caller, pool), server_url(request), lifetime))
 
 
 @router.get("/pools/{pool}/tokens", response=list_of("tokens", JoinTokenOut))

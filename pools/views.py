@@ -100,8 +100,8 @@ def bring_down(request: HttpRequest, pool: str) -> HttpResponse:
 
 @never_cache
 @require_POST
-def invite(request: HttpRequest, pool: str) -> HttpResponse:
-    invitation = actions.invite(caller_of(request), _pool(request, pool), server_url(request))
+def create_join_token(request: HttpRequest, pool: str) -> HttpResponse:
+    invitation = actions.create_join_token(caller_of(request), _pool(request, pool), server_url(request))
     return render(request, "pools/join.html", {"pool": pool, "invitation": invitation})
 
 

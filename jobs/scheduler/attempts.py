@@ -97,7 +97,7 @@ def can_resume(task: LiveTask, pass_state: PassState) -> bool:
     node = task.nodes[0]
     if len(task.nodes) > 1 or node.desired == Want.STOP or node.cause == Cause.VANISHED:
         return False
-    return node.ended or not pass_state.worker(node.worker_id).out_of_reach
+    return node.ended or not pass_state.worker(node.worker_id).is_lost_or_gone
 
 
 def set_timer(job: LiveJob, at: datetime) -> None:
@@ -175,7 +175,7 @@ def _coordinate_nodes(job: LiveJob, task: LiveTask, pass_state: PassState) -> No
             continue
         # A single-node attempt on a lost worker is not told to stop. It continues if the worker returns before the next
         # attempt starts.
-        if worker.out_of_reach and len(task.nodes) > 1:
+        if worker.is_lost_or_gone and len(task.nodes) > 1:
             attempt.interruption, attempt.interrupted_on = EndReason.WORKER_LOST, worker.name
         elif worker.must_evict(pass_state.now) and node.desired != Want.STOP:
             attempt.interruption, attempt.interrupted_on = EndReason.EVICTED, worker.name
@@ -291,7 +291,7 @@ def _running_time(attempt: Attempt) -> float:
 
 
 def _all_nodes_done(task: LiveTask, pass_state: PassState) -> bool:
-    return all(node.ended or pass_state.worker(node.worker_id).out_of_reach for node in task.nodes)
+    return all(node.ended or pass_state.worker(node.worker_id).is_lost_or_gone for node in task.nodes)
 
 
 def _stop_nodes(task: LiveTask, pass_state: PassState) -> None:

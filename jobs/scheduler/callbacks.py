@@ -20,7 +20,7 @@ def dispatch(pass_state: PassState) -> None:
     load = Counter(callback.worker_id for callback in running)
     busy_jobs = set()
     for callback in running:
-        if pass_state.worker(callback.worker_id).out_of_reach:
+        if pass_state.worker(callback.worker_id).is_lost_or_gone:
             # The callback may already have run, so stop it instead of running it elsewhere.
             pass_state.set_desired(pass_state.changes.track(callback), Want.STOP)
         else:

@@ -211,7 +211,7 @@ class Worker(models.Model):
         return bool(self.waiting_for and not self.machine_state)
 
     @property
-    def out_of_reach(self) -> bool:
+    def is_lost_or_gone(self) -> bool:
         return self.lost_at is not None or self.state == self.State.GONE
 
     @property

@@ -25,7 +25,7 @@ from jobs.notifications.actions import set_destination
 from jobs.schedules.actions import Timing, create_schedule
 from jobs.sockets import urlpatterns as socket_routes
 from jobs.storage import outputs, uploads
-from pools.actions import create_pool, invite
+from pools.actions import create_join_token, create_pool
 from pools.apply import apply_pool
 from pools.infra.actions import save_infra
 from pools.models import ForeignMachine, Pool
@@ -92,7 +92,7 @@ class AccessSetup:
         apply_pool(owner, "bench", "pool: {workers: 1}")  # So that it has a size to change.
         self.tokens |= {"worker": agent.hello.token, "job": world.job_token(array.job_ids[0])}
         self.names |= {"job": array.job_ids[0], "ended": ended, "array": array.array, "digest": digest}
-        self.names["join_token"] = invite(owner, Pool.objects.get(name="bench"), "http://testserver").id
+        self.names["join_token"] = create_join_token(owner, Pool.objects.get(name="bench"), "http://testserver").id
         self.names["token"] = create_token(owner, "hidden").token.id
         self.names["schedule"] = create_schedule(owner, launch, Timing("@daily"))[0].id
         set_destination(world.admin, "hidden", "http://127.0.0.1/", "s" * 16, "lab")  # No test sends to it.
