@@ -18,6 +18,8 @@ from skyweb.agent.system.folder import read_range
 
 MACHINE_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # Bytes.
 _PR_SET_CHILD_SUBREAPER = 36
+# The variables that can hold a process marker. A job that was adopted from an older agent has only the second.
+_MARKER_VARIABLES = (b"SKYWEB_PROCESS_MARKER=", b"SKYWEB_OUTPUT=")
 
 
 class Process(NamedTuple):
@@ -110,14 +112,15 @@ def signal_descendants(number: int, groups: Collection[int] = (), spared: int | 
 
 
 def kill_marked(markers: Collection[str]) -> None:
-    """Kills the processes that have one of `markers` as the value of a SKYWEB_ variable, and their descendants.
+    """Kills the processes that have one of `markers` in one of `_MARKER_VARIABLES`, and their descendants.
 
-    Other variables do not count, since a marker is a path, and may be the $PWD of a process outside the job.
+    Other variables do not count. A marker is a path, so a process outside the job may have the same value, as its $PWD
+    or as an input.
     """
     values = {os.fsencode(marker) for marker in markers}
     while values:
         processes = snapshot()
-        marked = [process.pid for process in processes if values & _skyweb_values(process.pid)]
+        marked = [process.pid for process in processes if values & _markers_of(process.pid)]
         targets = marked + [process.pid for process in descendants(processes, marked)]
         killed = [pid for pid in targets if send(pid, signal.SIGKILL)]
         if not killed:
@@ -229,13 +232,13 @@ def _stat(pid: int | str) -> list[bytes]:
         return []
 
 
-def _skyweb_values(pid: int) -> set[bytes]:
-    """The values of the SKYWEB_ variables that the process started with."""
+def _markers_of(pid: int) -> set[bytes]:
+    """Returns the values of the `_MARKER_VARIABLES` that the process started with."""
     try:
         variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
     except OSError:
         return set()
-    return {variable.partition(b"=")[2] for variable in variables if variable.startswith(b"SKYWEB_")}
+    return {variable.partition(b"=")[2] for variable in variables if variable.startswith(_MARKER_VARIABLES)}
 
 
 def _from_ps(pid: str, parent: str, group: str, cpu_time: str, kib: str) -> Process:

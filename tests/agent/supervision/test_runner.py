@@ -110,13 +110,14 @@ def test_a_job_whose_supervisor_is_killed_is_ended_and_reported_as_vanished(new_
     assert own_cgroups(worker) == []
 
 
-def test_stray_processes_are_found_by_the_marker_and_not_by_their_folder(new_worker):
+def test_stray_processes_are_found_by_the_marker_and_not_by_other_variables(new_worker):
     worker = new_worker.start()
     stray = '( setsid env -u SKYWEB_OUTPUT sleep 600 & echo "child $! in $SKYWEB_OUTPUT." )\n'
     job, _, supervisor = start_gated(worker, stray)
     child, output = worker.prints(job, r"child (\d+) in (.*)\.\n").groups()
     worker.wait_for(lambda: Path(f"/proc/{child}/comm").read_text() == "sleep\n")
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env=os.environ | {"PWD": output}) as bystander:
+    same_path = {"PWD": output, "SKYWEB_INPUT": output}
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env=os.environ | same_path) as bystander:
         worker.kill()
         os.kill(parent_of(supervisor), signal.SIGKILL)
         os.kill(supervisor, signal.SIGKILL)
