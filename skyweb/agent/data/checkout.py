@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from skyweb import protocol
+from skyweb.addresses import is_loopback
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import commands
 from skyweb.agent.system.commands import Unavailable
@@ -77,7 +78,6 @@ def _pin_commit(settings: WorkerSettings, allocation: int, commit: str) -> str:
     """
     # Imported here, since these modules would add megabytes to every supervisor.
     import http.client
-    import urllib.parse
     import urllib.request
 
     url = settings.url + protocol.COMMIT_ROUTE.format(allocation=allocation, commit=commit)
@@ -85,8 +85,7 @@ def _pin_commit(settings: WorkerSettings, allocation: int, commit: str) -> str:
     request.add_unredirected_header(
         "Authorization", f"Bearer {Folder(Path(settings.folder)).token.read_text().strip()}"
     )
-    local = re.fullmatch(r"localhost|127\..*|::1", urllib.parse.urlsplit(url).hostname or "")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_loopback(url) else None))
     while True:
         try:
             with opener.open(request, timeout=30) as response:
