@@ -250,9 +250,8 @@ class Desired:
     assignments: list[Assignment] = field(default_factory=list)  # For ASSIGNED allocations, sent once per connection.
     health: HealthCheck | None = None
     receipts: list[Receipt] = field(default_factory=list)  # The receipts of `assignments`.
-    submissions: dict[str, str] = field(
-        default_factory=dict
-    )  # By submission id: the encrypted part that receipts share.
+    # By submission id: the encrypted part that its receipts share.
+    submissions: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass

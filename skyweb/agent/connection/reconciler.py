@@ -171,10 +171,8 @@ class Reconciler:
     def _start_next_in_lanes(self) -> None:
         while True:  # Recomputed after each start, because a start can fail at once and so start others.
             unended = [entry for entry in self._entries.values() if entry.observation.phase != Phase.ENDED]
-            waiting, busy_lanes = (
-                [one for one in unended if one.waiting],
-                {one.lane for one in unended if not one.waiting},
-            )
+            waiting = [one for one in unended if one.waiting]
+            busy_lanes = {one.lane for one in unended if not one.waiting}
             self.has_waiting = bool(waiting)
             if not (entry := next((one for one in waiting if one.lane not in busy_lanes), None)):
                 return

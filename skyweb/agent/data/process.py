@@ -89,7 +89,7 @@ class DataProcess:
         return events
 
     def limit_grace(self, grace: float) -> None:
-        """Limits the flush that follows `stop`. There is no limit after a script's own exit."""
+        """Limits the flush that follows `stop` to `grace` seconds. By default it may take as long as it needs."""
         self._grace = grace if self._grace is None else min(grace, self._grace)
 
     def stop(self, at_once: bool) -> None:

@@ -43,7 +43,7 @@ class Masker:
         return self._mask(held, masked, len(held))[0]
 
     def whole(self, data: bytes) -> bytes:
-        """Masks a complete text, apart from the stream."""
+        """Masks a complete text that is not part of the stream."""
         return self._mask(data, 0, len(data))[0]
 
     def _mask(self, data: bytes, done: int, end: int) -> tuple[bytes, int]:

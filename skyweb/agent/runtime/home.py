@@ -203,7 +203,7 @@ class Home:
 
 
 def _write_file(path: str, data: bytes) -> None:
-    """Every job pays for this, and the built-in `open` would double the system calls."""
+    """Avoids the built-in `open`, which makes twice as many system calls, since this runs for every job."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
         while data:

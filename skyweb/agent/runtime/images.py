@@ -16,7 +16,7 @@ from skyweb.agent.system.commands import Unavailable
 from skyweb.protocol import Assignment
 
 ENGINE_FILE = "engine"  # A file in the jobs folder. Once a job has used the engine, it holds the engine's path.
-# A folder there, with a stamp file for each image that a job pulled. Its mtime is the last use.
+# A subfolder of the jobs folder, with a stamp file for each image that a job pulled. A stamp's mtime is the last use.
 PULLED_FOLDER = "images"
 MIN_UNUSED_SECONDS = 3600  # An image used more recently is kept, since its container may not have started yet.
 _DOCKER_HUB = "https://index.docker.io/v1/"

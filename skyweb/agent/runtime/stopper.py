@@ -15,7 +15,8 @@ HELPER_EXIT_TIMEOUT = 20  # Seconds that the data process or the container engin
 class Stopper:
     """Signals the supervisor's descendants. Call `advance` at each `deadline` for as long as any is left.
 
-    If the script exited by itself, the grace period waits for output filters such as `tee`, so that the log is whole.
+    If the script exited by itself, output filters such as `tee` get extra time before the grace period starts, so that
+    no output is lost.
     """
 
     def __init__(self, children: Children, grace: float, script_exited: bool) -> None:

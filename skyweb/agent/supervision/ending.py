@@ -9,9 +9,12 @@ from skyweb.protocol import Cause
 
 # A shutdown signals every process, in no fixed order, so a script may exit (even with code 0, from a trap) just before
 # its supervisor gets a signal. The supervisor therefore waits this many seconds before it confirms the script's result.
-DELAY_AFTER_SIGNAL = 2
-DELAY_AFTER_HANDLER, RUN_SHARE_AFTER_HANDLER = 0.5, 0.03  # The longer of the two, up to DELAY_AFTER_SIGNAL.
-DELAY_OTHERWISE, RUN_SHARE_OTHERWISE = 0.1, 0.003  # The shorter of the two, in case a handler went unnoticed.
+# A RUN_SHARE is a fraction of the time that the job has run.
+DELAY_AFTER_SIGNAL = 2  # If a signal that a shutdown sends has killed the script.
+# If the script had a SIGTERM handler: the longer of these two delays, up to DELAY_AFTER_SIGNAL and the run time.
+DELAY_AFTER_HANDLER, RUN_SHARE_AFTER_HANDLER = 0.5, 0.03
+# Otherwise, in case a handler went unnoticed: the shorter of these two delays.
+DELAY_OTHERWISE, RUN_SHARE_OTHERWISE = 0.1, 0.003
 MIN_DELAY = 0.005  # A shorter delay is skipped, so that short jobs do not wait at all.
 
 _SHUTDOWN_EXIT_CODES = {128 + number for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)}
@@ -22,7 +25,7 @@ class Trigger(enum.Enum):
 
     ORDINARY = enum.auto()  # A script's exit, a stop request, the time limit, or a failure to start.
     SHUTDOWN_SIGNAL = enum.auto()  # The supervisor got SIGTERM or SIGHUP.
-    WORKER_STOPPED = enum.auto()  # `skyweb agent --stop-all` was run, or the worker folder was deleted.
+    WORKER_STOPPED = enum.auto()  # `--stop-all` was run, or the worker was removed, or its folder was deleted.
     WATCHDOG = enum.auto()  # The disk or memory watchdog chose this job.
     DATA_FAILURE = enum.auto()  # The data process failed, so some of the job's writes may be lost.
     LOG_FAILURE = enum.auto()  # The end of the log could not be written.
@@ -46,7 +49,7 @@ def replaces_cause(trigger: Trigger, cause: Cause, exit_code: int | None, is_con
     return {
         Trigger.ORDINARY: False,
         Trigger.SHUTDOWN_SIGNAL: not is_confirmed,  # The shutdown probably reached the script or a helper first.
-        Trigger.WORKER_STOPPED: not is_confirmed and not succeeded,  # Likewise, but with no signal to show for it.
+        Trigger.WORKER_STOPPED: not is_confirmed and not succeeded,  # The worker's stop may explain the failure.
         Trigger.WATCHDOG: exited and not succeeded,  # The script probably failed for lack of disk or memory.
         Trigger.DATA_FAILURE: exited and succeeded,  # A success would hide that the results were lost.
         Trigger.LOG_FAILURE: exited,  # The script's own result would hide that the log is incomplete.

@@ -283,7 +283,7 @@ class Execution:
     ) -> None:
         """Begins to stop the job. If it is stopping already, `replaces_cause` decides which cause stands.
 
-        Whichever does, `max_grace` shortens the grace period and confirms the cause at once.
+        In either case, `max_grace` shortens the grace period and confirms the cause at once.
         """
         if not self._ending:
             self._move(State.STOPPING)

@@ -230,7 +230,7 @@ class ProcessRunner:
         self._outputs.finish(end, lambda saved: self._end(live, saved))
 
     async def _sync_results(self) -> None:
-        """Syncs the results that the server lacks to disk, so that a finished job is not rerun after a power cut."""
+        """Syncs to disk each result that the server lacks, so that a finished job is not rerun after a power cut."""
         while earlier := set(self._unsynced):
             await asyncio.sleep(SYNC_DELAY)
             due, self._unsynced = earlier & self._unsynced, self._unsynced - earlier

@@ -27,7 +27,7 @@ MAX_RESERVE = 32 << 20
 # Measuring jobs means walking their files, so it is done only when the free space changes by this share.
 MEASURE_AFTER_CHANGE = 0.25
 COOLDOWN_FACTOR = 4  # Unless the disk is low, the next measurement waits this many times as long as the last one took.
-FAILURE_WINDOW = 60  # A failure may be due to a full disk if the job ends within this many seconds of it.
+FAILURE_WINDOW = 60  # A failure may be due to a disk that was full up to this many seconds before the job ended.
 REPORT_FULL_AFTER = 3  # Seconds for which a disk must be full before the worker reports a problem.
 CLOCK_TICK = 0.01  # File timestamps can lag the clock by this many seconds.
 
