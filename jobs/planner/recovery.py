@@ -99,7 +99,8 @@ def attempt_outcome(nodes: Sequence[NodeEnd], interruption: str = "", interrupte
 def describe_failure(node: NodeEnd, where: str = "", script: str = "") -> tuple[EndReason, str]:
     """Returns the end reason and the message for one node's failure.
 
-    `where` replaces "worker NAME" in the message, and `script` replaces the script's name.
+    `where` replaces "worker NAME" in the message, and `script` replaces the script's name. The message does not
+    mention a job, because it is also used for callbacks and for a pool's setup.
     """
     script = script or ("`setup`" if node.in_setup else "`run`")
     where = where or f"worker {node.worker}"
@@ -114,9 +115,9 @@ def describe_failure(node: NodeEnd, where: str = "", script: str = "") -> tuple[
         case Cause.UNSAVED:
             return EndReason.RUN_FAILED, f"{script} succeeded on {where}, but what it wrote could not be saved{detail}"
         case Cause.BAD_FILES:
-            return EndReason.BAD_FILES, f"The job's code, data or image could not be put in place on {where}{detail}"
+            return EndReason.BAD_FILES, f"The code, data or image could not be put in place on {where}{detail}"
         case Cause.LAUNCH_FAILED | Cause.NO_ROOM:
-            return EndReason.LAUNCH_FAILED, f"The job could not be launched on {where}{detail}"
+            return EndReason.LAUNCH_FAILED, f"Could not launch on {where}{detail}"
         case Cause.TIME_LIMIT:
             return EndReason.TIME_LIMIT, f"{script} was stopped at its time limit on {where}."
         case Cause.VANISHED | Cause.STOPPED:

@@ -8,6 +8,7 @@ from pools import actions
 from pools.apply import apply_pool, resize_pool
 from pools.models import Pool, Worker
 from skyweb.base.errors import Conflict, Forbidden, Refused
+from skyweb.protocol import Cause
 from users.models import Workspace
 from users.tokens.verify import caller_for_token
 
@@ -155,6 +156,15 @@ def test_one_failed_setup_shows_beside_the_ready_worker_and_is_retried(world):
     world.wait(11)
     provide(world)
     assert (versions(), versions("FAILED")) == ([1, 1], [])
+
+
+@pytest.mark.parametrize("cause", [Cause.BAD_FILES, Cause.LAUNCH_FAILED])
+def test_a_setup_that_could_not_start_blames_no_job(world, cause):
+    apply(world, "workers: 1")
+    [worker] = provide(world, slow_setup=True)
+    worker.end(exit_code=None, cause=cause, detail="no such image")
+    assert worker.row.failure.endswith(": no such image.")
+    assert "job" not in worker.row.failure
 
 
 def test_a_pool_grows_in_one_step_and_shrinks_to_zero_but_only_by_idle_workers(world):
