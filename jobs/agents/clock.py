@@ -30,5 +30,6 @@ def set_back(by: timedelta, now: datetime) -> None:
         for name in names:
             rows.filter(**{f"{name}__gt": now}).update(**{name: F(name) - by})
     Listening.objects.update(since=F("since") - by, until=now)
-    workers.filter(lost_at__gt=now).update(lost_at=now)  # A `lost_at` before `last_seen` would mean "back".
+    # `lost_at` is not shifted: if it fell before `last_seen`, the scheduler would think that the worker had returned.
+    workers.filter(lost_at__gt=now).update(lost_at=now)
     Job.objects.filter(due_at__gt=now).update(due_at=now)  # The next pass recomputes each job's `due_at`.

@@ -12,7 +12,7 @@ from pools.capacity import Share
 from skyweb.base.db import sql
 from skyweb.protocol import LIVE
 
-# Fragments for queries that call jobs_allocation `node`.
+# SQL fragments for queries in which jobs_allocation has the alias `node`.
 SHARE = "node.cpus, node.memory, CAST(node.gpus AS text), node.gpu_fraction, node.whole_worker"
 LANE = "coalesce(node.lane, node.id)"  # All the allocations of a lane together hold one share.
 _LIVE_NODES = "jobs_allocation node WHERE observed IN %s AND purpose = 'node'"

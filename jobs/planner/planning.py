@@ -171,7 +171,10 @@ class Planner:
         return not (demand.gpus_unknown and gpus_left < math.inf)
 
     def _wait_for_room(self, task: QueuedTask, request: Request) -> str:
-        """Returns the wait reason of a task that fits the empty pool. Its owner's first such task is reserved for."""
+        """Returns the wait reason of a task that would fit in the empty pool.
+
+        It also gives the task a reservation, unless its owner already has one.
+        """
         reason, pool = self._shortage_reason(request), self.snapshot.pool
         if self.reservations and (shares := self.snapshot.would_take(request, self._unreserved())):
             ahead = [other for other in self.reservations if other.overlaps(shares)] or self.reservations

@@ -16,7 +16,8 @@ from jobs.planner.placement import shortlist
 from jobs.planner.request import Request
 from jobs.planner.snapshot import PoolSnapshot, RunningTask
 
-MAX_EVICTIONS_PER_PLAN = 16  # The search is slow, so none starts once a plan has this many. The next pass continues.
+# Searching for victims is slow, so a plan stops searching once it has this many evictions. The next pass continues.
+MAX_EVICTIONS_PER_PLAN = 16
 
 
 class Preemption:
@@ -37,7 +38,7 @@ class Preemption:
         if len(self.evictions) >= MAX_EVICTIONS_PER_PLAN or not self._evictable:
             return []
         cleared = self._without_evictable
-        # Queued tasks come in falling priority, so a running task that this one may not evict is safe from the rest.
+        # Queued tasks are visited in falling priority. If this task may not evict a running task, no later task may.
         while self._evictable and self._evictable[-1].priority >= task.priority:
             cleared.take(self._evictable.pop().shares)
         if not (possible := self.snapshot.would_take(request, cleared)):

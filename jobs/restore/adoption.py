@@ -209,10 +209,8 @@ class _Adopter:
         for node in task.nodes:
             pass_state.set_desired(node, Want.STOP)
         if task.attempt and not task.attempt.ended_at:
-            task.attempt.ended_at, task.attempt.end_reason = (
-                task.attempt.started_at or pass_state.now,
-                EndReason.EVICTED,
-            )
+            task.attempt.ended_at = task.attempt.started_at or pass_state.now
+            task.attempt.end_reason = EndReason.EVICTED
             task.attempt.end_message, task.row.running_since = "A later attempt took its place after the backup.", None
         if task.row.state != TaskState.QUEUED:
             task.move(TaskState.QUEUED)

@@ -24,7 +24,8 @@ from skyweb.protocol import LIVE, Phase
 FIRST_PAGE = 16  # How many of a shape's queued tasks the first query reads.
 
 _LIVE_WORKER_STATES = [state.value for state in Worker.State if state != Worker.State.GONE]
-# Every pass loads every live worker, so it leaves out the fields that no decision reads.
+# Every pass loads every live worker, so it leaves out the fields that no decision reads. Reading one of these
+# would cost a query for each worker, and `PassState.save` would not write a change to it.
 _UNUSED_WORKER_FIELDS = (
     *("job_user", "limits", "agent_version", "gpu_readings"),
     *("plan", "machine_name", "full_infra", "gone_at"),

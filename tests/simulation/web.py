@@ -114,6 +114,5 @@ class Web:
         socket.to_agent.put(protocol.encode(Stored(len(data))))
 
     def _pending_of(self, socket):
-        return self.pending.setdefault(socket.connection, (socket.machine, PendingReports(socket.connection.heard_at)))[
-            1
-        ]
+        empty = PendingReports(socket.connection.heard_at)
+        return self.pending.setdefault(socket.connection, (socket.machine, empty))[1]
