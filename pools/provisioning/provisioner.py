@@ -165,7 +165,8 @@ class Provisioner:
     def _try_to_create(self, worker_id: int) -> bool:
         """Returns True if the offer had no capacity and another offer should be tried at once."""
         worker = self.on_db_thread(queries.get_worker, worker_id)
-        failed = worker.machine_error and not worker.waits_for_place
+        # An agent that has joined proves that the machine was created, even if `create` raised an error.
+        failed = worker.machine_error and not worker.waits_for_place and not worker.token_digest
         if worker.state in ENDING or failed or worker.machine_state not in ("", MachineState.ASKED):
             return False
         requested_before = bool(worker.machine_state)
@@ -196,9 +197,8 @@ class Provisioner:
             fields = {} if worker.machine_state else {"machine_state": MachineState.GONE}
             self.on_db_thread(queries.record_result, worker, cause, **fields)
         else:
-            self.on_db_thread(
-                queries.record_result, worker, machine_state=MachineState.UP, plan=order.plan, made_at=timezone.now()
-            )
+            created = {"machine_state": MachineState.UP, "machine_error": "", "made_at": timezone.now()}
+            self.on_db_thread(queries.record_result, worker, plan=order.plan, **created)
         return False
 
     def place(self, worker: Worker) -> None:

@@ -7,6 +7,7 @@ from pools import actions
 from pools.models import Worker
 from pools.providers.base import Fault, Machine, ProviderError
 from skyweb.protocol import Report
+from tests.pools.clouds import Cloud
 from tests.support import worker_writers
 
 
@@ -79,3 +80,24 @@ def test_an_error_that_repeats_adds_one_event(world, sky):
     sky.finish()
     sky.run(100)
     assert Worker.objects.get().events.filter(message__endswith="The API is down.").count() == 1
+
+
+def test_an_error_from_create_is_dropped_once_the_agent_has_joined(world, sky, monkeypatch):
+    def create_and_time_out(provider, order, join_token):
+        create(provider, order, join_token)
+        raise ProviderError("The reply timed out.")
+
+    create = Cloud.create
+    monkeypatch.setattr(Cloud, "create", create_and_time_out)
+    sky.add("aws/main", price=1)
+    job = world.submit("run: work\nresources: {infra: aws}")
+    sky.provisioner.poll()
+    assert Worker.objects.get().machine_error == "The reply timed out."
+    world.join("a", worker=Worker.objects.get())  # Before the scheduler has seen the error.
+    sky.run(15)
+    assert world.status(job) == "RUNNING"
+    worker = Worker.objects.get()
+
+    actions.remove_worker(world.admin, worker)
+    assert Worker.objects.get().removal_problem == ""
+    assert worker.machine_state == "up" and worker.made_at  # So the machine is listed, and its cost is metered.
