@@ -28,7 +28,7 @@ POOL_NAME = re.compile(r"[A-Za-z]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?")
 
 @dataclass(frozen=True)
 class Invitation:
-    """A new join token, with the command that joins a machine with it."""
+    """A new join token, and the command that uses it to join a machine to the pool."""
 
     id: int
     token: str
@@ -104,6 +104,7 @@ def bring_down(caller: Caller, pool: Pool, force: bool = False, purge: bool = Fa
 def create_join_token(
     caller: Caller, pool: Pool, server_url: str, lifetime: timedelta = JOIN_TOKEN_LIFETIME
 ) -> Invitation:
+    """The join token expires after `lifetime`, but no later than the API token that creates it."""
     caller.require_own_credentials("make join tokens")
     require_pool_owner(caller, pool)
     if pool.job_id:
@@ -141,7 +142,7 @@ def undrain(caller: Caller, worker: Worker) -> None:
 
 
 def remove_worker(caller: Caller, worker: Worker) -> None:
-    """Evicts the worker's jobs, then removes it. For a lost worker, the caller thereby confirms that they are dead."""
+    """Evicts the worker's jobs, then removes it. For a lost worker, this asserts that its jobs have stopped."""
     _change_worker(caller, worker, "worker.remove", "asked to go", removal_requested_at=timezone.now(), evict=True)
 
 

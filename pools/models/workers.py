@@ -76,7 +76,8 @@ class Worker(models.Model):
     - Removing an infra sets `machine_state` and `gone_at` of its purged workers, because no provider is left to ask.
     - A restore corrects `connected`, `state`, `machine_state` and `gone_at` before the server starts. While it
       replays a worker's journal, it does the work of both the socket and the scheduler.
-    - The socket clears `inherited` when the agent connects, since only a connection proves whose machine it is.
+    - The socket clears `inherited` when the agent connects, since only a connection proves whose machine it is. It
+      also clears `unreported` if the agent keeps no journal, and so has nothing to send.
     - After the server's clock is set back, `jobs.agents.clock` shifts every stored time in one transaction.
     """
 
@@ -246,7 +247,8 @@ class Worker(models.Model):
     @property
     def removal_problem(self) -> str:
         """The provider's error or notice for a worker that is being removed. Empty if there is none."""
-        # Why a worker was waiting no longer matters once it stops, unless the wait made it fail.
+        # For a worker with `waiting_for`, `machine_error` only says why there was no room. That does not delay a
+        # removal, so it is left out, unless the worker had been marked as failed (and so has a `retry_at`).
         is_outdated = self.state == self.State.STOPPING and self.waiting_for and not self.retry_at
         return ("" if is_outdated else self.machine_error) or self.effective_notice
 

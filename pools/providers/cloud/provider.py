@@ -65,7 +65,7 @@ class CloudProvider(Provider, Generic[Config]):
 
     @abstractmethod
     def region_of(self, place: str) -> str:
-        """Returns the region that a zone is in. A region's name gives that region."""
+        """Returns the region of `place`, which is the name of a zone or of a region."""
 
     @abstractmethod
     def fetch_instance_types(self, region: str) -> list[InstanceType]:

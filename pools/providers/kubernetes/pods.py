@@ -32,7 +32,7 @@ _IMAGE_ERRORS = ("ErrImagePull", "ImagePullBackOff", *_FATAL_IMAGE_ERRORS)
 
 
 def check_pod_config(config: Any, allowed: Sequence[str], admin_config: Json, infra: str) -> None:
-    """Raises Refused if a task file's pod_config sets a path outside `allowed`, or mounts a volume of others."""
+    """Raises Refused if a task file's pod_config sets a path outside `allowed`, or mounts a volume not its own."""
     field = "config.kubernetes.pod_config"
     prefixes = [tuple(path.split(".")) for path in allowed]
     for path in _leaf_paths(config):

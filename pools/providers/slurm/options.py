@@ -1,4 +1,4 @@
-"""The options of a `slurm` infra, and the validation of sbatch options from from_admin and task files."""
+"""The options of a `slurm` infra, and the validation of the sbatch options that admins and task files set."""
 
 import re
 from typing import Annotated, Self
