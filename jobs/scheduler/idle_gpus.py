@@ -9,7 +9,7 @@ from jobs.monitoring.idle_gpus import MAX_SAMPLE_GAP
 from jobs.scheduler.attempts import set_timer
 from jobs.scheduler.state import LiveJob, PassState
 from jobs.states import EndReason, TaskState
-from skyweb.spec.durations import format_duration
+from skyweb.durations import format_duration
 
 RECHECK = timedelta(seconds=5)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
-from skyweb.spec.durations import format_duration
+from skyweb.durations import format_duration
 
 
 def duration(seconds: float | None) -> str:

@@ -42,6 +42,12 @@ def test_the_queue_starts_without_heavy_imports(skyweb):
     assert not imported & {"yaml", "django", "pydantic", "pathspec", "tarfile"}
 
 
+def test_the_queue_does_not_load_the_dataclasses_of_task_files(skyweb):
+    imported = skyweb("jobs", "queue", "--help", python=["-X", "importtime"]).stderr
+    assert "skyweb.cli.formatting" in imported
+    assert "skyweb.spec" not in imported
+
+
 @pytest.mark.parametrize("command", ["jobs queue", "jobs launch true", "jobs logs 1", "jobs wait 1 --timeout 0"])
 def test_a_server_that_is_not_running_gets_one_helpful_line(skyweb, command):
     done = skyweb(*command.split())

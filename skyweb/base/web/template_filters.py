@@ -9,7 +9,7 @@ from django.utils.html import escape, format_html
 from django.utils.safestring import mark_safe
 
 from skyweb.base.scheduler_status import SchedulerStatus
-from skyweb.spec.durations import format_duration
+from skyweb.durations import format_duration
 
 register = template.Library()
 

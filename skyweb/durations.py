@@ -1,4 +1,4 @@
-"""Formats a duration for people to read. The CLI loads this module at start, so it imports nothing."""
+"""Formats a duration for people to read. It is outside `spec`, whose import would slow down every command."""
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 

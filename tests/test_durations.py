@@ -1,4 +1,4 @@
-from skyweb.spec.durations import format_duration
+from skyweb.durations import format_duration
 
 
 def test_a_duration_shows_two_adjacent_units_and_leaves_out_a_zero():
