@@ -145,7 +145,7 @@ class Loader:
                 continue
             if key.text in entries:
                 self.repeats.append((entries[key.text].key or key, key))
-                merged.append(replace(node, value={key.text: node}))
+                merged.append(replace(node, value={key.text: replace(node, key=key)}))
                 continue
             at = node if node.text else key
             entries[key.text] = replace(node, key=key, line=at.line, column=at.column)

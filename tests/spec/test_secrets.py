@@ -67,6 +67,7 @@ def test_hiding_a_value_never_breaks_the_file(value):
         "secrets: {'secrets:A': @}",
         "secrets: {A: @, A: other-@}",
         "secrets: {A: &a @}\nnum_nodes: *a",
+        "secrets: {A: other}\nsecrets: {B: &b @}\nnum_nodes: *b",
         "secrets: {A: @}\nworkdir: $A",
         "secrets: {A: @}\nenvs: {B: @}\nfile_mounts: {a: $B}",
     ],
