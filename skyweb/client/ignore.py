@@ -62,7 +62,7 @@ class _SkyignoreRules:
                     raise ClientError(f"{file}:{number}: {line!r} is not a valid pattern: {error.msg}.") from None
 
     def cause(self, name: str, is_folder: bool) -> str | None:
-        path = f"/{name}/"
+        path = f"/{_as_unicode(name)}/"
         matches = any(pattern.search(path) for pattern, folders_only in self._patterns if is_folder or not folders_only)
         return self._file if matches else None
 
@@ -81,7 +81,7 @@ class _GitignoreRules:
         specs = self._specs[name[: name.rfind("/") + 1]]
         cause = self._ignored_by_git.get(name)
         for prefix, spec in specs or []:
-            is_ignored = spec.check_file(name.removeprefix(prefix) + "/" * is_folder).include
+            is_ignored = spec.check_file(_as_unicode(name.removeprefix(prefix)) + "/" * is_folder).include
             if is_ignored is not None:
                 cause = str(self._root / prefix / ".gitignore") if is_ignored else None
                 break
@@ -113,6 +113,11 @@ def _lines(file: Path) -> list[str]:
         return decode_text(file.read_bytes(), str(file)).split("\n")
     except SpecError as error:
         raise ClientError(str(error)) from None
+
+
+def _as_unicode(name: str) -> str:
+    """In the ASCII locale, Python escapes the non-ASCII bytes of a file's name, and no pattern would match them."""
+    return name.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def _compile_glob(line: str) -> re.Pattern[str]:

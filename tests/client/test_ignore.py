@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -89,6 +90,15 @@ def test_an_ignore_file_in_another_encoding_is_refused(root, name, content):
     (root / name).write_bytes(content)
     with pytest.raises(ClientError, match=rf"/\{name}:1: .*; save the file as UTF-8"):
         select(root)
+
+
+@pytest.mark.parametrize("name", [".skyignore", ".gitignore"])
+def test_a_pattern_with_accents_matches_in_the_ascii_locale(root, name):
+    make(root, "données/x", "kept")
+    (root / name).write_bytes("données/\n".encode())
+    script = "import pathlib, skyweb.client.ignore as i; print(*(e.name for e in i.select(pathlib.Path()).entries))"
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "SKYWEB_HOME": str(root.parent)}
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, env=env) == f"{name} kept\n".encode()
 
 
 @pytest.mark.parametrize("in_checkout", [False, pytest.param(True, marks=needs_git)])
