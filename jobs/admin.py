@@ -144,11 +144,15 @@ class SubmissionAdmin(HistoryAdmin):
     search_fields = ["yaml"]
     job_id_lookup = "jobs__id"
     # `spec_json` is hidden because secret values are redacted only in `yaml`.
-    exclude = ["sealed_secrets", "fingerprint", "yaml", "after", "spec_json"]
-    readonly_fields = ["its_jobs", "file"]
+    exclude = ["sealed_secrets", "fingerprint", "yaml", "after", "spec_json", "warnings"]
+    readonly_fields = ["its_warnings", "its_jobs", "file"]
 
     def name(self, submission: Submission) -> str:
         return submission.spec.name
+
+    @admin.display(description="Warnings")
+    def its_warnings(self, submission: Submission) -> str:
+        return "\n".join(submission.warning_texts) or "-"
 
     def its_jobs(self, submission: Submission) -> str:
         url = reverse("admin:jobs_job_changelist", query={"submission__id__exact": submission.id})

@@ -31,6 +31,12 @@ def test_each_model_can_be_listed_searched_and_opened_in_few_queries(
         assert operator.post(f"{address}{row.id}/change/", {}).status_code == 403
 
 
+def test_a_submissions_warnings_are_shown_as_sentences(world, operator):
+    submission = Job.objects.get(id=world.submit("resources: {ports: 80}\nrun: x")).submission
+    [warning] = submission.warning_texts
+    assert warning in operator.get(f"/admin/jobs/submission/{submission.id}/change/").text
+
+
 def test_only_indexed_filters_and_ids_reach_beyond_the_newest_rows(world, operator, monkeypatch):
     monkeypatch.setattr("skyweb.base.web.admin.NEWEST_SEARCHED", 2)
     jobs = [*world.submit(num_jobs=2, name="train"), world.submit(name="train")]
