@@ -70,7 +70,7 @@ def read_secret(question: str, twice: bool = False) -> str:
 
 
 def _next_stdin_line() -> str:
-    """Returns "" at the end of input. It does not wait for a pipe to close."""
+    """Returns the next line as soon as it has arrived, even if the pipe stays open, or "" at the end of input."""
     from skyweb.spec.text import decode_text
 
     # Each call decodes from the first byte, because only the first line has the byte-order mark.

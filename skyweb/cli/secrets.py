@@ -66,7 +66,7 @@ def delete(name: str, workspace: str | None, yes: bool) -> None:
 def _read(file: BinaryIO) -> str:
     from skyweb.spec.text import decode_text, trim_secret
 
-    source = file.read(4 * MAX_VARIABLE_BYTES)
+    source = file.read(4 * MAX_VARIABLE_BYTES)  # A character takes up to 4 bytes.
     if file.read(1) or len(text := decode_text(source, file.name)) > MAX_VARIABLE_BYTES:
         raise click.ClickException(f"{file.name}: a secret holds at most {MAX_VARIABLE_BYTES:,} bytes.")
     return trim_secret(text)

@@ -11,10 +11,10 @@ from typing import Any
 from skyweb.client import git, ignore
 from skyweb.client.task_file import TaskFile, local_path, parse_task, read_input
 from skyweb.spec import REDACTED, Overrides, Parsed, Problem, SpecError, decode_text
+from skyweb.spec.redaction import MIN_REDACTED_LENGTH
 from skyweb.spec.values import DIRTY
 
 MAX_COMMAND_LENGTH = 4000
-_MIN_REDACTED_LENGTH = 4  # Redacting a secret as short as `1` would garble the command line.
 
 
 def check_locally(task: TaskFile, overrides: Overrides | None, as_pool: bool) -> Parsed:
@@ -64,7 +64,8 @@ def file_with_secrets(task: TaskFile, parsed: Parsed) -> Path | None:
 
 
 def without_secrets(command_line: Sequence[str], secrets: Iterable[str]) -> str:
-    to_redact = sorted((secret for secret in secrets if len(secret) >= _MIN_REDACTED_LENGTH), key=len, reverse=True)
+    """Masks secrets with `***`. One as short as `1` would garble the line, so it is masked only after `--secret`."""
+    to_redact = sorted((secret for secret in secrets if len(secret) >= MIN_REDACTED_LENGTH), key=len, reverse=True)
     words = []
     for previous, word in zip(["", *command_line], command_line, strict=False):
         if flag := re.match("[^=]*=" if previous == "--secret" else "--secret=[^=]*=", word):

@@ -22,7 +22,7 @@ INFRA_DEPENDENT = {
     "config.slurm": "these settings have no effect unless a Slurm job is made for this file",
 }
 
-# A feature, which is `section.key` or a name of its own -> whether it warns or refuses the launch, and the message.
+# Maps each feature to WARN or REFUSE, and its message. A feature is named `section.key`, or by a word such as "pin".
 UNSUPPORTED = {
     **{feature: (WARN, message) for feature, message in INFRA_DEPENDENT.items()},
     **{f"resources.{key}": (WARN, _NOT_A_CRITERION) for key in _MACHINE + _DISK},
