@@ -60,6 +60,21 @@ def test_a_failure_arrives_signed_on_the_third_try_under_one_id(world):
     assert "exit code 7" in last.json["reason"]
 
 
+def test_links_lead_to_the_job_the_array_and_the_destinations(world, hook, settings):
+    settings.PUBLIC_URL = "https://skyweb.test"
+    agent = world.join("a")
+    agent.end(job := world.submit(notify="hook"))
+    array = submit(world.admin, Launch("run: work", overrides=Overrides(notify="hook"), num_jobs=2))
+    world.settle()
+    for member in array.job_ids:
+        agent.end(member)
+    send_test(world.admin, "hook")
+    paths = [f"/jobs/{job}/", f"/jobs/{array.array}/", "/destinations/"]
+    assert [one.payload["url"] for one in Notification.objects.order_by("id")] == [
+        settings.PUBLIC_URL + path for path in paths
+    ]
+
+
 def test_a_destination_that_hangs_holds_up_neither_another_nor_the_queue(world):
     agent, sender = world.join("a"), NotificationSender()
     with receiving() as stuck, receiving() as alive:

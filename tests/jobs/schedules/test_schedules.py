@@ -108,6 +108,7 @@ def test_a_run_needs_its_owners_rights_of_the_moment_and_a_refusal_is_told(world
         set_membership(world.admin, "lab", "member", False)
     assert launch_at(0) == ["REFUSED"] and not Job.objects.exists()
     assert reason in ScheduledRun.objects.get().message == Notification.objects.get().payload["reason"]
+    assert Notification.objects.get().payload["url"].endswith(f"/schedules/{Schedule.objects.get().id}/")
 
 
 def test_a_pause_is_not_made_up_and_deleting_leaves_the_jobs(world, monkeypatch):
