@@ -1,4 +1,4 @@
-"""Stops a schedule or a retry from using another member's volume or stored secret that has a familiar name.
+"""Stops a schedule or a retry from using a volume or stored secret whose name another member has taken over.
 
 A volume or secret can be deleted and then created again by someone else. So the original owner is recorded, and
 compared with the current owner at launch. Pools need no such check, because they are referred to by id.

@@ -26,9 +26,8 @@ def rerun(caller: Caller, job: Job, launch: Launch, idempotency_key: str = "", w
         originals = dict(job.submission.jobs.values_list("rank", "id"))
         members = {rank: originals.get(rank, job.id) for rank in range(submission.num_jobs)}
     with writing():
-        return earlier_result(job.owner, idempotency_key, fingerprint) or create_jobs(
-            caller, submission, members, after
-        )
+        earlier = earlier_result(job.owner, idempotency_key, fingerprint)
+        return earlier or create_jobs(caller, submission, members, after)
 
 
 def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = False) -> tuple[Submission, list[int]]:

@@ -121,8 +121,7 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
     labels = {key: value for task in spec.tasks for key, value in task.labels.items()}
     bulk.insert([Label(submission=submission, key=key, value=value) for key, value in labels.items()])
 
-    # A job with a `run` script and no dependencies or array limits is queued directly, which saves the scheduler a
-    # step.
+    # The scheduler queues a job that is gated or has no `run` script. Any other is queued here, which saves a step.
     queued = not submission.gated and bool(spec.tasks[0].run)
     job = Job(
         submission=submission,

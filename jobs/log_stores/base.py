@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from jobs.log_stores.lines import Line
 
 TIMEOUT = 10
-SHORTEST_TOKEN = 8  # A header value of at least this length may be a token, and is masked in error messages.
+MIN_TOKEN_LENGTH = 8  # A header value of at least this length may be a token, and is masked in error messages.
 
 
 def _pairs(text: str) -> dict[str, str]:
@@ -86,7 +86,7 @@ def post(session: Any, url: str, body: dict[str, Any]) -> dict[str, Any]:
     text = reply.text
     # Mask header values in the reply, because the OpenTelemetry Collector echoes a token that it refuses.
     for name, value in reply.request.headers.items():
-        if not name.startswith("Content-") and len(token := value.rpartition(" ")[2]) >= SHORTEST_TOKEN:
+        if not name.startswith("Content-") and len(token := value.rpartition(" ")[2]) >= MIN_TOKEN_LENGTH:
             text = text.replace(token, "***")
     message = f"{host} answered with status {reply.status_code}: {' '.join(text[:400].split())}"
     if reply.status_code in (400, 413, 422):

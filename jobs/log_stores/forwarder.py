@@ -31,7 +31,7 @@ MAX_ENDED_LOGS = 1000
 MAX_RETRY_DELAY, MAX_RETRY_AFTER = 30, 600  # Seconds: the limits on the backoff, and on a store's Retry-After.
 # Seconds. Older timestamps are moved up to this age, because a store may drop lines older than a day.
 MAX_LINE_AGE = 12 * 3600
-REST_FACTOR = 4  # After sending, sleep for this multiple of the CPU time used, because scheduler passes share the GIL.
+PAUSE_FACTOR = 4  # After sending, sleep for this multiple of the CPU time used, because scheduler passes share the GIL.
 REFUSED_NOTICE = "[skyweb: the log store refused this line; `skyweb jobs logs` has it]"
 LABELS = {
     "job_id": "job_id",
@@ -137,7 +137,7 @@ class Forwarder:
         )
         labels = {key: dict(zip(LABELS, map(str, values), strict=True)) for key, *values in found}
         list(self._threads.map(lambda transfer: self._send(store, transfer, labels[transfer.log_id], now), transfers))
-        time.sleep(REST_FACTOR * sum(transfer.cpu_time for transfer in transfers))
+        time.sleep(PAUSE_FACTOR * sum(transfer.cpu_time for transfer in transfers))
         return all(transfer.retry_after is None for transfer in transfers)
 
     def _send(self, store: LogStore, transfer: Transfer, labels: dict[str, str], now: datetime) -> None:

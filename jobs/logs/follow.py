@@ -23,8 +23,9 @@ Frame = tuple[dict[str, Any], bytes]  # A header, and the log's bytes if it is a
 MIN_FILE_POLL, MAX_FILE_POLL = 0.02, 0.25  # Seconds between checks of the files.
 MIN_QUERY_INTERVAL, MAX_QUERY_INTERVAL = 0.05, 2  # Seconds. The minimum applies after a database commit.
 KEEP_ALIVE = 10  # Seconds after which an unchanged status is sent again.
-LARGE_FRAME, REST_AFTER_LARGE_FRAME = 1 << 14, 0.001
-REST_PER_QUERY_SECOND = 3
+LARGE_FRAME = 1 << 14  # Bytes.
+PAUSE_AFTER_LARGE_FRAME = 0.001  # Seconds. Followers wait out these pauses one at a time.
+QUERY_PAUSE_FACTOR = 3  # After a follower's query, the next one waits for this multiple of the time that it took.
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,7 @@ class Throttle:
             await asyncio.sleep(0)
             return
         async with self._sending:
-            await asyncio.sleep(REST_AFTER_LARGE_FRAME)
+            await asyncio.sleep(PAUSE_AFTER_LARGE_FRAME)
 
     async def query(self, refresh: Callable[[], Snapshot | None], last: Snapshot) -> Snapshot | None:
         async with self._querying:
@@ -220,7 +221,7 @@ class Throttle:
                 return last  # Keep following the files while the database is unavailable.
             finally:
                 now = time.monotonic()
-                self._next_query_at = now + min((now - began) * REST_PER_QUERY_SECOND, MAX_FILE_POLL)
+                self._next_query_at = now + min((now - began) * QUERY_PAUSE_FACTOR, MAX_FILE_POLL)
 
 
 @cache

@@ -38,7 +38,7 @@ def require_allowed(names: Collection[str], workspace: Workspace) -> None:
 def page_path(route: str, *args: object) -> str:
     """The path of a page for a notification to link to. The route must be in jobs/urls.py.
 
-    The scheduler calls this during a pass. The root URLconf would import the whole API and every plugin's pages there.
+    The scheduler calls this during a pass, so it avoids the root URLconf, which imports the API and plugins' pages.
     """
     return reverse(route, urlconf="jobs.urls", args=args)
 
@@ -62,7 +62,10 @@ def post(
 
 
 def announce(jobs: list[JobChange], now: datetime) -> None:
-    """Queues the notifications that these changes call for. Call it after the changes are saved."""
+    """Queues the notifications that these changes call for. Call it after the changes are saved.
+
+    Pass only jobs that have `notify`, because any other would cost queries and notify nobody.
+    """
     events: dict[tuple[int, str, str], tuple[JobChange, str]] = {}
     for job in jobs:
         for event, event_key, reason in _events_of(job):

@@ -75,10 +75,8 @@ class InventorySource(RetentionSource):
         return Inventory.objects.get(name=self.name).size
 
     def oldest(self) -> Iterator[Item]:
-        needed, remaining = (
-            self.needed(),
-            self._remaining().order_by("ended_at", "key").values_list("ended_at", "key", "size"),
-        )
+        needed = self.needed()
+        remaining = self._remaining().order_by("ended_at", "key").values_list("ended_at", "key", "size")
         rest = remaining.filter(ended_at__isnull=False)
         while page := list(map(Item._make, rest[:BATCH])):
             yield from (item for item in page if item.key not in needed)

@@ -30,7 +30,7 @@ from users.access import Caller, get_workspace, visible_workspaces
 from users.encryption import seal, unseal
 
 VolumeOrStorage = Volume | Storage
-MAX_LISTED = 100
+MAX_LISTED = 100  # The number of job ids that `used_by` returns.
 
 
 def visible(caller: Caller, kind: type[VolumeOrStorage]) -> QuerySet[Any]:

@@ -22,8 +22,8 @@ class VolumeOrStorageAdmin(RecordAdmin):
     list_filter = ["workspace", ("removed_at", admin.EmptyFieldListFilter)]
     search_fields = ["name"]
     actions = [
-        row_action("delete_kept", storage_actions.delete, "Delete, with the data that skyweb created"),
-        row_action("purge_kept", partial(storage_actions.delete, purge=True), "Purge: forget, and leave the data"),
+        row_action("delete", storage_actions.delete, "Delete, with the data that skyweb created"),
+        row_action("purge", partial(storage_actions.delete, purge=True), "Purge: forget, and leave the data"),
     ]
 
 

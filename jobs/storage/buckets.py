@@ -8,7 +8,7 @@ from skyweb import protocol
 from skyweb.base.errors import Conflict
 from skyweb.spec.values import BucketMount
 
-# The `fingerprint` of a submission that deletes a volume or storage. A retry gets a different one, so cannot erase.
+# The `fingerprint` of a cleanup job's submission. A retry of that job gets another, and so cannot erase a bucket.
 CLEANUP = "cleanup"
 
 

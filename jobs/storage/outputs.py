@@ -38,6 +38,8 @@ Chunks = Generator[bytes, None, None]
 
 
 class NotWanted(Refused):
+    """The allocation has ended or been replaced by a later attempt, so the server refuses its output."""
+
     status = 410
 
 
@@ -190,8 +192,8 @@ def commit(node: Allocation, changed: dict[str, Saved], removed: list[str]) -> N
     for name, saved in changed.items():
         is_valid = 0 <= saved.mode < 1 << 16 and abs(saved.mtime) < 1e18
         is_valid = is_valid and (not _is_file(saved) or bool(_DIGEST.fullmatch(saved.content)))
-        if fault := archive.entry_problem(_entry(name, saved, Path())) if is_valid else "is malformed":
-            raise Refused(f"{name[:100]!a} {fault}")
+        if problem := archive.entry_problem(_entry(name, saved, Path())) if is_valid else "is malformed":
+            raise Refused(f"{name[:100]!a} {problem}")
     with _locked(node.task.job_id) as folder:
         try:
             for name, saved in changed.items():

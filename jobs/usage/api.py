@@ -30,5 +30,5 @@ def list_prices(request: HttpRequest, paging: Query[ShortPaging]) -> object:
 
 @router.post("/prices", response=prices.PriceOut)
 def set_price(request: HttpRequest, body: prices.PriceIn) -> prices.PriceOut:
-    """Sets the price of machines that you own, from now on. Past costs do not change."""
+    """Sets the price of machines that have no cloud price, from now on. Past costs do not change."""
     return prices.set_price(caller_of(request), body)

@@ -119,7 +119,7 @@ def _held_since(node: Any, end: datetime) -> datetime:
 
 def _commit(readings: list[Reading]) -> None:
     job_ids = {job_id or one.before.worker.pool.job_id for one in readings for _, job_id in one.amounts}
-    payers = _payers(Job.objects.filter(id__in=[key for key in job_ids if key]))
+    usage_keys = _usage_keys(Job.objects.filter(id__in=[key for key in job_ids if key]))
     with writing(wake=None):
         current = Meter.objects.in_bulk([reading.before.pk for reading in readings])
         sums: dict[tuple[object, ...], Amount] = defaultdict(Amount)
@@ -131,20 +131,20 @@ def _commit(readings: list[Reading]) -> None:
             reading.after.save(force_update=True)
             place = before.worker.infra if pool.job_id else pool.name
             for (hour, job_id), amount in reading.amounts.items():
-                payer = job_id or pool.job_id  # A job also pays for the idle time of its job pool.
-                payer_key = payers.get(payer, (pool.workspace_id, None, "{}"))
+                billed_job = job_id or pool.job_id  # A job also pays for the idle time of its job pool.
+                usage_key = usage_keys.get(billed_job, (pool.workspace_id, None, "{}"))
                 if any(astuple(amount)):
-                    sums[datetime.fromtimestamp(hour, UTC), *payer_key, place, not job_id].add(*astuple(amount))
-                if payer and payer in payers and amount.cost is not None:
-                    costs[payer] += amount.cost
+                    sums[datetime.fromtimestamp(hour, UTC), *usage_key, place, not job_id].add(*astuple(amount))
+                if billed_job and billed_job in usage_keys and amount.cost is not None:
+                    costs[billed_job] += amount.cost
         _add_usage(sums)
         earlier = dict(JobCost.objects.filter(job__in=costs).values_list("job", "cost"))
         rows = [JobCost(job_id=job_id, cost=earlier.get(job_id, 0) + cost) for job_id, cost in costs.items()]
         JobCost.objects.bulk_create(rows, update_conflicts=True, unique_fields=["job"], update_fields=["cost"])
 
 
-def _payers(jobs: QuerySet[Job]) -> dict[int | None, tuple[int, int | None, str]]:
-    """Maps each job id to its workspace id, owner id and labels as JSON."""
+def _usage_keys(jobs: QuerySet[Job]) -> dict[int | None, tuple[int, int | None, str]]:
+    """Maps each job id to what its `Usage` rows are keyed by: workspace id, owner id and labels as JSON."""
     labels: dict[int, dict[str, str]] = defaultdict(dict)
     own = Label.objects.filter(submission__in=jobs.values("submission"))
     for submission, key, value in own.values_list("submission", "key", "value"):

@@ -1,4 +1,4 @@
-"""Prices that admins set for owned machines. A cloud machine has the price that its provider recorded instead."""
+"""Prices that admins set for machines. A cloud machine has the price that its provider recorded instead."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -38,24 +38,21 @@ class PriceOut(TypedDict):
     since: datetime
 
 
-def set_price(caller: Caller, request: PriceIn) -> PriceOut:
+def set_price(caller: Caller, new: PriceIn) -> PriceOut:
     caller.require_admin("set prices")
-    if bool(request.infra) == bool(request.pool) or (request.worker and not request.pool):
+    if bool(new.infra) == bool(new.pool) or (new.worker and not new.pool):
         raise Refused("Say what the price applies to: an infra, a pool, or a pool and one of its workers.")
     with writing(wake=None):
-        price = Price(hourly=request.hourly, per_gpu=request.per_gpu, since=timezone.now())
-        if request.infra:
-            price.infra = LOCAL if request.infra == LOCAL else str(get_infra(request.infra))
-        elif request.worker:
-            price.worker = get_worker(get_pool(caller, request.pool or ""), request.worker)
+        price = Price(hourly=new.hourly, per_gpu=new.per_gpu, since=timezone.now())
+        if new.infra:
+            price.infra = LOCAL if new.infra == LOCAL else str(get_infra(new.infra))
+        elif new.worker:
+            price.worker = get_worker(get_pool(caller, new.pool or ""), new.worker)
         else:
-            price.pool = get_pool(caller, request.pool or "")
+            price.pool = get_pool(caller, new.pool or "")
         price.save()
-        amount = (
-            "none"
-            if request.hourly is None
-            else f"${request.hourly:g} per {'GPU' if request.per_gpu else 'worker'}-hour"
-        )
+        unit = "GPU" if new.per_gpu else "worker"
+        amount = "none" if new.hourly is None else f"${new.hourly:g} per {unit}-hour"
         audit.record(caller, "price.set", f"{price}: {amount}")
     return _out(price)
 

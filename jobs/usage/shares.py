@@ -33,12 +33,12 @@ class Amount:
         self.cost = self.cost if cost is None else (self.cost or 0) + cost
 
 
-def held_since(lane: int | None, made: datetime, started: datetime | None, end: datetime) -> datetime:
+def held_since(lane: int | None, created: datetime, started: datetime | None, end: datetime) -> datetime:
     """Returns when an allocation began to hold its resources, which is normally when it was created.
 
     A prefetched allocation waits in a lane behind another, so it holds nothing until it starts.
     """
-    return (started or end) if lane else made
+    return (started or end) if lane else created
 
 
 def divide(

@@ -24,7 +24,7 @@ from skyweb.base.errors import NotFound
 from users.access import caller_of
 
 MAX_EVENTS = 200
-MAX_RETRIES = 10
+MAX_RETRY_LINKS = 10
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
         "timeline": _timeline(job, detail["tasks"], now),
         "events": events[:MAX_EVENTS][::-1],
         "more_events": len(events) > MAX_EVENTS,
-        "retries": sorted(job.retries.order_by("-id").values_list("id", flat=True)[:MAX_RETRIES]),
+        "retries": sorted(job.retries.order_by("-id").values_list("id", flat=True)[:MAX_RETRY_LINKS]),
         "key": new_form_key(),
     }
     return render(request, "jobs/job.html", context)

@@ -26,6 +26,8 @@ BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "bi
 
 
 class NotYet(Refused):
+    """The server was restored from a backup, and cannot check the request until the worker's agent has reported."""
+
     status = 503  # An agent retries after a 503. After any other refusal, its job would lose its output.
 
 

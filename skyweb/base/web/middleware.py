@@ -40,7 +40,7 @@ def api_errors_as_json(respond: Respond) -> Respond:
 
 
 def compatible_clients_only(respond: Respond) -> Respond:
-    """Refuses a client whose API version is unsupported. This precedes routing, as its route may not exist here."""
+    """Refuses an unsupported API version before routing, since such a client may call a route that does not exist."""
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
         if not (client_version := request.headers.get(API_VERSION_HEADER, "").strip()):

@@ -8,7 +8,7 @@ const DAY_SECONDS = 86_400;
 const BAR_WIDTH = 0.8; // The fraction of its period that a bar covers.
 const darkScheme = matchMedia("(prefers-color-scheme: dark)");
 const numberFormat = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
-const moneyFormat = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const twoDecimals = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
 let libraryLoading;
 
 function loadLibrary({ scriptUrl, styleUrl }) {
@@ -180,7 +180,7 @@ class BarChart extends Chart {
   tooltip(index) {
     const { bars, unit } = this.series;
     const { name, value, idle } = bars[index];
-    return `${name}\n${unit}${moneyFormat.format(value)}, of which ${unit}${moneyFormat.format(idle)} idle`;
+    return `${name}\n${unit}${twoDecimals.format(value)}, of which ${unit}${twoDecimals.format(idle)} idle`;
   }
 }
 

@@ -16,7 +16,7 @@ class Rig:
         self.world, self.settings, self.monkeypatch = world, settings, monkeypatch
         self.agent = world.join("w", cpus=64)
         monkeypatch.setattr(forwarder, "timezone", SimpleNamespace(now=lambda: world.now))
-        monkeypatch.setattr(forwarder, "REST_FACTOR", 0)
+        monkeypatch.setattr(forwarder, "PAUSE_FACTOR", 0)
 
     def start(self, name, make=None, **options):
         self.settings.LOG_STORES = [name]

@@ -278,7 +278,7 @@ def test_the_admin_deletes_a_volume_once_and_says_why_it_keeps_one(world, able, 
     ids = [volume_actions.create_volume(world.admin, volume_actions.NewVolume(name)).id for name in ("data", "spare")]
     world.submit(USES_DATA)
     for said in ("Deleted volume spare.", "Volume spare has been deleted already."):
-        page = client.post("/admin/pools/volume/", {"action": "delete_kept", "_selected_action": ids}, follow=True).text
+        page = client.post("/admin/pools/volume/", {"action": "delete", "_selected_action": ids}, follow=True).text
         assert said in page and "Volume data is in use by job" in page
 
 
