@@ -263,6 +263,16 @@ def test_storage_is_kept_if_any_job_wants_it_kept(world, able):
         world.submit(TEMPORARY.replace("persistent: false", "store: gcs"))
 
 
+def test_storage_whose_name_fits_no_route_is_listed_without_a_button(world, able, client):
+    """The parser does not check `name` beside a `source` that has a misspelt scheme."""
+    world.submit("file_mounts: {~/a: {name: My Data, source: 's3_://bucket'}, ~/b: {name: fine}}\nrun: work")
+    able.end()
+    client.force_login(world.admin.user)
+    page = client.get("/volumes/").text
+    assert "My Data" in page
+    assert page.count(">Delete</button>") == page.count("/storage/fine/delete/") == 1
+
+
 def test_an_admin_can_delete_a_volume_in_a_members_pool(world):
     create_pool(ann := world.user("ann"), "hers")
     worker = world.join("laptop", "hers")
