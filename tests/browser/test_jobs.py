@@ -92,6 +92,23 @@ def test_ticked_failures_are_retried_with_their_code(page, server, scratch):
     assert {server.log(job["job_id"]) for job in made} == {"the same code\n"}
 
 
+def test_a_refresh_just_after_a_row_opens_keeps_it_open(page, server):
+    array = server.api("POST", "/jobs", {"yaml": "name: just-opened\nrun: 'true'", "num_jobs": 2})["array"]
+    page.goto("/jobs/?search=just-opened")
+    refreshed_url = page.evaluate(
+        """(opener) => new Promise((done) => {
+            const refresh = () => {
+                document.addEventListener("htmx:beforeRequest", ({ detail }) => done(detail.pathInfo.requestPath));
+                refreshLiveElements();
+            };
+            document.addEventListener("htmx:afterSwap", () => setTimeout(refresh), { once: true });
+            document.getElementById(opener).click();
+        })""",
+        f"open-{array}",
+    )
+    assert f"open={array}" in refreshed_url
+
+
 def test_a_refresh_keeps_ticks_focus_scroll_and_open_rows_and_a_refusal_keeps_ticks(browse, server):
     blocker = server.launch("name: steady-blocker\nrun: sleep 600")
     array = server.api("POST", "/jobs", {"yaml": "name: steady\nrun: a", "num_jobs": 2, "after": [blocker]})["array"]
