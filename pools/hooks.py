@@ -9,8 +9,6 @@ from pools.models import JoinToken, Pool, Volume
 from users import hookspecs
 from users.models import Role, Workspace
 
-MAX_IDS_PER_QUERY = 10_000  # SQLite takes 32,766 parameters.
-
 
 @hookspecs.infra_by_pool.implement
 def infra_by_pool(workspace: Workspace) -> dict[str, str]:
@@ -29,9 +27,7 @@ def move_pools(source: Workspace, target: Workspace) -> None:
 
 @hookspecs.revoke_join_tokens.implement
 def revoke_join_tokens(parent_token_ids: Collection[int]) -> None:
-    ids, live = list(parent_token_ids), JoinToken.objects.filter(revoked_at=None)
-    for start in range(0, len(ids), MAX_IDS_PER_QUERY):
-        live.filter(parent__in=ids[start : start + MAX_IDS_PER_QUERY]).update(revoked_at=timezone.now())
+    JoinToken.objects.filter(parent__in=parent_token_ids, revoked_at=None).update(revoked_at=timezone.now())
 
 
 @hookspecs.revoke_unentitled_join_tokens.implement

@@ -72,7 +72,7 @@ def move_pools(source: Workspace, target: Workspace) -> None:
 
 @Hook
 def revoke_join_tokens(parent_token_ids: Collection[int]) -> None:
-    """Revokes the join tokens that were created with any of these API tokens."""
+    """Revokes the join tokens that were created with any of these API tokens. Pass at most 10,000 ids at once."""
     raise NotImplementedError
 
 

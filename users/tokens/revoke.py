@@ -24,11 +24,15 @@ def revoke_tokens(ids: Iterable[int], keep: int | None = None) -> int:
 
 
 def with_descendants(ids: Iterable[int]) -> set[int]:
-    """Returns `ids` with the ids of their children, grandchildren and so on, in one query however deep they go."""
+    """Returns `ids` with the ids of their children, grandchildren and so on."""
+    found = list(ids)
+    if len(found) <= BATCH_SIZE and not Token.objects.filter(parent__in=found).exists():
+        return set(found)  # The usual case, which must not hold the write lock while every token is read.
+    # Read all the parents at once. Rotation makes long chains, and a query for each level would be slow. So would a
+    # recursive query, for which PostgreSQL may scan the table at each level.
     children = defaultdict(list)
     for token_id, parent_id in Token.objects.exclude(parent=None).values_list("id", "parent_id"):
         children[parent_id].append(token_id)
-    found = list(ids)
     for token_id in found:  # The list grows as the loop finds children.
         found += children.pop(token_id, ())
     return set(found)

@@ -7,6 +7,7 @@ import re
 from datetime import timedelta
 
 import pytest
+from django.db import connection
 from django.test import Client, RequestFactory
 from django.utils import timezone
 
@@ -19,6 +20,7 @@ from users.signin.authentication import authenticate_request
 from users.signin.links import create_sign_in_link
 from users.tokens.actions import create_token
 from users.tokens.issue import digest_of, new_secret
+from users.tokens.revoke import revoke_tokens
 from users.tokens.verify import caller_for_token
 
 
@@ -231,3 +233,16 @@ def test_a_chain_of_tokens_longer_than_a_batch_is_revoked_whole(team, monkeypatc
     team.owner("DELETE", f"/tokens/{chain[0]['id']}")
     assert not any(caller_for_token(made["token"]) for made in chain)
     assert caller_for_token(team.owner.token)
+
+
+@pytest.mark.skipif(connection.vendor != "sqlite", reason="It counts the steps of SQLite's virtual machine.")
+def test_revoking_a_token_without_children_does_not_read_other_tokens(team):
+    revoked, busy = make(team, team.owner), Token.objects.get(id=make(team, team.owner).id)
+    Token.objects.bulk_create(Token(user_id=busy.user_id, parent=busy, digest=str(number)) for number in range(2000))
+    steps = []
+    connection.connection.set_progress_handler(lambda: steps.append(1), 1)
+    try:
+        assert revoke_tokens([revoked.id]) == 1
+    finally:
+        connection.connection.set_progress_handler(None, 1)
+    assert len(steps) < 2000
