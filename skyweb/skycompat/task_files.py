@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import yaml
 
 from skyweb.spec import SpecError
+from skyweb.spec.mounts import SECRET_IN_PATH
 from skyweb.spec.text import read_text
 from skyweb.spec.values import UNVERIFIED, Problem
 from skyweb.spec.yaml_tree import Loader, Node
@@ -84,9 +85,7 @@ def _refuse_secrets_in_paths(task: dict[str, Any]) -> None:
             # --env-file sends each variable as both an env and a secret. Such variables are allowed in paths.
             is_secret = name in _mapping(original, "secrets") or name not in _mapping(task, "envs")
             if is_secret and str(secrets[name]) in str(task.get(key)):
-                raise SpecError(
-                    Problem(f"${name} is a secret, and paths are stored readable; use a plain env", field=key)
-                )
+                raise SpecError(Problem(SECRET_IN_PATH.format(name=name), field=key))
 
 
 def _restore_variables(task: dict[str, Any], credential: str) -> None:

@@ -13,6 +13,7 @@ from skyweb.spec.variables import Variables
 from skyweb.spec.yaml_tree import Node
 
 WORKDIR = "~/sky_workdir"
+SECRET_IN_PATH = "${name} is a secret, and paths are stored readable; use a plain env"
 URL = re.compile(r"([A-Za-z][A-Za-z0-9]*)://")
 BUCKET_SCHEMES = ("s3", "gs", "r2", "cos", "oci", "nebius", "cw", "vastdata", "hf")
 SCHEMES = {"gcs": "gs", "ibm": "cos", "coreweave": "cw"}  # For other stores, the URL scheme is the store's name.
@@ -168,7 +169,7 @@ def substitute(text: str, node: Node, variables: Variables, problems: Problems, 
     def value(match: re.Match[str]) -> str:
         name = match[1] or match[2]
         if name in variables.secrets:
-            problems.error(node, f"${name} is a secret, and paths are stored readable; use a plain env")
+            problems.error(node, SECRET_IN_PATH.format(name=name))
         elif name in variables.swept:
             problems.error(node, f"${name} is swept, but a sweep's jobs share one upload; choose the path in `run`")
         else:
