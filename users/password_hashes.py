@@ -10,7 +10,7 @@ from skyweb.base.errors import Refused
 
 SCHEMES = ("bcrypt", "sha256_crypt", "sha512_crypt", "apr_md5_crypt", "ldap_sha1", "des_crypt")  # As in SkyPilot.
 # Anyone can trigger a hash check by trying to sign in, so these limits keep a check to a second or two, to prevent
-# denial of service. bcrypt's number is a power of two.
+# denial of service. bcrypt's limit is an exponent: 14 means 2**14 rounds.
 MAX_ROUNDS = {"bcrypt": 14, "sha256_crypt": 1_000_000, "sha512_crypt": 1_000_000}
 MAX_ARGON2_COSTS = {"memory_cost": 256 << 10, "time_cost": 10, "parallelism": 16}
 MAX_PASSWORD = 255

@@ -33,5 +33,5 @@ def require_stored(digests: dict[str, str]) -> None:
         if not touch(digest):
             raise Conflict(
                 f"The upload of {path!r} is no longer on the server, whose retention limits may have removed it."
-                " Send the file again with the `skyweb` command, which uploads its files again."
+                " Send the file again with the `skyweb` command, which uploads local files."
             )

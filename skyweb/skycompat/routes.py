@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from skyweb.base.errors import Forbidden, Refused, TooLarge
 from skyweb.skycompat import outcomes, signin, uploads, versions
 from skyweb.skycompat.calls import downloads, jobs, listings, pools, queue, requests
-from skyweb.skycompat.task_files import without_places
+from skyweb.skycompat.task_files import without_positions
 from skyweb.spec import SpecError
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ DIRECT: dict[str, Callable[..., HttpResponseBase]] = {
     "POST download": downloads.download,
 }
 # The rest store an Outcome and return a request id. The client chooses a decoder by the request's name.
+# These change something, so the client must not be made to retry them.
 CHANGES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST jobs/launch": ("jobs.launch", jobs.launch),
     "POST jobs/cancel": ("jobs.cancel", jobs.cancel),
@@ -38,6 +39,7 @@ CHANGES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST jobs/pool_down": ("jobs.pool_down", pools.down),
     "POST api/cancel": ("api_cancel", requests.cancel),
 }
+# These wait for a job, or read logs.
 WATCHES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST jobs/logs": ("jobs.logs", jobs.logs),
     "POST jobs/wait": ("jobs.wait", jobs.wait),
@@ -45,6 +47,7 @@ WATCHES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST jobs/pool_logs": ("jobs.pool_logs", pools.logs),
     "POST jobs/pool_sync-down-logs": ("jobs.pool_sync_down_logs", pools.download_logs),
 }
+# These only read, and their outcomes are stored for a shorter time.
 LISTINGS: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST optimize": ("optimize", jobs.optimize),
     "POST jobs/queue": ("jobs.queue", queue.old_queue),
@@ -99,7 +102,7 @@ def _dispatch(request: HttpRequest, route: str) -> HttpResponseBase:
         outcome = _call(function, request)
     except (Refused, SpecError) as error:  # Stored, because the client prints only the code of an HTTP error.
         kind = "PermissionDeniedError" if isinstance(error, Forbidden) else "ValueError"
-        message = without_places(*error.problems) if isinstance(error, SpecError) else str(error)
+        message = without_positions(*error.problems) if isinstance(error, SpecError) else str(error)
         outcome = outcomes.Outcome(message, error=kind)
         if function in (jobs.logs, pools.logs):
             # Without --follow, the client never fetches the outcome, so the response itself must carry the message.

@@ -57,7 +57,7 @@ def restore(sent: str, credential: str) -> Restored:
     return Restored(text, paths, commit + UNVERIFIED if re.fullmatch("[0-9a-zA-Z-]{1,64}", commit) else "")
 
 
-def without_places(*problems: Problem) -> str:
+def without_positions(*problems: Problem) -> str:
     """Formats problems without their positions, which refer to the rewritten file that the user has never seen."""
     return "\n".join(str(replace(problem, file="", line=None, column=None)) for problem in problems)
 

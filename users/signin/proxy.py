@@ -22,7 +22,7 @@ from users.web.client_address import parse_address
 logger = logging.getLogger(__name__)
 
 # Keys of request.META. A client cannot forge them, because its headers all get the prefix HTTP_.
-SCHEME, PROXY_USERNAME = "skyweb.scheme", "skyweb.vouched_name"
+SCHEME, PROXY_USERNAME = "skyweb.scheme", "skyweb.proxy_username"
 NEW_VISIT_AFTER = timedelta(hours=12)  # A proxy's user is logged as signing in at most this often.
 
 

@@ -71,7 +71,7 @@ def delete_rows(table: str) -> None:
 
 
 def select(table: str, columns: Sequence[str], ids: Collection[int] | None = None) -> Iterator[tuple[Any, ...]]:
-    """Streams all the table's rows, or only the rows with these ids, in id order."""
+    """Streams all the table's rows in any order, or only the rows with these ids, in id order."""
     where = "" if ids is None else f" WHERE id IN ({', '.join(map(str, ids)) or 'NULL'}) ORDER BY id"
     with connection.chunked_cursor() as cursor:
         cursor.execute(f"SELECT {', '.join(map(quote, columns))} FROM {quote(table)}{where}")

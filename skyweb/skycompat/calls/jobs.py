@@ -92,7 +92,9 @@ def validate(request: HttpRequest, body: DagBody) -> HttpResponse:
     try:
         _parse(request, body.dag)
     except SpecError as error:
-        return JsonResponse({"detail": exception("ValueError", task_files.without_places(*error.problems))}, status=400)
+        return JsonResponse(
+            {"detail": exception("ValueError", task_files.without_positions(*error.problems))}, status=400
+        )
     return JsonResponse({})
 
 
@@ -178,7 +180,7 @@ def download_logs(request: HttpRequest, body: DownloadLogsBody) -> Outcome:
 
 
 def with_warnings(message: str, warnings: Iterable[Problem]) -> str:
-    return "\n".join([*(f"Warning: {task_files.without_places(warning)}" for warning in warnings), message])
+    return "\n".join([*(f"Warning: {task_files.without_positions(warning)}" for warning in warnings), message])
 
 
 def _parse(request: HttpRequest, sent: str) -> Parsed:

@@ -24,12 +24,8 @@ from skyweb.skycompat.signin import user_id
 from skyweb.spec.values import split_infra
 from users.access import caller_of, visible_workspaces
 
-STORES = {
-    "gs": "GCS",
-    "https": "AZURE",
-    "cos": "IBM",
-    "cw": "COREWEAVE",
-}  # URL scheme -> store. Others are upper-cased.
+# The client's name for the store of each URL scheme. For other schemes, it is the scheme in upper case.
+STORES = {"gs": "GCS", "https": "AZURE", "cos": "IBM", "cw": "COREWEAVE"}
 # The client's cost table needs resources that the client can price by itself. It prices these at zero.
 FREE_RESOURCES = {"infra": "ssh/skyweb", "instance_type": "0CPU--0GB"}
 
