@@ -199,7 +199,7 @@ def test_a_pool_is_never_applied_with_an_upload_that_went_meanwhile(world, agent
 
     create_pool(world.admin, "bench", "default")
     monkeypatch.setattr(apply, "writing", prune_first)
-    with pytest.raises(Refused, match="no longer kept"):
+    with pytest.raises(Refused, match="has not been uploaded, or has expired"):
         apply_pool(world.admin, "bench", "pool: {workers: 1}\nworkdir: .", uploads=upload(world, "a"))
 
 
