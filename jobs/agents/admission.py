@@ -16,7 +16,10 @@ Admission = tuple[AgentConnection, Worker] | Refusal
 
 
 def admit_agents(hellos: Sequence[protocol.Hello], now: datetime) -> list[Admission]:
-    """Returns one result for each Hello. All share a transaction, because every agent reconnects after a restart."""
+    """Returns one result for each Hello.
+
+    The batch shares one transaction, to keep up when all agents reconnect at once after the server restarts.
+    """
     admissions: list[Admission] = []
     with writing(wake=None):
         key = Deployment.get().receipt_key

@@ -51,7 +51,7 @@ def assignments_for(allocations: Sequence[Allocation]) -> dict[int, Assignment]:
 def _fill_assignment(
     assignment: Assignment, allocation: Allocation, task: Task | None, version: PoolVersion | None
 ) -> None:
-    # The allocation may have been placed before its owner was deleted, on a worker that was disconnected.
+    # The owner may have been deleted after the allocation was placed, while its worker was disconnected.
     if task.job.submission.owner.removed_at if task else version and are_withdrawn(version):
         assignment.setup = FAILING_SCRIPT.format("its owner has been deleted")
         return
@@ -69,12 +69,12 @@ def _fill_assignment(
         bucket.own_identity = not (allocation.worker and allocation.worker.on_server) or _is_run_by_admin(task, version)
     pool_settings = version.spec.pool if version else None
     if first_risky(assignment.run_options) and not (pool_settings and pool_settings.any_run_options):
-        assignment.run_options = []  # The permission was withdrawn while the job waited.
+        assignment.run_options = []  # The pool's `any_run_options` was turned off while the job waited.
         assignment.setup = FAILING_SCRIPT.format("its pool no longer allows its config.docker.run_options")
 
 
 def _is_run_by_admin(task: Task | None, version: PoolVersion | None) -> bool:
-    """Only an admin's work may use the cloud credentials of the server's machine.
+    """Returns whether the task or pool setup is an admin's, and so may use the server machine's cloud credentials.
 
     `by_admin` is false if the job was launched with a job token that other users could have read.
     """
@@ -102,7 +102,8 @@ def _fill_node(assignment: Assignment, node: Allocation, task: Task, submission:
     assignment.save_interval, assignment.restore_output = settings.OUTPUT_INTERVAL, outputs.inherits(task)
     assignment.gpus, assignment.image = node.gpus, image_of(spec.resources[node.alternative])
     or_more = spec.resources[node.alternative].memory_or_more
-    if not (node.whole_worker or (or_more and task.pool.job_id)):  # In a job pool, `N+` gets the whole machine.
+    # In a job pool, `memory: N+` gets all of the machine's memory.
+    if not (node.whole_worker or (or_more and task.pool.job_id)):
         assignment.memory_request, assignment.memory = node.memory, None if or_more else node.memory or None
     assignment.time_limit = spec.time_limit and max(spec.time_limit - task.ran_for, 0.001)
     cluster = {"cluster_name": f"{task.pool.name}-{job.id}", "cloud": "skyweb", "region": task.pool.name, "zone": None}

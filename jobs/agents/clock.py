@@ -1,4 +1,4 @@
-"""Corrects stored deadlines when the server's clock is set back. Otherwise each would fire late, by the jump."""
+"""Corrects stored deadlines when the server's clock is set back, so that they do not expire late by that amount."""
 
 from datetime import datetime, timedelta
 from typing import Any
@@ -12,9 +12,9 @@ from skyweb.protocol import LIVE
 
 
 def set_back(by: timedelta, now: datetime) -> None:
-    """Moves stored times back by `by`. Call it inside `writing`.
+    """Moves stored times back by `by`. Call it inside a `writing()` transaction.
 
-    Only times in the future are moved, because an earlier time may have been written after the jump.
+    Only times after `now` are moved, because an earlier one may have been written after the clock was set back.
     """
     workers, pools = Worker.objects.exclude(state=Worker.State.GONE), Pool.objects.filter(removed_at=None)
     timers: list[tuple[QuerySet[Any], list[str]]] = [
@@ -30,6 +30,7 @@ def set_back(by: timedelta, now: datetime) -> None:
         for name in names:
             rows.filter(**{f"{name}__gt": now}).update(**{name: F(name) - by})
     Listening.objects.update(since=F("since") - by, until=now)
-    # `lost_at` is not shifted: if it fell before `last_seen`, the scheduler would think that the worker had returned.
+    # `lost_at` is capped at `now`. Moving it back could put it before `last_seen`, which would mean to the scheduler
+    # that the lost worker had returned.
     workers.filter(lost_at__gt=now).update(lost_at=now)
     Job.objects.filter(due_at__gt=now).update(due_at=now)  # The next pass recomputes each job's `due_at`.

@@ -9,12 +9,16 @@ from jobs.agents.receipts import ReceiptIssuer
 @dataclass(eq=False)
 class AgentConnection:
     worker_id: int
-    epoch: int  # The worker's `epoch` at admission. If the worker's is higher, a newer connection has replaced this.
+    # `Worker.epoch` when this socket was accepted. If the worker's is now higher, a newer connection has replaced this
+    # one.
+    epoch: int
     heard_at: datetime  # When the latest report arrived.
-    worker_revision: int = -1  # The worker's `revision` when the last Desired was sent.
-    allocations: frozenset[int] = frozenset()  # The ids in the last Desired. The agent may report only on these.
-    health_check: tuple[str, float] | None = None  # The script and interval in the last Desired.
-    reported_health: str | None = None  # `Report.health` of the latest report.
+    worker_revision: int = -1  # `WorkerRevision.revision` when the last Desired message was sent.
+    # The ids of the allocations in the last Desired message. Reports and logs of any other allocation are ignored.
+    allocations: frozenset[int] = frozenset()
+    # The health check's script and interval (seconds) in the last Desired message.
+    health_check: tuple[str, float] | None = None
+    reported_health: str | None = None  # The latest `Report.health`. A report that changes it is saved at once.
     desired_count: int = 0  # How many Desired messages have been sent.
     issuer: ReceiptIssuer | None = None  # None if the agent keeps no journal.
-    receipt: str = ""  # The worker's own receipt, for the Welcome. It is cleared once sent, to save memory.
+    receipt: str = ""  # The receipt of the worker's row, to send in the Welcome message. Then cleared, to save memory.

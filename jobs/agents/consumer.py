@@ -27,7 +27,7 @@ HELLO_TIMEOUT = 10
 class AgentConsumer(Consumer):
     """Sends nothing and stores nothing until the agent has authenticated itself with a Hello."""
 
-    connection: AgentConnection | None = None  # Set once the agent has been admitted.
+    connection: AgentConnection | None = None  # Set once the agent's Hello has been accepted.
     closing = False
 
     async def connect(self) -> None:
@@ -43,8 +43,8 @@ class AgentConsumer(Consumer):
             hub().detach(self.connection)
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None) -> None:
-        # Frames that were already queued are dropped. If a log chunk could not be stored, accepting the report that
-        # follows it would end the job with part of its log missing.
+        # Once the socket is closing, queued frames are dropped. It may be closing because a log chunk could not be
+        # stored, and accepting the next report would then end the job with part of its log missing.
         if self.closing:
             return
         try:
@@ -109,7 +109,8 @@ class AgentConsumer(Consumer):
             await self.close()
 
 
-# The frames that an admitted agent may send. Any other type is ignored, since it may come from a newer agent.
+# The handler for each type of frame that an agent may send after its Hello. Other types are ignored, since they may
+# come from a newer agent.
 HANDLERS: dict[type, Callable[[AgentConsumer, AgentConnection, Any], Awaitable[None]]] = {
     Report: AgentConsumer._on_report,
     LogChunk: AgentConsumer._on_log_chunk,

@@ -15,7 +15,7 @@ from skyweb.protocol import Assignment, Desired, HealthCheck, Phase, Refusal, Wa
 def pending_messages(
     connections: Collection[AgentConnection],
 ) -> list[tuple[AgentConnection, Desired | Refusal | None]]:
-    """Returns the message to send on each connection that is out of date, and marks the message as sent.
+    """Returns a message for each agent that needs one, and records on its `AgentConnection` what a Desired holds.
 
     None in place of a message means that the worker has a newer connection, so this one should be closed.
     """
@@ -34,7 +34,8 @@ def pending_messages(
             stale[connection.worker_id] = connection, worker.revision, health_check
     if not stale:
         return messages
-    # Allocations are read after revisions, so a change committed between the two reads is sent twice, never missed.
+    # Read the allocations after the workers' revisions. A change that is committed between the two reads is then sent
+    # twice, whereas in the other order it would be missed.
     live = queries.live_allocations(set(stale))
     unsent = [one for one in live if one.id not in stale[one.worker_id or 0][0].allocations]
     assignments = assignments_for([one for one in unsent if not one.observed and one.desired != Want.STOP])

@@ -29,9 +29,9 @@ from skyweb.protocol import Desired, Hello, Refusal, Report, Sample
 logger = logging.getLogger(__name__)
 Deliver = Callable[[Desired | Refusal | None], Awaitable[None]]
 RETRY_DELAY = 0.5
-MAX_WAIT_FOR_PASS = 0.05  # Seconds. A scheduler pass usually takes less.
+MAX_WAIT_FOR_PASS = 0.05  # Seconds that the next batch of reports waits for a scheduler pass, which usually takes less.
 MAX_HELLOS_PER_BATCH = 200
-MAX_QUEUED_SAMPLES = 100_000  # When more than this wait to be written, the oldest are dropped.
+MAX_QUEUED_SAMPLES = 100_000  # When more samples than this wait to be written, the oldest are dropped.
 
 
 class Hub:
@@ -54,7 +54,7 @@ class Hub:
         return await answer
 
     def attach(self, connection: AgentConnection, deliver: Deliver) -> None:
-        """From now on, `deliver` is called with each result of `pending_messages` for this connection."""
+        """Registers a connection. `deliver` is then called with each message that `pending_messages` returns for it."""
         self._connections[connection] = deliver
         commits().announce()
 
@@ -69,7 +69,8 @@ class Hub:
         if report.samples:
             self._samples += (sample for sample in report.samples if sample.id in connection.allocations)
             self._has_samples.set()
-        # A report that changes nothing is only a heartbeat. It waits for the write that happens once a heartbeat.
+        # Changes are saved at once. Any other report is only a heartbeat, and is saved with the next batch, within
+        # HEARTBEAT seconds.
         if report.observations or report.health != connection.reported_health:
             connection.reported_health = report.health
             self._has_urgent_reports.set()
@@ -99,7 +100,7 @@ class Hub:
         try:
             woke_scheduler = bool(batch) and await on_thread(worker_threads, record_reports, batch, now)
         except BaseException:
-            # Keep these reports for the retry: agents resend only after reconnecting.
+            # Put the unsaved reports back for the next batch, because an agent resends them only after it reconnects.
             for connection, earlier in batch.items():
                 later = self._pending.get(connection)
                 self._pending[connection] = earlier.merged_with(later) if later else earlier
@@ -109,7 +110,8 @@ class Hub:
             await on_thread(worker_threads, record_listening, now, recorded_at is None)
             self._listening_recorded_at = time.monotonic()
         if woke_scheduler:
-            # The scheduler's pass is about to take the write lock. Waiting for its commit lets the next batch grow.
+            # The scheduler's pass is about to take the write lock. Wait for its commit, and collect more reports
+            # meanwhile.
             await commits().after(commit_count, MAX_WAIT_FOR_PASS)
 
     async def _send_pending_messages(self) -> None:
@@ -121,7 +123,7 @@ class Hub:
         await commits().after(commit_count, min(wakeups.POLL_INTERVAL, settings.HEARTBEAT))
 
     async def _store_samples(self) -> None:
-        """Has a loop of its own, so that writing samples never delays the commit of a job's end."""
+        """Writes the queued samples to their files. This is a separate loop, so that it never delays saving reports."""
         await self._has_samples.wait()
         self._has_samples.clear()
         batch, self._samples = self._samples, deque(maxlen=MAX_QUEUED_SAMPLES)

@@ -1,4 +1,4 @@
-"""Records when the server was able to hear its workers, so that its own outages do not count as their silence."""
+"""Records when the server could receive heartbeats, so that its own outages do not make workers count as lost."""
 
 from datetime import datetime, timedelta
 
@@ -11,10 +11,11 @@ from skyweb.protocol import MAX_MISSED_HEARTBEATS
 
 
 def record_listening(now: datetime, fresh: bool = False) -> None:
-    """Extends the `Listening` period to `now`. Call it once a heartbeat.
+    """Records in the `Listening` row that the server could receive heartbeats until `now`. Call it once a heartbeat.
 
-    After a gap, or with `fresh` when the process has just started, a new period begins, and every worker's
-    timeout restarts with it. A period that ends in the future shows that the system clock was set back.
+    A new period begins if the last call was over MAX_MISSED_HEARTBEATS heartbeats ago, or with `fresh` (the process has
+    just started). That restarts every worker's heartbeat timeout. If the stored period ends that far in the future, the
+    system clock was set back, so stored deadlines are corrected.
     """
     max_gap = timedelta(seconds=MAX_MISSED_HEARTBEATS * settings.HEARTBEAT)
     with writing(wake=None):

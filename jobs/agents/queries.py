@@ -15,7 +15,7 @@ class WorkerRevision(NamedTuple):
     """The columns of a worker and its pool that say whether its agent needs a new message."""
 
     epoch: int
-    revision: int  # The sum of the worker's `revision` and `ends_reported`.
+    revision: int  # `Worker.revision` plus `Worker.ends_reported`. When it rises, the agent needs a new Desired.
     state: str
     unreported: bool
     health_check: str

@@ -9,7 +9,8 @@ from jobs.models import Allocation, Task
 from pools.workers.receipts import columns_of, describe_pool, seal
 from skyweb.protocol import Desired, Receipt
 
-MAX_CACHED_SHAPES = 100  # For each connection. With its shape cached, a job of one task needs no query.
+# The limit for each connection. The cache saves a query when sealing the receipt of a single-task job.
+MAX_CACHED_SHAPES = 100
 
 
 class ReceiptIssuer:
@@ -20,12 +21,12 @@ class ReceiptIssuer:
         self._request_by_shape: dict[int, Any] = {}
 
     def add_receipts(self, desired: Desired, allocations: Sequence[Allocation], submissions: dict[int, str]) -> None:
-        """Pass allocations that have been through `assignments_for`, which loads their related rows.
+        """Adds the allocations' receipts to `desired`. Call `assignments_for` first, which loads their related rows.
 
-        `submissions` caches the sealed submissions by id. Connections share it, so that each is encrypted only once.
+        `submissions` caches the receipts of submissions by id. Connections share it, so each is encrypted only once.
         """
         for allocation in allocations:
-            with suppress(LookupError, ValueError):  # The row is damaged, which `assignments_for` has logged.
+            with suppress(LookupError, ValueError):  # Skip a damaged row. `assignments_for` has logged the error.
                 if allocation.purpose == Allocation.Purpose.POOL_SETUP:
                     desired.receipts.append(Receipt(allocation.id, "", self._seal_setup(allocation)))
                 elif allocation.purpose == Allocation.Purpose.NODE and (task := allocation.task):
@@ -39,7 +40,7 @@ class ReceiptIssuer:
         assert setup.pool_version
         pool = describe_pool(setup.pool_version.pool, setup.pool_version_id)
         content = {"allocation": columns_of(setup)}
-        # `seal` returns nothing for content that is too large.
+        # `seal` returns "" if the receipt would be too large. In that case, leave the pool out.
         return seal(self._key, content | {"pool": pool}) or seal(self._key, content)
 
     def _seal_node(self, node: Allocation, task: Task) -> str:
@@ -56,7 +57,7 @@ class ReceiptIssuer:
         content = {
             "submission": columns_of(submission),
             "shapes": [(one.pool_id, self._request_by_shape[one.shape_id]) for one in tasks],
-            # This task's own pool is left out, because the worker's receipt holds it.
+            # The pools of the job's other tasks. This task's own pool is already in the worker's receipt.
             "pools": [describe_pool(pool, None) for pool in {one.pool for one in tasks} if pool.id != task.pool_id],
         }
         # If the receipt is too large to seal, it leaves out the fields that only record how the job was launched.

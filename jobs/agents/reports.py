@@ -30,7 +30,7 @@ class PendingReports:
     observations: dict[int, tuple[Observation, float]] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
     health: str | None = None
-    closed: bool = False  # Whether the connection has closed.
+    closed: bool = False
     notice: str = ""  # An agent repeats its notice in every report, so the latest report's is enough.
 
     def add(self, report: Report, now: datetime) -> None:
@@ -47,7 +47,7 @@ class PendingReports:
         self.health = self.health if report.health is None else report.health
 
     def merged_with(self, later: "PendingReports") -> "PendingReports":
-        """Drops the earlier samples, so that they do not pile up while the database is down."""
+        """Combines these reports with `later`. Drops the older samples, which would pile up in a database outage."""
         health = self.health if later.health is None else later.health
         return PendingReports(
             later.heard_at, self.observations | later.observations, later.samples, health, later.closed, later.notice
@@ -91,7 +91,7 @@ def record_reports(pending: dict[AgentConnection, PendingReports], now: datetime
 
 
 def apply_observation(allocation: Allocation, seen: Observation, skew: float, worker: Worker, now: datetime) -> None:
-    """Copies an observation to `allocation`. The caller saves both `allocation` and `worker`.
+    """Copies an observation to `allocation`, and counts an end in `worker.ends_reported`. Saves neither row.
 
     `skew` is the seconds by which the server's clock is ahead of the agent's.
     """
@@ -100,7 +100,7 @@ def apply_observation(allocation: Allocation, seen: Observation, skew: float, wo
         ago = now.timestamp() - (agent_time + skew) if agent_time else None
         return None if ago is None else now - timedelta(seconds=ago if 0 < ago < 1e9 else 0)
 
-    # Only a prefetched allocation that never started can be handed back.
+    # HANDED_BACK (returned without being run) is valid only for a prefetched allocation that never started.
     if seen.cause == Cause.HANDED_BACK and (allocation.observed or not allocation.lane):
         seen = replace(seen, cause=Cause.VANISHED)
     allocation.observed = seen.phase
@@ -111,7 +111,8 @@ def apply_observation(allocation: Allocation, seen: Observation, skew: float, wo
     allocation.in_setup, allocation.signal = seen.in_setup, printable(seen.signal, 20)
     allocation.exit_code = seen.exit_code if seen.exit_code is None or 0 <= seen.exit_code < 1000 else 255
     allocation.detail = printable(seen.detail, MAX_DETAIL)
-    worker.ends_reported += 1  # This causes a new Desired without the allocation, which lets the agent forget it.
+    # Raising this count causes a new Desired message without the allocation, so the agent knows that it may forget it.
+    worker.ends_reported += 1
     if allocation.callback_event:
         _record_callback_failure(allocation, worker, now)
 
@@ -132,7 +133,7 @@ def _update_worker(worker: Worker, reports: PendingReports, now: datetime) -> bo
 
 
 def _record_callback_failure(callback: Allocation, worker: Worker, now: datetime) -> None:
-    """Adds an event to the job if its ended `event_callback` did not succeed."""
+    """Takes a callback that has ended. If it did not succeed, adds an event to its job that says why."""
     if (end := callback.end(worker.name)).succeeded:
         return
     assert callback.job_id

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from jobs.models import Allocation
 from jobs.monitoring import samples
 
-MAX_POINTS = 150  # The page fetches the points again at each refresh, so a long run is averaged down to this many.
+# The most points in a chart. A longer run is averaged down to this many, since each page refresh fetches them all.
+MAX_POINTS = 150
 
 
 @dataclass(frozen=True)
 class Chart:
     metric: str  # A field of `samples.Point`.
     title: str
-    unit: str  # Appended to a value, so it includes any space.
+    unit: str  # Appended directly to a value, so it starts with a space if it needs one: " GiB", but "%".
     latest: float
-    peak: float  # Of the stored samples. It may be above the line, whose points are averages.
+    peak: float  # The highest stored sample. It may exceed all of `values`, which are averages.
     limit: float | None  # How much of the resource the allocation was given.
     times: list[float]
     values: list[float]
@@ -66,5 +67,5 @@ def _readings(points: list[samples.Point], metric: str) -> list[tuple[float, flo
 
 
 def _round(value: float) -> float:
-    """To three significant digits."""
+    """Rounds to three significant digits."""
     return float(f"{value:.3g}")

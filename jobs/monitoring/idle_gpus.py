@@ -15,8 +15,8 @@ MAX_SAMPLE_GAP = timedelta(seconds=60)
 def record_idle_periods(samples: Sequence[Sample], now: datetime) -> None:
     """Updates `idle_since` and `idle_until`, and marks a job due when its idle period starts or ends.
 
-    Call it inside `writing`, before saving the phases from the same reports. Otherwise samples taken during `setup`
-    would count as part of `run`.
+    Call it inside a `writing()` transaction, before saving the allocations' new phases from the same reports. Otherwise
+    samples taken during a task's `setup` script would count as idle time of its `run` script.
     """
     measured = {sample.id for sample in samples if sample.gpu_use is not None}
     if not measured:

@@ -6,5 +6,5 @@ from skyweb.protocol import Phase
 
 
 def watched_for_idle_gpus(allocation_ids: set[int]) -> list[Allocation]:
-    """Returns those of the allocations that are in `run` and have a threshold for idle GPUs."""
+    """Returns the given allocations that are running their `run` script and have an idle-GPU threshold set."""
     return sql.select(Allocation, "id IN %s AND observed = %s AND idle_below > 0", allocation_ids, Phase.RUNNING.value)

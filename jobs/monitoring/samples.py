@@ -1,6 +1,6 @@
 """Stores an allocation's samples of CPU, memory and GPU use in a file beside its log.
 
-When the file reaches MAX_POINTS it is downsampled to half as many, so it never exceeds 24 kB.
+When the file holds MAX_POINTS samples, they are averaged down to half as many, so it never exceeds 24 kB.
 """
 
 import math
@@ -56,7 +56,7 @@ def read(allocation_id: int) -> list[Point]:
 
 
 def downsample(points: list[Point], max_points: int) -> list[Point]:
-    """Divides the time into at most `max_points` equal intervals, and returns the mean of each."""
+    """Splits the points' time span into at most `max_points` equal intervals, and returns each interval's mean."""
     if len(points) <= max_points:
         return points
     width = (points[-1].at - points[0].at) / (max_points - 1) or 1

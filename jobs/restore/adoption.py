@@ -30,14 +30,15 @@ from skyweb.base.db import wakeups
 from skyweb.protocol import Cause, Journal, JournalEntry, Phase, Want
 
 logger = logging.getLogger(__name__)
-# This is the `end_message` of an adopted attempt that lacks nodes. `catch_up` finds such attempts by it.
+# The `end_message` of an adopted attempt until all of its nodes are adopted. `catch_up` finds such attempts by this
+# exact text.
 INCOMPLETE = "The server has been restored, and not all of this attempt's workers have reported."
 LOST_OUTPUT = "it ended after the backup that the server was restored from, and its last save is lost"
 LOST_LOG = b"\n[skyweb: this ended after the backup that the server was restored from, so its log may be cut short]\n"
 
 
 def apply_journal_page(connection: AgentConnection, page: Journal, now: datetime) -> None:
-    """Applying a page twice changes nothing.
+    """Saves the results and allocations in one page of a worker's journal. Applying a page twice is harmless.
 
     An allocation that cannot be adopted has no row, so the next Desired omits it and its agent stops it.
     """
@@ -55,7 +56,10 @@ def apply_journal_page(connection: AgentConnection, page: Journal, now: datetime
 
 
 def infer_success(job: LiveJob, task: LiveTask, pass_state: PassState, evidence: str) -> None:
-    """Ends the task as SUCCEEDED, unless its reported results end it. `evidence` goes into the event."""
+    """Ends the task as SUCCEEDED, unless its nodes' reports already give it a result.
+
+    `evidence` says why the task must have succeeded, and is shown in the job's events.
+    """
     attempts.advance(job, task, pass_state)
     if not task.ended:
         attempts.end_now(job, task, pass_state, EndReason.SUCCEEDED, f"Succeeded after the backup: {evidence}.")
@@ -96,7 +100,7 @@ class _Adopter:
             return
         seen, now = entry.observation, self.pass_state.now
         if seen.phase == Phase.ENDED and not entry.forgotten:
-            # The agent still has the log. It reports the end in the usual way, once the log has been sent.
+            # Do not record the end yet. The agent still has the log, and reports the end again after sending it.
             seen = replace(seen, phase=Phase.SETUP if seen.started_at else Phase.ASSIGNED)
         if seen.phase > row.observed:
             apply_observation(
@@ -145,20 +149,21 @@ class _Adopter:
         job.row.due_at = self.pass_state.now
         self.pass_state.save()
         if node:
-            # If this worker reports after the catch-up has finished, others may too, so the catch-up starts again.
+            # Make the job wait for the catch-up, and restart the catch-up if it has finished: if this worker reported
+            # late, others may too.
             Task.objects.filter(job=job.row.id).update(held=True)
             Deployment.objects.filter(catching_up_since=None).update(catching_up_since=self.pass_state.now)
             _rewind_readers(node)
         return node
 
     def _adopt_setup(self, receipt: dict[str, Any]) -> Allocation | None:
-        """Recreates a pool setup's row. Running the setup again would empty the home that the worker's jobs use."""
+        """Recreates a pool setup's allocation, so that the setup does not run again and empty the shared job home."""
         if "pool" in receipt:
             receipts.restore_pool(receipt["pool"])
         if not PoolVersion.objects.filter(id=receipt["allocation"]["pool_version_id"]).exists():
             return None
         setup = receipts.row_from(Allocation, receipt["allocation"])
-        # A setup that the restored scheduler has created for this worker was never sent, so it can be deleted.
+        # A newer setup, created since the restore, has not been sent to the agent yet, so it can be deleted.
         _pool_setups(self.worker).filter(id__gt=setup.id, observed=Phase.ASSIGNED).delete()
         _pool_setups(self.worker).update(desired=Want.STOP.value)
         setup.save(force_insert=True)
@@ -172,7 +177,7 @@ class _Adopter:
         if task.attempt and task.attempt.id > attempt_id:
             return None
         if not task.attempt or task.attempt.id < attempt_id:
-            attempts.advance(job, task, pass_state)  # Counts the earlier attempt's failure against the limits.
+            attempts.advance(job, task, pass_state)  # Charges any failure of the earlier attempt to the task's budget.
             if task.ended:
                 return None
             self._advance_to_attempt(job, task, receipt["attempt"])
@@ -215,7 +220,8 @@ class _Adopter:
         if task.row.state != TaskState.QUEUED:
             task.move(TaskState.QUEUED)
         pass_state.save()
-        # An attempt that already has this number was prefetched and handed back, so the number was used again.
+        # Delete attempts numbered `number` or higher. They were prefetched and returned unstarted, after which the old
+        # server reused their numbers.
         Attempt.objects.filter(task=task.row.id, number__gte=number).delete()
 
     def _add_attempt(self, task: LiveTask, attempt_id: int, number: int) -> None:

@@ -2,7 +2,8 @@
 
 `begin` takes every unfinished job out of the queue. Each worker then sends its journal, before it is told what to run,
 and `adoption` applies the journal. `finish` requeues the jobs once every worker has reported or is lost.
-A task that waits for the catch-up has `Task.held` set without `Job.held`, which tells it from a user's hold.
+
+A task that waits for the catch-up has `Task.held` set, but not `Job.held`. A user's hold sets both.
 """
 
 from contextlib import suppress
@@ -23,7 +24,9 @@ from skyweb.base.db import bulk
 from skyweb.protocol import Want
 
 WAITING = "The server has been restored, and waits for its workers to say whether this has run."
-MIN_LISTENING_HEARTBEATS = 2  # The minimum wait, for workers that joined after the backup and so have no row.
+# The catch-up lasts at least this many heartbeats. Workers that joined after the backup are not in the database, and
+# need that time to reconnect.
+MIN_LISTENING_HEARTBEATS = 2
 
 
 def begin(now: datetime) -> None:
@@ -38,7 +41,10 @@ def begin(now: datetime) -> None:
 
 
 def finish(now: datetime) -> bool:
-    """Ends the catch-up if it can. The scheduler calls it periodically. Returns True to be called again at once."""
+    """Ends the catch-up once every worker has reported or is lost. Returns True if it should be called again at once.
+
+    The scheduler calls this periodically.
+    """
     if not _all_have_reported():
         return False
     with writing():
@@ -81,9 +87,9 @@ def _skip_due_runs(now: datetime) -> None:
 
 
 def _infer_dependencies(pass_state: PassState) -> bool:
-    """Marks as SUCCEEDED the jobs that a started job depends on, and returns whether there were any.
+    """Marks as SUCCEEDED the unfinished jobs that an admitted job depends on, and returns whether there were any.
 
-    They must have succeeded, even if their workers are gone and cannot report it.
+    A job is admitted only after its dependencies succeed, so this holds even if their workers cannot report it.
     """
     begun = Job.objects.filter(admitted=True, submission=OuterRef("submission"))
     links = Submission.after.through.objects.filter(job__status__in=UNFINISHED, job__cancel_requested_at=None)
@@ -117,7 +123,10 @@ def _hold_jobs_with_lost_input(now: datetime) -> None:
 
 
 def _hold_jobs_that_may_have_run(now: datetime) -> None:
-    """Holds the waiting jobs of autoscaled pools: a machine may have run one, and been deleted with its journal."""
+    """Holds waiting jobs that may have run since the backup, on an autoscaled machine that is gone with its journal.
+
+    This applies to an autoscaled pool in which a worker has not reported, or no worker from before the restore has.
+    """
     joined = Worker.objects.filter(pool=OuterRef("id")).exclude(token_digest=None)
     reported = joined.filter(unreported=False, created_at__lt=Deployment.get().restored_at).exclude(
         state=Worker.State.GONE

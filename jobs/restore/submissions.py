@@ -19,7 +19,7 @@ from skyweb.base.errors import Refused
 
 
 def restore_jobs(described: dict[str, Any], node: dict[str, Any]) -> None:
-    """Takes the decrypted receipts of a submission and of one of its nodes. The jobs are created as unstarted."""
+    """Recreates a submission's jobs, as unstarted, from the decrypted receipts of the submission and of one node."""
     if described.get("submission", {}).get("id") != node["submission"]:
         return
     for pool in described["pools"]:
@@ -28,11 +28,12 @@ def restore_jobs(described: dict[str, Any], node: dict[str, Any]) -> None:
         described["submission"]
     )
     job_id, rank = node["allocation"]["job_id"], node["rank"]
-    # An array's jobs have consecutive ids, so all can be recreated. A retry may have had only some of the ranks.
+    # An array's jobs have consecutive ids, so one job's id and rank give the ids of all. A retry may cover only some
+    # ranks, so for a retry only this job is recreated.
     ranks = [rank] if node["retry_of"] else range(submission.num_jobs)
     members = {job_id - rank + one: one for one in ranks}
     for taken in Job.objects.filter(id__range=(min(members), max(members))).values_list("id", flat=True):
-        del members[taken]  # A new job has reused this id, because `--next-job-id` was too low.
+        del members[taken]  # A new job has this id, because `restore --next-job-id` was too low.
     retry_of = Job.objects.filter(id=node["retry_of"] or 0).first()
     _add_jobs(submission, members, _restore_shapes(submission, described["shapes"]), retry_of)
 
@@ -42,7 +43,7 @@ def _restore_submission(columns: dict[str, Any]) -> Submission:
     if Submission.objects.filter(owner=submission.owner_id, idempotency_key=submission.idempotency_key).exists():
         submission.idempotency_key = ""
     submission.save(force_insert=True)
-    with suppress(Refused), transaction.atomic():  # A volume that was created after the backup is missing.
+    with suppress(Refused), transaction.atomic():  # Refused if the job uses a volume that the backup lacks.
         record_uses(submission)
     labels = {key: value for task in submission.spec.tasks for key, value in task.labels.items()}
     bulk.insert([Label(submission=submission, key=key, value=value) for key, value in labels.items()])
@@ -77,5 +78,6 @@ def _add_jobs(submission: Submission, members: dict[int, int], shapes: list[Shap
         bulk.insert_copies(row, job_id=members.keys())
     message = "Submitted after the backup, and brought back by a worker."
     bulk.insert_copies(Event(at=at, status=Status.PENDING, message=message), job_id=members.keys())
-    for inventory in Inventory.objects.exclude(name="setup logs"):  # Retention may already be past these ids.
+    # Retention scans jobs in id order. Add the entries for ids that it has already passed, or it would never see them.
+    for inventory in Inventory.objects.exclude(name="setup logs"):
         bulk.insert([Leftover(inventory=inventory, key=key) for key in members if key <= inventory.last_key])

@@ -48,7 +48,7 @@ def new_form_key() -> str:
 
 
 def idempotency_key(request: HttpRequest) -> str:
-    """A digest of the whole form, so that a double click creates jobs once, but an edited form creates new ones."""
+    """A digest of the POST data, so that a double click creates jobs only once, but an edited form creates new ones."""
     return fingerprint_of(json.dumps(sorted(request.POST.lists()))) if request.POST.get("key") else ""
 
 

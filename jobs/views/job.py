@@ -45,7 +45,7 @@ class LogChoice:
 
     @property
     def query(self) -> str:
-        """The API's query for this log. It names the task, because the API would match a number as a name first."""
+        """The API query string for this log. It gives the task's name, since a number could match another's name."""
         return urlencode(self.numbers | {"task": self.task["name"]})
 
     @property
@@ -115,7 +115,10 @@ def _charts(job: Job, log: LogChoice) -> list[Chart]:
 
 
 def _timeline(job: Job, tasks: list[replies.TaskOut], now: datetime) -> list[dict[str, Any]]:
-    """A row for each attempt, and for each task with no attempt yet. Bars are in percent of the job's lifetime."""
+    """The timeline's rows: one for each attempt, and one for each task with no attempt yet.
+
+    A bar's `x` and `width` are percentages of the time from the job's submission to its end, or to now.
+    """
     lifetime = max(((job.ended_at or now) - job.submitted_at).total_seconds(), 0.001)
 
     def percent(moment: datetime) -> float:

@@ -96,7 +96,7 @@ def examples() -> dict[str, str]:
     for path in sorted((settings.APPS_DIR / "examples").glob("*.yaml")):
         try:
             spec = parse(path.read_bytes(), path.name).spec
-        except SpecError:  # The example needs a value from a command-line flag.
+        except SpecError:  # The example is invalid without a command-line flag, such as --env.
             continue
         if spec.kind != "pool" and not any(task.local_paths for task in spec.tasks):
             found[path.name] = path.read_text(encoding="utf-8")

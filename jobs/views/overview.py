@@ -53,7 +53,8 @@ def show(request: HttpRequest) -> HttpResponse:
 def gpus_by_type(workers: list[WorkerOut]) -> list[dict[str, Any]]:
     """Counts the GPUs of each type. An unused GPU is `free` if its worker is ready, and otherwise `unavailable`."""
     amounts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    # During a pool's update, two workers on one host report the same GPUs. The ready one sorts last, so it wins.
+    # During a pool's update, two workers on one host report the same GPUs. Each GPU is counted once: ready workers sort
+    # last, so their entries overwrite the others.
     gpus = {
         (worker["host"] or id(worker), gpu["index"]): (gpu, worker["status"] == WorkerStatus.READY)
         for worker in sorted(workers, key=lambda worker: worker["status"] == WorkerStatus.READY)

@@ -1,4 +1,4 @@
-"""The pool and worker pages, which show the jobs on each GPU. Their forms and buttons are in pools/views.py."""
+"""The pool and worker pages, which show the jobs on each GPU. pools/views.py handles their forms and buttons."""
 
 from collections import defaultdict
 from collections.abc import Iterable

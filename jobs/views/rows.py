@@ -57,7 +57,7 @@ def job_rows(caller: Caller, page: Page) -> list[dict[str, Any]]:
 
 
 def array_progress(counts: Mapping[str, int]) -> dict[str, Any]:
-    """Sums up an array's status counts: an overall status, totals, and its progress bar's segments in percent."""
+    """Summarizes an array's counts by status: an overall status, totals, and progress bar segments in percent."""
     total, parts, start = Counter(counts).total(), [], 0.0
     for name in ("succeeded", "failed", "cancelled", "running", "pending"):
         if members := STATUS_GROUPS[name].count(counts):

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import count
 
-MAX_DOUBLINGS = 64  # Enough to reach any limit. A retry count can grow until the power overflows a float.
+# Caps the exponent, since a large retry count would overflow a float. 64 doublings reach any `limit`.
+MAX_DOUBLINGS = 64
 
 
 def delay(retries: int, *, first: float = 1, limit: float) -> float:

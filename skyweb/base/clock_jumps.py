@@ -1,4 +1,4 @@
-"""Detects forward jumps of the wall clock, so that a wrong clock does not make retention delete or metering charge."""
+"""Detects forward jumps of the wall clock, which would make retention delete data early and inflate metered usage."""
 
 import threading
 import time
@@ -11,7 +11,8 @@ MIN_JUMP = 60  # Seconds. Smaller jumps are ignored.
 
 class JumpDetector:
     def __init__(self) -> None:
-        # Pairs of (wall clock minus uptime, uptime when last seen). Offsets ascend, so the first is the day's minimum.
+        # The last day's readings, as (offset, uptime when last seen) in seconds. The offset is the wall clock minus the
+        # uptime, so a forward jump raises it. Offsets are kept in ascending order, so the first is the lowest.
         self._offsets: deque[tuple[float, float]] = deque()
         self._lock = threading.Lock()
         self.forward_jump()

@@ -18,10 +18,12 @@ from skyweb.base.db import leadership, sql, wakeups, write_lock
 Result = TypeVar("Result")
 
 LOCK_TIMEOUT = 20  # Seconds to wait for the write lock.
-# Seconds that a process with no watchdog, such as a management command, may idle with PostgreSQL's write lock.
+# Seconds that a process may idle while it holds the write lock, before PostgreSQL ends its session. This applies only
+# to a process with no watchdog, such as a management command. Others use the watchdog's timeout.
 STALL_TIMEOUT = 30
-# Each thread keeps one database connection, so these pools limit a web process's connections.
-# Agents' reports have their own pool, so that slow pages cannot delay heartbeats and make workers look lost.
+# Each thread keeps one database connection, so the sizes of these thread pools limit a web process's connections.
+# Agents have their own threads (`worker_threads`), so that slow pages cannot delay heartbeats and make workers look
+# lost.
 request_threads = ThreadPoolExecutor(8, "request")
 stream_threads = ThreadPoolExecutor(2, "stream")
 worker_threads = ThreadPoolExecutor(4, "worker")
@@ -31,8 +33,8 @@ worker_threads = ThreadPoolExecutor(4, "worker")
 def writing(wake: wakeups.Topic | None = "scheduler") -> Iterator[None]:
     """Opens a transaction that holds the global write lock, so what it reads stays true until it commits.
 
-    SQLite allows only one writer anyway. PostgreSQL gets the same rule, so that writers cannot race on either database.
-    The commit sends a wake-up to the `wake` topic.
+    SQLite allows only one writer anyway, and the lock gives PostgreSQL the same behaviour. The commit sends a wake-up
+    to the processes that `wake` names ("scheduler" or "web"), or to none if it is None.
     """
     with _in_postgres() if connection.vendor == "postgresql" else _in_sqlite():
         yield
@@ -41,7 +43,7 @@ def writing(wake: wakeups.Topic | None = "scheduler") -> Iterator[None]:
 
 
 async def on_thread(threads: ThreadPoolExecutor, function: Callable[..., Result], *arguments: object) -> Result:
-    """Calls a function that uses the database on one of the thread pools above, and returns its result."""
+    """Calls a function that uses the database on one of `threads`, and returns its result."""
     return await asyncio.get_running_loop().run_in_executor(threads, reconnecting, partial(function, *arguments))
 
 
@@ -71,8 +73,9 @@ def _lock_postgres() -> None:
         statements.append(f"SET LOCAL lock_timeout = {LOCK_TIMEOUT * 1000:.0f}")
     statements.append(f"SELECT pg_advisory_xact_lock({write_lock.POSTGRES_KEY})")
     if leadership.term is not None:
-        # Getting this lock means that the leader's session has ended. The check runs under the write lock, so a write
-        # that passes it commits before the next leader's first write.
+        # A leading scheduler's election session holds the advisory lock `leadership.term`. If that lock can be taken
+        # here, this scheduler has lost the lead. The check runs under the write lock, so a write that passes it commits
+        # before the next leader's first write.
         statements.append(f"SELECT pg_try_advisory_xact_lock_shared({leadership.term})")
     if sql.run("; ".join(statements), [])[0][0] is True:
         raise OperationalError("this scheduler no longer leads")
@@ -82,7 +85,7 @@ def _lock_postgres() -> None:
 def _in_sqlite() -> Iterator[None]:
     """Holds SQLite's write lock. If this process hangs, the watchdog ends it, since nothing else would free the lock.
 
-    The commit itself is not watched, because it may have to wait for a busy disk.
+    The watchdog does not time the commit itself, which may have to wait for a busy disk.
     """
     if connection.in_atomic_block:
         with transaction.atomic():
@@ -97,7 +100,7 @@ def _in_sqlite() -> Iterator[None]:
 
 @contextmanager
 def _timed() -> Iterator[None]:
-    """Tells the watchdog how long the write took, so that a slow machine gets a longer timeout."""
+    """Tells the watchdog how long the block took, so that it allows a slow machine more time before a restart."""
     began = time.monotonic()
     try:
         yield
@@ -106,7 +109,7 @@ def _timed() -> Iterator[None]:
 
 
 class Commits:
-    """Lets coroutines sleep until the scheduler has committed something."""
+    """Lets coroutines sleep until the next wake-up for web processes, which usually follows a scheduler's commit."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -114,7 +117,7 @@ class Commits:
         threading.Thread(target=self._listen, args=[asyncio.get_running_loop()], daemon=True).start()
 
     async def after(self, count: int, seconds: float = wakeups.POLL_INTERVAL) -> None:
-        """Returns once `self.count` has passed `count`, or after `seconds`."""
+        """Waits up to `seconds` for a wake-up. Returns at once if one has arrived since `self.count` was `count`."""
         if self.count == count:
             try:
                 async with asyncio.timeout(seconds):

@@ -16,7 +16,7 @@ from django.utils.module_loading import import_string
 
 from skyweb.base.wording import listed
 
-# For each kind of plugin: its entry-point group, and its base class ("" for any callable).
+# For each kind of plugin: its entry-point group, and the dotted path of its base class ("" allows any callable).
 KINDS = {
     "provider": ("skyweb.providers", "pools.providers.base.Provider"),
     "policy": ("skyweb.policies", ""),
@@ -51,8 +51,8 @@ class App(AppConfig):
 def discover(kind: str) -> dict[str, list[EntryPoint]]:
     """Returns the entry points of one kind, by name, without importing them.
 
-    In a checkout, skyweb's own come from pyproject.toml and have no `dist`, since the installed metadata may be missing
-    or out of date.
+    When skyweb runs from a source checkout, its own entry points are read from pyproject.toml, since the installed
+    metadata may be missing or out of date. Their `dist` is then None.
     """
     group, by_name = KINDS[kind][0], defaultdict(list)
     points = list(entry_points(group=group))

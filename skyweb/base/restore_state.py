@@ -1,4 +1,4 @@
-"""Marker files in the home. They record an unfinished restore, a finished one, and whether a server has run since."""
+"""Marker files in the home that record whether a restore is unfinished or done, and whether a server has run since."""
 
 import fcntl
 import os
@@ -25,12 +25,12 @@ def mark_finished() -> None:
 
 
 def mark_restored(worker_folder: str) -> None:
-    """Records a restore that may have lost recent changes, and the worker folder of the home that was backed up."""
+    """Records that a restore may have lost recent changes. `worker_folder` is the backed-up server's local one."""
     _restored_marker().write_text(worker_folder)
 
 
 def restored_at() -> float:
-    """Returns the Unix time of the last restore, or 0. It tells agents that outputs saved before then may be lost."""
+    """Returns the Unix time of the last restore, or 0. Agents learn from it that earlier outputs may be lost."""
     return _restored_marker().stat().st_mtime if _restored_marker().exists() else 0
 
 
@@ -40,7 +40,7 @@ def local_worker_folder() -> Path:
 
 
 def previous_worker_folder() -> Path | None:
-    """Returns the worker folder of the home that was backed up, which may be on another machine."""
+    """Returns the backed-up server's `local_worker_folder`, which may be on another machine. None if not restored."""
     return Path(text) if _restored_marker().exists() and (text := _restored_marker().read_text()) else None
 
 
@@ -53,7 +53,7 @@ def files_are_unfinished() -> bool:
 
 
 def require_finished() -> None:
-    """Raises if a restore is unfinished, since the server would reuse ids and delete another server's machines."""
+    """Raises if a restore is unfinished. A server that ran now could reuse ids and delete another server's machines."""
     if database_is_unfinished() or files_are_unfinished():
         raise ImproperlyConfigured(
             f"A restore into {settings.HOME} has not finished. Run `skyweb manage restore` again."
@@ -62,8 +62,12 @@ def require_finished() -> None:
 
 @cache
 def mark_serving() -> None:
-    """Clears the downtime id, and holds a shared lock until the process ends. Web servers and schedulers call this."""
-    # A marker that is still here belongs to an abandoned restore into another database, which may be reused later.
+    """Records that a server has started on this home, by clearing `downtime_id` and locking its file until exit.
+
+    Web processes and schedulers call this, and so does a restore as its last step.
+    """
+    # Any "restoring" marker that is left is from an abandoned restore into another database. Delete it, or it would
+    # apply to that database if the server is pointed at it later.
     mark_finished()
     lock = os.open(_serving_lock(), os.O_RDWR | os.O_CREAT, 0o600)
     fcntl.flock(lock, fcntl.LOCK_SH)
@@ -72,9 +76,9 @@ def mark_serving() -> None:
 
 
 def downtime_id() -> str:
-    """Returns a random id that stays the same until a server starts on this home, or "" while one runs.
+    """Returns a random id for the current period in which no server runs on this home, or "" if one is running.
 
-    If a restore finds the id that its backup recorded, nothing has happened since the backup.
+    A backup records this id. If the id is the same at the restore, no server has run since the backup.
     """
     with os.fdopen(os.open(_serving_lock(), os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
         try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from django.conf import settings
 
 WRITE_INTERVAL = 2  # Seconds.
-DOWN_AFTER = 10  # Seconds without a write.
+DOWN_AFTER = 10  # Seconds without a write of the status file, after which the scheduler counts as down.
 PASS_BUCKETS = (0.005, 0.025, 0.1, 0.5, 2, 10)
 WAIT_BUCKETS = (1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 86_400)
 Histogram = list[float]  # A count for each bucket, a count of larger values, and then the sum of all values.
@@ -17,11 +17,13 @@ Histogram = list[float]  # A count for each bucket, a count of larger values, an
 
 @dataclass
 class SchedulerStatus:
-    """The field names are the keys in pulse.json."""
+    """The content of pulse.json in the home. The field names are its JSON keys, so they must not change."""
 
     at: float = 0  # The Unix time of the last write.
     passes: Histogram = field(default_factory=lambda: empty_histogram(PASS_BUCKETS))
-    waits: dict[str, Histogram] = field(default_factory=dict)  # By workspace id, so metrics can hide private ones.
+    # Seconds from submission to first start, by workspace id, so that metrics can omit workspaces that the caller may
+    # not see.
+    waits: dict[str, Histogram] = field(default_factory=dict)
 
     @classmethod
     def read(cls) -> "SchedulerStatus":
@@ -35,11 +37,11 @@ class SchedulerStatus:
         return abs(time.time() - self.at) < DOWN_AFTER
 
     def record_wait(self, workspace_id: int, seconds: float) -> None:
-        """Counts the time from a job's submission to its first start."""
+        """Adds the time from a job's submission to its first start to its workspace's histogram."""
         _count(self.waits.setdefault(str(workspace_id), empty_histogram(WAIT_BUCKETS)), WAIT_BUCKETS, max(0, seconds))
 
     def record_pass(self, seconds: float) -> None:
-        """Counts a pass's duration, and writes the file if WRITE_INTERVAL has passed."""
+        """Adds a pass's duration to `passes`, and writes the status file if WRITE_INTERVAL has passed."""
         _count(self.passes, PASS_BUCKETS, seconds)
         if abs(time.time() - self.at) >= WRITE_INTERVAL:
             self.at, draft = time.time(), settings.HOME / "pulse.new"

@@ -28,7 +28,10 @@ def touch(digest: str) -> bool:
 
 
 def require_stored(digests: dict[str, str]) -> None:
-    """Raises if an upload is gone. Call this inside `writing`, since retention deletes uploads under the same lock."""
+    """Raises Conflict if an upload's file is gone. `digests` maps paths on the client's machine to uploads.
+
+    Call this inside a `writing()` transaction, so that retention cannot delete an upload before the commit.
+    """
     for path, digest in digests.items():
         if not touch(digest):
             raise Conflict(

@@ -1,7 +1,8 @@
 """Ends this process when it hangs, so that its locks are freed and a new process can replace it.
 
-The watchdog's thread checks the watched threads, and keeps resetting a kernel timer that kills the process if the
-watchdog stops too. No other process is involved, so this works the same under `skyweb up`, systemd, or with a standby.
+A background thread checks each thread that is inside a `watching()` block. It also keeps resetting a kernel timer,
+which kills the process if the background thread hangs too. No other process is involved, so this works the same under
+`skyweb up`, under systemd, or with a standby scheduler.
 """
 
 import json
@@ -22,22 +23,26 @@ from skyweb.base import backoff
 from skyweb.base.kill_timer import KillTimer
 
 logger = logging.getLogger(__name__)
-MIN_TIMEOUT = 5  # Seconds that a process may stall while it blocks every other writer.
-LENIENT_FACTOR = 4  # Multiplies the timeout while the process blocks nobody.
+MIN_TIMEOUT = 5  # Seconds that a process may stall while it holds the write lock. Slow writes and restarts extend it.
+LENIENT_FACTOR = 4  # Multiplies the watchdog's timeout while the process holds no lock that others wait for.
 TICK = 0.5  # Seconds between checks.
-HISTORY_SECONDS = 600  # For how long a restart or a slow write extends the timeout. Also the longest timeout.
-STARTS_BEFORE_BACKOFF = 2  # Each further start within HISTORY_SECONDS doubles the timeout.
+# Seconds for which a restart or a slow write keeps the watchdog's timeout extended. Also the longest timeout.
+HISTORY_SECONDS = 600
+STARTS_BEFORE_BACKOFF = 2  # Each process start beyond this many within HISTORY_SECONDS doubles the watchdog's timeout.
 _running: "Watchdog | None" = None
 
 
 @dataclass(eq=False)
 class WatchedBlock:
-    """A `watching` block that a thread is in. Its age grows by ticks, so a pause of the process does not count."""
+    """The state of a thread that is inside a `watching()` block.
+
+    `age` grows by TICK at each check instead of following the clock, so a pause of the whole process does not count.
+    """
 
     thread: threading.Thread
-    clock: int  # The id of the thread's CPU clock. CPU time shows activity however loaded the machine is.
-    factor: float  # Multiplies the timeout.
-    # Counts finished work. While the count changes, the thread is not spinning.
+    clock: int  # The id of the thread's CPU clock. Unlike elapsed time, CPU time does not depend on the machine's load.
+    factor: float  # Multiplies the watchdog's timeout for this block.
+    # Returns a count of finished work, such as rows written. CPU use with no change in it suggests an endless loop.
     progress: Callable[[], int] = lambda: 0
     last_progress: int | None = None
     age: float = 0
@@ -46,7 +51,11 @@ class WatchedBlock:
     last_cpu: float | None = None
 
     def is_hung(self, cpu: float, timeout: float) -> bool:
-        """Returns whether the thread has stalled, spun without progress, or run far too long. Call it once per tick."""
+        """Returns whether the thread counts as hung. Call it once per TICK, with the thread's CPU time in seconds.
+
+        With a limit of `factor * timeout`, a thread is hung if it has been inactive for the limit, has used twice the
+        limit in CPU time without progress, or has been in the block for twelve times the limit.
+        """
         self.age += TICK
         if (last_progress := self.progress()) != self.last_progress:
             self.last_progress, self.cpu_at_progress = last_progress, cpu
@@ -56,7 +65,7 @@ class WatchedBlock:
         return self.age - self.active_at >= limit or cpu - self.cpu_at_progress >= 2 * limit or self.age >= 12 * limit
 
     def _waits_for_cpu_or_disk(self) -> bool:
-        """Such a wait is not a hang, because a new process would have to wait too."""
+        """Returns whether the thread is runnable or waiting for a disk. Neither is a hang that a restart would cure."""
         with suppress(OSError):
             return Path(f"/proc/self/task/{self.thread.native_id}/stat").read_text().rpartition(") ")[2][0] in "RD"
         return False
@@ -69,7 +78,7 @@ class Watchdog:
         self.blocks_others = False
         self.timer: KillTimer | None = None
         self._extended, self._extended_until = 0.0, 0.0
-        # The process may only be slow, so each restart gets a longer timeout, until one succeeds.
+        # An earlier process may have been killed for being merely slow, so repeated restarts get ever longer timeouts.
         self._extend(
             backoff.delay(self._count_start() - STARTS_BEFORE_BACKOFF, first=MIN_TIMEOUT, limit=HISTORY_SECONDS)
         )
@@ -79,7 +88,7 @@ class Watchdog:
         return max(MIN_TIMEOUT, self._extended if time.monotonic() < self._extended_until else 0)
 
     def record_write(self, seconds: float) -> None:
-        """Extends the timeout to twice the duration of a finished write."""
+        """Takes the duration of a finished write transaction, and raises the timeout to at least twice that."""
         self._extend(2 * seconds)
 
     def reset_kill_timer(self) -> None:
@@ -91,7 +100,8 @@ class Watchdog:
             self.reset_kill_timer()
             time.sleep(TICK)
             for block in list(self.blocks):
-                with suppress(OSError, sqlite3.Error):  # Its thread has just ended, or closed its connection.
+                # The watched thread has just ended, or closed its database connection.
+                with suppress(OSError, sqlite3.Error):
                     if block.is_hung(time.clock_gettime(block.clock), self.timeout) and block in self.blocks:
                         self._restart_after_hang(block)
 
@@ -106,7 +116,7 @@ class Watchdog:
             self._extended, self._extended_until = seconds, time.monotonic() + HISTORY_SECONDS
 
     def _count_start(self) -> int:
-        """Records a start in the home, and returns the number of starts within HISTORY_SECONDS."""
+        """Records a process start in a file in the home, and returns the number of starts within HISTORY_SECONDS."""
         file, starts = settings.HOME / f"{self.name.replace(' ', '-')}.starts", [time.time()]
         with suppress(OSError, ValueError, TypeError):
             starts += [at for at in json.loads(file.read_text()) if abs(starts[0] - at) < HISTORY_SECONDS]
@@ -116,7 +126,10 @@ class Watchdog:
 
 
 def start(name: str, restart: Callable[[], object]) -> None:
-    """Starts the watchdog. Use it only in a process that is restarted when it exits. `restart` must end all threads."""
+    """Starts the watchdog. Use it only in a process that is restarted when it exits.
+
+    `restart` is called on a hang, and must end all of the process's threads.
+    """
     global _running
     if sys.platform != "linux":
         return
@@ -140,7 +153,7 @@ def record_write(seconds: float) -> None:
 
 @contextmanager
 def watching(factor: float = 1, progress: Callable[[], int] = lambda: 0) -> Iterator[None]:
-    """Restarts the process if this thread hangs in the block. `factor` multiplies the timeout."""
+    """Restarts the process if this thread hangs inside the `with` block. `factor` multiplies the watchdog's timeout."""
     if not _running:
         yield
         return
@@ -156,7 +169,10 @@ def watching(factor: float = 1, progress: Callable[[], int] = lambda: 0) -> Iter
 
 @contextmanager
 def blocking_others() -> Iterator[None]:
-    """Shortens the kill timer. Use it while holding a lock that a hung process would keep until it is killed."""
+    """Makes the kernel kill a frozen process sooner, without LENIENT_FACTOR, during the `with` block.
+
+    Use it while holding a lock that other processes wait for, and that only this process's death would free.
+    """
     if not _running:
         yield
         return

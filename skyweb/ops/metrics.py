@@ -92,7 +92,8 @@ def _scheduler(workspaces: set[int]) -> Iterator[Sample]:
 
 
 def _queue(caller: Caller, workspaces: set[int]) -> Iterator[Sample]:
-    # Grouping by an expression makes SQLite use the index on status. With a plain column it would scan ended jobs too.
+    # `Coalesce("pool", "pool")` is just `pool`, but grouping by an expression makes SQLite use the index on status.
+    # With the plain column it would scan ended jobs too.
     groups = visible_jobs(caller).filter(status__in=UNFINISHED).values_list(Coalesce("pool", "pool"), "status")
     waiting = Q(status=Status.PENDING, held=False, admitted=True, started_at=None)
     found = list(groups.annotate(Count("id"), first=Min("submitted_at", filter=waiting)))

@@ -62,7 +62,7 @@ class Guard(MiddlewareMixin):
 
 
 def context(request: HttpRequest) -> dict[str, Any]:
-    """The context processor that lists the apps whose link and script the user gets."""
+    """A context processor that lists the plugin apps whose main page the user may see, for their links and scripts."""
     caller = _signed_in(request)
     rules = [(app, app.access.get(f"GET /plugins/{app.label}/")) for app in _apps()]
     return {"plugin_apps": [app for app, rule in rules if caller and rule and rule(caller)]}

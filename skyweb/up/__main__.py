@@ -18,7 +18,7 @@ from skyweb.up import web
 from skyweb.up.children import Children, Stop
 from skyweb.up.imports import lean_imports
 
-DEFAULT_PORT = 8460  # Not 8000, which model servers in jobs on this machine take by default.
+DEFAULT_PORT = 8460  # Not 8000, since model servers that run as jobs on this machine use that port by default.
 READY_TIMEOUT = 60
 
 
@@ -60,7 +60,8 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
         from users import policy
         from users.signin.links import create_sign_in_link
 
-        import_module("jobs.scheduler.loop")  # Imported before the fork, since the web server shares much of it.
+        # Import before the children are forked, so that the scheduler and the web server share these modules' memory.
+        import_module("jobs.scheduler.loop")
         if settings.PLUGIN_APPS:
             import_module("skyweb.ops.plugins")  # Fail here on broken routes, or the web server would restart forever.
     policy.load()
@@ -72,8 +73,10 @@ def _run(file: str | None, host: str, port: int, worker_flags: list[str] | None)
     listener = _listen(host, port)
     with lock, listener, Children([lock.fileno(), listener.fileno()]) as children:
         url = settings.LOCAL_URL = _url_of(listener)
-        settings.ALLOWED_HOSTS.append(listener.getsockname()[0])  # client.json will use this address.
-        # A restarted child is not forked from this process, so it reads its settings from the environment.
+        # The CLI's saved login (client.json) uses this address.
+        settings.ALLOWED_HOSTS.append(listener.getsockname()[0])
+        # A restarted child is a new Python process, which lacks the two settings above unless they are in its
+        # environment.
         os.environ.update(SKYWEB_LOCAL_URL=url, SKYWEB_ALLOWED_HOSTS=",".join(settings.ALLOWED_HOSTS))
         first_run.migrate()
         admin = first_run.first_admin()
@@ -109,7 +112,8 @@ def _lock_or_exit(lock: IO[Any], message: str) -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    deadline = time.monotonic() + 1  # The web server of an `up` that was just killed may still hold the port.
+    # Retry for a second: the web server of a `skyweb up` that was just killed may still hold the port.
+    deadline = time.monotonic() + 1
     while True:
         try:
             return socket.create_server((host, port), backlog=1024)

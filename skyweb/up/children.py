@@ -1,6 +1,7 @@
 """Supervises child processes: restarts them when they die, and stops them when the parent ends.
 
-Once skyweb is ready, the parent execs this file as a script, to free its copy of Django. So import little here.
+Once skyweb is ready, the parent execs this file as a script, to free the memory that Django took. So this file must
+import only the standard library.
 """
 
 import ctypes
@@ -16,7 +17,8 @@ from typing import NamedTuple, NoReturn
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 STOP_TIMEOUT = 5
 PR_SET_PDEATHSIG = 1
-STATE_VARIABLE = "SKYWEB_UP_STATE"  # The state holds tokens, and any user could read a command-line argument.
+# Carries the children's state across the exec. It holds tokens, so it cannot be an argument, which any user could read.
+STATE_VARIABLE = "SKYWEB_UP_STATE"
 
 
 class Stop(BaseException):
@@ -27,7 +29,8 @@ class Child(NamedTuple):
     name: str
     command: list[str]
     variables: dict[str, str] | None = None
-    descriptor: int | None = None  # The only one of the parent's descriptors that the child inherits.
+    # The one file descriptor that the child inherits. The others given to `Children` are closed.
+    descriptor: int | None = None
     final_codes: Sequence[int] = ()  # Exit codes after which the child is not restarted.
     exit_message: str = ""  # If set, this is printed when the child exits, and the child is not restarted.
 
@@ -35,13 +38,14 @@ class Child(NamedTuple):
 class Children:
     def __init__(self, descriptors: list[int]) -> None:
         self.given_up = False
-        self._descriptors = descriptors  # These stay open for as long as the parent lives.
+        self._descriptors = descriptors  # File descriptors that stay open for as long as the parent lives.
         self._running: dict[int, Child] = {}
         self._started: dict[str, float] = {}
 
     def __enter__(self) -> "Children":
         for number in STOP_SIGNALS:
-            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # Honour nohup.
+            # Under nohup, SIGHUP stays ignored.
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
                 signal.signal(number, _raise_stop)
         return self
 
@@ -49,7 +53,8 @@ class Children:
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         deadline = time.monotonic() + STOP_TIMEOUT
-        for pid in reversed(self._running):  # The agent first, so that it does not report the server missing.
+        # In reverse order of starting, so that the agent stops before the server, and logs no lost connection.
+        for pid in reversed(self._running):
             os.kill(pid, signal.SIGTERM)
             while not os.waitpid(pid, os.WNOHANG)[0]:
                 if time.monotonic() > deadline:
@@ -57,7 +62,7 @@ class Children:
                 time.sleep(0.01)
 
     def start(self, child: Child, forked: Callable[[], object] | None = None) -> None:
-        """Starts a child. If `forked` is given, the child calls it instead of the command, to reuse loaded modules."""
+        """Forks a child, which execs `child.command`, or else calls `forked` if given, to reuse the loaded modules."""
         sys.stdout.flush()
         self._started[child.name], parent = time.monotonic(), os.getpid()
         if pid := os.fork():
@@ -76,7 +81,7 @@ class Children:
             os._exit(code)
 
     def watch(self, seconds: float = math.inf) -> None:
-        """Handles children that exit: forever, or else those that already have, followed by a sleep of `seconds`."""
+        """Handles the exits of children forever. With `seconds`, handles only past exits, then sleeps that long."""
         while True:
             pid, status = os.waitpid(-1, 0 if seconds == math.inf else os.WNOHANG)
             if not pid:
@@ -86,7 +91,10 @@ class Children:
                 self._on_exit(child, os.waitstatus_to_exitcode(status))
 
     def hand_over(self, welcome: str, then: Child | None) -> NoReturn:
-        """Execs this file, which continues in `take_over`. Stop signals are blocked until then."""
+        """Replaces this process with this file run as a script, which continues in `take_over`.
+
+        STOP_SIGNALS are blocked until `take_over` can handle them. It prints `welcome`, and starts the child `then`.
+        """
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         for descriptor in self._descriptors:
             os.set_inheritable(descriptor, True)

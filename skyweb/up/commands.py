@@ -31,12 +31,15 @@ def agent(url: str, join_token: str, flags: list[str]) -> Child:
 
 
 def launch(file: str, exit_message: str) -> Child:
-    this_server = {"SKYWEB_URL": "", "SKYWEB_TOKEN": ""}  # Blank these, so that the launch uses client.json.
+    this_server = {"SKYWEB_URL": "", "SKYWEB_TOKEN": ""}  # Blank, so that the CLI uses the login saved in client.json.
     return Child("launch", [*PYTHON, "skyweb", "jobs", "launch", "-y", file], this_server, exit_message=exit_message)
 
 
 def address_flag(host: str) -> list[str]:
-    """Returns the agent's --address flag. The agent would report loopback, which other machines' nodes cannot reach."""
+    """Returns an --address flag for the agent if the server listens on all interfaces.
+
+    Without it, the agent would report a loopback address, which a job's nodes on other machines cannot reach.
+    """
     if host != "0.0.0.0":
         return []
     address = name = socket.gethostname()

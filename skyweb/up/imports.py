@@ -12,9 +12,10 @@ UNUSED = ("OpenSSL", "cbor2", "msgpack", "ujson", "jinja2")
 
 @contextmanager
 def lean_imports() -> Iterator[None]:
-    """Hides the UNUSED modules, and excludes what the block imports from garbage collection.
+    """Makes importing the UNUSED modules fail in the block, and exempts all objects so far from garbage collection.
 
-    Imported objects are never garbage, and a collection would write to their pages, which a fork otherwise shares.
+    Imported objects are never garbage, and a collection would write to their memory pages, which forked children could
+    then no longer share.
     """
     hidden = [name for name in UNUSED if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]

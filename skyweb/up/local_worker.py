@@ -1,4 +1,4 @@
-"""Keeps this machine's worker after a restore into a new home, while its jobs still run in the old home."""
+"""Lets this machine's worker continue after a restore into a new home, while its jobs still run in the old home."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -9,7 +9,7 @@ from skyweb.up.imports import lean_imports
 
 def load() -> None:
     with lean_imports():
-        # Daphne's import starts an event loop, so it must come after the fork.
+        # Importing Daphne creates an event loop, so only the web server's process may do it, after it has been forked.
         for name in ("daphne.server", "skyweb.asgi", "skyweb.urls"):
             import_module(name)
 

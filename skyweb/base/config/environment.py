@@ -62,7 +62,8 @@ def database(sqlite_file: Path) -> dict[str, Any]:
             "ENGINE": "django.db.backends.sqlite3",
             "NAME": sqlite_file,
             "CONN_MAX_AGE": None,
-            # A deferred transaction would fail without waiting if another wrote between its read and its write.
+            # IMMEDIATE takes SQLite's lock at BEGIN. With the default, DEFERRED, a transaction fails at once if another
+            # one writes between its first read and its first write.
             "OPTIONS": {
                 "transaction_mode": "IMMEDIATE",
                 "timeout": 30,
@@ -77,7 +78,8 @@ def database(sqlite_file: Path) -> dict[str, Any]:
         raise ImproperlyConfigured(
             "SKYWEB_DATABASE_URL must look like postgres://USER:PASSWORD@HOST:PORT/NAME."
         ) from None
-    # If the database's machine vanishes, its connections stay open, and the default TCP timeouts are hours long.
+    # Notice quickly if the database's machine vanishes. With the default TCP timeouts, connections would hang for
+    # hours.
     timeouts = {"connect_timeout": 10, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
     return config | {"OPTIONS": {**timeouts, **config.get("OPTIONS", {})}}  # type: ignore[dict-item]
 

@@ -12,7 +12,8 @@ from django.core.exceptions import ImproperlyConfigured
 from skyweb.base.config.environment import words
 
 MIN_PROXY_SECRET_LENGTH = 16
-EVERYONE = frozenset("*")  # As the allowed domains, this admits all of the issuer's users, even with no email.
+# The value of `Oidc.domains` that lets all of the issuer's users sign in, even those with no email address.
+EVERYONE = frozenset("*")
 
 
 @dataclass(frozen=True)

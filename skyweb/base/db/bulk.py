@@ -27,7 +27,7 @@ def insert(rows: Sequence[Model]) -> None:
 
 
 def insert_copies(template: Model, **varying: Iterable[int | None]) -> list[int]:
-    """Inserts copies of one row that differ in some integer columns, and returns their ids."""
+    """Inserts copies of `template`, and returns their ids. `varying` gives integer columns, with a value per copy."""
     columns = _columns(type(template))
     common = {name: prepare(template.__dict__[name]) for name, prepare in columns.items() if name not in varying}
     # The shared values are sent only once, to hold the write lock for less time.
@@ -93,7 +93,11 @@ def _cast_of(model: type[Model], name: str) -> str:
 def _insert(
     template: Model, names: Iterable[str], source: str, common: list[Any], values: Sequence[Sequence[Any]]
 ) -> list[int]:
-    """Inserts in chunks, and returns the new ids. `source` is SQL that takes `common`, and has `{}` for `values`."""
+    """Inserts the rows in chunks, and returns their new ids.
+
+    `source` is the SQL after the column list. It has a `%s` for each item of `common`, then `{}` for a chunk of
+    `values`.
+    """
     column_list, width = ", ".join(f'"{name}"' for name in names), len(values[0])
     statement = f'INSERT INTO "{template._meta.db_table}" ({column_list}) {source} RETURNING id'
     placeholders, step = f"({', '.join(['%s'] * width)})", MAX_PARAMETERS // width

@@ -67,7 +67,7 @@ def _common(mappings: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _same(node: Any, other: Any) -> bool:
-    """Compares types as well as values, since `True == 1` in Python."""
+    """Returns whether two JSON values are equal in type as well as value. Plain `==` would equate `True` and `1`."""
     if node != other or type(node) is not type(other):
         return False
     if isinstance(node, dict):

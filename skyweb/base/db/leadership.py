@@ -25,17 +25,21 @@ LEADER_LOCK = write_lock.POSTGRES_KEY + 1
 SESSION_TIMEOUT, RENEW_INTERVAL, RETRY_INTERVAL = 6, 2, 0.5  # Seconds.
 SESSION_NAME = "skyweb scheduler "
 STANDING_BY = "Another scheduler leads. This one stands by."
-# An earlier leader that was paused in a transaction still holds the write lock, which would block every other writer.
+# Closes the connections of earlier leaders. One that was paused in a transaction would still hold the write lock, and
+# block every other writer.
 END_EARLIER_LEADERS = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = current_user AND starts_with(application_name, %s)"""
 
-# The random key of a second advisory lock that the leader's session holds, or None unless this process has led on
-# PostgreSQL. `writing` fails once that lock is free, so a deposed leader cannot write.
+# The random key of an advisory lock that identifies this process's time as leader, or None unless it has led on
+# PostgreSQL. The lock is freed when the lead is lost, and `writing()` then raises, so a former leader cannot write.
 term: int | None = None
 
 
 def acquire(on_loss: Callable[[], object]) -> None:
-    """Blocks until this process leads. If it later loses the lead, its writes fail, and `on_loss` must end it."""
+    """Blocks until this process leads.
+
+    If it later loses the lead, its writes fail and `on_loss` is called, which must end the process.
+    """
     global term
     if connection.vendor != "postgresql":
         _acquire_file_lock()
@@ -49,7 +53,8 @@ def acquire(on_loss: Callable[[], object]) -> None:
 
 
 def _acquire_file_lock() -> None:
-    lock = os.open(settings.HOME / "scheduler.lock", os.O_WRONLY | os.O_CREAT, 0o600)  # Open until the process ends.
+    # Never closed, so that the lock is held until the process ends.
+    lock = os.open(settings.HOME / "scheduler.lock", os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -24,7 +24,7 @@ Migration = tuple[str, str]  # The app's label and the migration's name.
 def guard() -> None:
     """Checks the migrations on the first database connection, and exits with an error if they do not match.
 
-    This call does not block. If the database is down, the check runs when it is back, before any other query.
+    This call does not block. If the database is down, the check runs once it is reachable, before any other query.
     """
 
     def check(**_: object) -> None:
@@ -74,7 +74,10 @@ def applied() -> set[Migration]:
 
 
 def compare(done: set[Migration]) -> tuple[set[Migration], set[Migration]]:
-    """Returns the migrations missing from `done`, and the unknown ones in it. Ignores apps that are not installed."""
+    """Returns this release's migrations that are not in `done`, and those in `done` that this release does not have.
+
+    Apps that are not installed are ignored.
+    """
     done = {(label, name) for label, name in done if label in apps.app_configs}
     files = {
         (app.label, module.name)

@@ -16,7 +16,8 @@ from django.db.models import BooleanField, DateTimeField, JSONField, Model, UUID
 from django.db.models.base import ModelState
 
 Row = TypeVar("Row", bound=Model)
-MAX_PLACEHOLDERS = 10_000  # SQLite allows 32,766 parameters. Longer lists must hold integers, and are inlined.
+# A longer list is written into the SQL text, and must hold only integers. SQLite allows only 32,766 parameters.
+MAX_PLACEHOLDERS = 10_000
 
 
 def select(model: type[Row], condition: str, *parameters: object, defer: tuple[str, ...] = ()) -> list[Row]:
@@ -70,7 +71,8 @@ def run(statement: str, parameters: Sequence[Any], many: bool = False) -> list[t
     """Runs a statement without converting its parameters. With `many`, runs it once for each list of parameters."""
     database = connections["default"]
     is_sqlite = database.vendor == "sqlite"
-    # Django's cursor costs more than most of these queries. Use it only to connect, or to log or wrap queries.
+    # Django's cursor wrapper costs more than most of these queries, so use the driver's own cursor. Django's is needed
+    # only to open the connection, or while queries are being logged or wrapped.
     if database.connection is None or database.queries_logged or database.execute_wrappers:
         cursor = database.cursor()
     else:
@@ -99,7 +101,7 @@ def decode_json(text: str) -> Any:
 
 @cache
 def _select_plan(model: type[Model], defer: tuple[str, ...]) -> tuple[str, list[str], list[tuple[str, Any]]]:
-    """Returns the statement up to WHERE, the attributes that it selects, and the converters that some need."""
+    """Returns a model's `SELECT ... FROM` text, its attribute names, and (name, converter) for values that need one."""
     converters: dict[type, Callable[[Any], Any]] = {JSONField: decode_json}
     if connections["default"].vendor == "sqlite":
         converters |= {BooleanField: bool, UUIDField: UUID, DateTimeField: lambda naive: naive.replace(tzinfo=UTC)}

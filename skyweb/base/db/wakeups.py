@@ -1,4 +1,4 @@
-"""Wake-ups: empty notices that tell another process to read the database.
+"""Wake-ups: empty messages that tell another process to read the database.
 
 They only reduce latency. Every listener also polls once per POLL_INTERVAL, so a lost wake-up does no harm.
 """
@@ -37,7 +37,8 @@ class PipeListener:
 
     def __init__(self, topic: Topic) -> None:
         name = f"{topic}-{secrets.token_hex(4)}"
-        # Senders delete pipes that have no reader, so open the pipe under a temporary name and then rename it.
+        # Senders delete any pipe of their topic that has no reader, so give this pipe its real name only once it is
+        # open.
         draft = settings.WAKEUP_DIR / f"new-{name}"
         os.mkfifo(draft, 0o600)
         self.pipe = os.open(draft, os.O_RDWR | os.O_NONBLOCK)
@@ -59,7 +60,10 @@ class PostgresListener:
         self.database: Any = None
 
     def wait(self, seconds: float) -> bool:
-        """Waits up to `seconds`. Returns True after a wake-up, and after a connect or an error, which may hide one."""
+        """Waits up to `seconds`, and returns whether a wake-up arrived.
+
+        It also returns True after connecting and after an error, since a wake-up may have been missed.
+        """
         try:
             if self.database is None or self.database.closed:
                 self.database = psycopg2.connect(**connection.get_connection_params())

@@ -1,6 +1,7 @@
 """The global write lock: a file lock for SQLite, and the key of an advisory lock for PostgreSQL.
 
-SQLite's own lock is not enough: its waiters poll, so they can starve. The kernel wakes the waiters of a file lock.
+SQLite's own lock is not enough: writers poll for it, so one can lose to others indefinitely. With a file lock, the
+kernel wakes waiting writers as soon as the lock is free.
 """
 
 import fcntl
@@ -15,7 +16,8 @@ from pathlib import Path
 from django.db import OperationalError
 
 POSTGRES_KEY = int.from_bytes(b"skyweb")
-_in_process = threading.Lock()  # Held while this process holds or awaits the file lock, to limit the waiting threads.
+# Held while this process holds or waits for the file lock, so that at most one thread is ever blocked in `flock`.
+_in_process = threading.Lock()
 
 
 @contextmanager
@@ -38,7 +40,8 @@ def held(path: Path, timeout: float) -> Iterator[None]:
             raise OperationalError(message) from None
         yield
     finally:
-        acquired.add_done_callback(lambda _: _release(lock))  # After a timeout, this runs when `flock` returns.
+        # Releases the lock now or, after a timeout, as soon as the thread that is still blocked in `flock` gets it.
+        acquired.add_done_callback(lambda _: _release(lock))
 
 
 def _acquire(lock: int, acquired: Future[None]) -> None:

@@ -45,7 +45,7 @@ class RecordInline(ReadOnly, admin.TabularInline):
 
 
 def newest_rows(rows: QuerySet[Any]) -> QuerySet[Any]:
-    """Limits `rows` to the newest NEWEST_SEARCHED of their table, for a search that cannot use an index."""
+    """Limits `rows` to the newest NEWEST_SEARCHED rows of their table, to bound a search that cannot use an index."""
     # The cutoff is found by offset, not by subtracting from the largest id, because a restore leaves gaps in the ids.
     latest = rows.model.objects.order_by("-id").values_list("id", flat=True)
     return rows.filter(id__gt=next(iter(latest[NEWEST_SEARCHED : NEWEST_SEARCHED + 1]), 0))

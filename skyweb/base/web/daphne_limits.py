@@ -1,4 +1,4 @@
-"""Size limits and back-pressure that Daphne lacks. They use its internals, so its version is pinned."""
+"""Size limits and back-pressure that Daphne lacks. This code uses Daphne's internals, so its version is pinned."""
 
 import asyncio
 import io
@@ -20,15 +20,17 @@ from skyweb.base.database import on_thread, request_threads
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 MAX_UNSENT_BYTES = 1 << 17
-MAX_BUFFERED_BYTES = 1 << 30  # For all request bodies that are buffered before authentication.
-BUFFER_CHECK_BYTES = 1 << 17  # The total is checked each time that a body grows by this much.
+# The most that the bodies of all requests may total while they are buffered, before authentication.
+MAX_BUFFERED_BYTES = 1 << 30
+BUFFER_CHECK_BYTES = 1 << 17  # MAX_BUFFERED_BYTES is checked each time that a body grows by this much.
 
 
 def refuse_bodies_over(limit: int, larger_limit_for: Callable[[HttpRequest], int]) -> None:
     """Patches Daphne to refuse a large body as it arrives. Unpatched, it loads the whole body into memory first.
 
-    When a body passes `limit`, reading pauses while `larger_limit_for` runs on a thread with the request's headers.
-    If that allows more, reading resumes, and the body stays in Twisted's temporary file for `with_large_body`.
+    When a body exceeds `limit` bytes, reading pauses, and `larger_limit_for` is called on a thread with the request's
+    path and headers. If it returns a higher limit, reading resumes, and the body stays in Twisted's temporary file,
+    from which `with_large_body` reads it.
     """
     store_chunk, process = WebRequest.handleContentChunk, WebRequest.process
     buffered: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -75,7 +77,7 @@ def refuse_bodies_over(limit: int, larger_limit_for: Callable[[HttpRequest], int
             process(request)
 
     def process_after_limit_check(request: Any) -> None:
-        # The body's last chunk may be the one that passes the limit, so the check may still be running.
+        # If the body exceeded `limit` only with its last chunk, `check_limit` may still be running, so wait for it.
         if limit_check := getattr(request, "limit_check", None):
             limit_check.add_done_callback(lambda _: process_unless_refused(request))
         else:
@@ -99,7 +101,7 @@ def with_large_body(receive: Receive, send: Send) -> Receive:
 
 
 def refuse_long_lines() -> None:
-    """Patches Twisted to answer 414 to oversized headers. It would close the connection, which looks like an outage."""
+    """Patches Twisted to answer 414 to an oversized URL or header. Unpatched, it hangs up, as in an outage."""
 
     def refuse(channel: Any, line: bytes) -> None:
         _send_error(channel, 414, "A request's address and headers may be 16 KiB at most.")
@@ -108,7 +110,7 @@ def refuse_long_lines() -> None:
 
 
 def with_back_pressure(send: Send) -> Send:
-    """Wraps `send` to wait while the client is behind. Otherwise Daphne would queue a whole log in memory."""
+    """Wraps `send` to wait while over MAX_UNSENT_BYTES are unsent, or Daphne could queue a whole log in memory."""
     connection = _connection_of(send)
 
     async def send_when_drained(message: dict[str, Any]) -> None:
@@ -137,13 +139,13 @@ def allow_large_sends(send: Send) -> None:
 
 
 def read_in_large_blocks(send: Send) -> None:
-    """Raises Twisted's read size from 64 KiB per loop iteration, so that a busy server keeps up with a fast log."""
+    """Makes Twisted read 256 KiB at a time instead of 64, so that a busy server keeps up with an agent's logs."""
     if transport := getattr(_connection_of(send), "transport", None):
         transport.bufferSize = 1 << 18
 
 
 def abort_connection(send: Send) -> None:
-    """Drops the connection. After a streamed response fails midway, Daphne would leave the client waiting for ever."""
+    """Drops the connection. Call it when a streamed response fails midway, or Daphne leaves the client waiting."""
     if transport := getattr(_connection_of(send), "transport", None):
         transport.abortConnection()
 

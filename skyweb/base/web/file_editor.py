@@ -30,7 +30,7 @@ class FileForm(forms.Form):
     )
 
     def overrides(self, **others: Any) -> Overrides:
-        """The variables and secrets typed in the form, combined with `others`. The typed values take precedence."""
+        """Returns the Overrides in `others`, plus the form's variables and secrets, which take precedence."""
         envs, secrets = (
             read_env_file(self.cleaned_data[name].encode(), str(self[name].label)) for name in ("envs", "secrets")
         )

@@ -1,4 +1,4 @@
-"""Django under ASGI, on a fixed set of threads.
+"""An ASGI handler that runs Django's views on a fixed set of threads.
 
 Django's own handler gives each request a thread and a database connection for as long as its response streams.
 Here every view is synchronous and returns quickly. A view that must wait returns a StreamingHttpResponse over an
@@ -16,7 +16,8 @@ from django.http import HttpRequest, HttpResponseBase
 
 from skyweb.base.database import on_thread, request_threads
 
-# Writes commit one at a time anyway. This limit keeps threads free for reads during a burst of launches.
+# The most requests other than GET and HEAD that run at once. They commit one at a time anyway, and the limit keeps
+# threads free for reads during a burst of launches.
 MAX_CONCURRENT_WRITES = 4
 
 
@@ -47,5 +48,5 @@ class Handler(ASGIHandler):
 
 class Consumer(AsyncWebsocketConsumer):
     async def dispatch(self, message: dict[str, Any]) -> None:
-        # Channels' own method closes old database connections first, on one thread that all sockets share.
+        # Skips Channels' closing of old database connections, which would queue every socket's messages on one thread.
         await getattr(self, message["type"].replace(".", "_"))(message)

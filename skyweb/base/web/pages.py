@@ -28,14 +28,14 @@ def redirect_back(request: HttpRequest, fallback_route: str = "overview", *args:
 
 
 def clean_or_refuse(form: forms.Form) -> dict[str, Any]:
-    """Returns `cleaned_data`, or raises Refused. For input with no form on the page to show errors, such as a query."""
+    """Returns `cleaned_data`, or raises Refused. For input whose errors no form can show, such as a query string."""
     if not form.is_valid():
         raise Refused(" ".join(f"{name}: {errors[0]}" for name, errors in form.errors.items()))
     return form.cleaned_data
 
 
 def error_page(request: HttpRequest, status: int, detail: str) -> HttpResponse:
-    if _is_htmx(request):  # app.js shows this text in a notice, and leaves the page unchanged.
+    if _is_htmx(request):  # app.js shows this text as a message, and leaves the page unchanged.
         return HttpResponse(detail, status=status, content_type="text/plain; charset=utf-8")
     context = {"heading": HEADINGS.get(status, "That did not work"), "detail": detail}
     return render(request, "error.html", context, status=status)

@@ -6,11 +6,12 @@ from collections.abc import Generator
 
 
 class FileStream:
-    """Iterates a blocking generator on threads. `Handler` closes the stream when the response ends, even if unread."""
+    """Iterates a blocking generator on threads. `Handler` calls `aclose` when the response ends, even if unread."""
 
     def __init__(self, chunks: Generator[bytes, None, None]) -> None:
         self._chunks = chunks
-        self._lock = threading.Lock()  # A cancelled read keeps running, and closing a running generator raises.
+        # Makes `_close` wait for a read that is still running after a cancel, since closing a running generator raises.
+        self._lock = threading.Lock()
 
     def __aiter__(self) -> "FileStream":
         return self

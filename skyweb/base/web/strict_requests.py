@@ -33,7 +33,8 @@ def strict_operation(run: View) -> View:
 
     def checked_values(request: HttpRequest, *arguments: Any) -> dict[str, Any]:
         check_query(request.GET, names, lists)
-        # An empty value is probably an unset shell variable. Using the default could delete the wrong thing.
+        # An empty value probably comes from an unset shell variable. Using the parameter's default instead could delete
+        # the wrong thing.
         if request.method == "DELETE" and (empty := next((name for name in request.GET if not request.GET[name]), "")):
             raise BadParameter(f"{empty}: it is empty. Give it a value, or leave it out.")
         if not reads_body and (field := _first_field(request)):
@@ -71,7 +72,8 @@ def check_query(query: QueryDict, names: Collection[str], lists: Collection[str]
 def _first_field(request: HttpRequest) -> str:
     """The name of the first field in a JSON or form body, or "" if the body has none."""
     if request.headers.get("Content-Length", "") in ("", "0") and "Transfer-Encoding" not in request.headers:
-        return ""  # Reading even an empty body fails once the client has disconnected, as after a probe's timeout.
+        # Do not read an empty body: that fails if the client has disconnected, as a timed-out health check has.
+        return ""
     try:
         # The CSRF check may have consumed a multipart body, so read its fields from request.POST.
         fields = request.POST if request.content_type == "multipart/form-data" else json.loads(request.body or "{}")

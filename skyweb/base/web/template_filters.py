@@ -36,7 +36,7 @@ def status_words(status: str) -> str:
 
 @register.filter
 def badge(status: str, explicit_tone: str = "") -> str:
-    """`{{ job.status|badge }}`, or with an explicit tone, `{{ "Expired"|badge:"warn" }}`."""
+    """Renders a coloured badge: `{{ job.status|badge }}`, or with a key of TONES, `{{ "Expired"|badge:"warn" }}`."""
     return format_html('<span class="badge {}">{}</span>', explicit_tone or tone(status), status_words(status))
 
 
@@ -52,7 +52,7 @@ def local_time(moment: datetime | None) -> str:
 
 @register.filter
 def ago(moment: datetime | None) -> str:
-    """`5m ago` or `in 3d`, with the local time as its tooltip."""
+    """Renders a relative time, such as `5m ago` or `in 3d`, with the local time as its tooltip."""
     if not moment:
         return NO_VALUE
     seconds = (timezone.now() - moment).total_seconds()
@@ -68,7 +68,7 @@ def duration(seconds: float | None) -> str:
 
 @register.filter
 def number(value: float | None) -> str:
-    """`1,200` or `0.5`."""
+    """Formats a number with commas and at most two decimals, such as `1,200` or `0.5`."""
     return f"{value or 0:,.2f}".rstrip("0").rstrip(".")
 
 

@@ -1,8 +1,9 @@
 """Writes a backup while the server runs.
 
-The tables are read in one snapshot, and the files afterwards. Logs only grow, so they hold all that the snapshot refers
-to. Saving an output deletes the files of the previous save, so each job's output rows are read later, with their files.
-Outputs that were first saved after the snapshot are left out: their tasks will run again, and must start empty.
+The tables are read in one database snapshot, and the files afterwards. Logs only grow, so later copies of them lack
+nothing. But saving an output deletes the files of its previous save, so each job's `Output` rows are read after the
+snapshot, together with their files. Outputs that were first saved after the snapshot are left out: after a restore
+their tasks run again, and must start with an empty output.
 """
 
 import fcntl
@@ -29,20 +30,21 @@ from skyweb.protocol import Phase
 
 KEYS = ("encryption.key", "signing.key")
 OUTPUTS = "jobs_output"
-SESSIONS = "django_session"  # Its rows are left out, since anyone who read a session key could sign in with it.
+SESSIONS = "django_session"  # This table is not backed up, since anyone who read a session key could sign in with it.
 LINKS_FOLDER, STAGING_FOLDER = ".backup", ".restore"
 PART_BYTES = 4 << 20
 
 
 def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> Counter[str]:
-    """Returns the counts of jobs, logs, uploads and outputs in the backup, and of output files that were `missing`."""
+    """Writes a backup to `path`. Returns counts of each "job", "log", "upload", "output" and "missing" output file."""
     with ExitStack() as stack:
         busy = f"A backup or a restore is already running in {settings.HOME}."
         stack.enter_context(exclusive_lock(settings.HOME, busy))
         link_folders = settings.UPLOAD_DIR / LINKS_FOLDER, settings.OUTPUT_DIR / LINKS_FOLDER
         for leftover in (*link_folders, settings.HOME / STAGING_FOLDER):
             shutil.rmtree(leftover, ignore_errors=True)  # A killed backup or restore leaves these behind.
-        # Read before the snapshot, so that a server that writes anything after the snapshot also changes this id.
+        # Read the id before the database snapshot. If a server writes anything after the snapshot, its start then
+        # changes the id, so a restore knows that the backup may lack data.
         downtime = restore_state.downtime_id()
         uploads = stack.enter_context(_hard_link_folder(settings.UPLOAD_DIR))
         with tables.snapshot():
@@ -59,7 +61,8 @@ def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> 
             if database_only:
                 return counts
             last_output, last_allocation = _max_id(Output), _max_id(Allocation)
-            # These allocations may run again from the start, so their logs are left out. An agent resends any it has.
+            # Unstarted allocations may run from the start after a restore, so their logs are left out. If one has
+            # started meanwhile, its agent resends the log.
             unstarted = set(Allocation.objects.filter(observed=Phase.ASSIGNED).values_list("id", flat=True))
         for log in settings.LOG_DIR.glob("*/*"):
             allocation = int(stem) if (stem := log.name.partition(".")[0]).isdecimal() else 0
@@ -88,7 +91,8 @@ def exclusive_lock(path: Path, message: str) -> Iterator[None]:
 
 
 def _header(database_only: bool, downtime: str) -> Header:
-    schema.pending()  # Raises for a newer database. An older one is fine, as between an upgrade and its `migrate`.
+    # Raises if the database is newer than this release. An older one may be backed up before `migrate`.
+    schema.pending()
     if OUTPUTS not in (names := tables.names()):
         raise Refused("The database has no skyweb tables. Set SKYWEB_HOME and SKYWEB_DATABASE_URL as on the server.")
     return Header(
@@ -128,12 +132,13 @@ def _jobs_with_outputs(last_output: int) -> Iterator[int]:
 
 
 def _add_output(writer: Writer, job_id: int, last_output: int, columns: list[str]) -> dict[str, int]:
-    """Adds a job's output rows and the files that their manifests name. Returns counts for `back_up`."""
+    """Adds a job's `Output` rows and their files. Returns the counts "output" (0 or 1) and "missing" (files)."""
     output_ids = list(Output.objects.filter(task__job=job_id, id__lte=last_output).values_list("id", flat=True))
     with _hard_link_folder(settings.OUTPUT_DIR) as links:
         rows = earlier = None
         missing = 0
-        # A concurrent save may delete files, so retry. A file is really missing only if the rows have not changed.
+        # A concurrent save may delete the files that the rows name, so read the rows again if a file is missing. The
+        # file counts as lost only if the rows have not changed.
         while rows is None or (missing and rows != earlier):
             earlier, rows = rows, list(tables.select(OUTPUTS, columns, output_ids))
             digests = {one for row in rows for one in Output(manifest=row[columns.index("manifest")]).digests}

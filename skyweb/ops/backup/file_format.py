@@ -43,7 +43,7 @@ class Header(BaseModel):
     migrations: set[schema.Migration]
     tables: dict[str, Table]
     database_only: bool
-    downtime: str = ""  # From `restore_state.downtime_id`. It is set only if the server was stopped.
+    downtime: str = ""  # `restore_state.downtime_id()` at the time of the backup. Empty if a server was running.
     worker_folder: str = ""  # The folder of the worker that `skyweb up` starts.
 
 
@@ -53,7 +53,10 @@ class Writer:
         self.stream = gzip.GzipFile("", "wb", 1, file)
 
     def stop_compressing(self) -> None:
-        """Stores later files uncompressed, since they are compressed already. Readers join the two gzip streams."""
+        """Starts a second gzip stream with no compression, for files that are compressed already.
+
+        gzip readers treat consecutive streams as one.
+        """
         self.stream.close()
         self.stream = gzip.GzipFile("", "wb", 0, self._file)
 
@@ -94,7 +97,7 @@ def create(path: Path, header: Header) -> Iterator[Writer]:
             writer = Writer(file)
             try:
                 writer.add(HEADER, header.model_dump_json().encode())
-                writer.stream.flush()  # With the header on disk, `_remove_abandoned` can recognize this draft.
+                writer.stream.flush()  # With the header on disk, `_remove_abandoned` can recognize this file.
                 yield writer
                 writer.add(END, b"")
                 writer.stream.write(bytes(2 * tarfile.BLOCKSIZE))
@@ -121,7 +124,7 @@ def unpack(path: Path, into: Path) -> Header:
                     shutil.copyfileobj(tar.extractfile(member) or io.BytesIO(), file, BLOCK)
                 os.utime(target, (member.mtime, member.mtime))
                 tar.members.clear()  # type: ignore[attr-defined]  # Otherwise tarfile keeps every member in memory.
-            while stream.read(BLOCK):  # The checksum comes last.
+            while stream.read(BLOCK):  # Read to the end, where gzip verifies its checksum.
                 pass
             if member and member.name == END:
                 return header
@@ -131,7 +134,10 @@ def unpack(path: Path, into: Path) -> Header:
 
 
 def _remove_abandoned(path: Path) -> None:
-    """Deletes the drafts of killed backups in `path`'s folder, of any name. A draft that is being written is locked."""
+    """Deletes the `.partial` files that killed backups left in `path`'s folder, even those of other backup names.
+
+    The file of a backup that is still running is locked, and is skipped.
+    """
     for draft in path.parent.glob("*.????????.partial"):
         with suppress(OSError):
             if draft.is_file() and (draft.name.rsplit(".", 2)[0] == path.name or _is_backup(draft)):

@@ -1,8 +1,8 @@
 """Makes a restored database skip every id that the old server may have assigned after the backup.
 
-Those ids still appear in logs, agents, machines and scripts, but the backup cannot list them. So each table continues
-from the deployment's age times a rate that no server sustains. A later restore, of any backup, therefore starts above
-every id that an earlier restore assigned.
+Those ids still appear in logs, agents, machines and scripts, but the backup cannot list them. So each table's next id
+becomes the installation's age in seconds times a rate of ids a second that no server sustains. As that number only
+grows, a later restore, of any backup, also starts above every id that was assigned after an earlier restore.
 """
 
 import time
@@ -13,10 +13,11 @@ from django.db.models import BigAutoField, Min
 from pools.models import Pool
 from skyweb.ops.backup import tables
 
-APPS = ("jobs", "pools", "users", "skycompat")  # Not plugins, whose id columns may be too small for the gap.
+# Plugins are left out, since their id columns may be too small for such large ids.
+APPS = ("jobs", "pools", "users", "skycompat")
 PER_JOB = ("jobs_submission", "jobs_job", "jobs_task", "jobs_attempt", "jobs_allocation", "jobs_event")
-PER_JOB_RATE, OTHER_RATE = 10_000, 100  # Ids a second.
-CLOCK_ERROR = 600  # Seconds by which the clock may be behind.
+PER_JOB_RATE, OTHER_RATE = 10_000, 100  # Ids a second, above what any server sustains.
+CLOCK_ERROR = 600  # Seconds added to the installation's age, in case this machine's clock is behind.
 
 
 def skip_unknown(backed_up_at: float, except_job_ids: bool = False) -> None:
@@ -28,6 +29,6 @@ def skip_unknown(backed_up_at: float, except_job_ids: bool = False) -> None:
         if is_ours and not (except_job_ids and name == "jobs_job"):
             rate = PER_JOB_RATE if name in PER_JOB else OTHER_RATE
             by_age = rate * (now - created_at + CLOCK_ERROR)
-            # This exceeds `by_age` only if someone has chosen higher ids, or a clock is wrong.
+            # This exceeds `by_age` only if ids were set higher by hand, as with --next-job-id, or a clock is wrong.
             by_backup = tables.last_id(name) + rate * abs(now - backed_up_at)
             tables.skip_ids(name, int(max(by_age, by_backup)))

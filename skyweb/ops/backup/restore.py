@@ -24,7 +24,10 @@ from skyweb.ops.backup.file_format import Header
 
 
 def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = None) -> Header:
-    """Loads the backup into its own release's tables, and then migrates. Nothing changes unless all of it loads."""
+    """Creates the tables as the backup's release had them, loads the rows, and then migrates to this release.
+
+    If any row fails to load, the database is left unchanged.
+    """
     folders = [settings.LOG_DIR, settings.UPLOAD_DIR, settings.OUTPUT_DIR]
     with _idle_home(), _staging() as staged:
         is_repeat = restore_state.database_is_unfinished()
@@ -41,7 +44,7 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
             try:
                 _create_tables(header)
                 _load(header, staged / "tables", drop_unknown)
-                _skip_used_ids(header)  # Needed here too, since the migrations below add rows.
+                _skip_used_ids(header)  # Before the migrations below, since they add rows that must not reuse ids.
             except BaseException:
                 if not is_repeat:
                     restore_state.mark_finished()
@@ -51,11 +54,12 @@ def restore(path: Path, drop_unknown: bool = False, next_job_id: int | None = No
                 shutil.move(entry, folder)
         _install_keys(staged / "keys")
         connection.close()  # The next connection turns SQLite's write-ahead log on again.
-        # Use Django's own command, because ours refuses to run during a restore.
+        # Use Django's `migrate` command, because skyweb's own refuses to run during a restore.
         call_command(migrate.Command(), verbosity=0, interactive=False, skip_checks=True)
         _prepare_to_serve(header, next_job_id)
         os.sync()
-        restore_state.mark_serving()  # Clears the downtime id, so that restoring this backup again skips ids.
+        # Clears `downtime_id`, so that a second restore of this backup assumes that data was lost since, and skips ids.
+        restore_state.mark_serving()
     return header
 
 
@@ -68,7 +72,7 @@ def _prepare_to_serve(header: Header, next_job_id: int | None) -> None:
         _skip_used_ids(header)
         tables.skip_ids("jobs_job", (next_job_id or 1) - 1)
         Worker.objects.update(connected=False)  # No job is placed on a worker until it reconnects.
-        # Matching downtime ids mean that no server has run since the backup, so nothing was lost.
+        # If the backup's `downtime_id` is still current, no server has run since the backup, so nothing was lost.
         if not header.downtime or header.downtime != restore_state.downtime_id():
             restore_state.mark_restored(header.worker_folder)
             id_gap.skip_unknown(header.made_at, except_job_ids=next_job_id is not None)
@@ -94,7 +98,7 @@ def _idle_home() -> Iterator[None]:
 
 @contextmanager
 def _staging() -> Iterator[Path]:
-    shutil.rmtree(staged := settings.HOME / STAGING_FOLDER, ignore_errors=True)  # A killed restore leaves it.
+    shutil.rmtree(staged := settings.HOME / STAGING_FOLDER, ignore_errors=True)  # Left by a killed restore.
     staged.mkdir(mode=0o700)
     try:
         yield staged
@@ -103,7 +107,10 @@ def _staging() -> Iterator[Path]:
 
 
 def _require_idle_database(and_empty: bool) -> None:
-    """A database that is migrated but has no users counts as empty, since all other data needs a user."""
+    """Refuses a database that has other connections or, with `and_empty`, one that holds data.
+
+    A database with skyweb's tables but no users counts as empty, since all other data needs a user.
+    """
     found, name = tables.names(), connection.settings_dict["NAME"]
     foreign_tables = found - set(connection.introspection.django_table_names())
     if and_empty and (foreign_tables or ("users_user" in found and tables.has_rows("users_user"))):

@@ -1,4 +1,4 @@
-"""Reads and writes any table's rows as JSON lines that both databases accept.
+"""Reads and writes any table's rows as JSON lines that can be loaded into either SQLite or PostgreSQL.
 
 This is plain SQL because a backup's tables may belong to an older release, or to a plugin that is not installed.
 """
@@ -24,7 +24,7 @@ OTHER_SESSIONS = """SELECT 1 FROM pg_stat_activity
 
 @contextmanager
 def snapshot() -> Iterator[None]:
-    """Opens a read snapshot that blocks no writer. It avoids `atomic`, which takes the write lock on SQLite."""
+    """Opens a read-only transaction that blocks no writer. Django's `atomic` would take SQLite's write lock."""
     run("BEGIN" if connection.vendor == "sqlite" else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
     try:
         yield
@@ -51,10 +51,10 @@ def has_rows(table: str) -> bool:
 
 
 def has_other_connections() -> bool:
-    """On SQLite this also turns the write-ahead log off, until the next connection."""
+    """Returns whether others are connected. On SQLite, the test turns the write-ahead log off until a reconnect."""
     if connection.vendor == "postgresql":
         return bool(run(OTHER_SESSIONS))
-    try:  # SQLite allows this change only if no other connection is open.
+    try:  # SQLite allows changing the journal mode only if no other connection is open.
         run("PRAGMA journal_mode=DELETE")
     except OperationalError:
         return True

@@ -17,7 +17,8 @@ from skyweb.client.login import home
 from skyweb.ops.doctor import Result, remote, result_of
 
 PREFIX = "SKYWEB_"
-# The client or the agent reads these variables, or they are set for jobs.
+# SKYWEB_ environment variables that are valid, but do not show that this machine is a server: the client or the agent
+# reads them, or they are set for jobs.
 NON_SERVER_VARIABLES = {"HOME", "URL", "TOKEN", "DEBUG", "JOIN_TOKEN", "ATTEMPT", "OUTPUT", "HOSTS_FILE", "JOB", "POOL"}
 
 
@@ -41,7 +42,7 @@ def _results() -> Iterator[Result]:
     is_server = any(os.path.lexists(home() / name) for name in ("signing.key", "skyweb.sqlite3"))
     try:
         _load_settings()
-    except Exception as error:  # A plugin may raise anything.
+    except Exception as error:  # Loading the settings imports plugins, which may raise anything.
         yield Result("settings", "fault", str(error))
     else:
         from skyweb.ops.doctor import server  # It needs Django to be set up.
@@ -54,7 +55,10 @@ def _results() -> Iterator[Result]:
 
 
 def _load_settings() -> None:
-    """Sets Django up with a temporary home, since loading the settings creates one. Then points at the real home."""
+    """Sets Django up without creating the home, which loading the settings would do.
+
+    The settings are loaded with a temporary home, and their paths are then changed to the real one.
+    """
     real = home()
     with tempfile.TemporaryDirectory() as temporary_home:
         os.environ.update(DJANGO_SETTINGS_MODULE="skyweb.settings", SKYWEB_HOME=temporary_home)

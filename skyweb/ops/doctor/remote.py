@@ -46,7 +46,7 @@ def client_checks(on_server: bool) -> Iterator[Result]:
 
 
 def address_checks(check: str, url: str) -> Generator[Result, None, dict[str, Any] | None]:
-    """Returns the server's health, if it answers."""
+    """Yields the result of checking `url`. Returns its /health reply, or None if skyweb does not answer."""
     connection = Connection(url, "", print)
     try:
         health = connection.call("GET", "/health", timeout=TIMEOUT)
@@ -66,8 +66,9 @@ def scheduler(alive: bool) -> Result:
 
 
 def _page_fault(url: str) -> str:
-    """Fetches a page, since the health check would pass even with a wrong host name or scheme."""
-    opener = urllib.request.OpenerDirector()  # A bare opener follows no redirect, and raises for no status.
+    """Returns what is wrong with the sign-in page, or "". /health passes even with a wrong host name or scheme."""
+    # Unlike `urlopen`, this follows no redirects and never raises for an HTTP status.
+    opener = urllib.request.OpenerDirector()
     for handler in (urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
         opener.add_handler(handler())
     if proxy_for(urlsplit(url)):
@@ -93,7 +94,7 @@ def _socket_fault(url: str) -> str:
 def _upload_fault(connection: Connection) -> str:
     try:
         connection.call("PUT", "/health", bytes(PART_BYTES))
-    except ApiError as error:  # skyweb answers 405, so a 413 comes from the proxy.
+    except ApiError as error:  # skyweb itself answers this PUT with 405, so a 413 comes from a proxy.
         if error.status == 413:
             return f"{connection.url} refuses uploads. Let the proxy pass bodies of 8 MiB (client_max_body_size)."
     return ""

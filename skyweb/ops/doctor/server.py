@@ -28,7 +28,7 @@ NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph"
 
 
 def variables() -> set[str]:
-    """Returns the names of the server's variables, without the SKYWEB_ prefix."""
+    """Returns the names of the environment variables that the server reads, without the SKYWEB_ prefix."""
     groups = server_settings.effective()
     groups.pop(server_settings.UNKNOWN_GROUP, None)
     return {name.removeprefix("SKYWEB_") for group in groups.values() for name in group}
@@ -56,7 +56,8 @@ def checks() -> Iterator[Result]:
     yield remote.scheduler(SchedulerStatus.read().alive)
     if settings.PUBLIC_URL:
         yield from remote.address_checks("public URL", settings.PUBLIC_URL)
-    if os.environ.get("SKYWEB_LOCAL_URL", "").strip():  # If it is unset, `skyweb up` may have chosen any port.
+    # Without this variable the local URL is unknown, since `skyweb up` may have chosen any port.
+    if os.environ.get("SKYWEB_LOCAL_URL", "").strip():
         yield from remote.address_checks("local URL", settings.LOCAL_URL)
 
 

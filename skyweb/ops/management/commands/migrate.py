@@ -1,4 +1,4 @@
-"""`skyweb manage migrate`: Django's command, with checks before it and the id counters kept."""
+"""`skyweb manage migrate`: Django's command, but it checks the database first and preserves SQLite's id counters."""
 
 from typing import Any
 
@@ -11,7 +11,8 @@ from skyweb.ops.backup import tables
 
 class Command(migrate.Command):
     def handle(self, *args: Any, **options: Any) -> None:
-        schema.pending()  # Raises for a half-restored database, or a newer one, which Django would call up to date.
+        # Raises if the database is half restored, or newer than this release, which Django would report as up to date.
+        schema.pending()
         # SQLite resets a table's id counter when a migration rebuilds the table. Ids of deleted rows would then be used
         # again, and so would the ids that a restore skipped.
         last_ids = {table: tables.last_id(table) for table in tables.names()} if connection.vendor == "sqlite" else {}
