@@ -15,7 +15,8 @@ from skyweb.spec.values import Spec
 from users import hookspecs
 from users.models import Role, Secret, Token, User, Workspace, fold
 
-PARENT_TOKEN_KEY = "parent_token_id"  # The session key for the id of the token that the session was created with.
+# The key, in a browser session's data, of the id of the token that created the session.
+PARENT_TOKEN_KEY = "parent_token_id"
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Caller:
     # workspace and never has an admin's rights.
     job_workspace_id: int | None = None
     job_id: int | None = None
-    # The parent of any token or session that this caller creates. They expire and are revoked with their parent, so
-    # a stolen token cannot be exchanged for one that outlives it. None when a person has signed in directly.
+    # The id of the token that becomes the parent of any token or session that this caller creates. Those end with their
+    # parent, so a stolen token cannot be exchanged for one that outlives it. None for a personal sign-in.
     parent_token_id: int | None = field(default=None, compare=False)
 
     @property
@@ -63,13 +64,13 @@ def caller_of(request: HttpRequest) -> Caller:
         return caller
     assert isinstance(request.user, User)
     session = getattr(request, "session", {})
-    # A trusted proxy may have named a different user, to whom the session's parent token does not apply.
+    # Ignore the session's parent token if a trusted proxy's header has named a user other than the session's.
     is_own_session = session.get(SESSION_KEY) == str(request.user.id)
     return Caller(request.user, parent_token_id=session.get(PARENT_TOKEN_KEY) if is_own_session else None)
 
 
 def visible_workspaces(caller: Caller) -> QuerySet[Workspace]:
-    """Only members and admins see a private workspace. A job's token sees at most its job's workspace."""
+    """A private workspace is visible only to its members and to admins. A job's token sees at most its job's."""
     workspaces = Workspace.objects.all()
     if caller.job_workspace_id is not None:
         workspaces = workspaces.filter(id=caller.job_workspace_id)
@@ -115,8 +116,8 @@ def get_token(caller: Caller, token_id: int) -> Token:
 def visible_secrets(caller: Caller) -> QuerySet[Secret]:
     """Returns the secrets that the caller's jobs may use.
 
-    A personal secret is visible only to its owner: not to admins, and not to a job's token, with which code in one job
-    could otherwise launch another job to print it.
+    A personal secret is visible only to its owner, not to admins. It is hidden from job tokens too, or code in one job
+    could launch another job that prints the secret.
     """
     usable = Q(scope=Secret.Scope.GLOBAL) | Q(workspace__in=visible_workspaces(caller))
     if caller.job_workspace_id is None:
@@ -133,10 +134,10 @@ def may_change_secret(caller: Caller, secret: Secret) -> bool:
 
 
 def owned_uploads(caller: Caller, spec: Spec, claimed: Mapping[str, str]) -> dict[str, str]:
-    """Returns the digest of the upload for each local path in `spec`, taken from `claimed`.
+    """Returns the upload digest for each path in `spec` that is on the client's machine, as `claimed` maps them.
 
-    Each must be the caller's own upload, so that knowing a digest gives no access to another user's files. The paths
-    are never opened on the server, so that a task file cannot read the server's disk.
+    Refuses a digest that the caller has not uploaded, so that knowing one gives no access to another user's files. The
+    paths are never opened on the server, so that a task file cannot read the server's disk.
     """
     digests = {path: claimed.get(path, "") for task in spec.tasks for path in task.local_paths}
     owned = digests and hookspecs.uploaded_digests(caller.user, digests.values())

@@ -1,4 +1,4 @@
-"""The audit log in Django admin. Django loads only this module, so it imports the admin module of each feature."""
+"""The audit log in Django admin. Also imports each subpackage's `admin`, which Django would not find by itself."""
 
 import django.contrib.auth.admin  # noqa: F401  Registers Group now, so that it can be unregistered below.
 from django.contrib import admin

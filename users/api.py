@@ -1,4 +1,4 @@
-"""The audit log's API route, and the router that combines it with the routes of each feature."""
+"""The audit log's API route, and the router that combines it with the routes of this app's subpackages."""
 
 from datetime import datetime
 

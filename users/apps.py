@@ -8,6 +8,6 @@ class UsersConfig(AppConfig):
     name = "users"
 
     def ready(self) -> None:
-        from users.policy import check_setting  # It imports models, which cannot be imported before ready().
+        from users.policy import check_setting  # policy.py imports models, which must wait until ready().
 
         checks.register(check_setting)

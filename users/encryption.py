@@ -1,4 +1,4 @@
-"""Encrypts secret values for the database. The key is a file in the server's home, so a dump alone reveals nothing.
+"""Encrypts secret values for the database. The key is a file in $SKYWEB_HOME, so a database dump reveals no secret.
 
 The file has one key on each line. The first key encrypts, and all are tried to decrypt. The file is read on every use,
 so a running server picks up a rotation. Start the name of an encrypted column with `sealed_`, or `rotate_key` will miss
@@ -42,7 +42,7 @@ def cipher() -> MultiFernet:
 
 
 def sealed_columns() -> Iterator[tuple[QuerySet[Any], str]]:
-    """Yields every encrypted column of every app, as the rows that have a value and the column's name."""
+    """Yields (the rows that have a value, the column's name) for every `sealed_` column of every app."""
     for model in apps.get_models():
         for field in model._meta.concrete_fields:
             if field.name.startswith("sealed_"):

@@ -9,7 +9,7 @@ from users.models import User, Workspace
 
 
 class JobIdentity(NamedTuple):
-    """What a job's token is checked against, and whom it acts for."""
+    """What authenticating a job token needs: the job's owner and workspace, and the time that the token signs."""
 
     owner_id: int
     workspace_id: int
@@ -45,7 +45,7 @@ def count_jobs(workspace: Workspace) -> int:
 
 @Hook
 def schedule_labels(workspace: Workspace) -> list[str]:
-    """The workspace's schedules, as a message names them."""
+    """A label for each of the workspace's schedules, for use in an error message."""
     raise NotImplementedError
 
 
@@ -54,7 +54,7 @@ def schedule_labels(workspace: Workspace) -> list[str]:
 
 @Hook
 def infra_by_pool(workspace: Workspace) -> dict[str, str]:
-    """Maps the name of each of the workspace's live pools to its infra, which is empty for a hand-joined pool."""
+    """Maps the name of each of the workspace's pools, except removed ones, to its infra ("" if joined by hand)."""
     raise NotImplementedError
 
 
@@ -78,5 +78,8 @@ def revoke_join_tokens(parent_token_ids: Collection[int]) -> None:
 
 @Hook
 def revoke_unentitled_join_tokens() -> None:
-    """Revokes each join token whose creator could no longer create it. Call this after taking any right away."""
+    """Revokes each join token whose creator is no longer allowed to create it.
+
+    Call this after any change that can reduce a user's permissions, such as a new role or leaving a workspace.
+    """
     raise NotImplementedError

@@ -63,9 +63,9 @@ class User(AbstractBaseUser):
     )
     is_active = models.BooleanField("active", default=True)
     created_at = models.DateTimeField(default=timezone.now, editable=False)
-    # A removed user keeps their row, because jobs refer to it. `removed_is_inactive` ensures they cannot sign in.
+    # A removed user keeps their row, because jobs refer to it. A constraint keeps them inactive, so unable to sign in.
     removed_at = models.DateTimeField(null=True, blank=True, editable=False)
-    # How often the user has been deactivated. See `get_session_auth_hash`.
+    # How many times the user has been deactivated. Each increase ends their sessions: see `get_session_auth_hash`.
     deactivations = models.PositiveIntegerField(default=0, editable=False)
 
     USERNAME_FIELD = "username"
@@ -85,9 +85,9 @@ class User(AbstractBaseUser):
         return bool(self.password) and self.has_usable_password()
 
     def check_password(self, raw_password: str | None) -> bool:
-        """Differs from Django's in two ways: a hash is never accepted as a password, and rehashing is conditional.
+        """Like Django's, but rejects a typed password that is itself a hash, and is safe against a concurrent reset.
 
-        An outdated hash is replaced only if it is still the stored one, so a concurrent password reset is not undone.
+        An outdated hash is upgraded only if it is still the stored one, so that the upgrade cannot undo a reset.
         """
         is_correct, is_outdated = verify_password(raw_password, self.password)
         if not is_correct or password_hashes.is_hash(raw_password or ""):
@@ -103,7 +103,7 @@ class User(AbstractBaseUser):
         return True
 
     def get_session_auth_hash(self) -> str:
-        """Django ends a session when this value changes, which it does with the password and with each deactivation.
+        """Returns a value that changes with the password and at each deactivation. Django then ends old sessions.
 
         Counting deactivations keeps old sessions from working again when the user is reactivated.
         """
@@ -112,7 +112,7 @@ class User(AbstractBaseUser):
             return password_hmac
         return salted_hmac("session", f"{password_hmac} {self.deactivations}", algorithm="sha256").hexdigest()
 
-    # Django admin checks permissions through these three members. They all answer from the role.
+    # Django admin checks permissions through the next three methods. Each allows exactly the active admins.
     @property
     def is_staff(self) -> bool:
         return self.is_active and self.role == Role.ADMIN
@@ -136,7 +136,7 @@ class Workspace(models.Model):
         return self.name
 
     def allows_infra(self, infra: str) -> bool:
-        """`infra` is a pool's, such as `local` or `ssh/NAME`. A hand-joined pool has none, and is always allowed."""
+        """Whether pools here may use `infra`, such as `ssh/NAME`. "", for a pool joined by hand, is always allowed."""
         if self.allowed_infra is None or not infra:
             return True
         return not {infra.lower(), split_infra(infra.lower()).kind}.isdisjoint(map(str.lower, self.allowed_infra))
@@ -186,7 +186,7 @@ class Token(models.Model):
 class Secret(models.Model):
     """An encrypted value that task files refer to by name. It is for one user, one workspace, or everyone."""
 
-    class Scope(models.TextChoices):  # A reference without a scope is looked up in this order.
+    class Scope(models.TextChoices):  # A secret named with no scope is looked up in this order.
         PERSONAL = "personal"
         WORKSPACE = "workspace"
         GLOBAL = "global"

@@ -8,9 +8,10 @@ from passlib.registry import get_crypt_handler
 
 from skyweb.base.errors import Refused
 
-SCHEMES = ("bcrypt", "sha256_crypt", "sha512_crypt", "apr_md5_crypt", "ldap_sha1", "des_crypt")  # As in SkyPilot.
-# Anyone can trigger a hash check by trying to sign in, so these limits keep a check to a second or two, to prevent
-# denial of service. bcrypt's limit is an exponent: 14 means 2**14 rounds.
+# passlib's names for the hash schemes that SkyPilot's server accepts, and that can be imported from it.
+SCHEMES = ("bcrypt", "sha256_crypt", "sha512_crypt", "apr_md5_crypt", "ldap_sha1", "des_crypt")
+# The highest costs that an imported hash may have. Anyone can trigger a check by trying to sign in, so each must take
+# only a second or two. bcrypt's limit is an exponent (2**14 rounds), and `memory_cost` is in KiB.
 MAX_ROUNDS = {"bcrypt": 14, "sha256_crypt": 1_000_000, "sha512_crypt": 1_000_000}
 MAX_ARGON2_COSTS = {"memory_cost": 256 << 10, "time_cost": 10, "parallelism": 16}
 MAX_PASSWORD = 255
@@ -25,8 +26,10 @@ _ANY_SCHEME = re.compile(
     r"|(argon2|bcrypt|crypt|md5|pbkdf2|scrypt|sha1)(_sha[0-9]+)?[$:])"
     r"[A-Za-z0-9./+=,:${}_-]{22,}"
 )
-_DES = re.compile(r"[./0-9A-Za-z]{12}[.26AEIMQUYcgkosw]")  # The last character encodes only four bits.
-_WORD = re.compile(r"[A-Za-z][a-z]*[0-9]*")  # A typical password. Only one DES hash in 50,000 matches this.
+# 13 characters, of which the last has only 16 possible values.
+_DES = re.compile(r"[./0-9A-Za-z]{12}[.26AEIMQUYcgkosw]")
+# A typical password: a word, then digits. Only one DES hash in 50,000 has this form.
+_WORD = re.compile(r"[A-Za-z][a-z]*[0-9]*")
 _BARE_DIGEST = re.compile(r"(?i)[0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64}|[0-9a-f]{128}")
 
 
@@ -48,9 +51,9 @@ class ImportedHasher(BasePasswordHasher):
 
 
 def is_hash(text: str) -> bool:
-    """Whether the text is a hash that names its scheme. No such text is accepted as a password.
+    """Whether the text is a hash that names its scheme, as `$2b$...` does. No such text is accepted as a password.
 
-    Otherwise a hash that was stored as a password by mistake would let anyone who has the exported file sign in.
+    Otherwise, if an import mistook a hash for a password, anyone who had the CSV file could sign in by typing the hash.
     """
     return bool(_ANY_SCHEME.fullmatch(text))
 
@@ -97,7 +100,7 @@ def to_stored(hashed: str, field: str) -> str:
 
 
 def from_stored(stored: str) -> str:
-    """Converts `User.password` to the form that other programs use. Returns "" if the user has no password."""
+    """Converts `User.password` to a standard hash, without Django's prefix. Returns "" if the user has no password."""
     algorithm, _, rest = stored.partition("$")
     return {"argon2": f"${rest}", ImportedHasher.algorithm: rest}.get(algorithm, "")
 

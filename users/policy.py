@@ -27,14 +27,14 @@ from users.access import Caller
 Action = Literal["launch", "retry", "pool"]
 logger = logging.getLogger(__name__)
 
-# A policy may not change these fields. Secrets, uploads and the number of jobs have already been resolved from them,
-# and the job lists show the names.
+# Spec fields that the admin policy may not change. Secrets, uploads and the number of jobs are worked out from them
+# before the policy runs, and job lists show the names.
 FIXED = {"kind", "name", "workspace", "array.sweep", "secrets", "workdir", "local_mounts"}
 
 
 @dataclass(frozen=True)
 class Request:
-    """The argument of a policy. It never contains a secret's value."""
+    """The argument that the admin policy is called with. It never contains a secret's value."""
 
     action: Action
     user: str
@@ -52,10 +52,10 @@ class Refusal(Exception):
 def review(
     caller: Caller, action: Action, spec: Spec, workspace: str, pool: str | None, num_jobs: int = 0
 ) -> tuple[Spec, list[str]]:
-    """Runs the policy, and returns the resulting spec, with a warning if the policy changed it.
+    """Runs the admin policy, and returns the resulting spec, with a warning if the policy changed it.
 
-    If the policy fails, the request is refused, so that a broken policy cannot be bypassed. Call this outside
-    `writing`, because a policy may be slow.
+    If the policy crashes, the request is refused, so that a broken policy lets nothing through. Call this outside any
+    `writing()` transaction, or a slow policy would block every other write.
     """
     try:
         if (policy := load()) is None:
@@ -108,7 +108,7 @@ def check_setting(**options: Any) -> list[checks.CheckMessage]:
 
 
 def _validate(result: object) -> Spec:
-    """Checks a policy's result. It has bypassed the parser, and a bad value would otherwise fail in the scheduler."""
+    """Validates the spec that a policy returned. The parser never sees it, so a bad value would reach the scheduler."""
     if not isinstance(result, Spec):
         raise TypeError(f"A policy returns a Spec or None, not {type(result).__name__}.")
     spec = from_json(Spec, to_json(result))

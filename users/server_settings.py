@@ -1,4 +1,4 @@
-"""The server's settings as admins see them. Only values listed here are shown, so a new secret cannot leak."""
+"""The server's settings as admins see them. Only values listed here are shown, so a new secret setting cannot leak."""
 
 import os
 
@@ -6,11 +6,12 @@ from django.conf import settings
 from django.db import connection
 
 HIDDEN = "(hidden)"
-UNKNOWN_GROUP = "Also in the environment"  # The heading of the SKYWEB_ variables that are not settings.
+# The heading above SKYWEB_ environment variables that `effective` does not list as settings.
+UNKNOWN_GROUP = "Also in the environment"
 
 
 def effective() -> dict[str, dict[str, str]]:
-    """Returns the value in force for each SKYWEB_ variable, grouped by subject."""
+    """Returns each setting's value in force, as {heading: {SKYWEB_ environment variable: value}}."""
     proxy, oidc = settings.PROXY, settings.OIDC
     groups: dict[str, dict[str, object]] = {
         "Server": {

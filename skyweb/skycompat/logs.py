@@ -1,4 +1,4 @@
-"""Streams logs and events to the `sky` client as whole lines, with its control markers escaped in a job's output."""
+"""Streams logs and events to the `sky` client as whole lines, escaping text that it would take for control lines."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ from skyweb.base.errors import NotFound
 from users.access import Caller
 
 Found = TypeVar("Found")
-Recheck = Callable[[], Caller | None]  # Returns the current caller, or None when the stream must end.
+Recheck = Callable[[], Caller | None]  # Authenticates an open stream's caller again. None means the stream must end.
 MAX_LINE_BYTES = 1 << 20
 EVENT_BATCH_SIZE = 1000
 MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.1, 2
@@ -29,7 +29,7 @@ MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.1, 2
 
 @dataclass(frozen=True)
 class Source:
-    """Names what to read: a job's log or events, a pool's events, or a worker's setup log. Stored in requests."""
+    """Names a job's log or events, a pool's events, or a worker's setup log. Stored in `Request.details`."""
 
     job_id: int | None = None
     task: str | None = None
@@ -60,10 +60,10 @@ class Source:
 
 
 def lines(source: Source, caller: Caller, recheck: Recheck, follow: bool, console: bool = True) -> AsyncIterator[bytes]:
-    """Streams the source, checking access again before each read.
+    """Streams the log or events that `source` names, checking the caller's access again before each read.
 
-    `console=False` is for a file: the bytes are left as they are, apart from prefixes that name the task, node and
-    attempt.
+    Pass `console=False` for a download: invalid UTF-8 and the client's control tags are then left in a log. Lines still
+    get a prefix that names the task, node and attempt.
     """
 
     def read_if_allowed(read: Callable[[Caller], Found]) -> Found | None:
@@ -86,7 +86,7 @@ def lines(source: Source, caller: Caller, recheck: Recheck, follow: bool, consol
 
 
 def escape_markers(text: bytes) -> bytes:
-    """Breaks the client's control markers, so that a job's output cannot hide lines or open a login prompt."""
+    """Puts a space in the `sky` client's control tags, so that a job's output cannot hide lines or prompt a login."""
     return re.sub(rb"<(?=sky-(?:payload|interactive))", b"< ", text)
 
 
@@ -102,7 +102,7 @@ def control_line(kind: str, text: str = "") -> bytes:
 
 
 async def wait_for_commit(seen: int) -> None:
-    """Waits for a database commit after number `seen`, within the bounds of the poll interval."""
+    """Waits until `commits().count` has passed `seen`, for between MIN_POLL_SECONDS and about MAX_POLL_SECONDS."""
     await asyncio.sleep(MIN_POLL_SECONDS)
     await commits().after(seen, MAX_POLL_SECONDS)
 
@@ -111,12 +111,12 @@ async def _log_lines(
     frames: AsyncIterator[follow_logs.Frame], title: str, show_task_name: bool, console: bool
 ) -> AsyncIterator[bytes]:
     """Turns log frames into lines. With a `title`, also shows a spinner while the job waits, and its final status."""
-    unfinished: dict[int, tuple[bytes, bytes]] = {}  # Log id -> (prefix, the incomplete last line).
+    unfinished: dict[int, tuple[bytes, bytes]] = {}  # Log id -> (line prefix, its incomplete last line).
     has_spinner = False
 
     def render(prefix: bytes, whole: bytes) -> bytes:
         text = b"".join(prefix + line for line in whole.splitlines(keepends=True)) if prefix else whole
-        # Replace invalid UTF-8. The client would take it for the start of a character, and hold back the line.
+        # Replace invalid UTF-8. The client would hold back the line while it waited for the rest of a character.
         return escape_markers(text.decode(errors="replace").encode()) if console else text
 
     async for header, data in frames:
@@ -135,7 +135,8 @@ async def _log_lines(
             yield render(prefix, rest + b"\n")  # The client drops a last line that has no newline.
         if header["type"] == "log":
             prefix, text = _prefix(header, show_task_name), unfinished.pop(header["id"], (b"", b""))[1] + data
-            end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1  # A final CR may be half of a CRLF.
+            # End after the last line break, but not after a final CR, whose LF may be in the next frame.
+            end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
             if len(text) - end > MAX_LINE_BYTES:
                 text, end = text + b"\n", len(text) + 1
             if text[end:]:
@@ -155,7 +156,7 @@ def _prefix(header: dict[str, Any], show_task_name: bool) -> bytes:
 
 
 def _events_after(subject: Any, after: int) -> tuple[list[tuple[int, str]], bool]:
-    """Returns the next events as (id, line), and whether the subject has ended."""
+    """Returns a job's or pool's next events after the id `after`, as (id, line), and whether the job has ended."""
     events = subject.events.filter(id__gt=after).order_by("id")[:EVENT_BATCH_SIZE]
     rows = [
         (event.id, f"{event.at:%Y-%m-%d %H:%M:%S} UTC {getattr(event, 'status', '')}".strip() + f"  {event}\n")

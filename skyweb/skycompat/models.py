@@ -9,7 +9,8 @@ from django.utils import timezone
 
 from users.models import User
 
-# A retention setting of 0 days means no limit. The minimum gives a client time to fetch its result.
+# How long a `Request` row is kept: SKYWEB_KEEP_REQUESTS_DAYS, where 0 means no limit. It is at least an hour, so that
+# the client has time to fetch the result.
 REQUEST_LIFETIME = max(timedelta(settings.KEEP["requests"][0] or 36_500), timedelta(hours=1))
 
 
@@ -19,7 +20,7 @@ def new_id() -> str:
 
 
 class Request(models.Model):
-    """The outcome of one call, stored for the client to fetch. The body may hold secrets, so it is never stored."""
+    """The outcome of one `sky` call, for the client to fetch. The call's body may hold secrets, so is not stored."""
 
     class Status(models.TextChoices):
         # Only a request that waits for a job or follows a log is RUNNING. Other calls finish before the reply.

@@ -26,7 +26,7 @@ from users.access import Caller, caller_of
 
 Status = Request.Status
 LISTING_LIFETIME = timedelta(minutes=15)
-FAILED, NOT_FOUND = 100, 102  # SkyPilot's exit codes for a job.
+FAILED, NOT_FOUND = 100, 102  # The `sky` client's exit codes for a job that failed, and one that was not found.
 EXIT_CODES: dict[str, int] = {JobStatus.SUCCEEDED: 0, JobStatus.CANCELLED: 103}
 
 
@@ -37,9 +37,10 @@ class Outcome:
     value: Any = None
     text: str = ""  # Printed by the client.
     error: str = ""  # If set, the client raises the exception of this name, with `value` as its message.
-    log: logs.Source | None = None  # The log to stream in the response.
+    log: logs.Source | None = None  # The log or events to stream in the response, in place of `text`.
     follow: bool = False
-    # Stored in `Request.details`: `job`, `task` and `until` for a wait, and `folder` and `files` for a download.
+    # Stored in `Request.details`. A wait sets `job` (an id), `task` and `until` (Unix time); a download sets `folder`
+    # and `files`.
     details: dict[str, Any] = field(default_factory=dict)
 
 
@@ -70,7 +71,7 @@ def reply(request: HttpRequest, name: str, outcome: Outcome, is_listing: bool) -
 
 
 def own_requests(caller: Caller) -> QuerySet[Request]:
-    """Requests can hold private results, so an admin cannot read another user's, and a job reads only its own."""
+    """Returns the caller's unexpired `Request` rows. Even an admin or a job's token gets only those that it made."""
     return Request.objects.filter(owner=caller.user, by_job=caller.job_id, expires_at__gt=timezone.now())
 
 
@@ -82,14 +83,14 @@ def get_request(caller: Caller, id_prefix: str) -> Request:
 
 
 def recheck(request: HttpRequest, row: Request) -> logs.Recheck:
-    """Returns a function that gives the caller, or None once the request is cancelled or its credentials fail."""
+    """Returns a function that authenticates `request` again, giving None if that fails or `row` is cancelled."""
 
     def current_caller() -> Caller | None:
         not_cancelled = Request.objects.filter(id=row.id).exclude(status=Status.CANCELLED)
         if not (expires_at := not_cancelled.values_list("expires_at", flat=True).first()):
             return None
         if expires_at < timezone.now() + REQUEST_LIFETIME / 2:
-            # Extend the request, because a job can be followed for longer than REQUEST_LIFETIME.
+            # Postpone the row's expiry, because a job can be followed for longer than REQUEST_LIFETIME.
             with writing(wake=None):
                 not_cancelled.update(expires_at=timezone.now() + REQUEST_LIFETIME)
         return signin.authenticate(request)
@@ -103,9 +104,9 @@ def exception(kind: str, message: str) -> dict[str, object]:
 
 
 def refresh_wait(caller: Caller, row: Request) -> Request:
-    """Finishes a request that waits for a job, if the job has ended or the timeout has passed.
+    """Finishes a `Request` that waits for a job, if the job has ended or the wait has timed out. Returns the row.
 
-    No background process watches such requests, so every reader calls this first.
+    No background process finishes such rows, so call this before reading one's status.
     """
     if row.status != Status.RUNNING or "job" not in row.details:
         return row

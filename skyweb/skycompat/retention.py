@@ -1,4 +1,4 @@
-"""Retention sources for the `sky` client's requests and zip files. jobs.retention finds this module by its name."""
+"""Lets retention delete the `sky` client's `Request` rows and zips. Retention imports each app's `retention.py`."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ class Requests(RetentionSource):
     def oldest(self) -> list[Item]:
         removable = Request.objects.exclude(status=Request.Status.RUNNING, expires_at__gt=timezone.now())
         found = removable.values_list("id", "created_at", "expires_at", Length("text") + Length("packed_result"))
-        # A long wait extends its `expires_at`, so count the age from the last extension.
+        # A long wait keeps postponing its row's `expires_at`, so count the row's age from the last time that it did.
         return sorted(
             Item(max(created, expires - REQUEST_LIFETIME), key, ROW_BYTES + size)
             for key, created, expires, size in found

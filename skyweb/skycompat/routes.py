@@ -1,4 +1,4 @@
-"""Maps each path of the `sky` client to its handler, authenticates the call, and reports errors as it expects."""
+"""Maps each path that the `sky` client calls to a handler, authenticates calls, and formats errors for the client."""
 
 import logging
 from collections.abc import Callable
@@ -18,9 +18,9 @@ from skyweb.spec import SpecError
 
 logger = logging.getLogger(__name__)
 
-# These need no credentials.
+# Routes that need no credentials.
 PUBLIC = {"GET api/health": signin.health, "GET api/v1/auth/token": signin.claim_token}
-# These return their result in the response.
+# Routes that return their result in the HTTP response, rather than a request id.
 DIRECT: dict[str, Callable[..., HttpResponseBase]] = {
     "GET api/get": requests.get,
     "GET api/stream": requests.stream,
@@ -30,8 +30,9 @@ DIRECT: dict[str, Callable[..., HttpResponseBase]] = {
     "POST upload_v2": uploads.receive_chunk,
     "POST download": downloads.download,
 }
-# The rest store an Outcome and return a request id. The client chooses a decoder by the request's name.
-# These change something, so the client must not be made to retry them.
+# The routes in the next three tables store an Outcome and return a request id. Each maps to (request name, handler),
+# and the client chooses how to decode the result by that name.
+# Routes that change something. Once the change is committed they must not return 503, which the client would retry.
 CHANGES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST jobs/launch": ("jobs.launch", jobs.launch),
     "POST jobs/cancel": ("jobs.cancel", jobs.cancel),
@@ -39,7 +40,7 @@ CHANGES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST jobs/pool_down": ("jobs.pool_down", pools.down),
     "POST api/cancel": ("api_cancel", requests.cancel),
 }
-# These wait for a job, or read logs.
+# Routes that wait for a job, or read logs.
 WATCHES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST jobs/logs": ("jobs.logs", jobs.logs),
     "POST jobs/wait": ("jobs.wait", jobs.wait),
@@ -47,7 +48,7 @@ WATCHES: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST jobs/pool_logs": ("jobs.pool_logs", pools.logs),
     "POST jobs/pool_sync-down-logs": ("jobs.pool_sync_down_logs", pools.download_logs),
 }
-# These only read, and their outcomes are stored for a shorter time.
+# Routes that only read. Their outcomes are stored for just `outcomes.LISTING_LIFETIME`.
 LISTINGS: dict[str, tuple[str, Callable[..., outcomes.Outcome]]] = {
     "POST optimize": ("optimize", jobs.optimize),
     "POST jobs/queue": ("jobs.queue", queue.old_queue),
@@ -100,7 +101,8 @@ def _dispatch(request: HttpRequest, route: str) -> HttpResponseBase:
     name, function = DEFERRED[route]
     try:
         outcome = _call(function, request)
-    except (Refused, SpecError) as error:  # Stored, because the client prints only the code of an HTTP error.
+    # Store the error as the call's outcome. For an HTTP error, the client would print only the status code.
+    except (Refused, SpecError) as error:
         kind = "PermissionDeniedError" if isinstance(error, Forbidden) else "ValueError"
         message = without_positions(*error.problems) if isinstance(error, SpecError) else str(error)
         outcome = outcomes.Outcome(message, error=kind)
@@ -114,18 +116,21 @@ def _dispatch(request: HttpRequest, route: str) -> HttpResponseBase:
     except (Error, OSError):
         if route not in CHANGES or outcome.error:
             raise
-        # The change is committed. The client retries a 503, which would launch the job twice.
+        # The change is committed, so reply 403. The client would retry a 503, and could launch a job twice.
         raise Forbidden(f"This was done, but skyweb could not store its reply. {outcome.text}") from None
 
 
 def _call(function: Callable[..., Any], request: HttpRequest) -> Any:
-    """Calls a handler with its input, validated by the model of its second parameter. Unknown fields are ignored."""
+    """Calls a handler with the query or JSON body, parsed by the pydantic model that its second parameter names.
+
+    Unknown fields are ignored.
+    """
     if not (model := _input_model(function)):
         return function(request)
     try:
         if request.method == "GET" or function is uploads.receive_chunk:
             return function(request, _validate(model.model_validate, request.GET.dict()))
-        # Prevents CSRF: a browser does not send this content type to another site without a CORS preflight.
+        # Requiring JSON prevents CSRF: a browser does not send it to another site without a CORS preflight.
         if request.content_type != "application/json":
             raise Refused("The body must be application/json.")
         return function(request, _validate(model.model_validate_json, request.body))

@@ -25,10 +25,12 @@ from users.tokens.verify import bearer_token, caller_for_token
 from users.web.client_address import throttled_address
 
 COOKIE = "skyweb_sky_token"
-CLAIM_WINDOW = timedelta(minutes=5)  # The client polls for this long.
+# How long an approved `sky api login` can fetch its token. The client polls for the same time.
+CLAIM_WINDOW = timedelta(minutes=5)
 PASSWORD_CACHE_SECONDS = 300
 # Basic auth sends the password with every call, and hashing it is slow, so successful checks are cached.
-# HMAC of the credentials -> (user id, password hash, expiry). A password change alters the hash, and voids the entry.
+# HMAC of the address and credentials -> (user id, password hash, expiry by time.monotonic). An entry counts only while
+# the hash is still the user's, so a password change voids it.
 _password_cache: dict[str, tuple[int, str, float]] = {}
 
 
@@ -47,7 +49,8 @@ def authenticate(request: HttpRequest) -> Caller | None:
     username, password = _basic_auth(request)
     if not password:
         return caller_for_token(secret) if (secret := credential_of(request)) else None
-    # The key includes the address. Otherwise a locked-out attacker could test guesses against the cache without limit.
+    # The cache key includes the client's IP address. Otherwise an attacker whose address is locked out could test
+    # unlimited guesses against the entries that other addresses cached.
     key, now = _hmac(f"{throttled_address(request)} {username}:{password}"), time.monotonic()
     known_id, known_hash, expires = _password_cache.get(key, (0, "", 0))
     user = User.objects.filter(id=known_id, password=known_hash, is_active=True).first() if now < expires else None
@@ -82,16 +85,15 @@ def authorize(request: HttpRequest) -> HttpResponse:
     if not re.fullmatch(r"[A-Za-z0-9_-]{43}", challenge):
         raise Refused("This link is incomplete. Copy the whole link that `sky api login` printed.")
     if approved := request.method == "POST":
-        # The digest is a placeholder that no secret hashes to, so the token cannot be used until `claim_token`.
+        # Store the token with a placeholder digest that matches no secret. `claim_token` later gives it a real secret.
         sessions.create_login_token(request, caller_of(request), _hmac(challenge), "browser, for the sky client")
     return render(request, "users/signin/approve.html", {"command": "sky api login", "approved": approved})
 
 
 def claim_token(request: HttpRequest) -> HttpResponse:
-    """Gives the approved token to the client that started the login, once.
+    """Gives the token of an approved `sky api login` to the client that started the login, once.
 
-    Only that client knows the verifier whose hash is the challenge (PKCE), so seeing the link is not enough to get the
-    token.
+    The approval link holds only a hash of `code_verifier` (PKCE), so someone who sees the link cannot get the token.
     """
     hashed = hashlib.sha256(request.GET.get("code_verifier", "").encode()).digest()
     digest = _hmac(base64.urlsafe_b64encode(hashed).decode().rstrip("="))

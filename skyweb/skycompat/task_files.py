@@ -16,30 +16,33 @@ from skyweb.spec.values import UNVERIFIED, Problem
 from skyweb.spec.yaml_tree import Loader, Node
 
 FILE = "task.yaml"
-# Keys that the client adds. They are not stored, because `_user_specified_yaml` copies the file with its secrets.
+# Keys that the client adds to each task. They are dropped: `_user_specified_yaml` is the original text, with secrets.
 CLIENT_KEYS = ("_user_specified_yaml", "_metadata", "file_mounts_mapping")
-# The client adds this variable, and its URL may contain a password. It is dropped: skyweb gives each job its own.
+# The client adds this variable with the server's URL, which may contain a password. It is dropped, because skyweb sets
+# the variable for each job itself.
 ENDPOINT_VARIABLE = "SKYPILOT_API_SERVER_ENDPOINT"
 GIT_VARIABLES = ("GIT_URL", "GIT_BRANCH", "GIT_TAG", "GIT_COMMIT_HASH")  # The client adds these for a git workdir.
 ADDED_DEFAULTS = {"num_nodes": 1, "disk_size": 256, "strategy": "EAGER_NEXT_REGION"}
-MIN_CREDENTIAL_LENGTH = 4  # A shorter credential would match unrelated text.
+MIN_CREDENTIAL_LENGTH = 4  # A shorter password is not searched for, because it would match unrelated text.
 PATH_KEYS = ("workdir", "file_mounts", "volumes")
 
 
 @dataclass(frozen=True)
 class Restored:
     yaml: str
-    paths: dict[str, str]  # A local path as written in the file -> its path in the uploaded zip.
+    # A path on the client's machine, as written in the task file -> its path in the uploaded zip.
+    paths: dict[str, str]
     git_commit: str
 
 
 def restore(sent: str, credential: str) -> Restored:
-    """Returns the file without the client's additions. Malformed parts are left for the parser to reject."""
+    """Returns the task file without what the `sky` client added. Malformed parts are left for the parser to reject."""
     documents = [node.plain() for node in Loader(read_text(sent, FILE), FILE).documents()]
     paths, commit = dict[str, str](), ""
     for task in (document for document in documents if isinstance(document, dict)):
         paths |= {written: str(zip_path) for written, zip_path in _mapping(task, "file_mounts_mapping").items()}
-        if not _mapping(task, "workdir"):  # With a git workdir this is a ref, and the worker records the commit.
+        # Skip a git workdir: its `git_commit` is only a ref, and the worker records the commit that it checks out.
+        if not _mapping(task, "workdir"):
             commit = commit or str(_mapping(task, "_metadata").get("git_commit") or "")
         _refuse_secrets_in_paths(task)
         _restore_variables(task, credential)
@@ -58,27 +61,28 @@ def restore(sent: str, credential: str) -> Restored:
 
 
 def without_positions(*problems: Problem) -> str:
-    """Formats problems without their positions, which refer to the rewritten file that the user has never seen."""
+    """Formats problems without line numbers, which refer to the rewritten task file that the user has never seen."""
     return "\n".join(str(replace(problem, file="", line=None, column=None)) for problem in problems)
 
 
 def contains_credential(text: str, credential: str) -> bool:
-    """Also searches the percent-decoded text, because a password is percent-encoded in the server's URL."""
+    """Whether `text` holds the token or password, plain or percent-encoded as it is in the server's URL."""
     return len(credential) >= MIN_CREDENTIAL_LENGTH and (credential in text or credential in unquote(text))
 
 
 def _refuse_secrets_in_paths(task: dict[str, Any]) -> None:
-    """Refuses a secret in a path, where it would be stored unencrypted.
+    """Refuses a task that uses a secret's `$NAME` in its workdir, mounts or volumes, which are stored unencrypted.
 
-    The parser has the same rule, but cannot apply it here, because the client has already replaced `$NAME` with the
-    value.
+    The parser has the same rule, but cannot see a breach here, because the `sky` client has already replaced `$NAME`
+    with the value.
     """
     text, secrets = task.get("_user_specified_yaml"), _mapping(task, "secrets")
     if not (secrets and isinstance(text, str)):
         return
     try:
         originals = [_as_mapping(node.plain()) for node in Loader(text, FILE).documents()]
-    except SpecError:  # The client accepts some YAML that Loader rejects. Search the whole text then.
+    # The client accepts some YAML that Loader rejects. Then look for `$NAME` in the whole text, not just the paths.
+    except SpecError:
         originals = [dict.fromkeys(PATH_KEYS, text)]
     for original, key in product(originals, PATH_KEYS):
         for name in secrets.keys() & re.findall(r"\$\{?(\w+)", str(original.get(key))):
@@ -89,7 +93,7 @@ def _refuse_secrets_in_paths(task: dict[str, Any]) -> None:
 
 
 def _restore_variables(task: dict[str, Any], credential: str) -> None:
-    """Drops the variables that the client added. An env that contains the caller's credential becomes a secret."""
+    """Drops the `envs` that the client added, and moves to `secrets` any that hold the caller's token or password."""
     envs, secrets = _mapping(task, "envs"), _mapping(task, "secrets")
     written = f"{task.get('_user_specified_yaml')} {task.get('setup')} {task.get('run')}"
     unused = [name for name in GIT_VARIABLES if _mapping(task, "workdir") and name not in written]
@@ -115,17 +119,17 @@ def _restore_resources(task: dict[str, Any]) -> None:
         image = _mapping(choice, "image_id")
         if len(image) == 1 and image.keys() & {"null", *str(choice.get("infra")).split("/")[1:2]}:
             [choice["image_id"]] = image.values()
-        # Drop the client's private keys. One of them contains the container registry's password.
+        # Drop the client's internal keys, which start with `_`. One of them holds the container registry's password.
         _drop_keys(choice, *(key for key in choice if key.startswith("_")))
     if isinstance(resources.get("any_of"), list):
-        # The client's order is random. Sort, or applying an unchanged pool file would create a new version.
+        # The client sends `any_of` in random order. Sort it, or applying an unchanged pool file would add a version.
         resources["any_of"].sort(key=repr)
 
 
 def _restore_numbers(task: dict[str, Any]) -> None:
-    """Restores numbers that the client has reformatted, such as `3.10` to `3.1`.
+    """Restores the spelling of numbers in `envs`, `secrets` and sweeps, where the client turns `3.10` into `3.1`.
 
-    This needs the user's original text, which only the SDK's `Task.from_yaml` sends.
+    This needs the user's original text, which the client sends only for a task loaded by its SDK's `Task.from_yaml`.
     """
     if not isinstance(text := task.get("_user_specified_yaml"), str):
         return
@@ -167,7 +171,7 @@ def _as_mapping(value: object) -> dict[str, Any]:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes multi-line text as a block. Text with Unicode line breaks is quoted, since a block would alter them."""
+    """Writes multi-line text as a YAML `|` block, but quotes text with Unicode line breaks, which a block alters."""
 
     def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
         odd_breaks = re.search("[\x85\u2028\u2029]", value)

@@ -35,7 +35,8 @@ from users.models import Role
 from users.signin.proxy import apply_trusted_headers
 
 CHUNK_BYTES = 95_000_000  # The client's chunk size, which a server cannot change.
-# A zip's blob id does not cover file modes. Smaller zips are always uploaded again, so that a `chmod` takes effect.
+# A zip smaller than this is uploaded again at every launch, so that a `chmod` takes effect. The hash that identifies a
+# zip (its blob id) does not cover file modes.
 MIN_REUSED_BYTES = 16 << 20
 MAX_INDEX_BYTES = 64 << 20
 BLOCK = 1 << 20
@@ -60,10 +61,10 @@ def check_exists(request: HttpRequest, query: BlobQuery) -> HttpResponse:
 
 
 def chunk_size_limit(head: HttpRequest) -> int:
-    """Returns the body limit for a chunk, or 0 unless the sender may upload, so strangers cannot fill the disk.
+    """Returns the most bytes allowed in an upload's body, given `head`, a request with only its headers.
 
-    This runs while the body is still arriving, before any middleware, so it handles proxy headers and credentials
-    itself.
+    Returns 0 (the usual limit) unless the sender may upload, so that strangers cannot fill the disk. This runs before
+    any middleware, while the body is still arriving, so it handles proxy headers and credentials itself.
     """
     apply_trusted_headers(head)
     caller = signin.authenticate(head)
@@ -99,7 +100,10 @@ def receive_chunk(request: HttpRequest, chunk: ChunkQuery) -> HttpResponse:
 
 
 def import_zip(caller: Caller, blob_id: str | None, paths: dict[str, str]) -> dict[str, str]:
-    """Stores an upload for each local path, and returns their digests. `paths` maps local paths to zip paths."""
+    """Turns the `sky` client's zip into an upload for each path on the client's machine, and returns path -> digest.
+
+    `paths` maps each of those paths to its path in the zip.
+    """
     if not (blob_id and paths):
         return {}
     folder = _blob_folder(caller, blob_id)
@@ -107,7 +111,8 @@ def import_zip(caller: Caller, blob_id: str | None, paths: dict[str, str]) -> di
         raise Refused("The files of this task have not arrived, or have expired. Run the command again.")
     with _lock_folder(folder), _open_zip(folder / "whole") as zipped:
         known, bytes_left = dict[str, str](), settings.MAX_UNPACKED_UPLOAD_BYTES
-        with suppress(FileNotFoundError, ValueError):  # Digests cached by an earlier launch from this zip.
+        # Load zip path -> upload digest, if an earlier launch from this zip cached it.
+        with suppress(FileNotFoundError, ValueError):
             known = json.loads((folder / "digests").read_text())
         digests = {zip_path: known.get(zip_path, "") for zip_path in paths.values()}
         for zip_path, digest in digests.items():
@@ -127,12 +132,12 @@ def _entries(zipped: zipfile.ZipFile, zip_path: str) -> dict[str, zipfile.ZipInf
         name = entry.filename.strip("/")
         if name == root and not (entry.is_dir() or _is_link(entry)):
             return {".": entry}
-        exists |= name == root  # If the root is a link, the client has packed its target's files beneath it.
+        exists |= name == root  # If `zip_path` is a symlink, the client has packed its target's files beneath it.
         if name.startswith(f"{root}/"):
             found.setdefault(name[len(root) + 1 :], entry)
     if not exists:
         raise Refused(f"The file names the local path {zip_path[:200]!r}, which is not in the upload.")
-    # Skip entries beneath a link. They were packed for another local path in the same task file.
+    # Skip entries beneath a symlink. The client packed them only because another path in the task file names them.
     links = {name for name, entry in found.items() if _is_link(entry)}
     names = (name for name in found if not (links and links.intersection(map(str, Path(name).parents))))
     return {name: found[name] for name in sorted(names, key=os.fsencode)}
@@ -160,7 +165,7 @@ def _store(caller: Caller, zipped: zipfile.ZipFile, entries: dict[str, zipfile.Z
 
 
 def _tar(zipped: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo]) -> Iterator[bytes]:
-    """Yields the same bytes as skyweb/archive.py does for these files, so that both clients share one upload."""
+    """Yields the entries as a tar, byte for byte as skyweb/archive.py would, so `sky` and `skyweb` share uploads."""
     for name, entry in entries.items():
         member = tarfile.TarInfo(name)
         member.mode = 0o755
@@ -195,7 +200,7 @@ def _open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
             entries, max_bytes = zipped.infolist(), settings.MAX_UNPACKED_UPLOAD_BYTES
             if len(entries) > archive.MAX_ENTRIES or sum(entry.file_size for entry in entries) > max_bytes:
                 raise TooLarge(f"An upload may unpack to {archive.MAX_ENTRIES:,} entries and {max_bytes:,} bytes.")
-            # With other methods, one read can decompress to any size and exhaust memory.
+            # Allow only stored and deflated entries. With bzip2 or LZMA, one read can expand enough to exhaust memory.
             if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
                 raise zipfile.BadZipFile
             yield zipped
@@ -204,7 +209,7 @@ def _open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 class _BoundedReads(io.FileIO):
-    """Limits the size of one read, because `zipfile` reads the index in one piece, at whatever size the zip claims."""
+    """A file that refuses huge reads, because `zipfile` reads a zip's index whole, at whatever size the zip claims."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size and size > MAX_INDEX_BYTES:
@@ -214,7 +219,7 @@ class _BoundedReads(io.FileIO):
 
 @contextmanager
 def _lock_folder(folder: Path) -> Iterator[None]:
-    """Locks a folder across processes. Concurrent launches often upload the same files."""
+    """Locks a folder across processes, because concurrent launches often upload the same files."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -100,15 +100,19 @@ def build_user(username: str, password: str | None, role: str, email: str, is_se
 
 
 def taken_names(users: Sequence[User]) -> set[str]:
-    """Returns the folded names of those of `users` whose name an existing user already has."""
+    """Returns the `folded_name` of each of these unsaved users whose name is taken. Removed users do not count."""
     existing = User.objects.filter(removed_at=None, folded_name__in=[user.folded_name for user in users])
     return set(existing.values_list("folded_name", flat=True))
 
 
 def save_new_users(caller: Caller, users: Sequence[User]) -> None:
-    """Saves the users, and adds them to the default workspace. Call it inside `writing`, after `taken_names`."""
+    """Saves the users, and adds them to the default workspace.
+
+    Check `taken_names` first, in the same `writing()` transaction, so that nobody can take a name in between.
+    """
     for removed in User.objects.filter(folded_name__in=[user.folded_name for user in users]).exclude(removed_at=None):
-        # Rename the removed user, so that the new one does not appear to own their jobs. A valid name has no `~`.
+        # Free the name that a removed user still has, so that the new user does not appear to own their jobs. A valid
+        # name has no `~`, so `NAME~ID` cannot clash.
         removed.username = f"{removed.username[:130]}~{removed.id}"
         removed.save()
     User.objects.bulk_create(users)
@@ -118,9 +122,9 @@ def save_new_users(caller: Caller, users: Sequence[User]) -> None:
 
 
 def _end_access(user: User) -> None:
-    """Ends a deactivated user's sessions and sign-in links, and the tokens that their tokens created for others.
+    """Ends a deactivated user's sessions and sign-in links, and other users' tokens whose parent is one of theirs.
 
-    These do not come back on reactivation. The user's own tokens are only suspended.
+    Reactivation does not restore any of these. The user's own API tokens are not revoked, and work again then.
     """
     User.objects.filter(id=user.id).update(deactivations=F("deactivations") + 1)
     user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()
@@ -153,7 +157,10 @@ def _clean_email(email: str) -> str:
 
 
 def create_sso_user(username: str, email: str = "") -> User:
-    """Creates a user whom the OIDC provider or the proxy has identified. Call it inside `writing`, with a free name."""
+    """Creates a user whom the OIDC provider or a trusted proxy has identified.
+
+    Check first that the name is free, in the same `writing()` transaction, so that nobody can take it in between.
+    """
     user = build_user(username, None, settings.SSO_ROLE, email, is_service=False)
     user.set_unusable_password()
     save_new_users(Caller(user), [user])

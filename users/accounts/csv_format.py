@@ -17,8 +17,8 @@ MAX_ROWS = 5000
 MAX_HEADER_LINE = 30  # The header must be within this many lines. A title and notes may precede it.
 DELIMITERS = ",;\t|"
 COLUMNS = ("username", "password", "password_hash", "role", "email", "active", "service_account")
-# Headings are matched ignoring case and punctuation. `user` is not an alias for `username`, because it is also a role,
-# and a data row could then be taken for the header.
+# A heading, in lower case and without punctuation -> its column. `user` is not an alias for `username`, because it is
+# also a role, and a data row could then be taken for the header.
 HEADINGS = {column.replace("_", ""): column for column in COLUMNS} | {"emailaddress": "email"}
 
 
@@ -69,7 +69,7 @@ def read(source: bytes, file: str) -> Sheet:
 
 
 def write(users: Iterable[User], with_hashes: bool) -> bytes:
-    """Hashes go in a `password_hash` column, so that no importer mistakes them for passwords."""
+    """Returns the users as CSV. Hashes go in a `password_hash` column, so that no importer takes them for passwords."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["username", "role", "email", "active", "service_account", *["password_hash"] * with_hashes])
@@ -81,7 +81,7 @@ def write(users: Iterable[User], with_hashes: bool) -> bytes:
 
 
 def _find_header(lines: list[str], file: str) -> tuple[int, str]:
-    """Returns the line index and the delimiter that yield the most known headings, which must include `username`."""
+    """Returns the header's line index and delimiter: the pair that gives the most known headings, with `username`."""
     scores = {}
     for index, line in enumerate(lines[:MAX_HEADER_LINE]):
         for delimiter in DELIMITERS:
@@ -94,7 +94,10 @@ def _find_header(lines: list[str], file: str) -> tuple[int, str]:
 
 
 def _records(text: str, delimiter: str) -> Iterator[list[str]]:
-    """Parses strictly, since a stray quote could alter a password or swallow rows. Spaces around quotes are allowed."""
+    """Parses CSV rows strictly, since a stray quote could alter a password or swallow rows.
+
+    Spaces around a quoted cell are allowed.
+    """
     spaced_cell = rf'(?m)(?:^|(?<=[{delimiter}]))[ \xa0]*+("(?:[^"]|"")*+")[ \xa0]*'
     return csv.reader(io.StringIO(re.sub(spaced_cell, r"\1", text)), delimiter=delimiter, strict=True)
 
@@ -109,6 +112,6 @@ def _column(heading: str) -> str | None:
 
 
 def _unescape_formula(column: str, cell: str) -> str:
-    """Undoes `escape_formula`, except in a password, where a leading quote is part of the value."""
+    """Removes the `'` that an export puts before a formula-like cell. In a password, the `'` is part of the value."""
     is_escaped = column != "password" and cell.startswith("'") and cell[1:].startswith(FORMULA_START)
     return cell[1:] if is_escaped else cell

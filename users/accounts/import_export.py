@@ -13,7 +13,8 @@ from users.accounts import csv_format
 from users.accounts.actions import build_user, save_new_users, taken_names
 from users.models import Role, User
 
-# Hashing a password is slow by design, and clients and proxies time a request out after about a minute.
+# Limits on the plain passwords in one import, and on the time to hash them. Hashing is slow by design, and clients and
+# proxies time a request out after about a minute.
 MAX_PASSWORDS = 100
 HASHING_SECONDS = 40
 MAX_PROBLEMS = 20
@@ -54,7 +55,8 @@ def import_users(caller: Caller, source: bytes, file: str = "users.csv") -> Impo
             users[row.number] = _build_user(row, passwords.get(row.number))
         except Refused as error:
             problems[row.number] = str(error)
-    # Every other cell is a plain password, so a DES-like cell may be one too. Refuse it rather than guess.
+    # If the `password` column has plain passwords and no certain hash, a cell that looks like a DES hash may be a
+    # password too. Refuse that row rather than guess.
     if passwords and len(passwords) + len(des_rows) == len(cells):
         problems |= dict.fromkeys(des_rows, DES_OR_PASSWORD)
     if problems := problems | _name_clashes(users):

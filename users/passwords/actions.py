@@ -1,7 +1,8 @@
 """Changes and resets passwords.
 
-A new password ends all of the user's sign-ins but the caller's own, to lock out anyone who knew the old one. Login
-tokens are revoked here. Django ends the browser sessions by itself, because each is tied to the password's hash.
+A new password ends all of the user's sign-ins but the one that sets it, to lock out anyone who knew the old password.
+Tokens from `skyweb login` and `sky api login` are revoked here. Django ends the browser sessions by itself, because
+each is tied to the password's hash.
 """
 
 from django.contrib.auth import SESSION_KEY, update_session_auth_hash
@@ -29,11 +30,13 @@ def change_password(request: HttpRequest, old_password: str, password: str) -> N
     check_new_password(caller.user, password)
     if caller.user.has_password:
         try:
-            check_password(request, caller.user.username, old_password)  # Throttled, so it cannot be used to guess.
+            # This check is throttled, so that a stolen session cannot be used to guess the password.
+            check_password(request, caller.user.username, old_password)
         except WrongPassword:
             raise Forbidden("old_password: that is not your current password. An admin can reset it.") from None
     else:
-        # Otherwise a single sign-on user could set a password, and keep access after the provider has removed them.
+        # Only an admin may set their own first password. A single sign-on user could otherwise set one, and keep access
+        # after the identity provider has removed them.
         caller.require_admin("set an account's first password")
     _store_and_stay_signed_in(request, caller.user, password, "password.change")
 
@@ -61,12 +64,15 @@ def check_new_password(user: User, password: str) -> None:
 
 
 def store_password(caller: Caller, user: User, password: str, action: str, own_token: str = "") -> None:
-    """Stores the password, and revokes the user's login tokens except `own_token`. `action` is for the audit log."""
+    """Stores the password, and revokes the user's command-line logins, except the token whose secret is `own_token`.
+
+    `action` is the name to record in the audit log.
+    """
     user.password = make_password(password)
     with writing(wake=None):
         User.objects.filter(id=user.id, removed_at=None).update(password=user.password)
         user.tokens.filter(purpose=Token.Purpose.SIGN_IN_LINK).delete()  # An unused link could start a session.
-        # The token of `skyweb up` is also a sign-in, but no password was used to get it, so it stays.
+        # Filter by name to spare the token of `skyweb up`. It has `is_sign_in` too, but was not got with a password.
         logins = user.tokens.filter(is_sign_in=True, name__in=(SKYWEB_LOGIN_NAME, SKY_LOGIN_NAME))
         revoke_tokens(logins.exclude(digest=digest_of(own_token)).values_list("id", flat=True))
         audit.record(caller, action, user.username)

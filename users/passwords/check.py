@@ -18,7 +18,7 @@ from users.web.client_address import throttled_address
 MAX_TYPED_PASSWORD = 4096  # The longest password that a sign-in accepts as input.
 FAILURES_PER_ACCOUNT = 5
 FAILURES_PER_ADDRESS = 100
-# Each hash takes 100 MiB and anyone can trigger one, so limit concurrent checks to avoid running out of memory.
+# Limits concurrent password checks. Each takes 100 MiB and anyone can trigger one, so more could exhaust memory.
 _hashing = threading.BoundedSemaphore(2)
 
 
@@ -32,7 +32,7 @@ class Throttled(Refused):
 
 def check_password(request: HttpRequest, username: str, password: str) -> User:
     """Returns the user, or raises WrongPassword or Throttled. Every sign-in by password must go through this."""
-    # axes stores the query string and form data of the request, which may hold secrets. Give it only the address.
+    # django-axes stores a request's query and form data, which may hold secrets, so give it one with only the address.
     attempt = HttpRequest()
     attempt.META["REMOTE_ADDR"] = address = throttled_address(request)
     username = username.strip()
@@ -44,7 +44,7 @@ def check_password(request: HttpRequest, username: str, password: str) -> User:
         ).delete()
         return user
     locked = getattr(attempt, "axes_locked_out", False)
-    # axes does not count attempts during a lockout. Do not log them either, or an attacker could flood the audit log.
+    # Audit only the failures that django-axes counted. It skips those during a lockout, which could flood the log.
     if getattr(attempt, "axes_failures_since_start", None):
         known_user = User.objects.filter(folded_name=fold(username)).first()
         audit.record_failed_sign_in(request, known_user, "password, now locked out" if locked else "password")
@@ -55,19 +55,20 @@ def check_password(request: HttpRequest, username: str, password: str) -> User:
 
 
 def throttle_key(request: HttpRequest, credentials: dict[str, str] | None) -> str:
-    """Returns the username under which axes counts a failure.
+    """Returns the username under which django-axes counts a failed sign-in.
 
-    The name is folded, so that changing its case gives no extra attempts. It is hashed, because people type passwords
-    into the username field by mistake.
+    The name is case-folded, so that changing its case gives no extra attempts. It is hashed, because people type
+    passwords into the username field by mistake.
     """
     name = fold((credentials or {}).get("username") or "")
     return salted_hmac("sign-in attempt", name, algorithm="sha256").hexdigest()
 
 
 def failure_limit(request: HttpRequest, credentials: dict[str, str] | None) -> int:
-    """Returns axes's limit for this attempt: 0 once the address has failed too often across all accounts.
+    """Returns how many failed sign-ins django-axes allows for this username and IP address before a lockout.
 
-    This stops an attacker from trying one password against many accounts.
+    It is 0 once the address has FAILURES_PER_ADDRESS recent failures across all accounts. This stops an attacker from
+    trying one password against many accounts.
     """
     recent = AccessAttempt.objects.filter(attempt_time__gt=timezone.now() - settings.AXES_COOLOFF_TIME)
     failures = recent.filter(ip_address=request.META.get("REMOTE_ADDR")).aggregate(total=Sum("failures_since_start"))

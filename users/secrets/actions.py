@@ -20,7 +20,8 @@ def set_secret(caller: Caller, reference: str, value: str, workspace: str | None
     caller.require_member("store secrets")
     with writing(wake=None):
         secret = _stored_or_new(caller, reference, workspace)
-        # An open workspace is visible to all. An outsider must not be able to plant a value that its jobs would use.
+        # Everyone sees a workspace that is not private, so check membership too. Otherwise an outsider could store a
+        # value that the workspace's jobs would use.
         if secret.workspace and not caller.is_admin and not secret.workspace.members.contains(caller.user):
             raise Forbidden(
                 f"Only its members may store secrets in workspace {secret.workspace}. Ask an admin to add you."

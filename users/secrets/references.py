@@ -18,9 +18,9 @@ MAX_NAME = 255
 
 
 def seal_secrets(caller: Caller, workspace: Workspace, parsed: Parsed) -> str:
-    """Resolves every secret of a file, and returns a sealed list with one mapping for each task, or "" if none.
+    """Returns the values of a task file's secrets, as a sealed list of one {name: value} for each task, or "" if none.
 
-    This happens at launch, so that a missing secret is reported before the job waits in the queue.
+    Stored secrets are looked up now, at launch, so that a missing one is reported before the job waits in the queue.
     """
     found = stored_secrets(caller, workspace, parsed.spec)
     stored = {reference: _value_of(secret) for reference, secret in found.items()}

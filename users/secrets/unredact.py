@@ -1,4 +1,4 @@
-"""Puts secret values back into a file that was shown redacted and then edited, so that nobody has to retype them."""
+"""Puts secret values back into a task or pool file that was shown redacted and then edited, to save retyping them."""
 
 from collections.abc import Iterator
 
@@ -13,10 +13,10 @@ from users.encryption import unseal
 
 
 def restore_secrets(edited: str, shown: str, spec: Spec, sealed: str, file: str) -> tuple[str, dict[str, str]]:
-    """Returns `edited` with each placeholder replaced by its value, and the secrets that were given as flags.
+    """Returns `edited` with each REDACTED replaced by its value, and the original's secrets that came from `--secret`.
 
-    `shown`, `spec` and `sealed` are the original's redacted text, spec and encrypted values. Line numbers are
-    preserved, so that errors point at the right line.
+    The original is the task or pool file before the edit: `shown` is its redacted text, `spec` its spec, and `sealed`
+    its encrypted secrets. Line numbers are preserved, so that errors point at the right line.
     """
     try:
         values = unseal(sealed) if sealed else []

@@ -25,8 +25,8 @@ class BearerToken(HttpBearer):
 
 class BrowserSession(SessionAuth):
     def __call__(self, request: HttpRequest) -> Any:
-        # Skip the CSRF check for an anonymous request, so that it gets a 401. Ignore the cookie if a token was sent, so
-        # that a revoked token fails even in a signed-in browser.
+        # Skip the CSRF check for an anonymous request, so that it gets a 401, not a 403. Ignore the cookie if a token
+        # was sent, so that a revoked token fails even in a signed-in browser.
         if bearer_token(request) or not request.user.is_authenticated:
             return None
         try:
@@ -41,8 +41,8 @@ class BrowserSession(SessionAuth):
 def authenticate_socket(scope: dict[str, Any]) -> Caller | None:
     """Returns a WebSocket's caller, or None. It is cheap enough to repeat while the socket is open.
 
-    Without a token, the Origin must be this server. Browsers send cookies with any site's WebSocket, so another site
-    could otherwise read logs as the user.
+    Without a token, the Origin header must name this server. Browsers send cookies with any site's WebSocket, so
+    another site could otherwise read logs as the user.
     """
     request = ASGIRequest({**scope, "method": "GET"}, BytesIO())
     proxy.apply_trusted_headers(request)
@@ -50,7 +50,7 @@ def authenticate_socket(scope: dict[str, Any]) -> Caller | None:
 
 
 def authenticate_request(request: HttpRequest) -> Caller | None:
-    """Returns the caller, or None. Nothing is cached, so a stream that repeats this ends when its credentials do."""
+    """Returns the caller, or None. Nothing is cached, so an open stream can call this again to notice a sign-out."""
     if token := bearer_token(request):
         return caller_for_token(token)
     try:

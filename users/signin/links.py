@@ -13,15 +13,15 @@ LINK_LIFETIME = timedelta(hours=24)
 
 
 def create_sign_in_link(user: User, parent_token_id: int | None = None) -> str:
-    """Stores a new link, and returns its path."""
+    """Stores a new sign-in link for the user, and returns its URL path."""
     secret, creator = new_secret(), Caller(user, parent_token_id=parent_token_id)
     store_token(creator, user, "sign-in link", digest_of(secret), LINK_LIFETIME, purpose=Token.Purpose.SIGN_IN_LINK)
-    # Name the small URLconf, so that `skyweb up`, which also calls this, does not import every view.
+    # Use only the sign-in URLconf. The root one would make `skyweb up`, which also calls this, import every view.
     return reverse("login-link", urlconf="users.signin.urls", args=[secret])
 
 
 def redeem_sign_in_link(secret: str) -> Caller | None:
-    """Deletes the link and returns its caller, or None. If two requests race, only the one that deletes it wins."""
+    """Uses up a sign-in link, and returns whom it signs in, or None. Of two racing requests, only one succeeds."""
     link = usable_token(digest_of(secret), Token.Purpose.SIGN_IN_LINK)
     if link and Token.objects.filter(id=link.id).delete()[0]:
         return Caller(link.user, parent_token_id=link.parent_id)

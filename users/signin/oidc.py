@@ -62,7 +62,7 @@ def finish(request: HttpRequest, provider_id: str) -> HttpResponse:
 
 
 class Adapter(DefaultSocialAccountAdapter):
-    """Each hook ends the request with its own response, so allauth's sign-up and account linking never run."""
+    """Ends each OIDC sign-in by raising ImmediateHttpResponse, so that allauth never creates or links accounts."""
 
     def list_apps(self, request: HttpRequest, provider: str | None = None, client_id: str | None = None) -> list[Any]:
         options = {"server_url": OIDC.issuer, "scope": list(OIDC.scopes), "oauth_pkce_enabled": True}
@@ -92,7 +92,7 @@ class Adapter(DefaultSocialAccountAdapter):
 
 
 def _require_allowed(claims: dict[str, Any]) -> None:
-    """Enforces the allowed domains and groups at every sign-in. An unverified address counts as no address."""
+    """Refuses a person outside the allowed email domains or groups, at every sign-in. Unverified emails are ignored."""
     domains = OIDC.domains - EVERYONE
     if domains and _verified_email(claims).rpartition("@")[2].lower() not in domains:
         raise Forbidden("You have no verified e-mail address at a domain that this server admits. Ask an admin.")
@@ -102,10 +102,10 @@ def _require_allowed(claims: dict[str, Any]) -> None:
 
 
 def _account_of(claims: dict[str, Any]) -> User:
-    """Returns the user for this issuer and subject, and creates one at the first sign-in.
+    """Returns the user linked to the OIDC issuer and the `sub` claim, and creates one at the first sign-in.
 
-    An existing account is never matched by name or email, since anyone who could choose those at the provider could
-    then take it over.
+    An existing account is never matched by name or email, since anyone who could choose those at the identity provider
+    could then take it over.
     """
     identity = {"iss": OIDC.issuer, "sub": str(claims["sub"])}
     key = {"provider": "oidc", "uid": digest_of(" ".join(identity.values()))}
@@ -142,8 +142,8 @@ def _provider_failed(request: HttpRequest, error: Exception) -> HttpResponse:
     return sign_in_page(request, "The sign-on provider gave no usable answer. The server's log says why.", 502)
 
 
-# Hide allauth's tables from Django admin. The provider is configured only in the environment, and editing a
-# SocialAccount would let one person sign in as another.
+# Hide allauth's tables from Django admin. The identity provider is configured only by environment variables, and
+# editing a SocialAccount would let one person sign in as another.
 for model in (EmailAddress, SocialAccount, SocialApp, SocialToken):
     if admin.site.is_registered(model):
         admin.site.unregister(model)

@@ -21,9 +21,11 @@ from users.web.client_address import parse_address
 
 logger = logging.getLogger(__name__)
 
-# Keys of request.META. A client cannot forge them, because its headers all get the prefix HTTP_.
+# The keys of request.META under which `apply_trusted_headers` stores the proxy's values. A client cannot forge them,
+# because its headers all get the prefix HTTP_.
 SCHEME, PROXY_USERNAME = "skyweb.scheme", "skyweb.proxy_username"
-NEW_VISIT_AFTER = timedelta(hours=12)  # A proxy's user is logged as signing in at most this often.
+# A user named by the proxy's header gets a sign-in entry in the audit log at most this often.
+NEW_VISIT_AFTER = timedelta(hours=12)
 
 
 def forwarded_headers_middleware(respond: Respond) -> Respond:
@@ -42,7 +44,8 @@ def forwarded_headers_middleware(respond: Respond) -> Respond:
             and settings.SECURE_SSL_REDIRECT
             and _last_forwarded(request, "PROTO") == "https"
         ):
-            # The browser already uses HTTPS to the untrusted proxy, so the redirect to HTTPS would loop forever.
+            # Show the advice instead of redirecting to HTTPS. The browser already uses HTTPS, to a proxy whose headers
+            # are not trusted, so the redirect would loop forever.
             return HttpResponse(advice, status=400, content_type="text/plain")
         return response
 
@@ -71,16 +74,16 @@ def user_header_middleware(respond: Respond) -> Respond:
 def apply_trusted_headers(request: HttpRequest) -> bool:
     """Copies the proxy's headers into `request.META` if the peer is a trusted proxy, and returns whether it is.
 
-    The peer must have a listed address, and send the shared secret if one is set. Otherwise any client could claim any
-    address or name.
+    The peer must be in SKYWEB_TRUSTED_PROXIES, and send SKYWEB_PROXY_SECRET if that is set. Otherwise any client could
+    claim any address or username.
     """
     proxy, meta = settings.PROXY, request.META
     if not proxy.networks or not _is_proxy(meta.get("REMOTE_ADDR", "")):
         return False
     if proxy.secret and not constant_time_compare(meta.get("HTTP_X_SKYWEB_PROXY_SECRET", ""), proxy.secret):
         return False
-    # Each proxy appends its peer's address. Read from the right, and stop at the first address that is not a trusted
-    # proxy, because that client could have forged everything to the left of it.
+    # Each proxy appends its peer's address to X-Forwarded-For. Read from the right, and stop at the first address that
+    # is not a trusted proxy, because that client could have forged everything to the left of it.
     for hop in reversed(meta.get("HTTP_X_FORWARDED_FOR", "").split(",")):
         if not (address := parse_address(hop)):
             break
@@ -128,7 +131,7 @@ def _last_forwarded(request: HttpRequest, name: str) -> str:
 
 @lru_cache(maxsize=100)
 def _warn_once(peer: str) -> str:
-    """Returns the warning about an untrusted proxy. The cache makes it log once for each peer."""
+    """Logs and returns a warning that the proxy at `peer` is not trusted. The cache stops repeats in the log."""
     advice = (
         f"skyweb does not trust the proxy at {peer}. If it is yours, list it in SKYWEB_TRUSTED_PROXIES,"
         " and have it send SKYWEB_PROXY_SECRET if that is set."

@@ -23,7 +23,8 @@ def start_session(request: HttpRequest, user: User, method: str, parent_token_id
     with writing(wake=None):
         Session.objects.filter(expire_date__lt=timezone.now()).delete()
         if request.session.get(PARENT_TOKEN_KEY):
-            # Django would reuse the session key, so a stolen copy of the cookie would then outlive the token.
+            # Replace a session that has a parent token. Django would reuse its key for the new sign-in, and a stolen
+            # copy of the old cookie would then outlive that token.
             request.session.flush()
         auth.login(request, user, backend="django.contrib.auth.backends.ModelBackend")
         request.session[PARENT_TOKEN_KEY] = parent_token_id

@@ -45,7 +45,7 @@ def sign_in(request: HttpRequest) -> HttpResponse:
 
 @login_not_required
 @never_cache
-@require_GET  # A link preview's HEAD request must not use up the link.
+@require_GET  # Refuse HEAD, so that a chat app's link preview does not use up the one-time link.
 def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
     if caller := redeem_sign_in_link(secret):
         sessions.start_session(request, caller.user, "link", caller.parent_token_id)

@@ -70,7 +70,7 @@ def rotate_token(caller: Caller, token_id: int) -> Issued:
 
 
 def revoke_token(caller: Caller, token_id: int) -> Token:
-    """Revokes a token and everything created with it. Their open streams end at the next check, within seconds."""
+    """Revokes a token, and the tokens and sessions created with it. Streams opened with them end within seconds."""
     with writing(wake=None):
         token = get_token(caller, token_id)
         if revoke_tokens([token.id]):

@@ -14,7 +14,7 @@ from users.access import Caller
 from users.models import Token, User
 from users.tokens.queries import live_token
 
-PREFIX = "sky_"  # The stock `sky` client rejects a token without this prefix.
+PREFIX = "sky_"  # Starts every token. SkyPilot's `sky` client rejects a token without it.
 JOB_TOKEN = re.compile(rf"{PREFIX}job_([0-9]{{1,18}})_[0-9a-f]{{64}}")
 # The names of the tokens that a command-line login creates. A password change finds and revokes them by these names.
 SKYWEB_LOGIN_NAME, SKY_LOGIN_NAME = "skyweb login", "sky api login"
@@ -29,7 +29,7 @@ def digest_of(secret: str) -> str:
 
 
 def issue_token(user: User, name: str) -> str:
-    """Creates a token that counts as the user's own sign-in, and returns its secret. It checks no permission.
+    """Creates a token that counts as a personal sign-in, and returns its secret. It checks no permission.
 
     Only for code that runs on the server's machine, such as `skyweb up`.
     """
@@ -41,9 +41,10 @@ def issue_token(user: User, name: str) -> str:
 def store_token(
     creator: Caller, user: User, name: str, digest: str, lifetime: timedelta | None = None, **fields: Any
 ) -> Token:
-    """Stores a token, as a child of the creator's parent token if there is one.
+    """Stores a token for `user`. Its parent is `creator.parent_token_id`, if that is set.
 
-    Call it inside `writing`. Otherwise a concurrent revocation of the parent could miss the new token.
+    Call this inside a `writing()` transaction. Otherwise a concurrent revocation of the parent could miss the new
+    token.
     """
     expires_at = expiry_for(creator, lifetime)
     return Token.objects.create(
@@ -52,7 +53,7 @@ def store_token(
 
 
 def expiry_for(creator: Caller, lifetime: timedelta | None) -> datetime | None:
-    """Returns when a new credential expires: after `lifetime`, but never later than the token that creates it."""
+    """Returns when a new credential expires: after `lifetime`, but no later than its parent token. None means never."""
     requested = timezone.now() + lifetime if lifetime else None
     if creator.parent_token_id is None:
         return requested

@@ -32,7 +32,7 @@ def short_lock_timeout() -> Iterator[None]:
 
 
 def usable_token(digest: str, purpose: str) -> Token | None:
-    """Returns the token with this digest and purpose, with its user, if the token is live and the user is active."""
+    """Returns the unexpired, unrevoked token with this digest and purpose, if its user is active. Loads `user` too."""
     usable = f"digest = %s AND purpose = %s AND {LIVE}"
     for token in sql.select(Token, usable, digest, str(purpose), timezone.now()):
         token.user = sql.by_id(User, [token.user_id])[token.user_id]

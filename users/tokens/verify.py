@@ -35,7 +35,7 @@ def caller_for_token(secret: str) -> Caller | None:
 
 
 def _record_use(token: Token) -> None:
-    """Updates `last_used_at` if that can be done at once. It must not slow or fail a request; a later one retries."""
+    """Updates `last_used_at`, at most once a minute. If the database is locked, leaves that to a later request."""
     now = timezone.now()
     if token.last_used_at is None or now - token.last_used_at >= LAST_USE_PRECISION:
         with suppress(DatabaseError), short_lock_timeout():

@@ -15,7 +15,7 @@ MAX_TOKENS = 1000
 
 @never_cache
 def token_list(request: HttpRequest) -> HttpResponse:
-    """Shows a new token in the response to the POST. A redirect would require storing the secret."""
+    """Lists tokens. A new one is shown in the POST's own response, since a redirect would mean storing its secret."""
     caller, form = caller_of(request), forms.NewToken(request)
     issued = form.issued if form.submit() else None
     if issued:

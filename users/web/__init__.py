@@ -1,1 +1,1 @@
-"""What the features' pages share: base classes for forms and Django admin, and the client's address."""
+"""What this app's pages share: base classes for forms and Django admin, and reading the client's IP address."""

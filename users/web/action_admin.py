@@ -1,4 +1,4 @@
-"""A base class and helpers for Django admin pages that change rows only through actions."""
+"""A base class and helpers for Django admin pages that change rows only by calling skyweb's `actions` modules."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

@@ -16,9 +16,12 @@ NO_AUTOCORRECT = {"autocomplete": "off", "autocapitalize": "none", "spellcheck":
 
 
 class ActionForm(forms.Form):
-    """A form that calls an action on `subject`. A page can have several, and only the one that was sent is bound."""
+    """A form that calls an action. A page can have several, and only the one that was submitted is bound.
 
-    key: str  # The value that the submit button, named `form`, sends.
+    `subject` is the existing row that the form changes, if any, such as a User.
+    """
+
+    key: str  # Tells a page's forms apart. The submit button sends it as the POST field `form`.
     title: str
     button: str
 
@@ -49,7 +52,7 @@ class ActionForm(forms.Form):
                 self.add_error(name, problem[:1].upper() + problem[1:])
             else:
                 self.add_error(None, str(refusal))
-        # Also say so at the top of the page, because the form may be out of sight below a long list.
+        # Also report the failure at the top of the page, because the form may be out of sight below a long list.
         if self.errors:
             messages.error(self.request, f"Nothing was changed. See “{self.title}” below.")
         return False
@@ -58,7 +61,8 @@ class ActionForm(forms.Form):
 class EditForm(ActionForm):
     """Saves only the fields that were edited, so that a stale page does not undo someone else's change.
 
-    `prepare` must put the subject's values in `initial`. The page sends those back in hidden inputs, for comparison.
+    `prepare` must put the row's current values in `initial`. The page sends those back in hidden inputs, to show which
+    fields were edited.
     """
 
     def __init__(self, request: HttpRequest, subject: Any = None, blank: bool = False) -> None:
@@ -69,7 +73,10 @@ class EditForm(ActionForm):
                 raise Conflict("Nothing was changed: this page is out of date. Reload it, and edit it again.")
 
     def save(self, **edits: Any) -> str:
-        """Like `perform`, but gets only the edited fields. Runs inside `writing`, so what it reads cannot go stale."""
+        """Override to call the action with only the edited fields, and return a success message.
+
+        This runs inside a `writing()` transaction, so the rows that it reads cannot change before it saves.
+        """
         raise NotImplementedError
 
     def perform(self, **values: Any) -> str:

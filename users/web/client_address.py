@@ -13,7 +13,7 @@ def describe_origin(request: HttpRequest) -> str:
 def throttled_address(request: HttpRequest) -> str | None:
     """Returns the address that failed sign-ins are counted against."""
     address = parse_address(request.META.get("REMOTE_ADDR", ""))
-    # Count a whole /64 as one address. A machine usually owns one, and could otherwise evade the limit.
+    # Count a whole IPv6 /64 as one address. A machine usually has a /64, and could change address to evade a lockout.
     if isinstance(address, ipaddress.IPv6Address):
         address = ipaddress.IPv6Network((address, 64), strict=False).network_address
     return str(address) if address else None

@@ -15,7 +15,7 @@ from users.models import DEFAULT_WORKSPACE, User, Workspace, fold
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 INFRA_NAME = "[a-z0-9][a-z0-9._-]{0,95}"
 MAX_INFRA = 100
-MAX_MEMBERS = 10_000  # The most that one request may name.
+MAX_MEMBERS = 10_000  # The most usernames that one request may list as a workspace's members.
 
 AllowedInfra = Sequence[str] | None  # None allows any infra.
 
@@ -97,7 +97,7 @@ def delete_workspace(caller: Caller, name: str) -> None:
             raise Conflict(f"Workspace {workspace} has volume {listed(volumes)}. Delete it first.")
         if schedules := hookspecs.schedule_labels(workspace):
             raise Conflict(f"Workspace {workspace} has {listed(schedules)}. Delete it first.")
-        # A removed pool keeps its row, which would block the deletion. No user sees the row, so moving it is safe.
+        # Move the rows of removed pools to the default workspace, or they would block the deletion. No user sees them.
         hookspecs.move_pools(workspace, Workspace.objects.get(name=DEFAULT_WORKSPACE))
         audit.record(caller, "workspace.delete", f"{workspace}, with {count(workspace.secrets.count(), 'secret')}")
         workspace.delete()

@@ -12,7 +12,7 @@ from users.workspaces import actions
 
 
 def _merge_edit(shown: Iterable[str], typed: Iterable[str], stored: Iterable[str]) -> list[str]:
-    """Applies the user's additions and removals to the stored list, which may have changed since the page loaded."""
+    """Applies the edit from `shown` to `typed` to the `stored` list, which may have changed since the page loaded."""
     before, after = set(shown), set(typed)
     return sorted(set(stored) - (before - after) | (after - before))
 
@@ -61,7 +61,8 @@ class EditWorkspace(WorkspaceFields, EditForm):
                 map(fold, _split_names(self.shown_value("members"))), map(fold, edits["members"]), stored
             )
         shown, typed = _parse_infra(self.shown_value("allowed_infra")), edits.get("allowed_infra")
-        # `any` and `none` cannot be merged with a list. With those, the typed value replaces the stored one.
+        # Merge only lists. If the shown or typed value is `any` or `none`, or the stored one is `any`, the typed one
+        # wins.
         if typed and shown and workspace.allowed_infra is not None:
             edits["allowed_infra"] = _merge_edit(shown, typed, workspace.allowed_infra)
         return f"Saved {actions.update_workspace(self.caller, workspace.name, **edits)}."

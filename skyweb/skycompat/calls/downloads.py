@@ -1,7 +1,7 @@
-"""Downloads logs as a zip file, for `--sync-down`.
+"""Serves logs as a zip file, for the `sky` client's `--sync-down`.
 
-A first call returns a folder name, and a second call downloads that folder. The folder does not exist on disk: its name
-only identifies one of the caller's stored requests, so a client cannot use it to read the server's files.
+The client's first call gets a folder name, and its second call downloads that folder. The folder does not exist on
+disk: its name only identifies one of the caller's `Request` rows, so a client cannot use it to read the server's files.
 """
 
 import io
@@ -20,7 +20,7 @@ from skyweb.skycompat import logs, outcomes
 from skyweb.skycompat.streams import StreamSlot
 from users.access import caller_of
 
-HOME = "skyweb-home"  # The client replaces this prefix with `~` in the zip's entry names.
+HOME = "skyweb-home"  # Starts each entry name in a log zip. The `sky` client replaces it with `~` when it unpacks.
 
 
 class DownloadBody(BaseModel):
@@ -28,7 +28,7 @@ class DownloadBody(BaseModel):
 
 
 def folder_name(kind: str, name: object, client_id: str = "") -> str:
-    """Returns a path in the form that the client expects, and maps to ~/sky_logs on its own machine."""
+    """Returns a made-up server path for a log download, which the `sky` client maps to ~/sky_logs on its machine."""
     safe_id = client_id if re.fullmatch("[A-Za-z0-9-]{1,64}", client_id) else "unknown"
     return f"~/.sky/api_server/clients/{safe_id}/sky_logs/{kind}/{name}"
 

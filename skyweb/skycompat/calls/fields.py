@@ -1,4 +1,4 @@
-"""The field types and the parts of a body that several calls share."""
+"""The field types and base models that the request bodies of several `sky` calls share."""
 
 from typing import Annotated
 
@@ -12,7 +12,7 @@ JobIds = Annotated[list[Id], Field(max_length=MAX_TARGETS)]
 
 
 class Configuration(BaseModel):
-    """The only key of the user's ~/.sky/config.yaml that skyweb reads."""
+    """The user's ~/.sky/config.yaml, as the `sky` client sends it. skyweb reads only `active_workspace`."""
 
     active_workspace: Text | None = None
 

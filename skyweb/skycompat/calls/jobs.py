@@ -1,4 +1,4 @@
-"""`sky jobs launch`, `cancel` and `logs`, and the SDK's `wait`."""
+"""Handles `sky jobs launch`, `cancel` and `logs`, and `wait` in SkyPilot's Python SDK."""
 
 import time
 from collections.abc import Iterable
@@ -52,7 +52,7 @@ class CancelBody(BaseModel):
 
 
 class JobSelector(BaseModel):
-    """Names a job by id or name, or with neither, the caller's latest. `controller` selects its events."""
+    """Selects a job by id, by name, or else the caller's latest. `controller` asks for its events, not its log."""
 
     job_id: Id | None = None
     name: Text | None = None
@@ -60,7 +60,7 @@ class JobSelector(BaseModel):
     controller: bool = False
 
     def source(self, caller: Caller) -> Source:
-        """Raises NotFound for a job or a task that the caller cannot see."""
+        """Returns the selected log or events. Raises NotFound unless the caller can see that job and task."""
         source = Source(self._job(caller).id, None if self.task is None else str(self.task), events=self.controller)
         source.snapshot(caller)
         return source
@@ -122,7 +122,7 @@ def launch(request: HttpRequest, body: LaunchBody) -> Outcome:
             workspace=body.workspace,
             num_jobs=body.num_jobs,
             uploads=uploads.import_zip(caller, body.file_mounts_blob_id, file.paths),
-            # Drop a long command rather than truncate it: half of a secret would escape redaction.
+            # Store no command line if it is too long. Truncating could leave half a secret, which escapes redaction.
             command=""
             if len(command) > MAX_COMMAND or task_files.contains_credential(command, credential)
             else command,
@@ -135,7 +135,7 @@ def launch(request: HttpRequest, body: LaunchBody) -> Outcome:
     message = (
         f"Submitted job {listed(submitted.job_ids)}" + f", as array {submitted.array}" * bool(submitted.array) + "."
     )
-    # `submitted.warnings` are already formatted, with their positions.
+    # Reload the warnings as Problems. `submitted.warnings` is text with line numbers that `sky` users cannot use.
     warnings = Submission.objects.get(jobs=submitted.job_ids[0]).get_warnings() if submitted.warnings else []
     text = with_warnings(message, [*warnings, *map(Problem, group_warnings)])
     return Outcome({"job_id": submitted.job_ids, "handle": None}, text)

@@ -24,9 +24,10 @@ from skyweb.skycompat.signin import user_id
 from skyweb.spec.values import split_infra
 from users.access import caller_of, visible_workspaces
 
-# The client's name for the store of each URL scheme. For other schemes, it is the scheme in upper case.
+# A bucket URL's scheme -> the `sky` client's name for that storage service. Other schemes are just upper-cased.
 STORES = {"gs": "GCS", "https": "AZURE", "cos": "IBM", "cw": "COREWEAVE"}
-# The client's cost table needs resources that the client can price by itself. It prices these at zero.
+# Placeholder resources for each row of `sky cost-report`. The client must be able to look up a price for them by
+# itself, and it prices these at zero.
 FREE_RESOURCES = {"infra": "ssh/skyweb", "instance_type": "0CPU--0GB"}
 
 
@@ -38,7 +39,7 @@ class GpusBody(BaseModel):
     name_filter: Text | None = None
     quantity_filter: Count | None = None
     region_filter: Text | None = None
-    clouds: list[Text] | Text | None = None  # The client sends a list to mean all clouds.
+    clouds: list[Text] | Text | None = None  # One cloud's name, or a list, which the client sends to mean all clouds.
 
 
 class CostsBody(BaseModel):
@@ -55,14 +56,15 @@ def workspaces(request: HttpRequest) -> Outcome:
 
 
 def infra(request: HttpRequest, query: CloudsQuery) -> Outcome:
-    """Lists infra by full name only. A bare `kubernetes` or `slurm` would make the client call unsupported routes."""
+    """Lists infra only as KIND/NAME. A bare `kubernetes` or `slurm` would make the client call unsupported routes."""
     return Outcome(["skyweb", *(str(one) for one in visible_infra(caller_of(request)) if query.expand)])
 
 
 def gpus(request: HttpRequest, query: GpusBody) -> Outcome:
-    """Returns rows by GPU model.
+    """Lists the GPUs of pools and infra, as a mapping from each GPU model to a list of rows.
 
-    A row is: cloud, instance type, GPU, count, CPUs, GPU memory, memory, price, spot price, region.
+    A row is: [cloud, instance type, GPU model, GPU count, CPUs, GPU memory, memory, hourly price, hourly spot price,
+    region].
     """
     found, rows = available(caller_of(request), query.name_filter or ""), list[list[Any]]()
     for pool in found.pools:
@@ -93,7 +95,7 @@ def volumes(request: HttpRequest) -> Outcome:
         return {
             "name": volume.name,
             "name_on_cloud": volume.name,
-            # The client does not show a volume of any other type.
+            # The `sky` client shows only volumes of these two types, so every skyweb volume is given one of them.
             "type": "k8s-pvc" if volume.type == Volume.Type.PVC else "k8s-hostpath",
             "launched_at": int(volume.created_at.timestamp()),
             "cloud": out["location"],

@@ -24,7 +24,7 @@ from skyweb.skycompat.logs import Source
 from skyweb.skycompat.outcomes import Outcome
 from users.access import Caller, caller_of
 
-# Send only statuses that the client knows, because one unknown status makes its whole listing fail.
+# skyweb's pool status -> the `sky` client's. One status that the client does not know would make its listing fail.
 POOL_STATUSES: dict[str, str] = {
     PoolStatus.READY: "READY",
     PoolStatus.SHUTTING_DOWN: "SHUTTING_DOWN",
@@ -38,7 +38,7 @@ WORKER_STATUSES = (
     WorkerStatus.SHUTTING_DOWN,
     WorkerStatus.FAILED,
 )
-Target = Literal["replica", "controller"]  # A worker's setup log, or the pool's events.
+Target = Literal["replica", "controller"]  # "replica" is a worker's setup log, and "controller" the pool's events.
 
 
 class ApplyBody(WithFiles):

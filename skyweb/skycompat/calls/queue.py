@@ -86,7 +86,7 @@ def queue(request: HttpRequest, query: QueueBody) -> Outcome:
 
 
 def old_queue(request: HttpRequest, query: QueueBody) -> Outcome:
-    """The client's first queue route, whose result is only the list of rows."""
+    """Handles the `sky` client's older route, `jobs/queue`, whose result is the list of rows without totals."""
     return Outcome(queue(request, query).value["jobs"])
 
 
@@ -105,7 +105,7 @@ def _scope(query: QueueBody) -> dict[str, QuerySet[Any]]:
 
 
 def _rows(ids: list[int], fields: list[str] | None) -> list[dict[str, Any]]:
-    # The client needs `job_id` and `status` whichever fields it asks for. `user_yaml` is large, so it is opt-in.
+    # Always send `job_id` and `status`, which the client needs. Send the large `user_yaml` only if `fields` names it.
     wanted, now = fields and {*fields, "job_id", "status"}, timezone.now()
     with_file = "user_yaml" in (fields or ())
     jobs = load_jobs(ids, defer=() if with_file else ("yaml",))
@@ -141,7 +141,8 @@ def _row(job: Job, task: Task, now: datetime) -> dict[str, Any]:
         "resources": resources,
         "cluster_resources": resources,
         "infra": pool.infra or "-",
-        # `sky jobs pool down --all` cancels every job that names a pool, so omit the pools that it leaves running.
+        # `sky jobs pool down --all` cancels every job whose row names a pool. It does not bring down the default pool
+        # or job pools, so leave those unnamed to spare their jobs.
         "pool": None if pool.name == DEFAULT_POOL or pool.job_id else pool.name,
         "current_cluster_name": pool.name,
         "job_id_on_pool_cluster": job.id,

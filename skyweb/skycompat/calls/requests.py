@@ -33,7 +33,7 @@ class GetQuery(BaseModel):
 
 
 def get(request: HttpRequest, query: GetQuery) -> HttpResponseBase:
-    """Returns a request's result. If the request is still running, the response stays open until it finishes."""
+    """Returns the result of an earlier call, from its `Request` row. If that is RUNNING, waits until it finishes."""
     caller = caller_of(request)
     row = refresh_wait(caller, get_request(caller, query.request_id))
     if row.status != Status.RUNNING:
@@ -71,7 +71,7 @@ class StreamQuery(BaseModel):
 
 
 def stream(request: HttpRequest, query: StreamQuery) -> HttpResponseBase:
-    """Returns a request's output: the log that it refers to, or else its text."""
+    """Returns what the client prints for an earlier call: the log that its `Request` row names, or else `text`."""
     caller = caller_of(request)
     if query.log_path or not query.request_id:
         raise Forbidden(
@@ -79,7 +79,7 @@ def stream(request: HttpRequest, query: StreamQuery) -> HttpResponseBase:
         )
     row = get_request(caller, query.request_id)
     if "log" not in row.details:
-        # The client saves the `plain` format to a log file, and a message such as "no such job" does not belong there.
+        # Send no text for `format=plain`: the client saves that as a log file, where "no such job" does not belong.
         lines = [] if query.format == "plain" else printable_text(row.text).splitlines(keepends=True)
         return HttpResponse(lines[max(0, len(lines) - query.tail) if query.tail is not None else 0 :], "text/plain")
     source = logs.Source(**row.details["log"] | ({} if query.tail is None else {"tail": query.tail}))
@@ -108,7 +108,8 @@ def status(request: HttpRequest, query: StatusQuery) -> HttpResponse:
 
 class CancelBody(BaseModel):
     request_ids: list[Text] | None = None
-    user_id: Text | None = None  # None means --all-users. The value is not used, since a client could name anyone.
+    # None means --all-users. Any other value means the caller, since a client could send anyone's id.
+    user_id: Text | None = None
 
 
 def cancel(request: HttpRequest, body: CancelBody) -> Outcome:
@@ -134,7 +135,7 @@ def _starting_with(rows: QuerySet[Request], id_prefixes: list[str]) -> QuerySet[
 
 
 def _payload(row: Request, with_result: bool = False) -> dict[str, object]:
-    """Returns a request in the form that the client decodes."""
+    """Returns a `Request` row as the JSON object that the `sky` client decodes."""
     value = zlib.decompress(row.packed_result).decode() if with_result else "null"
     error = None
     if with_result and row.status == Status.FAILED:

@@ -24,7 +24,7 @@ from skyweb.base.wording import count
 from users.encryption import current_keys, new_key, sealed_columns
 from users.models import OPERATOR, AuditEntry
 
-BATCH = 100  # Rows in each transaction. Kept small, because the server's writes wait for it.
+BATCH = 100  # Rows re-encrypted in each transaction. Few, because each transaction blocks the server's writes.
 
 
 class Command(BaseCommand):
@@ -74,7 +74,7 @@ def _checked_keys(path: Path) -> list[str]:
 
 
 def _save_keys(path: Path, keys: list[str], action: str) -> None:
-    """Replaces the key file atomically and durably, and logs `action`."""
+    """Replaces the key file atomically and durably, and records `action` in the audit log."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=path.name, delete=False) as draft:
         # Keep the file's owner. Root may be running this, and the server's own user must still be able to read it.
         os.fchown(draft.fileno(), path.stat().st_uid, -1)
