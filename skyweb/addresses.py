@@ -1,7 +1,7 @@
-"""Checks on a server's address that the client, the agent and the server share.
+"""Checks whether a server's URL is a loopback address. The client, the agent and the server share this check.
 
 The agent imports this module, so it keeps to Python 3.10 and the standard library. It is separate from `protocol`,
-whose import would slow down the start of every command.
+whose import would slow down the start of every CLI command.
 """
 
 import contextlib

@@ -38,7 +38,10 @@ logger = logging.getLogger(__name__)
 
 class Api(NinjaAPI):
     def get_openapi_operation_id(self, operation: Operation) -> str:
-        """Leaves the module out of the id. Generated clients name their methods after it, so it must survive moves."""
+        """Builds the id from the view function's name, without Ninja's default prefix of the module's path.
+
+        Generated clients name their methods after the id, so moving a view to another module must not change it.
+        """
         return plugin_apps.prefix_of(operation.view_func.__module__) + operation.view_func.__name__
 
 
@@ -109,7 +112,7 @@ def bad_field(request: HttpRequest, error: ValidationError) -> HttpResponse:
 
 @api.exception_handler(AuthenticationError)
 def not_signed_in(request: HttpRequest, error: AuthenticationError) -> HttpResponse:
-    unexplained = str(error) == "Unauthorized"  # Ninja's default message.
+    unexplained = str(error) == "Unauthorized"  # This is Ninja's default message, used when no reason was given.
     return _error(
         request, 401, "The token is missing, wrong, expired or revoked. Run `skyweb login`." if unexplained else error
     )

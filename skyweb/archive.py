@@ -1,8 +1,8 @@
 """Packs, checks and unpacks uploads. An upload is a folder or file as a gzipped tar, named by the tar's SHA-256.
 
-Names are relative to the root, and a single file is one regular member named `.`. A job's output travels from the
-server as the same tar, with times and without compression.
-The agent imports this module, so it keeps to Python 3.10 and the standard library.
+Names in the tar are relative to the uploaded folder. An upload of a single file has one entry, named `.`. The server
+sends a job's output in the same format, but with modification times and without compression. The agent imports this
+module, so it keeps to Python 3.10 and the standard library.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
     path: str
     mode: int
     size: int
-    mtime: float = 0  # An upload has no times, so that equal content has an equal digest.
+    mtime: float = 0  # Unix time. It is 0 in an upload, so that equal content has an equal digest.
     link: str = ""
 
 
@@ -51,7 +51,7 @@ class Readable(Protocol):
 
 
 def scan(source: Path, keep: Callable[[str, bool], bool] = lambda name, is_folder: True) -> list[Entry]:
-    """Lists the entries to pack, sorted by name. A folder for which `keep` returns False is not entered."""
+    """Lists the entries to pack, sorted by name. Where `keep` returns False, it skips the entry and all below it."""
     found = source.stat()
     if stat.S_ISREG(found.st_mode):
         return [Entry(".", str(source), found.st_mode, found.st_size)]
@@ -74,7 +74,7 @@ def scan(source: Path, keep: Callable[[str, bool], bool] = lambda name, is_folde
 
 
 def digest(entries: Iterable[Entry]) -> str:
-    """Returns the digest that `pack` would, without compressing or writing anything."""
+    """Returns the same digest as `pack`, without compressing or writing anything."""
     hasher = hashlib.sha256()
     for chunk in tar(entries):
         hasher.update(chunk)
@@ -107,7 +107,10 @@ def unpack(packed: Path, destination: Path, within: Path, on_read: OnRead = lamb
 
 
 def extract(stream: Readable, destination: Path, within: Path, on_read: OnRead = lambda data: None) -> None:
-    """Unpacks an uncompressed tar over whatever is at `destination`. No symlink below `within` is followed."""
+    """Unpacks an uncompressed tar at `destination`, replacing files of the same names.
+
+    `destination` must be in the folder `within`. No symlink below `within` is followed, so nothing is written outside.
+    """
     if not destination.is_relative_to(within) or ".." in destination.relative_to(within).parts:
         raise ArchiveError(f"{destination} is outside {within}.")
     base = destination.relative_to(within).parts
@@ -138,7 +141,7 @@ def tar(entries: Iterable[Entry]) -> Iterator[bytes]:
 
 
 def entry_problem(entry: Entry) -> str | None:
-    """Returns why the entry could not be unpacked under exactly its name, such as "is malformed", or None."""
+    """Returns why the entry could not be unpacked with its name unchanged, such as "is malformed", or None."""
     parts = tuple(entry.name.split("/"))
     try:
         return "is malformed" if {"", "."} & set(parts) else _problem_with(_member(entry), parts)
@@ -182,7 +185,9 @@ class _Reader:
         self.is_folder = True
         self._file, self._max_size, self._on_read = file, max_size, on_read
         self._unread = 0
-        self._kinds: dict[bytes, str] = {}  # By the hash of the name, so that long names cost no memory.
+        # Maps each name seen so far to "folder", "leaf" (a file or link) or "parent" (a folder implied by a longer
+        # name). The keys are hashes of the names, so that long names take no extra memory.
+        self._kinds: dict[bytes, str] = {}
 
     def members(self) -> Iterator[tuple[tuple[str, ...], tarfile.TarInfo]]:
         while member := self._header():
@@ -269,7 +274,7 @@ class _Reader:
 
 
 def _pax_fields(data: bytes) -> Iterator[tuple[str, str]]:
-    """Records of the form `LENGTH KEY=VALUE\\n`."""
+    """Yields the keys and values of a PAX extended header, whose records have the form `LENGTH KEY=VALUE\\n`."""
     while data:
         digits = data[:8].partition(b" ")[0]
         if not digits.isdigit() or not len(digits) + 2 < int(digits) <= len(data):
@@ -298,9 +303,9 @@ def _problem_with(member: tarfile.TarInfo, parts: tuple[str, ...]) -> str | None
 
 
 def open_folder(within: Path, parts: Sequence[str], create: bool = True) -> int:
-    """Returns a descriptor for the folder `parts` below `within`.
+    """Opens the folder whose path components below `within` are `parts`, and returns its file descriptor.
 
-    Each part is opened relative to its parent's descriptor, so replacing one with a symlink cannot redirect the path.
+    Each component is opened relative to its parent's descriptor, so swapping in a symlink cannot redirect the path.
     """
     folder = os.open(within, os.O_RDONLY | os.O_DIRECTORY)
     for depth, part in enumerate(parts, 1):

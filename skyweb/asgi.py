@@ -33,10 +33,13 @@ try:  # Load plugins now. Otherwise a broken one would leave a server that start
         import_module("skyweb.ops.plugins")
 except ImproperlyConfigured as error:
     sys.exit(f"Error: {error}")
-if reactor := sys.modules.get("twisted.internet.reactor"):  # Only under Daphne, so a plain import needs no database.
+# Twisted's reactor is loaded only under Daphne. Elsewhere, importing this module must not need a database.
+if reactor := sys.modules.get("twisted.internet.reactor"):
     reactor.callWhenRunning(schema.guard)
     reactor.callWhenRunning(watchdog.start, "web server", restart=lambda: os._exit(1))
-    reactor.callLater(0, hub)  # Start the hub now, so that workers are found lost even if no agent connects.
+    # Start the hub, which records agents' reports, even if no agent connects. The scheduler marks a silent worker as
+    # lost only while a hub is listening.
+    reactor.callLater(0, hub)
 daphne_limits.refuse_bodies_over(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, larger_body_limit)
 daphne_limits.refuse_long_lines()
 # Each worker and each log follower holds a socket, and many systems default to a limit of 1,024 open files.
@@ -62,7 +65,7 @@ async def application(scope: Any, receive: Any, send: Any) -> None:
             daphne_limits.abort_connection(send)
             raise
     elif scope["path"] == protocol.AGENT_SOCKET:
-        # No back-pressure: one stalled agent must not hold up the loop that serves them all.
+        # Sends to an agent never wait for a slow reader. Otherwise one stalled agent would hold up all the others.
         daphne_limits.allow_large_sends(send)
         daphne_limits.read_in_large_blocks(send)
         await sockets(scope, receive, send)

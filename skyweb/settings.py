@@ -1,4 +1,4 @@
-"""Every setting comes from the environment; docs/reference/settings.md lists them."""
+"""Django's settings. Admins configure them with the environment variables listed in docs/reference/settings.md."""
 
 import os
 import secrets
@@ -22,9 +22,9 @@ UPLOAD_DIR = environment.private_folder(HOME / "uploads")
 OUTPUT_DIR = environment.private_folder(HOME / "outputs")
 WAKEUP_DIR = environment.private_folder(HOME / "wakeups")
 
-# The URL that users and workers use, when the server is behind a proxy.
+# The URL at which users and workers reach the server when it is behind a proxy.
 PUBLIC_URL = signin_settings.public_url()
-# The web server's URL from this machine, which local workers and SSH tunnels use. `skyweb up` sets it.
+# The URL at which the server's own machine reaches it, for local workers and SSH tunnels. `skyweb up` sets it.
 LOCAL_URL = os.environ.get("SKYWEB_LOCAL_URL", "").strip().rstrip("/") or "http://127.0.0.1:8000"
 WORKER_LOST_AFTER = environment.number("SKYWEB_WORKER_LOST_AFTER", 120, minimum=1)
 HEARTBEAT = min(5, WORKER_LOST_AFTER / 8)
@@ -38,7 +38,7 @@ IDLE_GPU_AFTER = min(environment.number("SKYWEB_IDLE_GPU_AFTER", 600, minimum=1)
 IDLE_GPU_ACTION = environment.choice("SKYWEB_IDLE_GPU_ACTION", "flag", "stop", "ignore")
 MAX_OUTPUT_BYTES = int(environment.number("SKYWEB_MAX_OUTPUT_GIB", 16) * GIB)
 OUTPUT_INTERVAL = environment.number("SKYWEB_OUTPUT_INTERVAL", 60, minimum=1)
-# The retention limits of each kind of data, as (days, bytes), where 0 is no limit. See jobs/retention/.
+# Maps each kind of data to its retention limits: (maximum age in days, maximum total bytes). 0 means no limit.
 KEEP = {
     kind: (
         min(environment.number(f"SKYWEB_KEEP_{kind.upper()}_DAYS", 1 if kind == "requests" else 0), 36_500),
@@ -132,7 +132,7 @@ AUTH_PASSWORD_VALIDATORS = [
 LOGIN_URL = "/login/"
 LOGIN_DAYS = min(environment.number("SKYWEB_LOGIN_DAYS", 90, minimum=1), 36_500)
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
-# Lock out each pair of username and address, so that someone else's failed guesses cannot lock out the real user.
+# Count failed sign-ins by username and IP address together, so that someone else's guesses cannot lock a user out.
 AXES_LOCKOUT_PARAMETERS = [["username", "ip_address"]]
 AXES_USERNAME_CALLABLE = "users.passwords.check.throttle_key"
 AXES_FAILURE_LIMIT = "users.passwords.check.failure_limit"
@@ -149,14 +149,18 @@ if OIDC := signin_settings.oidc():
     SOCIALACCOUNT_ADAPTER = "users.signin.oidc.Adapter"
 
 BEHIND_TLS = PUBLIC_URL.startswith("https:")
-SECURE_PROXY_SSL_HEADER = ("skyweb.scheme", "https")  # users.signin.proxy sets it. No HTTP header can.
+# This key of `request.META` is set by users.signin.proxy. It has no HTTP_ prefix, so a client cannot forge it.
+SECURE_PROXY_SSL_HEADER = ("skyweb.scheme", "https")
 SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = BEHIND_TLS
 SECURE_SSL_HOST = urlsplit(PUBLIC_URL).netloc or None
-# Only pages are redirected to https. Programs do not follow redirects, and those on this machine use plain http.
+# Only pages are redirected to https. The CLI and agents follow no redirects, and use plain http on the server's own
+# machine.
 SECURE_REDIRECT_EXEMPT = [r"^(api/|metrics$|agent\.pyz$|sky/(?!auth/|dashboard))"]
-SECURE_HSTS_SECONDS = 30 * 86400 if BEHIND_TLS else 0  # Too short for browsers' preload lists, which need a year.
+# 30 days keeps the domain off browsers' HSTS preload lists, which require a year.
+SECURE_HSTS_SECONDS = 30 * 86400 if BEHIND_TLS else 0
 SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = BEHIND_TLS
-# All servers on a host share cookies, so ours have their own names. `__Host-` stops a sibling domain from setting them.
+# Browsers share cookies between all ports of a host, so these names must differ from those of other Django sites. The
+# `__Host-` prefix stops a sibling domain from setting these cookies.
 SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = (f"{'__Host-' * BEHIND_TLS}skyweb_{name}" for name in ("session", "csrf"))
 SESSION_ENGINE = "users.signin.session_store"
 MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"

@@ -92,8 +92,8 @@ def _file_or_command(words: tuple[str, ...], keep_quotes: bool) -> TaskFile:
         raise click.UsageError("The command is empty. To pipe a task file in, name /dev/stdin.")
     if not rest and os.path.isdir(local_path(first)) and not shutil.which(first):  # noqa: PTH112
         raise click.UsageError(f"{first} is a folder. Name a task file, or pass --workdir {first} and a command.")
-    # Requote the words that must stay one argument, such as those with spaces. Leave `$LR`, `&&` and `*` unquoted, so
-    # that the job's shell interprets them.
+    # The user's shell has removed the quotes, so quote again each word that must stay one argument, such as one with
+    # spaces. Leave `$LR`, `&&` and `*` unquoted, so that the job's shell interprets them.
     if keep_quotes:
         rest = [shlex.quote(word) if re.search(r"""^$|[\s'"\\]|(?<!\$)\(""", word) else word for word in rest]
     return TaskFile.for_command(" ".join([first, *rest]))

@@ -41,7 +41,7 @@ def show_log(client: Client, job_id: int, *, follow: bool, **selection: Any) -> 
 
 
 class LogPrinter:
-    """Passes a single node's output through unchanged. With several nodes or group members, it prefixes each line."""
+    """Prints log chunks. If several nodes or tasks of a group share the log, each line is prefixed with its source."""
 
     def __init__(self, job: Reply, task: str | None = None, node: int | None = None) -> None:
         self._prefix_tasks = job["kind"] == "group" and task is None
@@ -49,7 +49,8 @@ class LogPrinter:
         has_second_attempt = any(len(task["attempts"]) > 1 for task in job["tasks"])
         self._always_print_headers = job["kind"] == "pipeline" or has_second_attempt
         self._headers_printed: set[tuple[int, int]] = set()
-        self._partial_lines: dict[bytes, bytes] = {}  # By prefix.
+        # Each node's unfinished last line, by the prefix that its lines are printed with, such as `(node 1) `.
+        self._partial_lines: dict[bytes, bytes] = {}
         self._is_mid_line = False
         self._timer: threading.Timer | None = None
         self._pending_notice = ""
@@ -75,7 +76,11 @@ class LogPrinter:
         self._partial_lines.clear()
 
     def announce(self, status: str, text: str) -> None:
-        """Prints a status change, but a wait only after WAIT_NOTICE_DELAY, and RUNNING only right after a wait."""
+        """Prints the status changes that explain a pause in the log.
+
+        PENDING and STARTING are printed only if they last WAIT_NOTICE_DELAY. RUNNING is printed only if the last line
+        said that the job was waiting.
+        """
         if status in ("PENDING", "STARTING"):
             self._pending_notice = text
             if not (self._timer and self._timer.is_alive()):

@@ -48,7 +48,7 @@ def connect() -> Client:
 
 
 def save_reply(path: str, file: BinaryIO, **query: object) -> None:
-    """Writes a non-JSON reply to `file`, only after it has all arrived, so that a failure leaves the file alone."""
+    """Downloads an API route's raw body, and only then writes it to `file`, so a failure leaves the file unchanged."""
     with connect()._connection.open("GET", path, query=query) as response:
         content = response.read()
     file.write(content)
@@ -73,7 +73,8 @@ def _next_stdin_line() -> str:
     """Returns the next line as soon as it has arrived, even if the pipe stays open, or "" at the end of input."""
     from skyweb.spec.text import decode_text
 
-    # Each call decodes from the first byte, because only the first line has the byte-order mark.
+    # Keep all the input read so far, and decode it from the start each time, because the byte-order mark that gives the
+    # encoding is only on the first line.
     state = click.get_current_context().meta
     data, index = state.get("skyweb.stdin", (b"", 0))
     stdin = cast(io.BufferedIOBase, sys.stdin.buffer)

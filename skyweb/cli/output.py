@@ -34,7 +34,7 @@ def print_json(data: object) -> None:
 
 
 def report(reply: object, as_json: bool, done: str) -> None:
-    """Prints the result of a change: the reply on stdout if JSON was asked for, and `done` on stderr."""
+    """Prints the message `done` on stderr, after the API's reply on stdout if `as_json` is set."""
     if as_json:
         print_json(reply)
     notice(done)
@@ -127,7 +127,7 @@ def _padded(cell: str, max_width: int, heading: str) -> str:
 
 
 def _screen_width() -> int:
-    """COLUMNS applies even in a pipe, because `watch` sets it and captures the output."""
+    """The width to fit tables to, or sys.maxsize in a pipe. $COLUMNS applies even there, because `watch` sets it."""
     columns = os.get_terminal_size(sys.stdout.fileno()).columns if sys.stdout.isatty() else 0
     if os.environ.get("COLUMNS", "").isdecimal():
         columns = int(os.environ["COLUMNS"])

@@ -39,5 +39,5 @@ def agent(args: list[str]) -> None:
 
 
 def _exec_module(module: str, args: list[str]) -> None:
-    # -P: a `jobs` or `users` module in the current folder must not shadow ours.
+    # -P keeps the current folder off sys.path, so that a user's `jobs` or `users` module cannot shadow skyweb's apps.
     os.execv(sys.executable, [sys.executable, "-P", "-m", module, *args])

@@ -117,10 +117,11 @@ class Client:
 
         task = task if isinstance(task, TaskFile) else TaskFile.read(task)
         parsed = check_locally(task, overrides, as_pool)
-        # Only the server knows the infra, so its reply has the infra-dependent warnings that apply.
+        # Skip the warnings that depend on the infra. Only the server knows the infra, and it returns those that apply.
         self._warn(str(warning) for warning in parsed.warnings if warning.key not in INFRA_DEPENDENT)
         paths = dict.fromkeys(path for stage in parsed.spec.tasks for path in stage.local_paths)
-        body = request_body(task, overrides, parsed, command_line)  # Before uploading: the git state may change.
+        # Build the body before uploading, because the git checkout may change during a long upload.
+        body = request_body(task, overrides, parsed, command_line)
         secret_files = [*self._secret_files, *filter(None, [file_with_secrets(task, parsed)])]
         return body | {
             "uploads": {path: upload(self._connection, path, self._progress, secret_files) for path in paths}
@@ -238,7 +239,7 @@ class Client:
         return self.request("DELETE", _pool_path(name), force=force, purge=purge)
 
     def set_health_check(self, pool: str, script: str, *, interval: float = 60) -> replies.Pool:
-        """An empty script removes the check."""
+        """Set the script that each worker runs every `interval` seconds. An empty script removes the check."""
         return self.request("PUT", f"{_pool_path(pool)}/health-check", {"script": script, "interval": interval})
 
     def pool_events(self, pool: str, *, worker: str | None = None, limit: int | None = None) -> list[replies.PoolEvent]:
@@ -265,13 +266,16 @@ class Client:
         return self.request("DELETE", _pool_path(pool, worker))
 
     def export_users(self, *, password_hashes: bool = False) -> bytes:
-        """Export the users as a CSV file for `POST /users.csv`. Admins only. Hashes let users keep passwords."""
+        """Export the users as CSV that `POST /users.csv` can import. Admins only.
+
+        With `password_hashes`, the imported users keep their passwords.
+        """
         query = {"password_hashes": True} if password_hashes else {}
         with self._connection.open("GET", "/users.csv", query=query) as response:
             return response.read()
 
     def _warn(self, warnings: Iterable[str]) -> None:
-        """Shows each warning only once, because the server repeats the warnings of the client's own parse."""
+        """Shows each warning only once, because the client and the server both parse a task file and report on it."""
         for warning in warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
@@ -315,7 +319,10 @@ class Client:
                 retries.pause_or_raise(error)
 
     def _frames(self, path: str, query: dict[str, Any]) -> Iterator[tuple[dict[str, Any], bytes]]:
-        """Yields each complete frame. The caller stops at the final frame, so the end of the body is an error."""
+        """Yields each complete frame of a log stream, as its JSON header and its bytes.
+
+        The caller stops reading at the final frame, so reaching the end of the response raises Unreachable.
+        """
         with self._connection.open("GET", path, query=query) as response:
             while (line := response.readline()).endswith(b"\n"):
                 try:
@@ -338,7 +345,7 @@ def _flatten(*targets: Targets) -> list[Target]:
 def _pool_path(*names: str) -> str:
     """The API path of a pool or, given two names, of one of its workers."""
     for name in map(str, names):
-        if name in ("", ".", "..") or "/" in name:  # The path would then match a different route.
+        if name in ("", ".", "..") or "/" in name:  # Such a name would make the URL match a different route.
             raise ClientError(f"{name!r} is not the name of a pool or a worker.")
     return "/pools/" + "/workers/".join(map(str, names))
 

@@ -16,9 +16,9 @@ from skyweb.addresses import is_loopback
 from skyweb.client.errors import ApiError, ClientError, Unreachable
 
 RETRY_FOR = 60.0  # Seconds for which an idempotent request is retried.
-FIRST_CONTACT_RETRY_FOR = 1.0  # Replaces RETRY_FOR until the server has been reached once.
+FIRST_CONTACT_RETRY_FOR = 1.0  # The limit on retrying until the server first answers, so a wrong URL fails fast.
 CONNECT_TIMEOUT = 5.0
-READ_TIMEOUT = 60.0  # Must exceed the 15 s between the keep-alives of a followed log.
+READ_TIMEOUT = 60.0  # Must exceed the 15 s between a followed log's keep-alives, or a quiet log would time out.
 
 
 class Connection:
@@ -31,7 +31,7 @@ class Connection:
     def call(
         self, method: str, path: str, body: object = None, *, retry_for: float | None = None, **options: Any
     ) -> Any:
-        """Returns the reply's JSON, retrying for `retry_for` seconds. Pass that only for an idempotent request."""
+        """Returns the reply's JSON. Retries for `retry_for` seconds, which is safe only for an idempotent request."""
         retries = Retries(self, retry_for or 0)
         while True:
             try:
@@ -110,7 +110,8 @@ class Connection:
             message = str(reply["detail"])
         except (ValueError, TypeError, KeyError):
             reply, message = {}, f"{self.url} answered {response.status} {response.reason}."
-            if location := response.getheader("Location"):  # Following it could leak the token to another host.
+            # Redirects are not followed, because that could leak the token to another host.
+            if location := response.getheader("Location"):
                 message += f" It points to {location}."
             if response.status < 400 or response.status == 404:
                 message += " Check SKYWEB_URL."

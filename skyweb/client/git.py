@@ -70,7 +70,7 @@ def _names(folder: Path, *arguments: str) -> list[str] | None:
 
 
 def _git(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
-    # A git hook sets these variables, and they would make git use the hook's repository instead of `folder`.
+    # Inside a git hook, GIT_DIR and the like are set, and would make git use the hook's repository, not `folder`.
     env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
     env["GIT_OPTIONAL_LOCKS"] = "0"  # Otherwise `git status` rewrites .git/index, which changes the upload's digest.
     try:

@@ -20,7 +20,8 @@ MAX_IGNORE_FILE_BYTES = 1024 * 1024
 @dataclass
 class Selection:
     entries: list[archive.Entry] = field(default_factory=list)
-    left_out: dict[str, list[str]] = field(default_factory=dict)  # Cause -> excluded names. Folders end in `/`.
+    # Maps each cause, such as an ignore file's path, to the names that it excluded. A folder's name ends in `/`.
+    left_out: dict[str, list[str]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
@@ -68,12 +69,13 @@ class _SkyignoreRules:
 
 
 class _GitignoreRules:
-    """Asks git what is ignored inside a checkout or submodule, and reads the `.gitignore` files elsewhere."""
+    """Applies `.gitignore` rules. In a checkout or submodule it asks git; elsewhere it parses the files itself."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._ignored_by_git: dict[str, str] = {}
-        # Folder -> the `.gitignore` files that apply in it, nearest first, or None if git decides for that folder.
+        # Maps each folder to the `.gitignore` files that apply in it, nearest first, as (their folder, their rules).
+        # The value is None for a folder in a checkout, where git is asked instead.
         self._specs: dict[str, list[tuple[str, GitIgnoreSpec]] | None] = {}
         self._enter("", [])
 
@@ -116,12 +118,12 @@ def _lines(file: Path) -> list[str]:
 
 
 def _as_unicode(name: str) -> str:
-    """In the ASCII locale, Python escapes the non-ASCII bytes of a file's name, and no pattern would match them."""
+    """Decodes a file's name as UTF-8. In the ASCII locale, Python escapes non-ASCII bytes, so no pattern matches."""
     return name.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def _compile_glob(line: str) -> re.Pattern[str]:
-    """Translates one `.skyignore` line into a regex, which is searched for in the string `/PATH/`."""
+    """Translates one `.skyignore` line into a regex, to search for in a relative path with a `/` at each end."""
     pieces = ["^/" if line.startswith("/") else "/"]
     for part in line.split("/"):
         if part == "**":

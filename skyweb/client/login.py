@@ -33,7 +33,8 @@ def find_login(url: str | None, token: str | None) -> tuple[str, str]:
     token = (token or os.environ.get("SKYWEB_TOKEN", "")).strip()
     if not (url and token) and (saved := saved_login()):
         url = url or saved[0]
-        if not token and _normalize_url(url) == _normalize_url(saved[0]):  # Never send it to another server.
+        # Use the saved token only for the server that it was saved for, so that it never leaks to another.
+        if not token and _normalize_url(url) == _normalize_url(saved[0]):
             token = saved[1]
     if not url:
         raise ClientError("No server is known. Start one with `skyweb up`, or set SKYWEB_URL and SKYWEB_TOKEN.")

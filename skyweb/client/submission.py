@@ -28,7 +28,7 @@ def check_locally(task: TaskFile, overrides: Overrides | None, as_pool: bool) ->
 
 
 def path_problems(parsed: Parsed, file: str) -> list[Problem]:
-    """A problem for each local path in the file that is missing, or is not a folder where one is needed."""
+    """A problem for each workdir or mount source that is missing on this machine, or is not a required folder."""
     problems = []
     for task in parsed.spec.tasks:
         folders = {task.workdir, *(source for bucket in task.buckets if not bucket.listed for source in bucket.sources)}
@@ -64,7 +64,10 @@ def file_with_secrets(task: TaskFile, parsed: Parsed) -> Path | None:
 
 
 def without_secrets(command_line: Sequence[str], secrets: Iterable[str]) -> str:
-    """Masks secrets with `***`. One as short as `1` would garble the line, so it is masked only after `--secret`."""
+    """Joins the command line into one string, with secret values replaced by `***`.
+
+    A secret shorter than MIN_REDACTED_LENGTH is masked only after `--secret`, since it would match unrelated text.
+    """
     to_redact = sorted((secret for secret in secrets if len(secret) >= MIN_REDACTED_LENGTH), key=len, reverse=True)
     words = []
     for previous, word in zip(["", *command_line], command_line, strict=False):
@@ -77,7 +80,10 @@ def without_secrets(command_line: Sequence[str], secrets: Iterable[str]) -> str:
 
 
 def _git_commit(task: TaskFile, parsed: Parsed) -> str | None:
-    """The commit of the workdir, or of the task file if there is no workdir, with DIRTY appended if it differs."""
+    """The git commit of the workdir, or of the task file if there is no workdir.
+
+    DIRTY is appended if any file that is sent from that checkout differs from the commit.
+    """
     if any(stage.git for stage in parsed.spec.tasks):
         return None  # The worker records the commit that it fetches.
     workdirs = [local_path(stage.workdir).resolve() for stage in parsed.spec.tasks if stage.workdir]
@@ -91,7 +97,7 @@ def _git_commit(task: TaskFile, parsed: Parsed) -> str | None:
 
 
 def _differs_from_commit(path: Path) -> bool:
-    """Compares only what is uploaded: an untracked file is a difference, and an edit to an ignored file is not."""
+    """Whether the files uploaded from `path` differ from git's HEAD. Untracked files count, and ignored do not."""
     folder = _folder(path)
     if (changed := git.changed(folder)) is None:
         return True

@@ -16,9 +16,9 @@ from skyweb.client.task_file import local_path
 from skyweb.sizes import size_text
 
 PART_BYTES = 4 * 1024 * 1024
-CHECK_TIMEOUT = 600.0  # The server reads the whole archive before it answers.
-# HTTP status -> how many times to restart the upload after it. A concurrent launch of the same folder can reset the
-# upload on the server. Our next part then fails with 409, or the final check fails with 400.
+CHECK_TIMEOUT = 600.0  # Seconds to wait for the server to verify a finished upload, which it reads in full.
+# Maps an HTTP error status to how many times it may restart an upload. A concurrent launch of the same folder can reset
+# the upload on the server. Sending the next part then fails with 409, or the final verification with 400.
 _RESTARTS_BY_STATUS = {400: 2, 409: 20}
 _NAMES_SHOWN = 8
 
@@ -41,7 +41,8 @@ def _upload(
     for cause, names in selection.left_out.items():
         connection.notify(f"Left out of {written} because of {cause}: {_summarize_names(names)}")
 
-    # The reply for any digest has the size limits. Ask with a dummy one, to refuse a huge folder without hashing it.
+    # The server includes its size limits in the state of any upload. Ask about a dummy digest, so that a huge folder is
+    # refused before it is hashed.
     limits = _upload_state(connection, "0" * 64)
     size = sum(entry.size for entry in entries)
     if len(entries) > archive.MAX_ENTRIES:
@@ -67,7 +68,7 @@ def _upload(
 
 
 def _send(connection: Connection, digest: str, packed: Path, progress: Callable[[int, int], None]) -> None:
-    """Resumes after the bytes that the server has, which an earlier or a concurrent launch may have sent."""
+    """Sends the archive in parts, skipping bytes that the server has from an earlier or a concurrent launch."""
     path, size = f"/uploads/{digest}", packed.stat().st_size
     restarts_left, from_start = Counter(_RESTARTS_BY_STATUS), False
     while True:
@@ -97,7 +98,7 @@ def _upload_state(connection: Connection, digest: str) -> dict[str, Any]:
 
 
 def _summarize_names(names: list[str]) -> str:
-    """Lists the first few names. Top-level ones and folders come first, as users are most likely to need those."""
+    """Lists the first few ignored paths. Top-level ones and folders come first, as a job is likeliest to need them."""
     names = sorted(names, key=lambda name: (name.rstrip("/").count("/"), not name.endswith("/"), name))
     rest = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + rest

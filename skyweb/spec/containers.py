@@ -10,8 +10,8 @@ from skyweb.spec.yaml_tree import Node
 
 REGISTRY_VARIABLES = ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER")
 MAX_RUN_OPTIONS = 200
-# Run options that give a container no access to the host, each with a pattern for its allowed values.
-# `-e NAME` without a value is not safe, because it copies the variable from the agent's environment.
+# The `docker run` options that give a container no control of the host, each with a regex for its allowed values. `-e
+# NAME` without a value is not safe, because it copies the variable from the agent's environment.
 _SAFE_OPTIONS = {
     **dict.fromkeys(["--shm-size", "--ulimit", "--tmpfs", "--cap-drop", "--add-host", "--dns", "--hostname"], ".+"),
     **dict.fromkeys(["--env", "-e"], r"\w+=.*"),
@@ -23,7 +23,7 @@ _SAFE_OPTIONS = {
 def image_of(resources: Resources) -> str:
     """The container image that `image_id` names, or "" if it is unset or names a machine image.
 
-    Files written for Kubernetes and GPU clouds often leave out the `docker:` prefix.
+    Task files often leave out the `docker:` prefix, so `NAME:TAG`, or any name on Kubernetes, also counts.
     """
     image = resources.image_id
     if not isinstance(image, str):

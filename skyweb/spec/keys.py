@@ -23,7 +23,7 @@ from skyweb.spec.yaml_tree import Node
 
 
 def json_schema() -> dict[str, Any]:
-    """The JSON Schema of one YAML document, for editors. Only `parse` checks the rules that involve several keys."""
+    """The JSON Schema of one YAML document, for editors. It omits rules that span several keys, which `parse` has."""
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "skyweb task file",
@@ -68,7 +68,7 @@ DELAY = scalar(quantities.parse_duration, quantities.DURATION, allow_zero=True)
 SIZE = scalar(str)
 GIGABYTES = mapping(TEXT, scalar(quantities.parse_number, quantities.NUMBER, allow_zero=True), 1)
 
-# These messages do not quote the bad name, because it is often a mistyped NAME=value whose value is a secret.
+# Errors about a variable's name do not quote it, because it is often a mistyped NAME=value whose value is a secret.
 _NAME_RULE = "a variable's name has letters, digits and _, and no digit first"
 _STORED = rf"(?:(?:personal|workspace|global)\.)?{VARIABLE_NAME}"
 VARIABLE = text(VARIABLE_NAME, f"{_NAME_RULE}; write `NAME: value`", limits.MAX_LABEL_LENGTH)
@@ -177,7 +177,8 @@ RESOURCES = ALTERNATIVE | {"any_of": ALTERNATIVES, "ordered": ALTERNATIVES}
 _STORES = ["s3", "gcs", "azure", "r2", "ibm", "oci", "nebius", "coreweave", "vastdata", "hf", "volume"]
 _CACHE = ["transfers", "buffer_size", "vfs_cache_max_size", "vfs_cache_max_age", "vfs_read_ahead"]
 _CACHE += ["vfs_read_chunk_size", "vfs_read_chunk_streams", "vfs_write_back"]
-# The keys in STORAGE_CHOICES may hold a $VARIABLE, so mounts.py checks their values after substitution.
+# The keys of a storage mapping in `file_mounts`. The values of `store`, `mode` and `type` may hold a $VARIABLE, so
+# mounts.py applies those three validators only after substituting variables.
 STORAGE = {
     "source": either(PATH, sequence(PATH)),
     "name": TEXT,

@@ -18,11 +18,10 @@ MAX_PATH_LENGTH = 4096
 MAX_LABELS = 64
 MAX_LABEL_LENGTH = 256
 MAX_NUMBER = 10**9
-MAX_VARIABLES = 250_000  # Variables given with --env and --secret, multiplied by the number of tasks.
+MAX_VARIABLES = 250_000  # Limits the count of --env and --secret variables times the number of tasks.
 MAX_SECRET_LINES = 2000
 
-# Linux cannot start a program if one `NAME=value\0` exceeds the first limit, or if its whole environment is about
-# twice the second.
+# Linux cannot start a program if one `NAME=value\0` exceeds 128 KiB, or if its whole environment exceeds about 2 MiB.
 MAX_VARIABLE_BYTES = 128 * 1024
 MAX_ENVIRONMENT_BYTES = 1024 * 1024
 

@@ -16,7 +16,8 @@ WORKDIR = "~/sky_workdir"
 SECRET_IN_PATH = "${name} is a secret, and paths are stored readable; use a plain env"
 URL = re.compile(r"([A-Za-z][A-Za-z0-9]*)://")
 BUCKET_SCHEMES = ("s3", "gs", "r2", "cos", "oci", "nebius", "cw", "vastdata", "hf")
-SCHEMES = {"gcs": "gs", "ibm": "cos", "coreweave": "cw"}  # For other stores, the URL scheme is the store's name.
+# Maps a `store` to its URL scheme. Any other store's scheme is the same as its name.
+SCHEMES = {"gcs": "gs", "ibm": "cos", "coreweave": "cw"}
 _BUCKET = re.compile(r"(\w+://|https://[a-z0-9]+\.blob\.core\.windows\.net/)[\w$][\w.-]*(/.*)?")
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{1,61}[a-z0-9]")
 _SIZE, _COUNT, _TIME = r"(?i)\d+(\.\d+)?[bkmgtp]?", r"\d{1,4}", r"(\d+(\.\d+)?(ms|s|m|h|d))+"
@@ -26,7 +27,7 @@ _EXAMPLES = {_SIZE: "64M", _COUNT: "8", _TIME: "30s"}
 
 
 def read_workdir(node: Node, variables: Variables, problems: Problems) -> str | None:
-    """The workdir's local path, or None if the workdir is unset or is a git repository."""
+    """The workdir's path on the client's machine, or None if the workdir is unset or is a git repository."""
     if isinstance(node.value, dict):
         return None
     path = node.value and substitute(node.value, node, variables, problems)
@@ -51,7 +52,7 @@ def read_git(node: Node, variables: Variables, problems: Problems) -> GitSource 
 
 
 def read_secret_files(variables: Variables, problems: Problems) -> dict[str, str]:
-    """Maps the destination of each secret that has a `mount_path` to the secret's variable name."""
+    """For each secret that has a `mount_path`, maps that path in the job to the secret's variable name."""
     return {read_destination(node.value, node, problems): name for name, node in variables.mount_paths.items()}
 
 
@@ -85,7 +86,8 @@ def read_destination(path: str, node: Node, problems: Problems) -> str:
     """Checks a mount's destination, and returns it as an absolute path or as `~/PATH`."""
     if URL.match(path):
         problems.error(node, "a destination cannot be a URL; write `DESTINATION: SOURCE`")
-    elif path.endswith("/") and not isinstance(node.value, dict):  # Real files mount storage at `/data/`.
+    # A bucket given as a mapping may have a trailing slash, because existing task files mount buckets at `/data/`.
+    elif path.endswith("/") and not isinstance(node.value, dict):
         problems.error(node, "the destination ends in a slash; remove it")
     if path.startswith("/"):
         path = posixpath.normpath("/" + path.lstrip("/"))
@@ -135,7 +137,10 @@ def _read_bucket_url(url: str, destination: str, node: Node, problems: Problems,
 def _storage_mount(
     storage: Node, settings: dict[str, str], sources: list[str], destination: str, problems: Problems
 ) -> BucketMount:
-    """Builds the mount for a storage mapping. The variables in `settings` and `sources` are already substituted."""
+    """Builds the mount for a `file_mounts` value that is a mapping.
+
+    `settings` holds its text values and `sources` its `source` paths, both with variables already substituted.
+    """
     name, mode, listed = settings.get("name", ""), settings.get("mode") or "MOUNT", bool(storage["source"].items)
     if sources and "://" in sources[0] and not listed:
         url, sources = sources[0], []

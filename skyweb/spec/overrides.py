@@ -6,11 +6,12 @@ from skyweb.spec.values import Overrides
 from skyweb.spec.yaml_tree import Node
 
 FLAG_NAMES = {"envs": "--env", "secrets": "--secret"}
-JOB_WIDE = ("priority", "job_recovery")  # The only resource flags that apply to a file with several tasks.
+# The `resources` keys whose command-line flags still apply when the task file has several tasks.
+JOB_WIDE = ("priority", "job_recovery")
 
 
 class Flags:
-    """The validated overrides as nodes, grouped by the section of the task file whose keys they replace."""
+    """The validated overrides as YAML `Node`s, grouped by the section of the task file whose keys they replace."""
 
     def __init__(self, overrides: Overrides, problems: Problems, several_tasks: bool) -> None:
         self.task: dict[str, Node] = {}

@@ -22,7 +22,10 @@ NO_OVERRIDES = Overrides()
 def parse(
     source: str | bytes, file: str = "task.yaml", overrides: Overrides = NO_OVERRIDES, *, as_pool: bool = False
 ) -> Parsed:
-    """Raises SpecError with every problem found. `file` is never opened: it is for messages and the default name."""
+    """Parses a task file's text, or raises SpecError with every error found.
+
+    `file` is the file's name, for messages and as the job's default name. It is never opened.
+    """
     loader = Loader(read_source(source, file), file)
     documents = loader.documents()
     redactor = Redactor(documents, overrides.secrets, file)
@@ -52,7 +55,7 @@ def has_header(documents: list[Node]) -> bool:
 
 
 def _merge_repeats(warnings: tuple[Problem, ...]) -> tuple[Problem, ...]:
-    """Merges the warnings that the same key gets in several tasks or alternatives into one."""
+    """Replaces identical warnings about one key, from several tasks or alternatives, with one warning and a count."""
     groups: dict[tuple[str, str], list[Problem]] = {}
     for warning in warnings:
         groups.setdefault((re.sub(r"\[\d+\]", "", warning.field), warning.message), []).append(warning)
@@ -63,7 +66,10 @@ def _merge_repeats(warnings: tuple[Problem, ...]) -> tuple[Problem, ...]:
 
 
 def _split_header(documents: list[Node], file: str, problems: Problems) -> tuple[Node, list[Node]]:
-    """Returns the header, which may be empty, and the task documents. It reports an error if it returns no tasks."""
+    """Splits YAML documents into the header (see `has_header`), which may be empty, and the tasks.
+
+    Whenever it returns no tasks, it has added an error to `problems`.
+    """
     header = Node({}, file=file)
     if has_header(documents):
         header, documents = keys.HEADER.check(documents[0], problems), documents[1:]
@@ -156,7 +162,8 @@ def _names(
                 problems.error(node, "a group and each of its tasks need a `name`; add one")
             elif "." in node.text:
                 problems.error(node, "names in a group cannot hold a dot; use - or _")
-    # A group puts each task's name in a variable's name, in upper case and with _ for -, so compare that form.
+    # In a group, each task's name becomes part of an environment variable's name, in upper case and with _ for -. So
+    # `a-b` and `A_B` clash.
     distinct = [each.upper().replace("-", "_") for each in names] if kind == "group" else names
     for index, node in enumerate(nodes):
         if (first := distinct.index(distinct[index])) < index:
@@ -185,7 +192,7 @@ def _group_roles(header: Node, tasks: list[TaskSpec], problems: Problems) -> lis
 
 
 def _sweep(documents: list[Document], flags: Flags, problems: Problems) -> dict[str, Node]:
-    """The swept variables. `--sweep` replaces a variable's values, and `--env` removes it from the file's sweep."""
+    """Maps each swept variable to its values. `--sweep` replaces them, and `--env` removes a variable's sweep."""
     written = [document.config["skyweb"]["sweep"] for document in documents]
     _job_wide_value(written, problems)
     from_file = {name: node for sweep in written for name, node in sweep.entries.items() if name not in flags.envs}
@@ -206,7 +213,10 @@ def _sweep_grid(sweep: dict[str, Node], problems: Problems) -> dict[str, tuple[s
 
 
 def _job_wide_value(nodes: list[Node], problems: Problems) -> Any:
-    """The value of a job-wide setting that any task may give. It reports an error if the given values differ."""
+    """Returns the one value of a setting that applies to the whole job, or None if no task sets it.
+
+    `nodes` has the setting as each task wrote it. Values that differ are reported as errors.
+    """
     given = [node for node in nodes if node.value is not None]
     for node in given:
         if node.plain() != given[0].plain():

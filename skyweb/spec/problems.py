@@ -13,7 +13,8 @@ MAX_QUOTE_LENGTH = 140
 
 class Problems:
     def __init__(self) -> None:
-        # These dicts serve as ordered sets, because a bad flag or default repeats for each task or alternative.
+        # These dicts serve as ordered sets. They drop duplicates, because a bad flag or default is reported again for
+        # each task or alternative.
         self.errors: dict[Problem, None] = {}
         self.warnings: dict[Problem, None] = {}
         self.unsupported: dict[Problem, None] = {}
@@ -26,7 +27,10 @@ class Problems:
         self.warnings[node.problem(message)] = None
 
     def count_expansion(self, node: Node, characters: int) -> None:
-        """Counts text made by filling in defaults and variables, and aborts the parse before it exhausts memory."""
+        """Adds up the characters produced by filling in defaults and variables.
+
+        Raises SpecError once the total exceeds MAX_EXPANDED_CHARACTERS, so that a small file cannot exhaust memory.
+        """
         self._expanded += characters
         if self._expanded > MAX_EXPANDED_CHARACTERS:
             limit = f"{MAX_EXPANDED_CHARACTERS:,} characters"
@@ -41,7 +45,7 @@ class Problems:
 
     def check_keys_support(self, section: str, mapping: Node) -> None:
         for key, node in mapping.entries.items():
-            if node.value:  # `use_spot: false` and `volumes: {}` ask for nothing.
+            if node.value:  # A false or empty value, as in `use_spot: false`, does not use the feature.
                 self.check_support(f"{section}.{key}", node)
 
 

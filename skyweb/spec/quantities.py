@@ -20,7 +20,7 @@ SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def parse_duration(text: str | float) -> float:
-    """Seconds, from `90`, `4h`, `1h30m` or `1:30:00`."""
+    """Converts a duration such as `90`, `4h`, `1h30m` or `1:30:00` to seconds."""
     text = _match(DURATION, str(text), "a duration; write seconds, or 30s, 10m, 1h30m, 2d, 1w")[0].lower()
     if ":" in text:
         text = "{}h{}m{}s".format(*text.split(":"))
@@ -29,7 +29,7 @@ def parse_duration(text: str | float) -> float:
 
 
 def parse_accelerator(text: str) -> Accelerator:
-    """`L4`, `L4:2`, `:2` for any model, or by memory: `24GB+`, `nvidia:24GB+:2`."""
+    """Parses a GPU request: by model (`L4`, `L4:2`), any model (`:2`), or by memory (`24GB+`, `nvidia:24GB+:2`)."""
     count = rf"(?: ?: ?({NUMBER}))?"
     if match := re.fullmatch(rf"(?:([A-Za-z]{{1,32}}):)?({NUMBER})([MmGgTt])[Bb](\+?){count}", text.strip()):
         vendor, size, unit, or_more, amount = match.groups()
@@ -90,7 +90,7 @@ def parse_infra(text: str) -> str:
 
 @dataclass(frozen=True)
 class Range:
-    """A sweep's `1..5`. Its values are generated lazily, after the size of the whole sweep has been checked."""
+    """A range in a sweep, such as `1..5`. It is lazy, so that an oversized sweep is refused before it uses memory."""
 
     numbers: range
     digits: int  # Numbers are padded with zeros to this width, as in `08..10`.

@@ -11,12 +11,13 @@ from skyweb.spec.limits import MAX_SECRET_LINES
 from skyweb.spec.values import REDACTED, Problem, SpecError
 from skyweb.spec.yaml_tree import Loader, Node
 
-MIN_REDACTED_LENGTH = 4  # A shorter secret is redacted only where `secrets` declares it.
-MIN_DISTINCTIVE_LENGTH = 8  # Text of this length is unlikely to match by chance.
+# A secret with fewer characters is redacted where the `secrets` key gives it, but not elsewhere in the task file.
+MIN_REDACTED_LENGTH = 4
+MIN_DISTINCTIVE_LENGTH = 8  # Text with at least this many characters is unlikely to match a secret by chance.
 
 
 class Redactor:
-    """Knows every secret value of a submission, including those that a flag or a repeated key overrides."""
+    """Redacts every secret value of a submission, even one that a flag or a repeated YAML key has overridden."""
 
     def __init__(self, documents: list[Node], given: dict[str, str], file: str) -> None:
         declared = [node for document in documents for node in _declared_secrets(document)]
@@ -40,9 +41,9 @@ class Redactor:
         self.spans |= {span for document in documents if (span := document["_user_specified_yaml"].span)}
 
     def contains_secret(self, node: Node) -> bool:
-        """Whether the node is a YAML alias of a secret, or contains a secret's value that is long enough to be sure."""
+        """Whether the node is a YAML alias of a secret, or contains a secret of at least MIN_DISTINCTIVE_LENGTH."""
         text = str(node.plain())
-        if text not in self._contains_cache:  # A flag's value is checked once for each task.
+        if text not in self._contains_cache:  # Cached, because a flag's value is checked again for each task.
             self._contains_cache[text] = any(
                 value in text for value in self.values if len(value) >= MIN_DISTINCTIVE_LENGTH
             )
@@ -50,7 +51,8 @@ class Redactor:
 
     def redact(self, text: str) -> str:
         for value in self.values:
-            text = text.replace(value, "\0")  # Mark first, so that no later value matches inside REDACTED.
+            # Use NUL as a placeholder, so that a later secret cannot match inside the word REDACTED.
+            text = text.replace(value, "\0")
         return text.replace("\0", REDACTED)
 
     def redact_problem(self, problem: Problem) -> Problem:
@@ -82,12 +84,16 @@ class Redactor:
             pass
         elif hidden != node.text and not self._replaceable(node.text, body):
             body = yaml.safe_dump(hidden, default_style='"', width=float("inf"), allow_unicode=True).rstrip()
-        elif hidden != node.text or body.startswith(("|", ">")):  # A block's header may have a comment.
+        # The `|` or `>` line that starts a block scalar may have a comment, which may hold a secret.
+        elif hidden != node.text or body.startswith(("|", ">")):
             body = self.redact(body)
         return self._comments(head) + body + tail
 
     def _replaceable(self, text: str, body: str) -> bool:
-        """Whether replacing secrets in `body`, as written, is safe. Quotes, escapes and line breaks can hide them."""
+        """Whether a plain search and replace in `body`, a scalar's YAML source, would safely remove every secret.
+
+        `text` is the parsed scalar. Quotes, escapes and line breaks can make a secret look different in the source.
+        """
         quoted = body.startswith(("'", '"'))
         return all(
             body.count(value) == text.count(value) and not (quoted and re.search(r"""['"\\]""", value))

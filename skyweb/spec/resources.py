@@ -24,7 +24,9 @@ class ResourceSection:
     ordered: bool
     recovery: Recovery
     labels: dict[str, str]
-    choices: list[Node]  # Each entry of `any_of` or `ordered`, with the defaults and flags applied.
+    # Each entry of `any_of` or `ordered`, merged with the other keys of `resources` and with the overrides. If the task
+    # has neither list, there is one entry.
+    choices: list[Node]
 
 
 def read_resources(resources: Node, flags: Flags, problems: Problems) -> ResourceSection:
@@ -66,7 +68,7 @@ def read_resources(resources: Node, flags: Flags, problems: Problems) -> Resourc
 
 
 def _resolve_synonyms(entry: Node, problems: Problems) -> Node:
-    """Renames `gpus` to `accelerators`, and reports keys that set the same thing twice."""
+    """Renames `gpus` to `accelerators`, and reports keys that conflict, such as `infra` with `cloud`."""
     if entry.get("gpus") and entry.get("accelerators"):
         problems.error(entry["gpus"], "is another name for accelerators; keep one of them")
     for key in INFRA_PARTS:

@@ -20,7 +20,7 @@ AUTOSCALING = ("queue_length_threshold", "upscale_delay_seconds", "downscale_del
 
 @dataclass(frozen=True)
 class Document:
-    """One task's validated keys, with the flags applied. `skyweb` is the section `config.skyweb`."""
+    """One task's validated keys, with the overrides applied. `skyweb` is the section `config.skyweb`."""
 
     task: Node
     config: Node

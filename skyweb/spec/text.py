@@ -11,14 +11,17 @@ VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
 
 def decode_text(source: bytes, file: str) -> str:
-    """Decodes UTF-8, or UTF-16 with a byte-order mark, and ends every line with LF. Raises SpecError for the rest."""
+    """Decodes UTF-8, or UTF-16 with a byte-order mark, and converts line ends to LF.
+
+    Raises SpecError for any other encoding, and for text that contains a NUL.
+    """
     try:
         text, _ = webencodings.decode(source, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         line = _line_after(error.object[: error.start].decode(error.encoding))
         message = "this is not UTF-8, or UTF-16 with a byte-order mark; save the file as UTF-8"
         raise SpecError(Problem(message, file, line)) from None
-    if "\0" in text:  # UTF-16 without a mark can be valid UTF-8, with a NUL beside each ASCII character.
+    if "\0" in text:  # UTF-16 with no byte-order mark decodes as UTF-8, with a NUL beside each ASCII letter.
         message = "this has a NUL, as in UTF-16 with no byte-order mark, UTF-32 or binary data; save the file as UTF-8"
         raise SpecError(Problem(message, file, _line_after(text.partition("\0")[0])))
     return _normalize_lines(text)

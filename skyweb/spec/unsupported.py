@@ -1,6 +1,6 @@
 """Parts of SkyPilot's format that parse, but that skyweb ignores or refuses. To support one, delete its entry."""
 
-# An `infra` that names one of these providers never gets the "pin" warning below.
+# A task whose `infra` is of one of these kinds is never warned that its pin has no effect.
 PROVIDERS = {"local", "ssh"}
 
 WARN, REFUSE = "warn", "refuse"
@@ -22,7 +22,8 @@ INFRA_DEPENDENT = {
     "config.slurm": "these settings have no effect unless a Slurm job is made for this file",
 }
 
-# Maps each feature to WARN or REFUSE, and its message. A feature is named `section.key`, or by a word such as "pin".
+# Maps each unsupported feature to (WARN or REFUSE, message). A feature is a task file's key, as `section.key`, or a
+# name such as "pin" that the parser passes to `Problems.check_support`.
 UNSUPPORTED = {
     **{feature: (WARN, message) for feature, message in INFRA_DEPENDENT.items()},
     **{f"resources.{key}": (WARN, _NOT_A_CRITERION) for key in _MACHINE + _DISK},

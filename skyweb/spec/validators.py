@@ -15,7 +15,7 @@ from skyweb.spec.yaml_tree import Node
 
 @dataclass(frozen=True)
 class Validator:
-    read: Callable[[Node, Problems], Any]  # Raises SpecError for a bad value.
+    read: Callable[[Node, Problems], Any]  # Returns the converted value, or raises SpecError for a bad one.
     schema: dict[str, Any]
 
     def check(self, node: Node, problems: Problems) -> Node:
@@ -124,9 +124,10 @@ def mapping(key: Validator, value: Validator, max_items: int = MAX_VALUES) -> Va
 
 
 def table(keys: dict[str, Validator], hints: dict[str, str] | None = None, unknown_key_warning: str = "") -> Validator:
-    """Accepts a mapping with fixed keys, each of which may be null.
+    """Accepts a mapping with fixed keys, whose values may be null.
 
-    An unknown key is an error, with its fix taken from `hints`, unless `unknown_key_warning` is given.
+    An unknown key is an error, and `hints` maps likely mistakes to advice. If `unknown_key_warning` is given, an
+    unknown key gets that warning instead.
     """
 
     def read(node: Node, problems: Problems) -> dict[str, Node]:

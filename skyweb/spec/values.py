@@ -1,6 +1,6 @@
 """The dataclasses that a task file is parsed into.
 
-The server stores them as JSON, so a new field needs a default, and a field is never renamed.
+The server stores them as JSON. So that old rows still load, give each new field a default, and never rename a field.
 """
 
 from dataclasses import dataclass, field
@@ -11,13 +11,14 @@ Strategy = Literal["EAGER_NEXT_REGION", "FAILOVER"]
 
 # The placeholder for a secret's value. It is a bare word, so it is valid in any YAML string and in a name.
 REDACTED = "REDACTED"
-# Suffixes of a submission's git commit: the upload differs from the commit, or the client did not check.
+# Suffixes for the git commit hash that a submission records. DIRTY means that the uploaded files differ from the
+# commit. UNVERIFIED means that the `sky` client gave the hash, and the files were not compared with it.
 DIRTY, UNVERIFIED = "-dirty", "-unverified"
 
 
 @dataclass(frozen=True)
 class Accelerator:
-    """`L4:2`, or a GPU chosen by its memory, as in `nvidia:24GB+`."""
+    """A request for GPUs, either by model, as in `L4:2`, or by memory size, as in `nvidia:24GB+`."""
 
     name: str = ""  # Empty means any model.
     count: float = 1
@@ -43,13 +44,15 @@ class Resources:
     accelerator: Accelerator | None = None
     use_spot: bool | None = None
     image_id: str | dict[str, str] | None = None
-    infra: str | None = None  # `provider[/region[/zone]]`, also when written as cloud, region and zone.
+    # The pin, as `provider[/region[/zone]]`, even if the task file used the keys `cloud`, `region` and `zone`.
+    infra: str | None = None
     instance_type: str | None = None
     max_hourly_cost: float | None = None
     disk_size: int | None = None  # GiB.
     disk_tier: str | None = None
-    ports: tuple[str, ...] = ()  # Each is `80` or `90-92`.
-    # True for `16+` and `4x`. Comparisons ignore it, so that changing only this does not replace a pool's workers.
+    ports: tuple[str, ...] = ()  # Each is a port, such as `80`, or a range, such as `90-92`.
+    # Whether `memory` is only a minimum, as in `memory: 16+` or `memory: 4x` (4 GiB per CPU). Equality ignores this
+    # field, so that changing only it in a pool file does not replace the pool's workers.
     memory_or_more: bool = field(default=False, compare=False)
 
 
@@ -67,8 +70,8 @@ class Recovery:
 class LocalMount:
     """A file or folder on the submitter's machine, and where the job finds it."""
 
-    source: str  # As written in the file, with variables substituted. It is a key in the submission's `uploads`.
-    destination: str  # Starts with `~/`, unless the file gave an absolute path.
+    source: str  # The path from the task file, with variables substituted. It is a key in the submission's `uploads`.
+    destination: str  # The path in the job. It starts with `~/`, unless the task file gave an absolute path.
 
 
 @dataclass(frozen=True)
@@ -77,19 +80,22 @@ class BucketMount:
     destination: str
     mode: str = "MOUNT"
     read_only: bool = False
-    cache: dict[str, str] = field(default_factory=dict)  # `config.mount_cached`.
+    cache: dict[str, str] = field(default_factory=dict)  # The cache settings from the mount's `config.mount_cached`.
     name: str = ""  # Set only for named storage.
-    sources: tuple[str, ...] = ()  # Local paths to copy into the bucket. Each is a key in the submission's `uploads`.
-    listed: bool = False  # Whether `source` was a list. Each source then goes into the bucket under its own name.
+    # Paths on the client's machine to copy into the bucket. Each is a key in the submission's `uploads`.
+    sources: tuple[str, ...] = ()
+    # Whether `source` was a list in the task file. If so, each source is copied into the bucket under its base name.
+    listed: bool = False
     persistent: bool = True
-    erase: bool = False  # Set only by the server, for the job that it launches to delete the bucket.
+    erase: bool = False  # Whether to delete the bucket. Only the server sets this, in a cleanup job that it launches.
 
 
 @dataclass(frozen=True)
 class GitSource:
     url: str
     ref: str = ""
-    commit: str = field(default="", compare=False)  # What `ref` resolved to. Set once, by the first node's fetch.
+    # The hash that `ref` resolved to. The first node to fetch the repository sets it, so that all run the same code.
+    commit: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -110,23 +116,26 @@ class TaskSpec:
     recovery: Recovery = Recovery()
     labels: dict[str, str] = field(default_factory=dict)
     envs: dict[str, str] = field(default_factory=dict)
-    # The variable's name -> the stored secret that it refers to, or None when the submission brings the value.
+    # Maps each secret's variable name to a stored secret's name, or to None if the task file or a flag gave the value.
     secrets: dict[str, str | None] = field(default_factory=dict)
-    workdir: str | None = None  # A local path, which is a key in the submission's `uploads`.
+    workdir: str | None = None  # A path on the client's machine. It is a key in the submission's `uploads`.
     git: GitSource | None = None  # Set instead of `workdir` when the workdir is a git repository.
     local_mounts: tuple[LocalMount, ...] = ()
     buckets: tuple[BucketMount, ...] = ()
-    secret_files: dict[str, str] = field(default_factory=dict)  # Destination -> the secret's variable.
+    # Maps a file's path in the job to the variable name of the secret that is written there.
+    secret_files: dict[str, str] = field(default_factory=dict)
     run_options: tuple[str, ...] = ()
-    host_names: bool | None = None  # The group's `inter_connection`: whether members get host names.
+    # The group's `inter_connection`: whether its tasks get host names. None means only on workers that support them.
+    host_names: bool | None = None
     volumes: tuple[VolumeMount, ...] = ()
     time_limit: float | None = None  # Seconds of setup and run, summed over all attempts.
     preemptible: bool = False
     event_callback: str = ""
     api_server_access: bool = True
-    primary: bool = True  # False for a group's members that are stopped once the primary ones end.
+    primary: bool = True  # False for a task of a group that is stopped once the group's primary tasks have ended.
     termination_delay: float = 0
-    provider_config: dict[str, dict[str, Any]] = field(default_factory=dict)  # `config.kubernetes`, `config.slurm`.
+    # The task file's `config.kubernetes` and `config.slurm`, under the keys "kubernetes" and "slurm".
+    provider_config: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def local_paths(self) -> list[str]:
@@ -141,7 +150,8 @@ class TaskSpec:
 
 @dataclass(frozen=True)
 class ArraySpec:
-    sweep: dict[str, tuple[str, ...]] = field(default_factory=dict)  # Name -> values. The last name varies fastest.
+    # Maps each swept variable to its values. From one job to the next, the last variable changes fastest.
+    sweep: dict[str, tuple[str, ...]] = field(default_factory=dict)
     max_parallel: int | None = None
     max_failures: int | None = None
 
@@ -150,8 +160,8 @@ class ArraySpec:
 class IdleRule:
     """When a job's GPUs count as idle, and what happens then. None means that the server's setting applies."""
 
-    below: int | None = None  # Percent.
-    after: float | None = None  # Seconds.
+    below: int | None = None  # GPUs count as idle below this utilization, in percent.
+    after: float | None = None  # Seconds that the GPUs may stay idle before `action` is taken.
     action: str | None = None
 
 
@@ -159,7 +169,7 @@ class IdleRule:
 class PoolSpec:
     min_workers: int = 1  # Equal to max_workers for a fixed size.
     max_workers: int = 1
-    queue_length_threshold: int | None = None  # This field and the next two are None unless the file sets them.
+    queue_length_threshold: int | None = None  # This field and the next two are None unless the pool file sets them.
     upscale_delay_seconds: float | None = None
     downscale_delay_seconds: float | None = None
     health_check: str = ""
@@ -181,7 +191,7 @@ class Spec:
     workspace: str | None = None
     array: ArraySpec = ArraySpec()
     idle_gpu: IdleRule = IdleRule()
-    notify: tuple[str, ...] = ()  # Destinations' names.
+    notify: tuple[str, ...] = ()  # The names of the destinations that notifications go to.
     notify_on: tuple[str, ...] = ("failure", "success", "idle")
     pool: PoolSpec | None = None
 
@@ -218,7 +228,7 @@ class Overrides:
     preemptible: bool | None = None
     max_lost_workers: int | None = None
     max_evictions: int | None = None
-    sweep: dict[str, str] = field(default_factory=dict)  # `0.1,0.01` or `1..5`.
+    sweep: dict[str, str] = field(default_factory=dict)  # Variable name -> values, such as `0.1,0.01` or `1..5`.
     max_parallel: int | None = None
     max_failures: int | None = None
     idle_gpu_below: int | None = None
@@ -237,12 +247,13 @@ class Overrides:
 class Problem:
     """An error in a file, or a warning about it."""
 
-    message: str  # What is wrong, and the fix.
+    message: str  # What is wrong, and how to fix it.
     file: str = ""
     line: int | None = None  # Counted from 1.
     column: int | None = None
-    field: str = ""  # `resources.cpus`, or the flag.
-    key: str = ""  # For an unsupported feature, its key in unsupported.UNSUPPORTED. Match on this, not on the message.
+    field: str = ""  # The key or flag at fault, such as `resources.cpus` or `--cpus`.
+    # For an unsupported feature, its key in unsupported.UNSUPPORTED. Match on this, since messages may be reworded.
+    key: str = ""
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line, self.column) if part)
@@ -258,8 +269,8 @@ class SpecError(ValueError):
 @dataclass(frozen=True)
 class Parsed:
     spec: Spec
-    shown_yaml: str  # The user's own text, with secret values replaced.
-    secret_values: tuple[dict[str, str], ...] = field(repr=False)  # One mapping for each task.
+    shown_yaml: str  # The task file's text, with secret values replaced by REDACTED.
+    secret_values: tuple[dict[str, str], ...] = field(repr=False)  # For each task, secret name -> value.
     warnings: tuple[Problem, ...] = ()
     # Valid keys that skyweb cannot safely ignore. `skyweb validate` warns about them, and a launch is refused.
     unsupported: tuple[Problem, ...] = ()
@@ -267,7 +278,8 @@ class Parsed:
 
 class InfraName(NamedTuple):
     kind: str
-    name: str  # Empty if there is only a kind, as in `local`. In a pin, a region or partition may follow: NAME/PLACE.
+    # Empty if there is only a kind, as in `local`. In a pin, it may end in a region or partition, as in `NAME/REGION`.
+    name: str
 
 
 def split_infra(infra: str) -> InfraName:

@@ -34,7 +34,7 @@ def read_volume_file(source: bytes, file: str, flags: dict[str, Any]) -> dict[st
 
 
 def read_volumes(volumes: Node, taken: list[str], variables: Variables, problems: Problems) -> tuple[VolumeMount, ...]:
-    """`taken` lists the destinations of the task's other mounts, which a volume must not cover."""
+    """Reads a task's `volumes`. `taken` lists the paths of its other mounts, which a volume must not hide."""
     found: list[VolumeMount] = []
     for written, node in volumes.entries.items():
         destination = read_destination(

@@ -16,7 +16,7 @@ from skyweb.spec.text import read_text
 from skyweb.spec.values import Problem, SpecError
 
 TAG = "tag:yaml.org,2002:"
-MAX_NUMBER_LENGTH = 100  # Longer scalars stay text: converting them takes quadratic time.
+MAX_NUMBER_LENGTH = 100  # A longer scalar stays text, because converting digits to a number takes quadratic time.
 TOO_DEEP = f"this is nested more than {MAX_DEPTH} deep; flatten it"
 NO_BREAK_SPACE = "replace the no-break spaces, which come from pasting, with ordinary ones"
 
@@ -33,7 +33,9 @@ class Node:
     field: str = ""  # The key's path for messages, such as `resources.cpus`, or the name of a flag.
     span: tuple[int, int] | None = None  # A scalar's start and end offsets in the file's text.
     key: "Node | None" = None  # For a value in a mapping, the node of its key.
-    shadowed: "tuple[Node, ...]" = ()  # A mapping's overridden entries: repeated keys, or keys merged by `<<`.
+    # For a mapping, the values that were dropped because their key was already set: by a duplicate key or a `<<` merge.
+    # They are kept so that secrets in them can be redacted.
+    shadowed: "tuple[Node, ...]" = ()
 
     @classmethod
     def of(cls, value: Any, field: str) -> "Node":
@@ -190,7 +192,7 @@ class Loader:
         written = "".join(self.text.split("\n")[(line or 1) - 1 : mark.line + 1])
         if written.startswith("```"):
             fix = "remove the Markdown fence lines"
-        # With a no-break space after its colon, `key: value` is one scalar, and the error comes on a later line.
+        # If a no-break space follows the colon, YAML reads `key: value` as one scalar and fails on a later line.
         elif "\xa0" in written or (self.scalars and ":\xa0" in self.scalars[-1].text):
             fix = NO_BREAK_SPACE
         return Problem(f"not valid YAML ({reason}); {fix}", self.file, line, column)
@@ -211,8 +213,8 @@ def read_source(source: str | bytes, file: str) -> str:
         content = {number + row: line for row, line in enumerate(value) if row and line}
         if not content:
             continue
-        # Restore the value's lines, except for the blank ones that YAML could reject: those before its first line
-        # of content, and those that do not start with its indentation in spaces.
+        # Put the trailing whitespace back on the lines of this multi-line value. Skip the blank lines that could make
+        # the YAML invalid: those before the first line of content, and those that lack the value's indentation.
         first, indent = min(content), " " * min(len(line) - len(line.lstrip(" ")) for line in content.values())
         for row in range(number, number + len(value) - (end < len(loader.text))):
             if lines[row] or (row > first and written[row].startswith(indent)):
