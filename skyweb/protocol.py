@@ -25,21 +25,24 @@ from typing import Any, NamedTuple
 VERSION = 2
 OLDEST_VERSION = 1
 
-# Either side takes this many heartbeats without a message to mean that the connection is down.
+# Either side treats the connection as down after this many heartbeat intervals without a message.
 MAX_MISSED_HEARTBEATS = 3
 
 AGENT_SOCKET = "/ws/agent"
 AGENT_BUNDLE = "/agent.pyz"
 UPLOAD_ROUTE = "/api/v1/agent/uploads/{digest}"  # Takes the worker's token. `?offset=` resumes a download.
 OUTPUT_ROUTE = "/api/v1/agent/outputs/{allocation}"
-# An agent POSTs the git commit that it resolved. The reply is the commit that all nodes and attempts must use.
+# An agent POSTs the commit that a workdir's git ref resolved to. The reply is the commit that all the task's nodes and
+# attempts must use.
 COMMIT_ROUTE = "/api/v1/agent/commits/{allocation}/{commit}"
 
 MAX_MESSAGE = 1 << 20  # Bytes. Daphne closes a connection that sends a larger frame.
 LOG_CHUNK = 1 << 18  # The most bytes of log in one frame.
-LOG_WINDOW = 1 << 21  # The most bytes of log that may be sent but not yet confirmed.
+LOG_WINDOW = 1 << 21  # The most bytes of log that an agent may have sent without a Stored confirming them.
 LOG_HEADER = struct.Struct("!QQ")  # Allocation id, and the offset of the bytes that follow.
-OUTPUT_PIECE = struct.Struct("!32sQQI")  # A file's digest and size, then the offset and length of what follows.
+# The header of each piece of an output file that an agent sends: the file's SHA-256 and size, then the piece's offset
+# and length.
+OUTPUT_PIECE = struct.Struct("!32sQQI")
 
 
 class Want(enum.IntEnum):
@@ -66,7 +69,7 @@ LIVE = tuple(phase.value for phase in Phase if phase < Phase.ENDED)
 class Cause(str, enum.Enum):
     """Why an allocation ended."""
 
-    EXITED = "exited"  # The script ended by itself, or by a signal that the agent did not send.
+    EXITED = "exited"  # `setup` or `run` ended by itself, or by a signal that the agent did not send.
     STOPPED = "stopped"
     TIME_LIMIT = "time_limit"
     OUT_OF_MEMORY = "out_of_memory"
@@ -74,7 +77,7 @@ class Cause(str, enum.Enum):
     DISK_FULL = "disk_full"  # The job filled the worker's disk, or its log could not be stored.
     DISPLACED = "displaced"  # The job failed while another job had filled the disk.
     NO_ROOM = "no_room"  # The job's files do not fit on the worker's disk, and no script was started.
-    UNSAVED = "unsaved"  # The script succeeded, but what it wrote did not reach its bucket or the server.
+    UNSAVED = "unsaved"  # The script succeeded, but files that it wrote did not reach their bucket or the server.
     LAUNCH_FAILED = "launch_failed"  # No script was started, because of a problem with the worker.
     HANDED_BACK = "handed_back"  # A prefetched allocation never started: it waited too long, or was stopped.
     VANISHED = "vanished"  # The job had started, and its supervisor is gone without a result, as after a reboot.
@@ -91,13 +94,13 @@ class Gpu:
 class Hello:
     """The agent's first message. It authenticates the agent and describes the worker."""
 
-    token: str  # Made by the agent and kept in its folder, so a repeated join gives the same worker.
+    token: str  # The worker's secret. The agent makes it once and stores it, so a repeated join gives the same worker.
     name: str
     cpus: float
     memory: float  # GiB.
     gpus: list[Gpu] = field(default_factory=list)
     join_token: str = ""  # Needed only for the first join, which registers `token`.
-    address: str = ""  # Where other workers reach this one.
+    address: str = ""  # The host name or IP address at which other workers reach this one.
     machine: str = ""  # An id that is the same for all agents on one machine.
     job_user: str = ""
     separate_user: bool = False  # Whether job_user differs from the agent's own user.
@@ -106,7 +109,9 @@ class Hello:
     agent_version: str = ""
     version: int = VERSION
     keeps_journal: bool = False
-    receipt: str = ""  # From the last Welcome. A server restored from an older backup recreates the worker from it.
+    # The worker's encrypted row, from the last Welcome. A server that was restored from a backup recreates the worker
+    # from it.
+    receipt: str = ""
 
 
 @dataclass
@@ -115,10 +120,11 @@ class Welcome:
 
     name: str
     pool: str
-    heartbeat: float  # Seconds. An agent that hears nothing for MAX_MISSED_HEARTBEATS of them reconnects.
+    heartbeat: float  # Seconds between reports. After MAX_MISSED_HEARTBEATS of silence, the agent reconnects.
     bundle_digest: str = ""  # SHA-256 of AGENT_BUNDLE. An agent that runs from another bundle updates itself.
     receipt: str = ""  # The worker's encrypted row. The agent stores it, and returns it in each Hello.
-    wants_journal: bool = False  # The server has been restored, and sends no Desired until it has the whole Journal.
+    # The server was restored from a backup, and sends no Desired until it has the whole Journal.
+    wants_journal: bool = False
 
 
 @dataclass
@@ -127,7 +133,9 @@ class Refusal:
 
     reason: str
     removed: bool = False  # The worker was removed: the agent also stops its jobs and clears the worker folder.
-    bundle_digest: str = ""  # Set if only the version is wrong: the agent updates itself if it can, and retries.
+    # Set if only the protocol version is wrong: the agent updates to the bundle with this SHA-256 if it can, and
+    # retries.
+    bundle_digest: str = ""
 
 
 @dataclass
@@ -151,11 +159,13 @@ class Bucket:
     destination: str
     mode: str = "MOUNT"
     read_only: bool = False
-    cache: dict[str, str] = field(default_factory=dict)  # The keys of `config.mount_cached`.
-    claim: str = ""  # For named storage: create the bucket if it is missing, and mark it with this key.
+    cache: dict[str, str] = field(default_factory=dict)  # The task file's `config.mount_cached`, as rclone options.
+    # For named storage, its `Storage.key`. The agent creates the bucket if it is missing, and writes the key to a
+    # marker file there.
+    claim: str = ""
     fill: list[Mount] = field(default_factory=list)  # Uploads to copy into the bucket. `~/` is the bucket's root.
     erase: bool = False  # Delete the bucket, and mount nothing.
-    own_identity: bool = True  # Whether the worker's credentials may be used.
+    own_identity: bool = True  # Whether the worker's cloud credentials may be used if the job has none.
 
 
 @dataclass
@@ -179,29 +189,33 @@ class Assignment:
     env: dict[str, str] = field(default_factory=dict)
     setup_env: dict[str, str] = field(default_factory=dict)
     run_env: dict[str, str] = field(default_factory=dict)
-    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # Never on disk, and masked in the log.
+    # Environment variables whose values are never written to disk, and are masked in the log.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
     mounts: list[Mount] = field(default_factory=list)
     # The job's $HOME. `private`: a new folder. `worker`: the folder that the pool's setup prepared.
     # `user`: the job user's real home.
     home: str = "private"
-    prepares_home: bool = False  # True for a pool's setup, whose mounts and workdir go into the shared home.
+    prepares_home: bool = False  # True for a pool's setup, whose mounts and workdir go into the $HOME that jobs share.
     gpus: list[int] = field(default_factory=list)
     memory: float | None = None  # GiB. A hard limit, enforced if the agent can use cgroups.
-    memory_request: float | None = None  # GiB. The job may exceed it while memory is free. None for a whole worker.
-    time_limit: float | None = None  # Seconds from the start of the first script.
-    stop_grace: float = 30
-    log_limit: int = 1 << 32
+    # GiB. The job may use more while memory is free. None if the job has the whole worker.
+    memory_request: float | None = None
+    time_limit: float | None = None  # Seconds, counted from the start of `setup`, or of `run` if there is no `setup`.
+    stop_grace: float = 30  # Seconds between TERM and KILL.
+    log_limit: int = 1 << 32  # Bytes.
     api_access: bool = False  # Set SKYWEB_URL and SKYPILOT_API_SERVER_ENDPOINT from the agent's own --url.
     git: Git | None = None  # Cloned into the workdir.
     buckets: list[Bucket] = field(default_factory=list)
     volumes: list[Volume] = field(default_factory=list)
-    secret_files: dict[str, str] = field(default_factory=dict)  # Destination -> the secret's name.
+    # A file's path in the job -> the name of the secret that the file holds.
+    secret_files: dict[str, str] = field(default_factory=dict)
     image: str = ""
     run_options: list[str] = field(default_factory=list)
-    group: str = ""  # The job group's name. If set, each of `Wanted.hosts` resolves as HOST.GROUP.
+    group: str = ""  # The job group's name. If set, the job can resolve each NAME in `Wanted.hosts` as NAME.GROUP.
     pool_mounts: bool = False  # The job also sees what the pool's setup has mounted.
-    pool_image: bool = False  # The job runs in the image as the pool's setup left it.
-    restore_output: bool = False  # Download the saved output into $SKYWEB_OUTPUT before starting.
+    pool_image: bool = False  # The job runs in the image that was saved from the container of the pool's setup.
+    # Download the output that an earlier attempt or stage saved, as the initial $SKYWEB_OUTPUT.
+    restore_output: bool = False
     save_interval: float = 60  # Seconds between saves of $SKYWEB_OUTPUT.
 
     @property
@@ -218,10 +232,12 @@ class Wanted:
     # The last phase that the server recorded. If it is past ASSIGNED and the agent has no record of the allocation,
     # the agent reports VANISHED instead of starting it again.
     seen: Phase = Phase.ASSIGNED
-    log_size: int = 0  # The offset at which to resume the log. Set only the first time that a connection lists the id.
-    hosts: dict[str, str] = field(default_factory=dict)  # A group's names and addresses, for $SKYWEB_HOSTS_FILE.
-    # For a prefetched allocation, the id of the allocation that it waits behind. It starts once that one, and every
-    # earlier one with the same `lane`, has ended.
+    # The bytes of log that the server has, after which the agent resumes. Set only in the first Desired on a connection
+    # that lists this allocation.
+    log_size: int = 0
+    hosts: dict[str, str] = field(default_factory=dict)  # Host name -> address, for $SKYWEB_HOSTS_FILE in a job group.
+    # For a prefetched allocation, the id of the allocation that it waits behind; otherwise 0. It starts once that
+    # allocation, and every earlier one with the same `lane`, has ended.
     lane: int = 0
     cancelled: str = ""  # The job's cancel reason, if it was cancelled. The agent writes it to the journal.
 
@@ -245,12 +261,13 @@ class HealthCheck:
 class Desired:
     """Lists the worker's allocations that the server has not seen end. The agent stops and forgets any other."""
 
-    revision: int  # Counts up within a connection. The agent ignores a Desired that is not newer than the last.
+    # Counts up within a connection. The agent ignores a Desired unless its revision is the highest so far.
+    revision: int
     allocations: list[Wanted] = field(default_factory=list)
     assignments: list[Assignment] = field(default_factory=list)  # For ASSIGNED allocations, sent once per connection.
     health: HealthCheck | None = None
-    receipts: list[Receipt] = field(default_factory=list)  # The receipts of `assignments`.
-    # By submission id: the encrypted part that its receipts share.
+    receipts: list[Receipt] = field(default_factory=list)  # For the allocations in `assignments`, except callbacks.
+    # By submission id: the submission's encrypted rows, which are sent once instead of in each of its receipts.
     submissions: dict[str, str] = field(default_factory=dict)
 
 
@@ -260,7 +277,7 @@ class Observation:
 
     id: int
     phase: Phase
-    started_at: float | None = None  # By the agent's clock.
+    started_at: float | None = None  # Unix time, by the agent's clock.
     ended_at: float | None = None
     cause: Cause | None = None
     in_setup: bool = False  # The allocation ended before `run` began.
@@ -281,7 +298,7 @@ class Sample:
     """What one allocation was using at one moment."""
 
     id: int
-    at: float
+    at: float  # Unix time, by the agent's clock.
     cpus: float  # Cores in use.
     memory: float  # GiB.
     gpu_use: float | None = None  # Percent, the mean over its GPUs.
@@ -291,13 +308,13 @@ class Sample:
 
 @dataclass
 class Report:
-    """What changed since the last report on this connection. The first one has every allocation."""
+    """What has changed on a worker since its last report. A connection's first report has every allocation."""
 
-    clock: float  # The agent's time of sending, so that the server can correct for skew.
+    clock: float  # The agent's Unix time when it sent this, so that the server can correct for clock skew.
     observations: list[Observation] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     health: str | None = None  # Why the worker is unhealthy, or empty if it is healthy. None before the first check.
-    notice: str = ""  # Set when the machine is about to be taken away, as by a spot interruption. It says why.
+    notice: str = ""  # Why the machine is about to be taken away, as by a spot interruption. Usually empty.
 
 
 @dataclass
@@ -313,7 +330,7 @@ class JournalEntry:
 
 @dataclass
 class Journal:
-    """A page of what the agent is running and has run."""
+    """One page of the allocations that a worker is running or has run, sent to a server restored from a backup."""
 
     clock: float = 0
     entries: list[JournalEntry] = field(default_factory=list)
@@ -323,9 +340,9 @@ class Journal:
 
 @dataclass
 class Stored:
-    """The server's acknowledgement of a report, a log chunk or a journal page. A report may not be committed yet."""
+    """The server has received a report, a log chunk or a journal page. A report may not be in the database yet."""
 
-    log_bytes: int = 0  # The chunk's size, without its header.
+    log_bytes: int = 0  # For a log chunk, its size without its header. Otherwise 0.
 
 
 class LogChunk(NamedTuple):
@@ -362,7 +379,7 @@ def encode(message: Message) -> str:
 
 
 def decode(text: str) -> Message | None:
-    """Returns None for a message from a newer version, and raises ValueError for a malformed one."""
+    """Returns None for a message of an unknown type, as from a newer version. Raises ValueError if malformed."""
     try:
         data = json.loads(text)
         kind = _MESSAGES.get(data["type"])
@@ -372,7 +389,7 @@ def decode(text: str) -> Message | None:
 
 
 def build(kind: Any, data: Any) -> Any:
-    """Makes a value of an annotated type from decoded JSON."""
+    """Converts decoded JSON to the type `kind`, such as a dataclass or `list[int]`, and checks the values' types."""
     return _builder(kind)(data)
 
 

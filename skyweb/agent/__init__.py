@@ -2,7 +2,7 @@
 
 
 def main(argv: list[str] | None = None) -> int:
-    # Imported late because supervisors load this package too, and must stay small.
+    # Imported late because every supervisor imports this package too, and `command` would add to its memory.
     from skyweb.agent import command
 
     return command.main(argv)

@@ -27,7 +27,7 @@ from skyweb.protocol import Hello, Refusal
 log = logging.getLogger("skyweb.agent")
 
 FAILED = 1
-REFUSED = 3  # Tells systemd and the providers' restart loops that a restart would not help.
+REFUSED = 3  # An exit code that tells systemd and the providers' restart loops that a restart would not help.
 
 
 def main(argv: list[str] | None) -> int:
@@ -99,7 +99,10 @@ async def _run_until_signal(
 
 
 def _worker_token(folder: Folder) -> str:
-    """Reads or creates the token. It is synced before use, so that a crash while joining cannot make two workers."""
+    """Reads or creates the worker's token.
+
+    A new token is synced to disk before use, so that a crash while joining cannot register the worker twice.
+    """
     if not folder.token.exists():
         draft = folder.token.with_suffix(".new")
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:

@@ -1,6 +1,7 @@
 """Runs beside the agent on EC2. It passes spot interruption notices to the agent, and detects an abandoned machine.
 
-It exits once no job has run and the server has not answered for a while. The boot script then powers the machine off.
+It exits after `abandon_after` seconds in which no job has run and the server has not answered. The boot script then
+powers the machine off.
 """
 
 import contextlib
@@ -14,8 +15,9 @@ from pathlib import Path
 from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Cause, Phase
 
-JOIN_GRACE = 120  # Extra seconds at the start, for the agent to join.
-POLL_INTERVAL = 2  # AWS gives two minutes' notice, and recommends polling for it every five seconds.
+JOIN_GRACE = 120  # Extra seconds after boot before the machine counts as abandoned, for the agent to join.
+# Seconds. AWS gives two minutes' notice of a spot interruption, and advises polling every five seconds.
+POLL_INTERVAL = 2
 
 
 def watch(folder: Folder, abandon_after: float, metadata_url: str) -> None:
@@ -64,7 +66,8 @@ def _is_working(folder: Folder) -> bool:
 def _unreported_run_time(folder: Folder) -> float:
     """Returns the total run time, in seconds, of finished jobs whose results the server has not collected.
 
-    The machine waits at least that long for the server, since that costs no more than running the jobs again.
+    The machine waits at least that long for the server before it powers off, since waiting costs no more than running
+    the jobs again.
     """
     records = [folder.read(allocation) for allocation in folder.claimed() if allocation > 0]
     ends = [record.observation for record in records if record and record.observation.cause == Cause.EXITED]

@@ -44,13 +44,15 @@ log = logging.getLogger(__name__)
 
 OPEN_TIMEOUT = 5
 WELCOME_TIMEOUT = 30
-HAND_BACK_INTERVAL = 2  # A prefetched allocation that has not started is handed back after one to two intervals.
+# Seconds. A prefetched allocation that has not started within one to two of these intervals is returned to the server.
+HAND_BACK_INTERVAL = 2
 # Seconds between reports while prefetched allocations are waiting. The worker has its next jobs already, so the delay
 # idles nothing, and fewer, larger reports cost the server less.
 REPORT_BATCH_DELAY = 0.1
 MAX_SAMPLES_PER_REPORT = 2000
 MAX_INCOMING_BYTES = 1 << 28
-# A malformed frame raises ValueError. A SOCKS proxy raises ImportError, because the bundle has no SOCKS library.
+# Errors after which the agent reconnects. ValueError comes from a malformed frame, and ImportError from a SOCKS proxy,
+# because the bundle has no SOCKS library.
 _CONNECTION_ERRORS = (OSError, EOFError, asyncio.TimeoutError, WebSocketException, ValueError, ImportError)
 
 Handlers = dict[type, Callable[[Any], None]]
@@ -71,7 +73,7 @@ class AgentClient:
         self._journal = JournalFile(folder.journal, lambda: self._reconciler.observations(), self._has_output)
         self._reconciler: Reconciler = Reconciler(self._runner, self._journal.record_end)
         self._health = monitoring.HealthMonitor(self._runner, [gpu.index for gpu in hello.gpus], self._set_health)
-        # The frames that the server may send. Any other type is ignored, since it may come from a newer server.
+        # Handlers by frame type. Any other type is ignored, since it may come from a newer server.
         self._handshake_handlers: Handlers = {Refusal: self._on_refusal}
         self._handlers: Handlers = {Refusal: self._on_refusal, Desired: self._on_desired, Stored: self._on_stored}
         self._health_problem: str | None = None
@@ -98,7 +100,8 @@ class AgentClient:
                 except _Refused as error:
                     if not error.refusal.bundle_digest:
                         return error.refusal
-                    # Only the version was refused. During an upgrade, another web process may accept it, so retry.
+                    # Only the protocol version was refused. During an upgrade another web process may accept it, so
+                    # retry.
                     self._log_problem(error.refusal.reason)
                     self._updater.offer(error.refusal.bundle_digest)
                 except _CONNECTION_ERRORS as error:
@@ -142,7 +145,10 @@ class AgentClient:
         self._updater.offer(welcome.bundle_digest)
 
     async def _send_journal(self, socket: ClientConnection) -> None:
-        """Waits for the answer to each page. Sent all at once, a long journal could outlast the heartbeat timeout."""
+        """Sends the journal page by page, and waits for each answer.
+
+        If all pages were sent at once, the server could take longer than the heartbeat timeout to process them.
+        """
         log.info("The server has been restored from a backup. Telling it what has run here.")
         for page in self._journal.pages():
             await socket.send(protocol.encode_frame(page))
@@ -187,7 +193,8 @@ class AgentClient:
         self._wake_sender.set()
 
     def _on_stored(self, stored: Stored) -> None:
-        # Resetting at the Welcome would mean rapid reconnects to a server that admits agents and then fails.
+        # The backoff is reset here, not at the Welcome, or the agent would reconnect rapidly to a server that accepts
+        # agents and then fails.
         self._backoff.reset()
         if stored.log_bytes:
             self._reconciler.confirm_log_bytes(stored.log_bytes)
@@ -217,9 +224,9 @@ class AgentClient:
                     asyncio.get_running_loop().call_later(REPORT_BATCH_DELAY, end_batch)
 
     async def _count_heartbeats(self) -> None:
-        """Asks for a report once a heartbeat, and raises TimeoutError when the server has stopped answering.
+        """Has a report sent at each heartbeat, and raises TimeoutError when the server has stopped answering.
 
-        It counts heartbeats instead of seconds, so that a suspended agent does not blame the server when it resumes.
+        It counts heartbeats instead of seconds, so that time in which the agent was suspended is not taken for silence.
         """
         while self._missed_heartbeats < MAX_MISSED_HEARTBEATS:
             if not self._missed_heartbeats:

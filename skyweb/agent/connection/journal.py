@@ -30,7 +30,7 @@ class JournalFile:
         """`tracked` returns the latest observation of each allocation that the reconciler still tracks."""
         self._path, self._previous_path, self._receipt_path = folder / "current", folder / "earlier", folder / "receipt"
         self._tracked, self._has_output = tracked, has_output
-        self._submissions: set[str] = set()  # The keys that are known to be in the current file.
+        self._submissions: set[str] = set()  # The submissions whose S line is known to be in the current file.
 
     def worker_receipt(self) -> str:
         with contextlib.suppress(OSError, ValueError):
@@ -38,7 +38,10 @@ class JournalFile:
         return ""
 
     def save_worker_receipt(self, receipt: str) -> None:
-        """Call it at each Welcome. It also creates the journal's folder, in case a full disk prevented that before."""
+        """Stores the worker's receipt from a Welcome, and creates the journal's folder if it is missing.
+
+        Call it at every Welcome, since a full disk may have prevented either before.
+        """
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
             if receipt:
@@ -66,7 +69,7 @@ class JournalFile:
             entry.had_output = seen.phase == Phase.ENDED and self._has_output(seen.id)
         page, size = Journal(), 0
         for _, entry in sorted(entries.items()):
-            if not entry.observation:  # The allocation never started, or its E line could not be written.
+            if not entry.observation:  # The allocation never started, or its end could not be recorded.
                 continue
             submission = submissions.get(entry.submission, "")
             entry_size = 400 + len(entry.receipt) + 12 * len(entry.observation.detail)
@@ -79,7 +82,7 @@ class JournalFile:
         yield replace(page, clock=time.time(), is_last=True)
 
     def rotate_if_full(self) -> None:
-        """Starts a new file if the current one is full, and copies the lines of tracked allocations into it."""
+        """Starts a new journal file at MAX_FILE_BYTES, and copies in the lines of allocations not yet forgotten."""
         with contextlib.suppress(OSError):
             if self._path.stat().st_size < MAX_FILE_BYTES:
                 return
@@ -114,7 +117,8 @@ def _read(paths: Iterable[Path], only: set[int] | None = None) -> tuple[dict[int
         with contextlib.suppress(ValueError, TypeError, AttributeError):
             kind, key, rest = line.rstrip("\n").split(" ", 2)
             if kind == "S":
-                submissions[key] = max(rest, submissions.get(key, ""), key=len)  # A shorter copy is a partial write.
+                # Keep the longest copy of the receipt, since a shorter one was cut off by a failed write.
+                submissions[key] = max(rest, submissions.get(key, ""), key=len)
             elif only is None or int(key) in only:
                 entry = entries.setdefault(int(key), JournalEntry(int(key)))
                 first, _, text = rest.partition(" ")

@@ -24,7 +24,8 @@ async def sample_periodically(runner: ProcessRunner, deliver: Callable[[list[Sam
 
 class Sampler:
     def __init__(self) -> None:
-        self._previous: dict[int, tuple[float, float]] = {}  # By allocation: its last sample's time and CPU total.
+        # By allocation: the Unix time of its last sample, and the CPU seconds counted by then.
+        self._previous: dict[int, tuple[float, float]] = {}
 
     def measure(self, records: list[Record]) -> list[Sample]:
         all_processes, now = processes.snapshot(), time.time()
@@ -36,7 +37,8 @@ class Sampler:
         for record in records:
             allocation, tree = record.observation.id, processes.descendants(all_processes, [record.pid])
             seconds = sum(process.own_seconds + process.reaped_seconds for process in tree)
-            # The CPU time of the supervisor's reaped children includes earlier jobs, so only its increase counts.
+            # A supervisor's CPU time for reaped children includes its earlier jobs, so only the increase since the last
+            # sample is charged to this job.
             total = seconds + reaped.get(record.pid, 0)
             since, before = previous.get(allocation, (record.observation.started_at or now, total - seconds))
             self._previous[allocation] = now, total
@@ -60,7 +62,7 @@ class Sampler:
 class HealthMonitor:
     """Tells `deliver` why the worker is unhealthy (a full disk or a failed health script), or "" if it is healthy.
 
-    The script runs like any allocation, under a negative id that is never reported to the server.
+    The health script runs like any allocation, under a negative id that is never reported to the server.
     """
 
     def __init__(self, runner: ProcessRunner, gpus: list[int], deliver: Callable[[str], None]) -> None:
@@ -72,7 +74,7 @@ class HealthMonitor:
 
     def set_check(self, check: HealthCheck | None) -> None:
         if not check:
-            self._publish("")  # The server may still hold a failure of a script that has since been removed.
+            self._publish("")  # Clear any failure that was reported for a health script that has since been removed.
         if check == self._check:
             return
         if self._task:

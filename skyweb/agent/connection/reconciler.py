@@ -1,6 +1,6 @@
 """Makes what runs on this worker match the server's Desired, and decides what to send back.
 
-It does no I/O and reads no clock, so that the simulation can drive it.
+It does no I/O and reads no clock, so that tests/simulation can run it.
 """
 
 from collections.abc import Callable
@@ -42,11 +42,13 @@ class _Entry:
     want: Want | None = None  # None for an allocation adopted from an earlier agent, until a Desired arrives.
     hosts: dict[str, str] = field(default_factory=dict)
     dropped: bool = False  # The latest Desired does not list the allocation.
-    log_sent: int | None = None  # The next log offset to send. None unless this connection's Desired lists it.
+    # The next log offset to send. None unless a Desired on this connection lists the allocation.
+    log_sent: int | None = None
     reported: Observation | None = None  # The last observation sent on this connection.
     lane: int = 0
-    waiting: Assignment | None = None  # The assignment, until it is started. A prefetched one waits in its lane.
-    is_overdue: bool = False  # The entry already existed at the last `hand_back_overdue`.
+    waiting: Assignment | None = None  # The assignment, until the allocation starts. Only a prefetched one has to wait.
+    # Set by `hand_back_overdue`, whose next call returns the allocation to the server if it is still waiting.
+    is_overdue: bool = False
 
 
 class Reconciler:
@@ -54,7 +56,8 @@ class Reconciler:
         self._runner, self._on_forget = runner, on_forget
         self._entries: dict[int, _Entry] = {}
         self._unreported: set[int] = set()
-        self._unshipped: dict[int, None] = {}  # Logs with unsent bytes, in round-robin order so that none starves.
+        # The allocations with unsent log bytes, in round-robin order so that no log starves.
+        self._unshipped: dict[int, None] = {}
         self._revision: int | None = None
         self._in_flight = 0  # Log bytes that were sent and that the server has not confirmed.
         self.has_waiting = False  # Whether any prefetched allocation is waiting in a lane.
@@ -87,7 +90,7 @@ class Reconciler:
         self._start_next_in_lanes()
 
     def observe(self, observation: Observation, log_size: int) -> None:
-        """Records an allocation's progress. At start-up the runner also calls it for those of an earlier agent."""
+        """Records an allocation's progress. At start-up the runner also calls it for each allocation it adopts."""
         entry = self._entries.setdefault(observation.id, _Entry(observation))
         if entry.observation.phase != Phase.ENDED and observation.phase >= entry.observation.phase:
             entry.observation = observation
@@ -123,7 +126,8 @@ class Reconciler:
             offset = entry.log_sent
             data = self._runner.read_log(allocation, offset, min(LOG_CHUNK, entry.log_size - offset))
             if not data:
-                entry.log_size = offset  # The log file is gone. Waiting for it would block the end's report.
+                # The log file is gone. Skip the rest, or the allocation's end would never be reported.
+                entry.log_size = offset
             entry.log_sent += len(data)
             self._in_flight += len(data)
             self._mark_unsent(entry)
@@ -169,7 +173,8 @@ class Reconciler:
         return wanted.id in self._entries
 
     def _start_next_in_lanes(self) -> None:
-        while True:  # Recomputed after each start, because a start can fail at once and so start others.
+        # The lanes are recomputed after each start: an allocation can fail at once, and `observe` then starts others.
+        while True:
             unended = [entry for entry in self._entries.values() if entry.observation.phase != Phase.ENDED]
             waiting = [one for one in unended if one.waiting]
             busy_lanes = {one.lane for one in unended if not one.waiting}
@@ -211,7 +216,8 @@ class Reconciler:
 
     def _mark_unsent(self, entry: _Entry) -> None:
         allocation = entry.observation.id
-        if entry.observation.phase > Phase.ASSIGNED:  # ASSIGNED is not reported, as the server starts from it.
+        # ASSIGNED is never reported, because the server records that phase from the start.
+        if entry.observation.phase > Phase.ASSIGNED:
             self._unreported.add(allocation)
         if entry.log_sent is not None and entry.log_sent < entry.log_size:
             self._unshipped[allocation] = None

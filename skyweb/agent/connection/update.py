@@ -15,7 +15,8 @@ from skyweb.agent.system.server import NETWORK_ERRORS, Server
 
 log = logging.getLogger(__name__)
 
-# Seconds between tries, and between updates. Web processes of two versions must not make an agent restart in a loop.
+# Seconds between update attempts, whether or not they succeed. Without it, web processes of two versions could make an
+# agent restart in a loop.
 MIN_INTERVAL = 60
 _UPDATED_AT = "SKYWEB_AGENT_UPDATED_AT"
 
@@ -37,7 +38,7 @@ class Updater:
         self._task: asyncio.Task[None] | None = None
 
     def offer(self, digest: str) -> None:
-        """Starts an update in the background if this agent runs from a bundle with another digest."""
+        """Starts an update in the background if this agent runs from a bundle whose SHA-256 is not `digest`."""
         if self._running_bundle and digest:
             self._offered = digest
             if not self._task or self._task.done():

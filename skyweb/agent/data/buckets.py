@@ -37,7 +37,10 @@ class BucketClient:
         return subprocess.run(["rclone", *arguments], input=input, capture_output=True, env=self.remote.environment)
 
     def check(self) -> None:
-        """Chooses the first `remote` that can read the bucket. rclone would mount a missing bucket with no error."""
+        """Sets `remote` to the first set of credentials that can read the bucket, or raises Unavailable.
+
+        Without this check, rclone would mount a missing bucket with no error.
+        """
         failures = []
         for remote in self._remotes:
             self.remote = remote
@@ -69,7 +72,8 @@ class BucketClient:
         cache.mkdir(mode=0o700, parents=True)
         options = {"vfs_cache_max_size": "10G", **_MODES[bucket.mode], **bucket.cache, "cache_dir": str(cache)}
         options |= {"uid": str(user.uid), "gid": str(user.gid), "umask": "077", "file_perms": "0777"}
-        if not re.search("[1-9]", options["vfs_write_back"]):  # With no delay, rclone loses a file that is renamed.
+        # With a write-back delay of 0, rclone loses files that are renamed.
+        if not re.search("[1-9]", options["vfs_write_back"]):
             options["vfs_write_back"] = _MODES["MOUNT"]["vfs_write_back"]
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         flags += ["--read-only"] * bucket.read_only + ["--allow-other", "--default-permissions"] * allow_other

@@ -36,8 +36,8 @@ class Checkout:
         self._git_options = ["-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=300"]
         if variables.get("GIT_TOKEN") and (origin := re.match("https?://[^/]+", source.url)):
             self._environment |= {name: variables.get(name, "").strip() for name in ("GIT_TOKEN", "GIT_USERNAME")}
-            # Offer the token to this host only, since a submodule may be hosted anywhere. The empty helper disables the
-            # machine's own helpers, which might store the token.
+            # Offer GIT_TOKEN only to the repository's own host, since a submodule may be hosted anywhere. The empty
+            # `credential.helper` disables the machine's own helpers, which might store the token.
             self._git_options += ["-c", "credential.helper="]
             self._git_options += ["-c", f"credential.{origin[0]}.helper={_CREDENTIAL_HELPER}"]
 
@@ -76,7 +76,7 @@ def _pin_commit(settings: WorkerSettings, allocation: int, commit: str) -> str:
 
     Retries until the server answers.
     """
-    # Imported here, since these modules would add megabytes to every supervisor.
+    # Imported here, since these modules would add megabytes to every supervisor's memory.
     import http.client
     import urllib.request
 

@@ -15,7 +15,8 @@ from skyweb.agent.system.folder import remove
 
 INTERVAL = 600
 MAX_AGE = 7 * 86400
-LOW_SHARE, LOW_BYTES = 0.05, 10 << 30  # A disk is short of space when its free space is below both.
+# A disk is short of space when both the free fraction is below LOW_SHARE and the free bytes are below LOW_BYTES.
+LOW_SHARE, LOW_BYTES = 0.05, 10 << 30
 
 
 class Cache(Protocol):
@@ -23,7 +24,7 @@ class Cache(Protocol):
 
 
 async def run_periodically(settings: WorkerSettings, uploads: Cache) -> None:
-    """Uploads and images go first, since they can be fetched again."""
+    """Prunes cached uploads and pulled images before unsaved data, since only they can be fetched again."""
     while True:
         with contextlib.suppress(OSError):
             uploads.evict()

@@ -24,14 +24,14 @@ _IN_THE_WAY = (NotADirectoryError, IsADirectoryError, FileExistsError, shutil.Er
 
 
 class JobData:
-    """The work of the data process. Its methods block, so the supervisor never calls them."""
+    """Fetches, mounts and cleans up one job's data. Its methods block, so only the data process calls them."""
 
     def __init__(self, settings: WorkerSettings, assignment: Assignment, home: Home) -> None:
         self.cleanup = contextlib.ExitStack()
-        # Whether the data process must stay after `fetch`, to watch mounts or to clean up when the job ends.
+        # Whether the data process must keep running after `fetch`, to watch mounts or to clean up when the job ends.
         self.must_stay = bool(assignment.buckets or assignment.secret_files or assignment.volumes or home.in_container)
         self.mounted: list[BucketMount] = []
-        self.unsent_message = ""  # Set if the cleanup found writes that never reached their bucket.
+        self.unsent_message = ""  # An error message, set if unmounting found writes that never reached their bucket.
         self._settings, self._assignment, self._home, self._user = settings, assignment, home, settings.user
         self._variables = assignment.env | assignment.secrets
         self._binds: list[Bind] = []
@@ -39,7 +39,7 @@ class JobData:
         self._slot_count, self._has_secrets_folder = 0, False
 
     def fetch(self) -> dict[str, Any]:
-        """Puts everything in place, and returns the bind mounts and the image id for the runtime."""
+        """Fetches the job's code, data and image, and returns the bind mounts and image id that the runtime needs."""
         settings, assignment, home = self._settings, self._assignment, self._home
         pool_binds = Path(settings.jobs, "pool-mounts.json")
         if assignment.pool_mounts:
@@ -58,7 +58,7 @@ class JobData:
                 self._unpack(mount, slot := self._new_slot())
                 self._attach(self._chown_tree(slot), mount.destination)
         for volume in assignment.volumes:
-            # The job user can change the sub-path, so links are resolved only in the part above it.
+            # Resolve symlinks only down to the volume's root: the job user could put a link inside `sub_path`.
             sub_parts = Path(volume.sub_path).parts
             top = Path(volumes.locate(settings, volume), *[".."] * len(sub_parts))
             source = Path(os.path.realpath(os.path.normpath(top)), *sub_parts)
@@ -79,7 +79,8 @@ class JobData:
             return Cause.NO_ROOM
         if not isinstance(error, (Unavailable, archive.ArchiveError, *_IN_THE_WAY)):
             return Cause.LAUNCH_FAILED
-        # After the first attempt, an unreachable source is more likely an outage than a mistake, so allow a retry.
+        # After the first attempt, an unreachable repository, bucket or image is more likely an outage than a mistake in
+        # the task file. LAUNCH_FAILED lets the task be tried again.
         is_temporary = isinstance(error, Unavailable) and self._variables.get("SKYWEB_ATTEMPT", "1") != "1"
         return Cause.LAUNCH_FAILED if is_temporary else Cause.BAD_FILES
 
@@ -142,8 +143,8 @@ class JobData:
     def _attach(self, source: Path, destination: str, user_can_reach: bool = True) -> None:
         """Makes `source` appear at `destination`, by a bind mount or a symlink.
 
-        A symlink is used inside the job's own home, where it saves the job a sandbox, and wherever mounts are
-        impossible.
+        A symlink is used inside the job's own home, so that the job needs no sandbox, and on a worker that cannot make
+        bind mounts.
         """
         home, path = self._home, self._home.locate(destination)
         if Path(home.folder).is_relative_to(path):
@@ -201,9 +202,9 @@ class JobData:
         self._unpack(mount, Path(folder, mount.destination[2:]))
 
     def _write_secret(self, name: str, text: str, for_job: bool = False) -> str:
-        """Writes a secret to a file that is removed in the cleanup, and returns the path.
+        """Writes a secret to a file that `self.cleanup` removes, and returns the path.
 
-        `for_job` lets the job user read it.
+        `for_job` lets the job user read the file.
         """
         folder = secrets_folder(self._settings.tag, self._assignment.id)
         if not self._has_secrets_folder:

@@ -22,13 +22,16 @@ from skyweb.agent.system.folder import read_range, unmount
 
 MOUNT_TIMEOUT = 120
 UPLOAD_RETRY_TIMEOUT = 120  # A flush gives up after this many seconds in which every upload has failed.
-LATE_UPLOAD_WAIT = 5  # Seconds to wait for a cancelled upload to arrive, before comparing with the bucket's copy.
+# Seconds to wait for an upload that rclone cancelled, which may still reach the bucket, before comparing files with the
+# bucket's copies.
+LATE_UPLOAD_WAIT = 5
 WARNING_INTERVAL = 60
-POOL_FLUSH_TIMEOUT = 3600  # Seconds without progress.
+POOL_FLUSH_TIMEOUT = 3600  # Seconds that `flush_pool_mount` waits without any upload finishing.
 _FAILED_UPLOAD = re.compile(r" : (.*): vfs cache: (?:upload canceled|failed to upload .*?: (.*(?:\ncaused by.*)?))")
 _NEW_VERSION = re.compile(r' INFO  : (.*): vfs cache: (?:queuing for upload|renamed in cache to "(.*)")')
-# The subfolders of `unsent_folder`. An unsent file is always uploaded. A rewritten file is uploaded unless the bucket's
-# copy is as new. An incomplete file, which the cache holds only part of, cannot be uploaded.
+# The subfolders of `BucketMount.unsent_folder`. `unsent` files are always uploaded. `rewritten` files (written more
+# than once, or with a failed upload) are uploaded unless the bucket's copy is as new. `incomplete` files are only
+# partly in rclone's cache, so they cannot be uploaded.
 _UNSENT, _REWRITTEN, _INCOMPLETE = "unsent", "rewritten", "incomplete"
 
 
@@ -55,7 +58,7 @@ class BucketMount:
     def check(self) -> None:
         """Raises Unavailable if rclone has exited.
 
-        Notes failed uploads from its log, and warns of them in the job's log.
+        Also records the failed uploads in rclone's log, and warns of them in the job's log.
         """
         if self._process.poll() is not None:
             raise Unavailable(f"the mount of {self._url} ended early: {self._last_error()}")
@@ -79,7 +82,8 @@ class BucketMount:
         while self._is_uploading() and self._failures == failures:
             time.sleep(0.1)
             self.check()
-        # rclone updates a file's metadata shortly after the file is closed.
+        # Wait until rclone's metadata shows each changed file as complete. It is updated shortly after a file is
+        # closed.
         deadline = time.monotonic() + LATE_UPLOAD_WAIT
         while time.monotonic() < deadline and not all(_cache_state(file)[1] for file in _dirty_files(self._cache)):
             time.sleep(0.1)
@@ -120,7 +124,10 @@ class BucketMount:
         return f"{self.count_unsent()} of the files written did not reach {self._url}"
 
     def _is_uploading(self) -> bool:
-        """rclone holds a cached file open read-only while it uploads it, and writable while it is still closing it."""
+        """Whether rclone is uploading a file or about to, judged by the cached files that it has open.
+
+        rclone holds a file open read-only while it uploads it, and writable while it is still closing it.
+        """
         held = [link for link, path in _open_files(self._process.pid) if path.is_relative_to(self._cache / "vfs")]
         try:
             is_reading = any(not link.lstat().st_mode & stat.S_IWUSR for link in held)
@@ -147,7 +154,7 @@ class BucketMount:
 
 
 def flush_pool_mount(cache: Path) -> None:
-    """Waits until the files that are closed by now have been uploaded from a pool's mount.
+    """Waits for the upload of the files that are closed by now, in a bucket that the pool's setup mounted.
 
     Other jobs write to the same mount, so files that are still open or are written later are not waited for.
     """

@@ -21,7 +21,7 @@ def prepare(bucket: Bucket, remote: str, rclone: Rclone, unpack: Callable[[Mount
 
     Only a bucket that skyweb creates gets the MARKER file, and only a bucket with that file is ever deleted.
     """
-    import tempfile  # Imported here, to keep supervisors small.
+    import tempfile  # Imported here, to save memory in every supervisor.
 
     def run_or_raise(what: str, *arguments: str, absent_ok: bool = False, **options: bytes) -> bytes | None:
         done = rclone(*arguments, **options)

@@ -35,9 +35,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 PART_BYTES = 4 << 20
-TIMEOUT = 600  # The server verifies a whole file before it answers the file's last piece.
+TIMEOUT = 600  # Seconds. It is long because the server verifies a whole file before it answers the last piece.
 TRIES = 5
-ADOPTED_INTERVAL = 5  # Seconds between saves of an adopted job, until the server has given the real interval.
+ADOPTED_INTERVAL = 5  # Seconds between saves of an adopted job's output, until the server gives the real interval.
 CLOCK_TICK = 1  # Seconds. A file that changed this recently could change again without getting new timestamps.
 CONFLICT, NOT_WANTED, OUTAGES = 409, 410, (408, 429, 502, 503, 504)
 
@@ -88,7 +88,7 @@ class Outputs:
     def finish(self, end: Observation, callback: Callable[[Observation], None]) -> None:
         """Saves the output for the last time, then calls `callback` with `end`.
 
-        A failed save turns a success into UNSAVED.
+        If the job succeeded but the save fails, the cause in `end` becomes UNSAVED.
         """
 
         async def save(output: _Output) -> None:
@@ -137,12 +137,14 @@ class _Output:
         self._route = OUTPUT_ROUTE.format(allocation=allocation)
         self._folder = Path(settings.jobs, str(allocation), "output")
         self._lock = threading.Lock()
-        # Files that were being written at the last save, with their size and digest then.
+        # The files that were open for writing at an earlier save: name -> (size, digest) at that time.
         self._open_files: dict[str, tuple[int, str]] = {}
         self._pieces = bytearray()
-        # The next three attributes are also stored in this file, for the next agent.
+        # `_stamps`, `_failure` and `_restored_at` are also stored in this file, so that they survive an agent restart.
         self._state_file = self._folder.with_suffix(".json")
-        self._stamps: dict[str, str] = {}  # Each saved entry's `_stamp`. An empty stamp makes the next save check it.
+        # By path in the output: its `_stamp` when it was saved. An empty stamp makes the next save check the path
+        # again.
+        self._stamps: dict[str, str] = {}
         self._failure = ""  # Why the latest save failed.
         # When the server was last restored from a backup, as of the latest save.
         self._restored_at: float | None = None
@@ -157,11 +159,12 @@ class _Output:
             with self._response:
                 archive.extract(self, self._folder, self._folder, SpaceCheck(self._settings.jobs))
 
-        # To notice if the server is later restored from a backup.
+        # Remember when the server was last restored from a backup, so that `_save` can notice a later restore.
         restored_at = self._call("GET", "/terms").get("restored_at")
         self._retry_outages(fetch)
         if (user := self._settings.user).separate:
-            for name in [*reversed(dict(_walk(self._folder))), ""]:  # Bottom-up, so the job user cannot swap in a link.
+            # Bottom-up, so that the job user cannot replace a path with a link before that path is reached.
+            for name in [*reversed(dict(_walk(self._folder))), ""]:
                 os.lchown(self._folder / name, user.uid, user.gid)
         self._stamps = {name: _stamp(found) for name, (found, _) in _walk(self._folder)}
         self._restored_at = restored_at
@@ -192,9 +195,9 @@ class _Output:
             return False
 
     def save_last(self) -> str:
-        """Saves for the last time, and returns the reason if that fails.
+        """Saves the output for the last time. Returns "", or the reason if the save failed.
 
-        The output is then kept in `unsaved/` on this worker.
+        After a failure, the output is moved to `unsaved/` in this worker's jobs folder.
         """
         unsaved = Path(self._settings.jobs, "unsaved", str(self._id))
         if not unsaved.exists() and self.save(last=True):
@@ -212,7 +215,7 @@ class _Output:
         if not (due or removed or self._failure or (last and self._restored_at is not None)):
             return
         terms = self._call("GET", "/terms")
-        # The server was restored from a backup, and may have lost saves that it had confirmed.
+        # If the server has been restored from a backup since the last save, it may have lost files, so check them all.
         if self._restored_at not in (None, terms.get("restored_at")):
             self._stamps, due = dict.fromkeys(self._stamps, ""), list(listed)
         self._restored_at = terms.get("restored_at")
@@ -229,8 +232,8 @@ class _Output:
                     found = os.fstat(file)
                     size, content = found.st_size, _digest(file, found.st_size)
                     if not last and (_is_being_written(file) or os.fstat(file).st_mtime_ns != found.st_mtime_ns):
-                        # The file may be a half-written checkpoint. Save only a prefix that is unchanged since the last
-                        # save, as the start of a log is.
+                        # The file is still being written, and may be a half-written checkpoint. Save only the bytes
+                        # that it had at the previous save, and only if they are unchanged, as in a growing log.
                         earlier, self._open_files[name] = self._open_files.get(name, (0, "")), (size, content)
                         if not 0 < earlier[0] <= size or _digest(file, earlier[0]) != earlier[1]:
                             continue
@@ -242,8 +245,8 @@ class _Output:
             stamps[name] = _stamp(found) if checked_at - found.st_ctime > CLOCK_TICK else ""
         self._flush()
         if changed or removed or self._failure:
-            # The server may apply this request even if its reply is lost. Clear these stamps first, so that the next
-            # save then sends the entries again.
+            # The server may apply the POST below even if its reply is lost. Clear these paths' stamps first, so that
+            # the next save would then send them again.
             self._stamps |= dict.fromkeys([*changed, *removed], "")
             self._write_state_file()
             self._call("POST", "", json.dumps({"changed": changed, "removed": removed}).encode())
@@ -345,7 +348,7 @@ def _walk(root: Path) -> Iterator[tuple[str, tuple[os.stat_result, str]]]:
 
 
 def _stamp(found: os.stat_result) -> str:
-    """Returns a string that changes whenever the entry does."""
+    """Returns a string that changes whenever the file, folder or link does."""
     return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
@@ -357,7 +360,7 @@ def _digest(file: int, size: int) -> str:
 
 
 def _is_being_written(file: int) -> bool:
-    """Linux refuses a read lease on a file that any process has open for writing."""
+    """Whether any process has the file open for writing, in which case Linux refuses a read lease on it."""
     if sys.platform == "linux":
         try:
             # The default signal for a broken lease, SIGIO, would kill the agent.

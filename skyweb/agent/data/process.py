@@ -36,7 +36,7 @@ class DataProcess:
         self._context = context
         self._socket: socket.socket | None = None
         self._unread = b""
-        self._grace: float | None = None  # Seconds that it may take to flush, or None for no limit.
+        self._grace: float | None = None  # Seconds that the data process may take to flush, or None for no limit.
         self._stopped_at: float | None = None
         self._terminated_at: float | None = None
 
@@ -55,7 +55,7 @@ class DataProcess:
 
     @property
     def has_image_to_save(self) -> bool:
-        """Whether this is a pool's setup in a container, which the pool's jobs will start from."""
+        """Whether this is a pool's setup in a container, which must be saved as the image for the pool's jobs."""
         return self._context.home.in_container and self._context.assignment.prepares_home
 
     def save_image(self) -> None:
@@ -71,7 +71,7 @@ class DataProcess:
         return time.monotonic() + STOP_CHECK_INTERVAL if self._stopped_at and self.pid else None
 
     def poll(self, exit_codes: Mapping[int, int], job_has_started: bool) -> list[Event]:
-        """Returns `Completed` and `Failed` events. `Failed` has no detail after an interruption that lost no data."""
+        """Returns `Completed` and `Failed` events. A `Failed` with no detail means a SIGTERM that lost no data."""
         if not (self._socket and self.pid):
             return []
         with contextlib.suppress(OSError):
@@ -135,7 +135,8 @@ def _serve(data: JobData, sock: socket.socket, output: int) -> NoReturn:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, interrupt)
         os.dup2(output, 1)
-        # Close what was inherited: the agent learns of a supervisor's death from its socket closing.
+        # Close the supervisor's descriptors. The agent learns of a supervisor's death from its socket closing, which a
+        # copy held here would prevent.
         os.closerange(3, sock.fileno())
         os.closerange(sock.fileno() + 1, 1024)
         with data.cleanup:

@@ -45,7 +45,7 @@ def remotes(url: str, job: Variables, worker: Variables) -> list[Remote]:
         inherited = {
             name: value for name, value in worker.items() if identity == WORKER or name.upper() in _NETWORK_VARIABLES
         }
-        if bundle := inherited.pop("AWS_CA_BUNDLE", ""):  # Older versions of rclone fail if it is set.
+        if bundle := inherited.pop("AWS_CA_BUNDLE", ""):  # Older versions of rclone fail if AWS_CA_BUNDLE is set.
             inherited["RCLONE_CA_CERT"] = bundle
         settings = {f"RCLONE_CONFIG_STORE_{name.upper()}": value.strip() for name, value in options.items() if value}
         found.append(Remote(f"store:{path}", inherited | settings | {"RCLONE_CONFIG": "/dev/null"}, identity))

@@ -65,7 +65,8 @@ class Uploads:
         try:
             self.evict()
             partial.write_bytes(b"")
-            # The job user reads it through a descriptor. The cache folder's mode keeps other users out.
+            # The job user must be able to read the file through /dev/fd, in `Home.unpack`. The mode of the cache folder
+            # keeps other users out.
             partial.chmod(0o644)
             while digest in self._users:
                 try:
@@ -85,7 +86,7 @@ class Uploads:
             partial.unlink(missing_ok=True)
 
     def _download(self, digest: str, partial: Path) -> bool:
-        """Downloads the rest of `partial`. Returns whether the complete file matches its digest."""
+        """Downloads the rest of the upload into `partial`. Returns whether the whole file matches `digest`."""
         with partial.open("ab") as file:
             require_space = SpaceCheck(self._folder, file.tell())
             for data in self._receive(digest, file.tell()):
@@ -111,7 +112,10 @@ class Uploads:
             raise _Interrupted(error) from None
 
     def evict(self) -> None:
-        """Deletes partial and least recently used uploads, except those in use, to keep the cache within its limits."""
+        """Deletes partial downloads, and the least recently used uploads beyond MAX_BYTES or MAX_FILES.
+
+        Uploads that are in use are kept.
+        """
         unused = [path for path in self._folder.iterdir() if path.stem not in {*self._users, *self._fetches}]
         total, kept = 0, []
         for count, path in enumerate(sorted(unused, key=lambda path: -path.stat().st_mtime)):

@@ -24,7 +24,7 @@ def locate(settings: WorkerSettings, volume: Volume) -> str:
             remove([str(path)])
             if path.exists():
                 raise archive.ArchiveError(f"some of volume {volume.name} cannot be deleted from {path}")
-            return f"{settings.jobs}/cache"  # Any folder will do, since an erasing job runs no script.
+            return f"{settings.jobs}/cache"  # Any folder will do, since a job that deletes a volume runs no script.
         if volume.create and not Path(volume.path).is_absolute():
             path.parent.mkdir(mode=0o711, exist_ok=True)
             with contextlib.suppress(FileExistsError):
@@ -48,9 +48,9 @@ def locate(settings: WorkerSettings, volume: Volume) -> str:
 
 
 def _check_marker(path: Path, volume: Volume) -> None:
-    """Checks that a shared volume has the MARKER file from its first use.
+    """Checks that a shared volume has its MARKER file, which is created when the volume is first used.
 
-    Without this, a job would write to the local disk wherever the shared file system is not mounted.
+    Without this check, a job would write to the local disk on a worker where the shared file system is not mounted.
     """
     if os.path.lexists(path / MARKER) or not os.access(path, os.W_OK):
         return

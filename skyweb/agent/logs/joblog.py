@@ -38,7 +38,7 @@ class JobLog:
         return self._masker.whole(text.encode(errors="replace")).decode(errors="replace")
 
     def close(self) -> None:
-        """Writes the buffered tail. Raises OSError if it cannot be written."""
+        """Writes the buffered end of the log, and closes the file. Raises OSError if it cannot be written."""
         self._buffer += self._masker.flush()
         try:
             self._store(len(self._buffer))

@@ -12,8 +12,8 @@ COPY_SIZE = 1 << 20
 class LogFile:
     """The supervisor appends to the log, and the agent reads it.
 
-    The overflow is a sparse file in /dev/shm, in which each byte has the same offset as in the log. It is removed only
-    after all of it has been copied to the disk.
+    While the disk is full, bytes go to the overflow: a sparse file in /dev/shm, in which each byte has the same offset
+    as in the log. The overflow is removed only after all of it has been copied to the disk.
     """
 
     def __init__(self, path: str, tag: str, allocation: int) -> None:
@@ -24,7 +24,7 @@ class LogFile:
         self._overflow: int | None = None
 
     def append(self, data: bytes | bytearray) -> None:
-        """Raises OSError if neither the disk nor the overflow has room. `written` then shows how much was stored."""
+        """Raises OSError if neither the disk nor /dev/shm has room. `written` then shows how much was stored."""
         end = self.written + len(data)
         with contextlib.suppress(OSError):
             self._flush_overflow()
@@ -46,7 +46,8 @@ class LogFile:
                 os.close(descriptor)
 
     def size(self) -> int:
-        # Check the overflow first, or a flush between the two checks could hide bytes.
+        # Measure the overflow file first. In the other order, bytes moved from it to the disk in between would be
+        # missed.
         in_memory = self._overflow_size()
         try:
             return max(in_memory, os.stat(self.path).st_size)
@@ -57,7 +58,7 @@ class LogFile:
         if data := read_range(self.path, offset, size):
             return data
         in_memory = read_range(self.overflow_path, offset, size) if self._overflow_size() else b""
-        # Read the file again, in case the supervisor has just flushed the overflow.
+        # Read the disk file again, in case the supervisor has just moved the overflow into it.
         return read_range(self.path, offset, size) or in_memory
 
     def _overflow_size(self) -> int:
@@ -65,7 +66,8 @@ class LogFile:
             found = os.lstat(self.overflow_path)
         except OSError:
             return 0
-        return found.st_size if found.st_uid == os.geteuid() else 0  # Any user can create a file in /dev/shm.
+        # Ignore another user's file, since anyone can create one in /dev/shm.
+        return found.st_size if found.st_uid == os.geteuid() else 0
 
     def _flush_overflow(self) -> None:
         if self._overflow is None:

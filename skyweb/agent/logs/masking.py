@@ -8,14 +8,15 @@ from urllib.parse import quote, quote_plus
 
 MASK = b"***"
 MIN_SECRET_LENGTH = 4
-# A line or word of a secret is masked by itself from this length. Shorter ones are mostly punctuation or field names.
+# A single line or word of a secret is also masked by itself if it has at least this many characters. Shorter ones are
+# mostly punctuation or field names.
 MIN_PART_LENGTH = 16
 MIN_BASE64_LENGTH = 8
 BASE64_PIECE, MAX_TOKEN_LENGTH = 12, 256
 BASE64_WIDTHS = (64, 76)  # The line widths of openssl and of base64(1).
 
 _C_ESCAPES = dict(zip("\\'\a\b\x1b\f\n\r\t\v", (rf"\{letter}" for letter in "\\'abEfnrtv"), strict=True))
-# The same as `html.escape`, whose module would add a large table to each supervisor.
+# Escapes as `html.escape` does. Importing `html` would add a large table to each supervisor's memory.
 _IN_HTML = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&#x27;"})
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 
@@ -74,17 +75,19 @@ class Masker:
 
 
 def printed_forms(secret: str) -> set[str]:
-    """Returns every string that is masked for this secret. A very short secret has none."""
+    """Returns every string that is masked for this secret: none if it is shorter than MIN_SECRET_LENGTH."""
     secret = secret.encode(errors="replace").decode()
     text = secret.strip()
     if len(text) < MIN_SECRET_LENGTH:
         return set()
-    # As an unquoted `echo $SECRET` prints it, and as a terminal does.
+    # The secret as it is, as an unquoted `echo $SECRET` prints it, and with a terminal's CRLF line ends.
     plain = {text, " ".join(text.split()), re.sub("\r?\n", "\r\n", text)}
     encoded = {form for each in {secret, text, " ".join(text.split())} for form in _in_base64(each.encode())}
     escaped = {form for each in plain for form in _escaped(each)}
-    escaped |= {form for each in escaped for form in _quoted(each)}  # Such as a JSON body in a `set -x` line.
-    # Long runs of letters and digits survive any escaping, including kinds that are not listed here.
+    # Escaped twice, like a JSON body in a `set -x` line.
+    escaped |= {form for each in escaped for form in _quoted(each)}
+    # Also mask the secret's long lines and its long runs of letters and digits. Such runs survive any escaping,
+    # including kinds that are not listed here.
     parts = {*map(str.strip, text.splitlines()), *re.findall("[A-Za-z0-9]+", text)}
     forms = plain | escaped | encoded | {part for part in parts if len(part) >= MIN_PART_LENGTH}
     return {form for form in forms if len(form) >= MIN_SECRET_LENGTH}
@@ -97,7 +100,7 @@ def _quoted(text: str) -> set[str]:
         *("".join(_c_escaped(letter, ascii_only) for letter in text) for ascii_only in (False, True)),
         repr(text)[1:-1],
         ascii(text)[1:-1],
-        repr(f'{text}"')[1:-2],  # Inside a string that has both kinds of quote.
+        repr(f'{text}"')[1:-2],  # As `repr` shows it in a string that has both kinds of quote.
         json.dumps(text)[1:-1],
         json.dumps(text, ensure_ascii=False)[1:-1],
     }
@@ -140,12 +143,12 @@ def _in_base64(data: bytes) -> set[str]:
     alone = [base64.b64encode(each) for each in (data, data + b"\n")]
     forms = {*alone, *(each.rstrip(b"=") for each in alone)}
     forms |= {b"\n".join(re.findall(b".{1,%d}" % width, each)) for each in alone for width in BASE64_WIDTHS}
-    # Inside longer text, such as `user:TOKEN`, the encoding depends on the secret's offset modulo 3, and the characters
-    # at each end depend on the neighbouring bytes, so they are left out.
+    # When the secret is encoded as part of longer text, such as `user:TOKEN`, its base64 depends on its offset modulo
+    # 3. The characters at each end also depend on the neighbouring bytes, so they are left out.
     for before in range(3):
         first, end = -(-before * 4 // 3), (before + len(data)) * 4 // 3
         forms.add(inner := base64.b64encode(bytes(before) + data)[first:end])
-        # Also mask short pieces, since a line break can fall anywhere, and then breaks only one piece.
+        # Also mask short pieces of the base64, so that a line break at any position leaves only one piece unmasked.
         if len(data) <= MAX_TOKEN_LENGTH:
             starts = {*range(0, len(inner) - BASE64_PIECE, BASE64_PIECE), max(0, len(inner) - BASE64_PIECE)}
             forms |= {inner[start : start + BASE64_PIECE] for start in starts}

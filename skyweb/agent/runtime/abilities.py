@@ -22,7 +22,7 @@ PROBE_TIMEOUT = 20
 
 
 def probe(settings: WorkerSettings) -> list[str]:
-    """Returns the abilities, and sets `namespaces` and the engine in `settings`.
+    """Returns the worker's abilities, and sets `namespaces`, `engine` and `engine_kind` in `settings`.
 
     It forks, so call it before any thread starts.
     """

@@ -22,7 +22,7 @@ class RuntimeContext(NamedTuple):
 
 
 class Completed:
-    """The preparation that was under way has succeeded."""
+    """An event: slow work has succeeded, such as starting a container, fetching data or saving an image."""
 
 
 class ScriptExited(NamedTuple):
@@ -73,7 +73,7 @@ class Runtime(ABC):
     @property
     @abstractmethod
     def next_poll_at(self) -> float | None:
-        """A time on the monotonic clock."""
+        """When the supervisor must next call `poll`, on the monotonic clock. None if no timer is needed."""
 
     @property
     @abstractmethod

@@ -25,7 +25,8 @@ from skyweb.agent.system.processes import MACHINE_MEMORY
 from skyweb.agent.system.termination import FILTER_IDLE_TIMEOUT, LOG_FILTERS
 from skyweb.protocol import Assignment, Cause
 
-# Seconds that output filters get after a script exits. The wait is fixed, since bash cannot see if they are busy.
+# Seconds that programs that pass on a job's output, such as `tee`, get to finish after the script exits. The wait is
+# fixed, since `_INIT_SCRIPT` cannot see whether they are busy.
 FILTER_WAIT = 10
 REMOVAL_TIMEOUT = 60
 _WANTS_ROOT = re.compile(r"^[^#\n]*\b(sudo|apt|apt-get|dnf|yum|apk) ", re.MULTILINE)
@@ -33,7 +34,8 @@ _NOT_ROOT = (
     "[skyweb: this container runs as {}, so sudo and system packages will fail. Put them in the image, or use the run"
     " option --user=0 in a pool that has config.skyweb.any_run_options]\n"
 )
-# $1 is a command to run at the end. $2 is not empty if a bucket must be mounted.
+# The container's first process, in bash. $1 is a command to run before it exits. $2 is not empty if it must check that
+# a bucket's mount is visible.
 _INIT_SCRIPT = r"""
 [[ -z $2 || $(</proc/self/mountinfo) == *fuse.rclone* ]] || { echo "it cannot see the bucket's mount" >&2; exit 125; }
 exec 3>&2 2>/dev/null
@@ -88,13 +90,16 @@ exit 0
 
 
 class ContainerRuntime(Runtime):
-    """`pid` is the engine's client: `docker run` while the container lives, and `docker rm` if `close` needs one."""
+    """Runs the scripts in a container.
+
+    `pid` is the `docker run` process while the container lives, and then `docker rm` if `close` needs to run it.
+    """
 
     def __init__(self, context: RuntimeContext, binds: Sequence[Bind], image_id: str) -> None:
         super().__init__(context)
         self._binds, self._image_id = binds, image_id
-        self._init: _InitConnection | None = None  # From `prepare` until `close`.
-        self._client_failed = False  # If so, the container may have outlived its client.
+        self._init: _InitConnection | None = None  # Set from `prepare` until `close`.
+        self._client_failed = False  # `docker run` exited with an error, so the container may still exist.
         self._removal_deadline: float | None = None
 
     def prepare(self) -> bool:
@@ -159,7 +164,7 @@ class ContainerRuntime(Runtime):
         return self.pid is None
 
     def _explain_exit(self, init: "_InitConnection", code: int) -> Failed:
-        """After a normal stop the client exits too, but then the allocation already has a cause, which stands."""
+        """Returns the failure to report when `docker run` exits. It is ignored if the job is already ending."""
         assignment, reason = self._context.assignment, commands.reason(init.engine_errors)
         if init.is_ready:
             return Failed(Cause.VANISHED, "its container was stopped from outside")
@@ -169,14 +174,15 @@ class ContainerRuntime(Runtime):
 
 
 class _InitConnection:
-    """Starts the engine's client, and talks through it to `_INIT_SCRIPT`."""
+    """Starts `docker run` or `podman run`, and talks to `_INIT_SCRIPT` through its stdin and stderr."""
 
     def __init__(self, command: list[str], environment: dict[str, str], output: int) -> None:
         self.is_ready = self.found_filters = False
         self.engine_errors = ""  # The latest lines on stderr that did not come from the init script.
         self._unread = b""
         stdin, self._commands = os.pipe()
-        self.replies, self._replies_writer = os.pipe()  # The writer stays open, so that the pipe never reads as ended.
+        # The write end stays open here, so that `replies` never reaches end-of-file.
+        self.replies, self._replies_writer = os.pipe()
         os.set_blocking(self.replies, False)
         streams = enumerate((stdin, output, self._replies_writer))
         actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in streams]
@@ -220,7 +226,7 @@ class _InitConnection:
 
 
 class _ContainerStopper(Stopper):
-    """Has the init script send the signals, since the supervisor's own descendants are the engine's processes."""
+    """Has `_INIT_SCRIPT` signal the job from inside the container, since the supervisor may see only `docker run`."""
 
     def __init__(self, init: _InitConnection, children: Children, grace: float, script_exited: bool) -> None:
         super().__init__(children, grace, script_exited)
@@ -236,7 +242,10 @@ class _ContainerStopper(Stopper):
             self._kill_at += FILTER_WAIT * self._waits_for_filters
 
     def _kill(self, spared: int | None) -> float:
-        """The engine gets time to remove the container before its own processes are killed."""
+        """Kills the job's processes, and on later calls the engine's. Returns the seconds until the next call.
+
+        The engine first gets HELPER_EXIT_TIMEOUT to remove the container.
+        """
         return HELPER_EXIT_TIMEOUT if self._init.close_input() else super()._kill(spared)
 
 
@@ -250,13 +259,14 @@ def _options(settings: WorkerSettings, assignment: Assignment, binds: Sequence[B
     ]
     options += ["--sig-proxy=false", "--stop-timeout=0", "--log-driver=none", "--security-opt=label=disable"]
     options += [f"--pids-limit={cgroups.max_processes()}"] if os.path.exists("/proc/sys") else []
-    # The engines' default of 64 MB of shared memory is too little for a data loader.
+    # Docker's and Podman's default of 64 MB of shared memory is too little for PyTorch's data loaders.
     options += [f"--shm-size={memory or MACHINE_MEMORY // 2}"]
     if any(option.startswith("--ipc") for option in assignment.run_options):
         options.pop()  # Podman refuses --shm-size together with --ipc.
     options += [f"--memory={memory}", f"--memory-swap={memory}"] if memory else []
     options += [f"--oom-score-adj={score}"] if (score := settings.oom_score(assignment)) else []
-    # As root, the job could leave a setuid program in its home, which a later job could run on the host.
+    # Run as the job user. As root, the job could leave a setuid program in its home, which a later job could run on the
+    # host.
     if user.separate:
         options += [f"--user={user.uid}:{user.gid}", "--security-opt=no-new-privileges"]
         options += [f"--group-add={group}" for group in user.groups if group != user.gid]
@@ -271,7 +281,8 @@ def gpu_options(engine_kind: str, gpus: list[int]) -> list[str]:
     if gpus and has_nvidia_devices():
         return [f"--device=nvidia.com/gpu={index}" for index in gpus]
     amd = ["--device=/dev/kfd", "--device=/dev/dri"] if gpus and os.path.exists("/dev/kfd") else []
-    return [*amd, "--env=NVIDIA_VISIBLE_DEVICES=void"]  # CUDA's images set this variable to `all`.
+    # CUDA's images set NVIDIA_VISIBLE_DEVICES to `all`, which would expose every GPU.
+    return [*amd, "--env=NVIDIA_VISIBLE_DEVICES=void"]
 
 
 def _volume(bind: Bind) -> str:

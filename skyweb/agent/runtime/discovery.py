@@ -36,7 +36,8 @@ def discover_settings(folder: Folder, user: JobUser, url: str, image: str) -> Wo
     environment = {
         name: value
         for name, value in agent_variables.items()
-        # In an image, jobs inherit nearly everything, since the image's variables are meant for them.
+        # If the agent runs in its own container (`--image`), jobs inherit nearly all its environment variables, since
+        # the image sets them for the jobs.
         if (image and name != "CUDA_VISIBLE_DEVICES") or (_matches(name, _INHERITED) and not _matches(name, _WITHHELD))
     }
     path = _reachable(user, _search_path())
@@ -95,12 +96,12 @@ def tag(folder: Folder) -> str:
 
 
 def jobs_folders(folder: Folder) -> list[Path]:
-    """Returns the jobs folders that this agent has created: in the worker folder, under /var/tmp, or both."""
+    """Returns the existing folders for this agent's jobs' files: in the worker folder, under /var/tmp, or both."""
     return [path for path in (_fallback_jobs_folder(folder), folder.path / "jobs") if _is_safely_owned(path)]
 
 
 def _fallback_jobs_folder(folder: Folder) -> Path:
-    """Used when the job user cannot reach the worker folder."""
+    """Returns the folder for the jobs' files when the job user cannot enter the worker folder."""
     return Path(f"/var/tmp/skyweb-{tag(folder)}")
 
 

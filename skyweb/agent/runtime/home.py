@@ -1,7 +1,7 @@
 """One job's folders, variables and shell command.
 
-The job's folder belongs to the agent's user, so its direct entries can be trusted. Everything deeper belongs to the
-job user, and is written only with that user's rights.
+The job's folder belongs to the agent's user, so the job cannot replace the entries directly in it. Everything deeper
+belongs to the job user, and is written only with that user's rights.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ VIRTUALENV = ".skyweb-venv"
 WORKDIR = "sky_workdir"
 
 _SHELL = 'if [ -f ~/.bashrc ]; then shopt -s expand_aliases; . ~/.bashrc; cd "$1"; fi; shift; . "$0"'
-# For the user's real home. A personal .bashrc usually returns early unless the shell is interactive. But an interactive
-# shell ignores SIGTERM, so it is replaced with a plain one once it has read .bashrc.
+# Starts a script whose $HOME is the job user's real home. A personal .bashrc usually returns early unless the shell is
+# interactive. But an interactive shell ignores SIGTERM, so it is replaced with a plain one after reading .bashrc.
 _INTERACTIVE_SHELL = (
     'exec 2>&1; [ -f ~/.bashrc ] && . ~/.bashrc; cd "$1"; export -f $(compgen -A function) >/dev/null 2>&1;'
     ' exec "$BASH" "$0"'
@@ -37,19 +37,19 @@ class Bind(NamedTuple):
 
     source: str
     destination: str
-    trusted: bool = False  # The agent wrote the source, and the job cannot change it.
+    trusted: bool = False  # The agent wrote the mounted file, and the job cannot change it.
 
 
 def process_marker(jobs: str | Path, allocation: int) -> str:
     """The value of $SKYWEB_PROCESS_MARKER, by which `processes.kill_marked` finds an allocation's stray processes.
 
-    Jobs outlive an update of the agent, so every version must compute the same value, wherever the output is.
+    Jobs outlive an update of the agent, so every version must return this same string, even if the output folder moves.
     """
     return f"{jobs}/{allocation}/output"
 
 
 class Home:
-    """The job's folder (`folder`), and its job home: a private one, the worker's, or the job user's real one."""
+    """One job's own folder (`folder`) and its $HOME, which is private, shared on the worker, or the job user's own."""
 
     def __init__(self, settings: WorkerSettings, assignment: Assignment) -> None:
         self._settings, self._assignment = settings, assignment
@@ -117,9 +117,9 @@ class Home:
         return sorted(latest.values(), key=lambda bind: bind.destination.count("/"))
 
     def create_workdir(self) -> None:
-        """Creates the workdir, and links ~/.cache to the shared cache.
+        """Creates the workdir, and links a private home's ~/.cache to the cache that the worker's jobs share.
 
-        Call it after unpacking, since a mount may provide either.
+        Call it after unpacking uploads, since an upload may create either path.
         """
         with self._settings.user.impersonate():
             with contextlib.suppress(FileExistsError):
@@ -139,7 +139,7 @@ class Home:
             self._hosts = hosts
 
     def _write_etc_hosts(self, lines: str) -> None:
-        """Rewrites the file in place, because a bind mount would go on showing a file that had been replaced."""
+        """Adds `lines` to the job's /etc/hosts, in place, since a bind mount would keep showing a replaced file."""
         path = f"{self.folder}/etc-hosts" if self._has_own_etc_hosts else "/etc/hosts"
         if self._has_own_etc_hosts or (self._settings.image and os.access(path, os.W_OK)):
             suffix = f".{self._assignment.group}\n"
@@ -188,9 +188,10 @@ class Home:
         return variables
 
     def _unpack_shared(self, mount: Mount, source: Path, destination: Path, within: Path) -> None:
-        """Unpacks into a shared home, under a lock.
+        """Unpacks an upload into a home that jobs share, under a lock.
 
-        A journal records each destination's digest, so that the same files are not rewritten while a job is using them.
+        `.skyweb-mounts` records the digest last unpacked at each destination, so that unchanged files are not rewritten
+        while a job is using them.
         """
         with Path(self._settings.jobs, "home/.skyweb-mounts").open("a+", encoding="utf-8") as journal:
             fcntl.flock(journal, fcntl.LOCK_EX)
@@ -203,7 +204,7 @@ class Home:
 
 
 def _write_file(path: str, data: bytes) -> None:
-    """Avoids the built-in `open`, which makes twice as many system calls, since this runs for every job."""
+    """Writes with `os.open`, since this runs for every job and the built-in `open` doubles the system calls."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
         while data:

@@ -10,7 +10,8 @@ from pathlib import Path
 from skyweb.agent.runtime.base import Event, Runtime, RuntimeContext, ScriptExited
 from skyweb.agent.system import cgroups, processes
 
-FIRST_HANDLER_CHECK, MIN_HANDLER_CHECK_INTERVAL = 0.25, 0.02  # Seconds.
+# Seconds until the first check of a script for a SIGTERM handler, and the fewest seconds between checks.
+FIRST_HANDLER_CHECK, MIN_HANDLER_CHECK_INTERVAL = 0.25, 0.02
 _SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]
 
 
@@ -51,7 +52,8 @@ class HostRuntime(Runtime):
         if self.pid is None:
             return []
         if self.pid not in exit_codes:
-            self._handlers.check(self.pid)  # This works on a script that has exited too, until it is reaped.
+            # A script's SIGTERM handler is visible even after it exits, until it is reaped.
+            self._handlers.check(self.pid)
             return []
         code, self.pid = exit_codes[self.pid], None
         killed = code == 128 + signal.SIGKILL and self._worker_oom_kills() > self._earlier_oom_kills
@@ -67,7 +69,8 @@ class HostRuntime(Runtime):
         actions = [(os.POSIX_SPAWN_DUP2, *redirect) for redirect in redirects]
         with self._context.settings.user.impersonate():
             os.chdir(self._context.home.workdir)
-            # conda's Pythons lack the `setsid` option. A new group is enough, since the supervisor has no terminal.
+            # Start a process group, not a session: `posix_spawn` lacks `setsid` in conda's Pythons. A group is enough,
+            # since the supervisor has no terminal.
             pid = os.posix_spawn(
                 command[0], command, environment, file_actions=actions, setpgroup=0, setsigdef=_SIGNALS
             )
@@ -92,7 +95,7 @@ class _TermHandlerWatch:
 
     @property
     def next_check_at(self) -> float | None:
-        """The intervals double. Output from the job and pings from the agent cause further checks."""
+        """When to check next, at doubling intervals. Job output and the agent's pings cause extra checks."""
         if self.any_seen:
             return None
         return self._checked_at + max(FIRST_HANDLER_CHECK, self._checked_at - self._started_at)

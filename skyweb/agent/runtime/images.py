@@ -15,10 +15,11 @@ from skyweb.agent.system import commands
 from skyweb.agent.system.commands import Unavailable
 from skyweb.protocol import Assignment
 
-ENGINE_FILE = "engine"  # A file in the jobs folder. Once a job has used the engine, it holds the engine's path.
-# A subfolder of the jobs folder, with a stamp file for each image that a job pulled. A stamp's mtime is the last use.
+ENGINE_FILE = "engine"  # A file in the jobs folder that holds the path of `docker` or `podman`, once a job has used it.
+# A subfolder of the jobs folder, with an empty stamp file for each image that a job pulled. The file's mtime is when
+# the image was last used.
 PULLED_FOLDER = "images"
-MIN_UNUSED_SECONDS = 3600  # An image used more recently is kept, since its container may not have started yet.
+MIN_UNUSED_SECONDS = 3600  # An image used more recently is not removed, since its container may not have started yet.
 _DOCKER_HUB = "https://index.docker.io/v1/"
 
 
@@ -68,9 +69,9 @@ def ensure_image(settings: WorkerSettings, assignment: Assignment, write_secret:
 
 
 def remove_image(stamp: Path) -> None:
-    """Removes an image and its stamp file.
+    """Removes the image that `stamp` is named after, and then `stamp`, unless the image was used recently.
 
-    The engine refuses while a container or the pool's image depends on the image.
+    Docker and Podman refuse while a container or the pool's image depends on the image.
     """
     if time.time() - stamp.stat().st_mtime < MIN_UNUSED_SECONDS:
         return
@@ -111,7 +112,10 @@ def remove_leftovers(jobs: str | Path, tag: str, live: Callable[[], Collection[i
 
 
 def _record_use(settings: WorkerSettings, image: str, was_pulled: bool) -> str:
-    """Updates the image's stamp file. An image that the machine already had gets none, so it is never removed."""
+    """Marks the image as just used, and returns it.
+
+    An image that no job pulled gets no stamp file, so the agent never removes it.
+    """
     stamp = Path(settings.jobs, PULLED_FOLDER, image)
     if image and (was_pulled or stamp.exists()):
         stamp.parent.mkdir(exist_ok=True)

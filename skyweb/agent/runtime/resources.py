@@ -38,7 +38,7 @@ class Children:
 
 
 class SupervisorResources:
-    """Set up once for each supervisor, so that a short job does not pay for them."""
+    """The cgroup and process handles that a supervisor sets up once, so that short jobs do not wait for them."""
 
     def __init__(self, settings: WorkerSettings) -> None:
         self.children = Children()
@@ -47,7 +47,7 @@ class SupervisorResources:
         self._shared_cgroup: Cgroup | None = None
 
     def acquire_cgroup(self, memory_limit: float | None) -> Cgroup | None:
-        """A job with a memory limit gets a new cgroup, and the other jobs reuse one. None if cgroups cannot be used."""
+        """Returns a new cgroup if the job has a memory limit, or else a reused one. None if cgroups cannot be used."""
         settings = self._settings
         if not settings.cgroups:
             return None

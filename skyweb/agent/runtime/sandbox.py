@@ -109,7 +109,10 @@ def unshare() -> None:
 
 
 def _shadow(folder: str, copy: str, user: JobUser) -> None:
-    """Mounts `copy` over a `folder` that the job cannot write, with the same entries, to add mount points."""
+    """Makes it possible to add mount points in `folder`, which the job user cannot write.
+
+    It fills the writable folder `copy` with bind mounts of the entries of `folder`, and mounts `copy` over `folder`.
+    """
     os.makedirs(copy, exist_ok=True)
     user.chown(copy)
     with user.impersonate():

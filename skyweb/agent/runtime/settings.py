@@ -19,7 +19,7 @@ class JobUser:
     gid: int
     groups: list[int]
     home: str
-    separate: bool  # Whether it differs from the agent's user, in which case the agent is root.
+    separate: bool  # Whether this account differs from the agent's, in which case the agent is root.
 
     def chown(self, path: str | int) -> None:
         """Makes the job user the owner of a path or descriptor."""
@@ -36,8 +36,8 @@ class JobUser:
     def impersonate(self) -> Iterator[None]:
         """Takes on the job user's identity for the duration of the block.
 
-        Root remains only as the saved id, which `exec` discards. So `posix_spawn` can start a job as the job user,
-        without a costly fork.
+        Root remains only as the saved set-user-ID, which `exec` discards. So `posix_spawn` can start a job as the job
+        user, without a costly fork.
         """
         if not self.separate:
             yield
@@ -55,21 +55,26 @@ class JobUser:
 
 @dataclass
 class WorkerSettings:
-    """Filled in when the agent starts, by `discovery.py` and `abilities.py`. The fork server gets a copy as JSON."""
+    """What all jobs on this worker have in common.
+
+    `discovery.py` and `abilities.py` fill it in when the agent starts. The fork server gets a copy as JSON.
+    """
 
     folder: str  # The worker folder.
     jobs: str  # The folder that holds each job's own folder, and the shared home and cache.
-    tag: str  # See `discovery.tag`.
-    url: str  # The server's.
+    tag: str  # An id for this agent, used in the names of its cgroups, containers and temporary files.
+    url: str  # The server's URL.
     user: JobUser
     bash: str
-    environment: dict[str, str]  # The variables that every job on the host starts with.
-    cgroups: dict[str, str]  # The agent's cgroup for each controller. Empty if limits cannot be enforced.
-    agent_environment: dict[str, str] = field(default_factory=dict, repr=False)  # For rclone and the engine.
+    environment: dict[str, str]  # The environment variables that every job outside a container starts with.
+    cgroups: dict[str, str]  # Controller -> the folder of the agent's cgroup. Empty if limits cannot be enforced.
+    # The agent's own environment variables, without SKYWEB_*. They are for rclone, Docker and Podman.
+    agent_environment: dict[str, str] = field(default_factory=dict, repr=False)
     image: str = ""  # Set if the agent itself runs in a container of this image, which no other agent shares.
     # The worker is a pod or a Slurm job, so its cluster may signal or kill any of its processes.
     externally_managed: bool = False
-    worker_memory_cgroup: str = ""  # Where to count OOM kills on such a worker, if jobs get no cgroups.
+    # The cgroup in which to count OOM kills, for a pod or Slurm job that cannot give each job a cgroup.
+    worker_memory_cgroup: str = ""
     namespaces: bool = False  # Whether jobs can be given mount namespaces.
     engine: str = ""  # The path of `docker` or `podman`.
     engine_kind: str = ""  # `docker` or `podman`, whatever the program is called.

@@ -37,7 +37,10 @@ class Stopper:
             self._termination.record_output()
 
     def deadline(self) -> float:
-        """Without a subreaper, an orphan's exit sends no SIGCHLD, so the supervisor has to poll."""
+        """When to call `advance` next, on the monotonic clock.
+
+        Without a subreaper this is every KILL_INTERVAL, because an orphan's exit then sends the supervisor no SIGCHLD.
+        """
         if not self._children.is_subreaper or (self._termination and not self._termination.is_done):
             return time.monotonic() + KILL_INTERVAL
         return self._term_at or self._kill_at
@@ -63,6 +66,6 @@ class Stopper:
                 self._kill_at = now + self._grace
 
     def _kill(self, spared: int | None) -> float:
-        """Returns the seconds until the next try."""
+        """Sends SIGKILL to the job's processes, and returns the seconds until it should be sent again."""
         processes.signal_descendants(signal.SIGKILL, self._children.groups, spared)
         return KILL_INTERVAL

@@ -1,4 +1,4 @@
-"""Gives each home a virtualenv, at no cost to jobs that never start Python.
+"""Gives each job home a virtualenv, at no cost to jobs that never start Python.
 
 `python` and `pip` on a job's PATH are shims. The first call of a shim copies a small template to $SKYWEB_VENV. Later
 calls skip the shims, because that virtualenv's `bin` comes earlier on the PATH.
@@ -40,7 +40,10 @@ _PIP = '#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n'
 
 
 def prepare(folder: Path, user: JobUser, path: list[str]) -> list[str]:
-    """Creates the template and the shims in `folder`, and returns the entries that go first on a job's PATH."""
+    """Creates a template virtualenv and the `python` and `pip` shims in `folder`.
+
+    Returns the entries that go first on a job's PATH.
+    """
     for candidate in _candidates(path):
         try:
             probe = subprocess.run(
@@ -49,7 +52,7 @@ def prepare(folder: Path, user: JobUser, path: list[str]) -> list[str]:
             python, version, library, has_pip = os.fsdecode(probe.stdout).splitlines()
         except (OSError, ValueError, subprocess.SubprocessError):
             continue
-        # The folder is named by a hash of its contents and never changed, since running jobs may be using an older one.
+        # Each version of the template gets its own subfolder, named by a hash, since running jobs may use an older one.
         folder /= hashlib.sha256(probe.stdout + (_SHIM + _PIP).encode()).hexdigest()[:12]
         if not (folder / "complete").exists():
             shutil.rmtree(folder, ignore_errors=True)

@@ -7,21 +7,24 @@ from typing import NamedTuple
 from skyweb.agent.runtime.stopper import Stopper
 from skyweb.protocol import Cause
 
-# A shutdown signals every process, in no fixed order, so a script may exit (even with code 0, from a trap) just before
-# its supervisor gets a signal. The supervisor therefore waits this many seconds before it confirms the script's result.
-# A RUN_SHARE is a fraction of the time that the job has run.
-DELAY_AFTER_SIGNAL = 2  # If a signal that a shutdown sends has killed the script.
-# If the script had a SIGTERM handler: the longer of these two delays, up to DELAY_AFTER_SIGNAL and the run time.
+# A machine's shutdown signals every process, in no fixed order, so a script may exit (even with code 0, from a trap)
+# just before its supervisor gets a signal. The supervisor therefore waits before it confirms a script's result. Each
+# DELAY below is that wait in seconds, and each RUN_SHARE is that wait as a fraction of the job's run time.
+DELAY_AFTER_SIGNAL = 2  # The wait if SIGTERM, SIGHUP or SIGKILL killed the script.
+# The wait if the script had a SIGTERM handler: the longer of these two, but at most DELAY_AFTER_SIGNAL or the run time.
 DELAY_AFTER_HANDLER, RUN_SHARE_AFTER_HANDLER = 0.5, 0.03
-# Otherwise, in case a handler went unnoticed: the shorter of these two delays.
+# The wait for any other script, in case its SIGTERM handler went unnoticed: the shorter of these two.
 DELAY_OTHERWISE, RUN_SHARE_OTHERWISE = 0.1, 0.003
-MIN_DELAY = 0.005  # A shorter delay is skipped, so that short jobs do not wait at all.
+MIN_DELAY = 0.005  # Seconds. A shorter wait is skipped, so that short jobs do not wait at all.
 
 _SHUTDOWN_EXIT_CODES = {128 + number for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGKILL)}
 
 
 class Trigger(enum.Enum):
-    """What has asked for the end, as far as `replaces_cause` needs to know."""
+    """The kind of event that is ending a job.
+
+    If the job is already ending, the trigger decides whether the new cause replaces the first: see `replaces_cause`.
+    """
 
     ORDINARY = enum.auto()  # A script's exit, a stop request, the time limit, or a failure to start.
     SHUTDOWN_SIGNAL = enum.auto()  # The supervisor got SIGTERM or SIGHUP.
@@ -32,11 +35,12 @@ class Trigger(enum.Enum):
 
 
 class Ending(NamedTuple):
-    """An end that is under way."""
+    """Why an allocation is ending, and the `Stopper` that is ending its processes."""
 
     cause: Cause
     detail: str
-    confirm_at: float  # On the monotonic clock. Until then, a shutdown may turn out to be the real cause.
+    # When `cause` is confirmed, on the monotonic clock. Until then, a shutdown may replace the cause.
+    confirm_at: float
     stopper: Stopper
 
 
@@ -48,8 +52,10 @@ def replaces_cause(trigger: Trigger, cause: Cause, exit_code: int | None, is_con
     exited, succeeded = cause == Cause.EXITED, exit_code == 0
     return {
         Trigger.ORDINARY: False,
-        Trigger.SHUTDOWN_SIGNAL: not is_confirmed,  # The shutdown probably reached the script or a helper first.
-        Trigger.WORKER_STOPPED: not is_confirmed and not succeeded,  # The worker's stop may explain the failure.
+        # The machine's shutdown probably killed the script or the data process first.
+        Trigger.SHUTDOWN_SIGNAL: not is_confirmed,
+        # Stopping the worker may be what made the script fail.
+        Trigger.WORKER_STOPPED: not is_confirmed and not succeeded,
         Trigger.WATCHDOG: exited and not succeeded,  # The script probably failed for lack of disk or memory.
         Trigger.DATA_FAILURE: exited and succeeded,  # A success would hide that the results were lost.
         Trigger.LOG_FAILURE: exited,  # The script's own result would hide that the log is incomplete.

@@ -22,22 +22,24 @@ from skyweb.agent.system import commands, space
 from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
 
-ABANDON_GRACE = 5  # Seconds. In a pod or a Slurm job, the job gets its whole grace period instead.
+# The grace period, in seconds, of a job whose supervisor must exit. In a pod or a Slurm job, the job gets its usual
+# grace period instead.
+ABANDON_GRACE = 5
 _NEVER_STARTED = (Cause.LAUNCH_FAILED, Cause.NO_ROOM, Cause.BAD_FILES)
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
 
 
 class State(enum.IntEnum):
-    """The supervisor's own phases. The server sees only the coarser `protocol.Phase`."""
+    """An allocation's state inside its supervisor. The server sees only the coarser `protocol.Phase`."""
 
     NEW = enum.auto()
     FETCHING = enum.auto()  # The data process, if the job needs one, fetches its files and image.
     PREPARING = enum.auto()  # The runtime gets ready, for example by starting a container.
     SETUP = enum.auto()
     SAVING_IMAGE = enum.auto()  # The data process saves the container of a pool's setup as the pool's image.
-    READY = enum.auto()  # Until the server wants `run` to start.
+    READY = enum.auto()  # `setup` is done, and the allocation waits until the server wants `run` to start.
     RUNNING = enum.auto()
-    STOPPING = enum.auto()  # Until every process is gone, the data process has flushed, and the cause is confirmed.
+    STOPPING = enum.auto()  # Waits for the job's processes to exit, the data process to flush, and `Ending.confirm_at`.
     CLOSING = enum.auto()  # The runtime releases what it has set up.
     ENDED = enum.auto()
 
@@ -57,7 +59,10 @@ MOVES = {
 
 
 class Execution:
-    """Never waits for a process. The supervisor calls `advance` after every event, and at each `deadline`."""
+    """Takes one allocation through its states, without ever blocking on a process.
+
+    The supervisor calls `advance` after every event, and at each `deadline`.
+    """
 
     def __init__(
         self,
@@ -69,7 +74,7 @@ class Execution:
     ) -> None:
         self.id = assignment.id
         self.state = State.NEW
-        self.has_update = False  # The record or the log has changed since the agent was last notified.
+        self.has_update = False  # The allocation's record or log has changed since the agent was last notified.
         self.output, output_writer = os.pipe()
         os.set_blocking(self.output, False)
         settings.user.chown(output_writer)  # Otherwise the job could not open /dev/stdout.
@@ -78,10 +83,10 @@ class Execution:
         log_file = LogFile(self.record.log_path, settings.tag, self.id)
         self._log = JobLog(log_file, assignment.secrets.values(), assignment.log_limit)
         self._data = DataProcess(self._context)
-        self._runtime: Runtime | None = None  # Set once its `prepare` has begun without an error.
+        self._runtime: Runtime | None = None  # Set once `Runtime.prepare` has returned without an error.
         self._want = Want.SETUP
         self._hosts: dict[str, str] = {}
-        self._is_waiting = False  # For the script or the preparation that the current state has started.
+        self._is_waiting = False  # Whether the script or other work that the current state started is still running.
         self._time_limit_at: float | None = None
         self._exit_code: int | None = None  # The latest script's exit code.
         self._ending: Ending | None = None  # Set from STOPPING on, and only by `_end`.
@@ -108,13 +113,13 @@ class Execution:
         self._data.limit_grace(grace)
 
     def kill(self, cause: Cause, detail: str) -> None:
-        """Ends the job for a watchdog. It gets no grace period, in which it would go on harming other jobs."""
+        """Ends the job for a watchdog, with no grace period, since it would go on harming other jobs meanwhile."""
         self._end(Cause.NO_ROOM if self._phase == Phase.ASSIGNED else cause, detail, Trigger.WATCHDOG, max_grace=0)
         self._data.limit_grace(self._context.assignment.stop_grace)
 
     @property
     def descriptors(self) -> list[int]:
-        """The descriptors, besides `output`, that call for `advance` when they are readable."""
+        """The file descriptors, besides `output`, on which the supervisor waits before it calls `advance`."""
         return self._data.descriptors + (self._runtime.descriptors if self._runtime else [])
 
     def deadline(self) -> float | None:
@@ -141,7 +146,7 @@ class Execution:
         return True
 
     def advance(self) -> None:
-        """Handles what has happened, and makes every move that has become possible."""
+        """Handles new events and timeouts, and moves through as many states as it can without waiting."""
         self._advanced_at = time.monotonic()
         self._poll({})
         if exit_codes := self._context.resources.children.reap():
@@ -226,7 +231,8 @@ class Execution:
             self.record.observation.started_at, limit = time.time(), self._context.assignment.time_limit
             self._time_limit_at = time.monotonic() + limit if limit else None
         self._exit_code = None
-        self._report(phase)  # Before the start, so that a crash in between cannot make the script run twice.
+        # Record the phase before starting the script, so that a crash in between cannot make it run twice.
+        self._report(phase)
         self._runtime.start(stage)
         self._is_waiting = True
 
@@ -270,7 +276,7 @@ class Execution:
         if not detail:  # The data process got SIGTERM, and lost nothing.
             self._end(Cause.VANISHED)
             return
-        # The earlier cause may stand, so note the failure in the log.
+        # A job that is already ending may keep its first cause, so put this failure in its log too.
         if self._ending and self._phase > Phase.ASSIGNED:
             self._drain_output()
             os.write(self._context.output, f"[skyweb: {detail}]\n".encode(errors="replace")[:4096])
@@ -281,9 +287,9 @@ class Execution:
     def _end(
         self, cause: Cause, detail: str = "", trigger: Trigger = Trigger.ORDINARY, max_grace: float | None = None
     ) -> None:
-        """Begins to stop the job. If it is stopping already, `replaces_cause` decides which cause stands.
+        """Begins to stop the job. If it is stopping already, `replaces_cause` decides which cause is kept.
 
-        In either case, `max_grace` shortens the grace period and confirms the cause at once.
+        In either case, giving `max_grace` limits the grace period to that many seconds, and confirms the cause at once.
         """
         if not self._ending:
             self._move(State.STOPPING)
@@ -307,7 +313,7 @@ class Execution:
         return Ending(cause, detail, time.monotonic() + delay if delay else 0, stopper)
 
     def _continue_stopping(self) -> None:
-        """The data process is stopped last, because it must upload whatever the job's processes wrote."""
+        """Stops the job's processes, and then the data process, which must upload whatever they wrote."""
         assert self._ending
         is_confirmed = self._advanced_at >= self._ending.confirm_at
         if (self._runtime and self._runtime.pid) or self._context.resources.children.any_left(spared=self._data.pid):
@@ -320,7 +326,10 @@ class Execution:
         self._write_early_result(is_confirmed)
 
     def _write_early_result(self, is_confirmed: bool) -> None:
-        """Keeps a finished script from being run again if the machine stops while its leftover processes are ended."""
+        """Records a finished script's result while its leftover processes are still being stopped.
+
+        Otherwise the script would be run again if the machine went down in that time.
+        """
         assert self._ending
         may_be_shutdown = not is_confirmed and (self._exit_code or self._may_handle_term)
         may_have_uploads = self._context.assignment.buckets or self._context.assignment.pool_mounts
@@ -348,7 +357,8 @@ class Execution:
         return Observation(self.id, Phase.ENDED, started_at, time.time(), cause, in_setup, *outcome)
 
     def _drain_output(self) -> None:
-        for _ in range(64):  # Bounded, since a process outside the job may have been given the pipe, and write forever.
+        # Bounded, since a process outside the job may hold the output pipe and write to it forever.
+        for _ in range(64):
             if not self.read_output():
                 break
 

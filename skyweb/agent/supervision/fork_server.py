@@ -34,7 +34,8 @@ def main() -> None:
         os.write(0, b"%d" % os.getpid())
     os.umask(0o022)
     processes.become_subreaper()
-    protocol.build(protocol.Assignment, {"id": 0})  # Fills the cache of builders here, so that supervisors inherit it.
+    # Fills `protocol.build`'s cache once here, so that every supervisor inherits it.
+    protocol.build(protocol.Assignment, {"id": 0})
     gc.freeze()
     processes.trim_memory()
     _serve(settings, socket.socket(fileno=0))

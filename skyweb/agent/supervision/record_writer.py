@@ -7,14 +7,15 @@ from skyweb.agent.system import processes
 from skyweb.agent.system.folder import Folder, Record, sync
 from skyweb.protocol import Assignment, Observation, Phase
 
-# The result of a job that ran for more seconds than this is synced to disk at once. The agent syncs the results of
+# The result of a job that ran for more than this many seconds is synced to disk at once. The agent syncs the results of
 # shorter jobs in batches: see `ProcessRunner._sync_results`.
 SYNC_AFTER = 5
 
 
 class RecordWriter:
     def __init__(self, folder: Folder, assignment: Assignment, supervisor: str, process: processes.OwnProcess) -> None:
-        self.observation = Observation(assignment.id, Phase.ASSIGNED)  # A change to it is saved by the next write.
+        # Changes to it reach the record file at the next `write_*` call.
+        self.observation = Observation(assignment.id, Phase.ASSIGNED)
         self._record = Record(self.observation, supervisor, assignment.gpus, os.getpid(), assignment.memory_request)
         self._record.answers_pings, self._record.written_before = True, process.bytes_written()
         self._process = process
@@ -30,7 +31,7 @@ class RecordWriter:
         self._record.write(self._descriptor)
 
     def write_early_result(self, result: Observation | None) -> None:
-        """The agent reports `result` if the supervisor dies before `write_end`. None withdraws an earlier result."""
+        """Records a result for the agent to report if the supervisor dies before `write_end`. None withdraws it."""
         self._record.result = result
         self._record.write(self._descriptor)
 

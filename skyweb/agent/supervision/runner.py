@@ -23,8 +23,9 @@ from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
 log = logging.getLogger(__name__)
 
 Observer = Callable[[Observation, int], None]  # Called with each new observation and the size of the log.
-REMOVAL_DELAY = 1  # Seconds, so that the files of many short jobs are removed in one batch.
-SYNC_DELAY = 1  # Seconds. The server confirms most results sooner, and those never need a sync.
+REMOVAL_DELAY = 1  # Seconds before forgotten allocations' files are removed, so that many go in one batch.
+# Seconds before a result is synced to disk. Most results reach the server sooner, and then need no sync.
+SYNC_DELAY = 1
 CHECK_INTERVAL = 2
 LOG_TAIL_BYTES = 1 << 14
 
@@ -41,7 +42,7 @@ class _LiveAllocation:
     fetching: asyncio.Task[None] | None = None
     connection: SupervisorConnection | None = None
     record: Record | None = None
-    is_ending: bool = False  # Its supervisor has finished or died, and the runner is completing its end.
+    is_ending: bool = False  # The supervisor has finished or died, and the runner is cleaning up or saving the output.
 
 
 class ProcessRunner:
@@ -63,17 +64,18 @@ class ProcessRunner:
     def adopt(self) -> None:
         """Takes over the allocations in the worker folder, removes leftovers, and starts the watchdogs.
 
-        Call it first.
+        Call it before any other method.
         """
         for allocation in self._folder.claimed():
-            # A read fails if it overlaps a write, so try twice.
+            # A read returns None if the supervisor is writing the record just then, so try twice.
             record = self._folder.read(allocation) or self._folder.read(allocation)
             unended = record and record.observation.phase != Phase.ENDED
             connection = self._supervisors.adopt(record.supervisor) if record and unended else None
             record = self._folder.read(allocation) or record
             unwritten = not read_range(self._folder.state(allocation), 0, 1)
             if unwritten or (record and record.observation.phase == Phase.ASSIGNED and not connection):
-                remove(self._paths_to_remove(allocation))  # No script was started, so the server may send it again.
+                # No script was started, so it is safe to forget the allocation and let the server send it again.
+                remove(self._paths_to_remove(allocation))
                 continue
             live = self._add(_LiveAllocation(allocation, self._observer, record=record))
             self._observer(Observation(allocation, Phase.ASSIGNED), 0)
@@ -101,7 +103,7 @@ class ProcessRunner:
             self._launch(live, assignment)
 
     def update_want(self, allocation: int, want: Want, hosts: dict[str, str]) -> None:
-        """Passes on what the server now wants of an allocation, and its group's addresses."""
+        """Tells an allocation's supervisor what the server now wants, and the addresses of its job group."""
         if not (live := self._live.get(allocation)):
             return
         live.want, live.hosts = want, hosts
@@ -238,7 +240,7 @@ class ProcessRunner:
                 await background.in_thread(sync, files)
 
     async def _handle_dead_supervisor(self, live: _LiveAllocation) -> None:
-        """Kills the job's remaining processes, and reports the job as lost unless its record has an early result."""
+        """Kills the job's remaining processes, and reports the script's recorded result, or VANISHED if none."""
         await background.in_thread(processes.kill_marked, [home.process_marker(self._settings.jobs, live.id)])
         await background.in_thread(self._sweep_containers)
         cgroups.sweep(self._settings.cgroups, self._settings.tag)
@@ -280,7 +282,7 @@ class ProcessRunner:
             await background.in_thread(remove, paths)
 
     def _paths_to_remove(self, allocation: int) -> list[str]:
-        """The record comes last, so that the next agent finds it and completes an interrupted removal."""
+        """Lists an allocation's files. Its record is last, so that a new agent can finish an interrupted removal."""
         folders = [f"{self._settings.jobs}/{allocation}", secrets_folder(self._settings.tag, allocation)]
         return [
             *folders,

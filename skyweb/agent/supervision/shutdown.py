@@ -26,8 +26,8 @@ def lock(folder: Folder, as_agent: bool = True) -> int:
     if not _try_lock(descriptor):
         os.close(descriptor)
         raise Busy(f"An agent is already running in {folder.path}. Give each agent its own --dir.")
-    # Write in place, which works on a full disk. `--stop-all` writes no pid, so that a second `--stop-all` waits for
-    # the first instead of killing it.
+    # Overwrite the pid in place, which works on a full disk. `--stop-all` writes no pid, so that a second `--stop-all`
+    # waits for the first instead of killing it.
     os.ftruncate(descriptor, os.pwrite(descriptor, b"%d\n" % os.getpid() if as_agent else b"", 0))
     return descriptor
 
@@ -40,9 +40,9 @@ def stop_all(folder: Folder) -> None:
 
 
 def stop_jobs(folder: Folder) -> None:
-    """Ends every job and removes the jobs' files. The caller must hold the lock.
+    """Ends every job and removes the jobs' files. The caller must have locked the folder with `lock`.
 
-    The records stay, so that a later agent reports the jobs as lost.
+    The allocations' records stay, so that a later agent reports the jobs as lost.
     """
     if folder.supervisors.is_dir():
         _end_supervisors(folder)
@@ -65,7 +65,7 @@ def clear(folder: Folder) -> None:
 
 
 def _end_agent(folder: Folder) -> int:
-    """Signals the agent until it releases the lock, and returns the descriptor with which this process now holds it."""
+    """Signals the running agent until it releases the worker folder's lock. Takes the lock, and returns its fd."""
     started, sent = time.monotonic(), set()
     while True:
         try:

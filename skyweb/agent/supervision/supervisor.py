@@ -28,9 +28,10 @@ from skyweb.agent.supervision.execution import Execution, State
 from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Assignment, Cause, Want, build
 
-# Seconds to delay a notification. This batches output, and lets a very short job report only its end.
+# Seconds before the supervisor notifies the agent of a change. The delay batches log output, and lets a very short job
+# report only its end.
 NOTIFY_DELAY = 0.02
-FOLDER_CHECK_INTERVAL = 5  # With no agent connected, how often to check whether the worker folder was deleted.
+FOLDER_CHECK_INTERVAL = 5  # Seconds between checks that the worker folder still exists, while no agent is connected.
 SHUTDOWN_SIGNALS = {signal.SIGTERM, signal.SIGHUP}  # systemd sends both to a login session.
 
 
@@ -72,7 +73,7 @@ class Supervisor:
         self._is_exiting = False
 
     def serve(self) -> None:
-        """Runs jobs until there is none left, and the agent has disconnected or the supervisor was told to exit."""
+        """Runs jobs. Returns when it has no job, and either the agent has disconnected or it was told to exit."""
         while self._job or (self._agent and not self._is_exiting):
             self._wait()
             if self._job:

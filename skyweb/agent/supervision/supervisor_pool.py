@@ -20,7 +20,7 @@ from skyweb.agent.system.folder import SUPERVISOR_NAME_SIZE, Folder
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 3  # How long an idle supervisor is kept for the next job.
-MAX_UNANSWERED_CHECKS = 60  # A supervisor that is silent for more checks in a row is killed.
+MAX_UNANSWERED_CHECKS = 60  # A supervisor that is silent for more `check` calls in a row than this is killed.
 SEND_TIMEOUT = 30
 
 _START_FORK_SERVER = (
@@ -37,7 +37,7 @@ class SupervisorConnection:
         self.closed = False
         self.idle_since = 0.0
         self.pid = 0  # The supervisor's pid, known once it has written a record.
-        self._unanswered = 0  # The number of checks since the supervisor's last notification.
+        self._unanswered = 0  # The number of `check` calls since the supervisor last sent anything.
         self._sock = sock
         sock.settimeout(SEND_TIMEOUT)
         asyncio.get_running_loop().add_reader(sock.fileno(), self._read)
@@ -49,7 +49,7 @@ class SupervisorConnection:
     def check(self, answers_pings: bool) -> None:
         """Resumes the supervisor if SIGSTOP has suspended it, so that its job's result is not lost.
 
-        Kills it if it hangs.
+        Kills the supervisor if a ping has gone unanswered for MAX_UNANSWERED_CHECKS calls.
         """
         if self.closed or not self.pid:
             return
@@ -111,7 +111,7 @@ class SupervisorPool:
     def adopt(self, name: str) -> SupervisorConnection | None:
         """Connects to a supervisor that an earlier agent started. Returns None if it is dead."""
         sock = self._folder.connect(name)
-        # It may run an older version of the code, so it gets no further job.
+        # The supervisor may run an older version of the code, so it gets no further job.
         return SupervisorConnection(name, sock, reusable=False) if sock else None
 
     def release(self, connection: SupervisorConnection) -> None:

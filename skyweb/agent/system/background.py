@@ -7,7 +7,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_tasks: set[asyncio.Task[Any]] = set()  # The loop keeps only weak references, so a task could be collected.
+# The event loop keeps only weak references to tasks, so without this set a running task could be garbage-collected.
+_tasks: set[asyncio.Task[Any]] = set()
 
 
 def start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -18,7 +19,10 @@ def start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """Uses a new daemon thread. `asyncio.to_thread` could queue behind slow calls, and delay the agent's exit."""
+    """Calls `function` in a new daemon thread.
+
+    `asyncio.to_thread` has a limited pool, so it could queue behind slow calls, and it would delay the agent's exit.
+    """
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def work() -> None:

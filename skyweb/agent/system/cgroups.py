@@ -9,13 +9,15 @@ from pathlib import Path
 from skyweb.agent.system import processes
 
 _CONTROLLERS = ("memory", "pids")
-_AGENT_LEAF = "skyweb-agent"  # In cgroup v2, a group that enables controllers may not hold processes.
+# The child cgroup that holds the agent itself. In cgroup v2, a group that enables controllers for its children may not
+# hold processes.
+_AGENT_LEAF = "skyweb-agent"
 
 
 class Cgroup:
     """The cgroup of one job. A supervisor's successive jobs share one if they have no memory limit.
 
-    `own`, here and below, maps each controller to the folder of the agent's own group.
+    Throughout this module, `own` maps each controller, such as `memory`, to the folder of the agent's own cgroup.
     """
 
     def __init__(self, own: dict[str, str], name: str, memory: float | None) -> None:
@@ -28,7 +30,8 @@ class Cgroup:
         try:
             for path, own_path in {paths[controller]: Path(own[controller]) for controller in used}.items():
                 path.mkdir(exist_ok=True)
-                # In v1, writing to `tasks` avoids a machine-wide lock. A supervisor has only one thread to move.
+                # In cgroup v1, writing to `tasks` avoids a machine-wide lock. It moves only one thread, but a
+                # supervisor has only one.
                 file_name = "cgroup.procs" if unified else "tasks"
                 self._membership_files.append(
                     (os.open(path / file_name, os.O_WRONLY), os.open(own_path / file_name, os.O_WRONLY))
@@ -89,7 +92,10 @@ def oom_kills(group: Path) -> int:
 
 
 def max_processes() -> int:
-    """Returns half of the machine's limit. A lower one is unsafe: threads count too, and real jobs have thousands."""
+    """Returns a job's limit on processes: half of the machine's.
+
+    A lower limit would break real jobs, which can have thousands of threads, and each thread counts.
+    """
     return min(int(Path("/proc/sys/kernel", limit).read_text()) for limit in ("pid_max", "threads-max")) // 2
 
 
@@ -102,7 +108,7 @@ def name(tag: str, pid: int, purpose: str) -> str:
 
 
 def sweep(own: dict[str, str], tag: str) -> None:
-    """Removes the groups of supervisors that were killed. The kernel refuses to remove a group that has a process."""
+    """Removes the cgroups of supervisors that were killed. The kernel refuses to remove one that has a process."""
     for parent in {_parent(path) for path in own.values()}:
         for path in parent.glob(f"skyweb-{tag}-*"):
             if not processes.is_running(int(path.name.split("-")[2])):
@@ -140,7 +146,8 @@ def _parent(own: str) -> Path:
 
 def _delegate(own: Path) -> Path:
     """Enables the controllers for job groups under cgroup v2, and returns the group that the agent is then in."""
-    # Under systemd, the unit's DelegateSubgroup creates the leaf. A leaf made here would break restarts.
+    # Under systemd (which sets INVOCATION_ID), the unit's DelegateSubgroup creates _AGENT_LEAF. Creating it here
+    # instead would keep systemd from restarting the agent.
     alone = (own / "cgroup.procs").read_text().split() == [str(os.getpid())]
     if own.name != _AGENT_LEAF and alone and "INVOCATION_ID" not in os.environ:
         own /= _AGENT_LEAF

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-# The timestamps and severity labels that these tools put before a message.
+# The timestamps and severity labels that git, rclone, Docker and Podman put before a message.
 _LINE_PREFIX = re.compile(r"^(\d{4}/\d\d/\d\d [\d:]+ )?((NOTICE|ERROR|CRITICAL) ?: |Error: |fatal: |Failed to \w+: )*")
 
 

@@ -30,7 +30,7 @@ from skyweb.protocol import Observation, build
 
 # A record is padded to this size and overwritten in place, so that a result can be recorded even on a full disk.
 RECORD_SIZE = 4096
-MAX_DETAIL = 250
+MAX_DETAIL = 250  # The most characters of an `Observation.detail` that are kept.
 SUPERVISOR_NAME_SIZE = 16
 _encode = json.JSONEncoder(default=vars).encode
 
@@ -48,9 +48,10 @@ class Record:
     gpus: list[int]
     pid: int = 0  # The supervisor's pid. Signal it only while its socket is open, since pids are reused.
     memory_request: float | None = None  # As in the assignment.
-    answers_pings: bool = False  # False for a supervisor of a version that cannot be checked for hangs.
-    written_before: int | None = None  # The supervisor's count of bytes written, at the job's start and at its end.
-    written_after: int | None = None
+    # False if the supervisor is too old to answer the pings by which the agent detects a hang.
+    answers_pings: bool = False
+    written_before: int | None = None  # `OwnProcess.bytes_written` of the supervisor when the job started.
+    written_after: int | None = None  # The same count when the job ended.
     result: Observation | None = None  # How the script ended, while the supervisor is still cleaning up.
 
     def write(self, descriptor: int) -> None:
@@ -60,7 +61,7 @@ class Record:
 
 
 class Folder:
-    """The worker folder. Paths that every job uses are strings, as pathlib would cost as much as the system calls."""
+    """The worker folder. Paths used for every job are strings, since building `Path` objects is too slow."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -90,7 +91,7 @@ class Folder:
         return sorted(int(state.stem) for state in self.allocations.glob("*.state"))
 
     def claim(self, record: Record) -> None:
-        """Creates the record, which keeps the allocation from starting twice. Call it with the folder's lock held."""
+        """Creates an allocation's record, so that it cannot start twice. The agent must hold the folder's lock."""
         descriptor = os.open(self.state(record.observation.id), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             record.write(descriptor)
@@ -116,7 +117,7 @@ class Folder:
         return listener
 
     def connect(self, supervisor: str) -> socket.socket | None:
-        """Returns None if the supervisor is dead. Its socket listens from before it is forked until it exits."""
+        """Connects to a supervisor. Returns None only if it is dead, since its socket listens from before the fork."""
         connection = socket.socket(socket.AF_UNIX)
         try:
             with self._address(supervisor) as address:
@@ -128,7 +129,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _address(self, supervisor: str) -> Iterator[str]:
-        """A socket's path is limited to about 100 bytes, so a long path goes through /proc/self/fd."""
+        """Yields the path of a supervisor's socket, through /proc/self/fd if it exceeds the 100-byte limit."""
         direct = self.supervisors / supervisor
         descriptor = os.open(self.supervisors, os.O_RDONLY)
         try:
@@ -167,7 +168,8 @@ def remove(paths: list[str]) -> None:
     for start in range(0, len(paths), 500):
         batch = paths[start : start + 500]
         if subprocess.run(["rm", "-rf", "--", *batch], capture_output=True).returncode and os.geteuid():
-            subprocess.run(["chmod", "-R", "u+rwX", *batch], capture_output=True)  # A job left read-only folders.
+            # A job may have left read-only folders.
+            subprocess.run(["chmod", "-R", "u+rwX", *batch], capture_output=True)
             subprocess.run(["rm", "-rf", "--", *batch], capture_output=True)
 
 

@@ -20,7 +20,7 @@ _ANSWER = struct.Struct("=4xH10x64xII")
 
 
 class ServerUsers:
-    """The users who may own the port: this user, root, and whoever owned it when the agent first connected."""
+    """The users who may own the server's loopback port: the agent's, root, and its owner at the first connection."""
 
     def __init__(self, file: Path, url: str) -> None:
         self._file, self._url = file, url
@@ -29,10 +29,15 @@ class ServerUsers:
             self._trusted = set(json.loads(file.read_text())[url])
 
     def check(self, local: Any, peer: Any) -> None:
-        """Raises ConnectionError if another user owns the peer's socket. Call it before sending anything secret."""
+        """Raises ConnectionError if `peer` is on loopback and its socket belongs to a user who is not trusted.
+
+        Call it before sending anything secret.
+        """
         if sys.platform != "linux" or not ipaddress.ip_address(peer[0]).is_loopback:
             return
-        # Look up the listening socket first. If it is gone, the connection was accepted, so the second lookup works.
+        # Look up the owner of the listening socket, then of the connected one. A connection has no owner until it is
+        # accepted, but if the listener has already closed, it was accepted. So in this order one lookup finds the
+        # owner.
         users = {_owner(peer, (local[0], 0)), _owner(peer, local)}
         others = {user for user in users if user not in (None, 0, os.geteuid())}
         if self._trusted is None:

@@ -41,7 +41,10 @@ def resources() -> tuple[float, float]:
 
 
 def gpus(stated: list[str] | None, indexes: list[int] | None) -> list[Gpu]:
-    """Returns the GPUs to offer. `stated` is --gpus, and `indexes` numbers them or picks from nvidia-smi's list."""
+    """Returns the GPUs to offer. `stated` is --gpus, and `indexes` is --gpu-indexes.
+
+    `indexes` gives the numbers of the stated GPUs or, if none are stated, picks from those that nvidia-smi lists.
+    """
     if stated is not None:
         if indexes is not None and len(indexes) != len(stated):
             raise CannotStart(f"--gpus names {len(stated)} GPUs, but --gpu-indexes has {len(indexes)} numbers.")

@@ -18,7 +18,8 @@ from skyweb.agent.system.folder import read_range
 
 MACHINE_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # Bytes.
 _PR_SET_CHILD_SUBREAPER = 36
-# The variables that can hold a process marker. A job that was adopted from an older agent has only the second.
+# The environment variables that can hold `home.process_marker`, which identifies a job's processes. A job that was
+# adopted from an older agent has only SKYWEB_OUTPUT.
 _MARKER_VARIABLES = (b"SKYWEB_PROCESS_MARKER=", b"SKYWEB_OUTPUT=")
 
 
@@ -32,7 +33,10 @@ class Process(NamedTuple):
 
 
 def become_subreaper() -> bool:
-    """Makes orphaned descendants this process's children, so that having no child means that all are gone."""
+    """Makes orphaned descendants become this process's children, and returns whether that worked.
+
+    Having no child then means having no descendant.
+    """
     return sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 
 
@@ -47,7 +51,8 @@ class OwnProcess:
 
     def __init__(self) -> None:
         self._io = self._oom_score = -1
-        self._own_score = 1000  # The maximum, so that the score is never changed if it cannot be read.
+        # Starts at the maximum, so that `raised_oom_score` does nothing if the real oom_score_adj cannot be read.
+        self._own_score = 1000
         with contextlib.suppress(OSError):
             self._oom_score = os.open("/proc/self/oom_score_adj", os.O_RDWR)
             self._own_score = int(os.read(self._oom_score, 16))

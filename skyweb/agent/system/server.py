@@ -22,7 +22,10 @@ class Server:
     users: ServerUsers | None = None
 
     def check_peer(self, local: Any, peer: Any) -> None:
-        """Raises ConnectionError if the peer may be posing as the server. With https, TLS checks that instead."""
+        """Raises ConnectionError if the server's loopback port belongs to a user whom `ServerUsers` does not trust.
+
+        With https it does nothing, since TLS verifies the server.
+        """
         if self.users and self.url.startswith("http:"):
             self.users.check(local, peer)
 
@@ -33,7 +36,7 @@ class Server:
     def open(
         self, route: str, method: str = "GET", body: bytes | None = None, timeout: float = TIMEOUT
     ) -> http.client.HTTPResponse:
-        """Raises one of NETWORK_ERRORS."""
+        """Sends a request with the worker's token, and returns the response. Raises one of NETWORK_ERRORS."""
         proxies = urllib.request.ProxyHandler({} if is_loopback(self.url) else None)
         request = urllib.request.Request(self.url + route, body, {"Content-Type": "application/octet-stream"})
         request.method = method

@@ -10,15 +10,19 @@ from skyweb.protocol import Cause
 from skyweb.sizes import size_text
 
 MAX_LOW_MARK = 512 << 20
-CHECK_EVERY = 1 << 18  # Bytes.
+CHECK_EVERY = 1 << 18  # Bytes written between two checks of the free space.
 
 
 class Space(NamedTuple):
-    """A disk's size and free space in bytes. If inodes are scarcer than blocks, `free` is scaled from the inodes."""
+    """A disk's size and free space, in bytes.
+
+    If a smaller fraction of inodes than of blocks is free, `free` is that fraction of `total`.
+    """
 
     total: int
     free: int
-    file_cost: int  # The bytes that one inode counts for if inodes are scarcer, or else 0.
+    # If inodes are scarcer than blocks, the bytes that each file counts as (total / inodes). Otherwise 0.
+    file_cost: int
 
     @classmethod
     def of(cls, path: str | Path) -> "Space":
@@ -31,7 +35,7 @@ class Space(NamedTuple):
 
     @property
     def low_mark(self) -> int:
-        """The free space to keep. A job that wrote more than this is stopped if it takes the free space below it."""
+        """The bytes to keep free. A job that wrote more than this is stopped if it leaves less than this free."""
         return min(self.total // 8, MAX_LOW_MARK)
 
 
@@ -51,12 +55,15 @@ class SpaceCheck:
 
 
 def is_disk_full(error: BaseException | str) -> bool:
-    """Matches the error's text, since git, rclone, the container engines and jobs give no error number."""
+    """Whether an error means a full disk, judged by its text, since git, rclone, Docker and jobs give no errno."""
     return any(os.strerror(code).lower() in str(error).lower() for code in (errno.ENOSPC, errno.EDQUOT))
 
 
 def cause_of_failed_start(error: Exception, path: str) -> Cause:
-    """Returns NO_ROOM only if the disk really is low. A start writes little, so any other failure is the worker's."""
+    """Returns NO_ROOM if `error` says that the disk is full and the disk is indeed low, or else LAUNCH_FAILED.
+
+    Starting a job writes very little, so any other failure is a fault of the worker.
+    """
     with contextlib.suppress(OSError):
         if is_disk_full(error) and (space := Space.of(path)).free < space.low_mark:
             return Cause.NO_ROOM

@@ -6,17 +6,17 @@ from collections.abc import Collection
 
 from skyweb.agent.system import processes
 
-# While a script still runs, only these programs count as filters. Any other reader of a pipe gets TERM at once, or it
-# could mistake its truncated input for complete input, and store a wrong result.
+# The programs that count as output filters, and so get TERM last, while the script still runs. Any other reader of a
+# pipe gets TERM at once, or it could mistake its truncated input for complete input, and store a wrong result.
 LOG_FILTERS = ("cat", "cut", "grep", "sed", "tee", "tr", "ts")
-FILTER_IDLE_TIMEOUT = 2  # Seconds that the filters may be idle before they get TERM too.
-FILTER_WAIT_AFTER_INPUT = 5  # Seconds for a process that has read all its input but is still working.
+FILTER_IDLE_TIMEOUT = 2  # Seconds that output filters such as `tee` may be idle before they get TERM too.
+FILTER_WAIT_AFTER_INPUT = 5  # Seconds that an output filter may go on working after it has read all its input.
 MAX_FILTER_WAIT = 30
 CHECK_INTERVAL = 0.1
 
 
 class Termination:
-    """Gives the filters time to exit by themselves when their input ends, so that no output is lost."""
+    """Sends TERM to a job's processes, but gives output filters such as `tee` time to finish, so no output is lost."""
 
     def __init__(self, groups: Collection[int], spared: int | None, script_has_ended: bool) -> None:
         self._spared = spared
@@ -35,7 +35,7 @@ class Termination:
         self._last_active_at = time.monotonic()
 
     def advance(self) -> None:
-        """Call it repeatedly until `is_done`. It sends TERM to the filters once one of the timeouts has passed."""
+        """Sends TERM to the output filters once a timeout has passed. Call it repeatedly until `is_done`."""
         now = time.monotonic()
         if self.is_done or now < self._checked_at + CHECK_INTERVAL:
             return

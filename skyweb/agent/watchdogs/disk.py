@@ -20,14 +20,16 @@ from skyweb.sizes import size_text
 
 log = logging.getLogger(__name__)
 
-# Bytes a second. The next check comes before a job writing this fast could reach the low mark.
+# Bytes a second. A disk is checked again before a job writing this fast could take it below `Space.low_mark`.
 MAX_WRITE_RATE = 4 << 30
 MIN_INTERVAL, MAX_INTERVAL = 0.05, 5
 MAX_RESERVE = 32 << 20
-# Measuring jobs means walking their files, so it is done only when the free space changes by this share.
+# Measuring the jobs' disk use means walking their files, so it waits until the free space has changed by this fraction.
 MEASURE_AFTER_CHANGE = 0.25
-COOLDOWN_FACTOR = 4  # Unless the disk is low, the next measurement waits this many times as long as the last one took.
-FAILURE_WINDOW = 60  # A failure may be due to a disk that was full up to this many seconds before the job ended.
+# Unless the disk is below its low mark, the pause between measurements of the jobs' disk use is this many times as long
+# as the last one took.
+COOLDOWN_FACTOR = 4
+FAILURE_WINDOW = 60  # Seconds. A job's failure may be blamed on a disk that was full this long before the job ended.
 REPORT_FULL_AFTER = 3  # Seconds for which a disk must be full before the worker reports a problem.
 CLOCK_TICK = 0.01  # File timestamps can lag the clock by this many seconds.
 
@@ -44,9 +46,10 @@ class _Culprit:
 @dataclass
 class _Disk:
     path: str
-    history: list[Usage] = field(default_factory=list)  # Measurements, each with less free space than the one before.
+    # Measurements, oldest first, each with less free space than the one before.
+    history: list[Usage] = field(default_factory=list)
     cooldown_until: float = 0
-    full_at: float = 0  # The last time that it was seen full.
+    full_at: float = 0  # The Unix time at which the disk was last seen full.
     culprit: _Culprit | None = None
 
 
@@ -78,7 +81,7 @@ class DiskWatchdog:
                 await asyncio.wait_for(busy.wait(), 1)
 
     def may_explain(self, end: Observation, last_output: Callable[[], str]) -> bool:
-        """Whether a full disk may have caused this end, so that `explain` should be called."""
+        """Whether a full disk may have caused the job to end this way. If so, call `explain`."""
         if end.cause != Cause.EXITED or not end.exit_code or end.id < 0:
             return end.cause in (Cause.DISK_FULL, Cause.NO_ROOM)
         for disk in self._disks:
@@ -115,9 +118,10 @@ class DiskWatchdog:
         return replace(end, cause=Cause.DISPLACED) if is_displaced else end
 
     def _remove_files(self, end: Observation, written_by_others: int) -> None:
-        """Frees the job's space at once, for the other jobs.
+        """Deletes the ended job's files at once, to free space for the other jobs.
 
-        In the shared folders it removes only new files that are too large for any other job to have written.
+        In the shared home and cache, it removes only files made since the job started that are too large for any other
+        job to have written.
         """
         remove([f"{self._settings.jobs}/{end.id}/{name}" for name in ("home", "mounts")])
         if end.started_at:
@@ -125,7 +129,10 @@ class DiskWatchdog:
             disk_usage.remove_shared_files(self._settings, end.started_at - CLOCK_TICK, min_size)
 
     async def _check(self, disk: _Disk, force_measure: bool = False) -> float:
-        """Measures the jobs' use of the disk if that is due. Returns the free bytes above the low mark."""
+        """Measures each job's use of the disk, if the free space has changed enough.
+
+        Returns the free bytes above `Space.low_mark`.
+        """
         async with self._lock:
             space = Space.of(disk.path)
             self._is_full(disk, space)
@@ -153,7 +160,7 @@ class DiskWatchdog:
             self._kill(allocation, Cause.DISK_FULL, detail)
 
     async def _handle_full_disk(self, evict_uploads: Callable[[], None]) -> None:
-        """Releases the reserve while a disk is full. If it stays full, reports the problem and clears the caches."""
+        """Deletes the reserve file while a disk is full. If it stays full, reports that and clears the caches."""
         full = [disk.path for disk in self._disks if disk.path != "/tmp" and self._is_full(disk, Space.of(disk.path))]
         if not full:
             self._full_since = None
@@ -162,7 +169,8 @@ class DiskWatchdog:
             return
         self._full_since = self._full_since or time.monotonic()
         if time.monotonic() - self._full_since < REPORT_FULL_AFTER and not self._reserve.is_released:
-            for disk in self._disks:  # Stop the culprit first, or it would fill the reserve's space too.
+            # Kill the job that is filling the disk first, or it would fill the reserve file's space too.
+            for disk in self._disks:
                 await self._check(disk, force_measure=disk.path in full)
         self._reserve.release()
         if time.monotonic() - self._full_since >= REPORT_FULL_AFTER:
@@ -172,7 +180,7 @@ class DiskWatchdog:
                 await background.in_thread(remove, [str(path) for path in Path(self._settings.jobs, "cache").iterdir()])
 
     def _is_full(self, disk: _Disk, space: Space) -> bool:
-        """Whether the disk is full, not counting a released reserve as free space. If so, updates `disk.full_at`."""
+        """Whether the disk is full, ignoring space freed by deleting the reserve file. If so, sets `disk.full_at`."""
         counts_reserve = self._reserve.is_released and disk.path == self._settings.folder
         if is_full := space.free < _reserve_size(space) * (1.25 if counts_reserve else 0.25):
             disk.full_at = time.time()
@@ -185,7 +193,7 @@ class DiskWatchdog:
 
 
 class _Reserve:
-    """A file that is deleted when the disk is full, so that the other jobs and the agent can write at once."""
+    """A file that holds disk space in reserve. Deleting it on a full disk lets other jobs and the agent write again."""
 
     def __init__(self, folder: Folder) -> None:
         self.is_released = False

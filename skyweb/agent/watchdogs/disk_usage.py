@@ -21,7 +21,7 @@ class Usage:
     """The use of one disk at one moment, in bytes. Jobs that have ended count until their files are removed."""
 
     free: int
-    shared: int = 0  # In the folders that jobs share.
+    shared: int = 0  # In the home and cache folders that jobs share.
     own: dict[int, int] = field(default_factory=dict)  # By allocation: its folder, its log, and files open for writing.
     written: dict[int, int] = field(default_factory=dict)  # By allocation: all bytes written, to any file or pipe.
 
@@ -58,10 +58,14 @@ def written_by_each(folder: Folder) -> dict[int, int]:
 
 
 def find_culprit(before: Usage, now: Usage) -> tuple[int, int] | None:
-    """Returns the allocation whose growth is at least half of the fall in free space, and its total use in bytes."""
+    """Returns the allocation that grew the most between two measurements, and its total use in bytes.
+
+    Returns None if its growth is less than half of the fall in free space.
+    """
     growth = {job: size - before.own.get(job, 0) for job, size in now.own.items()}
     totals, shared = dict(now.own), now.shared - before.shared
-    # Growth of the shared folders is charged to a job if no other job has written enough to explain it.
+    # Growth of the shared home and cache is charged to a job only if no other job has written enough to explain half of
+    # it.
     unexplained = {job: now.written[job] - before.written.get(job, 0) - max(0, growth[job]) for job in growth}
     writers = [job for job, size in unexplained.items() if size >= shared / 2]
     if shared > 0 and len(writers) == 1:

@@ -15,9 +15,12 @@ from skyweb.sizes import size_text
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
-MAX_GROWTH_RATE = 4 * GIB  # Bytes a second. The next check comes before a job growing this fast could use up the rest.
+# Bytes a second. Memory is checked again before a job growing this fast could use up what is free.
+MAX_GROWTH_RATE = 4 * GIB
 MIN_INTERVAL, MAX_INTERVAL = 0.2, 5
-MARGIN, MAX_MARGIN = 0.03, 512 << 20  # Kept free, so that this watchdog acts before the kernel's OOM killer.
+# The fraction of the worker's memory to keep free, and the most bytes that this may be, so that this watchdog acts
+# before the kernel's OOM killer.
+MARGIN, MAX_MARGIN = 0.03, 512 << 20
 
 
 async def watch(
@@ -26,7 +29,7 @@ async def watch(
     supervised: Callable[[], list[Record]],
     kill: Callable[[int, Cause, str], None],
 ) -> None:
-    """Checks for as long as the agent runs. `memory` is the worker's size, in GiB."""
+    """Kills a job whenever the worker runs out of memory. `memory` is the worker's size, in GiB."""
     headroom = memory * GIB
     while await busy.wait():
         await asyncio.sleep(min(max(headroom / MAX_GROWTH_RATE, MIN_INTERVAL), MAX_INTERVAL))
@@ -38,7 +41,7 @@ async def watch(
 
 
 def _check(size: float, records: list[Record]) -> tuple[float, tuple[int, str] | None]:
-    """Returns the bytes that are left and, if a job must be stopped, its allocation and the reason."""
+    """Returns the bytes of memory left and, if a job must be stopped, its allocation id and the reason."""
     margin = min(size * MARGIN, MAX_MARGIN)
     on_machine = _available() - margin
     # The worker's configured size is enforced only while some job has requested memory. Otherwise only the machine's
@@ -59,7 +62,7 @@ def _check(size: float, records: list[Record]) -> tuple[float, tuple[int, str] |
     if (left := headroom(used)) >= 0 or not records:
         return left, None
     use, record = max(zip(used, records, strict=True), key=lambda pair: pair[0] - (pair[1].memory_request or 0) * GIB)
-    if use - (record.memory_request or 0) * GIB < margin:  # Stopping it would not help.
+    if use - (record.memory_request or 0) * GIB < margin:  # Stopping the job would not help.
         return left, None
     requested = f"{record.memory_request:g} GiB" if record.memory_request else "none"
     reason = "the worker had none left, and this job was furthest over its request"
