@@ -22,7 +22,8 @@ def visible_jobs(caller: Caller) -> QuerySet[Job]:
 def among(column: str, values: Iterable[object]) -> Q:
     """Filters like `column__in=values`, but stops the database from using that column's index.
 
-    Use it for a broad condition: SQLite would otherwise choose this index over a much more selective one.
+    Use it for a condition that many rows match. SQLite might otherwise prefer this column's index to a more selective
+    one.
     """
     return Q(In(Coalesce(column, column), values.values("pk") if isinstance(values, QuerySet) else values))
 
@@ -58,6 +59,6 @@ def parse_target(target: Target) -> tuple[bool, int]:
 
 
 def require_job_owner(caller: Caller, jobs: QuerySet[Job], verb: str) -> None:
-    """Raises Forbidden unless the caller is an admin or owns all of `jobs`. `verb` is used in the message."""
+    """Raises Forbidden unless the caller is an admin or owns all of `jobs`. The error uses `verb`, such as "retry"."""
     if not caller.is_admin and (foreign := jobs.exclude(owner=caller.user).first()):
         raise Forbidden(f"Only its owner or an admin may {verb} job {foreign.id}.")

@@ -1,6 +1,6 @@
 """Jobs in Django admin. Rows are read-only, and no query gets slower as the job history grows.
 
-Django loads only this module, so it imports the admin module of each feature.
+Django discovers only `jobs.admin`, so this module imports the admin module of each feature.
 """
 
 from collections.abc import Callable
@@ -90,7 +90,7 @@ class JobAdmin(HistoryAdmin):
     action_form = JobActionForm
 
     def get_ordering(self, request: HttpRequest) -> tuple[str, ...]:
-        """Orders newest first. A filtered list uses the order of the filters' indexes, which avoids a sort."""
+        """Orders newest first. A filtered list is ordered by submission, as the indexes are, to avoid a sort."""
         is_filtered = any(name.endswith("__exact") for name in request.GET)
         return ("-submission_id", "-id") if is_filtered else ("-id",)
 

@@ -36,9 +36,10 @@ router = Router(tags=["jobs"])
 Targets = Annotated[
     list[StrictInt | Text], Field(max_length=MAX_TARGETS, description="Job ids, or array ids like A12.")
 ]
-FieldNames = Annotated[str, Field(max_length=1000)]  # The web server limits a whole URL to 16 KiB.
+# Comma-separated names. Kept short because the web server limits a whole URL to 16 KiB.
+FieldNames = Annotated[str, Field(max_length=1000)]
 IDEMPOTENCY_KEY: Any = Header("", alias="Idempotency-Key", max_length=150, pattern=NO_NUL)
-MIN_POLL_INTERVAL = 0.05  # Seconds between the queries of a waiting request.
+MIN_POLL_INTERVAL = 0.05  # The minimum seconds between the database queries of one POST /jobs/wait.
 MAX_EVENTS = 5000
 
 

@@ -21,12 +21,14 @@ from skyweb.base.database import reconnecting
 from skyweb.base.db import wakeups
 
 logger = logging.getLogger(__name__)
-PAUSE_WHEN_BEHIND = 0.05  # Seconds between the steps of a backlog, so that other writers can take the write lock.
+# Seconds between steps while a periodic task has work left, so that others can take the database's write lock.
+PAUSE_WHEN_BEHIND = 0.05
 
 
 class PeriodicTask(NamedTuple):
     name: str
-    step: Callable[[], bool | None]  # Returns True if work remains, and is then called again promptly.
+    # Does one batch of work. If it returns True, work remains, and it is called again without waiting for `interval`.
+    step: Callable[[], bool | None]
     interval: float = wakeups.POLL_INTERVAL  # Seconds.
 
 

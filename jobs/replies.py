@@ -13,7 +13,9 @@ from jobs.usage.meter import cost_of
 from pools.capacity import Need
 from skyweb.spec.values import Accelerator
 
-MAX_ATTEMPTS = 100  # Attempts shown per task. Some restarts are unlimited, and can add a thousand attempts a day.
+# Only this many of a task's latest attempts are shown, because a task that restarts without limit can make a thousand a
+# day.
+MAX_ATTEMPTS = 100
 
 
 class NodeOut(TypedDict):
@@ -82,7 +84,7 @@ class JobDetail(JobOut):
     yaml: str
     command: str
     git_commit: str
-    cost: float | None  # US dollars so far.
+    cost: float | None  # The job's cost so far, in US dollars. None if none of its workers has a price.
     warnings: list[str]
     after: list[int]
     tasks: list[TaskOut]

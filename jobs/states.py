@@ -4,7 +4,7 @@ from django.db import models
 
 
 class Status(models.TextChoices):
-    """The same names as in SkyPilot."""
+    """The status of a job or task. The names are the same as in SkyPilot."""
 
     PENDING = "PENDING"
     STARTING = "STARTING"
@@ -27,8 +27,9 @@ FAILURES = tuple(status for status in Status if status.startswith("FAILED"))
 class TaskState(models.TextChoices):
     BLOCKED = "blocked"  # Waits for an earlier stage, a dependency, its array's limit, or its group's first task.
     QUEUED = "queued"
-    ACTIVE = "active"  # It has an attempt that has not ended.
-    # Between attempts: it is backing off, or is exclusive and its last attempt may still be running on a lost worker.
+    ACTIVE = "active"  # The task has an attempt that has not ended.
+    # The task is between attempts. It waits for a retry delay to pass or, if it is `exclusive` (its attempts must never
+    # overlap), until its last attempt can no longer be running on a lost worker.
     RESTING = "resting"
     ENDED = "ended"
 

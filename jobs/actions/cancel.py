@@ -19,7 +19,9 @@ from users import audit
 from users.access import Caller
 
 CANCEL_REQUESTED = "Cancel requested."
-MIN_BULK_CANCEL = 100  # An array with this many pending members is cancelled without waiting for the scheduler.
+# When at least this many pending members of an array are cancelled, the request ends them itself, in bulk, instead of
+# leaving them to the scheduler.
+MIN_BULK_CANCEL = 100
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ def cancel(
     all_users: bool = False,
 ) -> Cancelled:
     """Cancels the selected jobs. Once this returns they will end as CANCELLED, even if the server crashes."""
-    # An empty list or name counts as a selector and is refused, so a mistake can never cancel all jobs.
+    # Exactly one of these arguments must be given. An empty list or name is refused, not ignored, so that a mistake can
+    # never cancel all jobs.
     given = [choice for choice in (job_ids, name, pool, mine, all_users) if choice not in (None, False)]
     if len(given) != 1 or not given[0]:
         raise Refused("Give exactly one of job_ids, name, pool, all and all_users.")
@@ -71,7 +74,10 @@ def cancel(
 
 
 def request_cancel(jobs: QuerySet[Job], reason: EndReason, message: str, now: datetime, actor: str = "") -> list[int]:
-    """Flags the jobs for the scheduler to cancel, and returns the ids newly flagged. Call it inside `writing`."""
+    """Flags the jobs for the scheduler to cancel, and returns the ids newly flagged.
+
+    Call this inside a `writing()` transaction.
+    """
     jobs = jobs.filter(status__in=UNFINISHED, cancel_requested_at=None)
     if job_ids := list(jobs.values_list("id", flat=True)):
         # The scheduler normally sets statuses. CANCELLING is set here so that it shows even if the scheduler is down.

@@ -1,7 +1,7 @@
 """Stops a schedule or a retry from using a volume or stored secret whose name another member has taken over.
 
-A volume or secret can be deleted and then created again by someone else. So the original owner is recorded, and
-compared with the current owner at launch. Pools need no such check, because they are referred to by id.
+A volume or secret can be deleted, and someone else can then create another with the same name. So the original owner is
+recorded, and compared with the current owner at launch. Pools need no such check, because they are referred to by id.
 """
 
 from jobs.models import Submission
@@ -11,7 +11,7 @@ from users.access import Caller
 from users.models import User
 from users.secrets.references import stored_secrets
 
-Owners = dict[str, int]  # Maps a label such as `volume data` to the owner's user id.
+Owners = dict[str, int]  # Maps "volume NAME" or "secret NAME" to the user id of its owner.
 
 
 def owners_now(submission: Submission, with_secrets: bool = False) -> Owners:
@@ -29,7 +29,7 @@ def require_same_volume_owners(original: Submission, copy: Submission) -> None:
 
 
 def require_same_owners(before: Owners, current: Owners, user: User) -> None:
-    """Raises Conflict if an owner has changed, unless the new owner is `user` or an admin."""
+    """Raises Conflict if a volume or secret has changed owner since `before`, unless to `user` or an admin."""
     for named, owner_id in current.items():
         if owner_id not in (before.get(named, owner_id), user.id):
             owner = User.objects.get(id=owner_id)

@@ -21,7 +21,7 @@ class MachineOut:
     instance_type: str
     size: str
     spot: bool
-    hourly_cost: float | None  # US dollars, for one node.
+    hourly_cost: float | None  # US dollars per hour, for one node.
     priced_on: date | None
 
 
@@ -31,8 +31,9 @@ class TaskPreview:
     asks_for: str
     num_nodes: int
     pool: str | None  # None if the task would run in a job pool.
-    machines: list[MachineOut]  # For a job pool: the first choice, then some failover choices.
-    hourly_cost: float | None  # The cost of the first choice, for all nodes together.
+    # Only for a job pool: the machine that would be tried first, then some that would be tried if it is unavailable.
+    machines: list[MachineOut]
+    hourly_cost: float | None  # US dollars per hour for all the nodes together, on the first of `machines`.
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Preview:
 
 
 def preview(caller: Caller, submission: Submission) -> Preview:
-    """Previews an unsaved submission from `draft`. Raises the routing errors that a launch would raise."""
+    """Previews an unsaved submission, as `draft()` returns it. Raises the routing errors that a launch would raise."""
     tasks = []
     for stage, (task, route) in enumerate(zip(submission.spec.tasks, router.route(caller, submission), strict=True)):
         check_run_options(task, route.pool or Pool(name="of its own machines"))

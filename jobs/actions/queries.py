@@ -5,6 +5,7 @@ from skyweb.base.db import sql
 
 
 def submission_with_key(owner_id: int, idempotency_key: str) -> Submission | None:
-    # The last term repeats the condition of the partial index word for word, so that SQLite uses that index.
+    # `NOT (idempotency_key = '')` repeats the condition of a partial index word for word. Otherwise SQLite would not
+    # use that index.
     condition = "owner_id = %s AND idempotency_key = %s AND NOT (idempotency_key = '')"
     return next(iter(sql.select(Submission, condition, owner_id, idempotency_key)), None)

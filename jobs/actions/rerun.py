@@ -1,4 +1,4 @@
-"""Launches an edited copy of a job. The copy reuses the original's uploads and secrets, which a form cannot show."""
+"""Launches an edited copy of a job, reusing the original's uploads and secrets, which the rerun form cannot show."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from users.secrets.unredact import restore_secrets
 
 
 def rerun(caller: Caller, job: Job, launch: Launch, idempotency_key: str = "", whole_array: bool = False) -> Submitted:
-    """Launches the copy. As with a retry, the new job belongs to the original's owner and links to the original."""
+    """Launches an edited copy of `job`. The new job belongs to the owner of `job`, and links to it by `retry_of`."""
     submission, after = draft_rerun(caller, job, launch, whole_array)
     fingerprint = fingerprint_of(["rerun", job.id, whole_array, to_json(launch)])
     submission.idempotency_key, submission.fingerprint = idempotency_key, fingerprint
@@ -31,7 +31,10 @@ def rerun(caller: Caller, job: Job, launch: Launch, idempotency_key: str = "", w
 
 
 def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = False) -> tuple[Submission, list[int]]:
-    """Like `draft`, for an edited copy. Without `whole_array`, an array member runs alone and keeps its rank."""
+    """Validates an edited copy of `job`. Returns the unsaved submission, and the ids of the jobs that it must wait for.
+
+    Without `whole_array`, a member of an array is rerun alone, and keeps its rank.
+    """
     require_may_rerun(caller, job)
     original = job.submission
     text, secrets = restore_secrets(
@@ -65,8 +68,8 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
 def _commit_after_edit(original: Submission, edited: Submission) -> str:
     """Returns the git commit to record for the edited copy.
 
-    With a workdir, the commit describes the workdir, which has not changed. Without one it describes the task file, so
-    an edit marks it as dirty.
+    If the job has a workdir, the commit describes the workdir, which has not changed. Otherwise the commit describes
+    the task file, so it gets the DIRTY suffix if the file was edited.
     """
     if not original.git_commit or any(task.git for one in (original, edited) for task in one.spec.tasks):
         return ""  # For a git workdir, the worker reports the commit that it fetches.
@@ -81,7 +84,10 @@ def require_may_rerun(caller: Caller, job: Job) -> None:
 
 
 def flags_of(submission: Submission) -> dict[str, tuple[str, str | None, Any]]:
-    """Maps each command-line flag of the launch, as typed, to (field of Overrides, key in a dict field, value)."""
+    """Returns the submission's overrides, keyed by command-line flag, such as `--env A=1`.
+
+    Each value is (field of `Overrides`, key if that field is a dict, value), such as ("envs", "A", "1").
+    """
     secret_names = {name for task in submission.spec.tasks for name in task.secrets}
     flags: dict[str, tuple[str, str | None, Any]] = {}
     for field, value in submission.overrides_json.items():

@@ -23,7 +23,7 @@ COPIED_FIELDS = (
 
 
 def retry(caller: Caller, targets: Sequence[Target], idempotency_key: str = "") -> Submitted:
-    """Creates jobs with the same file, code, secrets, rank and owner.
+    """Retries ended jobs. Each new job has the same task file, code, secrets, rank and owner as its original.
 
     An array id selects the array's failed and cancelled jobs.
     """

@@ -56,7 +56,7 @@ class Submitted:
 
 
 def submit(caller: Caller, launch: Launch, idempotency_key: str = "") -> Submitted:
-    """Launches and commits the jobs. If it raises SpecError or Refused, nothing has been created."""
+    """Creates the launch's jobs and commits them. If it raises SpecError or Refused, nothing has been created."""
     caller.require_member("launch jobs")
     fingerprint = fingerprint_of(to_json(launch))
     if earlier := earlier_result(caller.user, idempotency_key, fingerprint):
@@ -98,10 +98,10 @@ def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submis
 
 
 def create_jobs(caller: Caller, submission: Submission, members: dict[int, int | None], after: list[int]) -> Submitted:
-    """Saves the submission and its jobs. Call it inside `writing`.
+    """Saves the submission and its jobs. Call this inside a `writing()` transaction.
 
-    `members` maps each rank to create to the id of the job that it retries, or to None. `after` lists the jobs that
-    must succeed first.
+    `members` has a key for each rank to create. The value is the id of the job that the new job retries, or None.
+    `after` lists the ids of the jobs that must succeed first.
     """
     if submission.owner.removed_at:
         raise Conflict(f"{submission.owner} has been removed, so nothing runs in their name. Launch it as your own.")
@@ -121,7 +121,8 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
     labels = {key: value for task in spec.tasks for key, value in task.labels.items()}
     bulk.insert([Label(submission=submission, key=key, value=value) for key, value in labels.items()])
 
-    # The scheduler queues a job that is gated or has no `run` script. Any other is queued here, which saves a step.
+    # A job that is gated or has no `run` script is left for the scheduler to advance. Any other is created already
+    # queued, which saves the scheduler from loading it to queue it.
     queued = not submission.gated and bool(spec.tasks[0].run)
     job = Job(
         submission=submission,
@@ -152,7 +153,10 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
 
 
 def fingerprint_of(request: object) -> str:
-    """Hashes a request, to detect a reused idempotency key. It is an HMAC because requests contain secrets."""
+    """Hashes a request, to detect an idempotency key that is reused for a different request.
+
+    The hash is an HMAC, so that the secrets in a request cannot be guessed from it.
+    """
     return salted_hmac("submission", repr(request), algorithm="sha256").hexdigest()
 
 
@@ -203,7 +207,7 @@ def _dependencies(caller: Caller, targets: Sequence[Target]) -> list[int]:
 
 
 def _stored_overrides(overrides: Overrides, parsed: Parsed) -> dict[str, object]:
-    """Returns the overrides to store. Secrets are left out, and so is any env that has a secret's name."""
+    """Returns the overrides to store, without secrets or any environment variable that has a secret's name."""
     secret_names = {name for task in parsed.spec.tasks for name in task.secrets}
     envs = {name: value for name, value in overrides.envs.items() if name not in secret_names}
     flags = to_json(replace(overrides, envs=envs, secrets={}))
@@ -214,6 +218,6 @@ def _without_secrets(command: str, parsed: Parsed) -> str:
     values = {value for secrets in parsed.secret_values for value in secrets.values()}
     forms = {form for value in values if len(value.strip()) <= len(command) for form in printed_forms(value)}
     for form in sorted(forms, key=len, reverse=True):
-        # Replace with NUL first, so that no later form can match text inside REDACTED.
+        # Use NUL as a placeholder. If REDACTED were inserted now, a later secret could match part of that word.
         command = command.replace(form, "\0")
     return command.replace("\0", REDACTED)

@@ -35,7 +35,7 @@ def status_of(counts: Mapping[str, int]) -> Status:
 def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
     """Summarises the arrays of these jobs, by submission id.
 
-    This reads every member, so the dashboard uses the cheaper `array_counts` instead.
+    This reads the row of every member, so the dashboard uses the cheaper `counts.array_counts()` instead.
     """
     submissions = {job.submission_id: job.submission for job in members}
     jobs = Job.objects.filter(submission__in=submissions).order_by()

@@ -1,8 +1,8 @@
 """Counts jobs by status. Ended jobs are summed into `Tally` rows, so that a count never reads the whole history.
 
 An ended job never changes, and `Job.tallied` is set in the transaction that adds the job to the tallies. So the tallies
-plus the untallied jobs always give an exact count, however late `advance` runs, and the scheduler has no counters to
-update.
+plus the untallied jobs always give an exact count, however late `advance()` tallies them, and scheduler passes have no
+counters to update.
 """
 
 from collections import Counter, defaultdict
@@ -18,7 +18,8 @@ from skyweb.base.database import writing
 from users.access import Caller, visible_workspaces
 from users.models import User
 
-ROUND = 500  # Jobs tallied in one transaction. A smaller remainder waits, because a list can count it cheaply.
+# Jobs tallied in one transaction. Fewer than this are left untallied, because counting so few rows is cheap.
+ROUND = 500
 
 
 def status_counts(jobs: QuerySet[Job]) -> Counter[str]:
@@ -30,7 +31,7 @@ def array_counts(submission_ids: list[int]) -> dict[int, dict[str, int]]:
     """Counts each array's members by status, keyed by submission id."""
     counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
     tallies = Tally.objects.filter(facet=Tally.Facet.ARRAY, value__in=[str(one) for one in submission_ids])
-    # Filtering on every status lets the query use the partial index of untallied jobs.
+    # `status__in` excludes nothing. It is there so that the query can use the partial index of untallied jobs.
     others = Job.objects.filter(status__in=Status.values, submission__in=submission_ids, tallied=False)
     sums = others.values_list("status", "submission").annotate(jobs=Count("*"))
     for status, submission_id, jobs in sums.union(tallies.values_list("status", "newest", "jobs"), all=True):
@@ -47,7 +48,7 @@ def job_owners(caller: Caller) -> QuerySet[User]:
 
 
 def advance(size: int = ROUND) -> bool:
-    """Tallies `size` ended jobs, if at least that many are waiting. Returns whether it did."""
+    """Adds `size` ended jobs to the tallies, if at least that many are untallied. Returns whether it did."""
     with writing(wake=None):
         job_ids = queries.untallied_ended_ids(size)
         if len(job_ids) < size:

@@ -13,7 +13,9 @@ from jobs.states import Status
 @dataclass(frozen=True)
 class Page:
     jobs: list[Job]
-    array_counts: dict[int, dict[str, int]]  # Status counts by submission id. Filled only with `group_arrays`.
+    # For each array, by submission id: how many members have each status. Empty unless the list shows one row per
+    # array.
+    array_counts: dict[int, dict[str, int]]
     next: str | None
 
 

@@ -1,4 +1,4 @@
-"""A range of submission times, which splits into whole months (counted by tallies) and the days around them."""
+"""Splits a range of submission times into whole months, which have tallies, and the days before and after them."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta

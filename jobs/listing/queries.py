@@ -5,7 +5,8 @@ from jobs.states import UNFINISHED, Status
 from skyweb.base.db import sql
 
 _ENDED = [status for status in Status if status not in UNFINISHED]
-# Skip label keys that contain "=". No filter can name one, and its KEY=VALUE text would be ambiguous.
+# Skip label keys that contain "=". A label filter is split at its first "=", so it can never name such a key, and the
+# tally's KEY=VALUE would be ambiguous.
 _LABELS = "JOIN (SELECT * FROM jobs_label WHERE key = replace(key, '=', '')) AS label USING (submission_id)"
 _FACETS = {  # For each facet: the SQL expression for a job's value, and the join that it needs.
     Tally.Facet.ALL: ("''", ""),
@@ -32,9 +33,10 @@ _UNTALLIED = "SELECT id FROM jobs_job WHERE NOT tallied AND status IN %s ORDER B
 
 
 def load_jobs(job_ids: list[int], defer: tuple[str, ...] = Submission.DISPLAY_ONLY_FIELDS) -> list[Job]:
-    """Loads the jobs in the given order, with the related rows that a list shows, deferring `defer` on submissions.
+    """Loads the jobs in the given order, with the related rows that a list shows.
 
-    Each relation has its own query, because a join would build a new owner, workspace and pool object for every job.
+    The fields of `Submission` in `defer` are not loaded. Each relation has its own query, because a join would build a
+    new owner, workspace and pool object for every job.
     """
     found = sql.by_id(Job, job_ids)
     jobs = [found[job_id] for job_id in job_ids if job_id in found]
@@ -49,7 +51,7 @@ def untallied_ended_ids(limit: int) -> list[int]:
 
 
 def new_names(job_ids: list[int]) -> list[str]:
-    """Returns the names of these jobs that no tally has yet."""
+    """Returns those of the jobs' names that are not yet in any tally."""
     return [name for (name,) in sql.values(_NEW_NAMES, job_ids)]
 
 

@@ -18,17 +18,21 @@ from skyweb.base.errors import Refused
 from users.access import Caller, visible_workspaces
 from users.models import User, Workspace, fold
 
-MAX_NAMES = 300  # A search that matches more names than this uses LIKE, instead of looking each name up by index.
-MAX_PROBED = 500  # The widest window, in submissions, in which an array is matched by its first job alone.
-WINDOW_GROWTH = 8  # The factor by which the window of submissions widens while a page is not full.
+# A search for part of a name looks up each matching name by index. Above this many names, it uses LIKE instead.
+MAX_NAMES = 300
+# `newest_ids` reads a window of submission ids at a time. While the window is at most this wide, a list with one row
+# per array may test only the first job of each array against the filters.
+MAX_PROBED = 500
+# Each query of `newest_ids` covers this many times as many submission ids as the last, until the page is full.
+WINDOW_GROWTH = 8
 
 
 class Selection:
     """The jobs that a caller may see and that match the filters.
 
-    `also` is an extra condition on jobs, for anything that `Filters` cannot express. `name_part` is like
-    `Filters.search`, but never matches an id. `scope` maps `owner`, `pool` or `workspace` to a queryset of those to
-    allow.
+    `also` is an extra condition on jobs, for anything that `Filters` cannot express. `name_part` matches part of a
+    job's name, like `Filters.search`, but never its id. `scope` takes `owner=`, `pool=` or `workspace=`, each a
+    queryset of the owners, pools or workspaces whose jobs may match.
     """
 
     def __init__(
@@ -41,15 +45,18 @@ class Selection:
             ("workspace", filters.workspace, Workspace.objects.filter(name=filters.workspace)),
         ]
         self._ids_by_column = {column: _ids(rows) for column, name, rows in named if name}
-        # `Tally` has these columns too, so `_scope` can filter both tables.
+        # `_scope` filters only on owner, pool and workspace. `Tally` has those columns too, so it works on both `Job`
+        # and `Tally`.
         self._scope = Q(*(among(column, allowed) for column, allowed in (*self._ids_by_column.items(), *scope.items())))
         if not caller.is_admin:
             self._scope &= among("workspace", _ids(visible_workspaces(caller)))
 
         self._job_filter = (also or Q()) & (Q(submission=parse_target(filters.array)[1]) if filters.array else Q())
         self._period = Period.between(filters.submitted_after, filters.submitted_before)
-        self._facets: list[Q] = []  # For each name or label filter, the tallies that count its matches.
-        # `_names_unindexed` is `_names` written so as to avoid the name index. `_id_match` is a search by job id.
+        # For each name or label filter, a condition that selects the `Tally` rows which count its jobs.
+        self._facets: list[Q] = []
+        # Conditions on jobs. `_names` holds the name filters, and `_names_unindexed` holds the same in a form that
+        # cannot use the name index. `_id_match` matches the job whose id is the search text.
         self._names = self._names_unindexed = self._id_match = Q()
         self._labels: QuerySet[Label] | None = None
         if filters.name:
@@ -84,7 +91,8 @@ class Selection:
         """Returns the matching jobs whose submission ids are from `oldest` to `newest`."""
         jobs = Job.objects.filter(self._scope, self._job_filter, self._period.job_filter, self._names | self._id_match)
         jobs = jobs.filter(submission__gte=oldest, submission__lte=newest)
-        if not self._names:  # With a name filter, leave these indexes out: the name index is more selective.
+        # Let the query use the owner, pool and workspace indexes, unless it can use the more selective name index.
+        if not self._names:
             jobs = jobs.filter(**{f"{column}__in": ids for column, ids in self._ids_by_column.items()})
         if self._labels is not None:
             labels = self._labels.filter(submission__gte=oldest, submission__lte=newest)
@@ -128,7 +136,8 @@ class Selection:
     def _sums(self) -> list[tuple[str, int, int, int]]:
         """Returns rows of (status, number of jobs, oldest submission id, newest submission id).
 
-        One statement reads both the tallies and the jobs, so a job that is being tallied is counted exactly once.
+        One SQL statement reads both the tallies and the jobs, so a job that is tallied meanwhile is counted exactly
+        once.
         """
         when = self._period.job_filter
         jobs = Job.objects.filter(self._scope, self._job_filter)
@@ -149,7 +158,11 @@ class Selection:
         return list(parts[0].union(*parts[1:], all=True))
 
     def _split_by_tally(self) -> tuple[Q | None, list[Q]]:
-        """Returns a filter for the usable tallies, if any, and filters for the tallied jobs that those leave out."""
+        """Decides how to count the matching jobs that have been tallied.
+
+        Returns a condition on `Tally`, or None if no tally fits the filters, and conditions on `Job` for the tallied
+        jobs that must be counted row by row instead.
+        """
         when = self._period.job_filter
         if not (self._job_filter or when) and len(self._facets) <= 1:
             return self._facets[0] if self._facets else Q(facet=Tally.Facet.ALL, value=""), []
@@ -177,7 +190,8 @@ class Selection:
 def _names_with(part: str) -> set[str]:
     """Returns the job names that contain `part`, stopping once there are more than MAX_NAMES.
 
-    Untallied jobs are read before `NameList`, so a job that is tallied in between is not missed.
+    The names of untallied jobs come from `Job`, and all others from `NameList`. `Job` is read first, so that a job
+    which is tallied between the two queries is not missed.
     """
     untallied = Job.objects.filter(tallied=False, name__icontains=part)
     names = set(untallied.values_list(Coalesce("name", "name"), flat=True).distinct()[: MAX_NAMES + 1])

@@ -1,4 +1,7 @@
-"""The CloudWatch Logs store, with a stream per log. CloudWatch has no labels, so each event is JSON that holds them."""
+"""The CloudWatch Logs store. Each node's log gets its own stream.
+
+CloudWatch has no labels, so each line is sent as JSON that also holds the labels, such as the job's id.
+"""
 
 import json
 from contextlib import suppress
@@ -8,7 +11,8 @@ from pydantic import Field
 
 from jobs.log_stores.base import TIMEOUT, BadBatch, Batch, LogStore, Options, Pairs, StoreError, Url
 
-MAX_BATCH_BYTES, EVENT_OVERHEAD = 1 << 20, 26  # Bytes.
+# CloudWatch's limit on one request, and the bytes that it counts for each event besides the message.
+MAX_BATCH_BYTES, EVENT_OVERHEAD = 1 << 20, 26
 
 
 class AwsOptions(Options):
@@ -30,7 +34,8 @@ class CloudWatch(LogStore):
 
         super().__init__(options)
         session = Session()
-        if file := options.credentials_file:  # Resolve strictly, because botocore silently ignores a missing file.
+        # `strict=True` raises if the file is missing, which botocore would silently ignore.
+        if file := options.credentials_file:
             session.set_config_variable("credentials_file", str(file.expanduser().resolve(strict=True)))
         retries = {"mode": "standard", "total_max_attempts": 1}
         config = Config(connect_timeout=TIMEOUT, read_timeout=TIMEOUT, retries=retries)

@@ -1,4 +1,4 @@
-"""The interface that log stores implement, including plugins, and a helper for those that post JSON over HTTP."""
+"""The interface of a log store, whether built in or a plugin, and a helper for stores that post JSON over HTTP."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Options(BaseModel):
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive lines from one node's log: at most 1,000 lines, taken from at most 128 KiB."""
+    """Consecutive lines from one node's log: at most 1,000 lines, and at most 128 KiB of the log file."""
 
     log: str  # An id for the log that is unique even across servers.
     labels: dict[str, str]
@@ -63,8 +63,9 @@ class LinesDropped(Exception):
 class LogStore(ABC):
     """A client for one store. It is created again after a failure, so `__init__` is the place to load credentials."""
 
-    declared: ClassVar[type[Options]] = Options  # The class of this store's settings.
-    library: ClassVar[str] = ""  # A module that the store needs. The pip extra named after the store installs it.
+    declared: ClassVar[type[Options]] = Options  # The `Options` subclass that declares this store's settings.
+    # A module that the store needs, such as `botocore`. The pip extra with the store's name installs it.
+    library: ClassVar[str] = ""
 
     def __init__(self, options: Any) -> None:
         self.options = options

@@ -1,8 +1,8 @@
 """Sends new log lines from the log files to one log store. It runs as a periodic task of the scheduler.
 
-A log's offset advances only after the store has accepted the bytes, so a crash can repeat lines but never lose them.
-Allocation ids rise in commit order, so reading on from `Forwarding.last_allocation` also finds an allocation that
-started and ended between two rounds.
+The offset saved for a log advances only after the store has accepted the bytes, so a crash can repeat lines but never
+lose them. New logs are those of allocations with ids above `Forwarding.last_allocation`. Ids rise in commit order, so
+this finds even an allocation that started and ended between two polls.
 """
 
 import logging
@@ -26,12 +26,16 @@ from skyweb.base.database import writing
 
 logger = logging.getLogger(__name__)
 MAX_THREADS = 8
-# The limit on ended logs in `Forwarding.open_logs`, which keeps that row small during a long outage.
+# The most logs of ended nodes that `Forwarding.open_logs` tracks at once. Later logs wait, so that the row stays small
+# while a store is down.
 MAX_ENDED_LOGS = 1000
-MAX_RETRY_DELAY, MAX_RETRY_AFTER = 30, 600  # Seconds: the limits on the backoff, and on a store's Retry-After.
-# Seconds. Older timestamps are moved up to this age, because a store may drop lines older than a day.
+# Seconds: the longest backoff after failures, and the longest Retry-After from a store that is obeyed.
+MAX_RETRY_DELAY, MAX_RETRY_AFTER = 30, 600
+# Seconds. A line older than this is sent as if it were this old, because a store may drop lines older than a day.
 MAX_LINE_AGE = 12 * 3600
-PAUSE_FACTOR = 4  # After sending, sleep for this multiple of the CPU time used, because scheduler passes share the GIL.
+# After sending, sleep for this multiple of the CPU time used, so that scheduler passes, which run in the same process,
+# get the GIL.
+PAUSE_FACTOR = 4
 REFUSED_NOTICE = "[skyweb: the log store refused this line; `skyweb jobs logs` has it]"
 LABELS = {
     "job_id": "job_id",
@@ -46,7 +50,7 @@ LABELS = {
 
 @dataclass
 class Transfer:
-    """One attempt to send the next batch of one log, and its result."""
+    """One try at sending the next batch of one log, and its result."""
 
     log_id: int
     offset: int
@@ -56,7 +60,8 @@ class Transfer:
     sent: bool = False
     refused_lines: int = 0
     error: str = ""
-    retry_after: float | None = None  # Seconds that the store asked to wait, or 0. None unless the transfer failed.
+    # None unless the transfer failed. Then it is the seconds that the store asked to wait before a retry, or 0.
+    retry_after: float | None = None
     cpu_time: float = 0
 
 
@@ -67,7 +72,8 @@ class Forwarder:
         self._store: LogStore | None = None
         self._threads = ThreadPoolExecutor(MAX_THREADS, f"logs-{name}")
         self._server = salted_hmac("log stores", "server").hexdigest()[:8]
-        # By log id: the size at which a log had no complete line left to send. It is skipped until it grows.
+        # By log id: the log's size in bytes when it last had no complete line left to send. The log is skipped until it
+        # grows.
         self._partial_line_sizes: dict[int, int] = {}
         self._failures = 0
         self._not_before: datetime | None = None
@@ -85,7 +91,8 @@ class Forwarder:
         row = queries.forwarding_of(self._name)
         before = vars(row) | {"open_logs": dict(row.open_logs)}
         transfers, more = self._plan_transfers(row)
-        random.shuffle(transfers)  # A failure ends the round, so shuffle to avoid starving the same logs every time.
+        # A failure stops the loop below, so shuffle. Otherwise one failing log would always hold up those after it.
+        random.shuffle(transfers)
         for first in range(0, len(transfers), MAX_THREADS):
             if not self._send_all(transfers[first : first + MAX_THREADS], now):
                 break
@@ -115,7 +122,8 @@ class Forwarder:
             live = queries.live_node_ids()
         transfers = []
         for key, offset in list(row.open_logs.items()):
-            # A log is complete before its end is committed. So a size read after `live` is final if the log has ended.
+            # A node's log is complete before the node is recorded as ended. So for a node that is not in `live`, this
+            # size, which is read after `live`, is final.
             transfer = Transfer(int(key), offset, log_files.size_of(int(key)), ended=int(key) not in live)
             has_grown = transfer.size != self._partial_line_sizes.get(transfer.log_id)
             if transfer.size > offset and (transfer.ended or has_grown):
@@ -185,8 +193,8 @@ class Forwarder:
 def _deliver(store: LogStore, batch: Batch, transfer: Transfer) -> None:
     """Sends a batch. If the store rejects it, bisects the batch to find the bad lines.
 
-    A bad line is dropped only if the store accepts REFUSED_NOTICE in its place, so no line is lost to a store that
-    rejects everything.
+    A bad line is dropped only if the store accepts the placeholder text REFUSED_NOTICE instead. So a store that rejects
+    everything causes no line to be dropped.
     """
     try:
         store.send(batch)

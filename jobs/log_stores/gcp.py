@@ -1,4 +1,4 @@
-"""The Google Cloud Logging store. It uses REST and google-auth, because Google's client needs gRPC for one call."""
+"""The Google Cloud Logging store. It calls the REST API, because Google's client library would bring in gRPC."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -40,7 +40,8 @@ class CloudLogging(LogStore):
 
     def send(self, batch: Batch) -> None:
         stamp = f"{datetime.fromtimestamp(batch.time, UTC):%Y-%m-%dT%H:%M:%S.%f}Z"
-        # Without `partialSuccess`, all entries are accepted or none. Google sorts equal timestamps by `insertId`.
+        # The request omits `partialSuccess`, so Google accepts all entries or none. Google sorts entries with equal
+        # timestamps by `insertId`, so the offset in it keeps the lines in order.
         body = {
             "logName": f"projects/{self._project}/logs/{quote(self.options.log_name, safe='')}",
             "resource": {"type": "global", "labels": {"project_id": self._project}},

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from jobs.logs.terminal import strip_escapes
 
 BLOCK, MAX_LINES = 128 << 10, 1000
-MAX_LINE_BYTES = 32 << 10  # Even with every byte escaped, a line stays under Google Cloud's 256 KiB per entry.
+# Longer lines are split, so that even with every byte escaped, a line is under Google Cloud's limit of 256 KiB.
+MAX_LINE_BYTES = 32 << 10
 
 
 class Line(NamedTuple):
-    offset: int  # The byte offset in the log. With the log's id, it identifies a line that was sent twice.
+    offset: int  # The byte offset in the log. With the log's id, it lets a store detect a line that was sent twice.
     text: str
 
 
@@ -42,5 +43,8 @@ def _split_point(block: bytes, start: int) -> int:
 
 
 def _clean_line(raw: bytes) -> str:
-    """Decodes a line without escape sequences. Of a redrawn line, such as a progress bar, keeps the last state."""
+    """Decodes a line and strips terminal escape sequences.
+
+    If carriage returns redraw the line, as in a progress bar, only its final text is kept.
+    """
     return strip_escapes(raw.decode(errors="backslashreplace")).rstrip("\r\n").rpartition("\r")[2]

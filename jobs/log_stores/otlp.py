@@ -39,7 +39,7 @@ class Otlp(LogStore):
         now, then = str(time.time_ns()), int(batch.time * 1e9)
         records = [
             {
-                # Stores sort only by time, so add the offset to give each line a later timestamp than the one before.
+                # Stores sort lines only by time, so add the byte offset, as nanoseconds, to keep the lines in order.
                 "timeUnixNano": str(then + line.offset),
                 "observedTimeUnixNano": now,
                 "body": {"stringValue": line.text},

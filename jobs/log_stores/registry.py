@@ -20,7 +20,8 @@ from users.access import Caller
 if TYPE_CHECKING:
     from jobs.log_stores.base import LogStore
 
-MAX_MEASURED_LOGS = 10_000  # A status measures at most this many logs that the forwarder has not opened yet.
+# A store's `waiting_bytes` counts at most this many of the logs that its forwarder has not started on.
+MAX_MEASURED_LOGS = 10_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class LogStoreStatus:
 
 
 def configured() -> dict[str, Callable[[], "LogStore"]]:
-    """Returns a factory for each configured store, by name. Raises ImproperlyConfigured."""
+    """Returns a factory for each configured store, by name. Raises ImproperlyConfigured for bad settings."""
     return {name: _factory(name) for name in settings.LOG_STORES}
 
 

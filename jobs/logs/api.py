@@ -30,7 +30,7 @@ class Reading(Schema):
     format: Literal["raw", "frames"] = Field(
         "raw", description="`frames` labels each piece; see docs/reference/api.md."
     )
-    # The web server refuses a request whose first line and headers exceed 16 KiB.
+    # `max_length` leaves room for headers: the web server refuses a request whose URL and headers exceed 16 KiB.
     cursor: str | None = Field(None, max_length=12_000, description="A frame's cursor, to resume after that frame.")
     download: bool = False
 

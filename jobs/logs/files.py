@@ -6,7 +6,8 @@ from pathlib import Path
 from django.conf import settings
 
 BLOCK = 1 << 18
-# How far back `start_of_tail` searches. It blocks a request thread, and a progress bar can make a line gigabytes long.
+# How far from the end of a log `start_of_tail` searches for newlines. The search blocks a request thread, and a
+# progress bar can make one line gigabytes long.
 MAX_TAIL_BYTES = 64 << 20
 NOTICE_ROOM = 4096  # Bytes allowed past MAX_LOG_BYTES, for the agent's notice that it cut the log off.
 
@@ -54,7 +55,7 @@ def last_bytes(allocation_id: int, size: int) -> bytes:
 
 
 def start_of_tail(allocation_id: int, lines: int) -> tuple[int, int]:
-    """Returns the offset at which the last `lines` lines start, and how many lines short the log is."""
+    """Returns the offset at which the last `lines` lines start, and how many of that number the log lacks."""
     end = size_of(allocation_id)
     if not lines or not end:
         return end, lines

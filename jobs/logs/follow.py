@@ -1,4 +1,4 @@
-"""Follows logs as they grow. The API, the job page's socket and pool setup logs all use `frames`."""
+"""Follows logs as they grow. The API and the job page's WebSocket both stream them with `frames()`."""
 
 import asyncio
 import re
@@ -20,12 +20,18 @@ from skyweb.base.errors import NotFound, Refused
 from skyweb.protocol import Cause, Phase
 
 Frame = tuple[dict[str, Any], bytes]  # A header, and the log's bytes if it is a `log` frame.
-MIN_FILE_POLL, MAX_FILE_POLL = 0.02, 0.25  # Seconds between checks of the files.
-MIN_QUERY_INTERVAL, MAX_QUERY_INTERVAL = 0.05, 2  # Seconds. The minimum applies after a database commit.
-KEEP_ALIVE = 10  # Seconds after which an unchanged status is sent again.
-LARGE_FRAME = 1 << 14  # Bytes.
-PAUSE_AFTER_LARGE_FRAME = 0.001  # Seconds. Followers wait out these pauses one at a time.
-QUERY_PAUSE_FACTOR = 3  # After a follower's query, the next one waits for this multiple of the time that it took.
+# Seconds between checks of the log files for new bytes. The interval grows while there are none.
+MIN_FILE_POLL, MAX_FILE_POLL = 0.02, 0.25
+# Seconds between one follower's database queries: the minimum if anything has been committed since its last query, and
+# otherwise the maximum.
+MIN_QUERY_INTERVAL, MAX_QUERY_INTERVAL = 0.05, 2
+# Seconds after which a follower is sent the status again, even if unchanged, to keep its connection open.
+KEEP_ALIVE = 10
+LARGE_FRAME = 1 << 14  # Bytes. A follower pauses after sending a frame of at least this size.
+# Seconds. Followers pause one at a time, so this limits their combined rate of large frames.
+PAUSE_AFTER_LARGE_FRAME = 0.001
+# After any follower's database query, the next waits for this multiple of its duration, up to MAX_FILE_POLL.
+QUERY_PAUSE_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Log:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What the database says about the selected logs, and about their job, task or worker."""
+    """What the database says at one moment about the logs being read, and about their job, task or worker."""
 
     logs: list[Log]
     status: str
@@ -52,7 +58,7 @@ class Snapshot:
 
 @dataclass
 class Cursor:
-    """A reader's position in several logs. Leading logs that are fully read are dropped, to keep its text short."""
+    """A reader's position in several logs. To keep its text form short, it omits the fully read logs at the start."""
 
     first_open: int = 0  # Every log with a lower id has been read to its end.
     offsets: dict[int, int] = field(default_factory=dict)
@@ -95,14 +101,17 @@ class JobLogs:
 
     @classmethod
     def of(cls, job: Job, task: str | None, attempt: int | None, node: int | None) -> "JobLogs":
-        """Like `chosen`, but raises Removed if retention has deleted the job's logs."""
+        """Selects logs as `chosen()` does, but raises Removed if retention has deleted the job's logs."""
         if job.ended_at:
             require_not_removed(job.id, "logs")
         return cls.chosen(job, task, attempt, node)
 
     @classmethod
     def chosen(cls, job: Job, task: str | None, attempt: int | None = None, node: int | None = None) -> "JobLogs":
-        """Raises NotFound for a task, attempt or node that the job does not have. `task` is a name or a stage."""
+        """Selects some of the job's logs. Raises NotFound for a task, attempt or node that the job does not have.
+
+        `task` is a task's name, or its stage number as a string.
+        """
         specs = job.submission.spec.tasks
         stages = {str(stage): stage for stage in range(len(specs))} | {
             spec.name: stage for stage, spec in enumerate(specs)
@@ -160,12 +169,13 @@ class SetupLogs:
 async def frames(
     refresh: Callable[[], Snapshot | None], first: Snapshot, cursor: Cursor, follow: bool
 ) -> AsyncIterator[Frame]:
-    """Yields every byte after the cursor, and each change of status.
+    """Yields `log` frames with every byte after the cursor, and a `status` frame for each change of status.
 
     `refresh` reads a new snapshot, or returns None if the reader has lost access, which ends the stream.
     """
     snapshot: Snapshot | None = first
-    # A pending `refresh`. It is a task so that the files are still followed while it waits in the throttle.
+    # The call of `refresh` in progress, if any. It is an asyncio task, so that new bytes are still sent while the call
+    # waits for its turn to query the database.
     query: asyncio.Task[Snapshot | None] | None = None
     sent_status, sent_at, queried_at, seen, pause = None, 0.0, time.monotonic(), -1, MIN_FILE_POLL
     throttle = _throttle_of(asyncio.get_running_loop())

@@ -31,7 +31,7 @@ def search(log_id: int, text: str, offset: int = 0) -> Found:
     stop = min(size, offset + MAX_BYTES)
     matches: list[Match] = []
     while offset < stop and len(matches) < MAX_MATCHES:
-        # The overlap finds a match that starts in this block and ends in the next.
+        # Read a little past the block's end, to find a match that starts in this block and ends in the next.
         block = files.read(log_id, offset, files.BLOCK + len(wanted) - 1).lower()
         position = 0
         while len(matches) < MAX_MATCHES and (at := block.find(wanted, position)) >= 0:
@@ -43,7 +43,7 @@ def search(log_id: int, text: str, offset: int = 0) -> Found:
 
 
 def _match_with_context(log_id: int, offset: int, length: int) -> tuple[Match, int]:
-    """Returns the match at `offset`, and the offset at which its context ends."""
+    """Returns the match at `offset` with the text around it, and the offset at which that text ends."""
     before = LINE_END.split(files.read(log_id, max(0, offset - CONTEXT), min(offset, CONTEXT)))[-1]
     rest = files.read(log_id, offset, length + CONTEXT)
     shown = rest[:length] + LINE_END.split(rest[length:])[0]

@@ -26,7 +26,7 @@ class DestinationOut(TypedDict, total=False):
     name: str
     kind: str
     workspace: str | None
-    # Only admins get these fields, because they cover the jobs of every workspace.
+    # Only admins get the fields below, because they cover the jobs of every workspace.
     waiting: int
     delivered_at: datetime | None
     error: str | None

@@ -1,4 +1,4 @@
-"""Queues notifications in the same transaction as the change that they report. `sender` sends them afterwards."""
+"""Queues notifications in the same transaction as the change that they report. sender.py sends them afterwards."""
 
 from collections.abc import Collection, Iterator
 from datetime import datetime
@@ -20,7 +20,8 @@ class JobChange(NamedTuple):
 
     row: Job
     submission: Submission
-    interrupted: list[Attempt]  # Each latest attempt that has ended although its task has not.
+    # For each unfinished task whose latest attempt has ended, that attempt. Each causes a `recovery` event.
+    interrupted: list[Attempt]
 
 
 def allowed(workspace_id: int) -> QuerySet[Destination]:
@@ -38,7 +39,8 @@ def require_allowed(names: Collection[str], workspace: Workspace) -> None:
 def page_path(route: str, *args: object) -> str:
     """The path of a page for a notification to link to. The route must be in jobs/urls.py.
 
-    The scheduler calls this during a pass, so it avoids the root URLconf, which imports the API and plugins' pages.
+    This uses only jobs.urls, because the root URLconf imports the API and plugins' pages, which would slow the
+    scheduler pass that first calls this.
     """
     return reverse(route, urlconf="jobs.urls", args=args)
 
@@ -46,7 +48,10 @@ def page_path(route: str, *args: object) -> str:
 def post(
     destinations: QuerySet[Destination], occasion: str, now: datetime, event: str, path: str, **details: Any
 ) -> None:
-    """Queues a notification for each destination, unless that destination already has one for `occasion`."""
+    """Queues a notification for each destination.
+
+    `occasion` is a key that prevents duplicates: a destination that already has a notification with it is skipped.
+    """
     link = f"{settings.PUBLIC_URL or settings.LOCAL_URL}{path}"
     payload = {"event": event, "at": now.isoformat(), "url": link, **details}
     common = {
@@ -64,7 +69,7 @@ def post(
 def announce(jobs: list[JobChange], now: datetime) -> None:
     """Queues the notifications that these changes call for. Call it after the changes are saved.
 
-    Pass only jobs that have `notify`, because any other would cost queries and notify nobody.
+    Pass only jobs whose task file sets `notify`, because any other would cost queries and notify nobody.
     """
     events: dict[tuple[int, str, str], tuple[JobChange, str]] = {}
     for job in jobs:
@@ -96,7 +101,7 @@ def announce(jobs: list[JobChange], now: datetime) -> None:
 
 
 def _events_of(job: JobChange) -> Iterator[tuple[str, str, str]]:
-    """Yields (kind of event, key that distinguishes it from others of that kind, reason)."""
+    """Yields (kind, key, reason) for each event of the job. The key tells apart events of the same kind."""
     if job.row.ended_at:
         yield "end", "", job.row.failure_reason
     if job.row.idle_since:

@@ -5,7 +5,7 @@ from datetime import datetime
 from jobs.models import Notification
 from skyweb.base.db import sql
 
-# The unary plus stops SQLite from grouping by the destination index, which would scan the whole outbox.
+# The + in `+destination_id` stops SQLite from using that column's index to group, which would scan the whole outbox.
 FIRST_OF_EACH = "id IN (SELECT MIN(id) FROM jobs_notification WHERE due_at <= %s GROUP BY +destination_id)"
 
 

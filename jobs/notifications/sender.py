@@ -25,7 +25,8 @@ from users.encryption import unseal
 MAX_DESTINATIONS = 100
 TIMEOUT = 10
 MAX_RETRY_DELAY = 3600
-# About a day of retries. Tries are counted, not timed, because the clock may jump or the server may be down.
+# With the backoff, this is about a day of retries. The limit is a count and not a deadline, so that a clock jump or
+# server downtime cannot use it up.
 MAX_TRIES = 36
 HISTORY_PERIOD, PRUNE_BATCH = timedelta(days=30), 1000
 APPRISE_TYPES = {"failure": "failure", "success": "success", "test": "info"}
@@ -54,7 +55,10 @@ class NotificationSender:
 
 
 def send(destination: Destination, notification: Notification) -> str:
-    """Returns an error message, or "" on success. A library's error is never quoted, because it may hold the URL."""
+    """Sends one notification. Returns an error message, or "" on success.
+
+    The message never quotes a library's error, which may contain the destination's secret URL.
+    """
     try:
         url, secret = unseal(destination.sealed_address)
         if destination.kind == Destination.WEBHOOK:
@@ -68,7 +72,7 @@ def send(destination: Destination, notification: Notification) -> str:
 
 def apprise_service(url: str) -> Any:
     """Returns Apprise's service for the URL, or None if Apprise cannot use it."""
-    import apprise  # Imported late: it takes a second and tens of megabytes.
+    import apprise  # Imported here, because importing it takes a second and tens of megabytes.
 
     logging.getLogger("apprise").disabled = True  # Apprise logs URLs, which may hold tokens.
     if service := apprise.Apprise.instantiate(url, apprise.AppriseAsset(async_mode=False)):
@@ -99,7 +103,8 @@ def _send_with_apprise(url: str, payload: dict[str, Any]) -> str:
 def _prune(now: datetime) -> int:
     """Deletes a batch of old notifications and returns how many.
 
-    Those of an unfinished job or array are kept, because they are what prevents a duplicate notification.
+    The notifications of an unfinished job or array are kept, because without their rows the same event would be
+    notified again.
     """
     old = Notification.objects.filter(due_at=None, created_at__lt=now - HISTORY_PERIOD)
     unfinished = Job.objects.filter(status__in=UNFINISHED).values("submission")

@@ -1,8 +1,8 @@
 """Retention sources for the data that jobs and workers leave behind: logs, samples, outputs and events.
 
-Each job is measured once, after it ends, and recorded as a `Leftover`. Its `Inventory` holds the total size. So a round
-reads only jobs that are new, unfinished or due for deletion. Files are deleted before their `Leftover` is marked as
-removed, so the next round completes a deletion that a crash interrupted.
+Each job's data is measured once, after the job ends, and recorded as a `Leftover`. The `Inventory` holds the total
+size. So a round of retention reads only jobs that are new, unfinished or old enough to delete. Files are deleted before
+their `Leftover` is marked as removed, so the next round completes a deletion that a crash interrupted.
 """
 
 from collections import Counter
@@ -30,7 +30,7 @@ from skyweb.protocol import LIVE
 
 
 class InventorySource(RetentionSource):
-    """A source that is tracked in an `Inventory`. Its keys are ids of `model`."""
+    """A retention source whose sizes are recorded in an `Inventory`. Its keys are ids of `model`: jobs or workers."""
 
     model: Any = Job
 
@@ -38,14 +38,14 @@ class InventorySource(RetentionSource):
         self.name = name
 
     def measure(self, keys: Collection[int]) -> dict[int, int]:
-        """Returns the size in bytes of each key's data."""
+        """Returns the size in bytes of the data of each job or worker in `keys`, by id."""
         raise NotImplementedError
 
     def erase(self, keys: list[int]) -> None:
         raise NotImplementedError
 
     def ended(self, keys: list[int]) -> dict[int, datetime]:
-        """Returns the end times of the keys whose data can no longer grow.
+        """Returns, by id, the end time of each job in `keys` whose data can no longer grow.
 
         A job with a live allocation is left out: a callback, or a node on a lost worker, may write after the job ends.
         """
@@ -54,7 +54,7 @@ class InventorySource(RetentionSource):
         return {key: at for key, at in Job.objects.filter(id__in=set(keys) - busy).values_list("id", "ended_at") if at}
 
     def needed(self) -> set[int]:
-        """Returns the keys to keep at any age: jobs that an unfinished job depends on, and whose data it may read."""
+        """Returns the ids of jobs whose data must be kept at any age, because an unfinished job depends on them."""
         unfinished = Job.objects.filter(status__in=UNFINISHED).values("submission")
         return set(Submission.after.through.objects.filter(submission__in=unfinished).values_list("job", flat=True))
 
@@ -83,7 +83,8 @@ class InventorySource(RetentionSource):
             rest = remaining.filter(ended_at__gte=page[-1].at).exclude(ended_at=page[-1].at, key__lte=page[-1].key)
 
     def remove(self, items: Sequence[Item]) -> Sequence[Item]:
-        needed = self.needed()  # Check again: the first round can take minutes, and new jobs may have been launched.
+        # Check again: `oldest()` may have checked minutes ago, and a job launched since then may need this data.
+        needed = self.needed()
         keys = [item.key for item in items if item.key not in needed]
         self.erase(keys)
         with writing(wake=None):
@@ -172,7 +173,7 @@ class Outputs(InventorySource):
 
 
 class Events(InventorySource):
-    """A job's events are replaced by one event that says they were removed."""
+    """Jobs' events. Deleting a job's events leaves one event that says they were removed."""
 
     def measure(self, keys: Collection[int]) -> dict[int, int]:
         return dict(Event.objects.filter(job__in=keys).values_list("job").annotate(size=Count("id") * ROW_BYTES))

@@ -20,7 +20,8 @@ from skyweb.base import clock_jumps
 from users.models import AuditEntry
 
 INTERVAL = 300
-GRACE = timedelta(hours=1)  # Nothing newer is deleted: a launch may be about to use it, or a user to read it.
+# Data newer than this is never deleted: a launch may be about to use it, or a user to read it.
+GRACE = timedelta(hours=1)
 SOURCES: dict[str, list[RetentionSource]] = {
     "logs": [job_data.JobLogs("logs"), job_data.SetupLogs("setup logs")],
     "samples": [job_data.Samples("samples")],
@@ -33,7 +34,7 @@ SOURCES: dict[str, list[RetentionSource]] = {
 
 
 class Rounds:
-    """Runs retention as a periodic task. Each step does one batch, and a new round starts after the last one."""
+    """Runs retention as a periodic task. A round goes through every kind of data, and each `step()` does one batch."""
 
     def __init__(self) -> None:
         self._round: Iterator[object] | None = None
@@ -46,7 +47,10 @@ class Rounds:
 
 
 def one_round(now: datetime, dry_run: bool = False) -> Iterator[tuple[str, Sequence[Item]]]:
-    """Yields (kind, removed items) after each short batch of work. A batch that only measures has no items."""
+    """Runs retention once over every kind of data, and yields (kind, removed items) after each short batch of work.
+
+    A batch that only measures sizes yields no items.
+    """
     autodiscover_modules("retention")
     failure = None
     for kind, (days, max_bytes) in settings.KEEP.items():

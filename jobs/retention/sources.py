@@ -31,7 +31,7 @@ class RetentionSource:
     """A collection of items that retention can measure and delete."""
 
     def refresh(self) -> Iterable[None]:
-        """Updates the source's records before a round. It yields between batches, so that the caller can pause."""
+        """Updates any stored sizes before retention deletes. Yields between batches, so that the caller can pause."""
         return ()
 
     def size(self) -> int:
@@ -42,7 +42,7 @@ class RetentionSource:
         raise NotImplementedError
 
     def remove(self, items: Sequence[Item]) -> Sequence[Item]:
-        """Deletes the items that are still unneeded, and returns those."""
+        """Deletes the items, except any that have come into use since `oldest()` listed them. Returns those deleted."""
         raise NotImplementedError
 
 
@@ -89,7 +89,7 @@ class HalfSentUploads(Files):
 
 
 class Uploads(Files):
-    """Finished uploads. A launch touches the file of each upload that it checks for or uses, which resets its age."""
+    """Finished uploads. Checking for an upload or launching with it updates its file's mtime, which resets its age."""
 
     def paths(self) -> Iterable[Path]:
         return settings.UPLOAD_DIR.glob("*.tar.gz")
@@ -107,12 +107,14 @@ class Uploads(Files):
         return sum(item.size for item in super().oldest())
 
     def remove(self, items: Sequence[Item]) -> Sequence[Item]:
-        with writing(wake=None):  # A launch checks for its uploads under this same lock.
+        # A launch checks for its uploads under the same write lock, so it cannot start to use one that is being
+        # deleted.
+        with writing(wake=None):
             needed = _needed_uploads()
             items = [item for item in items if _digest(item) not in needed and _item_at(item.key) == item]
             Upload.objects.filter(digest__in=map(_digest, items)).delete()
-            # Only rename under the lock, because deleting gigabytes would block every writer. After a crash,
-            # HalfSentUploads removes the renamed files.
+            # Rename the files now and delete them after the write lock is released, because deleting gigabytes would
+            # block every writer. After a crash, the `HalfSentUploads` source removes the renamed files.
             moved = [item.key.replace(item.key.with_name(f"{_digest(item)}-removed")) for item in items]
         for path in moved:
             path.unlink(missing_ok=True)
@@ -121,7 +123,7 @@ class Uploads(Files):
 
 def _needed_uploads() -> set[str]:
     unfinished = Job.objects.filter(status__in=UNFINISHED).values("submission")
-    # A callback can run after its job has ended.
+    # Also keep the uploads of live allocations, because a callback can run after its job has ended.
     running = Allocation.objects.filter(observed__in=LIVE).values("job__submission")
     holders = (
         Submission.objects.filter(id__in=unfinished.union(running)),

@@ -18,7 +18,7 @@ from users import audit
 from users.access import Caller, visible_workspaces
 from users.encryption import seal
 
-MAX_SCHEDULES = 100  # For each user.
+MAX_SCHEDULES = 100  # The most schedules that one user may have.
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ def create_schedule(caller: Caller, launch: Launch, timing: Timing) -> tuple[Sch
             raise Conflict(f"You already have {taken}. Delete it, or give this one another name.")
         if own.count() >= MAX_SCHEDULES:
             raise Conflict(f"A user may have at most {MAX_SCHEDULES} schedules. Delete one first.")
-        with transaction.atomic():  # Launch and roll back, to apply every check of a real launch, such as caps.
+        # Create a job and roll it back, to apply every check of a real launch, such as caps.
+        with transaction.atomic():
             create_jobs(caller, submission, {0: None}, [])
             transaction.set_rollback(True)
         schedule.save()

@@ -1,7 +1,7 @@
 """Launches due schedules. This runs outside the scheduler's pass, because parsing and the admin policy can be slow.
 
-One transaction writes a run's jobs, its `ScheduledRun` and the schedule's next time, so a crash can neither lose nor
-repeat a run.
+A run is one due time of a schedule. One transaction writes the run's jobs, its `ScheduledRun` row and the schedule's
+next due time, so a crash can neither lose nor repeat a run.
 """
 
 import logging
@@ -46,13 +46,14 @@ def launch_due(now: datetime) -> None:
                 _run_schedule(schedule, now)
         except (OperationalError, InterfaceError):
             raise
-        # For example, the time zone no longer exists. Pause the schedule, or it would fail first in every round.
+        # Any other error, such as a time zone that no longer exists, pauses the schedule. Otherwise it would stay due
+        # and fail again at every poll.
         except Exception as error:
             _pause_after_error(schedule, error, now)
 
 
 def _unchanged(schedule: Schedule) -> QuerySet[Schedule]:
-    """Matches the schedule only if nobody has paused or advanced it since it was read."""
+    """Returns a queryset that holds the schedule only if its `next_at` and `planned_at` are still as they were read."""
     return Schedule.objects.filter(id=schedule.id, next_at=schedule.next_at, planned_at=schedule.planned_at)
 
 
@@ -65,12 +66,13 @@ def _pause_after_error(schedule: Schedule, error: Exception, now: datetime) -> N
 
 
 def _replan(schedule: Schedule, now: datetime) -> None:
-    """Recomputes `next_at` after the clock was set back, since the times before the old `next_at` will come again."""
+    """Recomputes `next_at` after the clock was set back. Otherwise nothing would run until the old `next_at`."""
     with writing(wake=None):
         if not _unchanged(schedule).exists():
             return
         start, recorded = now - LATE_AFTER, _recorded_times(schedule)
-        # A very recent run may have been trimmed from the history, so do not look back: it could run twice.
+        # The stored runs are at their limit and all later than `start`, so a run since `start` may have been deleted.
+        # Start from now instead, or that run could be launched twice.
         if len(recorded) == MAX_RUN_HISTORY and min(recorded) > start:
             start = now - timedelta(seconds=1)
         if schedule.active_since and schedule.active_since <= now:
@@ -83,7 +85,8 @@ def _replan(schedule: Schedule, now: datetime) -> None:
 def _run_schedule(schedule: Schedule, now: datetime) -> None:
     due_times, recorded = _due_times(schedule, now), _recorded_times(schedule)
     is_late = now - due_times[-1] > LATE_AFTER
-    # If the clock was behind and has caught up, ignore the times from before the schedule was created or resumed.
+    # A `planned_at` well before `active_since` means that the clock was set back. Once it is right again, ignore the
+    # due times from before the schedule was created or resumed.
     since = schedule.active_since
     earliest = min(since, now - LATE_AFTER) if since and schedule.planned_at < since - MAX_CLOCK_SKEW else due_times[0]
     runs = [
@@ -123,7 +126,8 @@ def _next_time(schedule: Schedule, after: datetime, recorded: set[datetime]) -> 
 def _due_times(schedule: Schedule, now: datetime) -> deque[datetime]:
     """Returns the latest due times up to `now`, at most MAX_RUN_HISTORY of them.
 
-    The window widens only as needed, because a clock jump can span millions of due times.
+    This searches back from `now` over a period that widens only as needed, because after a clock jump there can be
+    millions of due times since `next_at`.
     """
     assert schedule.next_at
     window = timedelta(minutes=MAX_RUN_HISTORY)
@@ -137,7 +141,10 @@ def _due_times(schedule: Schedule, now: datetime) -> deque[datetime]:
 
 
 def _prepare(schedule: Schedule) -> Submission | Exception:
-    """Drafts the run with the owner's current rights and secrets, and the current policy. Errors are returned."""
+    """Returns the unsaved submission for a run, or the exception that prevented it, for the caller to record.
+
+    It uses the owner's current rights and secrets, and the current admin policy.
+    """
     try:
         if not (owner := schedule.owner).is_active or owner.removed_at:
             raise Forbidden(f"Its owner, {owner}, has been deactivated or removed.")

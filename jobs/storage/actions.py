@@ -1,6 +1,7 @@
 """Finds and deletes volumes and named storage.
 
-The data is deleted by an ordinary job, so a deletion waits for its worker, survives crashes and has a log.
+The data is deleted by an ordinary job, called a cleanup job, so a deletion waits for its worker, survives crashes and
+has a log.
 """
 
 from dataclasses import replace
@@ -30,7 +31,7 @@ from users.access import Caller, get_workspace, visible_workspaces
 from users.encryption import seal, unseal
 
 VolumeOrStorage = Volume | Storage
-MAX_LISTED = 100  # The number of job ids that `used_by` returns.
+MAX_LISTED = 100  # The most job ids that `used_by` returns.
 
 
 def visible(caller: Caller, kind: type[VolumeOrStorage]) -> QuerySet[Any]:
@@ -52,7 +53,7 @@ def get(caller: Caller, kind: type[VolumeOrStorage], name: str, workspace: str |
 
 
 def used_by(item: VolumeOrStorage) -> tuple[list[int], list[str]]:
-    """Returns the ids of unfinished jobs that use the item, and the names of pools whose files mount it."""
+    """Returns the ids of unfinished jobs that use the volume or storage, and the names of pools that mount it."""
     jobs = Job.objects.filter(submission__in=item.uses.values("submission"), status__in=UNFINISHED).order_by("id")
     pools = Pool.objects.filter(workspace=item.workspace, removed_at=None).select_related("version", "serving_version")
     names = [pool.name for pool in pools if volume_rules.mounted_by(pool, item)] if isinstance(item, Volume) else []
@@ -60,7 +61,10 @@ def used_by(item: VolumeOrStorage) -> tuple[list[int], list[str]]:
 
 
 def delete(caller: Caller, item: VolumeOrStorage, purge: bool = False) -> str:
-    """Deletes the item and returns a message for the user. `purge` drops only the record, for unreachable data."""
+    """Deletes a volume or named storage, and returns a message for the user.
+
+    With `purge`, skyweb only forgets the item and leaves its data, which is useful if the data cannot be reached.
+    """
     noun = type(item).__name__.lower()
     if not caller.may_change(item.owner_id):
         raise Forbidden(f"Only its owner or an admin may delete {noun} {item}.")
@@ -91,9 +95,10 @@ def delete(caller: Caller, item: VolumeOrStorage, purge: bool = False) -> str:
 
 
 def advance_deletions() -> bool:
-    """Records the results of cleanup jobs, and starts one for non-persistent storage that is no longer used.
+    """Records the results of cleanup jobs, which delete the data of volumes and named storage.
 
-    The scheduler calls this in every pass. Returns whether anything changed.
+    Also starts a cleanup job for non-persistent storage that is no longer used. The scheduler calls this in every pass.
+    Returns whether anything changed.
     """
     due = queries.due_deletions()
     for kind, key in due:
@@ -114,9 +119,10 @@ def advance_deletions() -> bool:
 
 
 def _start_cleanup(caller: Caller, item: VolumeOrStorage) -> int | None:
-    """Launches the job that deletes the data, and returns its id.
+    """Launches the job that deletes the data of a volume or named storage, and returns the job's id.
 
-    If no worker has ever had the item, or a cluster holds its data, marks the item as removed and returns None.
+    No job is needed if no node has used the item, or if it is a Kubernetes claim. Then this marks the item as removed
+    and returns None.
     """
     nodes = nodes_using(**{type(item).__name__.lower(): item}).select_related("job__submission", "task__pool")
     if isinstance(item, Storage):
@@ -130,7 +136,7 @@ def _start_cleanup(caller: Caller, item: VolumeOrStorage) -> int | None:
     )
     if isinstance(item, Volume):
         task = replace(task, volumes=(VolumeMount("~/volume", item.name),))
-        # Name the pool, because routing never picks a member's own pool for other users' jobs.
+        # Name the volume's pool explicitly. It may belong to another user, and routing would then never pick it.
         submission.set_pool(item.pool)
     else:  # Delete a bucket with the credentials and the pool of the last node that started with it.
         node = nodes.exclude(started_at=None).order_by("id").last() or nodes.latest("id")

@@ -8,7 +8,8 @@ from skyweb import protocol
 from skyweb.base.errors import Conflict
 from skyweb.spec.values import BucketMount
 
-# The `fingerprint` of a cleanup job's submission. A retry of that job gets another, and so cannot erase a bucket.
+# The `Submission.fingerprint` of a job that skyweb launches to delete a volume or named storage. Only such a job may
+# erase a bucket. A user's retry of it gets a different fingerprint, and so cannot.
 CLEANUP = "cleanup"
 
 
@@ -22,10 +23,11 @@ def record_uses(submission: Submission) -> None:
 
 
 def add_storage_details(sent: protocol.Bucket, bucket: BucketMount, submission: Submission, task: Task) -> None:
-    """Tells the worker, through `sent`, to create, fill or erase the bucket of named storage."""
+    """Sets the fields of `sent` that tell the worker to create, fill or erase the bucket of named storage."""
     storage = Storage.objects.filter(uses__submission=submission, name=bucket.name)[0]
     sent.claim, sent.erase = storage.key, bucket.erase
-    # Fill the bucket only until a node has started. Filling it again would undo the job's own changes.
+    # Copy the uploaded files into the bucket only if no node of this task has started yet. Copying them again would
+    # undo the job's own changes.
     started = Allocation.objects.filter(job__submission=submission, task__stage=task.stage, purpose="node")
     if bucket.sources and not started.exclude(started_at=None).exists():
         for source in bucket.sources:

@@ -1,6 +1,8 @@
-"""Stores jobs' outputs. Each task has a manifest in the database, and each job a folder of files named by digest.
+"""Stores jobs' outputs.
 
-A save collects its files in `incoming/ALLOCATION`, and takes effect only when its manifest is committed.
+Each job has a folder of files named by digest. Each task has a manifest in the database, which maps the paths in its
+output to those files. A save first collects its files in `incoming/ALLOCATION_ID`, and takes effect only when its
+manifest is committed.
 """
 
 import contextlib
@@ -51,7 +53,8 @@ def inherits(task: Task) -> bool:
 def of_job(job: Job, task: str | None = None) -> list[tuple[str, Output]]:
     """Returns the job's outputs, each with its path prefix in a download.
 
-    A group has one for each task. A pipeline has only its latest stage's, which began as a copy of the earlier ones.
+    A group has an output for each task. For a pipeline, only the latest stage's output is returned, because it began as
+    a copy of the previous stage's.
     """
     found = list(Output.objects.filter(task__job=job).select_related("task").order_by("task__stage"))
     if job.ended_at and not found:
@@ -68,7 +71,7 @@ def of_job(job: Job, task: str | None = None) -> list[tuple[str, Output]]:
 
 
 def as_tar(job: Job, task: str | None) -> Chunks:
-    """Streams the output as a tar. It reads from its own hard links, so a concurrent save cannot delete its files."""
+    """Streams the output as a tar. It reads temporary hard links, so that a save cannot delete a file mid-download."""
 
     def chunks() -> Chunks:
         try:
@@ -118,7 +121,11 @@ def delete(caller: Caller, job: Job) -> int:
 
 
 def erase(job_id: int, by: Caller | None = None) -> int:
-    """Deletes a job's outputs and returns the bytes freed. Retention passes no `by`, and records the removal itself."""
+    """Deletes a job's outputs and returns the bytes freed.
+
+    `by` is the caller to record in the audit log and the job's events. Retention passes none, and records the removal
+    itself.
+    """
     with _locked(job_id) as folder:
         with writing(wake=None):
             if Output.objects.filter(task__job=job_id).delete()[0] and by:
@@ -147,7 +154,10 @@ def node_on(worker: Worker, allocation_id: int) -> Allocation:
 
 
 def terms(node: Allocation) -> dict[str, object]:
-    """Returns the limits on a save, and the digests that the server has, so that an interrupted save can resume."""
+    """Returns what an agent needs to save an output: the interval, the limits, and the digests that the server has.
+
+    The agent skips the files with those digests, so an interrupted save can resume.
+    """
     _sweep_incoming()
     held = _latest(node.task).digests | {path.name for path in _incoming(node).glob("?" * 64)}
     limits = {"max_bytes": settings.MAX_OUTPUT_BYTES, "max_entries": MAX_ENTRIES, "too_large": _too_large()}
@@ -187,7 +197,7 @@ def receive(node: Allocation, body: bytes) -> None:
 
 
 def commit(node: Allocation, changed: dict[str, Saved], removed: list[str]) -> None:
-    """Applies one node's changes to the manifest. The nodes of a multi-node task thus build one output together."""
+    """Applies one node's changes to its task's manifest, so that all the task's nodes build one output together."""
     assert node.task and node.worker
     for name, saved in changed.items():
         is_valid = 0 <= saved.mode < 1 << 16 and abs(saved.mtime) < 1e18
@@ -221,7 +231,8 @@ def note_failure(node: Allocation, why: str) -> None:
     assert node.task and node.worker
     why = printable(why, 500)
     message = f"$SKYWEB_OUTPUT could not be saved from worker {node.worker}: {why}. The last complete save is kept."
-    shutil.rmtree(_incoming(node), ignore_errors=True)  # These files may be what filled the disk.
+    # Delete the files of the failed save, which may be what filled the disk.
+    shutil.rmtree(_incoming(node), ignore_errors=True)
     with writing(wake=None):
         latest = _latest(node.task)
         inherited = {name: getattr(latest, name) for name in ("manifest", "size", "attempt", "saved_at")}
@@ -230,13 +241,13 @@ def note_failure(node: Allocation, why: str) -> None:
 
 
 def _started(chunks: Chunks) -> Chunks:
-    """Starts the generator, because a generator that never started does not run its cleanup when it is dropped."""
+    """Runs `chunks` to its first, empty chunk. A generator that never started would skip its cleanup when dropped."""
     next(chunks)
     return chunks
 
 
 def _latest(task: Task | None) -> Output:
-    """Returns the task's own output, or else the latest from an earlier stage, or else an empty unsaved one."""
+    """Returns the task's own output, or else the latest from an earlier pipeline stage, or else a blank `Output()`."""
     assert task
     stages = {"task__stage" if task.job.submission.spec.kind == "group" else "task__stage__lte": task.stage}
     return Output.objects.filter(task__job=task.job_id, **stages).order_by("task__stage").last() or Output()
@@ -256,7 +267,7 @@ def _merged(before: dict[str, Saved], changed: dict[str, Saved], removed: set[st
 
 
 def _sweep(folder: Path, job_id: int) -> None:
-    """Removes the files that no manifest names, and the hard links of downloads that have ended."""
+    """Removes the job's files that none of its manifests names, and the temporary hard links of finished downloads."""
     keep = {digest for output in Output.objects.filter(task__job=job_id) for digest in output.digests}
     for path in folder.iterdir():
         if path.name in keep or (path.name.startswith("reading-") and _is_being_read(path)):
@@ -276,7 +287,10 @@ def _sweep_incoming() -> None:
 
 
 def _is_being_read(links: Path) -> bool:
-    """Tests the reader's lock, which is released when its process dies, so a killed server's links are not kept."""
+    """Returns whether a download still holds the lock in its folder of hard links.
+
+    The lock is released if the process dies, so the links that a killed server left count as unused.
+    """
     with contextlib.suppress(FileNotFoundError), (links / "lock").open("r+") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

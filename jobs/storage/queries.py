@@ -12,5 +12,8 @@ _DUE = """SELECT 'storage', id FROM jobs_storage WHERE removed_at IS NULL
 
 
 def due_deletions() -> list[tuple[str, int]]:
-    """Returns ("storage" or "volume", id) for each ended cleanup job, and each unused non-persistent storage."""
+    """Returns ("storage" or "volume", id) for each item whose deletion needs its next step.
+
+    Either the job that deletes its data has ended, or it is non-persistent storage that no unfinished job uses.
+    """
     return sql.values(_DUE, UNFINISHED, UNFINISHED)

@@ -42,7 +42,8 @@ def receive(caller: Caller, digest: str, offset: int, data: bytes) -> Progress:
             file.seek(offset)
             file.write(data)
     except (TooLarge, OSError):
-        partial.unlink(missing_ok=True)  # Free the space. An OSError most likely means that the disk is full.
+        # Delete what has arrived, because an OSError most likely means that the disk is full.
+        partial.unlink(missing_ok=True)
         raise
     return progress(caller, digest)
 

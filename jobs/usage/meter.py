@@ -1,6 +1,7 @@
 """Adds each worker's time to the hourly `Usage` rows exactly once, so that reports never have to read jobs.
 
-A worker is metered only up to its last heartbeat, because a job on a silent worker may have ended long ago.
+Each worker has a `Meter` row, which holds the time up to which its use has been added. Use is added only up to the
+worker's last heartbeat, because a job on a silent worker may have ended long ago.
 """
 
 import json
@@ -22,8 +23,9 @@ from skyweb.base import clock_jumps
 from skyweb.base.database import writing
 from skyweb.protocol import Phase
 
-MAX_ALLOCATIONS = 2000  # Allocations read for one worker in one step.
-# Workers committed in one transaction. Their job ids go into one query, and SQLite allows 32,766 parameters.
+MAX_ALLOCATIONS = 2000  # The most new allocations that one call of `advance()` reads for each worker.
+# Workers whose usage is saved in one transaction. Their job ids go into one query, and SQLite allows at most 32,766
+# parameters.
 MAX_WORKERS = 10
 SPAN_FIELDS = ("id", "job", "lane", "attempt__created_at", "started_at", "ended_at")
 SIZE_FIELDS = ("whole_worker", "cpus", "memory", "gpus", "gpu_fraction")
@@ -31,16 +33,17 @@ SIZE_FIELDS = ("whole_worker", "cpus", "memory", "gpus", "gpu_fraction")
 
 @dataclass
 class Reading:
-    """One worker's usage between two positions of its meter, not yet saved."""
+    """One worker's usage from `before.until` to `after.until`, not yet added to the `Usage` rows."""
 
     before: Meter
     after: Meter
-    amounts: dict[tuple[int, int | None], Amount]  # As returned by `divide`.
-    behind: bool = False  # The worker has more allocations than one step reads.
+    # By (Unix time of the hour's start, job id). The job id is None for idle time.
+    amounts: dict[tuple[int, int | None], Amount]
+    behind: bool = False  # Whether the reading stopped at MAX_ALLOCATIONS, so that more usage remains to be read.
 
 
 def advance() -> bool:
-    """Advances every worker's meter by one step. Returns whether any meter is still behind."""
+    """Adds each worker's new usage to the `Usage` rows. Returns whether any worker had too much for one call."""
     newest = Meter.objects.aggregate(id=Max("worker"))["id"] or 0
     if new := list(Worker.objects.filter(id__gt=newest).order_by("id").values_list("id", flat=True)):
         with writing(wake=None):
@@ -62,7 +65,8 @@ def cost_of(job: Job) -> float | None:
     prices = list(Price.objects.order_by("id"))
     if not (priced := [worker for worker in workers.select_related("pool") if timeline(worker, prices)]):
         return None
-    # Read JobCost before the meters. If they advance in between, the total is briefly low, but nothing counts twice.
+    # Read the saved `JobCost` before the `Meter` rows. If `advance()` runs in between, the total is briefly too low. In
+    # the other order, some cost would count twice.
     total = Amount(cost=JobCost.objects.filter(job=job).values_list("cost", flat=True).first())
     meters = Meter.objects.in_bulk([worker.id for worker in priced])
     for worker in priced:
@@ -79,15 +83,16 @@ def cost_of(job: Job) -> float | None:
 def _read(meter: Meter, prices: Sequence[Price], newest_allocation: int = 0) -> Reading | None:
     """Computes the worker's usage since `meter.until`. Returns None if there is nothing new.
 
-    `newest_allocation` is the highest allocation id of any worker. An idle worker's meter skips ahead to that id, which
-    keeps the next query short.
+    `newest_allocation` is the highest allocation id of any worker. Once all of this worker's allocations are read,
+    `last_allocation` skips ahead to that id, so that the next query scans fewer rows.
     """
     worker = meter.worker
     billed = worker.hourly_cost is not None  # A cloud also charges for the time spent booting and shutting down.
     start = meter.until or (worker.made_at if billed else worker.joined_at)
     end = (billed and worker.gone_at) or worker.last_active_at
     gone = worker.state == Worker.State.GONE
-    # The clock jumped forward recently, and may be wrong. Do not meter the time that it skipped yet.
+    # If the clock jumped forward within the last day, it may be wrong, so do not yet charge for the time that it
+    # skipped.
     if (jump := clock_jumps.detector.forward_jump()) and end > (trusted := timezone.now() - jump):
         end, gone = trusted, False
     if not start or end <= start:
@@ -95,7 +100,7 @@ def _read(meter: Meter, prices: Sequence[Price], newest_allocation: int = 0) -> 
     nodes: Any = Allocation.objects.filter(purpose=Allocation.Purpose.NODE).values_list(
         *SPAN_FIELDS, *SIZE_FIELDS, named=True
     )
-    # Filtering on every phase lets the query use the index on (observed, worker).
+    # `observed__in` excludes nothing. It is there so that the query can use the index on (observed, worker).
     later = nodes.filter(observed__in=list(Phase), worker=worker, id__gt=meter.last_allocation)
     new = list(later.order_by("id")[:MAX_ALLOCATIONS])
     if behind := len(new) == MAX_ALLOCATIONS and _held_since(new[-1], end) < end:
@@ -127,7 +132,7 @@ def _commit(readings: list[Reading]) -> None:
         for reading in readings:
             before, pool = reading.before, reading.before.worker.pool
             if (current[before.pk].until, current[before.pk].last_allocation) != (before.until, before.last_allocation):
-                continue  # Another process has already recorded this period.
+                continue  # Another process has added this worker's usage since its `Meter` was read.
             reading.after.save(force_update=True)
             place = before.worker.infra if pool.job_id else pool.name
             for (hour, job_id), amount in reading.amounts.items():

@@ -72,7 +72,8 @@ def timeline(worker: Worker, prices: Sequence[Price]) -> list[tuple[float, float
     """
     if worker.hourly_cost is not None:
         return [(0, worker.hourly_cost)]
-    levels: list[float | None] = [None] * 3  # The current price of the worker, its pool and its infra.
+    # The hourly prices set for the worker, its pool and its infra, in that order.
+    levels: list[float | None] = [None] * 3
     changes = []
     for price in prices:
         applies = [price.worker_id == worker.id, price.pool_id == worker.pool_id, "" != price.infra == worker.infra]

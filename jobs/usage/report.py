@@ -68,7 +68,7 @@ class Report(TypedDict):
 def report(caller: Caller, question: Question, fresh: bool = True) -> Report:
     """Builds a report, with the period widened to whole UTC hours. Idle time in a pool has no user and no labels.
 
-    With `fresh`, the meters are advanced first.
+    With `fresh`, the workers' latest usage is first added to the `Usage` rows.
     """
     by, now = _parse_groupings(question.by), timezone.now()
     since = _parse_time("since", question.since or "30d", now).replace(minute=0, second=0, microsecond=0)

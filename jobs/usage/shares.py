@@ -44,9 +44,10 @@ def held_since(lane: int | None, created: datetime, started: datetime | None, en
 def divide(
     whole: Holding, holdings: Sequence[Holding], prices: Sequence[tuple[float, float | None]]
 ) -> dict[tuple[int, int | None], Amount]:
-    """Returns the amounts by (start of the hour, job id). The job id is None for idle time.
+    """Divides one worker's time and cost among jobs. Returns the amounts by (Unix time of the hour's start, job id).
 
-    `whole` is the worker's full size over the period. `prices` are (Unix time, hourly price) pairs, in order.
+    The job id is None for idle time. `whole` gives the worker's full resources and the period to divide. `prices` are
+    (Unix time, hourly price) pairs, oldest first.
 
     A job's share is the largest fraction that it holds of the CPUs, the memory or the GPUs. Shares that total more than
     1 are scaled down, and any remainder is idle, so the costs always add up to the price.

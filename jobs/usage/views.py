@@ -17,7 +17,7 @@ from skyweb.base.web.pages import clean_or_refuse, redirect_back
 from users.access import caller_of
 
 MAX_ROWS, MAX_BARS = 200, 125
-# The charts use the shortest of these periods that needs at most MAX_BARS bars.
+# A chart has one bar per hour, day or month: the shortest of these that needs at most MAX_BARS bars.
 STEPS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "month": timedelta(days=28)}
 
 
@@ -68,7 +68,10 @@ def set_price(request: HttpRequest) -> HttpResponse:
 
 
 def _chart(series: report.Report, step: str, measure: str, title: str) -> dict[str, Any]:
-    """The data for a bar chart of one measure. `series` is grouped by `step`, and empty periods get no bar."""
+    """The data for a bar chart of one `measure`, such as "cost".
+
+    `series` is a report grouped by `step`: "hour", "day" or "month". Periods with no usage get no bar.
+    """
     rows: list[Any] = series["rows"]
     bars = [
         {"name": row["group"][step], "value": row[measure], "idle": row[f"idle_{measure}"]}
@@ -90,7 +93,7 @@ def _chart(series: report.Report, step: str, measure: str, title: str) -> dict[s
 
 
 def _period_bounds(name: str, step: str) -> dict[str, float]:
-    """When the hour, day or month that the report calls `name` starts and ends, as Unix times."""
+    """The start and end, as Unix times, of the hour, day or month in `name`, such as "2026-01" for a month."""
     start = datetime.strptime(name, report.PERIODS[step]).replace(tzinfo=UTC)
     end = (start + timedelta(days=31)).replace(day=1) if step == "month" else start + STEPS[step]
     return {"start": start.timestamp(), "end": end.timestamp()}

@@ -22,9 +22,9 @@ Commit = Annotated[str, Path(pattern="^[0-9a-f]{40,64}$")]
 
 @router.post("/agent/commits/{allocation}/{commit}", auth=WorkerToken(), include_in_schema=False)
 def settle_commit(request: HttpRequest, allocation: Id, commit: Commit) -> dict[str, str]:
-    """Pins the git ref to the first commit that any worker reports, and returns the pinned commit.
+    """Fixes a git workdir's branch or tag at the first commit that any worker reports, and returns that commit.
 
-    The pin applies to every node, attempt and retry, and to each stage that names the same ref.
+    Every node, attempt and retry then uses that commit, and so does each stage that names the same branch or tag.
     """
     worker: Worker = request.auth  # type: ignore[attr-defined]
     with writing(wake=None):

@@ -142,7 +142,7 @@ def _shown(name: str) -> str:
 
 
 def _attachment(name: str, chunks: outputs.Chunks) -> StreamingHttpResponse:
-    """Always a download, never displayed by the browser, because a job may have written HTML with scripts."""
+    """Returns a response that browsers save and never display, because a job may have written HTML with scripts."""
     name = "".join(filter(str.isprintable, name))
     headers = {"Content-Disposition": content_disposition_header(True, name)}
     return StreamingHttpResponse(FileStream(chunks), content_type="application/octet-stream", headers=headers)

@@ -28,7 +28,8 @@ BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "bi
 class NotYet(Refused):
     """The server was restored from a backup, and cannot check the request until the worker's agent has reported."""
 
-    status = 503  # An agent retries after a 503. After any other refusal, its job would lose its output.
+    # An agent retries after a 503. It would give up after an ordinary refusal, and its job would lose its output.
+    status = 503
 
 
 class WorkerToken(HttpBearer):
@@ -42,7 +43,7 @@ class WorkerToken(HttpBearer):
 
 
 def part_of(request: HttpRequest) -> bytes:
-    """Reads the body without `request.body`, which would hold each part in memory until garbage collection."""
+    """Reads the request's body. Avoids `request.body`, whose cached copy stays in memory until garbage collection."""
     data = request.read(settings.DATA_UPLOAD_MAX_MEMORY_SIZE + 1)
     if len(data) > settings.DATA_UPLOAD_MAX_MEMORY_SIZE:
         raise RequestDataTooBig
