@@ -14,7 +14,7 @@ LOCAL_IS_FOR_ADMINS = (
 
 
 def visible_pools(caller: Caller, jobs_own: bool = False) -> QuerySet[Pool]:
-    """The live pools in the caller's workspaces. `jobs_own` adds the job pools, even those that have been removed."""
+    """The pools in the caller's workspaces, except removed ones. `jobs_own` adds all job pools, removed or not."""
     pools = Pool.objects.filter(workspace__in=visible_workspaces(caller)).order_by("id")
     pools = (
         pools.exclude(removed_at__isnull=False, job_id=None) if jobs_own else pools.filter(removed_at=None, job_id=None)
@@ -29,7 +29,7 @@ def get_pool(caller: Caller, name: str) -> Pool:
 
 
 def get_pool_to_launch_in(caller: Caller, name: str) -> Pool:
-    """Like `get_pool`, but a job's token also reaches the pool `default`, which serves every workspace."""
+    """Like `get_pool`, but a job token can also get the pool `default`, even from another workspace."""
     return get_pool(Caller(caller.user) if name == DEFAULT_POOL else caller, name)
 
 
@@ -45,7 +45,7 @@ def get_worker(pool: Pool, name: str) -> Worker:
 
 
 def refuse_job_pool(pool: Pool) -> None:
-    """Call this before sending jobs to a pool. A job pool runs only the job or array that it was made for."""
+    """Raises Refused for a job pool, which runs only its own job or array. Call this before sending jobs to a pool."""
     if pool.job_id:
         raise Refused(f"Pool {pool} holds the machines that were made for one job, so no other job can run there.")
 

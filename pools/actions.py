@@ -1,4 +1,4 @@
-"""Users' changes to pools and workers, other than those in apply.py. They record requests for the scheduler."""
+"""Users' changes to pools and workers, except those in apply.py. They only write rows, which the scheduler acts on."""
 
 import re
 import shlex
@@ -66,7 +66,7 @@ def set_health_check(caller: Caller, pool: Pool, script: str, interval: float) -
 
 
 def require_may_set_script(caller: Caller, pool: Pool) -> None:
-    """Requires an admin if any present or future worker of the pool would run a script as the server's user."""
+    """Raises Forbidden for a non-admin if any worker of the pool, now or later, runs scripts as the server's user."""
     if caller.is_admin:
         return
     on_server_workers = list(pool.workers.filter(on_server=True).exclude(state=Worker.State.GONE))
@@ -128,7 +128,7 @@ def revoke_join_token(caller: Caller, pool: Pool, token_id: int) -> None:
 
 
 def drain(caller: Caller, worker: Worker, evict: bool = True) -> None:
-    """The worker takes no new job. With `evict`, its jobs get TERM and the grace period, and restart elsewhere."""
+    """Stops giving the worker new jobs. With `evict`, its running jobs are also stopped and queued again."""
     message = "drained" if evict else "drained, letting its jobs finish"
     _change_worker(caller, worker, "worker.drain", message, drained_at=timezone.now(), evict=evict)
 
@@ -142,7 +142,10 @@ def undrain(caller: Caller, worker: Worker) -> None:
 
 
 def remove_worker(caller: Caller, worker: Worker) -> None:
-    """Evicts the worker's jobs, then removes it. For a lost worker, this asserts that its jobs have stopped."""
+    """Asks the scheduler to evict the worker's jobs and remove it.
+
+    If the worker is lost, the caller thereby confirms that its jobs are no longer running.
+    """
     _change_worker(caller, worker, "worker.remove", "asked to go", removal_requested_at=timezone.now(), evict=True)
 
 

@@ -142,7 +142,10 @@ class PoolAdmin(RecordAdmin):
         change: Callable[..., list[Problem] | None],
         initial: dict[str, str] | None = None,
     ) -> HttpResponse | None:
-        """Shows the action's form, and runs `change` once it is confirmed. After an error the form keeps its input."""
+        """Shows a form for an admin action and, once the form is submitted, calls `change` for each pool.
+
+        Returns None when done, or else the form's page, which keeps its input after an error.
+        """
         if gone := [pool.name for pool in pools if pool.removed_at]:
             messages.error(request, f"Pool {', '.join(gone)} is down already.")
             return None

@@ -42,7 +42,10 @@ def apply_pool(
     workspace: str | None = None,
     workers: int | None = None,
 ) -> tuple[Pool, list[Problem]]:
-    """Returns the pool and warnings. `workers` fixes the size, whatever the file says. Raises SpecError or Refused."""
+    """Creates or updates a pool from a pool file, and returns the pool and warnings. Raises SpecError or Refused.
+
+    `workers`, if given, is a fixed number of workers that overrides the size in the file.
+    """
     caller.require_member("apply pools")
     if mode not in PoolVersion.Mode.values:
         raise Refused(f"mode is {mode!r}. It must be rolling or blue_green.")
@@ -65,7 +68,8 @@ def apply_pool(
         min_workers, max_workers = (limits.min_workers, limits.max_workers) if workers is None else (workers, workers)
         if limits.real_home and infra == LOCAL:
             caller.require_admin("give a pool the real home on the server's machine")
-        if task.buckets and infra == LOCAL:  # An admin's pool gets the machine's credentials.
+        # In an admin's pool, buckets are mounted with the server machine's own cloud credentials.
+        if task.buckets and infra == LOCAL:
             caller.require_own_credentials("mount a bucket in a pool on the server's machine")
         provider = provider_for(infra)
         notes += _check_provider(caller, pool, provider, task, max_workers)
@@ -98,7 +102,8 @@ def apply_pool(
             pool.workers.exclude(unhealthy="").update(unhealthy="")
         pool.infra, pool.min_workers, pool.max_workers = infra, min_workers, max_workers
         if limits.health_check:
-            actions.require_may_set_script(caller, pool)  # The old version's workers run the new check too.
+            # Workers of older versions run the new health check too, and may be on the server's machine.
+            actions.require_may_set_script(caller, pool)
         pool.health_check, pool.health_interval = limits.health_check, limits.health_interval
         pool.save()
         size = count(max_workers, "worker") if min_workers == max_workers else f"{min_workers} to {max_workers} workers"
@@ -142,7 +147,7 @@ def _check_provider(caller: Caller, pool: Pool, provider: Provider, task: TaskSp
 
 
 def _sources_and_sizes(provider: Provider, task: TaskSpec) -> tuple[list[Source], list[Room]]:
-    """The sources that an elastic infra has for the task, and the worker size of each source's best offer."""
+    """The task's `Source` list on this elastic infra, and the distinct worker sizes of each source's best offer."""
     sources = offers.sources_on([provider], task, offers.pinned_sources([provider], task))
     found, reasons = offers.choices([provider], sources, task)
     if not found:
@@ -181,7 +186,10 @@ def _require_live(pool: Pool) -> Pool:
 
 
 def _save_version(pool: Pool, version: PoolVersion) -> str:
-    """Saves a new version, or updates the current one if its workers would not differ. Returns the event's text."""
+    """Saves `version`, and returns the text for the pool's event.
+
+    If the pool's current version works and would build the same workers, that row is updated instead.
+    """
     current = pool.version
     is_working = current and not current.failures and not are_withdrawn(current)
     if current and is_working and _worker_inputs(current) == _worker_inputs(version):
@@ -196,7 +204,10 @@ def _save_version(pool: Pool, version: PoolVersion) -> str:
 
 
 def _worker_inputs(version: PoolVersion) -> object:
-    """Everything that a worker is built from. The task's name is left out, since it defaults to the file's name."""
+    """The parts of a version that shape its workers, for comparing two versions.
+
+    The task's name is left out: it defaults to the file's name, and renaming a file should not replace workers.
+    """
     try:
         secrets = unseal(version.sealed_secrets) if version.sealed_secrets else None
     except InvalidToken:

@@ -11,9 +11,10 @@ from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator, Resources
 
 SLACK = 1e-6  # The tolerance for rounding errors: ten shares of 0.1 must fill exactly one GPU.
-GPU_MEMORY_TOLERANCE = 0.08  # A "24GB" L4 reports 22.5 GiB.
-# How messages name each kind of ability. They leave out what follows the colon, such as an image's name, because
-# everyone who waits in a pool can read them.
+# The fraction by which a GPU's memory may differ from the size asked for: a "24GB" L4 reports 22.5 GiB.
+GPU_MEMORY_TOLERANCE = 0.08
+# The words that messages use for each kind of ability, which is the part before the colon in `image:NAME`. The part
+# after the colon is left out, because anyone with a job waiting in the pool can read these messages.
 ABILITY_NAMES = {
     "containers": "a container runtime",
     "image": "a container runtime",
@@ -33,7 +34,7 @@ class Need:
     memory: float = 0
     accelerator: Accelerator | None = None
     whole_worker: bool = False
-    requires: tuple[str, ...] = ()  # Abilities that its worker must have. Sorted, so that equal needs are equal.
+    requires: tuple[str, ...] = ()  # Abilities that its worker must have. Sorted, so that needs compare equal.
 
     def __str__(self) -> str:
         amounts = [self.cpus and count(self.cpus, "CPU"), self.memory and f"{self.memory:g} GiB"]
@@ -55,7 +56,7 @@ class Share:
     cpus: float = 0
     memory: float = 0
     gpus: tuple[int, ...] = ()
-    gpu_fraction: float = 1  # Of each of those GPUs.
+    gpu_fraction: float = 1  # The fraction that the node gets of each GPU in `gpus`.
     whole_worker: bool = False
 
     @property
@@ -75,9 +76,10 @@ class Room:
     abilities: tuple[str, ...] = ()  # Such as `containers`; see pools/workers/abilities.py.
     used_cpus: float = 0
     used_memory: float = 0
-    used_gpus: dict[int, float] = field(default_factory=dict)  # By index. Workers on one machine share the dict.
+    # The fraction in use of each GPU, by GPU index. The rooms of workers on one machine share this dict.
+    used_gpus: dict[int, float] = field(default_factory=dict)
     occupants: int = 0  # How many shares are taken.
-    whole_occupants: int = 0  # How many of those shares are for the whole worker.
+    whole_occupants: int = 0  # How many of the shares in `occupants` take the whole worker.
 
     def __str__(self) -> str:
         names = [gpu.name for gpu in self.gpus]
@@ -164,7 +166,7 @@ class Room:
 
 
 def need_of(resources: Resources) -> Need:
-    """The amounts are always floats, because a Shape's digest hashes their JSON, in which 1 and 1.0 differ."""
+    """The need for these resources. Amounts are floats, or 1 and 1.0 would give equal needs different shapes."""
     return Need(float(resources.cpus or 0), float(resources.memory or 0), resources.accelerator)
 
 
@@ -174,7 +176,7 @@ def describe_abilities(words: Iterable[str]) -> str:
 
 
 def describe_rooms(rooms: list[Room], requires: Collection[str] = ()) -> str:
-    """Lists the workers by size for a message, with the required abilities that each size lacks."""
+    """Describes workers for a message, as "2 workers with 4 CPUs, ...", naming any of `requires` that they lack."""
     lacking = [describe_abilities(room.lacks(requires)) for room in rooms]
     sizes = [f"{room} (without {lack})" if lack else str(room) for room, lack in zip(rooms, lacking, strict=True)]
     return listed(f"{count(sizes.count(size), 'worker')} with {size}" for size in dict.fromkeys(sizes)) or "no workers"
@@ -182,7 +184,10 @@ def describe_rooms(rooms: list[Room], requires: Collection[str] = ()) -> str:
 
 @lru_cache(maxsize=4096)
 def gpu_matches(wanted: Accelerator, name: str, memory: float | None) -> bool:
-    """Whether `h100`, `A100-80GB` or `24GB+` means the GPU that a driver calls `NVIDIA A100-SXM4-80GB`."""
+    """Whether `wanted` (such as `h100`, `A100-80GB` or `24GB+`) matches a GPU with this name and GiB of memory.
+
+    `name` is the driver's name for the GPU, such as `NVIDIA A100-SXM4-80GB`.
+    """
     words = _words(name)
     memory = memory or next(filter(None, map(_gigabytes, words)), None)
     # Match whole words only, so that L4 does not match L40. Adjacent words may be joined, as in RTX4090.

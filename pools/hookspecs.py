@@ -11,7 +11,7 @@ from users.access import Caller
 
 @Hook
 def shares_in_use() -> Iterable[tuple[int, Share, int]]:
-    """What unfinished nodes hold on all workers: a worker's id, a share, and how many times that share is held."""
+    """The shares that unfinished nodes hold, on all workers, as (worker id, share, number of such shares)."""
     raise NotImplementedError
 
 
@@ -23,7 +23,7 @@ def jobs_by_worker() -> defaultdict[int, list[int]]:
 
 @Hook
 def unfinished_job_ids(pool: Pool) -> list[int]:
-    """The jobs that have an unfinished task in the pool and are not being cancelled, in order."""
+    """The sorted ids of the jobs that have an unfinished task in the pool and are not being cancelled."""
     raise NotImplementedError
 
 

@@ -75,7 +75,7 @@ class PoolOut(TypedDict):
 
 
 def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
-    """Load `pools` with `select_related` for workspace, owner, version and serving_version, as `visible_pools` does."""
+    """The API's view of each pool. To avoid extra queries, load `pools` with `visible_pools`' `select_related`."""
     workers = list(Worker.objects.exclude(state=Worker.State.GONE).select_related("version").order_by("id"))
     rooms, used_by = load_rooms(workers), hookspecs.jobs_by_worker()
     if not caller.is_admin:  # The pool `default` also runs the jobs of private workspaces, so hide their ids.

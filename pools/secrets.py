@@ -9,7 +9,7 @@ SHARED_SCOPES = (f"{Secret.Scope.WORKSPACE}.", f"{Secret.Scope.GLOBAL}.")
 def are_withdrawn(version: PoolVersion) -> bool:
     """Whether the version's author has been removed, and the version may hold personal secrets of theirs.
 
-    Only a reference with a workspace or global scope is known not to be personal.
+    Any secret counts as personal unless the pool file refers to it with a workspace or global scope.
     """
     references = version.spec.tasks[0].secrets.values() if version.sealed_secrets else ()
     if all(reference and reference.startswith(SHARED_SCOPES) for reference in references):

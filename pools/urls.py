@@ -16,7 +16,7 @@ urlpatterns = [
     re_path(r"^infra/(?P<name>[A-Za-z0-9._-]+)/edit/$", infra_views.edit, name="edit-infra"),
     re_path(r"^infra/(?P<name>[A-Za-z0-9._-]+)/check/$", infra_views.check, name="check-infra"),
     re_path(r"^infra/(?P<name>[A-Za-z0-9._-]+)/remove/$", infra_views.remove, name="remove-infra"),
-    # A pool's name cannot start with an underscore, so these two never hide a pool's page.
+    # A pool's name cannot start with an underscore, so `_create` and `_apply` never collide with a pool's page.
     path("pools/_create/", views.create, name="create-pool"),
     path("pools/_apply/", views.apply, name="apply-pool"),
     re_path(f"{POOL}edit/$", views.apply, name="edit-pool"),

@@ -1,4 +1,4 @@
-"""The forms and buttons of the pool pages. The pages show jobs, so they are in jobs/views/pools.py."""
+"""Handles the forms and buttons on the pool pages. The pages themselves show jobs, so are in jobs/views/pools.py."""
 
 from dataclasses import replace
 from typing import Any

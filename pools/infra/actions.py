@@ -33,7 +33,7 @@ class Option:
     """An option of one kind of infra. The CLI's flags and the page's form are generated from these."""
 
     name: str
-    type: str  # As JSON Schema names it.
+    type: str  # A JSON Schema type, such as "string" or "array".
     help: str
     default: Any
     required: bool
@@ -56,7 +56,8 @@ def save_infra(caller: Caller, kind: str, name: str, options: dict[str, Any], re
         infra.options, infra.sealed_options = options, seal(credentials) if credentials else ""
         infra.stock, infra.stock_at, infra.stock_error = None, None, ""
         infra.save()
-        if hosts := class_of(kind)(str(infra), options).hosts():  # Dropped hosts can no longer be listed.
+        # Forget foreign machines on hosts that the infra no longer has, since those hosts will never be listed again.
+        if hosts := class_of(kind)(str(infra), options).hosts():
             ForeignMachine.objects.filter(infra=str(infra)).exclude(host__in=hosts).delete()
         audit.record(caller, "infra.save", str(infra))
     return infra
@@ -157,14 +158,16 @@ def remove_infra(caller: Caller, name: str) -> None:
     caller.require_admin("remove infra")
     with writing():
         infra = get_infra(name)
-        # A pool that is moving to another infra may still fall back to its serving version.
+        # A pool that is moving to another infra still counts: if the move fails, it creates workers of its
+        # `serving_version` on this infra again.
         pools = {*Pool.objects.filter(Q(infra=str(infra)) | Q(serving_version__infra=str(infra)), removed_at=None)}
         pools |= {worker.pool for worker in placed_workers().filter(infra=str(infra))}
         versions = PoolVersion.objects.filter(pool__removed_at=None, pool__job_id__isnull=False).select_related("pool")
         pools |= {one.pool for one in versions if any(source["infra"] == str(infra) for source in one.sources)}
         if pools:
             raise Conflict(f"Pool {listed(sorted(map(str, pools)))} is on {infra}. Bring it down first.")
-        # Only purged workers are left. Without the infra, the provisioner must stop trying to delete their machines.
+        # Any machines still recorded on this infra belong to purged workers. Mark them gone, or the provisioner would
+        # keep trying to delete them through an infra that no longer exists.
         left = Worker.objects.filter(infra=str(infra)).exclude(machine_state=Worker.MachineState.GONE)
         left.update(machine_state=Worker.MachineState.GONE, gone_at=timezone.now())
         ForeignMachine.objects.filter(infra=str(infra)).delete()

@@ -139,7 +139,7 @@ def listing(caller: Caller, names: list[str] | None = None) -> InfraList:
     workers = Counter(
         placed_workers().filter(pool__workspace__in=visible_workspaces(caller)).values_list("infra", flat=True)
     )
-    # Built without credentials, so that an infra whose credentials cannot be decrypted is still listed.
+    # These providers get no credentials, so that an infra whose credentials cannot be decrypted is still listed.
     providers = [provider_for(LOCAL), *(class_of(row.kind)(str(row), row.options) for row in visible_infra(caller))]
     return InfraList(
         infra=[

@@ -51,7 +51,7 @@ class Availability:
     pools: list[PoolGpus]
     nodes: list[Nodes] = field(default_factory=list)
     rentals: list[Rental] = field(default_factory=list)
-    errors: dict[str, str] = field(default_factory=dict)  # By infra: why its numbers are stale or missing.
+    errors: dict[str, str] = field(default_factory=dict)  # By infra name: why its stock or prices are stale or missing.
 
 
 def visible_infra(caller: Caller) -> list[Infra]:
@@ -61,7 +61,7 @@ def visible_infra(caller: Caller) -> list[Infra]:
 
 
 def available(caller: Caller, gpu: str = "", refresh: bool = True) -> Availability:
-    """Everything that the caller could run on or, with `gpu`, only what has a GPU of that name."""
+    """The pools' GPUs, cluster nodes and rentable machines that the caller may use. `gpu` filters by GPU name."""
 
     def wanted(name: str) -> bool:
         return not gpu or gpu_matches(Accelerator(gpu), name, None)

@@ -16,7 +16,11 @@ NODE_POOLS_FILE = "~/.sky/ssh_node_pools.yaml"
 
 
 def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: str = "") -> str:
-    """Returns the pinned infra. With no pin: the pool's `current` infra, else the only configured one, else local."""
+    """Returns the name of the infra for a pool file's task: the infra that the task pins, if it pins one.
+
+    Otherwise it is `current` (the pool's present infra), or else the only configured infra that the workspace may use,
+    or else `local`. Raises Refused if the choice is ambiguous.
+    """
     pins = sorted(pins_in(task, workspace, current))
     if len(pins) > 1:
         raise Refused(f"resources.infra: a pool is on one infra, and this file names {listed(pins)}. Keep one.")
@@ -46,10 +50,10 @@ def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: 
 
 
 def pins_in(task: TaskSpec, workspace: Workspace, current: str = "") -> set[str]:
-    """The task's pins that have an effect on this server.
+    """The infra that the task's pins select. A pin of an elastic kind, such as `aws`, counts only if it matches one.
 
-    A pin such as `aws` may match several infra. It then means `current` if that matches, or else those that the
-    workspace allows.
+    If several elastic infra match, the result has only `current` (the pool's present infra) if that is among them.
+    Otherwise it has those that the workspace allows, or all of them if it allows none.
     """
     fixed = {one.infra for one in task.resources if one.infra and is_fixed(split_infra(one.infra).kind)}
     elastic = [provider for provider in offers.configured_providers() if provider.elastic]
@@ -58,7 +62,7 @@ def pins_in(task: TaskSpec, workspace: Workspace, current: str = "") -> set[str]
 
 
 def _find_or_import(caller: Caller, kind: str, name: str) -> str:
-    """Finds an infra by name. For an admin, an unknown SSH infra is imported from SkyPilot's file, if it is there."""
+    """Returns `KIND/NAME` for this infra. For an admin, an unknown SSH infra is first imported from NODE_POOLS_FILE."""
     if infra := Infra.objects.filter(kind=kind, name__iexact=name).first():
         return str(infra)
     path = Path(NODE_POOLS_FILE).expanduser()

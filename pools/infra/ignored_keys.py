@@ -1,4 +1,4 @@
-"""Decides which infra-dependent keys of a task file (INFRA_DEPENDENT) have no effect, and warns about only those."""
+"""Warnings for the task file keys that work only on some infra (INFRA_DEPENDENT), such as `resources.use_spot`."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,11 +7,14 @@ from pools.providers.registry import class_of
 from skyweb.spec.unsupported import INFRA_DEPENDENT
 from skyweb.spec.values import Problem, Resources, TaskSpec
 
-PIN = "pin"  # The key for a `resources.infra` that matches no infra of this server.
+PIN = "pin"  # The INFRA_DEPENDENT key for a `resources.infra` that matches no infra of this server.
 
 
 def ignored(task: TaskSpec, sources: Sequence[Source] = ()) -> set[str]:
-    """The task's keys that have no effect on machines from `sources` or, with no sources, on existing workers."""
+    """The INFRA_DEPENDENT keys that the task sets and that the providers of `sources` ignore.
+
+    With no `sources`, the task runs on existing workers, so all such keys are ignored.
+    """
     if not sources:
         return {key for resources in task.resources for key in _used(task, resources)}
     keys = set()
@@ -22,7 +25,7 @@ def ignored(task: TaskSpec, sources: Sequence[Source] = ()) -> set[str]:
 
 
 def update_warnings(warnings: Iterable[Problem], keys: set[str]) -> list[Problem]:
-    """Returns `warnings`, changed so that of the infra-dependent keys, exactly the ignored `keys` have a warning.
+    """Returns `warnings` with a warning for each of the ignored `keys`, and none for other INFRA_DEPENDENT keys.
 
     The parser's warning for a key is kept where there is one, because it has the key's line and column.
     """

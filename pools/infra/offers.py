@@ -16,7 +16,8 @@ from skyweb.spec.values import Resources, TaskSpec, split_infra
 class Source:
     """One of a task's `resources` alternatives on one infra.
 
-    Sources are stored when a file is launched or applied. Their offers are fetched again for each new worker.
+    Sources are stored in `PoolVersion.sources` when a task is launched or a pool file is applied. Offers are not stored
+    with them, but computed again for each new worker.
     """
 
     infra: str
@@ -28,7 +29,7 @@ class Source:
         return split_infra(self.infra).kind
 
     def resources(self, task: TaskSpec) -> Resources:
-        """The alternative as the provider receives it, with `place` as its `infra`."""
+        """The task's `resources` alternative for this source, with its `infra` replaced by `place` for the provider."""
         written = task.resources[self.alternative]
         image = image_of(written)  # Resolved before `infra` is replaced, since the image may depend on the pin.
         return replace(written, infra=self.place or None, image_id=f"docker:{image}" if image else written.image_id)
@@ -70,7 +71,10 @@ def pinned_sources(providers: Iterable[Provider], task: TaskSpec) -> list[Source
 
 
 def sources_on(providers: Sequence[Provider], task: TaskSpec, pinned: Sequence[Source]) -> list[Source]:
-    """The pinned sources on these elastic providers, and each unpinned alternative on all of them.
+    """The task's sources on the elastic ones of `providers`.
+
+    They are those of `pinned` that are on these providers, plus a source on every provider for each unpinned
+    alternative.
 
     If no pin of the task matches any infra (`pinned` is empty), all its alternatives count as unpinned.
     """
@@ -87,7 +91,8 @@ def choices(providers: Sequence[Provider], sources: Sequence[Source], task: Task
             lists.append([Choice(source, offer) for offer in _offers(by_name[source.infra], source, task)])
         except (Refused, ProviderError) as error:
             reasons.append(str(error) if source.infra in str(error) else f"{source.infra}: {error}")
-    # A file with an `instance_type` often gives no CPUs or memory, so an infra that ignores the type is a last resort.
+    # If the task names an `instance_type`, use an infra that ignores it only when no other has offers. Such a task
+    # often gives no CPUs or memory, so that infra would create too small a machine.
     typed = [each for each in lists if each[0].offer.instance_type or not each[0].source.resources(task).instance_type]
     return merge_by_preference(typed or lists, task), list(dict.fromkeys(reasons))
 
@@ -105,7 +110,10 @@ def _offers(provider: Provider, source: Source, task: TaskSpec) -> list[Offer]:
 
 
 def merge_by_preference(lists: Iterable[list[Choice]], task: TaskSpec) -> list[Choice]:
-    """Merges the lists by price, or by alternative for `ordered` resources. A machine with no price counts as free."""
+    """Merges lists of choices, cheapest first. A machine with no price counts as free.
+
+    If the task's resources are `ordered`, the order of its alternatives comes before price.
+    """
     return list(
         heapq.merge(*lists, key=lambda one: (task.ordered * one.source.alternative, one.offer.hourly_cost or 0))
     )

@@ -21,15 +21,18 @@ from skyweb.spec.values import split_infra
 logger = logging.getLogger(__name__)
 FRESH_FOR = timedelta(seconds=10)
 REFRESH_TIMEOUT = 5
-# These limit how many of the web server's few threads can wait for providers. Checks are slow, so they count apart.
+# At most two stock refreshes and two `skyweb infra check` requests may wait for providers at once, because the web
+# process has few threads. Checks are slow, so they have their own limit.
 _refresh_slots, _check_slots = threading.Semaphore(2), threading.Semaphore(2)
 _threads = ThreadPoolExecutor(8, "stock")
-_pending: dict[str, Future[list[Stock] | str]] = {}  # By infra, so that a slow provider is not called twice at once.
+# The `fetch` calls whose results are not yet stored, by infra name, so that a slow provider is not called twice at
+# once.
+_pending: dict[str, Future[list[Stock] | str]] = {}
 
 
 @contextmanager
 def wrap_errors(provider: Provider) -> Iterator[None]:
-    """Turns an unexpected exception into a ProviderError. Its text could contain a secret, so it is only logged."""
+    """Turns an unexpected exception into a ProviderError. The original text may hold a secret, so it is only logged."""
     try:
         yield
     except (ProviderError, Refused):
@@ -71,7 +74,10 @@ def record(infra: str, fetched: list[Stock] | str) -> None:
 
 
 def refresh(rows: Iterable[Infra]) -> None:
-    """Fetches stale stock in parallel for up to REFRESH_TIMEOUT. Does nothing if too many threads already wait."""
+    """Fetches and stores the stock of each elastic infra in `rows` whose stock is older than FRESH_FOR.
+
+    Waits up to REFRESH_TIMEOUT seconds. Does nothing if two other refreshes are already in progress.
+    """
     stale = [row for row in rows if not row.stock_at or row.stock_at < timezone.now() - FRESH_FOR]
     if not _refresh_slots.acquire(blocking=False):
         return

@@ -73,7 +73,8 @@ def show(request: HttpRequest) -> HttpResponse:
     context = {
         "infra": listing(caller).infra,
         "foreign_machines": foreign.visible(caller),
-        # Providers may be slow, so only htmx's follow-up request asks them for fresh stock.
+        # Providers may be slow, so the page first shows cached stock. Only the htmx request that the page then sends
+        # fetches fresh stock.
         "available": available(caller, refresh="HX-Request" in request.headers),
         "kinds": kinds(),
         "pools": visible_pools(caller),

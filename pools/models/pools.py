@@ -1,4 +1,4 @@
-"""Pools, their versions and events, and the deployment's own row."""
+"""Pools, their versions and events, and the `Deployment` row that identifies this installation."""
 
 import hashlib
 import secrets
@@ -25,10 +25,12 @@ class Deployment(models.Model):
 
     # Part of every machine's name, so that the provisioner never touches the machines of an unrelated server.
     key = models.CharField(max_length=16)
-    # Encrypts receipts. Every backup must hold it, so it is here and not among the home's keys, which are optional.
+    # Encrypts receipts. It is in the database, so that every backup has it: a backup may omit the key files in
+    # $SKYWEB_HOME.
     receipt_key = models.CharField(max_length=64, default=new_receipt_key, editable=False)
     restored_at = models.DateTimeField(null=True, blank=True)
-    catching_up_since = models.DateTimeField(null=True, blank=True)  # See jobs/restore/catch_up.py.
+    # When the catch-up after a restore began, or null if none is in progress. See jobs/restore/catch_up.py.
+    catching_up_since = models.DateTimeField(null=True, blank=True)
 
     @classmethod
     def get(cls) -> "Deployment":
@@ -62,10 +64,13 @@ class Pool(models.Model):
     # The latest version that is known to work. It differs from `version` during an update.
     serving_version = models.ForeignKey("PoolVersion", models.PROTECT, null=True, blank=True, related_name="+")
     size = models.PositiveIntegerField(default=0, help_text="How many workers the pool should have now.")
-    wanted_size = models.PositiveIntegerField(default=0)  # Becomes `size` after the upscale or downscale delay.
+    # The number of workers that the load calls for. It becomes `size` after the upscale or downscale delay.
+    wanted_size = models.PositiveIntegerField(default=0)
     wanted_since = models.DateTimeField(null=True, blank=True)
-    recent_use = models.JSONField(default=list, editable=False)  # For fair share; see jobs/scheduler/running.py.
-    turns = models.JSONField(default=dict, editable=False)  # By blocked job id: when the job gets to go first.
+    # Each payer's recent use of the pool, for fair share. `history_of` in jobs/scheduler/running.py decodes it.
+    recent_use = models.JSONField(default=list, editable=False)
+    # Maps a blocked job's id to the Unix time at which it is promoted, and so goes first within its priority.
+    turns = models.JSONField(default=dict, editable=False)
     removed_at = models.DateTimeField(null=True, blank=True)
 
     class Meta:
@@ -91,9 +96,10 @@ class PoolVersion(models.Model):
     yaml = models.TextField()
     spec_json = models.JSONField()
     sealed_secrets = models.TextField(blank=True)
-    uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest.
+    uploads = models.JSONField(default=dict, blank=True)  # Maps a path on the client's machine to its upload's digest.
     sources = models.JSONField(default=list, blank=True)  # A list of pools.infra.offers.Source.
-    foreseen_rooms = models.JSONField(default=list, blank=True)  # Worker sizes, if the provider predicts them.
+    # The sizes that the provider expects its workers to have, as a list of `Room`. May be empty.
+    foreseen_rooms = models.JSONField(default=list, blank=True)
     failures = models.PositiveIntegerField(default=0, help_text="Workers that have failed since the last success.")
 
     class Meta:
@@ -130,7 +136,7 @@ class PoolEvent(models.Model):
     at = models.DateTimeField(default=timezone.now)
     actor = models.CharField(max_length=150, blank=True)
     message = models.TextField()
-    # Set for a provider's error or notice, so that a retry with the same error adds no second event.
+    # For a provider's error or notice, a hash of its text, so that a retry with the same error adds no second event.
     key = models.CharField(max_length=32, blank=True, editable=False)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Workers, the tokens that they join with, and the record of when the server could hear them."""
+"""Workers, their join tokens, and `Listening`: the period in which the server could receive heartbeats."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -28,7 +28,8 @@ class JoinToken(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     expires_at = models.DateTimeField()
     revoked_at = models.DateTimeField(null=True, blank=True)
-    # Set when a provider creates the machine. The agent that uses this token then becomes this existing worker.
+    # Set if a provider creates the machine, in which case the worker's row exists before its agent joins. The agent
+    # that uses this token becomes that worker, instead of adding a new one.
     worker = models.ForeignKey("Worker", models.CASCADE, null=True, blank=True, related_name="+")
     on_server = models.BooleanField(default=False, help_text="The token is for an agent on the server's own machine.")
 
@@ -51,7 +52,7 @@ class WorkerStatus(StrEnum):
 
 
 class WorkerQuerySet(models.QuerySet["Worker"]):
-    """Filters that match the Worker properties which combine the fields of two writers."""
+    """Query equivalents of the `Worker` properties `last_active_at` and `effective_fault`."""
 
     def active_since(self, moment: datetime) -> "WorkerQuerySet":
         """The workers whose `last_active_at` is after `moment`."""
@@ -65,8 +66,9 @@ class WorkerQuerySet(models.QuerySet["Worker"]):
 class Worker(models.Model):
     """A member of a pool: one agent, and the resources that it offers.
 
-    Each field has one writer, which is named above its group. Whoever creates the row may set any field. Where the
-    agent and the provider report the same fact, each has its own field, and an `effective_` property combines the two.
+    Each field is written by only one part of the server, named in the comment above its group ("the socket" is the
+    server's end of the agent's connection). Whoever creates the row may set any field. Where the agent and the provider
+    report the same fact, each has its own field, and an `effective_` property combines the two.
 
     These are the only exceptions, and tests/support/worker_writers.py fails a test on any other:
 
@@ -90,7 +92,7 @@ class Worker(models.Model):
         GONE = "gone"
 
     class MachineState(models.TextChoices):
-        ASKED = "asked"  # `create` was called, so the machine may exist. Before this, `machine_state` is empty.
+        ASKED = "asked"  # `Provider.create` was called, so the machine may exist. Until then, `machine_state` is empty.
         UP = "up"
         GONE = "gone"
 
@@ -130,21 +132,25 @@ class Worker(models.Model):
     abilities = models.JSONField(default=list, blank=True)  # See pools/workers/abilities.py.
     job_user = models.CharField(max_length=255, blank=True)
     separate_user = models.BooleanField(default=False)  # Whether jobs run as another user than the agent.
-    limits = models.CharField(max_length=255, blank=True)  # How the agent enforces the resource limits of jobs.
+    # `cgroup v1`, `cgroup v2`, or empty if the agent does not enforce jobs' memory and process limits.
+    limits = models.CharField(max_length=255, blank=True)
     agent_version = models.CharField(max_length=255, blank=True)
     unhealthy = models.TextField(blank=True, help_text="Why the latest health check failed.")
-    # JSON of [when, [[index, percent, GiB], ...]]. It is a text field so that loading a worker does not decode it.
+    # JSON of [Unix time, [[GPU index, utilization in percent, GiB used], ...]]. It is a text field so that loading a
+    # worker does not decode it.
     gpu_readings = models.TextField(blank=True, editable=False)
     agent_notice = models.TextField(blank=True, help_text="The agent's warning that its machine is being preempted.")
     agent_notice_at = models.DateTimeField(null=True, blank=True)
-    # Counts the allocations that the agent has reported ended. Like `revision`, a rise causes a new Desired message.
+    # Counts the allocations that the agent has reported as ended. When this or `revision` rises, the server sends the
+    # agent a new Desired message.
     ends_reported = models.PositiveBigIntegerField(default=0, editable=False)
 
     # Written by the provisioner.
     infra = models.CharField(max_length=100, blank=True, help_text="Empty if the worker was joined by hand.")
     on_server = models.BooleanField(default=False)  # Whether the agent runs on the server's own machine.
     offer = models.JSONField(null=True, blank=True, help_text="The offer that the machine was created from.")
-    offered_abilities = models.JSONField(default=list, blank=True)  # The abilities expected of a machine of `offer`.
+    # The abilities that `offer` promises. They stand in for `abilities` until the agent joins.
+    offered_abilities = models.JSONField(default=list, blank=True)
     alternative = models.PositiveIntegerField(
         default=0, help_text="The index of the task's `resources` entry that the offer is for."
     )
@@ -208,7 +214,7 @@ class Worker(models.Model):
 
     @property
     def waits_for_place(self) -> bool:
-        """Whether the provisioner has found no room for the machine, and keeps trying. This is not a failure."""
+        """Whether the provisioner is still looking for a host or offer for the machine. The worker has not failed."""
         return bool(self.waiting_for and not self.machine_state)
 
     @property
@@ -217,7 +223,7 @@ class Worker(models.Model):
 
     @property
     def last_active_at(self) -> datetime:
-        """The latest heartbeat or, until the agent joins, the start of the wait for it."""
+        """The time of the latest heartbeat or, until the agent joins, `join_wait_since`."""
         return self.last_seen if self.token_digest else self.join_wait_since or self.last_seen
 
     @property
@@ -247,8 +253,8 @@ class Worker(models.Model):
     @property
     def removal_problem(self) -> str:
         """The provider's error or notice for a worker that is being removed. Empty if there is none."""
-        # For a worker with `waiting_for`, `machine_error` only says why there was no room. That does not delay a
-        # removal, so it is left out, unless the worker had been marked as failed (and so has a `retry_at`).
+        # If `waiting_for` is set, `machine_error` only says why no host or offer was found, which is no obstacle to
+        # removal. So it is left out, unless the worker had been marked as failed (and so has a `retry_at`).
         is_outdated = self.state == self.State.STOPPING and self.waiting_for and not self.retry_at
         return ("" if is_outdated else self.machine_error) or self.effective_notice
 
@@ -258,7 +264,7 @@ class Worker(models.Model):
 
     @property
     def condition(self) -> tuple[WorkerStatus, str]:
-        """The status, and why the worker takes no new job. The reason is empty for READY, which alone takes jobs."""
+        """The worker's status, and why it takes no new job. Only a READY worker takes jobs, and its reason is empty."""
         state, states = self.state, self.State
         if state in (states.GONE, states.FAILED):
             return WorkerStatus(state.upper()), self.failure
@@ -293,5 +299,5 @@ class Listening(models.Model):
     until = models.DateTimeField()
 
     def silence_after(self, last_seen: datetime) -> float:
-        """Seconds of this period that came after `last_seen`, so a server outage never counts as a worker's silence."""
+        """Seconds without a heartbeat since `last_seen`, counting only this period, so a server outage is left out."""
         return (self.until - max(last_seen, self.since)).total_seconds()

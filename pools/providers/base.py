@@ -66,13 +66,14 @@ class Options(BaseModel):
 class Offer:
     """A type of machine that an infra can supply, in one place."""
 
-    room: Room  # The machine's size. 0 CPUs or memory means unknown until the machine is created.
+    room: Room  # The machine's size. A CPU count or memory of 0 means that it is unknown until the machine is created.
     place: str = ""  # A zone or a partition. All nodes of a multi-node task get machines in the same place.
     instance_type: str = ""
     spot: bool = False
     hourly_cost: float | None = None  # US dollars. None for a machine that is not rented.
     priced_on: date | None = None
-    region: str = ""  # A part of the infra that can fail on its own. It becomes the worker's `host`.
+    # A cloud's region, which becomes the worker's `host`. After an error in one, other regions are tried first.
+    region: str = ""
 
 
 @dataclass(frozen=True)
@@ -92,13 +93,15 @@ class Stock:
 
 @dataclass(frozen=True)
 class Order:
-    """Describes the machine to create or remove for a worker. It holds no model, so any thread may use it."""
+    """The machine to create or remove for a worker. It holds no Django model, so any thread may use it."""
 
     name: str  # The machine's name. It starts with this deployment's prefix, and ends with the worker's id.
-    host: str  # The host that `place` chose.
+    host: str  # The host that `Provider.place` chose.
     plan: Plan
-    alternatives: tuple[Resources, ...] = (Resources(),)  # If `offer` is set, only the alternative that it fits.
-    task: TaskSpec = field(default_factory=lambda: TaskSpec(""))  # Read for its labels, volumes and provider_config.
+    # The task's `resources` alternatives or, if `offer` is set, only the one that the offer is for.
+    alternatives: tuple[Resources, ...] = (Resources(),)
+    # Providers read the task's labels, volumes and provider_config.
+    task: TaskSpec = field(default_factory=lambda: TaskSpec(""))
     offer: Offer | None = None
     pool: str = ""
 
@@ -117,7 +120,8 @@ class Machine:
     fault: str = ""  # A `Fault`, or empty.
     drain_at: datetime | None = None  # From this time the worker takes no new job, and is replaced.
     evict_at: datetime | None = None  # At this time the worker's jobs get SIGTERM, and recover elsewhere.
-    queued: bool = False  # True while the machine waits in a cluster's queue, so that another offer may be quicker.
+    # True while the machine waits in a cluster's queue. After a long wait, the provisioner may try another offer.
+    queued: bool = False
 
 
 @dataclass(frozen=True)
@@ -137,12 +141,16 @@ class Provider(ABC):
     """
 
     declared: ClassVar[type[BaseModel]] = Options  # The schema of the infra's options.
-    library: ClassVar[str] = ""  # The module of the client library, which the pip extra named after the kind installs.
-    # The keys of `skyweb.spec.unsupported.INFRA_DEPENDENT` that the provider acts on. Users are warned about the rest.
+    # The module name of the client library that the provider needs, such as `boto3`. The pip extra that installs it
+    # must have the same name as the provider's kind.
+    library: ClassVar[str] = ""
+    # The task file keys, out of `skyweb.spec.unsupported.INFRA_DEPENDENT`, that the provider acts on. Users are warned
+    # about the rest. It may also hold "image" and "machine image", for the kinds of `image_id` that it can start.
     honours: ClassVar[frozenset[str]] = frozenset()
     # True if machines are created on demand from `offers`, so that a job can rent its own. False for fixed hosts.
     elastic: ClassVar[bool] = False
-    # Seconds between calls of `machines` while all workers are healthy. Set it if they return `drain_at` or `evict_at`.
+    # Seconds between calls of `machines` while all workers are healthy, or None for no such polling. Set it if a
+    # `Machine` may have a `drain_at` or `evict_at`, or those times would be seen too late.
     watch_every: ClassVar[float | None] = None
 
     def __init__(self, infra: str, options: dict[str, Any], stock: Sequence[Stock] | None = None) -> None:
@@ -170,7 +178,10 @@ class Provider(ABC):
         return validate_options(cls.declared, options).model_dump(mode="json", exclude_defaults=True)
 
     def server_url(self) -> str:
-        """Returns the URL that this infra's agents connect to. Raises ProviderError if it is not secure."""
+        """Returns the URL that this infra's agents connect to.
+
+        Raises ProviderError if the URL is neither https nor loopback, unless the infra has `allow_http`.
+        """
         url = (self.options.get("server_url") or settings.PUBLIC_URL or settings.LOCAL_URL).rstrip("/")
         if not (url.startswith("https:") or self.options.get("allow_http") or is_loopback(url)):
             raise ProviderError(
@@ -182,7 +193,8 @@ class Provider(ABC):
     def within(self, pin: str) -> str | None:
         """Interprets `pin`, the text after `KIND/` in a task's `infra`.
 
-        Returns the place in this infra that the pin names, "" for any place, or None if it names another infra.
+        Returns the region, zone or partition of this infra that the pin names, "" if it names the whole infra, or None
+        if it names another infra.
         """
         name, _, place = pin.partition("/")
         return place if name.lower() in ("", "*", split_infra(self.infra).name.lower()) else None
@@ -190,7 +202,7 @@ class Provider(ABC):
     def offers(self, resources: Resources, task: TaskSpec) -> list[Offer]:
         """Returns the offers that fit, best first. Raises Refused, with the reason, if none can.
 
-        `resources.infra` holds the place that `within` returned.
+        `resources.infra` holds only the pinned region, zone or partition, as `within` returned it, or None.
         """
         return []
 
@@ -199,7 +211,7 @@ class Provider(ABC):
         return []
 
     def arrange(self, worker: Worker, offers: list[Offer], resources: Resources) -> list[Offer]:
-        """Returns the offers in the order to try for this worker. It gets the first that has not failed recently."""
+        """Sorts the offers for this worker. The provisioner takes the first offer that has not failed recently."""
         return offers
 
     def hosts(self) -> list[str]:
@@ -217,7 +229,7 @@ class Provider(ABC):
     def place(self, worker: Worker) -> tuple[str, Plan]:
         """Returns the worker's host, and a plan that reserves whatever must be exclusive to it, such as GPUs.
 
-        Calls never overlap, so two workers cannot be given the same thing. May raise NoPlace.
+        Calls never overlap, so two workers cannot reserve the same GPU or host. Raises NoPlace if nothing is free now.
         """
         return self.infra, {}
 
@@ -225,12 +237,12 @@ class Provider(ABC):
     # ProviderError on failure.
 
     def survey(self, order: Order) -> Plan:
-        """Checks for whatever would make `create` fail, but creates nothing. Returns entries for the plan."""
+        """Checks for whatever would make `create` fail, but creates nothing. Returns entries to add to `order.plan`."""
         return {}
 
     @abstractmethod
     def create(self, order: Order, join_token: str) -> Plan | None:
-        """Creates the machine and starts its agent. May return more entries for the plan.
+        """Creates the machine and starts its agent. May return entries to add to `Worker.plan`.
 
         The agent must outlive this process, and be restarted when it crashes. If an agent on a fixed host has joined
         and later stopped, as in a reboot, `create` is called again with an empty `join_token`.
@@ -252,7 +264,7 @@ class Provider(ABC):
         return
 
     def disconnect(self, order: Order) -> None:
-        """Undoes `reconnect`, but leaves the machine running."""
+        """Closes what `reconnect` opened, such as a tunnel, but leaves the machine running."""
         return
 
     def take_stock(self) -> list[Stock]:
@@ -288,6 +300,6 @@ def run_check(subject: str, check: Callable[[], str]) -> Finding:
 
 
 def placed_workers() -> QuerySet[Worker]:
-    """The workers that `place` has given a host, and whose machines are not gone."""
+    """The workers that `Provider.place` has given a host, and whose machines are not gone."""
     placed = Worker.objects.exclude(state=Worker.State.GONE).exclude(machine_state=Worker.MachineState.GONE)
     return placed.exclude(host="").select_related("pool__workspace")

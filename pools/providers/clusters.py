@@ -56,7 +56,10 @@ def require_stock(stock: Sequence[Stock] | None, infra: str) -> Sequence[Stock]:
 
 
 def stock_with_gpu(wanted: Accelerator, stock: Iterable[Stock], where: str) -> list[Stock]:
-    """Returns the entries with the wanted GPU model, those with enough free GPUs first. Raises Refused if none."""
+    """Returns the stock that has the wanted GPU model, with entries that have enough free GPUs first.
+
+    Raises Refused if no entry has that model.
+    """
     with_gpus = [one for one in stock if one.gpus]
     if found := [one for one in with_gpus if gpu_matches(wanted, one.gpu, None)]:
         return sorted(found, key=lambda one: (one.free_gpus or 0) < wanted.count)

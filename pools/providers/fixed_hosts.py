@@ -13,11 +13,11 @@ from pools.providers.base import ProviderError
 from skyweb.base.wording import listed
 from skyweb.spec.values import Resources
 
-SERVER_START_TIMEOUT = 10  # Seconds. The web server may be starting at the same time as the scheduler.
+SERVER_START_TIMEOUT = 10  # Seconds to wait for the web server, which may be starting along with the scheduler.
 
 
 def describe_pools(workers: Sequence[Worker], reader: Pool) -> str:
-    """Names the workers' pools for users of the pool `reader`. Pools in other private workspaces stay unnamed."""
+    """Names the workers' pools in a message for users of the pool `reader`, hiding other private workspaces' pools."""
     pools = {worker.pool for worker in workers}
     visible = sorted(pool.name for pool in pools if not pool.workspace.private or pool.workspace == reader.workspace)
     if not visible:
@@ -26,7 +26,7 @@ def describe_pools(workers: Sequence[Worker], reader: Pool) -> str:
 
 
 def first_fit(alternatives: Sequence[Resources], room: Room) -> Share | None:
-    """Returns the share of `room` that the first alternative that fits would take."""
+    """Finds the first of `alternatives` that fits in `room`, and returns the share that it would take, or None."""
     return next(filter(None, (room.offer(need_of(resources)) for resources in alternatives)), None)
 
 

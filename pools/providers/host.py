@@ -25,12 +25,15 @@ from pathlib import Path
 from typing import Any
 
 REPLY_MARK = "skyweb-reply:"  # Printed before the JSON reply, to separate it from the output of login scripts.
-FAILED = 92  # The exit code when a request cannot be carried out.
-# File names in a loop's folder. Loops outlive an upgrade of the server, so these names cannot change.
+FAILED = 92  # The exit code of `answer` when it cannot carry out a request.
+# File names in the folder of a restart loop (see `start_loop`). Running loops outlive an upgrade of the server, so
+# these names cannot change.
 BUNDLE, SCRIPT, LOCK, LOG = "agent.pyz", "keep.sh", "keep.pid", "keep.log"
-TUNNEL_PORTS = range(20000, 30000)  # Below the kernel's ephemeral ports, which outgoing connections use.
+# Ports for SSH tunnels. They are below the kernel's ephemeral ports, so outgoing connections never take them.
+TUNNEL_PORTS = range(20000, 30000)
 STOP_TIMEOUT = 5  # Seconds between SIGTERM and SIGKILL.
-# The loop's standard input is the locked LOCK file, so the lock is held exactly as long as the loop is running.
+# The restart loop, which reruns SCRIPT. Its standard input is the locked LOCK file, so the lock is held exactly as long
+# as the loop is running.
 _LOOP = f"""echo $$ >{LOCK}
 while [ -e {SCRIPT} ]; do
   /bin/sh {SCRIPT} </dev/null
@@ -40,7 +43,7 @@ done"""
 
 
 def start_agent(folder: Path, bundle: bytes, flags: list[str], join_token: str) -> None:
-    """Starts an agent in `folder` with these command-line flags, unless the same agent is already running there."""
+    """Starts an agent in `folder` with these command-line flags, unless one already runs there with the same flags."""
     folder.mkdir(mode=0o711 if os.geteuid() == 0 else 0o700, parents=True, exist_ok=True)
     if not (folder / BUNDLE).exists():
         (folder / "agent.pid").write_text("0\n")
@@ -51,7 +54,7 @@ def start_agent(folder: Path, bundle: bytes, flags: list[str], join_token: str) 
 
 
 def list_agents(root: Path, prefix: str) -> dict[str, tuple[bool, str]]:
-    """Returns, for each folder whose name starts with `prefix`, whether its agent runs and, if not, its log's tail."""
+    """Maps each folder in `root` whose name starts with `prefix` to (whether its agent runs, its log's tail if not)."""
     names = [path.name for path in (root.iterdir() if root.exists() else ()) if path.name.startswith(prefix)]
     running = {name: is_loop_running(root / name) or _is_locked(root / name / "agent.pid") for name in names}
     return {name: (is_running, "" if is_running else log_tail(root / name)) for name, is_running in running.items()}
@@ -62,7 +65,8 @@ def remove_agent(folder: Path) -> None:
     stop_loop(folder)
     if (folder / BUNDLE).exists():
         _run([sys.executable, str(folder / BUNDLE), "--stop-all", f"--dir={folder}"], folder)
-    if os.geteuid():  # Jobs may leave read-only folders, such as Go's module cache, which only root could delete.
+    # Jobs may leave read-only folders, such as Go's module cache. Unless this is root, `rm` would fail on them.
+    if os.geteuid():
         subprocess.run(["chmod", "-R", "u+rwX", str(folder)], capture_output=True)
     _run(["rm", "-rf", str(folder)], folder)
 
@@ -77,7 +81,8 @@ def start_loop(folder: Path, script: str, environment: dict[str, str]) -> None:
         _write(folder / SCRIPT, script.encode())
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("SKYWEB_")}
     with (folder / LOCK).open("a+") as lock, (folder / LOG).open("ab") as log:
-        # The lock is held either by a running loop or, briefly, by another caller of `is_loop_running`.
+        # If the lock is taken, either a loop is already running, or another thread is briefly testing the lock in
+        # `is_loop_running`. Retry in the second case.
         while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
             if is_loop_running(folder):
                 return
@@ -144,7 +149,8 @@ def _survey(bundle: bytes, bundle_url: str) -> dict[str, Any]:
         file.write(bundle)
         file.flush()
         sys.path.insert(0, file.name)
-        # Measure with the agent's own code. The bundle came in the same request as this source, so the two match.
+        # Measure the host with the agent's own code, imported from the bundle. The server sent the bundle along with
+        # this file, so their versions match.
         from skyweb.agent.system import machine
 
         (cpus, memory), gpus = machine.resources(), machine.gpus(None, None)

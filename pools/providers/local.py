@@ -35,7 +35,8 @@ from skyweb.spec.values import Resources
 from users.access import Caller
 
 MAX_WORKERS = 100  # The limit for one local pool. Every worker is one more agent process on the server.
-# The abilities that local workers are assumed to have while `skyweb up` has no worker to report the real ones.
+# The abilities assumed for local workers if `skyweb up` has not started its own worker, which would report the
+# machine's real ones.
 ASSUMED_ABILITIES = ("containers", "fuse", "git", "mounts", "rclone")
 
 
@@ -89,8 +90,8 @@ class LocalProvider(Provider):
             )
         alternatives = version.spec.tasks[0].resources
         gpu_workers = _workers_with_gpus()
-        # If no GPUs are free, share those of this pool's other versions, so that an update can proceed. The scheduler
-        # never runs two jobs on one GPU.
+        # If no GPUs are free, reuse those of workers of this pool's other versions, or an update could never start its
+        # first new worker. The scheduler counts each GPU's use across workers, so it is still not overcommitted.
         competitors = [
             other for other in gpu_workers if other.pool_id != worker.pool_id or other.version_id == version.id
         ]
@@ -115,7 +116,8 @@ class LocalProvider(Provider):
         plan, gpus = order.plan, order.plan["gpus"]
         flags = [f"--url={settings.LOCAL_URL}", "--allow-http", f"--cpus={plan['cpus']}", f"--memory={plan['memory']}"]
         flags.append("--gpu-indexes=" + ",".join(str(gpu["index"]) for gpu in gpus))
-        if any(gpu["memory"] is None for gpu in gpus):  # Declared with `skyweb up --gpus`, not found by the driver.
+        # A GPU without a memory size was declared with `skyweb up --gpus`, so the agent would not detect it.
+        if any(gpu["memory"] is None for gpu in gpus):
             flags.append("--gpus=" + ",".join(f"{gpu['name']}:1" for gpu in gpus))
         if plan["job_user"]:
             flags.append(f"--job-user={plan['job_user']}")
@@ -143,7 +145,10 @@ class LocalProvider(Provider):
 
 
 def this_machine() -> Room:
-    """Returns the machine's capacity as `skyweb up`'s worker reports it, since flags such as --cpus can change it."""
+    """Returns the capacity of the server's machine.
+
+    It comes from the worker that `skyweb up` started, if any, because flags such as --cpus override the detected size.
+    """
     worker = _server_worker()
     return empty_room(worker) if worker else _detect_machine().emptied()
 

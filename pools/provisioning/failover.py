@@ -17,12 +17,14 @@ from skyweb.base.errors import Refused
 from skyweb.base.wording import count
 
 AVOID_FOR = 300  # Seconds for which an offer or a region is avoided after a failure or a preemption.
-REMEMBER_QUEUED_FOR = timedelta(days=1)  # How long a pool remembers the offers that its machines were queued for.
+# For this long after a pool's machine waited in a cluster's queue for an offer, the pool's other queued machines do not
+# switch to that offer.
+REMEMBER_QUEUED_FOR = timedelta(days=1)
 State = Worker.State
 
 
 class AtLimit(NoPlace):
-    """There is no offer for a worker, and each infra in `infra` was left out for being at its `max_workers`."""
+    """No offer was found for a worker. `infra` names those that were skipped for being at their `max_workers`."""
 
     def __init__(self, message: str, infra: list[str]) -> None:
         super().__init__(message)
@@ -30,13 +32,20 @@ class AtLimit(NoPlace):
 
 
 class Failover:
-    """Remembers recent failures in memory. They only order the choices, so losing them in a restart is harmless."""
+    """Chooses offers for workers, trying those that failed recently last.
+
+    Failures are kept only in memory. They affect only the order of offers, so losing them in a restart is harmless.
+    """
 
     def __init__(self) -> None:
         self._failures: dict[Hashable, float] = {}  # When each offer, or each (infra, region), last failed.
 
     def record_failure(self, worker: Worker, now: float, only_offer: bool) -> None:
-        """After a capacity error (`only_offer`) avoids that offer. After any other, avoids its region or its infra."""
+        """Makes the worker's offer a last resort for AVOID_FOR seconds.
+
+        Pass `only_offer` after a capacity error. Without it, the offer's whole region is avoided, or its whole infra if
+        that has no regions.
+        """
         if worker.offer:
             self._failures = {key: at for key, at in self._failures.copy().items() if at > now - AVOID_FOR}
             offer = from_json(Offer, worker.offer)
@@ -45,8 +54,9 @@ class Failover:
     def has_untried(self, worker: Worker, now: float) -> bool:
         """Whether there is an offer that has not recently failed, and so is worth trying at once.
 
-        A queued machine does not give up its place for an offer that the pool has been queued for before. Otherwise
-        it could alternate between two queues, and never reach the front of either.
+        If the worker's machine is in a cluster's queue, the answer is False when the best offer is one that the pool
+        has recently queued for. Otherwise the worker could alternate between two queues, and never reach the front of
+        either.
         """
         choice = self._best(worker, now)[0]
         if self._failed_at(choice, now):
@@ -56,7 +66,11 @@ class Failover:
         return not worker.queued or _offer_key(choice.source.infra, choice.offer) not in _offer_keys(queued)
 
     def choose(self, worker: Worker, now: float) -> Choice:
-        """Also requests the removal of the gang's other workers, if the gang has to move to another site."""
+        """Returns the offer to try for the worker.
+
+        A gang's workers must share an infra and a zone or partition. If the offer is elsewhere, this also requests the
+        removal of the gang's other workers.
+        """
         choice, left_behind = self._best(worker, now)
         if left_behind:
             with writing():
@@ -67,7 +81,8 @@ class Failover:
     def _best(self, worker: Worker, now: float) -> tuple[Choice, list[Worker]]:
         """Returns the best choice that has not recently failed, or else the choice that failed longest ago.
 
-        Also returns the other workers of the gang if they are at another site, and so must be replaced.
+        Also returns the gang's other workers if they must be replaced, because the choice is not in their infra and
+        zone or partition.
         """
         preempted = _recently_preempted(worker)
         found = _choices(worker)
@@ -76,7 +91,8 @@ class Failover:
         spec = worker.version.spec
         if worker.pool.job_id is None or (spec.kind != "group" and spec.tasks[0].num_nodes == 1):
             return found[0], []
-        # The nodes of a gang or group talk to each other, so they share a site. A gang also shares its alternative.
+        # The nodes of a gang or group talk to each other, so they share a site: one infra, and one zone or partition. A
+        # gang's nodes also use the same `resources` alternative.
         peers = list(placed_workers().filter(pool=worker.pool, removal_requested_at=None).exclude(id=worker.id))
         peers = [peer for peer in peers if peer.offer and peer.state not in (State.FAILED, State.STOPPING)]
         gang = [peer for peer in peers if peer.version_id == worker.version_id]
@@ -85,7 +101,8 @@ class Failover:
         partner = partners[0]
         same_site = [one for one in found if one.site == (partner.infra, from_json(Offer, partner.offer).place)]
         same_site = [one for one in same_site if not gang or one.source.alternative == partner.alternative]
-        # The partners stay where they are if every choice has recently failed, or if they are running a job.
+        # The other workers of the gang or group stay where they are if every choice has recently failed, or if any of
+        # them is running a job.
         stay = self._failed_at(found[0], now) or any(room.occupants for room in load_rooms(partners).values())
         if same_site and (stay or not self._failed_at(same_site[0], now)):
             return same_site[0], []
@@ -98,7 +115,7 @@ class Failover:
 
 
 def usable_sources(worker: Worker) -> list[Source]:
-    """The sources of the worker's version. In a job pool, a source that has had a FATAL fault is left out."""
+    """The `sources` of the worker's pool version. In a job pool, any where a worker had a FATAL fault is left out."""
     assert worker.version
     sources = from_json(list[Source], worker.version.sources)
     fatal = worker.version.workers.filter(fault=Fault.FATAL).exclude(pool__job_id=None)
@@ -107,7 +124,10 @@ def usable_sources(worker: Worker) -> list[Source]:
 
 
 def _recently_preempted(worker: Worker) -> set[Hashable]:
-    """The offers to try last. The FAILOVER recovery strategy has none, as it retries the same place first."""
+    """The keys of the offers on which the worker's pool was preempted within AVOID_FOR, which are tried last.
+
+    Empty if the task's recovery strategy is FAILOVER, which retries the same place first.
+    """
     assert worker.version
     if worker.version.spec.tasks[0].recovery.strategy == "FAILOVER":
         return set()
@@ -139,7 +159,10 @@ def _choices(worker: Worker) -> list[Choice]:
 
 
 def _is_at_limit(provider: Provider, worker: Worker) -> bool:
-    """Older workers that wait for this infra's limit count too, or two gangs could each get half of what one needs."""
+    """Whether the infra is at its `max_workers`, counting older workers that are waiting for room under that limit.
+
+    Without them, two gangs could each get half of the machines that they need, and neither would start.
+    """
     older = Worker.objects.filter(state=State.PROVISIONING, waiting_for=Worker.WaitingFor.LIMIT, id__lt=worker.id)
     groups = older.values_list("full_infra").annotate(Count("id"))
     ahead = sum(workers for full_infra, workers in groups if provider.infra in full_infra)

@@ -18,7 +18,7 @@ from users.access import Caller
 
 
 def record_unused(infra: str, host: str, unused: Collection[str]) -> set[str]:
-    """Records which of `unused` are foreign. `unused` must be all the host's machines that no worker uses.
+    """Updates the host's `ForeignMachine` rows. `unused` must name all of its machines that no worker uses.
 
     Returns the machines to delete: this server's own orphans, and foreign machines whose removal an admin requested.
     """
@@ -58,9 +58,10 @@ def request_removal(caller: Caller, name: str) -> None:
 
 
 def mark_all_inherited() -> None:
-    """After a restore, protects every machine from deletion until its agent connects to this copy of the server."""
+    """After a restore, sets `Worker.inherited`, so that no machine is deleted until its agent connects here."""
     made = Worker.objects.exclude(infra="").exclude(machine_state=Worker.MachineState.GONE)
     made.update(inherited=True)
-    # These may or may not have joined after the backup. A worker that did is restored from its receipt.
+    # Workers that had not joined by the time of the backup are marked gone. Any that joined later is recreated from its
+    # receipt when its agent connects.
     unjoined = made.filter(token_digest=None)
     unjoined.update(state=Worker.State.GONE, machine_state=Worker.MachineState.GONE, gone_at=timezone.now())

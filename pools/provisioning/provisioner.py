@@ -42,7 +42,9 @@ FIRST_RETRY_DELAY, MAX_RETRY_DELAY = 1, 30
 PURGED_RETRY_DELAY = 600  # The longest delay between tries to delete the machine of a purged worker.
 SWEEP_INTERVAL = 600  # How often every host is listed to find orphaned machines, and every infra's stock is fetched.
 NEW_WORK_INTERVAL = 5  # How often to check for new infra, and for requests to remove foreign machines.
-SILENT_LIST_INTERVAL = 5  # The longest delay between lists of an elastic infra that has a silent worker.
+# The longest delay between listings of an elastic infra's machines while one of its workers is disconnected or missing
+# heartbeats.
+SILENT_LIST_INTERVAL = 5
 MAX_CALLS_PER_INFRA = 16  # Concurrent calls that create or delete machines, for each elastic infra.
 
 
@@ -50,11 +52,12 @@ MAX_CALLS_PER_INFRA = 16  # Concurrent calls that create or delete machines, for
 class ProviderCall:
     """The retry state of the background work for one worker, host or infra."""
 
-    method: object  # The Provisioner method that does the work. The backoff restarts when another method is needed.
+    method: object  # The Provisioner method that does the work. If another method is needed, the backoff resets.
     running: bool = False
     tries: int = 0
     not_before: float = 0
-    silent: frozenset[int] = frozenset()  # For a host: its silent workers. A new one also restarts the backoff.
+    # For a host: the ids of its workers that are disconnected or missing heartbeats. A new id resets the backoff.
+    silent: frozenset[int] = frozenset()
 
 
 def start() -> None:
@@ -73,7 +76,8 @@ class Provisioner:
         self._call_slots: defaultdict[str, threading.Semaphore] = defaultdict(
             lambda: threading.Semaphore(MAX_CALLS_PER_INFRA)
         )
-        # By worker id: the listed machine that `_handle_listed` has yet to act on, or None if the list lacked it.
+        # By worker id: its machine's status from `Provider.machines`, or None if the machine was missing. An entry
+        # stays until `_handle_listed` acts on it.
         self._listed: dict[int, Machine | None] = {}
         self._restarted_at_epoch: dict[int, int] = {}  # By worker id: its epoch when its agent was last restarted.
 
@@ -154,7 +158,10 @@ class Provisioner:
             call.tries, call.running = call.tries + 1, False
 
     def _call(self, provider: Provider, method: Callable[..., Result], *arguments: Any) -> Result:
-        """Calls a provider within its concurrency limit. Any unexpected exception becomes a ProviderError."""
+        """Calls a provider's method, at most MAX_CALLS_PER_INFRA at once for an elastic infra.
+
+        Any unexpected exception becomes a ProviderError.
+        """
         with self._call_slots[provider.infra] if provider.elastic else nullcontext(), stock.wrap_errors(provider):
             return method(*arguments)
 
@@ -163,7 +170,7 @@ class Provisioner:
             pass
 
     def _try_to_create(self, worker_id: int) -> bool:
-        """Returns True if the offer had no capacity and another offer should be tried at once."""
+        """Tries once to create the machine. Returns True if its offer had no capacity, but another is worth trying."""
         worker = self.on_db_thread(queries.get_worker, worker_id)
         # An agent that has joined proves that the machine was created, even if `create` raised an error.
         failed = worker.machine_error and not worker.waits_for_place and not worker.token_digest
@@ -181,7 +188,7 @@ class Provisioner:
                 try:
                     additions = self._call(provider, provider.create, order, join_token)
                 except NoPlace:
-                    if requested_before:  # The earlier `create` may have made a machine.
+                    if requested_before:  # An earlier try called `create` too, and may have left a machine.
                         self._call(provider, provider.remove, order)
                     raise
                 order = replace(order, plan=order.plan | (additions or {}))
@@ -231,7 +238,7 @@ class Provisioner:
             self._record_gone(worker)
 
     def _release_machine(self, worker: Worker, provider: Provider, order: Order) -> None:
-        """Deletes the machine. An inherited one is only disconnected, as it may still serve the backed-up server."""
+        """Deletes the machine or, if `worker.inherited`, only disconnects it: another copy of the server may use it."""
         self._call(provider, provider.disconnect if worker.inherited else provider.remove, order)
 
     def _record_gone(self, worker: Worker, cause: ProviderError | None = None) -> None:
@@ -239,14 +246,14 @@ class Provisioner:
         if worker.inherited and worker.host:
             self._hosts_to_list.add((worker.infra, worker.host))  # Listing the host records the machine as foreign.
         for call in list(self._calls.values()) if worker.host else ():
-            if call.method == self._create:  # A waiting worker may need the place that was just freed.
+            if call.method == self._create:  # Retry waiting workers at once: one may fit in the freed capacity.
                 call.not_before, call.tries = 0, 0
 
     def _inspect_host(self, infra: str, host: str) -> None:
         """Lists a host's machines. Queues those that stopped or vanished for `_handle_listed`, and deletes orphans.
 
-        `expected` is read before the list and `known` after it, so a machine that is being created meanwhile counts
-        as neither missing nor an orphan.
+        The database is read both before the provider's listing (`expected`) and after it (`known`), so a machine that
+        is being created meanwhile counts as neither missing nor an orphan.
         """
         self._hosts_to_list.discard((infra, host))
         expected = self.on_db_thread(queries.machine_names, infra=infra, host=host, machine_state=MachineState.UP)
@@ -269,7 +276,7 @@ class Provisioner:
             return provider.machines(host, prefix)
 
     def _handle_listed(self, worker_id: int) -> None:
-        """Acts on what a list showed of one machine: reconnects it, restarts its agent, or gives it up."""
+        """Acts on a worker's entry in `_listed`: reconnects the machine, restarts its agent, or deletes the machine."""
         machine = self._listed.pop(worker_id)
         worker, provider, order = self.on_db_thread(queries.load_order, worker_id)
         if worker.state in ENDING or worker.machine_state != MachineState.UP:
@@ -286,15 +293,17 @@ class Provisioner:
             self._failover.record_failure(worker, self.clock(), only_offer=True)
             if worker.token_digest or not self._could_go_elsewhere(worker):
                 return
-        self._release_machine(worker, provider, order)  # Its jobs will rerun elsewhere, so none may survive here.
+        # Delete the machine first. Its jobs will rerun elsewhere, and must not also keep running here.
+        self._release_machine(worker, provider, order)
         last_line = (machine.output.splitlines() or ["nothing of it is left."])[-1]
         why = worker.effective_notice if worker.effective_fault else machine.why or f"Its agent has ended: {last_line}"
         self._record_gone(worker, ProviderError(why, machine.output, machine.fault))
 
     def _restart_agent(self, worker: Worker, provider: Provider, order: Order) -> bool:
-        """Restarts a fixed host's agent once per connection, and returns whether the agent may still come back.
+        """Restarts a stopped agent on a fixed host, and returns whether the agent may still reconnect.
 
-        This is better than a new worker, because after a reboot the worker folder may hold the results of jobs.
+        A restart is tried once for each `Worker.epoch`. It is better than a new worker, because after a reboot the
+        worker folder may hold the results of jobs.
         """
         if not worker.token_digest:
             return False
@@ -302,7 +311,8 @@ class Provisioner:
             self._call(provider, provider.create, order, "")
             self._restarted_at_epoch[worker.id] = worker.epoch
             return True
-        machine = self._list_machines(provider, order.host).get(order.name)  # The last list may predate the restart.
+        # List again: the listing that showed the agent as stopped may be from before the restart.
+        machine = self._list_machines(provider, order.host).get(order.name)
         return bool(machine and machine.running)
 
     def _restock(self, infra: str) -> None:

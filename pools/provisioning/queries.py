@@ -25,7 +25,8 @@ State, MachineState = Worker.State, Worker.MachineState
 ENDING = (State.STOPPING, State.FAILED, State.GONE)  # In these states, a worker's machine must be deleted.
 MAY_EXIST = (MachineState.ASKED, MachineState.UP)
 QUEUED_TIMEOUT = timedelta(minutes=2)  # How long a machine stays queued on its cluster before another offer is tried.
-EXTEND_JOIN_EVERY = timedelta(minutes=2)  # How often the join deadline of a machine that is still pending is moved.
+# How often a worker's deadline to join is extended while its machine is still pending.
+EXTEND_JOIN_EVERY = timedelta(minutes=2)
 MAX_LIST_LAG = timedelta(seconds=30)  # A new machine may be missing from its provider's list for this long.
 MAX_MESSAGE = 1000
 MAX_OUTPUT_LINES = 20
@@ -64,7 +65,7 @@ def machine_names(**filters: object) -> dict[str, int]:
 
 
 def machine_name_of(worker: Worker) -> str:
-    """A row from a release that stored no `machine_name` has a machine called PREFIX-ID."""
+    """The name of the worker's machine. Older releases stored no `machine_name`, and named machines PREFIX-ID."""
     return worker.machine_name or f"{name_prefix()}-{worker.id}"
 
 
@@ -82,7 +83,10 @@ def name_prefix() -> str:
 
 
 def may_be_in_another_home(worker: Worker) -> bool:
-    """Whether a local worker predates a restore. Its folder may then be in the old home, which a list does not see."""
+    """Whether this is a local worker from before a restore.
+
+    Its folder may then be in the old $SKYWEB_HOME, so it can be running although the provider does not list it.
+    """
     restored_at = Deployment.get().restored_at
     return worker.infra == LOCAL and restored_at is not None and worker.created_at < restored_at
 
@@ -90,7 +94,8 @@ def may_be_in_another_home(worker: Worker) -> bool:
 def needing_attention() -> list[tuple[Any, ...]]:
     """The workers whose machines must be created, deleted or listed. The provisioner reads this after every wake-up.
 
-    A worker on a fixed host is left out while it sends heartbeats, so such a pool at rest causes no provider call.
+    A worker on a fixed host is left out while it sends heartbeats, so a healthy pool there causes no provider calls.
+    Each row's last value, `silent`, is true if the worker is disconnected or missing heartbeats.
     """
     return sql.values(
         "SELECT id, state, machine_state, infra, host, silent"
@@ -109,7 +114,7 @@ def elastic_infra(condition: Q) -> set[str]:
 
 
 def hosts_to_sweep() -> set[tuple[str, str]]:
-    """Each (infra, host) that may have orphans: fixed hosts that have had a worker, and all of each elastic infra."""
+    """Each (infra, host) to search for orphans: fixed hosts that have had a worker, and every elastic infra's hosts."""
     used = Worker.objects.exclude(infra="").filter(Q(machine_state__in=MAY_EXIST) | Q(epoch__gt=0))
     infra_removed = ~Q(on_server=True) & ~Q(infra__in=[str(infra) for infra in Infra.objects.all()])
     hosts = set(used.exclude(infra_removed).values_list("infra", "host").distinct())
@@ -133,7 +138,7 @@ def apply_offer(worker: Worker, choice: offers.Choice) -> None:
 
 
 def save_placement(worker: Worker) -> None:
-    """Also ends the worker's wait for a place, and restarts its time to join."""
+    """Saves the worker's offer, host and plan. Also clears `waiting_for`, and restarts the deadline to join."""
     worker.machine_error, worker.waiting_for, worker.full_infra = "", "", []
     worker.join_wait_since = timezone.now()
     with writing(wake=None):
@@ -168,7 +173,8 @@ def record_listed(found: dict[int, Machine | None]) -> dict[int, Machine | None]
 
 def _record_notice(worker: Worker, machine: Machine, now: datetime) -> None:
     if worker.token_digest and (worker.effective_fault or (worker.evict_at and not machine.evict_at)):
-        return  # A notice is never withdrawn, and the agent may have reported it before the provider does.
+        # Keep the worker's existing notice of its end: the provider's listing may lag behind the agent's warning.
+        return
     text = printable(machine.why, MAX_MESSAGE)
     listed: dict[str, object] = {"fault": machine.fault, "drain_at": machine.drain_at, "evict_at": machine.evict_at}
     listed |= {"notice": text} if worker.token_digest else {"start_notice": text, "queued": machine.queued}
@@ -192,7 +198,7 @@ def record_list_failure(worker_ids: list[int], error: ProviderError) -> None:
 
 
 def record_no_place(worker: Worker, error: NoPlace, full_infra: list[str]) -> None:
-    """Undoes the worker's placement, and records what it waits for. `full_infra` lists each infra at its limit."""
+    """Clears the worker's host and offer, and records why it waits. `full_infra` names each infra at `max_workers`."""
     unplaced = {"machine_state": "", "host": "", "plan": None, "offer": None, "hourly_cost": None}
     waiting_for = Worker.WaitingFor.LIMIT if full_infra else Worker.WaitingFor.CAPACITY
     record_result(worker, error, **unplaced, waiting_for=waiting_for, full_infra=full_infra)
@@ -206,7 +212,7 @@ def record_result(worker: Worker, error: ProviderError | None = None, **fields: 
             fields = {"machine_error": text, "waiting_for": "", "full_infra": []} | fields
             if error.fault and not worker.effective_fault:
                 fields["fault"] = error.fault
-            # The scheduler has its own event for the agent's notice.
+            # Add no event for text that repeats the agent's notice, because the scheduler adds one for that.
             if text != worker.agent_notice and not worker.events.filter(key=PoolEvent.key_for(text)).exists():
                 _add_event(worker, text, error.output)
         if fields.get("machine_state") == MachineState.GONE:

@@ -36,11 +36,11 @@ class Member:
 class Update:
     """The state of a pool's rollout of its latest version."""
 
-    target: int  # The version last applied.
-    serving: int | None = None  # The latest version that is known to work.
+    target: int  # The id of the pool version that was applied last.
+    serving: int | None = None  # The id of the latest version that is known to work.
     blue_green: bool = False
     failing: bool = False  # The target version's workers have failed, or are too slow to become ready.
-    backing_off: int = 0  # How many failed workers may not be replaced yet.
+    backing_off: int = 0  # How many failed workers are still waiting for their `retry_at` before being replaced.
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Moves:
     create: list[int] = field(default_factory=list)  # The version id of each worker to create.
     retire: list[int] = field(default_factory=list)  # The ids of workers that must take no new job.
     remove: list[int] = field(default_factory=list)  # The ids of workers to remove now. All are idle.
-    proven: bool = False  # The target version works, and becomes the serving version.
+    proven: bool = False  # True if the target version works, and should become the pool's `serving_version`.
 
 
 class _HasRetryTime(Protocol):
@@ -64,7 +64,10 @@ FailedWorker = TypeVar("FailedWorker", bound=_HasRetryTime)
 def wanted_size(
     limits: PoolSpec, size: int, busy: int, backlog: Sequence[Backlog], worker_sizes: Sequence[Room]
 ) -> int:
-    """The size that fits all running and waiting tasks at once. `worker_sizes` is empty while none is known."""
+    """The number of workers that would fit all running and waiting tasks at once, within the pool's limits.
+
+    `busy` counts the workers that are in use. If no worker size is known yet, each node is taken to need one worker.
+    """
     workers, largest_gang, waiting = 0.0, 0, 0
     for tasks in backlog:
         per_worker = max(
@@ -82,7 +85,10 @@ def wanted_size(
 
 
 def size_after_delay(limits: PoolSpec, size: int, wanted: int, wanted_for: float) -> int:
-    """Returns `wanted` once it has held for the upscale or downscale delay. An empty pool gets one worker at once."""
+    """The pool's next size: `wanted`, once `wanted_for` (seconds) reaches the upscale or downscale delay.
+
+    Until then the size stays, except that an empty pool that wants workers gets one at once.
+    """
     down_delay = DEFAULT_DOWNSCALE_DELAY if limits.downscale_delay_seconds is None else limits.downscale_delay_seconds
     if wanted_for >= ((limits.upscale_delay_seconds or 0) if wanted > size else down_delay):
         size = wanted
@@ -130,15 +136,15 @@ def failed_to_remove(
 ) -> list[FailedWorker]:
     """Returns the failed workers that can be removed. `failed` is ordered oldest first.
 
-    While the pool is short of ready workers, it keeps those that are backing off, to delay their replacements, and
-    the latest few, whose errors and logs explain the shortage.
+    While the pool lacks ready workers (`is_short`), two kinds are kept: those in `backing_off`, to delay their
+    replacements, and the last `keep_latest`, whose errors and logs explain the shortage.
     """
     keep = [*failed[-keep_latest:], *backing_off] if is_short else []
     return [worker for worker in failed if worker not in keep]
 
 
 def _retire_surplus(members: list[Member], keep: int, moves: Moves) -> None:
-    """Retires all but `keep` of the workers, and removes the idle ones. Ready and busy workers are kept first."""
+    """Retires all but `keep` of the workers, and removes those retired that are idle. Keeps ready, then busy, ones."""
     keep_first = sorted(members, key=lambda member: (not member.ready, member.idle, -member.version, member.id))
     for member in keep_first[max(0, keep) :]:
         moves.retire.append(member.id)

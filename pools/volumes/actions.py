@@ -37,7 +37,7 @@ class NewVolume:
 
 
 def create_volume(caller: Caller, new: NewVolume) -> Volume:
-    """Idempotent: if an identical volume exists, returns it."""
+    """Creates a volume, or returns the existing one if it has the same name and settings."""
     caller.require_member("create volumes")
     if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,51}[a-z0-9])?", new.name):
         raise Refused("name: use up to 53 small letters, digits, . and -, with a letter or digit at each end.")

@@ -32,7 +32,7 @@ def require_usable(volumes: Sequence[Volume]) -> None:
 
 
 def required_abilities(volumes: Sequence[Volume]) -> tuple[str, ...]:
-    """The ability that pins a task to the worker that holds its folder volumes, if it has any."""
+    """The ability that limits a task to the worker that holds its `folder` volumes. Empty if it mounts none."""
     pinned = [volume for volume in volumes if volume.worker_id]
     if len({volume.worker_id for volume in pinned}) > 1:
         raise Refused(f"volumes: {listed(pinned)} are on different workers, so no task can mount them together.")
@@ -40,7 +40,11 @@ def required_abilities(volumes: Sequence[Volume]) -> tuple[str, ...]:
 
 
 def pools_with(pools: Sequence[Pool], volumes: Sequence[Volume]) -> list[Pool]:
-    """The pools that have all the volumes. May be empty for claims on one cluster, since a job pool can mount those."""
+    """Those of `pools` that have all the volumes. Raises Refused if there are none.
+
+    The exception is Kubernetes claims that are all on one cluster: a job pool can mount those, so the result may be
+    empty.
+    """
     require_usable(volumes)
     serving = [pool for pool in pools if all(_has_volume(pool, volume) for volume in volumes)]
     if serving or (len({volume.infra for volume in volumes}) == 1 and volumes[0].infra):

@@ -1,4 +1,4 @@
-"""The abilities that the server builds or grants. An ability is a string that a worker has and a task can require.
+"""Abilities whose strings the server composes, such as `image:NAME`. A worker has abilities, and a task requires them.
 
 Agents report the others, such as `containers`. The strings are stored in workers and shapes, so they cannot change.
 """
@@ -15,20 +15,23 @@ def image_ability(image: str) -> str:
 
 
 def volume_ability(worker_id: int) -> str:
-    """Only the hand-joined worker with this id has the ability, so it pins a task to that worker's volumes."""
+    """An ability that only this hand-joined worker has. A task requires it to run where its `folder` volume is."""
     return f"{_VOLUME}{worker_id}"
 
 
 def job_pool_ability(version_number: int, alternative: int) -> str:
-    """Reserves a job pool's machine for the task and the `resources` alternative that it was created for."""
+    """An ability that reserves a job pool's worker for the task and `resources` alternative that it was created for."""
     return f"{_JOB_POOL}{version_number}:{alternative}"
 
 
 def stage_of(requires: Iterable[str]) -> int:
-    """The index of the task that the `job_pool_ability` in `requires` is for. Version N of a job pool is task N - 1."""
+    """The index, within its job, of the task that the `job_pool_ability` in `requires` is for.
+
+    A job pool has one version for each task of its job, and version N is for the task with index N - 1.
+    """
     return next(int(ability.split(":")[1]) for ability in requires if ability.startswith(_JOB_POOL)) - 1
 
 
 def is_granted(ability: str) -> bool:
-    """Whether only the server may give a worker this ability. An agent that claimed it could take other jobs' work."""
+    """Whether only the server may give this ability. If agents could report it, they could get other workers' jobs."""
     return ability.startswith((_JOB_POOL, _VOLUME, IN_IMAGE))

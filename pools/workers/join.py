@@ -57,7 +57,10 @@ def add_worker(pool: Pool, name: str | None, now: datetime, **fields: object) ->
 
 
 def admit(hello: protocol.Hello, now: datetime) -> Worker:
-    """Finds or creates the agent's worker, and records the connection. Call it inside `writing`. Raises JoinRefused."""
+    """Finds or creates the agent's worker, and records the connection. Raises JoinRefused.
+
+    Call it inside a `writing()` transaction, so that two connections cannot get the same epoch.
+    """
     _validate(hello)
     digest, changes = digest_of(hello.token), bulk.Changes()
     worker = changes.track(queries.worker_with_token(digest) or _restore(hello, digest, now) or _join(hello, now))
@@ -67,7 +70,8 @@ def admit(hello: protocol.Hello, now: datetime) -> Worker:
     worker.abilities = _merged_abilities(worker, hello)
     worker.token_digest, worker.epoch, worker.connected, worker.last_seen = digest, worker.epoch + 1, True, now
     worker.joined_at, worker.inherited = worker.joined_at or now, False
-    worker.unreported = worker.unreported and hello.keeps_journal  # An agent with no journal has nothing to send.
+    # `unreported` makes a restored server wait for the agent's journal, so clear it if the agent keeps none.
+    worker.unreported = worker.unreported and hello.keeps_journal
     worker.cpus, worker.memory, worker.separate_user = hello.cpus, hello.memory, hello.separate_user
     worker.gpus = [asdict(gpu) | {"name": printable(gpu.name)} for gpu in hello.gpus]
     for name in ("address", "machine", "job_user", "limits", "agent_version"):
@@ -93,7 +97,8 @@ def _restore(hello: protocol.Hello, digest: str, now: datetime) -> Worker | None
     try:
         with transaction.atomic():
             return receipts.restore_worker(hello.receipt, digest, now) if hello.receipt else None
-    except (IntegrityError, ValidationError, LookupError):  # Other agents are admitted in the same transaction.
+    # Do not raise: that would also fail the other agents that are admitted in the same transaction.
+    except (IntegrityError, ValidationError, LookupError):
         logger.exception("Could not restore worker %s from its receipt", printable(hello.name))
         return None
 

@@ -20,9 +20,11 @@ from users.models import Role, User, Workspace
 Row = TypeVar("Row", bound=Model)
 Columns = dict[str, Any]
 
-MAX_LENGTH = 400_000  # Two receipts must fit in one message.
+MAX_LENGTH = 400_000  # Characters. An allocation's receipt and its submission's must fit in one message.
 COMPRESS_ABOVE = 1000  # Bytes.
-ACCEPTED_FOR = timedelta(days=7)  # After a restore. It is limited, since anyone with a backup has the key.
+# How long after a restore receipts are accepted. It is limited because anyone with a backup has the key, and could
+# forge them.
+ACCEPTED_FOR = timedelta(days=7)
 WORKER_COLUMNS = (
     *("id", "pool_id", "name", "number", "created_at", "infra", "on_server", "token_digest", "version_id", "abilities"),
     *("host", "plan", "machine_name", "offer", "alternative", "spot", "hourly_cost", "made_at", "joined_at"),
@@ -54,13 +56,13 @@ def unseal(key: str, text: str) -> dict[str, Any]:
 
 
 def columns_of(row: Model) -> Columns:
-    """The row's columns by name. To save space, those that equal an empty default are left out."""
+    """The row's columns by name. To save space, a column is left out if it has its default and that is empty or 0."""
     values = row.__dict__
     return {name: values[name] for name, default in _defaults(type(row)).items() if values[name] != default}
 
 
 def row_from(model: type[Row], columns: Columns) -> Row:
-    """Builds an unsaved row from `columns_of`.
+    """Builds an unsaved row from the result of `columns_of`.
 
     If the row refers to a user or workspace that the backup lacks, a placeholder is created. An optional reference to
     a missing pool or version becomes null.
@@ -79,7 +81,7 @@ def row_from(model: type[Row], columns: Columns) -> Row:
 
 
 def describe_pool(pool: Pool, version_id: int | None) -> dict[str, Any]:
-    """The input for `restore_pool`: the pool's row and the versions in use, which for a job pool are all of them."""
+    """The pool's row and its versions in use (for a job pool, all versions), in the form that `restore_pool` takes."""
     wanted = Q() if pool.job_id else Q(id__in=[version_id, pool.version_id, pool.serving_version_id])
     versions = pool.versions.filter(wanted) if pool.job_id or pool.version_id else ()
     return {"row": columns_of(pool), "versions": [columns_of(version) for version in versions]}
@@ -106,7 +108,7 @@ def restore_pool(described: dict[str, Any]) -> None:
 
 
 def for_workers(key: str, workers: list[Worker]) -> dict[int, str]:
-    """Each worker's own receipt, by id. It includes the worker's pool, unless that would make it too long."""
+    """A receipt of each worker's row, by worker id. It includes the pool too, unless that would exceed MAX_LENGTH."""
     describe = cache(describe_pool)
     receipts = {}
     for worker in workers:
@@ -133,7 +135,8 @@ def restore_worker(receipt: str, token_digest: str, now: datetime) -> Worker | N
         worker.name = f"{worker.name[:80]}-{worker.id}"
     if worker.infra:
         worker.machine_state, worker.made_at = Worker.MachineState.UP, worker.made_at or worker.created_at
-    worker.state, worker.unreported = Worker.State.READY, True  # Its journal will show whether the setup has run.
+    # Assume READY for now. The worker's journal will show whether the pool's setup has run.
+    worker.state, worker.unreported = Worker.State.READY, True
     worker.save()
     ForeignMachine.objects.filter(name=worker.machine_name).delete()
     message = f"Worker {worker} had joined after the backup, and is back."
@@ -156,6 +159,9 @@ def _cipher(key: str) -> Fernet:
 
 @cache
 def _defaults(model: type[Model]) -> dict[str, Any]:
-    """Each column's default. A non-empty default becomes NotImplemented, since a later release may change it."""
+    """The value at which `columns_of` leaves out each column: its default, if that is empty or 0.
+
+    Other defaults become NotImplemented, which equals no value, because a later release may change them.
+    """
     defaults = {field.attname: field.get_default() for field in model._meta.concrete_fields}
     return {name: NotImplemented if default else default for name, default in defaults.items()}

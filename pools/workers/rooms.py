@@ -23,7 +23,7 @@ def empty_room(worker: Worker) -> Room:
 
 
 def possible_rooms(pool: Pool) -> list[Room]:
-    """An empty room for each worker that the pool has or could grow to have. Empty while no worker size is known."""
+    """An empty room for each worker that the pool has or could add. Workers of unknown size are left out."""
     rooms = [empty_room(worker) for worker in queries.hand_joined_workers(pool.id)]
     copies = max(1, min(pool.max_workers, MAX_NODES))
     return rooms + [size.emptied() for size in (worker_sizes(pool) if pool.infra else ()) for _ in range(copies)]
@@ -34,19 +34,23 @@ def worker_sizes(pool: Pool) -> list[Room]:
     joined = pool.workers.filter(version=pool.version_id).exclude(infra="").exclude(token_digest=None).order_by("-id")
     predicted = PoolVersion.objects.filter(id=pool.version_id or 0).values_list("foreseen_rooms", flat=True).first()
     latest = list(joined[:MAX_SAMPLED_WORKERS])
-    # Prefer a worker's reported size to the advertised one, or the pool would pay for workers that a job cannot use.
+    # Once a worker has been created from an offer, use the size that it reported instead of the offer's. Otherwise the
+    # pool could keep renting workers that turn out not to fit the job.
     tried = [worker.offer["room"] for worker in latest if worker.offer]
     untried = [room for room in predicted or () if room not in tried]
     return distinct_sizes([*from_json(list[Room], untried), *map(empty_room, latest)])
 
 
 def distinct_sizes(rooms: Iterable[Room]) -> list[Room]:
-    """Keeps one room for each combination of size and abilities: the last."""
+    """Removes duplicates: of rooms with the same size and abilities, only the last is kept."""
     return list({(str(room), room.abilities): room for room in rooms}.values())
 
 
 def load_rooms(workers: Sequence[Worker]) -> dict[int, Room]:
-    """Each worker's room with its current use, by id. Pass all live workers, since several may share one machine."""
+    """Each worker's room with its current use, by worker id.
+
+    Pass all workers that are not gone, or GPUs used by another worker on the same machine would look free.
+    """
     rooms = {worker.id: empty_room(worker) for worker in workers}
     overlapping = _link_shared_machines(workers, rooms)
     for worker_id, share, times in hookspecs.shares_in_use():
@@ -74,7 +78,8 @@ def _link_shared_machines(workers: Sequence[Worker], rooms: dict[int, Room]) -> 
         for worker in on_machine:
             room = rooms[worker.id]
             room.used_gpus = used_gpus
-            # The server's own worker loses the GPUs given to local pools, whose setup may keep a model loaded there.
+            # The worker that `skyweb up` started may not use GPUs that are given to local pools, because a pool's setup
+            # may keep a model loaded on them.
             if not worker.infra:
                 room.gpus = [gpu for gpu in room.gpus if gpu.index not in pool_gpus]
             if not worker.on_server:

@@ -8,8 +8,8 @@ from skyweb import protocol
 
 ROOT = "/var/lib/skyweb"
 CONSOLE_MARK = "skyweb-log: "
-MAX_START_TIMEOUT = 300  # Seconds from the script's start, to download the agent and to join.
-# The abilities that a machine has once the script has installed its packages.
+MAX_START_TIMEOUT = 300  # The most seconds that a new machine gets to download the agent and join.
+# The abilities that a machine has once the boot script has installed its packages.
 ABILITIES = ("containers", "fuse", "git", "machine-image", "mounts", "rclone")
 
 # Every failure ends in `power_off`, so that no machine is paid for without a working agent.
@@ -62,10 +62,10 @@ run_watcher &
 
 
 def script(name: str, room: Room, url: str, join_token: str, abandon_after: float, spot_notice_url: str) -> str:
-    """The script contains no text from users, so it stays far below the clouds' size limits (16 KB on EC2)."""
+    """Returns a machine's boot script. It has no text from users, so it stays far below size limits (16 KB on EC2)."""
     folder = f"{ROOT}/{name}"
-    # The agent reports the advertised size. The kernel reserves some memory, so by the measured size a job that asked
-    # for 16 GiB would not fit a 16 GiB instance type.
+    # --cpus and --memory make the agent report the instance type's advertised size. The measured memory is less,
+    # because the kernel reserves some, so a job that asked for 16 GiB would not fit a 16 GiB instance.
     agent = [f"--dir={folder}", f"--url={url}", f"--cpus={room.cpus}", f"--memory={room.memory}", "--job-user=skyweb"]
     # With --gpu-indexes, a broken GPU driver makes the agent exit and the machine power off. Without it, the agent
     # would join with no GPUs and wait for ever.
@@ -85,5 +85,5 @@ def script(name: str, room: Room, url: str, join_token: str, abandon_after: floa
 
 
 def log_lines(console_output: str) -> list[str]:
-    """Returns the last lines of the script's log, which `power_off` wrote to the machine's serial console."""
+    """Returns the tail of the boot script's log, which a failing machine writes to its serial console."""
     return re.findall(f"{CONSOLE_MARK}(.*?)\r*$", console_output, re.MULTILINE)

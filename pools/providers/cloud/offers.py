@@ -19,9 +19,10 @@ MAX_PRICE_RATIO = 2
 
 
 def fitting_offers(by_region: Mapping[str, PriceList], resources: Resources, zone: str, spot: bool) -> list[Offer]:
-    """Returns the offers that are worth trying, cheapest first. An empty `zone` means any zone.
+    """Returns the offers that fit, cheapest first, within MAX_PRICE_RATIO and MAX_TYPES_PER_ZONE.
 
-    Returns an empty list if no instance type fits. Raises Refused if all that fit cost more than `max_hourly_cost`.
+    An empty `zone` means any zone. Returns an empty list if no instance type fits. Raises Refused if all that fit cost
+    more than `max_hourly_cost`.
     """
     need, named_type = need_of(resources), named_instance_type(resources)
 

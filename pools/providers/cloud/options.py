@@ -12,4 +12,4 @@ class CloudOptions(Options):
         le=604_800,
         description="Seconds after which an idle machine that cannot reach the server shuts itself down.",
     )
-    regions: list[str]  # In order of preference. A cloud redeclares this field to validate the names.
+    regions: list[str]  # In order of preference. Each cloud's subclass redeclares this field to validate the names.

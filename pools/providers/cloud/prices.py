@@ -28,7 +28,8 @@ class InstanceType:
     gpu: str
     gpus: int
     gpu_memory: float  # GiB for each GPU.
-    # False for a type that a task must name in `instance_type`: burstable, bare metal, or with a non-GPU accelerator.
+    # False if the type is rented only when a task names it in `instance_type`: one that is burstable, bare metal, or
+    # has an accelerator other than whole NVIDIA GPUs.
     ordinary: bool
     price: float  # On demand, in US dollars an hour.
     zones: list[str]
@@ -36,7 +37,7 @@ class InstanceType:
 
 @dataclass
 class PriceList:
-    """One region's prices. The field names here and in `InstanceType` are the cache file's format."""
+    """One region's prices. Renaming a field here or in `InstanceType` changes the format of the cache file."""
 
     types: list[InstanceType]
     listed_at: datetime  # When `types` was fetched.

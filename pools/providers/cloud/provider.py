@@ -37,7 +37,8 @@ SPOT_PRICES_MAX_AGE = timedelta(hours=1)
 class CloudProvider(Provider, Generic[Config]):
     """Caches a cloud's prices, chooses and orders its offers, and writes its machines' boot script.
 
-    A subclass implements the abstract methods here, and three of `Provider`'s. In each, the host is a region.
+    A subclass implements the abstract methods here, and these three of `Provider`'s, where `host` and `order.host` name
+    a region:
 
     - `create` launches a machine that runs `boot_script`. It raises NoPlace if the cloud has no capacity or quota, so
       that the provisioner tries the next offer.
@@ -56,12 +57,12 @@ class CloudProvider(Provider, Generic[Config]):
         """`options`, validated and with their defaults."""
         return cast(Config, self.declared.model_validate(self.options))
 
-    # What a cloud supplies.
+    # What each cloud's subclass implements or overrides.
 
     @property
     @abstractmethod
     def price_cache_key(self) -> str:
-        """Text that covers every option on which the prices depend. Infras with the same key share cached prices."""
+        """A string that includes every option that affects prices. Infras with the same key share cached prices."""
 
     @abstractmethod
     def region_of(self, place: str) -> str:
@@ -85,7 +86,7 @@ class CloudProvider(Provider, Generic[Config]):
 
     @property
     def spot_notice_url(self) -> str:
-        """The metadata service that a spot machine polls for an interruption notice. Empty if there is none."""
+        """The URL of the metadata service that a spot machine polls for an interruption notice, or "" if none."""
         return ""
 
     # What all clouds share.
@@ -96,7 +97,7 @@ class CloudProvider(Provider, Generic[Config]):
         return url
 
     def within(self, pin: str) -> str | None:
-        """Accepts SkyPilot's `REGION/ZONE`, with or without this infra's name before it."""
+        """Like `Provider.within`, but also accepts SkyPilot's `REGION/ZONE` without this infra's name before it."""
         place = super().within(pin)
         parts = [part for part in (pin if place is None else place).lower().split("/") if part not in ("", "*")]
         in_our_regions = all(self.region_of(part) in self.config.regions for part in parts)
@@ -115,7 +116,7 @@ class CloudProvider(Provider, Generic[Config]):
             return self._offers_for(resources, use_spot=False)
         offers = spot.spread_over_zones(offers, worker, self.infra)
         if spot.allows_fallback(worker):
-            with suppress(Refused):  # On-demand prices may be over max_hourly_cost.
+            with suppress(Refused):  # Refused if, for example, on-demand prices exceed max_hourly_cost.
                 offers += self._offers_for(resources, use_spot=False)
         return offers
 
@@ -168,7 +169,7 @@ class CloudProvider(Provider, Generic[Config]):
         return {region: prices for region in regions if (prices := read_cache(self.price_cache_key, region))}
 
     def _refresh_prices(self, region: str, force: bool = False) -> PriceList:
-        """Fetches the parts of the price list that are too old. If a fetch fails, the cached list stays in use."""
+        """Refetches the region's instance types and spot prices if stale. A failure leaves the cache unchanged."""
         now, cached = timezone.now(), None if force else read_cache(self.price_cache_key, region)
         if cached and now - cached.spot_at < SPOT_PRICES_MAX_AGE:
             return cached

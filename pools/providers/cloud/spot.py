@@ -18,7 +18,7 @@ FALLBACK_LIFETIME = timedelta(hours=1)
 
 
 def spread_over_zones(offers: Sequence[Offer], worker: Worker, infra: str) -> list[Offer]:
-    """Puts the zones that have the fewest of the pool's spot workers first, and zones with a recent preemption last.
+    """Sorts offers by how few of the pool's spot workers their zone has. Zones with a recent preemption go last.
 
     The sort is stable, so offers that tie stay cheapest first.
     """
@@ -30,13 +30,13 @@ def spread_over_zones(offers: Sequence[Offer], worker: Worker, infra: str) -> li
 
 
 def needs_base_worker(worker: Worker) -> bool:
-    """Whether the worker's pool has fewer other base workers than its `on_demand_base`."""
+    """Whether this worker must be on demand: its pool has fewer than `on_demand_base` others that always are."""
     wanted = _pool_spec(worker).on_demand_base
     return wanted > 0 and sum(_is_base(peer.plan) for peer in _healthy_peers(worker)) < wanted
 
 
 def base_plan(worker: Worker) -> Plan:
-    """The plan entry that records whether the worker counts toward `on_demand_base`."""
+    """The `Worker.plan` entry that records whether the worker counts toward its pool's `on_demand_base`."""
     return {"base": needs_base_worker(worker)}
 
 
@@ -45,13 +45,19 @@ def allows_fallback(worker: Worker) -> bool:
 
 
 def is_fallback(order: Order) -> bool:
-    """A cloud marks such a machine when it creates it, so that its listing can return `fallback_machine`."""
+    """Whether the order is for an on-demand machine that is rented only because no spot machine was available.
+
+    A provider marks such a machine when it creates it, so that `machines` can return `fallback_machine` for it.
+    """
     assert order.offer
     return bool(order.resources.use_spot) and not order.offer.spot and not _is_base(order.plan)
 
 
 def fallback_machine(launched_at: datetime) -> Machine:
-    """A running fallback machine. It is drained after `FALLBACK_LIFETIME`, so that its replacement tries spot again."""
+    """The status of a running on-demand machine that was rented because no spot machine was available.
+
+    It is drained after `FALLBACK_LIFETIME`, so that its replacement tries spot again.
+    """
     drain_at = launched_at + FALLBACK_LIFETIME
     why = "It was rented on demand while no spot instance was available." if drain_at < timezone.now() else ""
     return Machine(True, why=why, drain_at=drain_at)
@@ -66,7 +72,7 @@ def _pool_spec(worker: Worker) -> PoolSpec:
 
 
 def _healthy_peers(worker: Worker) -> list[Worker]:
-    """The other placed workers of the same pool version, except those that have failed or are about to be removed."""
+    """The pool version's other workers that have a host, except those that failed or are about to be removed."""
     peers = placed_workers().filter(
         pool=worker.pool_id, version=worker.version_id, evict_at=None, agent_notice_at=None, removal_requested_at=None
     )

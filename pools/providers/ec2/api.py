@@ -18,7 +18,7 @@ NO_CAPACITY_CODES = {
     *("InsufficientInstanceCapacity", "InsufficientCapacity", "UnfulfillableCapacity", "InsufficientVolumeCapacity"),
     *("SpotMaxPriceTooLow", "Unsupported", "InsufficientFreeAddressesInSubnet"),
 }
-# The errors after which another offer is tried: no capacity, or the account is over a quota.
+# The AWS error codes after which another offer is tried: no capacity, or the account is over a quota.
 NO_PLACE_CODES = NO_CAPACITY_CODES | {
     *("VcpuLimitExceeded", "InstanceLimitExceeded", "MaxSpotInstanceCountExceeded", "VolumeLimitExceeded"),
     *("MaxIOPSLimitExceeded", "PendingVerification"),
@@ -77,7 +77,8 @@ class Api:
         from botocore.parsers import ResponseParserError
 
         options, what = self.options, f"{self.service}:{operation.title().replace('_', '')} in {self.region}"
-        # The last item changes every SESSION_MAX_AGE seconds, which expires the cached session and its clients.
+        # `account` is the cache key of boto3's session and clients. Its last item changes every SESSION_MAX_AGE
+        # seconds, so that they expire.
         account = (
             options.profile,
             options.access_key_id,
@@ -125,5 +126,5 @@ def _session(account: tuple[str, str, str, int]) -> Any:
 
 
 def _skip_retry_without_capacity(response: Any, **_: Any) -> bool | None:
-    """EC2 reports a lack of capacity as HTTP 500, which botocore would retry. Trying another zone is quicker."""
+    """Stops botocore from retrying a no-capacity error, which EC2 sends as HTTP 500. Another zone is quicker."""
     return False if response and response[1].get("Error", {}).get("Code") in NO_CAPACITY_CODES else None

@@ -11,10 +11,10 @@ from pools.providers.ec2.api import Api, wait_for
 Instance = dict[str, Any]
 
 MACHINE_TAG = "skyweb:machine"
-# The ClientToken of an on-demand instance that was rented because no spot instance was available starts with this.
+# The prefix of the ClientToken that marks an instance as rented on demand because no spot instance was available.
 FALLBACK_TOKEN_PREFIX = "stand-in-"
-# The instances that this process has cleaned up after. EC2 lists an instance for about an hour after it terminates, so
-# an instance that shut itself down would otherwise be reported as an orphan in every listing.
+# The ids of instances that `terminate` has handled in this process, which listings leave out. EC2 lists a terminated
+# instance for about an hour, so one that shut itself down would otherwise count as an orphan each time.
 _removed_ids: deque[str] = deque(maxlen=10_000)
 
 

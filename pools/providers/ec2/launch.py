@@ -19,7 +19,7 @@ DISK_IOPS = {"medium": 4000, "high": 8000, "ultra": 16_000, "best": 16_000}
 
 
 def make_plan(api: Api, order: Order) -> Plan:
-    """Looks up the subnet, security groups and image. `launch` in the result is part of the RunInstances request."""
+    """Looks up the subnet, security groups and image. The plan's "launch" entry holds arguments for RunInstances."""
     assert order.offer
     zone, resources = order.offer.place, order.resources
     if not (subnet := prices.subnets_by_zone(api).get(zone)):

@@ -8,7 +8,7 @@ from pools.providers.base import ProviderError
 from pools.providers.cloud.prices import InstanceType, SpotPrices
 from pools.providers.ec2.api import Api
 
-PRICING_REGION = "us-east-1"  # The Price List API in this region has the prices of all regions.
+PRICING_REGION = "us-east-1"  # AWS's Price List API is called here, and returns the prices of any region.
 PLAIN_LINUX_FILTERS = {
     "operatingSystem": "Linux",
     "operation": "RunInstances",  # Leaves out bring-your-own-licence and Capacity Block prices.
@@ -32,7 +32,8 @@ def fetch_instance_types(api: Api) -> list[InstanceType]:
         name, gpu = one["InstanceType"], (one.get("GpuInfo", {}).get("Gpus") or [{}])[0]
         if name not in prices or name not in zones or "x86_64" not in one["ProcessorInfo"]["SupportedArchitectures"]:
             continue
-        gpus = gpu.get("Count", 0) if gpu.get("Manufacturer") == "NVIDIA" else 0  # EC2 counts a fractional GPU as 0.
+        # EC2 gives a Count of 0 for a type that has a fraction of a GPU.
+        gpus = gpu.get("Count", 0) if gpu.get("Manufacturer") == "NVIDIA" else 0
         gpu_memory = gpu["MemoryInfo"]["SizeInMiB"] / 1024 if gpus else 0
         model = gpu["Name"].replace(" Server", "").replace(" ", "") if gpus else ""
         model += "-80GB" if (model, gpu_memory) == ("A100", 80) else ""

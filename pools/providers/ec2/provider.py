@@ -29,7 +29,7 @@ class Ec2Provider(CloudProvider[Ec2Options]):
 
     @property
     def price_cache_key(self) -> str:
-        """Zone names differ between AWS accounts, and the subnets decide which zones can be used."""
+        """Includes the account, since zone names differ between accounts, and the subnets, which limit the zones."""
         return repr([self.config.profile, self.config.access_key_id, self.config.endpoint_url, self.config.subnets])
 
     @property
@@ -97,10 +97,12 @@ class Ec2Provider(CloudProvider[Ec2Options]):
                         "EC2 has no capacity" if error.code in NO_CAPACITY_CODES else "The account's quota has no room"
                     )
                     raise NoPlace(f"{why} for {wanted} ({error.code}).", str(error)) from None
-                # A mismatch means that an earlier call launched the instance, with another join token.
+                # This error means that an earlier call already launched the instance, with the same ClientToken but
+                # another join token.
                 if error.code != "IdempotentParameterMismatch":
                     raise
-        # EC2's listings are eventually consistent, and the provisioner treats an unlisted machine as gone.
+        # Wait until EC2 lists the new instance, which may take a while. The provisioner would treat an unlisted machine
+        # as gone.
         instance = wait_for(find_instance, f"EC2 accepted the request for {wanted}, but does not list the instance.")
         if not is_alive(instance) and (code := state_reason_of(instance).partition(".")[2]) in NO_PLACE_CODES:
             self.remove(order)

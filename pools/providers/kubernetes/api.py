@@ -26,7 +26,7 @@ class Api:
     def call(
         self, method: str, path: str, body: Json | None = None, ignore: Collection[int] = (), **query: Any
     ) -> Json:
-        """Returns the reply's body, or `{}` if its HTTP status is in `ignore`."""
+        """Sends one request, and returns the reply's JSON body, or `{}` if its HTTP status is in `ignore`."""
         try:
             client = _client(self.kubeconfig, self.context, time.time() // CLIENT_MAX_AGE)
             headers = dict.fromkeys(["Accept", "Content-Type"], "application/json")

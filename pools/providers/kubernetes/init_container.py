@@ -1,4 +1,4 @@
-"""A pod's init container. It downloads the agent, and copies this image's Python for a job image that may have none.
+"""The program of a pod's init container. It downloads the agent, and copies Python for job images that lack it.
 
 This file is passed to `python3 -c`, so it may import only the standard library of Python 3.10. The arguments are the
 bundle's URL, the worker folder and, optionally, the folder to copy Python to.

@@ -32,7 +32,7 @@ _IMAGE_ERRORS = ("ErrImagePull", "ImagePullBackOff", *_FATAL_IMAGE_ERRORS)
 
 
 def check_pod_config(config: Any, allowed: Sequence[str], admin_config: Json, infra: str) -> None:
-    """Raises Refused if a task file's pod_config sets a path outside `allowed`, or mounts a volume not its own."""
+    """Raises Refused if a task's pod_config sets a path outside `allowed`, or mounts a volume it did not define."""
     field = "config.kubernetes.pod_config"
     prefixes = [tuple(path.split(".")) for path in allowed]
     for path in _leaf_paths(config):
@@ -56,7 +56,10 @@ def check_pod_config(config: Any, allowed: Sequence[str], admin_config: Json, in
 
 
 def worker_pod(order: Order, url: str, image: str, python_image: str, admin_config: Json) -> Json:
-    """Merges the defaults, the task file's pod_config, the admin's pod_config and skyweb's own fields. Later ones win.
+    """Returns the manifest of a worker's pod.
+
+    It merges the defaults, the task file's pod_config, the admin's pod_config and skyweb's own fields, and later ones
+    win.
 
     If `image` is not `python_image`, it may have no Python, so the init container copies one into the pod.
     """
@@ -70,7 +73,7 @@ def worker_pod(order: Order, url: str, image: str, python_image: str, admin_conf
     }
     python_copy = [] if image == python_image else ["/skyweb/python"]
     python = f"{python_copy[0]}/bin/python3" if python_copy else "python3"
-    claims = order.plan.get("claims", {})  # Claim names, by mount path.
+    claims = order.plan.get("claims", {})  # Maps a mount path to the name of a PersistentVolumeClaim.
     claim_mounts = {f"skyweb-volume-{number}": path for number, path in enumerate(claims)}
     mounts = {"skyweb": "/skyweb", "skyweb-token": "/skyweb-token", **claim_mounts}
     worker = {
@@ -107,7 +110,10 @@ def worker_pod(order: Order, url: str, image: str, python_image: str, admin_conf
 
 
 def trial_pod(name: str, url: str, python_image: str, admin_config: Json) -> Json:
-    """A pod that succeeds if it can download the agent. Its deadline ends it if the server dies before deleting it."""
+    """The pod for `skyweb infra check`, which succeeds if it can download the agent.
+
+    Its `activeDeadlineSeconds` stops it if the server dies before deleting it.
+    """
     resources = {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"memory": "64Mi"}}
     container = _fetch_agent_container(url, python_image, "/skyweb") | {"resources": resources}
     pod = _bare_pod(name, container, activeDeadlineSeconds=120, automountServiceAccountToken=False)
@@ -131,7 +137,10 @@ def merged(base: Any, override: Any, key: str = "") -> Any:
 
 
 def read_status(pod: Json, warning: str = "") -> Machine:
-    """`warning` is the pod's latest Warning event, because the pod's status does not say why a mount failed."""
+    """Converts a pod's status to a `Machine`.
+
+    `warning` is the text of the pod's latest Warning event, because the status does not say why a mount failed.
+    """
     status, metadata = pod["status"], pod["metadata"]
     conditions = {one["type"]: one for one in status.get("conditions", [])}
     containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]

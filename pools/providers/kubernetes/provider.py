@@ -32,7 +32,7 @@ GPU_LABELS = (
     *("nvidia.com/gpu.product", "amd.com/gpu.product-name", "cloud.google.com/gke-accelerator"),
     *("karpenter.k8s.aws/instance-gpu-name", "gpu.nvidia.com/class", "skypilot.co/accelerator"),
 )
-# Verbs by resource. Keep this in step with deploy/kubernetes-rbac.yaml.
+# The Kubernetes RBAC verbs that skyweb needs on each resource. Keep this in step with deploy/kubernetes-rbac.yaml.
 REQUIRED_PERMISSIONS = {
     "pods": ("create", "get", "list", "delete"),
     "secrets": ("create",),
@@ -54,7 +54,8 @@ class KubernetesProvider(Provider):
         nodes = list(self.stock or [])
         names = [""]
         if resources.accelerator:
-            # A group in `gpu_nodes` may be scaled to zero, so treat it as a node of unlimited size.
+            # A node group in the `gpu_nodes` option may be scaled to zero, and so be missing from the stock. Treat each
+            # as one node of unlimited size.
             groups = [Stock("", math.inf, 0, math.inf, 0, name, 1 << 16) for name in self._config.gpu_nodes]
             nodes = stock_with_gpu(
                 resources.accelerator, nodes + groups or require_stock(self.stock, self.infra), self.infra
@@ -88,7 +89,8 @@ class KubernetesProvider(Provider):
         raise ProviderError(f"No node of {self.infra} has a GPU {name} any more.")
 
     def create(self, order: Order, join_token: str) -> None:
-        # Look for the pod first. If it exists and fills the quota, a second POST fails on quota, not as a duplicate.
+        # An earlier call may have created the pod, so look for it first. If that pod fills the quota, a second POST
+        # would fail with a quota error, not with "already exists".
         if not (pod := self._call("GET", f"pods/{order.name}", ignore=[404])):
             config, image = self._config, self._image(order.resources)
             wanted = pods.worker_pod(order, self.server_url(), image, config.image, config.pod_config)
@@ -98,7 +100,8 @@ class KubernetesProvider(Provider):
         metadata = {"name": order.name, "labels": pods.MANAGED_LABELS, "ownerReferences": [owner]}
         try:
             self._call("POST", "secrets", {"metadata": metadata, "stringData": {"token": join_token}}, ignore=[409])
-        except ProviderError as error:  # NoPlace would mean that nothing was created, but the pod exists.
+        # Turn a NoPlace into a plain ProviderError: NoPlace means that nothing was created, but the pod exists.
+        except ProviderError as error:
             raise ProviderError(str(error), fault=error.fault) from None
 
     def machines(self, host: str, prefix: str) -> dict[str, Machine]:
@@ -143,7 +146,7 @@ class KubernetesProvider(Provider):
         """A cordoned or unready node is listed with nothing free, so that jobs wait for it instead of being refused."""
         used: defaultdict[str, Counter[str]] | None = None
         nodes = list(self._api.list_all("/api/v1/nodes"))
-        with suppress(ProviderError):  # Listing the pods of all namespaces is an optional permission.
+        with suppress(ProviderError):  # Without permission to list all pods, the free amounts stay unknown.
             used = self._requests_by_node()
         stock = []
         for node in nodes:
@@ -203,7 +206,7 @@ class KubernetesProvider(Provider):
             pods.check_pod_config(config, allowed, self._config.pod_config, self.infra)
 
     def _gpus_of(self, node: Json) -> tuple[str, str, dict[str, str]] | None:
-        """Returns the node's GPU model, its resource name, and a node selector for that model. None without GPUs."""
+        """Returns the node's GPU model, the GPU resource (such as `nvidia.com/gpu`) and a node selector, or None."""
         labels, allocatable = node["metadata"].get("labels", {}), node["status"].get("allocatable", {})
         if not (resource := next((one for one in GPU_RESOURCES if allocatable.get(one, "0") != "0"), None)):
             return None

@@ -20,7 +20,8 @@ class LoginNode(Connection):
     program: ClassVar[ModuleType] = login
 
     def _python_command(self) -> list[str]:
-        if self.local:  # A batch job inherits its submitter's environment, and the server's environment holds secrets.
+        # A batch job inherits its submitter's environment, so pass only a few variables: the server's hold secrets.
+        if self.local:
             variables = [f"{name}={os.environ[name]}" for name in _INHERITED_VARIABLES if name in os.environ]
             return ["env", "-i", *variables, self.python or os.path.realpath(sys.executable), "-I", "-"]
         return (

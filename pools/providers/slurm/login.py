@@ -49,12 +49,13 @@ def answer(request: dict[str, Any]) -> None:
 
 
 def do_submit(root: Path, name: str, options: list[str], script: str, flags: list[str], token: str, bundle: str) -> str:
-    """Submits the worker's job unless it is already queued or running. Returns sbatch's error, or "" on success."""
+    """Submits the worker's Slurm job unless it is already queued or running. Returns sbatch's error, or "" if none."""
     folder = root / name
     folder.mkdir(mode=0o711 if os.geteuid() == 0 else 0o700, parents=True, exist_ok=True)
     with (folder / "submit.lock").open("w") as lock:
-        # The lock prevents a second submission, and sbatch inherits it in case this process is killed. Lustre may not
-        # support locks, and then --dependency=singleton still lets only one job of this name run.
+        # The lock keeps a concurrent call from submitting the job twice. sbatch inherits it, so it stays held if this
+        # process is killed. Where locks do not work, as on some Lustre mounts, --dependency=singleton still lets only
+        # one job of this name run.
         with contextlib.suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX)
         if _is_active(name):
@@ -72,7 +73,7 @@ def do_submit(root: Path, name: str, options: list[str], script: str, flags: lis
 
 
 def do_list(root: Path, prefix: str) -> dict[str, list[str]]:
-    """Returns each worker's job state, pending reason, time limit, end time and, if the job has ended, log tail.
+    """Maps each machine's name to its Slurm job's [state, pending reason, time limit, end time, log tail if ended].
 
     Slurm forgets an ended job after some minutes. A worker that still has a folder is then listed with an empty state.
     """
@@ -112,7 +113,7 @@ def do_check(root: Path, options: list[str], url: str) -> list[tuple[str, bool, 
     if (tested := _run(["sbatch", "--test-only", *options, "--wrap=true"])).returncode:
         return [*findings, ("submission", False, tested.stderr)]
     findings.append(("submission", True, "a job would be accepted"))
-    # Run in the shared folder, so that the trial also fails on a node that does not have that folder.
+    # Fetch the URL from inside the shared folder, so that the check also fails on a node that lacks that folder.
     fetch = ["env", "-C", root, sys.executable, "-c", _FETCH_URL, url]
     trial = _run(["srun", *options, "--job-name=skyweb-check", "--time=1", "--immediate=15", *fetch])
     who = "a compute node"

@@ -22,7 +22,8 @@ from skyweb.base.wording import listed
 from skyweb.spec.values import Resources, TaskSpec
 
 MAX_DEFAULT_DRAIN = 1800  # Seconds.
-# The script contains no text from users. It adds --gpu-indexes itself, because Slurm assigns GPUs when the job starts.
+# The batch script of every worker. Users' values reach it only as arguments, so they cannot inject commands. It adds
+# --gpu-indexes to the agent's flags, because Slurm assigns GPUs only when the job starts.
 BATCH_SCRIPT = f"""#!/bin/sh
 case $CUDA_VISIBLE_DEVICES in "" | *[!0-9,]*) ;; *)
   case $* in *--gpus=) ;; *) set -- "$@" "--gpu-indexes=$CUDA_VISIBLE_DEVICES" ;; esac
@@ -164,7 +165,8 @@ class SlurmProvider(Provider):
         if state in ("PENDING", "CONFIGURING"):
             why = "Its job waits in Slurm's queue" + ("." if reason == "None" else f": {reason}.")
             return Machine(True, why=why, queued=state == "PENDING")
-        if state == "COMPLETING":  # Report it as running until its final state says why it ended.
+        # Report the Slurm job as running until it has a final state, which says why it ended.
+        if state == "COMPLETING":
             return Machine(True)
         if state in ("", "SUSPENDED", *login.ENDED_STATES):
             if state == "OUT_OF_MEMORY":
@@ -175,7 +177,8 @@ class SlurmProvider(Provider):
             return Machine(False, output, f"Its Slurm job is {state or 'gone'}{last}", fault)
         if not (lifetime := _parse_time_limit(limit)) or not end.isdigit():
             return Machine(True)
-        # `stopping` and `draining` are how many seconds before the time limit the worker is evicted and drained.
+        # The worker's jobs are evicted `stopping` seconds before the Slurm job's time limit, and the worker is drained
+        # `draining` seconds before it.
         stopping = min(settings.STOP_GRACE + 10, lifetime / 4)
         draining = max(stopping, min(self._config.drain or min(lifetime / 4, MAX_DEFAULT_DRAIN), lifetime * 0.9))
         drain_at, evict_at = (datetime.fromtimestamp(int(end) - early, UTC) for early in (draining, stopping))

@@ -29,8 +29,10 @@ Reply = TypeVar("Reply")
 
 TIMEOUT = 120
 TUNNEL_TIMEOUT = 30
-NO_PYTHON, OLD_PYTHON, SSH_FAILED = 90, 91, 255  # Exit codes: two of _RUN_PYTHON's, and ssh's own.
-# The client that ssh starts for a jump host does not get BatchMode, so this variable keeps it from prompting.
+# Exit codes. The first two come from _RUN_PYTHON, and 255 from ssh itself.
+NO_PYTHON, OLD_PYTHON, SSH_FAILED = 90, 91, 255
+# For a jump host, ssh starts a second ssh, which does not inherit BatchMode. This environment variable keeps that one
+# from prompting.
 NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "never"}
 _OPTIONS = [
     *("BatchMode=yes", "StrictHostKeyChecking=yes", "ConnectTimeout=10", "LogLevel=INFO"),
@@ -92,7 +94,8 @@ class Connection:
     def open_tunnel(self, folder: Path, port: int, target: str, trial: bool = False) -> None:
         """Forwards `port` on the host's loopback interface to `target`, the server's `HOST:PORT`.
 
-        The tunnel runs under a restart loop, so it outlives this process. A `trial` tunnel closes by itself.
+        The tunnel runs under a restart loop, so it outlives this process. With `trial`, it closes by itself after
+        TUNNEL_TIMEOUT seconds.
         """
         # Add the forward through the control socket, because ClearAllForwardings also clears `-R` on the command line.
         forward = ["ssh", "-F", os.devnull, "-S", "control", "-O", "forward", "-R", f"127.0.0.1:{port}:{target}", "--"]
@@ -143,7 +146,8 @@ exit {3 if trial else 1}
                 output, errors = client.communicate(program, TIMEOUT)
             except subprocess.TimeoutExpired:
                 with suppress(ProcessLookupError):
-                    os.killpg(client.pid, signal.SIGKILL)  # The group includes the jump host's client.
+                    # Kill the whole process group, which includes the ssh for any jump host.
+                    os.killpg(client.pid, signal.SIGKILL)
                 raise ProviderError(f"Host {self.host.label} did not answer within {TIMEOUT} s.") from None
         return client.returncode, output, errors
 
@@ -171,8 +175,8 @@ def encoded_bundle() -> str:
 
 
 def close_tunnel(folder: Path) -> None:
-    # A loop that a previous scheduler started on another machine cannot be stopped from here. It ends by itself when
-    # its connection closes, because its script is deleted.
+    # `stop_loop` fails if a previous scheduler started the tunnel's restart loop on another machine. That loop ends by
+    # itself when its SSH connection closes, because its script has been deleted.
     with suppress(OSError):
         host_program.stop_loop(folder)
     shutil.rmtree(folder, ignore_errors=True)

@@ -42,7 +42,7 @@ MAX_PARALLEL_CHECKS = 32
 
 @dataclass(frozen=True)
 class HostSurvey:
-    """The reply of `host._survey`."""
+    """What a host reports about itself: the reply of `_survey` in pools/providers/host.py."""
 
     cpus: float
     memory: float
@@ -77,7 +77,8 @@ class SshProvider(Provider):
 
     def place(self, worker: Worker) -> tuple[str, Plan]:
         placed = self._workers_on_hosts()
-        # A worker may share a host with another version of its own pool, so that an update can proceed.
+        # A worker may share a host with a worker of another version of its own pool. Otherwise a pool that fills every
+        # host could never be updated.
         competitors = [
             other for other in placed if other.pool_id != worker.pool_id or other.version_id == worker.version_id
         ]
@@ -106,7 +107,8 @@ class SshProvider(Provider):
 
     def machines(self, host: str, prefix: str) -> dict[str, Machine]:
         found = self._connection_to(host).call("list", dict[str, tuple[bool, str]], prefix=prefix)
-        # Drop unexpected names. The reply is untrusted, and `remove` uses a name as a folder name on the server.
+        # Keep only names of the form that skyweb generates. Jobs on the host could forge the reply, and `remove` uses a
+        # name as a folder name on the server.
         return {name: Machine(*found[name]) for name in found if re.fullmatch(f"{re.escape(prefix)}[0-9a-f-]*", name)}
 
     def remove(self, order: Order) -> None:
@@ -135,11 +137,14 @@ class SshProvider(Provider):
         return self._connections[host]
 
     def _workers_on_hosts(self) -> list[Worker]:
-        """Includes the workers of other infras, because two infras may list the same host."""
+        """The workers on this infra's hosts, including those of other infras, which may list the same hosts."""
         return list(placed_workers().filter(host__in=self.hosts(), on_server=False))
 
     def _latest_failures(self) -> dict[str, int]:
-        """Returns, by host, the id of its latest worker if that worker failed or was lost, and 0 otherwise."""
+        """Maps each recently used host to its latest worker's id if that worker failed or was lost, and else to 0.
+
+        Ids rise over time, so a higher value means a more recent failure.
+        """
         recent = Worker.objects.active_since(timezone.now() - AVOID_FAILED_HOST_FOR).filter(infra=self.infra)
         rows = recent.order_by("id").values_list("host", "id", "machine_error", "failure", "lost_at")
         return {host: worker_id if any(errors) else 0 for host, worker_id, *errors in rows}
