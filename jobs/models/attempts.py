@@ -16,7 +16,8 @@ class Attempt(models.Model):
     created_at = models.DateTimeField()
     started_at = models.DateTimeField(null=True, blank=True)
     ended_at = models.DateTimeField(null=True, blank=True)
-    # Set when the scheduler stops the attempt's nodes: why, and because of which worker.
+    # Set when the scheduler stops the attempt for an eviction or a lost worker. `interrupted_on` names the worker that
+    # was lost or drained, and is empty after a preemption for a higher priority.
     interruption = models.CharField(max_length=20, choices=EndReason, blank=True)
     interrupted_on = models.CharField(max_length=100, blank=True)
     end_reason = models.CharField(max_length=20, choices=EndReason, blank=True)
@@ -66,7 +67,8 @@ class Allocation(models.Model):
         null=True, blank=True, help_text="For a prefetched job, the allocation whose share it takes over."
     )
     address = models.CharField(max_length=255, blank=True)
-    peers = models.JSONField(default=dict, blank=True)  # Task name -> its nodes' addresses, for a gang or a group.
+    # Task name -> its nodes' addresses, for a multi-node task or a group.
+    peers = models.JSONField(default=dict, blank=True)
     desired = models.PositiveSmallIntegerField(
         choices=[(want.value, want.name) for want in Want], default=Want.RUN.value
     )

@@ -8,10 +8,10 @@ from users.models import User, Workspace
 
 
 class Tally(models.Model):
-    """The number of ended jobs that have one facet value, status, workspace, owner and pool."""
+    """The number of ended jobs that share the same facet value, status, workspace, owner and pool."""
 
     class Facet(models.TextChoices):
-        """The filter that a tally answers, besides status, workspace, owner and pool."""
+        """The job list filter that a tally counts for, besides status, workspace, owner and pool."""
 
         ALL = "all"
         NAME = "name"
@@ -28,7 +28,7 @@ class Tally(models.Model):
     pool = models.ForeignKey(Pool, models.DO_NOTHING, related_name="+", db_index=False, db_constraint=False)
 
     jobs = models.PositiveBigIntegerField()
-    # The lowest and highest submission ids among these jobs. They limit the range that a list has to search.
+    # The lowest and highest submission ids among the counted jobs. A job list searches only that range of ids.
     oldest = models.PositiveBigIntegerField()
     newest = models.PositiveBigIntegerField()
 
@@ -39,9 +39,9 @@ class Tally(models.Model):
 
 
 class NameList(models.Model):
-    """The job names that first appeared in one round of counting.
+    """The job names that were new in one batch of jobs added to the tallies. Searches by name read these rows.
 
-    They share a row because a substring search reads a few long rows much faster than many short ones.
+    The names share a row because a substring search reads a few long rows much faster than many short ones.
     """
 
     names = models.TextField(help_text="One name on each line.")

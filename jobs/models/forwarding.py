@@ -4,11 +4,15 @@ from django.db import models
 
 
 class Forwarding(models.Model):
-    """One log store's progress. It has the whole of every log up to `last_allocation`, except for `open_logs`."""
+    """How far logs have been sent to one log store.
+
+    The store has the complete log of every allocation with an id up to `last_allocation`, except those in `open_logs`.
+    """
 
     store = models.CharField(max_length=20, primary_key=True)
     last_allocation = models.PositiveBigIntegerField()
-    open_logs = models.JSONField(default=dict)  # Allocation id, as a string -> how many bytes the store has.
+    # Allocation id, as a string -> how many bytes of its log have been sent.
+    open_logs = models.JSONField(default=dict)
     sent_at = models.DateTimeField(null=True)
     behind_since = models.DateTimeField(null=True)
     error = models.TextField(blank=True)

@@ -15,7 +15,7 @@ from skyweb.base.db.json_values import from_json
 from users.models import User, Workspace
 
 # Options for a foreign key whose value is copied from a submission or shape, where the database has already checked it.
-# Checking it again for each job would take PostgreSQL a quarter of the time to submit an array.
+# On PostgreSQL, checking it again for each job would take a quarter of the time that submitting an array takes.
 UNCHECKED_FK: dict[str, Any] = {"db_index": False, "db_constraint": False}
 
 
@@ -77,7 +77,8 @@ class Job(Timed):
     # `mark_due`). The scheduler sets a later time to use it as a timer.
     due_at = models.DateTimeField(null=True, blank=True)
 
-    admitted = models.BooleanField(default=True)  # False while it waits for a dependency or its array's limit.
+    # False while the job waits for a dependency, or for its array's `max_parallel` to let it run.
+    admitted = models.BooleanField(default=True)
 
     # The scheduler derives these from the job's tasks. `queued_as` is the shape of the task that is queued, if any.
     status = models.CharField(max_length=20, choices=Status, default=Status.PENDING)
@@ -97,7 +98,7 @@ class Job(Timed):
             models.Index(fields=["name", "submission"]),
             models.Index(fields=["-due_at", "id"], condition=Q(due_at__isnull=False), name="due_jobs"),
             models.Index(fields=["retry_of"], condition=Q(retry_of__isnull=False), name="retries"),
-            # This index covers the query that counts untallied jobs, so that query reads no table rows.
+            # This index covers the query that counts the jobs not yet in a Tally, so that query reads no table rows.
             models.Index(
                 fields=["status", "submission", "workspace", "owner", "pool", "name", "tallied"],
                 condition=Q(tallied=False),

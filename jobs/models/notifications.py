@@ -16,7 +16,7 @@ class Destination(models.Model):
     name = models.CharField(max_length=63, unique=True)
     kind = models.CharField(max_length=100, help_text="`webhook`, or the name of an Apprise service.")
     workspace = models.ForeignKey(Workspace, models.CASCADE, null=True, blank=True, related_name="destinations")
-    sealed_address = models.TextField()  # The URL and the signing secret.
+    sealed_address = models.TextField()  # The URL and the secret that signs notifications, encrypted.
 
     def __str__(self) -> str:
         return self.name

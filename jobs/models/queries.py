@@ -14,12 +14,18 @@ from skyweb.protocol import LIVE
 
 # SQL fragments for queries in which jobs_allocation has the alias `node`.
 SHARE = "node.cpus, node.memory, CAST(node.gpus AS text), node.gpu_fraction, node.whole_worker"
-LANE = "coalesce(node.lane, node.id)"  # All the allocations of a lane together hold one share.
+# The id of a node's lane, or its own id if it has none. Count distinct values of this, because all the allocations of a
+# lane together hold one share.
+LANE = "coalesce(node.lane, node.id)"
 _LIVE_NODES = "jobs_allocation node WHERE observed IN %s AND purpose = 'node'"
 
 
 def mark_due(job_ids: Iterable[int | None], now: datetime) -> None:
-    """Makes the scheduler load these jobs in its next pass, unless they have ended. Call it inside `writing`."""
+    """Makes the scheduler load these jobs in its next pass, unless they have ended.
+
+    Call it inside the `writing()` transaction that makes the change, so that no pass can clear `due_at` without seeing
+    the change.
+    """
     if ids := {job_id for job_id in job_ids if job_id is not None}:
         sql.values("UPDATE jobs_job SET due_at = %s WHERE id IN %s AND ended_at IS NULL", now, ids)
 

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from skyweb.base.errors import Removed
 
-NOTICE_SUBJECTS = {  # How a removal notice begins, by inventory name.
+NOTICE_SUBJECTS = {  # Inventory name -> the start of the message that tells users that retention has removed the data.
     "logs": "The log of job {} was",
     "samples": "The charts of job {} were",
     "outputs": "The output of job {} was",
@@ -66,9 +66,11 @@ def require_not_removed(key: int, inventory: str) -> None:
 
 
 def mark_removed(inventory: str, keys: Collection[int], with_notice: bool) -> None:
-    """Subtracts the keys' data from the inventory. Call it inside `writing`. Repeating it changes nothing.
+    """Records that these jobs' or workers' data is removed, and subtracts its size from the inventory's total.
 
-    With `with_notice` the rows are kept for `removal_notices`. Otherwise they are deleted.
+    With `with_notice`, the Leftover rows are kept so that users can be told of the removal. Otherwise they are deleted.
+    Repeating the call changes nothing. Call it inside a `writing()` transaction, so that the rows and the total change
+    together.
     """
     present = Leftover.objects.filter(inventory=inventory, key__in=keys, removed_at=None).exclude(ended_at=None)
     Inventory.objects.filter(name=inventory).update(

@@ -1,4 +1,4 @@
-"""Recurring launches, and the outcome of each run that was due."""
+"""Recurring launches, and what happened each time that one was due."""
 
 from django.db import models
 from django.utils import timezone
@@ -36,12 +36,14 @@ class Schedule(models.Model):
     latest = models.ForeignKey(Submission, models.SET_NULL, null=True, blank=True, related_name="+")
 
     sealed_launch = models.TextField()  # The encrypted launch request, which each run submits. It may hold secrets.
-    # The pool, and the owners of the volumes and secrets, that the request's names referred to when the schedule was
-    # created. See jobs/actions/ownership.py.
+    # The pool that the launch request named, and the owners of the volumes and secrets that it named, when the schedule
+    # was created. A run checks these, because a deleted name can be reused by someone else. See
+    # jobs/actions/ownership.py.
     pool = models.ForeignKey(Pool, models.PROTECT, null=True, blank=True, related_name="+", db_index=False)
     owners = models.JSONField(default=dict, blank=True)
     yaml = models.TextField()  # The task file without its secrets, for display.
-    uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest. Retention must keep these uploads.
+    # A path on the client's machine -> its upload's digest. Retention must keep these uploads for later runs.
+    uploads = models.JSONField(default=dict, blank=True)
     notify = models.JSONField(default=list, blank=True, help_text="The destinations to notify of a refused run.")
 
     class Meta:

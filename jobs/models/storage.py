@@ -64,7 +64,10 @@ class Output(models.Model):
 
 
 class Storage(models.Model):
-    """A bucket that a task file has named. skyweb deletes it only if it contains a marker object with `key`."""
+    """A bucket that a task file has named.
+
+    skyweb deletes the bucket only if it holds a marker object with this row's `key`, as proof that skyweb created it.
+    """
 
     name = models.CharField(max_length=255)
     url = models.CharField(max_length=300)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Submission(models.Model):
-    """What the user launched, frozen. Users know an array's submission as `A` and its id, such as A12."""
+    """One launch, with its frozen task file. Users refer to an array by `A` and its submission's id, such as A12."""
 
     owner = models.ForeignKey(User, models.PROTECT, related_name="submissions")
     workspace = models.ForeignKey(Workspace, models.PROTECT, related_name="submissions")
@@ -32,22 +32,25 @@ class Submission(models.Model):
     )
     yaml = models.TextField()
     spec_json = models.JSONField()  # Repeated values are stored once. See skyweb/base/db/json_dedup.py.
-    # The sweep's variable names, in order. They are stored apart because PostgreSQL reorders the keys of a JSON object.
+    # The sweep's variable names, in order. `spec_json` cannot keep that order, because PostgreSQL reorders the keys of
+    # a JSON object.
     sweep_order = models.JSONField(default=list, blank=True)
     # The launch's flags, without secrets. A rerun starts from them.
     overrides_json = models.JSONField(default=dict, blank=True)
     sealed_secrets = models.TextField(blank=True)
-    uploads = models.JSONField(default=dict, blank=True)  # Local path -> digest.
+    uploads = models.JSONField(default=dict, blank=True)  # A path on the client's machine -> its upload's digest.
     command = models.TextField(blank=True)
     git_commit = models.CharField(
         max_length=100,
         blank=True,
         help_text="Ends in `-dirty` if the tree had uncommitted changes, or `-unverified` if that is unknown.",
     )
-    # Each is a sentence, or the fields of a `Problem` if it has a position or a key. Read them with `get_warnings`.
+    # Warnings about the task file. Each is a string, or a dict of a `Problem`'s fields if it has a position or a key.
+    # Read them with `get_warnings`.
     warnings = models.JSONField(default=list, blank=True)
     named_pool = models.CharField(max_length=63, blank=True)
-    # The pool that had the name `named_pool` at the launch. After a pool is deleted, anyone may reuse its name.
+    # The pool that had the name `named_pool` at the launch. A retry checks it, because anyone may reuse the name of a
+    # deleted pool.
     pool = models.ForeignKey(Pool, models.PROTECT, null=True, blank=True, related_name="+", db_index=False)
     num_jobs = models.PositiveIntegerField(help_text="The size of the original array. A retry may have fewer jobs.")
     is_array = models.BooleanField()

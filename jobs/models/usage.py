@@ -25,12 +25,13 @@ class Price(models.Model):
 
 
 class Meter(models.Model):
-    """How much of one worker's time has been added to the totals."""
+    """The time up to which one worker's use has been added to the hourly `Usage` rows."""
 
     worker = models.OneToOneField(Worker, models.CASCADE, primary_key=True, related_name="+")
     until = models.DateTimeField(null=True)
     last_allocation = models.PositiveBigIntegerField(default=0)
-    # The ids, up to `last_allocation`, of the allocations that continue after `until`.
+    # The ids of the allocations that have been read (those up to `last_allocation`) but had not ended by `until`, so
+    # that the next reading must include them again.
     open_allocations = models.JSONField(default=list)
     closed = models.BooleanField(default=False)
 
@@ -39,7 +40,7 @@ class Meter(models.Model):
 
 
 class Usage(models.Model):
-    """One hour's total for the jobs with one workspace, user, pool and set of labels, or for a pool's idle time."""
+    """One hour's use and cost for jobs with the same workspace, user, pool and labels, or for a pool's idle time."""
 
     hour = models.DateTimeField(db_index=True)
     workspace = models.ForeignKey(Workspace, models.SET_NULL, null=True, related_name="+", db_index=False)

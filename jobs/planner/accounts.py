@@ -12,9 +12,9 @@ Payer = tuple[int, int]  # (user id, workspace id). A task counts against the ac
 
 @dataclass
 class Account:
-    """Caps apply across pools, so the plans of all pools in one pass update the same Account."""
+    """One user's or workspace's caps and use. Caps apply across pools, so all plans in a pass share each Account."""
 
-    name: str = ""  # For wait reasons: "its owner" or "its workspace".
+    name: str = ""  # How a job's wait reason refers to this account: "its owner" or "its workspace".
     weight: float = 1
     max_gpus: float = math.inf
     max_jobs: float = math.inf

@@ -39,7 +39,7 @@ class ShapeQueue:
 
 
 class FairOrder:
-    """Yields the best task among the heads of the queues. Call `advance` to put a queue's next task in its place.
+    """Yields tasks in the order to start them. Only each queue's first task competes, until `advance` is called.
 
     A higher priority comes first. Within a priority, promoted jobs come first, in the order of their promotion. Then
     comes the user with the lowest usage score, and then the oldest job.
@@ -57,7 +57,11 @@ class FairOrder:
             self.advance(queue)
 
     def __iter__(self) -> Iterator[tuple[QueuedTask, ShapeQueue]]:
-        """The caller may raise usage scores while iterating, but not lower them: only a popped head is sorted again."""
+        """Yields (task, its queue), in order.
+
+        The caller may raise usage scores while iterating, but not lower them: a task's position is recomputed only when
+        it reaches the top of the heap, so it can move back but not forward.
+        """
         while self._heads:
             old_key, task, queue = heapq.heappop(self._heads)
             if (new_key := self._sort_key(task, queue)) == old_key:
@@ -77,7 +81,7 @@ class FairOrder:
 
 @dataclass(frozen=True)
 class PoolCapacity:
-    """A pool's total resources. A resource that the pool lacks is infinite, so that any amount of it counts as 0."""
+    """A pool's total resources. A resource that the pool lacks is infinite, so any amount is 0% of it."""
 
     cpus: float
     memory: float
@@ -89,7 +93,10 @@ class PoolCapacity:
         return cls(*(sum(size[column] for size in sizes) or math.inf for column in range(3)))
 
     def fraction(self, shares: Iterable[Share | Need]) -> float:
-        """Returns the fraction of the pool that the shares take. Each share counts by its dominant resource."""
+        """Returns the fraction of the pool that the shares take.
+
+        Each share counts as the largest of its fractions of the pool's CPUs, memory and GPUs.
+        """
         return sum(
             max(share.cpus / self.cpus, share.memory / self.memory, share.gpu_count / self.gpus) for share in shares
         )
@@ -97,11 +104,13 @@ class PoolCapacity:
 
 @dataclass
 class UsageHistory:
-    """Each payer's past usage of a pool, which decays by HALF_LIFE. One unit is the whole pool for one second."""
+    """Each payer's past usage of a pool, which halves every HALF_LIFE. One unit is the whole pool for a second."""
 
-    at: float = 0  # The time up to which the decay has been applied.
+    at: float = 0  # The Unix time up to which the decay has been applied.
     used: dict[Payer, float] = field(default_factory=dict)
-    fractions: float = 0  # The sum of the attempts' fractions of the pool, which decays likewise.
+    # The sum, over the recorded attempts, of the fraction of the pool that each held. It decays like `used`, and is the
+    # divisor in `mean_duration`.
+    fractions: float = 0
 
     @property
     def mean_duration(self) -> float:
@@ -116,7 +125,7 @@ class UsageHistory:
     def add(self, payer: Payer, fraction: float, seconds: float) -> None:
         """Records an attempt that held `fraction` of the pool for the `seconds` before `at`."""
         if fraction:
-            # This is the integral of the decay over that time.
+            # Each second of the attempt has already decayed by its own age, so integrate the decay over `seconds`.
             self.used[payer] = self.used.get(payer, 0) + fraction * (1 - _decay(seconds)) * HALF_LIFE / math.log(2)
             self.fractions += fraction
 

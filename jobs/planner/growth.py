@@ -25,18 +25,24 @@ class WorkerDemand(NamedTuple):
 @dataclass
 class Growth:
     max_workers: int
-    spare_workers: float  # `max_workers`, less the workers that run a job or are allowed for a queued task.
-    sizes: Sequence[Room] = ()  # An empty room for each size of worker. It is empty while no size is known.
-    is_job_pool: bool = False  # In a job pool, routing has set each Need to the most GPUs that its machine may have.
+    # How many more workers may go to queued tasks: `max_workers`, less those that are busy or already allowed.
+    spare_workers: float
+    # An empty Room for each size of worker that the pool can get. There are none while no size is known.
+    sizes: Sequence[Room] = ()
+    # In a job pool, routing has set each Need's GPU count to that of the largest machine that may be rented for it.
+    is_job_pool: bool = False
     _demands: dict[Request, WorkerDemand | None] = field(default_factory=dict)
 
     @property
     def may_add(self) -> bool:
-        """Always true for a job pool: a group's member may need a new machine while its job counts as busy."""
+        """Whether the pool may add a worker.
+
+        A job pool always may, because a group's member can need a new machine while its job still counts as busy.
+        """
         return self.spare_workers > SLACK or self.is_job_pool
 
     def demand(self, request: Request) -> WorkerDemand | None:
-        """Returns None if the request would not fit on the pool's new workers either."""
+        """Returns what the request would hold on new workers, or None if it would not fit on them."""
         if request not in self._demands:
             self._demands[request] = self._of_request(request)
         return self._demands[request]

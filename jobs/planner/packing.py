@@ -7,8 +7,8 @@ A room's score is how much of its free GPU the jobs of the mix could use. Half a
 wants a whole one, and nor is a GPU whose worker has no CPU left. The best room is the one whose score drops the least
 when the node is added. Ties go to the tightest fit.
 
-To stay fast in a large pool, rooms with equal free resources are scored once, as one EqualRooms. Each Need's ranking
-is cached, and only groups that have appeared since are added to it. The hot loops use plain tuples for speed.
+To stay fast in a large pool, rooms with equal free resources are scored once, as one EqualRooms. Each Need's ranking is
+cached, and only the EqualRooms that are new since its last use are added to it. The hot loops use plain tuples.
 """
 
 from bisect import insort
@@ -21,33 +21,38 @@ from pools.capacity import SLACK, Need, Room, Share, gpu_demand, gpu_matches
 from skyweb.spec.values import Accelerator
 
 MIX_SAMPLE_SIZE = 1000  # A pool's mix is counted over this many of its latest jobs.
-MAX_JOB_KINDS = 20  # Rooms are scored against only this many kinds of job: those with the highest weights.
+MAX_JOB_KINDS = 20  # A room's score considers at most this many JobKinds: those with the highest weights.
 
 Mix = Mapping[tuple[Need, ...], int]  # A node's alternatives -> how many recent nodes asked for them.
 Shares = Sequence[tuple[int, Share]]  # (worker id, share)
-# (free fraction, model number) for each GPU that is not full. The fullest comes first.
+# (free fraction, model number) for each GPU that is not fully used, least free first. A model number is the number that
+# a RoomIndex gives to one GPU name and memory size.
 FreeGpus = tuple[tuple[float, int], ...]
 GpuDemand = tuple[int, float, frozenset[int]]  # (number of GPUs, fraction of each, acceptable model numbers)
 GpuChoice = tuple[FreeGpus, FreeGpus]  # One way to meet a GpuDemand: (the GPUs to use, what is free afterwards)
-Cost = tuple[float, ...]  # (drop in score, GPUs left, CPUs left, memory left). Lower is better.
-# (the four numbers of a Cost, the group's GPUs, the GPUs to use, the group's position in `_all_groups`)
+# The cost of putting a node in a room: (drop in the room's score, GPUs left, CPUs left, GiB left). Lower is better.
+Cost = tuple[float, ...]
+# One EqualRooms in a Need's ranking: (the four numbers of a Cost, its free GPUs, the GPUs that the node would use, its
+# position in `RoomIndex._all_groups`)
 Ranked = tuple[float, float, float, float, FreeGpus, FreeGpus, int]
-# The jobs of the mix that have one GpuDemand: (weight, mean CPUs, mean memory, GPUs per CPU, GPUs per GiB)
+# A summary of the mix's nodes that have the same GpuDemand:
+# (weight in a room's score, mean CPUs, mean GiB of memory, GPUs per CPU, GPUs per GiB)
 JobKind = tuple[float, float, float, float, float]
 
 
 @dataclass(slots=True)
 class EqualRooms:
-    """A group of rooms with the same free resources. An emptied group is never refilled, so rankings may drop it."""
+    """Rooms with the same free resources. An emptied EqualRooms is never reused, so rankings may drop it."""
 
     cpus: float
     memory: float
     gpus: FreeGpus
     is_idle: bool
     free_gpus: float
-    gpu_choices: dict[GpuDemand, list[GpuChoice]]  # A cache, shared by all groups with the same `gpus`.
+    # Caches the results of `_gpu_choices`. All EqualRooms with the same `gpus` share this dict.
+    gpu_choices: dict[GpuDemand, list[GpuChoice]]
     worker_ids: list[int]
-    score: float | None = None  # Computed on first use.
+    score: float | None = None  # How much of the free GPU the pool's mix could use. Computed on first use.
 
 
 class RoomIndex:
@@ -59,12 +64,14 @@ class RoomIndex:
         self._model_numbers = {model: number for number, model in enumerate(models)}
         self._model_counts = list(models.values())  # How many GPUs the pool has, by model number.
         self._group_by_worker: dict[int, EqualRooms] = {}
-        self._groups: dict[tuple[float, float, FreeGpus, bool], EqualRooms] = {}  # Only the groups that have rooms.
-        self._all_groups: list[EqualRooms] = []  # Append-only, so it includes emptied groups.
-        # (need, by_mix) -> (the ranking, how many of `_all_groups` it has considered)
+        # The EqualRooms that still have rooms, by (free CPUs, free memory, free GPUs, whether idle).
+        self._groups: dict[tuple[float, float, FreeGpus, bool], EqualRooms] = {}
+        # Every EqualRooms so far, even if now empty. Rankings refer to them by position, so only append.
+        self._all_groups: list[EqualRooms] = []
+        # (need, by_mix) -> (the EqualRooms that fit the need, best first; how many of `_all_groups` have been checked)
         self._rankings: dict[tuple[Need, bool], tuple[list[Ranked], int]] = {}
         self._gpu_choices: defaultdict[FreeGpus, dict[GpuDemand, list[GpuChoice]]] = defaultdict(dict)
-        # Free GPUs -> (how much of them a kind of job could use, that kind), for each kind that fits them.
+        # A room's free GPUs -> [(how many of them a JobKind could use, that JobKind)], for each JobKind that fits.
         self._fitting_kinds: dict[FreeGpus, list[tuple[float, JobKind]]] = {}
         # The rooms of workers on one machine have the same `used_gpus` dict, so its id stands for the machine.
         self._workers_by_machine = defaultdict(list)
@@ -72,7 +79,7 @@ class RoomIndex:
             self._workers_by_machine[id(room.used_gpus)].append(room.worker_id)
         # How many rooms there are beyond the first on each machine. It is 0 if no workers share GPUs.
         self.shared_rooms = len(self.rooms) - len(self._workers_by_machine)
-        self._changed = set(self.rooms)  # The ids of the workers whose rooms must be regrouped.
+        self._changed = set(self.rooms)  # The ids of the workers whose rooms may have to move to another EqualRooms.
 
     def take(self, shares: Iterable[tuple[int, Share]], times: int = 1) -> None:
         """Marks the shares as used, or with `times=-1` as free again. Workers outside this index are skipped."""
@@ -82,7 +89,7 @@ class RoomIndex:
                 self._changed.update(self._workers_by_machine[id(room.used_gpus)])
 
     def without(self, shares: Iterable[tuple[int, Share]]) -> "RoomIndex":
-        """Returns an index of copies of the rooms, in which the shares are free."""
+        """Returns a new index with copies of the rooms, in which `shares` are marked as free."""
         gpus = {id(room.used_gpus): dict(room.used_gpus) for room in self.rooms.values()}
         index = RoomIndex(replace(room, used_gpus=gpus[id(room.used_gpus)]) for room in self.rooms.values())
         index.take(shares, -1)
@@ -95,9 +102,10 @@ class RoomIndex:
     def candidates(
         self, need: Need, accepts: Callable[[Room], bool], by_mix: bool
     ) -> Iterator[tuple[Cost, Room, Share]]:
-        """Yields each accepted room that can meet the need now, best first. Stop iterating before calling `take`.
+        """Yields each room that passes `accepts` and can meet the need now, best first.
 
-        Without `by_mix`, the rooms are ranked only by how tightly the need fits.
+        Without `by_mix`, the rooms are ranked only by how tightly the need fits. Stop iterating before calling `take`,
+        which makes the ranking stale.
         """
         self._regroup_changed()
         ranking, position = self._ranking(need, by_mix and not need.whole_worker), 0
@@ -141,7 +149,7 @@ class RoomIndex:
         return [(gpu.index, (round(1 - used.get(gpu.index, 0), 9), models[gpu.name, gpu.memory])) for gpu in room.gpus]
 
     def _regroup_changed(self) -> None:
-        """Moves each room that `take` has changed to the group that matches its free resources."""
+        """Moves each room that `take` has changed to the EqualRooms that matches its free resources."""
         for worker_id in sorted(self._changed):
             room, old = self.rooms[worker_id], self._group_by_worker.get(worker_id)
             gpus = tuple(sorted([gpu for _, gpu in self._gpus(room) if gpu[0] > SLACK]))
@@ -160,14 +168,15 @@ class RoomIndex:
         self._changed.clear()
 
     def _ranking(self, need: Need, by_mix: bool) -> list[Ranked]:
-        """Returns the groups that fit the need, best first. It scores only the groups that are new to this need."""
+        """Returns the EqualRooms that fit the need, best first. It scores only those added since the last call."""
         ranking, considered = self._rankings.get((need, by_mix), ([], 0))
         if considered == len(self._all_groups):
             return ranking
         self._rankings[need, by_mix] = ranking, len(self._all_groups)
         demand = self._gpu_demand(need.accelerator)
         gpu_count, min_cpus, min_memory = need.gpu_count, need.cpus - SLACK, need.memory - SLACK
-        # Reading the mix costs a query. Skip it if there is no choice to make: whole GPUs, and one worker with any.
+        # Reading the mix costs a query, so skip it when it cannot affect the choice: the need takes no fraction of a
+        # GPU, and at most one worker has free GPUs.
         by_mix = by_mix and (demand[1] < 1 or self._several_have_gpus)
         for position, group in enumerate(self._all_groups[considered:], considered):
             if not group.worker_ids or group.cpus < min_cpus or group.memory < min_memory:
@@ -191,7 +200,11 @@ class RoomIndex:
         return ranking
 
     def _score(self, cpus: float, memory: float, gpus: FreeGpus) -> float:
-        """Returns the weighted sum, over the kinds of job, of the GPU each could use before CPUs or memory run out."""
+        """Scores a room that has these resources free.
+
+        For each JobKind, it takes how many of the GPUs such jobs could use before the CPUs or memory ran out. The score
+        is the weighted sum of those amounts.
+        """
         if (kinds := self._fitting_kinds.get(gpus)) is None:
             kinds = self._fitting_kinds[gpus] = []
             for (count, fraction, models), kind in self._job_kinds.items():
@@ -212,7 +225,7 @@ class RoomIndex:
 
     @cached_property
     def _job_kinds(self) -> dict[GpuDemand, JobKind]:
-        """The mix, grouped by GPU demand. A kind's weight is its number of nodes over the number of GPUs it can use."""
+        """The mix, grouped by GPU demand. A kind's weight is its node count divided by how many GPUs it can use."""
         by_demand: defaultdict[GpuDemand, list[tuple[float, Need]]] = defaultdict(list)
         for alternatives, times in self._mix().items():
             # Alternatives that differ only in the GPU's model merge into one demand, which accepts any of the models.
@@ -240,7 +253,10 @@ class RoomIndex:
 
 
 def _gpu_choices(gpus: FreeGpus, count: int, fraction: float, models: frozenset[int]) -> list[GpuChoice]:
-    """Returns the ways to meet a demand. For one GPU, each distinct GPU is a choice; for more, the first that fit."""
+    """Returns the ways to take `count` of the free `gpus`, with `fraction` of each.
+
+    If `count` is 1, each distinct GPU that fits is a choice. Otherwise the only choice is the first `count` that fit.
+    """
     fitting = [gpu for gpu in gpus if gpu[1] in models and gpu[0] + SLACK >= fraction]
     if len(fitting) < count:
         return []

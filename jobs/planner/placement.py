@@ -24,7 +24,8 @@ class Placement:
     room: Room
     share: Share
     alternative: int  # The position of the chosen Need in the part's `alternatives`.
-    lane: int | None = None  # Set only by jobs/scheduler/prefetch.py.
+    # For a prefetched job, the id of the lane that it waits in. See jobs/scheduler/prefetch.py.
+    lane: int | None = None
 
 
 def place(
@@ -36,7 +37,7 @@ def place(
     """
     parts = request.parts
     placements: list[list[Placement]] = [[] for _ in parts]
-    # The GPUs that remain under the cap after setting aside the minimum for each part that has yet to be placed.
+    # The GPUs that remain under `max_gpus` after subtracting the minimum for each part that has yet to be placed.
     spare_gpus = max_gpus - request.min_gpus if max_gpus < math.inf else max_gpus
     # The largest part goes first, so that a small part does not take the only worker that a large part fits.
     for position in sorted(range(len(parts)), key=lambda position: _size(parts[position]), reverse=True):
@@ -50,7 +51,7 @@ def place(
 
 
 def would_take(request: Request, index: RoomIndex, max_gpus: float = math.inf) -> Shares:
-    """Returns the shares that `place` would take, or none if the request does not fit. The index ends up unchanged."""
+    """Returns the shares that `place` would take, or [] if the request does not fit. The index is left unchanged."""
     shares = shares_of(place(request, index, {}, max_gpus) or [])
     index.take(shares, -1)
     return shares
@@ -58,7 +59,8 @@ def would_take(request: Request, index: RoomIndex, max_gpus: float = math.inf) -
 
 def could_fit(request: Request, rooms: Sequence[Room], max_gpus: float = math.inf) -> bool:
     """Whether the request would fit if the rooms were empty."""
-    # The rooms are renumbered, because those that stand for a pool's future workers are copies with the same id.
+    # Give each room its own worker id. Rooms that stand for a pool's future workers all have the same id, and the index
+    # would keep only one of them.
     index = RoomIndex(replace(room.emptied(), worker_id=number) for number, room in enumerate(rooms))
     return place(request, index, {}, max_gpus) is not None
 
@@ -73,7 +75,7 @@ def fits_a_node(request: Request, room: Room) -> bool:
 
 
 def shortlist(request: Request, rooms: Iterable[Room]) -> list[int]:
-    """Returns the worker ids of the first few rooms that fit a node of the request. See SHORTLIST_EXTRA."""
+    """Returns the worker ids of the first rooms that fit a node of the request: one per node, plus SHORTLIST_EXTRA."""
     worker_ids: dict[int, None] = {}
     for room in rooms:
         if room.worker_id not in worker_ids and fits_a_node(request, room):
@@ -91,8 +93,8 @@ def _place_part(
     request: Request, part: Part, index: RoomIndex, aversions: Mapping[int, float], max_gpus: float
 ) -> list[Placement]:
     """Takes a share for each of the part's nodes, all for the same alternative. Returns [] if no alternative fits."""
-    # A group ignores the mix, so that it is placed exactly as in `could_fit`. Ranked in any other way, a group that
-    # routing accepted might fail to fit even in an empty pool.
+    # A group of tasks is placed without regard to the pool's mix, as routing does in `could_fit`. If the rooms were
+    # ranked differently here, a group that routing accepted might not fit even in an empty pool.
     by_mix, max_gpus_per_node = len(request.parts) == 1, max_gpus / part.nodes + SLACK
 
     def candidates_for(alternative: int, with_aversion: bool) -> Iterator[tuple[float, Cost, Placement]]:
@@ -103,8 +105,8 @@ def _place_part(
             if share.gpu_count <= max_gpus_per_node:
                 yield aversions.get(room.worker_id, 0), cost, Placement(room, share, alternative)
 
-    # Collect the best rooms for each alternative. Several nodes need spare candidates where workers share a machine,
-    # because two of the candidates may offer the same GPU.
+    # Collect the best rooms for each alternative. A multi-node part collects extra rooms if workers share a machine,
+    # because two of those rooms may offer the same GPU.
     options = []
     for alternative in range(len(part.alternatives)):
         wanted = 1 if part.nodes == 1 else part.nodes + index.shared_rooms
@@ -114,14 +116,14 @@ def _place_part(
             candidates.sort(key=lambda candidate: candidate[:2])
         if len(candidates) >= part.nodes:
             options.append(candidates)
-    if not part.ordered:  # Prefer the alternative whose worst-placed node is placed best.
+    if not part.ordered:  # Compare the alternatives by the worst of the rooms that each would need.
         options.sort(key=lambda candidates: candidates[part.nodes - 1][:2])
     for candidates in options:
         placements: list[Placement] = []
         machines = set()
         for *_, candidate in candidates:
             room, need = candidate.room, part.alternatives[candidate.alternative]
-            # If an earlier node went to the same machine, it may have taken this candidate's GPU, so ask again.
+            # If an earlier node went to the same machine, it may have taken this candidate's GPU, so get a new share.
             if share := room.offer(need) if id(room.used_gpus) in machines else candidate.share:
                 index.take([(room.worker_id, share)])
                 machines.add(id(room.used_gpus))

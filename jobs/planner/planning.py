@@ -43,13 +43,14 @@ class Plan:
     starts: list[tuple[QueuedTask, list[list[Placement]]]] = field(default_factory=list)
     # Each task to evict, with the id of the job that it is evicted for.
     evictions: list[tuple[RunningTask, int]] = field(default_factory=list)
-    # Shape id -> why its tasks wait. "" means that they would not fit even in the empty pool; the caller says why.
+    # Shape id -> why its tasks wait. "" means that they would not fit even if the pool were idle; the scheduler then
+    # writes the reason (jobs/scheduler/no_worker.py).
     wait_reasons: dict[int, str] = field(default_factory=dict)
     # Shape id -> how many of its tasks the pool may add workers for. A shape that has no cap is not listed.
     allowances: dict[int, int] = field(default_factory=dict)
     # Worker id -> the id of the first job that has a reservation there.
     reserved: dict[int, int] = field(default_factory=dict)
-    # Job id -> the time from which the job goes first within its priority, however much its owner has used.
+    # Job id -> the Unix time from which the job goes first within its priority, however much its owner has used.
     promotions: dict[int, float] = field(default_factory=dict)
 
 
@@ -57,8 +58,11 @@ class Plan:
 class Reservation:
     job_id: int
     request: Request
-    shares: Shares  # Running tasks may still hold some of these, so taking them can overdraw a room.
-    starts_by: float  # A task that is sure to end before this may use the shares. It is -inf if the time is unknown.
+    # Running tasks may still hold some of these, so reserving them can make a room's use exceed its capacity.
+    shares: Shares
+    # The Unix time by which the reserved task can start, or -inf if that is unknown. A task whose time limit ends
+    # before then may use the shares meanwhile.
+    starts_by: float
 
     def overlaps(self, shares: Shares) -> bool:
         """Whether any of the shares is on one of the reservation's workers."""
@@ -66,7 +70,7 @@ class Reservation:
 
 
 def make_plan(snapshot: PoolSnapshot, queues: Sequence[ShapeQueue], max_starts: int) -> Plan:
-    """Also updates the snapshot's rooms and accounts, so that they include the tasks that start."""
+    """Plans one pool. It also updates the snapshot's rooms and accounts to include the tasks that start."""
     return Planner(snapshot, queues).make_plan(max_starts)
 
 
@@ -76,9 +80,11 @@ class Planner:
     def __init__(self, snapshot: PoolSnapshot, queues: Sequence[ShapeQueue]) -> None:
         self.snapshot, self.queues, self.plan = snapshot, queues, Plan()
         self.index = RoomIndex(snapshot.rooms, snapshot.mix)  # Reserved shares count as used here.
-        self.indexes = [self.index]  # Copies of `index` are appended on first use, and updated along with it.
+        # `index`, and the what-if copies of it that backfill and preemption append. Every start updates them all.
+        self.indexes = [self.index]
         self.preemption = Preemption(snapshot, self.indexes, self.plan.evictions)
-        self.unreserved: RoomIndex | None = None  # See `_unreserved`.
+        # A copy of `index` in which reserved shares count as free. `_unreserved` creates it on first use.
+        self.unreserved: RoomIndex | None = None
         self.reservations: list[Reservation] = []
         self.started_with_limit: list[RunningTask] = []  # The tasks that this plan starts and that have a time limit.
         self.owners = {queue.request.owner for queue in queues}
@@ -138,7 +144,8 @@ class Planner:
 
     def _try_preempt(self, task: QueuedTask, queue: ShapeQueue) -> bool:
         request, snapshot = queue.request, self.snapshot
-        # Only a group's member that is starting again has a priority above MAX_PRIORITY, and it may not evict.
+        # A priority above MAX_PRIORITY marks a group's member that is queued for another attempt. It goes first in the
+        # queue, but may not evict other tasks.
         if not snapshot.preempts or task.priority > MAX_PRIORITY or not snapshot.allows_job(request, task.job_id):
             return False
         if not (shares := self.preemption.make_room(task, request)):
@@ -152,7 +159,7 @@ class Planner:
     def _block(self, task: QueuedTask, queue: ShapeQueue) -> bool:
         """Records why a queue's first blocked task waits, and may give it a reservation and an allowance.
 
-        Returns whether to visit the queue's next task, which can then only get an allowance too.
+        Returns whether to visit the queue's next task, which cannot start either but may also get an allowance.
         """
         request, accounts = queue.request, self.snapshot.accounts(queue.request.payer)
         could_fit, demand = self._could_fit(request), self._worker_demand(queue)
@@ -167,7 +174,8 @@ class Planner:
         for account, before in zip(accounts, gpus_before, strict=True):
             account.gpus -= min(account.gpus - before, demand.gpus)
         self._allow_workers(task, queue, demand)
-        # If the new workers' GPU count is unknown, a GPU cap allows workers for one task. They will reveal the count.
+        # Under a GPU cap, if the new workers' GPU count is unknown, allow workers for this one task only. The count
+        # becomes known when those workers join.
         return not (demand.gpus_unknown and gpus_left < math.inf)
 
     def _wait_for_room(self, task: QueuedTask, request: Request) -> str:
@@ -180,8 +188,9 @@ class Planner:
             ahead = [other for other in self.reservations if other.overlaps(shares)] or self.reservations
             holder = self.snapshot.job_label(ahead[0].job_id)
             reason = f"Waiting behind {holder}: the free capacity in pool {pool} is reserved for that job."
-            # Capacity now stands idle for the jobs ahead. Promote them, or that wait would be wasted when the usage
-            # scores change. A job that needs GPUs is no rival of a job that needs none.
+            # This task would fit, but the capacity is kept idle for the jobs in `ahead`. Promote those jobs now.
+            # Otherwise a change in usage scores could put them behind this task, and the idle time would be wasted.
+            # Promote only other users' jobs that compete with this task: both need GPUs, or neither does.
             for reservation in ahead:
                 rival = reservation.request
                 if rival.owner != request.owner and bool(rival.min_gpus) == bool(request.min_gpus):
@@ -213,7 +222,8 @@ class Planner:
             elif needs_more_than(account.gpus_left):
                 cap = count(account.max_gpus, "GPU")
                 if could_fit or demand:
-                    # Reserve the rest of the cap. Otherwise smaller tasks would take each GPU as soon as it is freed.
+                    # Count the GPU cap as used up for the rest of this pass. Otherwise the account's smaller tasks
+                    # would take each GPU as soon as it was freed, and this task would never start.
                     account.gpus = account.max_gpus
                     self._promote(task.job_id, self.snapshot.now + STARVATION_TIMEOUT)
             else:
@@ -239,14 +249,18 @@ class Planner:
         """The pool's rooms with nothing running in them."""
         return RoomIndex(room.emptied() for room in self.snapshot.rooms)
 
-    # Allowances. A new worker is billed before its task starts, so the caps count the task as soon as it is allowed.
+    # Allowances. A new worker is billed before its task starts, so a task counts against its caps as soon as the pool
+    # may add workers for it.
 
     @cached_property
     def _growth(self) -> Growth | None:
         return self.snapshot.growth()
 
     def _worker_demand(self, queue: ShapeQueue) -> WorkerDemand | None:
-        """Returns None if the shape has no cap, the pool does not grow, or new workers would not fit the request."""
+        """Returns what one of the queue's tasks would hold on new workers.
+
+        Returns None if the shape has no cap, the pool does not grow, or the task would not fit on new workers.
+        """
         return self._growth.demand(queue.request) if queue.shape_id in self.plan.allowances and self._growth else None
 
     def _try_allow_workers(self, task: QueuedTask, queue: ShapeQueue) -> bool:
@@ -283,7 +297,7 @@ class Planner:
         self._promote(task.job_id, self.snapshot.now + STARVATION_TIMEOUT)
 
     def _promote(self, job_id: int, at: float) -> None:
-        """Promotes the job from `at` on, or from the earlier time that this plan or the last one gave it."""
+        """Puts the job first within its priority from Unix time `at`, unless it already has an earlier such time."""
         if len(self.owners) > 1:
             promotions = self.plan.promotions
             promotions[job_id] = min(at, self.snapshot.promotions.get(job_id, at), promotions.get(job_id, at))
@@ -307,9 +321,9 @@ class Planner:
         ]
 
     def _nearest_workers(self, request: Request) -> list[int]:
-        """Returns a shortlist of the workers that are nearest to fitting the request's largest node.
+        """Returns the ids of the few workers that lack the least for the request's largest node.
 
-        A reserved worker only gets nearer as its tasks end, so the next plan tends to reserve the same worker.
+        A reserved worker lacks less and less as its tasks end, so the next plan tends to reserve the same worker.
         """
         largest = max(request.needs, key=lambda need: (need.gpu_count, need.cpus, need.memory))
         shortfalls = self.index.shortfalls(largest)
@@ -321,9 +335,10 @@ class Planner:
         return any(queue.request.time_limit < math.inf for queue in self.queues)
 
     def _soonest_shares(self, task: QueuedTask, request: Request, nearest: list[int]) -> tuple[Shares, float] | None:
-        """Returns the first shares for the request that running tasks' time limits are sure to free, and the time.
+        """Returns the shares that the request can get soonest as running tasks reach their time limits, and when.
 
-        Returns None if the time limits do not free enough, or if no queued task has a time limit to backfill with.
+        Returns None if the time limits do not free enough, or if no queued task has a time limit, as none could then be
+        backfilled.
         """
         if not self._has_time_limits:
             return None
@@ -351,7 +366,8 @@ class Planner:
     def _nearest_shares(self, request: Request, nearest: list[int]) -> tuple[Shares, float]:
         """Returns shares on the workers that the request would get in the empty pool, preferring the `nearest`.
 
-        Also returns the `starts_by` of the first reservation on those workers, as this request cannot start sooner.
+        Also returns the earliest `starts_by` of the other reservations on those workers, as this request cannot start
+        sooner, or -inf if there are none.
         """
         index, max_gpus = self._empty.subset(nearest), self.snapshot.gpus_left(request)
         ranks = {worker_id: rank for rank, worker_id in enumerate(nearest)}
@@ -362,7 +378,8 @@ class Planner:
             for placement in placements:
                 room = self.index.rooms[placement.room.worker_id]
                 shares.append((room.worker_id, room.claim(part.alternatives[placement.alternative])))
-                self.index.take(shares[-1:])  # For now only, so that the next node claims other GPUs.
+                # Take the share until the loop ends, so that the next node claims other GPUs.
+                self.index.take(shares[-1:])
         self.index.take(shares, -1)
         overlapping = (reservation for reservation in self.reservations if reservation.overlaps(shares))
         return shares, min((reservation.starts_by for reservation in overlapping), default=-math.inf)
@@ -388,7 +405,7 @@ class Planner:
             self.usage_scores[request.owner] += self._expected_usage(request.payer, fraction)
 
     def _expected_usage(self, payer: Payer, fraction: float) -> float:
-        """Returns the score for holding that fraction of the pool for half of a typical attempt's duration."""
+        """Returns the usage score for holding that fraction of the pool for half of a typical attempt's duration."""
         return fraction * self._mean_duration / 2 / self._weight(payer)
 
     def _weight(self, payer: Payer) -> float:

@@ -24,14 +24,18 @@ class Preemption:
     def __init__(
         self, snapshot: PoolSnapshot, indexes: list[RoomIndex], evictions: list[tuple[RunningTask, int]]
     ) -> None:
-        """Both lists belong to the Planner, and this class appends to them.
+        """`indexes` and `evictions` are the Planner's own lists, and this class appends to them.
 
-        `indexes[0]` has the real rooms. The Planner applies each start and reservation to the other indexes too.
+        `indexes[0]` has the real rooms. This class appends copies in which some running tasks have ended, and the
+        Planner applies each later start and reservation to those copies too.
         """
         self.snapshot, self.indexes, self.evictions = snapshot, indexes, evictions
 
     def make_room(self, task: QueuedTask, request: Request) -> Shares:
-        """Returns the shares that the task will get, if any. It evicts nothing if stopping tasks will free enough."""
+        """Evicts enough for the task to fit, and returns the shares that it will get, or [] if it cannot get any.
+
+        It evicts nothing if the tasks that are already stopping will free enough.
+        """
         return self.snapshot.would_take(request, self._without_stopping) or self._evict_for(task, request)
 
     def _evict_for(self, task: QueuedTask, request: Request) -> Shares:
@@ -47,8 +51,9 @@ class Preemption:
         def may_evict(running: RunningTask) -> bool:
             return running.preemptible and not running.stopping and running.priority < task.priority
 
-        # Search the workers of `possible`, which are sure to suffice, and two shortlists. The workers of the tasks with
-        # the least work are best if one eviction is enough. Those with the least total work are best if all must go.
+        # Look for victims on the workers of `possible`, where evictions are sure to free enough, and on two shortlists:
+        # the workers of the tasks that would lose the least work, which are best if one eviction is enough, and the
+        # workers with the least work in total, which are best if all their tasks must be evicted.
         by_task_work = (worker_id for running in self._work if may_evict(running) for worker_id, _ in running.shares)
         worker_ids = list(dict(possible))
         for order in (by_task_work, self._workers_by_work):
@@ -67,9 +72,10 @@ class Preemption:
     def _cheapest_victims(
         self, request: Request, index: RoomIndex, candidates: list[RunningTask]
     ) -> tuple[list[RunningTask], Shares]:
-        """Runs `_needed_victims` in several ways, and returns the result that loses the least work.
+        """Returns the candidates to evict that lose the least work, and the shares that the request then gets.
 
-        It tries all the candidates together and each worker's alone, sparing first by most work and then by most age.
+        It runs `_needed_victims` on all the candidates together, and on each worker's alone. Each set is tried twice:
+        sparing the tasks with the most work first, and sparing the oldest first.
         """
         work = {task: self._work[task] for task in candidates}
         best: tuple[list[RunningTask], Shares] = [], []
@@ -86,10 +92,10 @@ class Preemption:
     def _needed_victims(
         self, request: Request, index: RoomIndex, candidates: list[RunningTask]
     ) -> tuple[list[RunningTask], Shares]:
-        """Removes all the candidates, and then puts each back, in order, if the request still fits.
+        """Frees the shares of all the candidates, and then spares each, in order, if the request still fits beside it.
 
-        Returns the candidates that must go and the request's shares, which are empty if the request does not fit even
-        without any candidate. The index ends up unchanged.
+        Returns the candidates that must be evicted, and the request's shares. The shares are empty if the request would
+        not fit even with every candidate evicted. The index ends up unchanged.
         """
         index.take(_shares(candidates), -1)
         shares = self.snapshot.would_take(request, index)
@@ -97,7 +103,7 @@ class Preemption:
         for task in candidates if shares else ():
             index.take(task.shares)
             if not index.shared_rooms and dict(shares).keys().isdisjoint(dict(task.shares)):
-                continue  # The task runs on other machines, so `shares` still fit.
+                continue  # This task is on none of the workers in `shares`, so the request still fits.
             if other_shares := self.snapshot.would_take(request, index):
                 shares = other_shares
             else:
@@ -125,7 +131,7 @@ class Preemption:
 
     @cached_property
     def _work(self) -> dict[RunningTask, float]:
-        """The work that evicting each preemptible task would lose, ordered from least to most."""
+        """Preemptible task -> the work that evicting it would lose (pool fraction times seconds), least first."""
         capacity, now = self.snapshot.capacity, self.snapshot.now
         work = {
             task: capacity.fraction([share for _, share in task.shares]) * max(1, now - task.since)

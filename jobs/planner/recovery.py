@@ -14,8 +14,8 @@ from skyweb.protocol import Cause
 from skyweb.spec.values import Recovery
 
 MAX_LAUNCH_FAILURES = 10
-# How often a node is excused for a disk that another job filled. There is a limit because the worker may blame the
-# wrong job.
+# How many times a node may fail because another job filled the disk, without that counting against its task's budget.
+# There is a limit because the worker may blame the wrong job.
 MAX_DISPLACEMENTS = 3
 MAX_BACKOFF = 60
 TASK_ERRORS = (EndReason.RUN_FAILED, EndReason.SETUP_FAILED, EndReason.OUT_OF_MEMORY, EndReason.DISK_FULL)
@@ -45,7 +45,8 @@ class Outcome:
     message: str
     worker: str = ""  # The worker on which the attempt failed or was interrupted.
     exit_code: int | None = None
-    own_exit_codes: frozenset[int] = frozenset()  # The exit codes of nodes that failed without being stopped.
+    # The exit codes of the nodes that failed by themselves, and not because they were told to stop.
+    own_exit_codes: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def attempt_outcome(nodes: Sequence[NodeEnd], interruption: str = "", interrupte
     """Picks one end reason for an attempt whose nodes have all ended.
 
     A lost or evicted node outranks failed nodes, because losing one node often crashes the others. `interruption` and
-    `interrupted_on` are the Attempt's fields.
+    `interrupted_on` say why the scheduler stopped the attempt, if it did, and because of which worker.
     """
     if all(node.succeeded for node in nodes):
         return Outcome(EndReason.SUCCEEDED, "Succeeded.", exit_code=0)

@@ -1,7 +1,7 @@
-"""What a task asks of a pool: a Request has a Part for each task, and a Part has the Needs that a node may get.
+"""What a task or group asks of a pool: a Request has a Part for each task, and a Part has its alternative Needs.
 
 A Shape stores its Request as JSON and is looked up by that JSON's hash. Renaming or adding a field would therefore
-split each existing queue in two.
+change every hash, and new tasks would not share a shape with identical tasks that are already queued.
 """
 
 import math
@@ -36,7 +36,7 @@ class Request:
     """The nodes that must all start together: those of one task, or of every member of a group."""
 
     parts: tuple[Part, ...]
-    by_admin: bool = False  # Whether it may use workers that are for admins only.
+    by_admin: bool = False  # Whether the request may use workers that are for admins only.
     owner: int = 0
     workspace: int = 0
 

@@ -24,7 +24,7 @@ class RunningTask:
     payer: Payer
     shares: list[tuple[int, Share]]  # (worker id, share) for each node.
     since: float
-    ends_by: float = math.inf  # When its time limit will stop it.
+    ends_by: float = math.inf  # The Unix time at which its time limit will stop it.
     priority: int = 0
     preemptible: bool = False
     stopping: bool = False
@@ -32,15 +32,17 @@ class RunningTask:
 
 @dataclass
 class PoolSnapshot:
-    """Times are Unix times. The callable fields may cost a query, so the planner calls them only when it must."""
+    """One pool as the planner sees it. Times are Unix times. Callable fields may cost a query, so are called lazily."""
 
     pool: str
-    rooms: Sequence[Room]  # Of the workers that take new jobs now.
+    rooms: Sequence[Room]  # The rooms of the workers that take new jobs now.
     now: float = 0
     preempts: bool = False
     history: UsageHistory = field(default_factory=UsageHistory)  # Covers only the attempts that have ended.
-    promotions: Mapping[int, float] = field(default_factory=dict)  # The last Plan's `promotions`.
-    reserved: Mapping[int, int | None] = field(default_factory=dict)  # The last Plan's `reserved`.
+    # The previous plan's `promotions`: job id -> when the job goes first within its priority.
+    promotions: Mapping[int, float] = field(default_factory=dict)
+    # The previous plan's `reserved`: worker id -> the id of the job that the worker is reserved for.
+    reserved: Mapping[int, int | None] = field(default_factory=dict)
     running: Callable[[], Sequence[RunningTask]] = list
     # A cheaper `running` that is enough for fair share: similar tasks are summed into one.
     running_grouped: Callable[[], Sequence[RunningTask]] | None = None
@@ -62,7 +64,7 @@ class PoolSnapshot:
         return min((account.gpus_left for account in self.accounts(request.payer)), default=math.inf)
 
     def would_take(self, request: Request, index: RoomIndex) -> Shares:
-        """Returns the shares that the request would get within its GPU caps, or none if it does not fit."""
+        """Returns the shares that the request would get within its GPU caps, or [] if it does not fit."""
         return would_take(request, index, self.gpus_left(request))
 
     def running_on(self, worker_ids: Iterable[int]) -> list[RunningTask]:

@@ -34,10 +34,12 @@ def set_priority(caller: Caller, targets: Sequence[Target], priority: int) -> Ch
     with writing():
         jobs, not_waiting = _waiting(caller, targets, "change the priority of", WAITING)
         limits = Limits()
-        # Only raising is checked. Lowering is allowed even if an admin has put the job above the ceiling.
+        # Check the owner's priority ceiling only for jobs whose priority rises. A user may lower a priority that an
+        # admin set, even if it stays above the ceiling.
         for payer in jobs.filter(priority__lt=priority).values_list("owner", "workspace").distinct():
             limits.require_priority(caller, payer, priority)
-        # Skip a group's member that is starting again. Its priority is above MAX_PRIORITY, and must stay so.
+        # Skip a group's member that is queued for another attempt. Its priority must stay above MAX_PRIORITY, or it
+        # could deadlock with a job that waits for the rest of the group's workers.
         Task.objects.filter(job__in=jobs, priority__lte=MAX_PRIORITY).update(priority=priority)
         _record(caller, jobs.exclude(priority=priority), "job.priority", f"Priority set to {priority}.")
         jobs.update(priority=priority)

@@ -34,7 +34,9 @@ class Why(TypedDict):
     status: str
     reason: str | None
     queued: bool
-    place: int | None  # Counts only jobs that the caller may see. None if the job is not queued, or is past MAX_PLACE.
+    # The job's place in the queue, from 1, among the jobs that the caller may see. None if the job is not queued, or is
+    # further back than MAX_PLACE.
+    place: int | None
     workers: list[Obstacles]
     worker_count: int
 

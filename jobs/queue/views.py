@@ -43,7 +43,9 @@ class LimitForm(EditForm):
 
     def save(self, **edits: Any) -> str:
         values = {name: edits[name] for name in RANGES if name in edits}
-        if "who" in edits:  # The form showed someone else's limits, so save every filled field, edited or not.
+        # The admin changed whom the limits are for, so the fields began with another's values. Save every filled field,
+        # edited or not.
+        if "who" in edits:
             values |= {name: self.cleaned_data[name] for name in RANGES if self.cleaned_data[name] is not None}
         kind, name = self.cleaned_data["who"].split(" ", 1)
         user, workspace = (name if kind == wanted else None for wanted in ("user", "workspace"))

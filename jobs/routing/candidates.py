@@ -13,7 +13,7 @@ from users.models import Role
 
 
 def candidate_pools(caller: Caller, submission: Submission) -> list[Pool]:
-    """Returns the pools that the submission may use: the named pool alone, or else all, with `default` first."""
+    """Returns the pool that the submission names, or else every pool that it may use, with `default` first."""
     workspace = submission.workspace
     if submission.named_pool:
         pool = _named_pool(caller, submission)
@@ -31,7 +31,7 @@ def candidate_pools(caller: Caller, submission: Submission) -> list[Pool]:
 
 
 def matches_pin(pool: Pool, pins: set[str]) -> bool:
-    """Whether an admin has mapped one of the pins to the pool, or a pin names the pool's fixed hosts."""
+    """Whether a pin is a name that an admin has mapped to the pool, or names the pool's infra of fixed hosts."""
     infra = LOCAL if pool.name == DEFAULT_POOL else pool.infra.lower()
     kind = split_infra(infra).kind
     names = [*pool.stands_for, *([infra] if pins and is_fixed(kind) else [])]
@@ -58,5 +58,6 @@ def _takes_unnamed_jobs(pool: Pool, submission: Submission) -> bool:
         return submission.workspace.allows_infra("local")
     # A pool's owner can read its jobs' code and secrets, so another member's pool gets only the jobs that name it.
     trusted = pool.owner is None or pool.owner.role == Role.ADMIN or pool.owner_id == submission.owner_id
-    trusted = trusted or bool(pool.stands_for)  # An admin has mapped names to the pool, and so trusts it.
+    # An admin who maps cloud or GPU names to a pool (`stands_for`) has chosen to trust it.
+    trusted = trusted or bool(pool.stands_for)
     return trusted and pool.workspace_id == submission.workspace_id

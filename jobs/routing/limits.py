@@ -22,7 +22,7 @@ class Limits:
     """All Limit rows, read in one query and turned into the planner's accounts."""
 
     def __init__(self, payers: Collection[Payer] = ()) -> None:
-        """The same query fills `statuses` with the OwnerStatus of each of the `payers`."""
+        """Reads the limits. The same query fills `statuses` with the OwnerStatus of each of the `payers`."""
         self._values, self.statuses = queries.limits_and_owner_statuses(RANGES, payers)
         self._accounts: dict[tuple[int | None, int | None], Account] = {}
         self.has_caps = any(values.keys() & {"max_gpus", "max_jobs"} for values in self._values.values())

@@ -45,7 +45,10 @@ def job_owner_status_sql(job_id_column: str) -> str:
 
 
 def _owner_status_sql(owner_id: str, workspace_id: str) -> str:
-    """The arguments are column names. Qualify them with their table, or they would match this subquery's tables."""
+    """Returns an SQL expression for the OwnerStatus of a user in a workspace, given the columns with their ids.
+
+    Qualify each column with its table, or it could match a column of this subquery's own tables.
+    """
     return f"""(SELECT CASE WHEN person.removed_at IS NOT NULL THEN 'deleted' WHEN NOT is_active THEN 'deactivated'
         WHEN role IN ('admin', 'viewer') THEN role
         WHEN private AND NOT EXISTS (SELECT 1 FROM users_workspace_members

@@ -1,4 +1,4 @@
-"""What a task's image, code and data require of a worker, and its container options of a pool."""
+"""The abilities that a task requires of a worker, and the check that a pool allows its Docker `run_options`."""
 
 from collections.abc import Iterator
 

@@ -36,7 +36,7 @@ from users.models import Role
 
 @dataclass(frozen=True)
 class Route:
-    """Where one task goes. The request of a group's first task covers the whole group."""
+    """Where one task goes. For a group's first task, `request` covers all the members, so that they start together."""
 
     pool: Pool | None  # None if the task gets a job pool.
     request: Request
@@ -65,7 +65,7 @@ def name_job_pool(shapes: Sequence[Shape], job_id: int) -> None:
 
 
 def route(caller: Caller, submission: Submission) -> list[Route]:
-    """Returns a Route for each task. It also updates the submission's warnings about keys that the place ignores."""
+    """Returns a Route for each task, and warns on the submission of task file keys that have no effect there."""
     router, stages = _Router(caller, submission), range(len(submission.spec.tasks))
     units = [list(stages)] if submission.spec.kind == "group" else [[stage] for stage in stages]
     routes = [task_route for unit in units for task_route in router.route(unit)]
@@ -117,8 +117,8 @@ class _Router:
                 if could_fit(self._request(parts, pool), rooms):
                     return self._in_pool(pool, tasks, parts, bool(pins) and pool not in pinned_pools)
 
-        # A pool whose workers' size is unknown may turn out to fit. If it has an infra, it is preferred to renting
-        # machines in a job pool. If its workers join by hand, it is the last resort.
+        # A pool whose workers' size is unknown may turn out to fit. If such a pool has an infra, prefer it to renting
+        # machines in a job pool. If its workers join by hand, use it only as a last resort.
         unsized = [pool for pool in pools if pool not in rooms_by_pool and (pool.infra or not rooms_by_pool)]
         if (
             may_use_job_pool
@@ -197,7 +197,10 @@ class _Router:
 
 
 def _refusal(subject: str, request: Request, rooms_by_pool: dict[Pool, list[Room]], reasons: list[str]) -> Exception:
-    """`rooms_by_pool` has the pools that were too small, and `reasons` says why no machine can be rented."""
+    """Returns the error for a task that has nowhere to run.
+
+    `rooms_by_pool` has the pools that the task did not fit, and `reasons` says why no machine can be rented.
+    """
     if any(could_fit(replace(request, by_admin=True), rooms) for rooms in rooms_by_pool.values()):
         return Forbidden(LOCAL_IS_FOR_ADMINS)
     if reasons and not rooms_by_pool:
@@ -213,8 +216,8 @@ def _refusal(subject: str, request: Request, rooms_by_pool: dict[Pool, list[Room
 def _job_pool_part(part: Part, stage: int, choices: list[Choice]) -> Part:
     """Rewrites a part for a job pool: each node needs the whole of a machine that was created for it.
 
-    Each Need states the most GPUs of any offer, for the caps to count. Otherwise a machine could be rented, turn out to
-    exceed a cap, and be rented again without end.
+    Each Need asks for as many GPUs as the largest offer has, so that the caps count that many. Otherwise a machine
+    could be rented, turn out to exceed a cap, and be rented again without end.
     """
     gpus = max(len(choice.offer.room.gpus) for choice in choices)
     needs = (
@@ -234,7 +237,7 @@ def _create_job_pool(submission: Submission, routes: list[Route]) -> Pool:
     limit = sum(provider.max_workers for provider in offers.configured_providers() if provider.infra in used)
     pool = Pool.objects.create(
         name=f"job-{secrets.token_hex(8)}",
-        job_id=0,  # A placeholder, like the name, until `name_job_pool`.
+        job_id=0,  # `name_job_pool` replaces this id and the name once the job exists.
         workspace=submission.workspace,
         owner=submission.owner,
         infra=used[0],
@@ -255,7 +258,7 @@ def _create_job_pool(submission: Submission, routes: list[Route]) -> Pool:
 
 
 def _mapped_need(pool: Pool, need: Need) -> Need:
-    """If an admin has mapped the need's GPU name to the pool, any of the pool's GPUs will do."""
+    """Returns the need, changed to accept any GPU model if an admin has mapped its GPU name to the pool."""
     if need.accelerator and need.accelerator.name.lower() in pool.stands_for:
         return replace(need, accelerator=replace(need.accelerator, name=""))
     return need

@@ -23,7 +23,10 @@ def part_of(task: TaskSpec, named_pool: bool, extra_abilities: tuple[str, ...] =
 
 
 def shape_of(pool_id: int, request: Request) -> Shape:
-    """Returns the pool's Shape for the request, and creates it if it is new. Call it inside `writing`."""
+    """Returns the pool's Shape for the request, and creates it if it is new.
+
+    Call it inside a `writing()` transaction, so that two launches cannot both create the same shape.
+    """
     data = to_json(request)
     digest = hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
     known = queries.shape_with_digest(pool_id, digest)

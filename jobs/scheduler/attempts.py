@@ -14,7 +14,8 @@ from skyweb.base.db import bulk
 from skyweb.base.wording import listed
 from skyweb.protocol import LIVE, Cause, Phase, Want
 
-RESTART_PRIORITY = 10_000  # For a group's member that starts again. It is above any priority that a user can set.
+# The base priority of a group's member that is queued for another attempt. It is above any that a user can set.
+RESTART_PRIORITY = 10_000
 
 
 def start(starts: list[tuple[LiveJob, LiveTask, list[Placement]]], pass_state: PassState) -> None:
@@ -53,7 +54,7 @@ def advance(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
 
 
 def stop(job: LiveJob, task: LiveTask, pass_state: PassState, reason: EndReason, message: str) -> None:
-    """Stops the task's nodes, as for a cancel. The task ends in the call that finds all of them ended or lost."""
+    """Tells the task's nodes to stop, and ends the task if all have ended or are lost. Call it until the task ends."""
     if task.ended:
         return
     if task.row.state == TaskState.ACTIVE:
@@ -89,7 +90,7 @@ def end_task(
 
 
 def can_resume(task: LiveTask, pass_state: PassState) -> bool:
-    """Whether an attempt that ended as WORKER_LOST can count after all, because its workers have reported again."""
+    """Whether the task's last attempt ended as WORKER_LOST, but can be reopened as its workers have reported again."""
     if not task.attempt or task.attempt.end_reason != EndReason.WORKER_LOST:
         return False
     if all(node.ended and _end_of(node, pass_state).succeeded for node in task.nodes):
@@ -142,7 +143,8 @@ def _share_addresses(job: LiveJob, started: LiveTask, pass_state: PassState) -> 
                 node.peers = peers
                 pass_state.worker(node.worker_id).revision += 1
     if job.is_group and started.row.stage == 0 and started.row.attempt_count == 1:
-        # The first task was queued with the whole group's shape. From now on, each member is queued on its own.
+        # The group's first task was queued with a shape that covered every member. Give it a shape for itself alone,
+        # because a member that needs another attempt is queued on its own.
         request = started.row.shape.request
         started.row.shape_id = shape_of(started.row.pool_id, replace(request, parts=request.parts[:1])).id
 
@@ -166,7 +168,7 @@ def _record_start(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
 
 
 def _coordinate_nodes(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
-    """Stops all nodes if one has failed, is lost or is evicted. Otherwise lets `run` begin once all finish `setup`."""
+    """Stops all nodes if one has failed, is lost or is evicted. Otherwise starts `run` once all finish `setup`."""
     attempt = task.attempt
     assert attempt
     for node in task.nodes:
@@ -190,7 +192,7 @@ def _coordinate_nodes(job: LiveJob, task: LiveTask, pass_state: PassState) -> No
 
 
 def _finish_attempt(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
-    """Ends an attempt whose nodes are all done, and then either ends the task or schedules a retry."""
+    """Ends an attempt whose nodes are all done, and then either ends the task or schedules another attempt."""
     assert task.attempt
     row, policy = task.row, task.spec.recovery
     ends = [_end_of(node, pass_state) for node in task.nodes]
@@ -220,7 +222,7 @@ def _finish_attempt(job: LiveJob, task: LiveTask, pass_state: PassState) -> None
 
 
 def _is_excused(node: Allocation, pass_state: PassState) -> bool:
-    """Whether the node failed because other jobs had filled its worker's disk."""
+    """Whether the node's failure does not count against the task, because other jobs filled the worker's disk."""
     if node.cause == Cause.DISPLACED:
         displaced = Allocation.objects.filter(job=node.job_id, task=node.task_id, rank=node.rank, cause=node.cause)
         return displaced.count() <= recovery.MAX_DISPLACEMENTS
@@ -231,7 +233,7 @@ def _is_excused(node: Allocation, pass_state: PassState) -> bool:
 
 
 def _requeue_prefetched(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
-    """Queues a prefetched task that its agent handed back. Nothing ran, so the attempt is deleted."""
+    """Requeues a prefetched task that its agent returned without starting it. Nothing ran, so deletes the attempt."""
     assert task.attempt
     workers_text = _workers_text(task, pass_state)
     Attempt.objects.filter(id=task.attempt.id).delete()
@@ -241,7 +243,7 @@ def _requeue_prefetched(job: LiveJob, task: LiveTask, pass_state: PassState) -> 
 
 
 def _wait_to_retry(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
-    """Queues a resting task again, unless it must still wait for its backoff or for a lost worker."""
+    """Queues a task that is between attempts, unless it must still wait for its backoff or for a lost worker."""
     assert task.row.retry_at and task.attempt
     if task.spec.recovery.exclusive and (unconfirmed := [node for node in task.nodes if not node.ended]):
         names = listed(pass_state.worker(node.worker_id).name for node in unconfirmed)
@@ -255,14 +257,15 @@ def _wait_to_retry(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
     else:
         task.move(TaskState.QUEUED)
         if job.is_group:
-            # The group's other members keep their workers meanwhile. If this task queued behind a job that waits for
-            # those workers, the two would deadlock, so it goes first. Among such tasks the latest attempt goes first,
-            # because it is known to fit beside the other groups.
+            # The group's other members keep their workers while this task waits. If it queued behind a job that needs
+            # those workers, the two would deadlock, so it gets a priority above all ordinary tasks. Among restarting
+            # members the one with the newest attempt goes first, because it is known to fit beside the other running
+            # groups.
             task.row.priority = RESTART_PRIORITY + task.attempt.id % 10**9
 
 
 def _resume(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
-    """Reopens an attempt that had ended as lost. No later attempt has started, so the loss no longer counts."""
+    """Reopens an attempt that had ended as WORKER_LOST, and stops counting that loss against the task's budget."""
     attempt, row = task.attempt, task.row
     assert attempt
     task.move(TaskState.ACTIVE)

@@ -1,4 +1,4 @@
-"""Assigns the runs of each event_callback to workers. A job's runs go one at a time, in order, and never delay it."""
+"""Assigns callbacks to workers. A job's callbacks run one at a time, in order, and never delay the job."""
 
 from collections import Counter
 
@@ -9,7 +9,8 @@ from jobs.scheduler.state import BATCH_SIZE, PassState
 from pools.models import WorkerStatus
 from skyweb.protocol import LIVE, Cause, Phase, Want
 
-MAX_PER_WORKER = 4  # Callbacks take no share of a worker, so their number is limited instead.
+# The most callbacks that run on one worker at once. They take no share of it, so nothing else limits them.
+MAX_PER_WORKER = 4
 
 
 def dispatch(pass_state: PassState) -> None:
@@ -21,16 +22,18 @@ def dispatch(pass_state: PassState) -> None:
     busy_jobs = set()
     for callback in running:
         if pass_state.worker(callback.worker_id).is_lost_or_gone:
-            # The callback may already have run, so stop it instead of running it elsewhere.
+            # The callback may already have run on the lost worker, so stop it instead of running it again elsewhere.
             pass_state.set_desired(pass_state.changes.track(callback), Want.STOP)
         else:
             busy_jobs.add(callback.job_id)
-    # Draining workers run callbacks too, so that the jobs of a pool that is going down get their last ones.
+    # Draining workers run callbacks too. Otherwise the final callbacks of jobs in a pool that is being removed would
+    # never run.
     statuses = (WorkerStatus.READY, WorkerStatus.DRAINING)
     usable = [worker for worker in pass_state.workers.values() if worker.status in statuses]
     pending = live.filter(worker=None, task__pool__in={worker.pool_id for worker in usable})
     with_status = pending.annotate(owner_status=queries.allocation_owner_status())
-    # A deleted owner's callbacks are dropped below. Those of any other owner who may not launch stay pending.
+    # If a job's owner has been deleted, the loop below ends its callbacks without running them. If the owner may not
+    # launch for another reason, such as being deactivated, the callbacks stay pending.
     due = with_status.filter(
         owner_status__in=[OwnerStatus.ADMIN.value, OwnerStatus.MEMBER.value, OwnerStatus.DELETED.value]
     )

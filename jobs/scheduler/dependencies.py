@@ -11,7 +11,7 @@ from skyweb.base.wording import count, listed
 
 
 def admit_jobs(jobs: list[LiveJob], pass_state: PassState) -> bool:
-    """Checks each gated submission that these jobs' changes may affect. Returns whether that made any job due."""
+    """Admits or cancels the gated jobs that were waiting for a change in `jobs`. Returns whether there were any."""
     ended = [job.row.id for job in jobs if job.row.ended_at]
     due = {job.submission.id for job in jobs if job.submission.gated and (job.row.ended_at or not job.row.admitted)}
     if ended:
@@ -21,7 +21,7 @@ def admit_jobs(jobs: list[LiveJob], pass_state: PassState) -> bool:
 
 
 def _admit(submission: Submission, pass_state: PassState) -> int:
-    """Returns how many of the submission's jobs it admitted or cancelled."""
+    """Admits or cancels the submission's jobs, as its dependencies and array limits say. Returns how many."""
     limits = submission.spec.array
     waiting = submission.jobs.filter(status=Status.PENDING)
     unadmitted = waiting.filter(admitted=False)
@@ -38,7 +38,7 @@ def _admit(submission: Submission, pass_state: PassState) -> int:
     if limits.max_parallel:
         submission.gate_reason = f"Waiting for its turn: its array runs {limits.max_parallel} at a time."
         free_slots = limits.max_parallel - submission.jobs.filter(status__in=UNFINISHED, admitted=True).count()
-        # Order by rank. Ordered by id, PostgreSQL would scan every older job to find the first.
+        # With an order by id instead of rank, PostgreSQL would scan every older job to find the array's first.
         unadmitted = Job.objects.filter(id__in=unadmitted.order_by("rank")[: max(0, free_slots)])
     return unadmitted.update(admitted=True, due_at=pass_state.now)
 

@@ -25,7 +25,7 @@ def check(job: LiveJob, pass_state: PassState) -> None:
     for node in nodes:
         node.idle_below = below
     row.idle_since = _idle_since(job, nodes, timedelta(seconds=after), pass_state.now)
-    # Stop even a job that is already flagged, because the server's default action may have changed since.
+    # Stop even a job that an earlier pass only flagged, because IDLE_GPU_ACTION may have changed to "stop" since.
     if row.idle_since and (action == "stop" or not was_idle):
         usage = f"under {below:g}% use for {format_duration(after)}"
         pass_state.add_event(job, None, f"Its GPUs have been {usage}.")
@@ -39,9 +39,9 @@ def check(job: LiveJob, pass_state: PassState) -> None:
 
 
 def _idle_since(job: LiveJob, nodes: list[Allocation], after: timedelta, now: datetime) -> datetime | None:
-    """Returns since when all the nodes have been idle, if that has lasted for `after`, or else None.
+    """Returns the time since which all the nodes' GPUs have been idle, or None if that is shorter than `after`.
 
-    Only time that readings cover counts. It also sets the job's timer for when the answer may change.
+    Only time that is covered by GPU readings counts. Also makes the job due when the answer may next change.
     """
     periods = [(node.idle_since, node.idle_until) for node in nodes if node.idle_since and node.idle_until]
     if len(periods) < len(nodes):
@@ -52,5 +52,6 @@ def _idle_since(job: LiveJob, nodes: list[Allocation], after: timedelta, now: da
     if until - since < after:
         set_timer(job, max(since + after, now + RECHECK))
         return None
-    set_timer(job, until + MAX_SAMPLE_GAP + RECHECK)  # This clears the flag if the readings stop.
+    # Check the job again then, so that it is no longer flagged as idle if the GPU readings have stopped.
+    set_timer(job, until + MAX_SAMPLE_GAP + RECHECK)
     return since

@@ -1,6 +1,6 @@
 """Creates and removes the workers of job pools, so that each has exactly as many as its tasks need now.
 
-A job pool has a version for each task that runs in it, numbered stage + 1. It is brought down when its jobs end.
+A job pool has a version for each task that runs in it, numbered stage + 1. The pool is brought down when its jobs end.
 """
 
 from collections import Counter, defaultdict
@@ -17,10 +17,12 @@ from pools.provisioning.failover import usable_sources
 from pools.workers.abilities import stage_of
 
 State = Worker.State
-# A job fails after this many failures in a row per node, if the last was a machine that was created but never joined.
+# A job fails once its workers have failed this many times in a row for each node, if the last failure was a machine
+# that was created but whose agent never joined.
 MAX_JOIN_FAILURES = 5
 DEADLOCK_TIMEOUT = timedelta(minutes=2)
-IDLE_MINUTES, RENT_AGAIN_AFTER = 10, timedelta(minutes=30)  # See `_release_idle_rented`.
+# A rented machine is released after IDLE_MINUTES without work, and is requested again RENT_AGAIN_AFTER later.
+IDLE_MINUTES, RENT_AGAIN_AFTER = 10, timedelta(minutes=30)
 
 
 def resize_job_pools(pass_state: PassState) -> None:
@@ -33,7 +35,7 @@ def resize_job_pools(pass_state: PassState) -> None:
     live = defaultdict(list)
     for worker in pass_state.workers.values():
         unusable = worker.set_aside_until or worker.drained_at
-        # No other job can use a job pool's worker, so replace it instead of waiting for it.
+        # No other job can use a job pool's worker, so replace one that is drained or set aside instead of waiting.
         if unusable and pass_state.pools[worker.pool_id].job_id:
             worker.removal_requested_at = worker.removal_requested_at or pass_state.now
         if worker.state not in (State.STOPPING, State.GONE) and not worker.removal_requested_at:
@@ -55,7 +57,10 @@ def resize_job_pools(pass_state: PassState) -> None:
 def _resize(
     pool: Pool, tasks: Counter[int], live: list[Worker], has_pending_callback: bool, pass_state: PassState
 ) -> None:
-    """`tasks` counts, by stage, the tasks that need workers. `live` has the workers that are not being removed."""
+    """Creates and removes one job pool's workers, so that each stage has as many as its tasks need.
+
+    `tasks` counts, by stage, the tasks that need workers. `live` has the workers that are not being removed.
+    """
     stages = defaultdict(list)
     for worker in live:
         stages[pass_state.version(worker.version_id or 0).number - 1].append(worker)
@@ -87,7 +92,10 @@ def _resize(
 
 
 def _should_give_up(failed: Worker, version: PoolVersion) -> bool:
-    """Whether the error is fatal and no other source is left, or machines keep being created and never joining."""
+    """Whether to stop requesting machines for a task, now that the worker `failed` has failed.
+
+    True if its error is fatal and there is nowhere else to rent from, or if too many machines in a row never joined.
+    """
     if failed.effective_fault == Worker.Fault.FATAL:
         return not usable_sources(failed)
     never_joined = failed.made_at and not (failed.joined_at or failed.queued or failed.effective_fault)
@@ -104,9 +112,10 @@ def _fail_queued_jobs(pool: Pool, stage: int, why: str, pass_state: PassState) -
 
 
 def _release_idle_rented(live: list[Worker], pass_state: PassState) -> None:
-    """Releases rented machines that have been idle for IDLE_MINUTES, as when a multi-node task lacks its other nodes.
+    """Releases a job pool's idle rented machines once any of them has been idle for IDLE_MINUTES.
 
-    They and the missing workers are marked as failed with one retry time, so all are requested again together.
+    This happens when a multi-node task cannot get its other nodes. The idle workers and those that still lack a machine
+    are marked as failed with the same retry time, so that all are requested again together.
     """
     since = pass_state.now - timedelta(minutes=IDLE_MINUTES)
     rented = [worker for worker in live if worker.hourly_cost]
@@ -128,7 +137,7 @@ def _release_idle_rented(live: list[Worker], pass_state: PassState) -> None:
 
 
 def _is_stuck(worker: Worker, pool_workers: list[Worker], pass_state: PassState) -> bool:
-    """Whether the worker has been idle for DEADLOCK_TIMEOUT while another worker of its job waits for a machine."""
+    """Whether the worker joined at least DEADLOCK_TIMEOUT ago, and its idle job pool still waits for a machine."""
     if worker.state != State.READY or not worker.joined_at or pass_state.now < worker.joined_at + DEADLOCK_TIMEOUT:
         return False
     if any(pass_state.rooms[other.id].occupants for other in pool_workers):
@@ -137,7 +146,7 @@ def _is_stuck(worker: Worker, pool_workers: list[Worker], pass_state: PassState)
 
 
 def _break_deadlock(stuck: list[Worker], live: dict[int, list[Worker]], pass_state: PassState) -> None:
-    """Two jobs may each hold some of an infra's machines and wait for the rest. The later job releases its machines."""
+    """When two jobs each hold some of an infra's machines and wait for the rest, releases the later job's machines."""
     first_pool_on: dict[str, int] = {}
     for worker in sorted(stuck, key=lambda worker: worker.pool_id):
         if first_pool_on.setdefault(worker.infra, worker.pool_id) != worker.pool_id:

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def advance(job: LiveJob, pass_state: PassState) -> None:
-    """Makes every state change that the job's rows call for. It is safe to call at any time, and repeatedly."""
+    """Advances the job and its tasks as far as the loaded rows allow. It is safe to call at any time, and again."""
     job.row.due_at, job.row.wait_reason = None, ""
     if job.row.ended_at:
         return
@@ -31,8 +31,8 @@ def advance(job: LiveJob, pass_state: PassState) -> None:
 
 def start(starts: list[tuple[LiveJob, LiveTask, list[Placement]]], pass_state: PassState) -> None:
     """Starts an attempt of each task on its placements."""
-    # Skip a task whose lost attempt can resume. Its job is due, but with many jobs due, the planner may reach the task
-    # first.
+    # Skip a task whose last attempt ended as WORKER_LOST but can be reopened. `advance` will reopen that attempt, but
+    # when more jobs are due than a pass loads, the planner may place the task first.
     starts = [(job, task, placements) for job, task, placements in starts if not attempts.can_resume(task, pass_state)]
     attempts.start(starts, pass_state)
     for job in {job.row.id: job for job, _, _ in starts}.values():
@@ -44,8 +44,9 @@ def _update_job(job: LiveJob, pass_state: PassState) -> None:
     row, tasks = job.row, [task.row for task in job.tasks]
     unfinished = [task.row for task in job.tasks if not task.ended]
     unsuccessful = [task.row for task in job.tasks if task.spec.primary and task.row.status != Status.SUCCEEDED]
-    # For the result, prefer a failed task to the cancels that it caused. For the status, prefer a recovering task to a
-    # running one.
+    # `decider` is the task that gives the job its result: a failed task, in preference to those cancelled because of
+    # it. `current` is the task that gives an unfinished job its status: a recovering task, in preference to a running
+    # one.
     decider = min(unsuccessful, key=lambda task: (task.status not in FAILURES, task.stage), default=None)
     current = min(unfinished, key=lambda task: (task.status != Status.RECOVERING, task.stage), default=None)
 
@@ -59,11 +60,12 @@ def _update_job(job: LiveJob, pass_state: PassState) -> None:
         row.pool_id = current.pool_id
         if row.cancel_requested_at:
             row.status = Status.CANCELLING
-        else:  # Stopping its non-primary tasks is a normal part of a group's run, so do not show CANCELLING.
+        else:  # A group stops its non-primary tasks as a normal part of its run, so the job does not show CANCELLING.
             row.status = Status.RUNNING if current.stopping else current.status
         return
     row.ended_at, row.due_at, row.wait_reason = pass_state.now, None, ""
-    # The user was told that the job is cancelled, so that outranks the results of a group's members.
+    # A cancel decides the job's result even if some of its tasks had already failed or succeeded, because the user has
+    # been told that the job is cancelled.
     if row.cancel_requested_at:
         row.status, row.failure_reason = FINAL_STATUS[row.cancel_reason], row.cancel_message
     elif decider:

@@ -24,8 +24,9 @@ from skyweb.base.scheduler_status import SchedulerStatus
 
 logger = logging.getLogger(__name__)
 MIN_BUSY_PAUSE = 0.002  # Seconds between passes while there is more work.
-QUICK_PASS = 0.05  # Seconds. Only the time that a pass takes beyond this lengthens the pause after it.
-# A multiple of the watchdog's timeout. It must exceed a wait for the write lock plus a wait for the database.
+QUICK_PASS = 0.05  # Seconds. After a longer pass, the scheduler pauses for a quarter of the excess.
+# One round of the main loop may take this many times the watchdog's timeout. That must exceed a wait for the write lock
+# plus a wait for the database, or the watchdog would restart a scheduler that is only waiting.
 LOOP_TIMEOUT_FACTOR = 12
 scheduler_status = SchedulerStatus()
 
@@ -49,7 +50,8 @@ def _try_pass() -> bool:
         time.sleep(wakeups.POLL_INTERVAL)
         return True
     scheduler_status.record_pass(took := time.monotonic() - began)
-    # Other writers were blocked during the pass, so pause to let them in. A longer pass earns a longer pause.
+    # The pass held the database's write lock, so pause to let other processes write. The longer the pass took, the
+    # longer the pause.
     if (pause := max((took - QUICK_PASS) / 4, run_again * MIN_BUSY_PAUSE)) > 0:
         time.sleep(min(pause, wakeups.POLL_INTERVAL))
     return run_again
@@ -62,11 +64,13 @@ def run_pass(now: datetime | None = None) -> bool:
         pass_state = PassState(now or timezone.now())
         workers.watch(pass_state)
         pools.cancel_jobs_in_removed_pools(pass_state)
-        # The second round lets a job that was just admitted, such as one whose dependency ended, start in this pass.
+        # Advance due jobs a second time if more became due, so that a job that was just admitted, such as one whose
+        # dependency ended, can start in this pass.
         if _advance_due(pass_state, unstarted) and _advance_due(pass_state, unstarted):
             pass_state.run_again = True
         workers.release_idle(pass_state)
-        pools.update(pass_state)  # Before planning, so that no job starts on a version that has just been replaced.
+        # Before planning, so that no job starts on a pool version that has just been replaced.
+        pools.update(pass_state)
         running_tasks = RunningTasks(pass_state)
         queue.start_what_fits(running_tasks, pass_state)
         pass_state.save()

@@ -12,7 +12,7 @@ from skyweb.base.wording import listed
 
 
 class NoWorkerReason:
-    """Says whether the pool has no workers, none that is ready, or none large enough. It caches across requests."""
+    """Words the wait reason for one pool: it has no workers, none that is ready, or none that is large enough."""
 
     def __init__(self, pool: Pool, pass_state: PassState) -> None:
         self.pool, self.pass_state = pool, pass_state

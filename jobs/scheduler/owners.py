@@ -41,7 +41,7 @@ def cancel_queued(shape: Shape, pass_state: PassState) -> None:
 
 
 def _is_for_admins(pool: Pool) -> bool:
-    """Whether the pool's workers run jobs as the server's user. For a job pool, one such infra is enough."""
+    """Whether all the pool's workers run jobs as the server's user. For a job pool: whether any of its infras does."""
     if pool.job_id:
         used = {source["infra"] for sources in pool.versions.values_list("sources", flat=True) for source in sources}
         return any(provider.as_server for provider in offers.configured_providers() if provider.infra in used)

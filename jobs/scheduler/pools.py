@@ -18,7 +18,8 @@ from pools.workers.rooms import worker_sizes
 from skyweb.base.wording import count
 
 State = Worker.State
-# If a new version has no ready worker after this long, it counts as failing, and the old version takes jobs again.
+# If a pool's new version has no ready worker after this long, it counts as failing, and the workers of the old version
+# take jobs again.
 ROLLOUT_TIMEOUT = timedelta(minutes=10)
 FAILED_WORKERS_KEPT = 3
 MAX_BACKLOG = 10_000  # Autoscaling counts at most this many queued tasks of each shape.
@@ -72,7 +73,8 @@ def _scale(pool: Pool, version: PoolVersion, running_tasks: RunningTasks, pass_s
     busy = queue.busy_workers(pool, pass_state)
     backlog = [tasks for tasks in backlog if tasks.tasks]
     wanted = sizing.wanted_size(limits, pool.size, busy, backlog, worker_sizes(pool) if backlog else [])
-    # `wanted_since` is when the pool became too small or too large. It resets when that ends or changes direction.
+    # `wanted_since` is when the pool became too small or too large, and the scaling delay counts from it. It is cleared
+    # when the size is right, and restarts when the pool goes from too small to too large, or the reverse.
     if wanted == pool.size or (wanted > pool.size) != (pool.wanted_size > pool.size) or not pool.wanted_since:
         pool.wanted_since = None if wanted == pool.size else pass_state.now
     pool.wanted_size = wanted
@@ -90,8 +92,8 @@ def _scale(pool: Pool, version: PoolVersion, running_tasks: RunningTasks, pass_s
 def _count_over_caps(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -> int:
     """Counts the idle workers that should be removed without waiting for the downscale delay.
 
-    An idle worker counts against the caps of whoever used it last. If that payer is getting new workers, keeping the
-    idle one too could exceed a cap.
+    An idle worker counts against the caps of the payer whose job last ran on it. If that payer is getting new workers,
+    keeping the idle worker too could exceed a cap.
     """
     idle = [
         worker.id
@@ -107,12 +109,12 @@ def _count_over_caps(pool: Pool, running_tasks: RunningTasks, pass_state: PassSt
             continue
         for account in accounts:
             account.gpus += gpus
-            account.jobs.add(-worker_id)  # Count the worker as a job, under an id that no job has.
+            account.jobs.add(-worker_id)  # Count the worker against `max_jobs`. No real job has a negative id.
     return over
 
 
 def _update_provisioned(pool: Pool, version: PoolVersion, is_failing: bool, pass_state: PassState) -> None:
-    """Carries out `sizing.plan_moves` for the workers that a provider created."""
+    """Creates, retires and removes the pool's provisioned workers, as `sizing.plan_moves` decides."""
     provisioned = [
         worker for worker in pass_state.workers_of(pool.id) if worker.infra and not worker.removal_requested_at
     ]
@@ -124,7 +126,8 @@ def _update_provisioned(pool: Pool, version: PoolVersion, is_failing: bool, pass
         serving = pass_state.version(serving_id)
         if are_withdrawn(serving) or any(workers.is_setup_forbidden(worker, serving) for worker in failed):
             serving_id = None  # The old version cannot be set up any more, so there is no fallback.
-    # An old version's backoff must not delay the new version.
+    # Ignore the retry delays of workers that failed on other versions than the newest or the serving one, so that they
+    # do not delay the update.
     backing_off = [worker for worker in backing_off if worker.version_id in (version.id, serving_id)]
     blue_green = version.mode == PoolVersion.Mode.BLUE_GREEN
     change = sizing.Update(version.id, serving_id, blue_green, is_failing, len(backing_off))
@@ -148,9 +151,10 @@ def _member(worker: Worker, pass_state: PassState) -> sizing.Member:
 
 
 def _update_hand_joined(pool: Pool, version: PoolVersion, is_failing: bool, pass_state: PassState) -> None:
-    """Moves the workers that joined by hand to the version. They cannot be replaced, so each reruns setup when idle.
+    """Moves the workers that joined by hand to `version`. They cannot be replaced, so each reruns setup when idle.
 
-    One worker tries a new version first. If that fails, the workers go back to the serving version.
+    One worker tries a new version first. If that fails, the workers go back to the pool's `serving_version`, the latest
+    that is known to work.
     """
     joined = [worker for worker in pass_state.workers_of(pool.id) if not worker.infra and not worker.lost_at]
     current = [worker for worker in joined if worker.version_id == version.id]

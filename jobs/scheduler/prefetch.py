@@ -18,9 +18,10 @@ from jobs.states import EndReason
 from pools.models import Pool
 
 MIN_ARRAY_SIZE = 100  # A smaller array would gain too little to be worth starting its jobs out of order.
-# SHORT_JOB_SECONDS + PREFETCH_SECONDS must not exceed the agent's HAND_BACK_INTERVAL.
+# Only jobs that run for less than SHORT_JOB_SECONDS are prefetched. SHORT_JOB_SECONDS + PREFETCH_SECONDS must not
+# exceed the agent's HAND_BACK_INTERVAL. Otherwise the agent would return prefetched jobs before their turn came.
 SHORT_JOB_SECONDS = 1.5
-PREFETCH_SECONDS = 0.5  # How much work should wait in each lane.
+PREFETCH_SECONDS = 0.5  # How many seconds of work should wait in each lane.
 MAX_LANE_LENGTH = 16  # The most allocations that wait in one lane.
 
 
@@ -55,7 +56,8 @@ def _suits_prefetch(job: LiveJob, task: LiveTask) -> bool:
     spec = job.submission.spec
     is_plain = len(spec.tasks) == task.spec.num_nodes == 1 and not task.spec.event_callback
     is_large = job.submission.num_jobs >= MIN_ARRAY_SIZE and not spec.array.max_failures
-    # The jobs that wait on a lost worker count as having lost it, since they may have run. They must be able to retry.
+    # When a worker is lost, its prefetched jobs count as lost too, since they may have run. So prefetch only jobs whose
+    # budget lets them recover from that.
     may_rerun = task.spec.recovery.max_lost_workers > 1
     is_short = task.row.end_reason == EndReason.SUCCEEDED and task.row.ran_for < SHORT_JOB_SECONDS
     return is_plain and is_large and may_rerun and is_short
@@ -66,7 +68,7 @@ def _free_slots(array: Submission, worker_ids: set[int | None], depth: int, pass
     usable = [worker_id for worker_id in worker_ids if pass_state.takes_jobs(pass_state.worker(worker_id))]
     slots = []
     for lane in queries.lanes_of(array.id, usable):
-        # Skip a lane whose current job is already taking long.
+        # Skip a lane whose current job has run for SHORT_JOB_SECONDS or more, as new jobs could wait long behind it.
         if (pass_state.now - lane.head_since).total_seconds() < SHORT_JOB_SECONDS:
             placement = Placement(pass_state.rooms[lane.worker_id], lane.share, lane.alternative, lane.id)
             slots += [(position, placement) for position in range(lane.length, depth + 1)]

@@ -1,6 +1,6 @@
 """The plain SQL of a scheduler pass. The ORM would take far longer to build these queries than they take to run.
 
-tests/jobs/test_query_counts.py pins how many of them a pass makes.
+tests/jobs/test_query_counts.py checks how many queries a pass makes.
 """
 
 from collections import defaultdict
@@ -24,14 +24,15 @@ from skyweb.protocol import LIVE, Phase
 FIRST_PAGE = 16  # How many of a shape's queued tasks the first query reads.
 
 _LIVE_WORKER_STATES = [state.value for state in Worker.State if state != Worker.State.GONE]
-# Every pass loads every live worker, so it leaves out the fields that no decision reads. Reading one of these
+# Every pass loads every live worker, so it defers these fields, which the scheduler does not use. Reading one of them
 # would cost a query for each worker, and `PassState.save` would not write a change to it.
 _UNUSED_WORKER_FIELDS = (
     *("job_user", "limits", "agent_version", "gpu_readings"),
     *("plan", "machine_name", "full_infra", "gone_at"),
 )
 _QUEUED = "jobs_task WHERE state = 'queued' AND held = FALSE"
-# A cancel takes effect when it is committed, so skip a cancelled job's task even if no pass has ended it yet.
+# The queued tasks of one shape that may start. A job must not start once its cancel is committed, so this skips a
+# cancelled job's task even if no pass has ended it yet.
 _STARTABLE = f"{_QUEUED} AND shape_id = %s AND (SELECT cancel_requested_at FROM jobs_job WHERE id = job_id) IS NULL"
 _OWNER_MAY_LAUNCH = f"{job_owner_status_sql('job_id')} IN ('admin', 'member')"
 
@@ -43,10 +44,10 @@ class RunningNode(NamedTuple):
     job_id: int
     stage: int
     shape_id: int
-    ran_for: float  # Seconds, in the task's earlier attempts.
+    ran_for: float  # The seconds that the task ran in its earlier attempts.
     payer: Payer
     priority: int
-    created_at: float  # The attempt's, as a Unix time. So is `started_at`.
+    created_at: float  # When the attempt was created, as a Unix time. `started_at` is a Unix time too.
     started_at: float | None
     worker_id: int
     desired: int
@@ -103,7 +104,10 @@ def last_payers(worker_ids: Collection[int]) -> dict[int, Payer]:
 
 
 def due_jobs(now: datetime, limit: int) -> list[Job]:
-    """Picks the jobs that became due last, so that the backlog from cancelling a large array delays no other job."""
+    """Returns up to `limit` due jobs.
+
+    It picks those that became due last, so that the backlog from cancelling a large array delays no other job.
+    """
     # The subquery selects only ids, so that the database does not sort whole rows.
     latest = "SELECT id FROM jobs_job WHERE due_at <= %s ORDER BY due_at DESC, id LIMIT %s"
     return sql.select(Job, f"id IN ({latest}) ORDER BY due_at, id", now, limit)
@@ -146,10 +150,11 @@ def shapes_by_id(shape_ids: Collection[int]) -> dict[int, Shape]:
 def waiting_shapes() -> list[Shape]:
     """Returns the shapes that have a queued task or a wait reason.
 
-    A shape whose queue has emptied is returned until its reason is cleared. Otherwise the next task of that shape
-    would show the stale reason.
+    A shape that has no queued task left is still returned until a pass clears its wait reason. Otherwise the next task
+    of that shape would show the stale reason.
     """
-    # The recursion skips from shape to shape along the queue's index, so the number of tasks does not matter.
+    # The recursive query jumps from one shape id to the next in the `queue` index, so its cost does not grow with the
+    # number of queued tasks.
     condition = f"""id IN (WITH RECURSIVE hops (shape) AS (
         SELECT min(shape_id) FROM {_QUEUED}
         UNION ALL SELECT (SELECT min(shape_id) FROM {_QUEUED} AND shape_id > shape) FROM hops WHERE shape IS NOT NULL
@@ -158,7 +163,7 @@ def waiting_shapes() -> list[Shape]:
 
 
 def queued_tasks(shape_id: int) -> Iterator[QueuedTask]:
-    """Yields a shape's tasks by priority and age. It reads growing pages on demand, so a long queue costs no more."""
+    """Yields a shape's queued tasks by priority and then age. It reads pages lazily, so a long queue is no slower."""
     statement = f"""SELECT job_id, stage, priority, aversions FROM {_STARTABLE}
         ORDER BY priority DESC, job_id, stage LIMIT %s OFFSET %s"""
     start, end = 0, FIRST_PAGE
@@ -216,8 +221,8 @@ def running_node_groups() -> list[tuple[int, int, float, Share]]:
 
 
 def lanes_of(submission_id: int, worker_ids: Collection[int | None]) -> list[Lane]:
-    """Returns an array's lanes on those workers. An allocation that has nothing behind it is a lane of length 1."""
-    # The `+ 0` keeps the database from using the submission's index, which would visit every job of the array.
+    """Returns an array's lanes on those workers. An allocation with no prefetched job behind it is a lane of one."""
+    # The `+ 0` keeps the database from using the index on `submission_id`, which would visit every job of the array.
     statement = f"""SELECT {LANE}, attempt.created_at, attempt.started_at, node.worker_id, node.alternative, {SHARE}
         FROM jobs_allocation node JOIN jobs_attempt attempt ON attempt.id = node.attempt_id
         JOIN jobs_job job ON job.id = node.job_id
@@ -277,5 +282,5 @@ def finished_job_pools(pool_ids: Collection[int]) -> list[int]:
 
 
 def _unix_time(column: datetime) -> float:
-    """SQLite's driver returns a naive datetime, which is in UTC."""
+    """Converts a UTC datetime from a raw query, which is naive on SQLite, to a Unix time."""
     return column.replace(tzinfo=UTC).timestamp()

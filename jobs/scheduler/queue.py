@@ -28,7 +28,8 @@ def start_what_fits(running_tasks: RunningTasks, pass_state: PassState) -> None:
         if shape.wait_reason == owners.DELETED:
             owners.cancel_queued(shape, pass_state)
     pools = list(pass_state.pools.values())
-    # Caps apply across pools, so the order of the pools decides which tasks get what is left of a cap.
+    # Caps apply across pools, so the pool that is planned first gets what is left of a cap. Plan the pools in the order
+    # of their first queued tasks.
     if len(shapes) > 1 and running_tasks.limits.has_caps:
         growing = {worker.pool_id for worker in pass_state.starting_workers if _grows(pass_state.pools[worker.pool_id])}
         pools.sort(key=lambda pool: _planning_order(shapes[pool.id], pool.id in growing))
@@ -60,7 +61,10 @@ def remove_forbidden_shapes(running_tasks: RunningTasks, pass_state: PassState) 
 
 
 def count_awaiting_workers(shape: Shape, pass_state: PassState, limit: int) -> int:
-    """Counts the shape's queued tasks that the pool may add workers for. Call it after `start_what_fits`."""
+    """Counts the shape's queued tasks that the pool may add workers for.
+
+    Call it after `start_what_fits`, which sets the allowances that limit the count.
+    """
     limit = min(limit, pass_state.allowances.get(shape.id, limit))
     return queries.count_queued(shape.id, limit)
 
@@ -114,8 +118,8 @@ def _plan(pool: Pool, shapes: list[Shape], running_tasks: RunningTasks, pass_sta
 def _planning_order(shapes: list[Shape], is_growing: bool) -> tuple[float, ...]:
     """Returns a pool's sort key, from the priority and age of its first queued task.
 
-    Within a priority, a pool whose new workers are starting goes first. Otherwise another pool could use up the cap,
-    and those workers would be paid for and not used.
+    Within a priority, a pool whose new workers are starting goes first. Otherwise another pool could use up a cap that
+    the two share, and the new workers would be paid for and not used.
     """
     heads = filter(None, (next(queries.queued_tasks(shape.id), None) for shape in shapes))
     return min(((-head.priority, not is_growing, head.job_id) for head in heads), default=(math.inf,))
@@ -135,7 +139,10 @@ def _growth_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -
 
 
 def _job_label(pool: Pool, job_id: int) -> str:
-    """Hides the id of a private workspace's job in the pool `default`, whose wait reasons every workspace sees."""
+    """Returns "job ID" for a wait reason or an event.
+
+    A private workspace's job in the pool `default` is "another job", because every workspace sees that pool's reasons.
+    """
     is_hidden = pool.name == DEFAULT_POOL and Job.objects.filter(id=job_id, workspace__private=True).exists()
     return "another job" if is_hidden else f"job {job_id}"
 

@@ -24,7 +24,10 @@ class RunningTasks:
 
     @cached_property
     def limits(self) -> Limits:
-        """The limits, with each account charged for what it holds. Set `pass_state.waiting_shapes` before using it."""
+        """The admins' limits, with each account's running jobs and GPUs already counted against its caps.
+
+        Set `pass_state.waiting_shapes` first, because this also loads the OwnerStatus of those shapes' owners.
+        """
         limits = Limits(
             [shape.request.payer for shapes in self._pass_state.waiting_shapes.values() for shape in shapes]
         )
@@ -34,7 +37,7 @@ class RunningTasks:
             for task in tasks:
                 for account in limits.accounts(task.payer):
                     account.take(task.job_id, (share for _, share in task.shares))
-        # A job keeps the machines of its job pool between attempts, so they count too.
+        # A job keeps the machines of its job pool between attempts, so they count against its caps too.
         job_pool_ids = [pool.id for pool in self._pass_state.pools.values() if pool.job_id]
         resting = queries.resting_tasks(job_pool_ids)
         shapes = queries.shapes_by_id({shape_id for _, shape_id in resting})
@@ -84,7 +87,10 @@ def mix_of(pool: Pool) -> Mix:
 
 
 def history_of(pool: Pool, pass_state: PassState) -> UsageHistory:
-    """Decodes `Pool.recent_use`, which is [at, fractions, [user id, workspace id, usage], ...]."""
+    """Returns the pool's UsageHistory, decayed to the time of this pass.
+
+    `Pool.recent_use` stores the history's fields as [at, fractions, [user id, workspace id, usage], ...].
+    """
     at, fractions, *used = pool.recent_use or (0, 0)
     by_payer = {(user, workspace): amount for user, workspace, amount in used}
     return UsageHistory(at, by_payer, fractions).decayed_to(pass_state.now.timestamp())

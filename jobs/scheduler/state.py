@@ -16,7 +16,7 @@ from skyweb.base.db import bulk
 from skyweb.protocol import Want
 from skyweb.spec.values import TaskSpec
 
-BATCH_SIZE = 500  # The most jobs that a pass advances in one round, or starts in one pool.
+BATCH_SIZE = 500  # The most due jobs that a pass loads at a time, and the most tasks that it starts in one pool.
 
 
 @dataclass
@@ -70,8 +70,8 @@ class PassState:
         ]
         self.silent_workers: set[int] = set()  # The ids of workers that have missed heartbeats. They get no new jobs.
         self.waiting_shapes: defaultdict[int, list[Shape]] = defaultdict(list)  # By pool id.
-        self.allowances: dict[int, int] = {}  # The `allowances` of this pass's plans, by shape id.
-        # The tasks whose attempt had not ended when it was loaded.
+        self.allowances: dict[int, int] = {}  # Shape id -> how many of its tasks the pool may add workers for.
+        # The loaded tasks whose attempt had not ended at the time of loading. This pass may have ended it since.
         self.active_tasks: list[tuple[LiveJob, LiveTask]] = []
         self._versions: dict[int, PoolVersion] = {}
         self._submissions: dict[int, Submission] = {}
@@ -89,7 +89,7 @@ class PassState:
         return load_rooms(list(self.workers.values()))
 
     def worker(self, worker_id: int | None) -> Worker:
-        """Also finds a worker that is gone. Changes to such a worker are not saved."""
+        """Returns the worker with that id. A GONE worker is read from the database, and changes to it are not saved."""
         assert worker_id is not None
         return self.workers.get(worker_id) or Worker.objects.get(id=worker_id)
 
@@ -112,7 +112,7 @@ class PassState:
             self.worker(allocation.worker_id).revision += 1
 
     def add_event(self, job: LiveJob, task: LiveTask | None, message: str, callback: str = "") -> None:
-        """Records a change that has just been made, with the resulting status.
+        """Adds an Event to the job's history. Call it after the change, since it records the current status.
 
         `callback` lists the event names, separated by spaces, for which the task's event_callback is to run.
         """

@@ -61,7 +61,7 @@ def watch(pass_state: PassState) -> None:
 
 
 def release_idle(pass_state: PassState) -> None:
-    """Removes the workers that should be removed, once they are idle or lost."""
+    """Removes each idle or lost worker whose removal was requested, or whose pool is being brought down."""
     for worker in pass_state.workers.values():
         should_go = worker.removal_requested_at or pass_state.pools[worker.pool_id].down_requested_at
         if (
@@ -76,7 +76,8 @@ def is_idle(worker: Worker, pass_state: PassState) -> bool:
     if pass_state.rooms[worker.id].occupants:
         return False
     if worker.unreported and not (worker.lost_at or worker.removal_requested_at):
-        return False  # After a restore, it may be running jobs that the backup does not contain.
+        # The server was restored from a backup, and the worker may be running jobs that the backup does not contain.
+        return False
     return not _live_allocations(worker).filter(purpose=Allocation.Purpose.CALLBACK).exists()
 
 
@@ -101,20 +102,21 @@ def remove(worker: Worker, pass_state: PassState) -> None:
 def start_setup(worker: Worker, version_id: int | None, pass_state: PassState) -> None:
     """Makes a joined worker run a version's setup. Any earlier setup is stopped first."""
     worker.state, worker.version_id, worker.failure, worker.retry_at = State.STARTING, version_id, "", None
-    # Setting STOP on a setup that has already ended tells `watch` that its end has been handled.
+    # Set STOP even on a setup that has ended. Otherwise `watch` would take its end for a failure of the new setup.
     Allocation.objects.filter(worker=worker, purpose=Allocation.Purpose.POOL_SETUP).update(desired=Want.STOP.value)
     worker.revision, pass_state.run_again = worker.revision + 1, True
 
 
 def is_setup_forbidden(worker: Worker, version: PoolVersion) -> bool:
-    """Whether the worker would run the setup as the server's user, though its author is no longer an admin."""
+    """Whether the version's setup would run as the server's user on this worker, though its author is not an admin."""
     return bool(worker.token_digest) and worker.admins_only and not Caller(version.author).is_admin
 
 
 def record_launch(worker: Worker, pass_state: PassState, failure: str = "") -> None:
     """Counts a worker's consecutive launch failures, and sets the worker aside after SET_ASIDE_AFTER of them.
 
-    A broken worker always has free capacity, so it would otherwise attract every job. A failing script does not count.
+    A broken worker always has free capacity, so it would otherwise attract every job. `failure` is the error, or "" for
+    a launch that worked. A job whose own script fails has still launched.
     """
     worker.launch_failures = worker.launch_failures + 1 if failure else 0
     if worker.launch_failures >= SET_ASIDE_AFTER and not worker.set_aside_until:
@@ -126,7 +128,8 @@ def record_launch(worker: Worker, pass_state: PassState, failure: str = "") -> N
 
 def _load_listening(pass_state: PassState) -> Listening:
     listening = queries.listening() or Listening(since=pass_state.now, until=pass_state.now)
-    # If the clock was just set back, the difference must not count as silence.
+    # If the clock was just set back, `until` is in the future. Limit it, or workers would seem to have been silent for
+    # longer than they have.
     listening.until = min(listening.until, pass_state.now)
     return listening
 
@@ -137,7 +140,8 @@ def _check_heartbeats(listening: Listening, pass_state: PassState) -> None:
     joined = [worker for worker in pass_state.workers.values() if worker.token_digest]
     silence = {worker.id: listening.silence_after(worker.last_seen) for worker in joined}
     present = [silence[worker.id] for worker in joined if not worker.lost_at and worker.state != State.STOPPING]
-    # When all workers go silent together, the server's own network is the likelier cause, so wait longer.
+    # When all workers go silent together, the server's own network is the likelier cause, so wait longer before marking
+    # them as lost.
     if len(present) >= OUTAGE_MIN_WORKERS and min(present) > limit / 2:
         limit *= OUTAGE_TIMEOUT_FACTOR
     for worker in joined:
@@ -154,7 +158,10 @@ def _check_heartbeats(listening: Listening, pass_state: PassState) -> None:
 
 
 def _should_be_connected(worker: Worker) -> bool:
-    """A failed or stopping worker may go silent, unless it still has jobs, as when a rerun of its setup failed."""
+    """Whether silence from this worker means that it is lost.
+
+    A failed or stopping worker may go silent, unless it still has jobs, as when a rerun of its setup failed.
+    """
     return worker.state not in (State.FAILED, State.STOPPING) or _live_allocations(worker).exclude(job=None).exists()
 
 
@@ -187,7 +194,10 @@ def _watch_setup(worker: Worker, setup: Allocation | None, pass_state: PassState
 
 
 def _watch_machine(worker: Worker, listening: Listening, pass_state: PassState) -> None:
-    """Acts on what the provisioner has recorded. If the machine is reported gone, it skips the heartbeat timeout."""
+    """Updates the worker's state from what the provisioner has recorded about its machine.
+
+    If the machine is reported gone, the worker ends at once, without waiting for missed heartbeats.
+    """
     gone = worker.machine_state == Worker.MachineState.GONE
     if worker.state == State.PROVISIONING:
         late = listening.silence_after(worker.last_active_at) > JOIN_TIMEOUT.total_seconds()
@@ -227,7 +237,7 @@ def _fail(worker: Worker, pass_state: PassState, failure: str) -> None:
 
 
 def _mark_gone(worker: Worker, pass_state: PassState, message: str, why: str = "") -> None:
-    """Ends the worker and its allocations. `message` is for the pool's events, and `why` is for the allocations."""
+    """Marks the worker GONE and ends its allocations. `message` becomes a pool event, and `why` their `detail`."""
     _mark_jobs_due(worker, pass_state)
     cause, nodes = Cause.VANISHED, _live_allocations(worker).exclude(attempt=None)
     if worker.effective_fault == Worker.Fault.PREEMPTED:

@@ -38,7 +38,8 @@ class Command(BaseCommand):
     def _start_afresh(self) -> NoReturn:
         """Re-executes the process, or exits if `skyweb up` will restart it.
 
-        Nothing else stops every thread at once, and the scheduler is safe to kill at any moment.
+        Only replacing or ending the process stops all its threads at once. That is safe, because the scheduler may be
+        killed at any moment.
         """
         try:
             if self.owns_process:
