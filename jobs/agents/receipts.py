@@ -14,7 +14,7 @@ MAX_CACHED_SHAPES = 100
 
 
 class ReceiptIssuer:
-    """Makes the receipts for one connection."""
+    """Encrypts the rows of each assignment that is sent on one agent's socket, for the agent's journal."""
 
     def __init__(self, key: str) -> None:
         self._key = key

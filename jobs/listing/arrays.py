@@ -65,7 +65,7 @@ def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
 
     found = {}
     for array, by_status in groups.items():
-        if example := examples.get(example_ids[array]):  # The job is missing if it was deleted between the two queries.
+        if example := examples.get(example_ids[array]):  # Retention may have deleted it since its id was read.
             example.submission = submissions[array]
             found[array] = Summary(
                 counts[array],

@@ -187,7 +187,7 @@ class Worker(models.Model):
     failure = models.TextField(blank=True)
     retry_at = models.DateTimeField(null=True, blank=True, help_text="When a failed worker is retried or replaced.")
     launch_failures = models.PositiveIntegerField(default=0, help_text="How many launches in a row have failed.")
-    set_aside_until = models.DateTimeField(null=True, blank=True)  # Takes no job until then, after launch failures.
+    set_aside_until = models.DateTimeField(null=True, blank=True)  # Launches failed, so it gets no job until this time.
     held_for = models.PositiveBigIntegerField(null=True, blank=True, help_text="The job that has reserved the worker.")
     revision = models.PositiveBigIntegerField(default=0, help_text="Rises when what the worker should run changes.")
 

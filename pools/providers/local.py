@@ -147,7 +147,7 @@ class LocalProvider(Provider):
 def this_machine() -> Room:
     """Returns the capacity of the server's machine.
 
-    It comes from the worker that `skyweb up` started, if any, because flags such as --cpus override the detected size.
+    If `skyweb up` started a worker, that worker's capacity is used, since flags such as --cpus may have set it.
     """
     worker = _server_worker()
     return empty_room(worker) if worker else _detect_machine().emptied()

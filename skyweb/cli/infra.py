@@ -172,7 +172,7 @@ def map_pool(pool: str, names: tuple[str, ...], as_json: bool) -> None:
 @click.argument("names", nargs=-1, metavar="[NAME]...")
 @output_option
 def check(names: tuple[str, ...], as_json: bool) -> None:
-    """Test that infra can start workers that reach the server.
+    """Check whether an infra could start workers that reach the server.
 
     Without a NAME, all infra is tested. Nothing is changed.
     """

@@ -56,7 +56,7 @@ def unfit_text(text: str) -> str | None:
 
 
 def _normalize_lines(text: str) -> str:
-    # CR CR LF is a CRLF that was converted twice. Read as two line ends, it would break a script's continued lines.
+    # CR CR LF is a CRLF that was converted twice. It counts as one newline: a blank line would break a `\` in a script.
     text = re.sub(r"\r\r\n|\r\n?", "\n", text)
     # Concatenating files leaves byte-order marks at the start of lines, and Windows' `copy` appends a Ctrl-Z.
     return re.sub("(?m)^\ufeff+", "", text).removesuffix("\x1a")

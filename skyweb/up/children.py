@@ -143,7 +143,7 @@ class Children:
 
 
 def _raise_stop(*_: object) -> None:
-    for number in STOP_SIGNALS:  # A second signal, such as one that `make` forwards, must not abort the stop.
+    for number in STOP_SIGNALS:  # Ignore further signals, which would interrupt the children's shutdown.
         signal.signal(number, lambda *_: None)
     raise Stop
 

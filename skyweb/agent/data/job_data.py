@@ -157,7 +157,7 @@ class JobData:
             raise OSError(f"this worker cannot make the mount namespace that {destination} needs")
         with self._user.impersonate():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(OSError):  # Remove an empty folder, or a broken link that a killed job left.
+            with contextlib.suppress(OSError):  # Only an empty folder or a killed job's broken link is removed.
                 path.unlink() if path.is_symlink() and not path.exists() else path.rmdir()
             if os.path.lexists(path):
                 raise Unavailable(f"cannot mount at {destination}, since something is already there")

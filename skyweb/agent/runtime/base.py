@@ -51,7 +51,7 @@ class Runtime(ABC):
     """
 
     def __init__(self, context: RuntimeContext) -> None:
-        self.pid: int | None = None  # The supervisor's child that the runtime is waiting for, until it is reaped.
+        self.pid: int | None = None  # The child process now running, such as a script's shell. None once reaped.
         self._context = context
 
     @abstractmethod

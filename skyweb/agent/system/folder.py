@@ -129,7 +129,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _address(self, supervisor: str) -> Iterator[str]:
-        """Yields the path of a supervisor's socket, through /proc/self/fd if it exceeds the 100-byte limit."""
+        """Yields the path of a supervisor's socket. A path too long for a Unix socket gets a /proc/self/fd alias."""
         direct = self.supervisors / supervisor
         descriptor = os.open(self.supervisors, os.O_RDONLY)
         try:
