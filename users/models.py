@@ -136,7 +136,7 @@ class Workspace(models.Model):
         return self.name
 
     def allows_infra(self, infra: str) -> bool:
-        """Whether pools here may use `infra`, such as `ssh/NAME`. "", for a pool joined by hand, is always allowed."""
+        """Whether this workspace's pools may use `infra`. A hand-joined pool has an empty one, which is allowed."""
         if self.allowed_infra is None or not infra:
             return True
         return not {infra.lower(), split_infra(infra.lower()).kind}.isdisjoint(map(str.lower, self.allowed_infra))

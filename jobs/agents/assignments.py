@@ -26,7 +26,7 @@ FAILING_SCRIPT = "echo 'skyweb cannot start this: {}.' >&2; exit 1"
 
 
 def assignments_for(allocations: Sequence[Allocation]) -> dict[int, Assignment]:
-    """Returns assignments by allocation id. If one cannot be built, it gets a script that prints why and fails."""
+    """Returns assignments by allocation id. On an error, the allocation gets a script that prints it and fails."""
     if not allocations:
         return {}
     tasks = queries.tasks_with_related_rows([allocation.task_id for allocation in allocations])

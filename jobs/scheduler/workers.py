@@ -215,7 +215,10 @@ def _watch_machine(worker: Worker, listening: Listening, pass_state: PassState) 
 
 
 def _apply_drain_or_evict(worker: Worker, pass_state: PassState) -> None:
-    """Requests the worker's removal once its time to drain or evict has come, so that it is replaced at once."""
+    """Acts on a warning that the worker's machine will end, such as a spot notice or a Slurm time limit.
+
+    Once `drain_at` or `evict_at` has passed, this requests the worker's removal, so that the pool starts a replacement.
+    """
     evicted = bool(worker.effective_evict_at and worker.effective_evict_at <= pass_state.now)
     drained = bool(worker.drain_at and worker.drain_at <= pass_state.now)
     # A job pool's worker drains only after it has run the job that it was created for.

@@ -65,8 +65,8 @@ def cost_of(job: Job) -> float | None:
     prices = list(Price.objects.order_by("id"))
     if not (priced := [worker for worker in workers.select_related("pool") if timeline(worker, prices)]):
         return None
-    # Read the saved `JobCost` before the `Meter` rows. If `advance()` runs in between, the total is briefly too low. In
-    # the other order, some cost would count twice.
+    # `advance()` adds cost to `JobCost` and moves the `Meter` rows past it. Read `JobCost` first: if `advance()` runs
+    # between the two reads, the total is then briefly too low, where the other order would count some cost twice.
     total = Amount(cost=JobCost.objects.filter(job=job).values_list("cost", flat=True).first())
     meters = Meter.objects.in_bulk([worker.id for worker in priced])
     for worker in priced:

@@ -17,8 +17,8 @@ from skyweb.sizes import size_text
 
 PART_BYTES = 4 * 1024 * 1024
 CHECK_TIMEOUT = 600.0  # Seconds to wait for the server to verify a finished upload, which it reads in full.
-# Maps an HTTP error status to how many times it may restart an upload. A concurrent launch of the same folder can reset
-# the upload on the server. Sending the next part then fails with 409, or the final verification with 400.
+# How many times to start an upload again after each HTTP error. A concurrent launch of the same folder can reset the
+# upload on the server. Then either the next part gets 409, or the final verification gets 400.
 _RESTARTS_BY_STATUS = {400: 2, 409: 20}
 _NAMES_SHOWN = 8
 

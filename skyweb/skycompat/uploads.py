@@ -63,8 +63,8 @@ def check_exists(request: HttpRequest, query: BlobQuery) -> HttpResponse:
 def chunk_size_limit(head: HttpRequest) -> int:
     """Returns the most bytes allowed in an upload's body, given `head`, a request with only its headers.
 
-    Returns 0 (the usual limit) unless the sender may upload, so that strangers cannot fill the disk. This runs before
-    any middleware, while the body is still arriving, so it handles proxy headers and credentials itself.
+    Unless the sender may upload, returns 0, which selects the default limit, so that strangers cannot fill the disk.
+    This runs before any middleware, so it handles proxy headers and credentials itself.
     """
     apply_trusted_headers(head)
     caller = signin.authenticate(head)

@@ -179,7 +179,7 @@ def _cache_state(meta_file: str) -> tuple[bool, bool]:
     """Returns whether rclone has yet to upload a cached file, and whether the cache holds all of the file."""
     try:
         fields = json.loads(read_range(meta_file, 0, 1 << 24))
-    except ValueError:  # rclone is rewriting the metadata, as it does after an upload.
+    except ValueError:  # rclone has only half rewritten its metadata for this cached file.
         return True, True
     return fields["Dirty"], sum(part["Size"] for part in fields["Rs"] or ()) >= fields["Size"]
 

@@ -245,8 +245,8 @@ class _Output:
             stamps[name] = _stamp(found) if checked_at - found.st_ctime > CLOCK_TICK else ""
         self._flush()
         if changed or removed or self._failure:
-            # The server may apply the POST below even if its reply is lost. Clear these paths' stamps first, so that
-            # the next save would then send them again.
+            # If the reply to the POST below is lost, the server may or may not have applied it. So first mark these
+            # paths as unsaved, which makes the next save send them again.
             self._stamps |= dict.fromkeys([*changed, *removed], "")
             self._write_state_file()
             self._call("POST", "", json.dumps({"changed": changed, "removed": removed}).encode())

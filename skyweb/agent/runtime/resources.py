@@ -12,7 +12,9 @@ class Children:
 
     def __init__(self) -> None:
         self.is_subreaper = processes.become_subreaper()
-        self.groups: list[int] = []  # The scripts' process groups. Only needed to find orphans without a subreaper.
+        # The scripts' process groups. They find a script's leftover processes where the kernel cannot reparent those
+        # to the supervisor.
+        self.groups: list[int] = []
         self._has_child = False  # As of the last `reap`.
 
     def track_group(self, group: int) -> None:

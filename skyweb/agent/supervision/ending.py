@@ -23,7 +23,7 @@ _SHUTDOWN_EXIT_CODES = {128 + number for number in (signal.SIGTERM, signal.SIGHU
 class Trigger(enum.Enum):
     """The kind of event that is ending a job.
 
-    If the job is already ending, the trigger decides whether the new cause replaces the first: see `replaces_cause`.
+    When a second event follows the first, its trigger decides which one's `Cause` is reported: see `replaces_cause`.
     """
 
     ORDINARY = enum.auto()  # A script's exit, a stop request, the time limit, or a failure to start.

@@ -29,7 +29,7 @@ def main() -> None:
     lock = os.open(Folder(Path(settings.folder)).supervisors_lock, os.O_RDONLY | os.O_CREAT, 0o600)
     fcntl.flock(lock, fcntl.LOCK_SH)
     if os.fork():
-        os._exit(0)  # Detach from the agent, so that the fork server is unaffected by how the agent ends.
+        os._exit(0)  # The parent exits, so that the fork server is not the agent's child and can outlive it.
     with contextlib.suppress(OSError):
         os.write(0, b"%d" % os.getpid())
     os.umask(0o022)

@@ -41,7 +41,7 @@ async def watch(
 
 
 def _check(size: float, records: list[Record]) -> tuple[float, tuple[int, str] | None]:
-    """Returns the bytes of memory left and, if a job must be stopped, its allocation id and the reason."""
+    """Returns the worker's free memory in bytes and, if a job must be stopped, its allocation id and the reason."""
     margin = min(size * MARGIN, MAX_MARGIN)
     on_machine = _available() - margin
     # The worker's configured size is enforced only while some job has requested memory. Otherwise only the machine's

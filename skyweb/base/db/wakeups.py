@@ -37,8 +37,8 @@ class PipeListener:
 
     def __init__(self, topic: Topic) -> None:
         name = f"{topic}-{secrets.token_hex(4)}"
-        # Senders delete any pipe of their topic that has no reader, so give this pipe its real name only once it is
-        # open.
+        # A sender deletes a pipe that has no reader. So create this one under a temporary name, and rename it once it
+        # is open.
         draft = settings.WAKEUP_DIR / f"new-{name}"
         os.mkfifo(draft, 0o600)
         self.pipe = os.open(draft, os.O_RDWR | os.O_NONBLOCK)
