@@ -73,7 +73,7 @@ def check_against_a_recount(caller, filters, jobs, folded):
 @pytest.mark.slow
 def test_counts_and_pages_equal_a_recount_after_every_kind_of_change(world, monkeypatch):
     monkeypatch.setattr(search, "MAX_NAMES", 2)
-    monkeypatch.setattr(search, "WIDENING", 1)
+    monkeypatch.setattr(search, "WINDOW_GROWTH", 1)
     chance, member = random.Random(0), world.user("member")
     Workspace.objects.create(name="closed", private=True)
     Pool.objects.create(name="spare", workspace=Workspace.objects.get(name="default"))
