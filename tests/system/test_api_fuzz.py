@@ -12,7 +12,7 @@ SEED = """
 from django.core.management import call_command
 call_command("migrate", verbosity=0)
 from pools.actions import create_pool
-from tests.world import World
+from tests.support.world import World
 from users.workspaces.actions import create_workspace
 world = World()
 world.user("teammate")
