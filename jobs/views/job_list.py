@@ -18,7 +18,7 @@ from jobs.listing.filters import Filters
 from jobs.listing.search import Selection
 from jobs.models import Job
 from jobs.views.actions import new_form_key
-from jobs.views.rows import STATUS_GROUPS, array_progress, job_rows
+from jobs.views.rows import STATUS_GROUPS, array_progress, job_rows, job_url_builder
 from pools.access import visible_pools
 from skyweb.base.web.pages import clean_or_refuse
 from users.access import Caller, caller_of, visible_workspaces
@@ -101,10 +101,10 @@ def _array_summary(caller: Caller, array_id: str) -> dict[str, Any]:
 
 def _array_grid(member: Job) -> list[dict[str, Any]]:
     """The first GRID_SIZE jobs of the array that `member` belongs to."""
-    submission = member.submission
+    submission, job_url = member.submission, job_url_builder()
     members = submission.jobs.order_by("rank").values_list("id", "rank", "status")[:GRID_SIZE]
     return [
-        {"id": job_id, "rank": rank, "status": status, "sweep": submission.sweep_values(rank)}
+        {"id": job_id, "url": job_url(job_id), "rank": rank, "status": status, "sweep": submission.sweep_values(rank)}
         for job_id, rank, status in members
     ]
 
