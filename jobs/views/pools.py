@@ -16,6 +16,7 @@ from jobs.logs.terminal import plain_text
 from jobs.models import Allocation
 from jobs.models.retention import removal_notices
 from jobs.states import TaskState
+from jobs.views.rows import job_url_builder
 from pools.access import get_pool, get_worker, visible_pools
 from pools.models import Pool, WorkerStatus
 from pools.replies import WorkerOut, pools_out
@@ -85,10 +86,12 @@ def _pools_with_jobs(caller: Caller, pools: Iterable[Pool]) -> list[dict[str, An
     # Two queries, because a join can take PostgreSQL minutes while its statistics are stale.
     jobs = visible_jobs(caller).filter(id__in={row[2] for row in found})
     visible = {job["id"]: job for job in jobs.values("id", "name", user=F("owner__username"))}
-    holders = defaultdict(list)
+    holders, job_url = defaultdict(list), job_url_builder()
     for pool_name, number, job_id, gpus, fraction in found:
         if job_id in visible:
-            holders[pool_name, number].append({**visible[job_id], "gpus": gpus, "fraction": fraction})
+            holders[pool_name, number].append(
+                {**visible[job_id], "url": job_url(job_id), "gpus": gpus, "fraction": fraction}
+            )
     return [
         {
             **pool,

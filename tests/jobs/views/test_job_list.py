@@ -162,3 +162,13 @@ def test_a_double_click_retries_once(world, signed_in):
     agent.end(exit_code=1)
     assert len({client.post("/jobs/retry/", {"job": job_id, "key": "k"}).url for _ in range(2)}) == 1
     assert Job.objects.count() == 2
+
+
+def test_rows_and_tiles_link_to_their_jobs(world, signed_in):
+    single = world.submit()
+    world.submit(num_jobs=2)
+    client = signed_in()
+    page = client.get("/jobs/").text
+    assert f'href="/jobs/{single}/"' in page and f'href="/jobs/?array=A{single + 1}"' in page
+    # Each member of the array has a row and a tile.
+    assert client.get(f"/jobs/?array=A{single + 1}").text.count(f'href="/jobs/{single + 2}/"') == 2

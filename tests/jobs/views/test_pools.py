@@ -29,6 +29,8 @@ def test_gpus_are_counted_by_type_and_show_who_holds_them(world, signed_in):
     assert (kind["name"], kind["busy"], kind["free"], kind["unavailable"]) == ("H100", 2.5, 1.5, 1)
     gpus = client.get("/pools/default/workers/big/").context["worker"]["gpus"]
     assert [[job["id"] for job in gpu["jobs"]] for gpu in gpus] == [[job_id], [job_id], [job_id + 1], []]
+    for page, links in {"/pools/": 2, "/pools/default/": 2, "/pools/default/workers/big/": 3}.items():
+        assert client.get(page).text.count(f'href="/jobs/{job_id}/"') == links
 
 
 def test_an_empty_overview_says_how_to_start(signed_in):
