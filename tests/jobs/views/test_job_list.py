@@ -167,8 +167,8 @@ def test_a_double_click_retries_once(world, signed_in):
 def test_rows_and_tiles_link_to_their_jobs(world, signed_in):
     single = world.submit()
     world.submit(num_jobs=2)
-    client = signed_in()
-    page = client.get("/jobs/").text
-    assert f'href="/jobs/{single}/"' in page and f'href="/jobs/?array=A{single + 1}"' in page
+    client, member = signed_in(), Job.objects.latest("id")
+    page, array_url = client.get("/jobs/").text, f"/jobs/?array={member.submission.array_id}"
+    assert f'href="/jobs/{single}/"' in page and f'href="{array_url}"' in page
     # Each member of the array has a row and a tile.
-    assert client.get(f"/jobs/?array=A{single + 1}").text.count(f'href="/jobs/{single + 2}/"') == 2
+    assert client.get(array_url).text.count(f'href="/jobs/{member.id}/"') == 2

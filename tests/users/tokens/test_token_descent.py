@@ -9,6 +9,7 @@ from datetime import timedelta
 import pytest
 from django.db import connection
 from django.test import Client, RequestFactory
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from pools.models import JoinToken
@@ -235,14 +236,14 @@ def test_a_chain_of_tokens_longer_than_a_batch_is_revoked_whole(team, monkeypatc
     assert caller_for_token(team.owner.token)
 
 
-@pytest.mark.skipif(connection.vendor != "sqlite", reason="It counts the steps of SQLite's virtual machine.")
 def test_revoking_a_token_without_children_does_not_read_other_tokens(team):
     revoked, busy = make(team, team.owner), Token.objects.get(id=make(team, team.owner).id)
     Token.objects.bulk_create(Token(user_id=busy.user_id, parent=busy, digest=str(number)) for number in range(2000))
-    steps = []
-    connection.connection.set_progress_handler(lambda: steps.append(1), 1)
-    try:
+    with CaptureQueriesContext(connection) as made:
         assert revoke_tokens([revoked.id]) == 1
-    finally:
-        connection.connection.set_progress_handler(None, 1)
-    assert len(steps) < 2000
+    selects, rows_read = [query["sql"] for query in made if query["sql"].startswith("SELECT")], 0
+    with connection.cursor() as cursor:
+        for select in selects:
+            cursor.execute(select)
+            rows_read += len(cursor.fetchall())
+    assert selects and rows_read < 10
