@@ -126,12 +126,12 @@ def _read_storage(storage: Node, destination: str, variables: Variables, problem
     return _storage_mount(storage, settings, sources, destination, problems)
 
 
-def _read_bucket_url(url: str, destination: str, node: Node, problems: Problems, mode: str = "COPY") -> BucketMount:
+def _read_bucket_url(url: str, destination: str, node: Node, problems: Problems) -> BucketMount:
     if url.startswith(("hf:", "volume:")):
         problems.check_support("other store", node)
     elif not _BUCKET.fullmatch(url) or "://$" in url:
         problems.check_support("bad bucket", node)
-    return BucketMount(url.rstrip("/"), destination, mode)
+    return BucketMount(url.rstrip("/"), destination, "COPY")
 
 
 def _storage_mount(
