@@ -21,7 +21,7 @@ from jobs.log_stores.base import BadBatch, Batch, LinesDropped, LogStore, StoreE
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Forwarding
 from pools.workers.join import printable
-from skyweb.base import backoff
+from skyweb import backoff
 from skyweb.base.database import writing
 
 logger = logging.getLogger(__name__)

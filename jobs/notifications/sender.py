@@ -18,7 +18,7 @@ from cryptography.fernet import InvalidToken
 from jobs.models import Destination, Event, Job, Notification
 from jobs.notifications import queries
 from jobs.states import UNFINISHED
-from skyweb.base import backoff
+from skyweb import backoff
 from skyweb.base.database import writing
 from users.encryption import unseal
 

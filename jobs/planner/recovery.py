@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jobs.states import EndReason
-from skyweb.base import backoff
+from skyweb import backoff
 from skyweb.base.wording import count, listed
 from skyweb.protocol import Cause
 from skyweb.spec.values import Recovery

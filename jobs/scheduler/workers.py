@@ -14,7 +14,7 @@ from jobs.states import EndReason
 from pools import secrets
 from pools.models import LOCAL, Listening, Pool, PoolVersion, Worker
 from pools.workers.join import add_worker
-from skyweb.base import backoff
+from skyweb import backoff
 from skyweb.protocol import LIVE, MAX_MISSED_HEARTBEATS, Cause, Phase, Want
 from users.access import Caller
 

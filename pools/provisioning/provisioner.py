@@ -26,7 +26,7 @@ from pools.providers.registry import class_of, provider_for
 from pools.provisioning import foreign, queries
 from pools.provisioning.failover import AtLimit, Failover
 from pools.provisioning.queries import ENDING, MAY_EXIST
-from skyweb.base import backoff
+from skyweb import backoff
 from skyweb.base.database import reconnecting
 from skyweb.base.db import wakeups
 from skyweb.base.errors import Refused

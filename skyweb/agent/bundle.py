@@ -9,7 +9,7 @@ from pathlib import Path
 
 import websockets
 
-_SHARED_MODULES = ("__init__.py", "addresses.py", "archive.py", "protocol.py", "sizes.py")
+_SHARED_MODULES = ("__init__.py", "addresses.py", "archive.py", "backoff.py", "protocol.py", "sizes.py")
 _MAIN = b"""\
 import sys
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from django.conf import settings
 
-from skyweb.base import backoff
+from skyweb import backoff
 from skyweb.base.kill_timer import KillTimer
 
 logger = logging.getLogger(__name__)

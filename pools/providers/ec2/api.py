@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pools.providers.base import ProviderError
 from pools.providers.ec2.options import Ec2Options
-from skyweb.base import backoff
+from skyweb import backoff
 
 Result = TypeVar("Result")
 

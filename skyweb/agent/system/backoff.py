@@ -2,6 +2,8 @@
 
 import random
 
+from skyweb import backoff
+
 FIRST_DELAY = 0.1
 MAX_DELAY = 3
 
@@ -14,7 +16,7 @@ class Backoff:
 
     def next_delay(self, limit: float = MAX_DELAY) -> float:
         """Counts a failure, and returns the seconds to wait before the next try."""
-        delay = min(FIRST_DELAY * 2 ** min(self.failures, 10), limit, MAX_DELAY)
+        delay = backoff.delay(self.failures, first=FIRST_DELAY, limit=min(limit, MAX_DELAY))
         self.failures += 1
         return delay * random.uniform(0.5, 1)
 

@@ -14,7 +14,7 @@ from django.db import Error
 from django.http import HttpRequest
 from twisted.web.http import HTTPChannel
 
-from skyweb.base import backoff
+from skyweb import backoff
 from skyweb.base.database import on_thread, request_threads
 
 Send = Callable[[dict[str, Any]], Awaitable[None]]

@@ -1,4 +1,4 @@
-"""Exponential backoff: how long to wait before trying again."""
+"""Exponential backoff: how long to wait before trying again. The agent imports this, so it must run on Python 3.10."""
 
 from collections.abc import Iterator
 from itertools import count

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from skyweb.base import backoff
+from skyweb import backoff
 
 
 def test_the_delay_doubles_up_to_its_limit():
