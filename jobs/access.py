@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from django.db.models import Q, QuerySet
+from django.db.models import BigIntegerField, Q, QuerySet
 from django.db.models.functions import Coalesce
 from django.db.models.lookups import In
 
@@ -13,6 +13,7 @@ from users.access import Caller, visible_workspaces
 
 Target = int | str  # A job id, or an array id such as `A12`.
 MAX_TARGETS = 10_000
+LATEST_TRY = Coalesce("latest_try", "id", output_field=BigIntegerField())
 
 
 def visible_jobs(caller: Caller) -> QuerySet[Job]:
@@ -49,6 +50,11 @@ def select_jobs(caller: Caller, targets: Sequence[Target]) -> QuerySet[Job]:
         if not jobs.filter(submission_id=array_id, submission__is_array=True).exists():
             raise NotFound(f"There is no array A{array_id}.")
     return jobs.filter(Q(id__in=job_ids) | Q(submission_id__in=array_ids))
+
+
+def latest_tries(jobs: QuerySet[Job]) -> QuerySet[Job]:
+    """Returns the latest try of each job, which is the job itself if it has not been retried."""
+    return Job.objects.filter(id__in=jobs.order_by().values(latest=LATEST_TRY))
 
 
 def parse_target(target: Target) -> tuple[bool, int]:

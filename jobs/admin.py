@@ -52,6 +52,7 @@ class HistoryAdmin(RecordAdmin):
 
 class TaskInline(RecordInline):
     model = Task
+    fk_name = "job"
     fields = ["stage", "name", "status", "pool", "attempt_count", "exit_code", "failure_reason"]
     readonly_fields = ["status"]
 

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from django.conf import settings
+from django.db.models import OuterRef, Q, Subquery
 
 from jobs.access import Target, parse_target, require_job_owner, select_jobs
 from jobs.actions.ownership import require_same_volume_owners
 from jobs.actions.submit import Submitted, create_jobs, earlier_result, fingerprint_of
-from jobs.models import Submission
+from jobs.models import Job, Submission
 from jobs.states import UNFINISHED, Status
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict
@@ -88,4 +89,14 @@ def _submit_copy(
     require_same_volume_owners(original, copy)
     # Keep only unfinished dependencies: by retrying, the user chooses to ignore a dependency that failed.
     awaited = list(original.after.filter(status__in=UNFINISHED).values_list("id", flat=True))
-    return create_jobs(caller, copy, members[original.id], awaited)
+    submitted = create_jobs(caller, copy, members[original.id], awaited)
+    _record_latest_tries(copy)
+    return submitted
+
+
+def _record_latest_tries(copy: Submission) -> None:
+    """Points all the earlier tries of the new jobs at them."""
+    retried = copy.jobs.values("retry_of")
+    for earlier, column in ((Q(latest_try__in=retried), "latest_try"), (Q(id__in=retried), "id")):
+        successor = copy.jobs.filter(rank=OuterRef("rank"), retry_of=OuterRef(column))
+        Job.objects.filter(earlier).update(latest_try=Subquery(successor.values("id")))

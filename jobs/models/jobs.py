@@ -17,6 +17,8 @@ from users.models import User, Workspace
 # Options for a foreign key whose value is copied from a submission or shape, where the database has already checked it.
 # On PostgreSQL, checking it again for each job would take a quarter of the time that submitting an array takes.
 UNCHECKED_FK: dict[str, Any] = {"db_index": False, "db_constraint": False}
+# Options for a link between tries. After a restore, it can name a job that the backup lacks.
+OTHER_TRY = UNCHECKED_FK | {"on_delete": models.DO_NOTHING, "null": True, "blank": True, "related_name": "+"}
 
 
 class Shape(models.Model):
@@ -67,6 +69,10 @@ class Job(Timed):
     held = models.BooleanField(default=False, help_text="A held job does not start until it is released.")
     submitted_at = models.DateTimeField()
     retry_of = models.ForeignKey("self", models.SET_NULL, null=True, blank=True, related_name="retries", db_index=False)
+    # The first of the tries whose output and task ids this job continues. Null if the job started from nothing.
+    origin = models.ForeignKey("self", **OTHER_TRY)
+    # The newest retry of this job, or of its retries. Null if there is none. An edited rerun is not a try.
+    latest_try = models.ForeignKey("self", **OTHER_TRY)
 
     # A request to cancel the job. These fields are never cleared.
     cancel_requested_at = models.DateTimeField(null=True, blank=True)
@@ -98,6 +104,8 @@ class Job(Timed):
             models.Index(fields=["name", "submission"]),
             models.Index(fields=["-due_at", "id"], condition=Q(due_at__isnull=False), name="due_jobs"),
             models.Index(fields=["retry_of"], condition=Q(retry_of__isnull=False), name="retries"),
+            models.Index(fields=["origin"], condition=Q(origin__isnull=False), name="continued_jobs"),
+            models.Index(fields=["latest_try"], condition=Q(latest_try__isnull=False), name="earlier_tries"),
             # This index covers the query that counts the jobs not yet in a Tally, so that query reads no table rows.
             models.Index(
                 fields=["status", "submission", "workspace", "owner", "pool", "name", "tallied"],
@@ -110,6 +118,11 @@ class Job(Timed):
 
     def __str__(self) -> str:
         return f"job {self.pk}"
+
+    @property
+    def lineage(self) -> int:
+        """The id that a job shares with the retries that continue it."""
+        return self.origin_id or self.pk
 
     @property
     def pending_reason(self) -> str:
@@ -136,6 +149,8 @@ class Task(Timed):
     stopping = models.BooleanField(default=False, help_text="The task has been told to stop, and will not run again.")
     end_reason = models.CharField(max_length=20, choices=EndReason, blank=True)
     attempt_count = models.PositiveIntegerField(default=0)
+    # The earlier try in which this task succeeded, so that a retry did not run it again.
+    ran_in = models.ForeignKey(Job, **OTHER_TRY)
     retry_at = models.DateTimeField(null=True, blank=True)
     # Worker id -> 1 if the next attempt should avoid that worker, or -1 if it should prefer it.
     aversions = models.JSONField(default=dict, blank=True)
