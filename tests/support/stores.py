@@ -92,14 +92,18 @@ def s3(tmp_path_factory):
 
 @pytest.fixture
 def gate(s3):
-    """A proxy to `s3`. Each PUT first calls `gate.before(body)`, which may block, or return a status to reply with."""
+    """A proxy to `s3`. Each PUT or POST first calls `gate.before(body)`, which may block, or return a status."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
 
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, headers, answer = self.command == "PUT" and server.before(body), {"Content-Length": 0}, b""
+            status, headers, answer = (
+                self.command in ("PUT", "POST") and server.before(body),
+                {"Content-Length": 0},
+                b"",
+            )
             if not status:
                 address = s3.variables["AWS_ENDPOINT_URL"].removeprefix("http://")
                 with contextlib.closing(http.client.HTTPConnection(address)) as store:

@@ -11,7 +11,7 @@ from skyweb import archive
 from skyweb.agent.data import named_buckets, volumes
 from skyweb.agent.data.buckets import BucketClient
 from skyweb.agent.data.checkout import Checkout
-from skyweb.agent.data.mounts import BucketMount, flush_pool_mount
+from skyweb.agent.data.mounts import BucketMount, PoolMount
 from skyweb.agent.runtime import images
 from skyweb.agent.runtime.home import Bind, Home
 from skyweb.agent.runtime.settings import WorkerSettings
@@ -35,7 +35,7 @@ class JobData:
         self._settings, self._assignment, self._home, self._user = settings, assignment, home, settings.user
         self._variables = assignment.env | assignment.secrets
         self._binds: list[Bind] = []
-        self._pool_caches: list[Path] = []
+        self._pool_mounts: list[PoolMount] = []
         self._slot_count, self._has_secrets_folder = 0, False
 
     def fetch(self) -> dict[str, Any]:
@@ -47,8 +47,8 @@ class JobData:
             if gone := [bind.destination for bind in self._binds if not os.path.exists(bind.source)]:
                 raise OSError(f"the pool's mount at {gone[0]} is gone from this worker")
             caches = (_cache_folder(Path(bind.source)) for bind in self._binds if os.path.ismount(bind.source))
-            self._pool_caches = [cache for cache in caches if cache.is_dir()]
-            self.must_stay |= bool(self._pool_caches)
+            self._pool_mounts = [PoolMount(cache) for cache in caches if cache.is_dir()]
+            self.must_stay |= bool(self._pool_mounts)
         if assignment.git:
             self._clone()
         for mount in sorted(assignment.mounts, key=lambda mount: mount.destination.count("/")):
@@ -96,8 +96,8 @@ class JobData:
         self.check()
         for mounted in self.mounted:
             mounted.flush()
-        for cache in self._pool_caches:
-            flush_pool_mount(cache)
+        for shared in self._pool_mounts:
+            shared.flush()
 
     def _clone(self) -> None:
         assert self._assignment.git

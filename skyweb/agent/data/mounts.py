@@ -1,8 +1,10 @@
 """A bucket that is mounted with rclone, and the upload of its cached writes when the job ends.
 
-The final flush does not rely on rclone's own upload queue. rclone may delay a file for an hour, it can mark a file as
-uploaded when it has uploaded only an earlier version, and an upload that it cancelled can still arrive after a newer
-one.
+rclone abandons an upload when its file is rewritten, renamed or deleted, but a store may still apply a request that it
+has received. So a mount sends every file to S3 as a multipart upload. rclone aborts that upload, and awaits the answer,
+before it sends anything newer, and the store then refuses the late request. Other stores get a wait and a repair.
+
+The final flush does not rely on rclone's own upload queue, in which a file may be delayed for an hour.
 """
 
 import contextlib
@@ -22,13 +24,16 @@ from skyweb.agent.system.folder import read_range, unmount
 
 MOUNT_TIMEOUT = 120
 UPLOAD_RETRY_TIMEOUT = 120  # A flush gives up after this many seconds in which every upload has failed.
-# Seconds to wait for an upload that rclone cancelled, which may still reach the bucket, before comparing files with the
-# bucket's copies.
-LATE_UPLOAD_WAIT = 5
+SETTLE_WAIT = 5  # Seconds to wait for a step that takes a moment on a healthy machine and store.
+LATE_UPLOAD_WAIT = 60  # Seconds to wait for an abandoned upload to arrive, in a store that cannot abort it.
 WARNING_INTERVAL = 60
-POOL_FLUSH_TIMEOUT = 3600  # Seconds that `flush_pool_mount` waits without any upload finishing.
+POOL_FLUSH_TIMEOUT = 3600  # Seconds that `PoolMount.flush` waits without any upload finishing.
 _FAILED_UPLOAD = re.compile(r" : (.*): vfs cache: (?:upload canceled|failed to upload .*?: (.*(?:\ncaused by.*)?))")
 _NEW_VERSION = re.compile(r' INFO  : (.*): vfs cache: (?:queuing for upload|renamed in cache to "(.*)")')
+_UPLOAD_STEP = re.compile(
+    r" (?:INFO |ERROR) : (.*?): (?:vfs cache: )?(queuing for upload|upload succeeded|removed cache file"
+    r'|corrupted on transfer|renamed in cache to)(?: "(.*)")?'
+)
 # The subfolders of `BucketMount.unsent_folder`. `unsent` files are always uploaded. `rewritten` files (written more
 # than once, or with a failed upload) are uploaded unless the bucket's copy is as new. `incomplete` files are only
 # partly in rclone's cache, so they cannot be uploaded.
@@ -41,11 +46,17 @@ class BucketMount:
         self._url, self._remote, self._mount_point = url, remote, mount_point
         self._cache, self._log = cache, cache / "log"
         self._environment = remote.environment | {"RCLONE_CONFIG_STORE_NO_CHECK_BUCKET": "true"}
+        self._overtaken = _OvertakenUploads(cache, 0)
+        # An abort fails if the credentials do not allow it, so S3 gets a short wait too.
+        self._late_upload_wait = (
+            SETTLE_WAIT if remote.environment["RCLONE_CONFIG_STORE_TYPE"] == "s3" else LATE_UPLOAD_WAIT
+        )
         self._failed_names: set[str] = set()
         self._log_offset, self._failures, self._next_warning_at, self._late_uploads_until = 0, 0, 0.0, 0.0
         with self._log.open("wb") as log:
             command = ["rclone", "mount", "--log-level=INFO", "--stats=0", *flags, remote.path, str(mount_point)]
-            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=self._environment)
+            environment = self._environment | {"RCLONE_S3_UPLOAD_CUTOFF": "0"}
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 
     def wait(self) -> None:
         """Waits until the bucket is mounted. Raises Unavailable if rclone fails or times out."""
@@ -62,14 +73,12 @@ class BucketMount:
         """
         if self._process.poll() is not None:
             raise Unavailable(f"the mount of {self._url} ended early: {self._last_error()}")
-        unread = read_range(str(self._log), self._log_offset, self._log.stat().st_size - self._log_offset)
-        lines = unread.rpartition(b"\n")[0]
-        self._log_offset += len(lines)
-        for name, why in _FAILED_UPLOAD.findall(lines.decode(errors="replace")):
+        lines, self._log_offset = _read_lines(self._log, self._log_offset)
+        for name, why in _FAILED_UPLOAD.findall(lines):
             cancelled = not why or "context canceled" in why
             self._failed_names.add(name)
             self._failures += not cancelled
-            self._late_uploads_until = time.monotonic() + LATE_UPLOAD_WAIT
+            self._late_uploads_until = time.monotonic() + self._late_upload_wait
             if time.monotonic() > self._next_warning_at:
                 self._next_warning_at = time.monotonic() + WARNING_INTERVAL
                 why = "it was changed before its upload ended" if cancelled else why
@@ -82,9 +91,13 @@ class BucketMount:
         while self._is_uploading() and self._failures == failures:
             time.sleep(0.1)
             self.check()
+        deadline = time.monotonic() + UPLOAD_RETRY_TIMEOUT
+        while self._overtaken.names([self._process.pid]) and (time.monotonic() < deadline or self._is_uploading()):
+            time.sleep(0.1)
+            self.check()
         # Wait until rclone's metadata shows each changed file as complete. It is updated shortly after a file is
         # closed.
-        deadline = time.monotonic() + LATE_UPLOAD_WAIT
+        deadline = time.monotonic() + SETTLE_WAIT
         while time.monotonic() < deadline and not all(_cache_state(file)[1] for file in _dirty_files(self._cache)):
             time.sleep(0.1)
         self.close()
@@ -129,11 +142,7 @@ class BucketMount:
         rclone holds a file open read-only while it uploads it, and writable while it is still closing it.
         """
         held = [link for link, path in _open_files(self._process.pid) if path.is_relative_to(self._cache / "vfs")]
-        try:
-            is_reading = any(not link.lstat().st_mode & stat.S_IWUSR for link in held)
-            return is_reading or bool(held and _dirty_files(self._cache))
-        except FileNotFoundError:
-            return True
+        return any(map(_is_read_only, held)) or bool(held and _dirty_files(self._cache))
 
     def _upload(self, kind: str, flag: str) -> None:
         """Moves one subfolder of `unsent_folder` to the bucket, and retries for as long as there is progress."""
@@ -153,21 +162,90 @@ class BucketMount:
         return commands.reason(re.sub(".* INFO  : .*", "", tail))
 
 
-def flush_pool_mount(cache: Path) -> None:
-    """Waits for the upload of the files that are closed by now, in a bucket that the pool's setup mounted.
+class PoolMount:
+    """One job's use of a bucket that the pool's setup mounted."""
 
-    Other jobs write to the same mount, so files that are still open or are written later are not waited for.
+    def __init__(self, cache: Path) -> None:
+        self._cache = cache
+        self._overtaken = _OvertakenUploads(cache, (cache / "log").stat().st_size)
+
+    def flush(self) -> None:
+        """Waits for the upload of the files that are closed by now.
+
+        Other jobs write to the same mount, so files that are still open or are written later are not waited for.
+        """
+        cache, since, rclone = self._cache, time.monotonic(), []
+        waiting = _dirty_files(cache) | self._overtaken.names([])
+        for process in processes.snapshot() if waiting or self._overtaken.ever else ():
+            paths = [path for _, path in _open_files(process.pid)]
+            rclone += [process.pid] * (cache / "log" in paths)
+            names = {path.name for path in paths if not path.is_relative_to(cache)}
+            waiting = {file for file in waiting if Path(file).name not in names}
+        waiting |= self._overtaken.names(rclone)
+        while remaining := waiting and waiting & (_dirty_files(cache) | self._overtaken.names(rclone)):
+            if remaining != waiting:
+                waiting, since = remaining, time.monotonic()
+            elif time.monotonic() - since > POOL_FLUSH_TIMEOUT:
+                raise Unavailable(f"{Path(min(remaining)).name} has not reached the pool's bucket")
+            time.sleep(0.2)
+
+
+class _OvertakenUploads:
+    """Follows the uploads whose file was replaced by renaming an uploaded file over it.
+
+    rclone does not abandon these, and its cache shows nothing left to send. When one arrives, it replaces the newer
+    object. rclone then takes it for a damaged copy, deletes it, and uploads the newer file again.
     """
-    waiting, since = _dirty_files(cache), time.monotonic()
-    for process in processes.snapshot() if waiting else ():
-        names = {path.name for _, path in _open_files(process.pid) if not path.is_relative_to(cache)}
-        waiting = {meta_file for meta_file in waiting if Path(meta_file).name not in names}
-    while remaining := waiting & _dirty_files(cache):
-        if remaining != waiting:
-            waiting, since = remaining, time.monotonic()
-        elif time.monotonic() - since > POOL_FLUSH_TIMEOUT:
-            raise Unavailable(f"{Path(min(remaining)).name} has not reached the pool's bucket")
-        time.sleep(0.2)
+
+    def __init__(self, cache: Path, log_offset: int) -> None:
+        self.ever: set[str] = set()
+        self._cache, self._log_offset = cache, log_offset
+        self._queued: set[str] = set()
+        self._pending: set[str] = set()
+
+    def names(self, rclone_pids: list[int]) -> set[str]:
+        """Returns the files for which rclone has not finished these steps."""
+        # The log does not tell this upload's success from that of a later write to the file, but open files do.
+        held = [str(path) for pid in rclone_pids for link, path in _open_files(pid) if _is_read_only(link)]
+        sending = {name for name in self.ever if any(path.endswith(f"/{name} (deleted)") for path in held)}
+        self._pending |= sending
+        offset = None
+        while offset != self._log_offset:
+            offset = self._log_offset
+            lines, self._log_offset = _read_lines(self._cache / "log", offset)
+            for step in _UPLOAD_STEP.findall(lines):
+                self._follow(*step)
+        return self._pending | sending
+
+    def _follow(self, name: str, step: str, new_name: str) -> None:
+        if step == "queuing for upload":
+            self._queued.add(name)
+        elif step == "corrupted on transfer":
+            self._pending |= self.ever & {name}
+        elif not new_name:
+            self._queued.discard(name)
+            self._pending.discard(name)
+        elif name in self._queued:
+            self._queued.remove(name)
+            self._queued.add(new_name)
+        elif new_name in self._queued:
+            self._queued.remove(new_name)
+            self.ever.add(new_name)
+            self._pending.add(new_name)
+
+
+def _read_lines(log: Path, offset: int) -> tuple[str, int]:
+    """Returns up to 16 MiB of the whole lines after `offset`, and the offset of their end."""
+    lines = read_range(str(log), offset, min(1 << 24, log.stat().st_size - offset)).rpartition(b"\n")[0]
+    return lines.decode(errors="replace"), offset + len(lines)
+
+
+def _is_read_only(descriptor: Path) -> bool:
+    """Whether an entry of /proc/PID/fd is open only for reading. One that has just been closed counts too."""
+    try:
+        return not descriptor.lstat().st_mode & stat.S_IWUSR
+    except FileNotFoundError:
+        return True
 
 
 def _dirty_files(cache: Path) -> set[str]:
