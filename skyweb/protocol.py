@@ -345,6 +345,59 @@ class Stored:
     log_bytes: int = 0  # For a log chunk, its size without its header. Otherwise 0.
 
 
+class SnapshotKind(str, enum.Enum):
+    """How a snapshot of a job's output was taken."""
+
+    REQUESTED = "requested"  # The job ran `skyweb-checkpoint`.
+    SETTLED = "settled"  # Nothing but logs was changing.
+    MID_WORK = "mid-work"  # One instant of a folder that kept changing. No file in it was half written.
+    FINAL = "final"  # The attempt had ended, and no file was cut short.
+    UNFINISHED = "unfinished"  # It has files that were being written or were cut short, so no attempt starts from it.
+
+
+@dataclass
+class OutputTerms:
+    """The server's answer to a GET of OUTPUT_ROUTE."""
+
+    interval: float  # Seconds between saves.
+    start: str = ""  # The digest of the snapshot that this node would start from now, if any.
+    start_kind: SnapshotKind | None = None
+    max_bytes: int | None = None
+    too_large: str = ""  # What to tell the owner of an output that is over `max_bytes`.
+    nodes: int = 1
+
+
+@dataclass
+class Save:
+    """POSTed to OUTPUT_ROUTE once the server has a snapshot's chunks."""
+
+    digest: str
+    kind: SnapshotKind
+    is_last: bool = False  # The allocation has ended.
+    # For an UNFINISHED last save: a MID_WORK snapshot of the same files without those that were cut short, if that
+    # leaves something to start from.
+    whole: str = ""
+
+
+@dataclass
+class SaveStatus:
+    """POSTed to OUTPUT_ROUTE/status during a long transfer, when a save fails, and with a notice for the owner."""
+
+    is_restore: bool = False
+    done: int = 0  # Bytes.
+    total: int = 0
+    last_for: float | None = None  # Seconds since the allocation's last save began, or None if this is not the last.
+    error: str = ""  # Why the save has failed, or what it waits for.
+    notice: str = ""  # Becomes an event of the job, unless the task has the same event already.
+
+
+@dataclass
+class SaveAdvice:
+    """The server's answer to a SaveStatus."""
+
+    detach: bool = False  # Report the allocation's end now, and go on with its last save afterwards.
+
+
 class LogChunk(NamedTuple):
     """A piece of an allocation's log. It is sent as a binary frame: LOG_HEADER, then `data`."""
 

@@ -9,7 +9,10 @@ from pathlib import Path
 
 import websockets
 
-_SHARED_MODULES = ("__init__.py", "addresses.py", "archive.py", "backoff.py", "protocol.py", "sizes.py")
+_MODULES = (
+    *("agent/**/*.py", "snapshots/*.py"),
+    *("__init__.py", "addresses.py", "archive.py", "backoff.py", "protocol.py", "sizes.py"),
+)
 _MAIN = b"""\
 import sys
 
@@ -43,7 +46,7 @@ def digest() -> str:
 
 def _contents() -> dict[str, bytes]:
     skyweb_folder, websockets_folder = Path(__file__).parents[1], Path(websockets.__file__).parent
-    skyweb_files = [*(skyweb_folder / name for name in _SHARED_MODULES), *skyweb_folder.glob("agent/**/*.py")]
+    skyweb_files = [path for pattern in _MODULES for path in skyweb_folder.glob(pattern)]
     websockets_files = [
         *websockets_folder.glob("*.py"),
         *websockets_folder.glob("asyncio/*.py"),

@@ -1,0 +1,85 @@
+"""The bodies of the three routes that move chunks, which skyweb/snapshots/transfer.py describes."""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable, Generator
+
+from django.conf import settings
+from django.core.exceptions import RequestDataTooBig
+from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
+
+from jobs.storage.chunks import Scope
+from skyweb.base.errors import NotFound, Refused
+from skyweb.base.web.streams import FileStream
+from skyweb.snapshots import chunks
+from skyweb.snapshots.chunks import MissingChunk, SnapshotError
+from skyweb.snapshots.transfer import BATCH_BYTES, BATCH_CHUNKS
+
+CONTENT_TYPE = "application/octet-stream"
+# Chunks leave this much of the disk free, or a twentieth of it if that is less, so that the database and the logs can
+# still be written.
+MAX_RESERVE = 1 << 30
+
+
+def missing(request: HttpRequest, scope: Scope) -> HttpResponse:
+    store = scope.store
+    lacking = [digest for digest in _digests(request) if not store.touch(digest)]
+    return HttpResponse(chunks.pack_digests(lacking), content_type=CONTENT_TYPE)
+
+
+def receive(request: HttpRequest, scope: Scope) -> HttpResponse:
+    body, store, disk = body_of(request), scope.store, shutil.disk_usage(scope.folder.parents[1])
+    if disk.free - len(body) < min(MAX_RESERVE, disk.total // 20):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    try:
+        for digest, encoded in chunks.frames(body):
+            store.receive(digest, encoded)
+    except SnapshotError as error:
+        raise Refused(str(error)) from None
+    return HttpResponse(status=204)
+
+
+def read(
+    request: HttpRequest, scope: Scope, may_read: Callable[[str], bool] = lambda digest: True
+) -> StreamingHttpResponse:
+    """Sends the first few of the requested chunks. The reply ends early at one that is missing."""
+    digests, store = _digests(request), scope.store
+    if not all(map(may_read, digests)):
+        raise NotFound("The snapshot has no such chunk.")
+    sizes: list[int] = []
+    for digest in digests:
+        if sum(sizes) >= BATCH_BYTES or (size := store.size_of(digest)) is None:
+            break
+        sizes.append(size)
+    headers = [chunks.frame_header(digest, size) for digest, size in zip(digests, sizes, strict=False)]
+
+    def blocks() -> Generator[bytes, None, None]:
+        parts: list[bytes] = []
+        for digest, header, size in zip(digests, headers, sizes, strict=False):
+            if len(encoded := store.get(digest)) != size:
+                raise MissingChunk(
+                    digest
+                )  # It was replaced meanwhile. The reply is cut off, and the client asks again.
+            parts += header, encoded
+            if sum(map(len, parts)) >= 1 << 20:
+                yield b"".join(parts)
+                parts = []
+        yield b"".join(parts)
+
+    length = sum(sizes) + sum(map(len, headers))
+    return StreamingHttpResponse(FileStream(blocks()), content_type=CONTENT_TYPE, headers={"Content-Length": length})
+
+
+def body_of(request: HttpRequest) -> bytes:
+    """Reads the request's body. Avoids `request.body`, whose cached copy stays in memory until garbage collection."""
+    data = request.read(settings.DATA_UPLOAD_MAX_MEMORY_SIZE + 1)
+    if len(data) > settings.DATA_UPLOAD_MAX_MEMORY_SIZE:
+        raise RequestDataTooBig
+    return data
+
+
+def _digests(request: HttpRequest) -> list[str]:
+    if len(body := body_of(request)) % 32 or len(body) > 32 * BATCH_CHUNKS:
+        raise Refused(f"The body must be at most {BATCH_CHUNKS} digests, of 32 bytes each.")
+    return chunks.unpack_digests(body)
