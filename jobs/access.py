@@ -1,19 +1,20 @@
 """Decides which jobs a caller may see and change. Every request that fetches a job goes through here."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from django.db.models import BigIntegerField, Q, QuerySet
+from django.db.models import BigIntegerField, Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 from django.db.models.lookups import In
 
-from jobs.models import Job
+from jobs.models import Job, Submission
 from skyweb.base.errors import Forbidden, NotFound, Refused
 from users.access import Caller, visible_workspaces
 
 Target = int | str  # A job id, or an array id such as `A12`.
 MAX_TARGETS = 10_000
 LATEST_TRY = Coalesce("latest_try", "id", output_field=BigIntegerField())
+ARRAY_NUMBER = Coalesce("member_of", "submission", output_field=BigIntegerField())  # As `Job.array_number`.
 
 
 def visible_jobs(caller: Caller) -> QuerySet[Job]:
@@ -49,7 +50,26 @@ def select_jobs(caller: Caller, targets: Sequence[Target]) -> QuerySet[Job]:
     for array_id in array_ids:
         if not jobs.filter(submission_id=array_id, submission__is_array=True).exists():
             raise NotFound(f"There is no array A{array_id}.")
-    return jobs.filter(Q(id__in=job_ids) | Q(submission_id__in=array_ids))
+    return jobs.filter(Q(id__in=job_ids) | array_filter(array_ids))
+
+
+def array_filter(numbers: Collection[int]) -> Q:
+    """Selects the jobs that array ids stand for: the latest try of each rank, even one made after this call.
+
+    A retry of several members has an id of its own, which stands for only those ranks of their array.
+    """
+    first = Job.objects.filter(submission=OuterRef("id")).order_by("rank").values("member_of")[:1]
+    found = Submission.objects.filter(id__in=numbers).values_list("id", Subquery(first))
+    retries = {number: array for number, array in found if array not in (None, number)}
+    same_rank = Job.objects.filter(submission__in=retries, member_of=OuterRef("member_of"), rank=OuterRef("rank"))
+    return members_of(set(numbers) - retries.keys()) | Q(
+        Exists(same_rank), member_of__in=retries.values(), latest_try=None
+    )
+
+
+def members_of(arrays: Collection[int]) -> Q:
+    """Selects the latest try of each rank of the arrays, which are given by `Job.array_number`."""
+    return (Q(submission__in=arrays) | Q(member_of__in=arrays)) & Q(latest_try=None)
 
 
 def latest_tries(jobs: QuerySet[Job]) -> QuerySet[Job]:

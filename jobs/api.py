@@ -124,11 +124,11 @@ def list_jobs(
     wanted = {name.strip() for names in fields or () for name in names.split(",") if name.strip()}
     if unknown := wanted - set(replies.JobOut.__annotations__):
         raise Refused(f"fields: {min(unknown)!r} is not one of {', '.join(replies.JobOut.__annotations__)}.")
-    jobs = Selection(caller, filters)
-    page = jobs.page(limit, cursor, group_arrays)
-    summaries = arrays.summaries([job for job in page.jobs if job.submission_id in page.array_counts], now)
+    jobs = Selection(caller, filters, group_arrays=group_arrays)
+    page = jobs.page(limit, cursor)
+    summaries = arrays.summaries([job for job in page.jobs if job.array_number in page.array_counts], now)
     rows: list[Any] = [
-        replies.array_out(job, now, array) if (array := summaries.get(job.submission_id)) else replies.job_out(job, now)
+        replies.array_out(job, now, array) if (array := summaries.get(job.array_number)) else replies.job_out(job, now)
         for job in page.jobs
     ]
     if wanted:

@@ -123,7 +123,7 @@ def job_out(job: Job, now: datetime, array_counts: dict[str, int] | None = None)
         "submitted_at": job.submitted_at,
         "pending_reason": job.pending_reason or None,
         "idle_since": job.idle_since if "RUNNING" in (array_counts or [job.status]) else None,
-        "array": submission.array_id,
+        "array": job.array_id,
         "array_counts": array_counts,
         "rank": job.rank,
         "sweep": submission.sweep_values(job.rank),

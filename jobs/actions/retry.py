@@ -7,6 +7,7 @@ from django.conf import settings
 from django.db.models import OuterRef, Q, Subquery
 
 from jobs.access import Target, parse_target, require_job_owner, select_jobs
+from jobs.actions.members import replace_members
 from jobs.actions.ownership import require_same_volume_owners
 from jobs.actions.submit import Submitted, create_jobs, earlier_result, fingerprint_of
 from jobs.models import Job, Submission
@@ -34,6 +35,13 @@ def retry(caller: Caller, targets: Sequence[Target], idempotency_key: str = "") 
     with writing():
         jobs = select_jobs(caller, targets)
         require_job_owner(caller, jobs, "retry")
+        # An array's id names other jobs after a retry, so a repeated request is found by its key alone.
+        keyed = Submission.objects.filter(
+            owner__in=jobs.values("owner"), idempotency_key__startswith=f"{idempotency_key}/"
+        )
+        if idempotency_key and (made := list(keyed.filter(fingerprint=fingerprint).order_by("id"))):
+            job_ids = list(Job.objects.filter(submission__in=made).order_by("id").values_list("id", flat=True))
+            return Submitted(job_ids, made[0].array_id if len(made) == 1 else None, [])
         named = {number for is_array, number in map(parse_target, targets) if not is_array}
         members: defaultdict[int, dict[int, int | None]] = defaultdict(dict)
         found = jobs.order_by("id").values_list("id", "submission", "rank", "status")
@@ -91,6 +99,7 @@ def _submit_copy(
     awaited = list(original.after.filter(status__in=UNFINISHED).values_list("id", flat=True))
     submitted = create_jobs(caller, copy, members[original.id], awaited)
     _record_latest_tries(copy)
+    replace_members(copy.jobs.all())
     return submitted
 
 

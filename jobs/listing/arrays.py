@@ -8,6 +8,7 @@ from typing import Any
 
 from django.db.models import Count, Max, Min, Sum
 
+from jobs.access import ARRAY_NUMBER, members_of
 from jobs.models import Job
 from jobs.states import FAILURES, UNFINISHED, Status
 
@@ -33,14 +34,13 @@ def status_of(counts: Mapping[str, int]) -> Status:
 
 
 def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
-    """Summarises the arrays of these jobs, by submission id.
+    """Summarises the arrays of these jobs, by the array's number.
 
     This reads the row of every member, so the dashboard uses the cheaper `counts.array_counts()` instead.
     """
-    submissions = {job.submission_id: job.submission for job in members}
-    jobs = Job.objects.filter(submission__in=submissions).order_by()
+    jobs = Job.objects.filter(members_of([job.array_number for job in members]))
     groups: defaultdict[int, dict[str, Any]] = defaultdict(dict)
-    for group in jobs.values("submission", "status").annotate(
+    for group in jobs.values("status", array=ARRAY_NUMBER).annotate(
         count=Count("*"),
         first=Min("id"),
         start=Min("started_at"),
@@ -48,7 +48,7 @@ def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
         seconds=Sum("ran_for"),
         recoveries=Sum("recovery_count"),
     ):
-        groups[group["submission"]][group["status"]] = group
+        groups[group["array"]][group["status"]] = group
 
     counts = {
         array: {status: group["count"] for status, group in by_status.items()} for array, by_status in groups.items()
@@ -59,14 +59,15 @@ def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
 
     running_for: defaultdict[int, float] = defaultdict(float)
     unfinished = [array for array, by_status in groups.items() if by_status.keys() & set(UNFINISHED)]
-    running = Job.objects.filter(submission__in=unfinished, status__in=UNFINISHED).exclude(running_since=None)
-    for array, since in running.values_list("submission", "running_since"):
+    running = Job.objects.filter(members_of(unfinished), status__in=UNFINISHED).exclude(running_since=None)
+    for array, since in running.values_list(ARRAY_NUMBER, "running_since"):
         running_for[array] += max(0, (now - (since or now)).total_seconds())
 
     found = {}
+    submissions = {job.submission_id: job.submission for job in members}
     for array, by_status in groups.items():
         if example := examples.get(example_ids[array]):  # Retention may have deleted it since its id was read.
-            example.submission = submissions[array]
+            example.submission = submissions.get(example.submission_id) or example.submission
             found[array] = Summary(
                 counts[array],
                 example,

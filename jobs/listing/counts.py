@@ -7,8 +7,8 @@ counters to update.
 
 from collections import Counter, defaultdict
 
-from django.db.models import Count, QuerySet
-from django.db.models.functions import Coalesce
+from django.db.models import BigIntegerField, Case, Count, F, QuerySet, When
+from django.db.models.functions import Cast, Coalesce
 
 from jobs.access import among
 from jobs.listing import queries
@@ -20,6 +20,8 @@ from users.models import User
 
 # Jobs tallied in one transaction. Fewer than this are left untallied, because counting so few rows is cheap.
 ROUND = 500
+# What a tally adds to a count that leaves out the earlier tries of arrays' members.
+NET_JOBS = Case(When(superseded=True, then=-F("jobs")), default=F("jobs"), output_field=BigIntegerField())
 
 
 def status_counts(jobs: QuerySet[Job]) -> Counter[str]:
@@ -27,16 +29,21 @@ def status_counts(jobs: QuerySet[Job]) -> Counter[str]:
     return Counter(dict(jobs.order_by().values_list(Coalesce("status", "status")).annotate(Count("id"))))
 
 
-def array_counts(submission_ids: list[int]) -> dict[int, dict[str, int]]:
-    """Counts each array's members by status, keyed by submission id."""
+def array_counts(numbers: list[int]) -> dict[int, dict[str, int]]:
+    """Counts each array's members by status, keyed by the array's number. Each rank counts as its latest try."""
     counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    tallies = Tally.objects.filter(facet=Tally.Facet.ARRAY, value__in=[str(one) for one in submission_ids])
-    # `status__in` excludes nothing. It is there so that the query can use the partial index of untallied jobs.
-    others = Job.objects.filter(status__in=Status.values, submission__in=submission_ids, tallied=False)
-    sums = others.values_list("status", "submission").annotate(jobs=Count("*"))
-    for status, submission_id, jobs in sums.union(tallies.values_list("status", "newest", "jobs"), all=True):
-        counts[submission_id][status] += jobs
-    return {submission_id: dict(own) for submission_id, own in counts.items()}
+    tallies = Tally.objects.filter(facet=Tally.Facet.ARRAY, value__in=[str(one) for one in numbers])
+    # `status__in` excludes nothing. It is there so that the queries can use the indexes' later columns.
+    others = Job.objects.filter(status__in=Status.values)
+    first_tries = others.filter(submission__in=numbers, tallied=False).values_list("status", "submission")
+    retries = others.filter(member_of__in=numbers, tallied__in=[False]).exclude(submission=F("member_of"))
+    for status, number, jobs in first_tries.annotate(jobs=Count("*")).union(
+        retries.values_list("status", "member_of").annotate(jobs=Count("*")),
+        tallies.values_list("status", Cast("value", BigIntegerField()), NET_JOBS),
+        all=True,
+    ):
+        counts[number][status] += jobs
+    return {number: dict(+own) for number, own in counts.items()}
 
 
 def job_owners(caller: Caller) -> QuerySet[User]:

@@ -12,23 +12,23 @@ _FACETS = {  # For each facet: the SQL expression for a job's value, and the joi
     Tally.Facet.ALL: ("''", ""),
     Tally.Facet.NAME: ("name", ""),
     Tally.Facet.ARRAY: (
-        "CAST(submission_id AS text)",
-        "JOIN jobs_submission one ON one.id = submission_id AND is_array",
+        "CAST(one.id AS text)",
+        "JOIN jobs_submission one ON one.id = coalesce(member_of_id, submission_id) AND is_array",
     ),
     Tally.Facet.KEY: ("label.key", _LABELS),
     Tally.Facet.LABEL: ("label.key || '=' || label.value", _LABELS),
     Tally.Facet.MONTH: ("substr(CAST(submitted_at AS text), 1, 7)", ""),
 }
-_GROUP_COLUMNS = "status, workspace_id, owner_id, pool_id"
+_GROUP_COLUMNS = "status, workspace_id, owner_id, pool_id, superseded"
 _ADD = f"""INSERT INTO jobs_tally AS was (facet, value, {_GROUP_COLUMNS}, jobs, oldest, newest)
-    SELECT %s, {{}}, job.status, job.workspace_id, job.owner_id, job.pool_id,
+    SELECT %s, {{}}, job.status, job.workspace_id, job.owner_id, job.pool_id, %s,
         count(*), min(submission_id), max(submission_id)
     FROM jobs_job job {{}} WHERE job.id IN %s GROUP BY 2, 3, 4, 5, 6
     ON CONFLICT (facet, value, {_GROUP_COLUMNS}) DO UPDATE SET jobs = was.jobs + excluded.jobs,
         oldest = CASE WHEN was.oldest < excluded.oldest THEN was.oldest ELSE excluded.oldest END,
         newest = CASE WHEN was.newest > excluded.newest THEN was.newest ELSE excluded.newest END"""
 _NEW_NAMES = """SELECT DISTINCT name FROM jobs_job WHERE id IN %s
-    AND (SELECT 1 FROM jobs_tally WHERE facet = 'name' AND value = name LIMIT 1) IS NULL"""
+    AND (SELECT 1 FROM jobs_tally WHERE facet = 'name' AND value = name AND NOT superseded LIMIT 1) IS NULL"""
 _UNTALLIED = "SELECT id FROM jobs_job WHERE NOT tallied AND status IN %s ORDER BY status, submission_id LIMIT %s"
 
 
@@ -55,9 +55,9 @@ def new_names(job_ids: list[int]) -> list[str]:
     return [name for (name,) in sql.values(_NEW_NAMES, job_ids)]
 
 
-def add_to_tallies(job_ids: list[int]) -> None:
+def add_to_tallies(job_ids: list[int], superseded: bool = False) -> None:
     for facet, source in _FACETS.items():
-        sql.values(_ADD.format(*source), facet.value, job_ids)
+        sql.values(_ADD.format(*source), facet.value, superseded, job_ids)
 
 
 def mark_tallied(job_ids: list[int]) -> None:

@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet, Subquery, Sum
+from django.db.models import Count, Exists, F, Max, Min, OuterRef, Q, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
 
-from jobs.access import among, parse_target
+from jobs.access import among, array_filter, parse_target
+from jobs.listing.counts import NET_JOBS
 from jobs.listing.filters import Filters, statuses_of
 from jobs.listing.pages import Page, page_of
 from jobs.listing.periods import Period
@@ -33,12 +35,21 @@ class Selection:
     `also` is an extra condition on jobs, for anything that `Filters` cannot express. `name_part` matches part of a
     job's name, like `Filters.search`, but never its id. `scope` takes `owner=`, `pool=` or `workspace=`, each a
     queryset of the owners, pools or workspaces whose jobs may match.
+
+    With `group_arrays`, a page has one row for each array, and the earlier tries of its members are not counted.
     """
 
     def __init__(
-        self, caller: Caller, filters: Filters, also: Q | None = None, name_part: str = "", **scope: QuerySet[Any]
+        self,
+        caller: Caller,
+        filters: Filters,
+        also: Q | None = None,
+        name_part: str = "",
+        group_arrays: bool = False,
+        **scope: QuerySet[Any],
     ) -> None:
         self._statuses = statuses_of(filters)
+        self._group_arrays, self._is_one_array = group_arrays, bool(filters.array)
         named = [
             ("owner", filters.user, User.objects.filter(folded_name=fold(filters.user or ""))),
             ("pool", filters.pool, Pool.objects.filter(name=filters.pool)),
@@ -51,7 +62,7 @@ class Selection:
         if not caller.is_admin:
             self._scope &= among("workspace", _ids(visible_workspaces(caller)))
 
-        self._job_filter = (also or Q()) & (Q(submission=parse_target(filters.array)[1]) if filters.array else Q())
+        self._job_filter = (also or Q()) & (array_filter([parse_target(filters.array)[1]]) if filters.array else Q())
         self._period = Period.between(filters.submitted_after, filters.submitted_before)
         # For each name or label filter, a condition that selects the `Tally` rows which count its jobs.
         self._facets: list[Q] = []
@@ -85,7 +96,7 @@ class Selection:
         counts: Counter[str] = Counter()
         for status, jobs, _, _ in self._sums:
             counts[status] += int(jobs)
-        return counts
+        return +counts
 
     def jobs(self, oldest: int = 0, newest: int = 2**62) -> QuerySet[Job]:
         """Returns the matching jobs whose submission ids are from `oldest` to `newest`."""
@@ -99,50 +110,75 @@ class Selection:
             jobs = jobs.filter(submission__in=labels.values("submission"))
         return jobs if self._statuses is None else jobs.filter(status__in=sorted(self._statuses))
 
-    def newest_ids(self, limit: int, cursor: str | None = None, group_arrays: bool = False) -> list[int]:
-        """Returns up to `limit` job ids, newest first.
-
-        Each query covers a bounded window of submission ids, so even a bad query plan cannot scan the whole table.
-        """
-        before, before_job = _parse_cursor(cursor) if cursor else (2**62, None)
+    def newest_ids(self, limit: int, cursor: str | None = None) -> list[int]:
+        """Returns up to `limit` job ids, newest first. With `group_arrays`, one member stands for each array."""
+        before, before_job = _parse_cursor(cursor) if cursor else (2**62, 2**62)
         if not (ranges := [(oldest, newest) for status, _, oldest, newest in self._sums if self._allows(status)]):
             return []
+        if self._is_one_array:
+            # Retries can be far from their array. Ordering by an expression stops a scan of all the jobs in between.
+            members = self._matching().filter(id__lt=before_job).order_by(Coalesce("id", "id").desc())
+            ids = members.values_list("id", flat=True)
+            return list(ids.reverse()[:1] if self._group_arrays else ids[:limit])
         oldest, newest = min(first for first, _ in ranges), min(before, max(last for _, last in ranges))
+        if self._group_arrays:
+            return self._one_of_each(limit, oldest, min(newest, before - 1))
         found: list[int] = []
-        window = limit
-        while len(found) < limit and newest >= oldest:
-            window *= WINDOW_GROWTH
-            jobs = self.jobs(max(oldest, newest - window + 1), newest)
-            jobs = jobs if before_job is None else jobs.filter(id__lt=before_job)
-            if group_arrays and self._members_match_alike and window <= MAX_PROBED:
-                # Test only each submission's first job, so that a page of large arrays costs no more than any other.
-                first = Job.objects.filter(submission=OuterRef("id")).order_by("rank").values("id")[:1]
-                submissions = Submission.objects.filter(id__gt=newest - window, id__lte=newest)
-                jobs = jobs.filter(id__in=submissions.values_list(Subquery(first)))
-            if group_arrays:
-                firsts = jobs.order_by("-submission_id").values_list("submission_id").annotate(Min("id"))
-                found += [first for _, first in firsts[: limit - len(found)]]
-            else:
-                found += jobs.order_by("-submission_id", "-id").values_list("id", flat=True)[: limit - len(found)]
-            newest -= window
+        for window in _windows(limit, oldest, newest):
+            jobs = self.jobs(*window).filter(id__lt=before_job) if cursor else self.jobs(*window)
+            found += jobs.order_by("-submission_id", "-id").values_list("id", flat=True)[: limit - len(found)]
+            if len(found) == limit:
+                break
         return found
 
-    def page(self, limit: int, cursor: str | None = None, group_arrays: bool = False) -> Page:
-        """Returns a page, newest first. With `group_arrays`, an array's first matching member stands for the array."""
-        job_ids = self.newest_ids(limit + 1, cursor, group_arrays)
-        return page_of(job_ids[:limit], group_arrays, has_more=len(job_ids) > limit)
+    def page(self, limit: int, cursor: str | None = None) -> Page:
+        job_ids = self.newest_ids(limit + 1, cursor)
+        return page_of(job_ids[:limit], self._group_arrays, has_more=len(job_ids) > limit)
+
+    def _one_of_each(self, limit: int, oldest: int, newest: int) -> list[int]:
+        """Returns a matching job of each of the newest submissions. Retried members count as their array's."""
+        found: dict[int, int] = {}
+        # A first try that has been retried can stand for its array, unless the filters tell members apart.
+        first_tries = Q(member_of=None) | (Q(member_of=F("submission")) if self._members_match_alike else Q())
+        for low, high in _windows(limit, oldest, newest):
+            jobs = self.jobs(low, high).filter(first_tries)
+            if self._members_match_alike and high - low < MAX_PROBED:
+                # Test only each submission's first job, so that a page of large arrays costs no more than any other.
+                first = Job.objects.filter(submission=OuterRef("id")).order_by("rank").values("id")[:1]
+                jobs = jobs.filter(id__in=Submission.objects.filter(id__range=(low, high)).values_list(Subquery(first)))
+            found.update(
+                jobs.order_by("-submission_id").values_list("submission_id").annotate(Min("id"))[: limit - len(found)]
+            )
+            if len(found) == limit:
+                break
+        if not self._members_match_alike or self._facets or self._period.job_filter:
+            span = Q(member_of__gte=min(found) if len(found) == limit else 0, member_of__lte=newest)
+            retries = self._matching().filter(span, Q(latest_try=None) | self._id_match)
+            found = (
+                dict(retries.order_by("-member_of_id").values_list("member_of_id").annotate(Min("id"))[:limit]) | found
+            )
+        return [found[number] for number in sorted(found, reverse=True)[:limit]]
+
+    def _matching(self) -> QuerySet[Job]:
+        """Like `jobs`, for a query that has a selective condition of its own: no filter here can use an index."""
+        jobs = self._in_scope().filter(self._period.job_filter, self._names_unindexed | self._id_match)
+        return jobs if self._statuses is None else jobs.filter(among("status", sorted(self._statuses)))
+
+    def _in_scope(self) -> QuerySet[Job]:
+        """Returns the jobs that match all the filters but those on status, name and time."""
+        jobs = Job.objects.filter(self._scope, self._job_filter)
+        if self._labels is not None:
+            return jobs.filter(Exists(self._labels.filter(submission=OuterRef("submission"))))
+        return jobs
 
     @cached_property
     def _sums(self) -> list[tuple[str, int, int, int]]:
         """Returns rows of (status, number of jobs, oldest submission id, newest submission id).
 
         One SQL statement reads both the tallies and the jobs, so a job that is tallied meanwhile is counted exactly
-        once.
+        once. A row that takes earlier tries out of the count has a negative number.
         """
-        when = self._period.job_filter
-        jobs = Job.objects.filter(self._scope, self._job_filter)
-        if self._labels is not None:
-            jobs = jobs.filter(Exists(self._labels.filter(submission=OuterRef("submission"))))
+        when, jobs = self._period.job_filter, self._in_scope()
         sums = {"jobs": Count("*"), "oldest": Min("submission"), "newest": Max("submission")}
         parts: list[QuerySet[Any, Any]] = [
             jobs.filter(when, self._names_unindexed, tallied=False).values_list("status").annotate(**sums)
@@ -150,9 +186,17 @@ class Selection:
         facet, rest = self._split_by_tally()
         if facet:
             tallies = Tally.objects.filter(self._scope, facet)
-            parts.append(tallies.values_list("status").annotate(Sum("jobs"), Min("oldest"), Max("newest")))
+            tallies = tallies if self._group_arrays else tallies.filter(superseded=False)
+            parts.append(
+                tallies.values_list("status").annotate(net=Sum(NET_JOBS), low=Min("oldest"), high=Max("newest"))
+            )
         for ended in rest:
             parts.append(jobs.filter(ended, tallied=True).values_list(Coalesce("status", "status")).annotate(**sums))
+            if self._group_arrays:
+                superseded = jobs.filter(ended, member_of__gt=0).exclude(latest_try=None)
+                parts.append(
+                    superseded.values_list(Coalesce("status", "status")).annotate(**sums | {"jobs": -Count("*")})
+                )
         if self._id_match:
             parts.append(jobs.filter(when, self._id_match).values_list("status").annotate(**sums))
         return list(parts[0].union(*parts[1:], all=True))
@@ -185,6 +229,15 @@ class Selection:
             self._names &= Q(name__icontains=part)
             self._names_unindexed &= Q(name__icontains=part)
             self._facets.append(Q(facet=Tally.Facet.NAME, value__icontains=part))
+
+
+def _windows(limit: int, oldest: int, newest: int) -> Iterator[tuple[int, int]]:
+    """Yields growing ranges of submission ids, newest first, so that even a bad query plan cannot scan every job."""
+    width = limit
+    while newest >= oldest:
+        width *= WINDOW_GROWTH
+        yield max(oldest, newest - width + 1), newest
+        newest -= width
 
 
 def _names_with(part: str) -> set[str]:

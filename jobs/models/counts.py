@@ -15,7 +15,7 @@ class Tally(models.Model):
 
         ALL = "all"
         NAME = "name"
-        ARRAY = "array"  # The value is the submission's id.
+        ARRAY = "array"  # The value is the array's number.
         KEY = "key"  # The value is a label's key.
         LABEL = "label"  # The value is KEY=VALUE.
         MONTH = "month"  # The value is the month of submission, in UTC, such as 2026-03.
@@ -27,6 +27,10 @@ class Tally(models.Model):
     owner = models.ForeignKey(User, models.DO_NOTHING, related_name="+", db_index=False, db_constraint=False)
     pool = models.ForeignKey(Pool, models.DO_NOTHING, related_name="+", db_index=False, db_constraint=False)
 
+    # A superseded row counts the earlier tries of arrays' members, from the moment of the retry. Those jobs are in the
+    # other counts too, so a count of latest tries subtracts these rows.
+    superseded = models.BooleanField(default=False)
+
     jobs = models.PositiveBigIntegerField()
     # The lowest and highest submission ids among the counted jobs. A job list searches only that range of ids.
     oldest = models.PositiveBigIntegerField()
@@ -34,7 +38,9 @@ class Tally(models.Model):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(fields=["facet", "value", "status", "workspace", "owner", "pool"], name="one_tally")
+            models.UniqueConstraint(
+                fields=["facet", "value", "status", "workspace", "owner", "pool", "superseded"], name="one_tally"
+            )
         ]
 
 

@@ -73,6 +73,8 @@ class Job(Timed):
     origin = models.ForeignKey("self", **OTHER_TRY)
     # The newest retry of this job, or of its retries. Null if there is none. An edited rerun is not a try.
     latest_try = models.ForeignKey("self", **OTHER_TRY)
+    # The array that this job is a try in. It is set on every try of a rank that has been retried, and on no other job.
+    member_of = models.ForeignKey(Submission, **OTHER_TRY)
 
     # A request to cancel the job. These fields are never cleared.
     cancel_requested_at = models.DateTimeField(null=True, blank=True)
@@ -106,6 +108,11 @@ class Job(Timed):
             models.Index(fields=["retry_of"], condition=Q(retry_of__isnull=False), name="retries"),
             models.Index(fields=["origin"], condition=Q(origin__isnull=False), name="continued_jobs"),
             models.Index(fields=["latest_try"], condition=Q(latest_try__isnull=False), name="earlier_tries"),
+            models.Index(
+                fields=["member_of", "status", "tallied", "submission", "latest_try"],
+                condition=Q(member_of__isnull=False),
+                name="retried_members",
+            ),
             # This index covers the query that counts the jobs not yet in a Tally, so that query reads no table rows.
             models.Index(
                 fields=["status", "submission", "workspace", "owner", "pool", "name", "tallied"],
@@ -123,6 +130,15 @@ class Job(Timed):
     def lineage(self) -> int:
         """The id that a job shares with the retries that continue it."""
         return self.origin_id or self.pk
+
+    @property
+    def array_number(self) -> int:
+        """The id of the submission under which lists show the job. For a retried member, that is its array."""
+        return self.member_of_id or self.submission_id
+
+    @property
+    def array_id(self) -> str | None:
+        return f"A{self.member_of_id}" if self.member_of_id else self.submission.array_id
 
     @property
     def pending_reason(self) -> str:

@@ -5,9 +5,11 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.conf import settings
-from django.db.models import Q, QuerySet
+from django.db.models import Max, Q, QuerySet
+from django.db.models.functions import Coalesce
 from django.urls import reverse
 
+from jobs.access import members_of
 from jobs.listing.counts import status_counts
 from jobs.models import Attempt, Destination, Job, Notification, Submission
 from jobs.states import FAILURES, UNFINISHED, Status
@@ -22,6 +24,11 @@ class JobChange(NamedTuple):
     submission: Submission
     # For each unfinished task whose latest attempt has ended, that attempt. Each causes a `recovery` event.
     interrupted: list[Attempt]
+
+    @property
+    def array_id(self) -> str | None:
+        self.row.submission = self.submission  # The pass loads them separately, and this saves a query.
+        return self.row.array_id
 
 
 def allowed(workspace_id: int) -> QuerySet[Destination]:
@@ -75,24 +82,27 @@ def announce(jobs: list[JobChange], now: datetime) -> None:
     for job in jobs:
         for event, event_key, reason in _events_of(job):
             # An array sends one notification for each kind of event, not one for each member.
-            events.setdefault((job.submission.id, event, "" if job.submission.is_array else event_key), (job, reason))
+            events.setdefault((job.submission.id, event, "" if job.array_id else event_key), (job, reason))
     for (submission_id, event, event_key), (job, reason) in events.items():
         row, submission, counts = job.row, job.submission, None
         subject, path = f"Job {row.id} ({row.name})", page_path("job", row.id)
         if event == "end":
-            if submission.is_array:
-                if submission.jobs.filter(status__in=UNFINISHED).exists():
+            if job.array_id:
+                members = Job.objects.filter(members_of([row.array_number]))
+                if members.filter(status__in=UNFINISHED).exists():
                     continue
-                counts = status_counts(submission.jobs.all())
-                row = submission.jobs.filter(status__in=FAILURES).order_by("rank").first() or row
-                subject, path = f"Array {submission.array_id} ({row.name})", page_path("array", submission.id)
+                counts = status_counts(members)
+                # An array ends again after a retry, so its newest submission tells the occasions apart.
+                submission_id = members.aggregate(newest=Max(Coalesce("submission", "submission")))["newest"]
+                row = members.filter(status__in=FAILURES).order_by("rank").first() or row
+                subject, path = f"Array {job.array_id} ({row.name})", page_path("array", row.array_number)
                 reason = ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items())) + "."
                 reason += f" Job {row.id}: {row.failure_reason}" if row.status in FAILURES else ""
             succeeded = set(counts or [row.status]) == {Status.SUCCEEDED}
             event = "failure" if row.status in FAILURES else "success" if succeeded else "cancel"
         if event in submission.spec.notify_on:
             verb = {"failure": "failed", "success": "succeeded", "recovery": "is recovering", "idle": "has idle GPUs"}
-            details: dict[str, Any] = {"job_id": row.id, "array": submission.array_id, "name": row.name}
+            details: dict[str, Any] = {"job_id": row.id, "array": job.array_id, "name": row.name}
             details |= {"user": row.owner.username, "workspace": row.workspace.name, "exit_code": row.exit_code}
             details |= {"title": f"{subject} {verb[event]}", "reason": reason}
             details |= {"status": str(row.status), "status_counts": counts}

@@ -15,6 +15,7 @@ from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from jobs.access import members_of
 from jobs.actions import ownership
 from jobs.actions.cancel import request_cancel
 from jobs.actions.submit import Launch, create_jobs, draft
@@ -160,7 +161,7 @@ def _prepare(schedule: Schedule) -> Submission | Exception:
 
 
 def _launch(schedule: Schedule, submission: Submission, run: ScheduledRun) -> None:
-    earlier = Job.objects.filter(submission__in=[schedule.latest_id], status__in=UNFINISHED)
+    earlier = Job.objects.filter(members_of([schedule.latest_id or 0]), status__in=UNFINISHED)
     if schedule.overlap == Schedule.Overlap.SKIP and (unfinished := earlier.first()):
         run.outcome, run.message = Outcome.SKIPPED, f"Job {unfinished.id}, from the previous run, had not ended."
         return

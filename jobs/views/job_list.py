@@ -6,17 +6,18 @@ from typing import Any
 
 from django import forms
 from django.db.models import QuerySet
+from django.db.models.functions import Coalesce
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import reverse
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
-from jobs.access import select_jobs
-from jobs.listing.counts import array_counts, job_owners
+from jobs.access import LATEST_TRY, parse_target, select_jobs
+from jobs.listing.counts import array_counts, job_owners, status_counts
 from jobs.listing.filters import Filters
 from jobs.listing.search import Selection
-from jobs.models import Job
+from jobs.models import Job, Submission
 from jobs.views.actions import new_form_key
 from jobs.views.rows import STATUS_GROUPS, array_progress, job_rows, job_url_builder
 from pools.access import visible_pools
@@ -53,13 +54,15 @@ def show(request: HttpRequest) -> HttpResponse:
         status=list(STATUS_GROUPS[tab].statuses) if tab in STATUS_GROUPS else [query["status"]],
         submitted_after=timezone.now() - timedelta(hours=PERIODS[query["since"]][1]) if query["since"] else None,
     )
-    jobs = Selection(caller, filters)
+    jobs = Selection(caller, filters, group_arrays=not filters.array)
     counts = jobs.counts_of_any_status
-    page = jobs.page(PAGE_SIZE, query["cursor"], group_arrays=not filters.array)
+    page = jobs.page(PAGE_SIZE, query["cursor"])
     rows = job_rows(caller, page)
     for row, job in zip(rows, page.jobs, strict=True):
         if row["target"] == query["open"]:
-            row["opened"] = {"grid": _array_grid(job)} if "parts" in row else {"stages": _stages(job)}
+            row["opened"] = (
+                {"grid": _array_grid(job.member_of or job.submission)} if "parts" in row else {"stages": _stages(job)}
+            )
     context = {
         "query": query,
         "filtered": any(query[name] for name in (*FILTERS, "since", "status")),
@@ -88,24 +91,28 @@ def _names(rows: QuerySet[Any], column: str = "name") -> Iterable[str]:
 
 
 def _array_summary(caller: Caller, array_id: str) -> dict[str, Any]:
-    first = select_jobs(caller, ["A" + array_id.lstrip("Aa")]).select_related("submission").earliest("rank")
+    number = parse_target(array_id)[1]
+    members = select_jobs(caller, [f"A{number}"])
+    first = Job.objects.filter(submission=number).select_related("submission").earliest("rank")
+    is_retry = first.array_number != number
     return {
         "id": first.submission.array_id,
+        "part_of": first.array_id if is_retry else None,
         "name": first.name,
         "first": first.id,
         "may_change": caller.may_change(first.owner_id),
-        "grid": _array_grid(first),
-        **array_progress(array_counts([first.submission_id])[first.submission_id]),
+        "grid": _array_grid(first.submission),
+        **array_progress(status_counts(members) if is_retry else array_counts([number])[number]),
     }
 
 
-def _array_grid(member: Job) -> list[dict[str, Any]]:
-    """The first GRID_SIZE jobs of the array that `member` belongs to."""
-    submission, job_url = member.submission, job_url_builder()
-    members = submission.jobs.order_by("rank").values_list("id", "rank", "status")[:GRID_SIZE]
+def _array_grid(array: Submission) -> list[dict[str, Any]]:
+    """The latest tries of the array's first GRID_SIZE ranks."""
+    job_url = job_url_builder()
+    firsts = array.jobs.order_by("rank").values_list(LATEST_TRY, "rank", Coalesce("latest_try__status", "status"))
     return [
-        {"id": job_id, "url": job_url(job_id), "rank": rank, "status": status, "sweep": submission.sweep_values(rank)}
-        for job_id, rank, status in members
+        {"id": job_id, "url": job_url(job_id), "rank": rank, "status": status, "sweep": array.sweep_values(rank)}
+        for job_id, rank, status in firsts[:GRID_SIZE]
     ]
 
 

@@ -10,7 +10,7 @@ from django.shortcuts import render
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
-from jobs.access import visible_jobs
+from jobs.access import ARRAY_NUMBER, visible_jobs
 from jobs.listing.filters import Filters
 from jobs.listing.pages import page_of
 from jobs.listing.search import Selection
@@ -29,9 +29,9 @@ RECENT = timedelta(days=1)
 def show(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
     counts = Selection(caller, Filters()).counts
-    failed = Selection(caller, Filters(status=[*FAILURES]), Q(ended_at__gte=timezone.now() - RECENT))
+    failed = Selection(caller, Filters(status=[*FAILURES]), Q(ended_at__gte=timezone.now() - RECENT), group_arrays=True)
     idle = Selection(caller, Filters(), Q(status=Status.RUNNING, idle_since__isnull=False))
-    mine = Selection(caller, Filters(user=caller.user.username))
+    mine = Selection(caller, Filters(user=caller.user.username), group_arrays=True)
     workers = [worker for pool in pools_out(caller, visible_pools(caller)) for worker in pool["workers"]]
     context = {
         "idle": idle.counts.total(),
@@ -44,8 +44,8 @@ def show(request: HttpRequest) -> HttpResponse:
         "ready": sum(worker["status"] == WorkerStatus.READY for worker in workers),
         "gpus": gpus_by_type(workers),
         "queue": _queue(caller),
-        "failures": job_rows(caller, failed.page(ROWS_PER_PANEL, group_arrays=True)),
-        "mine": job_rows(caller, mine.page(ROWS_PER_PANEL, group_arrays=True)),
+        "failures": job_rows(caller, failed.page(ROWS_PER_PANEL)),
+        "mine": job_rows(caller, mine.page(ROWS_PER_PANEL)),
     }
     return render(request, "jobs/overview.html", context)
 
@@ -73,6 +73,6 @@ def gpus_by_type(workers: list[WorkerOut]) -> list[dict[str, Any]]:
 
 def _queue(caller: Caller) -> list[dict[str, Any]]:
     """The first waiting jobs, by priority and then age. An array is one row."""
-    waiting = visible_jobs(caller).filter(status__in=STATUS_GROUPS["pending"].statuses).values("submission")
+    waiting = visible_jobs(caller).filter(status__in=STATUS_GROUPS["pending"].statuses).values(array=ARRAY_NUMBER)
     firsts = waiting.annotate(first=Min("id"), rank_by=Min("priority")).order_by("-rank_by", "first")[:ROWS_PER_PANEL]
     return job_rows(caller, page_of([row["first"] for row in firsts], group_arrays=True))

@@ -46,9 +46,9 @@ def job_rows(caller: Caller, page: Page) -> list[dict[str, Any]]:
     now, list_url, job_url, rows = timezone.now(), reverse("jobs"), job_url_builder(), []
     for job in page.jobs:
         row: dict[str, Any] = {
-            **replies.job_out(job, now, counts := page.array_counts.get(job.submission_id)),
+            **replies.job_out(job, now, counts := page.array_counts.get(job.array_number)),
             "target": str(job.id),
-            "url": f"{list_url}?array={job.submission.array_id}" if counts else job_url(job.id),
+            "url": f"{list_url}?array={job.array_id}" if counts else job_url(job.id),
             "tasks": len(job.submission.spec.tasks),
             "may_change": caller.may_change(job.owner_id),
         }

@@ -16,7 +16,7 @@ def test_an_array_is_one_row_runs_each_rank_once_and_has_one_cancel(world):
     for _ in range(10):
         world.wait(2)
         worker.end()
-    page = Selection(world.admin, Filters()).page(50, group_arrays=True)
+    page = Selection(world.admin, Filters(), group_arrays=True).page(50)
     assert [job.id for job in page.jobs] == members[:1]
     assert list(page.array_counts.values()) == [{"SUCCEEDED": 10, "RUNNING": 4, "PENDING": 86}]
     assert [int(one.env["SKYPILOT_JOB_RANK"]) for one in worker.assignments.values()] == list(range(14))

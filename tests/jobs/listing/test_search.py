@@ -30,7 +30,8 @@ def is_match(job, filters):
     key, has_value, value = filters.get("label", "").partition("=")
     own = {"name": job.name, "user": job.owner.username, "pool": job.pool.name, "workspace": job.workspace.name}
     return (
-        all(filters.get(name, one) == one for name, one in (own | {"array": f"A{job.submission_id}"}).items())
+        all(filters.get(name, one) == one for name, one in (own | {"array": f"A{job.array_number}"}).items())
+        and not ("array" in filters and job.latest_try_id)
         and job.status in filters.get("status", [job.status])
         and (job.status in UNFINISHED or not filters.get("skip_finished"))
         and (search.lower() in job.name.lower() or search == str(job.id))
@@ -50,7 +51,7 @@ def some_filters(chance, job):
         "pool": ["default", "spare"],
         "workspace": ["default", "closed"],
         "label": ["team", "team=nlp", "study=", "nlp", "team=nlp=x"],
-        "array": [f"A{job.submission_id}"],
+        "array": [f"A{job.array_number}"],
         "submitted_after": [job.submitted_at],
         "submitted_before": [job.submitted_at],
     }
@@ -59,15 +60,28 @@ def some_filters(chance, job):
 
 def check_against_a_recount(caller, filters, jobs, folded):
     matches = [job for job in jobs if is_match(job, filters) and (caller.is_admin or not job.workspace.private)]
-    selection = Selection(caller, Filters(**filters))
-    assert selection.counts == Counter(job.status for job in matches), filters
-    expected = {job.submission_id if folded else job.id: job.id for job in matches}
-    pages = [selection.page(4, None, folded)]
+    folded = folded and "array" not in filters
+    counted = [job for job in matches if not (folded and is_superseded(job)) or str(job.id) == filters.get("search")]
+    selection = Selection(caller, Filters(**filters), group_arrays=folded)
+    assert selection.counts == Counter(job.status for job in counted), filters
+    pages = [selection.page(4)]
     while pages[-1].next:
-        pages.append(selection.page(4, pages[-1].next, folded))
-    assert [job.id for page in pages for job in page.jobs] == list(expected.values()), filters
+        pages.append(selection.page(4, pages[-1].next))
+    shown = [job for page in pages for job in page.jobs]
+    if not folded:
+        assert shown == matches, filters
+        return
+    numbers = [job.array_number for job in shown]
+    assert numbers == sorted(set(numbers), reverse=True), filters
+    assert set(shown) <= set(matches), filters
+    assert set(numbers) >= {job.array_number for job in counted}, filters
+    assert "status" not in filters or set(shown) <= set(counted), filters
     for array, counts in pages[0].array_counts.items():
-        assert counts == Counter(job.status for job in jobs if job.submission_id == array)
+        assert counts == Counter(job.status for job in jobs if job.array_number == array and not job.latest_try_id)
+
+
+def is_superseded(job):
+    return bool(job.array_id and job.latest_try_id)
 
 
 @pytest.mark.slow
@@ -88,7 +102,9 @@ def test_counts_and_pages_equal_a_recount_after_every_kind_of_change(world, monk
             submit(caller, Launch(file, num_jobs=chance.choice([1, 1, 3]), **place))
         elif step % 10 == 1:
             cancel(world.admin, [chance.choice(jobs[-4:]).id])
-        elif step % 10 == 2 and (failed := [job.id for job in jobs if job.status == "FAILED"]):
+        elif step % 10 in (2, 7) and (
+            failed := [job.id for job in jobs if job.status in ("FAILED", "CANCELLED") and not job.latest_try_id]
+        ):
             retry(world.admin, [chance.choice(failed)], "")
         elif agent.running:
             agent.end(exit_code=chance.choice([0, 0, 1]))
@@ -100,7 +116,7 @@ def test_counts_and_pages_equal_a_recount_after_every_kind_of_change(world, monk
             filters = some_filters(chance, chance.choice(jobs))
             check_against_a_recount(chance.choice([member, world.admin]), filters, jobs, chance.random() < 0.5)
     assert {job.status for job in jobs if job.tallied} == {"SUCCEEDED", "FAILED", "CANCELLED"}
-    assert set(Tally.objects.values_list("facet", flat=True)) == set(Tally.Facet)
+    assert set(Tally.objects.filter(superseded=True).values_list("facet", flat=True)) == set(Tally.Facet)
 
 
 def test_a_period_is_counted_alike_from_whole_months_and_from_the_days_around_them(world):
@@ -148,7 +164,9 @@ def test_a_round_of_tallying_that_fails_counts_nothing_twice(world):
 @pytest.mark.slow
 def test_the_longest_page_can_hold_a_submission_in_every_row(world):
     seed_history(world, 4000)
-    assert len({job.submission.id for job in Selection(world.admin, Filters()).page(1000, None, True).jobs}) == 1000
+    assert (
+        len({job.submission.id for job in Selection(world.admin, Filters(), group_arrays=True).page(1000).jobs}) == 1000
+    )
 
 
 def test_an_array_is_submitted_and_cancelled_in_a_fixed_number_of_queries(world):
