@@ -28,7 +28,7 @@ _CHUNK = 1024 * 1024
 _LONG_FIELDS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
 _EXTENSIONS = (*_LONG_FIELDS, tarfile.XHDTYPE, tarfile.XGLTYPE)
 
-OnRead = Callable[[bytes], None]  # Called with each piece of the uncompressed tar. It may raise to stop the reading.
+OnRead = Callable[[int], None]  # Called with the size of each piece of the tar. It may raise to stop the reading.
 
 
 class ArchiveError(ValueError):
@@ -93,12 +93,11 @@ def pack(entries: Iterable[Entry], packed: Path) -> str:
 
 def check(packed: Path, max_unpacked: int) -> tuple[str, int]:
     """Validates a whole archive, and returns its digest and the size of the uncompressed tar."""
-    hasher = hashlib.sha256()
     with gzip.GzipFile(packed) as file:
-        reader = _Reader(file, max_unpacked, hasher.update)
+        reader = _Reader(file, max_unpacked, lambda size: None)
         for _ in reader.members():
             pass
-    return hasher.hexdigest(), reader.size
+    return reader.hasher.hexdigest(), reader.size
 
 
 def unpack(packed: Path, destination: Path, within: Path, on_read: OnRead = lambda data: None) -> None:
@@ -182,7 +181,7 @@ class _Reader:
 
     def __init__(self, file: Readable, max_size: int, on_read: OnRead) -> None:
         self.size = 0
-        self.is_folder = True
+        self.is_folder, self.hasher = True, hashlib.sha256()
         self._file, self._max_size, self._on_read = file, max_size, on_read
         self._unread = 0
         # Maps each name seen so far to "folder", "leaf" (a file or link) or "parent" (a folder implied by a longer
@@ -217,7 +216,8 @@ class _Reader:
         self.size += len(data)
         if self.size > self._max_size:
             raise ArchiveError(f"The archive unpacks to more than the limit of {self._max_size:,} bytes.")
-        self._on_read(data)
+        self._on_read(len(data))
+        self.hasher.update(data)
         return data
 
     def _header(self) -> tarfile.TarInfo | None:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from skyweb import archive
 from skyweb.client import git
 from skyweb.client.errors import ClientError
 from skyweb.client.login import home
+from skyweb.snapshots.tree import File, scan
 from skyweb.spec.text import decode_text
 from skyweb.spec.values import SpecError
 
@@ -19,7 +19,7 @@ MAX_IGNORE_FILE_BYTES = 1024 * 1024
 
 @dataclass
 class Selection:
-    entries: list[archive.Entry] = field(default_factory=list)
+    entries: list[File] = field(default_factory=list)  # In no order. A single file is named `.`.
     # Maps each cause, such as an ignore file's path, to the names that it excluded. A folder's name ends in `/`.
     left_out: dict[str, list[str]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -30,7 +30,7 @@ def select(source: Path, secret_files: Iterable[Path] = ()) -> Selection:
     if root == own_state:
         raise ClientError(f"{source} is SKYWEB_HOME, which holds your token and is never uploaded.")
     if not root.is_dir():
-        return Selection(archive.scan(root))
+        return Selection([File.of(".", root.stat())])
     selection = Selection()
     skyignore = root / ".skyignore"
     rules = _SkyignoreRules(skyignore, selection.warnings) if skyignore.is_file() else _GitignoreRules(root)
@@ -43,7 +43,7 @@ def select(source: Path, secret_files: Iterable[Path] = ()) -> Selection:
             selection.left_out.setdefault(cause.removeprefix(f"{root}/"), []).append(name + "/" * is_folder)
         return not cause
 
-    selection.entries = archive.scan(root, keep)
+    selection.entries = list(scan(root, keep))
     return selection
 
 

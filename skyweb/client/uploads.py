@@ -35,7 +35,10 @@ def upload(connection: Connection, written: str, progress: Callable[[int, int], 
 def _upload(
     connection: Connection, written: str, selection: ignore.Selection, progress: Callable[[int, int], None]
 ) -> str:
-    entries = selection.entries
+    root = local_path(written).resolve()
+    entries = [
+        archive.Entry(f.name, str(root / f.name), f.mode, f.size, link=f.link) for f in sorted(selection.entries)
+    ]
     for warning in selection.warnings:
         connection.notify(f"Warning: {warning}")
     for cause, names in selection.left_out.items():

@@ -92,7 +92,7 @@ class Uploads:
             for data in self._receive(digest, file.tell()):
                 if digest not in self._users:
                     raise _Interrupted("no job needs it any more")
-                require_space(data)
+                require_space(len(data))
                 file.write(data)
             file.flush()
             os.fsync(file.fileno())  # A cached file is never checked again, so it must survive a power cut.

@@ -40,16 +40,16 @@ class Space(NamedTuple):
 
 
 class SpaceCheck:
-    """Call it with each piece of a job's files before writing it. It raises OSError before they fill the disk."""
+    """Call it with the size of each piece of a job's files before writing it. Raises OSError at a low disk."""
 
     def __init__(self, path: str | Path, written: int = 0) -> None:
         self._path, self._written, self._checked = path, written, written
 
-    def __call__(self, data: bytes) -> None:
-        self._written += len(data)
+    def __call__(self, size: int) -> None:
+        self._written += size
         if self._written - self._checked >= CHECK_EVERY:
             self._checked, space = self._written, Space.of(self._path)
-            if space.total and space.free - len(data) < min(space.low_mark, self._written):
+            if space.total and space.free - size < min(space.low_mark, self._written):
                 sizes = f"after {size_text(self._written)} of the job's files, on a disk of {size_text(space.total)}"
                 raise OSError(f"{os.strerror(errno.ENOSPC)} {sizes}")
 
