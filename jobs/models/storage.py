@@ -16,13 +16,15 @@ from users.models import User, Workspace
 
 
 class Upload(models.Model):
-    """A verified archive of local files. It belongs to one user, so knowing its digest gives others no access."""
+    """A snapshot of local files. It belongs to one user, so knowing its digest gives others no access."""
 
     owner = models.ForeignKey(User, models.PROTECT, related_name="uploads")
     digest = models.CharField(max_length=64)
+    snapshot = models.CharField(max_length=64, default="", help_text="Equal to the digest, unless it came as a tar.")
     packed_bytes = models.PositiveBigIntegerField()
     unpacked_bytes = models.PositiveBigIntegerField()
     created_at = models.DateTimeField(default=timezone.now)
+    used_at = models.DateTimeField(default=timezone.now, help_text="Retention counts its age from this time.")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["digest", "owner"], name="one_upload_per_owner")]
