@@ -1,4 +1,4 @@
-"""Gives each upload the root of its snapshot, and the time of its last use."""
+"""Adds the snapshots of outputs, and the quota for outputs."""
 
 import django.utils.timezone
 from django.db import migrations, models

@@ -8,7 +8,7 @@ from jobs.models.limits import Limit
 from jobs.models.notifications import Destination, Notification
 from jobs.models.retention import Inventory, Leftover
 from jobs.models.schedules import Schedule, ScheduledRun
-from jobs.models.storage import Output, Storage, Upload, Use
+from jobs.models.storage import Output, Snapshot, Storage, Upload, Use
 from jobs.models.submissions import Label, Submission
 from jobs.models.usage import JobCost, Meter, Price, Usage
 
@@ -32,6 +32,7 @@ __all__ = [
     "Schedule",
     "ScheduledRun",
     "Shape",
+    "Snapshot",
     "Storage",
     "Submission",
     "Tally",

@@ -15,6 +15,7 @@ class Limit(models.Model):
     max_gpus = models.FloatField("max GPUs", null=True, blank=True)
     max_jobs = models.PositiveIntegerField(null=True, blank=True)
     max_priority = models.PositiveIntegerField(null=True, blank=True)
+    max_output_gib = models.FloatField("max output GiB", null=True, blank=True)
 
     class Meta:
         constraints = [models.CheckConstraint(condition=Q(user=None) | Q(workspace=None), name="one_subject_per_limit")]

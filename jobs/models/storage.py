@@ -12,6 +12,7 @@ from django.utils import timezone
 from jobs.models.jobs import Task
 from jobs.models.submissions import Submission
 from pools.models.volumes import Volume, new_key
+from skyweb.protocol import SnapshotKind
 from users.models import User, Workspace
 
 
@@ -52,6 +53,8 @@ class Output(models.Model):
     attempt = models.PositiveIntegerField(null=True, blank=True)
     saved_at = models.DateTimeField(null=True, blank=True)
     error = models.TextField(blank=True, help_text="Why a later save failed.")
+    progress = models.JSONField(default=dict, blank=True, help_text="Of long saves and restores, by allocation.")
+    deleted_at = models.DateTimeField(null=True, blank=True)
 
     def __str__(self) -> str:
         return f"output {self.pk}"
@@ -63,6 +66,38 @@ class Output(models.Model):
     @property
     def digests(self) -> set[str]:
         return {saved.content for saved in self.entries.values() if stat.S_ISREG(saved.mode)}
+
+
+class Snapshot(models.Model):
+    """One save of a task's $SKYWEB_OUTPUT. Of a task's snapshots, the newest has the highest id."""
+
+    task = models.ForeignKey(Task, models.CASCADE, related_name="snapshots")
+    lineage = models.PositiveBigIntegerField(db_index=True, help_text="The job whose folder has the chunks.")
+    attempt = models.PositiveIntegerField(null=True, blank=True)
+    carried_from = models.PositiveBigIntegerField(
+        null=True, blank=True, help_text="The earlier try that saved it, if a retry carried it over."
+    )
+    kind = models.CharField(max_length=16, choices=[(kind.value, kind.value) for kind in SnapshotKind])
+    digest = models.CharField(max_length=64)
+    with_newer_logs = models.CharField(
+        max_length=64, blank=True, help_text="The digest of the same files, with the logs of a later snapshot."
+    )
+    size = models.PositiveBigIntegerField(help_text="Of its files, in bytes.")
+    files = models.PositiveIntegerField(help_text="Files and links.")
+    created_at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return f"snapshot {self.pk}"
+
+    @property
+    def start_digest(self) -> str:
+        """What an attempt that starts from this snapshot gets."""
+        return self.with_newer_logs or self.digest
+
+    @property
+    def roots(self) -> set[str]:
+        """The manifests whose chunks must be kept."""
+        return {self.digest, self.start_digest}
 
 
 class Storage(models.Model):
