@@ -7,6 +7,7 @@ continue it. So knowing a digest gives no access to another scope's file, and do
 import contextlib
 import fcntl
 import functools
+import os
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -16,9 +17,10 @@ from typing import NamedTuple
 
 from django.conf import settings
 
+from jobs.storage import pins
 from skyweb.base.errors import Conflict, Refused
 from skyweb.snapshots import manifest
-from skyweb.snapshots.chunks import MissingChunk, SnapshotError, pack_digests, unpack_digests
+from skyweb.snapshots.chunks import Bytes, MissingChunk, SnapshotError, pack_digests, unpack_digests
 from skyweb.snapshots.store import FolderStore, Store
 
 _CACHED_PAGES = 4096
@@ -37,9 +39,35 @@ class Scope:
     def of_outputs(cls, lineage: int) -> "Scope":
         return cls(settings.OUTPUT_DIR / "chunks" / str(lineage))
 
+    @classmethod
+    def named(cls, name: str) -> "Scope":
+        kind, _, key = name.partition("-")
+        return (cls.of_uploads if kind == "uploads" else cls.of_outputs)(int(key))
+
+    @property
+    def is_of_uploads(self) -> bool:
+        return self.folder.parent.parent == settings.UPLOAD_DIR
+
+    @property
+    def key(self) -> int:
+        """The owner's id, or the lineage."""
+        return int(self.folder.name)
+
+    @property
+    def name(self) -> str:
+        return f"{'uploads' if self.is_of_uploads else 'outputs'}-{self.key}"
+
     @property
     def store(self) -> Store:
-        return FolderStore(self.folder)
+        return _MarkingStore(self)
+
+    def mark_unswept(self, since: float | None = None) -> None:
+        """Tells retention that the scope may hold chunks that nothing needs, so that it need not search all scopes."""
+        if not (mark := _marks() / self.name).exists():
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+        if since:
+            os.utime(mark, (since, since))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[Store]:
@@ -53,6 +81,16 @@ class Scope:
             yield self.store
 
 
+class _MarkingStore(FolderStore):
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope.folder)
+        self._scope = scope
+
+    def put(self, digest: str, encoded: Bytes) -> None:
+        super().put(digest, encoded)
+        self._scope.mark_unswept()  # Afterwards, because a sweep removes the mark before it lists the chunks.
+
+
 class Summary(NamedTuple):
     entries: int
     size: int  # Of the files, in bytes.
@@ -64,10 +102,7 @@ def summary(scope: Scope, digest: str) -> Summary:
     pages = manifest.read_root(scope.store, digest)
     entries, size, needed = 0, 0, {digest, *pages}
     for page in pages:
-        try:
-            rows, page_size, packed = _cached_page_summary(scope, page)
-        except _NotCached as large:
-            rows, page_size, packed = large.args
+        rows, page_size, packed = _page_summary(scope, page)
         entries, size = entries + rows, size + page_size
         needed.update(unpack_digests(packed))
         if entries > manifest.MAX_ENTRIES:
@@ -96,11 +131,34 @@ def require_whole(scope: Scope, digest: str) -> tuple[Summary, int]:
 
 
 def reachable(scope: Scope, snapshots: Iterable[str]) -> set[str]:
-    """Returns the chunks that the snapshots need. Raises SnapshotError if that cannot be told."""
-    needed: set[str] = set()
-    for digest in set(snapshots):
-        needed |= summary(scope, digest).chunks
-    return needed
+    """Returns the chunks that the snapshots need.
+
+    A damaged root or page is included, but what only it lists cannot be known, and could not be read anyway.
+    """
+    needed, pages = set(snapshots), set()
+    for digest in needed:
+        with contextlib.suppress(SnapshotError):
+            pages.update(manifest.read_root(scope.store, digest))
+    for page in pages:
+        with contextlib.suppress(SnapshotError):
+            needed.update(unpack_digests(_page_summary(scope, page)[2]))
+    return needed | pages
+
+
+def own_sizes(scope: Scope, holders: Iterable[Iterable[str]]) -> Iterator[int]:
+    """Given the snapshots of each holder, yields the stored size of the chunks that no earlier holder needs."""
+    store, counted = scope.store, set[str]()
+    for snapshots in holders:
+        own = reachable(scope, snapshots) - counted
+        counted |= own
+        yield sum(store.size_of(digest) or 0 for digest in own)
+
+
+def unswept() -> Iterator[tuple[Scope, float]]:
+    """Yields the scopes that may hold chunks that nothing needs, each with the time since which they may."""
+    for mark in _marks().glob("*-*"):
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            yield Scope.named(mark.name), mark.stat().st_mtime
 
 
 def sweep(scope: Scope, keep: set[str], grace: float) -> int:
@@ -108,11 +166,33 @@ def sweep(scope: Scope, keep: set[str], grace: float) -> int:
 
     Hold the scope's lock from the reading of the rows that `keep` comes from. The grace protects a transfer that has
     not been published yet. If a sweep takes one of its chunks anyway, the sender is told, and sends it again.
+    Commit the deletion of rows first, so that a backup which begins meanwhile cannot find them.
     """
-    before = time.time() - grace
-    unused = [one for one in scope.store.listing() if one.name not in keep and (not grace or one.used_at < before)]
-    scope.store.delete(one.name for one in unused)
+    if (pinned := pins.of(scope.name)) is None:
+        scope.mark_unswept()
+        return 0
+    (_marks() / scope.name).unlink(missing_ok=True)
+    before, held = time.time() - grace, reachable(scope, pinned)
+    left = {one for one in scope.store.listing() if one.name not in keep}
+    unused = {one for one in left if one.name not in held and (not grace or one.used_at < before)}
+    try:
+        scope.store.delete(one.name for one in unused)
+        left -= unused
+    finally:
+        if left:
+            scope.mark_unswept(min(one.used_at for one in left))
     return sum(one.size for one in unused)
+
+
+def _marks() -> Path:
+    return settings.HOME / "unswept"
+
+
+def _page_summary(scope: Scope, page: str) -> tuple[int, int, bytes]:
+    try:
+        return _cached_page_summary(scope, page)
+    except _NotCached as large:
+        return large.args
 
 
 class _NotCached(Exception):
