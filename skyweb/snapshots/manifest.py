@@ -38,6 +38,7 @@ class Entry(NamedTuple):
     offset: int = 0  # Where a packed file starts in its chunk.
     is_log: bool = False  # The job has been seen to append to this file.
     first_chunk: int = 0  # In a page: how many of the file's chunks are in earlier rows.
+    writers: str = ""  # In the output of a task with several nodes: which of them wrote this. Only the server reads it.
 
     @property
     def content(self) -> tuple[object, ...]:
