@@ -10,6 +10,7 @@ from jobs.models.retention import Inventory, Leftover
 from jobs.models.schedules import Schedule, ScheduledRun
 from jobs.models.storage import Output, Snapshot, Storage, Upload, Use
 from jobs.models.submissions import Label, Submission
+from jobs.models.unconverted import OldOutput, OldUpload
 from jobs.models.usage import JobCost, Meter, Price, Usage
 
 __all__ = [
@@ -27,6 +28,8 @@ __all__ = [
     "Meter",
     "NameList",
     "Notification",
+    "OldOutput",
+    "OldUpload",
     "Output",
     "Price",
     "Schedule",

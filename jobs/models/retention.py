@@ -77,3 +77,13 @@ def mark_removed(inventory: str, keys: Collection[int], with_notice: bool) -> No
         size=F("size") - present.aggregate(all=Sum("size", default=0))["all"]
     )
     present.update(removed_at=timezone.now()) if with_notice else present.delete()
+
+
+def mark_changed(inventory: str, keys: Collection[int]) -> None:
+    """Makes retention measure these jobs' data again. Call it inside the `writing()` transaction that changes it."""
+    if not (found := Inventory.objects.filter(name=inventory).first()):
+        return
+    mark_removed(inventory, keys, with_notice=False)
+    # A job whose data was removed keeps its row, and with it the notice. Retention has yet to reach the higher keys.
+    unmeasured = [Leftover(inventory=found, key=key) for key in keys if key <= found.last_key]
+    Leftover.objects.bulk_create(unmeasured, ignore_conflicts=True)
