@@ -112,6 +112,15 @@ class Hello:
     # The worker's encrypted row, from the last Welcome. A server that was restored from a backup recreates the worker
     # from it.
     receipt: str = ""
+    unsaved: list[int] = field(default_factory=list)  # Every allocation that has an `Unsaved` output on the worker.
+
+
+@dataclass
+class Keep:
+    """For how many seconds what could not be saved is kept: on a worker's disk, and by keeping a rented machine on."""
+
+    data: float = 7 * 86400
+    machine: float = 6 * 3600
 
 
 @dataclass
@@ -125,6 +134,7 @@ class Welcome:
     receipt: str = ""  # The worker's encrypted row. The agent stores it, and returns it in each Hello.
     # The server was restored from a backup, and sends no Desired until it has the whole Journal.
     wants_journal: bool = False
+    keep: Keep = field(default_factory=Keep)
 
 
 @dataclass
@@ -269,6 +279,7 @@ class Desired:
     receipts: list[Receipt] = field(default_factory=list)  # For the allocations in `assignments`, except callbacks.
     # By submission id: the submission's encrypted rows, which are sent once instead of in each of its receipts.
     submissions: dict[str, str] = field(default_factory=dict)
+    release: list[int] = field(default_factory=list)  # The allocations whose `Unsaved` output the agent is to delete.
 
 
 @dataclass
@@ -306,6 +317,26 @@ class Sample:
     gpus: list[GpuReading] = field(default_factory=list)
 
 
+class Fate(str, enum.Enum):
+    """What became of an output that had stayed on its worker."""
+
+    SAVED = "saved"
+    UNWANTED = "unwanted"  # The server answered its save with 410.
+    MISSING = "missing"  # Its folder is gone from the worker.
+
+
+@dataclass
+class Unsaved:
+    """An ended allocation's output that is still on its worker. It is reported no later than the allocation's end."""
+
+    id: int
+    path: str = ""
+    size: int = 0  # Bytes.
+    age: float = 0  # Seconds for which it has been kept so far.
+    why: str = ""  # Why its latest save failed. Empty if the save has only not finished yet.
+    fate: Fate | None = None  # None while the agent still tries to save it.
+
+
 @dataclass
 class Report:
     """What has changed on a worker since its last report. A connection's first report has every allocation."""
@@ -315,6 +346,7 @@ class Report:
     samples: list[Sample] = field(default_factory=list)
     health: str | None = None  # Why the worker is unhealthy, or empty if it is healthy. None before the first check.
     notice: str = ""  # Why the machine is about to be taken away, as by a spot interruption. Usually empty.
+    unsaved: list[Unsaved] = field(default_factory=list)
 
 
 @dataclass

@@ -38,6 +38,9 @@ IDLE_GPU_AFTER = min(environment.number("SKYWEB_IDLE_GPU_AFTER", 600, minimum=1)
 IDLE_GPU_ACTION = environment.choice("SKYWEB_IDLE_GPU_ACTION", "flag", "stop", "ignore")
 MAX_OUTPUT_BYTES = int(environment.number("SKYWEB_MAX_OUTPUT_GIB", 16) * GIB)
 OUTPUT_INTERVAL = environment.number("SKYWEB_OUTPUT_INTERVAL", 60, minimum=1)
+# Seconds for which an output that could not be saved stays on its worker, and for which it keeps a rented machine on.
+UNSAVED_KEPT = min(environment.number("SKYWEB_UNSAVED_DAYS", 7), 36_500) * 86400
+UNSAVED_MACHINE_KEPT = min(environment.number("SKYWEB_UNSAVED_MACHINE_HOURS", 6) * 3600, UNSAVED_KEPT)
 # Maps each kind of data to its retention limits: (maximum age in days, maximum total bytes). 0 means no limit.
 KEEP = {
     kind: (

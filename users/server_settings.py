@@ -35,6 +35,8 @@ def effective() -> dict[str, dict[str, str]]:
             "MAX_LOG_GIB": f"{settings.MAX_LOG_BYTES / settings.GIB:g}",
             "MAX_OUTPUT_GIB": f"{settings.MAX_OUTPUT_BYTES / settings.GIB:g}",
             "OUTPUT_INTERVAL": f"{settings.OUTPUT_INTERVAL:g} s",
+            "UNSAVED_DAYS": f"{settings.UNSAVED_KEPT / 86400:g}",
+            "UNSAVED_MACHINE_HOURS": f"{settings.UNSAVED_MACHINE_KEPT / 3600:g}",
             "MAX_UPLOAD_GIB": f"{settings.MAX_PACKED_UPLOAD_BYTES / settings.GIB:g}",
             "MAX_UNPACKED_GIB": f"{settings.MAX_UNPACKED_UPLOAD_BYTES / settings.GIB:g}",
         },

@@ -11,6 +11,7 @@ from jobs.models.schedules import Schedule, ScheduledRun
 from jobs.models.storage import Output, Snapshot, Storage, Upload, Use
 from jobs.models.submissions import Label, Submission
 from jobs.models.unconverted import OldOutput, OldUpload
+from jobs.models.unsaved import UnsavedOutput
 from jobs.models.usage import JobCost, Meter, Price, Usage
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Submission",
     "Tally",
     "Task",
+    "UnsavedOutput",
     "Upload",
     "Usage",
     "Use",
