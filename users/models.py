@@ -198,6 +198,7 @@ class Secret(models.Model):
         User, models.PROTECT, related_name="secrets", help_text="The user who first stored the secret."
     )
     sealed_value = models.TextField(editable=False)
+    created_at = models.DateTimeField(null=True, default=timezone.now, editable=False)  # Null if it is not known.
     updated_at = models.DateTimeField(default=timezone.now)
 
     class Meta:

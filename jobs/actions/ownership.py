@@ -28,6 +28,15 @@ def require_same_volume_owners(original: Submission, copy: Submission) -> None:
         require_same_owners({f"volume {name}": owner_id for name, owner_id in used}, current, copy.owner)
 
 
+def require_same_secret_owners(original: Submission, copy: Submission) -> None:
+    """Raises Conflict if another member has stored a secret, since `original`, under a name that it uses."""
+    used = {reference for task in original.spec.tasks for reference in task.secrets.values()}
+    for reference, secret in stored_secrets(Caller(copy.owner), copy.workspace, copy.spec).items():
+        if reference in used and secret.created_at and secret.created_at > original.created_at:
+            name = f"secret {reference}"
+            require_same_owners({name: copy.owner_id}, {name: secret.owner_id}, copy.owner)
+
+
 def require_same_owners(before: Owners, current: Owners, user: User) -> None:
     """Raises Conflict if a volume or secret has changed owner since `before`, unless to `user` or an admin."""
     for named, owner_id in current.items():

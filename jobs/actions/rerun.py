@@ -5,12 +5,13 @@ from typing import Any
 
 from jobs.actions.ownership import require_same_volume_owners
 from jobs.actions.submit import Launch, Submitted, create_jobs, draft, earlier_result, fingerprint_of
+from jobs.actions.tries import dependencies_of
 from jobs.models import Job, Submission
-from jobs.states import UNFINISHED
 from skyweb.base.database import writing
 from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.spec import REDACTED
+from skyweb.spec.overrides import flag_name
 from skyweb.spec.values import DIRTY, UNVERIFIED
 from users.access import Caller
 from users.secrets.unredact import restore_secrets
@@ -45,9 +46,9 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
         yaml=text,
         overrides=replace(launch.overrides, secrets=secrets | launch.overrides.secrets),
         uploads=original.uploads,
-        after=list(original.after.filter(status__in=UNFINISHED).values_list("id", flat=True)),
+        after=(),
     )
-    submission, after = draft(caller if job.owner == caller.user else Caller(job.owner), completed)
+    submission, _ = draft(caller if job.owner == caller.user else Caller(job.owner), completed)
     submission.git_commit = _commit_after_edit(original, submission)
     if submission.spec.array.sweep == original.spec.array.sweep:
         submission.sweep_order = original.sweep_order  # Each rank keeps its sweep values.
@@ -62,7 +63,7 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
     if original.sealed_secrets and any(REDACTED in task.setup + task.run for task in submission.spec.tasks):
         warning = f"A script has {REDACTED} where the original had a secret's value. Use the secret's variable there."
         submission.warnings = [*submission.warnings, warning]
-    return submission, after
+    return submission, dependencies_of(job.id).awaited
 
 
 def _commit_after_edit(original: Submission, edited: Submission) -> str:
@@ -91,7 +92,7 @@ def flags_of(submission: Submission) -> dict[str, tuple[str, str | None, Any]]:
     secret_names = {name for task in submission.spec.tasks for name in task.secrets}
     flags: dict[str, tuple[str, str | None, Any]] = {}
     for field, value in submission.overrides_json.items():
-        flag = "--" + {"envs": "env"}.get(field, field).replace("_", "-")
+        flag = flag_name(field)
         if isinstance(value, dict):
             flags |= {f"{flag} {key}={one}": (field, key, one) for key, one in value.items() if key not in secret_names}
         else:

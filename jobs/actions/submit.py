@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from typing import NamedTuple
 
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
@@ -13,7 +14,7 @@ from jobs.models import Event, Job, Label, Submission, Task
 from jobs.notifications import outbox
 from jobs.routing import limits, router
 from jobs.routing.requirements import check_run_options
-from jobs.states import FAILURES, Status, TaskState
+from jobs.states import FAILURES, EndReason, Status, TaskState
 from jobs.storage.buckets import record_uses
 from pools.access import get_pool_to_launch_in
 from pools.models import Pool
@@ -53,6 +54,17 @@ class Submitted:
     job_ids: list[int]
     array: str | None
     warnings: list[str]
+    # Only a retry fills the rest.
+    notes: list[str] = field(default_factory=list)  # Where the new jobs start, for users.
+    already_retried: list[int] = field(default_factory=list)  # Earlier retries that have not ended.
+    cancelled_dependents: list[Target] = field(default_factory=list)  # What to retry to bring those back.
+
+
+class Continuation(NamedTuple):
+    """How a retry continues earlier tries."""
+
+    origin: int
+    ran_in: list[int]  # For each stage that has succeeded, the id of the job that ran it.
 
 
 def submit(caller: Caller, launch: Launch, idempotency_key: str = "") -> Submitted:
@@ -72,10 +84,10 @@ def submit(caller: Caller, launch: Launch, idempotency_key: str = "") -> Submitt
 def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submission, list[int]]:
     """Validates a launch. Returns the unsaved submission, and the ids of the jobs that it must wait for."""
     parsed = parse(launch.yaml, launch.file_name, launch.overrides)
-    spec = _runnable_spec(parsed)
+    spec = runnable_spec(parsed)
     pool = get_pool_to_launch_in(caller, launch.pool) if launch.pool else None
     workspace = get_workspace(caller, launch.workspace or spec.workspace or _default_workspace(caller, pool))
-    num_jobs = _array_size(spec, launch.num_jobs)
+    num_jobs = array_size(spec, launch.num_jobs)
     spec, changes = policy.review(caller, "launch", spec, workspace.name, pool.name if pool else None, num_jobs)
     outbox.require_allowed(spec.notify, workspace)
     submission = Submission(
@@ -83,10 +95,10 @@ def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submis
         workspace=workspace,
         yaml=parsed.shown_yaml,
         sweep_order=list(spec.array.sweep),
-        overrides_json=_stored_overrides(launch.overrides, parsed),
+        overrides_json=stored_overrides(launch.overrides, parsed),
         sealed_secrets=seal_secrets(caller, workspace, parsed),
         uploads={} if dry_run else owned_uploads(caller, spec, launch.uploads),
-        command=_without_secrets(launch.command, parsed),
+        command=without_secrets(launch.command, parsed),
         git_commit=launch.git_commit,
         num_jobs=num_jobs,
         is_array=num_jobs > 1,
@@ -97,19 +109,28 @@ def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submis
     return submission, _dependencies(caller, launch.after)
 
 
-def create_jobs(caller: Caller, submission: Submission, members: dict[int, int | None], after: list[int]) -> Submitted:
+def create_jobs(
+    caller: Caller,
+    submission: Submission,
+    members: dict[int, int | None],
+    after: list[int],
+    continued: dict[int, Continuation] | None = None,
+) -> Submitted:
     """Saves the submission and its jobs. Call this inside a `writing()` transaction.
 
     `members` has a key for each rank to create. The value is the id of the job that the new job retries, or None.
-    `after` lists the ids of the jobs that must succeed first.
+    `after` lists the ids of the jobs that must succeed first. `continued` has the ranks that do not start from nothing.
     """
     if submission.owner.removed_at:
         raise Conflict(f"{submission.owner} has been removed, so nothing runs in their name. Launch it as your own.")
     upload_files.require_stored(submission.uploads)
     spec, now = submission.spec, timezone.now()
-    shapes = router.shapes_for(caller, submission)
+    starts = [(continued or {}).get(rank) for rank in members]
+    ran_in = [start.ran_in if start else () for start in starts]
+    first_stage = min(min(map(len, ran_in)), len(spec.tasks) - 1)
+    shapes = router.shapes_for(caller, submission, first_stage)
     limits.check_submission(caller, submission, shapes)
-    for task, shape in zip(spec.tasks, shapes, strict=True):
+    for task, shape in list(zip(spec.tasks, shapes, strict=True))[first_stage:]:
         if task.run_options:
             check_run_options(task, shape.pool)
     submission.created_at = now
@@ -121,9 +142,9 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
     labels = {key: value for task in spec.tasks for key, value in task.labels.items()}
     bulk.insert([Label(submission=submission, key=key, value=value) for key, value in labels.items()])
 
-    # A job that is gated or has no `run` script is left for the scheduler to advance. Any other is created already
-    # queued, which saves the scheduler from loading it to queue it.
-    queued = not submission.gated and bool(spec.tasks[0].run)
+    # A job that is gated, has no `run` script or skips stages is left for the scheduler to advance. Any other is
+    # created already queued, which saves the scheduler from loading it to queue it.
+    queued = not submission.gated and bool(spec.tasks[0].run) and not any(ran_in)
     job = Job(
         submission=submission,
         name=spec.name,
@@ -136,14 +157,20 @@ def create_jobs(caller: Caller, submission: Submission, members: dict[int, int |
         queued_as=shapes[0] if queued else None,
         due_at=None if queued or submission.gated else now,
     )
-    job_ids = bulk.insert_copies(job, rank=members.keys(), retry_of_id=members.values())
+    origins = {"origin_id": [start.origin if start else None for start in starts]} if continued else {}
+    job_ids = bulk.insert_copies(job, rank=members.keys(), retry_of_id=members.values(), **origins)
     router.name_job_pool(shapes, job_ids[0])
     if submission.gated:
         Job.objects.filter(id=job_ids[0]).update(due_at=now)
     for stage, (task, shape) in enumerate(zip(spec.tasks, shapes, strict=True)):
         state = TaskState.QUEUED if queued and stage == 0 else TaskState.BLOCKED
         row = Task(stage=stage, name=task.name, pool_id=shape.pool_id, shape=shape, priority=spec.priority, state=state)
-        bulk.insert_copies(row, job_id=job_ids)
+        skipped = {job_id: jobs[stage] for job_id, jobs in zip(job_ids, ran_in, strict=True) if stage < len(jobs)}
+        if to_run := [job_id for job_id in job_ids if job_id not in skipped]:
+            bulk.insert_copies(row, job_id=to_run)
+        if skipped:
+            row.state, row.end_reason, row.ended_at, row.exit_code = TaskState.ENDED, EndReason.SUCCEEDED, now, 0
+            bulk.insert_copies(row, job_id=skipped.keys(), ran_in_id=skipped.values())
     message = f"Submitted to pool {shapes[0].pool}{', which is made for it' * bool(shapes[0].pool.job_id)}."
     bulk.insert_copies(
         Event(at=now, status=Status.PENDING, actor=caller.user.username, message=message), job_id=job_ids
@@ -161,16 +188,21 @@ def fingerprint_of(request: object) -> str:
 
 
 def earlier_result(owner: User, idempotency_key: str, fingerprint: str) -> Submitted | None:
-    """Returns the result of the owner's earlier request with this key. Raises Conflict if that request differed."""
-    if not idempotency_key or not (earlier := queries.submission_with_key(owner.id, idempotency_key)):
+    if not idempotency_key or not (earlier := earlier_submission(owner.id, idempotency_key, fingerprint)):
         return None
-    if earlier.fingerprint != fingerprint:
-        raise Conflict("That Idempotency-Key was used for a different request. Use a new key for each submission.")
     job_ids = list(earlier.jobs.order_by("id").values_list("id", flat=True))
     return Submitted(job_ids, earlier.array_id, earlier.warning_texts)
 
 
-def _runnable_spec(parsed: Parsed) -> Spec:
+def earlier_submission(owner_id: int, idempotency_key: str, fingerprint: str) -> Submission | None:
+    """Returns what the owner's earlier request with this key made. Raises Conflict if that request differed."""
+    earlier = queries.submission_with_key(owner_id, idempotency_key)
+    if earlier and earlier.fingerprint != fingerprint:
+        raise Conflict("That Idempotency-Key was used for a different request. Use a new key for each submission.")
+    return earlier
+
+
+def runnable_spec(parsed: Parsed) -> Spec:
     if parsed.unsupported:
         raise SpecError(*parsed.unsupported)
     if parsed.spec.kind == "pool":
@@ -184,7 +216,7 @@ def _default_workspace(caller: Caller, pool: Pool | None) -> str:
     return visible_workspaces(caller).values_list("name", flat=True).first() or DEFAULT_WORKSPACE
 
 
-def _array_size(spec: Spec, num_jobs: int | None) -> int:
+def array_size(spec: Spec, num_jobs: int | None) -> int:
     grid = prod(len(values) for values in spec.array.sweep.values())
     if num_jobs is not None and spec.array.sweep and num_jobs != grid:
         raise Refused(f"The sweep makes {grid} jobs, but num_jobs is {num_jobs}. Leave num_jobs out.")
@@ -206,7 +238,7 @@ def _dependencies(caller: Caller, targets: Sequence[Target]) -> list[int]:
     return list(jobs.values_list("id", flat=True))
 
 
-def _stored_overrides(overrides: Overrides, parsed: Parsed) -> dict[str, object]:
+def stored_overrides(overrides: Overrides, parsed: Parsed) -> dict[str, object]:
     """Returns the overrides to store, without secrets or any environment variable that has a secret's name."""
     secret_names = {name for task in parsed.spec.tasks for name in task.secrets}
     envs = {name: value for name, value in overrides.envs.items() if name not in secret_names}
@@ -214,7 +246,7 @@ def _stored_overrides(overrides: Overrides, parsed: Parsed) -> dict[str, object]
     return {name: value for name, value in flags.items() if value not in (None, {})}
 
 
-def _without_secrets(command: str, parsed: Parsed) -> str:
+def without_secrets(command: str, parsed: Parsed) -> str:
     values = {value for secrets in parsed.secret_values for value in secrets.values()}
     forms = {form for value in values if len(value.strip()) <= len(command) for form in printed_forms(value)}
     for form in sorted(forms, key=len, reverse=True):

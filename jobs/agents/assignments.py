@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from cryptography.fernet import InvalidToken
 from django.conf import settings
+from django.db.models import prefetch_related_objects
 
 from jobs.agents import queries
 from jobs.models import Allocation, Job, Submission, Task
@@ -31,6 +32,8 @@ def assignments_for(allocations: Sequence[Allocation]) -> dict[int, Assignment]:
         return {}
     tasks = queries.tasks_with_related_rows([allocation.task_id for allocation in allocations])
     versions = queries.pool_versions_by_id([allocation.pool_version_id for allocation in allocations])
+    if retries := [task.job for task in tasks.values() if task.job.origin_id]:
+        prefetch_related_objects(retries, "origin__tasks")
     assignments = {}
     for allocation in allocations:
         allocation.task = tasks.get(allocation.task_id)  # Set on the row so that `ReceiptIssuer` can reuse it.
@@ -171,9 +174,18 @@ def _add_scripts(assignment: Assignment, spec: TaskSpec, uploads: dict[str, str]
 
 
 def _job_variables(job: Job, task: Task, submission: Submission) -> dict[str, str]:
-    spec = submission.spec
-    names = [spec.name] if len(spec.tasks) == 1 else [f"{spec.name}_{one.name}" for one in spec.tasks]
-    stamp = f"{job.submitted_at:%Y-%m-%d-%H-%M-%S-%f}"
-    task_ids = [f"sky-managed-{stamp}_{name}_{job.id}-{stage}" for stage, name in enumerate(names)]
+    spec, task_ids = submission.spec, _task_ids(job, submission)
     ids = {"SKYPILOT_TASK_ID": task_ids[task.stage], "SKYPILOT_TASK_IDS": "\n".join(task_ids)}
     return spec.tasks[task.stage].envs | submission.sweep_values(job.rank) | ids
+
+
+def _task_ids(job: Job, submission: Submission) -> list[str]:
+    """A retry that continues a job has that job's ids, because users name their checkpoints after them."""
+    first, task_names = job, [task.name for task in submission.spec.tasks]
+    # After a restore, the origin can be missing.
+    if job.origin_id and job.origin:
+        first = job.origin
+        task_names = [task.name for task in sorted(first.tasks.all(), key=lambda task: task.stage)]
+    names = [first.name] if len(task_names) == 1 else [f"{first.name}_{name}" for name in task_names]
+    stamp = f"{first.submitted_at:%Y-%m-%d-%H-%M-%S-%f}"
+    return [f"sky-managed-{stamp}_{name}_{first.id}-{stage}" for stage, name in enumerate(names)]

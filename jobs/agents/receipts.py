@@ -45,6 +45,8 @@ class ReceiptIssuer:
 
     def _seal_node(self, node: Allocation, task: Task) -> str:
         job = {"submission": task.job.submission_id, "rank": task.job.rank, "retry_of": task.job.retry_of_id}
+        if task.job.origin_id or task.job.member_of_id:
+            job["origin"] = task.job.origin_id
         place = {"stage": task.stage, "attempt": task.attempt_count}
         return seal(self._key, {"allocation": columns_of(node), **job, **place})
 

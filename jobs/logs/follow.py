@@ -104,7 +104,10 @@ class JobLogs:
         """Selects logs as `chosen()` does, but raises Removed if retention has deleted the job's logs."""
         if job.ended_at:
             require_not_removed(job.id, "logs")
-        return cls.chosen(job, task, attempt, node)
+        logs = cls.chosen(job, task, attempt, node)
+        if job.origin_id and logs.stage is not None and (ran_in := job.tasks.get(stage=logs.stage).ran_in_id):
+            raise NotFound(f"Task {task} ran in job {ran_in}, which has its log.")
+        return logs
 
     @classmethod
     def chosen(cls, job: Job, task: str | None, attempt: int | None = None, node: int | None = None) -> "JobLogs":

@@ -5,7 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Q
 
+from jobs.access import latest_tries
+from jobs.actions.tries import record_tries
 from jobs.models import Event, Inventory, Job, Label, Leftover, Shape, Submission, Task
 from jobs.planner.request import Request
 from jobs.restore import queries
@@ -36,6 +39,22 @@ def restore_jobs(described: dict[str, Any], node: dict[str, Any]) -> None:
         del members[taken]  # A new job has this id, because `restore --next-job-id` was too low.
     retry_of = Job.objects.filter(id=node["retry_of"] or 0).first()
     _add_jobs(submission, members, _restore_shapes(submission, described["shapes"]), retry_of)
+    if "origin" in node and job_id in members:
+        _link_retry(job_id, node["retry_of"], node["origin"])
+
+
+def _link_retry(job_id: int, retry_of: int, origin: int | None) -> None:
+    """Puts a recreated retry among the tries that the database has. Some may be missing, and some may be later."""
+    job = Job.objects.filter(id=job_id)
+    job.update(origin=origin)
+    known = Job.objects.filter(Q(id__in=[retry_of, origin or 0]) | Q(origin=origin or 0)).exclude(id=job_id)
+    latest = latest_tries(known).order_by("id").last()
+    if latest and latest.id > job_id:
+        job.update(latest_try=latest)
+    # An array's counts can replace only a member that has ended.
+    elif latest and (latest.ended_at or not latest.array_id):
+        job.update(retry_of=latest)
+        record_tries(job)
 
 
 def _restore_submission(columns: dict[str, Any]) -> Submission:

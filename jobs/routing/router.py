@@ -43,9 +43,9 @@ class Route:
     choices: list[Choice] = field(default_factory=list)  # For a job pool: the offers, in the order to try.
 
 
-def shapes_for(caller: Caller, submission: Submission) -> list[Shape]:
+def shapes_for(caller: Caller, submission: Submission, first_stage: int = 0) -> list[Shape]:
     """Returns a shape for each task. It may create a job pool, so call `name_job_pool` once the job exists."""
-    routes = route(caller, submission)
+    routes = route(caller, submission, first_stage)
     job_pool = None if all(task_route.pool for task_route in routes) else _create_job_pool(submission, routes)
     shapes = []
     for task_route in routes:
@@ -64,13 +64,16 @@ def name_job_pool(shapes: Sequence[Shape], job_id: int) -> None:
             shape.pool.save(update_fields=["job_id", "name"])
 
 
-def route(caller: Caller, submission: Submission) -> list[Route]:
-    """Returns a Route for each task, and warns on the submission of task file keys that have no effect there."""
-    router, stages = _Router(caller, submission), range(len(submission.spec.tasks))
+def route(caller: Caller, submission: Submission, first_stage: int = 0) -> list[Route]:
+    """Returns a Route for each task, and warns on the submission of task file keys that have no effect there.
+
+    The stages before `first_stage` will not run, so they need not fit anywhere. They get that stage's pool.
+    """
+    router, stages = _Router(caller, submission), range(first_stage, len(submission.spec.tasks))
     units = [list(stages)] if submission.spec.kind == "group" else [[stage] for stage in stages]
     routes = [task_route for unit in units for task_route in router.route(unit)]
     submission.set_warnings(ignored_keys.update_warnings(submission.get_warnings(), router.ignored))
-    return routes
+    return [replace(routes[0], choices=[])] * first_stage + routes
 
 
 class _Router:

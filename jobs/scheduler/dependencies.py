@@ -8,7 +8,7 @@ from jobs.actions.cancel import request_cancel
 from jobs.models import Job, Submission
 from jobs.scheduler import queries
 from jobs.scheduler.state import LiveJob, PassState
-from jobs.states import FAILURES, UNFINISHED, EndReason, Status
+from jobs.states import DEPENDENCY_FAILED, FAILURES, UNFINISHED, EndReason, Status
 from skyweb.base.wording import count, listed
 
 
@@ -46,7 +46,7 @@ def _admit(submission: Submission, pass_state: PassState) -> int:
     # While other members of its array run, a failed member can still be retried in time.
     if failed := unsuccessful.exclude(array__in=unfinished.values(number=ARRAY_NUMBER)).order_by("id").first():
         return _cancel(
-            waiting, f"Not run, because job {failed.id}, which it depends on, ended {failed.status}.", pass_state
+            waiting, f"{DEPENDENCY_FAILED} {failed.id}, which it depends on, ended {failed.status}.", pass_state
         )
     if awaited := list(unfinished.order_by("id").values_list("id", flat=True)):
         submission.gate_reason = f"Waiting for {'jobs' if len(awaited) > 1 else 'job'} {listed(awaited, 5)} to succeed."

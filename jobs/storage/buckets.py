@@ -2,7 +2,9 @@
 
 import posixpath
 
-from jobs.models import Allocation, Storage, Submission, Task, Use
+from django.db.models import Q
+
+from jobs.models import Allocation, Job, Storage, Submission, Task, Use
 from pools.volumes.rules import named_in
 from skyweb import protocol
 from skyweb.base.errors import Conflict
@@ -26,13 +28,26 @@ def add_storage_details(sent: protocol.Bucket, bucket: BucketMount, submission: 
     """Sets the fields of `sent` that tell the worker to create, fill or erase the bucket of named storage."""
     storage = Storage.objects.filter(uses__submission=submission, name=bucket.name)[0]
     sent.claim, sent.erase = storage.key, bucket.erase
-    # Copy the uploaded files into the bucket only if no node of this task has started yet. Copying them again would
-    # undo the job's own changes.
-    started = Allocation.objects.filter(job__submission=submission, task__stage=task.stage, purpose="node")
-    if bucket.sources and not started.exclude(started_at=None).exists():
+    if bucket.sources and not _is_filled(storage, bucket, submission, task):
         for source in bucket.sources:
             name = posixpath.basename(posixpath.normpath(source)) if bucket.listed else ""
             sent.fill.append(protocol.Mount(submission.uploads[source], f"~/{'' if name in ('~', '..') else name}"))
+
+
+def _is_filled(storage: Storage, bucket: BucketMount, submission: Submission, task: Task) -> bool:
+    """Whether a node of this task, or of a try that it continues, has copied the same uploads into the bucket.
+
+    Copying them again would undo the job's own changes.
+    """
+    same = [submission.id]
+    if origin := task.job.origin_id:
+        tries = Job.objects.filter(Q(id=origin) | Q(origin=origin)).values("submission")
+        for earlier, uploads in storage.uses.filter(submission__in=tries).values_list(
+            "submission", "submission__uploads"
+        ):
+            same += [earlier] * all(uploads.get(source) == submission.uploads[source] for source in bucket.sources)
+    nodes = Allocation.objects.filter(job__submission__in=same, task__stage=task.stage, purpose="node")
+    return nodes.exclude(started_at=None).exists()
 
 
 def _storage_for(submission: Submission, bucket: BucketMount) -> Storage:

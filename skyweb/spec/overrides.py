@@ -10,6 +10,15 @@ FLAG_NAMES = {"envs": "--env", "secrets": "--secret"}
 JOB_WIDE = ("priority", "job_recovery")
 
 
+def flag_name(key: str) -> str:
+    return FLAG_NAMES.get(key, "--" + key.replace("_", "-"))
+
+
+def needs_one_task(key: str) -> bool:
+    """Whether the override applies only to a file with one task."""
+    return key == "num_nodes" or (key in keys.RESOURCES and key not in keys.TASK_KEYS and key not in JOB_WIDE)
+
+
 class Flags:
     """The validated overrides as YAML `Node`s, grouped by the section of the task file whose keys they replace."""
 
@@ -28,8 +37,8 @@ class Flags:
             if value is None or value == {}:
                 continue
             validators, section = next((validators, section) for validators, section in sections if key in validators)
-            node = validators[key].check(Node.of(value, FLAG_NAMES.get(key, "--" + key.replace("_", "-"))), problems)
-            if several_tasks and (key == "num_nodes" or (section is self.resources and key not in JOB_WIDE)):
+            node = validators[key].check(Node.of(value, flag_name(key)), problems)
+            if several_tasks and needs_one_task(key):
                 problems.warn(node, "is ignored, because the file has several tasks; set it in each of them")
             else:
                 section[key] = node

@@ -18,15 +18,7 @@ def restore_secrets(edited: str, shown: str, spec: Spec, sealed: str, file: str)
     The original is the task or pool file before the edit: `shown` is its redacted text, `spec` its spec, and `sealed`
     its encrypted secrets. Line numbers are preserved, so that errors point at the right line.
     """
-    try:
-        values = unseal(sealed) if sealed else []
-    except InvalidToken:
-        raise Conflict("The original's secrets cannot be decrypted. Restore encryption.key in SKYWEB_HOME.") from None
-    # Leave out references to stored secrets. They are resolved again, for whoever launches the edited file.
-    given = [
-        {name: value for name, value in own.items() if task.secrets.get(name) is None}
-        for task, own in zip(spec.tasks, values, strict=False)
-    ]
+    given = given_secrets(spec, sealed)
     if not any(given):
         return edited, {}
     text = read_source(edited, file)
@@ -42,6 +34,21 @@ def restore_secrets(edited: str, shown: str, spec: Spec, sealed: str, file: str)
         text = text[:start] + anchor.rstrip("'\"") + _quoted(value) + rest.lstrip("'\"") + text[end:]
     named_in_file = {*_with_values(tasks), *_with_values(_tasks(shown, file))}
     return text, {name: value for own in given for name, value in own.items() if name not in named_in_file}
+
+
+def given_secrets(spec: Spec, sealed: str) -> tuple[dict[str, str], ...]:
+    """Returns, for each task, the values that its file or `--secret` gave.
+
+    Stored secrets are left out. They are looked up again for each launch and retry.
+    """
+    try:
+        values = unseal(sealed) if sealed else [{}] * len(spec.tasks)
+    except InvalidToken:
+        raise Conflict("The original's secrets cannot be decrypted. Restore encryption.key in SKYWEB_HOME.") from None
+    return tuple(
+        {name: value for name, value in own.items() if task.secrets.get(name) is None}
+        for task, own in zip(spec.tasks, values, strict=True)
+    )
 
 
 def _tasks(text: str, file: str) -> list[Node]:
