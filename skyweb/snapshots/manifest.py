@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from skyweb.snapshots import chunks
@@ -77,12 +77,16 @@ def groups(entries: Iterable[Sized]) -> Iterator[list[Sized]]:
         group.append(entry)
         if entry.size <= MAX_PACKED_BYTES:
             packed += entry.size
-        is_cut = not zlib.crc32(entry.name.encode("utf-8", "surrogatepass")) % _GROUP_ENTRIES
-        if is_cut or packed > CHUNK_BYTES - MAX_PACKED_BYTES:
+        if is_cut(entry.name) or packed > CHUNK_BYTES - MAX_PACKED_BYTES:
             yield group
             group, packed = [], 0
     if group:
         yield group
+
+
+def is_cut(name: str) -> bool:
+    """Returns whether an entry with this name ends its group in every snapshot."""
+    return not zlib.crc32(name.encode("utf-8", "surrogatepass")) % _GROUP_ENTRIES
 
 
 def write_pages(group: list[Entry], add: OnChunk) -> list[str]:
@@ -109,9 +113,14 @@ def write(entries: Iterable[Entry], add: OnChunk) -> str:
 
 def read(source: Source, digest: str) -> list[Entry]:
     """Returns a snapshot's entries, after checking that they can be extracted safely and whole."""
+    return read_pages(source, read_root(source, digest))
+
+
+def read_pages(source: Source, pages: Sequence[str]) -> list[Entry]:
+    """Like `read`, for the pages of one or more whole groups."""
     entries: list[Entry] = []
     leaves: set[str] = set()
-    for row in _read_rows(source, digest):
+    for row in _read_rows(source, pages):
         last = entries[-1] if entries else None
         if (
             last
@@ -157,6 +166,13 @@ def read_page(data: Bytes) -> list[Entry]:
     return rows
 
 
+def name_range(data: Bytes) -> tuple[str, str]:
+    """Returns the first and the last name in a page that `read_page` has accepted before."""
+    if not (rows := _decode(data)):
+        raise SnapshotError("A page of the snapshot is empty.")
+    return rows[0][0], rows[-1][0]
+
+
 def parents(name: str) -> Iterator[str]:
     """Yields the folders that contain `name`, innermost first."""
     while name := name.rpartition("/")[0]:
@@ -196,8 +212,7 @@ def _problem_with(row: Entry) -> str | None:
     return name_problem(row.name, row.link) if is_valid else "is malformed"
 
 
-def _read_rows(source: Source, digest: str) -> Iterator[Entry]:
-    pages = read_root(source, digest)
+def _read_rows(source: Source, pages: Sequence[str]) -> Iterator[Entry]:
     for start in range(0, len(pages), _PAGES_AT_ONCE):
         batch = pages[start : start + _PAGES_AT_ONCE]
         found = chunks.fetch_all(source, batch, 1 << 15)
