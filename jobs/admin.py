@@ -14,9 +14,10 @@ from django.http import HttpRequest
 from django.urls import reverse
 from django.utils.html import format_html
 
-from jobs.access import MAX_TARGETS
+from jobs.access import MAX_TARGETS, array_filter
 from jobs.actions.cancel import cancel
 from jobs.actions.retry import retry
+from jobs.listing.counts import status_counts
 from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Submission, Task, Upload
 from jobs.notifications import admin as notifications_admin  # noqa: F401
 from jobs.queue import admin as queue_admin  # noqa: F401
@@ -146,7 +147,7 @@ class SubmissionAdmin(HistoryAdmin):
     job_id_lookup = "jobs__id"
     # `spec_json` is hidden because secret values are redacted only in `yaml`.
     exclude = ["sealed_secrets", "fingerprint", "yaml", "after", "spec_json", "warnings"]
-    readonly_fields = ["its_warnings", "its_jobs", "file"]
+    readonly_fields = ["its_warnings", "its_jobs", "array", "file"]
 
     def name(self, submission: Submission) -> str:
         return submission.spec.name
@@ -158,6 +159,14 @@ class SubmissionAdmin(HistoryAdmin):
     def its_jobs(self, submission: Submission) -> str:
         url = reverse("admin:jobs_job_changelist", query={"submission__id__exact": submission.id})
         return format_html('<a href="{}">List them</a>', url)
+
+    def array(self, submission: Submission) -> str:
+        """Counts the latest tries of an array's members, and links to its page."""
+        if not submission.is_array:
+            return "-"
+        counts = status_counts(Job.objects.filter(array_filter([submission.id])))
+        text = ", ".join(f"{number:,} {status}" for status, number in sorted(counts.items()))
+        return format_html('<a href="{}">{}</a>: {}', reverse("array", args=[submission.id]), submission.array_id, text)
 
     def file(self, submission: Submission) -> str:
         return format_html("<pre>{}</pre>", submission.yaml)

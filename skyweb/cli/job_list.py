@@ -84,6 +84,7 @@ def _print_jobs(jobs: Sequence[Reply], verbose: bool, all_users: bool) -> None:
     is_wanted = {
         "RANK": lists_members,
         "SWEEP": lists_members and any(job["sweep"] for job in jobs),
+        "RETRY OF": lists_members and any(job["retry_of"] for job in jobs),
         "USER": verbose or all_users,
         "WORKSPACE": verbose,
         "POOL": verbose or len({job["pool"] for job in jobs}) > 1,
@@ -102,6 +103,7 @@ def _job_row(job: Reply, verbose: bool) -> dict[str, object]:
         "NAME": job["name"],
         "RANK": job["rank"],
         "SWEEP": formatting.assignments(job["sweep"]),
+        "RETRY OF": job["retry_of"],
         **{key.upper(): job[key] for key in ("user", "workspace", "pool", "priority", "resources")},
         "SUBMITTED": (formatting.local_time if verbose else formatting.age)(job["submitted_at"]),
         "DURATION": _duration(job),

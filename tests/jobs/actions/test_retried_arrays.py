@@ -87,6 +87,12 @@ def test_the_counts_and_the_pages_follow_each_ranks_latest_try(world, worker, cl
     assert f'Retry of <a href="/jobs/{three}/">' in client.get(f"/jobs/?array={array}").text
 
 
+def test_the_admin_counts_each_ranks_latest_try(world, worker, client):
+    array, _ = half_failed(world, worker)
+    retried(world, array)
+    assert f"{array}</a>: 2 RUNNING, 2 SUCCEEDED" in client.get(f"/admin/jobs/submission/{array[1:]}/change/").text
+
+
 def test_a_second_retry_runs_only_the_ranks_that_still_fail(world, worker):
     array, members = half_failed(world, worker)
     one, three = retried(world, array)
