@@ -4,6 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from skyweb.client.patterns import Line
+
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
@@ -25,43 +27,75 @@ def tracked(folder: Path) -> set[str]:
 def changed(folder: Path) -> set[str] | None:
     """The tracked paths under `folder` that were modified or deleted since the last commit."""
     options = ("--porcelain", "-z", "--no-renames", "--untracked-files=no", "--ignore-submodules=untracked")
-    status, listed = _names(folder, "status", *options, "."), _names(folder, "ls-files", "-z", "-v", "--stage")
-    if status is None or listed is None:
+    if (status := _names(folder, "status", *options, ".")) is None:
         return None
-    prefix = os.fsdecode(_git(folder, "rev-parse", "--show-prefix").stdout.removesuffix(b"\n"))
-    names = {line[3:].removeprefix(prefix) for line in status}
-    # `git status` skips files that are marked assume-unchanged or skip-worktree, so compare their hashes here.
+    prefix = _prefix(folder) if status else ""
+    return {line[3:].removeprefix(prefix) for line in status}
+
+
+def changed_unwatched(folder: Path) -> set[str]:
+    """The modified files that `git status` skips, because they are marked assume-unchanged or skip-worktree."""
+    listed = _names(folder, "ls-files", "-z", "-v", "--stage") or []
     unwatched = {}
     for facts, name in (line.split("\t", 1) for line in listed if not line.startswith("H")):
         if (folder / name).is_file() and not (folder / name).is_symlink():
             unwatched[name] = facts.split()[2]
-    if unwatched:
-        paths = os.fsencode("".join(f"{prefix}{name}\n" for name in unwatched))
-        digests = _git(folder, "hash-object", "--stdin-paths", stdin=paths).stdout.decode().split()
-        names |= {name for name, _ in unwatched.items() - zip(unwatched, digests, strict=False)}
-    return names
+    if not unwatched:
+        return set()
+    prefix = _prefix(folder)
+    paths = os.fsencode("".join(f"{prefix}{name}\n" for name in unwatched))
+    digests = _git(folder, "hash-object", "--stdin-paths", stdin=paths).stdout.decode().split()
+    return {name for name, _ in unwatched.items() - zip(unwatched, digests, strict=False)}
 
 
-def ignored(folder: Path) -> dict[str, str] | None:
-    """Maps each untracked, ignored path under `folder` to the ignore file that matched it.
+def has_tracked_files(folder: Path) -> bool:
+    return _git(folder, "cat-file", "-e", "HEAD:./").returncode == 0
+
+
+def repository(folder: Path) -> tuple[Path, Path] | None:
+    """The folder with a checkout's HEAD and index, and the one with its objects and refs. A worktree has two."""
+    found = _git(folder, "rev-parse", "--git-dir", "--git-common-dir")
+    paths = [(folder / line).resolve() for line in os.fsdecode(found.stdout).split("\n")[:-1]]
+    return (paths[0], paths[1]) if found.returncode == 0 and len(paths) == 2 else None
+
+
+def settings(folder: Path) -> dict[str, str]:
+    """The repository's own configuration, with names in lower case."""
+    return dict(line.partition("\n")[::2] for line in _names(folder, "config", "-z", "--local", "--list") or ())
+
+
+def ignored(folder: Path) -> dict[str, Line] | None:
+    """Maps each untracked, ignored path under `folder` to the line that matched it.
 
     Returns None if `folder` itself is ignored, because a user who names that folder wants its contents uploaded.
     """
     if _git(folder, "check-ignore", "--quiet", ".").returncode != 1:
         return None
-    listed = _git(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    if listed.returncode != 0:
-        return None
+    listed = _names(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    return None if listed is None else _matching_lines(folder, listed)
+
+
+def tracked_but_ignored(folder: Path) -> dict[str, Line]:
+    """Maps each tracked file under `folder` that an ignore file lists to the line that matched it."""
+    return _matching_lines(
+        folder, _names(folder, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard") or []
+    )
+
+
+def _matching_lines(folder: Path, names: list[str]) -> dict[str, Line]:
+    if not names:
+        return {}
     # Without the `./`, git would read a name that starts with a colon as pathspec magic.
-    names = b"".join(b"./" + name.rstrip(b"/") + b"\0" for name in listed.stdout.split(b"\0") if name)
-    matched = _git(folder, "check-ignore", "-z", "--verbose", "--no-index", "--stdin", stdin=names)
-    top = checkout_root(folder) or folder
-    fields = os.fsdecode(matched.stdout).split("\0")[:-1]
-    return {
-        name.removeprefix("./"): str(Path(top, source))
-        for source, pattern, name in zip(fields[0::4], fields[2::4], fields[3::4], strict=True)
-        if not pattern.startswith("!")
-    }
+    paths = os.fsencode("".join(f"./{name.rstrip('/')}\0" for name in names))
+    matched = _git(folder, "check-ignore", "-z", "--verbose", "--no-index", "--stdin", stdin=paths)
+    top, fields = checkout_root(folder) or folder, os.fsdecode(matched.stdout).split("\0")[:-1]
+    rows = list(zip(*(fields[column::4] for column in range(4)), strict=True))
+    lines = {one: Line(Path(top, one[0]), int(one[1]), one[2]) for one in {row[:3] for row in rows}}
+    return {row[3].removeprefix("./"): lines[row[:3]] for row in rows if not row[2].startswith("!")}
+
+
+def _prefix(folder: Path) -> str:
+    return os.fsdecode(_git(folder, "rev-parse", "--show-prefix").stdout.removesuffix(b"\n"))
 
 
 def _names(folder: Path, *arguments: str) -> list[str] | None:

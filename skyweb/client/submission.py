@@ -3,13 +3,13 @@
 import dataclasses
 import re
 import shlex
-import stat
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from skyweb.client import git, ignore
+from skyweb.client import git, ignore, selection
 from skyweb.client.task_file import TaskFile, local_path, parse_task, read_input
+from skyweb.snapshots.chunks import SnapshotError
 from skyweb.spec import REDACTED, Overrides, Parsed, Problem, SpecError, decode_text
 from skyweb.spec.redaction import MIN_REDACTED_LENGTH
 from skyweb.spec.values import DIRTY
@@ -102,16 +102,13 @@ def _differs_from_commit(path: Path) -> bool:
     if (changed := git.changed(folder)) is None:
         return True
     if path != folder:
-        return path.name in changed or path.name not in git.tracked(folder)
+        return path.name in changed | git.changed_unwatched(folder) or path.name not in git.tracked(folder)
     try:
-        selection = ignore.select(path)
-    except OSError:  # The upload will hit the same error, and report it.
+        if ignore.keeps_any_tracked(path, changed) or ignore.keeps_any_tracked(path, git.changed_unwatched(path)):
+            return True
+        return selection.has_other_files(path, git.tracked(path))
+    except (OSError, SnapshotError):  # The upload will hit the same error, and report it.
         return True
-    files = {one.name for one in selection.entries if not stat.S_ISDIR(one.mode) and ".git" not in one.name.split("/")}
-    left_out = {Path(name) for names in selection.left_out.values() for name in names}
-    return not files <= git.tracked(folder) or any(
-        left_out.isdisjoint([name, *name.parents]) for name in map(Path, changed)
-    )
 
 
 def _folder(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """Which files `.skyignore` and `.gitignore` leave out of an upload."""
 
+import random
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 from skyweb.client import ClientError, git
-from skyweb.client.ignore import select
+from skyweb.client.selection import select
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 
@@ -32,7 +33,7 @@ def run_git(folder, *arguments):
 
 
 def files(folder):
-    names = {entry.name for entry in select(folder).entries if not (folder / entry.name).is_dir()}
+    names = {entry.name for entry in select(folder).files if not (folder / entry.name).is_dir()}
     return {name for name in names if not {".git", ".gitignore", ".skyignore"} & set(name.split("/"))}
 
 
@@ -64,10 +65,135 @@ def test_skyignore_lines_are_shell_globs(root, line, left_out):
     assert files(root) == TREE - left_out
 
 
-def test_skyignore_warns_that_it_cannot_bring_a_file_back(root):
-    make(root, "a.log", skyignore="*.log\n!a.log")
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("*.csv\n!labels.csv", {"labels.csv", "data/labels.csv", "data/deep/notes", "!x"}),
+        ("!labels.csv\n*.csv", {"data/deep/notes", "!x"}),
+        ("*.csv\n!/labels.csv\n\\!x", {"labels.csv", "data/deep/notes"}),
+        ("data/*\n!data/labels.csv", {"a.csv", "labels.csv", "data/labels.csv", "!x"}),
+        ("data/**\n!data/labels.csv", {"a.csv", "labels.csv", "data/labels.csv", "!x"}),
+        ("*\n!*/\n!notes", {"data/deep/notes"}),
+        ("/*\n!/data/\n/data/*\n!deep", {"data/deep/notes"}),
+    ],
+)
+def test_the_last_line_of_skyignore_that_matches_decides(root, text, kept):
+    make(root, "a.csv", "labels.csv", "data/labels.csv", "data/b.csv", "data/deep/notes", "!x", skyignore=text)
+    assert (files(root), select(root).warnings) == (kept, [])
+
+
+IN_BOTH = [
+    (
+        "data/\n!data/raw/x",
+        ":2: `!data/raw/x` cannot bring back data/raw/x, since data/ is left out. Leave out `data/*`",
+    ),
+    ("data\n!/data/**/x", ":2: `!/data/**/x` cannot bring back data/raw/x"),
+    ("\ndata/  # big", ":2: `data/  # big` matches nothing: a comment must be on its own line."),
+    ("data\\raw", ":1: `data\\raw` matches nothing: separate folders with `/`."),
+    ('"data"', "quotes are part of the name"),
+    ("*.{env,log}", "one pattern on each line"),
+    ("*.log, *.tmp", "one pattern on each line"),
+    ("- data", "alone on its line"),
+    ("../project/data", "starts from the file's own folder"),
+    ("ROOT/data", "starts from the file's own folder"),
+]
+IN_GITIGNORE = [("./data", ":1: `./data` matches nothing: write `/` for `./`."), ("  data", "remove the space")]
+IN_SKYIGNORE = [
+    ("/data\n!x", ":2: `!x` brings nothing back. `!` does not reach into what is left out: data/."),
+    ("./data", ":1: `./data` also leaves out src/data/. Start it with `/`"),
+    ("data/raw/", ":1: `data/raw/` also leaves out src/data/raw/."),
+    ("*.env", ":1: `*.env` does not leave out .env: a wildcard skips a leading dot."),
+    ("/*", ":1: `/*` does not leave out .cache/, .env:"),
+    ("data\\*", "separate folders with `/`"),
+    ("[^a]ata", "`[!a-z]`"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "in_checkout", "text", "warning"),
+    [(".skyignore", False, *case) for case in IN_BOTH + IN_SKYIGNORE]
+    + [(".gitignore", in_checkout, *case) for in_checkout in (False, True) for case in IN_BOTH + IN_GITIGNORE],
+)
+def test_a_line_that_does_other_than_it_seems_to_is_named(root, name, in_checkout, text, warning):
+    make(root, "data/raw/x", "src/data/raw/y", ".env", ".cache/z")
+    (root / name).write_text(text.replace("ROOT", str(root)))
+    if in_checkout:
+        run_git(root, "init")
+    [given] = select(root).warnings
+    assert given.startswith(f"{root / name}:")
+    assert warning in given
+
+
+@pytest.mark.parametrize(
+    "text", ["*.env\n!.env", "*.env\n.env", "**/data/raw", "/data\n!/data/absent", "a #1", "/src/*"]
+)
+def test_lines_that_do_as_they_seem_to_give_no_warning(root, text):
+    make(root, "data/raw/x", "src/data/raw/y", "src/.gitkeep", ".env", "a #1", skyignore=text)
+    assert select(root).warnings == []
+
+
+@pytest.mark.parametrize("name", ["src/.skyignore", ".skyignore.txt"])
+def test_a_skyignore_that_is_not_read_is_named(root, name):
+    make(root, name)
+    assert select(root).warnings[0].startswith(f"{root / name} has no effect. Only {root}/.skyignore is read")
+
+
+def test_a_skyignore_that_links_to_nothing_is_refused(root):
+    (root / ".skyignore").symlink_to("gone")
+    with pytest.raises(ClientError, match="link to nothing"):
+        select(root)
+
+
+@pytest.mark.parametrize("in_checkout", [False, True])
+def test_files_that_travel_because_skyignore_replaces_gitignore_are_named(root, in_checkout):
+    make(root, ".env", "venv/bin/python", "data/x", "a.log", gitignore="# Mine\n.env\nvenv/\ndata\n*.log")
+    make(root, skyignore="*.log\n!data")
+    if in_checkout:
+        run_git(root, "init")
+    assert files(root) == {".env", "venv/bin/python", "data/x"}
+    [warning] = select(root).warnings
+    assert warning.startswith(f"{root}/.gitignore:2: venv/, .env would be left out, but {root}/.skyignore replaces")
+
+
+def test_a_gitignore_that_git_cannot_read_is_named(root):
+    (root / ".gitignore").write_text("data/", encoding="utf-16")
+    run_git(root, "init")
+    assert ".gitignore:1: git cannot read UTF-16" in select(root).warnings[0]
+
+
+def test_an_accent_matches_however_it_is_composed(root):
+    make(root, "cafe\u0301/x", "th\u00e9", skyignore="caf\u00e9\nthe\u0301")
     assert files(root) == set()
-    assert ".skyignore:2: `!`" in select(root).warnings[0]
+
+
+def test_gitignore_files_are_read_as_git_reads_them(root):
+    names = ["a", "b", ".a", "ab", "a b", "1", "#", "!", "]"]
+    globs = [
+        *names[:6],
+        "*",
+        "**",
+        "?",
+        "a*",
+        "*b",
+        "[ab]",
+        "[!a]",
+        "[^a]",
+        "[]]",
+        "[[:digit:]]",
+        "\\#",
+        "\\!",
+        "a\\ b",
+    ]
+    make(root, *(f"{folder}{name}" for folder in ("a/", "b/a/", "b/.a/b/") for name in names), *names[2:])
+    run_git(root.parent, "init", "--bare", "kept-apart")
+    chance = random.Random(0)
+    for _ in range(40):
+        for folder in (root, root / "b"):
+            paths = ["/".join(chance.choices(globs, k=chance.choice([1, 1, 2, 3]))) for _ in range(4)]
+            lines = [chance.choice(["", "", "/", "!"]) + path + chance.choice(["", "", "/", " "]) for path in paths]
+            make(folder, gitignore="\n".join(lines))
+        options = ["--git-dir=../kept-apart", "--work-tree=.", "ls-files", "-z", "--others", "--exclude-standard"]
+        assert files(root) == set(run_git(root, *options).split("\0")) - {"", ".gitignore", "b/.gitignore"}
 
 
 def test_a_broken_pattern_is_named(root):
@@ -96,7 +222,9 @@ def test_an_ignore_file_in_another_encoding_is_refused(root, name, content):
 def test_a_pattern_with_accents_matches_in_the_ascii_locale(root, name):
     make(root, "données/x", "kept")
     (root / name).write_bytes("données/\n".encode())
-    script = "import pathlib, skyweb.client.ignore as i; print(*(e.name for e in i.select(pathlib.Path()).entries))"
+    script = (
+        "import pathlib, skyweb.client.selection as i; print(*sorted(e.name for e in i.select(pathlib.Path()).files))"
+    )
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "SKYWEB_HOME": str(root.parent)}
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root, env=env) == f"{name} kept\n".encode()
 
@@ -125,7 +253,9 @@ def test_a_checkout_keeps_tracked_files_and_obeys_rules_from_above_and_from_nest
     run_git(root, "add", "--force", "app/tracked.log")
     assert files(root / "app") == {"tracked.log", "lib/own.log"}
     assert select(root / "app").left_out == {str(root / ".gitignore"): ["new.log"], "lib/.gitignore": ["lib/x.o"]}
-    assert ".git/HEAD" in {entry.name for entry in select(root).entries}
+    [warning] = select(root / "app").warnings
+    assert warning.startswith(f"{root}/.gitignore:1: `*.log` does not leave out tracked.log, which git tracks.")
+    assert ".git/HEAD" in {entry.name for entry in select(root).files}
 
 
 @needs_git
