@@ -53,10 +53,10 @@ class GitRules(Rules):
         self._in_checkout = Matcher()  # It marks the folders in which git decides.
         self._matchers[""] = self._enter("", Matcher())
 
-    def match(self, name: str, is_folder: bool) -> Line | None:
+    def cause(self, name: str, is_folder: bool) -> Line | None:
         folder = name.rpartition("/")[0]
         matcher = self._matchers.get(folder) or self.matcher(folder)
-        return super().match(name, is_folder) if matcher.steps else self._ignored_by_git.get(name)
+        return super().cause(name, is_folder) if matcher.steps else self._ignored_by_git.get(name)
 
     def _enter(self, folder: str, inherited: Matcher) -> Matcher:
         path, prefix = self._root / folder, folder and folder + "/"

@@ -17,6 +17,7 @@ from skyweb.snapshots.tree import File
 
 _NAMES_SHOWN = 8
 _MAX_SEARCHED = 10_000  # How many names in left-out folders are searched for one that a `!` line asks for.
+_GIT_FILE = re.compile(r"(^|/)\.git/(objects/|refs/|(HEAD|config|index|packed-refs)$)")
 # Text that is taken literally, although its author meant something by it. It is searched for in a line without its `!`.
 _MISTAKES = [
     (r"(?<!\\)\s#", "a comment must be on its own line"),
@@ -36,8 +37,7 @@ _GIT_MISTAKES = [(r"^\./", "write `/` for `./`"), (r"^\s|(?<!\\)\s$", "remove th
 
 def find(root: Path, rules: Rules, files: list[File], left_out: Mapping[str, Line]) -> Iterator[str]:
     """Yields the warnings. `left_out` maps names to their lines, and a folder's name ends in `/`."""
-    hidden = [file for file in files if "/." in file.name or file.name[0] == "."]
-    hidden = [file for file in hidden if "/.git/" not in f"/{file.name}/"]
+    hidden = [file for file in files if "/." in (path := "/" + file.name) and "/.git/" not in path + "/"]
     for file in hidden:
         if file.name != SKYIGNORE and re.search(r"(^|/)\.sky_?ignore(\.txt)?$", file.name, re.IGNORECASE):
             yield f"{root / file.name} has no effect. Only {root / SKYIGNORE} is read, so put its lines there."
@@ -51,7 +51,7 @@ def find(root: Path, rules: Rules, files: list[File], left_out: Mapping[str, Lin
 def about_tracked_files(root: Path) -> list[str]:
     """Warns of files that are uploaded although `.gitignore` lists them."""
     return [
-        f"{line} does not leave out {names}, which git tracks. Run `git rm --cached`, or add a `!` line to keep quiet."
+        f"{line} does not leave out {names}, which git tracks. Run `git rm --cached`, or keep them with a `!` line."
         for line, names in _by_line((line, name) for name, line in git.tracked_but_ignored(root).items())
     ]
 
@@ -83,6 +83,9 @@ def _about_skyignore(root: Path, rules: Rules, hidden: list[File], left_out: Map
     ]
     for line, names in _by_line(deeper):
         yield f"{line} also leaves out {names}. Start it with `/` for the top folder only, or with `**/` for any."
+    in_git = [(line, name) for name, line in left_out.items() if ".git" not in line.text and _GIT_FILE.search(name)]
+    for line, names in _by_line(in_git):
+        yield f"{line} also leaves out {names}, which git needs. Start it with `/`, or list `.git` too."
     loose = Rules(read_skyignore(root / SKYIGNORE, stars_match_dots=True))
     missed = (file for file in hidden if not file.name.rpartition("/")[2].startswith((".git", SKYIGNORE)))
     for line, names in _by_line(_first_matches(loose, missed, rules)):
@@ -109,14 +112,18 @@ def _about_gitignore(root: Path, rules: GitRules, hidden: list[File], left_out: 
     for name in sorted(file.name for file in hidden if file.name.rpartition("/")[2] == GITIGNORE):
         path, prefix = root / name, name.removesuffix(GITIGNORE)
         with contextlib.suppress(ClientError, OSError):  # git accepts any bytes.
-            if (path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")) and all(rule.file != path for rule in rules.rules):
-                yield f"{path}:1: git cannot read UTF-16, so this leaves nothing out. Save it as UTF-8."
+            if all(rule.file != path for rule in rules.rules) and _is_misread_by_git(path):
+                yield f"{path}:1: git cannot read this. Make it a plain file in UTF-8, with LF or CRLF line ends."
                 continue
             own = Rules(read_gitignore(path))
             yield from _mistakes(root, [rule for rule in own.rules if (path, rule.number) not in used], _GIT_MISTAKES)
             if any(rule.negates for rule in own.rules):
                 below = {one.removeprefix(prefix): line for one, line in left_out.items() if one.startswith(prefix)}
                 yield from _blocked_negations(path.parent, own, below).values()
+
+
+def _is_misread_by_git(file: Path) -> bool:
+    return file.is_symlink() or bool(re.search(rb"\0|\r[^\n]", file.read_bytes()))
 
 
 def _mistakes(root: Path, unused: Iterable[Line], mistakes: list[tuple[str, str]]) -> Iterator[str]:

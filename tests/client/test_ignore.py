@@ -155,10 +155,18 @@ def test_files_that_travel_because_skyignore_replaces_gitignore_are_named(root, 
     assert warning.startswith(f"{root}/.gitignore:2: venv/, .env would be left out, but {root}/.skyignore replaces")
 
 
-def test_a_gitignore_that_git_cannot_read_is_named(root):
-    (root / ".gitignore").write_text("data/", encoding="utf-16")
+@pytest.mark.parametrize("content", ["data/".encode("utf-16"), b"data/\r*.log\r"])
+def test_a_gitignore_that_git_cannot_read_is_named(root, content):
+    (root / ".gitignore").write_bytes(content)
     run_git(root, "init")
-    assert ".gitignore:1: git cannot read UTF-16" in select(root).warnings[0]
+    assert ".gitignore:1: git cannot read this" in select(root).warnings[0]
+
+
+def test_a_line_that_takes_a_part_of_the_repository_is_named(root):
+    make(root, "config/keys", skyignore="config\nhooks\n.git/objects")
+    run_git(root, "init")
+    [warning] = select(root).warnings
+    assert ".skyignore:1: `config` also leaves out .git/config, which git needs." in warning
 
 
 def test_an_accent_matches_however_it_is_composed(root):
