@@ -10,7 +10,7 @@ import re
 import stat
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from skyweb.snapshots import chunks
 from skyweb.snapshots.chunks import CHUNK_BYTES, DIGEST, Bytes, OnChunk, SnapshotError, Source
@@ -156,7 +156,8 @@ def read_page(data: Bytes) -> list[Entry]:
     rows = []
     for fields in _decode(data):
         try:
-            row = Entry(*fields[:6], tuple(fields[6]), *fields[7:])
+            fields[6] = tuple(fields[6])
+            row = Entry(*fields)
             problem = _problem_with(row)
         except (TypeError, LookupError, UnicodeError):
             raise SnapshotError("A page of the snapshot is malformed.") from None
@@ -235,7 +236,7 @@ def _encode(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def _decode(data: Bytes) -> list:  # type: ignore[type-arg]
+def _decode(data: Bytes) -> list[Any]:
     try:
         value = json.loads(bytes(data))
     except (ValueError, RecursionError):

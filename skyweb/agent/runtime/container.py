@@ -121,6 +121,7 @@ class ContainerRuntime(Runtime):
         variables = home.environment(stage)
         exports = shlex.join(f"{name}={value}" for name, value in variables.items())
         script = f"export {exports}; {'' if 'PATH' in variables else 'PATH=$HOME/.local/bin:$PATH;'}"
+        script += f" PATH=$PATH:{shlex.quote(self._context.settings.commands)};"
         script += f' cd {shlex.quote(home.workdir)} && exec "$BASH" {shlex.join(home.command(stage)[1:])}'
         self._init.send(f"start {shlex.quote(script)} || :")
 

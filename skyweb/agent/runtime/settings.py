@@ -80,6 +80,11 @@ class WorkerSettings:
     engine_kind: str = ""  # `docker` or `podman`, whatever the program is called.
     memory: float = 0  # The worker's memory, in GiB.
 
+    @property
+    def commands(self) -> str:
+        """The folder of the commands that skyweb gives to jobs. It is on their PATH."""
+        return f"{self.jobs}/bin"
+
     def memory_limit(self, assignment: Assignment) -> float | None:
         """Returns the job's hard limit in GiB. A job with only a memory request may use all of the worker's memory."""
         return assignment.memory or (self.memory if assignment.memory_request else None)

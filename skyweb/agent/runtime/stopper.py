@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections.abc import Callable
 
 from skyweb.agent.runtime.resources import Children
 from skyweb.agent.system import processes
@@ -45,14 +46,16 @@ class Stopper:
             return time.monotonic() + KILL_INTERVAL
         return self._term_at or self._kill_at
 
-    def advance(self, spared: int | None) -> None:
-        """Sends the signals that are due, except to `spared` and its descendants."""
+    def advance(self, spared: int | None, before_signal: Callable[[int], None]) -> None:
+        """Sends the signals that are due, except to `spared` and its descendants. `before_signal` gets each number."""
         now = time.monotonic()
         if self._term_at and now >= self._term_at:
             self._term_at = None
+            before_signal(signal.SIGTERM)
             self._terminate(spared)
         self._wait_for_filters(now)
         if now >= self._kill_at:
+            before_signal(signal.SIGKILL)
             delay = self._kill(spared)
             self._kill_at = time.monotonic() + delay
 

@@ -18,6 +18,7 @@ from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.runtime.stopper import KILL_INTERVAL, Stopper
 from skyweb.agent.supervision.ending import Ending, Trigger, confirmation_delay, replaces_cause
 from skyweb.agent.supervision.record_writer import RecordWriter
+from skyweb.agent.supervision.stop_notes import StopNotes
 from skyweb.agent.system import commands, space
 from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
@@ -90,6 +91,7 @@ class Execution:
         self._time_limit_at: float | None = None
         self._exit_code: int | None = None  # The latest script's exit code.
         self._ending: Ending | None = None  # Set from STOPPING on, and only by `_end`.
+        self._stop_notes: StopNotes | None = None  # Set along with `_ending`, unless the script has succeeded.
         self._is_abandoned = False
         self._advanced_at = 0.0
 
@@ -294,6 +296,9 @@ class Execution:
         if not self._ending:
             self._move(State.STOPPING)
             self._ending = self._new_ending(cause, detail)
+            if self._exit_code != 0 and self._phase > Phase.ASSIGNED:
+                is_shutdown = trigger == Trigger.SHUTDOWN_SIGNAL
+                self._stop_notes = StopNotes(self._context, self._exit_code, is_shutdown)
         elif replaces_cause(trigger, self._ending.cause, self._exit_code, time.monotonic() >= self._ending.confirm_at):
             if self.record.has_early_result:
                 self.record.write_early_result(None)
@@ -317,13 +322,17 @@ class Execution:
         assert self._ending
         is_confirmed = self._advanced_at >= self._ending.confirm_at
         if (self._runtime and self._runtime.pid) or self._context.resources.children.any_left(spared=self._data.pid):
-            self._ending.stopper.advance(spared=self._data.pid)
+            self._ending.stopper.advance(self._data.pid, self._before_signal)
         elif self._data.pid:
             self._data.stop(at_once=not self._runtime)  # With no runtime, nothing can have been written.
         elif is_confirmed:
             self._move(State.CLOSING)
             return
         self._write_early_result(is_confirmed)
+
+    def _before_signal(self, number: int) -> None:
+        if self._stop_notes:
+            self._stop_notes.before_signal(number)
 
     def _write_early_result(self, is_confirmed: bool) -> None:
         """Records a finished script's result while its leftover processes are still being stopped.
@@ -343,7 +352,7 @@ class Execution:
             self._log.close()
         except OSError as error:
             self._end(Cause.DISK_FULL, f"cannot write the log on the worker: {error}", Trigger.LOG_FAILURE)
-        self.record.write_end(self._result())
+        self.record.write_end(self._result(), self._stop_notes.result(self._exit_code) if self._stop_notes else None)
         os.close(self.output)
         os.close(self._context.output)
         self._move(State.ENDED)

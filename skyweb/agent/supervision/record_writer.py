@@ -4,7 +4,7 @@ import os
 import time
 
 from skyweb.agent.system import processes
-from skyweb.agent.system.folder import Folder, Record, sync
+from skyweb.agent.system.folder import Folder, Record, Stop, sync
 from skyweb.protocol import Assignment, Observation, Phase
 
 # The result of a job that ran for more than this many seconds is synced to disk at once. The agent syncs the results of
@@ -35,10 +35,11 @@ class RecordWriter:
         self._record.result = result
         self._record.write(self._descriptor)
 
-    def write_end(self, end: Observation) -> None:
+    def write_end(self, end: Observation, stop: Stop | None) -> None:
         """Writes the record for the last time, and closes it."""
         record = self._record
         record.observation, record.result, record.written_after = end, None, self._process.bytes_written()
+        record.stop = stop
         record.write(self._descriptor)
         if end.started_at and time.time() - end.started_at > SYNC_AFTER:
             self.sync()

@@ -23,7 +23,7 @@ import subprocess
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from skyweb.protocol import Observation, build
@@ -40,6 +40,18 @@ class CannotStart(Exception):
 
 
 @dataclass
+class Stop:
+    """What a job that did not succeed was writing in its output when it ended. Files are named by inode."""
+
+    at: float  # When its script exited, or it was last signalled, as Unix time.
+    was_running: bool = False  # The script was still running, and skyweb signalled it.
+    is_sudden: bool = False  # Processes died before it could be seen what they were writing.
+    has_handler: bool = False  # Some process could handle SIGTERM.
+    killed_writing: list[int] = field(default_factory=list)  # Open in a process that the signal killed.
+    handled_writing: list[int] = field(default_factory=list)  # Open only in processes that handle SIGTERM.
+
+
+@dataclass
 class Record:
     """An allocation's state on disk. Agents and supervisors of different versions share it, so only add fields."""
 
@@ -53,6 +65,7 @@ class Record:
     written_before: int | None = None  # `OwnProcess.bytes_written` of the supervisor when the job started.
     written_after: int | None = None  # The same count when the job ended.
     result: Observation | None = None  # How the script ended, while the supervisor is still cleaning up.
+    stop: Stop | None = None
 
     def write(self, descriptor: int) -> None:
         self.observation.detail = self.observation.detail[:MAX_DETAIL]

@@ -116,17 +116,21 @@ def signal_descendants(number: int, groups: Collection[int] = (), spared: int | 
             send(-group, signal.SIGCONT)  # A stopped process would never act on TERM.
 
 
+def marked(processes: Iterable[Process], markers: Collection[str]) -> list[int]:
+    values = {os.fsencode(marker) for marker in markers}
+    return [process.pid for process in processes if values & _markers_of(process.pid)]
+
+
 def kill_marked(markers: Collection[str]) -> None:
     """Kills the processes that have one of `markers` in one of `_MARKER_VARIABLES`, and their descendants.
 
     Other variables do not count. A marker is a path, so a process outside the job may have the same value, as its $PWD
     or as an input.
     """
-    values = {os.fsencode(marker) for marker in markers}
-    while values:
+    while markers:
         processes = snapshot()
-        marked = [process.pid for process in processes if values & _markers_of(process.pid)]
-        targets = marked + [process.pid for process in descendants(processes, marked)]
+        roots = marked(processes, markers)
+        targets = roots + [process.pid for process in descendants(processes, roots)]
         killed = [pid for pid in targets if send(pid, signal.SIGKILL)]
         if not killed:
             return
@@ -134,13 +138,18 @@ def kill_marked(markers: Collection[str]) -> None:
             time.sleep(0.02)
 
 
+def state_of(pid: int | str) -> bytes:
+    """Returns the letter that `ps` shows for a process or for `PID/task/THREAD`, or nothing if it is gone."""
+    return b"".join(_stat(pid)[:1])
+
+
 def is_running(pid: int) -> bool:
-    return _stat(pid)[:1] not in ([], [b"Z"], [b"X"])
+    return state_of(pid) not in (b"", b"Z", b"X")
 
 
 def resume(pid: int) -> bool:
     """Sends SIGCONT if the process is stopped, and returns whether it did."""
-    return _stat(pid)[:1] == [b"T"] and send(pid, signal.SIGCONT)
+    return state_of(pid) == b"T" and send(pid, signal.SIGCONT)
 
 
 def handles(pid: int, number: int) -> bool:

@@ -1,0 +1,192 @@
+"""Watches how a running job writes its output, and decides whether the folder is now a checkpoint.
+
+Most training code writes in place, so a name says nothing of whether a file is complete. Each file that the job is
+working on is one of three things:
+
+- A log only grows. The part that is there is saved, and nothing waits for it.
+- A kept file stays open, like a database. It is copied while the job is paused.
+- Any other is unfinished. No attempt starts from it.
+"""
+
+import stat
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from skyweb.agent.checkpoints import names
+from skyweb.agent.checkpoints.baseline import Comparison
+from skyweb.agent.checkpoints.folder import Files, OutputFolder
+from skyweb.protocol import SnapshotKind
+from skyweb.snapshots.manifest import has_log_name
+from skyweb.snapshots.tree import File
+
+MAX_QUIET = 5  # A folder has settled after this many seconds without a change, or half an interval if that is less.
+MIN_GAP = 0.005  # Seconds. Once the wait for a quiet moment has shrunk to this, any moment will do.
+HEAD_BYTES = 4096
+MAX_TRACKED = 1000
+# The times below are in save intervals.
+SHORT_FILE_WAIT = 3  # How long a closed file that is much smaller than usual still counts as unfinished.
+UNFINISHED_SAVE_WAIT = 3  # How long to try for a whole snapshot before saving an UNFINISHED one.
+KEPT_OPEN_AFTER = 6  # How long a file must stay open, without shrinking, to count as kept.
+SETTLED_JOB_WAIT = 6  # How long a job that has settled before is waited for, if it is replacing saved files.
+
+
+class Plan(NamedTuple):
+    """What to capture."""
+
+    kind: SnapshotKind
+    files: Files
+    open_names: frozenset[str] = frozenset()  # Open for writing, so their times may not show a change.
+    needs_pause: bool = False
+
+
+@dataclass
+class _Track:
+    """A file that the job was working on at the last look."""
+
+    file: File
+    head: bytes
+    since_ns: int  # It has had this inode, and has been neither rewritten nor truncated, since this time.
+    was_open: bool
+    is_steady: bool = False  # It has grown, or stayed open, from one look to the next.
+
+
+class Look(NamedTuple):
+    """The output at one moment."""
+
+    comparison: Comparison
+    now_ns: int  # By the file system's clock, just before the listing.
+    open_names: frozenset[str]
+    kept: frozenset[str]
+    unfinished: list[File]
+
+    @property
+    def files(self) -> Files:
+        return self.comparison.files
+
+    def age(self, file: File) -> float:
+        return (self.now_ns - file.ctime_ns) / 1e9
+
+
+class Activity:
+    def __init__(self, folder: OutputFolder, open_inodes: Callable[[], Collection[int]], interval: float) -> None:
+        self.interval = interval
+        self.saved: Files = {}  # The last snapshot that an attempt could start from.
+        self.saved_kind: SnapshotKind | None = None
+        self.logs: set[str] = set()
+        self.last: Look | None = None
+        self._folder, self._open_inodes = folder, open_inodes
+        self._tracks: dict[str, _Track] = {}
+        self._removed_at_ns = 0  # When a file was last found to be gone.
+
+    @property
+    def quiet(self) -> float:
+        return min(MAX_QUIET, self.interval / 2)
+
+    def set_saved(self, files: Files, kind: SnapshotKind | None) -> None:
+        self.saved, self.saved_kind = files, kind
+        self.logs |= {name for name, file in files.items() if file.is_log and name not in self._tracks}
+
+    def look(self) -> Look:
+        """Lists the output, and works out what the job is doing with it."""
+        now_ns, files = self._folder.now_ns(), self._folder.scan()
+        inodes = self._open_inodes()
+        open_names = frozenset(name for name, file in files.items() if file.inode in inodes) if inodes else frozenset()
+        look = Look(Comparison(files, self.saved), now_ns, open_names, frozenset(), [])
+        recent = [file for file in look.comparison.changed if look.age(file) < SHORT_FILE_WAIT * self.interval]
+        newest = sorted(recent, key=look.age)[:MAX_TRACKED]
+        active = [file for file in {*newest, *map(files.__getitem__, open_names)} if stat.S_ISREG(file.mode)]
+        self._tracks = {file.name: self._track(file, file.name in open_names, now_ns) for file in active}
+        kept = set()
+        for track in self._tracks.values():
+            if self._is_log(track, look):
+                self.logs.add(track.file.name)
+            elif self._is_kept(track, look):
+                kept.add(track.file.name)
+            elif self._is_unfinished(track, look):
+                look.unfinished.append(track.file)
+        self.logs &= files.keys()
+        self.logs.update(file.name for file in look.comparison.changed if file.size and has_log_name(file.name))
+        files.update({name: files[name]._replace(is_log=True) for name in self.logs})
+        incomplete = look.comparison.incomplete_folders(file for file in recent if look.age(file) < self.interval)
+        look.unfinished.extend(file for file in recent if names.checkpoint_folder(file.name) in incomplete)
+        gone = (self.last.files if self.last else self.saved).keys() - files.keys()
+        if any(not names.is_database(name, b"") for name in gone):
+            self._removed_at_ns = now_ns
+        self.last = look._replace(kept=frozenset(kept))
+        return self.last
+
+    def plan(self, look: Look, waited: float) -> Plan | None:
+        """Returns what to capture, or None to wait. The longer a save has `waited`, the less it asks for."""
+        files: Files | None = look.files
+        patience = self._patience(look)
+        # The wait for a quiet moment halves again and again, so that a save takes the longest gap that the job leaves.
+        halvings = max(0.0, waited - patience) / (self.quiet / 2)
+        needed = self.quiet / 2 ** min(halvings, 20)
+        if look.unfinished:
+            files = look.comparison.without(look.unfinished, self.logs) if waited >= patience else None
+        if files is not None:
+            others = [file for file in files.values() if not (file.is_log or file.name in look.kept)]
+            ages = [look.age(file) for file in others if not (stat.S_ISDIR(file.mode) and file.name in self.saved)]
+            quiet_for = min([*ages, (look.now_ns - self._removed_at_ns) / 1e9])
+            if quiet_for >= self.quiet:
+                kind = SnapshotKind.MID_WORK if look.kept else SnapshotKind.SETTLED
+                return Plan(kind, files, look.open_names, needs_pause=bool(look.kept))
+            # A moment at which nothing is being written is better than any at which something is, so that comes first.
+            if needed < MIN_GAP / 4 if look.unfinished else quiet_for >= needed or needed < MIN_GAP:
+                is_racy = not all(file.is_older_than(look.now_ns) for file in others)
+                return Plan(SnapshotKind.MID_WORK, files, look.open_names, is_racy or bool(look.kept))
+        return None
+
+    def _patience(self, look: Look) -> float:
+        """Returns the seconds for which a save insists on a settled folder."""
+        if self.saved_kind == SnapshotKind.MID_WORK:
+            return 2 * self.quiet
+        replaced = (file.name for file in look.comparison.changed if not (file.is_log or file.name in look.kept))
+        is_replacing = any(name in self.saved and name not in self.logs for name in replaced)
+        return self.interval * (SETTLED_JOB_WAIT if is_replacing else 1)
+
+    def _track(self, file: File, is_open: bool, now_ns: int) -> _Track:
+        old = self._tracks.get(file.name)
+        head = old.head if old and old.file[:6] == file[:6] else self._folder.head(file, HEAD_BYTES)
+        if old and old.file.inode == file.inode and old.file.size <= file.size:
+            has_grown, is_rewritten = old.file.size < file.size, not head.startswith(old.head)
+            if is_open and old.was_open and is_rewritten:  # It is changed in place, like a database.
+                self.logs.discard(file.name)
+                return _Track(file, head, old.since_ns, is_open)
+            if not is_rewritten and (has_grown or is_open or old.file.mtime_ns == file.mtime_ns):
+                is_steady = old.is_steady or has_grown or (is_open and old.was_open)
+                return _Track(file, head, old.since_ns, is_open, is_steady)
+        if old:
+            self.logs.discard(file.name)
+        return _Track(file, head, now_ns, is_open)
+
+    def _is_log(self, track: _Track, look: Look) -> bool:
+        file = track.file
+        if has_log_name(file.name):
+            return True
+        if names.is_checkpoint(file.name) or names.is_database(file.name, track.head) or not names.is_text(track.head):
+            self.logs.discard(file.name)
+            return False
+        may_be_log = self._has_lasted(track, look) or not look.comparison.is_short(file)
+        return file.name in self.logs or (track.is_steady and may_be_log)
+
+    def _is_kept(self, track: _Track, look: Look) -> bool:
+        file = track.file
+        if names.is_database(file.name, track.head):
+            return track.was_open or look.age(file) < self.quiet
+        if names.is_checkpoint(file.name):  # It may take any time to write, so it is kept only if the job has left it.
+            is_left = look.age(file) > KEPT_OPEN_AFTER * self.interval and not look.comparison.is_short(file)
+            return track.was_open and is_left and file.size > 0
+        return track.was_open and self._has_lasted(track, look)
+
+    def _is_unfinished(self, track: _Track, look: Look) -> bool:
+        file, is_checkpoint = track.file, names.is_checkpoint(track.file.name)
+        if track.was_open or (is_checkpoint and track.is_steady and look.age(file) < self.quiet):
+            return True
+        # Some jobs close a file between two of its parts.
+        is_comparable = is_checkpoint or (file.name in self.saved and not self._has_lasted(track, look))
+        return is_comparable and look.comparison.is_short(file, share=0.999 if track.is_steady else 0.5)
+
+    def _has_lasted(self, track: _Track, look: Look) -> bool:
+        return (look.now_ns - track.since_ns) / 1e9 > KEPT_OPEN_AFTER * self.interval

@@ -1,0 +1,101 @@
+"""Decides whether the files that an ended job left are a state to start from, or whether a kill cut some short."""
+
+import stat
+from typing import NamedTuple
+
+from skyweb.agent.checkpoints import names
+from skyweb.agent.checkpoints.activity import HEAD_BYTES, Activity, Look
+from skyweb.agent.checkpoints.folder import Files, OutputFolder
+from skyweb.agent.system.folder import Stop
+from skyweb.protocol import Cause, Observation, SnapshotKind
+from skyweb.snapshots.tree import File
+
+# Seconds before a kill in which a change means that the job may have been in the middle of a checkpoint.
+KILL_WINDOW = 1
+# Seconds before a job's end in which a file that looks incomplete is taken to be so. A launcher such as torchrun exits
+# this long after its worker has died, and a power cut loses about as much.
+FAILURE_WINDOW = 60
+SIGNAL_DELAY = 0.05  # A write this long after TERM comes from a process that outlived the signal.
+ONE_WRITE_BYTES = 512  # A file this small is written by one system call, so it is either empty or whole.
+_SUDDEN = (Cause.OUT_OF_MEMORY, Cause.DISK_FULL, Cause.DISPLACED)
+
+
+class Final(NamedTuple):
+    kind: SnapshotKind
+    files: Files
+    whole: Files | None = None  # For UNFINISHED: the files to start from, if leaving some out gives a whole state.
+
+
+def assess(folder: OutputFolder, activity: Activity, end: Observation, stop: Stop | None) -> Final:
+    """`stop` is what the supervisor saw when it stopped the job. It is None if the supervisor died."""
+    earlier, look = activity.last, activity.look()
+    if end.cause == Cause.EXITED and end.exit_code == 0:
+        return Final(SnapshotKind.FINAL, look.files)
+    changed = [file for file in look.comparison.changed if stat.S_ISREG(file.mode)]
+    was_killed = end.exit_code is None or end.exit_code >= 128 or end.cause in _SUDDEN
+    if not stop:
+        last_write = max((file.ctime_ns for file in changed), default=0) / 1e9
+        stop = Stop(last_write if was_killed else end.ended_at or 0, is_sudden=was_killed)
+    is_sudden = stop.is_sudden or end.cause in _SUDDEN
+    was_open = {file[:6] for file in earlier.unfinished} if earlier and is_sudden else set()
+    recent = [file for file in changed if _seconds_before(stop, file) < FAILURE_WINDOW]
+    incomplete = look.comparison.incomplete_folders(recent)
+
+    def is_cut(file: File) -> bool:
+        if names.checkpoint_folder(file.name) in incomplete:
+            return True
+        if not (file[:6] in was_open or _may_be_cut(file, look, stop, is_sudden)):
+            return False
+        return not _survives_a_kill(file, folder.head(file, HEAD_BYTES), look, earlier)
+
+    if cut := [file for file in changed if not file.is_log and is_cut(file)]:
+        return Final(SnapshotKind.UNFINISHED, look.files, look.comparison.without(cut, activity.logs))
+    others = [file for file in changed if not file.is_log]
+    has_finished = stop.has_handler and any(_seconds_before(stop, file) < 0 for file in others) and not is_sudden
+    was_busy = any(_seconds_before(stop, file) < min(KILL_WINDOW, activity.quiet) for file in others)
+    if not (was_killed and was_busy) or has_finished:
+        return Final(SnapshotKind.FINAL, look.files)
+    # The job may have been between two files of one checkpoint. If it has replaced some of a settled checkpoint's
+    # files and not others, they may not belong together.
+    is_mixed = activity.saved_kind != SnapshotKind.MID_WORK and _is_partly_replaced(look, others)
+    return Final(SnapshotKind.UNFINISHED if is_mixed else SnapshotKind.MID_WORK, look.files)
+
+
+def _seconds_before(stop: Stop, file: File) -> float:
+    return stop.at - file.ctime_ns / 1e9
+
+
+def _may_be_cut(file: File, look: Look, stop: Stop, is_sudden: bool) -> bool:
+    before, comparison = _seconds_before(stop, file), look.comparison
+    if file.inode in stop.killed_writing:
+        return True
+    if file.inode in stop.handled_writing:
+        return comparison.is_short(file) or not (before < -SIGNAL_DELAY or comparison.has_usual_size(file))
+    is_comparable = file.name in comparison.saved or names.is_checkpoint(file.name)
+    if before < FAILURE_WINDOW and is_comparable and comparison.is_short(file):
+        return True
+    if before < KILL_WINDOW if is_sudden else before < 0 and stop.was_running and not stop.has_handler:
+        # A file that is overwritten in place has its usual size all along, so only a new name is cleared by its size.
+        is_new_and_full = file.name not in comparison.saved and comparison.has_usual_size(file)
+        return not (0 < file.size <= ONE_WRITE_BYTES or is_new_and_full)
+    return False
+
+
+def _survives_a_kill(file: File, head: bytes, look: Look, earlier: Look | None) -> bool:
+    """Whether the file is a database or a log, although the job may have ended before that could be observed."""
+    if names.is_database(file.name, head):
+        return True
+    if look.comparison.is_short(file):
+        return False
+    return bool(earlier and file.name in earlier.kept) or (names.is_text(head) and not names.is_checkpoint(file.name))
+
+
+def _is_partly_replaced(look: Look, changed: list[File]) -> bool:
+    """Whether a file has been replaced, but not another that was written along with it the last time."""
+    saved, changed_names = look.comparison.saved, {file.name for file in changed}
+    times = [saved[name].mtime_ns for name in changed_names if name in saved]
+    return bool(times) and any(
+        min(times) <= file.mtime_ns < max(times) + FAILURE_WINDOW * 10**9
+        for name, file in saved.items()
+        if name not in changed_names and stat.S_ISREG(file.mode) and not file.is_log
+    )

@@ -1,0 +1,110 @@
+"""Lists a job's output as it is to be saved, and opens its files.
+
+The job can change the folder meanwhile, and the agent may be root. So no path is opened through a link, and the only
+links whose targets are saved lead into the job's own home.
+"""
+
+import contextlib
+import os
+import posixpath
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from skyweb.snapshots import manifest, tree
+from skyweb.snapshots.chunks import SnapshotError
+from skyweb.snapshots.tree import File
+
+REQUESTS = ".skyweb-checkpoint"  # The folder in the output through which `skyweb-checkpoint` asks for a snapshot.
+_MAX_LINK_DEPTH = 3
+Files = dict[str, File]
+
+
+class OutputFolder:
+    """`job` is the job's folder. `original` is where it was while the job ran, which is what absolute links name."""
+
+    def __init__(self, job: Path, original: Path) -> None:
+        self.job, self.path, self._original = job, job / "output", str(original)
+        self.notices: dict[str, str] = {}  # By a link's name: what the owner should know of it.
+        self._followed: dict[str, str] = {}  # A link's name -> its target, relative to the job's folder.
+
+    def scan(self) -> Files:
+        files: Files = {}
+        self._followed = {}
+        with contextlib.suppress(FileNotFoundError):
+            for file in self._scan("output", "", 0):
+                files[file.name] = file
+                if len(files) > manifest.MAX_ENTRIES:
+                    raise SnapshotError(f"it has over {manifest.MAX_ENTRIES:,} files; pack small ones into an archive")
+        return files
+
+    def open(self, file: File) -> int:
+        """Raises `tree.Changed` if the name no longer leads to the listed file."""
+        return tree.open_file(self.job, self._location(file.name), file)
+
+    def head(self, file: File, size: int) -> bytes:
+        try:
+            descriptor = self.open(file)
+        except tree.Changed:
+            return b""
+        try:
+            return os.pread(descriptor, size, 0)
+        finally:
+            os.close(descriptor)
+
+    def now_ns(self) -> int:
+        """Returns the time by the file system's clock, which on NFS is another machine's."""
+        with contextlib.suppress(OSError):
+            os.utime(self.job)
+            return self.job.stat().st_mtime_ns
+        return time.time_ns()
+
+    @property
+    def has_followed_links(self) -> bool:
+        return bool(self._followed)
+
+    def _scan(self, location: str, prefix: str, depth: int) -> Iterator[File]:
+        folder = tree.open_folder(self.job, location.split("/"), create=False)
+        for file in tree.scan_open(folder, lambda name, _: name != REQUESTS, prefix):
+            if not file.link:
+                yield file
+                continue
+            inner = posixpath.normpath(posixpath.join(posixpath.dirname(file.name[len(prefix) :]), file.link))
+            if inner.split("/")[0] in ("", ".."):
+                yield from self._resolve(file, depth)
+            else:
+                yield file
+
+    def _resolve(self, link: File, depth: int) -> Iterator[File]:
+        """Yields what to save for a link that leads out of the folder that is being listed."""
+        moved = str(self.job) + link.link[len(self._original) :] if link.link.startswith(f"{self._original}/") else ""
+        parent = self.job / posixpath.dirname(self._location(link.name))
+        target = os.path.relpath(os.path.realpath(parent / (moved or link.link)), os.path.realpath(self.job))
+        top, _, rest = target.partition("/")
+        if top == "output":  # The output's path differs in each attempt, so only a relative link stays right.
+            yield link._replace(link=posixpath.relpath(f"/{rest}", f"/{posixpath.dirname(link.name)}"))
+            return
+        shown = f"$SKYWEB_OUTPUT/{link.name} is a link to {link.link}"
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            found = os.lstat(self.job / target) if top == "home" and depth < _MAX_LINK_DEPTH else None
+            if found and (stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)):
+                self._followed[link.name] = target
+                if not depth:
+                    self.notices[link.name] = f"{shown}, which is deleted with the job, so a copy is saved instead."
+                yield File.of(link.name, found)
+                if stat.S_ISDIR(found.st_mode):
+                    yield from self._scan(target, f"{link.name}/", depth + 1)
+                return
+        if not depth:
+            self.notices[link.name] = (
+                f"{shown}, which is outside the output and is not saved. Copy it there to keep it."
+            )
+        yield link
+
+    def _location(self, name: str) -> str:
+        """Returns the path of a listed file, relative to the job's folder."""
+        for start in (name, *manifest.parents(name)) if self._followed else ():
+            if start in self._followed:
+                return self._followed[start] + name[len(start) :]
+        return f"output/{name}"

@@ -1,0 +1,155 @@
+"""The outputs of this worker's allocations, as the runner uses them: restored, saved while they run, and at the end."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from skyweb.agent.checkpoints import requests
+from skyweb.agent.checkpoints.client import Refusal
+from skyweb.agent.checkpoints.folder import REQUESTS
+from skyweb.agent.checkpoints.progress import Detached
+from skyweb.agent.checkpoints.saver import SAVE_ERRORS, SAVED_MARKER, Saver, is_unwanted
+from skyweb.agent.checkpoints.schedule import Schedule
+from skyweb.agent.checkpoints.unsaved import Unsaved
+from skyweb.agent.data.uploads import BadUpload
+from skyweb.agent.runtime.settings import WorkerSettings
+from skyweb.agent.system import background
+from skyweb.agent.system.folder import MAX_DETAIL, Record, Stop
+from skyweb.agent.system.server import Server
+from skyweb.protocol import Cause, Observation
+from skyweb.snapshots.chunks import SnapshotError
+
+log = logging.getLogger(__name__)
+
+CHECK_INTERVAL = 0.2  # Seconds between checks for a first save that is due, and for `skyweb-checkpoint`.
+ADOPTED_INTERVAL = 5  # Seconds between saves of an adopted job's output, until the server gives the real interval.
+KEEP_RETRY_INTERVAL = 10
+
+
+@dataclass
+class _Watched:
+    interval: float
+    due_at: float  # When to look whether the job has written anything, on the monotonic clock.
+    is_adopted: bool
+    supervisor: Callable[[], int]  # Returns the supervisor's pid, or 0 until that is known.
+    saving: asyncio.Task[None] | None = None
+
+
+class Outputs:
+    """A job that writes no output costs no thread and no request."""
+
+    def __init__(self, settings: WorkerSettings, server: Server) -> None:
+        self.unsaved = Unsaved(settings, server)
+        self._settings, self._server = settings, server
+        self._watched: dict[int, _Watched] = {}
+        self._savers: dict[int, Saver] = {}  # Only for the allocations that have written or restored an output.
+
+    async def run(self, busy: asyncio.Event) -> None:
+        requests.install(Path(self._settings.commands))
+        background.start(self.unsaved.save_periodically())
+        while await busy.wait():
+            await asyncio.sleep(CHECK_INTERVAL)
+            for allocation, watched in self._watched.items():
+                self._check(allocation, watched)
+
+    async def restore(self, allocation: int, interval: float) -> None:
+        """Downloads what the attempt starts from, through any outage. Raises BadUpload, or OSError for a disk error."""
+        try:
+            await background.in_thread(self._saver(allocation, interval).restore)
+        except (Refusal, SnapshotError) as error:
+            raise BadUpload(f"cannot restore $SKYWEB_OUTPUT: {error}") from None
+
+    def watch(self, allocation: int, supervisor: Callable[[], int], interval: float | None = None) -> None:
+        """Saves the allocation's output every `interval` seconds. An adopted allocation's interval is not known."""
+        if interval is None:
+            self.unsaved.take_back(allocation)
+        if allocation > 0:  # Health checks have negative ids, and no output.
+            wait = interval or ADOPTED_INTERVAL
+            self._watched[allocation] = _Watched(wait, time.monotonic() + wait, interval is None, supervisor)
+
+    def finish(self, end: Observation, record: Record | None, callback: Callable[[Observation], None]) -> None:
+        """Saves the output for the last time, then calls `callback` with `end`.
+
+        If the job succeeded but the server refuses the save, the cause in `end` becomes UNSAVED.
+        """
+
+        async def save(saver: Saver, running: asyncio.Task[None] | None) -> None:
+            if running:
+                await asyncio.wait([running])
+            failure = await background.in_thread(self._save_last, saver, end, record and record.stop)
+            had_succeeded = end.cause == Cause.EXITED and end.exit_code == 0
+            callback(
+                replace(end, cause=Cause.UNSAVED, detail=failure[:MAX_DETAIL]) if failure and had_succeeded else end
+            )
+            if failure:
+                self.unsaved.wake.set()
+
+        if not (watched := self._watched.pop(end.id, None)) or not self._has_any(end.id):
+            callback(end)
+            return
+        saver = self._saver(end.id, watched.interval, watched.is_adopted)
+        saver.end, saver.progress.last_began_at = end, time.monotonic()
+        saver.wake.set()
+        background.start(save(saver, watched.saving))
+
+    def unwatch(self, allocation: int) -> None:
+        self._watched.pop(allocation, None)
+        if saver := self._savers.pop(allocation, None):
+            saver.client.dropped.set()
+            saver.wake.set()
+
+    def has_saved(self, allocation: int) -> bool:
+        return os.access(f"{self._settings.jobs}/{allocation}/{SAVED_MARKER}", os.F_OK)
+
+    def _check(self, allocation: int, watched: _Watched) -> None:
+        is_asked = os.access(f"{self._settings.jobs}/{allocation}/output/{REQUESTS}", os.F_OK, follow_symlinks=False)
+        if watched.saving:
+            if is_asked:
+                self._savers[allocation].wake.set()
+        elif is_asked or (time.monotonic() >= watched.due_at and self._has_any(allocation)):
+            saver = self._saver(allocation, watched.interval, watched.is_adopted)
+            saver.processes = saver.processes._replace(supervisor=watched.supervisor())
+            watched.saving = background.start(background.in_thread(Schedule(saver).run))
+
+    def _save_last(self, saver: Saver, end: Observation, stop: Stop | None) -> str:
+        """Returns "" if the output is saved or not wanted. Otherwise keeps it on the worker, and returns why."""
+        while True:
+            try:
+                saver.save_last(end, stop)
+                return ""
+            except Detached as detached:
+                failure = str(detached)
+            except SAVE_ERRORS as error:
+                if is_unwanted(error):
+                    return ""
+                failure = str(error)
+                with contextlib.suppress(*SAVE_ERRORS):
+                    failure = saver.progress.fail(error)
+            try:
+                self.unsaved.keep(saver, end, stop)
+                return failure
+            except OSError as error:  # Reporting the end now would delete the only copy.
+                log.warning("Cannot keep the output of allocation %s: %s", end.id, error)
+                if not saver.folder.job.exists():
+                    return failure
+                time.sleep(KEEP_RETRY_INTERVAL)
+
+    def _saver(self, allocation: int, interval: float, is_adopted: bool = False) -> Saver:
+        if allocation not in self._savers:
+            self._savers[allocation] = Saver(self._settings, self._server, allocation, interval)
+            self._savers[allocation].knows_server = not is_adopted
+        return self._savers[allocation]
+
+    def _has_any(self, allocation: int) -> bool:
+        if allocation in self._savers or self.has_saved(allocation):
+            return True
+        try:
+            with os.scandir(f"{self._settings.jobs}/{allocation}/output") as children:
+                return any(children)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)

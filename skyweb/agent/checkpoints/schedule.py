@@ -1,0 +1,87 @@
+"""Decides when to capture the output of a running task that has one node."""
+
+import contextlib
+import time
+
+from skyweb.agent.checkpoints import requests
+from skyweb.agent.checkpoints.progress import Detached
+from skyweb.agent.checkpoints.saver import SAVE_ERRORS, Saver, is_unwanted
+from skyweb.durations import format_duration
+
+LOOKS_PER_QUIET = 5
+WAIT_PER_LOOK = 5  # The wait after looking at a large folder, as a multiple of the time that looking took.
+WARN_AFTER = 10  # Save intervals without a whole snapshot, after which the owner is told.
+
+
+class Schedule:
+    """Saves once an interval, at the first good moment, and whenever the job asks."""
+
+    def __init__(self, saver: Saver) -> None:
+        self._saver = saver
+        self._due_at = time.monotonic()
+        self._unfinished_at = self._due_at  # When the wait for the next UNFINISHED snapshot began.
+        self._has_warned = False
+
+    def run(self) -> None:
+        """Returns when the job has ended, or the server no longer wants its output."""
+        saver, is_first = self._saver, True
+        while not (saver.end or saver.client.dropped.is_set()):
+            saver.wake.clear()
+            # A request that the previous agent had copied, but not sent, needs a new capture.
+            asked, is_first, began = saver.requests.waiting(is_copied_too=is_first), False, time.thread_time()
+            try:
+                if asked:
+                    self._save_requested(asked)
+                elif time.monotonic() >= self._due_at:
+                    self._save_if_whole()
+            except Detached:
+                return
+            except SAVE_ERRORS as error:
+                saver.requests.answer(asked, requests.State.FAILED)
+                if is_unwanted(error):
+                    return
+                with contextlib.suppress(*SAVE_ERRORS):
+                    saver.progress.fail(error)
+                self._rest()
+            poll = max(saver.activity.quiet / LOOKS_PER_QUIET, WAIT_PER_LOOK * (time.thread_time() - began))
+            if not saver.end:
+                saver.wake.wait(max(self._due_at - time.monotonic(), min(poll, saver.activity.interval)))
+
+    def _save_requested(self, asked: list[str]) -> None:
+        saver = self._saver
+        if capture := saver.capture_requested(asked):
+            with contextlib.closing(capture):
+                if saver.send(capture, asked):
+                    saver.requests.answer(asked, requests.State.SAVED)
+                    self._rest()
+                    return
+        if not saver.end:  # The job still waits, unless it has gone on with a copy that is now lost.
+            saver.requests.reopen(asked)
+
+    def _save_if_whole(self) -> None:
+        saver, now = self._saver, time.monotonic()
+        if not saver.knows_server:
+            saver.learn(saver.client.terms())
+        if not saver.has_changed():
+            self._rest()
+        elif capture := saver.capture(now - self._due_at):
+            with contextlib.closing(capture):
+                if saver.send(capture):
+                    self._rest()
+        elif capture := saver.capture_unfinished(now - self._unfinished_at):
+            with contextlib.closing(capture):
+                saver.send(capture)
+            self._unfinished_at = time.monotonic()
+        if not self._has_warned and (waited := now - self._due_at) > WARN_AFTER * saver.activity.interval:
+            self._has_warned = True
+            look = saver.activity.last
+            why = (
+                f"{look.unfinished[0].name} is still being written" if look and look.unfinished else "it keeps changing"
+            )
+            advice = "Run `skyweb-checkpoint` in the job when its files are complete."
+            saver.progress.tell(
+                [f"$SKYWEB_OUTPUT has had no whole state for {format_duration(waited)}: {why}. {advice}"]
+            )
+
+    def _rest(self) -> None:
+        self._due_at = self._unfinished_at = time.monotonic() + self._saver.activity.interval

@@ -1,0 +1,224 @@
+"""When a folder counts as a checkpoint, while its job runs and after its end. The folder and its clock are made up."""
+
+import itertools
+import stat
+
+import pytest
+
+from skyweb.agent.checkpoints import final
+from skyweb.agent.checkpoints.activity import Activity
+from skyweb.agent.system.folder import Stop
+from skyweb.protocol import Cause, Observation, Phase, SnapshotKind
+from skyweb.snapshots.manifest import parents
+from skyweb.snapshots.tree import File
+
+INTERVAL, MB = 60, 10**6
+BINARY, TEXT, SQLITE = b"PK\3\4\0", b"step 1\n", b"SQLite format 3\0"
+SETTLED, MID_WORK = SnapshotKind.SETTLED, SnapshotKind.MID_WORK
+FINAL, UNFINISHED = SnapshotKind.FINAL, SnapshotKind.UNFINISHED
+
+
+class Job:
+    """Stands for an `OutputFolder`, and for the job that writes in it."""
+
+    def __init__(self):
+        self.now, self.files, self.heads, self.open_names = 1000.5, {}, {}, set()
+        self.activity = Activity(self, lambda: {self.files[name].inode for name in self.open_names}, INTERVAL)
+        self._inodes = itertools.count(1)
+
+    def now_ns(self):
+        return int(self.now * 1e9) + 1
+
+    def scan(self):
+        return dict(self.files)
+
+    def head(self, file, size):
+        return self.heads[file.name] if file.size else b""
+
+    def write(self, name, size, head=BINARY, keep_open=False):
+        self.now += 0.001
+        for path in (*parents(name), name):
+            mode, old = stat.S_IFREG if path == name else stat.S_IFDIR, self.files.get(path)
+            inode = old.inode if old else next(self._inodes)
+            if path == name or not old:
+                self.files[path] = File(path, mode, size * (path == name), self.now_ns(), self.now_ns(), inode)
+        self.heads[name] = head
+        (self.open_names.add if keep_open else self.open_names.discard)(name)
+
+    def delete(self, name):
+        self.files = {path: file for path, file in self.files.items() if not f"{path}/".startswith(f"{name}/")}
+
+    def save(self, work=lambda second: None, within=20 * INTERVAL):
+        """Does `work` each second, until a save takes the folder. Returns the kind and the sizes by name, or None."""
+        for second in range(within):
+            work(second)
+            self.now += 0.999
+            if plan := self.activity.plan(self.activity.look(), second):
+                self.activity.set_saved(plan.files, plan.kind)
+                return plan.kind, sizes(plan.files)
+        return None
+
+    def end(self, exit_code, cause=Cause.STOPPED, after=0.01, handled=None, **stop):
+        """Returns the last snapshot's kind, and the sizes of the files to start from if it has any."""
+        self.now += after
+        writing = [self.files[name].inode for name in self.open_names]
+        notes = Stop(self.now, **stop)
+        if cause == Cause.STOPPED:
+            notes.was_running, notes.has_handler = True, bool(handled)
+            (notes.handled_writing if handled else notes.killed_writing).extend(writing)
+        self.open_names.clear()
+        if handled:
+            self.now += 1
+            handled()
+        found = final.assess(
+            self, self.activity, Observation(1, Phase.ENDED, 1, self.now, cause, False, exit_code), notes
+        )
+        assert found.files.keys() == self.files.keys()
+        start = found.whole if found.kind == UNFINISHED else found.files
+        return found.kind, None if start is None else sizes(start)
+
+
+def sizes(files):
+    return {name: file.size for name, file in files.items() if stat.S_ISREG(file.mode)}
+
+
+@pytest.fixture
+def job():
+    return Job()
+
+
+def having_saved(job, **files):
+    for name, size in files.items():
+        job.write(name, size)
+    assert job.save() == (SETTLED, files)
+    job.now += INTERVAL
+
+
+@pytest.mark.parametrize("name", ["train.log", "metrics.jsonl", "model_loss.csv", "progress", "events.out.tfevents.1"])
+@pytest.mark.parametrize("keep_open", [True, False])
+def test_a_log_is_saved_as_far_as_it_has_got_and_nothing_waits_for_it(job, name, keep_open):
+    job.write("model.pt", MB)
+    kind, saved = job.save(lambda second: job.write(name, 10 + second, TEXT, keep_open), within=10)
+    assert (kind, saved["model.pt"]) == (SETTLED, MB) and saved[name] >= 10
+
+
+def test_a_log_that_the_next_attempt_truncates_is_still_a_log(job):
+    job.save(lambda second: job.write("progress.txt", MB + second, TEXT, keep_open=True))
+    later = Job()
+    later.activity.set_saved(job.activity.saved, SETTLED)
+    assert later.save(lambda second: later.write("progress.txt", 9 + second, TEXT, keep_open=True), within=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "head"), [("model.pt", BINARY), ("ckpt.txt", TEXT), ("state", BINARY), ("state", TEXT)]
+)
+@pytest.mark.parametrize("keep_open", [True, False])
+def test_a_file_that_is_slowly_rewritten_in_place_is_not_saved_until_it_is_whole(job, name, head, keep_open):
+    having_saved(job, **{name: MB})
+    assert not job.save(lambda second: job.write(name, 1000 + second, head, keep_open), within=5 * INTERVAL)
+    job.write(name, MB, head)
+    assert job.save(within=10) == (SETTLED, {name: MB})
+
+
+@pytest.mark.parametrize(("old", "new"), [("ckpt-1", "ckpt-2"), ("last.pt", "next.tmp"), ("step-1/w", "step-2/w")])
+def test_a_checkpoint_is_not_dropped_before_its_successor_is_whole(job, old, new):
+    having_saved(job, **{old: MB})
+    job.delete(old.partition("/")[0])
+    assert not job.save(lambda second: job.write(new, 1000 + second, keep_open=True), within=5 * INTERVAL)
+
+
+@pytest.mark.parametrize("layout", ["checkpoint-{}/{}.pt", "{1}-{0}.pt", "run/{}/{}.safetensors"])
+def test_a_new_checkpoint_that_is_half_written_is_left_out_as_a_whole(job, layout):
+    first = {layout.format(10, part): MB for part in ("model", "optimizer")}
+    having_saved(job, **first)
+    job.write(layout.format(20, "model"), MB)
+    job.write("result.png", 5000)
+    unfinished = layout.format(20, "optimizer")
+    saved = job.save(lambda second: job.write(unfinished, 1000 + second, keep_open=True))
+    assert saved == (SETTLED, first | {"result.png": 5000})
+    assert job.end(143) == (UNFINISHED, first | {"result.png": 5000})
+
+
+def test_a_checkpoint_folder_that_lacks_a_file_of_the_one_before_is_waited_for(job):
+    first = {"checkpoint-10/model.pt": MB, "checkpoint-10/trainer_state.json": 900}
+    having_saved(job, **first)
+    job.write("checkpoint-20/model.pt", MB)
+    assert not job.save(within=INTERVAL // 2)
+    assert job.end(143) == (UNFINISHED, first)
+
+
+def test_a_database_that_stays_open_is_saved_in_a_pause(job):
+    having_saved(job, config=100)
+    job.write("runs.db", 8192, SQLITE, keep_open=True)
+    job.now += 0.1
+    plan = job.activity.plan(job.activity.look(), 0)
+    assert (plan.kind, plan.needs_pause, sizes(plan.files)) == (MID_WORK, True, {"config": 100, "runs.db": 8192})
+    assert job.end(143)[1] == {"config": 100, "runs.db": 8192}
+
+
+def test_another_binary_file_that_stays_open_is_saved_in_the_end_and_never_left_out(job):
+    def work(second):
+        job.write("vectors.bin", 1000 + second, keep_open=True)
+        job.write("done.txt", 10 + second, TEXT)
+
+    kind, saved = job.save(work)
+    assert kind == MID_WORK and saved["vectors.bin"] - 1000 == saved["done.txt"] - 10
+
+
+def test_a_job_that_never_stops_writing_is_saved_again_and_again(job):
+    for within in (2 * INTERVAL, INTERVAL // 2, INTERVAL // 2):
+        assert job.save(lambda second: job.write("checkpoint.json", 80), within) == (MID_WORK, {"checkpoint.json": 80})
+
+
+def test_scratch_files_that_are_always_open_do_not_keep_a_checkpoint_from_being_saved(job):
+    def work(second):
+        job.open_names.clear()
+        job.delete(f"tmp{second - 1}")
+        job.write(f"tmp{second}", 10, keep_open=True)
+
+    job.write("model.pt", 30 * MB)
+    assert job.save(work, within=2 * INTERVAL) == (MID_WORK, {"model.pt": 30 * MB})
+
+
+def test_a_file_that_a_signal_cut_short_is_never_started_from(job):
+    having_saved(job, **{"model.pt": MB})
+    job.write("model.pt", MB - 1, keep_open=True)
+    assert job.end(143, after=600) == (UNFINISHED, None)
+
+
+def test_a_handler_that_saves_is_believed_unless_it_leaves_a_stub(job):
+    having_saved(job, **{"model.pt": MB})
+    assert job.end(143, handled=lambda: job.write("model.pt", MB + 3)) == (FINAL, {"model.pt": MB + 3})
+    job.write("model.pt", 2000, keep_open=True)
+    assert job.end(0, handled=lambda: job.write("model.pt", 3000)) == (UNFINISHED, None)
+
+
+def test_a_job_that_saves_and_then_fails_goes_on_from_there(job):
+    job.write("model.pt", MB)
+    assert job.end(1, Cause.EXITED) == (FINAL, {"model.pt": MB})
+
+
+def test_a_job_that_fails_in_the_middle_of_a_save_does_not(job):
+    having_saved(job, **{"model.pt": MB})
+    job.write("model.pt", MB // 2)
+    assert job.end(1, Cause.EXITED, after=20) == (UNFINISHED, None)
+
+
+@pytest.mark.parametrize(("after", "start"), [(0.01, {}), (3, {"model.pt": MB})])
+def test_what_was_written_just_before_a_sudden_death_is_in_doubt(job, after, start):
+    job.write("model.pt", MB)
+    assert job.end(137, Cause.OUT_OF_MEMORY, after)[1] == start
+
+
+def test_a_kill_between_two_files_of_one_checkpoint_does_not_mix_them(job):
+    having_saved(job, **{"model.pt": MB, "optimizer.pt": MB})
+    job.write("model.pt", MB)
+    assert job.end(143) == (UNFINISHED, None)
+    job.write("optimizer.pt", MB)
+    assert job.end(143) == (MID_WORK, {"model.pt": MB, "optimizer.pt": MB})
+
+
+def test_a_success_keeps_everything(job):
+    having_saved(job, **{"model.pt": MB})
+    job.write("model.pt", 10)
+    assert job.end(0, Cause.EXITED) == (FINAL, {"model.pt": 10})
