@@ -13,6 +13,7 @@ from jobs.listing import counts
 from jobs.log_stores import registry as log_stores
 from jobs.log_stores.forwarder import Forwarder
 from jobs.notifications.sender import NotificationSender
+from jobs.outputs import space
 from jobs.restore import catch_up
 from jobs.retention import prune
 from jobs.schedules import launcher
@@ -40,6 +41,7 @@ def periodic_tasks() -> list[PeriodicTask]:
         PeriodicTask("catch-up", lambda: catch_up.finish(timezone.now())),
         PeriodicTask("meter", meter.advance, interval=60),
         PeriodicTask("tally", counts.advance, interval=60),
+        PeriodicTask("output sweeper", space.sweep_due, interval=60),
         PeriodicTask("retention", prune.Rounds().step, interval=prune.INTERVAL),
         *(
             PeriodicTask(f"{name} forwarder", Forwarder(name, make).forward)

@@ -15,10 +15,11 @@ from ninja.operation import Operation
 import jobs.api
 import jobs.logs.api
 import jobs.notifications.api
+import jobs.outputs.api.agents
+import jobs.outputs.api.users
 import jobs.queue.api
 import jobs.schedules.api
 import jobs.storage.api.commits
-import jobs.storage.api.outputs
 import jobs.storage.api.uploads
 import jobs.storage.api.volumes
 import jobs.usage.api
@@ -60,7 +61,8 @@ for module in (
     jobs.notifications.api,
     jobs.usage.api,
     jobs.logs.api,
-    jobs.storage.api.outputs,
+    jobs.outputs.api.users,
+    jobs.outputs.api.agents,
     jobs.storage.api.volumes,
     jobs.storage.api.uploads,
     jobs.storage.api.commits,

@@ -36,7 +36,8 @@ MAX_UNPACKED_UPLOAD_BYTES = int(environment.number("SKYWEB_MAX_UNPACKED_GIB", 16
 IDLE_GPU_BELOW = environment.number("SKYWEB_IDLE_GPU_BELOW", 5, minimum=1)
 IDLE_GPU_AFTER = min(environment.number("SKYWEB_IDLE_GPU_AFTER", 600, minimum=1), 1e9)
 IDLE_GPU_ACTION = environment.choice("SKYWEB_IDLE_GPU_ACTION", "flag", "stop", "ignore")
-MAX_OUTPUT_BYTES = int(environment.number("SKYWEB_MAX_OUTPUT_GIB", 16) * GIB)
+MAX_OUTPUT_BYTES = int(environment.number("SKYWEB_MAX_OUTPUT_GIB", 0) * GIB)
+KEEP_SNAPSHOTS = int(environment.number("SKYWEB_KEEP_SNAPSHOTS", 3, minimum=1))
 OUTPUT_INTERVAL = environment.number("SKYWEB_OUTPUT_INTERVAL", 60, minimum=1)
 # Seconds for which an output that could not be saved stays on its worker, and for which it keeps a rented machine on.
 UNSAVED_KEPT = min(environment.number("SKYWEB_UNSAVED_DAYS", 7), 36_500) * 86400

@@ -33,7 +33,10 @@ def effective() -> dict[str, dict[str, str]]:
             "IDLE_GPU_ACTION": settings.IDLE_GPU_ACTION,
             "CALLBACK_TIME_LIMIT": f"{settings.CALLBACK_TIME_LIMIT:g} s",
             "MAX_LOG_GIB": f"{settings.MAX_LOG_BYTES / settings.GIB:g}",
-            "MAX_OUTPUT_GIB": f"{settings.MAX_OUTPUT_BYTES / settings.GIB:g}",
+            "MAX_OUTPUT_GIB": f"{settings.MAX_OUTPUT_BYTES / settings.GIB:g}"
+            if settings.MAX_OUTPUT_BYTES
+            else "no limit",
+            "KEEP_SNAPSHOTS": str(settings.KEEP_SNAPSHOTS),
             "OUTPUT_INTERVAL": f"{settings.OUTPUT_INTERVAL:g} s",
             "UNSAVED_DAYS": f"{settings.UNSAVED_KEPT / 86400:g}",
             "UNSAVED_MACHINE_HOURS": f"{settings.UNSAVED_MACHINE_KEPT / 3600:g}",

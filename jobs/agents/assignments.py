@@ -12,7 +12,8 @@ from django.db.models import prefetch_related_objects
 
 from jobs.agents import queries
 from jobs.models import Allocation, Job, Submission, Task
-from jobs.storage import buckets, outputs, volumes
+from jobs.outputs import selection
+from jobs.storage import buckets, volumes
 from pools.models import PoolVersion, Worker
 from pools.secrets import are_withdrawn
 from skyweb.protocol import Assignment, Bucket, Git, Mount
@@ -102,7 +103,7 @@ def _fill_node(assignment: Assignment, node: Allocation, task: Task, submission:
         if bucket.name:
             buckets.add_storage_details(sent, bucket, submission, task)
     assignment.volumes = volumes.mounts_for(spec, submission.workspace_id, node.id)
-    assignment.save_interval, assignment.restore_output = settings.OUTPUT_INTERVAL, outputs.inherits(task)
+    assignment.save_interval, assignment.restore_output = settings.OUTPUT_INTERVAL, selection.inherits(task)
     assignment.gpus, assignment.image = node.gpus, image_of(spec.resources[node.alternative])
     or_more = spec.resources[node.alternative].memory_or_more
     # In a job pool, `memory: N+` gets all of the machine's memory.

@@ -11,7 +11,7 @@ from django.urls import reverse
 
 from jobs.access import members_of
 from jobs.listing.counts import status_counts
-from jobs.models import Attempt, Destination, Job, Notification, Submission
+from jobs.models import Attempt, Destination, Event, Job, Notification, Submission
 from jobs.states import FAILURES, UNFINISHED, Status
 from skyweb.base.errors import Refused
 from users.models import Workspace
@@ -102,12 +102,25 @@ def announce(jobs: list[JobChange], now: datetime) -> None:
             event = "failure" if row.status in FAILURES else "success" if succeeded else "cancel"
         if event in submission.spec.notify_on:
             verb = {"failure": "failed", "success": "succeeded", "recovery": "is recovering", "idle": "has idle GPUs"}
-            details: dict[str, Any] = {"job_id": row.id, "array": job.array_id, "name": row.name}
-            details |= {"user": row.owner.username, "workspace": row.workspace.name, "exit_code": row.exit_code}
-            details |= {"title": f"{subject} {verb[event]}", "reason": reason}
-            details |= {"status": str(row.status), "status_counts": counts}
+            details = _details(row, job.array_id, f"{subject} {verb[event]}", reason) | {"status_counts": counts}
             destinations = allowed(row.workspace_id).filter(name__in=submission.spec.notify)
             post(destinations, f"submission {submission_id} {event} {event_key}".strip(), now, event, path, **details)
+
+
+def announce_failed_save(job: Job, event: Event) -> None:
+    """Tells those who hear of the job's failure that its output is not being saved. An array tells them only once."""
+    submission = job.submission
+    if submission.spec.notify and "failure" in submission.spec.notify_on:
+        details = _details(job, job.array_id, f"Job {job.id} ({job.name}) cannot save its output", event.message)
+        destinations = allowed(job.workspace_id).filter(name__in=submission.spec.notify)
+        occasion = f"submission {submission.id} save_failure {'' if job.array_id else event.id}".strip()
+        post(destinations, occasion, event.at, "save_failure", page_path("job", job.id), **details)
+
+
+def _details(job: Job, array: str | None, title: str, reason: str) -> dict[str, Any]:
+    details: dict[str, Any] = {"job_id": job.id, "array": array, "name": job.name}
+    details |= {"user": job.owner.username, "workspace": job.workspace.name, "exit_code": job.exit_code}
+    return details | {"title": title, "reason": reason, "status": str(job.status), "status_counts": None}
 
 
 def _events_of(job: JobChange) -> Iterator[tuple[str, str, str]]:

@@ -8,6 +8,8 @@ import contextlib
 import fcntl
 import functools
 import os
+import shutil
+import stat
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -23,6 +25,9 @@ from skyweb.snapshots import manifest
 from skyweb.snapshots.chunks import Bytes, MissingChunk, SnapshotError, pack_digests, unpack_digests
 from skyweb.snapshots.store import FolderStore, Store
 
+# Chunks leave this much of the disk free, or a twentieth of it if that is less, so that the database and the logs can
+# still be written.
+MAX_RESERVE = 1 << 30
 _CACHED_PAGES = 4096
 _MAX_CACHED_CHUNKS = 256  # A page that names more chunks than this is not cached, which bounds the cache's memory.
 
@@ -95,19 +100,20 @@ class Summary(NamedTuple):
     entries: int
     size: int  # Of the files, in bytes.
     chunks: set[str]  # All that the snapshot needs, with its root and its pages.
+    files: int  # The entries that are not folders.
 
 
 def summary(scope: Scope, digest: str) -> Summary:
     """Reads and checks a snapshot's pages. Raises SnapshotError if one is missing or malformed."""
     pages = manifest.read_root(scope.store, digest)
-    entries, size, needed = 0, 0, {digest, *pages}
+    entries, files, size, needed = 0, 0, 0, {digest, *pages}
     for page in pages:
-        rows, page_size, packed = _page_summary(scope, page)
-        entries, size = entries + rows, size + page_size
+        rows, page_size, packed, page_files = _page_summary(scope, page)
+        entries, files, size = entries + rows, files + page_files, size + page_size
         needed.update(unpack_digests(packed))
         if entries > manifest.MAX_ENTRIES:
             raise SnapshotError(f"The snapshot has more than {manifest.MAX_ENTRIES:,} entries.")
-    return Summary(entries, size, needed)
+    return Summary(entries, size, needed, files)
 
 
 def require_whole(scope: Scope, digest: str) -> tuple[Summary, int]:
@@ -184,11 +190,16 @@ def sweep(scope: Scope, keep: set[str], grace: float) -> int:
     return sum(one.size for one in unused)
 
 
+def is_short_of_space(folder: Path, wanted: int = 0) -> bool:
+    disk = shutil.disk_usage(folder)
+    return disk.free - wanted < min(MAX_RESERVE, disk.total // 20)
+
+
 def _marks() -> Path:
     return settings.HOME / "unswept"
 
 
-def _page_summary(scope: Scope, page: str) -> tuple[int, int, bytes]:
+def _page_summary(scope: Scope, page: str) -> tuple[int, int, bytes, int]:
     try:
         return _cached_page_summary(scope, page)
     except _NotCached as large:
@@ -200,12 +211,13 @@ class _NotCached(Exception):
 
 
 @functools.lru_cache(_CACHED_PAGES)
-def _cached_page_summary(scope: Scope, page: str) -> tuple[int, int, bytes]:
+def _cached_page_summary(scope: Scope, page: str) -> tuple[int, int, bytes, int]:
     """A page never changes, so the cache saves reading all of a large folder's entries after each small edit."""
     rows = manifest.read_page(scope.store.read(page))
     firsts = [row for row in rows if not row.first_chunk]
     needed = {digest for row in rows for digest in row.chunks}
-    found = len(firsts), sum(row.size for row in firsts), pack_digests(needed)
+    files = sum(not stat.S_ISDIR(row.mode) for row in firsts)
+    found = len(firsts), sum(row.size for row in firsts), pack_digests(needed), files
     if len(needed) > _MAX_CACHED_CHUNKS:
         raise _NotCached(*found)
     return found

@@ -2,14 +2,13 @@
 
 import errno
 import os
-import shutil
 from collections.abc import Callable, Generator
 
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 
-from jobs.storage.chunks import Scope
+from jobs.storage.chunks import Scope, is_short_of_space
 from skyweb.base.errors import NotFound, Refused
 from skyweb.base.web.streams import FileStream
 from skyweb.snapshots import chunks
@@ -17,9 +16,6 @@ from skyweb.snapshots.chunks import MissingChunk, SnapshotError
 from skyweb.snapshots.transfer import BATCH_BYTES, BATCH_CHUNKS
 
 CONTENT_TYPE = "application/octet-stream"
-# Chunks leave this much of the disk free, or a twentieth of it if that is less, so that the database and the logs can
-# still be written.
-MAX_RESERVE = 1 << 30
 
 
 def missing(request: HttpRequest, scope: Scope) -> HttpResponse:
@@ -29,8 +25,8 @@ def missing(request: HttpRequest, scope: Scope) -> HttpResponse:
 
 
 def receive(request: HttpRequest, scope: Scope) -> HttpResponse:
-    body, store, disk = body_of(request), scope.store, shutil.disk_usage(scope.folder.parents[1])
-    if disk.free - len(body) < min(MAX_RESERVE, disk.total // 20):
+    body, store = body_of(request), scope.store
+    if is_short_of_space(scope.folder.parents[1], len(body)):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     try:
         for digest, encoded in chunks.frames(body):

@@ -1,0 +1,1 @@
+"""The REST routes of outputs, for users and for agents."""
