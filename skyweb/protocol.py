@@ -22,8 +22,8 @@ from dataclasses import dataclass, field, is_dataclass
 from typing import Any, NamedTuple
 
 # The server refuses agents outside this range of versions. Hello and Refusal must stay readable by every version.
-VERSION = 2
-OLDEST_VERSION = 1
+VERSION = 3
+OLDEST_VERSION = 3
 
 # Either side treats the connection as down after this many heartbeat intervals without a message.
 MAX_MISSED_HEARTBEATS = 3
@@ -108,7 +108,6 @@ class Hello:
     abilities: list[str] = field(default_factory=list)  # See skyweb/agent/runtime/abilities.py.
     agent_version: str = ""
     version: int = VERSION
-    keeps_journal: bool = False
     # The worker's encrypted row, from the last Welcome. A server that was restored from a backup recreates the worker
     # from it.
     receipt: str = ""

@@ -29,12 +29,11 @@ def admit_agents(hellos: Sequence[protocol.Hello], now: datetime) -> list[Admiss
             except join.JoinRefused as error:
                 admissions.append(error.refusal)
             else:
-                issuer = ReceiptIssuer(key) if hello.keeps_journal else None
-                admissions.append((AgentConnection(worker.id, worker.epoch, now, issuer=issuer), worker))
+                admissions.append((AgentConnection(worker.id, worker.epoch, now, ReceiptIssuer(key)), worker))
         if not all(isinstance(one, Refusal) for one in admissions):
             wakeups.send("scheduler")
-    with_journal = dict(one for one in admissions if not isinstance(one, Refusal) and one[0].issuer)
-    sealed = receipts.for_workers(key, list(with_journal.values()))
-    for connection in with_journal:
+    admitted = dict(one for one in admissions if not isinstance(one, Refusal))
+    sealed = receipts.for_workers(key, list(admitted.values()))
+    for connection in admitted:
         connection.receipt = sealed[connection.worker_id]
     return admissions

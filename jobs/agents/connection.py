@@ -13,6 +13,7 @@ class AgentConnection:
     # one.
     epoch: int
     heard_at: datetime  # When the latest report arrived.
+    issuer: ReceiptIssuer
     worker_revision: int = -1  # `WorkerRevision.revision` when the last Desired message was sent.
     # The ids of the allocations in the last Desired message. Reports and logs of any other allocation are ignored.
     allocations: frozenset[int] = frozenset()
@@ -20,5 +21,4 @@ class AgentConnection:
     health_check: tuple[str, float] | None = None
     reported_health: str | None = None  # The latest `Report.health`. A report that changes it is saved at once.
     desired_count: int = 0  # How many Desired messages have been sent.
-    issuer: ReceiptIssuer | None = None  # None if the agent keeps no journal.
     receipt: str = ""  # The receipt of the worker's row, to send in the Welcome message. Then cleared, to save memory.

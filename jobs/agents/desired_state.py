@@ -47,9 +47,8 @@ def pending_messages(
     for worker_id, (connection, revision, health_check) in stale.items():
         connection.worker_revision, connection.health_check = revision, health_check
         desired = _build_desired(connection, by_worker[worker_id], assignments, cancel_reasons)
-        if connection.issuer:
-            assigned = [one for one in by_worker[worker_id] if one.id in assignments]
-            connection.issuer.add_receipts(desired, assigned, sealed_submissions)
+        assigned = [one for one in by_worker[worker_id] if one.id in assignments]
+        connection.issuer.add_receipts(desired, assigned, sealed_submissions)
         messages.append((connection, desired))
     return messages
 

@@ -78,8 +78,7 @@ class Worker(models.Model):
     - Removing an infra sets `machine_state` and `gone_at` of its purged workers, because no provider is left to ask.
     - A restore corrects `connected`, `state`, `machine_state` and `gone_at` before the server starts. While it
       replays a worker's journal, it does the work of both the socket and the scheduler.
-    - The socket clears `inherited` when the agent connects, since only a connection proves whose machine it is. It
-      also clears `unreported` if the agent keeps no journal, and so has nothing to send.
+    - The socket clears `inherited` when the agent connects, since only a connection proves whose machine it is.
     - After the server's clock is set back, `jobs.agents.clock` shifts every stored time in one transaction.
     """
 

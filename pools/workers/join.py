@@ -70,8 +70,6 @@ def admit(hello: protocol.Hello, now: datetime) -> Worker:
     worker.abilities = _merged_abilities(worker, hello)
     worker.token_digest, worker.epoch, worker.connected, worker.last_seen = digest, worker.epoch + 1, True, now
     worker.joined_at, worker.inherited = worker.joined_at or now, False
-    # `unreported` makes a restored server wait for the agent's journal, so clear it if the agent keeps none.
-    worker.unreported = worker.unreported and hello.keeps_journal
     worker.cpus, worker.memory, worker.separate_user = hello.cpus, hello.memory, hello.separate_user
     worker.gpus = [asdict(gpu) | {"name": printable(gpu.name)} for gpu in hello.gpus]
     for name in ("address", "machine", "job_user", "limits", "agent_version"):

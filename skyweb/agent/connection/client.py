@@ -130,7 +130,7 @@ class AgentClient:
     async def _handshake(self, socket: ClientConnection) -> None:
         address = self._hello.address or socket.local_address[0]
         receipt = self._journal.worker_receipt()
-        hello = dataclasses.replace(self._hello, address=address, keeps_journal=True, receipt=receipt)
+        hello = dataclasses.replace(self._hello, address=address, receipt=receipt)
         await socket.send(protocol.encode_frame(hello))
         welcome = None
         while not isinstance(welcome, Welcome):

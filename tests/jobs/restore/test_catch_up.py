@@ -45,7 +45,7 @@ class Agent:
     def __init__(self, world, folder, name, pool="default", cpus=1, worker=None):
         pool = worker.pool if worker else Pool.objects.get(name=pool)
         join_token = issue_join_token(pool, worker=worker)[1]
-        self.hello = Hello(new_secret(), name, cpus, 16, join_token=join_token, keeps_journal=True)
+        self.hello = Hello(new_secret(), name, cpus, 16, join_token=join_token)
         self.world, self.jobs, self.seen, self.starts, self.stops, self.outputs = world, {}, {}, [], [], set()
         self.journal = journal.JournalFile(
             folder / name, lambda: self.reconciler.observations(), self.outputs.__contains__
@@ -433,17 +433,6 @@ def test_a_worker_that_was_brought_back_and_removed_stays_out(world, join):
     agent.connection = None
     world.settle()
     assert agent.connect().removed
-
-
-def test_an_agent_without_a_journal_holds_up_nothing(world):
-    agent = world.join("old", cpus=1)
-    running, waiting = world.submit(num_jobs=2)
-    with forgotten(world):
-        pass
-    agent.connect()
-    wait(world)
-    agent.end(running)
-    assert world.status(running, waiting) == ["SUCCEEDED", "RUNNING"]
 
 
 def test_a_worker_is_asked_to_wait_with_its_output_until_it_has_reported(world, join, client):
