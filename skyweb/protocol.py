@@ -226,6 +226,7 @@ class Assignment:
     # Download the output that an earlier attempt or stage saved, as the initial $SKYWEB_OUTPUT.
     restore_output: bool = False
     save_interval: float = 60  # Seconds between saves of $SKYWEB_OUTPUT.
+    in_gang: bool = False  # The task has several nodes, so this one joins their saves even if it writes nothing.
 
     @property
     def digests(self) -> list[str]:
@@ -408,6 +409,9 @@ class Save:
     # For an UNFINISHED last save: a MID_WORK snapshot of the same files without those that were cut short, if that
     # leaves something to start from.
     whole: str = ""
+    # In a gang, this is the node's part of a round, or its last part. An empty `digest` says that it wrote nothing.
+    round: int = 0
+    has_succeeded: bool = False
 
 
 @dataclass
@@ -427,6 +431,42 @@ class SaveAdvice:
     """The server's answer to a SaveStatus."""
 
     detach: bool = False  # Report the allocation's end now, and go on with its last save afterwards.
+
+
+class Vote(str, enum.Enum):
+    """A node's answer to a round, in which all the nodes of a gang save their folders as they were at one instant."""
+
+    CAPTURED = "captured"
+    DECLINED = "declined"  # It has no whole state for this instant, or has lost its capture.
+    FAILED = "failed"  # It has met an error that another round would meet too.
+    SENT = "sent"  # The server sets this when it gets the node's Save.
+
+
+@dataclass
+class RoundPoll:
+    """POSTed to OUTPUT_ROUTE/round by each node of a gang, at the pace that the server sets."""
+
+    has_changes: bool = False  # A save is due, and the node has something to save.
+    is_calling: bool = False  # Its job waits in `skyweb-checkpoint`.
+    number: int = 0  # Of the round that `vote` is for.
+    vote: Vote | None = None
+    ready_in: float = 0  # Seconds that the node needs before the instant of another round.
+
+
+@dataclass
+class RoundAdvice:
+    """The server's answer to a RoundPoll. Its times are relative, so the nodes need no shared clock."""
+
+    pace: float  # Seconds until the node should poll again.
+    number: int = 0  # Of the open round, or 0.
+    instant_in: float = 0  # Negative once the instant has passed.
+    waited: float = 0  # For how long the gang will have tried to save, at the instant.
+    vote: Vote | None = None  # This node's, as the server has it.
+    is_sending: bool = False  # Every node has a capture.
+    expects_call: bool = False  # Another node's job has run `skyweb-checkpoint`, and this node's usually does too.
+    saved: int = 0  # The last round that gave a whole snapshot.
+    failed: int = 0  # The last round that was given up for an error.
+    is_stopping: bool = False  # A node has failed or was stopped, so no more rounds open.
 
 
 class LogChunk(NamedTuple):

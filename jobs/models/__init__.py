@@ -8,7 +8,7 @@ from jobs.models.limits import Limit
 from jobs.models.notifications import Destination, Notification
 from jobs.models.retention import Inventory, Leftover
 from jobs.models.schedules import Schedule, ScheduledRun
-from jobs.models.storage import Output, Snapshot, Storage, Upload, Use
+from jobs.models.storage import GangSave, Output, Snapshot, Storage, Upload, Use
 from jobs.models.submissions import Label, Submission
 from jobs.models.unconverted import OldOutput, OldUpload
 from jobs.models.unsaved import UnsavedOutput
@@ -20,6 +20,7 @@ __all__ = [
     "Destination",
     "Event",
     "Forwarding",
+    "GangSave",
     "Inventory",
     "Job",
     "JobCost",

@@ -100,6 +100,18 @@ class Snapshot(models.Model):
         return {self.digest, self.start_digest}
 
 
+class GangSave(models.Model):
+    """The progress of the saves of a task with several nodes, in its latest attempt that has saved."""
+
+    task = models.OneToOneField(Task, models.CASCADE, related_name="+")
+    lineage = models.PositiveBigIntegerField(db_index=True, help_text="The job whose folder has the chunks.")
+    attempt = models.PositiveIntegerField()
+    state = models.JSONField()
+
+    def __str__(self) -> str:
+        return f"gang save {self.pk}"
+
+
 class Storage(models.Model):
     """A bucket that a task file has named.
 
