@@ -18,7 +18,12 @@ from users.models import User, Workspace
 # On PostgreSQL, checking it again for each job would take a quarter of the time that submitting an array takes.
 UNCHECKED_FK: dict[str, Any] = {"db_index": False, "db_constraint": False}
 # Options for a link between tries. After a restore, it can name a job that the backup lacks.
-OTHER_TRY = UNCHECKED_FK | {"on_delete": models.DO_NOTHING, "null": True, "blank": True, "related_name": "+"}
+OTHER_TRY: dict[str, Any] = UNCHECKED_FK | {
+    "on_delete": models.DO_NOTHING,
+    "null": True,
+    "blank": True,
+    "related_name": "+",
+}
 
 
 class Shape(models.Model):

@@ -68,7 +68,7 @@ def queue(request: HttpRequest, query: QueueBody) -> Outcome:
     filters = Filters(**given, user=None if query.all_users else caller.user.username)
     job_ids = [] if query.statuses is not None and not filters.status else query.job_ids
     named = None if job_ids is None else Q(id__in=job_ids)
-    jobs = Selection(caller, filters, named, query.name_match or "", **_scope(query))
+    jobs = Selection(caller, filters, named, query.name_match or "", group_arrays=False, **_scope(query))
     counts = jobs.counts
     size = counts.total() if query.limit is None else min(query.limit, counts.total())
     if size > MAX_JOBS:
