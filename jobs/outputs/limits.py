@@ -1,9 +1,9 @@
-"""The limits on outputs: the size of one task's folder, and the space that all of a user's outputs take."""
+"""The limits on outputs: the size of one task's folder, and the quotas of users and workspaces."""
 
 from typing import NamedTuple
 
 from django.conf import settings
-from django.db.models import F, Q, Sum
+from django.db.models import Q, Sum
 
 from jobs.models import Job, Limit, Output
 from skyweb.sizes import size_text
@@ -21,15 +21,21 @@ def of_task() -> Room | None:
 
 
 def of_lineage(job: Job) -> Room | None:
-    """Returns what the owner's quota leaves for the job and its other tries, or None if there is no quota."""
-    rows = Limit.objects.filter(Q(user=job.owner_id) | Q(user=None, workspace=None)).exclude(max_output_gib=None)
-    quota = rows.order_by(F("user").asc(nulls_last=True)).values_list("max_output_gib", flat=True).first()
-    if quota is None:
-        return None
+    """Returns what the quotas of its owner and its workspace leave for a job and its other tries, if there are any."""
+    rows = Limit.objects.filter(Q(user=job.owner_id) | Q(workspace=job.workspace_id) | Q(user=None, workspace=None))
+    found = rows.exclude(max_output_gib=None).values_list("user", "workspace", "max_output_gib")
+    quotas = {(user, workspace): quota for user, workspace, quota in found}
     own = Q(task__job=job.lineage) | Q(task__job__in=Job.objects.filter(origin=job.lineage))
-    others = Output.objects.filter(task__job__owner=job.owner_id).exclude(own).aggregate(all=Sum("size", default=0))
-    return Room(
-        max(0, int(quota * settings.GIB) - others["all"]),
-        f"it is over its owner's limit of {quota:g} GiB for all outputs, of which other jobs take"
-        f" {size_text(others['all'])}; delete some with `skyweb jobs outputs ID --delete`, or ask an admin",
-    )
+    rooms = []
+    for whose, quota, outputs in (
+        ("owner", quotas.get((job.owner_id, None), quotas.get((None, None))), Q(task__job__owner=job.owner_id)),
+        ("workspace", quotas.get((None, job.workspace_id)), Q(task__job__workspace=job.workspace_id)),
+    ):
+        if quota is not None:
+            others = Output.objects.filter(outputs).exclude(own).aggregate(all=Sum("size", default=0))["all"]
+            too_large = (
+                f"it is over its {whose}'s limit of {quota:g} GiB for all outputs, of which other jobs take"
+                f" {size_text(others)}; delete some with `skyweb jobs outputs ID --delete`, or ask an admin"
+            )
+            rooms.append(Room(max(0, int(quota * settings.GIB) - others), too_large))
+    return min(rooms, default=None)

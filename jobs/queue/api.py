@@ -31,6 +31,7 @@ class LimitIn(Body):
     max_gpus: StrictFloat | None = None
     max_jobs: StrictInt | None = None
     max_priority: StrictInt | None = None
+    max_output_gib: StrictFloat | None = None
 
 
 class PreemptionIn(Body):

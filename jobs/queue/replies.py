@@ -14,6 +14,7 @@ LimitOut = TypedDict(
         "max_gpus": float | None,
         "max_jobs": int | None,
         "max_priority": int | None,
+        "max_output_gib": float | None,
     },
 )
 
@@ -27,4 +28,5 @@ def limit_out(limit: Limit) -> LimitOut:
         "max_gpus": limit.max_gpus,
         "max_jobs": limit.max_jobs,
         "max_priority": limit.max_priority,
+        "max_output_gib": limit.max_output_gib,
     }

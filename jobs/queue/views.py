@@ -33,6 +33,7 @@ class LimitForm(EditForm):
     max_gpus = forms.FloatField(label="Max GPUs", required=False)
     max_jobs = forms.IntegerField(label="Max running jobs", required=False)
     max_priority = forms.IntegerField(label="Max priority", required=False)
+    max_output_gib = forms.FloatField(label="Max outputs (GiB)", required=False, help_text="Of all jobs together.")
 
     def prepare(self) -> None:
         users = [f"user {user}" for user in visible_users(self.caller)]

@@ -14,8 +14,9 @@ from skyweb.base.wording import count
 from skyweb.spec.limits import MAX_PRIORITY
 from users.access import Caller
 
-# The lowest and highest value of each field of Limit.
-RANGES = {"weight": (0.01, 1000), "max_gpus": (0, 10**6), "max_jobs": (1, 10**6), "max_priority": (0, MAX_PRIORITY)}
+# The lowest and highest value of each field of Limit. The planner's accounts have all but the quota for outputs.
+_PLANNED = {"weight": (0.01, 1000), "max_gpus": (0, 10**6), "max_jobs": (1, 10**6), "max_priority": (0, MAX_PRIORITY)}
+RANGES = _PLANNED | {"max_output_gib": (0, 10**9)}
 
 
 class Limits:
@@ -23,7 +24,7 @@ class Limits:
 
     def __init__(self, payers: Collection[Payer] = ()) -> None:
         """Reads the limits. The same query fills `statuses` with the OwnerStatus of each of the `payers`."""
-        self._values, self.statuses = queries.limits_and_owner_statuses(RANGES, payers)
+        self._values, self.statuses = queries.limits_and_owner_statuses(_PLANNED, payers)
         self._accounts: dict[tuple[int | None, int | None], Account] = {}
         self.has_caps = any(values.keys() & {"max_gpus", "max_jobs"} for values in self._values.values())
 

@@ -15,7 +15,7 @@ from skyweb.cli.options import (
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_list, print_table, report
 from skyweb.client import Target
 
-LIMITS = ("weight", "max_gpus", "max_jobs", "max_priority")
+LIMITS = ("weight", "max_gpus", "max_jobs", "max_priority", "max_output_gib")
 
 
 @click.command()
@@ -87,6 +87,7 @@ def list_limits(as_json: bool) -> None:
 @click.option("--max-gpus", metavar="N", help="How many GPUs may be in use at once, across all pools.")
 @click.option("--max-jobs", metavar="N", help="How many jobs may run at once.")
 @click.option("--max-priority", metavar="N", help="The highest priority that a job may be given.")
+@click.option("--max-output-gib", metavar="N", help="How much of the server's disk all outputs together may take.")
 @output_option
 def set_limits(user: str | None, workspace: str | None, as_json: bool, **given: str | None) -> None:
     """Set the limits of a user or a workspace.
@@ -98,7 +99,9 @@ def set_limits(user: str | None, workspace: str | None, as_json: bool, **given: 
         key: number_or_none(text, f"--{key.replace('_', '-')}") for key, text in given.items() if text is not None
     }
     if not values:
-        raise click.UsageError("Give at least one of --weight, --max-gpus, --max-jobs and --max-priority.")
+        raise click.UsageError(
+            "Give at least one of --weight, --max-gpus, --max-jobs, --max-priority and --max-output-gib."
+        )
     reply = connect().request("PATCH", "/limits", {"user": user, "workspace": workspace, **values})
     report(reply, as_json, f"Saved the limits for {reply['for']}.")
 
