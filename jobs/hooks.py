@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from jobs.models import Job, Schedule, Upload, queries
+from jobs.models import Job, Schedule, queries
+from jobs.storage import uploads
 from pools import hookspecs as pool_hookspecs
 from pools.models import Pool
 from users import hookspecs as user_hookspecs
@@ -11,6 +12,7 @@ from users.models import User, Workspace
 
 pool_hookspecs.shares_in_use.implement(queries.shares_in_use)
 pool_hookspecs.jobs_by_worker.implement(queries.jobs_by_worker)
+pool_hookspecs.same_files.implement(uploads.same_files)
 
 
 @pool_hookspecs.unfinished_job_ids.implement
@@ -39,8 +41,8 @@ def unfinished_job_ids_of_user(owner: User) -> list[int]:
 
 
 @user_hookspecs.uploaded_digests.implement
-def uploaded_digests(owner: User, digests: Collection[str]) -> set[str]:
-    return set(Upload.objects.filter(owner=owner, digest__in=digests).values_list("digest", flat=True))
+def uploaded_digests(owner: User | None, digests: Collection[str]) -> set[str]:
+    return set(uploads.stored(digests, owner.id if owner else None))
 
 
 @user_hookspecs.count_jobs.implement

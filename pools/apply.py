@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from cryptography.fernet import InvalidToken
 
-from pools import actions
+from pools import actions, hookspecs
 from pools.access import require_pool_owner, visible_pools
 from pools.capacity import Room
 from pools.infra import ignored_keys, offers
@@ -17,7 +17,6 @@ from pools.providers.registry import provider_for
 from pools.secrets import are_withdrawn
 from pools.volumes import rules as volume_rules
 from pools.workers.rooms import distinct_sizes
-from skyweb.base import upload_files
 from skyweb.base.database import writing
 from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Conflict, Forbidden, Refused
@@ -91,10 +90,13 @@ def apply_pool(
         sources=list(map(to_json, sources)),
         foreseen_rooms=list(map(to_json, rooms)),
     )
+    current_uploads = pool.version.uploads if pool.version else {}
+    uploads = owned_uploads(caller, spec, uploads or {}, current_uploads.values())
+    if hookspecs.same_files(current_uploads, uploads):
+        uploads = current_uploads  # New times alone must not replace workers.
     with writing():
-        # Checked under the write lock, so that retention cannot delete the uploads before the version is saved.
-        version.uploads = owned_uploads(caller, spec, uploads or {})
-        upload_files.require_stored(version.uploads)
+        # Checked again under the write lock, so that retention cannot delete the uploads before the version is saved.
+        version.uploads = owned_uploads(caller, spec, uploads, current_uploads.values())
         pool = _require_live(pool) if existing else actions.create_pool(caller, name, pool.workspace.name)
         volume_rules.check_pool_file(pool, infra, task)
         outcome = _save_version(pool, version)

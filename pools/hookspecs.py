@@ -1,7 +1,7 @@
 """What `pools` needs to know about the jobs on its workers. jobs/hooks.py implements these hooks."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from pools.capacity import Share
 from pools.models import Pool
@@ -24,6 +24,12 @@ def jobs_by_worker() -> defaultdict[int, list[int]]:
 @Hook
 def unfinished_job_ids(pool: Pool) -> list[int]:
     """The sorted ids of the jobs that have an unfinished task in the pool and are not being cancelled."""
+    raise NotImplementedError
+
+
+@Hook
+def same_files(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
+    """Whether two maps of local paths to uploads differ at most in their files' times."""
     raise NotImplementedError
 
 

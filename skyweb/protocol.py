@@ -30,7 +30,8 @@ MAX_MISSED_HEARTBEATS = 3
 
 AGENT_SOCKET = "/ws/agent"
 AGENT_BUNDLE = "/agent.pyz"
-UPLOAD_ROUTE = "/api/v1/agent/uploads/{digest}"  # Takes the worker's token. `?offset=` resumes a download.
+# A GET names the upload's `snapshot`, whose chunks are read from the route below it that snapshots/transfer.py gives.
+UPLOAD_ROUTE = "/api/v1/agent/uploads/{digest}"
 OUTPUT_ROUTE = "/api/v1/agent/outputs/{allocation}"
 # An agent POSTs the commit that a workdir's git ref resolved to. The reply is the commit that all the task's nodes and
 # attempts must use.

@@ -84,5 +84,7 @@ def world(db, settings, tmp_path):
 
     settings.LOG_DIR = tmp_path
     settings.OUTPUT_DIR = tmp_path / "outputs"
+    settings.UPLOAD_DIR = tmp_path.with_name(f"{tmp_path.name}-uploads")
+    settings.UPLOAD_DIR.mkdir(exist_ok=True)
     with worker_writers.watching():
         yield World()

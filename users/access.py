@@ -3,7 +3,7 @@
 Fetch these rows through `visible_*` and `get_*`, so that no route can leak one. Plugins import this module.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from django.contrib.auth import SESSION_KEY
@@ -133,14 +133,20 @@ def may_change_secret(caller: Caller, secret: Secret) -> bool:
     return is_own_personal or caller.may_change(secret.owner_id)
 
 
-def owned_uploads(caller: Caller, spec: Spec, claimed: Mapping[str, str]) -> dict[str, str]:
+def owned_uploads(
+    caller: Caller, spec: Spec, claimed: Mapping[str, str], inherited: Collection[str] = ()
+) -> dict[str, str]:
     """Returns the upload digest for each path in `spec` that is on the client's machine, as `claimed` maps them.
 
     Refuses a digest that the caller has not uploaded, so that knowing one gives no access to another user's files. The
     paths are never opened on the server, so that a task file cannot read the server's disk.
+
+    `inherited` are the uploads of what the caller is editing, which may be another user's.
     """
     digests = {path: claimed.get(path, "") for task in spec.tasks for path in task.local_paths}
-    owned = digests and hookspecs.uploaded_digests(caller.user, digests.values())
+    owned = hookspecs.uploaded_digests(caller.user, digests.values()) if digests else set()
+    if kept := set(digests.values()).intersection(inherited) - owned:
+        owned |= hookspecs.uploaded_digests(None, kept)
     for path, digest in digests.items():
         if digest not in owned:
             raise Refused(

@@ -32,8 +32,8 @@ def unfinished_job_ids(owner: User) -> list[int]:
 
 
 @Hook
-def uploaded_digests(owner: User, digests: Collection[str]) -> set[str]:
-    """Those of `digests` that the user has uploaded."""
+def uploaded_digests(owner: User | None, digests: Collection[str]) -> set[str]:
+    """Those of `digests` that are on the server, and that `owner` has uploaded, or with None, anyone."""
     raise NotImplementedError
 
 

@@ -16,10 +16,10 @@ from jobs.routing import limits, router
 from jobs.routing.requirements import check_run_options
 from jobs.states import FAILURES, EndReason, Status, TaskState
 from jobs.storage.buckets import record_uses
+from jobs.storage.uploads import require_stored
 from pools.access import get_pool_to_launch_in
 from pools.models import Pool
 from skyweb.agent.logs.masking import printed_forms
-from skyweb.base import upload_files
 from skyweb.base.database import writing
 from skyweb.base.db import bulk
 from skyweb.base.db.json_values import to_json
@@ -123,7 +123,7 @@ def create_jobs(
     """
     if submission.owner.removed_at:
         raise Conflict(f"{submission.owner} has been removed, so nothing runs in their name. Launch it as your own.")
-    upload_files.require_stored(submission.uploads)
+    require_stored(submission.uploads)
     spec, now = submission.spec, timezone.now()
     starts = [(continued or {}).get(rank) for rank in members]
     ran_in = [start.ran_in if start else () for start in starts]

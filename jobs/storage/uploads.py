@@ -1,18 +1,19 @@
-"""Receives uploads in parts, and checks them once complete. skyweb/archive.py defines the format."""
+"""Uploads on the server. A client sends a snapshot's chunks and publishes it, or sends a tar, which is converted."""
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from django.conf import settings
+from django.utils import timezone
 
 from jobs.models import Upload
-from jobs.storage.chunks import Scope
-from skyweb import archive
+from jobs.storage import tars
+from jobs.storage.chunks import Scope, require_whole
+from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused, TooLarge
-from skyweb.base.upload_files import path_of, require_size_allowed, touch
 from skyweb.snapshots import manifest
 from skyweb.snapshots.chunks import SnapshotError
 from users.access import Caller
@@ -27,10 +28,42 @@ class Progress:
 
 
 def progress(caller: Caller, digest: str) -> Progress:
-    complete = Upload.objects.filter(owner=caller.user, digest=digest).exists() and touch(digest)
-    file = path_of(digest) if complete else _partial(caller, digest)
-    received = file.stat().st_size if file.exists() else 0
-    return Progress(complete, received, settings.MAX_PACKED_UPLOAD_BYTES, settings.MAX_UNPACKED_UPLOAD_BYTES)
+    """Tells how much of an upload has arrived, and resets the age of a complete one for retention."""
+    if upload := find(digest, caller.user.id):
+        with writing(wake=None):
+            if Upload.objects.filter(id=upload.id).update(used_at=timezone.now()):
+                return _progress(True, upload.packed_bytes)
+    try:
+        return _progress(False, _partial(caller, digest).stat().st_size)
+    except FileNotFoundError:
+        return _progress(False, 0)
+
+
+def own_scope(caller: Caller) -> Scope:
+    caller.require_member("upload files")
+    return Scope.of_uploads(caller.user.id)
+
+
+def publish(caller: Caller, snapshot: str) -> Progress:
+    """Makes an upload of a snapshot. All its chunks must be in the caller's scope, so a digest alone gives nothing."""
+    with (scope := own_scope(caller)).locked():
+        summary, stored = require_whole(scope, snapshot)
+        require_size_allowed(stored)
+        if summary.size > (limit := settings.MAX_UNPACKED_UPLOAD_BYTES):
+            raise TooLarge(f"An upload's files may be {limit:,} bytes in all. Leave data out with .skyignore.")
+        return _record(caller, snapshot, snapshot, stored, summary.size)
+
+
+def publish_converted(caller: Caller, digest: str, snapshot: str, packed_bytes: int, unpacked_bytes: int) -> Progress:
+    """Makes an upload of a snapshot that was converted from an archive, to which the limits have been applied."""
+    with (scope := own_scope(caller)).locked():
+        require_whole(scope, snapshot)
+        return _record(caller, digest, snapshot, packed_bytes, unpacked_bytes)
+
+
+def require_size_allowed(packed_bytes: int) -> None:
+    if packed_bytes > (limit := settings.MAX_PACKED_UPLOAD_BYTES):
+        raise TooLarge(f"An upload may be {limit:,} bytes when packed. Leave data out with .skyignore.")
 
 
 def receive(caller: Caller, digest: str, offset: int, data: bytes) -> Progress:
@@ -62,39 +95,56 @@ def complete(caller: Caller, digest: str) -> Progress:
     try:
         with partial.open("rb") as source, checking.open("wb") as copy:
             shutil.copyfileobj(source, copy, 1 << 20)
-            copy.flush()
-            os.fsync(copy.fileno())
-        found, unpacked_bytes = archive.check(checking, so_far.max_unpacked)
+        found, unpacked_bytes = tars.check(checking, so_far.max_unpacked)
         if found != digest:
-            raise archive.ArchiveError("its content does not match its digest; did the files change while packing?")
-        checking.replace(path_of(digest))
+            raise SnapshotError("its content does not match its digest; did the files change while packing?")
+        snapshot = tars.to_snapshot(checking, own_scope(caller))
     except FileNotFoundError:
         if (now := progress(caller, digest)).complete:
             return now
         raise Conflict("No part of this upload has arrived.") from None
-    except archive.ArchiveError as error:
+    except SnapshotError as error:
         raise Refused(f"The upload was refused: {error}") from None
     finally:
         checking.unlink(missing_ok=True)
         partial.unlink(missing_ok=True)
-    sizes = {"packed_bytes": so_far.received, "unpacked_bytes": unpacked_bytes}
-    Upload.objects.get_or_create(owner=caller.user, digest=digest, defaults=sizes)
-    return progress(caller, digest)
+    return publish_converted(caller, digest, snapshot, so_far.received, unpacked_bytes)
 
 
-def find(digest: str, owner_id: int | None = None) -> Upload | None:
-    """Returns an upload whose files are on the server, of any owner unless one is given.
+def stored(digests: Collection[str], owner_id: int | None = None) -> dict[str, Upload]:
+    """Returns those of the uploads whose files are on the server, by digest. They are of any owner unless one is given.
 
     A digest names the same files for every owner, so any copy serves a job or a pool that was allowed to use it.
     """
-    rows = Upload.objects.filter(digest=digest).exclude(snapshot="")
+    rows = Upload.objects.filter(digest__in=digests)
     rows = rows.filter(owner=owner_id) if owner_id else rows
     # After a restore of only the database, there are rows without chunks.
-    return next((one for one in rows.order_by("-id") if scope_of(one).store.size_of(one.snapshot)), None)
+    return {one.digest: one for one in rows.order_by("id") if scope_of(one).store.size_of(one.snapshot)}
+
+
+def find(digest: str, owner_id: int | None = None) -> Upload | None:
+    return stored([digest], owner_id).get(digest)
 
 
 def scope_of(upload: Upload) -> Scope:
     return Scope.of_uploads(upload.owner_id)
+
+
+def require_stored(digests: Mapping[str, str]) -> None:
+    """Resets the uploads' age, or raises Conflict if one is gone. `digests` maps local paths to uploads.
+
+    Call this inside a `writing()` transaction, so that retention cannot delete an upload before the commit.
+    """
+    if not digests:
+        return
+    found = stored(digests.values())
+    for path, digest in digests.items():
+        if digest not in found:
+            raise Conflict(
+                f"The upload of {path!r} is no longer on the server, whose retention limits may have removed it."
+                " Send the file again with the `skyweb` command, which uploads local files."
+            )
+    Upload.objects.filter(digest__in=found).update(used_at=timezone.now())
 
 
 def same_files(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
@@ -121,6 +171,17 @@ def _contents(upload: Upload, pages: set[str]) -> set[object]:
     """Leaves out the bits that let others write, which follow the umask of whoever checked the files out."""
     rows = (row for page in pages for row in manifest.read_page(scope_of(upload).store.read(page)))
     return {(row.name, row.first_chunk, 0 if row.link else row.mode & 0o755, row.content) for row in rows}
+
+
+def _record(caller: Caller, digest: str, snapshot: str, packed_bytes: int, unpacked_bytes: int) -> Progress:
+    fields = {"snapshot": snapshot, "packed_bytes": packed_bytes, "unpacked_bytes": unpacked_bytes}
+    with writing(wake=None):
+        Upload.objects.update_or_create(fields | {"used_at": timezone.now()}, owner=caller.user, digest=digest)
+    return _progress(True, packed_bytes)
+
+
+def _progress(complete: bool, received: int) -> Progress:
+    return Progress(complete, received, settings.MAX_PACKED_UPLOAD_BYTES, settings.MAX_UNPACKED_UPLOAD_BYTES)
 
 
 def _partial(caller: Caller, digest: str) -> Path:

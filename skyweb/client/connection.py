@@ -28,10 +28,23 @@ class Connection:
         self.was_reached = False
         self._token = token
 
-    def call(
+    @property
+    def account(self) -> str:
+        """Differs for each server and user. It holds the token, so store only a hash of it."""
+        return f"{self.url} {self._token}"
+
+    def call(self, method: str, path: str, body: object = None, **options: Any) -> Any:
+        """Like `read`, but returns the reply's JSON."""
+        data = self.read(method, path, body, **options)
+        try:
+            return json.loads(data) if data else None
+        except ValueError:
+            raise self.not_skyweb() from None
+
+    def read(
         self, method: str, path: str, body: object = None, *, retry_for: float | None = None, **options: Any
-    ) -> Any:
-        """Returns the reply's JSON. Retries for `retry_for` seconds, which is safe only for an idempotent request."""
+    ) -> bytes:
+        """Returns the reply's body. Retries for `retry_for` seconds, which is safe only for an idempotent request."""
         retries = Retries(self, retry_for or 0)
         while True:
             try:
@@ -41,10 +54,7 @@ class Connection:
             except ClientError as error:
                 retries.pause_or_raise(error)
         retries.succeeded()
-        try:
-            return json.loads(data) if data else None
-        except ValueError:
-            raise self.not_skyweb() from None
+        return data
 
     @contextlib.contextmanager
     def open(

@@ -89,14 +89,3 @@ def keeps_any_tracked(root: Path, names: Iterable[str]) -> bool:
         not (rules.cause(name, (root / name).is_dir()) or any(rules.cause(one, True) for one in parents(name)))
         for name in names
     )
-
-
-Selection = object
-
-
-def select(source: Path, secret_files: Iterable[Path] = ()):  # type: ignore[no-untyped-def]
-    from skyweb.client import selection
-
-    chosen = selection.select(source, secret_files)
-    chosen.entries = [file for file in chosen.files if file.name not in chosen.elsewhere]  # type: ignore[attr-defined]
-    return chosen

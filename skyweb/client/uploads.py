@@ -1,114 +1,177 @@
-"""Uploads a local file or folder, unless the server already has it."""
+"""Uploads a local file or folder as a snapshot. Only what changed since its last upload is read and sent."""
 
-import random
-import tempfile
+import functools
+import stat
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from skyweb import archive
-from skyweb.client import ignore
+from skyweb.addresses import is_loopback
+from skyweb.client import upload_index
 from skyweb.client.connection import RETRY_FOR, Connection
 from skyweb.client.errors import ApiError, ClientError
+from skyweb.client.selection import select
 from skyweb.client.task_file import local_path
+from skyweb.client.upload_reader import Reader
 from skyweb.sizes import size_text
+from skyweb.snapshots import chunks
+from skyweb.snapshots.builder import Builder, Index
+from skyweb.snapshots.chunks import Bytes, OnChunk, SnapshotError
+from skyweb.snapshots.manifest import MAX_ENTRIES
+from skyweb.snapshots.transfer import Remote
+from skyweb.snapshots.tree import Changed, File
 
-PART_BYTES = 4 * 1024 * 1024
-CHECK_TIMEOUT = 600.0  # Seconds to wait for the server to verify a finished upload, which it reads in full.
-# How many times to start an upload again after each HTTP error. A concurrent launch of the same folder can reset the
-# upload on the server. Then either the next part gets 409, or the final verification gets 400.
-_RESTARTS_BY_STATUS = {400: 2, 409: 20}
-_NAMES_SHOWN = 8
-
-
-def upload(connection: Connection, written: str, progress: Callable[[int, int], None], secret_files: list[Path]) -> str:
-    try:
-        return _upload(connection, written, ignore.select(local_path(written), secret_files), progress)
-    except OSError as error:
-        raise ClientError(f"Cannot upload {written}: {error.filename or 'packing it'}: {error.strerror}.") from None
-    except archive.ArchiveError as error:
-        raise ClientError(f"Cannot upload {written}: {error}") from None
+LISTINGS = 5  # How many times to list a folder whose files are being rewritten.
+SENDINGS = 3  # How many times to send a snapshot whose chunks the server then says that it lacks.
+ANNOUNCED_BYTES = 16 << 20  # An upload that has this much to read says so before it starts.
 
 
-def _upload(
-    connection: Connection, written: str, selection: ignore.Selection, progress: Callable[[int, int], None]
+def upload(
+    connection: Connection,
+    written: str,
+    progress: Callable[[int, int], None],
+    secret_files: list[Path],
+    is_workdir: bool = False,
 ) -> str:
-    root = local_path(written).resolve()
-    entries = [
-        archive.Entry(f.name, str(root / f.name), f.mode, f.size, link=f.link) for f in sorted(selection.entries)
-    ]
-    for warning in selection.warnings:
-        connection.notify(f"Warning: {warning}")
-    for cause, names in selection.left_out.items():
-        connection.notify(f"Left out of {written} because of {cause}: {_summarize_names(names)}")
+    try:
+        return _Upload(connection, written, progress, secret_files, is_workdir).run()
+    except OSError as error:
+        raise ClientError(f"Cannot upload {written}: {error.filename or 'reading it'}: {error.strerror}.") from None
+    except SnapshotError as error:
+        raise ClientError(f"Cannot upload {written}: {error}") from None
+    except Changed as error:
+        name = "it" if str(error) == "." else error
+        advice = "Stop what writes it, or list it in .skyignore."
+        raise ClientError(f"Cannot upload {written}: {name} keeps changing while it is read. {advice}") from None
 
-    # The server includes its size limits in the state of any upload. Ask about a dummy digest, so that a huge folder is
-    # refused before it is hashed.
-    limits = _upload_state(connection, "0" * 64)
-    size = sum(entry.size for entry in entries)
-    if len(entries) > archive.MAX_ENTRIES:
-        raise _too_large(written, entries, f"has {len(entries):,} entries; the limit is {archive.MAX_ENTRIES:,}", True)
-    if size > limits["max_unpacked"]:
-        raise _too_large(written, entries, f"holds {size_text(size)}; the limit is {size_text(limits['max_unpacked'])}")
 
-    files = sum(not Path(entry.path).is_dir() for entry in entries)
-    summary = f"{files:,} {'file' if files == 1 else 'files'}, {size_text(size)}"
-    digest = archive.digest(entries)
-    if _upload_state(connection, digest)["complete"]:
-        connection.notify(f"{written} is unchanged ({summary}), so it is not uploaded again.")
+class _Upload:
+    def __init__(
+        self,
+        connection: Connection,
+        written: str,
+        progress: Callable[[int, int], None],
+        secret_files: list[Path],
+        is_workdir: bool,
+    ) -> None:
+        self._connection, self._written, self._progress = connection, written, progress
+        self._select = functools.partial(select, local_path(written), secret_files, is_workdir)
+        self._began_ns = self._listed_ns = time.time_ns()
+        self._selection = self._select()
+        for notice in self._selection.notices(written):
+            connection.notify(notice)
+        # The server includes its size limits in the state of any upload.
+        self._limits = connection.call("GET", f"/uploads/{'0' * 64}", retry_for=RETRY_FOR)
+        self._reader = self._checked_reader()
+        self._lock = threading.Lock()
+        self._sent = self._checked = self._to_read = 0
+
+    def run(self) -> str:
+        index_path = upload_index.path_for(self._connection.account, self._selection.root)
+        known = upload_index.load(index_path)
+        for tries_left in reversed(range(SENDINGS)):
+            digest, index = self._send(known)
+            try:
+                self._connection.call("POST", f"/uploads/snapshots/{digest}", retry_for=RETRY_FOR)
+                break
+            except ApiError as error:
+                if error.status == 413:
+                    raise self._packs_too_large() from None
+                if error.status != 409 or not tries_left:
+                    raise
+                known = Index()  # The server has deleted chunks that the index relies on.
+        upload_index.save(index_path, index)
+        if self._sent:
+            self._connection.notify(f"Uploaded {self._written} ({self._summary()}), sending {size_text(self._sent)}.")
+        else:
+            self._connection.notify(f"{self._written} is unchanged ({self._summary()}), so it is not uploaded again.")
         return digest
-    connection.notify(f"Uploading {written} ({summary}).")
-    with tempfile.TemporaryDirectory(prefix="skyweb-") as folder:
-        packed = Path(folder, "upload.tar.gz")
-        digest = archive.pack(entries, packed)  # A file may have changed since it was hashed above.
-        if (size := packed.stat().st_size) > limits["max_packed"]:
-            excess = f"packs to {size_text(size)}; the limit is {size_text(limits['max_packed'])}"
-            raise _too_large(written, entries, excess)
-        _send(connection, digest, packed, progress)
-    return digest
 
+    def _checked_reader(self) -> Reader:
+        files, limit = self._selection.files, self._limits["max_unpacked"]
+        if len(files) > MAX_ENTRIES:
+            raise _too_large(self._written, files, f"has {len(files):,} entries; the limit is {MAX_ENTRIES:,}", True)
+        self._size = sum([file.size for file in files])
+        if self._size > limit:
+            raise _too_large(self._written, files, f"holds {size_text(self._size)}; the limit is {size_text(limit)}")
+        return Reader(self._selection, self._began_ns)
 
-def _send(connection: Connection, digest: str, packed: Path, progress: Callable[[int, int], None]) -> None:
-    """Sends the archive in parts, skipping bytes that the server has from an earlier or a concurrent launch."""
-    path, size = f"/uploads/{digest}", packed.stat().st_size
-    restarts_left, from_start = Counter(_RESTARTS_BY_STATUS), False
-    while True:
-        state = _upload_state(connection, digest)
-        offset = 0 if from_start or state["received"] > size else state["received"]
+    def _send(self, known: Index) -> tuple[str, Index]:
+        """Sends the chunks that the server lacks, and returns the snapshot's digest and its index."""
+        builder = self._builder(known)
+        self._checked, self._to_read = 0, sum(file.size for file in builder.unread)
+        if self._to_read >= ANNOUNCED_BYTES:
+            self._connection.notify(f"Uploading {self._written} ({self._summary()}).")
+        if self._to_read > self._limits["max_packed"]:
+            self._build(self._builder(known), known, self._size_check())
+        # On loopback, compressing takes longer than sending. Leave room for the manifest below the limit.
+        is_large = self._size + 1024 * len(self._reader.files) > self._limits["max_packed"]
+        remote = Remote(self._request, compress=is_large or not is_loopback(self._connection.url))
         try:
-            with packed.open("rb") as file:
-                file.seek(offset)
-                while not state["complete"] and (part := file.read(PART_BYTES)):
-                    progress(offset, size)
-                    state = connection.call("PUT", path, part, query={"offset": offset}, retry_for=RETRY_FOR)
-                    offset += len(part)
-            progress(size, size)
-            if not state["complete"]:
-                connection.call("POST", path, retry_for=RETRY_FOR, timeout=CHECK_TIMEOUT)
-            return
+            with remote.sending(self._on_sent) as add:
+                return self._build(builder, known, add)
+        finally:
+            if self._to_read:
+                self._progress(self._to_read, self._to_read)
+
+    def _builder(self, known: Index) -> Builder:
+        listed_ns = self._listed_ns
+        return Builder(self._reader.files, known, lambda file: file.is_older_than(listed_ns))
+
+    def _build(self, builder: Builder, known: Index, add: OnChunk) -> tuple[str, Index]:
+        """Builds the snapshot. If a file changes meanwhile, it lists the folder again, and goes on from there."""
+        for _ in range(LISTINGS - 1):
+            try:
+                return builder.build(self._reader.read, add), builder.index
+            except Changed:
+                known = Index(known.pages | builder.index.pages, known.files | builder.index.files)
+                self._listed_ns = time.time_ns()
+                self._selection = self._select()
+                self._reader = self._checked_reader()
+                builder = self._builder(known)
+        return builder.build(self._reader.read, add), builder.index
+
+    def _size_check(self) -> OnChunk:
+        """Returns a receiver of chunks that only adds up their size, so that an oversized upload sends nothing."""
+        seen, total = set[str](), 0
+
+        def add(digest: str, data: Bytes) -> None:
+            nonlocal total
+            total += 0 if digest in seen else len(chunks.encode(data, compress=True))
+            seen.add(digest)
+            if total > self._limits["max_packed"]:
+                raise self._packs_too_large()
+
+        return add
+
+    def _request(self, method: str, route: str, body: bytes) -> bytes:
+        try:
+            return self._connection.read(method, f"/uploads/{route}", body, retry_for=RETRY_FOR)
         except ApiError as error:
-            if not restarts_left[error.status]:
+            if error.status not in (404, 405):
                 raise
-            restarts_left[error.status] -= 1
-            from_start = error.status == 400
-            time.sleep(random.random())
+            advice = "Upgrade the server, or use its version of the client."
+            raise ClientError(f"The server at {self._connection.url} is too old for this client. {advice}") from None
+
+    def _on_sent(self, checked: int, sent: int) -> None:
+        with self._lock:
+            self._checked, self._sent = self._checked + checked, self._sent + sent
+            if self._checked < self._to_read:
+                self._progress(self._checked, self._to_read)
+
+    def _summary(self) -> str:
+        count = len([file for file in self._reader.files if not stat.S_ISDIR(file.mode)])
+        return f"{count:,} {'file' if count == 1 else 'files'}, {size_text(self._size)}"
+
+    def _packs_too_large(self) -> ClientError:
+        excess = f"packs to more than the limit of {size_text(self._limits['max_packed'])}"
+        return _too_large(self._written, self._reader.files, excess)
 
 
-def _upload_state(connection: Connection, digest: str) -> dict[str, Any]:
-    return connection.call("GET", f"/uploads/{digest}", retry_for=RETRY_FOR)
-
-
-def _summarize_names(names: list[str]) -> str:
-    """Lists the first few ignored paths. Top-level ones and folders come first, as a job is likeliest to need them."""
-    names = sorted(names, key=lambda name: (name.rstrip("/").count("/"), not name.endswith("/"), name))
-    rest = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + rest
-
-
-def _too_large(written: str, entries: list[archive.Entry], excess: str, by_count: bool = False) -> ClientError:
-    if entries[0].name == ".":
+def _too_large(written: str, entries: list[File], excess: str, by_count: bool = False) -> ClientError:
+    if entries and entries[0].name == ".":
         return ClientError(f"{written} {excess}. Let the job fetch it from shared storage.")
     weights: Counter[str] = Counter()
     for entry in entries:

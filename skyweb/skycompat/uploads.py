@@ -3,43 +3,47 @@
 A path from the client is looked up only among the zip's entries, never on disk, so it cannot name a server's file.
 """
 
+import calendar
 import fcntl
-import gzip
 import hashlib
 import io
 import json
 import os
 import shutil
 import stat
-import tarfile
 import tempfile
+import time
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import IO, Annotated
 
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from pydantic import BaseModel, Field
 
-from jobs.storage import uploads
-from skyweb import archive
+from jobs.storage import conversion, uploads
+from jobs.storage.uploads import require_size_allowed
 from skyweb.base.errors import Refused, TooLarge
-from skyweb.base.upload_files import require_size_allowed
 from skyweb.base.web.fields import Digest, Id
 from skyweb.skycompat import signin
+from skyweb.snapshots import manifest
+from skyweb.snapshots.chunks import CHUNK_BYTES as PIECE_BYTES
+from skyweb.snapshots.chunks import SnapshotError
 from users.access import Caller, caller_of
 from users.models import Role
 from users.signin.proxy import apply_trusted_headers
 
 CHUNK_BYTES = 95_000_000  # The client's chunk size, which a server cannot change.
 # A zip smaller than this is uploaded again at every launch, so that a `chmod` takes effect. The hash that identifies a
-# zip (its blob id) does not cover file modes.
+# zip (its blob id) does not cover modes or times.
 MIN_REUSED_BYTES = 16 << 20
 MAX_INDEX_BYTES = 64 << 20
 BLOCK = 1 << 20
+ENTRY_BYTES = 512  # What each entry counts as, besides its content, towards the limit on a task's files.
+HOUR = 3600
 
 
 class BlobQuery(BaseModel):
@@ -117,7 +121,7 @@ def import_zip(caller: Caller, blob_id: str | None, paths: dict[str, str]) -> di
         digests = {zip_path: known.get(zip_path, "") for zip_path in paths.values()}
         for zip_path, digest in digests.items():
             entries = _entries(zipped, zip_path)
-            if (bytes_left := bytes_left - sum(tarfile.BLOCKSIZE + entry.file_size for entry in entries.values())) < 0:
+            if (bytes_left := bytes_left - sum(ENTRY_BYTES + entry.file_size for entry in entries.values())) < 0:
                 raise TooLarge(f"A task's files may be {settings.MAX_UNPACKED_UPLOAD_BYTES:,} bytes in all.")
             if not (digest and uploads.progress(caller, digest).complete):
                 digests[zip_path] = _store(caller, zipped, entries)
@@ -144,43 +148,48 @@ def _entries(zipped: zipfile.ZipFile, zip_path: str) -> dict[str, zipfile.ZipInf
 
 
 def _store(caller: Caller, zipped: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo]) -> str:
-    """Stores the entries as an upload, unless the caller already has it, and returns its digest."""
-    hasher = hashlib.sha256()
-    for block in _tar(zipped, entries):
-        hasher.update(block)
-    digest = hasher.hexdigest()
-    if not uploads.progress(caller, digest).complete:
-        with (
-            tempfile.TemporaryFile(dir=_root()) as packed,
-            _lock_folder(settings.UPLOAD_DIR / "sky-locks" / digest[:2]),
-        ):
-            with gzip.GzipFile("", "wb", 1, packed, mtime=0) as out:
-                out.writelines(_tar(zipped, entries))
-            offset = packed.seek(0)
-            while part := packed.read(4 * BLOCK):
-                uploads.receive(caller, digest, offset, part)
-                offset += len(part)
-            uploads.complete(caller, digest)  # This rejects unsafe entry names, as for any upload.
+    """Stores the entries as an upload, and returns its digest."""
+    scope = uploads.own_scope(caller)
+    try:
+        digest = conversion.to_snapshot(_members(zipped, entries), scope)
+        manifest.read(scope.store, digest)  # This refuses entries that conflict.
+    except SnapshotError as error:
+        raise Refused(f"The upload was refused: {error}") from None
+    sizes = sum(one.compress_size for one in entries.values()), sum(one.file_size for one in entries.values())
+    uploads.publish_converted(caller, digest, digest, *sizes)
     return digest
 
 
-def _tar(zipped: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo]) -> Iterator[bytes]:
-    """Yields the entries as a tar, byte for byte as skyweb/archive.py would, so `sky` and `skyweb` share uploads."""
-    for name, entry in entries.items():
-        member = tarfile.TarInfo(name)
-        member.mode = 0o755
-        with zipped.open(entry) as content:
-            if _is_link(entry):
-                member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(content.read(archive.MAX_NAME_BYTES + 1))
-            elif entry.is_dir():
-                member.type = tarfile.DIRTYPE
+def _members(zipped: zipfile.ZipFile, entries: dict[str, zipfile.ZipInfo]) -> Iterator[conversion.Member]:
+    # A zip has the client's local times, and no zone, so they are read as UTC. If that puts files in the future, which
+    # confuses tools such as `make`, whole hours are taken off all of them.
+    newest = max(map(_time_of, entries.values()), default=0)
+    ahead = max(0, -((int(time.time()) - newest) // HOUR) * HOUR) if newest < time.time() + 26 * HOUR else 0
+    for name, info in entries.items():
+        mode, mtime_ns = info.external_attr >> 16 & 0o777, max(0, _time_of(info) - ahead) * 10**9
+        with zipped.open(info) as content:
+            if _is_link(info):
+                link = os.fsdecode(content.read(manifest.MAX_NAME_BYTES + 1))
+                entry = manifest.Entry(name, stat.S_IFLNK | 0o777, mtime_ns, link=link)
+            elif info.is_dir():
+                entry = manifest.Entry(name, stat.S_IFDIR | (mode or 0o755), mtime_ns)
             else:
-                member.size, member.mode = entry.file_size, 0o755 if entry.external_attr >> 16 & stat.S_IXUSR else 0o644
-            yield member.tobuf(tarfile.PAX_FORMAT)
-            while member.size and (block := content.read(BLOCK)):
-                yield block
-        yield bytes(-member.size % tarfile.BLOCKSIZE)
-    yield bytes(2 * tarfile.BLOCKSIZE)
+                entry = manifest.Entry(name, stat.S_IFREG | (mode or 0o644), mtime_ns, info.file_size)
+            if problem := manifest.name_problem(name, entry.link):
+                raise SnapshotError(f"The zip's entry {name[:200]!r} {problem}.")
+            yield entry, _pieces(content, entry.size)
+
+
+def _pieces(content: IO[bytes], size: int) -> Iterator[bytes]:
+    for start in range(0, size, PIECE_BYTES):
+        if len(piece := content.read(PIECE_BYTES)) < min(PIECE_BYTES, size - start):
+            raise zipfile.BadZipFile
+        yield piece
+
+
+def _time_of(info: zipfile.ZipInfo) -> int:
+    """Returns 0 for an entry without a time, which a zip dates 1980."""
+    return calendar.timegm(info.date_time) if info.date_time[0] > 1980 else 0
 
 
 def _blob_id(zipped: zipfile.ZipFile) -> str:
@@ -198,8 +207,8 @@ def _open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with _BoundedReads(path) as file, zipfile.ZipFile(file) as zipped:
             entries, max_bytes = zipped.infolist(), settings.MAX_UNPACKED_UPLOAD_BYTES
-            if len(entries) > archive.MAX_ENTRIES or sum(entry.file_size for entry in entries) > max_bytes:
-                raise TooLarge(f"An upload may unpack to {archive.MAX_ENTRIES:,} entries and {max_bytes:,} bytes.")
+            if len(entries) > manifest.MAX_ENTRIES or sum(entry.file_size for entry in entries) > max_bytes:
+                raise TooLarge(f"An upload may unpack to {manifest.MAX_ENTRIES:,} entries and {max_bytes:,} bytes.")
             # Allow only stored and deflated entries. With bzip2 or LZMA, one read can expand enough to exhaust memory.
             if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
                 raise zipfile.BadZipFile
@@ -213,7 +222,7 @@ class _BoundedReads(io.FileIO):
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size and size > MAX_INDEX_BYTES:
-            raise TooLarge(f"An upload may have {archive.MAX_ENTRIES:,} entries. List the rest in .skyignore.")
+            raise TooLarge(f"An upload may have {manifest.MAX_ENTRIES:,} entries. List the rest in .skyignore.")
         return super().read(size)
 
 

@@ -66,6 +66,8 @@ class Store(ABC):
 class FolderStore(Store):
     """A folder with a file for each chunk. The folder is created by the first `put`."""
 
+    file_mode = 0o600
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -74,6 +76,7 @@ class FolderStore(Store):
         draft = self.folder / f"{digest}.{os.urandom(4).hex()}"
         try:
             with draft.open("xb") as file:
+                os.fchmod(file.fileno(), self.file_mode)
                 file.write(encoded)
                 file.flush()
                 os.fsync(file.fileno())

@@ -1,19 +1,18 @@
 """A scripted server, and real agents that dial in to it."""
 
 import contextlib
-import gzip
-import hashlib
-import io
+import http.server
 import itertools
+import json
 import os
 import re
 import subprocess
 import sys
-import tarfile
 import threading
 import time
 from collections import defaultdict
 from pathlib import Path
+from socket import MSG_PEEK, MSG_WAITALL
 
 import pytest
 from websockets.datastructures import Headers
@@ -24,6 +23,8 @@ from websockets.sync.server import serve
 from skyweb import protocol
 from skyweb.agent.system.folder import Folder
 from skyweb.protocol import Assignment, Desired, Mount, Phase, Stored, Want, Wanted, Welcome
+from skyweb.snapshots import chunks
+from tests.support.uploading import snapshot_of
 
 
 def wait_for(condition, seconds=60):
@@ -39,6 +40,21 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+class _Posts(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        asked = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if not self.path.endswith("/chunks/read"):
+            return self.send_error(404)
+        body, length = self.server.read_chunks(chunks.unpack_digests(asked))
+        self.send_response(200)
+        self.send_header("Content-Length", length)
+        self.end_headers()
+        return self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
 
 
 class Worker:
@@ -61,6 +77,8 @@ class Worker:
         self._server = serve(
             self._talk, "127.0.0.1", 0, process_request=self._http, max_size=protocol.MAX_MESSAGE, close_timeout=0.1
         )
+        self.chunks, self.chunks_read = {}, []
+        self._serve_get, self._server.handler = self._server.handler, self._serve
         self.url = f"http://127.0.0.1:{self._server.socket.getsockname()[1]}"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
@@ -130,14 +148,8 @@ class Worker:
         return wait_for(lambda: re.search(pattern, self.log(job)))
 
     def upload(self, files, destination="~/sky_workdir"):
-        packed = io.BytesIO()
-        with tarfile.open(fileobj=packed, mode="w") as tar:
-            for name, text in files.items():
-                entry = tarfile.TarInfo(name)
-                entry.size = len(text)
-                tar.addfile(entry, io.BytesIO(text.encode()))
-        digest = hashlib.sha256(packed.getvalue()).hexdigest()
-        self.files[protocol.UPLOAD_ROUTE.format(digest=digest)] = gzip.compress(packed.getvalue())
+        digest = snapshot_of(files, lambda chunk, data: self.chunks.update({chunk: chunks.encode(data)}))
+        self.files[protocol.UPLOAD_ROUTE.format(digest=digest)] = json.dumps({"snapshot": digest}).encode()
         return Mount(digest, destination)
 
     def push(self):
@@ -151,6 +163,20 @@ class Worker:
             assignments = [self.assignments[job] for job in fresh]
             desired = Desired(next(self._revisions), list(self.wanted.values()), assignments, self.health_check)
             self.socket.send(protocol.encode(desired))
+
+    def read_chunks(self, digests):
+        """Returns the body of the reply to a request for chunks, and the length that the reply claims."""
+        self.chunks_read += digests
+        body = b"".join(chunks.frame_header(one, len(self.chunks[one])) + self.chunks[one] for one in digests)
+        return body, len(body)
+
+    def _serve(self, sock, address):
+        """Answers a POST itself, since the WebSocket library takes only GETs."""
+        with contextlib.suppress(OSError):
+            if sock.recv(4, MSG_PEEK | MSG_WAITALL) == b"POST":
+                with sock:
+                    return _Posts(sock, address, self)
+        return self._serve_get(sock, address)
 
     def _http(self, connection, request):
         if request.path == protocol.AGENT_SOCKET:

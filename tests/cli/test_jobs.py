@@ -183,8 +183,8 @@ def test_a_launch_says_what_it_left_out_and_why(skyweb, tmp_path, name):
     first, second = (skyweb("jobs", "launch", "--workdir", ".", "ls") for _ in range(2))
     assert first.stdout == second.stdout == "notes\n"
     assert "Left out of . because of .gitignore: data/\n" in first.stderr
-    assert "Uploading" in first.stderr
-    assert "unchanged" in second.stderr and "Uploading" not in second.stderr
+    assert "Uploaded" in first.stderr
+    assert "unchanged" in second.stderr and "Uploaded" not in second.stderr
     (tmp_path / ".skyignore").write_text("notes\n")
     third = skyweb("jobs", "launch", "--workdir", ".", "ls")
     assert third.stdout == "data\n"

@@ -5,14 +5,13 @@ import os
 
 import pytest
 
-from jobs.models import Upload
 from pools import actions
 from pools.apply import apply_pool, resize_pool
 from pools.infra import actions as infra_actions
 from pools.models import Infra, Pool, PoolVersion, Worker
-from skyweb.base import upload_files
 from skyweb.base.errors import Conflict, Forbidden, Refused
 from skyweb.spec import Overrides, SpecError
+from tests.support.uploading import upload
 from users.models import Role, Workspace
 
 ONE = "pool: {workers: 1}\n"
@@ -87,16 +86,20 @@ def test_a_refusal_says_why_and_makes_nothing(apply, yaml, more, complaint):
     assert [pool.name for pool in Pool.objects.all()] == ["default"]
 
 
-def test_an_upload_counts_only_for_its_owner(world, apply, settings, tmp_path):
-    settings.UPLOAD_DIR = tmp_path
-    digest = "a" * 64
-    upload = Upload.objects.create(owner=world.user("teammate").user, digest=digest, packed_bytes=1, unpacked_bytes=1)
+def test_an_upload_counts_only_for_its_owner(world, apply):
+    digest = upload(world.user("teammate"), {"code": "1"})
     with pytest.raises(Refused, match="not been uploaded"):
         apply(ONE + "workdir: .", uploads={".": digest})
-    upload_files.path_of(digest).touch()
-    upload.owner = world.admin.user
-    upload.save()
+    upload(world.admin, {"code": "1"})
     assert apply(ONE + "workdir: .", uploads={".": digest, "other": digest}).version.uploads == {".": digest}
+
+
+def test_files_replace_workers_only_if_more_than_their_times_changed(world, apply):
+    def version_with(text, **options):
+        return apply(ONE + "workdir: .", uploads={".": upload(world.admin, {"code": text}, **options)}).version.number
+
+    assert [version_with("a"), version_with("a", mtime=5), version_with("a", mode=0o664)] == [1, 1, 1]
+    assert [version_with("a", mode=0o755), version_with("b", mode=0o755)] == [2, 3]
 
 
 def test_an_unpinned_pool_goes_to_the_only_choice_and_stays_there(apply, add_ssh):

@@ -3,12 +3,13 @@
 import base64
 import gc
 import hashlib
+import io
 import json
 import pickletools
 import re
 import subprocess
 import sys
-import tarfile
+import time
 import zipfile
 from datetime import timedelta
 from pathlib import Path
@@ -23,11 +24,13 @@ from jobs.actions.cancel import cancel
 from jobs.logs import files as log_files
 from jobs.models import Job
 from jobs.retention import prune
-from skyweb import archive, skycompat
-from skyweb.base import upload_files
+from jobs.storage.uploads import find, scope_of
+from skyweb import skycompat
 from skyweb.skycompat import logs, signin, streams, uploads, versions
 from skyweb.skycompat.calls import queue, requests
 from skyweb.skycompat.models import Request
+from skyweb.snapshots import manifest
+from skyweb.snapshots.extract import extract
 from tests.skycompat.wire import Failed, zip_of
 from tests.support.counting import queries
 from users.encryption import unseal
@@ -402,20 +405,40 @@ def launch_with(wire, files, *places):
     return Job.objects.get(id=made["job_id"][0]).submission.uploads
 
 
-def test_a_folder_becomes_the_upload_that_our_own_client_would_make(wire, tmp_path):
-    (tmp_path / "code/sub").mkdir(parents=True)
-    (tmp_path / "code/sub/é.py").write_text("print()")
-    (tmp_path / "code/link").symlink_to("sub")
-    files = {"code/": None, "code/sub/": None, "code/sub/é.py": "print()", "/code/link/": ("sub",), "code2": "other"}
-    assert launch_with(wire, files, "/code") == {"/code": archive.digest(archive.scan(tmp_path / "code"))}
+def store_of(digest):
+    return scope_of(find(digest)).store
+
+
+def test_a_folder_arrives_with_its_modes_and_the_order_of_its_times(wire, tmp_path):
+    def dated(name, hours, mode):
+        info = zipfile.ZipInfo(name, time.gmtime(time.time() + 3600 * hours)[:6])
+        info.external_attr = mode << 16
+        return info
+
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as zipped:
+        zipped.mkdir("code")
+        zipped.writestr(dated("code/sub/é.py", 9, 0o100750), "print()")
+        zipped.writestr(dated("code/large", 8, 0o100600), large := b"x" * (5 << 20))
+        zipped.writestr(dated("code/link", 0, 0o120777), "sub")
+    with zipfile.ZipFile(packed) as zipped:
+        blob_id = uploads._blob_id(zipped)
+    wire.send(f"POST upload_v2?upload_id={blob_id}&chunk_index=0&total_chunks=1", data=packed.getvalue())
+    task = json.dumps({"run": "work", "workdir": "/code", "file_mounts_mapping": {"/code": "/code"}})
+    [job_id] = wire.call("POST jobs/launch", {"task": task, "file_mounts_blob_id": blob_id})["job_id"]
+    digest, job = Job.objects.get(id=job_id).submission.uploads["/code"], tmp_path / "job"
+    extract(store_of(digest), manifest.read(store_of(digest), digest), job, job)
+    assert ((job / "link/é.py").read_text(), (job / "large").read_bytes()) == ("print()", large)
+    older, newer = (job / "large").stat(), (job / "sub/é.py").stat()
+    assert (older.st_mode & 0o777, newer.st_mode & 0o777) == (0o600, 0o750)
+    assert older.st_mtime + 3000 < newer.st_mtime < time.time()
 
 
 def test_a_path_that_is_a_link_stands_for_what_it_leads_to(wire):
     files = {"a/": None, "/a/data/": ("../real",), "a/data/rows": "1", "/a/one": ("data/rows",), "a/one": "1"}
     names = {}
     for place, digest in launch_with(wire, files, "/a", "/a/data", "/a/one").items():
-        with tarfile.open(upload_files.path_of(digest)) as tar:
-            names[place] = [(member.name, member.issym()) for member in tar]
+        names[place] = [(entry.name, bool(entry.link)) for entry in manifest.read(store_of(digest), digest)]
     assert names == {"/a": [("data", True), ("one", True)], "/a/data": [("rows", False)], "/a/one": [(".", False)]}
     with pytest.raises(Failed, match="points outside the folder"):
         launch_with(wire, {"a/": None, "a/../../escape": "x"}, "/a")

@@ -1,28 +1,28 @@
 """The REST routes with which clients send uploads and agents fetch them, and the authentication of agents."""
 
-import os
-from collections.abc import Generator
-
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
-from django.http import HttpRequest, StreamingHttpResponse
+from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 from django.utils import timezone
 from ninja import P, QueryEx, Router
 from ninja.security import HttpBearer
 
+from jobs.models import Upload
 from jobs.storage import uploads
+from jobs.storage.api import chunks
+from jobs.storage.chunks import summary
 from pools.models import Worker
 from pools.workers import receipts
-from skyweb.base import upload_files
 from skyweb.base.errors import NotFound, Refused
-from skyweb.base.web.fields import Digest, Id
-from skyweb.base.web.streams import FileStream
+from skyweb.base.web.fields import Digest
 from skyweb.protocol import LIVE
+from skyweb.snapshots.chunks import SnapshotError
 from users.access import caller_of
 from users.tokens.issue import digest_of
 
 router = Router(tags=["uploads"])
 BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+BINARY_BODY = {"requestBody": {"content": BYTES}}
 
 
 class NotYet(Refused):
@@ -50,16 +50,37 @@ def part_of(request: HttpRequest) -> bytes:
     return data
 
 
+@router.post(
+    "/uploads/chunks/missing",
+    openapi_extra=BINARY_BODY | {"responses": {200: {"description": "Digests.", "content": BYTES}}},
+)
+def missing_upload_chunks(request: HttpRequest) -> HttpResponse:
+    """Takes up to 512 digests of chunks, of 32 bytes each, and returns those that the caller has yet to send."""
+    return chunks.missing(request, uploads.own_scope(caller_of(request)))
+
+
+@router.put("/uploads/chunks", response={204: None}, openapi_extra=BINARY_BODY)
+def send_upload_chunks(request: HttpRequest) -> HttpResponse:
+    """Stores chunks. Each is its digest (32 bytes), the length of the rest (4 bytes, big-endian), and the rest."""
+    return chunks.receive(request, uploads.own_scope(caller_of(request)))
+
+
+@router.post("/uploads/snapshots/{digest}", response=uploads.Progress)
+def publish_upload(request: HttpRequest, digest: Digest) -> uploads.Progress:
+    """Makes an upload of the snapshot whose root chunk has this digest. 409 means that a chunk is missing."""
+    return uploads.publish(caller_of(request), digest)
+
+
 @router.get("/uploads/{digest}", response=uploads.Progress)
 def show_upload(request: HttpRequest, digest: Digest) -> uploads.Progress:
     """Shows how much of an upload has arrived. The digest is the SHA-256 of the tar before it is gzipped."""
     return uploads.progress(caller_of(request), digest)
 
 
-@router.put("/uploads/{digest}", response=uploads.Progress, openapi_extra={"requestBody": {"content": BYTES}})
+@router.put("/uploads/{digest}", response=uploads.Progress, openapi_extra=BINARY_BODY)
 def upload_part(request: HttpRequest, digest: Digest, offset: QueryEx[int, P(ge=0)] = 0) -> uploads.Progress:
     """Stores one part. The body is up to 4 MiB of the gzipped tar. Offset 0 restarts the upload."""
-    return uploads.receive(caller_of(request), digest, offset, part_of(request))
+    return uploads.receive(caller_of(request), digest, offset, chunks.body_of(request))
 
 
 @router.post("/uploads/{digest}", response=uploads.Progress)
@@ -68,20 +89,24 @@ def complete_upload(request: HttpRequest, digest: Digest) -> uploads.Progress:
 
 
 @router.get("/agent/uploads/{digest}", auth=WorkerToken(), include_in_schema=False)
-def fetch_upload(request: HttpRequest, digest: Digest, offset: Id = 0) -> StreamingHttpResponse:
-    """Streams an upload to a worker, but only if one of the worker's live allocations uses it."""
+def find_upload(request: HttpRequest, digest: Digest) -> dict[str, str]:
+    return {"snapshot": _used_by_worker(request, digest).snapshot}
+
+
+@router.post("/agent/uploads/{digest}/chunks/read", auth=WorkerToken(), include_in_schema=False)
+def read_upload_chunks(request: HttpRequest, digest: Digest) -> StreamingHttpResponse:
+    scope = uploads.scope_of(upload := _used_by_worker(request, digest))
+    try:
+        own_chunks = summary(scope, upload.snapshot).chunks
+    except SnapshotError as error:
+        raise NotFound(str(error)) from None
+    return chunks.read(request, scope, own_chunks.__contains__)
+
+
+def _used_by_worker(request: HttpRequest, digest: str) -> Upload:
+    """Returns an upload, but only if one of the calling worker's live allocations uses it."""
     worker: Worker = request.auth  # type: ignore[attr-defined]
     live = worker.allocations.filter(observed__in=LIVE).values_list("job__submission__uploads", "pool_version__uploads")
-    path = upload_files.path_of(digest)
-    if not any(digest in (owned or {}).values() for pair in live for owned in pair) or not path.exists():
-        raise NotFound("This worker has no job with that upload.")
-    left = max(0, path.stat().st_size - offset)
-
-    def chunks() -> Generator[bytes, None, None]:
-        with path.open("rb") as file:
-            file.seek(-left, os.SEEK_END)
-            yield from iter(lambda: file.read(1 << 20), b"")
-
-    return StreamingHttpResponse(
-        FileStream(chunks()), content_type="application/gzip", headers={"Content-Length": left}
-    )
+    if any(digest in (used or {}).values() for pair in live for used in pair) and (upload := uploads.find(digest)):
+        return upload
+    raise NotFound("This worker has no job with that upload.")

@@ -27,7 +27,7 @@ async def run_periodically(settings: WorkerSettings, uploads: Cache) -> None:
     """Prunes cached uploads and pulled images before unsaved data, since only they can be fetched again."""
     while True:
         with contextlib.suppress(OSError):
-            uploads.evict()
+            await background.in_thread(uploads.evict)
             await background.in_thread(prune, Path(settings.jobs, images.PULLED_FOLDER).glob("*"), images.remove_image)
             await background.in_thread(prune, Path(settings.jobs).glob("unsaved/*"), lambda path: remove([str(path)]))
         await asyncio.sleep(INTERVAL)

@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from skyweb import archive
 from skyweb.agent.data import named_buckets, volumes
 from skyweb.agent.data.buckets import BucketClient
 from skyweb.agent.data.checkout import Checkout
@@ -15,10 +14,11 @@ from skyweb.agent.data.mounts import BucketMount, PoolMount
 from skyweb.agent.runtime import images
 from skyweb.agent.runtime.home import Bind, Home
 from skyweb.agent.runtime.settings import WorkerSettings
-from skyweb.agent.system import space
+from skyweb.agent.system import space, upload_cache
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.folder import secrets_folder
 from skyweb.protocol import Assignment, Bucket, Cause, Mount
+from skyweb.snapshots.chunks import SnapshotError
 
 _IN_THE_WAY = (NotADirectoryError, IsADirectoryError, FileExistsError, shutil.Error)
 
@@ -34,12 +34,43 @@ class JobData:
         self.unsent_message = ""  # An error message, set if unmounting found writes that never reached their bucket.
         self._settings, self._assignment, self._home, self._user = settings, assignment, home, settings.user
         self._variables = assignment.env | assignment.secrets
+        self._uploads = Path(settings.folder, "uploads")
         self._binds: list[Bind] = []
         self._pool_mounts: list[PoolMount] = []
         self._slot_count, self._has_secrets_folder = 0, False
 
     def fetch(self) -> dict[str, Any]:
         """Fetches the job's code, data and image, and returns the bind mounts and image id that the runtime needs."""
+        with upload_cache.in_use(self._uploads, self._assignment.digests):
+            return self._fetch()
+
+    def cause_of(self, error: BaseException) -> Cause:
+        """Returns the cause with which an error in `fetch` ends the allocation."""
+        if space.is_disk_full(error):
+            return Cause.NO_ROOM
+        if not isinstance(error, (Unavailable, SnapshotError, *_IN_THE_WAY)):
+            return Cause.LAUNCH_FAILED
+        # After the first attempt, an unreachable repository, bucket or image is more likely an outage than a mistake in
+        # the task file. LAUNCH_FAILED lets the task be tried again.
+        is_temporary = isinstance(error, Unavailable) and self._variables.get("SKYWEB_ATTEMPT", "1") != "1"
+        return Cause.LAUNCH_FAILED if is_temporary else Cause.BAD_FILES
+
+    def check(self) -> None:
+        for mounted in self.mounted:
+            mounted.check()
+
+    def save_image(self) -> None:
+        images.save_pool_image(self._settings, self._assignment.id)
+
+    def flush(self) -> None:
+        """Waits until the job's writes have reached their buckets. Raises Unavailable if some cannot."""
+        self.check()
+        for mounted in self.mounted:
+            mounted.flush()
+        for shared in self._pool_mounts:
+            shared.flush()
+
+    def _fetch(self) -> dict[str, Any]:
         settings, assignment, home = self._settings, self._assignment, self._home
         pool_binds = Path(settings.jobs, "pool-mounts.json")
         if assignment.pool_mounts:
@@ -72,32 +103,6 @@ class JobData:
         if assignment.prepares_home:
             pool_binds.write_text(json.dumps(self._binds))
         return {"binds": self._binds, "image": image}
-
-    def cause_of(self, error: BaseException) -> Cause:
-        """Returns the cause with which an error in `fetch` ends the allocation."""
-        if space.is_disk_full(error):
-            return Cause.NO_ROOM
-        if not isinstance(error, (Unavailable, archive.ArchiveError, *_IN_THE_WAY)):
-            return Cause.LAUNCH_FAILED
-        # After the first attempt, an unreachable repository, bucket or image is more likely an outage than a mistake in
-        # the task file. LAUNCH_FAILED lets the task be tried again.
-        is_temporary = isinstance(error, Unavailable) and self._variables.get("SKYWEB_ATTEMPT", "1") != "1"
-        return Cause.LAUNCH_FAILED if is_temporary else Cause.BAD_FILES
-
-    def check(self) -> None:
-        for mounted in self.mounted:
-            mounted.check()
-
-    def save_image(self) -> None:
-        images.save_pool_image(self._settings, self._assignment.id)
-
-    def flush(self) -> None:
-        """Waits until the job's writes have reached their buckets. Raises Unavailable if some cannot."""
-        self.check()
-        for mounted in self.mounted:
-            mounted.flush()
-        for shared in self._pool_mounts:
-            shared.flush()
 
     def _clone(self) -> None:
         assert self._assignment.git
@@ -195,8 +200,8 @@ class JobData:
         return slot
 
     def _unpack(self, mount: Mount, path: Path) -> None:
-        packed = Path(self._settings.folder, "uploads", mount.digest)
-        archive.unpack(packed, path, path.parent, space.SpaceCheck(self._settings.jobs))
+        with upload_cache.CachedUpload(self._uploads, mount.digest) as upload:
+            upload.unpack(path, path.parent, self._settings.jobs)
 
     def _unpack_into(self, mount: Mount, folder: Path) -> None:
         self._unpack(mount, Path(folder, mount.destination[2:]))

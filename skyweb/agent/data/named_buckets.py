@@ -7,8 +7,9 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from skyweb.archive import ArchiveError, scan
 from skyweb.protocol import Bucket, Mount
+from skyweb.snapshots.chunks import SnapshotError
+from skyweb.snapshots.tree import scan
 
 MARKER = ".skyweb-storage"
 NOT_FOUND = (3, 4)  # rclone's exit codes for a missing folder and a missing file.
@@ -17,7 +18,7 @@ Rclone = Callable[..., "subprocess.CompletedProcess[bytes]"]
 
 
 def prepare(bucket: Bucket, remote: str, rclone: Rclone, unpack: Callable[[Mount, Path], None]) -> None:
-    """Creates and fills the bucket, or deletes it if `bucket.erase` is set. Raises ArchiveError.
+    """Creates and fills the bucket, or deletes it if `bucket.erase` is set. Raises SnapshotError.
 
     Only a bucket that skyweb creates gets the MARKER file, and only a bucket with that file is ever deleted.
     """
@@ -29,7 +30,7 @@ def prepare(bucket: Bucket, remote: str, rclone: Rclone, unpack: Callable[[Mount
             return None
         if done.returncode:
             cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise ArchiveError(f"cannot {what} {bucket.url}: {cause}")
+            raise SnapshotError(f"cannot {what} {bucket.url}: {cause}")
         return done.stdout
 
     marker = f"{remote}/{MARKER}"
@@ -50,6 +51,6 @@ def prepare(bucket: Bucket, remote: str, rclone: Rclone, unpack: Callable[[Mount
     for mount in bucket.fill:
         with tempfile.TemporaryDirectory(prefix="skyweb-") as folder:
             unpack(mount, Path(folder))
-            if links := [entry.name for entry in scan(Path(folder)) if entry.link]:
+            if links := sorted(entry.name for entry in scan(Path(folder)) if entry.link):
                 print(f"[skyweb: a bucket cannot hold links, so {bucket.url} lacks {links[:5]!a}]", flush=True)
             run_or_raise("fill", "copy", folder, remote, "--checksum", f"--exclude=/{MARKER}")

@@ -4,16 +4,17 @@ import contextlib
 import os
 from pathlib import Path
 
-from skyweb import archive
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system.folder import remove
 from skyweb.protocol import Volume
+from skyweb.snapshots.chunks import SnapshotError
+from skyweb.snapshots.tree import open_folder
 
 MARKER = ".skyweb-volume"
 
 
 def locate(settings: WorkerSettings, volume: Volume) -> str:
-    """Returns the folder to mount for the volume. Raises ArchiveError.
+    """Returns the folder to mount for the volume. Raises SnapshotError.
 
     A missing folder is an error, unless the server asks for it to be created. A volume with no name is inside its
     allocation's folder, and is removed with it.
@@ -23,27 +24,27 @@ def locate(settings: WorkerSettings, volume: Volume) -> str:
         if volume.erase:
             remove([str(path)])
             if path.exists():
-                raise archive.ArchiveError(f"some of volume {volume.name} cannot be deleted from {path}")
+                raise SnapshotError(f"some of volume {volume.name} cannot be deleted from {path}")
             return f"{settings.jobs}/cache"  # Any folder will do, since a job that deletes a volume runs no script.
         if volume.create and not Path(volume.path).is_absolute():
             path.parent.mkdir(mode=0o711, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 path.mkdir(mode=0o700)
             settings.user.chown(str(path))
-        os.close(archive.open_folder(path, []))
+        os.close(open_folder(path, []))
         if volume.shared:
             _check_marker(path, volume)
         parts = Path(volume.sub_path).parts
         for depth, part in enumerate(parts):
-            parent = archive.open_folder(path, parts[:depth], create=False)
+            parent = open_folder(path, parts[:depth], create=False)
             with contextlib.suppress(FileExistsError):
                 os.mkdir(part, dir_fd=parent)
                 if settings.user.separate:
                     os.chown(part, settings.user.uid, settings.user.gid, dir_fd=parent, follow_symlinks=False)
             os.close(parent)
-        os.close(archive.open_folder(path, parts, create=False))  # Refuses a link, which could lead out of the volume.
+        os.close(open_folder(path, parts, create=False))  # Refuses a link, which could lead out of the volume.
     except OSError as error:
-        raise archive.ArchiveError(f"volume {volume.name} cannot be opened at {path}: {error.strerror}") from None
+        raise SnapshotError(f"volume {volume.name} cannot be opened at {path}: {error.strerror}") from None
     return str(path.joinpath(*parts))
 
 
@@ -55,7 +56,7 @@ def _check_marker(path: Path, volume: Volume) -> None:
     if os.path.lexists(path / MARKER) or not os.access(path, os.W_OK):
         return
     if not volume.create:
-        raise archive.ArchiveError(
+        raise SnapshotError(
             f"volume {volume.name}: {path} lacks the file {MARKER} from its first use, so it is not the shared"
             " folder. Mount it on this worker, or put the file back"
         )

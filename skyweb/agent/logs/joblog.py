@@ -23,6 +23,7 @@ class JobLog:
         self._buffer = bytearray()
         self._dropped = 0
         self._at_limit = False
+        file.resume()
 
     def write(self, output: bytes) -> None:
         self._buffer += self._masker.feed(output)

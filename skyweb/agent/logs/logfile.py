@@ -23,6 +23,11 @@ class LogFile:
         self._file: int | None = None  # Opened on the first write, so a job with no output creates no file.
         self._overflow: int | None = None
 
+    def resume(self) -> None:
+        """Goes on after what the log holds already, which is what the agent wrote while it fetched the job's files."""
+        with contextlib.suppress(FileNotFoundError):
+            self.written = self._on_disk = os.stat(self.path).st_size
+
     def append(self, data: bytes | bytearray) -> None:
         """Raises OSError if neither the disk nor /dev/shm has room. `written` then shows how much was stored."""
         end = self.written + len(data)

@@ -11,9 +11,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from skyweb import archive
 from skyweb.agent.runtime.settings import WorkerSettings
-from skyweb.agent.system.space import SpaceCheck
+from skyweb.agent.system.upload_cache import CachedUpload
 from skyweb.protocol import Assignment, Mount
 
 VIRTUALENV = ".skyweb-venv"
@@ -97,13 +96,12 @@ class Home:
         destination = self.locate(mount.destination)
         homes = map(Path, (self._private_home, self._job_home))
         within = next((home for home in homes if destination.is_relative_to(home)), destination.parent)
-        upload = Path(self._settings.folder, "uploads", mount.digest)
-        with upload.open("rb") as packed, self._settings.user.impersonate():
-            source = Path(f"/dev/fd/{packed.fileno()}")  # The job user cannot open the upload cache by its path.
+        cache = Path(self._settings.folder, "uploads")
+        with CachedUpload(cache, mount.digest) as upload, self._settings.user.impersonate():
             if within == Path(self._private_home):
-                archive.unpack(source, destination, within, SpaceCheck(self._settings.jobs))
+                upload.unpack(destination, within, self._settings.jobs)
             else:
-                self._unpack_shared(mount, source, destination, within)
+                self._unpack_shared(mount, upload, destination, within)
 
     def binds(self, data_binds: list[Bind]) -> list[Bind]:
         """Returns every bind mount that the scripts need, with parents before the mounts inside them."""
@@ -187,7 +185,7 @@ class Home:
             variables["SKYWEB_URL"], variables["SKYPILOT_API_SERVER_ENDPOINT"] = settings.url, f"{settings.url}/sky"
         return variables
 
-    def _unpack_shared(self, mount: Mount, source: Path, destination: Path, within: Path) -> None:
+    def _unpack_shared(self, mount: Mount, upload: CachedUpload, destination: Path, within: Path) -> None:
         """Unpacks an upload into a home that jobs share, under a lock.
 
         `.skyweb-mounts` records the digest last unpacked at each destination, so that unchanged files are not rewritten
@@ -199,7 +197,7 @@ class Home:
             lines = [line for line in journal.read().splitlines() if line.endswith(f" {destination}")]
             if lines[-1:] != [f"{mount.digest} {destination}"] or not destination.exists():
                 print(f"unfinished {destination}", file=journal, flush=True)
-                archive.unpack(source, destination, within, SpaceCheck(self._settings.jobs))
+                upload.unpack(destination, within, self._settings.jobs)
                 print(f"{mount.digest} {destination}", file=journal)
 
 

@@ -1,6 +1,7 @@
 """The agent's runner: starts allocations under supervisors, tracks them, and adopts those of an earlier agent."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -167,7 +168,7 @@ class ProcessRunner:
         """Downloads the allocation's uploads and its earlier output, and then launches it."""
         try:
             for digest in live.digests:
-                await self._uploads.fetch(digest)
+                await self._uploads.fetch(digest, lambda text: self._log_progress(live, text))
             if assignment.restore_output:
                 await self._outputs.restore(live.id)
         except BadUpload as error:
@@ -178,6 +179,13 @@ class ProcessRunner:
         else:
             live.fetching = None
             self._launch(live, assignment)
+
+    def _log_progress(self, live: _LiveAllocation, text: str) -> None:
+        """Adds a line to the log of an allocation that has no supervisor yet."""
+        with contextlib.suppress(OSError), contextlib.closing(self._log_file(live.id)) as file:
+            file.resume()
+            file.append(f"[skyweb: {text}]\n".encode())
+        live.observer(Observation(live.id, Phase.ASSIGNED), self._log_file(live.id).size())
 
     def _launch(self, live: _LiveAllocation, assignment: Assignment) -> None:
         try:

@@ -175,7 +175,7 @@ class DiskWatchdog:
         self._reserve.release()
         if time.monotonic() - self._full_since >= REPORT_FULL_AFTER:
             self._report(f"the disk of {full[0]} is full")
-            evict_uploads()
+            await background.in_thread(evict_uploads)
             if not any(record.observation.phase in (Phase.SETUP, Phase.RUNNING) for record in self._supervised()):
                 await background.in_thread(remove, [str(path) for path in Path(self._settings.jobs, "cache").iterdir()])
 

@@ -15,8 +15,8 @@ from skyweb.base.wording import count, listed
 from skyweb.client.connection import Connection, proxy_for
 from skyweb.client.errors import ApiError, ClientError
 from skyweb.client.login import find_login
-from skyweb.client.uploads import PART_BYTES
 from skyweb.ops.doctor import Result, result_of
+from skyweb.snapshots.transfer import MAX_PUT_BYTES
 
 TIMEOUT = 15
 UNHEALTHY = ("LOST", "NOT_READY", "FAILED")
@@ -93,7 +93,7 @@ def _socket_fault(url: str) -> str:
 
 def _upload_fault(connection: Connection) -> str:
     try:
-        connection.call("PUT", "/health", bytes(PART_BYTES))
+        connection.call("PUT", "/health", bytes(MAX_PUT_BYTES))
     except ApiError as error:  # skyweb itself answers this PUT with 405, so a 413 comes from a proxy.
         if error.status == 413:
             return f"{connection.url} refuses uploads. Let the proxy pass bodies of 8 MiB (client_max_body_size)."

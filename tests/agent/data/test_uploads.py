@@ -1,17 +1,18 @@
 """The worker's cache of uploads."""
 
 import asyncio
-import http.server
 import os
-import threading
 import time
 
 import pytest
 
 from skyweb import protocol
 from skyweb.agent.data import uploads
-from skyweb.agent.system import server
+from skyweb.agent.system import server, upload_cache
 from skyweb.protocol import Cause, Phase, Want
+from skyweb.snapshots import chunks
+
+LARGE = 100_000  # A file of this size has a chunk of its own.
 
 
 def route(mount):
@@ -42,7 +43,7 @@ def test_an_outage_delays_a_job_without_failing_it_or_its_cancel(worker):
     assert (worker.reaches(patient, Phase.ENDED).exit_code, worker.log(patient)) == (0, "late")
 
 
-@pytest.mark.parametrize(("served", "detail"), [(404, "HTTP 404"), (b"not an archive", "damaged")])
+@pytest.mark.parametrize(("served", "detail"), [(404, "HTTP 404"), (b"not JSON", "damaged")])
 def test_a_missing_or_damaged_upload_fails_the_job_before_it_starts(worker, served, detail):
     mount = worker.upload({"data": detail})
     worker.files[route(mount)] = served
@@ -57,33 +58,105 @@ def test_files_cannot_be_placed_outside_the_home(worker):
     assert "outside" in seen.detail
 
 
-def test_the_cache_drops_the_oldest_files_that_no_job_holds(worker, tmp_path, monkeypatch):
-    monkeypatch.setattr(uploads, "MAX_BYTES", 25)
-    for age, name in enumerate(["newest", "newer", "old", "held"]):
-        (tmp_path / name).write_bytes(bytes(10))
+def test_a_chunk_that_does_not_match_its_name_fails_the_job_and_is_not_cached(worker):
+    mount = worker.upload({"data": (data := os.urandom(LARGE))})
+    worker.chunks[chunks.digest_of(data)] = chunks.encode(bytes(LARGE))
+    seen, _ = worker.run("true", mounts=[mount])
+    assert (seen.cause, "damaged" in seen.detail) == (Cause.BAD_FILES, True)
+    worker.chunks[chunks.digest_of(data)] = chunks.encode(data)
+    assert worker.run("sha256sum data", mounts=[mount])[1].split()[0] == chunks.digest_of(data)
+
+
+def test_a_cache_that_lost_a_chunk_mends_itself(worker):
+    mount = worker.upload({"data": "mended"})
+    worker.run("true", mounts=[mount])
+    (worker.dir / "uploads/chunks" / chunks.digest_of(b"mended")).unlink()
+    assert worker.run("true", mounts=[mount])[0].cause == Cause.LAUNCH_FAILED
+    assert worker.run("cat data", mounts=[mount])[1] == "mended"
+
+
+@pytest.mark.slow
+def test_a_long_fetch_shows_in_the_log_before_the_jobs_output(worker):
+    mount = worker.upload({"data": "slow"})
+    data, worker.files[route(mount)] = worker.files[route(mount)], 503
+    job = worker.submit("cat data", mounts=[mount])
+    worker.prints(job, r"\[skyweb: fetching the job's files; waiting for the server .*503")
+    worker.files[route(mount)] = data
+    assert (worker.reaches(job, Phase.ENDED).exit_code, worker.log(job)[-6:]) == (0, "]\nslow")
+
+
+@pytest.fixture
+def cache(worker, tmp_path):
+    return uploads.Uploads(tmp_path, server.Server(worker.url, ""))
+
+
+def fetch(cache, *mounts):
+    async def together():
+        await asyncio.gather(*map(cache.fetch, digests))
+
+    cache.hold(digests := [mount.digest for mount in mounts])
+    asyncio.run(together())
+    cache.release(digests)
+
+
+def test_uploads_that_share_chunks_fetch_each_once(worker, cache):
+    data = os.urandom(LARGE)
+    fetch(cache, *(worker.upload({"data": data, "code": f"version {number}"}) for number in range(6)))
+    fetch(cache, worker.upload({"data": data, "code": "edited"}))
+    assert worker.chunks_read.count(chunks.digest_of(data)) == 1
+
+
+def test_a_fetch_that_is_cut_off_goes_on_without_what_has_arrived(worker, cache, monkeypatch):
+    whole, asked = worker.read_chunks, []
+
+    def flaky(digests):
+        asked.append(len(digests))
+        body, length = whole(digests[:1])
+        return body[:30] if len(asked) == 4 else body, length
+
+    monkeypatch.setattr(worker, "read_chunks", flaky)
+    fetch(cache, worker.upload({name: os.urandom(LARGE) for name in "abc"}))
+    assert asked == [1, 1, 3, 2, 2, 1]
+
+
+def test_a_fetch_stops_when_no_job_needs_it(worker, cache, tmp_path, monkeypatch):
+    mount, whole = worker.upload({"data": "unwanted"}), worker.read_chunks
+    monkeypatch.setattr(worker, "read_chunks", lambda digests: cache.release([mount.digest]) or whole(digests))
+
+    async def cancelled():
+        fetching = asyncio.create_task(cache.fetch(mount.digest))
+        await asyncio.to_thread(worker.wait_for, lambda: mount.digest in worker.chunks_read)
+        fetching.cancel()
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
+
+    cache.hold([mount.digest])
+    asyncio.run(cancelled())
+    assert list(tmp_path.glob("*/*")) == []
+
+
+def test_the_cache_drops_the_oldest_uploads_that_no_job_uses_and_keeps_shared_chunks(
+    worker, cache, tmp_path, monkeypatch
+):
+    shared, names = os.urandom(LARGE), ["newest", "old", "held", "unpacking"]
+    mounts = {name: worker.upload({"own": os.urandom(LARGE), "shared": shared}) for name in names}
+    fetch(cache, *mounts.values())
+    for age, mount in enumerate(mounts.values()):
+        os.utime(tmp_path / "whole" / mount.digest, (0, time.time() - age))
+    monkeypatch.setattr(uploads, "MAX_BYTES", 4.5 * LARGE)
+    cache.hold([mounts["held"].digest])
+    with upload_cache.in_use(tmp_path, [mounts["unpacking"].digest]):
+        cache.evict()
+    kept = list((tmp_path / "whole").iterdir())
+    assert {path.name for path in kept} == {mounts[name].digest for name in ("newest", "held", "unpacking")}
+    assert {one for path in kept for one in upload_cache.chunks_of(path)} == set(os.listdir(tmp_path / "chunks"))  # noqa: PTH208
+    cache.evict(room_for=1 << 60)
+    assert [path.name for path in (tmp_path / "whole").iterdir()] == [mounts["held"].digest]
+
+
+def test_an_earlier_agents_archives_and_stray_chunks_go_once_they_are_old(cache, tmp_path):
+    (tmp_path / "chunks").mkdir()
+    for name, age in (("a", 7200), ("b", 0), ("chunks/c", 7200), ("chunks/d", 0)):
+        (tmp_path / name).touch()
         os.utime(tmp_path / name, (0, time.time() - age))
-    cache, digest = uploads.Uploads(tmp_path, server.Server(worker.url, "")), worker.upload({"new": ""}).digest
-    cache.hold(["held", digest])
-    asyncio.run(cache.fetch(digest))
-    assert {path.name for path in tmp_path.iterdir()} == {"newest", "newer", "held", digest}
-
-
-def test_a_download_that_is_cut_off_asks_only_for_the_rest(worker, tmp_path):
-    mount, offsets = worker.upload({"data": "resumed"}), []
-
-    class Flaky(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            offsets.append(int(self.path.partition("?offset=")[2] or 0))
-            rest = worker.files[route(mount)][offsets[-1] :]
-            self.send_response(200)
-            self.send_header("Content-Length", len(rest))
-            self.end_headers()
-            self.wfile.write(rest if offsets[-1] else rest[:30])
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Flaky) as web:
-        threading.Thread(target=web.serve_forever, args=[0.01], daemon=True).start()
-        cache = uploads.Uploads(tmp_path, server.Server(f"http://127.0.0.1:{web.server_port}", ""))
-        cache.hold([mount.digest])
-        asyncio.run(cache.fetch(mount.digest))
-        web.shutdown()
-    assert (offsets, (tmp_path / mount.digest).read_bytes()) == ([0, 30], worker.files[route(mount)])
+    cache.evict()
+    assert {path.name for path in tmp_path.rglob("?")} == {"b", "d"}

@@ -1,14 +1,9 @@
 """The job routes, as an outside script uses them."""
 
 import pytest
-from asgiref.sync import async_to_sync
 from django.test import Client
 
 from jobs import replies
-from jobs.actions.submit import Launch, submit
-from jobs.models import Upload
-from skyweb import protocol
-from skyweb.base import upload_files
 from users.tokens.issue import issue_token
 
 RESTARTING = "resources: {job_recovery: {recover_on_exit_codes: [9]}}\nrun: work"
@@ -58,17 +53,3 @@ def test_a_job_that_keeps_restarting_shows_its_latest_attempts(world, api, monke
         world.wait(5)
     job = api.get(f"/api/v1/jobs/{job_id}").json()
     assert (job["recovery_count"], [one["attempt"] for one in job["tasks"][0]["attempts"]]) == (3, [3, 4])
-
-
-def test_a_worker_resumes_a_download_where_it_was_cut_off(world, settings, tmp_path):
-    async def read(response):
-        return b"".join([block async for block in response.streaming_content])
-
-    settings.UPLOAD_DIR, worker, digest = tmp_path, world.join("a"), "0" * 64
-    Upload.objects.create(owner=world.admin.user, digest=digest, packed_bytes=6, unpacked_bytes=6)
-    upload_files.path_of(digest).write_bytes(b"abcdef")
-    submit(world.admin, Launch("workdir: .\nrun: work", uploads={".": digest}))
-    world.settle()
-    agent = Client(headers={"Authorization": f"Bearer {worker.hello.token}"})
-    response = agent.get(protocol.UPLOAD_ROUTE.format(digest=digest), {"offset": 4})
-    assert (async_to_sync(read)(response), response["Content-Length"]) == (b"ef", "2")

@@ -7,14 +7,15 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
-from jobs.models import Job, Upload
+from jobs.models import Job
 from jobs.views.launch import examples
-from skyweb.base import upload_files
 from skyweb.spec import Overrides
 from tests.jobs.schedules.test_schedules import hourly
+from tests.support.uploading import snapshot_of, upload
 from users.encryption import unseal
 
-DIGEST = "a" * 64
+FILES = {"train.py": "pass"}
+DIGEST = snapshot_of(FILES, lambda digest, data: None)
 WITH_SECRETS = "workdir: .\nsecrets:\n  IN_FILE: 'file \"marker\" é'\n  GIVEN: null\nrun: python old.py\n"
 
 
@@ -33,10 +34,8 @@ def owner(world):
 
 
 @pytest.fixture
-def original(owner, settings, tmp_path):
-    settings.UPLOAD_DIR = tmp_path
-    upload_files.path_of(DIGEST).touch()
-    Upload.objects.create(owner=owner.user, digest=DIGEST, packed_bytes=1, unpacked_bytes=1)
+def original(owner):
+    upload(owner, FILES)
     flags = Overrides(cpus="2", envs={"LR": "0.1"}, secrets={"GIVEN": "flag-marker"})
     launch = Launch(WITH_SECRETS, "train.yaml", flags, uploads={".": DIGEST}, git_commit="abc123")
     return Job.objects.get(id=submit(owner, launch).job_ids[0])
