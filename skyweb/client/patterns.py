@@ -84,10 +84,9 @@ class Matcher:
         # A step at `**` also stands for the step after it. Later rules come first, since the last match decides.
         self.steps = tuple(dict.fromkeys(one for step in steps for one in _with_following(*step)))
         self._unfinished = [(rule, at) for rule, at in self.steps if at < len(rule.parts) - 1]
-        self._children: dict[tuple[bool, ...], Matcher] = {}
-        self._folder_regexes = [
-            re.compile(rule.parts[at], re.DOTALL) for rule, at in self._unfinished if rule.parts[at] != _ANY_FOLDERS
-        ]
+        self._children: dict[frozenset[str], Matcher] = {}
+        parts = {rule.parts[at] for rule, at in self._unfinished} - {_ANY_FOLDERS}
+        self._folder_regexes = [re.compile(part, re.DOTALL) for part in parts]
         self._regexes = [self._compile(is_folder) for is_folder in (False, True)]
 
     def with_rules(self, rules: list[Rule]) -> "Matcher":
@@ -102,13 +101,14 @@ class Matcher:
 
     def enter(self, name: str) -> "Matcher":
         backwards = _normalized(name)[::-1]
-        key = tuple(bool(regex.fullmatch(backwards)) for regex in self._folder_regexes)
-        if key not in self._children:
-            matches = iter(key)
-            stays = [(rule, at, rule.parts[at] == _ANY_FOLDERS) for rule, at in self._unfinished]
-            steps = ((rule, at + (not stay)) for rule, at, stay in stays if stay or next(matches))
-            self._children[key] = _matcher(tuple(dict.fromkeys(steps)))
-        return self._children[key]
+        matched = frozenset(regex.pattern for regex in self._folder_regexes if regex.fullmatch(backwards))
+        if matched not in self._children:
+            steps = [(rule, at, rule.parts[at]) for rule, at in self._unfinished]
+            alive = (
+                (rule, at + (part in matched)) for rule, at, part in steps if part in matched or part == _ANY_FOLDERS
+            )
+            self._children[matched] = _matcher(tuple(dict.fromkeys(alive)))
+        return self._children[matched]
 
     def _compile(self, is_folder: bool) -> tuple[re.Pattern[str], dict[int, Rule]]:
         rules = [rule for rule, at in self.steps if at == len(rule.parts) - 1 and (is_folder or rule.text[-1] != "/")]
