@@ -15,8 +15,8 @@ from pools.models import Volume, Worker
 from pools.volumes import actions as volume_actions
 from skyweb import protocol
 from skyweb.agent.data.volumes import MARKER, locate
-from skyweb.archive import ArchiveError
 from skyweb.base.errors import Conflict, Forbidden, Refused
+from skyweb.snapshots.chunks import SnapshotError
 from skyweb.spec import SpecError, parse
 from skyweb.spec.volumes import read_volume_file
 from users.workspaces.actions import create_workspace, delete_workspace
@@ -208,17 +208,17 @@ def test_a_worker_never_takes_a_plain_folder_for_a_volume(tmp_path):
         return locate(site, protocol.Volume("data", "/data", str(path), **fields))
 
     for path, create in [("volumes/key", False), (tmp_path / "nfs", True)]:
-        with pytest.raises(ArchiveError, match="No such file"):
+        with pytest.raises(SnapshotError, match="No such file"):
             find(path, create=create)
     assert find("volumes/key", create=True, sub_path="a/b") == str(tmp_path / "volumes/key/a/b")
     (tmp_path / "volumes/key/out").symlink_to(tmp_path)
     for sub_path in ("out", "out/volumes"):
-        with pytest.raises(ArchiveError, match="is a link"):
+        with pytest.raises(SnapshotError, match="is a link"):
             find("volumes/key", sub_path=sub_path)
     (nfs := tmp_path / "nfs").mkdir()
     assert find(nfs, shared=True, create=True) == find(nfs, shared=True)
     (nfs / MARKER).unlink()  # Simulate a worker on which the share is not mounted.
-    with pytest.raises(ArchiveError, match="is not the shared folder"):
+    with pytest.raises(SnapshotError, match="is not the shared folder"):
         find(nfs, shared=True)
 
 
