@@ -108,13 +108,13 @@ class Outputs:
 
     def _check(self, allocation: int, watched: _Watched) -> None:
         is_asked = os.access(f"{self._settings.jobs}/{allocation}/output/{REQUESTS}", os.F_OK, follow_symlinks=False)
-        if watched.saving:
-            if is_asked:
-                self._savers[allocation].wake.set()
-        elif is_asked or (time.monotonic() >= watched.due_at and self._has_any(allocation)):
-            saver = self._saver(allocation, watched.interval, watched.is_adopted)
-            saver.processes = saver.processes._replace(supervisor=watched.supervisor())
-            watched.saving = background.start(background.in_thread(Schedule(saver).run))
+        if not (watched.saving or is_asked or (time.monotonic() >= watched.due_at and self._has_any(allocation))):
+            return
+        saver = self._saver(allocation, watched.interval, watched.is_adopted)
+        saver.processes = saver.processes._replace(supervisor=watched.supervisor())
+        watched.saving = watched.saving or background.start(background.in_thread(Schedule(saver).run))
+        if is_asked:
+            saver.wake.set()
 
     def _save_last(self, saver: Saver, end: Observation, stop: Stop | None) -> str:
         """Returns "" if the output is saved or not wanted. Otherwise keeps it on the worker, and returns why."""

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -14,12 +13,12 @@ from websockets.exceptions import WebSocketException
 
 from skyweb import protocol
 from skyweb.addresses import is_loopback
+from skyweb.agent.checkpoints.outputs import Outputs
 from skyweb.agent.connection import monitoring
 from skyweb.agent.connection.journal import JournalFile
 from skyweb.agent.connection.reconciler import Reconciler
 from skyweb.agent.connection.update import Updater
 from skyweb.agent.data import cleanup
-from skyweb.agent.data.outputs import Outputs
 from skyweb.agent.data.uploads import Uploads
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.supervision.runner import ProcessRunner
@@ -69,8 +68,9 @@ class AgentClient:
     ) -> None:
         self._server, self._hello, self._updater = server, hello, updater
         self._folder, self._settings, self._uploads = folder, settings, Uploads(folder.uploads, server)
-        self._runner = ProcessRunner(folder, settings, self._uploads, Outputs(settings, server), self._observe)
-        self._journal = JournalFile(folder.journal, lambda: self._reconciler.observations(), self._has_output)
+        self._outputs = Outputs(settings, server)
+        self._runner = ProcessRunner(folder, settings, self._uploads, self._outputs, self._observe)
+        self._journal = JournalFile(folder.journal, lambda: self._reconciler.observations(), self._outputs.has_saved)
         self._reconciler: Reconciler = Reconciler(self._runner, self._journal.record_end)
         self._health = monitoring.HealthMonitor(self._runner, [gpu.index for gpu in hello.gpus], self._set_health)
         # Handlers by frame type. Any other type is ignored, since it may come from a newer server.
@@ -249,9 +249,6 @@ class AgentClient:
     def _observe(self, observation: Observation, log_size: int) -> None:
         self._reconciler.observe(observation, log_size)
         self._wake_sender.set()
-
-    def _has_output(self, allocation: int) -> bool:
-        return os.access(f"{self._settings.jobs}/{allocation}/output.json", os.F_OK)
 
     def _add_samples(self, samples: list[Sample]) -> None:
         self._samples = (self._samples + samples)[-MAX_SAMPLES_PER_REPORT:]

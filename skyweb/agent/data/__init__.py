@@ -1,1 +1,1 @@
-"""A job's code and data on the worker: uploads, git checkouts, buckets, volumes and outputs."""
+"""A job's code and data on the worker: uploads, git checkouts, buckets and volumes."""

@@ -273,6 +273,7 @@ def _options(settings: WorkerSettings, assignment: Assignment, binds: Sequence[B
         options += [f"--group-add={group}" for group in user.groups if group != user.gid]
     else:
         options += ["--user=0:0"]
+    options += [f"--volume={settings.commands}:{settings.commands}:ro"] if os.path.isdir(settings.commands) else []
     return [*options, *gpu_options(settings.engine_kind, assignment.gpus), *(f"--volume={_volume(b)}" for b in binds)]
 
 

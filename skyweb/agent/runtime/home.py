@@ -165,7 +165,7 @@ class Home:
             }
             inherited["USER"] = settings.user.name if settings.user.separate else "root"
         else:
-            path = f"{venv}/bin:{self._job_home}/.local/bin:{settings.environment['PATH']}"
+            path = f"{venv}/bin:{self._job_home}/.local/bin:{settings.environment['PATH']}:{settings.commands}"
             inherited = {**settings.environment, "PATH": path, "SKYWEB_VENV": venv}
         variables = {
             **inherited,

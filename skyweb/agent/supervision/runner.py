@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skyweb.agent.data.outputs import Outputs
+from skyweb.agent.checkpoints.outputs import Outputs
 from skyweb.agent.data.uploads import BadUpload, Uploads
 from skyweb.agent.logs.logfile import LogFile
 from skyweb.agent.runtime import home, images
@@ -44,6 +44,9 @@ class _LiveAllocation:
     connection: SupervisorConnection | None = None
     record: Record | None = None
     is_ending: bool = False  # The supervisor has finished or died, and the runner is cleaning up or saving the output.
+
+    def supervisor_pid(self) -> int:
+        return self.record.pid if self.record else 0
 
 
 class ProcessRunner:
@@ -81,7 +84,7 @@ class ProcessRunner:
             live = self._add(_LiveAllocation(allocation, self._observer, record=record))
             self._observer(Observation(allocation, Phase.ASSIGNED), 0)
             self._set_connection(live, connection)
-            self._outputs.watch(allocation)
+            self._outputs.watch(allocation, live.supervisor_pid)
             self._refresh(live)
         claimed = {str(allocation) for allocation in self._folder.claimed()}
         folders = [path for path in Path(self._settings.jobs).iterdir() if path.name.lstrip("-").isdigit()]
@@ -91,6 +94,7 @@ class ProcessRunner:
         background.start(self.disks.watch(self.busy, self._uploads.evict))
         background.start(memory.watch(self._settings.memory, self.busy, self._supervised_records, self._kill))
         background.start(self._check_supervisors())
+        background.start(self._outputs.run(self.busy))
 
     def start(
         self, assignment: Assignment, want: Want, hosts: dict[str, str], observer: Observer | None = None
@@ -170,7 +174,7 @@ class ProcessRunner:
             for digest in live.digests:
                 await self._uploads.fetch(digest, lambda text: self._log_progress(live, text))
             if assignment.restore_output:
-                await self._outputs.restore(live.id)
+                await self._outputs.restore(live.id, assignment.save_interval)
         except BadUpload as error:
             self._end_unstarted(live, Cause.BAD_FILES, str(error))
         except OSError as error:
@@ -198,7 +202,7 @@ class ProcessRunner:
             self._end_unstarted(live, cause, f"cannot start the job: {error}")
         else:
             _send_state(live, assignment=assignment)
-            self._outputs.watch(live.id, assignment.save_interval)
+            self._outputs.watch(live.id, live.supervisor_pid, assignment.save_interval)
 
     def _set_connection(self, live: _LiveAllocation, connection: SupervisorConnection | None) -> None:
         live.connection = connection
@@ -237,7 +241,7 @@ class ProcessRunner:
             self._unsynced.add(live.id)
             if not self._syncing or self._syncing.done():
                 self._syncing = background.start(self._sync_results())
-        self._outputs.finish(end, lambda saved: self._end(live, saved))
+        self._outputs.finish(end, live.record, lambda saved: self._end(live, saved))
 
     async def _sync_results(self) -> None:
         """Syncs to disk each result that the server lacks, so that a finished job is not rerun after a power cut."""
