@@ -16,7 +16,7 @@ from django.utils.html import format_html
 
 from jobs.access import MAX_TARGETS, array_filter
 from jobs.actions.cancel import cancel
-from jobs.actions.retry import retry
+from jobs.actions.retry import Retry, retry
 from jobs.listing.counts import status_counts
 from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Submission, Task, Upload
 from jobs.notifications import admin as notifications_admin  # noqa: F401
@@ -54,8 +54,8 @@ class HistoryAdmin(RecordAdmin):
 class TaskInline(RecordInline):
     model = Task
     fk_name = "job"
-    fields = ["stage", "name", "status", "pool", "attempt_count", "exit_code", "failure_reason"]
-    readonly_fields = ["status"]
+    fields = ["stage", "name", "status", "pool", "attempt_count", "ran_in_id", "exit_code", "failure_reason"]
+    readonly_fields = ["status", "ran_in_id"]
 
 
 class AttemptInline(RecordInline):
@@ -88,7 +88,7 @@ class JobAdmin(HistoryAdmin):
     filters_are_indexed = True
     readonly_fields = ["reason"]
     inlines = [TaskInline, EventInline]
-    actions = ["cancel_jobs", "retry_jobs", "hold_jobs", "release_jobs", "prioritise"]
+    actions = ["cancel_jobs", "retry_jobs", "retry_afresh", "hold_jobs", "release_jobs", "prioritise"]
     action_form = JobActionForm
 
     def get_ordering(self, request: HttpRequest) -> tuple[str, ...]:
@@ -110,9 +110,20 @@ class JobAdmin(HistoryAdmin):
 
     @admin.action(description="Retry")
     def retry_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._apply_to_selected(
-            request, jobs, lambda ids: f"Made job {listed(retry(caller_of(request), ids).job_ids)}."
-        )
+        self._retry(request, jobs, Retry())
+
+    @admin.action(description="Retry from nothing")
+    def retry_afresh(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        self._retry(request, jobs, Retry(fresh=True))
+
+    def _retry(self, request: HttpRequest, jobs: QuerySet[Job], options: Retry) -> None:
+        def change(ids: list[int]) -> str:
+            submitted = retry(caller_of(request), ids, options=options)
+            dependents = listed(submitted.cancelled_dependents)
+            offer = [f"Cancelled because of this, and not retried: {dependents}."] * bool(dependents)
+            return " ".join([*submitted.notes[:5], *["..."] * (len(submitted.notes) > 5), *submitted.warnings, *offer])
+
+        self._apply_to_selected(request, jobs, change)
 
     @admin.action(description="Hold")
     def hold_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:

@@ -11,13 +11,14 @@ from django.db import Error
 from django.http import HttpRequest, StreamingHttpResponse
 from django.utils import timezone
 from ninja import Field, Header, P, Query, QueryEx, Router, Schema, Status
-from pydantic import StrictInt
+from pydantic import BeforeValidator, StrictInt
 
 from jobs import replies
 from jobs.access import MAX_TARGETS, get_job, select_jobs
 from jobs.actions.cancel import Cancelled, cancel
 from jobs.actions.preview import Preview, preview
-from jobs.actions.retry import retry
+from jobs.actions.retry import Retry, retry
+from jobs.actions.retry_copy import Edits
 from jobs.actions.submit import Launch, Submitted, draft, submit
 from jobs.listing import arrays
 from jobs.listing.counts import status_counts
@@ -28,7 +29,7 @@ from skyweb.base.database import commits, on_thread, stream_threads
 from skyweb.base.errors import BadParameter, Refused
 from skyweb.base.web.fields import NO_NUL, Body, Id, LongText, Text
 from skyweb.base.web.paging import Paging, list_of
-from skyweb.base.web.task_input import FileInput
+from skyweb.base.web.task_input import FileEdits, FileInput
 from users.access import caller_of
 
 router = Router(tags=["jobs"])
@@ -38,6 +39,7 @@ Targets = Annotated[
 ]
 # Comma-separated names. Kept short because the web server limits a whole URL to 16 KiB.
 FieldNames = Annotated[str, Field(max_length=1000)]
+GitCommit = Annotated[str, Field(pattern=r"^[0-9a-zA-Z-]{0,100}$")]
 IDEMPOTENCY_KEY: Any = Header("", alias="Idempotency-Key", max_length=150, pattern=NO_NUL)
 MIN_POLL_INTERVAL = 0.05  # The minimum seconds between the database queries of one POST /jobs/wait.
 MAX_EVENTS = 5000
@@ -49,7 +51,7 @@ class LaunchIn(FileInput):
     num_jobs: int | None = None
     after: Targets | None = None
     command: LongText = ""
-    git_commit: str | None = Field(None, pattern=r"^[0-9a-zA-Z-]{0,100}$")
+    git_commit: GitCommit | None = None
 
     def launch(self) -> Launch:
         return Launch(
@@ -76,6 +78,26 @@ class CancelIn(Body):
 
 class JobsIn(Body):
     job_ids: Annotated[Targets, Field(min_length=1)]
+
+
+class RetryIn(JobsIn, FileEdits):
+    fresh: bool = Field(False, description="Starts from nothing, with a new task id.")
+    resume: bool = Field(False, description="Goes on from the saved output even though variables or code change.")
+    snapshot: Id | None = Field(None, description="The snapshot to go back to.")
+    with_dependents: bool = Field(False, description="Also retries the jobs that were cancelled because of these.")
+    yaml: str | None = Field(None, description="A new task file, which replaces the original's file and flags.")
+    pool: Text | None = Field(None, description="An empty name drops the pool that the launch named.")
+    command: LongText = ""
+    git_commit: GitCommit | None = None
+
+    def options(self) -> Retry:
+        origin = {"command": self.command, "git_commit": self.git_commit or ""}
+        edits = Edits(self.overrides(), self.pool, self.yaml, self.file_name, self.uploads, **origin)
+        return Retry(self.fresh, self.resume, self.snapshot, self.with_dependents, edits)
+
+
+# A client that is generated from the schema may send a plain JobsIn, so the schema names both.
+RetryBody = Annotated[RetryIn, BeforeValidator(lambda body: body, json_schema_input_type=RetryIn | JobsIn)]
 
 
 class WaitIn(JobsIn):
@@ -148,10 +170,11 @@ def cancel_jobs(request: HttpRequest, body: CancelIn) -> Cancelled:
     return cancel(caller_of(request), body.job_ids, body.name, body.pool, body.all, body.all_users)
 
 
-@router.post("/jobs/retry", response={201: Submitted})
-def retry_jobs(request: HttpRequest, body: JobsIn, key: str = IDEMPOTENCY_KEY) -> Status[Submitted]:
-    """Creates new jobs from the same file, code and secrets. For an array, retries members that did not succeed."""
-    return Status(201, retry(caller_of(request), body.job_ids, key))
+@router.post("/jobs/retry", response={200: Submitted, 201: Submitted})
+def retry_jobs(request: HttpRequest, body: RetryBody, key: str = IDEMPOTENCY_KEY) -> Status[Submitted]:
+    """Continues ended jobs as new jobs. Answers 200, and makes none, if their retries are already under way."""
+    submitted = retry(caller_of(request), body.job_ids, key, body.options())
+    return Status(200 if submitted.job_ids == submitted.already_retried else 201, submitted)
 
 
 @router.post("/jobs/wait", response=WaitOut)

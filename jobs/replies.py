@@ -59,6 +59,7 @@ class TaskOut(Outcome):
     errors: int
     evictions: int
     lost_workers: list[str]
+    ran_in: int | None  # The earlier try in which the task succeeded, if a retry skipped it.
     attempts: list[AttemptOut]
 
 
@@ -87,6 +88,8 @@ class JobDetail(JobOut):
     cost: float | None  # The job's cost so far, in US dollars. None if none of its workers has a price.
     warnings: list[str]
     after: list[int]
+    origin: int | None  # The first of the tries that this job continues.
+    latest_try: int | None
     tasks: list[TaskOut]
 
 
@@ -159,6 +162,8 @@ def job_detail(job: Job, now: datetime) -> JobDetail:
         "cost": cost_of(job),
         "warnings": submission.warning_texts,
         "after": list(submission.after.order_by("id").values_list("id", flat=True)),
+        "origin": job.origin_id,
+        "latest_try": job.latest_try_id,
         "tasks": [
             _task_out(task, submission, nodes, now) for task in job.tasks.select_related("pool").order_by("stage")
         ],
@@ -219,6 +224,7 @@ def _task_out(task: Task, submission: Submission, nodes: list[Allocation], now: 
         "errors": task.errors,
         "evictions": task.evictions,
         "lost_workers": task.lost_workers,
+        "ran_in": task.ran_in_id,
         "attempts": list(attempts.values()),
     }
 

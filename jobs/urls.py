@@ -7,14 +7,14 @@ from jobs.queue import views as queue_views
 from jobs.schedules import views as schedules_views
 from jobs.storage import views as storage_views
 from jobs.usage import views as usage_views
-from jobs.views import actions, job, job_list, launch, overview, pools
+from jobs.views import actions, job, job_list, launch, overview, pools, retry
 from pools.urls import POOL, WORKER
 
 urlpatterns = [
     path("", overview.show, name="overview"),
     path("jobs/", job_list.show, name="jobs"),
     path("jobs/cancel/", actions.cancel_jobs, name="cancel-jobs"),
-    path("jobs/retry/", actions.retry_jobs, name="retry-jobs"),
+    path("jobs/retry/", retry.retry_jobs, name="retry-jobs"),
     path("jobs/priority/", queue_views.set_priority, name="set-priority"),
     path("jobs/hold/", queue_views.set_held, {"held": True}, name="hold-jobs"),
     path("jobs/release/", queue_views.set_held, {"held": False}, name="release-jobs"),
@@ -22,6 +22,7 @@ urlpatterns = [
     re_path(f"{POOL}preemption/$", queue_views.set_preemption, name="set-preemption"),
     path("jobs/<int:job_id>/", job.show, name="job"),
     path("jobs/A<int:number>/", job_list.redirect_to_array, name="array"),
+    path("jobs/<int:job_id>/retry/", retry.show_form, name="retry-job"),
     path("jobs/<int:job_id>/rerun/", launch.show, name="rerun-job"),
     path("jobs/<int:job_id>/outputs/delete/", storage_views.delete_output, name="delete-output"),
     path("launch/", launch.show, name="launch"),

@@ -213,6 +213,8 @@ ROWS = [
     ("GET /limits/", SIGNED_IN),
     ("POST /limits/", ADMIN, LIMIT_FORM | {"who": "each user", "max_gpus": "4"}),
     ("POST /pools/bench/preemption/", OWNS, {"preemption": "on"}),
+    ("GET /jobs/{ended}/retry/", OWNS),
+    ("POST /jobs/{ended}/retry/", OWNS, {"start": "fresh"}),
     ("GET /jobs/{ended}/rerun/", OWNS),
     ("POST /jobs/{ended}/rerun/", OWNS, {"yaml": "run: again"}),
     ("GET /schedules/", SIGNED_IN),

@@ -1,16 +1,14 @@
-"""The cancel and retry buttons, and helpers for every form that acts on jobs or creates them."""
+"""The cancel button, and helpers for every form that acts on jobs or creates them."""
 
 import json
 import secrets
 
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
 from jobs.actions.cancel import cancel
-from jobs.actions.retry import retry
 from jobs.actions.submit import Submitted, fingerprint_of
 from skyweb.base.errors import Conflict, Refused
 from skyweb.base.web.pages import redirect_back
@@ -26,13 +24,6 @@ def cancel_jobs(request: HttpRequest) -> HttpResponse:
     ended = f" {cancelled.already_ended:,} had already ended." * bool(cancelled.already_ended)
     messages.success(request, f"Cancelling {describe_jobs(cancelled.job_ids)}.{ended}")
     return redirect_back(request, "jobs")
-
-
-@require_POST
-def retry_jobs(request: HttpRequest) -> HttpResponse:
-    submitted = retry(caller_of(request), selected_targets(request), idempotency_key(request))
-    messages.success(request, f"Retrying as {describe_jobs(submitted.job_ids)}.")
-    return redirect(submitted_url(submitted))
 
 
 def submitted_url(submitted: Submitted) -> str:

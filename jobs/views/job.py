@@ -12,16 +12,17 @@ from django.utils import timezone
 from django.views.decorators.http import require_safe
 
 from jobs import replies
-from jobs.access import get_job
+from jobs.access import Target, get_job
+from jobs.actions import tries
 from jobs.models import Job
 from jobs.models.retention import removal_notices
 from jobs.monitoring.charts import Chart, resource_charts
 from jobs.queue import explain
-from jobs.states import FINAL_STATUS, EndReason
+from jobs.states import FINAL_STATUS, EndReason, Status
 from jobs.storage.api.outputs import outputs_out
 from jobs.views.actions import new_form_key
 from skyweb.base.errors import NotFound
-from users.access import caller_of
+from users.access import Caller, caller_of
 
 MAX_EVENTS = 200
 MAX_RETRY_LINKS = 10
@@ -82,9 +83,17 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
         "events": events[:MAX_EVENTS][::-1],
         "more_events": len(events) > MAX_EVENTS,
         "retries": sorted(job.retries.order_by("-id").values_list("id", flat=True)[:MAX_RETRY_LINKS]),
+        "dependents": _cancelled_dependents(caller, job),
         "key": new_form_key(),
     }
     return render(request, "jobs/job.html", context)
+
+
+def _cancelled_dependents(caller: Caller, job: Job) -> list[Target]:
+    """The jobs that an earlier try's failure cancelled, and that this retry could now bring back."""
+    if not job.retry_of_id or job.latest_try_id or (job.ended_at and job.status != Status.SUCCEEDED):
+        return []
+    return tries.as_targets(tries.cancelled_dependents(caller, {job.submission_id: [job.id]}))
 
 
 def _choose_log(job: Job, logs: list[LogChoice], key: str) -> LogChoice | None:

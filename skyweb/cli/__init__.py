@@ -53,7 +53,7 @@ JOB_COMMANDS = {
     "hold": "queue:hold",
     "release": "queue:release",
     "cancel": "wait_cancel:cancel",
-    "retry": "launch:retry",
+    "retry": "retry:retry",
     "outputs": "outputs:outputs",
     "download": "outputs:download",
     "pool": "pools:pool",

@@ -141,6 +141,8 @@ def _print_summary(job: Reply) -> None:
             "Array": job["array"] and f"{job['array']}, rank {job['rank']}",
             "Sweep": formatting.assignments(job["sweep"]),
             "Retry of": job["retry_of"],
+            "Continues": job.get("origin"),
+            "Latest try": job.get("latest_try"),
             "After": formatting.id_ranges(job["after"]),
             **{key.title(): job[key] for key in ("user", "workspace", "pool", "priority", "resources")},
             "Labels": formatting.assignments(job["labels"]),
@@ -160,7 +162,8 @@ def _print_tasks(tasks: Sequence[Reply]) -> None:
     stages, nodes = [], []
     for task in tasks:
         number, name = task["task_id"], task["name"]
-        stages.append([number, name, task["resources"], _duration(task), task["status"], task["failure_reason"]])
+        details = f"Ran in job {task['ran_in']}." if task.get("ran_in") else task["failure_reason"]
+        stages.append([number, name, task["resources"], _duration(task), task["status"], details])
         for attempt in task["attempts"]:
             start, end = formatting.local_time(attempt["start_at"]), attempt["end_reason"]
             for node in attempt["nodes"]:

@@ -1,4 +1,4 @@
-"""`skyweb jobs launch` and `skyweb jobs retry`."""
+"""`skyweb jobs launch`."""
 
 import contextlib
 import os
@@ -6,16 +6,16 @@ import re
 import shlex
 import shutil
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from skyweb.cli.formatting import counted, id_ranges
 from skyweb.cli.log_printer import follow_until_end
-from skyweb.cli.options import TARGET, connect, ignored_yes_option, output_option, targets_argument
+from skyweb.cli.options import TARGET, connect, ignored_yes_option, output_option
 from skyweb.cli.output import Reply, notice, print_json
 from skyweb.cli.overrides import override_options
-from skyweb.client import Client, Target, TaskFile
+from skyweb.client import Client, TaskFile
 from skyweb.client.task_file import local_path, parse_task
 from skyweb.spec import Overrides
 
@@ -62,18 +62,9 @@ def launch(words: tuple[str, ...], overrides: Overrides, detach: bool, as_json: 
     _report(client, reply, follow=not detach, as_json=as_json)
 
 
-@click.command()
-@targets_argument
-@click.option("--follow/--detach-run", " /-d", help="Follow the new job's log, or print its id (the default).")
-@output_option
-@ignored_yes_option
-def retry(targets: tuple[Target, ...], follow: bool, as_json: bool) -> None:
-    """Run an ended job again, or an array's failed jobs.
-
-    The new jobs have the same file, code and secrets.
-    """
-    client = connect()
-    _report(client, client.retry(*targets), follow=follow, as_json=as_json)
+def follow_job(client: Client, job_id: int, as_json: bool) -> NoReturn:
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):  # Keep stdout valid JSON.
+        sys.exit(follow_until_end(client, job_id))
 
 
 def task_from(words: tuple[str, ...], overrides: Overrides) -> TaskFile:
@@ -116,8 +107,7 @@ def _report(client: Client, reply: Reply, *, follow: bool, as_json: bool) -> Non
         print_json(reply)
     if len(ids) == 1 and follow:
         notice(f"Submitted job {ids[0]}: {client.url}/jobs/{ids[0]}/")
-        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):  # Keep stdout valid JSON.
-            sys.exit(follow_until_end(client, ids[0]))
+        follow_job(client, ids[0], as_json)
     if len(ids) == 1:
         notice(f"Submitted job {ids[0]}. Follow it with `skyweb jobs logs {ids[0]}`.")
     elif array:

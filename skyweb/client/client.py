@@ -185,9 +185,32 @@ class Client:
         # Retry only a request by id. Any other selector could match jobs that were submitted since the first try.
         return self._connection.call("POST", "/jobs/cancel", body, retry_for=RETRY_FOR if targets else None)
 
-    def retry(self, *targets: Targets) -> replies.Submitted:
-        """Run ended jobs again as new jobs. For an array, retry only the members that did not succeed."""
-        return self._submit("/jobs/retry", {"job_ids": _flatten(*targets)})
+    def retry(
+        self,
+        *targets: Targets,
+        fresh: bool = False,
+        resume: bool = False,
+        snapshot: int | None = None,
+        with_dependents: bool = False,
+        overrides: "Overrides | None" = None,
+        file: TaskFile | str | Path | None = None,
+        pool: str | None = None,
+        command_line: Sequence[str] = (),
+    ) -> replies.Submitted:
+        """Continue ended jobs as new jobs. For an array, retry only the members that did not succeed."""
+        from skyweb.client.submission import flags_body
+
+        body = flags_body(overrides, command_line)
+        if file is not None:
+            body = self.prepare(file, overrides, command_line=command_line)
+        elif overrides and overrides.workdir:
+            # Only the server has the job's file, so a placeholder is prepared to upload the workdir.
+            flags = type(overrides)(workdir=overrides.workdir, envs=overrides.envs, secrets=overrides.secrets)
+            prepared = self.prepare(TaskFile("run: 'true'", "--workdir"), flags)
+            body |= {name: prepared.get(name) for name in ("uploads", "git_commit")}
+        choices = {"fresh": fresh, "resume": resume, "with_dependents": with_dependents}
+        body |= {name: True for name, chosen in choices.items() if chosen} | {"snapshot": snapshot, "pool": pool}
+        return self._submit("/jobs/retry", _without_none(body) | {"job_ids": _flatten(*targets)})
 
     def set_priority(self, *targets: Targets, priority: int) -> replies.Changed:
         """Change the priority of the targets that are still waiting."""

@@ -10,6 +10,10 @@ class Submitted(TypedDict):
     job_ids: list[int]
     array: str | None
     warnings: list[str]
+    # Only a retry fills the rest.
+    notes: list[str]
+    already_retried: list[int]
+    cancelled_dependents: list[int | str]
 
 
 class Cancelled(TypedDict):
@@ -68,6 +72,7 @@ class Task(_Outcome):
     errors: int
     evictions: int
     lost_workers: list[str]
+    ran_in: int | None
     attempts: list[Attempt]
 
 
@@ -95,6 +100,8 @@ class Job(JobSummary):
     git_commit: str
     warnings: list[str]
     after: list[int]
+    origin: int | None
+    latest_try: int | None
     cost: float | None
     tasks: list[Task]
 

@@ -46,12 +46,18 @@ def request_body(
     task: TaskFile, overrides: Overrides | None, parsed: Parsed, command_line: Sequence[str]
 ) -> dict[str, Any]:
     secrets = [value for values in parsed.secret_values for value in values.values()]
-    body = dataclasses.asdict(overrides or Overrides()) | {
+    body = flags_body(overrides, command_line, secrets) | {
         "yaml": decode_text(task.source, task.name),
         "file_name": task.name,
-        "command": without_secrets(command_line, secrets),
         "git_commit": _git_commit(task, parsed),
     }
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def flags_body(overrides: Overrides | None, command_line: Sequence[str], secrets: Iterable[str] = ()) -> dict[str, Any]:
+    overrides = overrides or Overrides()
+    command = without_secrets(command_line, [*secrets, *overrides.secrets.values()])
+    body = dataclasses.asdict(overrides) | {"command": command}
     return {name: value for name, value in body.items() if value is not None and value != {}}
 
 

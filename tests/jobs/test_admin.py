@@ -59,8 +59,9 @@ def test_actions_cancel_and_retry_and_show_refusals(world, operator):
     assert "is still PENDING" in act("retry_jobs")
     assert "Cancelling 1 job." in act("cancel_jobs")
     world.settle()
-    assert "Made job" in act("retry_jobs")
+    assert f"Continues job {job_id}" in act("retry_jobs")
     assert Job.objects.get(retry_of=job_id).status == "PENDING"
+    assert "It has already been retried" in act("retry_afresh")
 
 
 def test_no_migration_is_missing(db):

@@ -17,13 +17,7 @@ FILE_ATTRS = {"rows": 18, "wrap": "off", "spellcheck": "false", "autocapitalize"
 VARIABLES_ATTRS = {"rows": 2, "spellcheck": "false", "autocomplete": "off", "placeholder": "NAME=value"}
 
 
-class FileForm(forms.Form):
-    yaml = forms.CharField(
-        label="File",
-        strip=False,
-        required=False,  # For an empty file, the parser's message is more helpful than Django's.
-        widget=forms.Textarea(FILE_ATTRS),
-    )
+class VariablesForm(forms.Form):
     envs = forms.CharField(label="Environment", required=False, widget=forms.Textarea(VARIABLES_ATTRS))
     secrets = forms.CharField(
         required=False, widget=forms.Textarea(VARIABLES_ATTRS), help_text="Stored encrypted, and masked in the log."
@@ -36,6 +30,15 @@ class FileForm(forms.Form):
         )
         base = Overrides(**others)
         return replace(base, envs=base.envs | envs, secrets=secrets)
+
+
+class FileForm(VariablesForm):
+    yaml = forms.CharField(
+        label="File",
+        strip=False,
+        required=False,  # For an empty file, the parser's message is more helpful than Django's.
+        widget=forms.Textarea(FILE_ATTRS),
+    )
 
 
 def respond(

@@ -19,9 +19,8 @@ else:
     )
 
 
-class FileInput(OverrideFields):
+class FileEdits(OverrideFields):
     file_name: Text = Field("task.yaml", description="The name that error messages use for the file.")
-    workspace: Text | None = None
     uploads: Annotated[dict[str, Digest], Field(max_length=10_000)] = Field(
         {}, description="Each local path, and the digest of its upload."
     )
@@ -29,3 +28,7 @@ class FileInput(OverrideFields):
     def overrides(self) -> Overrides:
         given: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Overrides)}
         return Overrides(**{name: value for name, value in given.items() if value is not None})
+
+
+class FileInput(FileEdits):
+    workspace: Text | None = None

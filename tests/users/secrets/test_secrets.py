@@ -58,13 +58,13 @@ def test_missing_secrets_refuse_the_submission_by_name(team, stored):
     assert not Job.objects.exists()
 
 
-def test_a_job_and_its_retry_keep_the_value_from_submission(team, world, stored):
+def test_a_job_keeps_the_value_from_submission_and_its_retry_looks_it_up_again(team, world, stored):
     agent, job = world.join("machine"), team.owner.launch(NEEDS_KEY)
     team.owner("DELETE", "/secrets/KEY")
     world.settle()
     assert agent.running[0].secrets["KEY"] == "of the owner"
     agent.end(job, exit_code=1)
-    assert received(team.owner("POST", "/jobs/retry", {"job_ids": [job]})["job_ids"][0]) == [{"KEY": "of the owner"}]
+    assert received(team.owner("POST", "/jobs/retry", {"job_ids": [job]})["job_ids"][0]) == [{"KEY": "of everyone"}]
 
 
 def test_a_jobs_token_reaches_neither_personal_secrets_nor_another_workspaces(team, stored):

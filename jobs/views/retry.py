@@ -1,0 +1,110 @@
+"""The retry buttons, and the form that retries a job with changes."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import reverse
+from django.views.decorators.http import require_POST
+
+from jobs.access import get_job, require_job_owner
+from jobs.actions.retry import Retry, retry
+from jobs.actions.retry_copy import Edits
+from jobs.actions.submit import Submitted
+from jobs.models import Job, Snapshot
+from jobs.views.actions import describe_jobs, idempotency_key, new_form_key, selected_targets, submitted_url
+from pools.access import visible_pools
+from skyweb.base.errors import Refused
+from skyweb.base.web.file_editor import VariablesForm
+from skyweb.base.wording import listed
+from skyweb.sizes import size_text
+from skyweb.spec import SpecError
+from users.access import Caller, caller_of
+
+MAX_SNAPSHOT_CHOICES = 50
+PER_TASK_FIELDS = ("cpus", "memory", "gpus")
+
+
+class RetryForm(VariablesForm):
+    start = forms.ChoiceField(label="Start from", required=False)
+    resume = forms.BooleanField(label="Resume even though the variables or secrets change", required=False)
+    pool = forms.ChoiceField(required=False)
+    cpus = forms.CharField(label="CPUs", required=False, max_length=50)
+    memory = forms.CharField(label="Memory (GiB)", required=False, max_length=50)
+    gpus = forms.CharField(label="GPUs", required=False, max_length=100)
+    time_limit = forms.CharField(required=False, max_length=50)
+    priority = forms.IntegerField(required=False)
+    with_dependents = forms.BooleanField(label="Also retry the jobs that were cancelled because of it", required=False)
+    key = forms.CharField(required=False, widget=forms.HiddenInput)
+
+    def __init__(self, caller: Caller, job: Job, data: Any) -> None:
+        self.named_pool = job.submission.named_pool
+        super().__init__(data, initial={"key": new_form_key(), "pool": self.named_pool})
+        pools = {*visible_pools(caller).filter(job_id=None).values_list("name", flat=True), self.named_pool} - {""}
+        choices = {"pool": [("", "Automatic"), *((name, name) for name in sorted(pools))], "start": _starts(job)}
+        for name, options in choices.items():
+            self.fields[name].choices = options  # type: ignore[attr-defined]
+        for name in PER_TASK_FIELDS if len(job.submission.spec.tasks) > 1 else ():
+            del self.fields[name]
+
+    def options(self) -> Retry:
+        given = self.cleaned_data
+        flags = {name: given.get(name) for name in (*PER_TASK_FIELDS, "time_limit", "priority")}
+        overrides = self.overrides(**{name: value for name, value in flags.items() if value != ""})
+        return Retry(
+            fresh=given["start"] == "fresh",
+            resume=given["resume"],
+            snapshot=int(given["start"]) if given["start"].isdecimal() else None,
+            with_dependents=given["with_dependents"],
+            edits=Edits(overrides, pool=None if given["pool"] == self.named_pool else given["pool"]),
+        )
+
+
+@require_POST
+def retry_jobs(request: HttpRequest) -> HttpResponse:
+    options = Retry(fresh="fresh" in request.POST)
+    return _show_result(
+        request, retry(caller_of(request), selected_targets(request), idempotency_key(request), options)
+    )
+
+
+def show_form(request: HttpRequest, job_id: int) -> HttpResponse:
+    caller = caller_of(request)
+    caller.require_member("retry jobs")
+    job = get_job(caller, job_id)
+    require_job_owner(caller, Job.objects.filter(id=job.id), "retry")
+    if job.latest_try_id and request.method != "POST":
+        return redirect("retry-job", job.latest_try_id)
+    form = RetryForm(caller, job, request.POST if request.method == "POST" else None)
+    if form.is_valid():
+        try:
+            return _show_result(request, retry(caller, [job.id], idempotency_key(request), form.options()))
+        except (Refused, SpecError) as error:
+            form.add_error(None, str(error))
+    return render(request, "jobs/retry.html", {"job": job, "form": form})
+
+
+def _starts(job: Job) -> list[tuple[str, str]]:
+    fresh = "Nothing, with a new task id"
+    starts = [("fresh", fresh)] if job.status == "SUCCEEDED" else [("", "Where it stopped"), ("fresh", fresh)]
+    for one in Snapshot.objects.filter(task__job=job).select_related("task").order_by("-id")[:MAX_SNAPSHOT_CHOICES]:
+        starts.append((str(one.id), f"Snapshot {one.id} of {one.task.name} ({one.kind}, {size_text(one.size)})"))
+    return starts
+
+
+def _show_result(request: HttpRequest, submitted: Submitted) -> HttpResponse:
+    is_few = len(submitted.notes) <= 3
+    messages.success(
+        request, " ".join(submitted.notes) if is_few else f"Retrying as {describe_jobs(submitted.job_ids)}."
+    )
+    for warning in submitted.warnings:
+        messages.warning(request, warning)
+    # A single job's page has a button for these.
+    if submitted.cancelled_dependents and len(submitted.job_ids) > 1:
+        names = listed(submitted.cancelled_dependents)
+        messages.warning(request, f"Cancelled because of these: {names}. Retry those too to bring them back.")
+    if submitted.array:
+        return redirect(reverse("jobs", query={"array": Job.objects.get(id=submitted.job_ids[0]).array_id}))
+    return redirect(submitted_url(submitted))
