@@ -13,7 +13,7 @@ from jobs.listing import counts
 from jobs.log_stores import registry as log_stores
 from jobs.log_stores.forwarder import Forwarder
 from jobs.notifications.sender import NotificationSender
-from jobs.outputs import space
+from jobs.outputs import space, unsaved
 from jobs.restore import catch_up
 from jobs.retention import prune
 from jobs.schedules import launcher
@@ -42,6 +42,7 @@ def periodic_tasks() -> list[PeriodicTask]:
         PeriodicTask("meter", meter.advance, interval=60),
         PeriodicTask("tally", counts.advance, interval=60),
         PeriodicTask("output sweeper", space.sweep_due, interval=60),
+        PeriodicTask("expiry of unsaved outputs", unsaved.expire, interval=10),
         PeriodicTask("retention", prune.Rounds().step, interval=prune.INTERVAL),
         *(
             PeriodicTask(f"{name} forwarder", Forwarder(name, make).forward)

@@ -2,16 +2,32 @@
 
 from collections.abc import Collection
 
+from django.utils import timezone
+
 from jobs.models import Job, Schedule, queries
+from jobs.outputs import unsaved
 from jobs.storage import uploads
 from pools import hookspecs as pool_hookspecs
-from pools.models import Pool
+from pools.models import Pool, Worker
 from users import hookspecs as user_hookspecs
 from users.access import Caller, visible_workspaces
 from users.models import User, Workspace
 
 pool_hookspecs.shares_in_use.implement(queries.shares_in_use)
 pool_hookspecs.jobs_by_worker.implement(queries.jobs_by_worker)
+pool_hookspecs.workers_kept_until.implement(unsaved.workers_kept_until)
+
+
+@pool_hookspecs.unsaved_outputs.implement
+def unsaved_outputs(workers: Collection[Worker]) -> list[tuple[int, int]]:
+    return list(unsaved.kept(worker__in=workers).values_list("job", "size"))
+
+
+@pool_hookspecs.discard_unsaved_outputs.implement
+def discard_unsaved_outputs(caller: Caller, workers: Collection[Worker]) -> None:
+    unsaved.close(unsaved.kept(worker__in=workers), unsaved.Outcome.DISCARDED, timezone.now(), caller.user.username)
+
+
 pool_hookspecs.same_files.implement(uploads.same_files)
 
 

@@ -18,6 +18,7 @@ from skyweb.addresses import is_loopback
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
 from skyweb.base.wording import count, listed
+from skyweb.sizes import size_text
 from users import audit
 from users.access import Caller, get_workspace
 from users.models import DEFAULT_WORKSPACE
@@ -84,7 +85,9 @@ def set_preemption(caller: Caller, pool: Pool, enabled: bool) -> None:
         record_event(caller, pool, "pool.preemption", f"Preemption is {'on' if enabled else 'off'}.")
 
 
-def bring_down(caller: Caller, pool: Pool, force: bool = False, purge: bool = False) -> None:
+def bring_down(
+    caller: Caller, pool: Pool, force: bool = False, purge: bool = False, discard_unsaved: bool = False
+) -> None:
     """Requests the pool's removal. `force` ends its jobs, and `purge` forgets machines that cannot be reached."""
     require_pool_owner(caller, pool)
     if pool.name == DEFAULT_POOL:
@@ -96,6 +99,7 @@ def bring_down(caller: Caller, pool: Pool, force: bool = False, purge: bool = Fa
                 f"Pool {pool} has {count(len(jobs), 'unfinished job')}: {listed(jobs, 20)}."
                 " Wait for them, cancel them, or pass --force to end them."
             )
+        _give_up_unsaved(caller, f"Pool {pool}", list(pool.workers.exclude(state=Worker.State.GONE)), discard_unsaved)
         requested_at = pool.down_requested_at or timezone.now()
         Pool.objects.filter(id=pool.id).update(down_requested_at=requested_at, purge=purge or pool.purge)
         record_event(caller, pool, "pool.down", "Brought down" + f", ending job {listed(jobs)}" * bool(jobs) + ".")
@@ -141,12 +145,15 @@ def undrain(caller: Caller, worker: Worker) -> None:
     _change_worker(caller, worker, "worker.undrain", "put back", **cleared)
 
 
-def remove_worker(caller: Caller, worker: Worker) -> None:
+def remove_worker(caller: Caller, worker: Worker, discard_unsaved: bool = False) -> None:
     """Asks the scheduler to evict the worker's jobs and remove it.
 
     If the worker is lost, the caller thereby confirms that its jobs are no longer running.
     """
-    _change_worker(caller, worker, "worker.remove", "asked to go", removal_requested_at=timezone.now(), evict=True)
+    require_pool_owner(caller, worker.pool)
+    with writing():
+        _give_up_unsaved(caller, f"Worker {worker}", [worker], discard_unsaved)
+        _change_worker(caller, worker, "worker.remove", "asked to go", removal_requested_at=timezone.now(), evict=True)
 
 
 def join_command(server_url: str, pool: Pool, secret: str) -> str:
@@ -162,6 +169,20 @@ def record_event(caller: Caller, pool: Pool, action: str, message: str, worker: 
     """Adds both a pool event and an audit record."""
     PoolEvent.objects.create(pool=pool, worker=worker, actor=caller.user.username, message=message)
     audit.record(caller, action, f"{pool}: {message}")
+
+
+def _give_up_unsaved(caller: Caller, subject: str, workers: list[Worker], discard: bool) -> None:
+    """Discards the outputs that are only on these workers. Without `discard`, raises Conflict if there are any."""
+    if not (outputs := hookspecs.unsaved_outputs(workers)):
+        return
+    size, jobs = size_text(sum(size for _, size in outputs)), listed(sorted({job for job, _ in outputs}), 20)
+    if not discard:
+        raise Conflict(
+            f"{subject} holds the only copy of the output of job {jobs} ({size}), which is not saved yet."
+            " Wait until it is, or pass --discard-unsaved to lose it."
+        )
+    hookspecs.discard_unsaved_outputs(caller, workers)
+    audit.record(caller, "output.discard", f"{subject}: the unsaved output of job {jobs}")
 
 
 def _change_worker(caller: Caller, worker: Worker, action: str, what: str, **fields: object) -> None:

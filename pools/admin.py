@@ -52,6 +52,7 @@ class MapForm(forms.Form):
 class DownForm(forms.Form):
     force = forms.BooleanField(required=False, help_text="End its unfinished jobs.")
     purge = forms.BooleanField(required=False, help_text="Forget machines that cannot be reached.")
+    discard_unsaved = forms.BooleanField(required=False, help_text="Lose the outputs that are only on its workers.")
 
 
 class InfraForm(forms.ModelForm):

@@ -110,10 +110,15 @@ def apply_pool(request: HttpRequest, pool: Text, body: ApplyIn) -> dict[str, obj
 
 
 @router.delete("/pools/{pool}", response=PoolOut)
-def down_pool(request: HttpRequest, pool: Text, force: bool = False, purge: bool = False) -> PoolOut:
-    """Refused while the pool has jobs, unless forced. The pool is SHUTTING_DOWN until its machines are gone."""
+def down_pool(
+    request: HttpRequest, pool: Text, force: bool = False, purge: bool = False, discard_unsaved: bool = False
+) -> PoolOut:
+    """The pool is SHUTTING_DOWN until its machines are gone.
+
+    Refused while it has jobs, without `force`, and while its workers hold unsaved outputs, without `discard_unsaved`.
+    """
     found = get_pool(caller_of(request), pool)
-    actions.bring_down(caller_of(request), found, force, purge)
+    actions.bring_down(caller_of(request), found, force, purge, discard_unsaved)
     return pools_out(caller_of(request), [found])[0] | {"status": PoolStatus.SHUTTING_DOWN.value}
 
 
@@ -165,6 +170,7 @@ def undrain_worker(request: HttpRequest, pool: Text, worker: Text) -> PoolOut:
 
 
 @router.delete("/pools/{pool}/workers/{worker}", response=PoolOut)
-def remove_worker(request: HttpRequest, pool: Text, worker: Text) -> PoolOut:
-    actions.remove_worker(caller_of(request), get_worker(get_pool(caller_of(request), pool), worker))
+def remove_worker(request: HttpRequest, pool: Text, worker: Text, discard_unsaved: bool = False) -> PoolOut:
+    """Refused while the worker holds an unsaved output, without `discard_unsaved`."""
+    actions.remove_worker(caller_of(request), get_worker(get_pool(caller_of(request), pool), worker), discard_unsaved)
     return show_pool(request, pool)

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from datetime import datetime
 
 from pools.capacity import Share
-from pools.models import Pool
+from pools.models import Pool, Worker
 from skyweb.base.hooks import Hook
 from users.access import Caller
 
@@ -30,6 +31,23 @@ def unfinished_job_ids(pool: Pool) -> list[int]:
 @Hook
 def same_files(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
     """Whether two maps of local paths to uploads differ at most in their files' times."""
+    raise NotImplementedError
+
+
+@Hook
+def workers_kept_until(worker_ids: Collection[int] | None = None) -> dict[int, datetime]:
+    """Maps the id of each worker that holds an unsaved output to the time until which it must not be removed."""
+    raise NotImplementedError
+
+
+@Hook
+def unsaved_outputs(workers: Collection[Worker]) -> list[tuple[int, int]]:
+    """The outputs that are only on these workers, as (job id, bytes)."""
+    raise NotImplementedError
+
+
+@Hook
+def discard_unsaved_outputs(caller: Caller, workers: Collection[Worker]) -> None:
     raise NotImplementedError
 
 

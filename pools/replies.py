@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
 
+from django.utils import timezone
 from typing_extensions import TypedDict
 
 from pools import hookspecs
@@ -41,6 +42,7 @@ class WorkerOut(TypedDict):
     version: int | None
     used_by: list[int]
     held_for: int | None
+    kept_until: datetime | None  # Set while the worker holds an unsaved output, for which it is not removed.
     cpus: float
     memory: float
     gpus: list[GpuOut]
@@ -78,16 +80,19 @@ def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
     """The API's view of each pool. To avoid extra queries, load `pools` with `visible_pools`' `select_related`."""
     workers = list(Worker.objects.exclude(state=Worker.State.GONE).select_related("version").order_by("id"))
     rooms, used_by = load_rooms(workers), hookspecs.jobs_by_worker()
+    kept = hookspecs.workers_kept_until()
     if not caller.is_admin:  # The pool `default` also runs the jobs of private workspaces, so hide their ids.
         named = {job_id for one in workers for job_id in (*used_by[one.id], one.held_for) if job_id}
         seen = hookspecs.visible_job_ids(caller, named)
         for worker in workers:
             used_by[worker.id] = [job_id for job_id in used_by[worker.id] if job_id in seen]
             worker.held_for = worker.held_for if worker.held_for in seen else None
-    return [
-        _pool_out(pool, [_worker_out(one, rooms[one.id], used_by[one.id]) for one in workers if one.pool_id == pool.id])
-        for pool in pools
-    ]
+
+    def workers_of(pool: Pool) -> list[WorkerOut]:
+        own = [one for one in workers if one.pool_id == pool.id]
+        return [_worker_out(one, rooms[one.id], used_by[one.id], kept.get(one.id)) for one in own]
+
+    return [_pool_out(pool, workers_of(pool)) for pool in pools]
 
 
 def _pool_out(pool: Pool, workers: list[WorkerOut]) -> PoolOut:
@@ -123,8 +128,10 @@ def _status(pool: Pool, workers: set[WorkerStatus]) -> PoolStatus:
     return PoolStatus.NOT_READY if workers else PoolStatus.EMPTY
 
 
-def _worker_out(worker: Worker, room: Room, used_by: list[int]) -> WorkerOut:
+def _worker_out(worker: Worker, room: Room, used_by: list[int], kept_until: datetime | None) -> WorkerOut:
     status, detail = worker.condition
+    if kept_until and kept_until > timezone.now():
+        detail = "; ".join(filter(None, [detail, f"kept for an unsaved output until {kept_until:%Y-%m-%d %H:%M} UTC"]))
     return {
         "name": worker.name,
         "number": worker.number,
@@ -134,6 +141,7 @@ def _worker_out(worker: Worker, room: Room, used_by: list[int]) -> WorkerOut:
         "version": worker.version.number if worker.version else None,
         "used_by": sorted(set(used_by)),
         "held_for": worker.held_for,
+        "kept_until": kept_until,
         "cpus": worker.cpus,
         "memory": worker.memory,
         "gpus": [

@@ -93,7 +93,8 @@ def resize(request: HttpRequest, pool: str) -> HttpResponse:
 
 @require_POST
 def bring_down(request: HttpRequest, pool: str) -> HttpResponse:
-    actions.bring_down(caller_of(request), _pool(request, pool), "force" in request.POST, "purge" in request.POST)
+    choices = {name: name in request.POST for name in ("force", "purge", "discard_unsaved")}
+    actions.bring_down(caller_of(request), _pool(request, pool), **choices)
     messages.success(request, f"Bringing down pool {pool}.")
     return redirect("pools")
 
@@ -128,7 +129,7 @@ def undrain(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
 
 @require_POST
 def remove_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
-    actions.remove_worker(caller_of(request), _worker(request, pool, worker))
+    actions.remove_worker(caller_of(request), _worker(request, pool, worker), "discard_unsaved" in request.POST)
     messages.success(request, f"Removing worker {worker}.")
     return redirect_back(request, "pools")
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
+from jobs.agents import unsaved
 from jobs.agents.connection import AgentConnection
 from jobs.agents.receipts import ReceiptIssuer
 from pools.models import Deployment, Worker
@@ -21,6 +22,7 @@ def admit_agents(hellos: Sequence[protocol.Hello], now: datetime) -> list[Admiss
     The batch shares one transaction, to keep up when all agents reconnect at once after the server restarts.
     """
     admissions: list[Admission] = []
+    held: dict[int, list[int]] = {}
     with writing(wake=None):
         key = Deployment.get().receipt_key
         for hello in hellos:
@@ -30,6 +32,10 @@ def admit_agents(hellos: Sequence[protocol.Hello], now: datetime) -> list[Admiss
                 admissions.append(error.refusal)
             else:
                 admissions.append((AgentConnection(worker.id, worker.epoch, now, ReceiptIssuer(key)), worker))
+                if worker.epoch > 1:
+                    held[worker.id] = hello.unsaved
+        if held:
+            unsaved.close_missing(held, now)
         if not all(isinstance(one, Refusal) for one in admissions):
             wakeups.send("scheduler")
     admitted = dict(one for one in admissions if not isinstance(one, Refusal))

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.db.models import F, QuerySet
 
-from jobs.models import Allocation, Job, Notification, Task
+from jobs.models import Allocation, Job, Notification, Task, UnsavedOutput
 from jobs.states import TaskState
 from pools.models import Listening, Pool, PoolVersion, Worker
 from skyweb.protocol import LIVE
@@ -25,6 +25,7 @@ def set_back(by: timedelta, now: datetime) -> None:
         (Task.objects.filter(state=TaskState.RESTING), ["retry_at"]),
         (Allocation.objects.filter(observed__in=LIVE), ["idle_since", "idle_until"]),
         (Notification.objects.all(), ["due_at"]),
+        (UnsavedOutput.objects.kept(), ["since"]),
     ]
     for rows, names in timers:
         for name in names:

@@ -20,5 +20,8 @@ class AgentConnection:
     # The health check's script and interval (seconds) in the last Desired message.
     health_check: tuple[str, float] | None = None
     reported_health: str | None = None  # The latest `Report.health`. A report that changes it is saved at once.
+    # The ids of the allocations whose unsaved outputs the agent has reported, and has been told to delete.
+    unsaved: frozenset[int] = frozenset()
+    released: frozenset[int] = frozenset()
     desired_count: int = 0  # How many Desired messages have been sent.
     receipt: str = ""  # The receipt of the worker's row, to send in the Welcome message. Then cleared, to save memory.

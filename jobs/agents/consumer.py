@@ -71,7 +71,10 @@ class AgentConsumer(Consumer):
             return
         self.connection, worker = admission
         receipt, self.connection.receipt = self.connection.receipt, ""
-        await self._send(Welcome(worker.name, worker.pool.name, settings.HEARTBEAT, digest, receipt, worker.unreported))
+        keep = protocol.Keep(settings.UNSAVED_KEPT, settings.UNSAVED_MACHINE_KEPT)
+        await self._send(
+            Welcome(worker.name, worker.pool.name, settings.HEARTBEAT, digest, receipt, worker.unreported, keep)
+        )
         hub().attach(self.connection, self._deliver)
 
     async def _on_report(self, connection: AgentConnection, report: Report) -> None:

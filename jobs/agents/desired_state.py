@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from jobs.agents import queries
+from jobs.agents import queries, unsaved
 from jobs.agents.assignments import assignments_for
 from jobs.agents.connection import AgentConnection
 from jobs.logs import files as log_files
@@ -22,10 +22,13 @@ def pending_messages(
     workers = queries.worker_revisions([connection.worker_id for connection in connections])
     messages: list[tuple[AgentConnection, Desired | Refusal | None]] = []
     stale = {}
+    held = {one: ids for one in connections if (ids := one.unsaved - one.released)}
+    released = unsaved.released([one.worker_id for one in held], set[int]().union(*held.values()))
     for connection in connections:
         worker = workers[connection.worker_id]
         health_check = (worker.health_check, worker.health_interval) if worker.health_check else None
         has_changed = (worker.revision, health_check) != (connection.worker_revision, connection.health_check)
+        has_changed |= not released.isdisjoint(held.get(connection, ()))
         if worker.state == Worker.State.GONE:
             messages.append((connection, Refusal("This worker has been removed from its pool.", removed=True)))
         elif worker.epoch != connection.epoch:
@@ -47,6 +50,8 @@ def pending_messages(
     for worker_id, (connection, revision, health_check) in stale.items():
         connection.worker_revision, connection.health_check = revision, health_check
         desired = _build_desired(connection, by_worker[worker_id], assignments, cancel_reasons)
+        desired.release = sorted(released.intersection(held.get(connection, ())))
+        connection.released |= set(desired.release)
         assigned = [one for one in by_worker[worker_id] if one.id in assignments]
         connection.issuer.add_receipts(desired, assigned, sealed_submissions)
         messages.append((connection, desired))

@@ -66,12 +66,13 @@ class Hub:
     def add_report(self, connection: AgentConnection, report: Report) -> None:
         connection.heard_at = timezone.now()
         self._pending.setdefault(connection, PendingReports(connection.heard_at)).add(report, connection.heard_at)
+        connection.unsaved |= {one.id for one in report.unsaved}
         if report.samples:
             self._samples += (sample for sample in report.samples if sample.id in connection.allocations)
             self._has_samples.set()
         # Changes are saved at once. Any other report is only a heartbeat, and is saved with the next batch, within
         # HEARTBEAT seconds.
-        if report.observations or report.health != connection.reported_health:
+        if report.observations or report.unsaved or report.health != connection.reported_health:
             connection.reported_health = report.health
             self._has_urgent_reports.set()
 

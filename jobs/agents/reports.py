@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
-from jobs.agents import queries
+from jobs.agents import queries, unsaved
 from jobs.agents.connection import AgentConnection
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Event
@@ -15,7 +15,7 @@ from pools.models import Worker
 from pools.workers.join import printable
 from skyweb.base.database import writing
 from skyweb.base.db import bulk, wakeups
-from skyweb.protocol import Cause, Observation, Phase, Report, Sample
+from skyweb.protocol import Cause, Observation, Phase, Report, Sample, Unsaved
 
 MAX_DETAIL = 1000  # The most characters that are stored of any text from an agent.
 MAX_GPU_READINGS = 256
@@ -32,6 +32,7 @@ class PendingReports:
     health: str | None = None
     closed: bool = False
     notice: str = ""  # An agent repeats its notice in every report, so the latest report's is enough.
+    unsaved: dict[int, Unsaved] = field(default_factory=dict)  # By allocation id.
 
     def add(self, report: Report, now: datetime) -> None:
         self.heard_at = now
@@ -44,14 +45,14 @@ class PendingReports:
             sample.at += skew
         self.samples += report.samples
         self.notice = report.notice
+        self.unsaved |= {one.id: one for one in report.unsaved}
         self.health = self.health if report.health is None else report.health
 
     def merged_with(self, later: "PendingReports") -> "PendingReports":
         """Combines these reports with `later`. Drops the older samples, which would pile up in a database outage."""
         health = self.health if later.health is None else later.health
-        return PendingReports(
-            later.heard_at, self.observations | later.observations, later.samples, health, later.closed, later.notice
-        )
+        observations = self.observations | later.observations
+        return replace(later, observations=observations, health=health, unsaved=self.unsaved | later.unsaved)
 
 
 def record_reports(pending: dict[AgentConnection, PendingReports], now: datetime) -> bool:
@@ -73,6 +74,8 @@ def record_reports(pending: dict[AgentConnection, PendingReports], now: datetime
         wake_scheduler = False
         for connection in current:
             wake_scheduler |= _update_worker(changes.track(workers[connection.worker_id]), pending[connection], now)
+            if pending[connection].unsaved:
+                unsaved.record(workers[connection.worker_id], pending[connection].unsaved.values(), now)
         samples = [sample for one in current for sample in pending[one].samples if sample.id in one.allocations]
         idle_gpus.record_idle_periods(samples, now)
         due = set()

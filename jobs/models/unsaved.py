@@ -84,7 +84,7 @@ class UnsavedOutput(models.Model):
         state = f"Not saved yet: {self.why}." if self.why else "The last save is still under way."
         return (
             f"{state} {self.terms} The worker keeps trying to save it from {self.path}."
-            f" `skyweb jobs outputs {self.job_id} --delete` discards it."
+            f" `skyweb jobs outputs {self.job_id} --delete` discards it, and the job's snapshots."
         )
 
 

@@ -107,14 +107,14 @@ def announce(jobs: list[JobChange], now: datetime) -> None:
             post(destinations, f"submission {submission_id} {event} {event_key}".strip(), now, event, path, **details)
 
 
-def announce_failed_save(job: Job, event: Event) -> None:
-    """Tells those who hear of the job's failure that its output is not being saved. An array tells them only once."""
+def announce_failed_save(job: Job, event: Event, kind: str = "save_failure") -> None:
+    """Tells those who hear of the job's failure that its output is not saved. An array tells them once of each kind."""
     submission = job.submission
     if submission.spec.notify and "failure" in submission.spec.notify_on:
         details = _details(job, job.array_id, f"Job {job.id} ({job.name}) cannot save its output", event.message)
         destinations = allowed(job.workspace_id).filter(name__in=submission.spec.notify)
-        occasion = f"submission {submission.id} save_failure {'' if job.array_id else event.id}".strip()
-        post(destinations, occasion, event.at, "save_failure", page_path("job", job.id), **details)
+        occasion = f"submission {submission.id} {kind} {'' if job.array_id else event.id}".strip()
+        post(destinations, occasion, event.at, kind, page_path("job", job.id), **details)
 
 
 def _details(job: Job, array: str | None, title: str, reason: str) -> dict[str, Any]:

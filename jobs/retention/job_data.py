@@ -17,7 +17,7 @@ from django.utils import timezone
 
 from jobs.log_stores import registry as log_stores
 from jobs.logs import files as log_files
-from jobs.models import Allocation, Event, Inventory, Job, Leftover, Submission
+from jobs.models import Allocation, Event, Inventory, Job, Leftover, Submission, UnsavedOutput
 from jobs.models.retention import NOTICE_SUBJECTS, mark_removed
 from jobs.monitoring import samples
 from jobs.retention.sources import BATCH, ROW_BYTES, Item, RetentionSource
@@ -164,6 +164,10 @@ class SetupLogs(AllocationFiles):
 
 
 class Outputs(InventorySource):
+    def needed(self) -> set[int]:
+        # Deleting a job's outputs would also discard the one that is still on its worker.
+        return super().needed() | set(UnsavedOutput.objects.kept().values_list("job", flat=True))
+
     def measure(self, keys: Collection[int]) -> dict[int, int]:
         return {key: outputs.size_of(key) for key in keys}
 

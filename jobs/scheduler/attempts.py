@@ -4,6 +4,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from jobs.models import Allocation, Attempt
+from jobs.outputs import unsaved
 from jobs.planner import recovery
 from jobs.planner.placement import Placement
 from jobs.routing.shapes import shape_of
@@ -201,6 +202,8 @@ def _finish_attempt(job: LiveJob, task: LiveTask, pass_state: PassState) -> None
     counts = recovery.FailureCounts(row.errors, row.evictions, row.launch_failures, tuple(row.lost_workers))
     excused = any(_is_excused(node, pass_state) for node in task.nodes)
     decision = recovery.decide(outcome, counts, policy, row.attempt_count, excused)
+    if outcome.reason == EndReason.RUN_FAILED and _only_lacks_save(task):
+        decision = recovery.Decision(counts, outcome.message)
     row.errors, row.evictions = decision.counts.errors, decision.counts.evictions
     row.launch_failures, row.lost_workers = decision.counts.launch_failures, list(decision.counts.lost_workers)
     for node in task.nodes:
@@ -221,6 +224,14 @@ def _finish_attempt(job: LiveJob, task: LiveTask, pass_state: PassState) -> None
     pass_state.add_event(job, task, decision.message, "RECOVERING")
 
 
+def _only_lacks_save(task: LiveTask) -> bool:
+    """Whether the task's result is whole, but still on its workers. Another attempt would make them delete it."""
+    unsuccessful = [node for node in task.nodes if not node.end("").succeeded]
+    if any(node.cause != Cause.UNSAVED for node in unsuccessful):
+        return False
+    return unsaved.kept(allocation__in=unsuccessful).exists()
+
+
 def _is_excused(node: Allocation, pass_state: PassState) -> bool:
     """Whether the node's failure does not count against the task, because other jobs filled the worker's disk."""
     if node.cause == Cause.DISPLACED:
@@ -229,7 +240,9 @@ def _is_excused(node: Allocation, pass_state: PassState) -> bool:
     if node.cause != Cause.NO_ROOM:
         return False
     worker = pass_state.worker(node.worker_id)
-    return bool(worker.unhealthy) or worker.allocations.filter(observed__in=LIVE).exclude(attempt=None).exists()
+    if worker.unhealthy or worker.id in pass_state.kept_until:
+        return True
+    return worker.allocations.filter(observed__in=LIVE).exclude(attempt=None).exists()
 
 
 def _requeue_prefetched(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:

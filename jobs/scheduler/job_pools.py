@@ -35,8 +35,8 @@ def resize_job_pools(pass_state: PassState) -> None:
     live = defaultdict(list)
     for worker in pass_state.workers.values():
         unusable = worker.set_aside_until or worker.drained_at
-        # No other job can use a job pool's worker, so replace one that is drained or set aside instead of waiting.
-        if unusable and pass_state.pools[worker.pool_id].job_id:
+        # No other job can use a job pool's worker, so replace one that is unusable instead of waiting.
+        if pass_state.pools[worker.pool_id].job_id and (unusable or workers.is_stranded(worker, pass_state)):
             worker.removal_requested_at = worker.removal_requested_at or pass_state.now
         if worker.state not in (State.STOPPING, State.GONE) and not worker.removal_requested_at:
             live[worker.pool_id].append(worker)
@@ -80,7 +80,8 @@ def _resize(
         idle = [worker for worker in members if not (has_pending_callback and worker.state == State.READY)]
         if len(members) > wanted:
             idle = [worker for worker in idle if workers.is_idle(worker, pass_state)]
-            surplus += sorted(idle, key=lambda worker: (bool(worker.token_digest), -worker.id))[: len(members) - wanted]
+            idle.sort(key=lambda worker: (pass_state.is_kept(worker), bool(worker.token_digest), -worker.id))
+            surplus += idle[: len(members) - wanted]
         if is_short and failed and _should_give_up(failed[-1], version):
             _fail_queued_jobs(pool, stage, failed[-1].failure, pass_state)
         else:
@@ -124,6 +125,7 @@ def _release_idle_rented(live: list[Worker], pass_state: PassState) -> None:
     ):
         return
     idle = [worker for worker in rented if worker.state == State.READY and workers.is_idle(worker, pass_state)]
+    idle = [worker for worker in idle if not pass_state.is_kept(worker)]
     old = (worker for worker in idle if worker.joined_at and worker.joined_at < since)
     if all(worker.allocations.filter(ended_at__gt=since).exists() for worker in old):
         return

@@ -3,6 +3,7 @@
 import logging
 from datetime import datetime, timedelta
 
+from jobs.outputs import unsaved
 from jobs.planner.placement import Placement
 from jobs.scheduler import attempts, idle_gpus
 from jobs.scheduler.state import LiveJob, LiveTask, PassState
@@ -76,6 +77,8 @@ def _update_job(job: LiveJob, pass_state: PassState) -> None:
         row.status, row.exit_code = Status.SUCCEEDED, 0
     if len(tasks) > 1:
         pass_state.add_event(job, None, row.failure_reason or "The job succeeded.")
+    if row.failure_reason and any(node.worker_id in pass_state.kept_until for task in job.tasks for node in task.nodes):
+        unsaved.quote_in_message(row)
 
 
 def _advance_tasks(job: LiveJob, pass_state: PassState) -> None:

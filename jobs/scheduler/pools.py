@@ -120,6 +120,7 @@ def _update_provisioned(pool: Pool, version: PoolVersion, is_failing: bool, pass
     ]
     failed = [worker for worker in provisioned if worker.state == State.FAILED]
     members = [worker for worker in provisioned if worker.state not in (State.FAILED, State.STOPPING)]
+    members = [worker for worker in members if not workers.is_stranded(worker, pass_state)]
     backing_off = sizing.still_backing_off(failed, pass_state.now)
     serving_id = pool.serving_version_id
     if serving_id and serving_id != version.id:
@@ -131,12 +132,15 @@ def _update_provisioned(pool: Pool, version: PoolVersion, is_failing: bool, pass
     backing_off = [worker for worker in backing_off if worker.version_id in (version.id, serving_id)]
     blue_green = version.mode == PoolVersion.Mode.BLUE_GREEN
     change = sizing.Update(version.id, serving_id, blue_green, is_failing, len(backing_off))
-    moves = sizing.plan_moves([_member(worker, pass_state) for worker in members], pool.size, change)
+    may_shrink = len(members) > pool.size
+    moves = sizing.plan_moves([_member(worker, may_shrink, pass_state) for worker in members], pool.size, change)
     if moves.proven:
         _promote(pool, version, pass_state)
     for worker in members:
         worker.retiring = worker.id in moves.retire
-        if worker.id in moves.remove and workers.is_idle(worker, pass_state):
+        # A worker that is kept for an output stays a member if it is up to date, because the pool may grow again.
+        stays = worker.retiring and worker.version_id == version.id and pass_state.is_kept(worker)
+        if worker.id in moves.remove and not stays and workers.is_idle(worker, pass_state):
             workers.remove(worker, pass_state)
     for version_id in moves.create:
         workers.create(pool, pass_state.version(version_id), pass_state)
@@ -145,9 +149,10 @@ def _update_provisioned(pool: Pool, version: PoolVersion, is_failing: bool, pass
         workers.remove(worker, pass_state)
 
 
-def _member(worker: Worker, pass_state: PassState) -> sizing.Member:
+def _member(worker: Worker, may_shrink: bool, pass_state: PassState) -> sizing.Member:
     is_idle = not pass_state.rooms[worker.id].occupants
-    return sizing.Member(worker.id, worker.version_id or 0, worker.state == State.READY, is_idle)
+    is_kept = may_shrink and pass_state.is_kept(worker)
+    return sizing.Member(worker.id, worker.version_id or 0, worker.state == State.READY, is_idle, is_kept)
 
 
 def _update_hand_joined(pool: Pool, version: PoolVersion, is_failing: bool, pass_state: PassState) -> None:

@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import cached_property
 
 from jobs.models import Allocation, Attempt, Event, Job, Shape, Submission, Task
+from jobs.outputs import unsaved
 from jobs.scheduler import queries
 from jobs.states import ALLOWED_TRANSITIONS, TaskState
 from pools.capacity import Room
@@ -87,6 +88,14 @@ class PassState:
     def rooms(self) -> dict[int, Room]:
         """Each live worker's Room, by worker id. The planner updates the rooms as it starts tasks."""
         return load_rooms(list(self.workers.values()))
+
+    @cached_property
+    def kept_until(self) -> dict[int, datetime]:
+        """For each worker that holds an unsaved output, by id, the time until which it must not be removed."""
+        return unsaved.workers_kept_until()
+
+    def is_kept(self, worker: Worker) -> bool:
+        return self.kept_until.get(worker.id, self.now) > self.now
 
     def worker(self, worker_id: int | None) -> Worker:
         """Returns the worker with that id. A GONE worker is read from the database, and changes to it are not saved."""

@@ -7,6 +7,7 @@ from django.db.models import QuerySet
 
 from jobs.models import Allocation, Attempt
 from jobs.models.queries import mark_due
+from jobs.outputs import unsaved
 from jobs.planner import recovery
 from jobs.scheduler import queries
 from jobs.scheduler.state import PassState
@@ -18,7 +19,7 @@ from skyweb import backoff
 from skyweb.protocol import LIVE, MAX_MISSED_HEARTBEATS, Cause, Phase, Want
 from users.access import Caller
 
-State = Worker.State
+State, Outcome = Worker.State, unsaved.Outcome
 SET_ASIDE_AFTER = 3
 SET_ASIDE_FOR = timedelta(minutes=10)
 JOIN_TIMEOUT = timedelta(minutes=10)
@@ -81,6 +82,11 @@ def is_idle(worker: Worker, pass_state: PassState) -> bool:
     return not _live_allocations(worker).filter(purpose=Allocation.Purpose.CALLBACK).exists()
 
 
+def is_stranded(worker: Worker, pass_state: PassState) -> bool:
+    """Whether the worker is kept for an unsaved output but cannot run jobs, so that its pool needs another."""
+    return bool(worker.lost_at or worker.unhealthy) and pass_state.is_kept(worker)
+
+
 def create(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:
     """Adds a worker's row. The provisioner will find the row and create a machine for it."""
     fields = {"version_id": version.id, "infra": version.infra, "on_server": version.infra == LOCAL}
@@ -93,7 +99,13 @@ def create(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:
 
 
 def remove(worker: Worker, pass_state: PassState) -> None:
-    if worker.infra and worker.machine_state != Worker.MachineState.GONE:
+    """Removes the worker. If it holds an unsaved output, this only requests that, and `release_idle` tries again."""
+    has_machine = worker.machine_state != Worker.MachineState.GONE
+    if has_machine and pass_state.is_kept(worker):
+        if not worker.removal_requested_at:
+            worker.removal_requested_at, pass_state.run_again = pass_state.now, True
+            pass_state.add_worker_event(worker, f"Worker {worker} is to be removed, but holds an unsaved output.")
+    elif worker.infra and has_machine:
         worker.state = State.STOPPING
     else:
         _mark_gone(worker, pass_state, f"Worker {worker} was removed.")
@@ -210,7 +222,7 @@ def _watch_machine(worker: Worker, listening: Listening, pass_state: PassState) 
             _mark_gone(worker, pass_state, f"Worker {worker} was removed." if gone else f"Worker {worker} was purged.")
     elif worker.state != State.FAILED and gone:
         _mark_gone(worker, pass_state, f"The machine of worker {worker} is gone.", worker.machine_error)
-    elif worker.state != State.FAILED and worker.lost_at:
+    elif worker.state != State.FAILED and worker.lost_at and not pass_state.is_kept(worker):
         remove(worker, pass_state)
 
 
@@ -252,6 +264,9 @@ def _mark_gone(worker: Worker, pass_state: PassState, message: str, why: str = "
     detail = why or worker.effective_notice or "it is gone"
     ending = {"cause": cause.value, "detail": detail, "ended_at": worker.last_seen}
     _live_allocations(worker).update(observed=Phase.ENDED, **ending)
+    if worker.id in pass_state.kept_until:
+        overdue = not pass_state.is_kept(worker)
+        unsaved.close(unsaved.kept(worker=worker), Outcome.EXPIRED if overdue else Outcome.LOST, pass_state.now)
     worker.state, worker.revision, pass_state.run_again = State.GONE, worker.revision + 1, True
     pass_state.add_worker_event(worker, message)
 

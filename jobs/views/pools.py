@@ -15,6 +15,7 @@ from jobs.logs import files as log_files
 from jobs.logs.terminal import plain_text
 from jobs.models import Allocation
 from jobs.models.retention import removal_notices
+from jobs.outputs import unsaved
 from jobs.states import TaskState
 from jobs.views.rows import job_url_builder
 from pools.access import get_pool, get_worker, visible_pools
@@ -70,6 +71,9 @@ def show_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
         "reason": listed["detail"] if listed else row.condition[1],
         "may_change": caller.may_change(found.owner_id),
         "next_try": row.retry_at if row.retry_at and row.retry_at > timezone.now() else None,
+        "unsaved": unsaved.kept(worker=row, job__workspace__in=visible_workspaces(caller)).select_related("job")[
+            :MAX_EVENTS
+        ],
         "setup": setup,
         "removed": None if listed else removal_notices(row.id, "setup logs").get("setup logs"),
         "setup_log": setup and plain_text(log_files.last_bytes(setup.id, SETUP_LOG_BYTES)),

@@ -64,6 +64,7 @@ def remove_agent(folder: Path) -> None:
     """Stops the agent and its jobs, and deletes its folder."""
     stop_loop(folder)
     if (folder / BUNDLE).exists():
+        (folder / "token").unlink(missing_ok=True)  # Otherwise `--stop-all` would leave what could not be saved.
         _run([sys.executable, str(folder / BUNDLE), "--stop-all", f"--dir={folder}"], folder)
     # Jobs may leave read-only folders, such as Go's module cache. Unless this is root, `rm` would fail on them.
     if os.geteuid():

@@ -229,6 +229,8 @@ class Provisioner:
         self._listed.pop(worker_id, None)
         self._restarted_at_epoch.pop(worker_id, None)
         worker = self.on_db_thread(queries.get_worker, worker_id)
+        if worker.state == State.FAILED and self.on_db_thread(queries.is_kept, worker):
+            return
         try:
             if worker.machine_state in MAY_EXIST:
                 self._release_machine(*self.on_db_thread(queries.load_order, worker_id))
@@ -303,11 +305,11 @@ class Provisioner:
         """Restarts a stopped agent on a fixed host, and returns whether the agent may still reconnect.
 
         A restart is tried once for each `Worker.epoch`. It is better than a new worker, because after a reboot the
-        worker folder may hold the results of jobs.
+        worker folder may hold the results of jobs. For an unsaved output, it is tried for as long as that is kept.
         """
         if not worker.token_digest:
             return False
-        if self._restarted_at_epoch.get(worker.id) != worker.epoch:
+        if self._restarted_at_epoch.get(worker.id) != worker.epoch or self.on_db_thread(queries.is_kept, worker):
             self._call(provider, provider.create, order, "")
             self._restarted_at_epoch[worker.id] = worker.epoch
             return True

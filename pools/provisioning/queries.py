@@ -9,6 +9,7 @@ from django.conf import settings
 from django.db.models import Q
 from django.utils import timezone
 
+from pools import hookspecs
 from pools.infra import offers
 from pools.models import LOCAL, Deployment, Infra, JoinToken, PoolEvent, Worker
 from pools.providers.base import Machine, NoPlace, Offer, Order, Provider, ProviderError
@@ -89,6 +90,12 @@ def may_be_in_another_home(worker: Worker) -> bool:
     """
     restored_at = Deployment.get().restored_at
     return worker.infra == LOCAL and restored_at is not None and worker.created_at < restored_at
+
+
+def is_kept(worker: Worker) -> bool:
+    """Whether the worker's machine must stay, because it holds an unsaved output."""
+    until = hookspecs.workers_kept_until([worker.id]).get(worker.id)
+    return until is not None and until > timezone.now()
 
 
 def needing_attention() -> list[tuple[Any, ...]]:

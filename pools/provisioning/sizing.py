@@ -30,6 +30,7 @@ class Member:
     version: int
     ready: bool = True
     idle: bool = True
+    kept: bool = False  # It holds an unsaved output, so retiring it would free no machine.
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ def failed_to_remove(
 
 def _retire_surplus(members: list[Member], keep: int, moves: Moves) -> None:
     """Retires all but `keep` of the workers, and removes those retired that are idle. Keeps ready, then busy, ones."""
-    keep_first = sorted(members, key=lambda member: (not member.ready, member.idle, -member.version, member.id))
+    keep_first = sorted(members, key=lambda one: (not one.ready, one.idle, -one.version, not one.kept, one.id))
     for member in keep_first[max(0, keep) :]:
         moves.retire.append(member.id)
         if member.idle:

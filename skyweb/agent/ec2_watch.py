@@ -1,18 +1,20 @@
 """Runs beside the agent on EC2. It passes spot interruption notices to the agent, and detects an abandoned machine.
 
 It exits after `abandon_after` seconds in which no job has run and the server has not answered. The boot script then
-powers the machine off.
+powers the machine off. A machine that holds the only copy of a job's output waits for `Keep.machine` instead.
 """
 
 import contextlib
 import http.client
 import json
+import os
 import sys
 import time
 import urllib.request
 from pathlib import Path
 
-from skyweb.agent.system.folder import Folder
+from skyweb.agent.runtime.discovery import jobs_folders
+from skyweb.agent.system.folder import Folder, unsaved_since
 from skyweb.protocol import Cause, Phase
 
 JOIN_GRACE = 120  # Extra seconds after boot before the machine counts as abandoned, for the agent to join.
@@ -22,7 +24,7 @@ POLL_INTERVAL = 2
 
 def watch(folder: Folder, abandon_after: float, metadata_url: str) -> None:
     notice, last_active, heard = folder.notice, time.monotonic() + JOIN_GRACE, 0.0
-    while time.monotonic() - last_active < max(abandon_after, _unreported_run_time(folder)):
+    while time.monotonic() - last_active < max(abandon_after, _unreported_run_time(folder)) or _is_kept(folder):
         time.sleep(min(POLL_INTERVAL, abandon_after / 4))
         if metadata_url and not notice.exists() and (message := interruption(metadata_url)):
             with contextlib.suppress(OSError):
@@ -61,6 +63,25 @@ def _is_working(folder: Folder) -> bool:
     """Returns whether a script is running. READY allocations do not count, as they only wait for the server."""
     records = [folder.read(allocation) for allocation in folder.claimed() if allocation > 0]
     return any(record and record.observation.phase in (Phase.SETUP, Phase.RUNNING) for record in records)
+
+
+def _is_kept(folder: Folder) -> bool:
+    """Returns whether the machine holds recent data that was set aside, or an output whose last save is waiting."""
+    records = [folder.read(allocation) for allocation in folder.claimed() if allocation > 0]
+    ends = [record.observation for record in records if record and record.observation.phase == Phase.ENDED]
+    times = []
+    for jobs in jobs_folders(folder):
+        times += unsaved_since(jobs).values()
+        times += [end.ended_at for end in ends if end.ended_at and _has_files(f"{jobs}/{end.id}/output")]
+    return bool(times) and time.time() < max(times) + folder.keep().machine
+
+
+def _has_files(path: str) -> bool:
+    try:
+        with os.scandir(path) as children:
+            return any(children)
+    except OSError:
+        return False
 
 
 def _unreported_run_time(folder: Folder) -> float:

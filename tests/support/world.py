@@ -16,7 +16,7 @@ from jobs.logs import files as log_files
 from jobs.scheduler import loop as scheduler_loop
 from pools.models import Pool, Worker
 from pools.workers.join import JoinRefused, issue_join_token
-from skyweb.protocol import Cause, Desired, Gpu, Hello, Observation, Phase, Refusal, Report, Want
+from skyweb.protocol import Cause, Desired, Gpu, Hello, Observation, Phase, Refusal, Report, Unsaved, Want
 from skyweb.spec import Overrides
 from users.access import Caller
 from users.models import Role, User
@@ -103,6 +103,7 @@ class PuppetAgent:
     def __init__(self, world, hello):
         self.world, self.hello = world, hello
         self.assignments, self.seen, self.hosts = {}, {}, {}
+        self.unsaved = {}  # By allocation id.
         self.slow_setup = self.slow_stop = False
         self.broken = ""  # If set, every launch fails with this message.
         self.refusal = self.health_check = None
@@ -123,6 +124,7 @@ class PuppetAgent:
 
     def connect(self):
         self.world.now += timedelta(microseconds=1)
+        self.hello.unsaved = list(self.unsaved)
         [admitted] = admit_agents([self.hello], self.world.now)
         if isinstance(admitted, Refusal):
             raise JoinRefused(admitted.reason, admitted.removed)
@@ -146,6 +148,17 @@ class PuppetAgent:
         self.report()
         self.world.settle()
 
+    def park(self, job_id, why=""):
+        """Keeps the output of the job's allocation on the worker. The next report says so."""
+        key = next(one.id for one in self.running if one.env.get("SKYPILOT_MANAGED_JOB_ID") == str(job_id))
+        self.unsaved[key] = Unsaved(key, f"/worker/jobs/unsaved/job-{key}", 3 << 20, why=why)
+
+    def unpark(self, fate):
+        for one in self.unsaved.values():
+            one.fate = fate
+        self.report()
+        self.world.settle()
+
     def finish_setup(self):
         self.slow_setup = False
         for seen in self.seen.values():
@@ -156,7 +169,10 @@ class PuppetAgent:
     def report(self, health=None):
         if self.connection:
             pending = PendingReports(self.world.now)
-            pending.add(Report(self.world.now.timestamp(), list(self.seen.values()), health=health), self.world.now)
+            report = Report(self.world.now.timestamp(), list(self.seen.values()), health=health)
+            report.unsaved = list(self.unsaved.values())
+            self.connection.unsaved |= set(self.unsaved)
+            pending.add(report, self.world.now)
             record_reports({self.connection: pending}, self.world.now)
 
     def listen(self):
@@ -167,6 +183,7 @@ class PuppetAgent:
                 self.connection, self.refusal = None, message
                 break
             self.health_check = message.health
+            self.unsaved = {key: one for key, one in self.unsaved.items() if key not in message.release}
             self.assignments |= {assignment.id: assignment for assignment in message.assignments}
             busy_lanes = set()
             for wanted in message.allocations:

@@ -42,9 +42,11 @@ fi
 run_agent() {
   while true; do
     SKYWEB_JOIN_TOKEN=$JOIN_TOKEN SKYWEB_ABILITIES=machine-image python3 agent.pyz "${AGENT[@]}"
-    case $? in 2 | 3 | 126 | 127) power_off ;; esac
+    case $? in 2 | 3 | 126 | 127) break ;; esac
     sleep 1
   done
+  # If the machine holds something that could not be saved, the watcher decides when to power it off.
+  [ -n "$(ls -A "$FOLDER/jobs/unsaved" 2>/dev/null)" ] || power_off
 }
 
 run_watcher() {

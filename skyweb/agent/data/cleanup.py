@@ -1,4 +1,4 @@
-"""Deletes cached uploads, pulled images and unsaved data from the worker, by age and by free space."""
+"""Deletes cached uploads and pulled images from the worker by age and free space, and unsent writes only by age."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from typing import Protocol
 from skyweb.agent.runtime import images
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
-from skyweb.agent.system.folder import remove
+from skyweb.agent.system.folder import Folder, is_overdue, remove, unsaved_since
 
 INTERVAL = 600
 MAX_AGE = 7 * 86400
@@ -24,13 +24,18 @@ class Cache(Protocol):
 
 
 async def run_periodically(settings: WorkerSettings, uploads: Cache) -> None:
-    """Prunes cached uploads and pulled images before unsaved data, since only they can be fetched again."""
     while True:
         with contextlib.suppress(OSError):
             await background.in_thread(uploads.evict)
             await background.in_thread(prune, Path(settings.jobs, images.PULLED_FOLDER).glob("*"), images.remove_image)
-            await background.in_thread(prune, Path(settings.jobs).glob("unsaved/*"), lambda path: remove([str(path)]))
+            await background.in_thread(remove_overdue_writes, settings)
         await asyncio.sleep(INTERVAL)
+
+
+def remove_overdue_writes(settings: WorkerSettings) -> None:
+    """Deletes unsent bucket writes at their deadline. They are the only copy, so a full disk is no reason to."""
+    keep, found = Folder(Path(settings.folder)).keep(), unsaved_since(settings.jobs)
+    remove([str(path) for path, since in found.items() if "-bucket-" in path.name and is_overdue(since, keep)])
 
 
 def prune(paths: Iterable[Path], delete: Callable[[Path], object]) -> None:

@@ -16,7 +16,7 @@ from skyweb.agent.runtime.home import Bind, Home
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import space, upload_cache
 from skyweb.agent.system.commands import Unavailable
-from skyweb.agent.system.folder import secrets_folder
+from skyweb.agent.system.folder import UNSAVED, secrets_folder
 from skyweb.protocol import Assignment, Bucket, Cause, Mount
 from skyweb.snapshots.chunks import SnapshotError
 
@@ -141,9 +141,10 @@ class JobData:
         mounted.close()
         if mounted.count_unsent():
             name = f"{self._assignment.id}-bucket-{mounted.unsent_folder.parent.name}"
-            unsaved = Path(self._settings.jobs, "unsaved", name)
+            unsaved = Path(self._settings.jobs, UNSAVED, name)
             self.unsent_message = f"{mounted.unsent_message()} in time; they are in {unsaved}"
             os.renames(mounted.unsent_folder, unsaved)
+            os.utime(unsaved)
 
     def _attach(self, source: Path, destination: str, user_can_reach: bool = True) -> None:
         """Makes `source` appear at `destination`, by a bind mount or a symlink.

@@ -4,12 +4,13 @@ import contextlib
 import fcntl
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
 from skyweb.agent.runtime import discovery, home, images
 from skyweb.agent.system import cgroups, processes
-from skyweb.agent.system.folder import Folder, remove, secrets_folder
+from skyweb.agent.system.folder import UNSAVED, Folder, remove, secrets_folder, unsaved_since
 from skyweb.protocol import Phase
 
 AGENT_TERM_TIMEOUT = 5  # Seconds from SIGTERM to SIGKILL.
@@ -33,13 +34,14 @@ def lock(folder: Folder, as_agent: bool = True) -> int:
 
 
 def stop_all(folder: Folder) -> None:
+    """Ends the agent and its jobs. What could not be saved stays, unless the folder is no longer a worker's."""
     with contextlib.ExitStack() as held:
         if folder.path.is_dir():
             held.callback(os.close, _end_agent(folder))
-        stop_jobs(folder)
+        stop_jobs(folder, keep_unsaved=folder.token.exists())
 
 
-def stop_jobs(folder: Folder) -> None:
+def stop_jobs(folder: Folder, keep_unsaved: bool = False) -> None:
     """Ends every job and removes the jobs' files. The caller must have locked the folder with `lock`.
 
     The allocations' records stay, so that a later agent reports the jobs as lost.
@@ -54,14 +56,21 @@ def stop_jobs(folder: Folder) -> None:
     for jobs in jobs_folders:
         images.remove_leftovers(jobs, discovery.tag(folder))
     in_memory = Path(secrets_folder(discovery.tag(folder), "*"))
-    remove([str(path) for path in (*jobs_folders, *in_memory.parent.glob(in_memory.name))])
+    paths = list(in_memory.parent.glob(in_memory.name))
+    for jobs in jobs_folders:
+        if keep_unsaved and unsaved_since(jobs):
+            print(f"What could not be saved stays in {jobs / UNSAVED}.", file=sys.stderr)
+            paths += [path for path in jobs.iterdir() if path.name != UNSAVED]
+        else:
+            paths.append(jobs)
+    remove([str(path) for path in paths])
 
 
 def clear(folder: Folder) -> None:
     """Removes what the agent made, and nothing else: the folder may hold other people's files."""
     created = (folder.allocations, folder.supervisors, folder.uploads, folder.heard, folder.bundles, folder.token)
     files = (folder.server_users, folder.reserve, folder.supervisors_lock, folder.supervisors_log, folder.pid_file)
-    remove([str(path) for path in (*created, folder.journal, *files)])
+    remove([str(path) for path in (*created, folder.journal, folder.keep_file, *files)])
 
 
 def _end_agent(folder: Folder) -> int:

@@ -11,7 +11,9 @@ journal/                what this worker has run recently, for a server that is 
 reserve                 a file that reserves space, and is deleted when the disk is full
 notice                  exists if the machine is about to be taken away, and says why
 heard                   touched at each heartbeat that the server answers
+keep.json               the server's settings for how long what could not be saved is kept
 jobs/                   the jobs' files; moved to /var/tmp if the job user cannot reach this folder
+jobs/unsaved/           outputs and bucket writes that could not be saved; each entry's mtime is when it came here
 """
 
 import contextlib
@@ -21,17 +23,20 @@ import re
 import socket
 import subprocess
 import sys
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from skyweb.protocol import Observation, build
+from skyweb.protocol import Keep, Observation, build
 
 # A record is padded to this size and overwritten in place, so that a result can be recorded even on a full disk.
 RECORD_SIZE = 4096
 MAX_DETAIL = 250  # The most characters of an `Observation.detail` that are kept.
 SUPERVISOR_NAME_SIZE = 16
+UNSAVED = "unsaved"
+OVERDUE_MARGIN = 600  # Seconds. It lets the server, which tells the owner, end the keeping of an output first.
 _encode = json.JSONEncoder(default=vars).encode
 
 
@@ -82,7 +87,7 @@ class Folder:
         self.supervisors = path / "supervisors"
         self.uploads = path / "uploads"
         self.notice, self.heard = path / "notice", path / "heard"
-        self.bundles = path / "bundles"
+        self.bundles, self.keep_file = path / "bundles", path / "keep.json"
         self.journal, self.reserve = path / "journal", path / "reserve"
         self.token, self.server_users = path / "token", path / "server-users"
         self.pid_file = path / "agent.pid"
@@ -118,6 +123,21 @@ class Folder:
             return None
         return build(Record, json.loads(data[8:]))
 
+    def keep(self) -> Keep:
+        try:
+            return build(Keep, json.loads(self.keep_file.read_bytes()))
+        except (OSError, ValueError, TypeError, AttributeError):
+            return Keep()
+
+    def set_keep(self, keep: Keep) -> None:
+        if keep != self.keep():
+            # The file is overwritten in place, so that this works on a full disk.
+            with (
+                contextlib.suppress(OSError),
+                open(os.open(self.keep_file, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file,
+            ):
+                file.write(_encode(keep).ljust(100))
+
     def listen(self, supervisor: str) -> socket.socket:
         listener = socket.socket(socket.AF_UNIX)
         try:
@@ -149,6 +169,20 @@ class Folder:
             yield str(direct) if len(bytes(direct)) < 100 else f"/proc/self/fd/{descriptor}/{supervisor}"
         finally:
             os.close(descriptor)
+
+
+def unsaved_since(jobs: str | Path) -> dict[Path, float]:
+    """Maps each thing that is kept in a jobs folder because it could not be saved to the Unix time of its arrival."""
+    found = {}
+    for path in Path(jobs).glob(f"{UNSAVED}/*"):
+        with contextlib.suppress(OSError):
+            found[path] = path.lstat().st_mtime
+    return found
+
+
+def is_overdue(since: float, keep: Keep) -> bool:
+    """Whether unsaved data that arrived at this Unix time may be deleted without the server's word."""
+    return time.time() > since + keep.data + OVERDUE_MARGIN
 
 
 def read_range(path: str, offset: int, size: int) -> bytes:

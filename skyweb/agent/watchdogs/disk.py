@@ -11,7 +11,7 @@ from pathlib import Path
 
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
-from skyweb.agent.system.folder import Folder, Record, remove
+from skyweb.agent.system.folder import UNSAVED, Folder, Record, remove, unsaved_since
 from skyweb.agent.system.space import Space, is_disk_full
 from skyweb.agent.watchdogs import disk_usage
 from skyweb.agent.watchdogs.disk_usage import Usage
@@ -174,7 +174,9 @@ class DiskWatchdog:
                 await self._check(disk, force_measure=disk.path in full)
         self._reserve.release()
         if time.monotonic() - self._full_since >= REPORT_FULL_AFTER:
-            self._report(f"the disk of {full[0]} is full")
+            # Unsaved data is never deleted to make room, so the report says where it is.
+            kept = f", and keeps what could not be saved in {self._settings.jobs}/{UNSAVED}"
+            self._report(f"the disk of {full[0]} is full" + kept * bool(unsaved_since(self._settings.jobs)))
             await background.in_thread(evict_uploads)
             if not any(record.observation.phase in (Phase.SETUP, Phase.RUNNING) for record in self._supervised()):
                 await background.in_thread(remove, [str(path) for path in Path(self._settings.jobs, "cache").iterdir()])
