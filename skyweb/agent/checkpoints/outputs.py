@@ -15,7 +15,7 @@ from skyweb.agent.checkpoints.folder import REQUESTS
 from skyweb.agent.checkpoints.progress import Detached
 from skyweb.agent.checkpoints.saver import SAVE_ERRORS, SAVED_MARKER, Saver, is_unwanted
 from skyweb.agent.checkpoints.schedule import Schedule
-from skyweb.agent.checkpoints.unsaved import Unsaved
+from skyweb.agent.checkpoints.unsaved import UnsavedOutputs
 from skyweb.agent.data.uploads import BadUpload
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
@@ -44,14 +44,14 @@ class Outputs:
     """A job that writes no output costs no thread and no request."""
 
     def __init__(self, settings: WorkerSettings, server: Server) -> None:
-        self.unsaved = Unsaved(settings, server)
+        self.unsaved = UnsavedOutputs(settings, server)
         self._settings, self._server = settings, server
         self._watched: dict[int, _Watched] = {}
         self._savers: dict[int, Saver] = {}  # Only for the allocations that have written or restored an output.
 
     async def run(self, busy: asyncio.Event) -> None:
         requests.install(Path(self._settings.commands))
-        background.start(self.unsaved.save_periodically())
+        background.start(self.unsaved.run())
         while await busy.wait():
             await asyncio.sleep(CHECK_INTERVAL)
             for allocation, watched in self._watched.items():
@@ -66,8 +66,6 @@ class Outputs:
 
     def watch(self, allocation: int, supervisor: Callable[[], int], interval: float | None = None) -> None:
         """Saves the allocation's output every `interval` seconds. An adopted allocation's interval is not known."""
-        if interval is None:
-            self.unsaved.take_back(allocation)
         if allocation > 0:  # Health checks have negative ids, and no output.
             wait = interval or ADOPTED_INTERVAL
             self._watched[allocation] = _Watched(wait, time.monotonic() + wait, interval is None, supervisor)
@@ -82,15 +80,20 @@ class Outputs:
             if running:
                 await asyncio.wait([running])
             failure = await background.in_thread(self._save_last, saver, end, record and record.stop)
-            had_succeeded = end.cause == Cause.EXITED and end.exit_code == 0
-            callback(
-                replace(end, cause=Cause.UNSAVED, detail=failure[:MAX_DETAIL]) if failure and had_succeeded else end
-            )
-            if failure:
-                self.unsaved.wake.set()
+            report(failure)
 
-        if not (watched := self._watched.pop(end.id, None)) or not self._has_any(end.id):
-            callback(end)
+        def report(failure: str | None) -> None:
+            if failure is None:
+                callback(end)
+                return
+            self.unsaved.announce(end.id)
+            had_succeeded = end.cause == Cause.EXITED and end.exit_code == 0
+            callback(replace(end, cause=Cause.UNSAVED, detail=failure[:MAX_DETAIL]) if had_succeeded else end)
+
+        # An earlier agent may have set the output aside, and died before the server had the allocation's end.
+        watched, failure = self._watched.pop(end.id, None), self.unsaved.why_kept(end.id)
+        if not watched or failure is not None or not self._has_any(end.id):
+            report(failure)
             return
         saver = self._saver(end.id, watched.interval, watched.is_adopted)
         saver.end, saver.progress.last_began_at = end, time.monotonic()
@@ -116,22 +119,22 @@ class Outputs:
         if is_asked:
             saver.wake.set()
 
-    def _save_last(self, saver: Saver, end: Observation, stop: Stop | None) -> str:
-        """Returns "" if the output is saved or not wanted. Otherwise keeps it on the worker, and returns why."""
+    def _save_last(self, saver: Saver, end: Observation, stop: Stop | None) -> str | None:
+        """Returns None if the output is saved or not wanted. Otherwise keeps it here, and returns any reason."""
         while True:
             try:
                 saver.save_last(end, stop)
-                return ""
-            except Detached as detached:
-                failure = str(detached)
+                return None
+            except Detached:
+                failure = ""
             except SAVE_ERRORS as error:
                 if is_unwanted(error):
-                    return ""
+                    return None
                 failure = str(error)
                 with contextlib.suppress(*SAVE_ERRORS):
                     failure = saver.progress.fail(error)
             try:
-                self.unsaved.keep(saver, end, stop)
+                self.unsaved.keep(saver, end, stop, failure)
                 return failure
             except OSError as error:  # Reporting the end now would delete the only copy.
                 log.warning("Cannot keep the output of allocation %s: %s", end.id, error)

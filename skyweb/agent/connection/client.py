@@ -69,6 +69,7 @@ class AgentClient:
         self._server, self._hello, self._updater = server, hello, updater
         self._folder, self._settings, self._uploads = folder, settings, Uploads(folder.uploads, server)
         self._outputs = Outputs(settings, server)
+        self._unsaved = self._outputs.unsaved
         self._runner = ProcessRunner(folder, settings, self._uploads, self._outputs, self._observe)
         self._journal = JournalFile(folder.journal, lambda: self._reconciler.observations(), self._outputs.has_saved)
         self._reconciler: Reconciler = Reconciler(self._runner, self._journal.record_end)
@@ -90,6 +91,8 @@ class AgentClient:
     async def run(self) -> Refusal:
         """Returns only when the server refuses this worker permanently. Jobs keep running however this ends."""
         try:
+            self._unsaved.load()
+            self._unsaved.on_news = self._wake_sender.set
             self._runner.adopt()
             background.start(monitoring.sample_periodically(self._runner, self._add_samples))
             background.start(cleanup.run_periodically(self._settings, self._uploads))
@@ -131,6 +134,7 @@ class AgentClient:
         address = self._hello.address or socket.local_address[0]
         receipt = self._journal.worker_receipt()
         hello = dataclasses.replace(self._hello, address=address, receipt=receipt)
+        hello.unsaved = self._unsaved.ids()
         await socket.send(protocol.encode_frame(hello))
         welcome = None
         while not isinstance(welcome, Welcome):
@@ -138,6 +142,8 @@ class AgentClient:
         log.info("Connected to %s as worker %s of pool %s.", self._server.url, welcome.name, welcome.pool)
         self._heartbeat, self._logged_problem, self._has_desired = max(welcome.heartbeat, 0.05), "", False
         self._reconciler.reset_connection()
+        self._unsaved.reset_connection()
+        self._folder.set_keep(welcome.keep)
         self._journal.save_worker_receipt(welcome.receipt)
         if welcome.wants_journal:
             await self._send_journal(socket)
@@ -188,6 +194,7 @@ class AgentClient:
         self._journal.record_desired(desired)
         self._reconciler.apply_desired(desired)
         self._health.set_check(desired.health)
+        self._unsaved.release(desired.release)
         self._report_due |= not self._has_desired
         self._has_desired = True
         self._wake_sender.set()
@@ -215,13 +222,21 @@ class AgentClient:
                 await socket.send(protocol.encode_frame(chunk))
             if is_batching and self._reconciler.has_waiting:
                 continue
-            while (observations := self._reconciler.take_observations()) or self._report_due:
-                report = Report(time.time(), observations, self._samples, self._health_problem, self._notice)
-                self._samples, self._report_due = [], False
+            while report := self._take_report():
                 await socket.send(protocol.encode_frame(report))
                 if self._reconciler.has_waiting and not is_batching:
                     is_batching = True
                     asyncio.get_running_loop().call_later(REPORT_BATCH_DELAY, end_batch)
+
+    def _take_report(self) -> Report | None:
+        unsaved = self._unsaved.take_news()
+        # The server must know of an unsaved output by the time of its allocation's end, or it may remove the worker.
+        observations = [] if self._unsaved.has_news else self._reconciler.take_observations()
+        if not (unsaved or observations or self._report_due):
+            return None
+        report = Report(time.time(), observations, self._samples, self._health_problem, self._notice, unsaved)
+        self._samples, self._report_due = [], False
+        return report
 
     async def _count_heartbeats(self) -> None:
         """Has a report sent at each heartbeat, and raises TimeoutError when the server has stopped answering.
