@@ -120,11 +120,14 @@ class Client:
         # Skip the warnings that depend on the infra. Only the server knows the infra, and it returns those that apply.
         self._warn(str(warning) for warning in parsed.warnings if warning.key not in INFRA_DEPENDENT)
         paths = dict.fromkeys(path for stage in parsed.spec.tasks for path in stage.local_paths)
+        workdirs = {stage.workdir for stage in parsed.spec.tasks}
         # Build the body before uploading, because the git checkout may change during a long upload.
         body = request_body(task, overrides, parsed, command_line)
         secret_files = [*self._secret_files, *filter(None, [file_with_secrets(task, parsed)])]
         return body | {
-            "uploads": {path: upload(self._connection, path, self._progress, secret_files) for path in paths}
+            "uploads": {
+                path: upload(self._connection, path, self._progress, secret_files, path in workdirs) for path in paths
+            }
         }
 
     def upload(self, path: str | Path) -> str:

@@ -38,7 +38,9 @@ def upload(
     try:
         return _Upload(connection, written, progress, secret_files, is_workdir).run()
     except OSError as error:
-        raise ClientError(f"Cannot upload {written}: {error.filename or 'reading it'}: {error.strerror}.") from None
+        advice = " Make it readable, or list it in .skyignore." * isinstance(error, PermissionError)
+        problem = f"{error.filename or 'reading it'}: {error.strerror}.{advice}"
+        raise ClientError(f"Cannot upload {written}: {problem}") from None
     except SnapshotError as error:
         raise ClientError(f"Cannot upload {written}: {error}") from None
     except Changed as error:
