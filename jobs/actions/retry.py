@@ -144,7 +144,7 @@ def _plan(caller: Caller, submission_id: int, job_ids: list[int], options: Retry
     elif not options.fresh and (unsuccessful := [job_id for job_id in job_ids if job_id not in succeeded]):
         continued = continuations(original, unsuccessful)
 
-    copy = copy_for_retry(caller, original, options.edits)
+    copy = copy_for_retry(caller, original, job_ids, options.edits)
     # The policy's changes are not the user's. The stored spec has its earlier ones, which a new file must get before
     # the two are compared.
     if is_new_file := options.edits.yaml is not None:

@@ -1,21 +1,19 @@
 """Makes the submission of a retry: a copy of the original's, with the user's edits and the present stored secrets."""
 
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from jobs.actions.ownership import require_same_secret_owners, require_same_volume_owners
 from jobs.actions.rerun import flags_of
+from jobs.actions.retry_flags import apply_flags, given_flags
+from jobs.actions.retry_start import stopped_stages
 from jobs.actions.submit import array_size, runnable_spec, stored_overrides, without_secrets
 from jobs.models import Submission
 from jobs.notifications import outbox
 from pools.access import get_pool_to_launch_in
-from skyweb.base.db.json_values import from_json, to_json
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.wording import listed
 from skyweb.spec import Problem, parse
-from skyweb.spec.overrides import flag_name, needs_one_task
-from skyweb.spec.resources import INFRA_PARTS
-from skyweb.spec.values import Overrides, Parsed, Spec
+from skyweb.spec.values import Overrides, Parsed
 from users import policy
 from users.access import Caller, owned_uploads
 from users.secrets.references import seal_secrets
@@ -43,7 +41,7 @@ class Edits:
         return (self.overrides, self.pool, self.yaml, self.uploads) != (Overrides(), None, None, {})
 
 
-def copy_for_retry(caller: Caller, original: Submission, edits: Edits) -> Submission:
+def copy_for_retry(caller: Caller, original: Submission, job_ids: list[int], edits: Edits) -> Submission:
     """Returns the unsaved submission. The admin policy has not seen it: pass it to `apply_policy`."""
     _require_may_edit(caller, original, edits)
     # Secrets and pools are looked up as the owner, even when an admin retries the job.
@@ -55,8 +53,7 @@ def copy_for_retry(caller: Caller, original: Submission, edits: Edits) -> Submis
         copy.overrides_json, copy.uploads = stored_overrides(edits.overrides, parsed), {}
         copy.set_warnings(parsed.warnings)
     elif edits.overrides != Overrides():
-        overrides = _combine(Overrides(**original.overrides_json), edits.overrides)
-        parsed = _parse_new_flags(original, parsed, overrides, edits.overrides)
+        parsed, overrides = apply_flags(original, parsed, edits.overrides, stopped_stages(original, job_ids))
         copy.overrides_json = stored_overrides(overrides, parsed)
         copy.set_warnings([*original.get_warnings(), *parsed.warnings])
     if edits.yaml is not None or edits.uploads:
@@ -96,7 +93,7 @@ def _parse_new_file(original: Submission, edits: Edits) -> Parsed:
     assert edits.yaml is not None
     text, secrets = restore_secrets(edits.yaml, original.yaml, original.spec, original.sealed_secrets, edits.file_name)
     parsed = parse(text, edits.file_name, replace(edits.overrides, secrets=secrets | edits.overrides.secrets))
-    given = _given(edits.overrides)
+    given = given_flags(edits.overrides)
     dropped = [
         flag
         for flag, (name, key, _) in flags_of(original).items()
@@ -106,55 +103,6 @@ def _parse_new_file(original: Submission, edits: Edits) -> Parsed:
         warning = Problem(f"A new file does not get the flags of the earlier launch: {listed(dropped)}.")
         return replace(parsed, warnings=(*parsed.warnings, warning))
     return parsed
-
-
-def _parse_new_flags(original: Submission, stored: Parsed, overrides: Overrides, new_flags: Overrides) -> Parsed:
-    """Returns `stored` with only the changes that the new flags make.
-
-    Parsing the stored file again would not give the stored spec, which has the admin policy's changes, the commit of a
-    git workdir, and scripts that are not redacted. So the file is parsed with and without the new flags, and the
-    differences are applied to the spec.
-    """
-    if len(stored.spec.tasks) > 1 and (flags := [flag_name(key) for key in _given(new_flags) if needs_one_task(key)]):
-        raise Refused(
-            f"{listed(flags)} cannot apply to a job with several tasks. Change the task in its file, and pass --file."
-        )
-    file = f"{stored.spec.name}.yaml"
-    text, secrets = restore_secrets(original.yaml, original.yaml, stored.spec, original.sealed_secrets, file)
-    before = parse(text, file, Overrides(**original.overrides_json, secrets=secrets))
-    after = parse(text, file, replace(overrides, secrets=secrets | overrides.secrets))
-    spec = from_json(Spec, _merge(*(to_json(one.spec) for one in (stored, before, after))))
-    values = _merge(*(list(one.secret_values) for one in (stored, before, after)))
-    warnings = tuple(warning for warning in after.warnings if warning not in before.warnings)
-    shown_yaml = after.shown_yaml if new_flags.secrets else stored.shown_yaml
-    return Parsed(spec, shown_yaml, tuple(values), warnings, after.unsupported)
-
-
-def _merge(stored: Any, before: Any, after: Any) -> Any:
-    """Applies the differences between two JSON values to a third."""
-    if before == after:
-        return stored
-    if all(isinstance(value, dict) for value in (stored, before, after)):
-        kept = {key: value for key, value in stored.items() if key in after or key not in before}
-        return kept | {
-            key: _merge(stored.get(key), before[key], value) if key in before else value
-            for key, value in after.items()
-            if key not in before or before[key] != value
-        }
-    if all(isinstance(value, list) for value in (stored, before, after)) and len(stored) == len(before) == len(after):
-        return list(map(_merge, stored, before, after))
-    return after
-
-
-def _combine(old: Overrides, new: Overrides) -> Overrides:
-    given = _given(new) | {"envs": old.envs | new.envs, "sweep": old.sweep | new.sweep}
-    # The parser refuses `infra` beside its parts, so a new pin replaces the whole of an old one.
-    unpinned = dict.fromkeys(("infra", *INFRA_PARTS) if new.infra or new.cloud else ())
-    return replace(old, **unpinned | given)
-
-
-def _given(overrides: Overrides) -> dict[str, Any]:
-    return {one.name: value for one in fields(overrides) if (value := getattr(overrides, one.name)) not in (None, {})}
 
 
 def _check(original: Submission, parsed: Parsed) -> None:

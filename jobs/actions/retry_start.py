@@ -21,6 +21,16 @@ def continuations(original: Submission, job_ids: list[int], before_stage: int | 
     return {one: Continuation(origins[one] or one, ran_in[one][:before_stage]) for one in job_ids}
 
 
+def stopped_stages(original: Submission, job_ids: list[int]) -> set[int]:
+    """Returns the stages at which the jobs failed, or at which a pipeline was cancelled."""
+    tasks = Task.objects.filter(job__submission=original, job__id__range=(min(job_ids), max(job_ids)))
+    rows = tasks.exclude(end_reason=EndReason.SUCCEEDED).order_by("-stage").values_list("job", "stage", "end_reason")
+    chosen = set(job_ids)
+    if original.spec.kind == "group":
+        return {stage for job_id, stage, reason in rows if job_id in chosen and reason != EndReason.CANCELLED}
+    return set({job_id: stage for job_id, stage, _ in rows if job_id in chosen}.values())
+
+
 def describe_start(
     copy: Submission, job_id: int, succeeded: bool, continuation: Continuation | None, snapshot: Snapshot | None
 ) -> str:

@@ -24,7 +24,6 @@ from skyweb.spec import SpecError
 from users.access import Caller, caller_of
 
 MAX_SNAPSHOT_CHOICES = 50
-PER_TASK_FIELDS = ("cpus", "memory", "gpus")
 
 
 class RetryForm(VariablesForm):
@@ -46,12 +45,10 @@ class RetryForm(VariablesForm):
         choices = {"pool": [("", "Automatic"), *((name, name) for name in sorted(pools))], "start": _starts(job)}
         for name, options in choices.items():
             self.fields[name].choices = options  # type: ignore[attr-defined]
-        for name in PER_TASK_FIELDS if len(job.submission.spec.tasks) > 1 else ():
-            del self.fields[name]
 
     def options(self) -> Retry:
         given = self.cleaned_data
-        flags = {name: given.get(name) for name in (*PER_TASK_FIELDS, "time_limit", "priority")}
+        flags = {name: given[name] for name in ("cpus", "memory", "gpus", "time_limit", "priority")}
         overrides = self.overrides(**{name: value for name, value in flags.items() if value != ""})
         return Retry(
             fresh=given["start"] == "fresh",

@@ -140,6 +140,24 @@ def test_more_memory_needs_no_choice_and_moves_the_job_to_a_pool_that_has_it(wor
     assert (task.resources[0].cpus, task.resources[0].memory_or_more, task.time_limit) == (2, True, 3600)
 
 
+def test_resource_flags_apply_to_the_stage_that_failed(world, box):
+    box.end(job_id := world.submit(PIPELINE.replace("run: b", "resources: {cpus: 2, memory: 4}\nrun: b")))
+    for flags, expected in (({"memory": "6x"}, (2, 12)), ({"cpus": "3"}, (3, 12)), ({"memory": "4"}, (3, 4))):
+        box.end(exit_code=1)
+        submitted = again(world, job_id, flags=flags)
+        tasks = Job.objects.get(id=submitted.job_ids[0]).submission.spec.tasks
+        assert [(task.resources[0].cpus, task.resources[0].memory) for task in tasks] == [
+            (None, None),
+            expected,
+            (None, None),
+        ]
+    assert submitted.warnings == ["--memory: set only for task train, where the job stopped."]
+    box.end()
+    box.end()
+    with pytest.raises(Refused, match="No task of this job failed"):
+        again(world, job_id, flags={"memory": "2"})
+
+
 def test_a_named_pool_is_kept_until_the_retry_drops_it(world, box):
     create_pool(world.admin, "big")
     big = world.join("big", "big", memory=64)
@@ -178,7 +196,6 @@ def test_a_new_file_with_other_resources_needs_no_choice_and_says_which_flags_it
 @pytest.mark.parametrize(
     ("edits", "message"),
     [
-        ({"flags": {"memory": "4"}}, "--memory cannot apply to a job with several tasks"),
         ({"flags": {"sweep": {"LR": "1,2"}}}, "cannot change the sweep"),
         ({"flags": {"workdir": "."}}, "has not been uploaded"),
         ({"yaml": "run: a"}, "has other tasks"),

@@ -1,0 +1,50 @@
+"""Retrying from the dashboard."""
+
+import pytest
+
+from jobs.models import Job
+from tests.jobs.actions.test_retry import PIPELINE, chain
+from tests.support.outputs import save, start
+
+
+@pytest.fixture
+def box(world, client):
+    client.force_login(world.admin.user)
+    return world.join("box")
+
+
+def test_the_page_of_a_retry_says_where_it_starts_and_where_stages_ran(world, box, client):
+    box.end(first := world.submit(PIPELINE))
+    box.end(first, 1)
+    page = client.post("/jobs/retry/", {"job": first}, follow=True).text
+    second = world.job(first)["latest_try"]
+    assert f"Continues job {first} at task train" in page
+    assert f'Ran in <a href="/jobs/{first}/">' in page
+    assert f"Latest try: job {second}" in client.get(f"/jobs/{first}/").text
+    assert client.get(f"/jobs/{first}/retry/").url == f"/jobs/{second}/retry/"
+
+
+def test_the_button_starts_afresh(world, box, client):
+    box.end(first := world.submit(), 1)
+    client.post("/jobs/retry/", {"job": first, "fresh": "1"})
+    assert Job.objects.get(retry_of=first).origin_id is None
+
+
+def test_the_form_keeps_what_was_typed_until_the_user_has_chosen(world, box, client):
+    early = save(first := world.submit(), {"step": "1"})
+    save(first, {"step": "2"})
+    box.end(first, 1)
+    form = {"start": early.id, "memory": "8", "envs": "LR=2"}
+    refused = client.post(f"/jobs/{first}/retry/", form).text
+    assert "This changes envs.LR" in refused and "LR=2</textarea>" in refused
+    client.post(f"/jobs/{first}/retry/", form | {"resume": "on"})
+    world.settle()
+    assert (box.running[0].memory, box.running[0].env["LR"], start(box.job_ids[0])) == (8, "2", {"step": "1"})
+
+
+def test_the_page_of_a_retry_brings_back_cancelled_dependents(world, box, client):
+    first, second = chain(world, box, 2)
+    reply = client.post("/jobs/retry/", {"job": first}, follow=True)
+    assert reply.context["dependents"] == [second] and "Bring them back" in reply.text
+    client.post("/jobs/retry/", {"job": second})
+    assert "Bring them back" not in client.get(reply.request["PATH_INFO"]).text
