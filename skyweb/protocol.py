@@ -464,7 +464,8 @@ class RoundAdvice:
     waited: float = 0  # For how long the gang will have tried to save, at the instant.
     vote: Vote | None = None  # This node's, as the server has it.
     is_sending: bool = False  # Every node has a capture.
-    expects_call: bool = False  # Another node's job has run `skyweb-checkpoint`, and this node's usually does too.
+    is_call: bool = False  # A node's job waits in `skyweb-checkpoint` for this round.
+    expects_call: bool = False  # This node's job usually makes that call too.
     saved: int = 0  # The last round that gave a whole snapshot.
     failed: int = 0  # The last round that was given up for an error.
     is_stopping: bool = False  # A node has failed or was stopped, so no more rounds open.

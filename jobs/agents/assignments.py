@@ -104,6 +104,7 @@ def _fill_node(assignment: Assignment, node: Allocation, task: Task, submission:
             buckets.add_storage_details(sent, bucket, submission, task)
     assignment.volumes = volumes.mounts_for(spec, submission.workspace_id, node.id)
     assignment.save_interval, assignment.restore_output = settings.OUTPUT_INTERVAL, selection.inherits(task)
+    assignment.in_gang = spec.num_nodes > 1
     assignment.gpus, assignment.image = node.gpus, image_of(spec.resources[node.alternative])
     or_more = spec.resources[node.alternative].memory_or_more
     # In a job pool, `memory: N+` gets all of the machine's memory.

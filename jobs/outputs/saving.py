@@ -57,18 +57,24 @@ def terms(node: Allocation) -> OutputTerms:
 
 
 def publish(
-    node: Allocation, digest: str, kind: SnapshotKind, whole: str = "", also: Callable[[], None] = lambda: None
+    node: Allocation,
+    digest: str,
+    kind: SnapshotKind,
+    whole: str = "",
+    also: Callable[[], None] = lambda: None,
+    replaces_unfinished: bool = False,
 ) -> None:
     """Makes a snapshot the newest of the node's task, and deletes those that are no longer kept.
 
     `whole` is as in `protocol.Save`. `also` is called in the transaction. Repeating a call adds no snapshot.
+    `replaces_unfinished` deletes the attempt's earlier UNFINISHED snapshot.
     """
     task = task_of(node)
     lineage = task.job.lineage
     with Scope.of_outputs(lineage).locked():
         try:
             saves = [(whole, SnapshotKind.MID_WORK)] if whole and kind == SnapshotKind.UNFINISHED else []
-            _publish(node, [_checked(node, *save) for save in (*saves, (digest, kind))], also)
+            _publish(node, [checked(node, *save) for save in (*saves, (digest, kind))], also, replaces_unfinished)
         except (TooLarge, NotWanted):
             holds.save_ended(lineage, node.id)
             space.sweep_locked(lineage)
@@ -77,7 +83,7 @@ def publish(
         space.sweep_locked(lineage)
 
 
-def _checked(node: Allocation, digest: str, kind: SnapshotKind) -> Snapshot:
+def checked(node: Allocation, digest: str, kind: SnapshotKind) -> Snapshot:
     """Returns a new row for a snapshot, after checking that the server has all of it and that it is allowed."""
     task, room = task_of(node), limits.of_task()
     scope = Scope.of_outputs(task.job.lineage)
@@ -92,12 +98,14 @@ def _checked(node: Allocation, digest: str, kind: SnapshotKind) -> Snapshot:
     return Snapshot(task=task, digest=digest, kind=kind.value, **fields)
 
 
-def _publish(node: Allocation, added: list[Snapshot], also: Callable[[], None]) -> None:
+def _publish(node: Allocation, added: list[Snapshot], also: Callable[[], None], replaces_unfinished: bool) -> None:
     task = task_of(node)
     scope = Scope.of_outputs(task.job.lineage)
     stored = list(Snapshot.objects.filter(lineage=task.job.lineage).order_by("id"))
     rows = [copy(one) for one in stored]
     own, others = [one for one in rows if one.task_id == task.id], [one for one in rows if one.task_id != task.id]
+    if replaces_unfinished:
+        own = [one for one in own if _identity(one)[1:] != (SnapshotKind.UNFINISHED, task.attempt_count, None)]
     if not (own and _identity(own[-1]) == _identity(added[-1])):
         for snapshot in added:
             own = _with(scope, own, snapshot)

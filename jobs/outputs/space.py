@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from django.db.models import Q
 from django.utils import timezone
 
-from jobs.models import Event, Job, Output, Snapshot, Task
+from jobs.models import Event, GangSave, Job, Output, Snapshot, Task
 from jobs.models.retention import mark_changed, mark_removed
 from jobs.outputs import holds, selection
+from jobs.outputs.gangs import state as gang_state
 from jobs.states import UNFINISHED
 from jobs.storage import chunks
 from jobs.storage.chunks import Scope
@@ -41,6 +42,7 @@ def erase(job_id: int, by: Caller | None = None) -> int:
             Output.objects.bulk_create([Output(task=task) for task in saved])
             if Snapshot.objects.filter(task__job=job_id).delete()[0]:
                 record_change(job, but_itself=True)
+            GangSave.objects.filter(task__job=job_id).delete()
             present = Output.objects.filter(task__job=job_id, deleted_at=None)
             if present.update(deleted_at=now, size=0, error="", progress={}) and by:
                 mark_removed("outputs", [job_id], with_notice=False)
@@ -97,7 +99,7 @@ def sweep_locked(lineage: int, grace: float = 0) -> int:
 
 def other_roots(lineage: int) -> set[str]:
     """Returns the digests of the manifests that must stay although no Snapshot names them."""
-    return set()
+    return gang_state.roots(lineage)
 
 
 def size_of(job_id: int) -> int:

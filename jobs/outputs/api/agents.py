@@ -10,6 +10,7 @@ from ninja import Router, Status
 
 from jobs.models import Allocation
 from jobs.outputs import holds, saving, space, status
+from jobs.outputs.gangs import saves as gangs
 from jobs.storage import chunks
 from jobs.storage.api import chunks as chunk_routes
 from jobs.storage.api.uploads import WorkerToken
@@ -29,14 +30,23 @@ for_agents: dict[str, Any] = {"auth": WorkerToken(), "include_in_schema": False}
 
 @router.get(ROUTE, **for_agents)
 def output_terms(request: HttpRequest, allocation: Id) -> dict[str, object]:
-    return asdict(saving.terms(node_of(request, allocation)))
+    node = node_of(request, allocation)
+    return asdict(gangs.terms(node) if gangs.is_gang(node) else saving.terms(node))
 
 
 @router.post(ROUTE, response={204: None}, **for_agents)
 def save_output(request: HttpRequest, allocation: Id) -> Status[None]:
     node, save = node_of(request, allocation), message_of(request, protocol.Save)
-    saving.publish(node, save.digest, save.kind, save.whole)
+    if gangs.is_gang(node):
+        gangs.save(node, save)
+    else:
+        saving.publish(node, save.digest, save.kind, save.whole)
     return Status(204, None)
+
+
+@router.post(f"{ROUTE}/round", **for_agents)
+def poll_round(request: HttpRequest, allocation: Id) -> dict[str, object]:
+    return asdict(gangs.poll(node_of(request, allocation), message_of(request, protocol.RoundPoll)))
 
 
 @router.post(f"{ROUTE}/status", **for_agents)

@@ -1,0 +1,200 @@
+"""Answers a gang's nodes: runs its rounds, records its parts, and publishes their merges.
+
+The locks are taken in this order: the gang's, the scope's, the database's. A merge holds only the first.
+"""
+
+import contextlib
+import fcntl
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from django.conf import settings
+
+from jobs.models import Allocation, Event, Task
+from jobs.outputs import holds, saving, selection, status
+from jobs.outputs.gangs import manifests, state
+from jobs.outputs.gangs.merge import FOLDER_PREFIX, Gang
+from jobs.outputs.gangs.rounds import Node, Rounds
+from jobs.outputs.gangs.state import State
+from jobs.storage.chunks import Scope
+from skyweb.base.database import writing
+from skyweb.base.errors import Conflict, Refused
+from skyweb.protocol import OutputTerms, RoundAdvice, RoundPoll, Save, SnapshotKind
+from skyweb.snapshots.chunks import MissingChunk, SnapshotError
+from skyweb.snapshots.manifest import has_log_name
+
+CONFLICT = "Several nodes wrote different files named"
+MAX_CONFLICT_EVENTS = 5
+
+
+def is_gang(node: Allocation) -> bool:
+    return state.size_of(saving.task_of(node)) > 1
+
+
+def terms(node: Allocation) -> OutputTerms:
+    """Like `saving.terms`, with the node's own folder as the start: what it last sent, or else what it is given."""
+    task, found = saving.task_of(node), saving.terms(node)
+    known = state.load(task) or state.initial(task)
+    own = known.rounds.nodes[node.rank]
+    if own.part and own.part.kind != SnapshotKind.UNFINISHED and known.roots:
+        found.start, found.start_kind = own.part.digest, own.part.kind
+        return found
+    found.start, found.start_kind = own.start or known.base, known.base_kind
+    if known.base and not known.roots:
+        found.start, found.start_kind = "", None  # Every node has ended, and the base may have been swept.
+    elif known.base and not own.start:
+        with _scope(task).locked(), _refusing_bad_manifests():
+            found.start = manifests.view_of(_scope(task), _gang(task), known.base, node.rank)
+            if found.start != known.base:
+                with _changing(task) as stored:
+                    stored.rounds.nodes[node.rank].start = found.start
+    return found
+
+
+def poll(node: Allocation, said: RoundPoll) -> RoundAdvice:
+    """A poll with no news costs one query, and no write."""
+    task, interval = saving.task_of(node), settings.OUTPUT_INTERVAL
+    if not is_gang(node):
+        raise Refused("A task with one node saves without rounds.")
+    stored = state.load(task)
+    rounds = stored.rounds if stored else Rounds([Node() for _ in range(state.size_of(task))])
+    if rounds.poll(node.rank, said, time.time(), interval):
+        with _changing(task) as stored:
+            (rounds := stored.rounds).poll(node.rank, said, time.time(), interval)
+    if rounds.is_complete:  # Either it is being published, or the process that got its last part has died.
+        with contextlib.suppress(BlockingIOError), _merging(task, fcntl.LOCK_NB):
+            _publish_round(node)
+    return rounds.advice(node.rank, time.time(), interval)
+
+
+def save(node: Allocation, part: Save) -> None:
+    """Records a node's part. A last part has been published, with all that came before it, when this returns."""
+    task = saving.task_of(node)
+    with _scope(task).locked():
+        if part.digest or not part.is_last:
+            saving.checked(node, part.digest, part.kind)
+        with _changing(task) as stored:
+            stored.rounds.add_part(node.rank, part, time.time(), settings.OUTPUT_INTERVAL)
+        holds.save_ended(task.job.lineage, node.id)
+    if part.is_last or stored.rounds.is_complete:
+        with _merging(task):
+            _publish_round(node)
+            if part.is_last:
+                _publish_ends(node)
+
+
+def _publish_round(node: Allocation) -> None:
+    task, interval = saving.task_of(node), settings.OUTPUT_INTERVAL
+    if not (known := state.load(task)) or not known.rounds.is_complete:
+        return
+    parts, kind = known.rounds.round_parts()
+
+    def end_round(how: Callable[[Rounds], None], stored: State) -> None:
+        if stored.rounds.is_open and stored.rounds.number == known.rounds.number:
+            how(stored.rounds)
+
+    try:
+        _publish(
+            node, known, parts, kind, lambda one: end_round(lambda it: it.published(kind, time.time(), interval), one)
+        )
+    except saving.NotWanted:
+        raise
+    except Conflict:  # Chunks are missing, as after a restore. The nodes send them again.
+        with _changing(task) as stored:
+            end_round(lambda rounds: rounds.retry(time.time(), interval), stored)
+    except Refused as error:
+        status.note_failure(task, str(error))
+        with _changing(task) as stored:
+            end_round(Rounds.fail, stored)
+
+
+def _publish_ends(node: Allocation) -> None:
+    """Publishes what the nodes have ended with, even before all have, since the others may never be heard from."""
+    task = saving.task_of(node)
+    if not (known := state.load(task)):
+        raise saving.NotWanted("The job's output has been deleted.")
+    ended = sum(bool(one.last) for one in known.rounds.nodes)
+    if ended <= known.ends_merged:  # Another node's request has merged this node's part too.
+        return
+    start = selection.own_start(list(task.snapshots.order_by("id")))
+    parts, kind = known.rounds.last_parts(SnapshotKind(start.kind) if start else None)
+
+    def note(stored: State) -> None:
+        stored.ends_merged = ended
+
+    if any(parts):
+        _publish(node, known, parts, kind, note)
+    elif ended == len(parts):
+        with _changing(task) as stored:
+            note(stored)
+
+
+def _publish(
+    node: Allocation, known: State, parts: list[str], kind: SnapshotKind, also: Callable[[State], None]
+) -> None:
+    task = saving.task_of(node)
+    holds.sending(task.job.lineage, node.id)  # So that no sweep takes the merged manifest before it has a row.
+    previous = manifests.Result(known.merged, known.merged_parts) if known.merged else None
+    with _refusing_bad_manifests():
+        result = manifests.merge_parts(_scope(task), _gang(task), known.base, parts, previous)
+
+    def record() -> None:
+        with _changing(task) as stored:
+            stored.merged, stored.merged_parts = result.digest, parts
+            also(stored)
+        _announce(task, result.conflicts)
+
+    if kind == SnapshotKind.UNFINISHED and result.digest == (known.merged or known.base):
+        record()  # The task has this snapshot already.
+        holds.save_ended(task.job.lineage, node.id)
+        return
+    try:
+        saving.publish(node, result.digest, kind, also=record, replaces_unfinished=True)
+    except Conflict:
+        with _changing(task) as stored:
+            stored.merged = ""  # Its chunks may be the missing ones.
+        raise
+
+
+def _announce(task: Task, moved: Sequence[str]) -> None:
+    """Tells the owner once of each of the first few names that nodes disagree on. Results come before logs."""
+    names = sorted({name.partition("/")[2] for name in moved}, key=lambda name: (has_log_name(name), name))
+    told = Event.objects.filter(job=task.job_id, task=task, message__startswith=CONFLICT)
+    for name in names[:MAX_CONFLICT_EVENTS]:
+        if told.count() < MAX_CONFLICT_EVENTS:
+            where = f"The lowest rank's has that name, and each other node's is in {FOLDER_PREFIX}RANK/."
+            status.notice(task, f"{CONFLICT} {name[:500]} in $SKYWEB_OUTPUT. {where}")
+
+
+@contextlib.contextmanager
+def _changing(task: Task) -> Iterator[State]:
+    with writing(wake=None):
+        yield (stored := state.load(task) or state.initial(task))
+        state.store(task, stored)
+
+
+@contextlib.contextmanager
+def _merging(task: Task, flags: int = 0) -> Iterator[None]:
+    """Makes a gang's merges take turns, so that an older one is never published after a newer one."""
+    (locks := settings.HOME / "chunk-locks").mkdir(exist_ok=True)
+    with (locks / f"gang-{task.id % 256}").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | flags)
+        yield
+
+
+@contextlib.contextmanager
+def _refusing_bad_manifests() -> Iterator[None]:
+    try:
+        yield
+    except MissingChunk as error:
+        raise Conflict(str(error)) from None
+    except SnapshotError as error:
+        raise Refused(str(error)) from None
+
+
+def _scope(task: Task) -> Scope:
+    return Scope.of_outputs(task.job.lineage)
+
+
+def _gang(task: Task) -> Gang:
+    return Gang(task.stage, state.size_of(task))
