@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from django.db import models
-from django.db.models import F, Q, Sum
+from django.db.models import F, Q, QuerySet, Sum
 from django.utils import timezone
 
 from skyweb.base.errors import Removed
@@ -72,18 +72,23 @@ def mark_removed(inventory: str, keys: Collection[int], with_notice: bool) -> No
     Repeating the call changes nothing. Call it inside a `writing()` transaction, so that the rows and the total change
     together.
     """
-    present = Leftover.objects.filter(inventory=inventory, key__in=keys, removed_at=None).exclude(ended_at=None)
-    Inventory.objects.filter(name=inventory).update(
-        size=F("size") - present.aggregate(all=Sum("size", default=0))["all"]
-    )
-    present.update(removed_at=timezone.now()) if with_notice else present.delete()
+    present = _subtract(inventory, keys)
+    present.update(removed_at=timezone.now()) if with_notice else present.exclude(ended_at=None).delete()
 
 
 def mark_changed(inventory: str, keys: Collection[int]) -> None:
     """Makes retention measure these jobs' data again. Call it inside the `writing()` transaction that changes it."""
     if not (found := Inventory.objects.filter(name=inventory).first()):
         return
-    mark_removed(inventory, keys, with_notice=False)
+    _subtract(inventory, keys).update(ended_at=None)
     # A job whose data was removed keeps its row, and with it the notice. Retention has yet to reach the higher keys.
     unmeasured = [Leftover(inventory=found, key=key) for key in keys if key <= found.last_key]
     Leftover.objects.bulk_create(unmeasured, ignore_conflicts=True)
+
+
+def _subtract(inventory: str, keys: Collection[int]) -> QuerySet[Leftover]:
+    """Takes the sizes of these keys out of the inventory's total, and returns their rows."""
+    present = Leftover.objects.filter(inventory=inventory, key__in=keys, removed_at=None)
+    counted = present.exclude(ended_at=None).aggregate(all=Sum("size", default=0))["all"]
+    Inventory.objects.filter(name=inventory).update(size=F("size") - counted)
+    return present

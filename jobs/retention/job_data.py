@@ -5,24 +5,26 @@ size. So a round of retention reads only jobs that are new, unfinished or old en
 their `Leftover` is marked as removed, so the next round completes a deletion that a crash interrupted.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from django.db.models import Count, F, QuerySet
+from django.db.models import Count, F, Q, QuerySet
 from django.utils import timezone
 
 from jobs.log_stores import registry as log_stores
 from jobs.logs import files as log_files
-from jobs.models import Allocation, Event, Inventory, Job, Leftover, Submission, UnsavedOutput
-from jobs.models.retention import NOTICE_SUBJECTS, mark_removed
+from jobs.models import Allocation, Event, Inventory, Job, Leftover, Snapshot, Submission, UnsavedOutput
+from jobs.models.retention import NOTICE_SUBJECTS, mark_changed, mark_removed
 from jobs.monitoring import samples
+from jobs.outputs import space
 from jobs.retention.sources import BATCH, ROW_BYTES, Item, RetentionSource
 from jobs.states import UNFINISHED
-from jobs.storage import outputs
+from jobs.storage import chunks
+from jobs.storage.chunks import Scope
 from pools.models import Worker
 from skyweb.base.database import writing
 from skyweb.base.db import bulk
@@ -164,16 +166,36 @@ class SetupLogs(AllocationFiles):
 
 
 class Outputs(InventorySource):
-    def needed(self) -> set[int]:
-        # Deleting a job's outputs would also discard the one that is still on its worker.
-        return super().needed() | set(UnsavedOutput.objects.kept().values_list("job", flat=True))
+    """Jobs' outputs. A chunk that the tries of a lineage share counts for the latest of them, which goes last."""
 
     def measure(self, keys: Collection[int]) -> dict[int, int]:
-        return {key: outputs.size_of(key) for key in keys}
+        lineages = Snapshot.objects.filter(task__job__in=keys).values("lineage")
+        roots: dict[int, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for row in Snapshot.objects.filter(lineage__in=lineages).annotate(job=F("task__job")).order_by("-job"):
+            roots[row.lineage][row.job] |= row.roots
+        sizes: dict[int, int] = {}
+        for lineage, by_job in roots.items():
+            sizes.update(zip(by_job, chunks.own_sizes(Scope.of_outputs(lineage), by_job.values()), strict=True))
+        # A job of size 0 would not be recorded, and its snapshots would keep the shared chunks for ever.
+        return {key: max(1, sizes[key]) for key in keys if key in sizes}
 
     def erase(self, keys: list[int]) -> None:
         for key in keys:
-            outputs.erase(key)
+            space.erase(key)
+
+    def needed(self) -> set[int]:
+        """Adds the earlier tries of unfinished retries, and the jobs whose last save is still on a worker."""
+        lineages = Job.objects.filter(status__in=UNFINISHED, origin__isnull=False).values("origin")
+        unsaved = UnsavedOutput.objects.kept().values_list("job", flat=True)
+        return super().needed() | _tries_in(lineages) | set(unsaved)
+
+    def _record(self, keys: list[int], ended: dict[int, datetime]) -> None:
+        super()._record(keys, ended)
+        lineages = Job.objects.filter(id__in=ended, origin__isnull=False).values("origin")
+        if earlier := [key for key in _tries_in(lineages) if key < max(keys) and key not in ended]:
+            with writing(wake=None):
+                mark_changed(self.name, earlier)
+            super()._record(earlier, self.ended(earlier))
 
 
 class Events(InventorySource):
@@ -187,3 +209,7 @@ class Events(InventorySource):
         with writing(wake=None):
             Event.objects.filter(job__in=keys).delete()
             bulk.insert([Event(job_id=key, at=now, message=message) for key in keys])
+
+
+def _tries_in(lineages: QuerySet[Any, Any]) -> set[int]:
+    return set(Job.objects.filter(Q(id__in=lineages) | Q(origin__in=lineages)).values_list("id", flat=True))

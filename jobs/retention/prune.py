@@ -13,23 +13,21 @@ from django.conf import settings
 from django.utils import timezone
 from django.utils.module_loading import autodiscover_modules
 
-from jobs.retention import job_data, sources
-from jobs.retention.sources import BATCH, Item, RetentionSource
+from jobs.retention import job_data, sources, uploads
+from jobs.retention.sources import BATCH, GRACE, Item, RetentionSource
 from pools.models import PoolEvent
 from skyweb.base import clock_jumps
 from users.models import AuditEntry
 
 INTERVAL = 300
-# Data newer than this is never deleted: a launch may be about to use it, or a user to read it.
-GRACE = timedelta(hours=1)
 SOURCES: dict[str, list[RetentionSource]] = {
     "logs": [job_data.JobLogs("logs"), job_data.SetupLogs("setup logs")],
     "samples": [job_data.Samples("samples")],
     "outputs": [job_data.Outputs("outputs")],
-    "uploads": [sources.Uploads()],
+    "uploads": [uploads.Uploads()],
     "events": [job_data.Events("events"), sources.Rows(PoolEvent)],
     "audit": [sources.Rows(AuditEntry)],
-    "requests": [sources.HalfSentUploads()],
+    "requests": [sources.HalfSentUploads(), uploads.Unpublished()],
 }
 
 

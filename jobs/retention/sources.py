@@ -3,21 +3,17 @@
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
-from itertools import chain
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from django.conf import settings
 
-from jobs.models import Allocation, Job, Schedule, Submission, Upload
-from jobs.states import UNFINISHED
-from pools.models import PoolVersion
-from skyweb.base import upload_files
 from skyweb.base.database import writing
-from skyweb.protocol import LIVE
 
 BATCH = 200
+# Data newer than this is never deleted: a launch may be about to use it, or a user to read it.
+GRACE = timedelta(hours=1)
 ROW_BYTES = 200  # The assumed size of one database row, including its indexes.
 
 
@@ -86,56 +82,6 @@ class Files(RetentionSource):
 class HalfSentUploads(Files):
     def paths(self) -> Iterable[Path]:
         return settings.UPLOAD_DIR.glob(f"{'?' * 64}-*")
-
-
-class Uploads(Files):
-    """Finished uploads. Checking for an upload or launching with it updates its file's mtime, which resets its age."""
-
-    def paths(self) -> Iterable[Path]:
-        return settings.UPLOAD_DIR.glob("*.tar.gz")
-
-    def refresh(self) -> Iterator[None]:
-        for digest in _needed_uploads():
-            upload_files.touch(digest)  # Keep a long job's uploads recent, so that it can be retried after it ends.
-        yield
-
-    def oldest(self) -> list[Item]:
-        needed = _needed_uploads()
-        return [item for item in super().oldest() if _digest(item) not in needed]
-
-    def size(self) -> int:
-        return sum(item.size for item in super().oldest())
-
-    def remove(self, items: Sequence[Item]) -> Sequence[Item]:
-        # A launch checks for its uploads under the same write lock, so it cannot start to use one that is being
-        # deleted.
-        with writing(wake=None):
-            needed = _needed_uploads()
-            items = [item for item in items if _digest(item) not in needed and _item_at(item.key) == item]
-            Upload.objects.filter(digest__in=map(_digest, items)).delete()
-            # Rename the files now and delete them after the write lock is released, because deleting gigabytes would
-            # block every writer. After a crash, the `HalfSentUploads` source removes the renamed files.
-            moved = [item.key.replace(item.key.with_name(f"{_digest(item)}-removed")) for item in items]
-        for path in moved:
-            path.unlink(missing_ok=True)
-        return items
-
-
-def _needed_uploads() -> set[str]:
-    unfinished = Job.objects.filter(status__in=UNFINISHED).values("submission")
-    # Also keep the uploads of live allocations, because a callback can run after its job has ended.
-    running = Allocation.objects.filter(observed__in=LIVE).values("job__submission")
-    holders = (
-        Submission.objects.filter(id__in=unfinished.union(running)),
-        Schedule.objects.all(),
-        PoolVersion.objects.filter(pool__removed_at=None),
-    )
-    found = chain.from_iterable(rows.values_list("uploads", flat=True).distinct() for rows in holders)
-    return {digest for by_path in found for digest in by_path.values()}
-
-
-def _digest(item: Item) -> str:
-    return item.key.name[:64]
 
 
 def _item_at(path: Path) -> Item | None:

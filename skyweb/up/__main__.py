@@ -11,7 +11,7 @@ from typing import IO, Any
 import click
 import django
 from django.core.exceptions import ImproperlyConfigured
-from django.core.management import call_command
+from django.core.management import CommandError, call_command
 from django.db import Error, connections
 
 from skyweb.up import web
@@ -41,7 +41,7 @@ def up(file: str | None, host: str, port: int, no_worker: bool, **worker_flags: 
         raise click.UsageError(f"{flags[0].partition('=')[0]} describes the worker that --no-worker leaves out.")
     try:
         _run(file, host, port, None if no_worker else flags)
-    except ImproperlyConfigured as error:
+    except (ImproperlyConfigured, CommandError) as error:
         raise click.ClickException(str(error)) from None
     except Error as error:
         raise click.ClickException(f"Cannot use the database: {str(error).strip().splitlines()[0]}") from None

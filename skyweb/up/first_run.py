@@ -17,7 +17,7 @@ from users.tokens.verify import caller_for_token
 
 
 def migrate() -> None:
-    if schema.pending():
+    if schema.pending() or schema.has_files_to_convert():
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
 
 

@@ -2,25 +2,27 @@
 
 import gzip
 import io
-import json
 import os
-import stat
 import tarfile
-from hashlib import sha256
+from collections import Counter
+from contextlib import nullcontext
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db.migrations.recorder import MigrationRecorder
 
-from jobs.models import Allocation
-from jobs.models.storage import Saved
-from jobs.storage import outputs
+from jobs.outputs import space
+from jobs.retention.uploads import Unpublished
+from jobs.storage import pins
+from jobs.storage.chunks import Scope
 from skyweb import __version__
 from skyweb.base.db import schema
 from skyweb.base.errors import Refused
 from skyweb.ops.backup import create, file_format, tables
-from skyweb.protocol import OUTPUT_PIECE
+from tests.support.outputs import build, is_on_disk, save
+from tests.support.stored import store_upload, use_own_home
 
 HEADER = {"format": 1, "version": __version__, "made_at": 0, "migrations": [], "tables": {}, "database_only": False}
 
@@ -90,31 +92,73 @@ def test_the_drafts_of_killed_backups_are_removed_and_no_others(tmp_path):
         assert set(tmp_path.glob("*.partial")) == {running, theirs}
 
 
-def test_an_output_is_one_whole_save_though_others_come_meanwhile(world, tmp_path, monkeypatch):
+@pytest.fixture
+def back_up(world, settings, tmp_path, monkeypatch):
+    """Makes a backup and unpacks it. Returns its counts, and the names of its chunks."""
+
+    def run():
+        counts = create.back_up(tmp_path / "backup")
+        file_format.unpack(tmp_path / "backup", staged := tmp_path / "staged")  # It refuses a name that comes twice.
+        return counts, chunks_in(staged)
+
+    use_own_home(settings, tmp_path)
+    monkeypatch.setattr(tables, "snapshot", nullcontext)  # The test runs in a transaction already.
     world.join("box")
-    job, saves, link = world.submit(), iter(range(9)), create._link
+    return run
 
-    def save():
-        node, changed, number = Allocation.objects.get(), {}, next(saves)
-        for name in ("model", "optimizer"):
-            digest = sha256(data := f"{name} {number}".encode())
-            outputs.receive(node, OUTPUT_PIECE.pack(digest.digest(), len(data), 0, len(data)) + data)
-            changed[name] = Saved(stat.S_IFREG, 0, 0, digest.hexdigest())
-        outputs.commit(node, changed, [])
 
-    def link_and_save_once(*paths):
-        monkeypatch.setattr(create, "_link", link)
-        return [link(*paths), save()][0]
+def chunks_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.glob("*/chunks/*/*")}
 
-    save()
-    monkeypatch.setattr(create, "_link", link_and_save_once)
-    with file_format.create(tmp_path / "backup", file_format.Header(**HEADER)) as writer:
-        monkeypatch.setattr(writer, "add_file", lambda *file, add=writer.add_file: [save(), add(*file)])
-        assert create._add_output(writer, job, 1 << 40, ["manifest"]) == {"output": 1, "missing": 0}
-    file_format.unpack(tmp_path / "backup", staged := tmp_path / "staged")
-    [manifest] = json.loads(next(staged.glob("tables/jobs_output/*")).read_text())
-    files = [staged / f"outputs/{job}/{saved[-1]}" for saved in json.loads(manifest).values()]
-    assert [file.read_text() for file in files] == ["model 1", "optimizer 1"]
+
+def test_a_backup_has_the_chunks_of_its_rows_once_and_no_others(world, back_up, tmp_path):
+    job, large = world.submit(), "x" * 100_000
+    save(job, {"data": large, "model": "1"}), save(job, {"data": large, "model": "2"})
+    store_upload(world.admin.user, {"code": "1", "data": large}), store_upload(world.admin.user, {"data": large})
+    published = chunks_in(tmp_path)
+    for scope in (Scope.of_outputs(job), Scope.of_uploads(world.admin.user.id)):
+        build({"half": "sent"}, scope.store.add)
+    assert back_up() == (Counter(job=1, output=1, upload=2, missing=0), published)
+
+
+def test_saves_and_deletions_during_a_backup_go_on_and_take_nothing_from_it(world, back_up, settings, monkeypatch):
+    def save_first(writer, *member, add=file_format.Writer.add):
+        if member[0].startswith(("tables/", "outputs/")):
+            save(job, {"model": (step := str(next(steps))), "optimizer": step})
+            space.erase(other)
+            assert is_on_disk(step * 2) and not is_on_disk(str(int(step) - 1) * 2)
+        add(writer, *member)
+
+    def save_after(pinned, snapshots, record=pins.Pins.record):
+        snapshots = list(snapshots)
+        save(job, {"model": "before the pins are recorded"})
+        record(pinned, snapshots)
+
+    settings.KEEP_SNAPSHOTS, steps = 1, count(10**9)
+    job, other = world.submit(num_jobs=2, cpus="1")
+    save(job, {"model": "first", "optimizer": "save"}), save(other, {"model": "deleted"})
+    before = chunks_in(settings.OUTPUT_DIR.parent)
+    monkeypatch.setattr(file_format.Writer, "add", save_first)
+    monkeypatch.setattr(pins.Pins, "record", save_after)
+    counts, held = back_up()
+    assert (counts["missing"], held) == (0, before)
+    assert [Unpublished().remove(Unpublished().oldest()) != [], is_on_disk("deleted")] == [True, False]
+
+
+def test_a_killed_backup_pins_nothing(world, back_up, settings):
+    save(job := world.submit(), {"model": "weights"})
+    (left := settings.HOME / "backup-pins").mkdir()
+    (left / "lock").touch()
+    assert space.erase(job) > 0 and not is_on_disk("weights")
+    assert back_up()[1] == set()
+
+
+def test_a_backup_says_that_a_snapshot_is_damaged_and_has_the_rest(world, back_up, tmp_path):
+    job = world.submit()
+    damaged, _ = save(job, {"model": "1"}), save(job, {"model": "2"})
+    (Scope.of_outputs(job).folder / damaged.digest).unlink()
+    counts, held = back_up()
+    assert (counts["missing"], len(held)) == (1, 3)
 
 
 def test_only_the_migrations_of_installed_apps_make_a_database_older_or_newer(db):

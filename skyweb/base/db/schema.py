@@ -9,16 +9,24 @@ from contextlib import suppress
 from pathlib import Path
 
 from django.apps import apps
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connection
 from django.db.backends.signals import connection_created
 
 from skyweb import __version__
 from skyweb.base import restore_state
+from skyweb.base.hooks import Hook
 from skyweb.base.wording import listed
 
 logger = logging.getLogger(__name__)
 Migration = tuple[str, str]  # The app's label and the migration's name.
+
+
+@Hook
+def has_files_to_convert() -> bool:
+    """Whether the home has files that `migrate` has yet to convert. The jobs app implements this."""
+    raise NotImplementedError
 
 
 def guard() -> None:
@@ -50,6 +58,11 @@ def require_current() -> None:
         raise ImproperlyConfigured(
             f"The database lacks {len(lacking)} of the migrations of skyweb {__version__}. Run `skyweb manage migrate`,"
             " with the same SKYWEB_HOME and SKYWEB_DATABASE_URL."
+        )
+    if has_files_to_convert():
+        raise ImproperlyConfigured(
+            f"{settings.HOME} has uploads or outputs of an earlier release. Run `skyweb manage migrate` on this"
+            " machine, which converts them."
         )
 
 

@@ -1,9 +1,7 @@
 """Writes a backup while the server runs.
 
 The tables are read in one database snapshot, and the files afterwards. Logs only grow, so later copies of them lack
-nothing. But saving an output deletes the files of its previous save, so each job's `Output` rows are read after the
-snapshot, together with their files. Outputs that were first saved after the snapshot are left out: after a restore
-their tasks run again, and must start with an empty output.
+nothing. Chunks never change, and those of the rows that were read are pinned until they are copied.
 """
 
 import fcntl
@@ -12,14 +10,17 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from django.conf import settings
 from django.db.models import Max
 
-from jobs.models import Allocation, Job, Output
+from jobs import upgrade
+from jobs.models import Allocation, Job, OldOutput, Snapshot, Upload
+from jobs.storage import chunks, pins
+from jobs.storage.chunks import Scope
 from skyweb import __version__
 from skyweb.base import restore_state
 from skyweb.base.db import schema
@@ -27,40 +28,40 @@ from skyweb.base.errors import Refused
 from skyweb.ops.backup import file_format, tables
 from skyweb.ops.backup.file_format import Header, Table, Writer
 from skyweb.protocol import Phase
+from skyweb.snapshots.chunks import MissingChunk
 
 KEYS = ("encryption.key", "signing.key")
 OUTPUTS = "jobs_output"
 SESSIONS = "django_session"  # This table is not backed up, since anyone who read a session key could sign in with it.
-LINKS_FOLDER, STAGING_FOLDER = ".backup", ".restore"
+STAGING_FOLDER = ".restore"
 PART_BYTES = 4 << 20
 
 
 def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> Counter[str]:
-    """Writes a backup to `path`. Returns counts of each "job", "log", "upload", "output" and "missing" output file."""
+    """Writes a backup to `path`. Returns counts of each "job", "log", "upload", "output" and "missing" piece."""
     with ExitStack() as stack:
-        busy = f"A backup or a restore is already running in {settings.HOME}."
+        busy = f"A backup, a restore or `migrate` is already running in {settings.HOME}."
         stack.enter_context(exclusive_lock(settings.HOME, busy))
-        link_folders = settings.UPLOAD_DIR / LINKS_FOLDER, settings.OUTPUT_DIR / LINKS_FOLDER
-        for leftover in (*link_folders, settings.HOME / STAGING_FOLDER):
-            shutil.rmtree(leftover, ignore_errors=True)  # A killed backup or restore leaves these behind.
+        shutil.rmtree(settings.HOME / STAGING_FOLDER, ignore_errors=True)  # A killed restore leaves it behind.
         # Read the id before the database snapshot. If a server writes anything after the snapshot, its start then
         # changes the id, so a restore knows that the backup may lack data.
         downtime = restore_state.downtime_id()
-        uploads = stack.enter_context(_hard_link_folder(settings.UPLOAD_DIR))
+        pinned = None if database_only else stack.enter_context(pins.everything())
         with tables.snapshot():
             header = _header(database_only, downtime)
-            for upload in () if database_only else settings.UPLOAD_DIR.glob("*.tar.gz"):
-                _link(upload, uploads)
+            counts = Counter(job=Job.objects.count())
+            if pinned:
+                pinned.record(_snapshots(header, counts))
             writer = stack.enter_context(file_format.create(path, header))
             for name in KEYS * with_key:
                 writer.add_file(f"keys/{name}", settings.HOME / name)
             for name, table in header.tables.items():
-                if name != SESSIONS and (database_only or name != OUTPUTS):
-                    _add_rows(writer, f"{name}/", tables.select(name, table.columns))
-            counts = Counter(job=Job.objects.count())
-            if database_only:
+                if name != SESSIONS:
+                    _add_rows(writer, name, tables.select(name, table.columns))
+            if not pinned:
                 return counts
-            last_output, last_allocation = _max_id(Output), _max_id(Allocation)
+            unconverted = _unconverted_files(header)
+            last_allocation = Allocation.objects.aggregate(last=Max("id", default=0))["last"]
             # Unstarted allocations may run from the start after a restore, so their logs are left out. If one has
             # started meanwhile, its agent resends the log.
             unstarted = set(Allocation.objects.filter(observed=Phase.ASSIGNED).values_list("id", flat=True))
@@ -70,9 +71,11 @@ def back_up(path: Path, with_key: bool = False, database_only: bool = False) -> 
                 added = writer.add_file(f"logs/{log.parent.name}/{log.name}", log)
                 counts["log"] += added and log.suffix == ".log"
         writer.stop_compressing()
-        counts["upload"] = sum(writer.add_file(f"uploads/{upload.name}", upload) for upload in uploads.iterdir())
-        for job_id in _jobs_with_outputs(last_output):
-            counts.update(_add_output(writer, job_id, last_output, header.tables[OUTPUTS].columns))
+        for name, snapshots in pinned.take():
+            counts["missing"] += _add_chunks(writer, Scope.named(name), snapshots)
+        counts["missing"] += sum(not writer.add_file(name, settings.HOME / name) for name in sorted(unconverted))
+        counts["upload"] += sum(name.startswith("uploads/") for name in unconverted)
+        counts["output"] += len({Path(name).parent for name in unconverted if name.startswith("outputs/")})
         return counts
 
 
@@ -107,60 +110,47 @@ def _header(database_only: bool, downtime: str) -> Header:
     )
 
 
-def _add_rows(writer: Writer, prefix: str, rows: Iterable[tuple[Any, ...]]) -> None:
+def _add_rows(writer: Writer, table: str, rows: Iterable[tuple[Any, ...]]) -> None:
     """Writes the rows in parts of about PART_BYTES, since tar needs each member's size in advance."""
     part, number = bytearray(), 0
     for row in rows:
         if len(part) > PART_BYTES:
-            writer.add(f"tables/{prefix}{number:06}.jsonl", bytes(part))
+            writer.add(f"tables/{table}/{number:06}.jsonl", bytes(part))
             part, number = bytearray(), number + 1
         part += tables.encode_row(row)
     if part:
-        writer.add(f"tables/{prefix}{number:06}.jsonl", bytes(part))
+        writer.add(f"tables/{table}/{number:06}.jsonl", bytes(part))
 
 
-def _max_id(model: type[Output] | type[Allocation]) -> int:
-    return model.objects.aggregate(highest=Max("id"))["highest"] or 0
+def _snapshots(header: Header, counts: Counter[str]) -> Iterator[tuple[str, str]]:
+    """Yields the scope's name and the digest of each snapshot that a row names."""
+    if Snapshot._meta.db_table not in header.tables:
+        return
+    for owner_id, digest in Upload.objects.exclude(snapshot="").values_list("owner", "snapshot").iterator():
+        counts["upload"] += 1
+        yield Scope.of_uploads(owner_id).name, digest
+    counts["output"] += Snapshot.objects.values("task__job").distinct().count()
+    for lineage, *digests in Snapshot.objects.values_list("lineage", "digest", "with_newer_logs").iterator():
+        yield from ((Scope.of_outputs(lineage).name, digest) for digest in digests if digest)
 
 
-def _jobs_with_outputs(last_output: int) -> Iterator[int]:
-    saved = Output.objects.filter(id__lte=last_output).order_by("task__job_id").values_list("task__job_id", flat=True)
-    after = 0
-    while batch := list(saved.filter(task__job__gt=after).distinct()[:1000]):
-        yield from batch
-        after = batch[-1]
+def _add_chunks(writer: Writer, scope: Scope, snapshots: set[str]) -> int:
+    """Adds each chunk of the snapshots once. Returns how many are missing."""
+    store, missing = scope.store, 0
+    for digest in chunks.reachable(scope, snapshots):
+        try:
+            writer.add(_name_of(scope.folder / digest), store.get(digest))
+        except MissingChunk:
+            missing += 1
+    return missing
 
 
-def _add_output(writer: Writer, job_id: int, last_output: int, columns: list[str]) -> dict[str, int]:
-    """Adds a job's `Output` rows and their files. Returns the counts "output" (0 or 1) and "missing" (files)."""
-    output_ids = list(Output.objects.filter(task__job=job_id, id__lte=last_output).values_list("id", flat=True))
-    with _hard_link_folder(settings.OUTPUT_DIR) as links:
-        rows = earlier = None
-        missing = 0
-        # A concurrent save may delete the files that the rows name, so read the rows again if a file is missing. The
-        # file counts as lost only if the rows have not changed.
-        while rows is None or (missing and rows != earlier):
-            earlier, rows = rows, list(tables.select(OUTPUTS, columns, output_ids))
-            digests = {one for row in rows for one in Output(manifest=row[columns.index("manifest")]).digests}
-            missing = sum(not _link(settings.OUTPUT_DIR / str(job_id) / digest, links) for digest in digests)
-        _add_rows(writer, f"{OUTPUTS}/{job_id}-", rows)
-        for digest in digests:
-            writer.add_file(f"outputs/{job_id}/{digest}", links / digest)
-    return {"output": bool(rows), "missing": missing}
+def _unconverted_files(header: Header) -> set[str]:
+    """Returns the names of the files from before snapshots, which `migrate` converts."""
+    table = OldOutput._meta.db_table if OldOutput._meta.db_table in header.tables else OUTPUTS
+    return {_name_of(path) for path in upgrade.files(tables.select(table, ["task_id", "manifest"]))}
 
 
-@contextmanager
-def _hard_link_folder(folder: Path) -> Iterator[Path]:
-    """Yields a temporary folder for hard links, which preserve files that are deleted while the backup runs."""
-    (links := folder / LINKS_FOLDER).mkdir()
-    try:
-        yield links
-    finally:
-        shutil.rmtree(links)
-
-
-def _link(path: Path, links: Path) -> bool:
-    """Hard-links the file into `links`, and returns False if the file is gone."""
-    with suppress(FileExistsError, FileNotFoundError):
-        os.link(path, links / path.name)
-    return (links / path.name).exists()
+def _name_of(path: Path) -> str:
+    folder = settings.UPLOAD_DIR if path.is_relative_to(settings.UPLOAD_DIR) else settings.OUTPUT_DIR
+    return str(path.relative_to(folder.parent))

@@ -5,7 +5,7 @@ This is plain SQL because a backup's tables may belong to an older release, or t
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -70,11 +70,10 @@ def delete_rows(table: str) -> None:
     run(f"DELETE FROM {quote(table)}")
 
 
-def select(table: str, columns: Sequence[str], ids: Collection[int] | None = None) -> Iterator[tuple[Any, ...]]:
-    """Streams all the table's rows in any order, or only the rows with these ids, in id order."""
-    where = "" if ids is None else f" WHERE id IN ({', '.join(map(str, ids)) or 'NULL'}) ORDER BY id"
+def select(table: str, columns: Sequence[str]) -> Iterator[tuple[Any, ...]]:
+    """Streams all the table's rows in any order."""
     with connection.chunked_cursor() as cursor:
-        cursor.execute(f"SELECT {', '.join(map(quote, columns))} FROM {quote(table)}{where}")
+        cursor.execute(f"SELECT {', '.join(map(quote, columns))} FROM {quote(table)}")
         while rows := cursor.fetchmany(BATCH):
             yield from rows
 

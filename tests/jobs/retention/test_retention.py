@@ -1,9 +1,6 @@
-import fcntl
 import io
-import os
-import time
+import shutil
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
@@ -16,57 +13,38 @@ from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
 from jobs.log_stores import registry as log_stores
 from jobs.logs import files as log_files
-from jobs.models import Allocation, Inventory, Job, Output, Upload
+from jobs.models import Allocation, Inventory, Job, Snapshot, Upload
 from jobs.models.retention import removal_notices
 from jobs.monitoring import samples
+from jobs.outputs import space
 from jobs.retention import job_data, sources
 from jobs.retention import prune as retention_prune
+from jobs.retention.uploads import Uploads
 from jobs.schedules import actions as schedules_actions
-from jobs.storage import outputs, uploads
+from jobs.storage import uploads
+from jobs.storage.chunks import Scope
 from pools import apply
 from pools.actions import create_pool, remove_worker
 from pools.apply import apply_pool
 from pools.models import PoolEvent
-from skyweb.base import upload_files
 from skyweb.base.errors import Conflict, Refused
 from skyweb.protocol import Sample
+from tests.jobs.retention.conftest import DAY
+from tests.support.outputs import bytes_on_disk, save
+from tests.support.stored import store_upload
 from users.models import AuditEntry
-
-DAY = 86_400
-
-
-@pytest.fixture
-def agent(world, settings, tmp_path, client):
-    settings.UPLOAD_DIR = tmp_path
-    client.force_login(world.admin.user)
-    return world.join("a")
-
-
-@pytest.fixture
-def prune(world, settings):
-    """Runs a round of retention, by default two days from now. Returns the keys of the removed items."""
-
-    def run(later=2 * DAY, **limits):
-        settings.KEEP = limits or settings.KEEP
-        return [
-            item.key for _, items in retention_prune.one_round(world.now + timedelta(seconds=later)) for item in items
-        ]
-
-    return run
 
 
 @pytest.fixture
 def run(world, agent, settings):
-    """A job with 100 bytes each of log and output, and a sample."""
+    """A job with 100 bytes of log, an output and a sample."""
 
     def run_one(end=True, **options):
         job = Job.objects.get(id=world.submit(cpus="1", **options))
         node = job.allocations.get()
         log_files.write(node.id, 0, b"x" * 100)
         samples.append([Sample(node.id, 1000, 1, 1)])
-        (incoming := settings.OUTPUT_DIR / f"incoming/{node.id}").mkdir(parents=True)
-        (incoming / ("0" * 64)).write_bytes(b"x" * 100)
-        outputs.commit(node, {"model": outputs.Saved(0o100644, 0, 0, "0" * 64)}, [])
+        save(job.id, {"model": "x" * 100})
         if end:
             agent.end(job.id)
         return job.id
@@ -74,15 +52,17 @@ def run(world, agent, settings):
     return run_one
 
 
-def upload(world, letter, age=10 * DAY):
-    Upload.objects.create(owner=world.admin.user, digest=letter * 64, packed_bytes=100, unpacked_bytes=100)
-    upload_files.path_of(letter * 64).write_bytes(b"x" * 100)
-    os.utime(upload_files.path_of(letter * 64), (time.time() - age,) * 2)
-    return {".": letter * 64}
+def upload(world, letter):
+    """Stores an upload that was last used ten days ago, and returns it as a launch names it."""
+    return {".": store_upload(world.admin.user, {"code": letter}, digest=letter * 64).digest}
+
+
+def kept_uploads():
+    return "".join(sorted(digest[0] for digest in Upload.objects.values_list("digest", flat=True)))
 
 
 def files_in(folder):
-    return {path for path in folder.rglob("*") if path.is_file()}
+    return {path for path in folder.rglob("*") if path.is_file() and "home" not in path.relative_to(folder).parts}
 
 
 def test_by_default_only_half_sent_uploads_go(world, run, prune, tmp_path):
@@ -99,7 +79,7 @@ def test_every_reader_is_told_what_was_removed(world, run, prune, client, tmp_pa
     limits = dict.fromkeys(["logs", "samples", "outputs", "events"], (1, 0))
     assert prune(later=DAY / 2, **limits) == []
     assert (sorted(prune()), prune()) == (sorted([job] * 4 + [pool_event]), [])
-    assert not files_in(tmp_path) and not Output.objects.exists()
+    assert not files_in(tmp_path) and not Snapshot.objects.exists()
     for route in ("logs", "logs/range", "logs/search?text=x", "outputs", "outputs.tar", "outputs/file?path=model"):
         reply = client.get(f"/api/v1/jobs/{job}/{route}")
         assert reply.status_code == 410 and f"of job {job} was removed on 20" in reply.json()["detail"]
@@ -108,11 +88,12 @@ def test_every_reader_is_told_what_was_removed(world, run, prune, client, tmp_pa
     assert world.status(job) == "SUCCEEDED"
 
 
-@pytest.mark.parametrize(("kind", "each"), [("logs", 100), ("outputs", 100), ("samples", 24)])
+@pytest.mark.parametrize(("kind", "each"), [("logs", 100), ("outputs", None), ("samples", 24)])
 def test_a_size_limit_takes_the_oldest_until_the_rest_fits(run, prune, monkeypatch, kind, each):
     for module in (retention_prune, job_data):
         monkeypatch.setattr(module, "BATCH", 2)
     jobs = [run() for _ in range(5)]
+    each = each or bytes_on_disk() // 5
     Job.objects.update(ended_at=Job.objects.last().ended_at)  # Cancelling an array gives its jobs one end time.
     assert prune(later=60, **{kind: (0, 2 * each)}) == []  # The jobs ended within the grace period.
     assert prune() == jobs[:3]
@@ -124,21 +105,10 @@ def test_a_size_limit_takes_the_oldest_until_the_rest_fits(run, prune, monkeypat
 def test_an_output_that_its_owner_deletes_stops_counting(world, run, prune):
     run()
     newer = run()
-    assert prune(outputs=(0, 200)) == []
-    outputs.delete(world.admin, Job.objects.get(id=newer))
+    assert prune(outputs=(0, bytes_on_disk())) == []
+    space.delete(world.admin, Job.objects.get(id=newer))
     run()
     assert prune() == []
-
-
-def test_a_download_that_waits_for_a_removal_is_told_of_it(run, prune, client, monkeypatch):
-    def prune_first(*arguments):
-        monkeypatch.undo()
-        assert prune(outputs=(1, 0)) == [job]
-        fcntl.flock(*arguments)
-
-    job = run()
-    monkeypatch.setattr(outputs, "fcntl", SimpleNamespace(flock=prune_first, LOCK_EX=fcntl.LOCK_EX))
-    assert client.get(f"/api/v1/jobs/{job}/outputs.tar").status_code == 410
 
 
 def test_what_is_still_needed_stays_until_it_is_not(world, agent, run, prune, monkeypatch):
@@ -166,9 +136,8 @@ def test_uploads_go_unless_something_needs_them(world, agent, prune):
     world.settle()
     upload(world, "e"), upload(world, "f")
     assert uploads.progress(world.admin, "e" * 64).complete  # A launch is under way.
-    assert [path.name[0] for path in prune(later=60, uploads=(0, 1))] == ["f"]
-    assert [path.name[0] for path in prune(uploads=(1, 0))] == ["b", "e"]
-    assert sorted(digest[0] for digest in Upload.objects.values_list("digest", flat=True)) == ["a", "c", "d"]
+    assert (len(prune(later=60, uploads=(0, 1))), kept_uploads()) == (1, "abcde")
+    assert (len(prune(uploads=(1, 0))), kept_uploads()) == (2, "acd")
     with pytest.raises(Conflict, match=r"The upload of '\.' is no longer"):
         retry(world.admin, ended)
     assert world.status(*waiting) == "RUNNING"
@@ -176,15 +145,16 @@ def test_uploads_go_unless_something_needs_them(world, agent, prune):
 
 def test_an_upload_that_is_asked_for_during_a_round_stays(world, agent):
     upload(world, "a")
-    due = sources.Uploads().oldest()
+    list((source := Uploads()).refresh())
+    due = source.oldest()
     uploads.progress(world.admin, "a" * 64)
-    assert len(due) == 1 and sources.Uploads().remove(due) == []
+    assert len(due) == 1 and source.remove(due) == []
 
 
 def test_an_upload_that_has_its_row_and_no_file_is_refused(world, agent):
-    """This happens after a crash during a removal, or after only the database is restored."""
+    """This happens after only the database is restored."""
     digests = upload(world, "a")
-    upload_files.path_of(digests["."]).unlink()
+    shutil.rmtree(Scope.of_uploads(world.admin.user.id).folder)
     with pytest.raises(Conflict, match="no longer on the server"):
         submit(world.admin, Launch("workdir: .\nrun: a", uploads=digests))
     create_pool(world.admin, "bench", "default")
@@ -245,7 +215,9 @@ def test_a_later_round_reads_no_history(run, prune, settings):
         assert prune() == []
     for query in queries if connection.vendor == "sqlite" else ():
         for *_, step in connection.connection.execute(f"EXPLAIN QUERY PLAN {query['sql']}"):
-            assert "SCAN" not in step or any(small in step for small in ("schedule", "pool", "audit", "sky")), query
+            assert "SCAN" not in step or any(
+                small in step for small in ("schedule", "pool", "audit", "sky", "kept_outputs")
+            ), query
 
 
 def test_a_dry_run_says_what_the_command_then_removes(world, run, settings, tmp_path, monkeypatch):
@@ -268,7 +240,7 @@ def test_the_command_removes_nothing_beside_a_database_that_is_not_the_servers(w
     monkeypatch.setattr("skyweb.base.db.schema.applied", set)
     with pytest.raises(ImproperlyConfigured, match="SKYWEB_DATABASE_URL"):
         call_command("prune")
-    assert upload_files.path_of(digest).exists()
+    assert uploads.find(digest)
 
 
 def test_a_file_that_will_not_go_is_reported_and_stops_no_other_kind(run, prune):
@@ -277,4 +249,4 @@ def test_a_file_that_will_not_go_is_reported_and_stops_no_other_kind(run, prune)
     (log / "in-the-way").mkdir(parents=True)
     with pytest.raises(OSError, match=log.name):
         prune(logs=(1, 0), outputs=(1, 0))
-    assert not Output.objects.exists()
+    assert not Snapshot.objects.exists()

@@ -25,7 +25,8 @@ class Command(PlainCommand):
         held = listed(f"{counts[noun]:,} {noun}{'s' * (counts[noun] != 1)}" for noun in nouns)
         self.stdout.write(f"Wrote {file} ({file.stat().st_size / 2**20:,.1f} MiB): {held}.")
         if counts["missing"]:
-            self.stderr.write(f"{settings.OUTPUT_DIR} lacks {count(counts['missing'], 'file')} of saved outputs.")
+            lacking = count(counts["missing"], "piece")
+            self.stderr.write(f"{settings.HOME} lacks {lacking} of uploads or saved outputs. The backup has the rest.")
         if not with_key:
             self.stdout.write(
                 f"The backup has no keys. To restore secrets, keep a copy of {settings.ENCRYPTION_KEY_FILE}."

@@ -12,6 +12,7 @@ from django.core.management import CommandError
 from skyweb.ops.backup import key_check
 from skyweb.ops.backup.restore import restore
 from skyweb.ops.management.base import PlainCommand
+from skyweb.ops.management.commands.migrate import convert_files
 
 WARNING = (
     "The restored server runs the same jobs and schedules as the old one, and rents machines for them. Stop the old one"
@@ -45,3 +46,4 @@ class Command(PlainCommand):
         self.stdout.write(f"Restored the backup of {made_at:%Y-%m-%d %H:%M:%S} UTC into {settings.HOME}.\n{WARNING}")
         if problem := key_check.find_problem():
             self.stderr.write(problem)
+        convert_files(self)
