@@ -16,6 +16,11 @@ groups:
         for: 10m
         annotations:
           summary: Passes take over 2 s, and every launch waits for them.
+      - alert: SkywebDiskShort
+        expr: skyweb_disk_free_bytes < 5 * 2^30
+        for: 10m
+        annotations:
+          summary: The server has {{ $value | humanize1024 }}B free for {{ $labels.folder }}. Jobs wait if it fills.
       - alert: SkywebWorkersOut
         expr: skyweb_workers{status=~"LOST|FAILED"} > 0
         for: 10m

@@ -2,8 +2,10 @@
 
 import json
 import math
+import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate, product
 from types import SimpleNamespace
 from typing import Any
@@ -33,6 +35,7 @@ _GPU_LABELS = ("pool", "worker", "gpu", "model")
 METRICS = {
     "scheduler_alive": ((), "1 if the scheduler has finished a pass in the last 10 seconds."),
     "scheduler_pass_seconds": ((), "How long the scheduler's passes took."),
+    "disk_free_bytes": (("folder",), "Free space for the home's logs, uploads and outputs."),
     "job_wait_seconds": ((), "From a job's submission to its first start."),
     "jobs": (("pool", "status"), "Jobs that have not ended."),
     "jobs_ended_total": (("status",), "Jobs that have ended."),
@@ -70,7 +73,7 @@ def exposition(caller: Caller) -> bytes:
         kind = core.HistogramMetricFamily if name in BUCKETS else plain
         families[name] = kind(f"skyweb_{name}", meaning, labels=labels)
     workspaces = set(visible_workspaces(caller).values_list("id", flat=True))
-    for name, values, value in (*_scheduler(workspaces), *_queue(caller, workspaces), *_workers(workspaces)):
+    for name, values, value in (*_scheduler(workspaces), *_disks(), *_queue(caller, workspaces), *_workers(workspaces)):
         if name in BUCKETS:
             bounds = [*(str(float(bound)) for bound in BUCKETS[name]), "+Inf"]
             families[name].add_metric(values, list(zip(bounds, accumulate(value[:-1]), strict=False)), value[-1])
@@ -89,6 +92,13 @@ def _scheduler(workspaces: set[int]) -> Iterator[Sample]:
         (),
         list(map(sum, zip(scheduler_status.empty_histogram(scheduler_status.WAIT_BUCKETS), *waits, strict=False))),
     )
+
+
+def _disks() -> Iterator[Sample]:
+    folders = {"logs": settings.LOG_DIR, "uploads": settings.UPLOAD_DIR, "outputs": settings.OUTPUT_DIR}
+    for name, folder in folders.items():
+        with suppress(OSError):
+            yield "disk_free_bytes", (name,), shutil.disk_usage(folder).free
 
 
 def _queue(caller: Caller, workspaces: set[int]) -> Iterator[Sample]:

@@ -93,6 +93,7 @@ def test_each_alert_fires_in_trouble_and_none_before(tmp_path):
         'skyweb_workers{status="LOST"}': "_x70 1x70",
         "skyweb_longest_wait_seconds": "10000+60x141",
         "skyweb_gpu_utilization_ratio": "0.9x70 0x70",
+        "skyweb_disk_free_bytes": "1e11x70 1e9x70",
     }
     rules = DEPLOY / "prometheus-alerts.yml"
     test = {"interval": "1m", "input_series": [{"series": name, "values": values} for name, values in series.items()]}

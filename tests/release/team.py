@@ -45,7 +45,7 @@ VOLATILE_FIELDS = {"last_used_at", "last_login", "next_at", "last_run", "runs", 
 
 
 class Team:
-    """Create it while the release's server runs. The worker of its pool `bench` is never upgraded."""
+    """Create it while the release's server runs. The agent of its pool `bench` cannot update itself."""
 
     def __init__(self, deployment, scratch):
         self.deployment, self.scratch, self.running = deployment, scratch, []
@@ -105,6 +105,11 @@ class Team:
             return [int(one["target"]) for one in runs if one["target"] and int(one["target"]) > self.last_job]
 
         self._check_got_secrets(eventually(scheduled, within=150, pause=0.5)[0])
+
+    def upgrade_machine(self):
+        """Restarts bench's agent with the current code, once the server has refused it."""
+        eventually(lambda: "Upgrade the agent" in self.deployment.output("machine"))
+        self.deployment.restart("machine")
 
     def record_last_job(self):
         self.last_job = self.admin("GET", "/jobs?limit=1")["jobs"][0]["job_id"]

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import tarfile
 import urllib.request
 from pathlib import Path
 
@@ -71,6 +72,11 @@ def runs_current_bundle(folder):
     return bundle.digest()[:12] in Path(f"/proc/{pid}/cmdline").read_text()
 
 
+def stored_in(backup):
+    with tarfile.open(backup) as tar:
+        return {name for name in tar.getnames() if name.startswith(("uploads/", "outputs/"))}
+
+
 def test_an_upgrade_keeps_everything_and_running_jobs_finish_once(release, deployment, scratch):
     (installed := deployment.folder / "installed").symlink_to(release.code)
     with release.installed(deployment, installed):
@@ -79,22 +85,36 @@ def test_an_upgrade_keeps_everything_and_running_jobs_finish_once(release, deplo
         team = Team(deployment, scratch)
     team.admin("PUT", "/pools/warm", {"yaml": LOCAL_POOL, "workspace": "lab"})
     joined_folder = join_with_bundle(deployment, team, "joined")
-    # The upgrade restarts default's agent. The agents of warm and joined update themselves, and bench's stays as it is.
+    # The upgrade restarts default's agent. Those of warm and joined update themselves, and bench's is upgraded by hand.
     still_running = [RunningJob(team, pool) for pool in ("default", "warm", "joined", "bench")]
-    ends_meanwhile = RunningJob(team, "default")
+    end_meanwhile = [RunningJob(team, pool) for pool in ("default", "joined", "bench")]
     waiting = team.launch("run: echo its turn", after=[job.id for job in team.running])
+    deployment.processes["joined"].send_signal(signal.SIGSTOP)  # It gets to its next job only once the server is down.
+    with release.installed(deployment):
+        launch = "jobs launch -d --pool=joined --workdir=code --cpus=0.25 -- cat note.txt"
+        fetching = int(run(deployment, *launch.split()))
+    deployment.until(fetching, "STARTING")
     team.record_last_job()
 
     installed.unlink()
     installed.symlink_to(CURRENT_CODE)  # Like `git pull`, this replaces the source of processes that are running.
     deployment.kill("up", signal.SIGTERM)
+    deployment.processes["joined"].send_signal(signal.SIGCONT)
+    eventually(lambda: "Cannot fetch upload" in deployment.output("joined"))
     for job in team.running:
         job.do("during")
-    ends_meanwhile.do("after")
+    for job in end_meanwhile:
+        job.do("after")
     deployment.up(*WORKER)
+    assert "Converting uploads and outputs" in deployment.output("up")
+    assert not [*deployment.home.glob("uploads/*.tar.gz"), *deployment.home.glob("outputs/[0-9]*")]
+    eventually(lambda: "was not saved, and is in" in deployment.output("machine"))
+    team.upgrade_machine()
 
     team.check_all_is_there()
-    ends_meanwhile.check_it_ran_once()
+    for job in end_meanwhile:
+        job.check_it_ran_once()
+    assert (deployment.until(fetching, "SUCCEEDED")["recovery_count"], deployment.log(fetching)) == (0, "uploaded\n")
     [warm_folder] = (pid_file.parent for pid_file in deployment.home.glob("pools/*/agent.pid"))
     eventually(lambda: runs_current_bundle(warm_folder) and runs_current_bundle(joined_folder))
     assert [deployment.job(job.id)["status"] for job in still_running] == ["RUNNING"] * 4
@@ -125,6 +145,8 @@ def test_a_backup_restores_everything_and_its_running_job_finishes_once(release,
     team.record_last_job()
 
     deployment.kill("up", signal.SIGTERM)
+    deployment.cli("manage", "backup", unmigrated := deployment.folder / "unmigrated.tar.gz", check=True)
+    assert stored_in(unmigrated) >= stored_in(backup) != set()
     shutil.rmtree(deployment.home)
     if deployment.postgres:
         deployment._sql(f"DROP DATABASE {deployment.database} WITH (FORCE)")
@@ -132,6 +154,7 @@ def test_a_backup_restores_everything_and_its_running_job_finishes_once(release,
     running.do("during")
     deployment.cli("manage", "restore", "-y", backup, check=True)
     deployment.up("--no-worker")
+    team.upgrade_machine()
 
     team.check_all_is_there()
     running.do("after")

@@ -13,6 +13,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connection
 
 from jobs.log_stores import registry as log_stores
+from jobs.models import OldOutput, OldUpload
 from pools.models import ForeignMachine
 from skyweb.base.db import schema
 from skyweb.base.scheduler_status import SchedulerStatus
@@ -24,6 +25,7 @@ from users.models import Role, User
 
 FAULT_BELOW_GIB, WARN_BELOW_GIB = 0.25, 5
 PRIVATE = ("*.key", "skyweb.sqlite3", "client.json", "logs", "uploads", "outputs")
+WRITTEN = ("*.lock", "chunk-locks", "unswept", "uploads/chunks", "outputs/chunks", "outputs/holds")
 NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs", "fuse.glusterfs")
 
 
@@ -65,9 +67,11 @@ def _home() -> Iterator[Result]:
     home = settings.HOME
     private = [path for pattern in PRIVATE for path in home.glob(pattern)]
     folders = [path for path in (home, *private) if path.stat() and path.is_dir()]
-    unwritable = [path for path in (home, *private, *home.glob("*.lock")) if not os.access(path, os.R_OK | os.W_OK)]
+    inner = [path for pattern in WRITTEN for path in home.glob(pattern)]
+    unwritable = [path for path in (home, *private, *inner) if not os.access(path, os.R_OK | os.W_OK)]
     owner = home.stat().st_uid
-    root_owned = [path for path in home.iterdir() if owner and path.lstat().st_uid == 0 and path.name != "lost+found"]
+    children = sorted({*home.iterdir(), *inner})
+    root_owned = [path for path in children if owner and path.lstat().st_uid == 0 and path.name != "lost+found"]
     # Group access is allowed, since a container's user may reach its volume through a group.
     exposed = [path for path in private if path.stat().st_mode & 0o006 and home.stat().st_mode & 0o001]
     fault = warning = ""
@@ -99,6 +103,9 @@ def _database() -> Iterator[Result]:
     yield result_of("database", f"{connection.display_name} {version}: {name}", on_network)
     schema.require_current()
     yield Result("migrations", "ok", "All are applied.")
+    if OldOutput.objects.exists() or OldUpload.objects.exists():
+        advice = "Copy `uploads/` and `outputs/` here from the old home, and run `skyweb manage migrate`."
+        yield Result("files", "warning", f"Some uploads or outputs were not in this home at its upgrade. {advice}")
     yield result_of("keys", "Every stored secret can be decrypted.", key_check.find_problem())
     if machines := list(ForeignMachine.objects.order_by("id")):
         advice = "If no other copy does, delete them with `skyweb infra remove-machine` to stop paying for them."
