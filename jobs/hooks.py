@@ -1,18 +1,21 @@
-"""Implements the hooks that pools/hookspecs.py and users/hookspecs.py declare for jobs, uploads and schedules."""
+"""Implements the hooks that the packages below this app declare for jobs, uploads and schedules."""
 
 from collections.abc import Collection
 
 from django.utils import timezone
 
+from jobs import upgrade
 from jobs.models import Job, Schedule, queries
 from jobs.outputs import unsaved
 from jobs.storage import uploads
 from pools import hookspecs as pool_hookspecs
 from pools.models import Pool, Worker
+from skyweb.base.db import schema
 from users import hookspecs as user_hookspecs
 from users.access import Caller, visible_workspaces
 from users.models import User, Workspace
 
+schema.has_files_to_convert.implement(upgrade.is_due)
 pool_hookspecs.shares_in_use.implement(queries.shares_in_use)
 pool_hookspecs.jobs_by_worker.implement(queries.jobs_by_worker)
 pool_hookspecs.workers_kept_until.implement(unsaved.workers_kept_until)
