@@ -20,6 +20,7 @@ from jobs.actions.retry import Retry, retry
 from jobs.listing.counts import status_counts
 from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Submission, Task, Upload
 from jobs.notifications import admin as notifications_admin  # noqa: F401
+from jobs.outputs import admin as outputs_admin  # noqa: F401
 from jobs.queue import admin as queue_admin  # noqa: F401
 from jobs.queue.actions import set_held, set_priority
 from jobs.queue.views import PriorityForm

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 from jobs.listing import arrays
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Event, Job, Submission, Task
+from jobs.outputs import status as output_status
 from jobs.routing.shapes import part_of
 from jobs.usage.meter import cost_of
 from pools.capacity import Need
@@ -88,6 +89,8 @@ class JobDetail(JobOut):
     cost: float | None  # The job's cost so far, in US dollars. None if none of its workers has a price.
     warnings: list[str]
     after: list[int]
+    output_error: str | None  # Why the latest save of $SKYWEB_OUTPUT failed, or what it waits for.
+    output_progress: str | None  # Of a long save or restore.
     origin: int | None  # The first of the tries that this job continues.
     latest_try: int | None
     tasks: list[TaskOut]
@@ -154,6 +157,8 @@ def job_detail(job: Job, now: datetime) -> JobDetail:
     submission = job.submission
     latest = job.allocations.filter(attempt__number__gt=F("task__attempt_count") - MAX_ATTEMPTS)
     nodes = list(latest.select_related("attempt", "worker", "pool_version").order_by("id"))
+    tasks = list(job.tasks.select_related("pool", "output").order_by("stage"))
+    output = output_status.of_job(job, tasks)
     return {
         **job_out(job, now),
         "yaml": submission.yaml,
@@ -164,9 +169,9 @@ def job_detail(job: Job, now: datetime) -> JobDetail:
         "after": list(submission.after.order_by("id").values_list("id", flat=True)),
         "origin": job.origin_id,
         "latest_try": job.latest_try_id,
-        "tasks": [
-            _task_out(task, submission, nodes, now) for task in job.tasks.select_related("pool").order_by("stage")
-        ],
+        "output_error": output.error or None,
+        "output_progress": output.progress or None,
+        "tasks": [_task_out(task, submission, nodes, now) for task in tasks],
     }
 
 

@@ -3,6 +3,7 @@
 from django.urls import path, re_path
 
 from jobs.notifications import views as notifications_views
+from jobs.outputs import views as output_views
 from jobs.queue import views as queue_views
 from jobs.schedules import views as schedules_views
 from jobs.storage import views as storage_views
@@ -24,7 +25,7 @@ urlpatterns = [
     path("jobs/A<int:number>/", job_list.redirect_to_array, name="array"),
     path("jobs/<int:job_id>/retry/", retry.show_form, name="retry-job"),
     path("jobs/<int:job_id>/rerun/", launch.show, name="rerun-job"),
-    path("jobs/<int:job_id>/outputs/delete/", storage_views.delete_output, name="delete-output"),
+    path("jobs/<int:job_id>/outputs/delete/", output_views.delete_output, name="delete-output"),
     path("launch/", launch.show, name="launch"),
     path("schedules/", schedules_views.show_all, name="schedules"),
     path("schedules/new/", schedules_views.create, name="new-schedule"),

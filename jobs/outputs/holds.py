@@ -6,6 +6,7 @@ The records are empty files in `outputs/holds/LINEAGE/`, so a transfer does not 
     sending-ALLOCATION    Its time is that save's latest request.
     fetching-JOB-DIGEST   Its time is the latest request of a client that downloads the snapshot.
     reading-RANDOM-DIGEST It is locked while a process of the server reads the snapshot.
+    spared                A sweep has left chunks for one of these.
 
 A folder without a live record means that the lineage is due a sweep.
 """
@@ -63,16 +64,24 @@ def reading(lineage: int, digests: Iterable[str]) -> Iterator[None]:
     """Keeps snapshots whole until the block or the process ends. Check that their rows still exist after entering."""
     with contextlib.ExitStack() as stack:
         for digest in set(digests):
-            path = _folder(lineage) / f"reading-{os.urandom(8).hex()}-{digest}"
             with contextlib.suppress(OSError):  # A full disk must not stop downloads.
-                fcntl.flock(stack.enter_context(_create(path)), fcntl.LOCK_EX)
-                stack.callback(path.unlink, missing_ok=True)
+                stack.enter_context(_locked_record(lineage, digest))
         yield
+
+
+def note_sweep(lineage: int, has_spared: bool) -> None:
+    """Records whether a sweep has spared chunks for a transfer, and so whether another is due when that ends."""
+    with contextlib.suppress(OSError):
+        if has_spared:
+            _touch(_folder(lineage) / "spared")
+        else:
+            (_folder(lineage) / "spared").unlink(missing_ok=True)
+            _folder(lineage).rmdir()  # It fails unless the folder is empty.
 
 
 def live(lineage: int) -> Holds:
     snapshots, ages, has_expired = set(), [], False
-    for path in _folder(lineage).glob("*"):
+    for path in _folder(lineage).glob("*-*"):
         kind, _, rest = path.name.partition("-")
         if not _is_live(path):
             has_expired = True
@@ -84,14 +93,9 @@ def live(lineage: int) -> Holds:
 
 
 def forget_expired(lineage: int) -> None:
-    for path in _folder(lineage).glob("*"):
+    for path in _folder(lineage).glob("*-*"):
         if not _is_live(path):
             path.unlink(missing_ok=True)
-
-
-def forget_if_unused(lineage: int) -> None:
-    with contextlib.suppress(OSError):  # It fails unless the folder is empty.
-        _folder(lineage).rmdir()
 
 
 def due() -> Iterator[int]:
@@ -102,16 +106,32 @@ def due() -> Iterator[int]:
             yield lineage
 
 
+@contextlib.contextmanager
+def _locked_record(lineage: int, digest: str) -> Iterator[None]:
+    while True:
+        with _create(path := _folder(lineage) / f"reading-{os.urandom(8).hex()}-{digest}") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not path.exists():  # A sweep came before the lock, and took it for a dead process's.
+                continue
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    path.parent.rmdir()
+            return
+
+
 def _is_live(path: Path) -> bool:
     kind, _, rest = path.name.partition("-")
     if kind == "began":
         path = path.with_name(f"sending-{rest}")
     try:
-        if time.time() - path.stat().st_mtime < SILENCE:
-            return True
-        if kind == "reading":
-            with path.open("r+") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if kind != "reading":
+            return time.time() - path.stat().st_mtime < SILENCE
+        with path.open("r+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()
     except BlockingIOError:
         return True
     except FileNotFoundError:

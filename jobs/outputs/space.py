@@ -37,6 +37,7 @@ def erase(job_id: int, by: Caller | None = None) -> int:
     job, now = Job.objects.get(id=job_id), timezone.now()
     lineage = job.lineage
     with Scope.of_outputs(lineage).locked():
+        size_before = _size_of_lineage(lineage)
         with writing(wake=None):
             saved = Task.objects.filter(job=job_id, output=None, snapshots__isnull=False).distinct()
             Output.objects.bulk_create([Output(task=task) for task in saved])
@@ -51,7 +52,8 @@ def erase(job_id: int, by: Caller | None = None) -> int:
         holds.end_fetches(lineage, job_id)
         for allocation_id in job.allocations.values_list("id", flat=True):
             holds.save_ended(lineage, allocation_id)
-        return sweep_locked(lineage)
+        # What a download is still reading counts too, since it is freed when that ends.
+        return max(sweep_locked(lineage), size_before - _size_of_lineage(lineage))
 
 
 def make_room(task: Task) -> int:
@@ -92,8 +94,7 @@ def sweep_locked(lineage: int, grace: float = 0) -> int:
     if changed := _changed_sizes(sizes_by_task(scope, snapshots)):
         with writing(wake=None):
             record_sizes(changed)
-    if not held.snapshots and held.saving_for is None:
-        holds.forget_if_unused(lineage)
+    holds.note_sweep(lineage, has_spared=bool(held.snapshots - roots) or held.saving_for is not None)
     return freed
 
 
@@ -122,6 +123,10 @@ def record_change(job: Job, but_itself: bool = False) -> None:
         mark_changed("outputs", [key for key in tries.values_list("id", flat=True) if key != job.id or not but_itself])
     with contextlib.suppress(OSError):  # The mark serves only if this process dies before it sweeps.
         Scope.of_outputs(job.lineage).mark_unswept()
+
+
+def _size_of_lineage(lineage: int) -> int:
+    return sum(sizes_by_task(Scope.of_outputs(lineage), Snapshot.objects.filter(lineage=lineage)).values())
 
 
 def _changed_sizes(sizes: Mapping[int, int]) -> dict[int, int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from django.conf import settings
@@ -76,14 +77,16 @@ def notice(task: Task, text: str) -> None:
             Event.objects.create(job_id=task.job_id, task=task, at=timezone.now(), message=text)
 
 
-def of_job(job: Job) -> State:
-    rows = list(Output.objects.filter(task__job=job).order_by("task__stage").values_list("error", "progress"))
-    error = next((error for error, _ in rows if error), "")
+def of_job(job: Job, tasks: Iterable[Task] | None = None) -> State:
+    """Pass the job's tasks with their outputs selected, to save a query."""
+    tasks = job.tasks.select_related("output").order_by("stage") if tasks is None else tasks
+    rows = [task.output for task in tasks if hasattr(task, "output")]
+    error = next((row.error for row in rows if row.error), "")
     # This needs no write, so it shows even when the disk has no room left for the database.
     with contextlib.suppress(FileNotFoundError):
         if not error and job.status == Status.RUNNING and chunks.is_short_of_space(settings.OUTPUT_DIR):
             error = DISK_FULL
-    transfers = [one for _, progress in rows for one in _recent(progress).values()]
+    transfers = [one for row in rows for one in _recent(row.progress).values()]
     sentences = []
     for is_restore, verb in ((True, "Restoring"), (False, "Saving")):
         if found := [one for one in transfers if one["is_restore"] == is_restore]:

@@ -1,4 +1,4 @@
-"""The page of volumes and named storage, and the button that deletes a job's output."""
+"""The page of volumes and named storage."""
 
 from typing import Any
 
@@ -8,9 +8,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
-from jobs.access import get_job
 from jobs.models import Storage
-from jobs.storage import actions, outputs
+from jobs.storage import actions
 from jobs.storage.api.volumes import visible_out
 from pools.models import Volume
 from pools.volumes import actions as volume_actions
@@ -60,11 +59,3 @@ def delete(request: HttpRequest, kind: str, name: str) -> HttpResponse:
     row = actions.get(caller, Volume if kind == "volumes" else Storage, name, request.POST.get("workspace"))
     messages.success(request, actions.delete(caller, row, purge="purge" in request.POST))
     return redirect("volumes")
-
-
-@require_POST
-def delete_output(request: HttpRequest, job_id: int) -> HttpResponse:
-    caller = caller_of(request)
-    outputs.delete(caller, get_job(caller, job_id))
-    messages.success(request, f"Deleted the output of job {job_id}.")
-    return redirect("job", job_id)

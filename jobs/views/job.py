@@ -17,9 +17,9 @@ from jobs.actions import tries
 from jobs.models import Job
 from jobs.models.retention import removal_notices
 from jobs.monitoring.charts import Chart, resource_charts
+from jobs.outputs import views as output_views
 from jobs.queue import explain
 from jobs.states import FINAL_STATUS, EndReason, Status
-from jobs.storage.api.outputs import outputs_out
 from jobs.views.actions import new_form_key
 from skyweb.base.errors import NotFound
 from users.access import Caller, caller_of
@@ -75,7 +75,7 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
         "why": explain.why(caller, job),
         "logs": logs,
         "removed": removed,
-        "outputs": None if "outputs" in removed else outputs_out(job),
+        "outputs": None if "outputs" in removed else output_views.section(job),
         "log": log,
         "log_socket_url": reverse("job-log-socket", urlconf="jobs.sockets", args=[job.id]),
         "charts": log and _charts(job, log),

@@ -55,6 +55,7 @@ JOB_COMMANDS = {
     "cancel": "wait_cancel:cancel",
     "retry": "retry:retry",
     "outputs": "outputs:outputs",
+    "snapshots": "outputs:snapshots",
     "download": "outputs:download",
     "pool": "pools:pool",
 }

@@ -136,6 +136,8 @@ def _print_summary(job: Reply) -> None:
             "Name": job["name"],
             "Status": job["status"],
             "Reason": job["failure_reason"] or job["pending_reason"],
+            "Save failed": job.get("output_error"),
+            "Output": job.get("output_progress"),
             "GPUs idle since": formatting.local_time(job["idle_since"]),
             "Exit code": job["exit_code"],
             "Array": job["array"] and f"{job['array']}, rank {job['rank']}",

@@ -9,7 +9,7 @@ from skyweb.client.client import Client, JobFilters, Target, Targets
 from skyweb.client.errors import ApiError, ClientError, Unreachable
 from skyweb.client.replies import (
     AppliedPool, Attempt, Cancelled, Changed, Event, Gpu, Job, JobList, JobSummary, JoinToken, LogChunk, Node,
-    OutputFile, Outputs, Pool, PoolEvent, StatusUpdate, Submitted, Task, Waited, Worker,
+    OutputFile, Outputs, OutputSource, Pool, PoolEvent, Snapshot, StatusUpdate, Submitted, Task, Waited, Worker,
 )  # fmt: skip
 from skyweb.client.task_file import TaskFile
 
@@ -28,7 +28,7 @@ else:
 
 __all__ = [
     "ApiError", "AppliedPool", "Attempt", "Cancelled", "Changed", "Client", "ClientError", "Event", "Gpu", "Job",
-    "JobFilters", "JobList", "JobSummary", "JoinToken", "LogChunk", "Node", "OutputFile", "Outputs", "Overrides",
-    "Pool", "PoolEvent", "SpecError", "StatusUpdate", "Submitted", "Target", "Targets", "Task", "TaskFile",
-    "Unreachable", "Waited", "Worker",
+    "JobFilters", "JobList", "JobSummary", "JoinToken", "LogChunk", "Node", "OutputFile", "OutputSource", "Outputs",
+    "Overrides", "Pool", "PoolEvent", "Snapshot", "SpecError", "StatusUpdate", "Submitted", "Target", "Targets", "Task",
+    "TaskFile", "Unreachable", "Waited", "Worker",
 ]  # fmt: skip

@@ -44,7 +44,7 @@ class JobFilters(TypedDict, total=False):
 class Client:
     """A client of one server.
 
-    `on_notice` receives warnings and progress messages. `on_progress` receives an upload's bytes sent and its total
+    `on_notice` receives warnings and progress messages. `on_progress` receives a transfer's bytes done and its total
     size. The files in `secret_files` are left out of every folder that is uploaded.
     """
 
@@ -226,11 +226,23 @@ class Client:
     def release(self, *targets: Targets) -> replies.Changed:
         return self.request("POST", "/jobs/release", {"job_ids": _flatten(*targets)})
 
-    def download(self, job_id: int, folder: str | Path, *, task: int | str | None = None) -> replies.Outputs:
+    def snapshots(self, job_id: int, *, task: int | str | None = None) -> list[replies.Snapshot]:
+        """List the saves of the job's $SKYWEB_OUTPUT that are kept, by task and oldest first."""
+        return self._read(f"/jobs/{job_id}/snapshots", task=task)["snapshots"]
+
+    def outputs(self, job_id: int, *, task: int | str | None = None, snapshot: int | None = None) -> replies.Outputs:
+        """List the files of the job's saved $SKYWEB_OUTPUT, or of one of its snapshots."""
+        from skyweb.client.outputs import listing
+
+        return listing(self._connection, job_id, task, snapshot)
+
+    def download(
+        self, job_id: int, folder: str | Path, *, task: int | str | None = None, snapshot: int | None = None
+    ) -> replies.Outputs:
         """Download the job's saved $SKYWEB_OUTPUT into a folder, and return the list of its files."""
         from skyweb.client.outputs import download
 
-        return download(self._connection, job_id, local_path(folder), task)
+        return download(self._connection, job_id, local_path(folder), task, snapshot, self._progress)
 
     def pools(self) -> list[replies.Pool]:
         return self.read_all("/pools")["pools"]

@@ -1,34 +1,76 @@
-"""Downloads a job's saved output into a folder."""
+"""Downloads a job's saved output into a folder. It fetches only the chunks that the folder lacks."""
 
-import http.client
+import threading
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from skyweb import archive
-from skyweb.client.connection import RETRY_FOR, Connection, Retries
-from skyweb.client.errors import ClientError, Unreachable
-from skyweb.client.replies import Outputs
+from skyweb.client.connection import RETRY_FOR, Connection
+from skyweb.client.errors import ApiError, ClientError
+from skyweb.client.replies import Outputs, OutputSource
+from skyweb.snapshots import manifest
+from skyweb.snapshots.chunks import Bytes, OnChunk, SnapshotError
+from skyweb.snapshots.extract import extract
+from skyweb.snapshots.transfer import Remote
+
+LISTINGS = 5  # How many times to start again, if a running job replaces the snapshot before its download has begun.
+Progress = Callable[[int, int], None]
 
 
-def download(connection: Connection, job_id: int, folder: Path, task: int | str | None) -> Outputs:
-    route, query, retries = f"/jobs/{job_id}/outputs", {"task": task}, Retries(connection, RETRY_FOR)
-    listing = connection.call("GET", route, query=query, retry_for=RETRY_FOR)
-    if listing["error"]:
-        connection.notify(f"Warning: the latest save failed: {listing['error']}.")
-    if not listing["saved_at"]:
-        raise ClientError(f"Job {job_id} has no saved output. A job saves what it writes in $SKYWEB_OUTPUT.")
-    while True:
+def listing(connection: Connection, job_id: int, task: int | str | None, snapshot: int | None) -> Outputs:
+    query = {"task": task, "snapshot": snapshot}
+    found = connection.call("GET", f"/jobs/{job_id}/outputs", query=query, retry_for=RETRY_FOR)
+    if found["error"]:
+        connection.notify(f"Warning: the latest save failed: {found['error']}.")
+    if found.get("warning"):
+        connection.notify(f"Warning: {found['warning']}")
+    return found
+
+
+def download(
+    connection: Connection, job_id: int, folder: Path, task: int | str | None, snapshot: int | None, progress: Progress
+) -> Outputs:
+    for tries_left in reversed(range(LISTINGS)):
+        found = listing(connection, job_id, task, snapshot)
+        if not found["saved_at"]:
+            raise ClientError(f"Job {job_id} has no saved output. A job saves what it writes in $SKYWEB_OUTPUT.")
+        if "sources" not in found:
+            advice = "Upgrade the server, or use its version of the client."
+            raise ClientError(f"The server at {connection.url} is too old for this client. {advice}")
         try:
-            with connection.open("GET", f"{route}.tar", query=query) as response:
-                _extract(response, folder)
-            return listing
-        except ClientError as error:
-            retries.pause_or_raise(error)
+            for source in found["sources"]:
+                _extract(connection, source, folder, progress)
+            break
+        except ApiError as error:
+            if error.status != 404 or not tries_left:
+                raise
+        except (OSError, SnapshotError) as error:
+            raise ClientError(f"Cannot put the output in {folder}: {getattr(error, 'strerror', error)}") from None
+    return found
 
 
-def _extract(response: http.client.HTTPResponse, folder: Path) -> None:
-    try:
-        archive.extract(response, folder, folder)
-    except (ConnectionError, TimeoutError):
-        raise Unreachable("The download was cut off.") from None
-    except (OSError, archive.ArchiveError) as error:
-        raise ClientError(f"Cannot put the output in {folder}: {getattr(error, 'strerror', error)}") from None
+def _extract(connection: Connection, source: OutputSource, folder: Path, progress: Progress) -> None:
+    def request(method: str, route: str, body: bytes) -> bytes:
+        path = f"/jobs/{source['job_id']}/outputs/{source['digest']}/{route}"
+        return connection.read(method, path, body, retry_for=RETRY_FOR)
+
+    entries = manifest.read(remote := Remote(request), source["digest"])
+    extract(_Counted(remote, progress), entries, folder / source["folder"], folder)
+
+
+class _Counted:
+    """A source of chunks that reports how many of the wanted bytes have arrived."""
+
+    def __init__(self, remote: Remote, progress: Progress) -> None:
+        self._remote, self._progress = remote, progress
+
+    def fetch(self, wanted: Mapping[str, int], on_chunk: OnChunk) -> None:
+        done, total, lock = 0, sum(wanted.values()), threading.Lock()
+
+        def count(digest: str, data: Bytes) -> None:
+            nonlocal done
+            on_chunk(digest, data)
+            with lock:
+                done += wanted[digest]
+                self._progress(done, total)
+
+        self._remote.fetch(wanted, count)

@@ -100,6 +100,8 @@ class Job(JobSummary):
     git_commit: str
     warnings: list[str]
     after: list[int]
+    output_error: str | None
+    output_progress: str | None
     origin: int | None
     latest_try: int | None
     cost: float | None
@@ -130,11 +132,32 @@ class OutputFile(TypedDict):
     link: str | None
 
 
+class OutputSource(TypedDict):
+    snapshot_id: int
+    job_id: int
+    digest: str
+    folder: str
+
+
+class Snapshot(TypedDict):
+    snapshot_id: int
+    task: str
+    attempt: int | None
+    carried_from: int | None
+    kind: str
+    saved_at: str
+    files: int
+    size: int
+    retry_starts_here: bool
+
+
 class Outputs(TypedDict):
     files: list[OutputFile]
     size: int
     saved_at: str | None
     error: str | None
+    warning: str | None
+    sources: list[OutputSource]
 
 
 class Gpu(TypedDict):

@@ -57,6 +57,7 @@ def test_replies_have_the_types_that_the_calls_declare(server, tmp_path, monkeyp
     for call in (client.wait, client.job, client.events, client.cancel):
         checked(call, job_id)
     assert checked(client.download, job_id, tmp_path)["files"]
+    assert checked(client.outputs, job_id)["files"] and checked(client.snapshots, job_id)
     checked(client.jobs)
     blocker = client.launch(TaskFile("run: sleep 600"))["job_ids"]
     waiting = client.launch(TaskFile("run: echo late"), after=str(blocker[0]))["job_ids"]

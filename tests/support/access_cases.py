@@ -20,17 +20,18 @@ from django.test import Client
 from django.urls import URLResolver
 
 from jobs.actions.submit import Launch, submit
-from jobs.models.storage import Saved, Storage
+from jobs.models.storage import Storage
 from jobs.notifications.actions import set_destination
 from jobs.schedules.actions import Timing, create_schedule
 from jobs.sockets import urlpatterns as socket_routes
-from jobs.storage import outputs, uploads
+from jobs.storage import uploads
 from pools.actions import create_join_token, create_pool
 from pools.apply import apply_pool
 from pools.infra.actions import save_infra
 from pools.models import ForeignMachine, Pool
 from pools.volumes.actions import NewVolume, create_volume
 from skyweb import protocol
+from tests.support.outputs import save
 from users.models import Role
 from users.secrets.actions import set_secret
 from users.signin.links import create_sign_in_link
@@ -82,10 +83,8 @@ class AccessSetup:
         launch = Launch("name: hidden\nworkdir: .\nrun: work", pool="bench", uploads={".": digest}, num_jobs=2)
         array = submit(owner, launch)
         world.settle()
-        node, empty = outputs.node_on(agent.row, agent.running[0].id), sha256()
-        outputs.receive(node, protocol.OUTPUT_PIECE.pack(empty.digest(), 0, 0, 0))
-        outputs.commit(node, {"hidden": Saved(0o100644, 0, 0, empty.hexdigest())}, [])
-        self.names |= {"allocation": node.id, "commit": "c" * 40}
+        snapshot = save(array.job_ids[0], {"hidden": ""})
+        self.names |= {"allocation": agent.running[0].id, "commit": "c" * 40, "output": snapshot.digest}
         lab = create_volume(owner, NewVolume("hidden", pool="bench")).workspace
         Storage.objects.create(name="hidden", url="s3://hidden", workspace=lab, owner=owner.user)
         Pool.objects.filter(name="bench").update(infra="ssh/rack")
