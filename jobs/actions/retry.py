@@ -14,6 +14,7 @@ from jobs.actions.retry_copy import Edits, apply_policy, copy_for_retry
 from jobs.actions.retry_start import continuations, describe_start, summarize_starts
 from jobs.actions.submit import Continuation, Submitted, create_jobs, earlier_submission, fingerprint_of
 from jobs.models import Event, Job, Snapshot, Submission
+from jobs.outputs import awaiting
 from jobs.outputs.carry import carry_over
 from jobs.outputs.selection import snapshot_of
 from jobs.states import UNFINISHED, Status
@@ -191,9 +192,15 @@ def _create(caller: Caller, batch: _Batch) -> Submission:
     new_ids = dict(zip(ranks, create_jobs(caller, copy, members, awaited, continued).job_ids, strict=True))
     tries.record_tries(copy.jobs.all())
     snapshots = _carry_outputs(batch, new_ids)
+    waiting = {} if batch.snapshot else awaiting.begin({one: new_ids[one] for one in batch.continued}, copy.created_at)
     messages = {
         new_id: describe_start(
-            copy, old_id, old_id in batch.succeeded, batch.continued.get(old_id), snapshots.get(new_id)
+            copy,
+            old_id,
+            old_id in batch.succeeded,
+            batch.continued.get(old_id),
+            snapshots.get(new_id),
+            waiting.get(new_id, ""),
         )
         for old_id, new_id in new_ids.items()
     }

@@ -32,14 +32,21 @@ def stopped_stages(original: Submission, job_ids: list[int]) -> set[int]:
 
 
 def describe_start(
-    copy: Submission, job_id: int, succeeded: bool, continuation: Continuation | None, snapshot: Snapshot | None
+    copy: Submission,
+    job_id: int,
+    succeeded: bool,
+    continuation: Continuation | None,
+    snapshot: Snapshot | None,
+    waits: str,
 ) -> str:
-    """Tells the user where the retry of `job_id` starts."""
+    """Tells the user where the retry of `job_id` starts. `waits` says why that is not known yet, if it is not."""
     if not continuation:
         return f"Runs job {job_id}{', which succeeded,' * succeeded} again from nothing, with a new task id."
     names, skipped = [task.name for task in copy.spec.tasks], len(continuation.ran_in)
     stage = f" at task {names[skipped]}" if copy.spec.kind == "pipeline" and skipped < len(names) else ""
-    if not snapshot:
+    if waits:
+        output = waits
+    elif not snapshot:
         output = "It had saved no output."
     elif copy.spec.kind == "group":
         output = "Each task starts from its saved output."

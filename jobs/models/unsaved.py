@@ -62,6 +62,11 @@ class UnsavedOutput(models.Model):
         return self.since + timedelta(seconds=settings.UNSAVED_MACHINE_KEPT if self.rented else settings.UNSAVED_KEPT)
 
     @property
+    def machine_kept_until(self) -> datetime | None:
+        """For a rented machine, `worker_kept_until`, or the time at which its cluster or cloud ends it if sooner."""
+        return min(self.worker_kept_until, self.worker.effective_evict_at or self.kept_until) if self.rented else None
+
+    @property
     def max_cost(self) -> float | None:
         """What it costs, in US dollars, to keep the machine until `worker_kept_until`."""
         return self.hourly_cost and round(self.hourly_cost * settings.UNSAVED_MACHINE_KEPT / 3600, 2)
@@ -70,10 +75,8 @@ class UnsavedOutput(models.Model):
     def terms(self) -> str:
         """Says where the output is, until when, and what that costs."""
         where = f"The output ({size_text(self.size)}) is kept on worker {self.worker}"
-        if not self.rented:
+        if not (until := self.machine_kept_until):
             return f"{where} until {_utc(self.kept_until)}."
-        # A cluster's time limit, or a notice of preemption, ends the machine whatever it holds.
-        until = min(self.worker_kept_until, self.worker.effective_evict_at or self.kept_until)
         cost = f" That costs ${self.hourly_cost:.2f} an hour, up to ${self.max_cost:.2f}." if self.hourly_cost else ""
         spot = " A spot machine can be taken back sooner." if self.worker.spot else ""
         return f"{where}, whose machine is kept for it until {_utc(until)}.{cost}{spot}"

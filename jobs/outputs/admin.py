@@ -4,7 +4,7 @@ from django.contrib import admin
 from django.urls import reverse
 from django.utils.html import format_html
 
-from jobs.models import Output, Snapshot
+from jobs.models import Output, Snapshot, UnsavedOutput
 from jobs.outputs import space
 from skyweb.base.web.admin import RecordAdmin
 from users.access import Caller
@@ -24,6 +24,19 @@ class OutputAdmin(RecordAdmin):
     list_display = ["task", "size", "error", "deleted_at"]
     list_select_related = ["task"]
     actions = [_DELETE]
+
+
+def _discard(caller: Caller, row: UnsavedOutput) -> str:
+    space.delete(caller, row.job)
+    return f"Deleted the output of job {row.job_id}."
+
+
+@admin.register(UnsavedOutput)
+class UnsavedOutputAdmin(RecordAdmin):
+    list_display = ["job", "worker", "size", "why", "since", "worker_kept_until", "hourly_cost", "outcome"]
+    list_select_related = ["job", "worker"]
+    list_filter = [("outcome", admin.EmptyFieldListFilter), "rented"]
+    actions = [row_action("discard", _discard, "Delete the whole output of these jobs")]
 
 
 @admin.register(Snapshot)

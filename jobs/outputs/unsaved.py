@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from django.conf import settings
 from django.db.models import Max, Q, QuerySet
 from django.utils import timezone
+from typing_extensions import TypedDict
 
 from jobs.models import Event, Job, UnsavedOutput
 from jobs.models.queries import mark_due
@@ -28,6 +29,41 @@ ENDINGS = {
     Outcome.EXPIRED: "The output that was kept on worker {} was not saved by its deadline, and was deleted.",
     Outcome.LOST: "The output that was kept on worker {} is lost: the worker, or its copy, is gone.",
 }
+
+
+class UnsavedOut(TypedDict):
+    """An output that is still on its worker, as the API returns it."""
+
+    task: str
+    node: int
+    worker: str
+    path: str
+    size: int
+    why: str | None
+    kept_until: datetime
+    machine_kept_until: datetime | None  # For a rented machine, which may be released, with the output, from then on.
+    hourly_cost: float | None
+    max_cost: float | None
+    message: str
+
+
+def of_job(job: Job) -> list[UnsavedOut]:
+    return [
+        UnsavedOut(
+            task=row.allocation.task.name if row.allocation.task else "",
+            node=row.allocation.rank,
+            worker=row.worker.name,
+            path=row.path,
+            size=row.size,
+            why=row.why or None,
+            kept_until=row.kept_until,
+            machine_kept_until=row.machine_kept_until,
+            hourly_cost=row.hourly_cost,
+            max_cost=row.max_cost,
+            message=row.notice,
+        )
+        for row in kept(job=job).select_related("allocation__task")
+    ]
 
 
 def kept(**filters: object) -> QuerySet[UnsavedOutput]:

@@ -3,7 +3,7 @@
 import logging
 from datetime import datetime, timedelta
 
-from jobs.outputs import unsaved
+from jobs.outputs import awaiting, unsaved
 from jobs.planner.placement import Placement
 from jobs.scheduler import attempts, idle_gpus
 from jobs.scheduler.state import LiveJob, LiveTask, PassState
@@ -86,6 +86,12 @@ def _advance_tasks(job: LiveJob, pass_state: PassState) -> None:
         for task in job.tasks:
             attempts.stop(job, task, pass_state, EndReason(job.row.cancel_reason), job.row.cancel_message)
         return
+    if job.row.origin_id and job.row.id in pass_state.awaiting_saves:
+        job.row.wait_reason = awaiting.reason(job.row.id)
+        if job.row.wait_reason:
+            return
+        pass_state.awaiting_saves.remove(job.row.id)
+        pass_state.add_event(job, None, awaiting.finish(job.row.id))
     for task in job.tasks:
         if not task.row.stopping:
             attempts.advance(job, task, pass_state)

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cached_property
 
 from jobs.models import Allocation, Attempt, Event, Job, Shape, Submission, Task
-from jobs.outputs import unsaved
+from jobs.outputs import awaiting, unsaved
 from jobs.scheduler import queries
 from jobs.states import ALLOWED_TRANSITIONS, TaskState
 from pools.capacity import Room
@@ -93,6 +93,11 @@ class PassState:
     def kept_until(self) -> dict[int, datetime]:
         """For each worker that holds an unsaved output, by id, the time until which it must not be removed."""
         return unsaved.workers_kept_until()
+
+    @cached_property
+    def awaiting_saves(self) -> set[int]:
+        """The ids of the retries that wait for their originals' last saves."""
+        return awaiting.waiting_jobs()
 
     def is_kept(self, worker: Worker) -> bool:
         return self.kept_until.get(worker.id, self.now) > self.now

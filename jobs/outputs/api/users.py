@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from jobs.access import get_job
 from jobs.models import Job, Snapshot
-from jobs.outputs import reading, selection, space, status
+from jobs.outputs import reading, selection, space, status, unsaved
 from jobs.outputs.selection import Shown
 from jobs.storage.api import chunks as chunk_routes
 from jobs.storage.chunks import Scope
@@ -45,6 +45,7 @@ class OutputsOut(TypedDict):
     saved_at: datetime | None
     error: str | None
     warning: str | None
+    unsaved: list[unsaved.UnsavedOut]
     sources: list[SourceOut]
 
 
@@ -75,6 +76,7 @@ def outputs_out(job: Job, found: list[Shown], max_files: int | None = None) -> O
         saved_at=max((one.snapshot.created_at for one in found), default=None),
         error=status.of_job(job).error or None,
         warning=" ".join(_warning(one) for one in found if one.snapshot.kind == SnapshotKind.UNFINISHED) or None,
+        unsaved=unsaved.of_job(job),
         sources=[_source_out(one) for one in found],
     )
 

@@ -11,9 +11,10 @@ import logging
 import os
 import re
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from skyweb import backoff
 from skyweb.agent.checkpoints.folder import OutputFolder
 from skyweb.agent.checkpoints.progress import Detached
 from skyweb.agent.checkpoints.saver import SAVE_ERRORS, SAVED_MARKER, Saver, is_unwanted
@@ -25,7 +26,7 @@ from skyweb.protocol import Fate, Observation, Phase, Unsaved, build
 
 log = logging.getLogger(__name__)
 
-RETRY_INTERVAL = 60
+FIRST_RETRY_DELAY, RETRY_INTERVAL = 2, 60
 CHECK_INTERVAL = 1
 MAX_PER_REPORT = 50
 # The name of a job's folder. A bare id is the output itself, as older agents keep it.
@@ -48,10 +49,11 @@ class _Kept:
     size: int
     since: float  # Unix time.
     due_at: float = 0  # When to try the next save, on the monotonic clock.
+    tries: int = 0
     fate: Fate | None = None
     is_released: bool = False
     saver: Saver | None = None  # Set during a save.
-    last_error: str = field(default="", repr=False)
+    last_error: str = ""
 
 
 class UnsavedOutputs:
@@ -85,7 +87,7 @@ class UnsavedOutputs:
         needed = {"output", SAVED_MARKER, *["home"] * saver.folder.has_followed_links}
         remove([str(path) for path in job.iterdir() if path.name not in needed])
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        kept = _Kept(job, note, size, time.time(), time.monotonic() + RETRY_INTERVAL * bool(why), last_error=why)
+        kept = _Kept(job, note, size, time.time(), time.monotonic() + FIRST_RETRY_DELAY * bool(why), last_error=why)
         _store(kept)
         kept.path = job.rename(self._folder / f"job-{saver.id}")
         self._kept[saver.id] = kept
@@ -145,7 +147,8 @@ class UnsavedOutputs:
         for allocation, kept in list(self._kept.items()):
             if kept.fate or kept.is_released or time.monotonic() < kept.due_at:
                 continue
-            why, kept.due_at = kept.note.why, time.monotonic() + RETRY_INTERVAL
+            why, kept.tries = kept.note.why, kept.tries + 1
+            kept.due_at = time.monotonic() + backoff.delay(kept.tries, first=FIRST_RETRY_DELAY, limit=RETRY_INTERVAL)
             kept.saver = Saver(
                 self._settings, self._server, allocation, RETRY_INTERVAL, self._folder / f"job-{allocation}"
             )
