@@ -9,6 +9,7 @@ from jobs.listing import arrays
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Event, Job, Submission, Task
 from jobs.outputs import status as output_status
+from jobs.outputs import unsaved
 from jobs.routing.shapes import part_of
 from jobs.usage.meter import cost_of
 from pools.capacity import Need
@@ -89,6 +90,7 @@ class JobDetail(JobOut):
     cost: float | None  # The job's cost so far, in US dollars. None if none of its workers has a price.
     warnings: list[str]
     after: list[int]
+    unsaved: list[unsaved.UnsavedOut]
     output_error: str | None  # Why the latest save of $SKYWEB_OUTPUT failed, or what it waits for.
     output_progress: str | None  # Of a long save or restore.
     origin: int | None  # The first of the tries that this job continues.
@@ -166,6 +168,7 @@ def job_detail(job: Job, now: datetime) -> JobDetail:
         "git_commit": submission.git_commit,
         "cost": cost_of(job),
         "warnings": submission.warning_texts,
+        "unsaved": unsaved.of_job(job),
         "after": list(submission.after.order_by("id").values_list("id", flat=True)),
         "origin": job.origin_id,
         "latest_try": job.latest_try_id,

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from jobs.models import Event, GangSave, Job, Output, Snapshot, Task
 from jobs.models.retention import mark_changed, mark_removed
-from jobs.outputs import holds, selection
+from jobs.outputs import holds, selection, unsaved
 from jobs.outputs.gangs import state as gang_state
 from jobs.states import UNFINISHED
 from jobs.storage import chunks
@@ -39,8 +39,11 @@ def erase(job_id: int, by: Caller | None = None) -> int:
     with Scope.of_outputs(lineage).locked():
         size_before = _size_of_lineage(lineage)
         with writing(wake=None):
-            saved = Task.objects.filter(job=job_id, output=None, snapshots__isnull=False).distinct()
+            on_workers = unsaved.kept(job=job_id)
+            has_any = Q(snapshots__isnull=False) | Q(id__in=on_workers.values("allocation__task"))
+            saved = Task.objects.filter(has_any, job=job_id, output=None).distinct()
             Output.objects.bulk_create([Output(task=task) for task in saved])
+            unsaved.close(on_workers, unsaved.Outcome.DISCARDED, now, by.user.username if by else "")
             if Snapshot.objects.filter(task__job=job_id).delete()[0]:
                 record_change(job, but_itself=True)
             GangSave.objects.filter(task__job=job_id).delete()

@@ -138,6 +138,7 @@ def _print_summary(job: Reply) -> None:
             "Reason": job["failure_reason"] or job["pending_reason"],
             "Save failed": job.get("output_error"),
             "Output": job.get("output_progress"),
+            "Not saved yet": " ".join(map(_unsaved_text, job.get("unsaved", ()))),
             "GPUs idle since": formatting.local_time(job["idle_since"]),
             "Exit code": job["exit_code"],
             "Array": job["array"] and f"{job['array']}, rank {job['rank']}",
@@ -158,6 +159,12 @@ def _print_summary(job: Reply) -> None:
             "Git commit": job["git_commit"] + " (with uncommitted changes)" * job["git_commit"].endswith("-dirty"),
         }
     )
+
+
+def _unsaved_text(one: Reply) -> str:
+    until = formatting.local_time(one["machine_kept_until"] or one["kept_until"])
+    cost = f", for up to {formatting.dollars(one['max_cost'])}" if one["max_cost"] else ""
+    return f"{one['path']} on worker {one['worker']}, kept until {until}{cost}."
 
 
 def _print_tasks(tasks: Sequence[Reply]) -> None:

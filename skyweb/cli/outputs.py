@@ -21,7 +21,7 @@ from_option = click.option(
 @job_argument
 @task_option
 @from_option
-@click.option("--delete", is_flag=True, help="Delete an ended job's whole output from the server.")
+@click.option("--delete", is_flag=True, help="Delete an ended job's whole output, also what is still on a worker.")
 @yes_option
 @output_option
 def outputs(job_id: int, task: str | None, snapshot: int | None, delete: bool, yes: bool, as_json: bool) -> None:

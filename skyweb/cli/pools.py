@@ -118,8 +118,9 @@ def status(names: tuple[str, ...], verbose: bool, as_json: bool) -> None:
 @click.option("-a", "--all", "all_mine", is_flag=True, help="Remove all your pools. For an admin, all pools.")
 @click.option("-p", "--purge", is_flag=True, help="Do not wait for the pool's machines to be cleaned up.")
 @click.option("--force", is_flag=True, help="End the pool's unfinished jobs instead of refusing.")
+@workers.discard_option
 @yes_option
-def down(names: tuple[str, ...], all_mine: bool, purge: bool, force: bool, yes: bool) -> None:
+def down(names: tuple[str, ...], all_mine: bool, purge: bool, force: bool, discard_unsaved: bool, yes: bool) -> None:
     """Remove pools and their workers, and wait until they are gone."""
     if bool(names) == all_mine:
         raise click.UsageError("Name the pools, or pass --all.")
@@ -132,7 +133,7 @@ def down(names: tuple[str, ...], all_mine: bool, purge: bool, force: bool, yes: 
     removing, refusals = [], []
     for name in chosen:
         try:
-            client.down_pool(name, force=force, purge=purge)
+            client.down_pool(name, force=force, purge=purge, discard_unsaved=discard_unsaved)
             removing.append(name)
         except ApiError as error:
             refusals.append(str(error))
@@ -199,6 +200,11 @@ def _wait_until_gone(client: Client, name: str) -> None:
 def _removal_status(worker: Worker) -> str:
     if worker["used_by"]:
         return f"Waiting for job {formatting.id_ranges(worker['used_by'])} to stop on worker {worker['name']}."
+    if until := worker.get("kept_until"):
+        return (
+            f"Worker {worker['name']} holds an output that is not saved yet, and is kept for it until"
+            f" {formatting.local_time(until)}. --discard-unsaved gives up on it."
+        )
     if problem := worker.get("removal_problem"):  # An older server leaves this field out.
         return f"Worker {worker['name']} cannot be removed yet, and --purge gives up on it. {problem}"
     return f"Waiting for worker {worker['name']} to be removed."

@@ -14,6 +14,10 @@ from skyweb.client import Client, JoinToken, LogChunk, PoolEvent
 
 expiry_option = click.option("--expires-in", type=DURATION, help="How long the join token is valid, such as 15m or 7d.")
 
+discard_option = click.option(
+    "--discard-unsaved", is_flag=True, help="Lose the outputs that are not saved yet, instead of refusing."
+)
+
 
 @click.command()
 @click.argument("name")
@@ -134,15 +138,17 @@ def undrain(name: str, worker: str, as_json: bool) -> None:
 @click.command()
 @click.argument("name")
 @click.argument("worker")
+@discard_option
 @yes_option
 @output_option
-def remove(name: str, worker: str, yes: bool, as_json: bool) -> None:
+def remove(name: str, worker: str, discard_unsaved: bool, yes: bool, as_json: bool) -> None:
     """Evict a worker's jobs, and remove the worker.
 
     A pool that gets its machines from infra creates a replacement.
     """
     confirm(f"Remove worker {worker}, and move its jobs?", yes)
-    report(connect().remove_worker(name, worker), as_json, f"Worker {worker} is being removed.")
+    reply = connect().remove_worker(name, worker, discard_unsaved=discard_unsaved)
+    report(reply, as_json, f"Worker {worker} is being removed.")
 
 
 def print_join_command(join_token: JoinToken) -> None:

@@ -272,9 +272,16 @@ class Client:
         """Create an empty pool, which machines join by hand: see `create_join_token`."""
         return self.request("POST", "/pools", {"name": name, "workspace": workspace})
 
-    def down_pool(self, name: str, *, force: bool = False, purge: bool = False) -> replies.Pool:
-        """Start removing a pool. `force` ends its jobs, and `purge` does not wait for machines to be cleaned up."""
-        return self.request("DELETE", _pool_path(name), force=force, purge=purge)
+    def down_pool(
+        self, name: str, *, force: bool = False, purge: bool = False, discard_unsaved: bool = False
+    ) -> replies.Pool:
+        """Start removing a pool. `force` ends its jobs, and `purge` does not wait for machines to be cleaned up.
+
+        It is refused while a worker holds an output that is not saved yet, unless `discard_unsaved` gives that up.
+        """
+        return self.request(
+            "DELETE", _pool_path(name), force=force, purge=purge, discard_unsaved=discard_unsaved or None
+        )
 
     def set_health_check(self, pool: str, script: str, *, interval: float = 60) -> replies.Pool:
         """Set the script that each worker runs every `interval` seconds. An empty script removes the check."""
@@ -300,8 +307,8 @@ class Client:
     def undrain_worker(self, pool: str, worker: str) -> replies.Pool:
         return self.request("POST", f"{_pool_path(pool, worker)}/undrain")
 
-    def remove_worker(self, pool: str, worker: str) -> replies.Pool:
-        return self.request("DELETE", _pool_path(pool, worker))
+    def remove_worker(self, pool: str, worker: str, *, discard_unsaved: bool = False) -> replies.Pool:
+        return self.request("DELETE", _pool_path(pool, worker), discard_unsaved=discard_unsaved or None)
 
     def export_users(self, *, password_hashes: bool = False) -> bytes:
         """Export the users as CSV that `POST /users.csv` can import. Admins only.

@@ -19,7 +19,9 @@ Progress = Callable[[int, int], None]
 def listing(connection: Connection, job_id: int, task: int | str | None, snapshot: int | None) -> Outputs:
     query = {"task": task, "snapshot": snapshot}
     found = connection.call("GET", f"/jobs/{job_id}/outputs", query=query, retry_for=RETRY_FOR)
-    if found["error"]:
+    for one in found.get("unsaved", ()):
+        connection.notify(f"Warning: {one['message']}")
+    if found["error"] and not found.get("unsaved"):
         connection.notify(f"Warning: the latest save failed: {found['error']}.")
     if found.get("warning"):
         connection.notify(f"Warning: {found['warning']}")

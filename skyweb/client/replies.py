@@ -94,6 +94,20 @@ class JobSummary(_Outcome):
     retry_of: int | None
 
 
+class UnsavedOutput(TypedDict):
+    task: str
+    node: int
+    worker: str
+    path: str
+    size: int
+    why: str | None
+    kept_until: str
+    machine_kept_until: str | None
+    hourly_cost: float | None
+    max_cost: float | None
+    message: str
+
+
 class Job(JobSummary):
     yaml: str
     command: str
@@ -102,6 +116,7 @@ class Job(JobSummary):
     after: list[int]
     output_error: str | None
     output_progress: str | None
+    unsaved: list[UnsavedOutput]
     origin: int | None
     latest_try: int | None
     cost: float | None
@@ -157,6 +172,7 @@ class Outputs(TypedDict):
     saved_at: str | None
     error: str | None
     warning: str | None
+    unsaved: list[UnsavedOutput]
     sources: list[OutputSource]
 
 
@@ -176,6 +192,7 @@ class Worker(TypedDict):
     version: int | None
     used_by: list[int]
     held_for: int | None
+    kept_until: str | None
     cpus: float
     memory: float
     gpus: list[Gpu]

@@ -37,6 +37,9 @@ def output_terms(request: HttpRequest, allocation: Id) -> dict[str, object]:
 @router.post(ROUTE, response={204: None}, **for_agents)
 def save_output(request: HttpRequest, allocation: Id) -> Status[None]:
     node, save = node_of(request, allocation), message_of(request, protocol.Save)
+    # A late save may not know that its script succeeded, if the worker's disk was too full for a note of that.
+    if save.is_last and node.cause == protocol.Cause.UNSAVED:
+        save.kind, save.whole = protocol.SnapshotKind.FINAL, ""
     if gangs.is_gang(node):
         gangs.save(node, save)
     else:
