@@ -9,7 +9,7 @@ from django.shortcuts import redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
-from jobs.access import get_job, require_job_owner
+from jobs.access import get_job, parse_target, require_job_owner
 from jobs.actions.retry import Retry, retry
 from jobs.actions.retry_copy import Edits
 from jobs.actions.submit import Submitted
@@ -102,6 +102,7 @@ def _show_result(request: HttpRequest, submitted: Submitted) -> HttpResponse:
     if submitted.cancelled_dependents and len(submitted.job_ids) > 1:
         names = listed(submitted.cancelled_dependents)
         messages.warning(request, f"Cancelled because of these: {names}. Retry those too to bring them back.")
-    if submitted.array:
+    targets = request.POST.getlist("job")
+    if submitted.array or (len(targets) == 1 and parse_target(targets[0])[0]):
         return redirect(reverse("jobs", query={"array": Job.objects.get(id=submitted.job_ids[0]).array_id}))
     return redirect(submitted_url(submitted))

@@ -58,8 +58,8 @@ def test_a_researchers_day(browse, server, scratch):
     page.audit()
     (scratch / "ok").touch()
     page.get_by_role("button", name="Retry the 2 that did not succeed").click()
-    expect(page.locator("#array")).to_contain_text("2 succeeded")
-    expect(page.locator(".members a")).to_have_text([re.compile("SEED=2"), re.compile("SEED=3")])
+    expect(page.locator("#array")).to_contain_text("3 succeeded")
+    expect(page.locator(".members a")).to_have_text([re.compile(f"SEED={seed}") for seed in "123"])
 
     server.api("POST", "/pools", {"name": "lab"})
     server.agent("bench", "--gpus=L4:1", pool="lab")

@@ -8,7 +8,8 @@ from django.test import Client
 
 from jobs.access import select_jobs
 from jobs.actions.cancel import cancel
-from jobs.actions.retry import retry
+from jobs.actions.retry import Retry, retry
+from jobs.actions.retry_copy import Edits
 from jobs.listing import counts
 from jobs.listing.filters import Filters
 from jobs.listing.search import Selection
@@ -16,6 +17,7 @@ from jobs.models import Job, Notification
 from jobs.notifications.actions import set_destination
 from jobs.queue.actions import set_held, set_priority
 from skyweb.base.errors import Conflict, Refused
+from skyweb.spec import Overrides
 
 
 @pytest.fixture
@@ -85,6 +87,21 @@ def test_the_counts_and_the_pages_follow_each_ranks_latest_try(world, worker, cl
     assert world.status(*members) == ["SUCCEEDED", "FAILED"] * 2
     assert client.get("/api/v1/jobs").json()["status_counts"] == {"SUCCEEDED": 4, "FAILED": 3}
     assert f'Retry of <a href="/jobs/{three}/">' in client.get(f"/jobs/?array={array}").text
+
+
+def test_a_fresh_retry_and_one_with_changes_take_their_ranks_too(world, worker, client):
+    array, members = half_failed(world, worker)
+    retry(world.admin, [members[1]], options=Retry(fresh=True))
+    retry(world.admin, [members[3]], options=Retry(edits=Edits(Overrides(cpus="2", name="renamed"))))
+    world.settle()
+    assert_counted(client, array, {"SUCCEEDED": 2, "RUNNING": 2})
+    assert [row["target"] for row in client.get("/jobs/?search=renamed").context["rows"]] == [array]
+
+
+def test_the_arrays_retry_button_leads_back_to_the_array(world, worker, client):
+    array, members = half_failed(world, worker)
+    worker.end(*retried(world, members[1]), exit_code=1)
+    assert client.post("/jobs/retry/", {"job": array}).url == f"/jobs/?array={array}"
 
 
 def test_the_admin_counts_each_ranks_latest_try(world, worker, client):
