@@ -41,7 +41,7 @@ def periodic_tasks() -> list[PeriodicTask]:
         PeriodicTask("catch-up", lambda: catch_up.finish(timezone.now())),
         PeriodicTask("meter", meter.advance, interval=60),
         PeriodicTask("tally", counts.advance, interval=60),
-        PeriodicTask("output sweeper", space.sweep_due, interval=60),
+        PeriodicTask("output sweeper", space.sweep_due, interval=10),
         PeriodicTask("expiry of unsaved outputs", unsaved.expire, interval=10),
         PeriodicTask("retention", prune.Rounds().step, interval=prune.INTERVAL),
         *(

@@ -41,9 +41,6 @@ MAX_MESSAGE = 1 << 20  # Bytes. Daphne closes a connection that sends a larger f
 LOG_CHUNK = 1 << 18  # The most bytes of log in one frame.
 LOG_WINDOW = 1 << 21  # The most bytes of log that an agent may have sent without a Stored confirming them.
 LOG_HEADER = struct.Struct("!QQ")  # Allocation id, and the offset of the bytes that follow.
-# The header of each piece of an output file that an agent sends: the file's SHA-256 and size, then the piece's offset
-# and length.
-OUTPUT_PIECE = struct.Struct("!32sQQI")
 
 
 class Want(enum.IntEnum):

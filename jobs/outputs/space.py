@@ -106,12 +106,6 @@ def other_roots(lineage: int) -> set[str]:
     return gang_state.roots(lineage)
 
 
-def size_of(job_id: int) -> int:
-    """Returns the bytes that a job's snapshots take on disk, with those that another try shares."""
-    snapshots = list(Snapshot.objects.filter(task__job=job_id))
-    return sum(sizes_by_task(Scope.of_outputs(snapshots[0].lineage), snapshots).values()) if snapshots else 0
-
-
 def sizes_by_task(scope: Scope, snapshots: Iterable[Snapshot]) -> dict[int, int]:
     """Returns the bytes that each task's snapshots take on disk. A shared chunk counts for its first task only."""
     found = dict(sorted(selection.by_task(snapshots).items()))

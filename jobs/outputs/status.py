@@ -22,7 +22,7 @@ from skyweb.sizes import size_text
 DETACH_AFTER = 5  # Seconds that a cancelled job waits for its last save.
 PROGRESS_INTERVAL = 10  # The fewest seconds between two writes of a node's progress.
 PROGRESS_LIFETIME = 30  # Seconds for which progress is shown.
-MAX_NOTICES = 100  # For each task, since an agent may name another file in each.
+MAX_NOTICES = 1000  # For each task, since an agent may name another file in each.
 DISK_FULL = "the server's disk is full, so saves wait until an admin frees space"
 
 
@@ -73,7 +73,7 @@ def notice(task: Task, text: str) -> None:
     """Adds an event to the task's job, unless the task has that event already."""
     text, notices = printable(text, 1000), Event.objects.filter(job=task.job_id, task=task, status="")
     with writing(wake=None):
-        if not notices.filter(message=text).exists() and notices.count() < MAX_NOTICES:
+        if notices.count() < MAX_NOTICES and not notices.filter(message=text).exists():
             Event.objects.create(job_id=task.job_id, task=task, at=timezone.now(), message=text)
 
 

@@ -11,7 +11,7 @@ import websockets
 
 _MODULES = (
     *("agent/**/*.py", "snapshots/*.py"),
-    *("__init__.py", "addresses.py", "archive.py", "backoff.py", "durations.py", "protocol.py", "sizes.py"),
+    *("__init__.py", "addresses.py", "backoff.py", "durations.py", "protocol.py", "sizes.py"),
 )
 _MAIN = b"""\
 import sys

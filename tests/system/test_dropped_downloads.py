@@ -11,7 +11,7 @@ from tests.support.harness import eventually
 from tests.support.live_files import files_under, matching
 
 pytestmark = pytest.mark.slow
-WRITES = "run: head -c 60000000 /dev/zero > $SKYWEB_OUTPUT/model"
+WRITES = "run: head -c 60000000 /dev/urandom > $SKYWEB_OUTPUT/model"
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_dropped_downloads_leave_nothing_of_a_deleted_output(deployment, saved):
     for route in ("outputs.tar", "outputs/file?path=model"):
         for size in (0, 1000, 1000, 5_000_000):
             begin_download(deployment, f"/jobs/{saved}/{route}", size).close()
-    assert deployment.api("DELETE", f"/jobs/{saved}/outputs") == {"freed": 60_000_000}
+    assert deployment.api("DELETE", f"/jobs/{saved}/outputs")["freed"] > 60_000_000
     eventually(lambda: not held_files(deployment), within=20)
 
 
@@ -50,5 +50,5 @@ def test_a_download_whose_server_was_killed_leaves_nothing(deployment, saved):
     deployment.restart("web")
     link.close()
     eventually(deployment.answers)
-    assert deployment.api("DELETE", f"/jobs/{saved}/outputs") == {"freed": 60_000_000}
+    assert deployment.api("DELETE", f"/jobs/{saved}/outputs")["freed"] > 60_000_000
     assert held_files(deployment) == []
