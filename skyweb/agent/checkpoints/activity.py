@@ -77,6 +77,7 @@ class Activity:
         self.last: Look | None = None
         self._folder, self._open_inodes = folder, open_inodes
         self._tracks: dict[str, _Track] = {}
+        self._makes_scratch_files = False  # A file has been seen open, and then deleted without being renamed.
         self._removed_at_ns = 0  # When a file was last found to be gone.
 
     @property
@@ -113,6 +114,9 @@ class Activity:
         gone = (self.last.files if self.last else self.saved).keys() - files.keys()
         if any(not names.is_database(name, b"") for name in gone):
             self._removed_at_ns = now_ns
+        if self.last and (deleted := {file.inode for file in self.last.unfinished if file.name in gone}):
+            renamed = {file.inode for file in look.comparison.changed if file.name not in open_names}
+            self._makes_scratch_files |= bool(deleted - renamed)
         self.last = look._replace(kept=frozenset(kept))
         return self.last
 
@@ -124,7 +128,7 @@ class Activity:
         halvings = max(0.0, waited - patience) / (self.quiet / 2)
         needed = self.quiet / 2 ** min(halvings, 20)
         if look.unfinished:
-            files = look.comparison.without(look.unfinished, self.logs) if waited >= patience else None
+            files = self.without(look, look.unfinished) if waited >= patience else None
         if files is not None:
             others = [file for file in files.values() if not (file.is_log or file.name in look.kept)]
             ages = [look.age(file) for file in others if not (stat.S_ISDIR(file.mode) and file.name in self.saved)]
@@ -137,6 +141,12 @@ class Activity:
                 is_racy = not all(file.is_older_than(look.now_ns) for file in others)
                 return Plan(SnapshotKind.MID_WORK, files, look.open_names, is_racy or bool(look.kept))
         return None
+
+    def without(self, look: Look, unfinished: list[File]) -> Files | None:
+        """Returns the files to start from if `unfinished` are left out, or None if that leaves no whole state."""
+        lasting = {name for name, track in self._tracks.items() if track.is_steady} | self.saved.keys()
+        scratch = {file.name for file in unfinished if self._makes_scratch_files and file.name not in lasting}
+        return look.comparison.without(unfinished, self.logs, scratch)
 
     def _patience(self, look: Look) -> float:
         """Returns the seconds for which a save insists on a settled folder."""

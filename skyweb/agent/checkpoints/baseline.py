@@ -59,7 +59,7 @@ class Comparison:
         with_weights = {names.checkpoint_folder(name) for name in self.files if new and names.is_checkpoint(name)}
         return set(filter(is_incomplete, new & with_weights))
 
-    def without(self, unfinished: Collection[File], logs: Collection[str]) -> Files | None:
+    def without(self, unfinished: Collection[File], logs: Collection[str], scratch: Collection[str]) -> Files | None:
         """Returns the files less the `unfinished` ones and the rest of their checkpoints.
 
         Returns None if what remains might not be a state to start from: an unfinished file has replaced a saved one,
@@ -77,6 +77,8 @@ class Comparison:
                 if not self.saved.keys().isdisjoint(parts):
                     return None
                 left_out.update(parts)
+            elif file.name in scratch:
+                left_out.add(file.name)
             else:
                 return None
         kept = {

@@ -170,11 +170,12 @@ def test_a_job_that_never_stops_writing_is_saved_again_and_again(job):
         assert job.save(lambda second: job.write("checkpoint.json", 80), within) == (MID_WORK, {"checkpoint.json": 80})
 
 
-def test_scratch_files_that_are_always_open_do_not_keep_a_checkpoint_from_being_saved(job):
+@pytest.mark.parametrize("prefix", ["tmp", "x"])
+def test_scratch_files_that_are_always_open_do_not_keep_a_checkpoint_from_being_saved(job, prefix):
     def work(second):
         job.open_names.clear()
-        job.delete(f"tmp{second - 1}")
-        job.write(f"tmp{second}", 10, keep_open=True)
+        job.delete(f"{prefix}{second - 1}")
+        job.write(f"{prefix}{second}", 10, keep_open=True)
 
     job.write("model.pt", 30 * MB)
     assert job.save(work, within=2 * INTERVAL) == (MID_WORK, {"model.pt": 30 * MB})
