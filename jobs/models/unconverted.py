@@ -1,4 +1,4 @@
-"""Uploads and outputs from before snapshots, until `migrate` has converted their files. See skyweb/ops/upgrade.py."""
+"""Uploads and outputs from before snapshots, until `migrate` has converted their files. See jobs/upgrade.py."""
 
 from django.db import models
 

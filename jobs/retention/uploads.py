@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import chain, groupby
-from operator import itemgetter
+from operator import attrgetter
+from typing import NamedTuple
 
 from django.conf import settings
 from django.utils import timezone
@@ -18,6 +19,14 @@ from jobs.storage.chunks import Scope
 from pools.models import PoolVersion
 from skyweb.base.database import writing
 from skyweb.protocol import LIVE
+
+
+class _Row(NamedTuple):
+    id: int
+    owner: int
+    digest: str
+    snapshot: str
+    used_at: datetime
 
 
 class Uploads(RetentionSource):
@@ -37,14 +46,16 @@ class Uploads(RetentionSource):
             with writing(wake=None):  # Keep a long job's uploads recent, so that it can be retried after it ends.
                 Upload.objects.filter(digest__in=digests[start : start + BATCH]).update(used_at=timezone.now())
             yield
-        items, sizes = [], {}
-        rows = Upload.objects.values_list("owner", "used_at", "id", "snapshot", "digest")
-        for owner_id, group in groupby(sorted(rows, reverse=True), itemgetter(0)):
+        (days, max_bytes), items, sizes = settings.KEEP["uploads"], [], {}
+        rows = Upload.objects.order_by("owner", "-used_at", "-id").values_list(*_Row._fields)
+        for owner_id, group in groupby(map(_Row._make, rows), attrgetter("owner")):
             own, scope = list(group), Scope.of_uploads(owner_id)
-            key = scope, tuple(row[3] for row in own)
-            sizes[key] = self._sizes.get(key) or list(chunks.own_sizes(scope, ([one] for one in key[1])))
-            items += [(Item(row[1], row[2], size), row[4]) for row, size in zip(own, sizes[key], strict=True)]
-            yield
+            key, own_sizes = (scope, tuple(row.snapshot for row in own)), [0] * len(own)
+            # Measuring reads all the owner's manifests, so it is left out if no limit depends on it and none is due.
+            if max_bytes or own[-1].used_at < timezone.now() - timedelta(days):
+                own_sizes = sizes[key] = self._sizes.get(key) or list(chunks.own_sizes(scope, zip(key[1])))
+                yield
+            items += [(Item(row.used_at, row.id, size), row.digest) for row, size in zip(own, own_sizes, strict=True)]
         self._sizes, self._size = sizes, sum(item.size for item, _ in items)
         self._removable = sorted(item for item, digest in items if digest not in needed)
 

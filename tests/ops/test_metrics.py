@@ -1,6 +1,7 @@
 """The metrics for Prometheus."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 from django.db import connection
@@ -25,6 +26,7 @@ def scrape(world, client, settings, tmp_path, monkeypatch):
     """A function that returns each sample's value, keyed by its metric's name and its label values in label order."""
     settings.HOME = tmp_path
     monkeypatch.setattr(scheduler_loop, "scheduler_status", SchedulerStatus())
+    monkeypatch.setattr(metrics.shutil, "disk_usage", lambda folder: SimpleNamespace(free=len(folder.name)))
 
     def get(caller=world.admin):
         reply = client.get("/metrics", headers={"Authorization": f"Bearer {issue_token(caller.user, 'scraper')}"})
@@ -34,6 +36,10 @@ def scrape(world, client, settings, tmp_path, monkeypatch):
         return found
 
     return get
+
+
+def test_each_folder_reports_its_own_free_space(scrape):
+    assert scrape()["disk_free_bytes", "outputs"] == len("outputs")
 
 
 def read_gpus(world, agent, *readings):

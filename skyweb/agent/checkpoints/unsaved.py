@@ -70,7 +70,7 @@ class UnsavedOutputs:
         with contextlib.suppress(OSError):  # A full disk may have no room for it later.
             self._folder.mkdir(mode=0o700, exist_ok=True)
         for path, since in sorted(unsaved_since(self._settings.jobs).items(), reverse=True):
-            if name := _NAME.fullmatch(path.name):
+            if (name := _NAME.fullmatch(path.name)) and not self._take_back(path):
                 allocation = int(name[1])
                 note = _Note(Observation(allocation, Phase.ENDED))
                 with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
@@ -177,6 +177,17 @@ class UnsavedOutputs:
                     kept.note, kept.last_error = replace(kept.note, why=saver.progress.fail(error)), str(error)
         finally:
             _store(kept)
+
+    def _take_back(self, path: Path) -> bool:
+        """Returns an output to its job if an older agent kept it, and the server has not had the job's end.
+
+        An upgraded server refuses that agent's saves. The job must not fail for that, so this agent saves it as usual.
+        """
+        if path.name.isdigit() and os.access(self._worker.state(int(path.name)), os.F_OK):
+            with contextlib.suppress(OSError):
+                path.rename(Path(self._settings.jobs, path.name, "output"))
+                return True
+        return False
 
     def _wrap_bare_output(self, kept: _Kept) -> None:
         if kept.path.name.isdigit():

@@ -155,10 +155,10 @@ def test_an_upload_that_has_its_row_and_no_file_is_refused(world, agent):
     """This happens after only the database is restored."""
     digests = upload(world, "a")
     shutil.rmtree(Scope.of_uploads(world.admin.user.id).folder)
-    with pytest.raises(Conflict, match="no longer on the server"):
+    with pytest.raises(Refused, match="has expired"):
         submit(world.admin, Launch("workdir: .\nrun: a", uploads=digests))
     create_pool(world.admin, "bench", "default")
-    with pytest.raises(Conflict, match="no longer on the server"):
+    with pytest.raises(Refused, match="has expired"):
         apply_pool(world.admin, "bench", "pool: {workers: 1}\nworkdir: .", uploads=digests)
 
 
@@ -216,7 +216,7 @@ def test_a_later_round_reads_no_history(run, prune, settings):
     for query in queries if connection.vendor == "sqlite" else ():
         for *_, step in connection.connection.execute(f"EXPLAIN QUERY PLAN {query['sql']}"):
             assert "SCAN" not in step or any(
-                small in step for small in ("schedule", "pool", "audit", "sky", "kept_outputs")
+                small in step for small in ("schedule", "pool", "audit", "sky", "kept_outputs", "jobs_upload")
             ), query
 
 
