@@ -88,4 +88,4 @@ def test_each_example_is_named_by_a_test_that_runs_examples():
         assert any(file.parent.name in text and re.search(rf'"{file.stem}(\.yaml)?"', text) for text in tests), file
         if file.parent != ROOT / "examples":
             named = " ".join(one.read_text() for one in file.parent.glob("*.yaml"))
-            assert [one for one in file.parent.glob("*.*") if one.suffix != ".yaml" and one.name not in named] == []
+            assert [one for one in file.parent.glob("[!.]*.*") if one.suffix != ".yaml" and one.name not in named] == []

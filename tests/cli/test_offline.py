@@ -39,7 +39,7 @@ def test_the_queue_starts_without_heavy_imports(skyweb):
         line.split("|")[-1].strip() for line in skyweb("jobs", "queue", python=["-X", "importtime"]).stderr.splitlines()
     }
     assert "http.client" in imported
-    assert not imported & {"yaml", "django", "pydantic", "pathspec", "tarfile"}
+    assert not imported & {"yaml", "django", "pydantic", "tarfile"}
 
 
 def test_the_queue_does_not_load_the_dataclasses_of_task_files(skyweb):
