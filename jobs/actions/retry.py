@@ -213,7 +213,8 @@ def _carry_outputs(batch: _Batch, new_ids: dict[int, int]) -> dict[int, Snapshot
     """Gives the retries their originals' outputs, and returns the snapshot that each starts from, by its id."""
     if batch.snapshot:
         return carry_over({batch.snapshot.task.job_id: next(iter(new_ids.values()))}, batch.snapshot)
-    pairs, snapshots = [(job_id, new_ids[job_id]) for job_id in batch.continued], {}
+    pairs = [(job_id, new_ids[job_id]) for job_id in batch.continued]
+    snapshots: dict[int, Snapshot] = {}
     for start in range(0, len(pairs), MAX_TARGETS):  # A query can name only so many ids.
         snapshots |= carry_over(dict(pairs[start : start + MAX_TARGETS]))
     return snapshots

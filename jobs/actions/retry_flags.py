@@ -30,7 +30,8 @@ def apply_flags(
     """
     per_task = {key: value for key, value in given_flags(flags).items() if needs_one_task(key)}
     if len(stored.spec.tasks) > 1 and per_task:
-        stored, flags = _resize(stored, per_task, stopped_at), replace(flags, **dict.fromkeys(per_task))
+        stored = _resize(stored, per_task, stopped_at)
+        flags = Overrides(**{key: value for key, value in given_flags(flags).items() if key not in per_task})
     overrides = _combine(Overrides(**original.overrides_json), flags)
     return _parse_new_flags(original, stored, overrides, flags), overrides
 
@@ -70,9 +71,9 @@ def _merge(stored: Any, before: Any, after: Any) -> Any:
 
 
 def _combine(old: Overrides, new: Overrides) -> Overrides:
-    given = given_flags(new) | {"envs": old.envs | new.envs, "sweep": old.sweep | new.sweep}
+    given: dict[str, Any] = given_flags(new) | {"envs": old.envs | new.envs, "sweep": old.sweep | new.sweep}
     # The parser refuses `infra` beside its parts, so a new pin replaces the whole of an old one.
-    unpinned = dict.fromkeys(("infra", *INFRA_PARTS) if new.infra or new.cloud else ())
+    unpinned: dict[str, Any] = dict.fromkeys(("infra", *INFRA_PARTS) if new.infra or new.cloud else ())
     return replace(old, **unpinned | given)
 
 

@@ -9,11 +9,12 @@ from django.shortcuts import redirect, render
 from django.urls import reverse
 from django.views.decorators.http import require_POST
 
-from jobs.access import get_job, parse_target, require_job_owner
+from jobs.access import get_job, latest_tries, parse_target, require_job_owner
 from jobs.actions.retry import Retry, retry
 from jobs.actions.retry_copy import Edits
 from jobs.actions.submit import Submitted
 from jobs.models import Job, Snapshot
+from jobs.states import Status
 from jobs.views.actions import describe_jobs, idempotency_key, new_form_key, selected_targets, submitted_url
 from pools.access import visible_pools
 from skyweb.base.errors import Refused
@@ -24,11 +25,12 @@ from skyweb.spec import SpecError
 from users.access import Caller, caller_of
 
 MAX_SNAPSHOT_CHOICES = 50
+MAX_NOTES = 3  # With more, the message would fill the page. Each job's events have its note.
 
 
 class RetryForm(VariablesForm):
     start = forms.ChoiceField(label="Start from", required=False)
-    resume = forms.BooleanField(label="Resume even though the variables or secrets change", required=False)
+    resume = forms.BooleanField(label="Resume even though the variables or secrets change (--resume)", required=False)
     pool = forms.ChoiceField(required=False)
     cpus = forms.CharField(label="CPUs", required=False, max_length=50)
     memory = forms.CharField(label="Memory (GiB)", required=False, max_length=50)
@@ -38,11 +40,15 @@ class RetryForm(VariablesForm):
     with_dependents = forms.BooleanField(label="Also retry the jobs that were cancelled because of it", required=False)
     key = forms.CharField(required=False, widget=forms.HiddenInput)
 
-    def __init__(self, caller: Caller, job: Job, data: Any) -> None:
-        self.named_pool = job.submission.named_pool
-        super().__init__(data, initial={"key": new_form_key(), "pool": self.named_pool})
+    def __init__(self, caller: Caller, job: Job, data: Any, start: str) -> None:
+        latest = latest_tries(Job.objects.filter(id=job.id)).first() or job
+        self.named_pool = latest.submission.named_pool
+        super().__init__(data, initial={"key": new_form_key(), "pool": self.named_pool, "start": start})
         pools = {*visible_pools(caller).filter(job_id=None).values_list("name", flat=True), self.named_pool} - {""}
-        choices = {"pool": [("", "Automatic"), *((name, name) for name in sorted(pools))], "start": _starts(job)}
+        choices = {
+            "pool": [("", "Automatic"), *((name, name) for name in sorted(pools))],
+            "start": _starts(job, latest),
+        }
         for name, options in choices.items():
             self.fields[name].choices = options  # type: ignore[attr-defined]
 
@@ -72,9 +78,7 @@ def show_form(request: HttpRequest, job_id: int) -> HttpResponse:
     caller.require_member("retry jobs")
     job = get_job(caller, job_id)
     require_job_owner(caller, Job.objects.filter(id=job.id), "retry")
-    if job.latest_try_id and request.method != "POST":
-        return redirect("retry-job", job.latest_try_id)
-    form = RetryForm(caller, job, request.POST if request.method == "POST" else None)
+    form = RetryForm(caller, job, request.POST if request.method == "POST" else None, request.GET.get("start", ""))
     if form.is_valid():
         try:
             return _show_result(request, retry(caller, [job.id], idempotency_key(request), form.options()))
@@ -83,19 +87,17 @@ def show_form(request: HttpRequest, job_id: int) -> HttpResponse:
     return render(request, "jobs/retry.html", {"job": job, "form": form})
 
 
-def _starts(job: Job) -> list[tuple[str, str]]:
-    fresh = "Nothing, with a new task id"
-    starts = [("fresh", fresh)] if job.status == "SUCCEEDED" else [("", "Where it stopped"), ("fresh", fresh)]
+def _starts(job: Job, latest: Job) -> list[tuple[str, str]]:
+    fresh = "Nothing, with a new task id (--fresh)"
+    starts = [("fresh", fresh)] if latest.status == Status.SUCCEEDED else [("", "Where it stopped"), ("fresh", fresh)]
     for one in Snapshot.objects.filter(task__job=job).select_related("task").order_by("-id")[:MAX_SNAPSHOT_CHOICES]:
         starts.append((str(one.id), f"Snapshot {one.id} of {one.task.name} ({one.kind}, {size_text(one.size)})"))
     return starts
 
 
 def _show_result(request: HttpRequest, submitted: Submitted) -> HttpResponse:
-    is_few = len(submitted.notes) <= 3
-    messages.success(
-        request, " ".join(submitted.notes) if is_few else f"Retrying as {describe_jobs(submitted.job_ids)}."
-    )
+    summary = [f"Retrying as {describe_jobs(submitted.job_ids)}."] * (len(submitted.job_ids) > 1)
+    messages.success(request, " ".join(summary + submitted.notes * (len(submitted.notes) <= MAX_NOTES)))
     for warning in submitted.warnings:
         messages.warning(request, warning)
     # A single job's page has a button for these.

@@ -74,10 +74,8 @@ def test_a_researchers_day(browse, server, scratch):
 def test_ticked_failures_are_retried_with_their_code(page, server, scratch):
     """Three failed jobs are ticked and rerun: three new jobs with the same file and code, each linked to its own."""
     (scratch / "code.sh").write_text("echo the same code; exit 1")
-    server.cli("jobs", "launch", "-d", "-n", "doomed", "--workdir", scratch, "bash code.sh", check=True)
-    [first] = [job["job_id"] for job in server.api("GET", "/jobs", name="doomed")["jobs"]]
-    originals = [server.until(first, "FAILED")["job_id"]]
-    originals += [server.api("POST", "/jobs/retry", {"job_ids": [first]})["job_ids"][0] for _ in range(2)]
+    launch = ["jobs", "launch", "-d", "-n", "doomed", "--workdir", scratch, "bash code.sh"]
+    originals = [int(server.cli(*launch, check=True).stdout) for _ in range(3)]
     files = [server.until(job_id, "FAILED")["yaml"] for job_id in originals]
     (scratch / "code.sh").unlink()
 
@@ -195,7 +193,7 @@ def test_every_page_fits_and_is_accessible(browse, server, scheme, width):
     page.expected_errors.append("404")
     jobs = ["/jobs/", f"/jobs/{running}/", f"/jobs/{failed['job_id']}/", f"/jobs/{failed['array']}/"]
     pools = ["/pools/", "/pools/default/", f"/pools/default/workers/{worker}/", "/pools/_apply/"]
-    editors = ["/launch/?example=hello.yaml", f"/jobs/{failed['job_id']}/rerun/"]
+    editors = ["/launch/?example=hello.yaml", *(f"/jobs/{failed['job_id']}/{form}/" for form in ("rerun", "retry"))]
     for path in ("/", *jobs, *editors, *pools, "/absent/"):
         page.goto(path)
         page.audit()

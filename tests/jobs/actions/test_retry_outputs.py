@@ -2,11 +2,16 @@
 
 import pytest
 
+from jobs.actions.retry import Retry, retry
+from jobs.actions.retry_copy import Edits
+from jobs.actions.submit import Launch, submit
 from jobs.models import Job
 from jobs.outputs import space
-from skyweb.base.errors import Conflict, NotFound, Refused
+from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
+from skyweb.spec import Overrides
 from tests.jobs.actions.test_retry import GROUP, PIPELINE, again
 from tests.support.outputs import save, saved, start
+from tests.support.stored import store_upload
 
 
 @pytest.fixture
@@ -75,3 +80,25 @@ def test_a_retry_is_refused_if_its_snapshot_is_not_there(world, box):
     with pytest.raises(Conflict, match=r"has been deleted.* --fresh"):
         again(world, first)
     assert world.job(first)["latest_try"] is None
+
+
+def test_named_storage_is_filled_again_only_for_a_fresh_start_or_other_files(world, box):
+    box.hello.abilities = ["rclone"]
+    box.connect()
+    old, new = (store_upload(world.admin.user, {"rows": text}).digest for text in ("old", "new"))
+    yaml = "file_mounts: {~/data: {name: data, store: s3, source: rows, mode: COPY}}\nrun: a"
+    [first] = submit(world.admin, Launch(yaml, uploads={"rows": old})).job_ids
+    world.settle()
+    other_files = Retry(resume=True, edits=Edits(uploads={"rows": new}))
+    for options, filled in ((Retry(), False), (Retry(fresh=True), True), (other_files, True)):
+        box.end(exit_code=1)
+        retry(world.admin, [first], options=options)
+        world.settle()
+        assert bool(box.running[0].buckets[0].fill) == filled
+
+
+def test_only_the_owner_uploads_new_files_for_a_job(world, box):
+    box.end(job_id := world.submit(caller=world.user("ann")), 1)
+    edits = Edits(Overrides(workdir="."), uploads={".": store_upload(world.admin.user, {"code": "new"}).digest})
+    with pytest.raises(Forbidden, match="Only ann may upload"):
+        retry(world.admin, [job_id], options=Retry(fresh=True, edits=edits))

@@ -298,6 +298,7 @@ def test_a_running_job_that_was_cancelled_stays_cancelled_and_a_retry_stays_one(
     wait(world)
     again = Job.objects.get(retry_of=job).id
     assert (world.status(job, again), agent.starts) == (["CANCELLED", "RUNNING"], [job, again])
+    assert (world.job(again)["origin"], retry(world.admin, [job]).already_retried) == (job, [again])
 
 
 def test_a_lost_output_is_shown_and_nothing_starts_from_it_unasked(world, join):

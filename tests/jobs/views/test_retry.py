@@ -21,7 +21,7 @@ def test_the_page_of_a_retry_says_where_it_starts_and_where_stages_ran(world, bo
     assert f"Continues job {first} at task train" in page
     assert f'Ran in <a href="/jobs/{first}/">' in page
     assert f"Latest try: job {second}" in client.get(f"/jobs/{first}/").text
-    assert client.get(f"/jobs/{first}/retry/").url == f"/jobs/{second}/retry/"
+    assert f'the latest try, <a href="/jobs/{second}/">' in client.get(f"/jobs/{first}/retry/").text
 
 
 def test_the_button_starts_afresh(world, box, client):
@@ -34,6 +34,7 @@ def test_the_form_keeps_what_was_typed_until_the_user_has_chosen(world, box, cli
     early = save(first := world.submit(), {"step": "1"})
     save(first, {"step": "2"})
     box.end(first, 1)
+    assert f'<option value="{early.id}" selected>' in client.get(f"/jobs/{first}/retry/?start={early.id}").text
     form = {"start": early.id, "memory": "8", "envs": "LR=2"}
     refused = client.post(f"/jobs/{first}/retry/", form).text
     assert "This changes envs.LR" in refused and "LR=2</textarea>" in refused
