@@ -28,7 +28,7 @@ MAX_TRACKED = 1000
 SHORT_FILE_WAIT = 3  # How long a closed file that is much smaller than usual still counts as unfinished.
 UNFINISHED_SAVE_WAIT = 3  # How long to try for a whole snapshot before saving an UNFINISHED one.
 KEPT_OPEN_AFTER = 6  # How long a file must stay open, without shrinking, to count as kept.
-SETTLED_JOB_WAIT = 6  # How long a job that has settled before is waited for, if it is replacing saved files.
+SETTLED_JOB_WAIT = 6  # How long a job that has settled before is waited for, if it replaces or deletes saved files.
 
 
 class Plan(NamedTuple):
@@ -129,6 +129,8 @@ class Activity:
         needed = self.quiet / 2 ** min(halvings, 20)
         if look.unfinished:
             files = self.without(look, look.unfinished) if waited >= patience else None
+        elif waited < SETTLED_JOB_WAIT * self.interval and look.comparison.awaits_checkpoint():
+            files = None
         if files is not None:
             others = [file for file in files.values() if not (file.is_log or file.name in look.kept)]
             ages = [look.age(file) for file in others if not (stat.S_ISDIR(file.mode) and file.name in self.saved)]

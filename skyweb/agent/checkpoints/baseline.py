@@ -59,6 +59,10 @@ class Comparison:
         with_weights = {names.checkpoint_folder(name) for name in self.files if new and names.is_checkpoint(name)}
         return set(filter(is_incomplete, new & with_weights))
 
+    def awaits_checkpoint(self) -> bool:
+        """Whether the saved checkpoint has been deleted, and nothing of its size has been written in its place."""
+        return self._lost_bytes(self.files) > 2 * sum(file.size for file in self.changed if not file.is_log)
+
     def without(self, unfinished: Collection[File], logs: Collection[str], scratch: Collection[str]) -> Files | None:
         """Returns the files less the `unfinished` ones and the rest of their checkpoints.
 
@@ -86,7 +90,7 @@ class Comparison:
             for name, file in self.files.items()
             if name not in left_out and left_out.isdisjoint(manifest.parents(name))
         }
-        return None if self._lacks_checkpoint(kept, unfinished) else kept
+        return None if self._lost_bytes(kept, unfinished) else kept
 
     @functools.cached_property
     def _families(self) -> dict[str, list[tuple[list[int], int]]]:
@@ -111,12 +115,13 @@ class Comparison:
             if names.is_checkpoint(other.name) and other.name not in logs
         ]
 
-    def _lacks_checkpoint(self, kept: Files, unfinished: Collection[File]) -> bool:
-        """Whether saved files are gone with none of their family in their place."""
+    def _lost_bytes(self, kept: Files, unfinished: Collection[File] = ()) -> int:
+        """Returns the size of the saved files that are gone with none of their family in their place, if they matter."""
+        if self.saved.keys() <= kept.keys():
+            return 0
         present = set(map(names.family, kept))
         saved = [file for file in self.saved.values() if not (file.is_log or names.is_temporary(file.name))]
         gone = [file for file in saved if file.name not in kept and names.family(file.name) not in present]
-        awaited = {names.family(file.name) for file in unfinished}
-        if any(names.is_checkpoint(file.name) or names.family(file.name) in awaited for file in gone):
-            return True
-        return sum(file.size for file in gone) > MAX_MISSING_SHARE * sum(file.size for file in saved)
+        awaited, size = {names.family(file.name) for file in unfinished}, sum(file.size for file in gone)
+        has_checkpoint = any(names.is_checkpoint(file.name) or names.family(file.name) in awaited for file in gone)
+        return size if has_checkpoint or size > MAX_MISSING_SHARE * sum(file.size for file in saved) else 0

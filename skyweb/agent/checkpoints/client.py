@@ -85,7 +85,7 @@ class OutputClient:
             detail = f"the server answered {error.code} {error.reason}"
             with error, contextlib.suppress(*NETWORK_ERRORS, ValueError, LookupError, TypeError):
                 detail = str(json.loads(error.read(4096))["detail"])
-            if error.code >= 500 or error.code in _BUSY:
+            if error.code >= 502 or error.code in _BUSY:
                 raise Outage(error, error.code == DISK_FULL) from None
             raise Refusal(detail, error.code) from None
         except NETWORK_ERRORS as error:

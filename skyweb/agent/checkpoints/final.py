@@ -50,6 +50,8 @@ def assess(folder: OutputFolder, activity: Activity, end: Observation, stop: Sto
 
     if cut := [file for file in changed if not file.is_log and is_cut(file)]:
         return Final(SnapshotKind.UNFINISHED, look.files, activity.without(look, cut))
+    if was_killed and look.comparison.awaits_checkpoint():
+        return Final(SnapshotKind.UNFINISHED, look.files)
     others = [file for file in changed if not file.is_log]
     has_finished = stop.has_handler and any(_seconds_before(stop, file) < 0 for file in others) and not is_sudden
     was_busy = any(_seconds_before(stop, file) < min(KILL_WINDOW, activity.quiet) for file in others)

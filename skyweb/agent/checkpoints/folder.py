@@ -32,6 +32,7 @@ class OutputFolder:
     def scan(self) -> Files:
         files: Files = {}
         self._followed = {}
+        self.job.stat()  # The job may delete its output, but a missing job folder must not pass for an empty output.
         with contextlib.suppress(FileNotFoundError):
             for file in self._scan("output", "", 0):
                 files[file.name] = file

@@ -66,7 +66,7 @@ class Saver:
 
     def restore(self) -> None:
         """Downloads what the attempt starts from. Raises one of SAVE_ERRORS."""
-        user, entries = self._settings.user, self.learn(self.client.terms())
+        user, entries = self._settings.user, self.learn(self.client.terms(), must_exist=True)
         require_space = SpaceCheck(self._settings.jobs)
         self.progress.begin(sum(entry.size for entry in entries), is_restore=True)
 
@@ -82,10 +82,16 @@ class Saver:
         for entry in entries:
             if file := files.get(entry.name):
                 self._index.remember(file, entry)
+        self._sent = self.activity.saved_kind or SnapshotKind.SETTLED, files
 
-    def learn(self, terms: OutputTerms) -> list[manifest.Entry]:
+    def learn(self, terms: OutputTerms, must_exist: bool = False) -> list[manifest.Entry]:
         """Takes the server's last whole snapshot as the one to compare the folder with, and returns its entries."""
-        entries = manifest.read(self.client.remote, terms.start) if terms.start else []
+        try:
+            entries = manifest.read(self.client.remote, terms.start) if terms.start else []
+        except SnapshotError:
+            if must_exist:
+                raise
+            entries = []  # A snapshot that the server has lost must not keep a new one from being saved.
         files = (File(one.name, one.mode, one.size, one.mtime_ns, 0, 0, one.link, one.is_log) for one in entries)
         self.activity.interval, self.knows_server = terms.interval, True
         self.activity.set_saved({file.name: file for file in files}, terms.start_kind)

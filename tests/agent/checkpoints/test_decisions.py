@@ -127,6 +127,15 @@ def test_a_checkpoint_is_not_dropped_before_its_successor_is_whole(job, old, new
     assert not job.save(lambda second: job.write(new, 1000 + second, keep_open=True), within=5 * INTERVAL)
 
 
+def test_a_deleted_checkpoint_is_not_saved_as_nothing_while_the_next_may_still_come(job):
+    having_saved(job, **{"model.pt": MB})
+    job.delete("model.pt")
+    assert not job.save(within=5 * INTERVAL)
+    assert job.end(143) == (UNFINISHED, None)
+    assert job.end(1, Cause.EXITED) == (FINAL, {})
+    assert job.save() == (SETTLED, {})
+
+
 @pytest.mark.parametrize("layout", ["checkpoint-{}/{}.pt", "{1}-{0}.pt", "run/{}/{}.safetensors"])
 def test_a_new_checkpoint_that_is_half_written_is_left_out_as_a_whole(job, layout):
     first = {layout.format(10, part): MB for part in ("model", "optimizer")}
