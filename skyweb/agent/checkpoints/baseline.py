@@ -116,7 +116,7 @@ class Comparison:
         ]
 
     def _lost_bytes(self, kept: Files, unfinished: Collection[File] = ()) -> int:
-        """Returns the size of the saved files that are gone with none of their family in their place, if they matter."""
+        """Returns the size of the saved files that are gone with none of their family left, if they matter."""
         if self.saved.keys() <= kept.keys():
             return 0
         present = set(map(names.family, kept))
