@@ -220,10 +220,10 @@ class EventAdmin(HistoryAdmin):
 
 @admin.register(Upload)
 class UploadAdmin(RecordAdmin):
-    list_display = ["digest", "owner", "packed_bytes", "unpacked_bytes", "created_at"]
+    list_display = ["digest", "owner", "packed_bytes", "unpacked_bytes", "created_at", "used_at"]
     list_select_related = ["owner"]
     list_filter = ["owner"]
-    search_fields = ["digest"]
+    search_fields = ["digest", "snapshot"]
 
 
 @admin.register(Forwarding)

@@ -1,7 +1,7 @@
 """Turns listed files into a snapshot, and reads only those that changed since the last one."""
 
 import hashlib
-import json
+import marshal
 import stat
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ class Builder:
     ) -> None:
         self.index = Index()  # Complete once `build` has returned.
         self._known, self._is_stable, self._with_sha256 = known, is_stable, with_sha256
-        self._groups = [(_key(group), group) for group in manifest.groups(sorted(files))]
+        self._groups = [(_key(list(zip(*group, strict=True))), group) for group in manifest.groups(sorted(files))]
         # The files that `build` will read.
         self.unread = [
             file
@@ -108,4 +108,5 @@ def _file_key(file: File) -> str:
 
 
 def _key(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, check_circular=False).encode()).hexdigest()[:32]
+    # `marshal` takes half the time of JSON. Its version 2 gives equal values the same bytes.
+    return hashlib.sha256(marshal.dumps(value, 2)).hexdigest()[:32]

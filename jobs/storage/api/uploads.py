@@ -1,7 +1,5 @@
 """The REST routes with which clients send uploads and agents fetch them, and the authentication of agents."""
 
-from django.conf import settings
-from django.core.exceptions import RequestDataTooBig
 from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 from django.utils import timezone
 from ninja import P, QueryEx, Router
@@ -40,14 +38,6 @@ class WorkerToken(HttpBearer):
         if worker.unreported if worker else receipts.accepted_key(timezone.now()):
             raise NotYet("The server has been restored from a backup, and waits for this worker's agent to connect.")
         return worker
-
-
-def part_of(request: HttpRequest) -> bytes:
-    """Reads the request's body. Avoids `request.body`, whose cached copy stays in memory until garbage collection."""
-    data = request.read(settings.DATA_UPLOAD_MAX_MEMORY_SIZE + 1)
-    if len(data) > settings.DATA_UPLOAD_MAX_MEMORY_SIZE:
-        raise RequestDataTooBig
-    return data
 
 
 @router.post(

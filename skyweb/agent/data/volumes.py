@@ -36,13 +36,13 @@ def locate(settings: WorkerSettings, volume: Volume) -> str:
             _check_marker(path, volume)
         parts = Path(volume.sub_path).parts
         for depth, part in enumerate(parts):
-            parent = open_folder(path, parts[:depth], create=False)
+            parent = open_folder(path, parts[:depth])
             with contextlib.suppress(FileExistsError):
                 os.mkdir(part, dir_fd=parent)
                 if settings.user.separate:
                     os.chown(part, settings.user.uid, settings.user.gid, dir_fd=parent, follow_symlinks=False)
             os.close(parent)
-        os.close(open_folder(path, parts, create=False))  # Refuses a link, which could lead out of the volume.
+        os.close(open_folder(path, parts))  # Refuses a link, which could lead out of the volume.
     except OSError as error:
         raise SnapshotError(f"volume {volume.name} cannot be opened at {path}: {error.strerror}") from None
     return str(path.joinpath(*parts))

@@ -7,7 +7,7 @@ whole/DIGEST        exists once all of an upload's chunks do, and lists them, ro
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from skyweb.agent.system.space import SpaceCheck
@@ -16,12 +16,14 @@ from skyweb.snapshots.chunks import MissingChunk
 from skyweb.snapshots.extract import extract
 from skyweb.snapshots.store import FolderStore
 
+MAX_LOCKS = 256  # Each takes a file descriptor. The agent holds all of a job's uploads too, until it restarts.
+
 
 @contextlib.contextmanager
-def in_use(cache: Path, digests: Iterable[str]) -> Iterator[None]:
+def in_use(cache: Path, digests: list[str]) -> Iterator[None]:
     """Keeps uploads from being evicted, also by an agent that has restarted and does not know that a job needs them."""
     with contextlib.ExitStack() as stack:
-        for digest in digests:
+        for digest in digests[:MAX_LOCKS]:
             fcntl.flock(stack.enter_context(Path(cache, "whole", digest).open("rb")), fcntl.LOCK_SH)
         yield
 

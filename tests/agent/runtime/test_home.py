@@ -152,6 +152,13 @@ def test_jobs_of_a_root_agent_have_none_of_its_rights(worker):
 
 
 @as_root
+def test_a_job_cannot_read_the_cache_that_its_files_came_from(worker):
+    mount = worker.upload({"code": "own "})
+    _, log = worker.run(f"cat code {worker.dir}/uploads/chunks/{mount.digest}; ls -l /proc/self/fd/", mounts=[mount])
+    assert log.startswith("own ") and "Permission denied" in log and log.count("uploads/chunks") == 1
+
+
+@as_root
 def test_root_can_opt_to_run_jobs_itself(new_worker):
     new_worker.start("--job-user", "root")
     assert new_worker.run("id -un; echo ~")[1] == f"root\n{new_worker.dir}/jobs/1/home\n"
