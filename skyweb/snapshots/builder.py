@@ -5,6 +5,7 @@ import marshal
 import stat
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from skyweb.snapshots import chunks, manifest, threads
 from skyweb.snapshots.chunks import CHUNK_BYTES, OnChunk
@@ -107,6 +108,6 @@ def _file_key(file: File) -> str:
     return _key(file[:6])
 
 
-def _key(value: object) -> str:
+def _key(value: list[Any] | tuple[Any, ...]) -> str:
     # `marshal` takes half the time of JSON. Its version 2 gives equal values the same bytes.
     return hashlib.sha256(marshal.dumps(value, 2)).hexdigest()[:32]
