@@ -1,10 +1,5 @@
 """The data of jobs: uploads, outputs, named storage, and which tasks use which volumes and buckets."""
 
-import json
-import stat
-from functools import cached_property
-from typing import NamedTuple
-
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
@@ -21,7 +16,7 @@ class Upload(models.Model):
 
     owner = models.ForeignKey(User, models.PROTECT, related_name="uploads")
     digest = models.CharField(max_length=64)
-    snapshot = models.CharField(max_length=64, default="", help_text="Equal to the digest, unless it came as a tar.")
+    snapshot = models.CharField(max_length=64, help_text="Equal to the digest, unless it came as a tar.")
     packed_bytes = models.PositiveBigIntegerField()
     unpacked_bytes = models.PositiveBigIntegerField()
     created_at = models.DateTimeField(default=timezone.now)
@@ -34,38 +29,17 @@ class Upload(models.Model):
         return self.digest[:12]
 
 
-class Saved(NamedTuple):
-    """One file, folder or link in an Output's manifest."""
-
-    mode: int
-    size: int
-    mtime: float
-    content: str  # A file's SHA-256, or a link's target.
-
-
 class Output(models.Model):
-    """The latest complete save of one task's $SKYWEB_OUTPUT."""
+    """The state of the saves of one task's $SKYWEB_OUTPUT."""
 
     task = models.OneToOneField(Task, models.CASCADE, related_name="output")
-    # JSON in a text column, because PostgreSQL's jsonb rejects file names that are not valid UTF-8.
-    manifest = models.TextField(default="{}")
-    size = models.PositiveBigIntegerField(default=0, help_text="Bytes.")
-    attempt = models.PositiveIntegerField(null=True, blank=True)
-    saved_at = models.DateTimeField(null=True, blank=True)
+    size = models.PositiveBigIntegerField(default=0, help_text="The bytes that its snapshots take on disk.")
     error = models.TextField(blank=True, help_text="Why a later save failed.")
     progress = models.JSONField(default=dict, blank=True, help_text="Of long saves and restores, by allocation.")
     deleted_at = models.DateTimeField(null=True, blank=True)
 
     def __str__(self) -> str:
         return f"output {self.pk}"
-
-    @cached_property
-    def entries(self) -> dict[str, Saved]:
-        return {name: Saved(*fields) for name, fields in json.loads(self.manifest).items()}
-
-    @property
-    def digests(self) -> set[str]:
-        return {saved.content for saved in self.entries.values() if stat.S_ISREG(saved.mode)}
 
 
 class Snapshot(models.Model):

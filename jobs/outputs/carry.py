@@ -6,6 +6,7 @@ from copy import copy
 
 from jobs.models import Job, Leftover, Output, Snapshot, Task
 from jobs.outputs import selection
+from jobs.states import EndReason
 from skyweb.base.db import bulk
 from skyweb.base.errors import Conflict
 
@@ -71,11 +72,15 @@ def _groups(job_ids: list[int]) -> set[int]:
 
 def _require_present(job_ids: Collection[int]) -> None:
     deleted = Output.objects.filter(task__job__in=job_ids).exclude(deleted_at=None).values_list("task__job", flat=True)
+    # A restore from a backup leaves such a task with an earlier save, from which its next stage must not start.
+    lost = Output.objects.filter(task__job__in=job_ids, task__end_reason=EndReason.SUCCEEDED).exclude(error="")
     removed = Leftover.objects.filter(inventory="outputs", key__in=job_ids, size__gt=0).exclude(removed_at=None)
     if job_id := removed.values_list("key", flat=True).first():
         problem = "has been removed by this server's retention limits"
     elif job_id := deleted.first():
         problem = "has been deleted"
+    elif job_id := lost.values_list("task__job", flat=True).first():
+        problem = "lacks the last save of a task that succeeded"
     else:
         return
     raise Conflict(f"The output of job {job_id} {problem}, so a retry cannot go on from it. Retry with --fresh.")

@@ -29,11 +29,6 @@ def mark_restored(worker_folder: str) -> None:
     _restored_marker().write_text(worker_folder)
 
 
-def restored_at() -> float:
-    """Returns the Unix time of the last restore, or 0. Agents learn from it that earlier outputs may be lost."""
-    return _restored_marker().stat().st_mtime if _restored_marker().exists() else 0
-
-
 def local_worker_folder() -> Path:
     """Returns the worker folder of the agent that `skyweb up` starts."""
     return settings.HOME / "worker"

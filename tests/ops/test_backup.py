@@ -13,7 +13,9 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db.migrations.recorder import MigrationRecorder
 
+from jobs.models import Task
 from jobs.outputs import space
+from jobs.outputs.gangs import state as gang_state
 from jobs.retention.uploads import Unpublished
 from jobs.storage import pins
 from jobs.storage.chunks import Scope
@@ -21,6 +23,7 @@ from skyweb import __version__
 from skyweb.base.db import schema
 from skyweb.base.errors import Refused
 from skyweb.ops.backup import create, file_format, tables
+from skyweb.protocol import Save, SnapshotKind
 from tests.support.outputs import build, is_on_disk, save
 from tests.support.stored import store_upload, use_own_home
 
@@ -103,7 +106,7 @@ def back_up(world, settings, tmp_path, monkeypatch):
 
     use_own_home(settings, tmp_path)
     monkeypatch.setattr(tables, "snapshot", nullcontext)  # The test runs in a transaction already.
-    world.join("box")
+    world.join("box"), world.join("other")
     return run
 
 
@@ -143,6 +146,16 @@ def test_saves_and_deletions_during_a_backup_go_on_and_take_nothing_from_it(worl
     counts, held = back_up()
     assert (counts["missing"], held) == (0, before)
     assert [Unpublished().remove(Unpublished().oldest()) != [], is_on_disk("deleted")] == [True, False]
+
+
+def test_a_backup_has_the_parts_that_a_gang_has_yet_to_merge(world, back_up, tmp_path):
+    task = Task.objects.get(job=world.submit("num_nodes: 2\nrun: a"))
+    state = gang_state.initial(task)
+    state.rounds.nodes[0].last = Save(
+        build({"shard": "0"}, Scope.of_outputs(task.job_id).store.add), SnapshotKind.FINAL
+    )
+    gang_state.store(task, state)
+    assert back_up()[1] == chunks_in(tmp_path) != set()
 
 
 def test_a_killed_backup_pins_nothing(world, back_up, settings):

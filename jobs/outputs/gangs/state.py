@@ -1,6 +1,7 @@
 """What the server remembers of a gang's saves, in the task's GangSave row."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,5 +65,10 @@ def store(task: Task, state: State) -> None:
 
 def roots(lineage: int) -> set[str]:
     """Returns the manifests that the lineage's gangs need, although no snapshot names them."""
-    rows = GangSave.objects.filter(lineage=lineage, attempt=F("task__attempt_count"))
-    return {digest for found in rows.values_list("state", flat=True) for digest in build(State, found).roots}
+    return {digest for _, digests in all_roots(lineage=lineage) for digest in digests}
+
+
+def all_roots(**filters: int) -> Iterator[tuple[int, set[str]]]:
+    """Yields each gang's lineage, with its share of `roots`."""
+    rows = GangSave.objects.filter(attempt=F("task__attempt_count"), **filters).values_list("lineage", "state")
+    return ((lineage, build(State, found).roots) for lineage, found in rows)

@@ -18,7 +18,8 @@ from django.conf import settings
 from django.db.models import Max
 
 from jobs import upgrade
-from jobs.models import Allocation, Job, OldOutput, Snapshot, Upload
+from jobs.models import Allocation, GangSave, Job, OldOutput, Snapshot, Upload
+from jobs.outputs.gangs import state as gang_state
 from jobs.storage import chunks, pins
 from jobs.storage.chunks import Scope
 from skyweb import __version__
@@ -126,12 +127,14 @@ def _snapshots(header: Header, counts: Counter[str]) -> Iterator[tuple[str, str]
     """Yields the scope's name and the digest of each snapshot that a row names."""
     if Snapshot._meta.db_table not in header.tables:
         return
-    for owner_id, digest in Upload.objects.exclude(snapshot="").values_list("owner", "snapshot").iterator():
+    for owner_id, digest in Upload.objects.values_list("owner", "snapshot").iterator():
         counts["upload"] += 1
         yield Scope.of_uploads(owner_id).name, digest
     counts["output"] += Snapshot.objects.values("task__job").distinct().count()
     for lineage, *digests in Snapshot.objects.values_list("lineage", "digest", "with_newer_logs").iterator():
         yield from ((Scope.of_outputs(lineage).name, digest) for digest in digests if digest)
+    for lineage, digests in gang_state.all_roots() if GangSave._meta.db_table in header.tables else ():
+        yield from ((Scope.of_outputs(lineage).name, digest) for digest in digests)
 
 
 def _add_chunks(writer: Writer, scope: Scope, snapshots: set[str]) -> int:

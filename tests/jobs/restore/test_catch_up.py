@@ -27,11 +27,13 @@ from pools.workers.join import issue_join_token
 from skyweb import protocol
 from skyweb.agent.connection import journal
 from skyweb.agent.connection.reconciler import Reconciler
+from skyweb.base.errors import Conflict
 from skyweb.ops.backup import id_gap
-from skyweb.protocol import Cause, Desired, Hello, Observation, Phase, Refusal, Report, Want
+from skyweb.protocol import Cause, Desired, Hello, Observation, Phase, Refusal, Report, SnapshotKind, Want
 from tests.pools.conftest import sky  # noqa: F401 (a fixture)
 from tests.pools.provisioning.test_provisioner import Inline
 from tests.support.counting import queries
+from tests.support.outputs import save, start
 from users.tokens.issue import new_secret
 
 PIPELINE = "name: p\n---\nname: one\nrun: a\n---\nname: two\nrun: b\n---\nname: three\nrun: c"
@@ -301,6 +303,33 @@ def test_a_running_job_that_was_cancelled_stays_cancelled_and_a_retry_stays_one(
     assert (world.job(again)["origin"], retry(world.admin, [job]).already_retried) == (job, [again])
 
 
+def test_a_retry_from_after_the_backup_would_recover_from_its_originals_snapshot(world, join):
+    agent = join("box")
+    save(job := world.submit(PIPELINE), {"first": "done"}, SnapshotKind.FINAL)
+    agent.end(job)
+    save(job, files := {"first": "done", "second": "step 5"})
+    agent.end(job, exit_code=1)
+    with forgotten(world):
+        retry(world.admin, [job])
+        world.settle()
+    agent.connect()
+    wait(world)
+    again = Job.objects.get(retry_of=job).id
+    assert (world.status(again), start(again, stage=1)) == ("RUNNING", files)
+
+
+def test_a_retry_does_not_skip_a_stage_whose_last_save_is_lost(world, join):
+    agent = join("box")
+    save(job := world.submit(PIPELINE), {"first": "half done"})
+    with forgotten(world):
+        agent.end(job, output=True)
+        agent.end(job, exit_code=1)
+    agent.connect()
+    wait(world)
+    with pytest.raises(Conflict, match="lacks the last save of a task that succeeded"):
+        retry(world.admin, [job])
+
+
 def test_a_lost_output_is_shown_and_nothing_starts_from_it_unasked(world, join):
     agent = join("box", cpus=2)
     pipeline, plain = world.submit(PIPELINE), world.submit()
@@ -438,7 +467,7 @@ def test_a_worker_that_was_brought_back_and_removed_stays_out(world, join):
 
 def test_a_worker_is_asked_to_wait_with_its_output_until_it_has_reported(world, join, client):
     def status():
-        path = f"/api/v1/agent/outputs/{next(iter(agent.seen))}/terms"
+        path = f"/api/v1/agent/outputs/{next(iter(agent.seen))}"
         return client.get(path, headers={"Authorization": f"Bearer {agent.hello.token}"}).status_code
 
     with forgotten(world):
