@@ -445,7 +445,7 @@ class RoundPoll:
     """POSTed to OUTPUT_ROUTE/round by each node of a gang, at the pace that the server sets."""
 
     has_changes: bool = False  # A save is due, and the node has something to save.
-    is_calling: bool = False  # Its job waits in `skyweb-checkpoint`.
+    call: str = ""  # Identifies the `skyweb-checkpoint` commands in which its job waits, if any.
     number: int = 0  # Of the round that `vote` is for.
     vote: Vote | None = None
     ready_in: float = 0  # Seconds that the node needs before the instant of another round.
@@ -463,8 +463,8 @@ class RoundAdvice:
     is_sending: bool = False  # Every node has a capture.
     is_call: bool = False  # A node's job waits in `skyweb-checkpoint` for this round.
     expects_call: bool = False  # This node's job usually makes that call too.
-    saved: int = 0  # The last round that gave a whole snapshot.
-    failed: int = 0  # The last round that was given up for an error.
+    answered: str = ""  # This node's last call whose round has ended.
+    has_failed: bool = False  # The last round to end was given up for an error.
     is_stopping: bool = False  # A node has failed or was stopped, so no more rounds open.
 
 

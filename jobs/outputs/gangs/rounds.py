@@ -14,14 +14,15 @@ from skyweb.protocol import RoundAdvice, RoundPoll, Save, SnapshotKind, Vote
 # Seconds between a node's polls, at most: before a large gang's first round, between rounds, and during a round.
 UNUSED_PACE, CLOSED_PACE, OPEN_PACE = 30, 10, 5
 CALL_WAIT = 3  # Seconds that the nodes get to join another node's `skyweb-checkpoint`, until they have been seen to.
-USUAL_CALL_WAIT = 300  # Seconds for which a node that usually joins such a call is waited for.
+USUAL_CALL_WAIT = 120  # Seconds for which a node that usually joins such a call is waited for.
 _WEAKEST_FIRST = (SnapshotKind.UNFINISHED, SnapshotKind.MID_WORK, SnapshotKind.SETTLED)
 
 
 @dataclass
 class Node:
     vote: Vote | None = None  # In the open round.
-    is_calling: bool = False  # Its job waits in `skyweb-checkpoint` for the open round.
+    call: str = ""  # Set while its job waits in `skyweb-checkpoint` for the open round.
+    answered: str = ""  # Its last call whose round has ended.
     calls: int = 0  # The number of the last of the gang's calls that its job joined.
     start: str = ""  # The folder that it started with, if that differs from the gang's base.
     part: Save | None = None  # What it sent in its latest round.
@@ -44,8 +45,7 @@ class Rounds:
     changed_at: float = 0  # When the round opened, or began sending.
     trying_since: float = 0  # The instant of the first round since the last whole snapshot, or since a call.
     not_before: float = 0  # The earliest instant for which every node is ready.
-    saved: int = 0  # The last round that gave a whole snapshot.
-    failed: int = 0  # The last round that was given up for an error.
+    has_failed: bool = False  # The last round to end was given up for an error.
     has_new_end: bool = False  # A node has ended since the last whole snapshot.
 
     @property
@@ -63,17 +63,17 @@ class Rounds:
         node = self.nodes[rank]
         if node.last:
             return False
-        before = self.number, self.is_open, node.vote, node.is_calling
+        before = self.number, self.is_open, node.vote, node.call
         if self.is_open and now < self.changed_at - CLOSED_PACE:  # The server's clock was set back.
             self.trying_since = self.not_before = now
             self.retry(now, interval)
         if not self.is_sending:
-            self._note_call(node, poll.is_calling, now, interval)
+            self._note_call(node, "" if poll.call[:64] == node.answered else poll.call[:64], now, interval)
         if (poll.has_changes or self.has_new_end) and not self.is_open:
             self._open(now, self._closed_pace(interval), interval)
         if self.is_open and poll.number == self.number and poll.vote:
             self._vote(node, poll, now, interval)
-        return before != (self.number, self.is_open, node.vote, node.is_calling)
+        return before != (self.number, self.is_open, node.vote, node.call)
 
     def add_part(self, rank: int, save: Save, now: float, interval: float) -> None:
         node = self.nodes[rank]
@@ -82,7 +82,7 @@ class Rounds:
             self.has_new_end |= bool(save.digest) and not had_ended
             # Unless it has sent its part, the node's folder is now newer than the round's instant.
             if self.is_open and node.vote != Vote.SENT and not had_ended:
-                node.is_calling = False
+                node.call = ""
                 self.retry(now, interval)
         elif (node.part.round if node.part else 0) <= save.round <= self.number:
             node.part = save
@@ -118,30 +118,25 @@ class Rounds:
         if call := self._call:
             for node in self.nodes:
                 # A node that was waited for in vain is not waited for again.
-                node.calls = call if node.is_calling else 0 if node.calls < call else node.calls
-        self.saved, self.has_new_end = self.number, any(node.last and node.vote for node in self.nodes)
-        self.close()
+                node.calls = call if node.call else 0 if node.calls < call else node.calls
+        self.has_failed, self.has_new_end = False, any(node.last and node.vote for node in self.nodes)
+        self._end()
 
     def fail(self) -> None:
-        self.failed, self.has_new_end = self.number, False
-        self.close()
-
-    def close(self) -> None:
-        self.is_open = self.is_sending = False
-        for node in self.nodes:
-            node.vote, node.is_calling = None, False
+        self.has_failed, self.has_new_end = True, False
+        self._end()
 
     def retry(self, now: float, interval: float) -> None:
         """Replaces the open round. The longer the gang has tried, and the larger it is, the later the next one is."""
         since, pace = self.trying_since, self._open_pace(now)
         rest = min((now - since) / 10, interval / 10) + len(self.nodes) / 20
-        self._open(now, max(pace, rest, self.not_before - now), interval)
+        self._open(now, max(rest, pace + max(0, self.not_before - now)), interval)
         self.trying_since = min(since, self.instant)
 
     def advice(self, rank: int, now: float, interval: float) -> RoundAdvice:
         node, waited = self.nodes[rank], self.instant - self.trying_since
         expects_call = 0 < node.calls < self._call and now - self.trying_since < USUAL_CALL_WAIT
-        advice = RoundAdvice(self._closed_pace(interval), saved=self.saved, failed=self.failed)
+        advice = RoundAdvice(self._closed_pace(interval), answered=node.answered, has_failed=self.has_failed)
         advice.is_stopping = self.is_stopping
         if self.is_open:
             advice.pace, advice.number, advice.vote = self._open_pace(now), self.number, node.vote
@@ -160,14 +155,14 @@ class Rounds:
 
         A node that joins a call late makes a call with the same number, for which the other nodes must not wait.
         """
-        return min((node.calls + 1 for node in self.nodes if node.is_calling), default=0)
+        return min((node.calls + 1 for node in self.nodes if node.call), default=0)
 
-    def _note_call(self, node: Node, is_calling: bool, now: float, interval: float) -> None:
-        if node.is_calling == is_calling:
+    def _note_call(self, node: Node, call: str, now: float, interval: float) -> None:
+        if node.call == call:
             return
-        if is_calling and not self._call:  # What the others have captured so far is from before the call.
+        if call and not self._call:  # What the others have captured so far is from before the call.
             self._open(now, 0 if node.calls else CALL_WAIT, interval)
-        node.vote, node.is_calling = None, is_calling and self.is_open
+        node.vote, node.call = None, call if self.is_open else ""
         if self.is_open and not self._call:  # The others' captures were only good while the caller waited.
             self.retry(now, interval)
 
@@ -191,14 +186,19 @@ class Rounds:
 
     def _open(self, now: float, pace: float, interval: float) -> None:
         """Opens a round whose instant is far enough ahead for nodes that poll every `pace` seconds to prepare."""
-        callers = [] if self.is_sending else [node for node in self.nodes if node.is_calling]
-        self.close()
-        if self.is_stopping or not self._voters:
-            return
-        for node in callers:
-            node.is_calling = True
-        self.number, self.is_open, self.changed_at = self.number + 1, True, now
-        self.instant = self.trying_since = now + pace + min(1, 0.2 + interval / 20)
+        is_open = not self.is_stopping and not all(node.last for node in self.nodes)
+        for node in self.nodes:
+            # Once the nodes were sending, a job may have gone on. One that still waits says so again.
+            node.vote, node.call = None, node.call if is_open and not self.is_sending else ""
+        self.is_open, self.is_sending = is_open, False
+        if is_open:
+            self.number, self.changed_at = self.number + 1, now
+            self.instant = self.trying_since = now + pace + min(1, 0.4 + interval / 20)
+
+    def _end(self) -> None:
+        self.is_open = self.is_sending = False
+        for node in self.nodes:
+            node.vote, node.call, node.answered = None, "", node.call or node.answered
 
     def _closed_pace(self, interval: float) -> float:
         if any(node.calls for node in self.nodes):  # A job that waits in a call should not wait long for the others.

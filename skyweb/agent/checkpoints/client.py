@@ -11,7 +11,7 @@ from typing import Any
 from skyweb.addresses import is_loopback
 from skyweb.agent.system.backoff import Backoff
 from skyweb.agent.system.server import NETWORK_ERRORS, Server
-from skyweb.protocol import OUTPUT_ROUTE, OutputTerms, Save, SaveAdvice, SaveStatus, build
+from skyweb.protocol import OUTPUT_ROUTE, OutputTerms, RoundAdvice, RoundPoll, Save, SaveAdvice, SaveStatus, build
 from skyweb.snapshots.transfer import Remote
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,15 @@ class OutputClient:
         self.remote = Remote(self.request, compress=not is_loopback(server.url))
         self._server, self._id, self._on_outage = server, allocation, on_outage
 
-    def terms(self) -> OutputTerms:
-        return self.call("GET", "", None, OutputTerms)
+    def terms(self, once: bool = False) -> OutputTerms:
+        return self.call("GET", "", None, OutputTerms, once)
+
+    def poll(self, poll: RoundPoll) -> RoundAdvice:
+        """Tries once, since the answer's times count from the request. Raises Outage."""
+        try:
+            return self.call("POST", "round", poll, RoundAdvice, once=True)
+        except Refusal as refusal:  # One error of the server must not fail the round for every node.
+            raise Outage(refusal) if refusal.status >= 500 else refusal from None
 
     def publish(self, save: Save) -> None:
         self.request("POST", "", _encode(save))
@@ -55,9 +62,9 @@ class OutputClient:
             return build(SaveAdvice, json.loads(self._once("POST", "status", _encode(status))))
         return None
 
-    def call(self, method: str, route: str, message: object, reply: type[Any]) -> Any:
-        """Sends a dataclass, and returns the reply as one."""
-        text = self.request(method, route, None if message is None else _encode(message))
+    def call(self, method: str, route: str, message: object, reply: type[Any], once: bool = False) -> Any:
+        """Sends a dataclass, and returns the reply as one. With `once`, raises Outage instead of waiting."""
+        text = (self._once if once else self.request)(method, route, None if message is None else _encode(message))
         try:
             return build(reply, json.loads(text))
         except (ValueError, TypeError, AttributeError):

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from skyweb.agent.checkpoints import requests
-from skyweb.agent.checkpoints.client import Refusal
+from skyweb.agent.checkpoints.client import Outage, Refusal
 from skyweb.agent.checkpoints.folder import REQUESTS
+from skyweb.agent.checkpoints.gang import FIRST_POLL, GangSchedule
 from skyweb.agent.checkpoints.progress import Detached
-from skyweb.agent.checkpoints.saver import SAVE_ERRORS, SAVED_MARKER, Saver, is_unwanted
+from skyweb.agent.checkpoints.saver import SAVE_ERRORS, SAVED_MARKER, Saver, is_blank, is_unwanted
 from skyweb.agent.checkpoints.schedule import Schedule
 from skyweb.agent.checkpoints.unsaved import UnsavedOutputs
 from skyweb.agent.data.uploads import BadUpload
@@ -21,7 +22,7 @@ from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
 from skyweb.agent.system.folder import MAX_DETAIL, Record, Stop
 from skyweb.agent.system.server import Server
-from skyweb.protocol import Cause, Observation
+from skyweb.protocol import Assignment, Cause, Observation
 from skyweb.snapshots.chunks import SnapshotError
 
 log = logging.getLogger(__name__)
@@ -37,11 +38,12 @@ class _Watched:
     due_at: float  # When to look whether the job has written anything, on the monotonic clock.
     is_adopted: bool
     supervisor: Callable[[], int]  # Returns the supervisor's pid, or 0 until that is known.
+    in_gang: bool | None  # None until the server has said so for an adopted allocation.
     saving: asyncio.Task[None] | None = None
 
 
 class Outputs:
-    """A job that writes no output costs no thread and no request."""
+    """A job that writes no output costs no thread and no request, unless it is in a gang or was adopted."""
 
     def __init__(self, settings: WorkerSettings, server: Server) -> None:
         self.unsaved = UnsavedOutputs(settings, server)
@@ -64,11 +66,13 @@ class Outputs:
         except (Refusal, SnapshotError) as error:
             raise BadUpload(f"cannot restore $SKYWEB_OUTPUT: {error}") from None
 
-    def watch(self, allocation: int, supervisor: Callable[[], int], interval: float | None = None) -> None:
-        """Saves the allocation's output every `interval` seconds. An adopted allocation's interval is not known."""
-        if allocation > 0:  # Health checks have negative ids, and no output.
-            wait = interval or ADOPTED_INTERVAL
-            self._watched[allocation] = _Watched(wait, time.monotonic() + wait, interval is None, supervisor)
+    def watch(self, allocation: int, supervisor: Callable[[], int], assignment: Assignment | None = None) -> None:
+        """Saves the allocation's output from time to time. An adopted allocation has no `assignment`."""
+        if allocation < 0:  # Health checks have negative ids, and no output.
+            return
+        interval, in_gang = (assignment.save_interval, assignment.in_gang) if assignment else (ADOPTED_INTERVAL, None)
+        due_at = time.monotonic() + (min(interval / 2, FIRST_POLL) if in_gang else interval if assignment else 0)
+        self._watched[allocation] = _Watched(interval, due_at, not assignment, supervisor, in_gang)
 
     def finish(self, end: Observation, record: Record | None, callback: Callable[[Observation], None]) -> None:
         """Saves the output for the last time, then calls `callback` with `end`.
@@ -92,10 +96,10 @@ class Outputs:
 
         # An earlier agent may have set the output aside, and died before the server had the allocation's end.
         watched, failure = self._watched.pop(end.id, None), self.unsaved.why_kept(end.id)
-        if not watched or failure is not None or not self._has_any(end.id):
+        if not watched or failure is not None or not self._needs_saver(end.id, watched):
             report(failure)
             return
-        saver = self._saver(end.id, watched.interval, watched.is_adopted)
+        saver = self._saver_of(end.id, watched)
         saver.end, saver.progress.last_began_at = end, time.monotonic()
         saver.wake.set()
         background.start(save(saver, watched.saving))
@@ -111,13 +115,28 @@ class Outputs:
 
     def _check(self, allocation: int, watched: _Watched) -> None:
         is_asked = os.access(f"{self._settings.jobs}/{allocation}/output/{REQUESTS}", os.F_OK, follow_symlinks=False)
-        if not (watched.saving or is_asked or (time.monotonic() >= watched.due_at and self._has_any(allocation))):
+        is_due = time.monotonic() >= watched.due_at
+        if not (watched.saving or is_asked or (is_due and self._needs_saver(allocation, watched))):
             return
-        saver = self._saver(allocation, watched.interval, watched.is_adopted)
+        saver = self._saver_of(allocation, watched)
         saver.processes = saver.processes._replace(supervisor=watched.supervisor())
-        watched.saving = watched.saving or background.start(background.in_thread(Schedule(saver).run))
+        watched.saving = watched.saving or background.start(self._save_while_running(saver, watched))
         if is_asked:
             saver.wake.set()
+
+    async def _save_while_running(self, saver: Saver, watched: _Watched) -> None:
+        if watched.in_gang is None and saver.is_blank():
+            with contextlib.suppress(Outage):
+                watched.in_gang = await background.in_thread(_is_in_gang, saver)
+            if not (watched.in_gang or saver.end):
+                self._savers.pop(saver.id, None)
+                watched.saving, watched.due_at = None, time.monotonic() + watched.interval
+                return
+            saver.in_gang = bool(watched.in_gang)
+        if not saver.in_gang:
+            await background.in_thread(Schedule(saver).run)
+        if saver.in_gang:
+            await background.in_thread(GangSchedule(saver).run)
 
     def _save_last(self, saver: Saver, end: Observation, stop: Stop | None) -> str | None:
         """Returns None if the output is saved or not wanted. Otherwise keeps it here, and returns any reason."""
@@ -142,17 +161,25 @@ class Outputs:
                     return failure
                 time.sleep(KEEP_RETRY_INTERVAL)
 
-    def _saver(self, allocation: int, interval: float, is_adopted: bool = False) -> Saver:
+    def _saver(self, allocation: int, interval: float) -> Saver:
         if allocation not in self._savers:
             self._savers[allocation] = Saver(self._settings, self._server, allocation, interval)
-            self._savers[allocation].knows_server = not is_adopted
         return self._savers[allocation]
 
-    def _has_any(self, allocation: int) -> bool:
-        if allocation in self._savers or self.has_saved(allocation):
+    def _saver_of(self, allocation: int, watched: _Watched) -> Saver:
+        saver = self._saver(allocation, watched.interval)
+        saver.knows_server |= not watched.is_adopted
+        saver.in_gang |= bool(watched.in_gang)
+        return saver
+
+    def _needs_saver(self, allocation: int, watched: _Watched) -> bool:
+        if watched.in_gang is not False or allocation in self._savers:
             return True
-        try:
-            with os.scandir(f"{self._settings.jobs}/{allocation}/output") as children:
-                return any(children)
-        except OSError as error:
-            return not isinstance(error, FileNotFoundError)
+        return not is_blank(Path(self._settings.jobs, str(allocation)))
+
+
+def _is_in_gang(saver: Saver) -> bool:
+    """Raises Outage. The server refuses to say if the allocation is not a task's node."""
+    with contextlib.suppress(Refusal):
+        return saver.client.terms(once=True).nodes > 1
+    return False

@@ -31,12 +31,13 @@ done
 trap 'rm -f "$request" "$request".*; rmdir "$folder" 2>/dev/null' EXIT
 waited=0
 while :; do
-    for state in '' .seen .copied .queued .saved .failed gone; do [ -e "$request$state" ] && break; done
+    for state in '' .seen .copied .queued .saved .skipped .failed gone; do [ -e "$request$state" ] && break; done
     case $state in
         '') [ $((waited += 1)) -lt 6000 ] || {{ say "the worker's agent does not answer."; exit 1; }} ;;
         .copied) [ "$1" ] && exit 0 ;;
         .queued) say 'the server cannot take it now. The worker has a copy, and sends it later.'; exit 0 ;;
         .saved) exit 0 ;;
+        .skipped) say 'not every node can reach the server, or one has stopped, so this is not saved.'; exit 0 ;;
         .failed) say "the output could not be saved. The job's events say why."; exit 1 ;;
         gone) [ -e "$request.seen" ] || {{ say 'its request was deleted.'; exit 1; }} ;;
     esac
@@ -52,6 +53,7 @@ class State(str, enum.Enum):
     COPIED = ".copied"
     QUEUED = ".queued"  # Copied, and the server is down or full.
     SAVED = ".saved"
+    SKIPPED = ".skipped"  # A gang cannot save now.
     FAILED = ".failed"
 
 

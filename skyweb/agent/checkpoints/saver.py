@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import stat
 import threading
 import time
@@ -20,7 +21,7 @@ from skyweb.agent.system.folder import Stop
 from skyweb.agent.system.job_processes import JobProcesses, writers_of
 from skyweb.agent.system.server import Server
 from skyweb.agent.system.space import Space, SpaceCheck
-from skyweb.protocol import Observation, OutputTerms, Save, SnapshotKind
+from skyweb.protocol import Cause, Observation, OutputTerms, Save, SnapshotKind
 from skyweb.snapshots import manifest
 from skyweb.snapshots.builder import Index
 from skyweb.snapshots.chunks import SnapshotError
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 RUN_TIME_PER_PAUSE = 20  # The job runs for this many times as long as it was paused, before it is paused again.
 QUEUE_REQUEST_AFTER = 10  # Seconds of an outage after which `skyweb-checkpoint` returns, if the worker has a copy.
 LAST_SAVE_TRIES = 3
+PAUSE_AHEAD = 0.1  # Seconds before a gang's instant at which a job that never settles is paused.
 # Exists in a job's folder once the server may hold some of its output, so that an emptied output is saved too.
 SAVED_MARKER = "output.json"
 SAVE_ERRORS = (Refusal, SnapshotError, OSError)
@@ -58,11 +60,23 @@ class Saver:
         self.end: Observation | None = None
         # Whether `activity` knows what the server has. It does not after a restart of the agent.
         self.knows_server = False
+        self.in_gang = False  # An adopted allocation learns it from the server's terms.
         self._settings, self._index = settings, Index()
         self._sent: tuple[SnapshotKind, Files] | None = None  # The last snapshot sent, unless a file was racy then.
         self._overwrites = False  # The job has changed a file in place while it was being sent.
         self._pause_allowed_at = 0.0
+        self._preparing_for = 0.0  # Seconds that the last capture needed before its pause.
         self._sending: tuple[Capture, list[str], float] | None = None  # With its requests, and when it began.
+
+    @property
+    def notice(self) -> float:
+        """Seconds before a window at which `capture` must begin."""
+        return 2 * PAUSE_AHEAD + 1.5 * self._preparing_for
+
+    @property
+    def ready_in(self) -> float:
+        """Seconds until the earliest window for which the job can be paused."""
+        return max(self.notice, self._pause_allowed_at + self.notice - time.monotonic())
 
     def restore(self) -> None:
         """Downloads what the attempt starts from. Raises one of SAVE_ERRORS."""
@@ -93,9 +107,12 @@ class Saver:
                 raise
             entries = []  # A snapshot that the server has lost must not keep a new one from being saved.
         files = (File(one.name, one.mode, one.size, one.mtime_ns, 0, 0, one.link, one.is_log) for one in entries)
-        self.activity.interval, self.knows_server = terms.interval, True
+        self.activity.interval, self.knows_server, self.in_gang = terms.interval, True, terms.nodes > 1
         self.activity.set_saved({file.name: file for file in files}, terms.start_kind)
         return entries
+
+    def is_blank(self) -> bool:
+        return is_blank(self.folder.job)
 
     def has_changed(self) -> bool:
         """Whether the folder differs from the last snapshot that was sent."""
@@ -122,13 +139,16 @@ class Saver:
         (capture := Capture(self.folder, self._index, plan, look.now_ns)).hold()
         return capture
 
-    def send(self, capture: Capture, asked: list[str] | None = None) -> bool:
+    def send(self, capture: Capture, asked: list[str] | None = None, gang_round: int = 0) -> bool:
         """Sends and publishes a capture. Returns False if it was spoilt or given up, or raises one of SAVE_ERRORS."""
         self._sending = capture, asked or [], time.monotonic()
         try:
             if capture.is_copied:
                 self.requests.answer(asked or [], requests.State.COPIED)
-            self._publish(Save(self._transfer(capture), capture.plan.kind))
+            save = Save(self._transfer(capture), capture.plan.kind, round=gang_round)
+            if self.in_gang and not gang_round:
+                return False
+            self._publish(save)
         except Changed:
             self._overwrites = True
             return False
@@ -153,10 +173,17 @@ class Saver:
             try:
                 if not self.knows_server:
                     self.learn(self.client.terms())
+                save = Save("", SnapshotKind.FINAL, is_last=True)
+                save.has_succeeded = end.cause == Cause.EXITED and end.exit_code == 0
+                if self.is_blank():
+                    if self.in_gang:
+                        self._publish(save)
+                    return
                 now_ns = self.folder.now_ns()
                 found = final.assess(self.folder, self.activity, end, stop)
-                save = Save("", found.kind, is_last=True)
-                if found.whole is not None:
+                save.kind = found.kind
+                # In a gang, the other nodes would keep their shares of the checkpoint that this one leaves out.
+                if found.whole is not None and not self.in_gang:
                     save.whole = self._transfer_as_is(SnapshotKind.MID_WORK, found.whole, now_ns)
                 save.digest = self._transfer_as_is(found.kind, found.files, now_ns)
                 self._publish(save)
@@ -175,8 +202,8 @@ class Saver:
             return Plan(SnapshotKind.REQUESTED, look.files, look.open_names, is_racy or bool(look.kept))
 
         if window:
-            time.sleep(max(0, window[0] - self.activity.quiet / 10 - time.monotonic()))
-        look = self.activity.look()
+            time.sleep(max(0, window[0] - self.notice - time.monotonic()))
+        began, look = time.monotonic(), self.activity.look()
         if not (plan := plan_of(look)):
             return None
         copies_all = self._overwrites or any(map(requests.wants_copy, asked or ()))
@@ -184,9 +211,14 @@ class Saver:
             capture = Capture(self.folder, self._index, plan, look.now_ns, copies_all)
             unless_returned.callback(capture.close)
             # What can be copied while the job runs is copied first, so that a pause is as short as it can be.
-            is_taken = capture.hold(plan.needs_pause) and not plan.needs_pause and self._stands(look, plan, window)
+            # A pause after a window is too late for it, so a folder that has not settled is not tried without one.
+            needs_pause = plan.needs_pause or bool(window and plan.kind == SnapshotKind.MID_WORK)
+            is_taken = capture.hold(needs_pause) and not needs_pause and self._stands(look, plan, window)
             may_pause = asked is not None or time.monotonic() >= self._pause_allowed_at
             if not is_taken and plan.kind != SnapshotKind.SETTLED and may_pause:
+                if window:
+                    self._preparing_for = time.monotonic() - began
+                    time.sleep(max(0, window[0] - PAUSE_AHEAD - time.monotonic()))
                 with self._paused():
                     if plan := plan_of(look := self.activity.look()):
                         capture.set_plan(plan, look.now_ns)
@@ -201,6 +233,9 @@ class Saver:
         if window:
             late_ns = self.folder.now_ns() - int((time.monotonic() - window[0]) * 1e9)
             if not all(file.is_log or file.ctime_ns < late_ns for file in plan.files.values()):
+                return False
+            # Only the output's own time shows that a file was removed from its top, before a look that came late.
+            if look.now_ns >= late_ns and self.folder.path.stat().st_ctime_ns >= late_ns:
                 return False
             time.sleep(max(0, window[1] - time.monotonic()))
         now = self.folder.scan()
@@ -229,7 +264,7 @@ class Saver:
     def _transfer(self, capture: Capture) -> str:
         """Sends the chunks that the server lacks, and returns the snapshot's digest."""
         terms = self.client.terms()
-        self.activity.interval = terms.interval
+        self.activity.interval, self.in_gang = terms.interval, terms.nodes > 1
         self.progress.tell(self.folder.notices.values())
         if terms.max_bytes and sum(file.size for file in capture.plan.files.values()) > terms.max_bytes:
             raise Refusal(terms.too_large)
@@ -277,6 +312,17 @@ class Saver:
             raise Abandoned
         if not self.end and capture.pinned_bytes > space.free < space.low_mark:
             raise Abandoned
+
+
+def is_blank(job: Path) -> bool:
+    """Whether a job's output is empty, and has never been restored or saved."""
+    if os.access(job / SAVED_MARKER, os.F_OK):
+        return False
+    try:
+        with os.scandir(job / "output") as children:
+            return not any(children)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
 
 
 def is_unwanted(error: BaseException) -> bool:

@@ -20,20 +20,16 @@ class Schedule:
         self._saver = saver
         self._due_at = time.monotonic()
         self._unfinished_at = self._due_at  # When the wait for the next UNFINISHED snapshot began.
-        self._has_warned = False
+        self._has_warned = self._has_listed = False
 
     def run(self) -> None:
-        """Returns when the job has ended, or the server no longer wants its output."""
-        saver, is_first = self._saver, True
-        while not (saver.end or saver.client.dropped.is_set()):
+        """Returns when the job has ended, the server no longer wants its output, or it needs another schedule."""
+        saver = self._saver
+        while self._is_in_charge() and not (saver.end or saver.client.dropped.is_set()):
             saver.wake.clear()
-            # A request that the previous agent had copied, but not sent, needs a new capture.
-            asked, is_first, began = saver.requests.waiting(is_copied_too=is_first), False, time.thread_time()
+            asked, began = self._requests(), time.thread_time()
             try:
-                if asked:
-                    self._save_requested(asked)
-                elif time.monotonic() >= self._due_at:
-                    self._save_if_whole()
+                self._step(asked)
             except Detached:
                 return
             except SAVE_ERRORS as error:
@@ -42,10 +38,32 @@ class Schedule:
                     return
                 with contextlib.suppress(*SAVE_ERRORS):
                     saver.progress.fail(error)
-                self._rest()
-            poll = max(saver.activity.quiet / LOOKS_PER_QUIET, WAIT_PER_LOOK * (time.thread_time() - began))
-            if not saver.end:
-                saver.wake.wait(max(self._due_at - time.monotonic(), min(poll, saver.activity.interval)))
+                self._recover()
+            if self._is_in_charge() and not saver.end:
+                saver.wake.wait(self._seconds_to_wait(time.thread_time() - began))
+
+    def _is_in_charge(self) -> bool:
+        """An adopted allocation may turn out to be in a gang."""
+        return not self._saver.in_gang
+
+    def _requests(self) -> list[str]:
+        """A request that the previous agent had copied, but not sent, needs a new capture."""
+        is_first, self._has_listed = not self._has_listed, True
+        return self._saver.requests.waiting(is_copied_too=is_first)
+
+    def _step(self, asked: list[str]) -> None:
+        if asked:
+            self._save_requested(asked)
+        elif time.monotonic() >= self._due_at:
+            self._save_if_whole()
+
+    def _seconds_to_wait(self, spent: float) -> float:
+        activity = self._saver.activity
+        poll = max(activity.quiet / LOOKS_PER_QUIET, WAIT_PER_LOOK * spent)
+        return max(self._due_at - time.monotonic(), min(poll, activity.interval))
+
+    def _recover(self) -> None:
+        self._rest()
 
     def _save_requested(self, asked: list[str]) -> None:
         saver = self._saver
@@ -72,7 +90,11 @@ class Schedule:
             with contextlib.closing(capture):
                 saver.send(capture)
             self._unfinished_at = time.monotonic()
-        if not self._has_warned and (waited := now - self._due_at) > WARN_AFTER * saver.activity.interval:
+        self._warn_if_stuck(now - self._due_at)
+
+    def _warn_if_stuck(self, waited: float) -> None:
+        saver = self._saver
+        if not self._has_warned and waited > (limit := WARN_AFTER * saver.activity.interval):
             self._has_warned = True
             look = saver.activity.last
             why = (
@@ -80,7 +102,7 @@ class Schedule:
             )
             advice = "Run `skyweb-checkpoint` in the job when its files are complete."
             saver.progress.tell(
-                [f"$SKYWEB_OUTPUT has had no whole state for {format_duration(waited)}: {why}. {advice}"]
+                [f"$SKYWEB_OUTPUT has had no whole state for {format_duration(limit)}: {why}. {advice}"]
             )
 
     def _rest(self) -> None:

@@ -202,7 +202,7 @@ class ProcessRunner:
             self._end_unstarted(live, cause, f"cannot start the job: {error}")
         else:
             _send_state(live, assignment=assignment)
-            self._outputs.watch(live.id, live.supervisor_pid, assignment.save_interval)
+            self._outputs.watch(live.id, live.supervisor_pid, assignment)
 
     def _set_connection(self, live: _LiveAllocation, connection: SupervisorConnection | None) -> None:
         live.connection = connection

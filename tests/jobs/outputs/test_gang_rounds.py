@@ -14,9 +14,11 @@ INTERVAL = 60
 class Gang:
     def __init__(self, nodes=2):
         self.rounds, self.now = Rounds([Node() for _ in range(nodes)]), 1000.0
+        self.saves = 0
 
-    def poll(self, rank, vote=None, **fields):
-        said = RoundPoll(number=self.rounds.number, vote=vote, **fields)
+    def poll(self, rank, vote=None, is_calling=False, **fields):
+        call = f"call {self.saves}" * is_calling
+        said = RoundPoll(call=call, number=self.rounds.number, vote=vote, **fields)
         self.rounds.poll(rank, said, self.now, INTERVAL)
         return self.rounds.advice(rank, self.now, INTERVAL)
 
@@ -33,6 +35,7 @@ class Gang:
         assert self.rounds.is_complete
         kind = self.rounds.round_parts()[1]
         self.rounds.published(kind, self.now, INTERVAL)
+        self.saves += 1
         return kind
 
 
@@ -51,7 +54,7 @@ def test_a_snapshot_has_the_weakest_kind_of_its_parts(kinds, result):
     gang = Gang()
     gang.poll(0, has_changes=True)
     assert gang.save(*kinds.split()) == result
-    assert gang.rounds.is_open == (result == "unfinished") == (not gang.rounds.saved)
+    assert gang.rounds.is_open == (result == "unfinished")
 
 
 def test_after_a_node_declines_the_next_round_waits_for_the_slowest_and_counts_the_wait():
@@ -134,6 +137,15 @@ def test_a_node_that_joins_a_call_too_late_does_not_make_the_others_wait_for_the
     assert gang.poll(1).expects_call
 
 
+def test_a_call_that_was_answered_while_its_agent_was_down_opens_no_other_round():
+    gang = Gang()
+    gang.poll(0, is_calling=True)
+    gang.save("requested", "requested")
+    gang.saves = 0
+    advice = gang.poll(1, is_calling=True)
+    assert (advice.answered, advice.has_failed, advice.number) == ("call 0", False, 0)
+
+
 def test_a_clock_that_is_set_back_does_not_hold_up_a_round():
     gang = Gang()
     gang.poll(0, has_changes=True)
@@ -152,7 +164,10 @@ def test_whatever_arrives_in_whatever_order_a_round_merges_only_its_own_parts_an
             rounds.add_part(rank, Save(f"{number}", SnapshotKind.SETTLED, round=number), gang.now, INTERVAL)
         else:
             vote = rng.choices([None, *Vote], [3, 20, 1, 0.2, 1])[0]
-            said, before = RoundPoll(rng.random() < 0.5, rng.random() < 0.02, number, vote), copy.deepcopy(rounds)
+            said, before = (
+                RoundPoll(rng.random() < 0.5, f"{completed}" * (rng.random() < 0.02), number, vote),
+                copy.deepcopy(rounds),
+            )
             assert rounds.poll(rank, said, gang.now, INTERVAL) == (rounds != before)
         if rounds.is_complete:
             assert rounds.round_parts()[0] == [f"{rounds.number}"] * 3

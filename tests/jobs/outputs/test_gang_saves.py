@@ -67,7 +67,7 @@ def test_a_round_counts_only_when_every_part_has_arrived_and_waiting_parts_survi
     space.sweep(job)
     assert nodes[1].save({"2/b": "b2"}, round=number) == nodes[1].save({"2/b": "b2"}, round=number) == 204
     assert start(job) == {"2/a": "a2", "2/b": "b2", "latest": "2"} and kinds(job) == ["settled"] * 2
-    assert poll(nodes[0])["saved"] == number
+    assert not poll(nodes[0])["number"]
 
 
 def test_both_versions_of_a_name_are_kept_through_attempts_and_the_owner_is_told_once(world, agents):
@@ -140,7 +140,7 @@ def test_parts_that_are_too_large_only_together_fail_the_round_and_the_last_save
     settings.MAX_OUTPUT_BYTES = 1000
     job, nodes = world.submit(GANG), nodes_of(agents)
     save_round(nodes, {"a": "a" * 600}, {"b": "b" * 600})
-    assert poll(nodes[0])["failed"] == 1 and "could not be saved" in world.events(job)[-1]
+    assert poll(nodes[0])["has_failed"] and "could not be saved" in world.events(job)[-1]
     assert end(nodes[0], {"a": "a" * 600}) == end(nodes[1], {"b": "b" * 600}) == 413
     settings.MAX_OUTPUT_BYTES = CHUNK_BYTES
     assert end(nodes[1], {"b": "b" * 600}) == 204
