@@ -24,7 +24,9 @@ def of_lineage(job: Job) -> Room | None:
     """Returns what the quotas of its owner and its workspace leave for a job and its other tries, if there are any."""
     rows = Limit.objects.filter(Q(user=job.owner_id) | Q(workspace=job.workspace_id) | Q(user=None, workspace=None))
     found = rows.exclude(max_output_gib=None).values_list("user", "workspace", "max_output_gib")
-    quotas = {(user, workspace): quota for user, workspace, quota in found}
+    quotas: dict[tuple[int | None, int | None], float | None] = {
+        (user, workspace): quota for user, workspace, quota in found
+    }
     own = Q(task__job=job.lineage) | Q(task__job__in=Job.objects.filter(origin=job.lineage))
     rooms = []
     for whose, quota, outputs in (

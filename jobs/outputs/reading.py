@@ -68,6 +68,8 @@ def as_tar(job: Job, task: str | None, snapshot_id: int | None) -> Blocks:
 
 
 def one_file(job: Job, task: str | None, snapshot_id: int | None, path: str) -> tuple[int, Blocks]:
+    store, size = Scope.of_outputs(job.lineage).store, 0
+
     def blocks() -> Blocks:
         nonlocal size
         with held(job, task, snapshot_id) as found:
@@ -80,7 +82,6 @@ def one_file(job: Job, task: str | None, snapshot_id: int | None, path: str) -> 
                     return
         raise NotFound(f"The output of job {job.id} has no such file.")
 
-    store, size = Scope.of_outputs(job.lineage).store, 0
     started = _started(blocks())
     return size, started
 
