@@ -133,8 +133,8 @@ def _snapshots(header: Header, counts: Counter[str]) -> Iterator[tuple[str, str]
     counts["output"] += Snapshot.objects.values("task__job").distinct().count()
     for lineage, *digests in Snapshot.objects.values_list("lineage", "digest", "with_newer_logs").iterator():
         yield from ((Scope.of_outputs(lineage).name, digest) for digest in digests if digest)
-    for lineage, digests in gang_state.all_roots() if GangSave._meta.db_table in header.tables else ():
-        yield from ((Scope.of_outputs(lineage).name, digest) for digest in digests)
+    for lineage, roots in gang_state.all_roots() if GangSave._meta.db_table in header.tables else ():
+        yield from ((Scope.of_outputs(lineage).name, digest) for digest in roots)
 
 
 def _add_chunks(writer: Writer, scope: Scope, snapshots: set[str]) -> int:
