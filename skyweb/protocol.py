@@ -395,6 +395,7 @@ class OutputTerms:
     max_bytes: int | None = None
     too_large: str = ""  # What to tell the owner of an output that is over `max_bytes`.
     nodes: int = 1
+    rank: int = 0
 
 
 @dataclass

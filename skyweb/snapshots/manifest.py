@@ -22,6 +22,7 @@ MAX_PACKED_BYTES = 1 << 16  # A file up to this size shares a chunk, called a pa
 MAX_ROW_CHUNKS = 1024  # A file with more chunks takes several rows of a page, so that no page outgrows a chunk.
 _GROUP_ENTRIES = 128  # The average number of entries in a page.
 _PAGES_AT_ONCE = 256
+_WRITERS = re.compile(r"\d+/\d+:([0-9a-f]+)")
 _LOG_NAME = re.compile(r"\.(log|out|err|wandb)$|\.tfevents\.[^/]*$|(^|/)std(out|err)(\.txt)?$")
 
 
@@ -38,12 +39,18 @@ class Entry(NamedTuple):
     offset: int = 0  # Where a packed file starts in its chunk.
     is_log: bool = False  # The job has been seen to append to this file.
     first_chunk: int = 0  # In a page: how many of the file's chunks are in earlier rows.
-    writers: str = ""  # In the output of a task with several nodes: which of them wrote this. Only the server reads it.
+    # In a gang's output, the nodes that wrote it: `STAGE/NODES:RANKS`, with a bit for each rank, in hexadecimal.
+    writers: str = ""
 
     @property
     def content(self) -> tuple[object, ...]:
         """Equal for entries of the same type and bytes, whatever their times and packs."""
         return stat.S_IFMT(self.mode), self.link, self.chunks if len(self.chunks) > 1 else self.sha256
+
+    @property
+    def writer_bits(self) -> int:
+        found = _WRITERS.match(self.writers)
+        return int(found[1], 16) if found else 0
 
     def pieces(self) -> Iterator[tuple[str, int, int]]:
         """Yields each chunk's digest, the position in the file of the bytes that it holds, and their length."""

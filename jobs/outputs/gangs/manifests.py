@@ -45,7 +45,13 @@ def merge_parts(scope: Scope, gang: Gang, base: str, parts: Sequence[str], previ
     with contextlib.suppress(MissingChunk):  # The previous parts may have been swept.
         if previous and (result := merger.update(previous)):
             return result
-    merged = merger.merge_names(None)
+    try:
+        merged = merger.merge_names(None)
+    except SnapshotError:
+        if not base or not all(parts):
+            raise
+        # A base that the disk has lost must not stop all saves. Without it, stale copies are kept too.
+        merged = _Merger(scope, gang, "", parts).merge_names(None)
     return Result(manifest.write(merged.entries, scope.store.add), parts, merged.conflicts)
 
 

@@ -36,8 +36,7 @@ class Gang:
         return entry._replace(writers=f"{self.stage}/{self.nodes}:{writers:x}" if writers else "")
 
     def writers_of(self, entry: Entry) -> int:
-        gang, _, writers = entry.writers.removesuffix(_MOVED).partition(":")
-        return int(writers, 16) if gang == f"{self.stage}/{self.nodes}" and writers.isalnum() else 0
+        return entry.writer_bits if entry.writers.startswith(f"{self.stage}/{self.nodes}:") else 0
 
     def is_moved(self, entry: Entry) -> bool:
         """Returns whether the entry is in a node's own folder, because another node's version has its name."""

@@ -19,12 +19,13 @@ from jobs.outputs.gangs.state import State
 from jobs.storage.chunks import Scope
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused
-from skyweb.protocol import OutputTerms, RoundAdvice, RoundPoll, Save, SnapshotKind
+from skyweb.protocol import Cause, OutputTerms, Phase, RoundAdvice, RoundPoll, Save, SnapshotKind
 from skyweb.snapshots.chunks import MissingChunk, SnapshotError
 from skyweb.snapshots.manifest import has_log_name
 
 CONFLICT = "Several nodes wrote different files named"
 MAX_CONFLICT_EVENTS = 5
+OVERDUE = 10  # Seconds after a round's instant, from which a poll checks for nodes that will never vote.
 
 
 def is_gang(node: Allocation) -> bool:
@@ -34,6 +35,7 @@ def is_gang(node: Allocation) -> bool:
 def terms(node: Allocation) -> OutputTerms:
     """Like `saving.terms`, with the node's own folder as the start: what it last sent, or else what it is given."""
     task, found = saving.task_of(node), saving.terms(node)
+    found.rank = node.rank
     known = state.load(task) or state.initial(task)
     own = known.rounds.nodes[node.rank]
     if own.part and own.part.kind != SnapshotKind.UNFINISHED and known.roots:
@@ -61,6 +63,9 @@ def poll(node: Allocation, said: RoundPoll) -> RoundAdvice:
     if rounds.poll(node.rank, said, time.time(), interval):
         with _changing(task) as stored:
             (rounds := stored.rounds).poll(node.rank, said, time.time(), interval)
+    if rounds.is_open and time.time() > rounds.instant + OVERDUE and _silent_ends(node, rounds):
+        with _changing(task) as stored:
+            _stand_in(node, stored)
     if rounds.is_complete:  # Either it is being published, or the process that got its last part has died.
         with contextlib.suppress(BlockingIOError), _merging(task, fcntl.LOCK_NB):
             _publish_round(node)
@@ -75,12 +80,28 @@ def save(node: Allocation, part: Save) -> None:
             saving.checked(node, part.digest, part.kind)
         with _changing(task) as stored:
             stored.rounds.add_part(node.rank, part, time.time(), settings.OUTPUT_INTERVAL)
+            if part.is_last:
+                _stand_in(node, stored)
         holds.save_ended(task.job.lineage, node.id)
     if part.is_last or stored.rounds.is_complete:
         with _merging(task):
             _publish_round(node)
             if part.is_last:
                 _publish_ends(node)
+
+
+def _silent_ends(node: Allocation, rounds: Rounds) -> list[int]:
+    """Returns the ranks that have succeeded with no last part, as before an upgrade or since a restored backup."""
+    ended = Allocation.objects.filter(attempt=node.attempt_id, observed=Phase.ENDED, cause=Cause.EXITED, exit_code=0)
+    return [rank for rank in ended.values_list("rank", flat=True) if not rounds.nodes[rank].last]
+
+
+def _stand_in(node: Allocation, stored: State) -> None:
+    """Lets the latest that is known of each such node count as its last part, so that the others do not wait for it."""
+    for rank in _silent_ends(node, stored.rounds):
+        part = stored.rounds.nodes[rank].part
+        last = Save(part.digest if part else stored.before_upgrade, SnapshotKind.FINAL, True, has_succeeded=True)
+        stored.rounds.add_part(rank, last, time.time(), settings.OUTPUT_INTERVAL)
 
 
 def _publish_round(node: Allocation) -> None:

@@ -18,6 +18,7 @@ class State:
     rounds: Rounds
     base: str = ""  # The snapshot that the attempt started from.
     base_kind: SnapshotKind | None = None
+    before_upgrade: str = ""  # What the attempt had saved under a server without rounds.
     merged: str = ""  # The latest merge, which the next one updates.
     merged_parts: list[str] = field(default_factory=list)
     ends_merged: int = 0  # How many nodes had ended at the latest merge of their last saves.
@@ -29,7 +30,7 @@ class State:
         if self.ends_merged == len(nodes):
             return set()
         parts = (save.digest for node in nodes for save in (node.part, node.last) if save)
-        return {self.base, *(node.start for node in nodes), *parts} - {""}
+        return {self.base, self.before_upgrade, *(node.start for node in nodes), *parts} - {""}
 
     def as_json(self) -> Any:
         return json.loads(json.dumps(self, default=vars))
@@ -53,6 +54,8 @@ def initial(task: Task) -> State:
     # the files that the others wrote since. With an empty base, the merge keeps every node's files.
     if start and (start.task_id != task.id or start.attempt != task.attempt_count or start.carried_from):
         state.base, state.base_kind = start.start_digest, SnapshotKind(start.kind)
+    elif start:
+        state.before_upgrade = start.digest
     return state
 
 

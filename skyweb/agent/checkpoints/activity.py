@@ -73,6 +73,7 @@ class Activity:
         self.interval = interval
         self.saved: Files = {}  # The last snapshot that an attempt could start from.
         self.saved_kind: SnapshotKind | None = None
+        self.foreign: set[str] = set()  # In a gang: the restored files that this node did not write.
         self.logs: set[str] = set()
         self.last: Look | None = None
         self._folder, self._open_inodes = folder, open_inodes
@@ -85,6 +86,7 @@ class Activity:
         return min(MAX_QUIET, self.interval / 2)
 
     def set_saved(self, files: Files, kind: SnapshotKind | None) -> None:
+        self.foreign = {name for name in self.foreign & files.keys() if files[name][2:4] == self.saved[name][2:4]}
         self.saved, self.saved_kind = files, kind
         self.logs |= {name for name, file in files.items() if file.is_log and name not in self._tracks}
 
@@ -93,7 +95,7 @@ class Activity:
         now_ns, files = self._folder.now_ns(), self._folder.scan()
         inodes = self._open_inodes()
         open_names = frozenset(name for name, file in files.items() if file.inode in inodes) if inodes else frozenset()
-        look = Look(Comparison(files, self.saved), now_ns, open_names, frozenset(), [])
+        look = Look(Comparison(files, self.saved, self.foreign), now_ns, open_names, frozenset(), [])
         recent = [file for file in look.comparison.changed if look.age(file) < SHORT_FILE_WAIT * self.interval]
         newest = sorted(recent, key=look.age)[:MAX_TRACKED]
         active = [file for file in {*newest, *map(files.__getitem__, open_names)} if stat.S_ISREG(file.mode)]

@@ -2,7 +2,7 @@
 
 import functools
 import stat
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 
 from skyweb.agent.checkpoints import names
 from skyweb.agent.checkpoints.folder import Files
@@ -16,8 +16,9 @@ MAX_MISSING_SHARE = 0.1
 class Comparison:
     """The output's present `files`, beside the `saved` files of its last whole snapshot."""
 
-    def __init__(self, files: Files, saved: Files) -> None:
-        self.files, self.saved = files, saved
+    def __init__(self, files: Files, saved: Files, foreign: Set[str] = frozenset()) -> None:
+        """`foreign` names the saved files that other nodes wrote. This node's next checkpoint will not have them."""
+        self.files, self.saved, self._foreign = files, saved, foreign
         # The files and links that the snapshot lacks, or has another version of.
         self.changed = [
             file
@@ -46,7 +47,7 @@ class Comparison:
         """Returns the new checkpoint folders around `recent` that lack a file which the checkpoint before them has."""
         new = {folder for file in recent if (folder := names.checkpoint_folder(file.name))} - self.saved.keys()
         contents: dict[str, set[str]] = {}
-        for name in {*self.saved, *self.files} if new else ():
+        for name in {*self.saved, *self.files} - self._foreign if new else ():
             if (folder := names.checkpoint_folder(name)) and not names.is_temporary(name[len(folder) :]):
                 contents.setdefault(folder, set()).add(names.family(name[len(folder) :]))
 
@@ -121,6 +122,7 @@ class Comparison:
             return 0
         present = set(map(names.family, kept))
         saved = [file for file in self.saved.values() if not (file.is_log or names.is_temporary(file.name))]
+        saved = [file for file in saved if file.name not in self._foreign]
         gone = [file for file in saved if file.name not in kept and names.family(file.name) not in present]
         awaited, size = {names.family(file.name) for file in unfinished}, sum(file.size for file in gone)
         has_checkpoint = any(names.is_checkpoint(file.name) or names.family(file.name) in awaited for file in gone)

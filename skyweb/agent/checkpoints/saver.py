@@ -109,6 +109,8 @@ class Saver:
         files = (File(one.name, one.mode, one.size, one.mtime_ns, 0, 0, one.link, one.is_log) for one in entries)
         self.activity.interval, self.knows_server, self.in_gang = terms.interval, True, terms.nodes > 1
         self.activity.set_saved({file.name: file for file in files}, terms.start_kind)
+        if self.in_gang:
+            self.activity.foreign = {one.name for one in entries if not one.writer_bits >> terms.rank & 1}
         return entries
 
     def is_blank(self) -> bool:

@@ -156,6 +156,17 @@ def test_a_checkpoint_folder_that_lacks_a_file_of_the_one_before_is_waited_for(j
     assert job.end(143) == (UNFINISHED, first)
 
 
+@pytest.mark.parametrize("deletes", [False, True])
+def test_a_node_is_not_expected_to_write_the_files_that_other_nodes_gave_its_last_checkpoint(job, deletes):
+    having_saved(job, **{"checkpoint-10/rng-1.pt": 9000, "checkpoint-10/model.pt": MB})
+    job.activity.foreign = {"checkpoint-10/model.pt"}
+    job.write("checkpoint-20/rng-1.pt", 9000)
+    if deletes:
+        job.delete("checkpoint-10")
+    kind, saved = job.save(within=INTERVAL // 2)
+    assert kind == SETTLED and "checkpoint-20/rng-1.pt" in saved
+
+
 def test_a_database_that_stays_open_is_saved_in_a_pause(job):
     having_saved(job, config=100)
     job.write("runs.db", 8192, SQLITE, keep_open=True)

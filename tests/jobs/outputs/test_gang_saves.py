@@ -5,9 +5,11 @@ import json
 import pytest
 from django.db import connection
 
+from jobs.actions.retry import retry
 from jobs.models import GangSave, Job, Snapshot
 from jobs.outputs import space
 from jobs.outputs.gangs import manifests
+from jobs.storage.chunks import Scope
 from skyweb.snapshots.chunks import CHUNK_BYTES
 from tests.support.outputs import Node, age_files, contents, is_on_disk, save, saved, start
 
@@ -164,6 +166,36 @@ def test_a_gang_that_saved_before_an_upgrade_loses_no_nodes_files(world, agents)
     save(job, {"a": "1", "b": "1"}, "mid-work")
     save_round(nodes, {"a": "1"}, {"b": "1"})
     assert start(job) == {"a": "1", "b": "1"}
+
+
+def test_a_node_that_succeeded_before_an_upgrade_keeps_its_files_and_is_not_waited_for(world, agents, monkeypatch):
+    monkeypatch.setattr("jobs.outputs.gangs.saves.OVERDUE", -60)
+    job, nodes = world.submit(GANG), nodes_of(agents)
+    save(job, {"b": "1"}, "mid-work")
+    next(agent for agent in agents if agent.running[0] is nodes[1].assignment).end()
+    poll(nodes[0], has_changes=True)
+    save_round(nodes[:1], {"a": "1"})
+    assert end(nodes[0], {"a": "2"}) == 204
+    assert kinds(job)[-2:] == ["settled", "final"] and saved(job) == {"a": "2", "b": "1"}
+
+
+def test_a_base_that_the_disk_has_lost_does_not_stop_saves(world, agents):
+    job = world.submit(GANG)
+    save_round(nodes_of(agents), {"a": "1"}, {"b": "1"})
+    nodes = restart(world, agents)
+    Scope.of_outputs(job).store.delete([nodes[0].terms()["start"]])
+    save_round(nodes, {"a": "2"}, {"b": "2"})
+    assert start(job) == {"a": "2", "b": "2"}
+
+
+def test_a_retry_with_as_many_nodes_gives_each_its_own_version(world, agents):
+    job = world.submit("num_nodes: 2\nrun: work")
+    for rank, node in enumerate(nodes_of(agents)):
+        end(node, {"out": f"{rank}"}, has_succeeded=False)
+    agents[0].end(exit_code=1)
+    retry(world.admin, [job])
+    world.settle()
+    assert given(job, nodes_of(agents)) == [{"out": "0"}, {"out": "1"}]
 
 
 def test_a_task_with_one_node_has_no_rounds_and_a_part_needs_a_digest(world, agents):
