@@ -6,6 +6,7 @@ from jobs.models.forwarding import Forwarding
 from jobs.models.jobs import Event, Job, Shape, Task
 from jobs.models.limits import Limit
 from jobs.models.notifications import Destination, Notification
+from jobs.models.restored import RestoredRetry
 from jobs.models.retention import Inventory, Leftover
 from jobs.models.schedules import Schedule, ScheduledRun
 from jobs.models.storage import GangSave, Output, Snapshot, Storage, Upload, Use
@@ -34,6 +35,7 @@ __all__ = [
     "OldUpload",
     "Output",
     "Price",
+    "RestoredRetry",
     "Schedule",
     "ScheduledRun",
     "Shape",

@@ -39,6 +39,9 @@ class Submission(models.Model):
     overrides_json = models.JSONField(default=dict, blank=True)
     sealed_secrets = models.TextField(blank=True)
     uploads = models.JSONField(default=dict, blank=True)  # A path on the client's machine -> its upload's digest.
+    # The client's files that hold secrets: by their names in the workdir, or else by absolute paths. A retry that
+    # uploads new files leaves them out, as the launch did.
+    secret_files = models.JSONField(default=list, blank=True)
     command = models.TextField(blank=True)
     git_commit = models.CharField(
         max_length=100,
@@ -62,7 +65,7 @@ class Submission(models.Model):
     gate_reason = models.TextField(blank=True)
 
     # Columns that are large or slow to decode, and are not needed to run a job. Hot paths defer them.
-    DISPLAY_ONLY_FIELDS = ("yaml", "overrides_json", "command", "warnings", "created_at")
+    DISPLAY_ONLY_FIELDS = ("yaml", "overrides_json", "secret_files", "command", "warnings", "created_at")
 
     class Meta:
         constraints = [
