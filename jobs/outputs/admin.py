@@ -11,19 +11,16 @@ from users.access import Caller
 from users.web.action_admin import row_action
 
 
-def _delete_output(caller: Caller, row: Output | Snapshot) -> str:
+def _delete_output(caller: Caller, row: Output) -> str:
     space.delete(caller, row.task.job)
     return f"Deleted the output of job {row.task.job_id}."
-
-
-_DELETE = row_action("delete_outputs", _delete_output, "Delete the whole output of these tasks' jobs")
 
 
 @admin.register(Output)
 class OutputAdmin(RecordAdmin):
     list_display = ["task", "size", "error", "deleted_at"]
     list_select_related = ["task"]
-    actions = [_DELETE]
+    actions = [row_action("delete_outputs", _delete_output, "Delete the whole output of these tasks' jobs")]
 
 
 def _discard(caller: Caller, row: UnsavedOutput) -> str:
@@ -41,12 +38,10 @@ class UnsavedOutputAdmin(RecordAdmin):
 
 @admin.register(Snapshot)
 class SnapshotAdmin(RecordAdmin):
-    list_display = ["id", "task", "attempt", "kind", "created_at", "files", "size", "download"]
+    list_display = ["id", "download", "task", "attempt", "kind", "created_at", "files", "size"]
     list_select_related = ["task"]
     list_filter = ["kind"]
-    actions = [_DELETE]
 
-    @admin.display(description="")
     def download(self, snapshot: Snapshot) -> str:
         route = reverse("api:download_outputs", args=[snapshot.task.job_id])
         return format_html('<a href="{}?snapshot={}">Download</a>', route, snapshot.id)

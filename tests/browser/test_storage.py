@@ -9,6 +9,10 @@ def test_a_jobs_output_is_listed_and_downloaded(page, server):
     with page.expect_download() as download:
         page.get_by_role("link", name="ckpt/step.txt").click()
     assert download.value.path().read_text() == "42\n"
+    with page.expect_download() as download:
+        page.locator("#snapshots").get_by_role("link", name="Download").first.click()
+    assert download.value.suggested_filename.startswith(f"job-{job}-snapshot-")
+    page.audit()
 
 
 def test_a_volume_is_created_and_deleted(page):
