@@ -69,7 +69,10 @@ def read(
 
 def body_of(request: HttpRequest) -> bytes:
     """Reads the request's body. Avoids `request.body`, whose cached copy stays in memory until garbage collection."""
-    data = request.read(settings.DATA_UPLOAD_MAX_MEMORY_SIZE + 1)
+    try:
+        data = request.read(settings.DATA_UPLOAD_MAX_MEMORY_SIZE + 1)
+    except ValueError:  # Django closes the body when the sender disconnects.
+        raise Refused("The request was abandoned.") from None
     if len(data) > settings.DATA_UPLOAD_MAX_MEMORY_SIZE:
         raise RequestDataTooBig
     return data
