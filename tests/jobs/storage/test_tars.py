@@ -143,6 +143,7 @@ def test_random_damage_is_refused_or_harmless(project, tmp_path):
             assert str(error).startswith("The archive")
 
 
+@pytest.mark.slow
 def test_size_and_entry_limits_hold_in_flat_memory(tmp_path, monkeypatch):
     packed = saved(tmp_path, member("zeros", data=bytes(60_000_000)), member("a/b/c"))
     tracemalloc.start()
