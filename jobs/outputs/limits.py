@@ -17,7 +17,7 @@ class Room(NamedTuple):
 def of_task() -> Room | None:
     if not (size := settings.MAX_OUTPUT_BYTES):
         return None
-    return Room(size, f"it is over the limit of {size / settings.GIB:g} GiB; keep less in it, or use a bucket")
+    return Room(size, f"it is over the limit of {size / settings.GIB:.5g} GiB; keep less in it, or use a bucket")
 
 
 def of_lineage(job: Job) -> Room | None:

@@ -69,7 +69,7 @@ def _is_kept(folder: Folder) -> bool:
     """Returns whether the machine holds recent data that was set aside, or an output whose last save is waiting."""
     records = [folder.read(allocation) for allocation in folder.claimed() if allocation > 0]
     ends = [record.observation for record in records if record and record.observation.phase == Phase.ENDED]
-    times = []
+    times: list[float] = []
     for jobs in jobs_folders(folder):
         times += unsaved_since(jobs).values()
         times += [end.ended_at for end in ends if end.ended_at and _has_files(f"{jobs}/{end.id}/output")]

@@ -144,8 +144,8 @@ class Outputs:
             try:
                 saver.save_last(end, stop)
                 return None
-            except Detached:
-                failure = ""
+            except Detached as detached:
+                failure = str(detached)
             except SAVE_ERRORS as error:
                 if is_unwanted(error):
                     return None

@@ -17,7 +17,10 @@ SERVER_IS_FULL = "the server's disk is full, so it waits until there is room"
 
 
 class Detached(Exception):
-    """The server wants the allocation's end now. Its last save is to go on afterwards."""
+    """The server wants the allocation's end now. Its last save is to go on afterwards.
+
+    The text says what the save waits for, and is empty if it is only slow.
+    """
 
 
 class Progress:
@@ -73,7 +76,7 @@ class Progress:
             self._reported_at, self._has_reported = now, True
         self._status.last_for = None if self.last_began_at is None else now - self.last_began_at
         if (advice := self._client.report(self._status)) and advice.detach:
-            raise Detached("its last save was still being sent when it was cancelled")
+            raise Detached(self._failure)
 
 
 def _printable(text: str) -> str:

@@ -16,6 +16,7 @@ from pools.provisioning import provisioner
 from pools.provisioning import queries as provisioning_queries
 from pools.replies import pools_out
 from skyweb.cli.pools import _removal_status
+from skyweb.protocol import Cause
 from users.models import Workspace
 
 
@@ -301,3 +302,17 @@ def test_a_host_that_hangs_holds_up_no_other(monkeypatch):
     threaded.poll()
     assert done.wait(30)
     hanging.set()
+
+
+def test_a_folder_with_an_unsaved_output_is_not_deleted_when_its_agent_cannot_start(fleet, world):
+    fleet.apply(sized(1, "resources: {infra: ssh/lab}"))
+    agent, (name,) = world.agents[-1], fleet.made
+    job = world.submit(pool="p")
+    agent.park(job, "it is too large")
+    agent.end(job, cause=Cause.UNSAVED)
+    agent.cut_off()
+    Worker.objects.filter(id=agent.worker_id).update(connected=False)
+    fleet.stopped, fleet.broken = {name}, {name}
+    for _ in range(4):
+        fleet.run(30)
+    assert name in fleet.made and fleet.calls.count("restart") > 1

@@ -102,6 +102,22 @@ def test_a_job_succeeds_only_with_its_output_though_both_disks_fill_and_its_agen
         assert downloaded_size(deployment, job_id) == SIZE
 
 
+@needs_root
+def test_a_cancel_does_not_wait_for_a_full_server_and_the_output_follows_later():
+    with Deployment() as deployment:
+        deployment.home.mkdir(exist_ok=True)
+        with small_disk(deployment.home / "outputs") as disk:
+            deployment.apart().agent("worker")
+            with filled(disk):
+                job_id = deployment.launch(f"run: {WRITE}; echo written; sleep 600")
+                eventually(lambda: "written" in deployment.log(job_id))
+                deployment.cli("jobs", "cancel", job_id, "-y", check=True)
+                (output,) = deployment.until(job_id, "CANCELLED")["unsaved"]
+                assert "disk is full" in output["why"]
+            eventually(lambda: says(deployment, job_id, "has now been saved"))
+            assert downloaded_size(deployment, job_id) == SIZE
+
+
 def test_a_pool_that_scales_to_zero_keeps_the_worker_until_the_output_is_saved():
     with Deployment(MAX_OUTPUT_GIB=0.001) as deployment:
         deployment.env["SKYWEB_LOCAL_URL"] = deployment.url
@@ -144,8 +160,8 @@ def test_a_worker_that_is_short_of_space_keeps_the_output_until_its_owner_discar
         deployment.lose_machine("worker")
 
 
-def test_a_retry_waits_for_an_output_that_is_over_its_quota_and_then_goes_on_from_it(server_with_worker):
-    deployment = server_with_worker
+def test_a_retry_waits_for_an_output_that_is_over_its_quota_and_then_goes_on_from_it(deployment):
+    deployment.apart().agent("worker")
     deployment.cli("limits", "set", "--max-output-gib=0.001", check=True)
     job_id = deployment.launch(
         json.dumps({"run": f"if [ -e $SKYWEB_OUTPUT/model ]; then echo resumed; else {WRITE}; fi"})
@@ -163,8 +179,8 @@ def test_a_retry_waits_for_an_output_that_is_over_its_quota_and_then_goes_on_fro
     assert downloaded_size(deployment, job_id) == SIZE
 
 
-def test_an_output_that_the_release_left_on_a_worker_is_saved(server_with_worker):
-    deployment = server_with_worker
+def test_an_output_that_the_release_left_on_a_worker_is_saved(deployment):
+    deployment.apart().agent("worker")
     job_id = deployment.launch("run: echo failing; exit 1")
     deployment.until(job_id, "FAILED")
     deployment.kill("worker")
@@ -174,10 +190,3 @@ def test_an_output_that_the_release_left_on_a_worker_is_saved(server_with_worker
     deployment.restart("worker")
     eventually(lambda: says(deployment, job_id, "has now been saved") and not any(left.parent.iterdir()))
     assert downloaded_size(deployment, job_id) == SIZE
-
-
-@pytest.fixture
-def server_with_worker():
-    with Deployment() as deployment:
-        deployment.apart().agent("worker")
-        yield deployment
