@@ -103,7 +103,7 @@ ROWS = [
     ("POST /api/v1/jobs/{job}/outputs/{output}/chunks/read", SEES_LAB, ""),
     ("GET /api/v1/agent/outputs/{allocation}", WORKER),
     ("POST /api/v1/agent/outputs/{allocation}", WORKER, {"digest": "{output}", "kind": "settled"}),
-    ("POST /api/v1/agent/outputs/{allocation}/round", WORKER),
+    ("POST /api/v1/agent/outputs/{allocation}/round", (*WORKER[:6], 400, 401)),  # The lab's task has one node.
     ("POST /api/v1/agent/outputs/{allocation}/status", WORKER, {"error": "why"}),
     ("POST /api/v1/agent/outputs/{allocation}/chunks/missing", WORKER, ""),
     ("PUT /api/v1/agent/outputs/{allocation}/chunks", WORKER, ""),

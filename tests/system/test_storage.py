@@ -48,7 +48,7 @@ run: cd $SKYWEB_OUTPUT; sha256sum -c sum && echo more >> sum && touch data/new
 def test_a_job_whose_output_cannot_be_saved_does_not_succeed(lab):
     job = lab.until(lab.launch("run: truncate -s 20M $SKYWEB_OUTPUT/big"), "FAILED")
     assert "could not be saved: it is over the limit of 0.01 GiB" in job["failure_reason"]
-    assert "the latest save failed" in lab.cli("jobs", "outputs", job["job_id"], check=True).stderr
+    assert "it is over the limit" in lab.cli("jobs", "outputs", job["job_id"], check=True).stderr
 
 
 def test_what_is_written_while_the_server_and_the_agent_are_down_arrives(lab, scratch):
