@@ -59,7 +59,7 @@ def test_a_browser_signs_in_launches_and_reads_the_log_socket(site, browser):
 def test_the_cli_uploads_in_pieces_and_sees_the_log_while_the_job_runs(site, tmp_path):
     skyweb, nginx = site
     (tmp_path / "data").write_bytes(data := os.urandom(9 << 20))
-    seen = skyweb.folder / "seen"
+    seen, spooled_at = skyweb.folder / "seen", (nginx.folder / "client_body").stat().st_mtime_ns
     run = f"sha256sum data; until [ -e {seen} ]; do sleep 0.1; done"
     env = skyweb.env | {"SKYWEB_URL": nginx.url, "SKYWEB_TOKEN": skyweb.token}
     command = [BIN / "skyweb", "jobs", "launch", run, f"--workdir={tmp_path}"]
@@ -69,6 +69,7 @@ def test_the_cli_uploads_in_pieces_and_sees_the_log_while_the_job_runs(site, tmp
         finally:
             seen.touch()
         assert cli.wait(60) == 0
+    assert (nginx.folder / "client_body").stat().st_mtime_ns == spooled_at  # No chunk went to nginx's disk.
 
 
 def test_only_the_sky_clients_upload_may_be_large(site, browser):
