@@ -40,6 +40,10 @@ Targets = Annotated[
 # Comma-separated names. Kept short because the web server limits a whole URL to 16 KiB.
 FieldNames = Annotated[str, Field(max_length=1000)]
 GitCommit = Annotated[str, Field(pattern=r"^[0-9a-zA-Z-]{0,100}$")]
+SecretFiles = Annotated[
+    list[LongText],
+    Field(max_length=100, description="Files with secrets, which a client leaves out when it uploads for a retry."),
+]
 IDEMPOTENCY_KEY: Any = Header("", alias="Idempotency-Key", max_length=150, pattern=NO_NUL)
 MIN_POLL_INTERVAL = 0.05  # The minimum seconds between the database queries of one POST /jobs/wait.
 MAX_EVENTS = 5000
@@ -52,6 +56,7 @@ class LaunchIn(FileInput):
     after: Targets | None = None
     command: LongText = ""
     git_commit: GitCommit | None = None
+    secret_files: SecretFiles = []
 
     def launch(self) -> Launch:
         return Launch(
@@ -65,6 +70,7 @@ class LaunchIn(FileInput):
             uploads=self.uploads,
             command=self.command,
             git_commit=self.git_commit or "",
+            secret_files=self.secret_files,
         )
 
 
@@ -89,10 +95,11 @@ class RetryIn(JobsIn, FileEdits):
     pool: Text | None = Field(None, description="An empty name drops the pool that the launch named.")
     command: LongText = ""
     git_commit: GitCommit | None = None
+    secret_files: SecretFiles = []
 
     def options(self) -> Retry:
-        origin = {"command": self.command, "git_commit": self.git_commit or ""}
-        edits = Edits(self.overrides(), self.pool, self.yaml, self.file_name, self.uploads, **origin)
+        origin = self.command, self.git_commit or "", self.secret_files
+        edits = Edits(self.overrides(), self.pool, self.yaml, self.file_name, self.uploads, *origin)
         return Retry(self.fresh, self.resume, self.snapshot, self.with_dependents, edits)
 
 

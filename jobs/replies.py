@@ -87,6 +87,7 @@ class JobDetail(JobOut):
     yaml: str
     command: str
     git_commit: str
+    secret_files: list[str]  # Left out of uploads. Each is a name in the workdir, or an absolute path.
     cost: float | None  # The job's cost so far, in US dollars. None if none of its workers has a price.
     warnings: list[str]
     after: list[int]
@@ -166,6 +167,7 @@ def job_detail(job: Job, now: datetime) -> JobDetail:
         "yaml": submission.yaml,
         "command": submission.command,
         "git_commit": submission.git_commit,
+        "secret_files": submission.secret_files,
         "cost": cost_of(job),
         "warnings": submission.warning_texts,
         "unsaved": unsaved.of_job(job),

@@ -1,7 +1,7 @@
 """Cancels jobs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from django.db.models import Count, QuerySet
@@ -28,6 +28,7 @@ MIN_BULK_CANCEL = 100
 class Cancelled:
     job_ids: list[int]
     already_ended: int
+    running_retries: list[int] = field(default_factory=list)  # The unfinished retries of those that had ended.
 
 
 def cancel(
@@ -70,7 +71,10 @@ def cancel(
         cancelling = sorted([*ended, *jobs.filter(status=Status.CANCELLING).values_list("id", flat=True)])
         if cancelling:
             audit.record(caller, "job.cancel", listed(cancelling, 100))
-        return Cancelled(cancelling, jobs.count() - len(cancelling) if job_ids else 0)
+        if not job_ids or not (already_ended := jobs.count() - len(cancelling)):
+            return Cancelled(cancelling, 0)
+        retries = Job.objects.filter(id__in=jobs.values("latest_try"), ended_at=None, cancel_requested_at=None)
+        return Cancelled(cancelling, already_ended, list(retries.order_by("id").values_list("id", flat=True)))
 
 
 def request_cancel(jobs: QuerySet[Job], reason: EndReason, message: str, now: datetime, actor: str = "") -> list[int]:

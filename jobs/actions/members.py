@@ -8,9 +8,8 @@ from jobs.models import Job, Submission
 from jobs.states import Status
 
 
-def replace_members(retries: QuerySet[Job]) -> None:
+def replace_members(replaced: QuerySet[Job], retries: QuerySet[Job]) -> None:
     """Call this once `latest_try` points at the new jobs. They must all be of one array, or of none."""
-    replaced = Job.objects.filter(id__in=retries.values("retry_of"))
     if (example := next(iter(replaced.select_related("submission")[:1]), None)) and example.array_id:
         retries.update(member_of=example.array_number)
         replaced.update(member_of=example.array_number)

@@ -46,6 +46,7 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
         yaml=text,
         overrides=replace(launch.overrides, secrets=secrets | launch.overrides.secrets),
         uploads=original.uploads,
+        secret_files=original.secret_files,
         after=(),
     )
     submission, _ = draft(caller if job.owner == caller.user else Caller(job.owner), completed)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from django.db.models import QuerySet
+from django.db.models.functions import Coalesce
 
 from jobs.access import MAX_TARGETS, Target, latest_tries, parse_target, require_job_owner, select_jobs
 from jobs.actions import tries
@@ -13,7 +14,7 @@ from jobs.actions.retry_changes import changes_between
 from jobs.actions.retry_copy import Edits, apply_policy, copy_for_retry
 from jobs.actions.retry_start import continuations, describe_start, summarize_starts
 from jobs.actions.submit import Continuation, Submitted, create_jobs, earlier_submission, fingerprint_of
-from jobs.models import Event, Job, Snapshot, Submission
+from jobs.models import Allocation, Event, Job, Snapshot, Submission
 from jobs.outputs import awaiting
 from jobs.outputs.carry import carry_over
 from jobs.outputs.selection import snapshot_of
@@ -23,6 +24,7 @@ from skyweb.base.db import bulk
 from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Conflict, Refused
 from skyweb.base.wording import listed
+from skyweb.protocol import LIVE
 from users.access import Caller
 
 
@@ -187,6 +189,7 @@ def _create(caller: Caller, batch: _Batch) -> Submission:
     copy, ranks = batch.copy, batch.ranks
     copy.is_array = len(ranks) > 1
     awaited = _awaited(next(iter(ranks)), copy)
+    _warn_of_overlap(batch)
     members: dict[int, int | None] = {rank: job_id for job_id, rank in ranks.items()}
     continued = {ranks[job_id]: continuation for job_id, continuation in batch.continued.items()}
     new_ids = dict(zip(ranks, create_jobs(caller, copy, members, awaited, continued).job_ids, strict=True))
@@ -207,6 +210,21 @@ def _create(caller: Caller, batch: _Batch) -> Submission:
     event = {"at": copy.created_at, "status": Status.PENDING, "actor": caller.user.username}
     bulk.insert([Event(job_id=job_id, message=message, **event) for job_id, message in messages.items()])
     return copy
+
+
+def _warn_of_overlap(batch: _Batch) -> None:
+    """Like a recovery, a retry waits for an attempt on a lost worker only if it is exclusive."""
+    if not batch.continued or any(task.recovery.exclusive for task in batch.copy.spec.tasks):
+        return
+    nodes = Allocation.objects.filter(observed__in=LIVE, purpose=Allocation.Purpose.NODE)
+    rows = nodes.values_list(Coalesce("job__latest_try", "job"), "job", "worker__name")
+    if running := sorted({(job_id, worker) for latest, job_id, worker in rows if latest in batch.continued}):
+        warning = (
+            f"Job {listed([job_id for job_id, _ in running], 5)} may still be running on lost worker"
+            f" {listed(sorted({worker for _, worker in running}), 5)}, with the same task id."
+            " A retry with --exclusive would wait for that to end."
+        )
+        batch.copy.warnings = [*batch.copy.warnings, warning]
 
 
 def _carry_outputs(batch: _Batch, new_ids: dict[int, int]) -> dict[int, Snapshot]:

@@ -1,5 +1,6 @@
 """Makes the submission of a retry: a copy of the original's, with the user's edits and the present stored secrets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from jobs.actions.ownership import require_same_secret_owners, require_same_volume_owners
@@ -36,6 +37,7 @@ class Edits:
     uploads: dict[str, str] = field(default_factory=dict)
     command: str = ""
     git_commit: str = ""
+    secret_files: Sequence[str] = ()
 
     def __bool__(self) -> bool:
         return (self.overrides, self.pool, self.yaml, self.uploads) != (Overrides(), None, None, {})
@@ -47,6 +49,7 @@ def copy_for_retry(caller: Caller, original: Submission, job_ids: list[int], edi
     # Secrets and pools are looked up as the owner, even when an admin retries the job.
     owner = caller if edits and caller.user == original.owner else Caller(original.owner)
     copy = Submission(**{name: getattr(original, name) for name in COPIED_FIELDS})
+    copy.secret_files = sorted({*original.secret_files, *edits.secret_files})
     parsed = Parsed(original.spec, original.yaml, given_secrets(original.spec, original.sealed_secrets))
     if edits.yaml is not None:
         parsed = _parse_new_file(original, edits)

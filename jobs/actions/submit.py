@@ -47,6 +47,7 @@ class Launch:
     uploads: dict[str, str] = field(default_factory=dict)
     command: str = ""
     git_commit: str = ""
+    secret_files: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Continuation(NamedTuple):
 def submit(caller: Caller, launch: Launch, idempotency_key: str = "") -> Submitted:
     """Creates the launch's jobs and commits them. If it raises SpecError or Refused, nothing has been created."""
     caller.require_member("launch jobs")
-    fingerprint = fingerprint_of(to_json(launch))
+    # `secret_files` does not change what runs.
+    fingerprint = fingerprint_of({name: value for name, value in to_json(launch).items() if name != "secret_files"})
     if earlier := earlier_result(caller.user, idempotency_key, fingerprint):
         return earlier
     submission, after = draft(caller, launch)
@@ -100,6 +102,7 @@ def draft(caller: Caller, launch: Launch, dry_run: bool = False) -> tuple[Submis
         uploads={} if dry_run else owned_uploads(caller, spec, launch.uploads),
         command=without_secrets(launch.command, parsed),
         git_commit=launch.git_commit,
+        secret_files=list(launch.secret_files),
         num_jobs=num_jobs,
         is_array=num_jobs > 1,
     )
@@ -142,9 +145,10 @@ def create_jobs(
     labels = {key: value for task in spec.tasks for key, value in task.labels.items()}
     bulk.insert([Label(submission=submission, key=key, value=value) for key, value in labels.items()])
 
-    # A job that is gated, has no `run` script or skips stages is left for the scheduler to advance. Any other is
-    # created already queued, which saves the scheduler from loading it to queue it.
-    queued = not submission.gated and bool(spec.tasks[0].run) and not any(ran_in)
+    # A job that is gated, has no `run` script, skips stages or is an exclusive retry is left for the scheduler to
+    # advance. Any other is created already queued, which saves the scheduler from loading it to queue it.
+    is_exclusive_retry = any(task.recovery.exclusive for task in spec.tasks) and any(members.values())
+    queued = bool(spec.tasks[0].run) and not (submission.gated or any(ran_in) or is_exclusive_retry)
     job = Job(
         submission=submission,
         name=spec.name,
@@ -233,6 +237,10 @@ def _dependencies(caller: Caller, targets: Sequence[Target]) -> list[int]:
         jobs = select_jobs(caller, targets)
     except NotFound as error:
         raise Refused(f"after: {error}") from None
+    # A job that failed and has been retried stands for its latest try, as a member of an array does.
+    if retried := list(jobs.exclude(latest_try=None).exclude(status=Status.SUCCEEDED).values_list("id", "latest_try")):
+        earlier, latest = zip(*retried, strict=True)
+        jobs = jobs.exclude(id__in=earlier) | Job.objects.filter(id__in=latest)
     if failed := list(jobs.filter(status__in=[*FAILURES, Status.CANCELLED]).values_list("id", flat=True)):
         raise Refused(f"after: job {listed(failed)} did not succeed, so this could never start.")
     return list(jobs.values_list("id", flat=True))

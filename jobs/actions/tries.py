@@ -34,7 +34,7 @@ def record_tries(retries: QuerySet[Job]) -> None:
     for earlier, column in ((Q(latest_try__in=retried), "latest_try"), (Q(id__in=retried), "id")):
         successor = retries.filter(rank=OuterRef("rank"), retry_of=OuterRef(column))
         Job.objects.filter(earlier).update(latest_try=Subquery(successor.values("id")))
-    replace_members(retries)
+    replace_members(Job.objects.filter(id__in=retried), retries)
 
 
 def dependencies_of(job_id: int) -> Dependencies:

@@ -11,7 +11,7 @@ from django.conf import settings
 from django.db.models import prefetch_related_objects
 
 from jobs.agents import queries
-from jobs.models import Allocation, Job, Submission, Task
+from jobs.models import Allocation, Job, RestoredRetry, Submission, Task
 from jobs.outputs import selection
 from jobs.storage import buckets, volumes
 from pools.models import PoolVersion, Worker
@@ -176,18 +176,20 @@ def _add_scripts(assignment: Assignment, spec: TaskSpec, uploads: dict[str, str]
 
 
 def _job_variables(job: Job, task: Task, submission: Submission) -> dict[str, str]:
-    spec, task_ids = submission.spec, _task_ids(job, submission)
+    spec, task_ids = submission.spec, task_ids_of(job)
     ids = {"SKYPILOT_TASK_ID": task_ids[task.stage], "SKYPILOT_TASK_IDS": "\n".join(task_ids)}
     return spec.tasks[task.stage].envs | submission.sweep_values(job.rank) | ids
 
 
-def _task_ids(job: Job, submission: Submission) -> list[str]:
+def task_ids_of(job: Job) -> list[str]:
     """A retry that continues a job has that job's ids, because users name their checkpoints after them."""
-    first, task_names = job, [task.name for task in submission.spec.tasks]
-    # After a restore, the origin can be missing.
-    if job.origin_id and job.origin:
-        first = job.origin
-        task_names = [task.name for task in sorted(first.tasks.all(), key=lambda task: task.stage)]
+    first, task_names = job, [task.name for task in job.submission.spec.tasks]
+    if job.origin_id:
+        if tasks := list(Task.objects.filter(job=job.origin_id).select_related("job").order_by("stage")):
+            first, task_names = tasks[0].job, [task.name for task in tasks]
+        # After a restore, the origin can be missing.
+        elif restored := RestoredRetry.objects.filter(job__origin=job.origin_id).exclude(task_ids=[]).first():
+            return restored.task_ids
     names = [first.name] if len(task_names) == 1 else [f"{first.name}_{name}" for name in task_names]
     stamp = f"{first.submitted_at:%Y-%m-%d-%H-%M-%S-%f}"
     return [f"sky-managed-{stamp}_{name}_{first.id}-{stage}" for stage, name in enumerate(names)]

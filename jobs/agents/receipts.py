@@ -5,12 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 from jobs.agents import queries
-from jobs.models import Allocation, Task
+from jobs.agents.assignments import task_ids_of
+from jobs.models import Allocation, Job, Task
 from pools.workers.receipts import columns_of, describe_pool, seal
 from skyweb.protocol import Desired, Receipt
 
 # The limit for each connection. The cache saves a query when sealing the receipt of a single-task job.
 MAX_CACHED_SHAPES = 100
+MAX_EARLIER_TRIES = 100
 
 
 class ReceiptIssuer:
@@ -45,10 +47,14 @@ class ReceiptIssuer:
 
     def _seal_node(self, node: Allocation, task: Task) -> str:
         job = {"submission": task.job.submission_id, "rank": task.job.rank, "retry_of": task.job.retry_of_id}
-        if task.job.origin_id or task.job.member_of_id:
-            job["origin"] = task.job.origin_id
-        place = {"stage": task.stage, "attempt": task.attempt_count}
-        return seal(self._key, {"allocation": columns_of(node), **job, **place})
+        content = {"allocation": columns_of(node), **job, "stage": task.stage, "attempt": task.attempt_count}
+        earlier = Job.objects.filter(latest_try=task.job_id).order_by("-id").values_list("id", flat=True)
+        # An edited rerun has a `retry_of` too, but no earlier tries.
+        if task.job.retry_of_id and (tries := list(earlier[:MAX_EARLIER_TRIES])):
+            content |= {"earlier_tries": tries, "origin": task.job.origin_id, "member_of": task.job.member_of_id}
+            if task.job.origin_id and (whole := seal(self._key, content | {"task_ids": task_ids_of(task.job)})):
+                return whole
+        return seal(self._key, content)
 
     def _seal_submission(self, task: Task) -> str:
         submission = task.job.submission

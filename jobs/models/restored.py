@@ -11,3 +11,7 @@ class RestoredRetry(models.Model):
     job = models.OneToOneField(Job, models.CASCADE, primary_key=True, related_name="+")
     earlier_tries = models.JSONField()  # Job ids.
     task_ids = models.JSONField()  # The `SKYPILOT_TASK_ID` of each stage.
+
+    @property
+    def tries(self) -> list[int]:
+        return [self.job_id, *self.earlier_tries]

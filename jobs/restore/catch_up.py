@@ -13,7 +13,7 @@ from django.conf import settings
 from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
 from jobs.models import Attempt, Event, Job, Output, Schedule, ScheduledRun, Submission, Task
-from jobs.restore import adoption, queries
+from jobs.restore import adoption, queries, retries
 from jobs.scheduler.state import BATCH_SIZE, PassState
 from jobs.schedules import cron
 from jobs.states import UNFINISHED, EndReason, TaskState
@@ -51,6 +51,9 @@ def finish(now: datetime) -> bool:
         if not _all_have_reported() or Job.objects.filter(due_at__lte=now, tasks__held=True).exists():
             return False  # The scheduler has yet to act on what was reported.
         pass_state = PassState(now)
+        are_linked, has_ended_any = retries.link_all(pass_state)
+        if not are_linked:
+            return has_ended_any
         if _infer_dependencies(pass_state):
             return True
         _stop_incomplete_attempts(pass_state)

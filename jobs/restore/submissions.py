@@ -5,16 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Q
 
-from jobs.access import latest_tries
-from jobs.actions.tries import record_tries
 from jobs.models import Event, Inventory, Job, Label, Leftover, Shape, Submission, Task
-from jobs.outputs.carry import carry_over
 from jobs.planner.request import Request
-from jobs.restore import queries
+from jobs.restore import queries, retries
 from jobs.routing.shapes import shape_of
-from jobs.states import EndReason, Status
+from jobs.states import Status
 from jobs.storage.buckets import record_uses
 from pools.workers import receipts
 from skyweb.base.db import bulk
@@ -40,33 +36,8 @@ def restore_jobs(described: dict[str, Any], node: dict[str, Any]) -> None:
         del members[taken]  # A new job has this id, because `restore --next-job-id` was too low.
     retry_of = Job.objects.filter(id=node["retry_of"] or 0).first()
     _add_jobs(submission, members, _restore_shapes(submission, described["shapes"]), retry_of)
-    if "origin" in node and job_id in members:
-        _link_retry(job_id, node["retry_of"], node["origin"])
-        if node["origin"]:
-            _carry_output(job_id, node["retry_of"], 0 if submission.spec.kind == "group" else node["stage"])
-
-
-def _link_retry(job_id: int, retry_of: int, origin: int | None) -> None:
-    """Puts a recreated retry among the tries that the database has. Some may be missing, and some may be later."""
-    job = Job.objects.filter(id=job_id)
-    job.update(origin=origin)
-    known = Job.objects.filter(Q(id__in=[retry_of, origin or 0]) | Q(origin=origin or 0)).exclude(id=job_id)
-    latest = latest_tries(known).order_by("id").last()
-    if latest and latest.id > job_id:
-        job.update(latest_try=latest)
-    # An array's counts can replace only a member that has ended.
-    elif latest and (latest.ended_at or not latest.array_id):
-        job.update(retry_of=latest)
-        record_tries(job)
-
-
-def _carry_output(job_id: int, retry_of: int, stage: int) -> None:
-    """Gives a recreated retry what the backup has of its original's output, for a recovery before its next save."""
-    done = Task.objects.filter(job=retry_of, stage__lt=stage, end_reason=EndReason.SUCCEEDED)
-    for task in done:
-        Task.objects.filter(job=job_id, stage=task.stage).update(ran_in=task.ran_in_id or retry_of)
-    with suppress(Refused):  # The output has been deleted or lost.
-        carry_over({retry_of: job_id})
+    if "earlier_tries" in node and job_id in members:
+        retries.record(job_id, node, 0 if submission.spec.kind == "group" else node["stage"])
 
 
 def _restore_submission(columns: dict[str, Any]) -> Submission:

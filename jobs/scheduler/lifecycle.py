@@ -3,6 +3,8 @@
 import logging
 from datetime import datetime, timedelta
 
+from django.conf import settings
+
 from jobs.outputs import awaiting, unsaved
 from jobs.planner.placement import Placement
 from jobs.scheduler import attempts, idle_gpus
@@ -92,12 +94,32 @@ def _advance_tasks(job: LiveJob, pass_state: PassState) -> None:
             return
         pass_state.awaiting_saves.remove(job.row.id)
         pass_state.add_event(job, None, awaiting.finish(job.row.id))
+    if job.row.retry_of_id and _waits_for_earlier_try(job, pass_state):
+        return
     for task in job.tasks:
         if not task.row.stopping:
             attempts.advance(job, task, pass_state)
     if job.row.admitted:
         advance_stages = _advance_group if job.is_group else _advance_pipeline
         advance_stages(job, pass_state)
+
+
+def _waits_for_earlier_try(job: LiveJob, pass_state: PassState) -> bool:
+    """Keeps an exclusive retry out of the queue while an attempt of an earlier try may be running on a lost worker."""
+    open_tasks = [task for task in job.tasks if not task.ended]
+    if any(task.row.state != TaskState.BLOCKED for task in open_tasks):
+        return False
+    if not any(task.spec.recovery.exclusive for task in open_tasks):
+        return False
+    if not (earlier := pass_state.unconfirmed_tries.get(job.row.id)):
+        return False
+    job.row.wait_reason = (
+        f"The task is exclusive, and job {earlier[0]} may still be running on lost worker {earlier[1]};"
+        " waiting for that worker to return or be removed."
+    )
+    # The end of that attempt makes only its own job due.
+    attempts.set_timer(job, pass_state.now + timedelta(seconds=settings.HEARTBEAT))
+    return True
 
 
 def _advance_pipeline(job: LiveJob, pass_state: PassState) -> None:

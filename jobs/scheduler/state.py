@@ -14,7 +14,7 @@ from pools.capacity import Room
 from pools.models import PoolEvent, PoolVersion, Worker, WorkerStatus
 from pools.workers.rooms import load_rooms
 from skyweb.base.db import bulk
-from skyweb.protocol import Want
+from skyweb.protocol import LIVE, Want
 from skyweb.spec.values import TaskSpec
 
 BATCH_SIZE = 500  # The most due jobs that a pass loads at a time, and the most tasks that it starts in one pool.
@@ -98,6 +98,13 @@ class PassState:
     def awaiting_saves(self) -> set[int]:
         """The ids of the retries that wait for their originals' last saves."""
         return awaiting.waiting_jobs()
+
+    @cached_property
+    def unconfirmed_tries(self) -> dict[int, tuple[int, str]]:
+        """By a retry's id, an earlier try that may still be running, and the name of its worker."""
+        nodes = Allocation.objects.filter(observed__in=LIVE, purpose=Allocation.Purpose.NODE)
+        rows = nodes.values_list("job__latest_try", "job", "worker__name")
+        return {retry_id: (job_id, worker) for retry_id, job_id, worker in rows if retry_id}
 
     def is_kept(self, worker: Worker) -> bool:
         return self.kept_until.get(worker.id, self.now) > self.now

@@ -75,5 +75,7 @@ def cancel(targets: tuple[Target, ...], yes: bool, as_json: bool, **choice: Any)
         )
     if reply["already_ended"]:
         notice(f"{formatting.counted(reply['already_ended'], 'job')} had already ended.")
+    if retries := " ".join(map(str, reply.get("running_retries", []))):
+        notice(f"A retry has not ended. To cancel it too, run `skyweb jobs cancel {retries}`.")
     if not (reply["job_ids"] or reply["already_ended"]):
         notice("No unfinished job matches, so nothing was cancelled.")

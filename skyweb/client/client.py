@@ -111,7 +111,17 @@ class Client:
 
         A bad file raises `SpecError` before anything is uploaded.
         """
-        from skyweb.client.submission import check_locally, file_with_secrets, request_body
+        return self._prepare(task, overrides, as_pool, command_line)
+
+    def _prepare(
+        self,
+        task: TaskFile | str | Path,
+        overrides: "Overrides | None",
+        as_pool: bool = False,
+        command_line: Sequence[str] = (),
+        secret_names: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        from skyweb.client.submission import check_locally, file_with_secrets, request_body, secret_file_names
         from skyweb.client.uploads import upload
         from skyweb.spec.unsupported import INFRA_DEPENDENT
 
@@ -124,6 +134,9 @@ class Client:
         # Build the body before uploading, because the git checkout may change during a long upload.
         body = request_body(task, overrides, parsed, command_line)
         secret_files = [*self._secret_files, *filter(None, [file_with_secrets(task, parsed)])]
+        secret_files += [local_path(root or ".") / name for root in workdirs for name in secret_names]
+        if secret_files and not as_pool:
+            body["secret_files"] = secret_file_names(secret_files, workdirs)
         return body | {
             "uploads": {
                 path: upload(self._connection, path, self._progress, secret_files, path in workdirs) for path in paths
@@ -201,19 +214,24 @@ class Client:
         command_line: Sequence[str] = (),
     ) -> replies.Submitted:
         """Continue ended jobs as new jobs. For an array, retry only the members that did not succeed."""
-        from skyweb.client.submission import flags_body
+        from skyweb.client.submission import flags_body, secret_file_names, secret_files_of
 
+        job_ids = _flatten(*targets)
         body = flags_body(overrides, command_line)
         if file is not None:
-            body = self.prepare(file, overrides, command_line=command_line)
+            secret_names = secret_files_of(map(self._latest_try, job_ids), has_new_file=True)
+            body = self._prepare(file, overrides, False, command_line, secret_names)
         elif overrides and overrides.workdir:
+            secret_names = secret_files_of(map(self._latest_try, job_ids), has_new_file=False)
             # Only the server has the job's file, so a placeholder is prepared to upload the workdir.
             flags = type(overrides)(workdir=overrides.workdir, envs=overrides.envs, secrets=overrides.secrets)
-            prepared = self.prepare(TaskFile("run: 'true'", "--workdir"), flags)
-            body |= {name: prepared.get(name) for name in ("uploads", "git_commit")}
+            prepared = self._prepare(TaskFile("run: 'true'", "--workdir"), flags, secret_names=secret_names)
+            body |= {name: prepared.get(name) for name in ("uploads", "git_commit", "secret_files")}
+        elif self._secret_files:
+            body["secret_files"] = secret_file_names(self._secret_files, ())
         choices = {"fresh": fresh, "resume": resume, "with_dependents": with_dependents}
         body |= {name: True for name, chosen in choices.items() if chosen} | {"snapshot": snapshot, "pool": pool}
-        return self._submit("/jobs/retry", _without_none(body) | {"job_ids": _flatten(*targets)})
+        return self._submit("/jobs/retry", _without_none(body) | {"job_ids": job_ids})
 
     def set_priority(self, *targets: Targets, priority: int) -> replies.Changed:
         """Change the priority of the targets that are still waiting."""
@@ -318,6 +336,15 @@ class Client:
         query = {"password_hashes": True} if password_hashes else {}
         with self._connection.open("GET", "/users.csv", query=query) as response:
             return response.read()
+
+    def _latest_try(self, target: Target) -> replies.Job:
+        """Returns the job's latest try, or an array's newest member."""
+        if not (name := str(target).strip()).isdecimal():
+            if not (members := self.jobs(array=name, limit=1)["jobs"]):
+                raise ClientError(f"There is no array {name}.")
+            name = str(members[0]["job_id"])
+        job = self.job(int(name))
+        return self.job(job["latest_try"]) if job["latest_try"] else job
 
     def _warn(self, warnings: Iterable[str]) -> None:
         """Shows each warning only once, because the client and the server both parse a task file and report on it."""

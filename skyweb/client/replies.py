@@ -19,6 +19,7 @@ class Submitted(TypedDict):
 class Cancelled(TypedDict):
     job_ids: list[int]
     already_ended: int
+    running_retries: list[int]
 
 
 class Changed(TypedDict):
@@ -112,6 +113,7 @@ class Job(JobSummary):
     yaml: str
     command: str
     git_commit: str
+    secret_files: list[str]
     warnings: list[str]
     after: list[int]
     output_error: str | None

@@ -1,13 +1,15 @@
 """Checks a task file on the user's machine, and builds the body of the request that submits it."""
 
 import dataclasses
+import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from skyweb.client import git, ignore, selection
+from skyweb.client import git, ignore, replies, selection
+from skyweb.client.errors import ClientError
 from skyweb.client.task_file import TaskFile, local_path, parse_task, read_input
 from skyweb.snapshots.chunks import SnapshotError
 from skyweb.spec import REDACTED, Overrides, Parsed, Problem, SpecError, decode_text
@@ -67,6 +69,28 @@ def file_with_secrets(task: TaskFile, parsed: Parsed) -> Path | None:
         return None
     file = local_path(task.name)
     return file if file.is_file() and read_input(file) == task.source else None
+
+
+def secret_file_names(files: Iterable[Path], workdirs: Iterable[str | None]) -> list[str]:
+    """Names each file by its place in a workdir, if it has one, so that a retry finds it in another checkout too."""
+    roots = [local_path(workdir).resolve() for workdir in workdirs if workdir]
+    names: set[Path] = set()
+    for file in map(Path.resolve, files):
+        names.update([file.relative_to(root) for root in roots if file.is_relative_to(root)] or [file])
+    return sorted(os.fsencode(name).decode(errors="replace") for name in names)
+
+
+def secret_files_of(jobs: Iterable[replies.Job], has_new_file: bool) -> list[str]:
+    """Returns the names of the files with secrets that the jobs' launches left out."""
+    names = []
+    for job in jobs:
+        if REDACTED in job["yaml"] and not (job["secret_files"] or has_new_file):
+            raise ClientError(
+                f"The task file of job {job['job_id']} held a secret's value, and may be in the workdir."
+                " Pass it with --file, so that the upload leaves it out."
+            )
+        names += job["secret_files"]
+    return names
 
 
 def without_secrets(command_line: Sequence[str], secrets: Iterable[str]) -> str:

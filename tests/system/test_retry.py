@@ -48,6 +48,27 @@ def test_a_pipeline_goes_on_from_its_checkpoint_with_mended_code(server, scratch
     assert f"Ran in job {first}." in skyweb("show", third).stdout
 
 
+def test_new_code_leaves_out_the_files_of_secrets_that_the_launch_did(server, scratch):
+    (code := scratch / "code").mkdir()
+    (code / "task.yaml").write_text("workdir: .\nsecrets: {A: in-the-file}\nrun: ls; exit 1")
+    (code / "keys").write_text("B=from-a-file\n")
+    launched = server.cli("jobs", "launch", "-d", "task.yaml", "--secret-file", "keys", "--num-jobs", 2, cwd=code)
+    first, _ = members = [int(one) for one in launched.stdout.split()]
+    array = server.job(first)["array"]
+    (moved := code.rename(scratch / "moved")).joinpath("train.py").touch()
+    for target, flags in ((array, ["--workdir", "."]), (first, ["--file", "task.yaml"])):
+        for job_id in members:
+            server.until(job_id, "FAILED")
+        done = server.cli("jobs", "retry", target, *flags, "--resume", cwd=moved, check=True)
+        members = [int(one) for one in done.stdout.split()]
+        server.until(members[0], "FAILED")
+        assert server.log(members[0]).split() == ["train.py"]
+
+    # This launch does not say where its file is.
+    server.until(unknown := server.launch("secrets: {A: in-the-file}\nrun: exit 1"), "FAILED")
+    assert "Pass it with --file" in server.cli("jobs", "retry", unknown, "--workdir", ".", "--fresh", cwd=moved).stderr
+
+
 def test_retries_at_once_make_one_job(server):
     server.api("POST", "/jobs/cancel", {"job_ids": [job_id := server.launch("run: sleep 600")]})
     server.until(job_id, "CANCELLED")

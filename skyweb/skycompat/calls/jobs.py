@@ -147,6 +147,8 @@ def cancel(request: HttpRequest, body: CancelBody) -> Outcome:
     mine = body.all and not body.all_users
     cancelled = cancel_jobs(caller_of(request), body.job_ids or None, body.name, body.pool, mine, body.all_users)
     message = f"Cancelling job {listed(cancelled.job_ids, 100)}." if cancelled.job_ids else "No unfinished job matches."
+    if retries := " ".join(map(str, cancelled.running_retries)):
+        message += f" A retry has not ended. To cancel it too, run `sky jobs cancel {retries}`."
     ignored = ["--graceful-timeout has no effect: every job gets the server's grace period"] * bool(
         body.graceful_timeout
     )

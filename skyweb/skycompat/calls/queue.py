@@ -146,7 +146,7 @@ def _row(job: Job, task: Task, now: datetime) -> dict[str, Any]:
         "pool": None if pool.name == DEFAULT_POOL or pool.job_id else pool.name,
         "current_cluster_name": pool.name,
         "job_id_on_pool_cluster": job.id,
-        "details": None if task.ended_at else job.pending_reason or None,
+        "details": _details(job, task),
         "failure_reason": task.failure_reason or None,
         "entrypoint": submission.command,
         "metadata": {"git_commit": submission.git_commit} if submission.git_commit else {},
@@ -154,3 +154,14 @@ def _row(job: Job, task: Task, now: datetime) -> dict[str, Any]:
         "is_job_group": spec.kind == "group",
         "is_primary_in_job_group": spec.tasks[task.stage].primary if spec.kind == "group" else None,
     }
+
+
+def _details(job: Job, task: Task) -> str | None:
+    if not task.ended_at:
+        return job.pending_reason or None
+    if task.ran_in_id:
+        return f"Ran in job {task.ran_in_id}."
+    if job.latest_try_id and task.status != Status.SUCCEEDED:
+        # `sky` shows the details in place of the reason for a failure.
+        return f"Retried as job {job.latest_try_id}. {task.failure_reason}".strip()
+    return None

@@ -5,6 +5,7 @@ from importlib import import_module
 
 import pytest
 from django.apps import apps
+from django.conf import settings
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
@@ -16,7 +17,7 @@ from jobs.actions.retry_copy import Edits
 from jobs.actions.submit import Launch
 from jobs.logs.follow import JobLogs
 from jobs.models import Job, Submission
-from pools.actions import create_pool
+from pools.actions import create_pool, remove_worker
 from skyweb.base.errors import Conflict, Forbidden, NotFound, Refused
 from skyweb.spec import Overrides
 from skyweb.spec.values import GitSource
@@ -276,6 +277,46 @@ def test_a_repeated_request_gets_its_first_answer_even_after_the_retry_has_ended
     assert retry(world.admin, jobs, "key") == first
     with pytest.raises(Conflict, match="different request"):
         retry(world.admin, jobs, "key", Retry(fresh=True))
+
+
+def cancelled_on_lost_worker(world, **launch):
+    lost, job_id = world.join("lost"), world.submit(**launch)
+    lost.cut_off()
+    world.wait(settings.WORKER_LOST_AFTER * 2)
+    cancel(world.admin, [job_id])
+    world.settle()
+    return lost, job_id
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_an_exclusive_retry_waits_until_every_earlier_try_is_known_dead(world, returns):
+    lost, first = cancelled_on_lost_worker(world, exclusive=True)
+    box = world.join("box")
+    cancel(world.admin, again(world, first).job_ids)
+    world.settle()
+    [third] = again(world, first).job_ids
+    world.wait(20)
+    assert f"job {first} may still be running on lost worker lost" in world.job(third)["pending_reason"]
+    assert not box.running
+    lost.connect() if returns else remove_worker(world.admin, lost.row)
+    world.wait(20)
+    assert box.job_ids + lost.job_ids * returns == [third]
+
+
+def test_another_retry_starts_with_a_warning_while_its_original_may_still_run(world):
+    _, first = cancelled_on_lost_worker(world)
+    box = world.join("box")
+    submitted = again(world, first)
+    assert box.job_ids == submitted.job_ids
+    assert submitted.warnings[0].startswith(f"Job {first} may still be running on lost worker lost")
+
+
+def test_after_follows_a_failed_job_to_its_retry_and_cancel_names_it(world, box):
+    [second] = again(world, first := failed(world, box)).job_ids
+    other = world.submit()
+    assert world.job(world.submit(after=[first, second, other]))["after"] == [second, other]
+    assert (cancel(world.admin, [first]).running_retries, world.status(second)) == ([second], "RUNNING")
+    assert cancel(world.admin, [first, second]).running_retries == []
 
 
 def chain(world, box, length):

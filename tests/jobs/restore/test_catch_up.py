@@ -8,12 +8,15 @@ import pytest
 from django.db import transaction
 
 from jobs.actions.cancel import cancel
-from jobs.actions.retry import retry
+from jobs.actions.rerun import rerun
+from jobs.actions.retry import Retry, retry
 from jobs.actions.submit import Launch
 from jobs.agents.admission import admit_agents
+from jobs.agents.assignments import task_ids_of
 from jobs.agents.desired_state import pending_messages
 from jobs.agents.listening import record_listening
 from jobs.agents.reports import PendingReports, record_reports
+from jobs.listing.counts import array_counts
 from jobs.models import Allocation, Job, Output
 from jobs.queue.actions import set_held
 from jobs.restore import adoption, catch_up
@@ -316,6 +319,97 @@ def test_a_retry_from_after_the_backup_would_recover_from_its_originals_snapshot
     wait(world)
     again = Job.objects.get(retry_of=job).id
     assert (world.status(again), start(again, stage=1)) == ("RUNNING", files)
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_retry_is_linked_past_a_try_that_never_ran(world, join, fresh):
+    agent = join("box")
+    save(job := world.submit(), files := {"step": "5"})
+    agent.end(job, exit_code=1)
+    with forgotten(world):
+        cancel(world.admin, retry(world.admin, [job]).job_ids)
+        world.settle()
+        [again] = retry(world.admin, [job], options=Retry(fresh=fresh)).job_ids
+        world.settle()
+    agent.connect()
+    wait(world)
+    assert (retry(world.admin, [job]).already_retried, world.job(again)["retry_of"]) == ([again], job)
+    assert world.job(again)["origin"] is None if fresh else start(again) == files
+
+
+def test_a_retry_that_is_repeated_before_its_worker_reports_runs_only_once(world, join):
+    agent = join("box", cpus=2)
+    agent.end(job := world.submit(), exit_code=1)
+    with forgotten(world):
+        [first] = retry(world.admin, [job]).job_ids
+        world.settle()
+    [second] = retry(world.admin, [job]).job_ids
+    agent.connect()
+    wait(world)
+    assert (world.status(first, second), agent.stops) == (["CANCELLED", "RUNNING"], [first])
+    assert world.job(first)["latest_try"] == second
+
+
+def test_an_edited_rerun_does_not_become_a_try(world, join):
+    agent = join("box")
+    agent.end(job := world.submit(), exit_code=1)
+    with forgotten(world):
+        [edited] = rerun(world.admin, Job.objects.get(id=job), Launch("run: b")).job_ids
+        world.settle()
+    agent.connect()
+    wait(world)
+    assert (world.job(edited)["retry_of"], world.job(job)["latest_try"]) == (job, None)
+
+
+@pytest.mark.parametrize("in_backup", [True, False])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_retried_array_heals_whichever_worker_reports_first(world, join, order, in_backup):
+    first, second = join("first"), join("second")
+    members = world.submit(num_jobs=2) if in_backup else None
+    with forgotten(world):
+        failed, done = members or world.submit(num_jobs=2)
+        second.end(done)
+        Worker.objects.filter(id=first.worker_id).update(drained_at=world.now)
+        first.end(failed, exit_code=1)
+        [again] = retry(world.admin, [failed]).job_ids
+        world.settle()
+    for agent in [first, second][::order]:
+        agent.connect()
+        wait(world)
+    assert (world.status(failed, again), first.starts, second.starts) == (
+        ["FAILED", "RUNNING"],
+        [failed],
+        [done, again],
+    )
+    array = Job.objects.get(id=failed).array_number
+    assert array_counts([array]) == {array: {"SUCCEEDED": 1, "RUNNING": 1}}
+    assert cancel(world.admin, [f"A{array}"]).job_ids == [again]
+
+
+@pytest.mark.parametrize("in_backup", [True, False])
+def test_a_retry_keeps_its_task_id_and_runs_alone_if_its_originals_worker_never_reports(world, join, in_backup):
+    silent = join("silent")
+    job = world.submit() if in_backup else None
+    heard = join("heard", cpus=2)
+    with forgotten(world):
+        Worker.objects.filter(id=heard.worker_id).update(drained_at=world.now)
+        job = job or world.submit()
+        task_ids = task_ids_of(Job.objects.get(id=job))
+        Worker.objects.update(drained_at=None)
+        Worker.objects.filter(id=silent.worker_id).update(drained_at=world.now)
+        silent.end(job, exit_code=1)
+        [again] = retry(world.admin, [job]).job_ids
+        world.settle()
+    heard.connect()
+    wait(world, 130)
+    assert heard.starts == [again]
+    if in_backup:
+        assert (world.status(job), world.job(job)["latest_try"]) == ("CANCELLED", again)
+    heard.end(again, exit_code=1)
+    [third] = retry(world.admin, [again]).job_ids
+    world.settle()
+    assert [task_ids_of(Job.objects.get(id=one)) for one in (again, third)] == [task_ids] * 2
+    assert (world.status(third), world.job(third)["origin"]) == ("RUNNING", job)
 
 
 def test_a_retry_does_not_skip_a_stage_whose_last_save_is_lost(world, join):
