@@ -23,7 +23,7 @@ from skyweb import protocol  # noqa: E402
 from skyweb.base import watchdog  # noqa: E402
 from skyweb.base.db import schema  # noqa: E402
 from skyweb.base.web import daphne_limits  # noqa: E402
-from skyweb.base.web.handler import Handler  # noqa: E402
+from skyweb.base.web.handler import BODY_FILE, Handler  # noqa: E402
 from skyweb.skycompat.urls import larger_body_limit  # noqa: E402
 from users import policy  # noqa: E402
 
@@ -59,8 +59,10 @@ sockets = URLRouter([*socket_routes, re_path("", refuse_socket)])  # type: ignor
 
 async def application(scope: Any, receive: Any, send: Any) -> None:
     if scope["type"] == "http":
+        scope[BODY_FILE] = daphne_limits.large_body(send)
+        daphne_limits.write_in_large_blocks(send)
         try:
-            await http(scope, daphne_limits.with_large_body(receive, send), daphne_limits.with_back_pressure(send))
+            await http(scope, receive, daphne_limits.with_back_pressure(send))
         except Exception:
             daphne_limits.abort_connection(send)
             raise

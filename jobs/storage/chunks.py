@@ -12,7 +12,7 @@ import shutil
 import stat
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from django.conf import settings
 from jobs.storage import pins
 from skyweb.base.errors import Conflict, Refused
 from skyweb.snapshots import manifest
-from skyweb.snapshots.chunks import Bytes, MissingChunk, SnapshotError, pack_digests, unpack_digests
+from skyweb.snapshots.chunks import Encoded, MissingChunk, SnapshotError, pack_digests, unpack_digests
 from skyweb.snapshots.store import FolderStore, Store
 
 # Chunks leave this much of the disk free, or a twentieth of it if that is less, so that the database and the logs can
@@ -91,8 +91,8 @@ class _MarkingStore(FolderStore):
         super().__init__(scope.folder)
         self._scope = scope
 
-    def put(self, digest: str, encoded: Bytes) -> None:
-        super().put(digest, encoded)
+    def put_all(self, batch: Sequence[Encoded]) -> None:
+        super().put_all(batch)
         self._scope.mark_unswept()  # Afterwards, because a sweep removes the mark before it lists the chunks.
 
 

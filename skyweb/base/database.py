@@ -27,6 +27,10 @@ STALL_TIMEOUT = 30
 request_threads = ThreadPoolExecutor(8, "request")
 stream_threads = ThreadPoolExecutor(2, "stream")
 worker_threads = ThreadPoolExecutor(4, "worker")
+# Transfers have their own too, so that they cannot delay a launch or a cancel. skyweb/base/web/handler.py assigns them.
+upload_threads = ThreadPoolExecutor(4, "upload")
+output_threads = ThreadPoolExecutor(4, "output")
+archive_threads = ThreadPoolExecutor(2, "archive")
 
 
 @contextmanager

@@ -17,6 +17,7 @@ _SAMPLE_BYTES, _MAX_RATIO = 1 << 14, 0.6
 
 Bytes = bytes | memoryview
 OnChunk = Callable[[str, Bytes], None]  # Called with a chunk's digest and its plain bytes.
+Encoded = tuple[str, Bytes]  # A chunk's digest, and the chunk as it is sent and stored.
 
 
 class SnapshotError(ValueError):
@@ -44,10 +45,16 @@ def digest_of(data: Bytes) -> str:
 
 def encode(data: Bytes, compress: bool = False) -> bytes:
     """Returns the chunk as it is sent and stored."""
-    sample = data[max(0, len(data) - _SAMPLE_BYTES) // 2 :][:_SAMPLE_BYTES] if compress else b""
-    if sample and len(zlib.compress(sample, 1)) < len(sample) * _MAX_RATIO:
-        return min(_ZLIB + zlib.compress(data, 1), _PLAIN + data, key=len)
-    return _PLAIN + data
+    return b"".join(encode_in_parts(data, compress))
+
+
+def encode_in_parts(data: Bytes, compress: bool) -> tuple[bytes, Bytes]:
+    """Like `encode`, but leaves the joining to the caller, which saves a copy."""
+    sample = memoryview(data)[max(0, len(data) - _SAMPLE_BYTES) // 2 :][:_SAMPLE_BYTES] if compress else b""
+    is_worth_trying = sample and len(zlib.compress(sample, 1)) < len(sample) * _MAX_RATIO
+    if is_worth_trying and len(compressed := zlib.compress(data, 1)) < len(data):
+        return _ZLIB, compressed
+    return _PLAIN, data
 
 
 def decode(digest: str, encoded: Bytes, verify: bool = True) -> Bytes:

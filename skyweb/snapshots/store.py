@@ -1,14 +1,17 @@
 """Stores of chunks. `FolderStore` keeps them on a disk, and another back end needs only the abstract methods."""
 
 import contextlib
+import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from skyweb.snapshots import chunks
-from skyweb.snapshots.chunks import Bytes, MissingChunk, OnChunk
+from skyweb.snapshots.chunks import Bytes, Encoded, MissingChunk, OnChunk
+
+_SYNCED_TOGETHER = 32  # Each takes a file descriptor.
 
 
 class Stored(NamedTuple):
@@ -21,8 +24,8 @@ class Store(ABC):
     verifies_reads = True
 
     @abstractmethod
-    def put(self, digest: str, encoded: Bytes) -> None:
-        """Stores a chunk that the caller has verified. It is never seen in part, and is durable after `sync`."""
+    def put_all(self, batch: Sequence[Encoded]) -> None:
+        """Stores chunks that the caller has verified. None is ever seen in part, and they are durable after `sync`."""
 
     @abstractmethod
     def sync(self) -> None: ...
@@ -45,15 +48,23 @@ class Store(ABC):
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None: ...
 
+    def put(self, digest: str, encoded: Bytes) -> None:
+        self.put_all([(digest, encoded)])
+
+    def open(self, digest: str) -> BinaryIO:
+        """Like `get`. A back end that can should return a file that does not hold the whole chunk in memory."""
+        return io.BytesIO(self.get(digest))
+
     def add(self, digest: str, data: Bytes) -> None:
         """Stores a plain chunk, unless the store has it."""
         if not self.touch(digest):
             self.put(digest, chunks.encode(data))
 
-    def receive(self, digest: str, encoded: Bytes) -> None:
-        """Stores a chunk from another machine, after checking it against its name."""
-        chunks.decode(digest, encoded)
-        self.put(digest, encoded)
+    def receive(self, batch: Sequence[Encoded]) -> None:
+        """Stores chunks from another machine, after checking them against their names."""
+        for digest, encoded in batch:
+            chunks.decode(digest, encoded)
+        self.put_all(batch)
 
     def read(self, digest: str) -> Bytes:
         return chunks.decode(digest, self.get(digest), self.verifies_reads)
@@ -71,19 +82,9 @@ class FolderStore(Store):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def put(self, digest: str, encoded: Bytes) -> None:
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        draft = self.folder / f"{digest}.{os.urandom(4).hex()}"
-        try:
-            with draft.open("xb") as file:
-                os.fchmod(file.fileno(), self.file_mode)
-                file.write(encoded)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.folder / digest)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
+    def put_all(self, batch: Sequence[Encoded]) -> None:
+        for start in range(0, len(batch), _SYNCED_TOGETHER):
+            self._put_together(batch[start : start + _SYNCED_TOGETHER])
 
     def sync(self) -> None:
         for path in (self.folder, self.folder.parent):
@@ -94,8 +95,12 @@ class FolderStore(Store):
                 os.close(folder)
 
     def get(self, digest: str) -> bytes:
+        with self.open(digest) as file:
+            return file.read()
+
+    def open(self, digest: str) -> BinaryIO:
         try:
-            return (self.folder / digest).read_bytes()
+            return (self.folder / digest).open("rb", buffering=0)
         except FileNotFoundError:
             raise MissingChunk(digest) from None
 
@@ -122,3 +127,31 @@ class FolderStore(Store):
             (self.folder / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # It fails unless the folder is empty.
             self.folder.rmdir()
+
+    def _put_together(self, batch: Sequence[Encoded]) -> None:
+        """Starts to write every chunk before it waits for the first, so that small ones share the disk's delay."""
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        drafts = [self.folder / f"{digest}.{os.urandom(4).hex()}" for digest, _ in batch]
+        try:
+            with contextlib.ExitStack() as stack:
+                files = [stack.enter_context(draft.open("xb")) for draft in drafts]
+                for file, (_, encoded) in zip(files, batch, strict=True):
+                    os.fchmod(file.fileno(), self.file_mode)
+                    file.write(encoded)
+                    file.flush()
+                    if len(batch) > 1:
+                        start_writing_out(file.fileno())
+                for file in files:
+                    os.fsync(file.fileno())
+            for draft, (digest, _) in zip(drafts, batch, strict=True):
+                draft.replace(self.folder / digest)
+        except BaseException:
+            for draft in drafts:
+                draft.unlink(missing_ok=True)
+            raise
+
+
+def start_writing_out(descriptor: int, offset: int = 0, length: int = 0) -> None:
+    """Has Linux begin to write what was just written to the disk, without waiting. Unwritten pages stay cached."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_DONTNEED)

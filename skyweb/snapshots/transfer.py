@@ -8,10 +8,10 @@ Each request can be repeated, so a transfer goes on after a break.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from skyweb.snapshots import chunks, threads
-from skyweb.snapshots.chunks import CHUNK_BYTES, Bytes, MissingChunk, OnChunk
+from skyweb.snapshots.chunks import CHUNK_BYTES, Bytes, Encoded, MissingChunk, OnChunk
 
 BATCH_BYTES, BATCH_CHUNKS = 16 << 20, 512
 MAX_PUT_BYTES = CHUNK_BYTES + (1 << 20)
@@ -20,6 +20,7 @@ THREADS = 3
 # Given a method, a route below the upload's or output's own, and a body. It returns the reply's body, and retries
 # through an outage.
 Request = Callable[[str, str, bytes], bytes]
+OnEncoded = Callable[[Sequence[Encoded]], None]
 
 
 class Remote:
@@ -53,10 +54,14 @@ class Remote:
                 send(batch, size)
 
     def fetch(self, wanted: Mapping[str, int], on_chunk: OnChunk) -> None:
-        self.fetch_encoded(wanted, lambda digest, encoded: on_chunk(digest, chunks.decode(digest, encoded)))
+        def decode(received: Sequence[Encoded]) -> None:
+            for digest, encoded in received:
+                on_chunk(digest, chunks.decode(digest, encoded))
 
-    def fetch_encoded(self, wanted: Mapping[str, int], on_encoded: OnChunk) -> None:
-        """Like `fetch`, but the chunks are as the server sent them, and not yet verified."""
+        self.fetch_encoded(wanted, decode)
+
+    def fetch_encoded(self, wanted: Mapping[str, int], on_encoded: OnEncoded) -> None:
+        """Like `fetch`, but passes on each reply's chunks together, as the server sent them, and not yet verified."""
         batch: list[str] = []
         size = 0
         with threads.Pool(THREADS) as pool:
@@ -70,24 +75,23 @@ class Remote:
 
     def _send(self, batch: dict[str, Bytes]) -> int:
         missing = chunks.unpack_digests(self._request("POST", "chunks/missing", chunks.pack_digests(batch)))
-        parts: list[bytes] = []
+        parts: list[Bytes] = []
         size = total = 0
         for digest in missing:
-            encoded = chunks.encode(batch.pop(digest), self._compress)
-            if size + len(encoded) > MAX_PUT_BYTES:
+            encoded = chunks.encode_in_parts(batch.pop(digest), self._compress)
+            if size + (length := sum(map(len, encoded))) > MAX_PUT_BYTES:
                 self._request("PUT", "chunks", b"".join(parts))
                 parts, size = [], 0
-            parts += chunks.frame_header(digest, len(encoded)), encoded
-            size, total = size + len(encoded), total + len(encoded)
+            parts += chunks.frame_header(digest, length), *encoded
+            size, total = size + length, total + length
         if parts:
             self._request("PUT", "chunks", b"".join(parts))
         return total
 
-    def _read(self, digests: list[str], on_encoded: OnChunk) -> None:
+    def _read(self, digests: list[str], on_encoded: OnEncoded) -> None:
         while digests:
             received = list(chunks.frames(self._request("POST", "chunks/read", chunks.pack_digests(digests))))
             if not received or [digest for digest, _ in received] != digests[: len(received)]:
                 raise MissingChunk(digests[0])
-            for digest, encoded in received:
-                on_encoded(digest, encoded)
+            on_encoded(received)
             digests = digests[len(received) :]

@@ -2,18 +2,13 @@
 
 import base64
 import http.client
-import io
 import json
 import secrets
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from daphne.http_protocol import WebRequest
-from twisted.internet.testing import StringTransport
 
-from skyweb.base.web import daphne_limits
 from tests.support.harness import eventually
 
 
@@ -66,20 +61,3 @@ def test_only_a_member_may_send_a_large_body_and_only_as_a_piece_of_an_upload(se
     for size in ((8 << 20) + 1, 12 << 20):
         assert [status(sender, size) for sender in (admin, *senders)] == [200, 200, 413, 413, 413]
     assert status(admin, 12 << 20, "validate") == status(admin, 95_000_001) == 413
-
-
-def test_bodies_that_are_arriving_share_one_bound(monkeypatch):
-    for hook in ("handleContentChunk", "process"):
-        monkeypatch.setattr(WebRequest, hook, lambda *_: None)
-    monkeypatch.setattr(daphne_limits, "MAX_BUFFERED_BYTES", 2 << 20)
-    daphne_limits.refuse_bodies_over(8 << 20, lambda head: 0)
-    first, second, third, fourth = (
-        SimpleNamespace(content=io.BytesIO(), channel=SimpleNamespace(transport=StringTransport())) for _ in range(4)
-    )
-    for request in (first, second, third):
-        WebRequest.handleContentChunk(request, bytes(1 << 20))
-    for ended in (first, third):
-        ended.content.close()
-    WebRequest.handleContentChunk(fourth, bytes(1 << 20))
-    replies = [request.channel.transport.value()[:12] for request in (first, second, third, fourth)]
-    assert replies == [b"", b"", b"HTTP/1.1 503", b""]

@@ -36,8 +36,7 @@ class Link:
             reply = b"".join(chunks.frame_header(one, len(data)) + data for one, data in found.items())
         else:
             reply = b""
-            for digest, encoded in chunks.frames(body):
-                self.store.receive(digest, encoded)
+            self.store.receive(list(chunks.frames(body)))
         self.bytes_moved += len(body) + len(reply)
         return reply
 
@@ -185,8 +184,8 @@ def test_a_link_in_the_target_is_not_followed(link, tmp_path):
 
 def test_a_chunk_is_checked_against_its_name_and_its_limit(link):
     with pytest.raises(SnapshotError, match="damaged"):
-        link.store.receive(chunks.digest_of(b"a"), chunks.encode(b"b"))
+        link.store.receive([(chunks.digest_of(b"a"), chunks.encode(b"b"))])
     bomb = bytes(CHUNK_BYTES + 1)
     with pytest.raises(SnapshotError, match="damaged"):
-        link.store.receive(chunks.digest_of(bomb), chunks.encode(bomb, compress=True))
+        link.store.receive([(chunks.digest_of(bomb), chunks.encode(bomb, compress=True))])
     assert not list(link.store.listing())

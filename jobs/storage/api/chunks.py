@@ -10,7 +10,7 @@ from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 
 from jobs.storage.chunks import Scope, is_short_of_space
 from skyweb.base.errors import NotFound, Refused
-from skyweb.base.web.streams import FileStream
+from skyweb.base.web.streams import BLOCK_BYTES, FileStream
 from skyweb.snapshots import chunks
 from skyweb.snapshots.chunks import MissingChunk, SnapshotError
 from skyweb.snapshots.transfer import BATCH_BYTES, BATCH_CHUNKS
@@ -29,8 +29,7 @@ def receive(request: HttpRequest, scope: Scope) -> HttpResponse:
     if is_short_of_space(scope.folder.parents[1], len(body)):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     try:
-        for digest, encoded in chunks.frames(body):
-            store.receive(digest, encoded)
+        store.receive(list(chunks.frames(body)))
     except SnapshotError as error:
         raise Refused(str(error)) from None
     return HttpResponse(status=204)
@@ -52,15 +51,20 @@ def read(
 
     def blocks() -> Generator[bytes, None, None]:
         parts: list[bytes] = []
+        room = BLOCK_BYTES
         for digest, header, size in zip(digests, headers, sizes, strict=False):
-            if len(encoded := store.get(digest)) != size:
-                raise MissingChunk(
-                    digest
-                )  # It was replaced meanwhile. The reply is cut off, and the client asks again.
-            parts += header, encoded
-            if sum(map(len, parts)) >= 1 << 20:
-                yield b"".join(parts)
-                parts = []
+            with store.open(digest) as file:
+                # If the chunk was replaced meanwhile, the reply is cut off, and the client asks again.
+                if file.seek(0, os.SEEK_END) != size:
+                    raise MissingChunk(digest)
+                file.seek(0)
+                parts.append(header)
+                room -= len(header)
+                while data := file.read(max(room, 1)):
+                    parts.append(data)
+                    if (room := room - len(data)) <= 0:
+                        yield b"".join(parts)
+                        parts, room = [], BLOCK_BYTES
         yield b"".join(parts)
 
     length = sum(sizes) + sum(map(len, headers))

@@ -15,7 +15,7 @@ import threading
 import time
 import urllib.error
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,7 +27,7 @@ from skyweb.agent.system.server import NETWORK_ERRORS, Server
 from skyweb.agent.system.space import SpaceCheck
 from skyweb.sizes import size_text
 from skyweb.snapshots import chunks, manifest
-from skyweb.snapshots.chunks import DIGEST, Bytes, OnChunk, SnapshotError
+from skyweb.snapshots.chunks import DIGEST, Encoded, OnChunk, SnapshotError
 from skyweb.snapshots.store import FolderStore
 from skyweb.snapshots.transfer import Remote
 
@@ -153,11 +153,12 @@ class Uploads:
         """Returns once the cache has the chunks. It waits for those that another fetch is downloading."""
         remote, require_space = Remote(functools.partial(self._request, fetch)), SpaceCheck(self._folder)
 
-        def receive(digest: str, encoded: Bytes) -> None:
+        def receive(batch: Sequence[Encoded]) -> None:
             self._require_wanted(fetch)
-            require_space(len(encoded))
-            self._store.receive(digest, encoded)
-            fetch.missing.pop(digest, None)
+            require_space(sum(len(encoded) for _, encoded in batch))
+            self._store.receive(batch)
+            for digest, _ in batch:
+                fetch.missing.pop(digest, None)
 
         while wanted := self._lacking(fetch, wanted):
             self._require_wanted(fetch)

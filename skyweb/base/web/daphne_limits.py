@@ -1,4 +1,4 @@
-"""Size limits and back-pressure that Daphne lacks. This code uses Daphne's internals, so its version is pinned."""
+"""Size limits, back-pressure and speed that Daphne lacks. This code uses its internals, so its version is pinned."""
 
 import asyncio
 import io
@@ -6,7 +6,7 @@ import json
 import weakref
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Any
+from typing import IO, Any
 
 from daphne.http_protocol import WebRequest
 from django.core.handlers.asgi import ASGIRequest
@@ -16,24 +16,40 @@ from twisted.web.http import HTTPChannel
 
 from skyweb import backoff
 from skyweb.base.database import on_thread, request_threads
+from skyweb.base.web.handler import transfer_threads
 
 Send = Callable[[dict[str, Any]], Awaitable[None]]
-Receive = Callable[[], Awaitable[dict[str, Any]]]
 MAX_UNSENT_BYTES = 1 << 17
-# The most that the bodies of all requests may total while they are buffered, before authentication.
+# The most that the bodies of all requests may total while they are buffered, before authentication. Transfers have a
+# total of their own, so that they cannot get a launch refused.
 MAX_BUFFERED_BYTES = 1 << 30
 BUFFER_CHECK_BYTES = 1 << 17  # MAX_BUFFERED_BYTES is checked each time that a body grows by this much.
+LARGE_BODY_BYTES = 1 << 17
+MAX_BYTES_IN_MEMORY = 32 << 20  # Large bodies are buffered in memory up to this total, and the rest in temporary files.
+SOCKET_BLOCK_BYTES = 1 << 20
 
 
 def refuse_bodies_over(limit: int, larger_limit_for: Callable[[HttpRequest], int]) -> None:
     """Patches Daphne to refuse a large body as it arrives. Unpatched, it loads the whole body into memory first.
 
     When a body exceeds `limit` bytes, reading pauses, and `larger_limit_for` is called on a thread with the request's
-    path and headers. If it returns a higher limit, reading resumes, and the body stays in Twisted's temporary file,
-    from which `with_large_body` reads it.
+    path and headers. If it returns a higher limit, reading resumes.
+
+    A large body also bypasses Daphne and Django, which would copy it in small pieces. `large_body` returns it.
     """
-    store_chunk, process = WebRequest.handleContentChunk, WebRequest.process
-    buffered: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+    open_body, store_chunk, process = WebRequest.gotLength, WebRequest.handleContentChunk, WebRequest.process
+    in_memory, of_transfers, of_others = _Bodies(), _Bodies(), _Bodies()
+
+    def got_length(request: Any, length: int | None) -> None:
+        if length and length > LARGE_BODY_BYTES:
+            if socket := _socket_of(request.channel):
+                socket.bufferSize = SOCKET_BLOCK_BYTES
+            if length <= min(limit, MAX_BYTES_IN_MEMORY - in_memory.total()):
+                # With its final size from the start, the buffer is neither moved as it fills nor copied when read.
+                request.content = io.BytesIO(bytes(length))
+                in_memory[request.content] = length
+                return
+        open_body(request, length)
 
     def refuse(request: Any, status: int, max_bytes: int = 0) -> None:
         detail = (
@@ -47,8 +63,9 @@ def refuse_bodies_over(limit: int, larger_limit_for: Callable[[HttpRequest], int
         before = getattr(request, "body_size", 0)
         size = request.body_size = before + len(data)
         if size <= limit and size // BUFFER_CHECK_BYTES > before // BUFFER_CHECK_BYTES:
+            buffered = of_transfers if transfer_threads(*_method_and_path(request)) else of_others
             buffered[request.content] = size
-            if sum(size for file, size in buffered.items() if not file.closed) > MAX_BUFFERED_BYTES:
+            if buffered.total() > MAX_BUFFERED_BYTES:
                 refuse(request, 503)
         elif size > getattr(request, "body_limit", size):
             refuse(request, 413, request.body_limit)
@@ -72,7 +89,7 @@ def refuse_bodies_over(limit: int, larger_limit_for: Callable[[HttpRequest], int
 
     def process_unless_refused(request: Any) -> None:
         if request.channel and not getattr(request, "refused", False):
-            if getattr(request, "body_size", 0) > limit:
+            if getattr(request, "body_size", 0) > LARGE_BODY_BYTES:
                 request.large_body, request.content = request.content, io.BytesIO()
             process(request)
 
@@ -83,21 +100,13 @@ def refuse_bodies_over(limit: int, larger_limit_for: Callable[[HttpRequest], int
         else:
             process_unless_refused(request)
 
-    WebRequest.handleContentChunk, WebRequest.process = handle_chunk, process_after_limit_check
+    WebRequest.gotLength, WebRequest.handleContentChunk = got_length, handle_chunk
+    WebRequest.process = process_after_limit_check
 
 
-def with_large_body(receive: Receive, send: Send) -> Receive:
-    """Wraps `receive` to read, in blocks, a body that `refuse_bodies_over` left in its temporary file."""
-    if (file := getattr(_connection_of(send), "large_body", None)) is None:
-        return receive
-
-    async def receive_block() -> dict[str, Any]:
-        if not file.closed and (block := await asyncio.to_thread(file.read, 1 << 20)):
-            return {"type": "http.request", "body": block, "more_body": True}
-        file.close()
-        return await receive()
-
-    return receive_block
+def large_body(send: Send) -> IO[bytes] | None:
+    """Returns the request's body if `refuse_bodies_over` has kept it from Daphne. The caller must close it."""
+    return getattr(_connection_of(send), "large_body", None)
 
 
 def refuse_long_lines() -> None:
@@ -144,10 +153,25 @@ def read_in_large_blocks(send: Send) -> None:
         transport.bufferSize = 1 << 18
 
 
+def write_in_large_blocks(send: Send) -> None:
+    """Lets Twisted write more than 128 KiB in each turn of the event loop."""
+    if socket := _socket_of(_connection_of(send)):
+        socket.SEND_LIMIT = SOCKET_BLOCK_BYTES
+
+
 def abort_connection(send: Send) -> None:
     """Drops the connection. Call it when a streamed response fails midway, or Daphne leaves the client waiting."""
     if transport := getattr(_connection_of(send), "transport", None):
         transport.abortConnection()
+
+
+class _Bodies(weakref.WeakKeyDictionary[IO[bytes], int]):
+    """The size of each of some requests' bodies, which counts until its file is closed."""
+
+    def total(self) -> int:
+        for file in [file for file in self if file.closed]:
+            del self[file]
+        return sum(self.values())
 
 
 def _send_error(channel: Any, status: int, detail: str) -> None:
@@ -160,8 +184,13 @@ def _send_error(channel: Any, status: int, detail: str) -> None:
 def _without_body(request: Any) -> HttpRequest:
     """A Django request with the path and headers of a Twisted request, and an empty body."""
     headers = [(name.lower(), value) for name, values in request.requestHeaders.getAllRawHeaders() for value in values]
-    path, host = request.channel._path.decode("latin-1").partition("?")[0], getattr(request.client, "host", None)
+    path, host = _method_and_path(request)[1], getattr(request.client, "host", None)
     return ASGIRequest({"method": "POST", "path": path, "headers": headers, "client": host and (host, 0)}, io.BytesIO())
+
+
+def _method_and_path(request: Any) -> tuple[str, str]:
+    """Of a request whose body is still arriving."""
+    return request.channel._command.decode("latin-1"), request.channel._path.decode("latin-1").partition("?")[0]
 
 
 def _connection_of(send: Send) -> Any:
@@ -169,10 +198,14 @@ def _connection_of(send: Send) -> Any:
     return getattr(send, "args", [None])[0]
 
 
-def _unsent_bytes(connection: Any) -> int:
+def _socket_of(connection: Any) -> Any:
     transport = getattr(connection, "transport", None)
     while transport is not None and not hasattr(transport, "dataBuffer"):
         transport = getattr(transport, "transport", None)  # TLS wraps the socket's own transport.
-    if transport is None or not transport.connected:
+    return transport
+
+
+def _unsent_bytes(connection: Any) -> int:
+    if (transport := _socket_of(connection)) is None or not transport.connected:
         return 0
     return len(transport.dataBuffer) - transport.offset + transport._tempDataLen

@@ -3,6 +3,11 @@
 import asyncio
 import threading
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+
+# Each block costs a change of threads, and a slow reader keeps about two in memory.
+BLOCK_BYTES = 1 << 19
+_threads = ThreadPoolExecutor(4, "file")  # Not asyncio's own, on which host names are looked up.
 
 
 class FileStream:
@@ -17,12 +22,12 @@ class FileStream:
         return self
 
     async def __anext__(self) -> bytes:
-        if (chunk := await asyncio.to_thread(self._read)) is None:
+        if (chunk := await asyncio.get_running_loop().run_in_executor(_threads, self._read)) is None:
             raise StopAsyncIteration
         return chunk
 
     async def aclose(self) -> None:
-        await asyncio.to_thread(self._close)
+        await asyncio.get_running_loop().run_in_executor(_threads, self._close)
 
     def _read(self) -> bytes | None:
         with self._lock:
