@@ -1,5 +1,6 @@
 """Asks git about a folder. If git is missing or the folder is not in a checkout, results are None or empty."""
 
+import itertools
 import os
 import subprocess
 from pathlib import Path
@@ -48,8 +49,42 @@ def changed_unwatched(folder: Path) -> set[str]:
     return {name for name, _ in unwatched.items() - zip(unwatched, digests, strict=False)}
 
 
-def has_tracked_files(folder: Path) -> bool:
-    return _git(folder, "cat-file", "-e", "HEAD:./").returncode == 0
+def first_parents(folder: Path) -> list[str]:
+    """HEAD's commit and its first parents, newest first."""
+    return _words(folder, "rev-list", "--first-parent", "HEAD", "--")
+
+
+def staged_objects(folder: Path) -> list[str]:
+    """The ids of the file contents that are staged and not yet committed."""
+    changes = _names(folder, "diff", "--cached", "--raw", "-z", "--no-abbrev", "--no-renames") or []
+    return [new for _, mode, _, new, _ in map(str.split, changes[::2]) if mode not in ("000000", "160000")]
+
+
+def head(folder: Path) -> tuple[str, dict[str, str]]:
+    """The text of HEAD, and the id of the object that its branch and each tag in its history names."""
+    branch, now = _words(folder, "symbolic-ref", "HEAD"), commit(folder)
+    tags = _words(folder, "for-each-ref", "--merged=HEAD", "--format=%(refname) %(objectname)", "refs/tags")
+    refs = dict.fromkeys(branch, now) if now else {}
+    return f"ref: {branch[0]}\n" if branch else f"{now}\n", refs | dict(zip(tags[::2], tags[1::2], strict=True))
+
+
+def stored_bytes(folder: Path) -> int:
+    """The size of all the repository's objects."""
+    words = _words(folder, "count-objects", "-v")
+    return sum(int(size) << 10 for name, size in itertools.pairwise(words) if name in ("size:", "size-pack:"))
+
+
+def pack(folder: Path, revisions: bytes, destination: Path) -> None:
+    """Writes a pack and its index, of the objects that these lines of revisions reach. Raises OSError."""
+    # Given a path instead of `--stdout`, git writes in the repository first, and fails if that is on another disk.
+    with (file := destination / "new.pack").open("wb") as output:
+        options = ("--revs", "--stdout", "--delta-base-offset", "--quiet")
+        done = _git(folder, "pack-objects", *options, stdin=revisions, stdout=output.fileno())
+    done = done if done.returncode else _git(folder, "index-pack", str(file))
+    if done.returncode:
+        raise OSError(0, done.stderr.decode(errors="replace").strip())
+    for made in list(destination.iterdir()):
+        made.rename(destination / f"pack-{done.stdout.decode().strip()}{made.suffix}")
 
 
 def repository(folder: Path) -> tuple[Path, Path] | None:
@@ -103,11 +138,20 @@ def _names(folder: Path, *arguments: str) -> list[str] | None:
     return os.fsdecode(found.stdout).split("\0")[:-1] if found.returncode == 0 else None
 
 
-def _git(folder: Path, *arguments: str, stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+def _words(folder: Path, *arguments: str) -> list[str]:
+    found = _git(folder, *arguments)
+    return list(map(os.fsdecode, found.stdout.split())) if found.returncode == 0 else []
+
+
+def _git(
+    folder: Path, *arguments: str, stdin: bytes = b"", stdout: int = subprocess.PIPE
+) -> subprocess.CompletedProcess[bytes]:
     # Inside a git hook, GIT_DIR and the like are set, and would make git use the hook's repository, not `folder`.
     env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
     env["GIT_OPTIONAL_LOCKS"] = "0"  # Otherwise `git status` rewrites .git/index, which changes the upload's digest.
     try:
-        return subprocess.run(["git", *arguments], cwd=folder, env=env, input=stdin, capture_output=True)
+        return subprocess.run(
+            ["git", *arguments], cwd=folder, env=env, input=stdin, stdout=stdout, stderr=subprocess.PIPE
+        )
     except OSError:
         return subprocess.CompletedProcess(arguments, 127, b"", b"")

@@ -3,16 +3,16 @@
 import os
 import stat
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
-from skyweb.client import git
+from skyweb.client import git, git_packs
+from skyweb.client.login import home
 from skyweb.sizes import size_text
 from skyweb.snapshots import tree
 from skyweb.snapshots.tree import File
 
-MAX_BYTES, MAX_FILES = 256 << 20, 20_000  # The most that one upload takes from repositories outside it.
-_SHARED = ("objects", "refs", "packed-refs", "shallow", "info")
+MAX_BYTES = 256 << 20  # The most that one upload takes from repositories outside it.
+_INDEXES = ("index", "sharedindex.")
 # Other settings are not copied, since they can hold credentials and paths of this machine.
 _SETTINGS = ("core.repositoryformatversion", "core.filemode", "extensions.objectformat")
 _FAILS = "so git does not work there in the job"
@@ -48,37 +48,35 @@ def mend(root: Path, files: list[File], sources: Sources) -> list[str]:
     return warnings
 
 
-def about_subfolder(root: Path) -> list[str]:
-    """Warns if a workdir is part of a checkout. The repository is not sent, since it holds the other folders too."""
-    if os.path.lexists(root / ".git") or not git.has_tracked_files(root):
-        return []
-    return [f"{root} is uploaded without the `.git` of {git.checkout_root(root)}, {_FAILS}. {_FIXES}"]
-
-
 def _borrow(pointer: File, checkout: Path, own: Path, shared: Path, borrowed: list[File], sources: Sources) -> str:
-    """Adds the files of a plain `.git` folder to `borrowed`, or returns why it cannot."""
+    """Adds the files of a plain `.git` folder to `borrowed`, or returns why it cannot.
+
+    That folder has only the checkout's own history. The repository's other branches and stashes are not the upload's.
+    """
     settings, prefix = git.settings(checkout), pointer.name + "/"
-    is_partial = any(name.endswith(".promisor") for name in settings) or (shared / "objects/info/alternates").exists()
-    if is_partial or "extensions.refstorage" in settings:
-        return "is partial, borrows objects or uses reftable"
-    added: dict[File, Path] = {}
-    size = sum(file.size for file in borrowed)
-    for file, folder in _repository_files(own, shared):
-        added[file._replace(name=prefix + file.name)] = folder / file.name
-        if (size := size + file.size) > MAX_BYTES or len(added) + len(borrowed) > MAX_FILES:
-            return f"is over the limit of {size_text(MAX_BYTES)} or {MAX_FILES:,} files"
-    sources.update({file.name: path for file, path in added.items() if stat.S_ISREG(file.mode)})
+    if any(name.endswith(".promisor") for name in settings) or (shared / "objects/info/alternates").exists():
+        return "is partial or borrows objects"
+    if sum(file.size for file in borrowed) + git.stored_bytes(checkout) > MAX_BYTES:
+        return f"is over the limit of {size_text(MAX_BYTES)}"
+    head, refs = git.head(checkout)
+    shallow = (shared / "shallow").read_bytes() if (shared / "shallow").exists() else b""
+    try:
+        packs = git_packs.folders_for(checkout, refs.values(), shallow)
+        found = [("objects/pack/", folder, file) for folder in packs for file in tree.scan(folder)]
+    except OSError as error:
+        return f"cannot be packed in {home()} ({error.strerror})"
+    found += [("", own, file) for file in tree.scan(own, lambda name, _: name.startswith(_INDEXES))]
+    for parent, folder, file in found:
+        if stat.S_ISREG(file.mode) and not file.name.endswith(".lock"):
+            borrowed.append(file._replace(name=prefix + parent + file.name))
+            sources[borrowed[-1].name] = folder / file.name
     lines = ("[{}]\n\t{} = {}\n".format(*name.split("."), settings[name]) for name in _SETTINGS if name in settings)
-    folder_entry = pointer._replace(mode=stat.S_IFDIR | 0o755, size=0, link="")
-    borrowed += [*added, _generated(prefix + "config", "".join(lines).encode(), pointer, sources), folder_entry]
+    listed = "".join(f"{target} {name}\n" for name, target in refs.items())
+    texts = {"HEAD": head, "config": "".join(lines), "packed-refs": listed, "shallow": shallow}
+    borrowed += [_generated(prefix + name, os.fsencode(text), pointer, sources) for name, text in texts.items() if text]
+    for name in ("", "/objects", "/objects/pack", "/refs"):
+        borrowed.append(pointer._replace(name=pointer.name + name, mode=stat.S_IFDIR | 0o755, size=0, link=""))
     return ""
-
-
-def _repository_files(own: Path, shared: Path) -> Iterator[tuple[File, Path]]:
-    for file in tree.scan(shared, lambda name, _: name.partition("/")[0] in _SHARED and not name.endswith(".lock")):
-        yield file, shared
-    for file in tree.scan(own, lambda name, _: name in ("HEAD", "index") or name.startswith("sharedindex.")):
-        yield file, own
 
 
 def _generated(name: str, data: bytes, pointer: File, sources: Sources) -> File:

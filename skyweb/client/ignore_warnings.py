@@ -18,6 +18,8 @@ from skyweb.snapshots.tree import File
 _NAMES_SHOWN = 8
 _MAX_SEARCHED = 10_000  # How many names in left-out folders are searched for one that a `!` line asks for.
 _GIT_FILE = re.compile(r"(^|/)\.git/(objects/|refs/|(HEAD|config|index|packed-refs)$)")
+# Tools leave these in most projects. They are small and hold no secrets, so uploading them is not worth a warning.
+_HARMLESS = re.compile(r"(^|/)(__pycache__|\.DS_Store|\.(pytest|ruff)_cache)$|\.(pyc|egg-info)$")
 # Text that is taken literally, although its author meant something by it. It is searched for in a line without its `!`.
 _MISTAKES = [
     (r"(?<!\\)\s#", "a comment must be on its own line"),
@@ -40,7 +42,7 @@ def find(root: Path, rules: Rules, files: list[File], left_out: Mapping[str, Lin
     hidden = [file for file in files if "/." in (path := "/" + file.name) and "/.git/" not in path + "/"]
     for file in hidden:
         if file.name != SKYIGNORE and re.search(r"(^|/)\.sky_?ignore(\.txt)?$", file.name, re.IGNORECASE):
-            yield f"{root / file.name} has no effect. Only {root / SKYIGNORE} is read, so put its lines there."
+            yield from _about_unread_skyignore(root, file.name, files)
     if isinstance(rules, GitRules):
         yield from _about_gitignore(root, rules, hidden, left_out)
     else:
@@ -92,6 +94,16 @@ def _about_skyignore(root: Path, rules: Rules, hidden: list[File], left_out: Map
         yield f"{line} does not leave out {names}: a wildcard skips a leading dot. List it, with `!` to keep it."
 
 
+def _about_unread_skyignore(root: Path, name: str, files: list[File]) -> Iterator[str]:
+    """Warns only if the file lists something that is uploaded, as it may be there for a launch of its own folder."""
+    prefix = name[: name.rfind("/") + 1]
+    below = (file._replace(name=file.name[len(prefix) :]) for file in files if file.name.startswith(prefix))
+    with contextlib.suppress(ClientError, OSError):  # A file that is not read cannot stop the launch.
+        matches = _first_matches(Rules(read_skyignore(root / name)), below, Rules([]))
+        if names := summarize(prefix + one for _, one in matches):
+            yield f"{root / name} does not leave out {names}. Only {root / SKYIGNORE} is read, so put its lines there."
+
+
 def _about_unread_gitignore(root: Path, rules: Rules, files: list[File], hidden: list[File]) -> Iterator[str]:
     has_file = any(file.name.rpartition("/")[2] == GITIGNORE for file in hidden)
     with contextlib.suppress(ClientError):  # A file that is not read cannot stop the launch.
@@ -109,7 +121,10 @@ def _about_unread_gitignore(root: Path, rules: Rules, files: list[File], hidden:
 
 def _about_gitignore(root: Path, rules: GitRules, hidden: list[File], left_out: Mapping[str, Line]) -> Iterator[str]:
     used = {(line.file, line.number) for line in (*left_out.values(), *rules.used)}
-    for name in sorted(file.name for file in hidden if file.name.rpartition("/")[2] == GITIGNORE):
+    others = tuple(f"{folder}/" for folder in rules.checkouts if folder and "" in rules.checkouts)
+    # A submodule's file is usually not the user's to mend.
+    mine = (file.name for file in hidden if not file.name.startswith(others))
+    for name in sorted(name for name in mine if name.rpartition("/")[2] == GITIGNORE):
         path, prefix = root / name, name.removesuffix(GITIGNORE)
         with contextlib.suppress(ClientError, OSError):  # git accepts any bytes.
             if all(rule.file != path for rule in rules.rules) and _is_misread_by_git(path):
@@ -123,7 +138,9 @@ def _about_gitignore(root: Path, rules: GitRules, hidden: list[File], left_out: 
 
 
 def _is_misread_by_git(file: Path) -> bool:
-    return file.is_symlink() or bool(re.search(rb"\0|\r[^\n]", file.read_bytes()))
+    # A CR in a file with LF line ends is part of a name, as in the `Icon` line that is common for macOS.
+    data = file.read_bytes()
+    return file.is_symlink() or b"\0" in data or (b"\r" in data.strip() and b"\n" not in data.strip())
 
 
 def _mistakes(root: Path, unused: Iterable[Line], mistakes: list[tuple[str, str]]) -> Iterator[str]:
@@ -170,7 +187,7 @@ def _first_matches(other: Rules, files: Iterable[File], rules: Rules) -> Iterato
             matched.update([name] * is_folder)
         elif line := other.cause(name, is_folder):
             matched.add(name)
-            if not rules.match(name, is_folder):
+            if not (rules.match(name, is_folder) or _HARMLESS.search(name)):
                 yield line, name + "/" * is_folder
 
 

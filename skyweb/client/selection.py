@@ -50,7 +50,7 @@ class Selection:
             os.close(descriptor)
 
 
-def select(source: Path, secret_files: Iterable[Path] = (), is_workdir: bool = False) -> Selection:
+def select(source: Path, secret_files: Iterable[Path] = ()) -> Selection:
     root = source.resolve()
     if root == home().resolve():
         raise ClientError(f"{source} is SKYWEB_HOME, which holds your token and is never uploaded.")
@@ -87,8 +87,6 @@ def select(source: Path, secret_files: Iterable[Path] = (), is_workdir: bool = F
     warnings += about_tracked.result() if about_tracked else ()
     warnings += git_folders.mend(root, files, selection.elsewhere)
     warnings += [f"{root}: {text.format(summarize(names))}" for text, names in links.mend(root, files).items()]
-    if is_workdir and (isinstance(rules, ignore.GitRules) or not rules.cause(".git", True)):
-        warnings += git_folders.about_subfolder(root)
     return selection
 
 

@@ -28,15 +28,9 @@ SENDINGS = 3  # How many times to send a snapshot whose chunks the server then s
 ANNOUNCED_BYTES = 16 << 20  # An upload that has this much to read says so before it starts.
 
 
-def upload(
-    connection: Connection,
-    written: str,
-    progress: Callable[[int, int], None],
-    secret_files: list[Path],
-    is_workdir: bool = False,
-) -> str:
+def upload(connection: Connection, written: str, progress: Callable[[int, int], None], secret_files: list[Path]) -> str:
     try:
-        return _Upload(connection, written, progress, secret_files, is_workdir).run()
+        return _Upload(connection, written, progress, secret_files).run()
     except OSError as error:
         advice = " Make it readable, or list it in .skyignore." * isinstance(error, PermissionError)
         problem = f"{error.filename or 'reading it'}: {error.strerror}.{advice}"
@@ -51,15 +45,10 @@ def upload(
 
 class _Upload:
     def __init__(
-        self,
-        connection: Connection,
-        written: str,
-        progress: Callable[[int, int], None],
-        secret_files: list[Path],
-        is_workdir: bool,
+        self, connection: Connection, written: str, progress: Callable[[int, int], None], secret_files: list[Path]
     ) -> None:
         self._connection, self._written, self._progress = connection, written, progress
-        self._select = functools.partial(select, local_path(written), secret_files, is_workdir)
+        self._select = functools.partial(select, local_path(written), secret_files)
         self._began_ns = self._listed_ns = time.time_ns()
         self._selection = self._select()
         for notice in self._selection.notices(written):

@@ -133,9 +133,24 @@ def test_lines_that_do_as_they_seem_to_give_no_warning(root, text):
 
 
 @pytest.mark.parametrize("name", ["src/.skyignore", ".skyignore.txt"])
-def test_a_skyignore_that_is_not_read_is_named(root, name):
-    make(root, name)
-    assert select(root).warnings[0].startswith(f"{root / name} has no effect. Only {root}/.skyignore is read")
+def test_a_skyignore_that_is_not_read_is_named_if_it_lists_something(root, name):
+    make(root, name, "src/data/x")
+    (root / name).write_text("absent")
+    assert select(root).warnings == []
+    (root / name).write_text("data")
+    [warning] = select(root).warnings
+    assert warning.startswith(f"{root / name} does not leave out src/data/. Only {root}/.skyignore is read")
+
+
+def test_what_is_in_most_projects_gives_no_warning(root):
+    make(root, "__pycache__/a.pyc", "data/.DS_Store", "lib/a")
+    (root / ".gitignore").write_bytes(b"__pycache__/\n.DS_Store\nIcon\r\r\nIcon[\r]\n")
+    (root / "lib/.gitignore").write_text("build  # of another project")
+    for folder in (root, root / "lib"):
+        run_git(folder, "init")
+    assert select(root).warnings == []
+    make(root, skyignore="data/*")
+    assert select(root).warnings == []
 
 
 def test_a_skyignore_that_links_to_nothing_is_refused(root):

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from skyweb.client import git_folders
+from skyweb.client import git_folders, git_packs
 from skyweb.client.selection import select
 
 START = """git init -q main && cd main && mkdir src && echo 1 >src/a && git add . && git commit -qm first
@@ -23,6 +23,7 @@ def home(tmp_path, monkeypatch):
     (tmp_path / "config").write_text("[user]\nname = a\nemail = a@b.test\n[protocol.file]\nallow = always\n")
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config"))
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
+    monkeypatch.setenv("SKYWEB_HOME", str(tmp_path / "client"))
     (tmp_path / "home").mkdir()
     return tmp_path / "home"
 
@@ -96,13 +97,16 @@ def test_a_link_that_leads_nowhere_in_the_job_is_named(home, target, warning):
         (f"{WORKTREE}; git submodule -q update --init", "tree", "lib"),
         ("git gc -q; git clone -q --bare . ../bare; git -C ../bare worktree add -q ../tree", "tree", "."),
         ("git worktree add -q --detach inner v1", "main", "inner"),
+        (f"{WORKTREE}; echo 2 >src/a; git add src; git update-index --split-index", "tree", "."),
+        ("git clone -q --depth=1 file://$PWD ../thin; git -C ../thin worktree add -q ../tree", "tree", "."),
         ("echo /.git >.skyignore", "main", "lib"),
     ],
 )
 def test_git_works_in_the_job_as_in_a_plain_clone(home, script, folder, inner):
     sh(home, f"{START}\n{script}")
     questions = f"cd {inner}; touch new; git rev-parse HEAD; git describe --always; git log --oneline; git status -s"
-    expected, selection = sh(home / folder, questions), select(home / folder, is_workdir=True)
+    questions += "; git diff --cached"
+    expected, selection = sh(home / folder, questions), select(home / folder)
     job = deliver(selection, home)
     assert (sh(job, questions), selection.warnings) == (expected, [])
     assert not any(b"hunter2" in (job / name).read_bytes() for name in selection.elsewhere)
@@ -111,25 +115,58 @@ def test_git_works_in_the_job_as_in_a_plain_clone(home, script, folder, inner):
 @pytest.mark.parametrize(
     ("script", "folder", "warning"),
     [
-        ("", "main/src", "is uploaded without the `.git` of"),
+        (f"{WORKTREE}; touch ../../client", "tree", "which cannot be packed"),
         (WORKTREE, "tree", "which is over the limit"),
         (f"{WORKTREE}; rm -rf ../main", "tree", "names a repository that git cannot open"),
         ("git clone -q --shared . ../thin", "thin", "names objects outside the upload"),
     ],
 )
 def test_launch_warns_if_git_will_not_work_unless_it_is_left_out(home, monkeypatch, script, folder, warning):
-    monkeypatch.setattr(git_folders, "MAX_BYTES", 100)
+    monkeypatch.setattr(git_folders, "MAX_BYTES", 100 if "limit" in warning else 1 << 20)
     sh(home, f"{START}\n{script}")
-    selection = select(home / folder, is_workdir=True)
+    selection = select(home / folder)
     [given] = selection.warnings
     assert (warning in given, selection.elsewhere) == (True, {})
     (home / folder / ".skyignore").write_text(".git")
-    assert select(home / folder, is_workdir=True).warnings == []
+    assert select(home / folder).warnings == []
 
 
-def test_a_subfolder_of_a_checkout_that_is_not_code_gives_no_warning(home):
-    sh(home, f"{START}; mkdir untracked")
-    assert select(home / "main/src").warnings == select(home / "main/untracked", is_workdir=True).warnings == []
+def test_a_worktree_sends_no_other_branch_and_no_stash(home):
+    others = """git checkout -qb other; echo branch >x; git add x; git commit -qm private; git tag later
+    git checkout -q -; echo stash >.env; git stash -qu; git gc -q; echo staged >y; git add y"""
+    sh(home, f"{START}; {WORKTREE}; cd ../main; {others}")
+    job = deliver(select(home / "tree"), home)
+    contents = sh(job, "git fsck --strict; git cat-file --batch-all-objects --batch | tr -cs a-z ' '").split()
+    assert "third" in contents and not {"branch", "stash", "staged", "private"} & set(contents)
+    assert sh(job, "git for-each-ref --format='%(refname)'").split() == ["refs/heads/tree", "refs/tags/v1"]
+
+
+def test_a_commit_in_a_worktree_leaves_the_pack_of_its_older_history_as_it_was(home, monkeypatch):
+    def packs():
+        return {file for file in select(home / "tree").files if file.name.endswith(".pack")}
+
+    monkeypatch.setattr(git_packs, "RECENT_COMMITS", 2)
+    sh(home, f"{START}; git worktree add -q ../tree")
+    first = packs()
+    assert packs() == first
+    sh(home / "tree", "git commit -q --allow-empty -m third")
+    assert (len(first & (second := packs())), len(second)) == (1, 2)
+    assert len(sh(deliver(select(home / "tree"), home), "git fsck; git log --oneline").splitlines()) == 3
+
+
+def test_only_the_newest_packs_are_kept(home, monkeypatch):
+    monkeypatch.setattr(git_packs, "MAX_KEPT_BYTES", 4 << 20)
+    sh(home, f"{START}; {WORKTREE}")
+    for _ in range(3):
+        sh(home / "tree", "git commit -q --allow-empty -m more")
+        select(home / "tree")
+    assert len(list(home.glob("../client/git-packs/*"))) == 2
+
+
+def test_a_subfolder_of_a_checkout_has_no_repository_and_gives_no_warning(home):
+    sh(home, START)
+    selection = select(home / "main/src")
+    assert ([file.name for file in selection.files], selection.warnings) == (["a"], [])
 
 
 def test_special_files_are_named_and_odd_names_are_shown_escaped(home, monkeypatch):
