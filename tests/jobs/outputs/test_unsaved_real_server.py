@@ -183,6 +183,7 @@ def test_an_output_that_the_release_left_on_a_worker_is_saved(deployment):
     deployment.apart().agent("worker")
     job_id = deployment.launch("run: echo failing; exit 1")
     deployment.until(job_id, "FAILED")
+    eventually(lambda: not any((deployment.folder / "worker" / "allocations").iterdir()))
     deployment.kill("worker")
     allocation = next(deployment.home.glob("logs/**/*.log")).stem
     (left := deployment.folder / "worker" / "jobs" / "unsaved" / allocation).mkdir()
