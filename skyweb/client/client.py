@@ -138,9 +138,7 @@ class Client:
         if secret_files and not as_pool:
             body["secret_files"] = secret_file_names(secret_files, workdirs)
         return body | {
-            "uploads": {
-                path: upload(self._connection, path, self._progress, secret_files, path in workdirs) for path in paths
-            }
+            "uploads": {path: upload(self._connection, path, self._progress, secret_files) for path in paths}
         }
 
     def upload(self, path: str | Path) -> str:
