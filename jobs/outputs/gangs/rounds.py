@@ -161,7 +161,9 @@ class Rounds:
         if node.call == call:
             return
         if call and not self._call:  # What the others have captured so far is from before the call.
-            self._open(now, 0 if node.calls else CALL_WAIT, interval)
+            self._open(now, 0, interval)
+            # The caller waits, so the others may capture whenever they hear of the round.
+            self.instant = self.trying_since = now + (0 if node.calls else CALL_WAIT)
         node.vote, node.call = None, call if self.is_open else ""
         if self.is_open and not self._call:  # The others' captures were only good while the caller waited.
             self.retry(now, interval)
