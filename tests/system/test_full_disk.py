@@ -2,11 +2,11 @@
 
 import os
 import sqlite3
-import subprocess
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 import pytest
 
+from tests.support.disks import fill, filled, small_disk
 from tests.support.harness import ApiError, Deployment, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small disk")]
@@ -16,27 +16,8 @@ LINES = 100_000
 @contextmanager
 def deployment_with_small_disk(folder_name):
     """Yields a deployment that is not yet started, and its subfolder on which a small disk is mounted."""
-    with Deployment(fresh=True) as deployment:
-        disk = deployment.folder / folder_name
-        disk.mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m,mode=711", "tmpfs", disk], check=True)
-        try:
-            yield deployment, disk
-        finally:
-            subprocess.run(["umount", "--lazy", disk], check=True)
-
-
-def fill(disk):
-    with suppress(OSError), (disk / "ballast").open("ab", buffering=0) as ballast:
-        while True:
-            ballast.write(bytes(1 << 20))
-
-
-@contextmanager
-def filled(disk):
-    fill(disk)
-    yield
-    (disk / "ballast").unlink()
+    with Deployment(fresh=True) as deployment, small_disk(deployment.folder / folder_name) as disk:
+        yield deployment, disk
 
 
 def printing_later(scratch):
@@ -90,6 +71,23 @@ def test_a_full_worker_fails_no_job_and_takes_new_ones_once_it_has_room(scratch)
         deployment.until(late, "SUCCEEDED")
         assert deployment.log(late) == "late\n"
         assert "Traceback" not in deployment.output()
+        deployment.lose_machine("worker")
+
+
+def test_a_first_checkpoint_that_a_full_disk_cuts_short_is_not_given_to_a_retry(scratch):
+    write = "head -c 30000000 /dev/zero > model.pt || { sleep 2; echo failed >> train.log; exit 1; }"
+    go = scratch / "go"
+    script = f"cd $SKYWEB_OUTPUT; [ -e {go} ] && exec ls; echo ready; until [ -e {go} ]; do sleep 0.05; done"
+    with deployment_with_small_disk("worker") as (deployment, disk):
+        deployment.up("--no-worker").agent("worker")
+        job_id = deployment.launch(f"run: |\n  {script}\n  {write}")
+        eventually(lambda: deployment.log(job_id))
+        with filled(disk):
+            os.truncate(disk / "ballast", (disk / "ballast").stat().st_size - 100_000)
+            go.touch()
+            deployment.until(job_id, "FAILED")
+        assert "model.pt" in deployment.cli("jobs", "outputs", job_id, check=True).stdout
+        assert "model.pt" not in deployment.cli("jobs", "retry", job_id, "--follow", check=True).stdout
         deployment.lose_machine("worker")
 
 

@@ -111,6 +111,7 @@ class Activity:
         self.logs &= files.keys()
         self.logs.update(file.name for file in look.comparison.changed if file.size and has_log_name(file.name))
         files.update({name: files[name]._replace(is_log=True) for name in self.logs})
+        look.comparison.changed = [files[file.name] for file in look.comparison.changed]
         incomplete = look.comparison.incomplete_folders(file for file in recent if look.age(file) < self.interval)
         look.unfinished.extend(file for file in recent if names.checkpoint_folder(file.name) in incomplete)
         gone = (self.last.files if self.last else self.saved).keys() - files.keys()

@@ -1,6 +1,7 @@
 """Decides whether the files that an ended job left are a state to start from, or whether a kill cut some short."""
 
 import stat
+from dataclasses import replace
 from typing import NamedTuple
 
 from skyweb.agent.checkpoints import names
@@ -17,7 +18,8 @@ KILL_WINDOW = 1
 FAILURE_WINDOW = 60
 SIGNAL_DELAY = 0.05  # A write this long after TERM comes from a process that outlived the signal.
 ONE_WRITE_BYTES = 512  # A file this small is written by one system call, so it is either empty or whole.
-_SUDDEN = (Cause.OUT_OF_MEMORY, Cause.DISK_FULL, Cause.DISPLACED)
+_OUT_OF_SPACE = (Cause.DISK_FULL, Cause.DISPLACED)
+_SUDDEN = (Cause.OUT_OF_MEMORY, *_OUT_OF_SPACE)
 
 
 class Final(NamedTuple):
@@ -36,6 +38,9 @@ def assess(folder: OutputFolder, activity: Activity, end: Observation, stop: Sto
     if not stop:
         last_write = max((file.ctime_ns for file in changed), default=0) / 1e9
         stop = Stop(last_write if was_killed else end.ended_at or 0, is_sudden=was_killed)
+    if stop.is_disk_full or end.cause in _OUT_OF_SPACE:  # The job may have taken any time to exit after a failed write.
+        failed_at = max((file.ctime_ns for file in changed if not file.is_log), default=0) / 1e9
+        stop = replace(stop, at=min(stop.at, failed_at), is_sudden=True)
     is_sudden = stop.is_sudden or end.cause in _SUDDEN
     was_open = {file[:6] for file in earlier.unfinished} if earlier and is_sudden else set()
     recent = [file for file in changed if _seconds_before(stop, file) < FAILURE_WINDOW]

@@ -10,6 +10,7 @@ from skyweb.agent.runtime.home import process_marker
 from skyweb.agent.system import processes
 from skyweb.agent.system.folder import Stop
 from skyweb.agent.system.job_processes import JobProcesses, writers_of
+from skyweb.agent.system.space import Space
 
 MAX_FILES = 24  # More would not fit in the allocation's record.
 
@@ -22,6 +23,9 @@ class StopNotes:
         self._is_shutdown, self._output = is_shutdown, f"{context.home.folder}/output"
         self._job = JobProcesses(process_marker(context.settings.jobs, context.assignment.id), os.getpid())
         self._noted: set[int] = set()
+        with contextlib.suppress(OSError):
+            space = Space.of(self._output)
+            self._stop.is_disk_full = exit_code is not None and space.free < space.low_mark
 
     def before_signal(self, number: int) -> None:
         if number in self._noted:

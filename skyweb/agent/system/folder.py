@@ -54,6 +54,7 @@ class Stop:
     has_handler: bool = False  # Some process could handle SIGTERM.
     killed_writing: list[int] = field(default_factory=list)  # Open in a process that the signal killed.
     handled_writing: list[int] = field(default_factory=list)  # Open only in processes that handle SIGTERM.
+    is_disk_full: bool = False  # The script exited by itself with the disk nearly full, so a write may have failed.
 
 
 @dataclass

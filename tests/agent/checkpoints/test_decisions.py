@@ -231,6 +231,24 @@ def test_what_was_written_just_before_a_sudden_death_is_in_doubt(job, after, sta
     assert job.end(137, Cause.OUT_OF_MEMORY, after)[1] == start
 
 
+@pytest.mark.parametrize(("cause", "is_disk_full"), [(Cause.EXITED, True), (Cause.DISPLACED, False)])
+def test_the_last_file_that_a_job_wrote_on_a_full_disk_is_in_doubt(job, cause, is_disk_full):
+    job.write("vocabulary", MB)
+    job.now += 10
+    job.write("model.pt", MB)
+    job.now += 10
+    job.write("train.log", 100, TEXT)
+    assert job.end(1, cause, is_disk_full=is_disk_full) == (UNFINISHED, {"vocabulary": MB, "train.log": 100})
+
+
+def test_a_binary_log_that_is_open_at_a_kill_does_not_cost_the_newest_checkpoint(job):
+    having_saved(job, **{"model.pt": MB})
+    job.write("model.pt", MB + 1)
+    job.now += 10
+    job.write("events.out.tfevents.1", 5000, keep_open=True)
+    assert job.end(143) == (FINAL, {"model.pt": MB + 1, "events.out.tfevents.1": 5000})
+
+
 def test_a_kill_between_two_files_of_one_checkpoint_does_not_mix_them(job):
     having_saved(job, **{"model.pt": MB, "optimizer.pt": MB})
     job.write("model.pt", MB)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import pooling
+from tests.support.disks import fill, filled
 from tests.support.harness import Deployment, eventually
-from tests.system.test_full_disk import fill, filled
 
 pytestmark = pytest.mark.slow
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small disk")
