@@ -3,7 +3,8 @@
 #     skyweb jobs launch task.yaml
 #     skyweb jobs download ID result      # result/model is for `from_pretrained`
 #
-# If its worker is lost, it goes on from its last checkpoint. tickets.py makes the data.
+# After an eviction or the loss of its worker, it goes on from its last checkpoint. So does `skyweb jobs retry ID`
+# after a failure. tickets.py makes the data.
 name: fine-tune
 workdir: .
 

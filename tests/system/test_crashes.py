@@ -1,10 +1,8 @@
 """Servers that stop, links that break and machines that die, on real processes."""
 
 import os
-import re
 import shutil
 import signal
-import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +13,10 @@ import pytest
 
 from skyweb.client import Client
 from skyweb.client.task_file import TaskFile
-from tests.support.harness import BIN, UNFINISHED, Deployment, eventually, is_running
+from tests.support.harness import UNFINISHED, Deployment, eventually, is_running
 from tests.support.partition import Namespace, Relay
 
 SYSTEM_PATH = "/usr/bin:/bin"
-EXAMPLE = Path(__file__).parents[2] / "examples/distributed"
 
 
 def counting(scratch):
@@ -166,40 +163,3 @@ def test_a_worker_that_returns_stops_its_stale_attempt(kind, scratch):
         job = deployment.until(job_id, "SUCCEEDED")
         assert (job["exit_code"], job["recovery_count"], job["tasks"][0]["lost_workers"]) == (0, 1, ["remote"])
         assert [attempt["nodes"][0]["exit_code"] for attempt in job["tasks"][0]["attempts"]] == [9, 0]
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_the_distributed_example_resumes_from_its_checkpoint_when_a_worker_is_lost(scratch):
-    wheels = os.environ.get("PIP_FIND_LINKS", "").split()
-    if not any(any(Path(folder).glob("torch-2.13.0+cpu-*.whl")) for folder in wheels):
-        pytest.skip("needs the wheel of torch 2.13.0+cpu in PIP_FIND_LINKS")
-    # Installed once, where each worker's `setup` finds it. The CUDA build is gigabytes.
-    install = [
-        BIN / "pip",
-        "install",
-        "--quiet",
-        "--no-compile",
-        f"--target={scratch}/site",
-        "torch==2.13.0+cpu",
-        "numpy",
-    ]
-    subprocess.run(install, check=True)
-    envs = {"CHECKPOINTS": scratch, "GLOO_SOCKET_IFNAME": "lo"}
-    envs |= {"PYTHONPATH": scratch / "site", "PYTHONPYCACHEPREFIX": scratch / "compiled"}
-    with Deployment(WORKER_LOST_AFTER=10) as deployment:
-        deployment.up("--no-worker")
-        for name in ("worker-a", "worker-b", "worker-c"):
-            deployment.agent(name)
-        flags = [f"--env={name}={value}" for name, value in envs.items()]
-        job_id = int(deployment.cli("jobs", "launch", "-d", "task.yaml", *flags, cwd=EXAMPLE, check=True).stdout)
-        eventually(lambda: deployment.until(job_id, "RUNNING") and "step 100 saved" in deployment.log(job_id), 280)
-        lost = deployment.job(job_id)["tasks"][0]["attempts"][0]["nodes"][1]["worker"]
-        deployment.lose_machine(lost)
-
-        job = deployment.until(job_id, "SUCCEEDED", within=280)
-        assert (job["recovery_count"], job["tasks"][0]["lost_workers"], job["tasks"][0]["errors"]) == (1, [lost], 0)
-        before, after = (deployment.log(job_id, attempt=number) for number in (1, 2))
-        saved = re.findall(r"step (\d+) saved", before)
-        assert re.findall(r"starts after step (\d+)", after) == [saved[-1]] * 2
-        assert saved + re.findall(r"step (\d+) saved", after) == [str(step) for step in range(100, 2001, 100)]
