@@ -94,6 +94,7 @@ ROWS = [
     ("POST /api/v1/uploads/snapshots/{unused}", (401, 403, 409, 409, 409, 409, 401, 409)),
     ("GET /api/v1/agent/uploads/{digest}", WORKER),
     ("POST /api/v1/agent/uploads/{digest}/chunks/read", WORKER, ""),
+    ("POST /api/v1/agent/uploads/{digest}/chunks/check", WORKER, ""),
     ("POST /api/v1/agent/commits/{allocation}/{commit}", WORKER),
     ("GET /api/v1/jobs/{job}/outputs", SEES_LAB),
     ("DELETE /api/v1/jobs/{ended}/outputs", OWNS),

@@ -121,6 +121,13 @@ def require_whole(scope: Scope, digest: str) -> tuple[Summary, int]:
 
     Hold the scope's lock from this call until the snapshot's row is committed.
     """
+    found = check_whole(scope, digest)
+    scope.store.sync()
+    return found
+
+
+def check_whole(scope: Scope, digest: str) -> tuple[Summary, int]:
+    """Like `require_whole`, without the sync. A damaged root or page is deleted, and counts as missing: a Conflict."""
     store = scope.store
     try:
         found, stored = summary(scope, digest), 0
@@ -128,11 +135,12 @@ def require_whole(scope: Scope, digest: str) -> tuple[Summary, int]:
             if (size := store.size_of(needed)) is None:
                 raise MissingChunk(needed)
             stored += size
-    except MissingChunk as error:
-        raise Conflict(f"{error} Send the snapshot's chunks again.") from None
     except SnapshotError as error:
+        with contextlib.suppress(SnapshotError):
+            is_lacking = isinstance(error, MissingChunk) or store.discard_damaged([digest])
+            if is_lacking or store.discard_damaged(manifest.read_root(store, digest)):
+                raise Conflict(f"{error} Send the snapshot's chunks again.") from None
         raise Refused(str(error)) from None
-    store.sync()
     return found, stored
 
 

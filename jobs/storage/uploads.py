@@ -1,5 +1,6 @@
 """Uploads on the server. A client sends a snapshot's chunks and publishes it, or sends a tar, which is converted."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Collection, Mapping
@@ -11,7 +12,7 @@ from django.utils import timezone
 
 from jobs.models import Upload
 from jobs.storage import tars
-from jobs.storage.chunks import Scope, require_whole
+from jobs.storage.chunks import Scope, check_whole, require_whole
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused, TooLarge
 from skyweb.snapshots import manifest
@@ -126,6 +127,17 @@ def find(digest: str, owner_id: int | None = None) -> Upload | None:
     return stored([digest], owner_id).get(digest)
 
 
+def find_whole(digest: str) -> Upload | None:
+    """Like `find`, but deletes each copy that has lost a chunk, so that its owner's next launch sends it again."""
+    while (upload := find(digest)) and not _is_whole(upload):
+        with (scope := scope_of(upload)).locked():
+            if not _is_whole(upload):  # Its owner may have mended it meanwhile.
+                with writing(wake=None):
+                    upload.delete()
+                scope.mark_unswept()
+    return upload
+
+
 def scope_of(upload: Upload) -> Scope:
     return Scope.of_uploads(upload.owner_id)
 
@@ -153,6 +165,12 @@ def same_files(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
     It reads manifests, so call it outside the write lock. An upload that is gone equals only itself.
     """
     return first.keys() == second.keys() and all(_are_alike(first[path], second[path]) for path in first)
+
+
+def _is_whole(upload: Upload) -> bool:
+    with contextlib.suppress(Conflict):
+        return bool(check_whole(scope_of(upload), upload.snapshot))
+    return False
 
 
 def _are_alike(*digests: str) -> bool:

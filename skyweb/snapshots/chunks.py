@@ -57,14 +57,14 @@ def encode_in_parts(data: Bytes, compress: bool) -> tuple[bytes, Bytes]:
     return _PLAIN, data
 
 
-def decode(digest: str, encoded: Bytes, verify: bool = True) -> Bytes:
+def decode(digest: str, encoded: Bytes) -> Bytes:
     data: Bytes = memoryview(encoded)[1:]
     try:
         if encoded[:1] == _ZLIB:
             data = zlib.decompressobj().decompress(data, CHUNK_BYTES + 1)
     except zlib.error:
         raise SnapshotError(f"Chunk {digest[:12]} is damaged.") from None
-    if max(len(data), len(encoded) - 1) > CHUNK_BYTES or (verify and digest_of(data) != digest):
+    if max(len(data), len(encoded) - 1) > CHUNK_BYTES or digest_of(data) != digest:
         raise SnapshotError(f"Chunk {digest[:12]} is damaged.")
     return data
 

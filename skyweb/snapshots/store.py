@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from skyweb.snapshots import chunks
-from skyweb.snapshots.chunks import Bytes, Encoded, MissingChunk, OnChunk
+from skyweb.snapshots.chunks import Bytes, Encoded, MissingChunk, OnChunk, SnapshotError
 
 _SYNCED_TOGETHER = 32  # Each takes a file descriptor.
 
@@ -21,8 +21,6 @@ class Stored(NamedTuple):
 
 
 class Store(ABC):
-    verifies_reads = True
-
     @abstractmethod
     def put_all(self, batch: Sequence[Encoded]) -> None:
         """Stores chunks that the caller has verified. None is ever seen in part, and they are durable after `sync`."""
@@ -67,7 +65,20 @@ class Store(ABC):
         self.put_all(batch)
 
     def read(self, digest: str) -> Bytes:
-        return chunks.decode(digest, self.get(digest), self.verifies_reads)
+        return chunks.decode(digest, self.get(digest))
+
+    def discard_damaged(self, digests: Iterable[str]) -> bool:
+        """Deletes those of the chunks that do not match their names, so that they are sent again. Says if any did."""
+        found = False
+        for digest in digests:
+            try:
+                self.read(digest)
+            except MissingChunk:
+                continue
+            except SnapshotError:
+                self.delete([digest])
+                found = True
+        return found
 
     def fetch(self, wanted: Mapping[str, int], on_chunk: OnChunk) -> None:
         for digest in wanted:

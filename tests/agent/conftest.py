@@ -45,9 +45,10 @@ def is_alive(pid):
 class _Posts(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         asked = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if not self.path.endswith("/chunks/read"):
+        if not self.path.endswith(("/chunks/read", "/chunks/check")):
             return self.send_error(404)
-        body, length = self.server.read_chunks(chunks.unpack_digests(asked))
+        is_read = self.path.endswith("read")
+        body, length = self.server.read_chunks(chunks.unpack_digests(asked)) if is_read else (b"", 0)
         self.send_response(200)
         self.send_header("Content-Length", length)
         self.end_headers()

@@ -114,6 +114,27 @@ def test_an_index_that_names_chunks_which_the_server_lacks_is_dropped(client, pr
     assert client.upload(project) == digest
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("damaged", [b"weights", b'[["data"', b'["'], ids=["files", "page", "root"])
+def test_launching_again_replaces_chunks_that_were_damaged_on_the_server(server, client, project, damaged):
+    def stored():
+        return set(server.home.glob("uploads/chunks/*/*"))
+
+    def launch():
+        [job_id] = client.launch(TaskFile(f"workdir: {project}\nrun: head -qc7 data more".encode()))["job_ids"]
+        return server.until(job_id)["failure_reason"] or server.log(job_id)
+
+    for name in ("data", "more"):
+        (project / name).write_bytes(b"weights" + os.urandom(LARGE))
+    before = stored()
+    client.upload(project)
+    found = [path for path in stored() - before if path.read_bytes()[1:].startswith(damaged)]
+    for path in found:
+        path.write_bytes(path.read_bytes()[:-1])
+    assert found and ((first := launch()) == "weights" * 2 or "Launch the job again" in first)
+    assert launch() == "weights" * 2
+
+
 def test_indexes_are_private_and_few_and_harmless_when_damaged_or_unwritable(client, project, tmp_path, monkeypatch):
     monkeypatch.setattr(upload_index, "MAX_INDEXES", 2)
     for path in (project / "data", project / "train.py", project):

@@ -1,4 +1,4 @@
-"""The bodies of the three routes that move chunks, which skyweb/snapshots/transfer.py describes."""
+"""The bodies of the routes that move chunks, which skyweb/snapshots/transfer.py describes."""
 
 import errno
 import os
@@ -69,6 +69,12 @@ def read(
 
     length = sum(sizes) + sum(map(len, headers))
     return StreamingHttpResponse(FileStream(blocks()), content_type=CONTENT_TYPE, headers={"Content-Length": length})
+
+
+def check(request: HttpRequest, scope: Scope, may_read: Callable[[str], bool]) -> HttpResponse:
+    """Deletes those of the listed chunks that are damaged. A receiver asks for it, since `read` hashes nothing."""
+    scope.store.discard_damaged(filter(may_read, _digests(request)))
+    return HttpResponse(status=204)
 
 
 def body_of(request: HttpRequest) -> bytes:

@@ -1,5 +1,7 @@
 """The REST routes with which clients send uploads and agents fetch them, and the authentication of agents."""
 
+from collections.abc import Callable
+
 from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 from django.utils import timezone
 from ninja import P, QueryEx, Router
@@ -8,7 +10,7 @@ from ninja.security import HttpBearer
 from jobs.models import Upload
 from jobs.storage import uploads
 from jobs.storage.api import chunks
-from jobs.storage.chunks import summary
+from jobs.storage.chunks import Scope, summary
 from pools.models import Worker
 from pools.workers import receipts
 from skyweb.base.errors import NotFound, Refused
@@ -80,23 +82,32 @@ def complete_upload(request: HttpRequest, digest: Digest) -> uploads.Progress:
 
 @router.get("/agent/uploads/{digest}", auth=WorkerToken(), include_in_schema=False)
 def find_upload(request: HttpRequest, digest: Digest) -> dict[str, str]:
-    return {"snapshot": _used_by_worker(request, digest).snapshot}
+    return {"snapshot": _used_by_worker(request, digest, uploads.find_whole).snapshot}
 
 
 @router.post("/agent/uploads/{digest}/chunks/read", auth=WorkerToken(), include_in_schema=False)
 def read_upload_chunks(request: HttpRequest, digest: Digest) -> StreamingHttpResponse:
-    scope = uploads.scope_of(upload := _used_by_worker(request, digest))
+    return chunks.read(request, *_chunks_for_worker(request, digest))
+
+
+@router.post("/agent/uploads/{digest}/chunks/check", auth=WorkerToken(), include_in_schema=False)
+def check_upload_chunks(request: HttpRequest, digest: Digest) -> HttpResponse:
+    return chunks.check(request, *_chunks_for_worker(request, digest))
+
+
+def _chunks_for_worker(request: HttpRequest, digest: str) -> tuple[Scope, Callable[[str], bool]]:
+    """Returns an upload's scope, and a test of whether a chunk is part of the upload."""
+    scope = uploads.scope_of(upload := _used_by_worker(request, digest, uploads.find))
     try:
-        own_chunks = summary(scope, upload.snapshot).chunks
+        return scope, summary(scope, upload.snapshot).chunks.__contains__
     except SnapshotError as error:
         raise NotFound(str(error)) from None
-    return chunks.read(request, scope, own_chunks.__contains__)
 
 
-def _used_by_worker(request: HttpRequest, digest: str) -> Upload:
+def _used_by_worker(request: HttpRequest, digest: str, find: Callable[[str], Upload | None]) -> Upload:
     """Returns an upload, but only if one of the calling worker's live allocations uses it."""
     worker: Worker = request.auth  # type: ignore[attr-defined]
     live = worker.allocations.filter(observed__in=LIVE).values_list("job__submission__uploads", "pool_version__uploads")
-    if any(digest in (used or {}).values() for pair in live for used in pair) and (upload := uploads.find(digest)):
+    if any(digest in (used or {}).values() for pair in live for used in pair) and (upload := find(digest)):
         return upload
     raise NotFound("This worker has no job with that upload.")

@@ -43,6 +43,8 @@ CLAIM_BYTES = 256 << 20
 LEFTOVER_AGE = 3600
 FIRST_PROGRESS_AFTER, MAX_PROGRESS_INTERVAL = 5.0, 300.0
 ATTEMPTS_IF_DAMAGED = 2
+CHECKED_AT_ONCE = 32  # How many chunks the server is asked to hash in one request.
+_SEND_AGAIN = "Launch the job again, or apply its pool again, to send the files once more."
 
 
 class BadUpload(Exception):
@@ -113,16 +115,27 @@ class Uploads:
         try:
             for attempts_left in reversed(range(ATTEMPTS_IF_DAMAGED)):
                 try:
-                    return await background.in_thread(self._download, fetch)
+                    return await background.in_thread(self._download_or_discard, fetch)
                 except _Unwanted:
                     return None
                 except SnapshotError as error:
                     if not attempts_left:
-                        raise BadUpload(
-                            f"the server's copy of upload {fetch.digest[:12]} is damaged: {error}"
-                        ) from None
+                        problem = f"the server's copy of upload {fetch.digest[:12]} is damaged: {error}"
+                        raise BadUpload(f"{problem} {_SEND_AGAIN}") from None
         finally:
             del self._fetches[fetch.digest]
+
+    def _download_or_discard(self, fetch: _Fetch) -> None:
+        """Downloads the upload. If it is damaged, both the cache and the server delete their damaged chunks of it."""
+        try:
+            self._download(fetch)
+        except SnapshotError:
+            self._store.discard_damaged(fetch.chunks)
+            lacking = [digest for digest in fetch.chunks if not self._store.size_of(digest)]
+            for start in range(0, len(lacking), CHECKED_AT_ONCE):
+                batch = lacking[start : start + CHECKED_AT_ONCE]
+                self._request(fetch, "POST", "chunks/check", chunks.pack_digests(batch))
+            raise
 
     def _download(self, fetch: _Fetch) -> None:
         try:
@@ -196,8 +209,8 @@ class Uploads:
             except NETWORK_ERRORS as error:
                 self._require_wanted(fetch)
                 if isinstance(error, urllib.error.HTTPError) and error.code in (403, 404, 410):
-                    offer = f"the server does not offer upload {fetch.digest[:12]} (HTTP {error.code})"
-                    raise BadUpload(offer) from None
+                    offer = f"the server has no intact copy of upload {fetch.digest[:12]} (HTTP {error.code})."
+                    raise BadUpload(f"{offer} {_SEND_AGAIN}") from None
                 if not backoff.failures:
                     log.warning("Cannot fetch upload %s yet: %s", fetch.digest[:12], error)
                 fetch.outage = str(error)

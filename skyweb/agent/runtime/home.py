@@ -197,7 +197,9 @@ class Home:
             lines = [line for line in journal.read().splitlines() if line.endswith(f" {destination}")]
             if lines[-1:] != [f"{mount.digest} {destination}"] or not destination.exists():
                 print(f"unfinished {destination}", file=journal, flush=True)
-                upload.unpack(destination, within, self._settings.jobs)
+                # An earlier job may have built something here after the user's last edit. If the new files kept their
+                # times, `make` would take that for up to date.
+                upload.unpack(destination, within, self._settings.jobs, dated_now=destination.exists())
                 print(f"{mount.digest} {destination}", file=journal)
 
 

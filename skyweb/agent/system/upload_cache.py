@@ -7,12 +7,13 @@ whole/DIGEST        exists once all of an upload's chunks do, and lists them, ro
 import contextlib
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from skyweb.agent.system.space import SpaceCheck
 from skyweb.snapshots import chunks, manifest
-from skyweb.snapshots.chunks import MissingChunk
+from skyweb.snapshots.chunks import MissingChunk, SnapshotError
 from skyweb.snapshots.extract import extract
 from skyweb.snapshots.store import FolderStore
 
@@ -39,8 +40,6 @@ class CachedUpload(Chunks):
     descriptor of their folder, which only this process has.
     """
 
-    verifies_reads = False  # A chunk is verified when it arrives, and is synced to the disk.
-
     def __init__(self, cache: Path, digest: str) -> None:
         super().__init__(cache / "chunks")
         self._list = cache / "whole" / digest
@@ -53,10 +52,12 @@ class CachedUpload(Chunks):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
-        os.close(self._descriptor)
-        if isinstance(error, MissingChunk):
-            self._list.unlink(missing_ok=True)  # The next try fetches what is missing.
-            raise OSError(f"the worker's cache has lost a part of upload {self._list.name[:12]}")
+        try:
+            if isinstance(error, MissingChunk) or (isinstance(error, SnapshotError) and self._has_discarded()):
+                self._list.unlink(missing_ok=True)  # The next try fetches what is missing.
+                raise OSError(f"the worker's cache has lost a part of upload {self._list.name[:12]}")
+        finally:
+            os.close(self._descriptor)
 
     def get(self, digest: str) -> bytes:
         try:
@@ -65,8 +66,18 @@ class CachedUpload(Chunks):
         except FileNotFoundError:
             raise MissingChunk(digest) from None
 
-    def unpack(self, destination: Path, within: Path, jobs: str) -> None:
-        extract(self, manifest.read(self, self._root), destination, within, SpaceCheck(jobs))
+    def unpack(self, destination: Path, within: Path, jobs: str, dated_now: bool = False) -> None:
+        """Writes the files. With `dated_now`, their times keep their order, but all lie in the last moment."""
+        entries = manifest.read(self, self._root)
+        if dated_now:
+            times, now = sorted({entry.mtime_ns for entry in entries}, reverse=True), time.time_ns()
+            moved = {old: now - 1000 * rank for rank, old in enumerate(times)}
+            entries = [entry._replace(mtime_ns=moved[entry.mtime_ns]) for entry in entries]
+        extract(self, entries, destination, within, SpaceCheck(jobs))
+
+    def _has_discarded(self) -> bool:
+        """Deletes the upload's damaged chunks, and says whether there were any. Another job may have done so first."""
+        return not self._list.exists() or self.discard_damaged(chunks_of(self._list))
 
 
 def chunks_of(listed: Path) -> list[str]:

@@ -1,16 +1,19 @@
 """The worker's cache of uploads."""
 
 import asyncio
+import json
 import os
+import stat
 import time
+from pathlib import Path
 
 import pytest
 
 from skyweb import protocol
 from skyweb.agent.data import uploads
 from skyweb.agent.system import server, upload_cache
-from skyweb.protocol import Cause, Phase, Want
-from skyweb.snapshots import chunks
+from skyweb.protocol import Cause, Mount, Phase, Want
+from skyweb.snapshots import chunks, manifest
 
 LARGE = 100_000  # A file of this size has a chunk of its own.
 
@@ -67,10 +70,11 @@ def test_a_chunk_that_does_not_match_its_name_fails_the_job_and_is_not_cached(wo
     assert worker.run("sha256sum data", mounts=[mount])[1].split()[0] == chunks.digest_of(data)
 
 
-def test_a_cache_that_lost_a_chunk_mends_itself(worker):
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(chunks.encode(b"broken"))])
+def test_a_cache_that_lost_or_damaged_a_chunk_mends_itself(worker, damage):
     mount = worker.upload({"data": "mended"})
     worker.run("true", mounts=[mount])
-    (worker.dir / "uploads/chunks" / chunks.digest_of(b"mended")).unlink()
+    damage(worker.dir / "uploads/chunks" / chunks.digest_of(b"mended"))
     assert worker.run("true", mounts=[mount])[0].cause == Cause.LAUNCH_FAILED
     assert worker.run("cat data", mounts=[mount])[1] == "mended"
 
@@ -117,6 +121,32 @@ def test_a_fetch_that_is_cut_off_goes_on_without_what_has_arrived(worker, cache,
     monkeypatch.setattr(worker, "read_chunks", flaky)
     fetch(cache, worker.upload({name: os.urandom(LARGE) for name in "abc"}))
     assert asked == [1, 1, 3, 2, 2, 1]
+
+
+def test_a_damaged_page_in_the_cache_is_fetched_again(worker, cache, tmp_path):
+    fetch(cache, mount := worker.upload({"data": "listed"}))
+    (tmp_path / "whole" / mount.digest).unlink()
+    (tmp_path / "chunks" / mount.digest).write_bytes(b"broken")
+    fetch(cache, mount)
+    assert (tmp_path / "chunks" / mount.digest).read_bytes() == worker.chunks[mount.digest]
+
+
+def test_a_build_in_a_shared_home_is_older_than_sources_that_arrive_after_it(worker):
+    script = "cd ~/src; [ built -nt code ] || cp code built; cat built"
+    for text in ("first", "second"):
+        assert worker.run(script, home="worker", mounts=[worker.upload({"code": text}, "~/src")])[1] == text
+
+
+def test_files_that_replace_others_in_a_shared_home_keep_the_order_of_their_times(worker, cache, tmp_path):
+    times = {"a": 3, "b": 1, "c": 2, "d": 2}
+    entries = [manifest.Entry(name, stat.S_IFDIR | 0o755, time) for name, time in times.items()]
+    root = manifest.write(entries, lambda digest, data: worker.chunks.update({digest: chunks.encode(data)}))
+    worker.files[route(mount := Mount(root, "~/src"))] = json.dumps({"snapshot": root}).encode()
+    fetch(cache, mount)
+    with upload_cache.CachedUpload(tmp_path, root) as upload:
+        upload.unpack(tmp_path / "src", tmp_path, str(tmp_path), dated_now=True)
+    a, b, c, d = ((tmp_path / "src" / name).stat().st_mtime_ns for name in times)
+    assert 10**18 < b < c == d < a
 
 
 def test_a_fetch_stops_when_no_job_needs_it(worker, cache, tmp_path, monkeypatch):

@@ -88,6 +88,15 @@ def test_an_upload_whose_chunks_are_gone_must_be_sent_again(world):
     assert uploads.progress(world.admin, upload(world.admin, {"file": "code"})).complete
 
 
+def test_a_copy_that_lacks_a_chunk_is_dropped_and_another_owners_serves_the_worker(world):
+    other, code = world.user("other"), chunks.digest_of(b"code")
+    digest = upload(world.admin, {"file": "code"})
+    upload(other, {"file": "code"})
+    uploads.own_scope(other).store.delete([code])
+    assert uploads.find_whole(digest).owner == world.admin.user
+    assert not uploads.progress(other, digest).complete
+
+
 def test_uploads_are_the_same_unless_a_name_a_mode_or_a_content_differs(world):
     files = {f"{number}.py": "code" for number in range(400)}
 
