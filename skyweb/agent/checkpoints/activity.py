@@ -24,6 +24,8 @@ MAX_QUIET = 5  # A folder has settled after this many seconds without a change, 
 MIN_GAP = 0.005  # Seconds. Once the wait for a quiet moment has shrunk to this, any moment will do.
 HEAD_BYTES = 4096
 MAX_TRACKED = 1000
+LONGEST_WRITE = 1200  # Seconds. A file that is written for longer is not a checkpoint, whatever it looks like.
+SHRUNK_SHARE = 0.9
 # The times below are in save intervals.
 SHORT_FILE_WAIT = 3  # How long a closed file that is much smaller than usual still counts as unfinished.
 UNFINISHED_SAVE_WAIT = 3  # How long to try for a whole snapshot before saving an UNFINISHED one.
@@ -49,6 +51,8 @@ class _Track:
     since_ns: int  # It has had this inode, and has been neither rewritten nor truncated, since this time.
     was_open: bool
     is_steady: bool = False  # It has grown, or stayed open, from one look to the next.
+    has_lasted: bool = False  # It has been written for too long to be a checkpoint.
+    is_repeated: bool = False  # It has been replaced more than once since the last save.
 
 
 class Look(NamedTuple):
@@ -78,6 +82,7 @@ class Activity:
         self.last: Look | None = None
         self._folder, self._open_inodes = folder, open_inodes
         self._tracks: dict[str, _Track] = {}
+        self._saved_heads: dict[str, bytes] = {}  # The first bytes of some of the saved files.
         self._makes_scratch_files = False  # A file has been seen open, and then deleted without being renamed.
         self._removed_at_ns = 0  # When a file was last found to be gone.
 
@@ -87,6 +92,8 @@ class Activity:
 
     def set_saved(self, files: Files, kind: SnapshotKind | None) -> None:
         self.foreign = {name for name in self.foreign & files.keys() if files[name][2:4] == self.saved[name][2:4]}
+        heads = self._saved_heads | {name: one.head for name, one in self._tracks.items()}
+        self._saved_heads = {name: heads[name] for name in list(heads)[-MAX_TRACKED:] if name in files}
         self.saved, self.saved_kind = files, kind
         self.logs |= {name for name, file in files.items() if file.is_log and name not in self._tracks}
 
@@ -95,16 +102,20 @@ class Activity:
         now_ns, files = self._folder.now_ns(), self._folder.scan()
         inodes = self._open_inodes()
         open_names = frozenset(name for name, file in files.items() if file.inode in inodes) if inodes else frozenset()
-        look = Look(Comparison(files, self.saved, self.foreign), now_ns, open_names, frozenset(), [])
+        look = Look(
+            Comparison(files, self.saved, self.foreign, open_names | self.logs), now_ns, open_names, frozenset(), []
+        )
         recent = [file for file in look.comparison.changed if look.age(file) < SHORT_FILE_WAIT * self.interval]
         newest = sorted(recent, key=look.age)[:MAX_TRACKED]
         active = [file for file in {*newest, *map(files.__getitem__, open_names)} if stat.S_ISREG(file.mode)]
-        self._tracks = {file.name: self._track(file, file.name in open_names, now_ns) for file in active}
+        self._tracks = {file.name: self._track(file, look) for file in active}
         kept = set()
         for track in self._tracks.values():
             if self._is_log(track, look):
                 self.logs.add(track.file.name)
-            elif self._is_kept(track, look):
+                continue
+            self.logs.discard(track.file.name)
+            if self._is_kept(track, look):
                 kept.add(track.file.name)
             elif self._is_unfinished(track, look):
                 look.unfinished.append(track.file)
@@ -153,55 +164,90 @@ class Activity:
         scratch = {file.name for file in unfinished if self._makes_scratch_files and file.name not in lasting}
         return look.comparison.without(unfinished, self.logs, scratch)
 
+    def takes_over(self, file: File, head: bytes, look: Look) -> bool:
+        """Whether the file was begun anew in the place of a saved one, as a log seldom is."""
+        if not (old := self.saved.get(file.name)):
+            before = look.comparison.predecessors(file)[-1:]
+            return any(one.name not in look.files for one in before) or look.comparison.is_short(file)
+        if not old.inode:  # The snapshot came from the server. A new attempt often begins its logs anew.
+            return not old.is_log and look.comparison.is_short(file)
+        if old.is_log:
+            return look.comparison.is_short(file)
+        return file.size < old.size or not head.startswith(self._saved_heads.get(file.name, b""))
+
+    def has_shrunk(self, file: File) -> bool:
+        return file.name in self.saved and file.size < SHRUNK_SHARE * self.saved[file.name].size
+
     def _patience(self, look: Look) -> float:
         """Returns the seconds for which a save insists on a settled folder."""
         if self.saved_kind == SnapshotKind.MID_WORK:
             return 2 * self.quiet
-        replaced = (file.name for file in look.comparison.changed if not (file.is_log or file.name in look.kept))
-        is_replacing = any(name in self.saved and name not in self.logs for name in replaced)
+        is_replacing = any(
+            name in self.saved and not track.is_repeated and look.age(track.file) < self.interval
+            for name, track in self._tracks.items()
+            if name not in self.logs and name not in look.kept
+        )
         return self.interval * (SETTLED_JOB_WAIT if is_replacing else 1)
 
-    def _track(self, file: File, is_open: bool, now_ns: int) -> _Track:
-        old = self._tracks.get(file.name)
+    def _track(self, file: File, look: Look) -> _Track:
+        old, is_open = self._tracks.get(file.name), file.name in look.open_names
         head = old.head if old and old.file[:6] == file[:6] else self._folder.head(file, HEAD_BYTES)
-        if old and old.file.inode == file.inode and old.file.size <= file.size:
-            has_grown, is_rewritten = old.file.size < file.size, not head.startswith(old.head)
-            if is_open and old.was_open and is_rewritten:  # It is changed in place, like a database.
-                self.logs.discard(file.name)
-                return _Track(file, head, old.since_ns, is_open)
-            if not is_rewritten and (has_grown or is_open or old.file.mtime_ns == file.mtime_ns):
-                is_steady = old.is_steady or has_grown or (is_open and old.was_open)
-                return _Track(file, head, old.since_ns, is_open, is_steady)
-        if old:
+        track = _Track(file, head, look.now_ns, is_open)
+        if not old:
+            return track
+        has_grown, has_same_start = old.file.size < file.size, head.startswith(old.head)
+        stays_open, is_untouched = is_open and old.was_open, old.file.mtime_ns == file.mtime_ns
+        is_same_file = old.file.inode == file.inode and old.file.size <= file.size
+        if is_same_file and has_same_start and (has_grown or is_open or is_untouched):
+            track.is_steady, track.is_repeated = old.is_steady or has_grown or stays_open, old.is_repeated
+        else:
             self.logs.discard(file.name)
-        return _Track(file, head, now_ns, is_open)
+            if not (is_same_file and stays_open):  # A file that stays open may be changed in place, like a database.
+                track.is_repeated = not old.was_open and old.file != self.saved.get(file.name)
+                return track
+        track.since_ns, track.has_lasted = old.since_ns, old.has_lasted
+        track.has_lasted = track.has_lasted or self._has_lasted(track, look)
+        return track
+
+    def _has_lasted(self, track: _Track, look: Look) -> bool:
+        file, seconds = track.file, (look.now_ns - track.since_ns) / 1e9
+        if seconds <= KEPT_OPEN_AFTER * self.interval:
+            return False
+        if seconds > LONGEST_WRITE or ((old := self.saved.get(file.name)) and old.is_log):
+            return True
+        return not (self._is_like_checkpoint(track, look) or self.takes_over(file, track.head, look))
+
+    def _is_like_checkpoint(self, track: _Track, look: Look) -> bool:
+        """A closed file that grows is more likely a list of finished work, unless it is one of a series."""
+        if not names.is_checkpoint(track.file.name) or names.has_json_lines(track.head):
+            return False
+        return track.was_open or bool(look.comparison.predecessors(track.file))
 
     def _is_log(self, track: _Track, look: Look) -> bool:
         file = track.file
         if has_log_name(file.name):
             return True
-        if names.is_checkpoint(file.name) or names.is_database(file.name, track.head) or not names.is_text(track.head):
-            self.logs.discard(file.name)
+        if not (track.is_steady or file.name in self.logs) or not names.may_be_log(file.name, track.head):
             return False
-        may_be_log = self._has_lasted(track, look) or not look.comparison.is_short(file)
-        return file.name in self.logs or (track.is_steady and may_be_log)
+        if names.is_database(file.name, track.head):
+            return False
+        return track.has_lasted or not (
+            self._is_like_checkpoint(track, look) or self.takes_over(file, track.head, look)
+        )
 
     def _is_kept(self, track: _Track, look: Look) -> bool:
         file = track.file
         if names.is_database(file.name, track.head):
             return track.was_open or look.age(file) < self.quiet
-        if names.is_checkpoint(file.name):  # It may take any time to write, so it is kept only if the job has left it.
-            is_left = look.age(file) > KEPT_OPEN_AFTER * self.interval and not look.comparison.is_short(file)
-            return track.was_open and is_left and file.size > 0
-        return track.was_open and self._has_lasted(track, look)
+        is_left = look.age(file) > KEPT_OPEN_AFTER * self.interval and file.size > 0
+        return track.was_open and (track.has_lasted or (is_left and not self.takes_over(file, track.head, look)))
 
     def _is_unfinished(self, track: _Track, look: Look) -> bool:
         file, is_checkpoint = track.file, names.is_checkpoint(track.file.name)
-        if track.was_open or (is_checkpoint and track.is_steady and look.age(file) < self.quiet):
-            return True
-        # Some jobs close a file between two of its parts.
-        is_comparable = is_checkpoint or (file.name in self.saved and not self._has_lasted(track, look))
+        if track.was_open or track.has_lasted:
+            return track.was_open
+        # Some jobs close a file between two of its parts. They do not write JSON so.
+        if track.is_steady and look.age(file) < self.quiet and not file.name.endswith(".json"):
+            return is_checkpoint or self.has_shrunk(file) or look.comparison.is_short(file)
+        is_comparable = is_checkpoint or file.name in self.saved
         return is_comparable and look.comparison.is_short(file, share=0.999 if track.is_steady else 0.5)
-
-    def _has_lasted(self, track: _Track, look: Look) -> bool:
-        return (look.now_ns - track.since_ns) / 1e9 > KEPT_OPEN_AFTER * self.interval

@@ -1,6 +1,8 @@
 """Compares an output with its last whole snapshot, to tell which files look incomplete and which can be left out."""
 
+import bisect
 import functools
+import itertools
 import stat
 from collections.abc import Collection, Iterable, Set
 
@@ -11,14 +13,19 @@ from skyweb.snapshots.tree import File
 
 SIZE_SLACK = 4096  # Two checkpoints of one job differ in size by a few bytes, or by this many or a thousandth at most.
 MAX_MISSING_SHARE = 0.1
+CHECKPOINT_SECONDS = 60  # Files that are written further apart than this are not of one checkpoint.
+COMPARED_FILES = 8  # A series of numbered files has a usual size if none of its last so many has shrunk.
 
 
 class Comparison:
     """The output's present `files`, beside the `saved` files of its last whole snapshot."""
 
-    def __init__(self, files: Files, saved: Files, foreign: Set[str] = frozenset()) -> None:
-        """`foreign` names the saved files that other nodes wrote. This node's next checkpoint will not have them."""
-        self.files, self.saved, self._foreign = files, saved, foreign
+    def __init__(self, files: Files, saved: Files, foreign: Set[str], ongoing: Set[str]) -> None:
+        """`foreign` names the saved files that other nodes wrote. This node's next checkpoint will not have them.
+
+        `ongoing` names the logs and the open files, whose sizes say nothing of other files.
+        """
+        self.files, self.saved, self._foreign, self._ongoing = files, saved, foreign, ongoing
         # The files and links that the snapshot lacks, or has another version of.
         self.changed = [
             file
@@ -26,22 +33,29 @@ class Comparison:
             if not stat.S_ISDIR(file.mode) and not ((old := saved.get(file.name)) and old[2:4] == file[2:4])
         ]
 
+    def predecessors(self, file: File) -> list[File]:
+        """Returns the last few files whose names differ from this one's only by lower numbers, oldest first."""
+        series, key = names.place_in_series(file.name)
+        members = self._series.get(series, []) if key else []
+        end = bisect.bisect_left(members, (key,))
+        return [member for _, member in members[max(0, end - COMPARED_FILES) : end]]
+
     def usual_size(self, file: File) -> int | None:
         """Returns the size of the file's saved version, or else of the same file in the checkpoint before it."""
         if old := self.saved.get(file.name):
             return old.size
-        own = names.numbers(file.name)
-        earlier = [(key, size) for key, size in self._families.get(names.family(file.name), ()) if key < own]
-        # Among a checkpoint's shards, the one with the same last number is the same shard.
-        return max(earlier, key=lambda one: (one[0][1:] == own[1:], one[0]))[1] if earlier else None
+        sizes = [one.size for one in self.predecessors(file)]
+        return sizes[-1] if sizes and not any(_is_less(new, old) for old, new in itertools.pairwise(sizes)) else None
 
     def is_short(self, file: File, share: float = 0.999) -> bool:
-        """Whether the file is smaller than `share` of its usual size, or is empty although it usually is not."""
-        usual = self.usual_size(file) or 0
-        return file.size < min(usual * share, usual - SIZE_SLACK) or file.size == 0 < usual
+        """Whether the file is smaller than `share` of its usual size, and the job has not gone on to the next one."""
+        if not _is_less(file.size, self.usual_size(file) or 0, share):
+            return False
+        series, key = names.place_in_series(file.name)
+        return file.name in self.saved or self._series[series][-1][0] <= key
 
     def has_usual_size(self, file: File) -> bool:
-        return self.usual_size(file) is not None and not self.is_short(file)
+        return (usual := self.usual_size(file)) is not None and not _is_less(file.size, usual)
 
     def incomplete_folders(self, recent: Iterable[File]) -> set[str]:
         """Returns the new checkpoint folders around `recent` that lack a file which the checkpoint before them has."""
@@ -50,15 +64,14 @@ class Comparison:
         for name in {*self.saved, *self.files} - self._foreign if new else ():
             if (folder := names.checkpoint_folder(name)) and not names.is_temporary(name[len(folder) :]):
                 contents.setdefault(folder, set()).add(names.family(name[len(folder) :]))
-
-        def is_incomplete(folder: str) -> bool:
-            siblings = [one for one in contents if names.family(one) == names.family(folder)]
-            earlier = [one for one in siblings if names.numbers(one) < names.numbers(folder)]
-            return bool(earlier) and contents.get(folder, set()) < contents[max(earlier, key=names.numbers)]
-
+        ordered = sorted(contents, key=lambda folder: (names.family(folder), names.numbers(folder)))
+        lacking = {
+            folder
+            for before, folder in itertools.pairwise(ordered)
+            if names.family(before) == names.family(folder) and contents[folder] < contents[before]
+        }
         # A folder that is named by a bare number may be a run or a sample, whose files need not match its sibling's.
-        with_weights = {names.checkpoint_folder(name) for name in self.files if new and names.is_checkpoint(name)}
-        return set(filter(is_incomplete, new & with_weights))
+        return {folder for folder in new & lacking if folder in self._folders_with_weights}
 
     def awaits_checkpoint(self) -> bool:
         """Whether the saved checkpoint has been deleted, and nothing of its size has been written in its place."""
@@ -72,12 +85,14 @@ class Comparison:
         """
         left_out: set[str] = set()
         for file in unfinished:
+            if file.name in left_out:
+                continue
             folder = names.checkpoint_folder(file.name)
             if folder and folder not in self.saved and self._holds_weights(folder):
                 left_out.add(folder)
             elif names.is_temporary(file.name):
                 left_out.add(file.name)
-            elif names.is_checkpoint(file.name) or self.usual_size(file) is not None:
+            elif names.is_checkpoint(file.name) or self.predecessors(file):
                 parts = [file.name, *self._rest_of_checkpoint(file, logs)]
                 if not self.saved.keys().isdisjoint(parts):
                     return None
@@ -94,27 +109,35 @@ class Comparison:
         return None if self._lost_bytes(kept, unfinished) else kept
 
     @functools.cached_property
-    def _families(self) -> dict[str, list[tuple[list[int], int]]]:
-        found: dict[str, list[tuple[list[int], int]]] = {}
+    def _series(self) -> dict[str, list[tuple[list[int], File]]]:
+        found: dict[str, list[tuple[list[int], File]]] = {}
         for file in (self.files | self.saved).values():
-            if stat.S_ISREG(file.mode) and (key := names.numbers(file.name)):
-                found.setdefault(names.family(file.name), []).append((key, file.size))
+            if stat.S_ISREG(file.mode) and not (file.is_log or file.name in self._ongoing):
+                series, key = names.place_in_series(file.name)
+                found.setdefault(series, []).append((key, file))
+        return {series: sorted(members) for series, members in found.items()}
+
+    @functools.cached_property
+    def _folders_with_weights(self) -> set[str]:
+        return {names.checkpoint_folder(name) for name in self.files if names.is_checkpoint(name)}
+
+    @functools.cached_property
+    def _changed_checkpoints(self) -> dict[tuple[object, ...], list[File]]:
+        found: dict[tuple[object, ...], list[File]] = {}
+        for file in self.changed:
+            if names.is_checkpoint(file.name):
+                found.setdefault(_checkpoint_key(file), []).append(file)
         return found
 
     def _holds_weights(self, folder: str) -> bool:
         """Whether a numbered folder is a checkpoint. If its name is only a number, its files must say so."""
-        inside = (name for name in self.files if name.startswith(f"{folder}/"))
-        return not folder.rpartition("/")[2][0].isdigit() or any(map(names.is_checkpoint, inside))
+        return not folder.rpartition("/")[2][0].isdigit() or folder in self._folders_with_weights
 
     def _rest_of_checkpoint(self, file: File, logs: Collection[str]) -> list[str]:
         """Returns the changed files that belong with `file`, as `model-20.pt` does with `optimizer-20.pt`."""
-        folder, key = file.name.rpartition("/")[0], names.numbers(file.name)
-        return [
-            other.name
-            for other in (self.changed if names.is_checkpoint(file.name) else ())
-            if other.name.rpartition("/")[0] == folder and names.numbers(other.name) == key
-            if names.is_checkpoint(other.name) and other.name not in logs
-        ]
+        others = self._changed_checkpoints.get(_checkpoint_key(file), []) if names.is_checkpoint(file.name) else []
+        latest_ns = file.ctime_ns + CHECKPOINT_SECONDS * 10**9
+        return [other.name for other in others if other.name not in logs and other.ctime_ns < latest_ns]
 
     def _lost_bytes(self, kept: Files, unfinished: Collection[File] = ()) -> int:
         """Returns the size of the saved files that are gone with none of their family left, if they matter."""
@@ -127,3 +150,11 @@ class Comparison:
         awaited, size = {names.family(file.name) for file in unfinished}, sum(file.size for file in gone)
         has_checkpoint = any(names.is_checkpoint(file.name) or names.family(file.name) in awaited for file in gone)
         return size if has_checkpoint or size > MAX_MISSING_SHARE * sum(file.size for file in saved) else 0
+
+
+def _is_less(size: int, usual: int, share: float = 0.999) -> bool:
+    return size < min(usual * share, usual - SIZE_SLACK) or size == 0 < usual
+
+
+def _checkpoint_key(file: File) -> tuple[object, ...]:
+    return file.name.rpartition("/")[0], *names.place_in_series(file.name)[1]

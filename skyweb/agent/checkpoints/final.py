@@ -9,6 +9,7 @@ from skyweb.agent.checkpoints.activity import HEAD_BYTES, Activity, Look
 from skyweb.agent.checkpoints.folder import Files, OutputFolder
 from skyweb.agent.system.folder import Stop
 from skyweb.protocol import Cause, Observation, SnapshotKind
+from skyweb.snapshots.manifest import has_log_name
 from skyweb.snapshots.tree import File
 
 # Seconds before a kill in which a change means that the job may have been in the middle of a checkpoint.
@@ -45,21 +46,37 @@ def assess(folder: OutputFolder, activity: Activity, end: Observation, stop: Sto
     was_open = {file[:6] for file in earlier.unfinished} if earlier and is_sudden else set()
     recent = [file for file in changed if _seconds_before(stop, file) < FAILURE_WINDOW]
     incomplete = look.comparison.incomplete_folders(recent)
+    unfinished, was_interrupted = set(look.unfinished), is_sudden or (stop.was_running and not stop.has_handler)
+
+    def was_between_parts(file: File) -> bool:
+        is_new = was_interrupted and _seconds_before(stop, file) < KILL_WINDOW and file.name not in activity.saved
+        return file in unfinished and (
+            activity.has_shrunk(file) or (is_new and not look.comparison.has_usual_size(file))
+        )
 
     def is_cut(file: File) -> bool:
         if names.checkpoint_folder(file.name) in incomplete:
             return True
-        if not (file[:6] in was_open or _may_be_cut(file, look, stop, is_sudden)):
+        if not (file[:6] in was_open or was_between_parts(file) or _may_be_cut(file, look, stop, is_sudden)):
             return False
-        return not _survives_a_kill(file, folder.head(file, HEAD_BYTES), look, earlier)
+        return not _survives_a_kill(file, folder.head(file, HEAD_BYTES), activity, look, earlier)
 
     if cut := [file for file in changed if not file.is_log and is_cut(file)]:
-        return Final(SnapshotKind.UNFINISHED, look.files, activity.without(look, cut))
+        whole = activity.without(look, cut)
+        # A file that is only in doubt may be complete, and a list of finished work that was written later may name it.
+        doubted = [
+            file.ctime_ns
+            for file in cut
+            if is_sudden and file.inode not in stop.killed_writing and not look.comparison.is_short(file)
+        ]
+        later = [file.ctime_ns for file in changed if whole and file.name in whole and not has_log_name(file.name)]
+        is_named = doubted and later and min(doubted) <= max(later)
+        return Final(SnapshotKind.UNFINISHED, look.files, None if is_named else whole)
     if was_killed and look.comparison.awaits_checkpoint():
         return Final(SnapshotKind.UNFINISHED, look.files)
     others = [file for file in changed if not file.is_log]
     has_finished = stop.has_handler and any(_seconds_before(stop, file) < 0 for file in others) and not is_sudden
-    was_busy = any(_seconds_before(stop, file) < min(KILL_WINDOW, activity.quiet) for file in others)
+    was_busy = any(_seconds_before(stop, file) < activity.quiet for file in others)
     if not (was_killed and was_busy) or has_finished:
         return Final(SnapshotKind.FINAL, look.files)
     # The job may have been between two files of one checkpoint. If it has replaced some of a settled checkpoint's
@@ -88,13 +105,14 @@ def _may_be_cut(file: File, look: Look, stop: Stop, is_sudden: bool) -> bool:
     return False
 
 
-def _survives_a_kill(file: File, head: bytes, look: Look, earlier: Look | None) -> bool:
+def _survives_a_kill(file: File, head: bytes, activity: Activity, look: Look, earlier: Look | None) -> bool:
     """Whether the file is a database or a log, although the job may have ended before that could be observed."""
     if names.is_database(file.name, head):
         return True
-    if look.comparison.is_short(file):
-        return False
-    return bool(earlier and file.name in earlier.kept) or (names.is_text(head) and not names.is_checkpoint(file.name))
+    if earlier and file.name in earlier.kept:
+        return not look.comparison.is_short(file)
+    is_named_so = names.is_checkpoint(file.name) and not names.has_json_lines(head)
+    return names.may_be_log(file.name, head) and not (is_named_so or activity.takes_over(file, head, look))
 
 
 def _is_partly_replaced(look: Look, changed: list[File]) -> bool:

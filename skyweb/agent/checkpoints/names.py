@@ -3,12 +3,16 @@
 import re
 
 _CHECKPOINT = re.compile(
-    r"(?i)(checkpoint|ckpt|model|optim|weights|shard)(?!.*\.(csv|tsv|jsonl|ndjson)$)"
+    r"(?i)(checkpoint|ckpt|model|optim(izer)?|weights|shard)(?!.*(\.(csv|tsv|jsonl|ndjson|lock)|[a-z]\.txt)$)"
     r"|\.(pt|pth|safetensors|msgpack|keras|distcp|gguf|onnx|pkl|pickle|json|npz|zip)$"
 )
-_CHECKPOINT_FOLDER = re.compile(r"(?i)((checkpoint|ckpt|step|epoch|iter)\D*)?\d+\D*")
-_TEMPORARY = re.compile(r"(?i)(^|[^a-z])(tmp|temp|part|partial|incomplete|scratch)|\.new$|~$")
+_CHECKPOINT_FOLDER = re.compile(r"(?i)((checkpoint|ckpt|(global_)?step|epoch|iter)\D*)?\d+(\Dstep\D?\d+)?\D*")
+_TEMPORARY = re.compile(
+    r"(?i)(^|[^a-z])tmp|(^|[/.])(temp|part|partial|incomplete|scratch)([/.]|$|[-_][^/]*$)|\.new$|~$"
+)
 _NUMBER = re.compile(r"\d+")
+_SHARD = re.compile(r"(?i)((?:shard|rank|layer)[-_]?\d+|\d+-of-\d+|__\d+_\d+)")
+_JSON_LINE = re.compile(rb"\{.*\}\r?\n")
 _SQLITE_HEADER = b"SQLite format 3\0"
 _SQLITE_SUFFIX = re.compile(r"-(wal|shm|journal)$")
 
@@ -38,11 +42,25 @@ def numbers(name: str) -> list[int]:
     return [int(number) for number in _NUMBER.findall(name)]
 
 
+def place_in_series(name: str) -> tuple[str, list[int]]:
+    """Like `family` and `numbers`, but a shard keeps its number, since it does not take the place of the one before."""
+    parts = _SHARD.split(name)
+    key = numbers("/".join(parts[::2]))
+    parts[::2] = map(family, parts[::2])
+    return "".join(parts), key
+
+
 def is_database(name: str, head: bytes) -> bool:
     """Whether the file is SQLite's, which recovers from a copy of its files at any instant."""
     return head.startswith(_SQLITE_HEADER) or bool(_SQLITE_SUFFIX.search(name))
 
 
-def is_text(head: bytes) -> bool:
-    """Whether the first bytes of a file could be those of a log."""
-    return not head or (b"\0" not in head and (b"\n" in head or b"\r" in head))
+def may_be_log(name: str, head: bytes) -> bool:
+    """Whether a file with these first bytes is text that is of use without its end."""
+    if name.endswith(".json"):
+        return has_json_lines(head)
+    return not (head or is_checkpoint(name)) or (b"\0" not in head and (b"\n" in head or b"\r" in head))
+
+
+def has_json_lines(head: bytes) -> bool:
+    return bool(_JSON_LINE.match(head))

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from skyweb.agent.checkpoints import final
+from skyweb.agent.checkpoints import final, names
 from skyweb.agent.checkpoints.activity import Activity
 from skyweb.agent.system.folder import Stop
 from skyweb.protocol import Cause, Observation, Phase, SnapshotKind
@@ -105,7 +105,7 @@ def test_a_log_is_saved_as_far_as_it_has_got_and_nothing_waits_for_it(job, name,
 def test_a_log_that_the_next_attempt_truncates_is_still_a_log(job):
     job.save(lambda second: job.write("progress.txt", MB + second, TEXT, keep_open=True))
     later = Job()
-    later.activity.set_saved(job.activity.saved, SETTLED)
+    later.activity.set_saved({name: file._replace(inode=0) for name, file in job.activity.saved.items()}, SETTLED)
     assert later.save(lambda second: later.write("progress.txt", 9 + second, TEXT, keep_open=True), within=3)
 
 
@@ -261,3 +261,122 @@ def test_a_success_keeps_everything(job):
     having_saved(job, **{"model.pt": MB})
     job.write("model.pt", 10)
     assert job.end(0, Cause.EXITED) == (FINAL, {"model.pt": 10})
+
+
+@pytest.mark.parametrize("name", ["ckpt", "state.bin", "data.txt"])
+@pytest.mark.parametrize("head", [BINARY, TEXT, b"aaaa"])
+@pytest.mark.parametrize("size", [3000, MB])
+@pytest.mark.parametrize("keep_open", [True, False])
+def test_a_rewrite_that_lasts_many_intervals_never_leaves_a_stub(job, name, head, size, keep_open):
+    job.activity.interval = 4
+    having_saved(job, **{name: size})
+    assert not job.save(lambda second: job.write(name, 1000 + second, head, keep_open), within=60)
+    assert job.end(143) == (UNFINISHED, None)
+
+
+@pytest.mark.parametrize(("old", "new"), [("ckpt", "ckpt"), ("a", "a"), ("ckpt-1", "ckpt-2"), ("state-1", "state-2")])
+def test_a_text_that_takes_the_place_of_a_smaller_checkpoint_is_not_a_log(job, old, new):
+    job.activity.interval = 4
+    having_saved(job, **{old: 5})
+    job.delete(old)
+    assert not job.save(lambda second: job.write(new, 1000 + second, TEXT, keep_open=True), within=60)
+    assert job.end(143) == (UNFINISHED, None)
+
+
+def test_a_first_checkpoint_that_is_appended_in_parts_is_not_started_from(job):
+    assert not job.save(lambda second: job.write("ckpt", MB + second), within=10)
+    job.write("ckpt", 2 * MB)
+    assert job.end(143) == (UNFINISHED, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "keep_open"),
+    [
+        ("metrics.json", b'{"loss": 1}\n', True),
+        ("model_answers.txt", TEXT, True),
+        ("model.lock", b"1\n", True),
+        ("checkpoint.txt", TEXT, False),
+        ("results.json", b"[\n  1,\n", False),
+    ],
+)
+def test_a_growing_file_with_a_name_like_a_checkpoint_is_saved_with_the_checkpoint(job, name, head, keep_open):
+    sizes_written = itertools.count(10)
+    for _ in range(2):
+        job.write("checkpoint.pt", MB)
+        _, saved = job.save(lambda _: job.write(name, next(sizes_written), head, keep_open), within=2 * INTERVAL)
+        assert saved.keys() == {"checkpoint.pt", name}
+
+
+def test_a_checkpoint_is_saved_beside_a_file_that_was_opened_long_before_it(job):
+    job.write("results.json", 0, keep_open=True)
+    job.now += 2 * INTERVAL
+    job.write("checkpoint.pt", MB)
+    assert job.save(within=2 * INTERVAL)[1] == {"checkpoint.pt": MB}
+
+
+def test_a_pickle_that_is_appended_to_for_the_whole_run_is_saved_in_the_end(job):
+    job.write("results.pkl", 10)
+    job.save()
+    kind, saved = job.save(lambda second: job.write("results.pkl", 11 + second, keep_open=True), within=30 * INTERVAL)
+    assert kind == MID_WORK and saved["results.pkl"] > 10
+
+
+@pytest.mark.parametrize("name", ["temperature_1/model.pt", "from_scratch/model.pt", "particles.pt"])
+def test_a_checkpoint_is_not_temporary_for_a_word_in_its_name(job, name):
+    having_saved(job, **{name: MB})
+    job.write(name, 2000, keep_open=True)
+    assert job.end(143) == (UNFINISHED, None)
+
+
+@pytest.mark.parametrize("layout", ["out/{}.json", "sample_{}.pt", "{}/result.json"])
+@pytest.mark.parametrize("end", [(143, Cause.STOPPED), (1, Cause.EXITED), (137, Cause.OUT_OF_MEMORY)])
+def test_results_of_all_sizes_are_never_missing_where_the_progress_file_counts_them(job, layout, end):
+    done = []
+
+    def work(_):
+        done.append(layout.format(len(done)))
+        job.write(done[-1], (90_000, 40_000, 10_000)[len(done) % 3])
+        job.write("progress", len(done), b"1")
+
+    def is_in_step(saved):
+        return saved.keys() == {"progress", *done[: saved["progress"]]}
+
+    assert is_in_step(job.save(work, within=2 * INTERVAL)[1])
+    for second in range(3 + (2 - len(done)) % 3):
+        work(second)
+    _, start = job.end(*end)
+    assert is_in_step(start) if start else end[1] == Cause.OUT_OF_MEMORY
+
+
+@pytest.mark.parametrize("layout", ["model-0000{}-of-00002.safetensors", "step_5/__{}_0.distcp", "optim_rank{}.pt"])
+def test_a_shard_need_not_be_as_large_as_the_one_before(job, layout):
+    shards = {layout.format(1): 5 * MB, layout.format(2): MB}
+    assert job.end(143, handled=lambda: [job.write(*shard) for shard in shards.items()]) == (FINAL, shards)
+
+
+@pytest.mark.parametrize("layout", ["global_step{}/{}_states.pt", "epoch=0-step={}.ckpt/{}_states.pt"])
+def test_the_folders_of_deepspeed_and_lightning_are_left_out_as_a_whole(job, layout):
+    having_saved(job, **(first := {layout.format(10, part): MB for part in ("model", "rank_0_optim")}))
+    job.write(layout.format(20, "model"), MB)
+    assert job.end(143) == (UNFINISHED, first)
+
+
+def test_a_progress_file_that_is_replaced_all_the_time_does_not_delay_a_save_for_long(job):
+    having_saved(job, progress=5)
+    job.write("model.pt", MB)
+    assert job.save(lambda second: job.write("progress", 5), within=2 * INTERVAL)[1] == {"progress": 5, "model.pt": MB}
+
+
+def test_a_kill_some_seconds_after_the_first_of_two_files_does_not_mix_them(job):
+    having_saved(job, **{"model.pt": MB, "optimizer.pt": MB})
+    job.write("model.pt", MB)
+    assert job.end(143, after=3) == (UNFINISHED, None)
+
+
+@pytest.mark.parametrize("layout", ["{}.json", "{}/result.json"])
+def test_the_work_of_judging_numbered_results_grows_with_their_count(job, layout, monkeypatch):
+    for number in range(1000):
+        job.write(layout.format(number), 5000)
+    calls, numbers = itertools.count(), names.numbers
+    monkeypatch.setattr(names, "numbers", lambda name: (next(calls), numbers(name))[1])
+    assert job.end(1, Cause.EXITED)[0] == FINAL and next(calls) < 20 * 1000
