@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Count, Exists, F, Max, Min, OuterRef, Q, QuerySet, Subquery, Sum
+from django.db.models import BigIntegerField, Count, Exists, F, Max, Min, OuterRef, Q, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
 
 from jobs.access import among, array_filter, parse_target
@@ -49,7 +49,7 @@ class Selection:
         **scope: QuerySet[Any],
     ) -> None:
         self._statuses = statuses_of(filters)
-        self._group_arrays, self._is_one_array = group_arrays, bool(filters.array)
+        self._group_arrays = group_arrays
         named = [
             ("owner", filters.user, User.objects.filter(folded_name=fold(filters.user or ""))),
             ("pool", filters.pool, Pool.objects.filter(name=filters.pool)),
@@ -62,7 +62,12 @@ class Selection:
         if not caller.is_admin:
             self._scope &= among("workspace", _ids(visible_workspaces(caller)))
 
-        self._job_filter = (also or Q()) & (array_filter([parse_target(filters.array)[1]]) if filters.array else Q())
+        self._job_filter, self._is_retried_array = also or Q(), False
+        if filters.array:
+            number = parse_target(filters.array)[1]
+            self._is_retried_array = _has_retries(number)
+            # Indexes alone can test the submission, so an array that was never retried is listed faster.
+            self._job_filter &= array_filter([number]) if self._is_retried_array else Q(submission=number)
         self._period = Period.between(filters.submitted_after, filters.submitted_before)
         # For each name or label filter, a condition that selects the `Tally` rows which count its jobs.
         self._facets: list[Q] = []
@@ -115,7 +120,7 @@ class Selection:
         before, before_job = _parse_cursor(cursor) if cursor else (2**62, 2**62)
         if not (ranges := [(oldest, newest) for status, _, oldest, newest in self._sums if self._allows(status)]):
             return []
-        if self._is_one_array:
+        if self._is_retried_array:
             # Retries can be far from their array. Ordering by an expression stops a scan of all the jobs in between.
             members = self._matching().filter(id__lt=before_job).order_by(Coalesce("id", "id").desc())
             ids = members.values_list("id", flat=True)
@@ -141,11 +146,16 @@ class Selection:
         # A first try that has been retried can stand for its array, unless the filters tell members apart.
         first_tries = Q(member_of=None) | (Q(member_of=F("submission")) if self._members_match_alike else Q())
         for low, high in _windows(limit, oldest, newest):
-            jobs = self.jobs(low, high).filter(first_tries)
+            jobs = self.jobs(low, high)
+            # `first_tries` needs a job's row, where an index is enough for the rest, so few jobs are tested for it.
             if self._members_match_alike and high - low < MAX_PROBED:
                 # Test only each submission's first job, so that a page of large arrays costs no more than any other.
                 first = Job.objects.filter(submission=OuterRef("id")).order_by("rank").values("id")[:1]
-                jobs = jobs.filter(id__in=Submission.objects.filter(id__range=(low, high)).values_list(Subquery(first)))
+                firsts = Submission.objects.filter(id__range=(low, high)).values_list(Subquery(first))
+                jobs = jobs.filter(id__in=Job.objects.filter(first_tries, id__in=firsts))
+            else:
+                retried = Job.objects.filter(member_of__lte=high).alias(number=Coalesce("submission", "submission"))
+                jobs = jobs.filter(Q(~Exists(retried.filter(number__range=(low, high)))) | first_tries)
             found.update(
                 jobs.order_by("-submission_id").values_list("submission_id").annotate(Min("id"))[: limit - len(found)]
             )
@@ -229,6 +239,12 @@ class Selection:
             self._names &= Q(name__icontains=part)
             self._names_unindexed &= Q(name__icontains=part)
             self._facets.append(Q(facet=Tally.Facet.NAME, value__icontains=part))
+
+
+def _has_retries(array: int) -> bool:
+    """Whether a member of the array has been retried, or the array is itself such a retry."""
+    first = Job.objects.filter(submission=array).order_by("rank").values("member_of")[:1]
+    return Job.objects.filter(member_of=Coalesce(Subquery(first), array, output_field=BigIntegerField())).exists()
 
 
 def _windows(limit: int, oldest: int, newest: int) -> Iterator[tuple[int, int]]:

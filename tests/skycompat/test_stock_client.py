@@ -288,6 +288,22 @@ def test_cancel_by_id_and_by_name(skyweb, any_sky, scratch):
     assert "There is no job 99999." in any_sky("jobs cancel -y 99999", exits=1).said
 
 
+def test_queue_cancel_and_logs_lead_to_a_jobs_retry(skyweb, sky, scratch):
+    second_stage = f"name: two\nrun: mkdir {scratch}/tried && exit 3; echo on; sleep 600"
+    stages = f"name: flow\n---\nname: one\nrun: 'true'\n---\n{second_stage}"
+    skyweb.until(first := skyweb.launch(stages), "FAILED")
+    [second] = skyweb.api("POST", "/jobs/retry", {"job_ids": [first]})["job_ids"]
+    skyweb.until(second, "RUNNING")
+    queue, cancel, logs = (sky.start(f"jobs {line}") for line in ("queue -v", f"cancel -y {first}", f"logs {second}"))
+    assert re.search(
+        rf"one .* SUCCEEDED .*Ran in job {first}\..*two .* FAILED .*Retried as job {second}\.", queue.ended().out, re.S
+    )
+    assert f"run `sky jobs cancel {second}`" in cancel.ended().out
+    eventually(lambda: "on\n" in logs.out)
+    assert f"Cancelling job {second}." in sky("jobs cancel -y -n flow").out
+    logs.ended(103)
+
+
 def test_queue_and_status_list_the_jobs(skyweb, any_sky, scratch):
     failed, running = skyweb.launch("run: exit 1", name="broken"), skyweb.launch(held(scratch), name="busy")
     skyweb.until(failed), skyweb.until(running, "RUNNING")
