@@ -47,7 +47,8 @@ class ReceiptIssuer:
 
     def _seal_node(self, node: Allocation, task: Task) -> str:
         job = {"submission": task.job.submission_id, "rank": task.job.rank, "retry_of": task.job.retry_of_id}
-        content = {"allocation": columns_of(node), **job, "stage": task.stage, "attempt": task.attempt_count}
+        place = {"stage": task.stage, "attempt": task.attempt_count}
+        content: dict[str, Any] = {"allocation": columns_of(node), **job, **place}
         earlier = Job.objects.filter(latest_try=task.job_id).order_by("-id").values_list("id", flat=True)
         # An edited rerun has a `retry_of` too, but no earlier tries.
         if task.job.retry_of_id and (tries := list(earlier[:MAX_EARLIER_TRIES])):
