@@ -10,9 +10,9 @@ import time
 from skyweb.agent.checkpoints.activity import SETTLED_JOB_WAIT
 from skyweb.agent.checkpoints.capture import Capture
 from skyweb.agent.checkpoints.client import Outage
-from skyweb.agent.checkpoints.progress import Detached
+from skyweb.agent.checkpoints.progress import SAVE_ERRORS, Detached
 from skyweb.agent.checkpoints.requests import State
-from skyweb.agent.checkpoints.saver import SAVE_ERRORS, Saver, Window
+from skyweb.agent.checkpoints.saver import Saver, Window
 from skyweb.agent.checkpoints.schedule import Schedule
 from skyweb.agent.system.backoff import Backoff
 from skyweb.protocol import RoundAdvice, RoundPoll, SnapshotKind, Vote

@@ -13,8 +13,8 @@ from skyweb.agent.checkpoints import requests
 from skyweb.agent.checkpoints.client import Outage, Refusal
 from skyweb.agent.checkpoints.folder import REQUESTS
 from skyweb.agent.checkpoints.gang import FIRST_POLL, GangSchedule
-from skyweb.agent.checkpoints.progress import Detached
-from skyweb.agent.checkpoints.saver import SAVE_ERRORS, SAVED_MARKER, Saver, is_blank, is_unwanted
+from skyweb.agent.checkpoints.progress import SAVE_ERRORS, Detached
+from skyweb.agent.checkpoints.saver import SAVED_MARKER, Saver, is_blank, is_unwanted
 from skyweb.agent.checkpoints.schedule import Schedule
 from skyweb.agent.checkpoints.unsaved import UnsavedOutputs
 from skyweb.agent.data.uploads import BadUpload
@@ -146,7 +146,7 @@ class Outputs:
                 return None
             except Detached as detached:
                 failure = str(detached)
-            except SAVE_ERRORS as error:
+            except Exception as error:  # No error may keep the job from ending.
                 if is_unwanted(error):
                     return None
                 failure = str(error)

@@ -5,14 +5,16 @@ import threading
 import time
 from collections.abc import Iterable
 
-from skyweb.agent.checkpoints.client import OutputClient
+from skyweb.agent.checkpoints.client import OutputClient, Refusal
 from skyweb.agent.system.folder import MAX_DETAIL
 from skyweb.protocol import SaveStatus
+from skyweb.snapshots.chunks import SnapshotError
 
 log = logging.getLogger(__name__)
 
 REPORT_INTERVAL = 2  # Seconds. A transfer that is over sooner reports nothing.
 MAX_NOTICES = 5
+SAVE_ERRORS = (Refusal, SnapshotError, OSError)
 SERVER_IS_FULL = "the server's disk is full, so it waits until there is room"
 
 
@@ -56,9 +58,10 @@ class Progress:
         """Reports why a save failed, unless the previous one failed alike. Returns the reason as text."""
         is_os_error = isinstance(error, OSError) and error.filename
         text = f"{error.filename}: {error.strerror}" if is_os_error else str(error)  # type: ignore[attr-defined]
-        failure = _printable(text).rstrip(".")[:MAX_DETAIL]
+        failure = _printable(text or repr(error)).rstrip(".")[:MAX_DETAIL]
         if failure != self._failure:
-            log.warning("Cannot save the output of allocation %s: %s", self._id, failure)
+            is_bug = isinstance(error, Exception) and not isinstance(error, SAVE_ERRORS)
+            log.warning("Cannot save the output of allocation %s: %s", self._id, failure, exc_info=is_bug)
             if self._client.report(SaveStatus(error=failure)):
                 self._failure = failure
         return failure

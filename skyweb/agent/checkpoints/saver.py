@@ -36,7 +36,6 @@ LAST_SAVE_TRIES = 3
 PAUSE_AHEAD = 0.1  # Seconds before a gang's instant at which a job that never settles is paused.
 # Exists in a job's folder once the server may hold some of its output, so that an emptied output is saved too.
 SAVED_MARKER = "output.json"
-SAVE_ERRORS = (Refusal, SnapshotError, OSError)
 Window = tuple[float, float]  # The start and end of a span of time, on the monotonic clock.
 
 
@@ -306,11 +305,15 @@ class Saver:
 
     def _abandon_if_needless(self) -> None:
         """A whole capture is finished even after the job has failed, since it may be the last whole one."""
+        # Listing the requests also tells their commands that the agent is alive.
+        is_asked = not self.end and self.wake.is_set() and self.requests.waiting()
         if not self._sending:
             return
         capture, space = self._sending[0], Space.of(self.folder.job)
         is_superseded = self.end and (self.end.exit_code == 0 or capture.plan.kind == SnapshotKind.UNFINISHED)
         if capture.plan.kind != SnapshotKind.REQUESTED and is_superseded:
+            raise Abandoned
+        if is_asked and capture.plan.kind != SnapshotKind.REQUESTED and not self.in_gang:
             raise Abandoned
         if not self.end and capture.pinned_bytes > space.free < space.low_mark:
             raise Abandoned
@@ -331,6 +334,6 @@ def is_unwanted(error: BaseException) -> bool:
     return isinstance(error, Refusal) and error.status == NOT_WANTED
 
 
-def _without_roles(files: Files) -> list[tuple[object, ...]]:
+def _without_roles(files: Files) -> set[tuple[object, ...]]:
     """A folder's own times are left out, since `skyweb-checkpoint` and scratch files change them."""
-    return sorted(file[:2] if stat.S_ISDIR(file.mode) else file[:7] for file in files.values())
+    return {file[:2] if stat.S_ISDIR(file.mode) else file[:7] for file in files.values()}

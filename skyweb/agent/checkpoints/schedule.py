@@ -4,8 +4,8 @@ import contextlib
 import time
 
 from skyweb.agent.checkpoints import requests
-from skyweb.agent.checkpoints.progress import Detached
-from skyweb.agent.checkpoints.saver import SAVE_ERRORS, Saver, is_unwanted
+from skyweb.agent.checkpoints.progress import SAVE_ERRORS, Detached
+from skyweb.agent.checkpoints.saver import Saver, is_unwanted
 from skyweb.durations import format_duration
 
 LOOKS_PER_QUIET = 5
@@ -32,7 +32,7 @@ class Schedule:
                 self._step(asked)
             except Detached:
                 return
-            except SAVE_ERRORS as error:
+            except Exception as error:  # No error may end the saves of a job that goes on.
                 saver.requests.answer(asked, requests.State.FAILED)
                 if is_unwanted(error):
                     return

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from skyweb import backoff
 from skyweb.agent.checkpoints.folder import OutputFolder
-from skyweb.agent.checkpoints.progress import Detached
-from skyweb.agent.checkpoints.saver import SAVE_ERRORS, SAVED_MARKER, Saver, is_unwanted
+from skyweb.agent.checkpoints.progress import SAVE_ERRORS
+from skyweb.agent.checkpoints.saver import SAVED_MARKER, Saver, is_unwanted
 from skyweb.agent.runtime.settings import WorkerSettings
 from skyweb.agent.system import background
 from skyweb.agent.system.folder import UNSAVED, Folder, Stop, is_overdue, remove, unsaved_since
@@ -169,7 +169,7 @@ class UnsavedOutputs:
                 return
             saver.save_last(kept.note.end, kept.note.stop)
             kept.fate = Fate.SAVED
-        except (*SAVE_ERRORS, Detached) as error:
+        except Exception as error:  # No error may end the tries.
             if is_unwanted(error):
                 kept.fate = Fate.UNWANTED
             elif str(error) != kept.last_error:

@@ -21,17 +21,24 @@ class JobProcesses(NamedTuple):
     supervisor: int
 
     def pids(self) -> list[int]:
-        """Returns the job's processes. The data process, which is a fork of the supervisor, is not one of them."""
+        return list(self._parents())
+
+    def _parents(self) -> dict[int, int]:
+        """Maps the job's processes to their parents. The data process, a fork of the supervisor, is not one of them."""
         everyone, own_command = processes.snapshot(), _command_of(self.supervisor)
         children = [one.pid for one in everyone if self.supervisor and one.parent == self.supervisor]
         roots = [pid for pid in children if _command_of(pid) != own_command] + processes.marked(everyone, [self.marker])
-        return list(dict.fromkeys([*roots, *(one.pid for one in processes.descendants(everyone, roots))]))
+        pids = {*roots, *(one.pid for one in processes.descendants(everyone, roots))}
+        return {one.pid: one.parent for one in everyone if one.pid in pids}
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Stops the processes for the duration of the block. Those that cannot be signalled go on.
 
-        A shell continues them when its input closes, so that they never stay stopped if this process is killed.
+        A parent is stopped before its children and continued after them. Otherwise a shell with job control would see
+        its command stop, and go on to the next.
+
+        A helper continues them when its input closes, so that they never stay stopped if this process is killed.
         """
         command = ["sh", "-c", "trap '' HUP INT TERM; while read p; do all=\"$p $all\"; done; kill -s CONT $all"]
         quiet = subprocess.DEVNULL
@@ -40,13 +47,14 @@ class JobProcesses(NamedTuple):
             seen: set[int] = set()
             deadline = time.monotonic() + STOP_TIMEOUT
             # A process may fork before it stops, so look again until no new one turns up.
-            while time.monotonic() < deadline and (fresh := [pid for pid in self.pids() if pid not in seen]):
-                seen.update(fresh)
-                running = [pid for pid in fresh if not _is_stopped(pid)]
-                guard.stdin.write(b"".join(b"%d\n" % pid for pid in running))
-                stopping = [pid for pid in running if processes.send(pid, signal.SIGSTOP)]
-                while time.monotonic() < deadline and (stopping := [pid for pid in stopping if not _is_stopped(pid)]):
-                    time.sleep(0.001)
+            while time.monotonic() < deadline and not (parents := self._parents()).keys() <= seen:
+                while fresh := [
+                    pid for pid in parents.keys() - seen if parents[pid] in seen or parents[pid] not in parents
+                ]:
+                    seen.update(fresh)
+                    running = [pid for pid in fresh if not _is_stopped(pid)]
+                    guard.stdin.write(b"".join(b"%d\n" % pid for pid in running))
+                    _stop(running)
             yield
 
 
@@ -58,6 +66,13 @@ def writers_of(pids: list[int], device: int) -> dict[int, list[int]]:
             if file.st_dev == device:
                 found.setdefault(file.st_ino, []).append(pid)
     return found
+
+
+def _stop(pids: list[int]) -> None:
+    deadline = time.monotonic() + STOP_TIMEOUT
+    pids = [pid for pid in pids if processes.send(pid, signal.SIGSTOP)]
+    while time.monotonic() < deadline and (pids := [pid for pid in pids if not _is_stopped(pid)]):
+        time.sleep(0.001)
 
 
 def _command_of(pid: int) -> bytes:

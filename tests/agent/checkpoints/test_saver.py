@@ -11,9 +11,12 @@ import pytest
 from django.test import Client
 
 from jobs.storage.chunks import Scope
-from skyweb.agent.checkpoints import capture
+from skyweb.agent.checkpoints import capture, final
 from skyweb.agent.checkpoints.client import Refusal
+from skyweb.agent.checkpoints.folder import REQUESTS
+from skyweb.agent.checkpoints.outputs import Outputs
 from skyweb.agent.checkpoints.saver import Saver
+from skyweb.agent.checkpoints.schedule import Schedule
 from skyweb.protocol import Cause, Observation, Phase
 from skyweb.snapshots import threads, tree
 from tests.support.outputs import PIPELINE, content_of, saved
@@ -186,3 +189,40 @@ def test_an_output_over_the_limit_is_refused_before_it_is_sent(job, node, settin
     with pytest.raises(Refusal, match="over the limit"):
         node.saver.save_last(SUCCESS, None)
     assert node.wire.bytes_put == 0
+
+
+def test_a_request_does_not_wait_for_a_save_that_nobody_asked_for(job, node):
+    node.write(weights=WEIGHTS)
+    taken = node.capture()
+    (node.folder / REQUESTS).mkdir()
+    (node.folder / REQUESTS / "one").touch()
+    node.saver.wake.set()
+    assert not node.send(taken)
+    assert (node.folder / REQUESTS / "one.seen").exists()
+    assert node.send(node.saver.capture_requested(["one"]))
+    assert saved(job) == {"weights": WEIGHTS}
+
+
+def test_saves_go_on_after_an_unforeseen_error(job, node, monkeypatch):
+    node.write(step="1")
+    send, errors = node.saver.send, [MemoryError()]
+
+    def send_at_the_second_try(taken):
+        node.saver.activity.interval = INTERVAL
+        if errors:
+            raise errors.pop()
+        send(taken)
+        node.saver.end = SUCCESS
+
+    node.saver.knows_server, node.saver.activity.interval = True, INTERVAL
+    monkeypatch.setattr(node.saver, "send", send_at_the_second_try)
+    Schedule(node.saver).run()
+    assert saved(job) == {"step": "1"}
+
+
+def test_an_unforeseen_error_in_the_last_save_keeps_the_output_on_the_worker(node, tmp_path, monkeypatch):
+    node.write(step="1")
+    monkeypatch.setattr(final, "assess", lambda *_: 1 / 0)
+    outputs = Outputs(SimpleNamespace(jobs=str(tmp_path), folder=str(tmp_path)), node.wire)
+    assert outputs._save_last(node.saver, SUCCESS, None) == "division by zero"
+    assert [path.read_text() for path in tmp_path.glob("unsaved/*/output/step")] == ["1"]
