@@ -1,7 +1,6 @@
 """Turns the members of a tar or a zip, which come in any order and can be read only once, into a snapshot."""
 
 import os
-import stat
 import tempfile
 from collections.abc import Iterable
 
@@ -30,9 +29,7 @@ def to_snapshot(members: Iterable[Member], scope: Scope) -> str:
     # `inode` holds its position there.
     with tempfile.TemporaryFile(dir=settings.UPLOAD_DIR) as small:
         for entry, pieces in members:
-            # An archive that was made by hand may have no modes, and the job must be able to read its files.
-            mode = entry.mode | (0o700 if stat.S_ISDIR(entry.mode) else 0o400)
-            files.append(file := File(entry.name, mode, entry.size, entry.mtime_ns, 0, small.tell(), entry.link))
+            files.append(file := File(entry.name, entry.mode, entry.size, entry.mtime_ns, 0, small.tell(), entry.link))
             if entry.size <= MAX_PACKED_BYTES:
                 small.writelines(pieces)
                 continue

@@ -148,8 +148,8 @@ class Worker:
     def prints(self, job, pattern):
         return wait_for(lambda: re.search(pattern, self.log(job)))
 
-    def upload(self, files, destination="~/sky_workdir"):
-        digest = snapshot_of(files, lambda chunk, data: self.chunks.update({chunk: chunks.encode(data)}))
+    def upload(self, files, destination="~/sky_workdir", **options):
+        digest = snapshot_of(files, lambda chunk, data: self.chunks.update({chunk: chunks.encode(data)}), **options)
         self.files[protocol.UPLOAD_ROUTE.format(digest=digest)] = json.dumps({"snapshot": digest}).encode()
         return Mount(digest, destination)
 

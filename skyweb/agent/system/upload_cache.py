@@ -68,7 +68,9 @@ class CachedUpload(Chunks):
 
     def unpack(self, destination: Path, within: Path, jobs: str, dated_now: bool = False) -> None:
         """Writes the files. With `dated_now`, their times keep their order, but all lie in the last moment."""
-        entries = manifest.read(self, self._root)
+        # The job's user owns the files, and must be able to read one that the sender could read only through its group.
+        listed = manifest.read(self, self._root)
+        entries = [one if one.mode & 0o400 else one._replace(mode=one.mode | 0o400) for one in listed]
         if dated_now:
             times, now = sorted({entry.mtime_ns for entry in entries}, reverse=True), time.time_ns()
             moved = {old: now - 1000 * rank for rank, old in enumerate(times)}

@@ -55,6 +55,11 @@ def test_a_missing_or_damaged_upload_fails_the_job_before_it_starts(worker, serv
     assert detail in seen.detail
 
 
+def test_the_job_can_read_a_file_whose_owner_could_not(worker):
+    mount = worker.upload({"data": "shared"}, mode=0o040)
+    assert worker.run("stat -c %a data; cat data", mounts=[mount])[1] == "440\nshared"
+
+
 def test_files_cannot_be_placed_outside_the_home(worker):
     seen, _ = worker.run("true", mounts=[worker.upload({"data": ""}, "~/../outside")])
     assert seen.cause == Cause.BAD_FILES
