@@ -33,7 +33,7 @@ from pathlib import Path
 from typing import Any
 
 from skyweb.client import Client
-from tests.support.harness import BIN, UNFINISHED, Deployment, eventually
+from tests.support.harness import BIN, Deployment, eventually
 
 MB = 10**6
 FLAT = 1.25  # The most by which peak memory may grow when the size grows tenfold.
@@ -233,7 +233,7 @@ def command(server: Deployment, *arguments: object) -> tuple[float, float]:
 
 def wait_for_newest(server: Deployment, **filters: str) -> int:
     job_id = server.api("GET", "/jobs", limit=1, **filters)["jobs"][0]["job_id"]
-    eventually(lambda: server.job(job_id)["status"] not in UNFINISHED, within=3600, pause=0.5)
+    Client(server.url, server.token).wait(job_id, timeout=3600)
     return server.until(job_id, "SUCCEEDED")["job_id"]
 
 
