@@ -42,6 +42,9 @@ if reactor := sys.modules.get("twisted.internet.reactor"):
     reactor.callLater(0, hub)
 daphne_limits.refuse_bodies_over(settings.DATA_UPLOAD_MAX_MEMORY_SIZE, larger_body_limit)
 daphne_limits.refuse_long_lines()
+# A launch gives up the interpreter at each of its queries. While another thread computes, as when it checks a large
+# manifest, it would wait 5 ms each time to get it back.
+sys.setswitchinterval(0.0005)
 # Each worker and each log follower holds a socket, and many systems default to a limit of 1,024 open files.
 _soft_limit, _hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
 with suppress(ValueError, OSError):

@@ -86,15 +86,15 @@ def one_file(job: Job, task: str | None, snapshot_id: int | None, path: str) -> 
     return size, started
 
 
-def fetchable(job: Job, digest: str) -> set[str]:
-    """Returns the chunks of a snapshot that those who see the job may read, and keeps them for a download."""
+def fetchable(job: Job, digest: str) -> Callable[[str], bool]:
+    """Returns a test for the chunks of a snapshot that those who see the job may read. Keeps them for a download."""
     rows = Snapshot.objects.filter(lineage=job.lineage, task__job=job, digest=digest)
     was_fetched = holds.is_fetched(job.lineage, job.id, digest)
     if was_fetched or rows.exists():
         holds.fetching(job.lineage, job.id, digest)
         if was_fetched or rows.exists():
             try:
-                return chunks.summary(Scope.of_outputs(job.lineage), digest).chunks
+                return chunks.chunk_test(Scope.of_outputs(job.lineage), digest)
             except SnapshotError as error:
                 raise _damaged(job, error) from None
     raise NotFound(f"That snapshot of job {job.id} has been replaced or deleted.")

@@ -4,6 +4,7 @@ Chunks are kept apart by scope: one for each user's uploads, and one for the out
 continue it. So knowing a digest gives no access to another scope's file, and does not tell that it exists.
 """
 
+import bisect
 import contextlib
 import fcntl
 import functools
@@ -12,7 +13,7 @@ import shutil
 import stat
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -28,7 +29,7 @@ from skyweb.snapshots.store import FolderStore, Store
 # Chunks leave this much of the disk free, or a twentieth of it if that is less, so that the database and the logs can
 # still be written.
 MAX_RESERVE = 1 << 30
-_CACHED_PAGES = 4096
+_CACHED_PAGES, _CACHED_SNAPSHOTS = 4096, 16
 _MAX_CACHED_CHUNKS = 256  # A page that names more chunks than this is not cached, which bounds the cache's memory.
 
 
@@ -114,6 +115,22 @@ def summary(scope: Scope, digest: str) -> Summary:
         if entries > manifest.MAX_ENTRIES:
             raise SnapshotError(f"The snapshot has more than {manifest.MAX_ENTRIES:,} entries.")
     return Summary(entries, size, needed, files)
+
+
+@functools.lru_cache(_CACHED_SNAPSHOTS)
+def chunk_test(scope: Scope, digest: str) -> Callable[[str], bool]:
+    """Returns a test of whether the snapshot needs a chunk. Raises like `summary`.
+
+    Every request of a download asks, so without the cache its time would grow with the square of its size.
+    """
+    packed = pack_digests(sorted(summary(scope, digest).chunks))
+
+    def has(chunk: str) -> bool:
+        wanted = bytes.fromhex(chunk)
+        at = 32 * bisect.bisect_left(range(0, len(packed), 32), wanted, key=lambda start: packed[start : start + 32])
+        return packed[at : at + 32] == wanted
+
+    return has
 
 
 def require_whole(scope: Scope, digest: str) -> tuple[Summary, int]:

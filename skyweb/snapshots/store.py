@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from skyweb.snapshots import chunks
-from skyweb.snapshots.chunks import Bytes, Encoded, MissingChunk, OnChunk, SnapshotError
+from skyweb.snapshots import chunks, threads
+from skyweb.snapshots.chunks import CHUNK_BYTES, Bytes, Encoded, MissingChunk, OnChunk, SnapshotError
 
 _SYNCED_TOGETHER = 32  # Each takes a file descriptor.
 
@@ -81,8 +81,12 @@ class Store(ABC):
         return found
 
     def fetch(self, wanted: Mapping[str, int], on_chunk: OnChunk) -> None:
-        for digest in wanted:
-            on_chunk(digest, self.read(digest))
+        with threads.Pool(1) as writing:
+            for digest, size in wanted.items():
+                if size < CHUNK_BYTES:
+                    on_chunk(digest, self.read(digest))
+                else:  # The next chunk is read and checked meanwhile.
+                    writing.start(on_chunk, digest, self.read(digest))
 
 
 class FolderStore(Store):

@@ -143,7 +143,7 @@ def download_output_file(
 @router.post("/jobs/{int:job_id}/outputs/{digest}/chunks/read", include_in_schema=False)
 def download_output_chunks(request: HttpRequest, job_id: Id, digest: Digest) -> StreamingHttpResponse:
     job = get_job(caller_of(request), job_id)
-    return chunk_routes.read(request, Scope.of_outputs(job.lineage), reading.fetchable(job, digest).__contains__)
+    return chunk_routes.read(request, Scope.of_outputs(job.lineage), reading.fetchable(job, digest))
 
 
 def _file_out(entry: Entry) -> FileOut:

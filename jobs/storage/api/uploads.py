@@ -10,7 +10,7 @@ from ninja.security import HttpBearer
 from jobs.models import Upload
 from jobs.storage import uploads
 from jobs.storage.api import chunks
-from jobs.storage.chunks import Scope, summary
+from jobs.storage.chunks import Scope, chunk_test
 from pools.models import Worker
 from pools.workers import receipts
 from skyweb.base.errors import NotFound, Refused
@@ -99,7 +99,7 @@ def _chunks_for_worker(request: HttpRequest, digest: str) -> tuple[Scope, Callab
     """Returns an upload's scope, and a test of whether a chunk is part of the upload."""
     scope = uploads.scope_of(upload := _used_by_worker(request, digest, uploads.find))
     try:
-        return scope, summary(scope, upload.snapshot).chunks.__contains__
+        return scope, chunk_test(scope, upload.snapshot)
     except SnapshotError as error:
         raise NotFound(str(error)) from None
 
