@@ -72,7 +72,7 @@ def _borrow(pointer: File, checkout: Path, own: Path, shared: Path, borrowed: li
             sources[borrowed[-1].name] = folder / file.name
     lines = ("[{}]\n\t{} = {}\n".format(*name.split("."), settings[name]) for name in _SETTINGS if name in settings)
     listed = "".join(f"{target} {name}\n" for name, target in refs.items())
-    texts = {"HEAD": head, "config": "".join(lines), "packed-refs": listed, "shallow": shallow}
+    texts = {"HEAD": head, "config": "".join(lines), "packed-refs": listed, "shallow": shallow.decode()}
     borrowed += [_generated(prefix + name, os.fsencode(text), pointer, sources) for name, text in texts.items() if text]
     for name in ("", "/objects", "/objects/pack", "/refs"):
         borrowed.append(pointer._replace(name=pointer.name + name, mode=stat.S_IFDIR | 0o755, size=0, link=""))

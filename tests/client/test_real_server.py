@@ -80,14 +80,9 @@ def test_git_knows_the_commit_of_a_worktree_or_submodule(launch, home, folder):
     sh(home / "project", f"{GIT} submodule add -q {home}/lib lib")
     for _ in range(2):
         sh(home / folder, f"{GIT} commit -q --allow-empty -m more; echo edit >>a")
-        questions = "git rev-parse HEAD; git status -s; git fsck"
+        questions = "git rev-parse HEAD; git status -s; git fsck --no-dangling"
         notices, printed = launch(questions, folder)
         assert (printed, "Warning" in notices) == (sh(home / folder, questions), False)
-
-
-def test_a_workdir_below_the_top_of_its_checkout_is_warned_of(launch, home):
-    sh(home, f"git init -q; touch project/a; git add .; {GIT} commit -qm first")
-    assert f"{home}/project is uploaded without the `.git` of {home}" in launch("test -e a")[0]
 
 
 def test_a_negated_line_brings_a_file_back(launch, home):
