@@ -1,12 +1,11 @@
 """Records what agents report of the outputs that they could not save, and tells the jobs' owners."""
 
 from collections.abc import Collection
-from datetime import datetime, timedelta
+from datetime import datetime
 
-from jobs.models import Allocation, Price, UnsavedOutput
+from jobs.models import Allocation, UnsavedOutput
 from jobs.notifications import outbox
 from jobs.outputs import unsaved
-from jobs.usage.prices import timeline
 from pools.models import Worker
 from pools.workers.join import printable
 from skyweb.protocol import Fate, Unsaved
@@ -14,7 +13,6 @@ from skyweb.protocol import Fate, Unsaved
 Outcome = UnsavedOutput.Outcome
 OUTCOMES = {Fate.SAVED: Outcome.SAVED, Fate.UNWANTED: Outcome.UNWANTED, Fate.MISSING: Outcome.LOST}
 MAX_TEXT = 1000
-MAX_AGE = 1e9  # Seconds.
 
 
 def record(worker: Worker, reported: Collection[Unsaved], now: datetime) -> None:
@@ -25,12 +23,13 @@ def record(worker: Worker, reported: Collection[Unsaved], now: datetime) -> None
     for one in reported:
         if one.id not in nodes:
             continue
-        row = known.get(one.id) or _new_record(nodes[one.id], worker, one.age, now)
+        row = known.get(one.id) or unsaved.new_record(nodes[one.id], worker, one.age, now)
         if row.outcome:
             continue
         why = printable(one.why, MAX_TEXT).rstrip(".")
-        is_news = one.id not in known or bool(why and not row.why)
-        row.path, row.size, row.why = printable(one.path, MAX_TEXT), min(max(one.size, 0), 1 << 62), why or row.why
+        is_news = not row.path or bool(why and not row.why)
+        row.why = why or (row.why if row.path else "")
+        row.path, row.size = printable(one.path, MAX_TEXT) or "?", min(max(one.size, 0), 1 << 62)
         row.save()
         if one.fate:
             unsaved.close(unsaved.kept(pk=row.pk), OUTCOMES[one.fate], now)
@@ -43,7 +42,7 @@ def record(worker: Worker, reported: Collection[Unsaved], now: datetime) -> None
 def close_missing(held: dict[int, list[int]], now: datetime) -> None:
     """Takes all the outputs that each worker holds, by worker id, and closes the worker's other records."""
     held_ids = {worker_id: set(ids) for worker_id, ids in held.items()}
-    for key, worker_id in list(unsaved.kept(worker__in=held).values_list("pk", "worker")):
+    for key, worker_id in list(unsaved.kept(worker__in=held).exclude(path="").values_list("pk", "worker")):
         if key not in held_ids[worker_id]:
             unsaved.close(unsaved.kept(pk=key), Outcome.LOST, now)
 
@@ -54,15 +53,3 @@ def released(worker_ids: Collection[int], allocation_ids: Collection[int]) -> se
         return set()
     closed = UnsavedOutput.objects.filter(worker__in=worker_ids).exclude(outcome="")
     return set(closed.only("pk").in_bulk(allocation_ids))
-
-
-def _new_record(node: Allocation, worker: Worker, age: float, now: datetime) -> UnsavedOutput:
-    assert node.job_id
-    # A worker that joined by hand is never removed for being idle, so keeping it costs nothing more.
-    prices = timeline(worker, list(Price.objects.order_by("id"))) if worker.infra else []
-    cost = (prices[-1][1] or None) if prices else None
-    since = now - timedelta(seconds=age if 0 < age < MAX_AGE else 0)
-    rented = bool(cost or worker.offer)  # Only clouds and clusters make offers.
-    return UnsavedOutput(
-        allocation=node, job_id=node.job_id, worker=worker, since=since, rented=rented, hourly_cost=cost
-    )

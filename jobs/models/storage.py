@@ -36,6 +36,9 @@ class Output(models.Model):
     size = models.PositiveBigIntegerField(default=0, help_text="The bytes that its snapshots take on disk.")
     error = models.TextField(blank=True, help_text="Why a later save failed.")
     progress = models.JSONField(default=dict, blank=True, help_text="Of long saves and restores, by allocation.")
+    behind = models.JSONField(
+        default=dict, blank=True, help_text="The bytes, by allocation, of a last save under way or of a failed save."
+    )
     deleted_at = models.DateTimeField(null=True, blank=True)
 
     def __str__(self) -> str:

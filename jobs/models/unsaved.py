@@ -17,6 +17,10 @@ class UnsavedQuerySet(models.QuerySet["UnsavedOutput"]):
         """The outputs that are on their workers now."""
         return self.filter(outcome="")
 
+    def in_place(self) -> "UnsavedQuerySet":
+        """The kept outputs that are still in their jobs' folders, because their agents have not reported an end."""
+        return self.kept().filter(path="")
+
 
 class UnsavedOutput(models.Model):
     """The deadlines are not stored, so that an admin can extend them by changing the settings."""
@@ -31,7 +35,7 @@ class UnsavedOutput(models.Model):
     allocation = models.OneToOneField(Allocation, models.CASCADE, primary_key=True, related_name="+")
     job = models.ForeignKey(Job, models.CASCADE, related_name="unsaved_outputs")
     worker = models.ForeignKey(Worker, models.PROTECT, related_name="unsaved_outputs", db_index=False)
-    path = models.TextField(help_text="The folder on the worker.")
+    path = models.TextField(blank=True, help_text="The folder on the worker, once its allocation has ended.")
     size = models.PositiveBigIntegerField(help_text="Bytes.")
     why = models.TextField(blank=True, help_text="Why the latest save failed. Empty if it has only not finished.")
     since = models.DateTimeField()
@@ -74,7 +78,8 @@ class UnsavedOutput(models.Model):
     @property
     def terms(self) -> str:
         """Says where the output is, until when, and what that costs."""
-        where = f"The output ({size_text(self.size)}) is kept on worker {self.worker}"
+        size = f" ({size_text(self.size)})" if self.size else ""
+        where = f"The output{size} is kept on worker {self.worker}"
         if not (until := self.machine_kept_until):
             return f"{where} until {_utc(self.kept_until)}."
         cost = f" That costs ${self.hourly_cost:.2f} an hour, up to ${self.max_cost:.2f}." if self.hourly_cost else ""
@@ -85,6 +90,8 @@ class UnsavedOutput(models.Model):
     def notice(self) -> str:
         """All that the job's owner needs to know."""
         state = f"Not saved yet: {self.why}." if self.why else "The last save is still under way."
+        if not self.path:
+            return f"{state} {self.terms}"
         return (
             f"{state} {self.terms} The worker keeps trying to save it from {self.path}."
             f" `skyweb jobs outputs {self.job_id} --delete` discards it, and the job's snapshots."

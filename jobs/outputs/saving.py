@@ -63,18 +63,21 @@ def publish(
     whole: str = "",
     also: Callable[[], None] = lambda: None,
     replaces_unfinished: bool = False,
+    is_result: bool = False,
 ) -> None:
     """Makes a snapshot the newest of the node's task, and deletes those that are no longer kept.
 
     `whole` is as in `protocol.Save`. `also` is called in the transaction. Repeating a call adds no snapshot.
-    `replaces_unfinished` deletes the attempt's earlier UNFINISHED snapshot.
+    `replaces_unfinished` deletes the attempt's earlier UNFINISHED snapshot. `is_result` says that the task has
+    succeeded with this snapshot, so that all its others may give way to a quota.
     """
     task = task_of(node)
     lineage = task.job.lineage
     with Scope.of_outputs(lineage).locked():
         try:
             saves = [(whole, SnapshotKind.MID_WORK)] if whole and kind == SnapshotKind.UNFINISHED else []
-            _publish(node, [checked(node, *save) for save in (*saves, (digest, kind))], also, replaces_unfinished)
+            added = [checked(node, *save) for save in (*saves, (digest, kind))]
+            _publish(node, added, also, replaces_unfinished, is_result)
         except (TooLarge, NotWanted):
             holds.save_ended(lineage, node.id)
             space.sweep_locked(lineage)
@@ -98,7 +101,9 @@ def checked(node: Allocation, digest: str, kind: SnapshotKind) -> Snapshot:
     return Snapshot(task=task, digest=digest, kind=kind.value, **fields)
 
 
-def _publish(node: Allocation, added: list[Snapshot], also: Callable[[], None], replaces_unfinished: bool) -> None:
+def _publish(
+    node: Allocation, added: list[Snapshot], also: Callable[[], None], replaces_unfinished: bool, is_result: bool
+) -> None:
     task = task_of(node)
     scope = Scope.of_outputs(task.job.lineage)
     stored = list(Snapshot.objects.filter(lineage=task.job.lineage).order_by("id"))
@@ -115,6 +120,9 @@ def _publish(node: Allocation, added: list[Snapshot], also: Callable[[], None], 
     if (room := limits.of_lineage(task.job)) and sum(sizes.values()) > room.size:
         own = selection.kept(own, 1)
         sizes = space.sizes_by_task(scope, others + own)
+        if is_result and sum(sizes.values()) > room.size:
+            own = own[-1:]
+            sizes = space.sizes_by_task(scope, others + own)
         size_before = sum(space.sizes_by_task(scope, stored).values())
     with writing(wake=None):
         _require_wanted(node, task := Task.objects.select_related("job").get(id=task.id))

@@ -9,17 +9,19 @@ from django.conf import settings
 from django.db import OperationalError
 from django.utils import timezone
 
-from jobs.models import Allocation, Event, Job, Output, Task
+from jobs.models import Allocation, Event, Job, Output, Task, UnsavedOutput
 from jobs.notifications import outbox
-from jobs.outputs import holds
+from jobs.outputs import holds, unsaved
 from jobs.states import Status
 from jobs.storage import chunks
 from pools.workers.join import printable
 from skyweb.base.database import writing
 from skyweb.protocol import SaveAdvice, SaveStatus
 from skyweb.sizes import size_text
+from skyweb.snapshots.transfer import MAX_PUT_BYTES
 
 DETACH_AFTER = 5  # Seconds that a cancelled job waits for its last save.
+TELL_COST_AFTER = 60  # Seconds of a last save's wait for disk space, after which a rented machine gets a deadline.
 PROGRESS_INTERVAL = 10  # The fewest seconds between two writes of a node's progress.
 PROGRESS_LIFETIME = 30  # Seconds for which progress is shown.
 MAX_NOTICES = 1000  # For each task, since an agent may name another file in each.
@@ -40,10 +42,15 @@ def report(node: Allocation, said: SaveStatus) -> SaveAdvice:
     with contextlib.suppress(OperationalError, OSError):
         if said.error:
             note_failure(task, said.error)
+        if said.error or said.last_for is not None:
+            _note_behind(task, node, said.total)
         _note_progress(task, node, said)
     if said.notice:
         notice(task, said.notice)
-    return SaveAdvice(detach=bool(task.job.cancel_requested_at) and (said.last_for or 0) >= DETACH_AFTER)
+    waited = said.last_for or 0
+    if task.job.cancel_requested_at:
+        return SaveAdvice(detach=waited >= DETACH_AFTER)
+    return SaveAdvice(detach=waited >= TELL_COST_AFTER and _is_wait_over(node, waited, said.total))
 
 
 def note_failure(task: Task, why: str) -> None:
@@ -65,8 +72,8 @@ def note_saved(task: Task) -> None:
     output, _ = Output.objects.get_or_create(task=task)
     if output.error:
         Event.objects.create(job_id=task.job_id, task=task, at=timezone.now(), message="$SKYWEB_OUTPUT is saved again.")
-    if output.error or output.progress:
-        Output.objects.filter(id=output.id).update(error="", progress={})
+    if output.error or output.progress or output.behind:
+        Output.objects.filter(id=output.id).update(error="", progress={}, behind={})
 
 
 def notice(task: Task, text: str) -> None:
@@ -93,6 +100,30 @@ def of_job(job: Job, tasks: Iterable[Task] | None = None) -> State:
             done, total = (size_text(sum(one[key] for one in found)) for key in ("done", "total"))
             sentences.append(f"{verb} its output: {done} of {total}.")
     return State(error, " ".join(sentences))
+
+
+def _is_wait_over(node: Allocation, waited: float, size: int) -> bool:
+    """Whether a rented machine's last save has waited for disk space for as long as such a machine is kept.
+
+    Until then, this tells the job's owner that deadline and the cost, once.
+    """
+    if not chunks.is_short_of_space(settings.OUTPUT_DIR, MAX_PUT_BYTES):
+        return False
+    if not (row := unsaved.new_record(node, node.worker, waited, now := timezone.now())).rented:
+        return False
+    if not UnsavedOutput.objects.filter(pk=node.id).exists():
+        with contextlib.suppress(OperationalError, OSError), writing(wake=None):
+            unsaved.keep_in_place(row, size, "the server's disk is full", now)
+    return waited >= settings.UNSAVED_MACHINE_KEPT
+
+
+def _note_behind(task: Task, node: Allocation, size: int) -> None:
+    """Records that the node has files which the server lacks, so that its machine is kept if it falls silent."""
+    outputs, key = Output.objects.filter(task=task), str(node.id)
+    known = (outputs.values_list("behind", flat=True).first() or {}).get(key)
+    if known is None or (size and not known):
+        with writing(wake=None):
+            outputs.update(behind=Output.objects.get_or_create(task=task)[0].behind | {key: size})
 
 
 def _note_progress(task: Task, node: Allocation, said: SaveStatus) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from jobs.models import Allocation, Attempt
+from jobs.models import Allocation, Attempt, UnsavedOutput
 from jobs.outputs import unsaved
 from jobs.planner import recovery
 from jobs.planner.placement import Placement
@@ -264,6 +264,13 @@ def _wait_to_retry(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
             f"The task is exclusive, and attempt {task.attempt.number} may still be running on lost worker {names};"
             " waiting for that worker to return or be removed."
         )
+    elif awaited := _awaited_output(task, pass_state):
+        job.row.wait_reason = (
+            f"Waiting for lost worker {awaited.worker}, since another attempt would discard what it has not saved."
+            f" {awaited.terms} To go on without it:"
+            f" `skyweb pool remove {awaited.worker.pool} {awaited.worker} --discard-unsaved`."
+        )
+        set_timer(job, awaited.worker_kept_until)
     elif task.row.retry_at > pass_state.now:
         job.row.wait_reason = f"Waiting until {task.row.retry_at:%H:%M:%S} UTC to try again: {task.attempt.end_message}"
         set_timer(job, task.row.retry_at)
@@ -275,6 +282,25 @@ def _wait_to_retry(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
             # members the one with the newest attempt goes first, because it is known to fit beside the other running
             # groups.
             task.row.priority = RESTART_PRIORITY + task.attempt.id % 10**9
+
+
+def _awaited_output(task: LiveTask, pass_state: PassState) -> UnsavedOutput | None:
+    """Returns an output on a lost, rented machine that the task waits for. Gives up any that cannot complete it."""
+    assert task.attempt
+    silent = [node for node in task.nodes if not node.ended and node.worker_id in pass_state.kept_until]
+    if not silent or not (rows := list(unsaved.kept(allocation__in=silent).in_place())):
+        return None
+    can_succeed = task.attempt.end_reason == EndReason.WORKER_LOST and not any(
+        not node.end("").succeeded if node.ended else len(task.nodes) == 1 and node.desired == Want.STOP
+        for node in task.nodes
+    )
+    first = min(rows, key=lambda row: row.since)
+    if can_succeed and first.worker_kept_until > pass_state.now:
+        return first
+    outcome = unsaved.Outcome.EXPIRED if can_succeed else unsaved.Outcome.UNWANTED
+    unsaved.close(unsaved.kept(allocation__in=silent).in_place(), outcome, pass_state.now)
+    pass_state.forget_kept()
+    return None
 
 
 def _resume(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:

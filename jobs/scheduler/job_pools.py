@@ -36,7 +36,9 @@ def resize_job_pools(pass_state: PassState) -> None:
     for worker in pass_state.workers.values():
         unusable = worker.set_aside_until or worker.drained_at
         # No other job can use a job pool's worker, so replace one that is unusable instead of waiting.
-        if pass_state.pools[worker.pool_id].job_id and (unusable or workers.is_stranded(worker, pass_state)):
+        if pass_state.pools[worker.pool_id].job_id and (
+            unusable or (workers.is_stranded(worker, pass_state) and not workers.is_awaited(worker))
+        ):
             worker.removal_requested_at = worker.removal_requested_at or pass_state.now
         if worker.state not in (State.STOPPING, State.GONE) and not worker.removal_requested_at:
             live[worker.pool_id].append(worker)

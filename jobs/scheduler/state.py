@@ -106,6 +106,10 @@ class PassState:
         rows = nodes.values_list("job__latest_try", "job", "worker__name")
         return {retry_id: (job_id, worker) for retry_id, job_id, worker in rows if retry_id}
 
+    def forget_kept(self) -> None:
+        """Makes `kept_until` be read again, after this pass has changed the records of unsaved outputs."""
+        vars(self).pop("kept_until", None)
+
     def is_kept(self, worker: Worker) -> bool:
         return self.kept_until.get(worker.id, self.now) > self.now
 

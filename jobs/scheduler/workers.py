@@ -87,6 +87,11 @@ def is_stranded(worker: Worker, pass_state: PassState) -> bool:
     return bool(worker.lost_at or worker.unhealthy) and pass_state.is_kept(worker)
 
 
+def is_awaited(worker: Worker) -> bool:
+    """Whether a task waits for this kept worker to come back with its output, and so needs no other."""
+    return unsaved.kept(worker=worker, allocation__task__ended_at=None).in_place().exists()
+
+
 def create(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:
     """Adds a worker's row. The provisioner will find the row and create a machine for it."""
     fields = {"version_id": version.id, "infra": version.infra, "on_server": version.infra == LOCAL}
@@ -163,10 +168,16 @@ def _check_heartbeats(listening: Listening, pass_state: PassState) -> None:
             worker.lost_at = None
             pass_state.add_worker_event(worker, f"Worker {worker} is back.")
             _mark_jobs_due(worker, pass_state)
+            if worker.infra:
+                unsaved.on_worker_back(worker)
+                pass_state.forget_kept()
         elif not worker.lost_at and silence[worker.id] > limit and _should_be_connected(worker):
             worker.lost_at = pass_state.now
             pass_state.add_worker_event(worker, f"Worker {worker} was lost: silent for {silence[worker.id]:.0f} s.")
             _mark_jobs_due(worker, pass_state)
+            if worker.infra:
+                unsaved.on_worker_lost(worker, pass_state.now)
+                pass_state.forget_kept()
 
 
 def _should_be_connected(worker: Worker) -> bool:

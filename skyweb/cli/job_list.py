@@ -164,7 +164,7 @@ def _print_summary(job: Reply) -> None:
 def _unsaved_text(one: Reply) -> str:
     until = formatting.local_time(one["machine_kept_until"] or one["kept_until"])
     cost = f", for up to {formatting.dollars(one['max_cost'])}" if one["max_cost"] else ""
-    return f"{one['path']} on worker {one['worker']}, kept until {until}{cost}."
+    return f"{one['path'] or 'Its output'} on worker {one['worker']}, kept until {until}{cost}."
 
 
 def _print_tasks(tasks: Sequence[Reply]) -> None:

@@ -7,6 +7,7 @@ import pytest
 from jobs.actions.cancel import cancel
 from jobs.models import Price, UnsavedOutput
 from jobs.outputs import unsaved
+from jobs.storage import chunks
 from pools import actions
 from pools.apply import apply_pool, resize_pool
 from pools.models import Pool, Worker
@@ -14,6 +15,7 @@ from pools.replies import pools_out
 from skyweb.base.errors import Conflict
 from skyweb.protocol import Cause, Fate
 from tests.jobs.scheduler.test_pools import apply, asked_for, provide, versions
+from tests.support.outputs import Node, saved
 
 WHY = "it is over this server's limit"
 
@@ -259,3 +261,98 @@ def test_a_pool_that_is_brought_down_waits_for_the_saves_of_the_jobs_that_it_end
     assert world.job(job)["end_at"] and agent.row.state == "ready"
     agent.unpark(Fate.SAVED)
     assert agent.row.state == "stopping"
+
+
+def cut_off_after(sky, settings, more="", **status):
+    """Returns a job, its agent and its node. The agent sent this SaveStatus from a rented machine, and is now lost."""
+    sky.add("aws/main", price=1)
+    job = sky.submit("infra: aws", more)
+    agent, *others = sky.running
+    (node := Node(agent)).status(**status)
+    for other in others:
+        other.end()
+    agent.cut_off()
+    sky.run(settings.WORKER_LOST_AFTER + 200)
+    return job, agent, node
+
+
+@pytest.mark.parametrize("status", [{"last_for": 3, "total": 5 << 30}, {"error": WHY}])
+def test_a_rented_machine_that_is_cut_off_before_its_save_is_waited_for(sky, settings, status):
+    job, agent, node = cut_off_after(sky, settings, **status)
+    assert agent.row.lost_at and len(sky.machines) == 1
+    reason = sky.world.job(job)["pending_reason"]
+    assert "Waiting for lost worker" in reason and "$1.00 an hour, up to $6.00" in reason
+    agent.connect()
+    assert node.save({"model": "done"}, "final", is_last=True) == 204
+    sky.finish()
+    assert (sky.world.status(job), saved(job)) == ("SUCCEEDED", {"model": "done"})
+    assert not sky.machines and not any("is lost" in one for one in sky.world.events(job))
+
+
+def test_a_gang_waits_for_the_one_node_whose_last_save_is_cut_off(sky, settings):
+    job, agent, _ = cut_off_after(sky, settings, "num_nodes: 2", last_for=3)
+    assert "Waiting for lost worker" in sky.world.job(job)["pending_reason"]
+    agent.end()
+    agent.connect()
+    sky.run()
+    assert sky.world.status(job) == "SUCCEEDED"
+
+
+@pytest.mark.parametrize("how", ["deadline", "by hand", "machine gone"])
+def test_a_task_runs_again_once_its_cut_off_machine_is_given_up(sky, settings, how):
+    job, agent, _ = cut_off_after(sky, settings, last_for=3)
+    if how == "deadline":
+        settings.UNSAVED_MACHINE_KEPT = 1
+    elif how == "by hand":
+        actions.remove_worker(sky.world.admin, agent.row, discard_unsaved=True)
+    else:
+        sky.stop(agent)
+    sky.run(120)
+    assert (sky.world.status(job), agent.row.state, len(sky.machines)) == ("RUNNING", "gone", 1)
+
+
+def test_a_machine_that_is_cut_off_with_nothing_unsaved_is_not_kept(sky, settings):
+    job, agent, _ = cut_off_after(sky, settings, done=1, total=2)
+    sky.run(120)
+    assert (sky.world.status(job), agent.row.state) == ("RUNNING", "gone")
+
+
+def test_a_job_that_goes_on_after_a_break_gets_a_new_deadline_for_its_last_save(sky, settings):
+    job, agent, _ = cut_off_after(sky, settings, error=WHY)
+    age(sky.world, hours=5)
+    agent.connect()
+    sky.run()
+    agent.park(job, WHY)
+    sky.finish(cause=Cause.UNSAVED)
+    age(sky.world, hours=5)
+    sky.run()
+    assert sky.machines and agent.unsaved
+
+
+def test_a_silent_machine_is_not_kept_for_an_attempt_that_has_been_superseded(sky, settings):
+    sky.add("aws/main", price=1)
+    job = sky.submit("infra: aws, job_recovery: {max_restarts_on_errors: 1}")
+    (agent,) = sky.running
+    agent.park(job, WHY)
+    agent.end(exit_code=1)
+    agent.cut_off()
+    sky.run(settings.WORKER_LOST_AFTER + 200)
+    age(sky.world, seconds=0)
+    sky.run(120)
+    assert (sky.world.status(job), agent.row.state) == ("RUNNING", "gone")
+
+
+@pytest.mark.parametrize("is_rented", [True, False])
+def test_a_last_save_waits_for_a_full_server_for_as_long_as_its_machine_is_kept(world, monkeypatch, is_rented):
+    pool = apply(world, "workers: 1")
+    Price.objects.create(pool=pool, hourly=2 * is_rented, since=world.now)
+    (agent,) = provide(world)
+    job, node = world.submit(pool="lab"), Node(agent)
+    monkeypatch.setattr(chunks, "is_short_of_space", lambda *arguments: True)
+    advice = [node.status(last_for=waited)["detach"] for waited in (10, 100, 200, 6 * 3600)]
+    assert advice == [False, False, False, is_rented]
+    assert sum("$2.00 an hour, up to $12.00" in one for one in world.events(job)) == is_rented
+    monkeypatch.setattr(chunks, "is_short_of_space", lambda *arguments: False)
+    assert not node.status(last_for=7 * 3600)["detach"]
+    node.save({"model": "done"}, "final", is_last=True)
+    assert not unsaved.kept().exists()

@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 from ninja import Router, Status
 
 from jobs.models import Allocation
-from jobs.outputs import holds, saving, space, status
+from jobs.outputs import holds, saving, space, status, unsaved
 from jobs.outputs.gangs import saves as gangs
 from jobs.storage import chunks
 from jobs.storage.api import chunks as chunk_routes
@@ -38,12 +38,15 @@ def output_terms(request: HttpRequest, allocation: Id) -> dict[str, object]:
 def save_output(request: HttpRequest, allocation: Id) -> Status[None]:
     node, save = node_of(request, allocation), message_of(request, protocol.Save)
     # A late save may not know that its script succeeded, if the worker's disk was too full for a note of that.
-    if save.is_last and node.cause == protocol.Cause.UNSAVED:
-        save.kind, save.whole = protocol.SnapshotKind.FINAL, ""
+    # A script that was killed because its bucket's mount died has this cause too, but another exit code.
+    if save.is_last and node.cause == protocol.Cause.UNSAVED and node.exit_code == 0:
+        save.kind, save.whole, save.has_succeeded = protocol.SnapshotKind.FINAL, "", True
     if gangs.is_gang(node):
         gangs.save(node, save)
     else:
-        saving.publish(node, save.digest, save.kind, save.whole)
+        saving.publish(node, save.digest, save.kind, save.whole, is_result=save.is_last and save.has_succeeded)
+    if save.is_last:
+        unsaved.on_last_save(node)
     return Status(204, None)
 
 

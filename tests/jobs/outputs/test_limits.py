@@ -152,3 +152,12 @@ def test_a_notice_becomes_one_event(world, agent):
     for _ in range(2):
         node.status(notice="A pipe was left out.")
     assert world.events(job).count("A pipe was left out.") == 1
+
+
+@pytest.mark.parametrize("has_succeeded", [True, False])
+def test_a_result_that_fits_its_quota_replaces_the_last_checkpoint(world, agent, has_succeeded):
+    set_quota(world, 15_000)
+    job, node = world.submit(), Node(agent)
+    node.save(weights("a"))
+    answer = node.save(weights("b"), "final", is_last=True, has_succeeded=has_succeeded)
+    assert (answer, saved(job)) == ((204, weights("b")) if has_succeeded else (413, weights("a")))

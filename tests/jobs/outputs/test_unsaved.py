@@ -99,3 +99,11 @@ def test_a_retry_says_so_when_the_save_that_it_waited_for_is_lost(world, agent, 
 def test_a_retry_from_a_snapshot_or_from_nothing_does_not_wait(world, stuck, fresh):
     new = again(world, stuck[0], fresh=fresh, snapshot=None if fresh else Snapshot.objects.get().id)
     assert world.status(new) == "RUNNING"
+
+
+def test_the_late_save_of_a_script_that_was_killed_with_its_mount_is_not_taken_for_whole(world, agent):
+    job, node = world.submit(), Node(agent)
+    agent.park(job, "it is too large")
+    agent.end(job, exit_code=None, cause=Cause.UNSAVED)
+    node.save({"step": "half"}, "unfinished", is_last=True)
+    assert Snapshot.objects.get().kind == "unfinished"
