@@ -25,6 +25,7 @@ MIN_GAP = 0.005  # Seconds. Once the wait for a quiet moment has shrunk to this,
 HEAD_BYTES = 4096
 MAX_TRACKED = 1000
 LONGEST_WRITE = 1200  # Seconds. A file that is written for longer is not a checkpoint, whatever it looks like.
+KEPT_OPEN_BY = 120  # Seconds after which KEPT_OPEN_AFTER is over, however long the interval is.
 SHRUNK_SHARE = 0.9
 # The times below are in save intervals.
 SHORT_FILE_WAIT = 3  # How long a closed file that is much smaller than usual still counts as unfinished.
@@ -167,8 +168,13 @@ class Activity:
     def takes_over(self, file: File, head: bytes, look: Look) -> bool:
         """Whether the file was begun anew in the place of a saved one, as a log seldom is."""
         if not (old := self.saved.get(file.name)):
-            before = look.comparison.predecessors(file)[-1:]
-            return any(one.name not in look.files for one in before) or look.comparison.is_short(file)
+            comparison = look.comparison
+            is_successor = any(one.name not in look.files for one in comparison.predecessors(file)[-1:])
+            return (
+                is_successor
+                or comparison.is_short(file)
+                or (file.name in look.open_names and comparison.awaits_checkpoint())
+            )
         if not old.inode:  # The snapshot came from the server. A new attempt often begins its logs anew.
             return not old.is_log and look.comparison.is_short(file)
         if old.is_log:
@@ -211,10 +217,12 @@ class Activity:
 
     def _has_lasted(self, track: _Track, look: Look) -> bool:
         file, seconds = track.file, (look.now_ns - track.since_ns) / 1e9
-        if seconds <= KEPT_OPEN_AFTER * self.interval:
+        if seconds <= min(KEPT_OPEN_AFTER * self.interval, KEPT_OPEN_BY):
             return False
         if seconds > LONGEST_WRITE or ((old := self.saved.get(file.name)) and old.is_log):
             return True
+        if track.was_open and (names.is_temporary(file.name) or look.comparison.can_be_left_out(file)):
+            return False
         return not (self._is_like_checkpoint(track, look) or self.takes_over(file, track.head, look))
 
     def _is_like_checkpoint(self, track: _Track, look: Look) -> bool:

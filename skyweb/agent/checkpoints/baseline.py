@@ -3,7 +3,9 @@
 import bisect
 import functools
 import itertools
+import posixpath
 import stat
+from collections import Counter
 from collections.abc import Collection, Iterable, Set
 
 from skyweb.agent.checkpoints import names
@@ -14,6 +16,7 @@ from skyweb.snapshots.tree import File
 SIZE_SLACK = 4096  # Two checkpoints of one job differ in size by a few bytes, or by this many or a thousandth at most.
 MAX_MISSING_SHARE = 0.1
 CHECKPOINT_SECONDS = 60  # Files that are written further apart than this are not of one checkpoint.
+MIN_PEERS = 4  # A new file with so many finished ones like it is one more result, and not a part of something.
 COMPARED_FILES = 8  # A series of numbered files has a usual size if none of its last so many has shrunk.
 
 
@@ -57,6 +60,12 @@ class Comparison:
     def has_usual_size(self, file: File) -> bool:
         return (usual := self.usual_size(file)) is not None and not _is_less(file.size, usual)
 
+    def can_be_left_out(self, file: File) -> bool:
+        """Whether the file is the newest of a series or of many results, so that the others are of use without it."""
+        if file.name in self.saved:
+            return False
+        return bool(self.predecessors(file)) or self._kinds[_kind(file)] - (file.name not in self._ongoing) >= MIN_PEERS
+
     def incomplete_folders(self, recent: Iterable[File]) -> set[str]:
         """Returns the new checkpoint folders around `recent` that lack a file which the checkpoint before them has."""
         new = {folder for file in recent if (folder := names.checkpoint_folder(file.name))} - self.saved.keys()
@@ -75,7 +84,8 @@ class Comparison:
 
     def awaits_checkpoint(self) -> bool:
         """Whether the saved checkpoint has been deleted, and nothing of its size has been written in its place."""
-        return self._lost_bytes(self.files) > 2 * sum(file.size for file in self.changed if not file.is_log)
+        lost = self._deleted_bytes
+        return lost > 0 and lost > 2 * sum(file.size for file in self.changed if not file.is_log)
 
     def without(self, unfinished: Collection[File], logs: Collection[str], scratch: Collection[str]) -> Files | None:
         """Returns the files less the `unfinished` ones and the rest of their checkpoints.
@@ -92,12 +102,14 @@ class Comparison:
                 left_out.add(folder)
             elif names.is_temporary(file.name):
                 left_out.add(file.name)
-            elif names.is_checkpoint(file.name) or self.predecessors(file):
-                parts = [file.name, *self._rest_of_checkpoint(file, logs)]
-                if not self.saved.keys().isdisjoint(parts):
+            elif file.name in self.saved:
+                return None
+            elif rest := self._rest_of_checkpoint(file, logs):
+                # Without a number, the rest may as well be finished results that another file names.
+                if not (names.place_in_series(file.name)[1] and self.saved.keys().isdisjoint(rest)):
                     return None
-                left_out.update(parts)
-            elif file.name in scratch:
+                left_out.update([file.name, *rest])
+            elif self.can_be_left_out(file) or file.name in scratch or not file.size or self._stands_alone(file):
                 left_out.add(file.name)
             else:
                 return None
@@ -109,6 +121,10 @@ class Comparison:
         return None if self._lost_bytes(kept, unfinished) else kept
 
     @functools.cached_property
+    def _deleted_bytes(self) -> int:
+        return self._lost_bytes(self.files)
+
+    @functools.cached_property
     def _series(self) -> dict[str, list[tuple[list[int], File]]]:
         found: dict[str, list[tuple[list[int], File]]] = {}
         for file in (self.files | self.saved).values():
@@ -116,6 +132,11 @@ class Comparison:
                 series, key = names.place_in_series(file.name)
                 found.setdefault(series, []).append((key, file))
         return {series: sorted(members) for series, members in found.items()}
+
+    @functools.cached_property
+    def _kinds(self) -> Counter[tuple[int, str]]:
+        files = (file for file in self.files.values() if stat.S_ISREG(file.mode) and file.name not in self._ongoing)
+        return Counter(map(_kind, files))
 
     @functools.cached_property
     def _folders_with_weights(self) -> set[str]:
@@ -129,15 +150,26 @@ class Comparison:
                 found.setdefault(_checkpoint_key(file), []).append(file)
         return found
 
+    def _stands_alone(self, file: File) -> bool:
+        """Whether the file is a checkpoint, and no list of finished work was written along with its last bytes."""
+        others = (other for other in self.changed if other.name != file.name and not manifest.has_log_name(other.name))
+        return names.is_checkpoint(file.name) and all(other.ctime_ns < file.ctime_ns - 10**9 for other in others)
+
     def _holds_weights(self, folder: str) -> bool:
         """Whether a numbered folder is a checkpoint. If its name is only a number, its files must say so."""
         return not folder.rpartition("/")[2][0].isdigit() or folder in self._folders_with_weights
 
     def _rest_of_checkpoint(self, file: File, logs: Collection[str]) -> list[str]:
         """Returns the changed files that belong with `file`, as `model-20.pt` does with `optimizer-20.pt`."""
-        others = self._changed_checkpoints.get(_checkpoint_key(file), []) if names.is_checkpoint(file.name) else []
+        is_one_result = self.can_be_left_out(file) and not names.place_in_series(file.name)[1]
+        if is_one_result or not names.is_checkpoint(file.name):
+            return []
         latest_ns = file.ctime_ns + CHECKPOINT_SECONDS * 10**9
-        return [other.name for other in others if other.name not in logs and other.ctime_ns < latest_ns]
+        return [
+            other.name
+            for other in self._changed_checkpoints.get(_checkpoint_key(file), [])
+            if other.name != file.name and other.name not in logs and other.ctime_ns < latest_ns
+        ]
 
     def _lost_bytes(self, kept: Files, unfinished: Collection[File] = ()) -> int:
         """Returns the size of the saved files that are gone with none of their family left, if they matter."""
@@ -154,6 +186,10 @@ class Comparison:
 
 def _is_less(size: int, usual: int, share: float = 0.999) -> bool:
     return size < min(usual * share, usual - SIZE_SLACK) or size == 0 < usual
+
+
+def _kind(file: File) -> tuple[int, str]:
+    return file.name.count("/"), posixpath.splitext(file.name)[1]
 
 
 def _checkpoint_key(file: File) -> tuple[object, ...]:

@@ -111,6 +111,8 @@ def _survives_a_kill(file: File, head: bytes, activity: Activity, look: Look, ea
         return True
     if earlier and file.name in earlier.kept:
         return not look.comparison.is_short(file)
+    if not (file.size or file.name in activity.saved):
+        return False
     is_named_so = names.is_checkpoint(file.name) and not names.has_json_lines(head)
     return names.may_be_log(file.name, head) and not (is_named_so or activity.takes_over(file, head, look))
 

@@ -120,11 +120,13 @@ def test_a_file_that_is_slowly_rewritten_in_place_is_not_saved_until_it_is_whole
     assert job.save(within=10) == (SETTLED, {name: MB})
 
 
-@pytest.mark.parametrize(("old", "new"), [("ckpt-1", "ckpt-2"), ("last.pt", "next.tmp"), ("step-1/w", "step-2/w")])
+@pytest.mark.parametrize(
+    ("old", "new"), [("ckpt-1", "ckpt-2"), ("last.pt", "next.tmp"), ("step-1/w", "step-2/w"), ("a", "b")]
+)
 def test_a_checkpoint_is_not_dropped_before_its_successor_is_whole(job, old, new):
     having_saved(job, **{old: MB})
     job.delete(old.partition("/")[0])
-    assert not job.save(lambda second: job.write(new, 1000 + second, keep_open=True), within=5 * INTERVAL)
+    assert not job.save(lambda second: job.write(new, 1000 + second, keep_open=True), within=15 * INTERVAL)
 
 
 def test_a_deleted_checkpoint_is_not_saved_as_nothing_while_the_next_may_still_come(job):
@@ -181,7 +183,7 @@ def test_another_binary_file_that_stays_open_is_saved_in_the_end_and_never_left_
         job.write("vectors.bin", 1000 + second, keep_open=True)
         job.write("done.txt", 10 + second, TEXT)
 
-    kind, saved = job.save(work)
+    kind, saved = job.save(work, within=3 * INTERVAL)
     assert kind == MID_WORK and saved["vectors.bin"] - 1000 == saved["done.txt"] - 10
 
 
@@ -283,6 +285,36 @@ def test_a_text_that_takes_the_place_of_a_smaller_checkpoint_is_not_a_log(job, o
     assert job.end(143) == (UNFINISHED, None)
 
 
+def test_a_new_file_that_is_killed_before_its_first_byte_is_left_out(job):
+    job.write("config", 100)
+    job.write("state.bin", 0, keep_open=True)
+    assert job.end(143) == (UNFINISHED, {"config": 100})
+
+
+@pytest.mark.parametrize("layout", ["{}.mp4", "{}/clip.mp4", "{}.npz"])
+@pytest.mark.parametrize("seconds_each", [20, 300])
+def test_finished_results_are_saved_although_another_is_always_being_written(job, layout, seconds_each):
+    names_to_write = [layout.format("".join(letters)) for letters in itertools.product("abcdef", repeat=2)]
+    for name in names_to_write[:5]:
+        job.write(name, MB)
+    seconds = itertools.count()
+
+    def work(_):
+        second = next(seconds)
+        number = 5 + second // seconds_each
+        if not second % seconds_each:
+            job.write(names_to_write[number - 1], MB)
+        job.write(names_to_write[number], 1000 + second, keep_open=True)
+
+    _, saved = job.save(work, within=2 * INTERVAL)
+    assert len(saved) >= 5 and set(saved.values()) == {MB}
+    for _ in range(3):
+        job.write("progress", 5)
+        assert set(job.save(work, within=2 * INTERVAL)[1].values()) == {MB, 5}
+    _, start = job.end(143)
+    assert start.keys() == {name for name, size in sizes(job.files).items() if size in (MB, 5)}
+
+
 def test_a_first_checkpoint_that_is_appended_in_parts_is_not_started_from(job):
     assert not job.save(lambda second: job.write("ckpt", MB + second), within=10)
     job.write("ckpt", 2 * MB)
@@ -315,10 +347,12 @@ def test_a_checkpoint_is_saved_beside_a_file_that_was_opened_long_before_it(job)
 
 
 def test_a_pickle_that_is_appended_to_for_the_whole_run_is_saved_in_the_end(job):
-    job.write("results.pkl", 10)
-    job.save()
-    kind, saved = job.save(lambda second: job.write("results.pkl", 11 + second, keep_open=True), within=30 * INTERVAL)
-    assert kind == MID_WORK and saved["results.pkl"] > 10
+    def work(second):
+        job.write("results.pkl", 10 + second, keep_open=True)
+        job.write("done.txt", 10 + second, TEXT)
+
+    kind, saved = job.save(work, within=30 * INTERVAL)
+    assert kind == MID_WORK and saved["results.pkl"] == saved["done.txt"]
 
 
 @pytest.mark.parametrize("name", ["temperature_1/model.pt", "from_scratch/model.pt", "particles.pt"])
