@@ -254,7 +254,9 @@ def probing(server: Deployment) -> Iterator[dict[str, list[tuple[float, float]]]
         while not stop.is_set():
             timed("launch command", partial(server.cli, "jobs", "launch", "-d", task, check=True))
             timed("cancel command", partial(server.cli, "jobs", "cancel", "-y", "-n", "probe", check=True))
-            timed("cancel call", partial(client.cancel, timed("launch call", partial(client.launch, task))))
+            for _ in range(2):
+                launched = timed("launch call", partial(client.launch, task))
+                timed("cancel call", partial(client.cancel, launched["job_ids"]))
 
     with ThreadPoolExecutor(1) as threads:
         probes = threads.submit(probe)

@@ -9,6 +9,7 @@ from pathlib import Path
 from skyweb.snapshots import chunks
 from skyweb.snapshots.chunks import Bytes, SnapshotError, Source
 from skyweb.snapshots.manifest import Entry
+from skyweb.snapshots.store import start_writing_out
 from skyweb.snapshots.tree import open_folder
 
 OnWrite = Callable[[int], None]  # Called with the size of each piece before it is written. It may raise to stop.
@@ -153,10 +154,12 @@ class _Extraction:
             self._finish(entry, file)
 
     def _write(self, file: int, data: Bytes, position: int) -> None:
-        self._on_write(len(data))
+        self._on_write(size := len(data))
         while data:
             count = os.pwrite(file, data, position)
             data, position = data[count:], position + count
+        if size == chunks.CHUNK_BYTES:  # Otherwise gigabytes pile up, and go to the disk ahead of every other write.
+            start_writing_out(file, position - size, size)
 
     def _finish(self, entry: Entry, descriptor: int) -> None:
         if entry.mtime_ns:  # An upload that came as a tar may have no times.

@@ -14,6 +14,7 @@ import pytest
 from jobs.storage.chunks import Scope
 from skyweb.api import api
 from skyweb.base.database import archive_threads, output_threads, upload_threads
+from skyweb.base.web import priority
 from skyweb.base.web.handler import transfer_threads
 from tests.support.harness import ApiError, eventually
 
@@ -26,6 +27,18 @@ def test_every_route_that_moves_files_is_a_transfer():
     assert len(moving) > 10 and all(transfer_threads("POST", path) for path in moving)
     for path in ("/jobs", "/jobs/cancel", "/agent/outputs/1/status", "/agent/outputs/1/round"):
         assert f"/api/v1{path}" in paths and not transfer_threads("POST", f"/api/v1{path}")
+
+
+def test_a_transfer_pauses_until_a_write_has_ended(monkeypatch):
+    monkeypatch.setattr(priority, "MAX_PAUSE", 60)
+    with ThreadPoolExecutor(1) as transfer, priority.before_transfers():
+        paused = transfer.submit(priority.wait_for_writes)
+        assert eventually(lambda: priority._changed._waiters) and not paused.done()
+
+
+def test_endless_writes_do_not_stop_a_transfer():
+    with ThreadPoolExecutor(1) as transfer, priority.before_transfers():
+        assert not transfer.submit(priority.wait_for_writes).exception(60)
 
 
 def waiting_for_locks(pid):

@@ -10,6 +10,7 @@ from django.http import HttpRequest, HttpResponse, StreamingHttpResponse
 
 from jobs.storage.chunks import Scope, is_short_of_space
 from skyweb.base.errors import NotFound, Refused
+from skyweb.base.web import priority
 from skyweb.base.web.streams import BLOCK_BYTES, FileStream
 from skyweb.snapshots import chunks
 from skyweb.snapshots.chunks import MissingChunk, SnapshotError
@@ -28,6 +29,7 @@ def receive(request: HttpRequest, scope: Scope) -> HttpResponse:
     body, store = body_of(request), scope.store
     if is_short_of_space(scope.folder.parents[1], len(body)):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    priority.wait_for_writes()
     try:
         store.receive(list(chunks.frames(body)))
     except SnapshotError as error:

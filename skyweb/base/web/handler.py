@@ -17,6 +17,7 @@ from django.db import close_old_connections
 from django.http import HttpRequest, HttpResponseBase
 
 from skyweb.base.database import archive_threads, on_thread, output_threads, request_threads, upload_threads
+from skyweb.base.web import priority
 from skyweb.base.web.streams import BLOCK_BYTES
 
 # The most requests other than GET and HEAD that run at once. They commit one at a time anyway, and the limit keeps
@@ -55,9 +56,12 @@ class Handler(ASGIHandler):
 
     async def run_get_response(self, request: HttpRequest) -> HttpResponseBase:
         if threads := transfer_threads(request.method, request.path_info):
-            return await on_thread(threads, self._respond, request)
-        async with nullcontext() if request.method in ("GET", "HEAD") else self._write_slots:
+            return await on_thread(threads, self._respond_to_transfer, request)
+        if request.method in ("GET", "HEAD"):
             return await on_thread(request_threads, self._respond, request)
+        async with self._write_slots:
+            with priority.before_transfers():
+                return await on_thread(request_threads, self._respond, request)
 
     async def send_response(self, response: HttpResponseBase, send: Any) -> None:
         try:
@@ -66,6 +70,10 @@ class Handler(ASGIHandler):
             # Django closes only its wrapper around the stream. Close the stream too, to free its resources now.
             if close := getattr(getattr(response, "_iterator", None), "aclose", None):
                 await asyncio.shield(close())  # Shielded, because a client's disconnect cancels this task.
+
+    def _respond_to_transfer(self, request: HttpRequest) -> HttpResponseBase:
+        priority.wait_for_writes()
+        return self._respond(request)
 
     def _respond(self, request: HttpRequest) -> HttpResponseBase:
         close_old_connections()

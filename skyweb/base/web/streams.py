@@ -5,6 +5,8 @@ import threading
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 
+from skyweb.base.web import priority
+
 # Each block costs a change of threads, and a slow reader keeps about two in memory.
 BLOCK_BYTES = 1 << 19
 _threads = ThreadPoolExecutor(4, "file")  # Not asyncio's own, on which host names are looked up.
@@ -30,6 +32,7 @@ class FileStream:
         await asyncio.get_running_loop().run_in_executor(_threads, self._close)
 
     def _read(self) -> bytes | None:
+        priority.wait_for_writes()
         with self._lock:
             return next(self._chunks, None)
 
