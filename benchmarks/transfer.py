@@ -13,10 +13,12 @@ within their times, and checked afterwards. The parts are:
 
 import argparse
 import contextlib
+import http.client
 import itertools
 import os
 import random
 import select
+import shutil
 import socket
 import socketserver
 import statistics
@@ -123,7 +125,7 @@ def time_trip(title: str, fill: Fill, has_targets: bool = False) -> None:
         base = baseline(server, title)
         done = trip(server)
     spans = {"first launch": (done.steps["upload"][0], done.steps["fetch"][1]), **done.steps}
-    targets = {"first launch": 3, "save": 2, "restore": 2, "download": 2} if has_targets else {}
+    targets = {"first launch": 3, "save": 2, "restore": 2, "download": 2, "tar download": 2} if has_targets else {}
     for step, (began, ended) in spans.items():
         name = f"  of that, the {step}" if step in ("upload", "fetch") else step
         report(name, f"{ended - began:.2f} s", (ended - began) / base, targets.get(step))
@@ -213,6 +215,18 @@ def trip(server: Deployment) -> Trip:
     done.peaks["download"], done.cpu["download"] = command(server, "jobs", "download", job_id, "fetched")
     shell("sync -f .", server.folder)
     done.steps["download"] = began, time.time()
+    # The dashboard links to this route. The server checks each chunk as it reads it.
+    began = time.time()
+    with contextlib.closing(http.client.HTTPConnection(server.host, server.port)) as connection:
+        headers = {"Authorization": f"Bearer {server.token}"}
+        connection.request("GET", f"/api/v1/jobs/{job_id}/outputs.tar", headers=headers)
+        with connection.getresponse() as reply, (server.folder / "output.tar").open("wb") as file:
+            assert reply.status == 200
+            shutil.copyfileobj(reply, file, 1 << 20)
+            file.flush()
+            os.fsync(file.fileno())
+    done.steps["tar download"] = began, time.time()
+    (server.folder / "output.tar").unlink()
     assert expected in log and shell(DIGEST, server.folder / "fetched") == expected
     for name, pid in pids.items():
         done.peaks[name], done.cpu[name] = peak_mib(pid), cpu_seconds(pid) - cpu_before[name]

@@ -14,13 +14,13 @@ from jobs.outputs.selection import Shown
 from jobs.storage import chunks
 from jobs.storage.chunks import Scope
 from skyweb.base.errors import Conflict, NotFound
+from skyweb.base.web.streams import BLOCK_BYTES
 from skyweb.snapshots import manifest
 from skyweb.snapshots.chunks import Bytes, MissingChunk, SnapshotError
 from skyweb.snapshots.manifest import Entry
 from skyweb.snapshots.store import Store
 
 Blocks = Generator[bytes, None, None]
-BLOCK_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
@@ -149,14 +149,18 @@ def _content(read: Callable[[str], Bytes], entry: Entry) -> Iterator[Bytes]:
 
 
 def _in_blocks(pieces: Iterable[Bytes]) -> Iterator[bytes]:
-    """Joins small pieces, since the web server changes threads for each block."""
-    block = bytearray()
+    """Joins small pieces, since the web server changes threads for each block, and cuts large ones."""
+    parts: list[Bytes] = []
+    room = BLOCK_BYTES
     for piece in pieces:
-        block += piece
-        if len(block) >= BLOCK_BYTES:
-            yield bytes(block)
-            block.clear()
-    yield bytes(block)
+        rest = memoryview(piece)
+        while len(rest) >= room:
+            yield b"".join([*parts, rest[:room]])
+            parts, rest, room = [], rest[room:], BLOCK_BYTES
+        # A view would keep its whole chunk in memory.
+        parts.append(bytes(rest))
+        room -= len(rest)
+    yield b"".join(parts)
 
 
 def _started(blocks: Blocks) -> Blocks:
