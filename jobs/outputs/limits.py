@@ -7,11 +7,21 @@ from django.db.models import Q, Sum
 
 from jobs.models import Job, Limit, Output
 from skyweb.sizes import size_text
+from users.models import User
 
 
 class Room(NamedTuple):
     size: int  # Bytes.
     too_large: str  # What to tell the owner of an output that needs more.
+
+
+def used(limit: Limit, viewer: User) -> int | None:
+    """Returns the bytes that count against a limit's quota, if it has one. For the default, those are `viewer`'s."""
+    if limit.max_output_gib is None:
+        return None
+    owner = limit.user_id or viewer.id
+    whose = Q(task__job__workspace=limit.workspace_id) if limit.workspace_id else Q(task__job__owner=owner)
+    return Output.objects.filter(whose).aggregate(all=Sum("size", default=0))["all"]
 
 
 def of_task() -> Room | None:

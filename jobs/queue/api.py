@@ -67,7 +67,8 @@ def explain_wait(request: HttpRequest, job_id: Id) -> explain.Why:
 @router.get("/limits", response=list_of("limits", LimitOut))
 def list_limits(request: HttpRequest, paging: Query[ShortPaging]) -> object:
     """Lists the limits that apply to you. An admin sees all limits."""
-    return paging.page("limits", [limit_out(limit) for limit in visible_limits(caller_of(request))])
+    caller = caller_of(request)
+    return paging.page("limits", [limit_out(limit, caller) for limit in visible_limits(caller)])
 
 
 @router.patch("/limits", response=LimitOut)
@@ -77,7 +78,8 @@ def set_limits(request: HttpRequest, body: LimitIn) -> LimitOut:
     A field that is left out keeps its value, and null removes that limit.
     """
     values = body.model_dump(exclude_unset=True, exclude={"user", "workspace"})
-    return limit_out(actions.set_limit(caller_of(request), body.user, body.workspace, values))
+    caller = caller_of(request)
+    return limit_out(actions.set_limit(caller, body.user, body.workspace, values), caller)
 
 
 @router.put("/pools/{pool}/preemption", response=PoolOut)

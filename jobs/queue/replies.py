@@ -3,6 +3,8 @@
 from typing_extensions import TypedDict
 
 from jobs.models import Limit
+from jobs.outputs import limits as output_limits
+from users.access import Caller
 
 LimitOut = TypedDict(
     "LimitOut",
@@ -15,11 +17,12 @@ LimitOut = TypedDict(
         "max_jobs": int | None,
         "max_priority": int | None,
         "max_output_gib": float | None,
+        "output_bytes": int | None,  # What counts against `max_output_gib`. For the defaults, it is the caller's.
     },
 )
 
 
-def limit_out(limit: Limit) -> LimitOut:
+def limit_out(limit: Limit, caller: Caller) -> LimitOut:
     return {
         "for": str(limit),
         "user": limit.user.username if limit.user else None,
@@ -29,4 +32,5 @@ def limit_out(limit: Limit) -> LimitOut:
         "max_jobs": limit.max_jobs,
         "max_priority": limit.max_priority,
         "max_output_gib": limit.max_output_gib,
+        "output_bytes": output_limits.used(limit, caller.user),
     }

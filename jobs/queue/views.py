@@ -40,7 +40,7 @@ class LimitForm(EditForm):
         workspaces = [f"workspace {one}" for one in visible_workspaces(self.caller).order_by("name")]
         self.fields["who"].choices = [(one, one) for one in ("each user", *workspaces, *users)]  # type: ignore[attr-defined]
         if self.subject:
-            self.initial = {"who": str(self.subject), **limit_out(self.subject)}
+            self.initial = {"who": str(self.subject), **limit_out(self.subject, self.caller)}
 
     def save(self, **edits: Any) -> str:
         values = {name: edits[name] for name in RANGES if name in edits}
@@ -62,7 +62,8 @@ def show_limits(request: HttpRequest) -> HttpResponse:
     page_forms = [LimitForm(request, chosen)] if caller.is_admin else []
     if any(form.submit() for form in page_forms):
         return redirect(request.path)
-    return render(request, "jobs/queue/limits.html", {"limits": limits, "forms": page_forms})
+    rows = [limit_out(limit, caller) for limit in limits]
+    return render(request, "jobs/queue/limits.html", {"limits": rows, "forms": page_forms})
 
 
 @require_POST

@@ -14,6 +14,7 @@ from skyweb.cli.options import (
 )
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_list, print_table, report
 from skyweb.client import Target
+from skyweb.sizes import size_text
 
 LIMITS = ("weight", "max_gpus", "max_jobs", "max_priority", "max_output_gib")
 
@@ -128,4 +129,5 @@ def _change_waiting_jobs(route: str, targets: tuple[Target, ...], done: str, as_
 
 def _row(limit: Reply) -> Reply:
     amounts = {key.replace("_", " "): None if limit[key] is None else f"{limit[key]:.10g}" for key in LIMITS}
-    return {"for": limit["for"], **amounts}
+    used, whose = limit["output_bytes"], "" if limit["user"] or limit["workspace"] else " (yours)"
+    return {"for": limit["for"], **amounts, "outputs now": None if used is None else size_text(used) + whose}

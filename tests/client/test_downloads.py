@@ -81,3 +81,9 @@ def test_a_groups_download_has_a_folder_for_each_member(server, tmp_path):
         "left": "left\n",
         "right": "right\n",
     }
+
+
+def test_a_download_returns_the_listing_without_asking_the_server_for_it(server, job, tmp_path):
+    client = Client(server.url, server.token)
+    assert client.request("GET", f"/jobs/{job}/outputs", files="false")["files"] == []
+    assert client.download(job, tmp_path) == client.outputs(job)

@@ -1,8 +1,8 @@
 """The REST routes with which users list, download and delete outputs."""
 
 import itertools
-import stat
-from datetime import UTC, datetime
+from datetime import datetime
+from typing import cast
 
 from django.http import HttpRequest, StreamingHttpResponse
 from django.utils.http import content_disposition_header
@@ -18,6 +18,7 @@ from jobs.storage.chunks import Scope
 from skyweb.base.web.fields import Digest, Id, LongText, Text
 from skyweb.base.web.streams import FileStream
 from skyweb.protocol import SnapshotKind
+from skyweb.snapshots.listing import file_row
 from skyweb.snapshots.manifest import Entry
 from users.access import caller_of
 
@@ -108,11 +109,16 @@ def list_snapshots(request: HttpRequest, job_id: Id, task: Text | None = None) -
 
 
 @router.get("/jobs/{int:job_id}/outputs", response=OutputsOut)
-def list_outputs(request: HttpRequest, job_id: Id, task: Text | None = None, snapshot: Id | None = None) -> OutputsOut:
-    """Lists the files of the latest save of `$SKYWEB_OUTPUT`, or of one snapshot. `error` says why a save failed."""
+def list_outputs(
+    request: HttpRequest, job_id: Id, task: Text | None = None, snapshot: Id | None = None, files: bool = True
+) -> OutputsOut:
+    """Lists the files of the latest save of `$SKYWEB_OUTPUT`, or of one snapshot. `error` says why a save failed.
+
+    With `files=false` the list is left empty, which is faster for a large output.
+    """
     job = get_job(caller_of(request), job_id)
     with reading.held(job, task, snapshot) as found:
-        return outputs_out(job, found)
+        return outputs_out(job, found, None if files else 0)
 
 
 @router.delete("/jobs/{int:job_id}/outputs", response=FreedOut)
@@ -147,13 +153,8 @@ def download_output_chunks(request: HttpRequest, job_id: Id, digest: Digest) -> 
 
 
 def _file_out(entry: Entry) -> FileOut:
-    return FileOut(
-        path=_shown(entry.name),
-        size=entry.size,
-        modified_at=datetime.fromtimestamp(min(max(entry.mtime_ns / 10**9, 0), 1 << 33), UTC),
-        sha256=entry.sha256 if stat.S_ISREG(entry.mode) else None,
-        link=_shown(entry.link) or None,
-    )
+    row = file_row(entry)
+    return cast(FileOut, row | {"modified_at": datetime.fromisoformat(row["modified_at"])})
 
 
 def _source_out(shown: Shown) -> SourceOut:
@@ -165,10 +166,6 @@ def _source_out(shown: Shown) -> SourceOut:
 def _warning(shown: Shown) -> str:
     whole = f" The last whole one is {shown.last_whole.id}." if shown.last_whole else ""
     return f"Snapshot {shown.snapshot.id} has files that were being written or were cut short.{whole}"
-
-
-def _shown(name: str) -> str:
-    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def _attachment(name: str, blocks: reading.Blocks) -> StreamingHttpResponse:

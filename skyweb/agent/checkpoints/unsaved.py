@@ -12,9 +12,11 @@ import os
 import re
 import time
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from pathlib import Path
 
 from skyweb import backoff
+from skyweb.agent.checkpoints.client import Refusal
 from skyweb.agent.checkpoints.folder import OutputFolder
 from skyweb.agent.checkpoints.progress import SAVE_ERRORS
 from skyweb.agent.checkpoints.saver import SAVED_MARKER, Saver, is_unwanted
@@ -27,6 +29,8 @@ from skyweb.protocol import Fate, Observation, Phase, Unsaved, build
 log = logging.getLogger(__name__)
 
 FIRST_RETRY_DELAY, RETRY_INTERVAL = 2, 60
+# After the server has refused a whole transfer as too large, the next waits for this many times as long as that took.
+WAIT_PER_TRANSFER_TIME = 10
 CHECK_INTERVAL = 1
 MAX_PER_REPORT = 50
 # The name of a job's folder. A bare id is the output itself, as older agents keep it.
@@ -160,6 +164,7 @@ class UnsavedOutputs:
                 self.announce(allocation)
 
     def _save(self, kept: _Kept, saver: Saver) -> None:
+        began = time.monotonic()
         try:
             # Saving a folder that somebody has taken away would make an empty snapshot the task's newest.
             if kept.path.exists():
@@ -170,6 +175,8 @@ class UnsavedOutputs:
             saver.save_last(kept.note.end, kept.note.stop)
             kept.fate = Fate.SAVED
         except Exception as error:  # No error may end the tries.
+            if isinstance(error, Refusal) and error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+                kept.due_at = max(kept.due_at, began + (1 + WAIT_PER_TRANSFER_TIME) * (time.monotonic() - began))
             if is_unwanted(error):
                 kept.fate = Fate.UNWANTED
             elif str(error) != kept.last_error:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from django.db import OperationalError, connection
+from django.template.defaultfilters import filesizeformat
 from django.test.utils import CaptureQueriesContext
 
 from jobs.actions.cancel import cancel
@@ -161,3 +162,13 @@ def test_a_result_that_fits_its_quota_replaces_the_last_checkpoint(world, agent,
     node.save(weights("a"))
     answer = node.save(weights("b"), "final", is_last=True, has_succeeded=has_succeeded)
     assert (answer, saved(job)) == ((204, weights("b")) if has_succeeded else (413, weights("a")))
+
+
+@pytest.mark.parametrize("whose", [{}, {"user": "admin"}, {"workspace": "default"}])
+def test_the_limits_say_how_much_of_a_quota_is_used(world, agent, user, client, whose):
+    set_quota(world, 25_000, **whose)
+    world.submit()
+    Node(agent).save(weights("a"))
+    assert [one["output_bytes"] for one in user.get("/api/v1/limits").json()["limits"]] == [bytes_on_disk()]
+    client.force_login(world.admin.user)
+    assert filesizeformat(bytes_on_disk()) in client.get("/limits/").text
