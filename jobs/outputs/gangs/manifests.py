@@ -60,6 +60,16 @@ def view_of(scope: Scope, gang: Gang, digest: str, rank: int) -> str:
     return _Merger(scope, gang, digest, ()).view(rank)
 
 
+def names_missing(scope: Scope, digest: str, other: str) -> set[str]:
+    """Returns the names in one snapshot that another lacks. It reads only the pages in which they differ."""
+    first, second = (set(manifest.read_root(scope.store, one)) for one in (digest, other))
+    found, known = (
+        {row.name for page in pages for row in manifest.read_page(scope.store.read(page))}
+        for pages in (first - second, second - first)
+    )
+    return found - known
+
+
 class _Merger:
     def __init__(self, scope: Scope, gang: Gang, base: str, parts: Sequence[str]) -> None:
         self._scope, self._gang, self._base, self._parts = scope, gang, base, parts

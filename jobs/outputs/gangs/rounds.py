@@ -14,7 +14,9 @@ from skyweb.protocol import RoundAdvice, RoundPoll, Save, SnapshotKind, Vote
 # Seconds between a node's polls, at most: before a large gang's first round, between rounds, and during a round.
 UNUSED_PACE, CLOSED_PACE, OPEN_PACE = 30, 10, 5
 CALL_WAIT = 3  # Seconds that the nodes get to join another node's `skyweb-checkpoint`, until they have been seen to.
-USUAL_CALL_WAIT = 120  # Seconds for which a node that usually joins such a call is waited for.
+# A node that joined the last call is waited for as long as the gang has worked since, within these bounds. A call that
+# follows the last at once may come from a late process of one node, which the others will not join.
+MIN_USUAL_WAIT, MAX_USUAL_WAIT = 10, 120
 _WEAKEST_FIRST = (SnapshotKind.UNFINISHED, SnapshotKind.MID_WORK, SnapshotKind.SETTLED)
 
 
@@ -45,6 +47,7 @@ class Rounds:
     changed_at: float = 0  # When the round opened, or began sending.
     trying_since: float = 0  # The instant of the first round since the last whole snapshot, or since a call.
     not_before: float = 0  # The earliest instant for which every node is ready.
+    answered_at: float = 0  # When the last call was saved.
     has_failed: bool = False  # The last round to end was given up for an error.
     has_new_end: bool = False  # A node has ended since the last whole snapshot.
 
@@ -99,16 +102,10 @@ class Rounds:
         kind = next((kind for kind in _WEAKEST_FIRST if kind in kinds), SnapshotKind.REQUESTED)
         return [part.digest for part in parts], kind
 
-    def last_parts(self, start_kind: SnapshotKind | None) -> tuple[list[str], SnapshotKind]:
-        """Like `round_parts`, for what the nodes ended with. `start_kind` is that of the task's last whole snapshot.
-
-        A node that was stopped in the middle of its work may lack its share of a checkpoint that the others have, so
-        the result replaces only a snapshot that had the same risk.
-        """
+    def last_parts(self) -> tuple[list[str], SnapshotKind]:
+        """Like `round_parts`, for what the nodes ended with."""
         kinds = {node.last.kind if node.last else SnapshotKind.UNFINISHED for node in self.nodes}
         kind = next((kind for kind in _WEAKEST_FIRST if kind in kinds), SnapshotKind.FINAL)
-        if kind == SnapshotKind.MID_WORK and start_kind not in (None, SnapshotKind.MID_WORK):
-            kind = SnapshotKind.UNFINISHED
         return [node.newest.digest if node.newest else "" for node in self.nodes], kind
 
     def published(self, kind: SnapshotKind, now: float, interval: float) -> None:
@@ -116,6 +113,7 @@ class Rounds:
             self.retry(now, interval)
             return
         if call := self._call:
+            self.answered_at = now
             for node in self.nodes:
                 # A node that was waited for in vain is not waited for again.
                 node.calls = call if node.call else 0 if node.calls < call else node.calls
@@ -135,7 +133,8 @@ class Rounds:
 
     def advice(self, rank: int, now: float, interval: float) -> RoundAdvice:
         node, waited = self.nodes[rank], self.instant - self.trying_since
-        expects_call = 0 < node.calls < self._call and now - self.trying_since < USUAL_CALL_WAIT
+        patience = min(max(self.trying_since - self.answered_at, MIN_USUAL_WAIT), MAX_USUAL_WAIT)
+        expects_call = 0 < node.calls < self._call and now - self.trying_since < patience
         advice = RoundAdvice(self._closed_pace(interval), answered=node.answered, has_failed=self.has_failed)
         advice.is_stopping = self.is_stopping
         if self.is_open:

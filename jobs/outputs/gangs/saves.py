@@ -6,22 +6,23 @@ The locks are taken in this order: the gang's, the scope's, the database's. A me
 import contextlib
 import fcntl
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 from django.conf import settings
 
 from jobs.models import Allocation, Event, Task
-from jobs.outputs import holds, saving, selection, status
-from jobs.outputs.gangs import manifests, state
+from jobs.outputs import holds, logs, saving, status
+from jobs.outputs.gangs import manifests, shards, state
 from jobs.outputs.gangs.merge import FOLDER_PREFIX, Gang
 from jobs.outputs.gangs.rounds import Node, Rounds
 from jobs.outputs.gangs.state import State
 from jobs.storage.chunks import Scope
+from skyweb.agent.checkpoints.activity import MAX_QUIET, SETTLED_JOB_WAIT
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused
 from skyweb.protocol import Cause, OutputTerms, Phase, RoundAdvice, RoundPoll, Save, SnapshotKind
+from skyweb.snapshots import manifest
 from skyweb.snapshots.chunks import MissingChunk, SnapshotError
-from skyweb.snapshots.manifest import has_log_name
 
 CONFLICT = "Several nodes wrote different files named"
 MAX_CONFLICT_EVENTS = 5
@@ -78,6 +79,8 @@ def save(node: Allocation, part: Save) -> None:
     with _scope(task).locked():
         if part.digest or not part.is_last:
             saving.checked(node, part.digest, part.kind)
+        if part.whole:
+            saving.checked(node, part.whole, part.kind)
         with _changing(task) as stored:
             stored.rounds.add_part(node.rank, part, time.time(), settings.OUTPUT_INTERVAL)
             if part.is_last:
@@ -106,27 +109,36 @@ def _stand_in(node: Allocation, stored: State) -> None:
 
 def _publish_round(node: Allocation) -> None:
     task, interval = saving.task_of(node), settings.OUTPUT_INTERVAL
-    if not (known := state.load(task)) or not known.rounds.is_complete:
+    if not (known := state.load(task)) or not (rounds := known.rounds).is_complete:
         return
-    parts, kind = known.rounds.round_parts()
+    parts, kind = rounds.round_parts()
 
-    def end_round(how: Callable[[Rounds], None], stored: State) -> None:
-        if stored.rounds.is_open and stored.rounds.number == known.rounds.number:
-            how(stored.rounds)
+    def is_current(stored: State) -> bool:
+        return stored.rounds.is_open and stored.rounds.number == rounds.number
+
+    def note(stored: State) -> None:
+        if is_current(stored):
+            stored.rounds.published(kind, time.time(), interval)
 
     try:
-        _publish(
-            node, known, parts, kind, lambda one: end_round(lambda it: it.published(kind, time.time(), interval), one)
-        )
+        with _merged(node, known, parts) as result:
+            # Nodes that only seem to keep in step must not stop the saves for good.
+            is_patient = rounds.instant - rounds.trying_since < SETTLED_JOB_WAIT * interval
+            is_checked = is_patient and kind in (SnapshotKind.SETTLED, SnapshotKind.MID_WORK)
+            if is_checked and _whole_part(task, known, result.digest) != result.digest:
+                kind = SnapshotKind.UNFINISHED
+            _publish(node, known, result, kind, note)
     except saving.NotWanted:
         raise
     except Conflict:  # Chunks are missing, as after a restore. The nodes send them again.
         with _changing(task) as stored:
-            end_round(lambda rounds: rounds.retry(time.time(), interval), stored)
+            if is_current(stored):
+                stored.rounds.retry(time.time(), interval)
     except Refused as error:
         status.note_failure(task, str(error))
         with _changing(task) as stored:
-            end_round(Rounds.fail, stored)
+            if is_current(stored):
+                stored.rounds.fail()
 
 
 def _publish_ends(node: Allocation) -> None:
@@ -134,52 +146,90 @@ def _publish_ends(node: Allocation) -> None:
     task = saving.task_of(node)
     if not (known := state.load(task)):
         raise saving.NotWanted("The job's output has been deleted.")
-    ended = sum(bool(one.last) for one in known.rounds.nodes)
-    if ended <= known.ends_merged:  # Another node's request has merged this node's part too.
+    ends = [one.last for one in known.rounds.nodes if one.last]
+    if len(ends) <= known.ends_merged:  # Another node's request has merged this node's part too.
         return
-    start = selection.own_start(list(task.snapshots.order_by("id")))
-    parts, kind = known.rounds.last_parts(SnapshotKind(start.kind) if start else None)
+    (parts, kind), whole = known.rounds.last_parts(), ""
+    has_ended = len(ends) == len(parts)
 
     def note(stored: State) -> None:
-        stored.ends_merged = ended
+        stored.ends_merged = len(ends)
 
-    if any(parts):
-        _publish(node, known, parts, kind, note)
-    elif ended == len(parts):
-        with _changing(task) as stored:
-            note(stored)
+    if not any(parts):
+        if has_ended:
+            with _changing(task) as stored:
+                note(stored)
+        return
+    with _merged(node, known, parts) as result:
+        cut = [end for end in ends if end.kind == SnapshotKind.UNFINISHED]
+        if has_ended and known.rounds.is_stopping and all(end.whole for end in cut):
+            left_out = {name for end in cut for name in manifests.names_missing(_scope(task), end.digest, end.whole)}
+            whole = _whole_part(task, known, result.digest, left_out, was_busy=kind != SnapshotKind.FINAL)
+            kind = kind if whole == result.digest else SnapshotKind.UNFINISHED
+        _publish(node, known, result, kind, note, whole, is_result=has_ended and not known.rounds.is_stopping)
 
 
-def _publish(
-    node: Allocation, known: State, parts: list[str], kind: SnapshotKind, also: Callable[[State], None]
-) -> None:
+def _whole_part(task: Task, known: State, digest: str, cut: Set[str] = frozenset(), was_busy: bool = False) -> str:
+    """Returns the digest of as much of a merge as an attempt can start from, or "".
+
+    If a node `was_busy` writing when it was stopped, shards that were written at different times may be of different
+    steps. They replace only a snapshot that had the same risk.
+    """
+    store, before = _scope(task).store, []
+    last = task.snapshots.exclude(kind=SnapshotKind.UNFINISHED).order_by("id").last()
+    if earlier := last.digest if last else known.base:
+        if not cut and logs.is_only_change(store, earlier, digest):
+            return digest
+        with contextlib.suppress(SnapshotError):  # A snapshot that the disk has lost must not stop all saves.
+            before = manifest.read(store, earlier)
+    is_strict = was_busy and last and last.kind != SnapshotKind.MID_WORK
+    max_gap, merged = min(MAX_QUIET, settings.OUTPUT_INTERVAL / 2) if is_strict else None, manifest.read(store, digest)
+    entries = shards.whole_entries(_gang(task), before, merged, cut, max_gap)
+    return digest if entries is merged else manifest.write(entries, store.add) if entries else ""
+
+
+@contextlib.contextmanager
+def _merged(node: Allocation, known: State, parts: list[str]) -> Iterator[manifests.Result]:
+    """Merges the parts, for a block that publishes the result."""
     task = saving.task_of(node)
     holds.sending(task.job.lineage, node.id)  # So that no sweep takes the merged manifest before it has a row.
     previous = manifests.Result(known.merged, known.merged_parts) if known.merged else None
-    with _refusing_bad_manifests():
-        result = manifests.merge_parts(_scope(task), _gang(task), known.base, parts, previous)
-
-    def record() -> None:
-        with _changing(task) as stored:
-            stored.merged, stored.merged_parts = result.digest, parts
-            also(stored)
-        _announce(task, result.conflicts)
-
-    if kind == SnapshotKind.UNFINISHED and result.digest == (known.merged or known.base):
-        record()  # The task has this snapshot already.
-        holds.save_ended(task.job.lineage, node.id)
-        return
     try:
-        saving.publish(node, result.digest, kind, also=record, replaces_unfinished=True)
+        with _refusing_bad_manifests():
+            yield manifests.merge_parts(_scope(task), _gang(task), known.base, parts, previous)
     except Conflict:
         with _changing(task) as stored:
             stored.merged = ""  # Its chunks may be the missing ones.
         raise
 
 
+def _publish(
+    node: Allocation,
+    known: State,
+    result: manifests.Result,
+    kind: SnapshotKind,
+    also: Callable[[State], None],
+    whole: str = "",
+    is_result: bool = False,
+) -> None:
+    task = saving.task_of(node)
+
+    def record() -> None:
+        with _changing(task) as stored:
+            stored.merged, stored.merged_parts = result.digest, list(result.parts)
+            also(stored)
+        _announce(task, result.conflicts)
+
+    if kind == SnapshotKind.UNFINISHED and not whole and result.digest == (known.merged or known.base):
+        record()  # The task has this snapshot already.
+        holds.save_ended(task.job.lineage, node.id)
+    else:
+        saving.publish(node, result.digest, kind, whole, record, replaces_unfinished=True, is_result=is_result)
+
+
 def _announce(task: Task, moved: Sequence[str]) -> None:
     """Tells the owner once of each of the first few names that nodes disagree on. Results come before logs."""
-    names = sorted({name.partition("/")[2] for name in moved}, key=lambda name: (has_log_name(name), name))
+    names = sorted({name.partition("/")[2] for name in moved}, key=lambda name: (manifest.has_log_name(name), name))
     told = Event.objects.filter(job=task.job_id, task=task, message__startswith=CONFLICT)
     for name in names[:MAX_CONFLICT_EVENTS]:
         if told.count() < MAX_CONFLICT_EVENTS:

@@ -29,7 +29,8 @@ class State:
         nodes = self.rounds.nodes
         if self.ends_merged == len(nodes):
             return set()
-        parts = (save.digest for node in nodes for save in (node.part, node.last) if save)
+        saves = [save for node in nodes for save in (node.part, node.last) if save]
+        parts = [digest for save in saves for digest in (save.digest, save.whole)]
         return {self.base, self.before_upgrade, *(node.start for node in nodes), *parts} - {""}
 
     def as_json(self) -> Any:

@@ -81,7 +81,7 @@ def assess(folder: OutputFolder, activity: Activity, end: Observation, stop: Sto
         return Final(SnapshotKind.FINAL, look.files)
     # The job may have been between two files of one checkpoint. If it has replaced some of a settled checkpoint's
     # files and not others, they may not belong together.
-    is_mixed = activity.saved_kind != SnapshotKind.MID_WORK and _is_partly_replaced(look, others)
+    is_mixed = activity.saved_kind != SnapshotKind.MID_WORK and _is_partly_replaced(look, others, activity.foreign)
     return Final(SnapshotKind.UNFINISHED if is_mixed else SnapshotKind.MID_WORK, look.files)
 
 
@@ -117,12 +117,12 @@ def _survives_a_kill(file: File, head: bytes, activity: Activity, look: Look, ea
     return names.may_be_log(file.name, head) and not (is_named_so or activity.takes_over(file, head, look))
 
 
-def _is_partly_replaced(look: Look, changed: list[File]) -> bool:
+def _is_partly_replaced(look: Look, changed: list[File], foreign: set[str]) -> bool:
     """Whether a file has been replaced, but not another that was written along with it the last time."""
     saved, changed_names = look.comparison.saved, {file.name for file in changed}
     times = [saved[name].mtime_ns for name in changed_names if name in saved]
     return bool(times) and any(
         min(times) <= file.mtime_ns < max(times) + FAILURE_WINDOW * 10**9
         for name, file in saved.items()
-        if name not in changed_names and stat.S_ISREG(file.mode) and not file.is_log
+        if name not in changed_names and name not in foreign and stat.S_ISREG(file.mode) and not file.is_log
     )

@@ -71,7 +71,7 @@ class GangSchedule(Schedule):
         if call and call == advice.answered:
             saver.requests.answer(asked, State.FAILED if advice.has_failed else State.SAVED)
         elif not advice.number:
-            saver.requests.answer(asked if advice.is_stopping else [], State.SKIPPED)
+            saver.requests.answer(asked if advice.is_stopping else [], State.FAILED)
         elif advice.is_sending:
             if advice.vote == Vote.CAPTURED:
                 self._send(asked)

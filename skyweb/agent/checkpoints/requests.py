@@ -37,7 +37,7 @@ while :; do
         .copied) [ "$1" ] && exit 0 ;;
         .queued) say 'the server cannot take it now. The worker has a copy, and sends it later.'; exit 0 ;;
         .saved) exit 0 ;;
-        .skipped) say 'not every node can reach the server, or one has stopped, so this is not saved.'; exit 0 ;;
+        .skipped) say 'the server is down or out of reach, so this is not saved.'; exit 0 ;;
         .failed) say "the output could not be saved. The job's events say why."; exit 1 ;;
         gone) [ -e "$request.seen" ] || {{ say 'its request was deleted.'; exit 1; }} ;;
     esac
@@ -53,7 +53,7 @@ class State(str, enum.Enum):
     COPIED = ".copied"
     QUEUED = ".queued"  # Copied, and the server is down or full.
     SAVED = ".saved"
-    SKIPPED = ".skipped"  # A gang cannot save now.
+    SKIPPED = ".skipped"  # A gang cannot save without the server.
     FAILED = ".failed"
 
 

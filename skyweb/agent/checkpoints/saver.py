@@ -183,8 +183,7 @@ class Saver:
                 now_ns = self.folder.now_ns()
                 found = final.assess(self.folder, self.activity, end, stop)
                 save.kind = found.kind
-                # In a gang, the other nodes would keep their shares of the checkpoint that this one leaves out.
-                if found.whole is not None and not self.in_gang:
+                if found.whole is not None:
                     save.whole = self._transfer_as_is(SnapshotKind.MID_WORK, found.whole, now_ns)
                 save.digest = self._transfer_as_is(found.kind, found.files, now_ns)
                 self._publish(save)

@@ -65,11 +65,11 @@ def test_every_call_fails_if_the_merged_folder_is_over_the_limit(job, nodes, set
     assert run(nodes) == [".failed"] * 2 and not saved(job)
 
 
-def test_a_call_is_skipped_once_another_node_has_failed(nodes):
+def test_a_call_fails_once_another_node_has_failed(nodes):
     nodes[0].call()
     nodes[0].step()
     nodes[1].saver.save_last(Observation(0, Phase.ENDED, cause=Cause.EXITED, exit_code=1), None)
-    assert run(nodes[:1]) == [".skipped"]
+    assert run(nodes[:1]) == [".failed"]
 
 
 def test_a_call_waits_through_a_short_outage_and_is_skipped_in_a_long_one(nodes, monkeypatch):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from jobs.outputs.gangs.rounds import CALL_WAIT, USUAL_CALL_WAIT, Node, Rounds
+from jobs.outputs.gangs.rounds import CALL_WAIT, MAX_USUAL_WAIT, MIN_USUAL_WAIT, Node, Rounds
 from skyweb.protocol import RoundPoll, Save, SnapshotKind, Vote
 
 INTERVAL = 60
@@ -85,21 +85,19 @@ def test_no_round_opens_after_a_node_has_failed():
 
 
 @pytest.mark.parametrize(
-    ("kinds", "start", "result"),
+    ("kinds", "result"),
     [
-        ("final final", "settled", "final"),
-        ("final mid-work", None, "mid-work"),
-        ("final mid-work", "mid-work", "mid-work"),
-        ("final mid-work", "settled", "unfinished"),
-        ("final unfinished", None, "unfinished"),
-        ("final", None, "unfinished"),
+        ("final final", "final"),
+        ("final mid-work", "mid-work"),
+        ("final unfinished", "unfinished"),
+        ("final", "unfinished"),
     ],
 )
-def test_the_kind_of_what_the_nodes_end_with(kinds, start, result):
+def test_the_kind_of_what_the_nodes_end_with(kinds, result):
     gang = Gang()
     for rank, kind in enumerate(kinds.split()):
         gang.send(rank, kind, is_last=True)
-    assert gang.rounds.last_parts(start and SnapshotKind(start))[1] == result
+    assert gang.rounds.last_parts()[1] == result
 
 
 def test_a_call_discards_earlier_captures_and_the_first_gives_the_others_time_to_join():
@@ -113,13 +111,16 @@ def test_a_call_discards_earlier_captures_and_the_first_gives_the_others_time_to
     assert gang.poll(0, is_calling=True).instant_in < CALL_WAIT
 
 
-def test_a_node_that_usually_calls_is_waited_for_but_only_once_in_vain():
+@pytest.mark.parametrize(("worked", "wait"), [(0, MIN_USUAL_WAIT), (40, 40), (3600, MAX_USUAL_WAIT)])
+def test_a_node_that_usually_calls_is_waited_for_as_long_as_the_gang_has_worked_but_only_once_in_vain(worked, wait):
     gang = Gang()
     gang.poll(0, is_calling=True)
     gang.save("requested", "requested")
+    gang.now += worked
     gang.poll(0, is_calling=True)
+    gang.now += wait - 1
     assert gang.poll(1).expects_call
-    gang.now += USUAL_CALL_WAIT + 2
+    gang.now += 2
     assert not gang.poll(1).expects_call
     gang.save("requested", "settled")
     gang.poll(0, is_calling=True)

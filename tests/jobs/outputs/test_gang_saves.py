@@ -10,6 +10,7 @@ from jobs.models import GangSave, Job, Snapshot
 from jobs.outputs import space
 from jobs.outputs.gangs import manifests
 from jobs.storage.chunks import Scope
+from skyweb.protocol import Cause
 from skyweb.snapshots.chunks import CHUNK_BYTES
 from tests.support.outputs import Node, age_files, contents, is_on_disk, save, saved, start
 
@@ -104,6 +105,57 @@ def test_what_the_survivors_end_with_can_be_downloaded_but_is_not_started_from(w
     assert contents(job, Snapshot.objects.latest("id").digest) == {"a": "2", "b": "1"}
     assert end(nodes[1], {"b": "2"}, has_succeeded=False) == end(nodes[0], {"a": "2"}, has_succeeded=False) == 204
     assert kinds(job) == ["settled", "final"] and start(job) == {"a": "2", "b": "2"}
+
+
+def test_a_round_in_which_one_node_has_not_begun_its_shard_is_repeated_but_not_for_ever(world, agents, settings):
+    job, nodes = world.submit(GANG), nodes_of(agents)
+    first = {"step-1/shard-0": "a1"}, {"step-1/shard-1": "b1"}
+    save_round(nodes, *first)
+    save_round(nodes, {"step-2/shard-0": "a2"}, first[1])
+    assert start(job) == first[0] | first[1] and poll(nodes[0])["number"]
+    settings.OUTPUT_INTERVAL = 0
+    save_round(nodes, {"step-2/shard-0": "a2"}, first[1])
+    assert start(job) == {"step-2/shard-0": "a2"} | first[1]
+
+
+def test_shards_that_all_nodes_wrote_just_before_a_stop_replace_a_settled_snapshot(world, agents):
+    job, nodes = world.submit(GANG), nodes_of(agents)
+    save_round(nodes, {"shard-0": "a1"}, {"shard-1": "b1"})
+    end(nodes[0], {"shard-0": "a2"}, has_succeeded=False)
+    end(nodes[1], {"shard-1": "b2"}, "mid-work", has_succeeded=False)
+    assert start(job) == {"shard-0": "a2", "shard-1": "b2"}
+
+
+def test_a_node_that_fails_before_it_has_replaced_its_shard_leaves_the_step_before(world, agents):
+    job, nodes = world.submit(GANG), nodes_of(agents)
+    save_round(nodes, {"shard-0": "a1"}, {"shard-1": "b1"})
+    end(nodes[0], {"shard-0": "a1"}, has_succeeded=False)
+    end(nodes[1], {"shard-1": "b2"}, has_succeeded=False)
+    assert start(job) == {"shard-0": "a1", "shard-1": "b1"} and kinds(job) == ["settled", "unfinished"]
+
+
+def test_a_checkpoint_that_one_node_leaves_out_is_left_out_for_all(world, agents):
+    job, nodes = world.submit(GANG), nodes_of(agents)
+    whole = nodes[1].send(kept := {"step-1/shard-1": "b1"})
+    assert nodes[1].save(kept | {"step-2/shard-1": "cut"}, "unfinished", is_last=True, whole=whole) == 204
+    age_files(10**6)
+    space.sweep(job)
+    assert end(nodes[0], {"step-1/shard-0": "a1", "step-2/shard-0": "a2"}, has_succeeded=False) == 204
+    assert start(job) == {"step-1/shard-0": "a1"} | kept and kinds(job) == ["mid-work", "unfinished"]
+
+
+def test_a_late_save_after_a_refused_one_completes_the_output(world, agents, settings):
+    settings.MAX_OUTPUT_BYTES = 1000
+    job, nodes = world.submit("num_nodes: 2\nrun: work"), nodes_of(agents)
+    assert (end(nodes[0], {"a": "a" * 600}), end(nodes[1], {"b": "b" * 600})) == (204, 413)
+    for agent in agents:
+        agent.end(**{"cause": Cause.UNSAVED} if agent.running[0] is nodes[1].assignment else {})
+    assert Job.objects.get(id=job).status == "FAILED"
+    age_files(10**6)
+    space.sweep(job)
+    settings.MAX_OUTPUT_BYTES = CHUNK_BYTES
+    assert end(nodes[1], {"b": "b" * 600}, "unfinished", has_succeeded=False) == 204
+    assert kinds(job) == ["final"] and start(job).keys() == {"a", "b"}
 
 
 def test_a_gang_that_writes_nothing_gets_no_snapshot_and_its_polls_write_nothing(
