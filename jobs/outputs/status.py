@@ -109,6 +109,7 @@ def _is_wait_over(node: Allocation, waited: float, size: int) -> bool:
     """
     if not chunks.is_short_of_space(settings.OUTPUT_DIR, MAX_PUT_BYTES):
         return False
+    assert node.worker
     if not (row := unsaved.new_record(node, node.worker, waited, now := timezone.now())).rented:
         return False
     if not UnsavedOutput.objects.filter(pk=node.id).exists():
