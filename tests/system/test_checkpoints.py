@@ -115,6 +115,7 @@ def test_a_checkpoint_that_is_being_rewritten_in_place_comes_back_whole(run, how
     eventually(run.saved)
     run.go.touch()
     run.prints("writing")
+    eventually(lambda: how == "drain" or "unfinished" in run.kinds())  # That snapshot brings the newer log.
     assert run.recover(how) == {"state": (1_000_000, b"00000001"), "train.log": (12, b"a later ")}
 
 
