@@ -153,6 +153,8 @@ class Activity:
             if quiet_for >= self.quiet:
                 kind = SnapshotKind.MID_WORK if look.kept else SnapshotKind.SETTLED
                 return Plan(kind, files, look.open_names, needs_pause=bool(look.kept))
+            if waited < patience + self.interval and look.comparison.is_partly_replaced(only_weights=True):
+                return None
             # A moment at which nothing is being written is better than any at which something is, so that comes first.
             if needed < MIN_GAP / 4 if look.unfinished else quiet_for >= needed or needed < MIN_GAP:
                 is_racy = not all(file.is_older_than(look.now_ns) for file in others)

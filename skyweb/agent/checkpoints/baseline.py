@@ -82,6 +82,28 @@ class Comparison:
         # A folder that is named by a bare number may be a run or a sample, whose files need not match its sibling's.
         return {folder for folder in new & lacking if folder in self._folders_with_weights}
 
+    def is_partly_replaced(self, only_weights: bool) -> bool:
+        """Whether a file has been replaced, but not another that was written just after it the last time.
+
+        Of a folder that never settles, only files that are named like the parts of one checkpoint are compared.
+        """
+
+        def counts(file: File) -> bool:
+            if not stat.S_ISREG(file.mode) or file.is_log or file.name in self._foreign:
+                return False
+            base = file.name.rpartition("/")[2]
+            return not only_weights or (
+                names.is_checkpoint(base) and not (names.numbers(base) or base.endswith(".json"))
+            )
+
+        replaced = {file.name for file in self.changed if file.name in self.saved and counts(file)}
+        if not (times := [self.saved[name].mtime_ns for name in replaced]):
+            return False
+        first, last = min(times), max(times) + CHECKPOINT_SECONDS * 10**9
+        return any(
+            first <= old.mtime_ns < last and old.name not in replaced and counts(old) for old in self.saved.values()
+        )
+
     def awaits_checkpoint(self) -> bool:
         """Whether the saved checkpoint has been deleted, and nothing of its size has been written in its place."""
         lost = self._deleted_bytes

@@ -79,9 +79,7 @@ def assess(folder: OutputFolder, activity: Activity, end: Observation, stop: Sto
     was_busy = any(_seconds_before(stop, file) < activity.quiet for file in others)
     if not (was_killed and was_busy) or has_finished:
         return Final(SnapshotKind.FINAL, look.files)
-    # The job may have been between two files of one checkpoint. If it has replaced some of a settled checkpoint's
-    # files and not others, they may not belong together.
-    is_mixed = activity.saved_kind != SnapshotKind.MID_WORK and _is_partly_replaced(look, others, activity.foreign)
+    is_mixed = look.comparison.is_partly_replaced(only_weights=activity.saved_kind == SnapshotKind.MID_WORK)
     return Final(SnapshotKind.UNFINISHED if is_mixed else SnapshotKind.MID_WORK, look.files)
 
 
@@ -115,14 +113,3 @@ def _survives_a_kill(file: File, head: bytes, activity: Activity, look: Look, ea
         return False
     is_named_so = names.is_checkpoint(file.name) and not names.has_json_lines(head)
     return names.may_be_log(file.name, head) and not (is_named_so or activity.takes_over(file, head, look))
-
-
-def _is_partly_replaced(look: Look, changed: list[File], foreign: set[str]) -> bool:
-    """Whether a file has been replaced, but not another that was written along with it the last time."""
-    saved, changed_names = look.comparison.saved, {file.name for file in changed}
-    times = [saved[name].mtime_ns for name in changed_names if name in saved]
-    return bool(times) and any(
-        min(times) <= file.mtime_ns < max(times) + FAILURE_WINDOW * 10**9
-        for name, file in saved.items()
-        if name not in changed_names and name not in foreign and stat.S_ISREG(file.mode) and not file.is_log
-    )

@@ -315,6 +315,21 @@ def test_finished_results_are_saved_although_another_is_always_being_written(job
     assert start.keys() == {name for name, size in sizes(job.files).items() if size in (MB, 5)}
 
 
+def test_a_folder_that_never_settles_is_not_taken_between_two_files_of_its_checkpoint(job):
+    def beat(_):
+        job.write("heartbeat", 5)
+
+    job.write("model.pt", MB)
+    job.write("optimizer.pt", MB)
+    assert job.save(beat)[0] == MID_WORK
+    job.write("model.pt", MB + 1)
+    assert not job.save(beat, within=INTERVAL // 2)
+    beat(0)
+    assert job.end(143) == (UNFINISHED, None)
+    job.write("optimizer.pt", MB + 1)
+    assert job.save(beat, within=INTERVAL // 2)[1] == {"heartbeat": 5, "model.pt": MB + 1, "optimizer.pt": MB + 1}
+
+
 def test_a_first_checkpoint_that_is_appended_in_parts_is_not_started_from(job):
     assert not job.save(lambda second: job.write("ckpt", MB + second), within=10)
     job.write("ckpt", 2 * MB)
