@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from django.db.models import QuerySet
+
 from jobs.models import Job, Snapshot, Task
 from jobs.models.retention import require_not_removed
 from jobs.states import Status, TaskState
@@ -23,14 +25,16 @@ class Shown(NamedTuple):
 
 
 def inherits(task: Task) -> bool:
-    """Returns whether the task starts with an output. A job's very first attempt needs no query."""
-    return bool(task.stage or task.attempt_count > 1 or task.job.origin_id) and start_of(task) is not None
+    """Returns whether the task's attempt follows any snapshot. A job's very first attempt needs no query.
+
+    An UNFINISHED one counts too. The attempt then saves even an empty folder, so that it does not stay the newest.
+    """
+    return bool(task.stage or task.attempt_count > 1 or task.job.origin_id) and _up_to(task).exists()
 
 
 def start_of(task: Task) -> Snapshot | None:
     """Returns the snapshot that an attempt of the task would start from now."""
-    stages = {"task__stage" if _is_group(task.job) else "task__stage__lte": task.stage}
-    found = by_task(Snapshot.objects.filter(task__job=task.job_id, **stages).order_by("task__stage", "id"))
+    found = by_task(_up_to(task).order_by("task__stage", "id"))
     return own_start(found.pop(task.id, [])) or next((each[-1] for each in reversed(found.values())), None)
 
 
@@ -114,6 +118,12 @@ def by_task(snapshots: Iterable[Snapshot]) -> dict[int, list[Snapshot]]:
     for snapshot in snapshots:
         found[snapshot.task_id].append(snapshot)
     return dict(found)
+
+
+def _up_to(task: Task) -> QuerySet[Snapshot]:
+    """Returns the task's snapshots, and in a pipeline those of the stages before it."""
+    stages = {"task__stage" if _is_group(task.job) else "task__stage__lte": task.stage}
+    return Snapshot.objects.filter(task__job=task.job_id, **stages)
 
 
 def _default(snapshots: list[Snapshot]) -> Shown:

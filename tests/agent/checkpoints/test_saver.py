@@ -118,6 +118,17 @@ def test_a_restarted_agent_sends_nothing_again(job, node, agent, tmp_path):
     assert Node(agent, str(tmp_path)).save() == 0
 
 
+def test_an_attempt_that_leaves_nothing_does_not_pass_on_what_an_earlier_one_cut_short(world, agent, tmp_path):
+    job = world.submit(PIPELINE)
+    (first := Node(agent, str(tmp_path))).write(**{"model.pt": WEIGHTS})
+    first.saver.save_last(Observation(0, Phase.ENDED, cause=Cause.VANISHED), None)
+    agent.end(job, cause=Cause.VANISHED)
+    world.wait(10)
+    Node(agent, str(tmp_path)).saver.save_last(SUCCESS, None)
+    agent.end(job)
+    assert saved(job) == {} and not any(Node(agent, str(tmp_path)).folder.iterdir())
+
+
 def test_a_capture_outlives_the_files_that_it_copied(job, node):
     node.write(weights=WEIGHTS, step="1")
     taken = node.capture()
