@@ -38,14 +38,14 @@ OUTAGES = (0, 5, 25)  # Seconds. Some are shorter than LOST_AFTER, and some long
 PARTITIONS = (5, 25, 40, 60)
 
 
-def run_history(seed):
+def run_history(seed, kind=None):
     """Runs one history and rolls the database back. A broken invariant raises an AssertionError with the seed."""
     with (
         tempfile.TemporaryDirectory() as folder,
         override_settings(LOG_DIR=Path(folder), WORKER_LOST_AFTER=LOST_AFTER, HEARTBEAT=4),
         transaction.atomic(),
     ):
-        history = History(seed)
+        history = (kind or History)(seed)
         try:
             with patch("django.utils.timezone.now", lambda: history.now), worker_writers.watching():
                 history.run()
@@ -55,11 +55,13 @@ def run_history(seed):
 
 
 class History:
+    machine_kind, invariants_kind = Machine, Invariants
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.began = self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.injects_faults = True
-        self.invariants, self.web = Invariants(self), Web(self)
+        self.invariants, self.web = self.invariants_kind(self), Web(self)
         self.admin = Caller(User.objects.create(username="admin", role=Role.ADMIN))
         self.users = [self.admin, Caller(User.objects.create(username="member"))]
         self.machines, self.submissions, self.timeline = [], [], []
@@ -81,7 +83,19 @@ class History:
         for _ in range(3):
             self.launch()
         self._tick(self._steps(), 1)
-        faults = {
+        faults = self._faults()
+        # Each history favours a few kinds of fault, because with all of them few jobs would run for long.
+        weights = [weight * self.random.choice([0.3, 1, 2]) for weight in faults.values()]
+        for _ in range(FAULT_TICKS):
+            steps = [step for step in self._steps() if self.random.random() < 0.9]
+            if self.random.random() < 0.3:
+                self.random.shuffle(steps)
+            steps.insert(self.random.randrange(len(steps) + 1), self.random.choices(list(faults), weights)[0])
+            self._tick(steps, self.random.uniform(1, 7))
+        self._settle()
+
+    def _faults(self):
+        return {
             self.launch: 3,
             self.repeat_launch: 1,
             self.cancel_job: 2,
@@ -97,15 +111,6 @@ class History:
             self.drain: 1,
             self.undrain: 1,
         }
-        # Each history favours a few kinds of fault, because with all of them few jobs would run for long.
-        weights = [weight * self.random.choice([0.3, 1, 2]) for weight in faults.values()]
-        for _ in range(FAULT_TICKS):
-            steps = [step for step in self._steps() if self.random.random() < 0.9]
-            if self.random.random() < 0.3:
-                self.random.shuffle(steps)
-            steps.insert(self.random.randrange(len(steps) + 1), self.random.choices(list(faults), weights)[0])
-            self._tick(steps, self.random.uniform(1, 7))
-        self._settle()
 
     def _settle(self):
         """Injects no new faults, lets current outages finish, and waits for every job to end."""
@@ -150,7 +155,8 @@ class History:
         name = f"m{len(self.machines)}"
         secret = issue_join_token(Pool.objects.get(name=DEFAULT_POOL))[1]
         gpus = [Gpu(index, "L4") for index in range(GPUS)]
-        machine = Machine(self, Hello(f"the own token of {name}", name, CPUS, 16, gpus, secret, f"{name}.test"))
+        hello = Hello(f"the own token of {name}", name, CPUS, 16, gpus, secret, f"{name}.test")
+        machine = self.machine_kind(self, hello)
         self.machines.append(machine)
         machine.tick()
 
@@ -203,8 +209,8 @@ class History:
             else:
                 set_held(self.admin, [job_id], self.injects_faults and self.random.random() < 0.7)
 
-    def drain(self):
-        machine = self._any_machine()
+    def drain(self, machine=None):
+        machine = machine or self._any_machine()
         if worker := Worker.objects.filter(name=str(machine)).first():
             self._log(f"{machine} is drained")
             actions.drain(self.admin, worker)

@@ -24,6 +24,7 @@ class Invariants:
         self.acknowledged = {}  # Job id -> its submission's spec, its dependencies, and its array's jobs.
         self.cancelled = set()
         self.final = {}
+        self.originals = {}  # A retry's id -> that of the job that it continues.
         self.processes = {}  # By allocation.
         self.by_task = defaultdict(list)
         self.overdue_at, self.drained_at = {}, {}  # By worker name: when it was last overdue, or drained.
@@ -48,7 +49,7 @@ class Invariants:
         if spec.tasks[stage].recovery.exclusive:
             running = {other.attempt for other in self.by_task[process.task] if other.alive}
             assert len(running) == 1, f"attempts {running} of exclusive job {job_id} overlap"
-        assert all(self.final.get(one) == Status.SUCCEEDED for one in after), f"job {job_id} started before {after}"
+        assert all(map(self._has_succeeded, after)), f"job {job_id} started before {after}"
         if spec.kind == "pipeline" and stage:
             assert self._did_succeed(job_id, stage - 1), f"job {job_id} began stage {stage} too soon"
 
@@ -130,7 +131,13 @@ class Invariants:
             for attempt in Attempt.objects.filter(**final_attempts).select_related("task"):
                 self._check_cause(attempt, rerun=False)
 
+    def _has_succeeded(self, job_id):
+        retries = [one for one, original in self.originals.items() if original == job_id]
+        return self.final.get(job_id) == Status.SUCCEEDED or any(map(self._has_succeeded, retries))
+
     def _did_succeed(self, job_id, stage):
+        if job_id in self.originals and self._did_succeed(self.originals[job_id], stage):
+            return True
         nodes = self.acknowledged[job_id][0].tasks[stage].num_nodes
         return nodes in Counter(one.attempt for one in self.by_task[job_id, stage] if one.succeeded).values()
 
@@ -144,11 +151,12 @@ class Invariants:
             return any(times.get(node.worker.name, 0) >= since for node in nodes)
 
         task = self.acknowledged[attempt.task.job_id][0].tasks[attempt.task.stage]
+        has_failed = Cause.UNSAVED in causes or any(end.cause == Cause.EXITED and end.exit_code for end in ends)
         true_causes = {
             EndReason.WORKER_LOST: Cause.VANISHED in causes or happened(self.overdue_at),
             EndReason.EVICTED: happened(self.drained_at) or (self.preempts and task.preemptible),
             EndReason.LAUNCH_FAILED: Cause.LAUNCH_FAILED in causes,
-            **dict.fromkeys(TASK_ERRORS, any(end.cause == Cause.EXITED and end.exit_code for end in ends)),
+            **dict.fromkeys(TASK_ERRORS, has_failed),
         }
         what = f"{attempt} of {attempt.task}"
         assert true_causes.get(attempt.end_reason), f"{what} ended for no cause: {attempt.end_reason!r}"

@@ -45,6 +45,8 @@ class Process:
 class Machine:
     """A worker, and also its reconciler's Runner. `records` stands for its disk, and survives an agent restart."""
 
+    run_seconds = (0, 5, 20, 50, 70)
+
     def __init__(self, history, hello):
         self.history, self.hello, self.random = history, hello, history.random
         self.records = {}
@@ -88,17 +90,20 @@ class Machine:
         if not self.reconciler:
             self.reconciler = Reconciler(self)
             for process in list(self.records.values()):
-                self._report(process)
+                self.report(process)
         self.reconciler.hand_back_overdue()
         silent = self.history.clock > self.answered_at + protocol.MAX_MISSED_HEARTBEATS * settings.HEARTBEAT
         if self.socket and (silent or (self.reachable and self.socket.server_has_left)):
             self.disconnect()
         if not self.socket and self.reachable:
-            self.socket, self.answered_at = self.history.web.connect(self), self.history.clock
-            self.reconciler.reset_connection()
+            self._connect()
         if self.socket:
             self._receive()
             self._send()
+
+    def _connect(self):
+        self.socket, self.answered_at = self.history.web.connect(self), self.history.clock
+        self.reconciler.reset_connection()
 
     def _receive(self):
         while self.reachable and self.socket.to_agent.waiting:
@@ -107,6 +112,7 @@ class Machine:
             assert not isinstance(message, Refusal), message
             if isinstance(message, Desired):
                 self.reconciler.apply_desired(message)
+                self._release(message.release)
             elif isinstance(message, Stored):
                 self.reconciler.confirm_log_bytes(message.log_bytes)
 
@@ -114,7 +120,14 @@ class Machine:
         window_is_full = self.history.injects_faults and self.random.random() < 0.2
         while not window_is_full and (chunk := self.reconciler.take_chunk()):
             self.socket.to_server.put(chunk)
-        self.socket.to_server.put(protocol.encode(Report(self.history.clock, self.reconciler.take_observations())))
+        report = Report(self.history.clock, self.reconciler.take_observations(), unsaved=self._take_unsaved())
+        self.socket.to_server.put(protocol.encode(report))
+
+    def _take_unsaved(self):
+        return []
+
+    def _release(self, allocations):
+        assert not allocations, "an output that the worker never had is released"
 
     # The runner
 
@@ -158,7 +171,7 @@ class Machine:
             process.step_ends_at = clock + self.random.uniform(0, 5) * bool(assignment.setup)
         if process.alive and not process.stop_cause:
             self._work(process)
-        self._report(process)
+        self.report(process)
 
     def _work(self, process):
         clock, seen, assignment = self.history.clock, process.seen, process.assignment
@@ -167,19 +180,22 @@ class Machine:
             if assignment.setup and self.random.random() < 0.05:
                 self._end(process, Cause.EXITED, 1)
         if seen.phase == Phase.READY and process.want == Want.RUN:
-            self.history.invariants.on_run(process)
-            seen.phase = Phase.RUNNING
-            seconds = self.random.choice([0, 5, 20, 50, 70]) * bool(process.task and self.history.injects_faults)
+            self._run(process)
+            seconds = self.random.choice(self.run_seconds) * bool(process.task and self.history.injects_faults)
             process.step_ends_at = math.inf if assignment.run == SERVE else clock + seconds
         if seen.phase == Phase.RUNNING and clock >= process.step_ends_at:
             self._end(process, Cause.EXITED, self.random.choices([0, 1, 75], [14, 3, 1])[0])
+
+    def _run(self, process):
+        self.history.invariants.on_run(process)
+        process.seen.phase = Phase.RUNNING
 
     def _end(self, process, cause, exit_code=None):
         seen = process.seen
         seen.in_setup = seen.phase < Phase.RUNNING
         seen.phase, seen.ended_at, seen.cause, seen.exit_code = Phase.ENDED, self.history.clock, cause, exit_code
-        self._report(process)
+        self.report(process)
 
-    def _report(self, process):
+    def report(self, process):
         if self.reconciler and process.assignment.id in self.records:
             self.reconciler.observe(replace(process.seen), len(process.log))

@@ -6,11 +6,16 @@ import textwrap
 import pytest
 
 from jobs.actions import cancel, submit
+from jobs.outputs import carry, selection
+from jobs.outputs.gangs.rounds import Rounds
 from jobs.planner.accounts import Account
 from jobs.scheduler import attempts, dependencies
 from pools.capacity import Room
 from pools.models import Listening
+from skyweb.agent.checkpoints.activity import Activity
+from skyweb.agent.checkpoints.client import OutputClient
 from skyweb.agent.connection.reconciler import Reconciler
+from tests.simulation.checkpoints import CheckpointHistory
 from tests.simulation.history import run_history
 
 MAX_HISTORIES = 100
@@ -50,12 +55,35 @@ MUTATIONS = {
         "started twice",
     ),
 }
+# These need histories in which the jobs write checkpoints.
+CHECKPOINT_MUTATIONS = {
+    "an attempt starts from an unfinished snapshot": (
+        selection,
+        "own_start",
+        "_is_whole(one)",
+        "True",
+        "never a whole",
+    ),
+    "a file that is being written counts as whole": (
+        *(Activity, "plan", "files: Files | None = look.files", "return Plan(SnapshotKind.MID_WORK, look.files)"),
+        "never a whole",
+    ),
+    "a gang's last save ignores what was cut short": (
+        *(Rounds, "last_parts", "if kind in kinds", "if False"),
+        "never a whole",
+    ),
+    "a retry gets no snapshot": (carry, "_sources", "selection.own_start(own)", "None", "was saved"),
+    "a last save is not published": (
+        *(OutputClient, "publish", "self.request(", "save.is_last or self.request("),
+        "is not saved",
+    ),
+}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MUTATIONS)
+@pytest.mark.parametrize("name", MUTATIONS | CHECKPOINT_MUTATIONS)
 def test_a_broken_rule_is_caught(db, monkeypatch, name):
-    owner, function_name, old, new, expected_error = MUTATIONS[name]
+    owner, function_name, old, new, expected_error = (MUTATIONS | CHECKPOINT_MUTATIONS)[name]
     function = getattr(owner, function_name)
     source = textwrap.dedent(inspect.getsource(function))
     assert old in source, f"{function_name} has changed; break the same rule in its new form"
@@ -64,4 +92,4 @@ def test_a_broken_rule_is_caught(db, monkeypatch, name):
     monkeypatch.setattr(owner, function_name, mutant[function_name])
     with pytest.raises(AssertionError, match=rf"^seed \d+: .*({expected_error})"):
         for seed in range(MAX_HISTORIES):
-            run_history(seed)
+            run_history(seed, CheckpointHistory if name in CHECKPOINT_MUTATIONS else None)

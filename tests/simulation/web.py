@@ -105,7 +105,8 @@ class Web:
         connection, now = socket.connection, self.history.now
         if isinstance(message, str):
             connection.heard_at = now
-            self._pending_of(socket).add(protocol.decode(message), now)
+            self._pending_of(socket).add(report := protocol.decode(message), now)
+            connection.unsaved |= {one.id for one in report.unsaved}
             socket.to_agent.put(protocol.encode(Stored()))
             return
         allocation, offset, data = message
