@@ -1,11 +1,13 @@
-"""Real jobs on three workers, while the web server, the scheduler, the agents and PostgreSQL are killed at random.
+"""Real jobs on real workers, while processes and PostgreSQL are killed, disks fill up and checkpoints are cut short.
 
 python -m tests.system.chaos --help
 """
 
 import argparse
 import json
+import os
 import random
+import shutil
 import sys
 import threading
 import time
@@ -16,9 +18,11 @@ from dataclasses import dataclass
 
 from skyweb.client import Client, LogChunk
 from skyweb.client.task_file import TaskFile
+from tests.support.disks import fill, small_disk
 from tests.support.harness import UNFINISHED, Deployment, eventually
 from tests.support.partition import Namespace
 from tests.support.postgres import Postgres, find_programs
+from tests.system.training import pool as training
 
 AGENTS = ("worker-a", "worker-b", "worker-c")
 FOLLOWED_SHARE = 0.1
@@ -66,24 +70,31 @@ class Summary:
     faults: list
 
     def __str__(self):
-        lines = [f"{name:<26}{value}" for name, value in self.figures.items()]
-        outcome = "FAILED" if self.faults else "None lost, none run twice, every log whole."
+        lines = [f"{name:<30}{value}" for name, value in self.figures.items()]
+        outcome = "FAILED" if self.faults else "None lost, none run twice, every log and checkpoint whole."
         return "\n".join([*lines, *self.faults[:50], outcome])
 
 
-def run(jobs, kills, seed, sqlite=False, partitions=0, say=lambda text: None):
+def run(jobs, kills, seed, sqlite=False, partitions=0, full_disks=0, say=lambda text: None):
     with ExitStack() as stack:
         postgres = None if sqlite else stack.enter_context(Postgres())
         network = stack.enter_context(Namespace()) if partitions else None
-        deployment = Deployment(network.host if network else "127.0.0.1", postgres and postgres.url)
-        stack.enter_context(deployment).apart()
+        deployment = Deployment(network.host if network else "127.0.0.1", postgres and postgres.url, fresh=True)
+        deployment.env["SKYWEB_OUTPUT_INTERVAL"] = "1"
+        # The deployment cannot delete the folders on which disks are still mounted.
+        stack.callback(shutil.rmtree, deployment.folder, ignore_errors=True)
+        for name in ("home", *training.WORKERS) if full_disks else ():
+            stack.enter_context(small_disk(deployment.folder / name, 96 + jobs // 4 * (name == "home")))
+        stack.enter_context(deployment).apart().api("POST", "/pools", {"name": training.POOL})
+        for name in training.WORKERS:
+            deployment.agent(name, "--allow-http", pool=training.POOL, cpus=8)
         for name in AGENTS:
             if network and name == AGENTS[0]:
                 network.join(deployment, name, cpus=8)
             else:
                 deployment.agent(name, "--allow-http", cpus=8)
         try:
-            summary = Chaos(deployment, postgres, network, seed, say).run(jobs, kills, partitions)
+            summary = Chaos(deployment, postgres, network, seed, say).run(jobs, kills, partitions, full_disks)
         except BaseException:
             say(deployment.output())
             raise
@@ -107,23 +118,29 @@ class Chaos:
         self.followers = {}
         self.allowance = 0  # How many jobs may have been submitted by now.
         self.killed = Counter()
+        self.training = training.Training(self.client, deployment.folder, random.Random(seed))
 
-    def run(self, jobs, kills, partitions):
+    def run(self, jobs, kills, partitions, full_disks):
         began = time.monotonic()
         self.begin(jobs)
         cuts = {kills * number // partitions for number in range(partitions)}
-        healed = None
+        trainer, healed = _in_background(self.training.run), None
+        fills, filler = {kills * number // full_disks for number in range(full_disks)}, None
         for number in range(kills):
             self.allowance = (number + 2) * jobs / kills
             self.await_starts(self.random.uniform(number, number + 1) * jobs / kills)
             if number in cuts:
                 healed = self._partition(healed)
+            if number in fills:
+                filler = self._fill_disks(filler)
             self._kill()
             self.say(f"{number + 1} kills, {len(self.acknowledged)} jobs submitted, {self._started()} started")
-        if healed:
-            healed.result()
+        self.training.is_wanted = False
+        for outage in filter(None, (healed, filler, trainer)):
+            outage.result()
         self.finish(jobs)
-        return self.summarize({"partitions": len(cuts), "seconds": round(time.monotonic() - began)})
+        seconds = round(time.monotonic() - began)
+        return self.summarize({"partitions": len(cuts), "times that disks were full": len(fills), "seconds": seconds})
 
     def begin(self, jobs):
         self.submitter = _in_background(self._submit, self._orders(jobs), random.Random(self.random.random()))
@@ -147,7 +164,8 @@ class Chaos:
     def _submit(self, orders, random):
         for order in orders:
             eventually(lambda: len(self.acknowledged) < self.allowance, 10 * STALLED_AFTER)
-            job_ids = self.client.launch(order.task_file(self.runs_file), num_jobs=order.jobs)["job_ids"]
+            file, options = order.task_file(self.runs_file), {"num_jobs": order.jobs, "pool": "default"}
+            job_ids = training.once_there_is_room(self.client.launch, file, **options)["job_ids"]
             for rank, job_id in enumerate(job_ids):
                 self.acknowledged[job_id] = order, rank
                 if random.random() < FOLLOWED_SHARE:
@@ -173,7 +191,8 @@ class Chaos:
 
     def _kill(self):
         kind = self.random.choice(["web", "scheduler", "agent", *["postgres"] * bool(self.postgres)])
-        name, outage = self.random.choice(AGENTS) if kind == "agent" else kind, self.random.uniform(0, 1)
+        agent = self.random.choice([*AGENTS, *training.WORKERS])
+        name, outage = agent if kind == "agent" else kind, self.random.uniform(0, 1)
         self.killed[kind] += 1
         self.postgres.kill() if kind == "postgres" else self.deployment.kill(name)
         time.sleep(outage)
@@ -191,14 +210,31 @@ class Chaos:
             earlier.result()
         return _in_background(cut_off, self.random.uniform(5, 22))
 
+    def _fill_disks(self, earlier):
+        """Fills the server's disk, and then that of a worker that trains, for a few seconds each."""
+
+        def keep_full(outages):
+            for name, seconds in outages:
+                disk, until = self.deployment.folder / name, time.monotonic() + seconds
+                while time.monotonic() < until:  # An agent frees its reserve, and the server its older snapshots.
+                    fill(disk)
+                    time.sleep(0.2)
+                (disk / "ballast").unlink(missing_ok=True)
+
+        if earlier:
+            earlier.result()
+        names = ["home", self.random.choice(training.WORKERS)]
+        return _in_background(keep_full, [(name, self.random.uniform(2, 6)) for name in names])
+
     def summarize(self, figures):
+        trained, training_faults = self.training.summarize()
         listed = {job["job_id"]: job for job in self.client.jobs(limit=None)["jobs"]}
         runs = Counter(self.runs_file.read_text().split())
         expected = {job_id: order.logs(rank) for job_id, (order, rank) in self.acknowledged.items()}
         wanted_runs = [run for order, rank in self.acknowledged.values() for run in order.runs(rank).values()]
         faults = {
             "lost": [one for one in expected if listed.get(one, {}).get("status") != "SUCCEEDED"],
-            "never asked for": sorted(listed.keys() - expected.keys()),
+            "never asked for": sorted(listed.keys() - expected.keys() - self.training.job_ids),
             "never run": [run for run in wanted_runs if not runs[run]],
             "run twice": [run for run, times in runs.items() if times > 1],
             "logs not whole": [one for one in expected if one in listed and self._read_logs(one) != expected[one]],
@@ -206,6 +242,7 @@ class Chaos:
                 one for one, follower in self.followers.items() if follower.result(STALLED_AFTER) != expected[one]
             ],
             "died unasked": [name for name, process in self.deployment.processes.items() if process.poll() is not None],
+            **training_faults,
         }
         figures = {
             "seed": self.seed,
@@ -216,7 +253,8 @@ class Chaos:
             "logs followed live": len(self.followers),
             "kills": f"{self.killed.total()} ({', '.join(f'{kind} {n}' for kind, n in sorted(self.killed.items()))})",
             "client reconnections": self.outages_met.count("Reconnected."),
-            "launches tried again": sum(job["recovery_count"] for job in listed.values()),
+            "launches tried again": sum(listed[one]["recovery_count"] for one in expected.keys() & listed),
+            **trained,
             **figures,
             **{name: len(found) for name, found in faults.items()},
         }
@@ -244,13 +282,16 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="picks the jobs and the victims")
     parser.add_argument("--sqlite", action="store_true", help="use SQLite, and kill no database")
     parser.add_argument("--partitions", type=int, default=0, help="also cut a worker off this often; needs root")
+    parser.add_argument("--full-disks", type=int, default=0, help="also fill disks this often; needs root")
     chosen = parser.parse_args()
-    if not 0 <= chosen.partitions <= chosen.kills <= chosen.jobs or chosen.jobs < 1:
-        parser.error("give at least one job, no more kills than jobs, and no more partitions than kills")
+    if not all(0 <= each <= chosen.kills <= chosen.jobs > 0 for each in (chosen.partitions, chosen.full_disks)):
+        parser.error("give at least one job, no more kills than jobs, and no more partitions or full disks than kills")
     if not chosen.sqlite and not find_programs():
         parser.error("PostgreSQL's initdb was not found; install PostgreSQL, or pass --sqlite")
     if chosen.partitions and Namespace.lacks():
         parser.error(f"--partitions needs {', '.join(Namespace.lacks())}")
+    if chosen.full_disks and os.geteuid():
+        parser.error("--full-disks needs root, to mount small disks")
     summary = run(**vars(chosen), say=lambda text: print(text, file=sys.stderr))
     print(summary)
     return bool(summary.faults)
