@@ -17,7 +17,7 @@ from skyweb.agent.system import processes
 from tests.support.harness import UNFINISHED, eventually, is_running
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 SAVE_EVERY, STEPS = 10, 100
 MEMORY = 1.25  # GiB. It is enough until the last checkpoint but one, which needs as much again.
 # The shell is the machine's init: it outlives the agent, and inherits what the agent leaves.
@@ -46,7 +46,7 @@ def libraries():
         Path(folder).chmod(0o777)
         setup = yaml.safe_load((EXAMPLES / "fine-tune/task.yaml").read_text())["setup"]
         subprocess.run([sys.executable, "-m", *setup.split(), f"--target={folder}/site"], check=True)
-        shutil.copy(Path(__file__).parent / "training/stalls.py", f"{folder}/site/sitecustomize.py")
+        shutil.copy(Path(__file__).with_name("stalls.py"), f"{folder}/site/sitecustomize.py")
         yield {"PYTHONPATH": f"{folder}/site", "PYTHONPYCACHEPREFIX": f"{folder}/compiled"}
 
 
