@@ -25,7 +25,7 @@ def test_a_checkpoint_is_kept_each_time_that_one_node_fails_right_after_it(gang)
     """)
     gang.server.until(gang.id, "FAILED")
     gang.server.cli("jobs", "retry", str(gang.id), check=True)
-    gang.id = max(job["id"] for job in gang.server.api("GET", "/jobs")["jobs"])
+    gang.id = max(job["job_id"] for job in gang.server.api("GET", "/jobs")["jobs"])
     gang.server.until(gang.id, "FAILED")
     assert gang.kinds()[-1] == "mid-work" and set(gang.download().values()) == {b"00000002"}
 
