@@ -147,6 +147,7 @@ class Activity:
         elif waited < SETTLED_JOB_WAIT * self.interval and look.comparison.awaits_checkpoint():
             files = None
         if files is not None:
+            files = {name: file for name, file in files.items() if not (file.is_log and self.is_unproven(file))}
             others = [file for file in files.values() if not (file.is_log or file.name in look.kept)]
             ages = [look.age(file) for file in others if not (stat.S_ISDIR(file.mode) and file.name in self.saved)]
             quiet_for = min([*ages, (look.now_ns - self._removed_at_ns) / 1e9])
@@ -182,6 +183,10 @@ class Activity:
         if old.is_log:
             return look.comparison.is_short(file)
         return file.size < old.size or not head.startswith(self._saved_heads.get(file.name, b""))
+
+    def is_unproven(self, log: File) -> bool:
+        """Whether a log is new and still empty, so that it may yet turn out to be a checkpoint."""
+        return not (log.size or log.name in self.saved or has_log_name(log.name))
 
     def has_shrunk(self, file: File) -> bool:
         return file.name in self.saved and file.size < SHRUNK_SHARE * self.saved[file.name].size

@@ -61,7 +61,7 @@ def assess(folder: OutputFolder, activity: Activity, end: Observation, stop: Sto
             return False
         return not _survives_a_kill(file, folder.head(file, HEAD_BYTES), activity, look, earlier)
 
-    if cut := [file for file in changed if not file.is_log and is_cut(file)]:
+    if cut := [file for file in changed if (not file.is_log or activity.is_unproven(file)) and is_cut(file)]:
         whole = activity.without(look, cut)
         # A file that is only in doubt may be complete, and a list of finished work that was written later may name it.
         doubted = [

@@ -259,6 +259,13 @@ def test_a_kill_between_two_files_of_one_checkpoint_does_not_mix_them(job):
     assert job.end(143) == (MID_WORK, {"model.pt": MB, "optimizer.pt": MB})
 
 
+def test_a_new_file_that_is_open_and_still_empty_neither_delays_a_save_nor_comes_back(job):
+    job.write("config.yaml", 100, TEXT)
+    job.write("state.bin", 0, keep_open=True)
+    assert job.save(within=10) == (SETTLED, {"config.yaml": 100})
+    assert job.end(143) == (UNFINISHED, {"config.yaml": 100})
+
+
 def test_a_success_keeps_everything(job):
     having_saved(job, **{"model.pt": MB})
     job.write("model.pt", 10)
