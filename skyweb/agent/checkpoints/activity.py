@@ -255,7 +255,9 @@ class Activity:
         if names.is_database(file.name, track.head):
             return track.was_open or look.age(file) < self.quiet
         is_left = look.age(file) > KEPT_OPEN_AFTER * self.interval and file.size > 0
-        return track.was_open and (track.has_lasted or (is_left and not self.takes_over(file, track.head, look)))
+        # The writing of a checkpoint may stall, so only `has_lasted` can clear one.
+        is_left = is_left and not (self._is_like_checkpoint(track, look) or self.takes_over(file, track.head, look))
+        return track.was_open and (track.has_lasted or is_left)
 
     def _is_unfinished(self, track: _Track, look: Look) -> bool:
         file, is_checkpoint = track.file, names.is_checkpoint(track.file.name)

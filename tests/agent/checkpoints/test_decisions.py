@@ -251,6 +251,15 @@ def test_a_binary_log_that_is_open_at_a_kill_does_not_cost_the_newest_checkpoint
     assert job.end(143) == (FINAL, {"model.pt": MB + 1, "events.out.tfevents.1": 5000})
 
 
+def test_a_first_checkpoint_whose_writing_stalls_is_not_taken_for_a_file_that_stays_open(job):
+    job.write("model.pt", MB // 2, keep_open=True)
+    for _ in range(15 * INTERVAL):
+        job.now += 1
+        plan = job.activity.plan(job.activity.look(), 15 * INTERVAL)
+        assert not (plan and plan.files)
+    assert job.end(143) == (UNFINISHED, {})
+
+
 def test_a_kill_between_two_files_of_one_checkpoint_does_not_mix_them(job):
     having_saved(job, **{"model.pt": MB, "optimizer.pt": MB})
     job.write("model.pt", MB)
