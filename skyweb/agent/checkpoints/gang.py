@@ -7,7 +7,8 @@ capture once every node has one. The server remembers the votes, so a restart of
 import contextlib
 import time
 
-from skyweb.agent.checkpoints.activity import SETTLED_JOB_WAIT
+from skyweb.agent.checkpoints import names
+from skyweb.agent.checkpoints.activity import LONGEST_WRITE, SETTLED_JOB_WAIT
 from skyweb.agent.checkpoints.capture import Capture
 from skyweb.agent.checkpoints.client import Outage
 from skyweb.agent.checkpoints.progress import SAVE_ERRORS, Detached
@@ -154,8 +155,10 @@ class GangSchedule(Schedule):
         saver, activity = self._saver, self._saver.activity
         capture = saver.capture(waited, window)
         # A node cannot leave out the other nodes' shares of a checkpoint that it is still writing, so it waits.
-        is_patient = waited < SETTLED_JOB_WAIT * activity.interval and activity.saved_kind != SnapshotKind.MID_WORK
-        if capture and is_patient and activity.last and activity.last.unfinished:
+        unfinished = [file.name for file in activity.last.unfinished] if activity.last else []
+        is_share = any(names.is_checkpoint(name) and not names.is_temporary(name) for name in unfinished)
+        patience = max(SETTLED_JOB_WAIT * activity.interval, LONGEST_WRITE if is_share else 0)
+        if capture and unfinished and waited < patience and activity.saved_kind != SnapshotKind.MID_WORK:
             capture.close()
             capture = None
         if not capture:

@@ -193,6 +193,25 @@ def test_a_restart_in_the_middle_of_a_round_only_delays_the_snapshot(gang, resta
     assert gang.server.until(gang.id, "SUCCEEDED")["recovery_count"] == 0
 
 
+def test_a_shard_whose_writing_stalls_keeps_the_other_nodes_shard_out_of_the_snapshot(gang):
+    gang.launch("""
+        checkpoint(1, 100_000)
+        wait_for("go")
+        os.mkdir("step-2")
+        with open(f"step-2/shard-{rank}", "wb", buffering=0) as file:
+            barrier("opened")
+            file.write(bytes(50_000))
+            if rank:
+                wait_for("end")
+            file.write(bytes(50_000))
+        wait_for("end")
+    """)
+    eventually(lambda: gang.saved() == whole(1).keys())
+    gang.tell("go")
+    eventually(lambda: any("no whole state" in event["message"] for event in gang.server.events(gang.id)))
+    assert gang.saved() == whole(1).keys()
+
+
 def test_two_nodes_files_of_one_name_are_both_kept_and_each_node_gets_its_own_back(gang):
     gang.launch("""
         with open("predictions.jsonl", "a") as file:
