@@ -35,7 +35,7 @@ def whole_entries(
     """
     old, new = _files(gang, before), _files(gang, merged)
     old_steps, new_steps = _steps(old), _steps(new)
-    left_out, shared = set(cut), set()
+    left_out, shared = set(cut) | _other_shares(cut, old, new), set()
     for family, steps in new_steps.items():
         earlier = old_steps.get(family, {})
         if everyone := _sharers([*earlier.values(), *steps.values()]):
@@ -67,6 +67,18 @@ def whole_entries(
     if times and max((file.mtime_ns for file in set(kept) - set(old)), default=0) >= min(times):
         return None
     return [entry for entry in merged if is_kept(_own_name(gang, entry))]
+
+
+def _other_shares(cut: Set[str], old: list[_File], new: list[_File]) -> set[str]:
+    """Returns the new shards that belong with a cut one, as `model-rank1.pt` does with `model-rank0.pt`."""
+
+    def checkpoint_of(name: str) -> tuple[object, ...] | None:
+        key = names.place_in_series(name)[1]
+        is_shard = names.is_checkpoint(name) and key != names.numbers(name)
+        return (name.rpartition("/")[0], *key) if is_shard else None
+
+    spoilt, known = set(filter(None, map(checkpoint_of, cut))), {file.name for file in old}
+    return {file.name for file in new if spoilt and file.name not in known and checkpoint_of(file.name) in spoilt}
 
 
 def _lacks_shards(files: list[_File], everyone: int, steps: dict[str, list[_File]]) -> bool:

@@ -144,6 +144,14 @@ def test_a_checkpoint_that_one_node_leaves_out_is_left_out_for_all(world, agents
     assert start(job) == {"step-1/shard-0": "a1"} | kept and kinds(job) == ["mid-work", "unfinished"]
 
 
+def test_a_first_checkpoint_in_no_folder_is_left_out_for_all_too(world, agents):
+    job, nodes = world.submit(GANG), nodes_of(agents)
+    whole = nodes[1].send({})
+    assert nodes[1].save({"model-rank1.pt": "cut"}, "unfinished", is_last=True, whole=whole) == 204
+    assert end(nodes[0], {"model-rank0.pt": "a", "optimizer-rank0.pt": "a"}, has_succeeded=False) == 204
+    assert start(job) == {}
+
+
 def test_a_late_save_after_a_refused_one_completes_the_output(world, agents, settings):
     settings.MAX_OUTPUT_BYTES = 1000
     job, nodes = world.submit("num_nodes: 2\nrun: work"), nodes_of(agents)
