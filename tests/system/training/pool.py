@@ -123,8 +123,10 @@ class Training:
             self.counts["recoveries with a checkpoint"] += bool(first["files"])
             if any(other["files"] != first["files"] for other in others):
                 yield "checkpoints not whole", f"the nodes of attempt {attempt} were given different files"
-            for _, files in itertools.groupby(sorted(first["files"].items()), lambda file: Path(file[0]).parent):
-                if (checkpoint := dict(files)) not in whole:
+            for folder, files in itertools.groupby(sorted(first["files"].items()), lambda file: Path(file[0]).parent):
+                # One node may have been stopped before it deleted its share of the oldest checkpoint.
+                checkpoint, is_oldest = dict(files), folder.name == f"checkpoint-{first['step'] - 2}"
+                if not any(checkpoint == one or (is_oldest and checkpoint.items() <= one.items()) for one in whole):
                     steps = {
                         name: [key for key in written if written[key].get(name) == own]
                         for name, own in checkpoint.items()
