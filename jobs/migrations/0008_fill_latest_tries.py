@@ -21,5 +21,5 @@ def fill(apps: Any, schema_editor: Any) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("jobs", "0007_tries")]
+    dependencies = [("jobs", "0007_tries_and_snapshots")]
     operations = [migrations.RunPython(fill, migrations.RunPython.noop)]

@@ -232,7 +232,7 @@ def test_an_array_that_was_retried_twice_before_the_upgrade_heals(world, worker,
         for rank in (1, 3):
             Job.objects.filter(id=copy[rank]).update(retry_of=members[rank])
     assert counts.advance(7)
-    for name in ("0008_fill_latest_tries", "0010_fill_retried_members"):
+    for name in ("0008_fill_latest_tries", "0009_fill_retried_members"):
         import_module(f"jobs.migrations.{name}").fill(apps, None)
     assert_counted(client, array, {"SUCCEEDED": 4})
     assert members_of(world, array) == [members[0], copies[1][1], members[2], copies[1][3]]

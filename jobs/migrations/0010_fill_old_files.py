@@ -7,7 +7,7 @@ from django.db import migrations
 
 
 class Migration(migrations.Migration):
-    dependencies = [("jobs", "0013_old_files")]
+    dependencies = [("jobs", "0009_fill_retried_members")]
     operations = [
         migrations.RunSQL(
             [

@@ -52,5 +52,5 @@ def _correct_tallies(apps: Any, members: Any) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("jobs", "0009_retried_members")]
+    dependencies = [("jobs", "0008_fill_latest_tries")]
     operations = [migrations.RunPython(fill, migrations.RunPython.noop)]

@@ -5,7 +5,7 @@ from django.db import migrations, models
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("jobs", "0016_gang_saves"),
+        ("jobs", "0010_fill_old_files"),
     ]
 
     operations = [
