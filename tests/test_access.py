@@ -1,6 +1,7 @@
 """Who may use each route. A new route needs a row in ROWS. support/access_cases.py creates the users and objects."""
 
 import re
+import shutil
 from collections import defaultdict
 from itertools import product
 from unittest.mock import AsyncMock, Mock
@@ -365,6 +366,8 @@ def test_an_outsider_gets_the_same_answers_whether_or_not_the_lab_exists(access,
 
     # Freeze the time. Creating the lab advances the clock, and pages that show an age would then differ.
     monkeypatch.setattr("django.utils.timezone.now", lambda now=access.world.now: now)
+    usage = shutil.disk_usage("/")
+    monkeypatch.setattr("shutil.disk_usage", lambda path: usage)  # `/metrics` shows the free space.
     with rolled_back():
         access.create_lab()
         with_lab = responses()

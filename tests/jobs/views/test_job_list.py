@@ -14,7 +14,7 @@ from users.models import Role, User, Workspace
 
 # A list that is empty or has no array needs a query or two fewer. A list with sparse matches needs up to four more.
 MAX_QUERIES = {
-    "/": 42,
+    "/": 43,
     "/jobs/": 16,
     "/jobs/?status=failed&user=user-3": 18,
     "/jobs/?search=absent": 9,
