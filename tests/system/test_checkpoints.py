@@ -119,6 +119,21 @@ def test_a_checkpoint_that_is_being_rewritten_in_place_comes_back_whole(run, how
     assert run.recover(how) == {"state": (1_000_000, b"00000001"), "train.log": (12, b"a later ")}
 
 
+def test_a_file_that_a_kill_has_closed_is_not_saved_before_the_end_is_confirmed(run):
+    run.launch("""
+        Path("model.pt").write_bytes(content(1, 1_000_000))
+        wait_for_test()
+        with open("model.pt", "wb", buffering=0) as file:
+            file.write(content(2, 1000))
+            time.sleep(4)
+            os.kill(os.getpid(), 15)
+    """)
+    eventually(run.saved)
+    run.go.touch()
+    run.server.until(run.id, "FAILED")
+    assert run.kinds() == ["settled", "unfinished"]
+
+
 def test_a_checkpoint_that_is_deleted_before_the_next_is_whole_stays_on_the_server(run):
     run.launch("""
         Path("ckpt-1").write_bytes(content(1, 1_000_000))

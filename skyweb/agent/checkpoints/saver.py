@@ -64,6 +64,7 @@ class Saver:
         self._sent: tuple[SnapshotKind, Files] | None = None  # The last snapshot sent, unless a file was racy then.
         self._overwrites = False  # The job has changed a file in place while it was being sent.
         self._pause_allowed_at = 0.0
+        self._sees_processes = False  # On some workers the job's processes cannot be found.
         self._preparing_for = 0.0  # Seconds that the last capture needed before its pause.
         self._sending: tuple[Capture, list[str], float] | None = None  # With its requests, and when it began.
 
@@ -223,7 +224,7 @@ class Saver:
                     if plan := plan_of(look := self.activity.look()):
                         capture.set_plan(plan, look.now_ns)
                         is_taken = capture.hold() and self._stands(look, plan, window)
-            if not is_taken:
+            if not is_taken or (asked is None and self._has_died()):
                 return None
             unless_returned.pop_all()
         return capture
@@ -255,7 +256,13 @@ class Saver:
         self._pause_allowed_at = time.monotonic() + RUN_TIME_PER_PAUSE * (time.monotonic() - began)
 
     def _open_inodes(self) -> set[int]:
-        return set(writers_of(self.processes.pids(), self.folder.job.stat().st_dev)) if self.processes.marker else set()
+        pids = self.processes.pids() if self.processes.marker else []
+        self._sees_processes |= bool(pids)
+        return set(writers_of(pids, self.folder.job.stat().st_dev))
+
+    def _has_died(self) -> bool:
+        """Whether the job is gone, but its end is not confirmed yet. A kill closes files, which then look whole."""
+        return self._sees_processes and not self.processes.pids()
 
     def _transfer_as_is(self, kind: SnapshotKind, files: Files, now_ns: int) -> str:
         with contextlib.closing(Capture(self.folder, self._index, Plan(kind, files), now_ns)) as capture:
