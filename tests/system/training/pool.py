@@ -124,9 +124,9 @@ class Training:
             if any(other["files"] != first["files"] for other in others):
                 yield "checkpoints not whole", f"the nodes of attempt {attempt} were given different files"
             for folder, files in itertools.groupby(sorted(first["files"].items()), lambda file: Path(file[0]).parent):
-                # One node may have been stopped before it deleted its share of the oldest checkpoint.
-                checkpoint, is_oldest = dict(files), folder.name == f"checkpoint-{first['step'] - 2}"
-                if not any(checkpoint == one or (is_oldest and checkpoint.items() <= one.items()) for one in whole):
+                # One node may have been stopped before it deleted its share of an old checkpoint.
+                checkpoint, is_old = dict(files), int(folder.name.partition("-")[2] or STEPS) <= first["step"] - 2
+                if not any(checkpoint == one or (is_old and checkpoint.items() <= one.items()) for one in whole):
                     steps = {
                         name: [key for key in written if written[key].get(name) == own]
                         for name, own in checkpoint.items()
