@@ -124,8 +124,8 @@ class Training:
             if any(other["files"] != first["files"] for other in others):
                 yield "checkpoints not whole", f"the nodes of attempt {attempt} were given different files"
             for folder, files in itertools.groupby(sorted(first["files"].items()), lambda file: Path(file[0]).parent):
-                # One node may have been stopped before it deleted its share of an old checkpoint.
-                checkpoint, is_old = dict(files), int(folder.name.partition("-")[2] or STEPS) <= first["step"] - 2
+                # Each node deletes its own share of an old checkpoint, and some may have done so before others.
+                checkpoint, is_old = dict(files), int(folder.name.partition("-")[2] or STEPS) < first["step"]
                 if not any(checkpoint == one or (is_old and checkpoint.items() <= one.items()) for one in whole):
                     steps = {
                         name: [key for key in written if written[key].get(name) == own]
