@@ -85,6 +85,7 @@ class Activity:
         self._tracks: dict[str, _Track] = {}
         self._saved_heads: dict[str, bytes] = {}  # The first bytes of some of the saved files.
         self._makes_scratch_files = False  # A file has been seen open, and then deleted without being renamed.
+        self._first_closed_ns: dict[str, int] = {}  # When each file of unknown size was first found to be closed.
         self._removed_at_ns = 0  # When a file was last found to be gone.
 
     @property
@@ -109,6 +110,7 @@ class Activity:
         recent = [file for file in look.comparison.changed if look.age(file) < SHORT_FILE_WAIT * self.interval]
         newest = sorted(recent, key=look.age)[:MAX_TRACKED]
         active = [file for file in {*newest, *map(files.__getitem__, open_names)} if stat.S_ISREG(file.mode)]
+        self._note_closings(look)
         self._tracks = {file.name: self._track(file, look) for file in active}
         kept = set()
         for track in self._tracks.values():
@@ -137,6 +139,8 @@ class Activity:
 
     def plan(self, look: Look, waited: float) -> Plan | None:
         """Returns what to capture, or None to wait. The longer a save has `waited`, the less it asks for."""
+        if any(look.now_ns - at < self.quiet * 1e9 for at in self._first_closed_ns.values()):
+            return None
         files: Files | None = look.files
         patience = self._patience(look)
         # The wait for a quiet moment halves again and again, so that a save takes the longest gap that the job leaves.
@@ -188,8 +192,20 @@ class Activity:
         """Whether a log is new and still empty, so that it may yet turn out to be a checkpoint."""
         return not (log.size or log.name in self.saved or has_log_name(log.name))
 
+    def seconds_written(self, name: str) -> float:
+        """For how long the job had been working on this version of the file, at the last look."""
+        track = self._tracks.get(name)
+        return (self.last.now_ns - track.since_ns) / 1e9 if track and self.last else 0
+
     def has_shrunk(self, file: File) -> bool:
         return file.name in self.saved and file.size < SHRUNK_SHARE * self.saved[file.name].size
+
+    def _note_closings(self, look: Look) -> None:
+        """A kill closes a file too, a moment before the job's end is known. If it is new, only a wait can tell."""
+        were_open = {name for name, track in self._tracks.items() if track.was_open and track.is_steady}
+        closed = (were_open & look.files.keys()) - look.open_names - self.saved.keys() - self.logs
+        new = {name: look.now_ns for name in closed if not look.comparison.can_be_left_out(look.files[name])}
+        self._first_closed_ns = new | {name: at for name, at in self._first_closed_ns.items() if name in look.files}
 
     def _patience(self, look: Look) -> float:
         """Returns the seconds for which a save insists on a settled folder."""

@@ -158,7 +158,10 @@ class GangSchedule(Schedule):
         unfinished = [file.name for file in activity.last.unfinished] if activity.last else []
         is_share = any(names.is_checkpoint(name) and not names.is_temporary(name) for name in unfinished)
         patience = max(SETTLED_JOB_WAIT * activity.interval, LONGEST_WRITE if is_share else 0)
-        if capture and unfinished and waited < patience and activity.saved_kind != SnapshotKind.MID_WORK:
+        # A gang that never settles always has such a file, so it waits only for one that has taken long.
+        is_slow = any(activity.seconds_written(name) > activity.interval for name in unfinished)
+        is_routine = activity.saved_kind == SnapshotKind.MID_WORK and not (is_share and is_slow)
+        if capture and unfinished and waited < patience and not is_routine:
             capture.close()
             capture = None
         if not capture:

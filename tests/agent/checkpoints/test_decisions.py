@@ -275,6 +275,15 @@ def test_a_new_file_that_is_open_and_still_empty_neither_delays_a_save_nor_comes
     assert job.end(143) == (UNFINISHED, {"config.yaml": 100})
 
 
+def test_a_first_checkpoint_that_a_kill_has_just_closed_is_not_saved_before_the_end_is_known(job):
+    job.write("model.pt", MB)
+    job.write("optimizer.pt", 2000, keep_open=True)
+    assert not job.save(within=3 * INTERVAL)
+    job.open_names.clear()
+    assert not job.activity.plan(job.activity.look(), 3 * INTERVAL)
+    assert job.save(within=10) == (SETTLED, {"model.pt": MB, "optimizer.pt": 2000})
+
+
 def test_a_success_keeps_everything(job):
     having_saved(job, **{"model.pt": MB})
     job.write("model.pt", 10)
