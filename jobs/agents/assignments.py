@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from cryptography.fernet import InvalidToken
 from django.conf import settings
-from django.db.models import prefetch_related_objects
 
 from jobs.agents import queries
 from jobs.models import Allocation, Job, RestoredRetry, Submission, Task
@@ -33,8 +32,6 @@ def assignments_for(allocations: Sequence[Allocation]) -> dict[int, Assignment]:
         return {}
     tasks = queries.tasks_with_related_rows([allocation.task_id for allocation in allocations])
     versions = queries.pool_versions_by_id([allocation.pool_version_id for allocation in allocations])
-    if retries := [task.job for task in tasks.values() if task.job.origin_id]:
-        prefetch_related_objects(retries, "origin__tasks")
     assignments = {}
     for allocation in allocations:
         allocation.task = tasks.get(allocation.task_id)  # Set on the row so that `ReceiptIssuer` can reuse it.
