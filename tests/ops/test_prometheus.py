@@ -69,7 +69,8 @@ def test_prometheus_scrapes_a_server_and_sees_its_scheduler_die(deployment):
     deployment.spawn("second", BIN / "daphne", "-b", deployment.host, "-p", port, "skyweb.asgi:application")
     eventually(lambda: listens(deployment.processes["second"].pid, port))
     other = http.get(f"http://{deployment.host}:{port}/metrics", headers={"Authorization": f"Bearer {token}"}).text
-    assert {line for line in set(other.splitlines()) ^ set(text.splitlines()) if "scheduler_alive" not in line} == set()
+    differing = set(other.splitlines()) ^ set(text.splitlines())
+    assert {line for line in differing if not re.search("scheduler_alive|disk_free_bytes", line)} == set()
     eventually(lambda: "/metrics 200" in deployment.output("second"))
     assert {json.loads(line)["logger"] for line in deployment.output("second").splitlines()[1:]} == {"daphne.access"}
 

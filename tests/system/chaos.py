@@ -190,7 +190,8 @@ class Chaos:
         eventually(reached, STALLED_AFTER, pause=0.02)
 
     def _kill(self):
-        kind = self.random.choice(["web", "scheduler", "agent", *["postgres"] * bool(self.postgres)])
+        kinds = ["web", "scheduler", "agent", *["postgres"] * bool(self.postgres)]
+        kind = self.random.choice([one for one in kinds if not self.killed[one]] or kinds)  # Each kind gets its turn.
         agent = self.random.choice([*AGENTS, *training.WORKERS])
         name, outage = agent if kind == "agent" else kind, self.random.uniform(0, 1)
         self.killed[kind] += 1

@@ -118,7 +118,8 @@ def test_a_store_that_cannot_abort_gets_time_for_a_late_upload_which_is_then_rep
     (point / "model").write_text("old")
     assert arrived.wait(60)
     (point / "model").write_text("new")
-    assert "the latest model yet: it was changed before its upload ended" in warning(mounted, capfd)
+    # rclone either cancels the upload, or fails it on seeing that the file has changed.
+    assert "does not have the latest model yet" in warning(mounted, capfd)
     mounted.flush()
     assert (replaced, s3.read(f"{path}/model")) == (["old"], "new")
 

@@ -31,7 +31,7 @@ def is_match(job, filters):
     own = {"name": job.name, "user": job.owner.username, "pool": job.pool.name, "workspace": job.workspace.name}
     return (
         all(filters.get(name, one) == one for name, one in (own | {"array": f"A{job.array_number}"}).items())
-        and not ("array" in filters and job.latest_try_id)
+        and not ("array" in filters and is_superseded(job))
         and job.status in filters.get("status", [job.status])
         and (job.status in UNFINISHED or not filters.get("skip_finished"))
         and (search.lower() in job.name.lower() or search == str(job.id))

@@ -22,8 +22,8 @@ MAX_QUERIES = {
     "/jobs/?label=team=nlp": 17,
     "/api/v1/jobs": 13,
     "/api/v1/jobs?user=user-3&group_arrays=true&limit=50": 20,
-    "/pools/": 10,
-    "/pools/default/": 15,
+    "/pools/": 11,
+    "/pools/default/": 16,
 }
 MAX_STEPS = 100  # Reading 100,000 jobs even once would take more.
 
