@@ -58,7 +58,9 @@ class Fleet:
         while before != (before := (len(self.calls), list(Worker.objects.values_list("state", "machine_state")))):
             self.world.settle()
             self.provisioner.poll()
-            for worker in Worker.objects.filter(state="provisioning", machine_state="up", token_digest=None):
+            for worker in Worker.objects.filter(state="provisioning", machine_state="up", token_digest=None).order_by(
+                "id"
+            ):
                 self.world.join(worker.name, worker=worker)
 
     def call(self, verb, host):
