@@ -157,7 +157,7 @@ def time_edit(title: str, fill: Fill, target: float) -> None:
 
 def report(name: str, figures: str, ratio: float, target: float | None, unit: str = "x") -> None:
     verdict = f"at most {target:g}{unit}: {'holds' if ratio <= target else 'MISSED'}" if target else ""
-    print(f"  {name:36}{figures:36}{ratio:7.3f}{unit}  {verdict}".rstrip(), flush=True)
+    print(f"  {name:40}{figures:36}{ratio:7.3f}{unit}  {verdict}".rstrip(), flush=True)
     if target and ratio > target:
         misses.append(name)
 

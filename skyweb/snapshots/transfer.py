@@ -8,6 +8,7 @@ Each request can be repeated, so a transfer goes on after a break.
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from skyweb.snapshots import chunks, threads
@@ -15,7 +16,9 @@ from skyweb.snapshots.chunks import CHUNK_BYTES, Bytes, Encoded, MissingChunk, O
 
 BATCH_BYTES, BATCH_CHUNKS = 16 << 20, 512
 MAX_PUT_BYTES = CHUNK_BYTES + (1 << 20)
-THREADS = 3
+# A small machine keeps a core for launches and for its jobs. Senders spend part of their time waiting for the server.
+SENDING_THREADS = min(3, os.cpu_count() or 1)
+FETCHING_THREADS = max(1, min(3, (os.cpu_count() or 1) - 1))
 
 # Given a method, a route below the upload's or output's own, and a body. It returns the reply's body, and retries
 # through an outage.
@@ -48,7 +51,7 @@ class Remote:
         def send(full: dict[str, Bytes], checked: int) -> None:
             on_sent(checked, self._send(full))
 
-        with threads.Pool(THREADS) as pool:
+        with threads.Pool(SENDING_THREADS) as pool:
             yield add
             if batch:
                 send(batch, size)
@@ -64,7 +67,7 @@ class Remote:
         """Like `fetch`, but passes on each reply's chunks together, as the server sent them, and not yet verified."""
         batch: list[str] = []
         size = 0
-        with threads.Pool(THREADS) as pool:
+        with threads.Pool(FETCHING_THREADS) as pool:
             for digest, estimate in wanted.items():
                 batch.append(digest)
                 size += estimate

@@ -90,7 +90,7 @@ def test_an_interrupted_upload_goes_on_and_the_job_gets_the_files(server, client
         raise KeyboardInterrupt
 
     monkeypatch.setattr(transfer, "BATCH_BYTES", 1)
-    monkeypatch.setattr(transfer, "THREADS", 1)
+    monkeypatch.setattr(transfer, "SENDING_THREADS", 1)
     (project / "more").write_bytes(more := os.urandom(LARGE))
     (project / "train.py").unlink()
     with pytest.raises(KeyboardInterrupt):
