@@ -337,6 +337,8 @@ def test_every_route_has_a_row():
     assert (operations | others | {str(one.pattern) for one in sockets.urlpatterns}) - covered == set()
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_each_route_admits_only_whom_its_row_names(access):
     access.create_lab()
     failures = []

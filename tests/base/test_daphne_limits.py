@@ -87,6 +87,8 @@ def test_a_huge_body_is_refused_before_it_has_all_arrived(server, framing):
         assert connection.recv(1000).startswith(b"HTTP/1.1 413")
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_a_stalled_reader_holds_no_log_in_memory(deployment):
     job_id = deployment.up().launch(f"run: head -c {120 * MIB} /dev/zero")
     deployment.until(job_id, "SUCCEEDED")

@@ -22,6 +22,7 @@ def job_id_of(page):
     return int(re.search(r"/jobs/(\d+)/", page.url)[1])
 
 
+@pytest.mark.slow
 def test_a_researchers_day(browse, server, scratch):
     """Sign in, launch, watch the log, cancel, fix and rerun, retry a sweep's failures, and drain a worker."""
     server.api("POST", "/users", {"username": "lead", "password": "a long pass phrase", "role": "admin"})

@@ -27,6 +27,8 @@ def test_a_list_is_read_across_pages(client, monkeypatch):
         assert [job["job_id"] for job in client.jobs(name=name, limit=limit)["jobs"]] == reply["job_ids"][::-1][:limit]
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_a_log_a_wait_and_a_submission_outlast_a_killed_server(deployment, scratch):
     deployment.apart().agent("worker")
     client = Client(deployment.url, deployment.token)

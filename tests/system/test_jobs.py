@@ -102,6 +102,8 @@ def test_a_file_saved_on_windows_runs(server, tmp_path):
 
 
 @pytest.mark.parametrize("deployment", ["fresh"], indirect=True)
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_up_runs_a_file_prints_a_link_and_says_what_stopping_leaves(deployment):
     deployment.up(EXAMPLES / "hello.yaml")
     eventually(lambda: "Ctrl-C stops" in deployment.output("up"))

@@ -147,6 +147,8 @@ def test_group_members_reach_each_other_and_the_helper_is_stopped(cluster, scrat
     assert [task["status"] for task in job["tasks"]] == ["CANCELLED", "SUCCEEDED"]
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_callbacks_run_in_order_and_one_that_hangs_holds_nothing_up(cluster, scratch):
     callback = f"""
         echo $JOB_STATUS $JOB_ID $TASK_ID $TASK_NAME $EVENT_TYPE $COLOUR $SKYPILOT_TASK_ID >> {scratch}/events

@@ -26,6 +26,8 @@ def name(server, request):
         eventually(lambda: not server.api("GET", f"/pools/{chosen}"))
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_setup_runs_once_on_each_worker_and_its_server_stays_up_until_down(server, name, scratch):
     (scratch / "code").mkdir()
     (scratch / "code/model.txt").write_text("weights")
@@ -50,6 +52,8 @@ def test_setup_runs_once_on_each_worker_and_its_server_stays_up_until_down(serve
     assert not any(map(is_running, servers))
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_an_update_leaves_a_running_job_alone_and_a_forced_down_ends_it(server, name, scratch):
     """The first job keeps the old setup and the second gets the new one. A pool with jobs goes down only by force."""
     apply(server, name, setup="echo v1 >~/version")
@@ -71,6 +75,8 @@ def test_an_update_leaves_a_running_job_alone_and_a_forced_down_ends_it(server, 
     assert all("was brought down" in server.until(job_id)["failure_reason"] for job_id in (running, waiting))
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_a_failed_setup_and_a_failing_health_check_keep_jobs_away_and_say_why(server, name, scratch):
     """Setup exits 3 on one of two workers, and later the other's health script fails."""
     apply(server, name, 2, setup='[ $SKYPILOT_SERVE_REPLICA_ID = 1 ] || { echo "no disk"; exit 3; }')
@@ -89,6 +95,8 @@ def test_a_failed_setup_and_a_failing_health_check_keep_jobs_away_and_say_why(se
     assert f"Starting on worker {name}-1." in [event["message"] for event in server.events(job_id)]
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_a_pool_grows_from_zero_in_one_step_and_shrinks_back(server, name, scratch):
     apply(server, name, pool={"min_workers": 0, "max_workers": 3, "downscale_delay_seconds": 1})
     job = {"yaml": f"run: {held_until(scratch / 'go')}", "pool": name, "num_jobs": 2}
