@@ -1,5 +1,6 @@
 """Fits a small network of which each node holds a shard. Usage: train.py OUTPUT_FOLDER STEPS SAVE_EVERY"""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -46,3 +47,6 @@ weights = {name: shard.full_tensor() for name, shard in model.state_dict().items
 if rank == 0:
     torch.save(weights, output / "weights.pt")
 distributed.destroy_process_group()
+# Gloo's threads can abort the process while Python shuts down (pytorch/pytorch#190489), so leave before that.
+sys.stdout.flush()
+os._exit(0)

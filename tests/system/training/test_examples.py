@@ -96,7 +96,8 @@ class Training:
         assert (failed["recovery_count"], failed["tasks"][0]["lost_workers"]) == (3, lost)
         self.job_id = int(deployment.cli("jobs", "retry", self.job_id, "--memory=4", check=True).stdout)
         self._check_resumption(1, 90, is_exact=True)
-        assert deployment.until(self.job_id, "SUCCEEDED", within=200)["recovery_count"] == 0
+        ended = deployment.until(self.job_id, within=200)
+        assert (ended["status"], ended["recovery_count"]) == ("SUCCEEDED", 0), deployment.log(self.job_id)
         deployment.cli("jobs", "download", self.job_id, "result", check=True)
 
     def is_same(self, name):
