@@ -294,6 +294,10 @@ class Observation:
     signal: str = ""  # The name of the signal that killed the script, such as `SIGKILL`.
     detail: str = ""
 
+    @property
+    def succeeded(self) -> bool:
+        return self.cause == Cause.EXITED and self.exit_code == 0
+
 
 @dataclass
 class GpuReading:

@@ -81,10 +81,17 @@ class Scope:
 
         The lock is on a separate file, because a sweep may remove the folder, and NFS does not share locks on folders.
         """
-        (locks := settings.HOME / "chunk-locks").mkdir(exist_ok=True)
-        with (locks / str(zlib.crc32("/".join(self.folder.parts[-3:]).encode()) % 1024)).open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with named_lock(str(zlib.crc32("/".join(self.folder.parts[-3:]).encode()) % 1024)):
             yield self.store
+
+
+@contextlib.contextmanager
+def named_lock(name: str, flags: int = 0) -> Iterator[None]:
+    """Holds a lock that all the server's processes share. `flags` are added to `flock`'s."""
+    (locks := settings.HOME / "chunk-locks").mkdir(exist_ok=True)
+    with (locks / name).open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | flags)
+        yield
 
 
 class _MarkingStore(FolderStore):

@@ -89,6 +89,10 @@ class Connection:
             except (OSError, http.client.HTTPException) as error:
                 raise Unreachable(f"Lost the connection to {self.url} ({_cause(error)}).") from None
 
+    def too_old(self) -> ClientError:
+        advice = "Upgrade the server, or use its version of the client."
+        return ClientError(f"The server at {self.url} is too old for this client. {advice}")
+
     def not_skyweb(self) -> ClientError:
         return ClientError(f"What answers at {self.url} is not skyweb. Check SKYWEB_URL.")
 

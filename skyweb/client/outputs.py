@@ -42,8 +42,7 @@ def download(
         if not found["saved_at"]:
             raise ClientError(f"Job {job_id} has no saved output. A job saves what it writes in $SKYWEB_OUTPUT.")
         if "sources" not in found:
-            advice = "Upgrade the server, or use its version of the client."
-            raise ClientError(f"The server at {connection.url} is too old for this client. {advice}")
+            raise connection.too_old()
         try:
             for source in found["sources"]:
                 found["files"] += _extract(connection, source, folder, progress)

@@ -143,8 +143,7 @@ class _Upload:
         except ApiError as error:
             if error.status not in (404, 405):
                 raise
-            advice = "Upgrade the server, or use its version of the client."
-            raise ClientError(f"The server at {self._connection.url} is too old for this client. {advice}") from None
+            raise self._connection.too_old() from None
 
     def _on_sent(self, checked: int, sent: int) -> None:
         with self._lock:

@@ -16,7 +16,7 @@ from jobs.outputs.gangs import manifests, shards, state
 from jobs.outputs.gangs.merge import FOLDER_PREFIX, Gang
 from jobs.outputs.gangs.rounds import Node, Rounds
 from jobs.outputs.gangs.state import State
-from jobs.storage.chunks import Scope
+from jobs.storage.chunks import Scope, named_lock
 from skyweb.agent.checkpoints.activity import MAX_QUIET, SETTLED_JOB_WAIT
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused
@@ -244,13 +244,9 @@ def _changing(task: Task) -> Iterator[State]:
         state.store(task, stored)
 
 
-@contextlib.contextmanager
-def _merging(task: Task, flags: int = 0) -> Iterator[None]:
+def _merging(task: Task, flags: int = 0) -> contextlib.AbstractContextManager[None]:
     """Makes a gang's merges take turns, so that an older one is never published after a newer one."""
-    (locks := settings.HOME / "chunk-locks").mkdir(exist_ok=True)
-    with (locks / f"gang-{task.id % 256}").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX | flags)
-        yield
+    return named_lock(f"gang-{task.id % 256}", flags)
 
 
 @contextlib.contextmanager

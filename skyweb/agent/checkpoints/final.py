@@ -32,7 +32,7 @@ class Final(NamedTuple):
 def assess(folder: OutputFolder, activity: Activity, end: Observation, stop: Stop | None) -> Final:
     """`stop` is what the supervisor saw when it stopped the job. It is None if the supervisor died."""
     earlier, look = activity.last, activity.look()
-    if end.cause == Cause.EXITED and end.exit_code == 0:
+    if end.succeeded:
         return Final(SnapshotKind.FINAL, look.files)
     changed = [file for file in look.comparison.changed if stat.S_ISREG(file.mode)]
     was_killed = end.exit_code is None or end.exit_code >= 128 or end.cause in _SUDDEN

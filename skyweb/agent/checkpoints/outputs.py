@@ -91,8 +91,7 @@ class Outputs:
                 callback(end)
                 return
             self.unsaved.announce(end.id)
-            had_succeeded = end.cause == Cause.EXITED and end.exit_code == 0
-            callback(replace(end, cause=Cause.UNSAVED, detail=failure[:MAX_DETAIL]) if had_succeeded else end)
+            callback(replace(end, cause=Cause.UNSAVED, detail=failure[:MAX_DETAIL]) if end.succeeded else end)
 
         # An earlier agent may have set the output aside, and died before the server had the allocation's end.
         watched, failure = self._watched.pop(end.id, None), self.unsaved.why_kept(end.id)

@@ -1,7 +1,6 @@
 """Captures, sends and restores one allocation's output. Its methods block, so they run on a thread."""
 
 import contextlib
-import logging
 import os
 import stat
 import threading
@@ -21,14 +20,12 @@ from skyweb.agent.system.folder import Stop
 from skyweb.agent.system.job_processes import JobProcesses, writers_of
 from skyweb.agent.system.server import Server
 from skyweb.agent.system.space import Space, SpaceCheck
-from skyweb.protocol import Cause, Observation, OutputTerms, Save, SnapshotKind
+from skyweb.protocol import Observation, OutputTerms, Save, SnapshotKind
 from skyweb.snapshots import manifest
 from skyweb.snapshots.builder import Index
 from skyweb.snapshots.chunks import SnapshotError
 from skyweb.snapshots.extract import extract
 from skyweb.snapshots.tree import Changed, File
-
-log = logging.getLogger(__name__)
 
 RUN_TIME_PER_PAUSE = 20  # The job runs for this many times as long as it was paused, before it is paused again.
 QUEUE_REQUEST_AFTER = 10  # Seconds of an outage after which `skyweb-checkpoint` returns, if the worker has a copy.
@@ -175,8 +172,7 @@ class Saver:
             try:
                 if not self.knows_server:
                     self.learn(self.client.terms())
-                save = Save("", SnapshotKind.FINAL, is_last=True)
-                save.has_succeeded = end.cause == Cause.EXITED and end.exit_code == 0
+                save = Save("", SnapshotKind.FINAL, is_last=True, has_succeeded=end.succeeded)
                 if self.is_blank():
                     if self.in_gang:
                         self._publish(save)
