@@ -81,6 +81,10 @@ class Cause(str, enum.Enum):
     UNSAVED = "unsaved"  # The script succeeded, but files that it wrote did not reach their bucket or the server.
     LAUNCH_FAILED = "launch_failed"  # No script was started, because of a problem with the worker.
     HANDED_BACK = "handed_back"  # A prefetched allocation never started: it waited too long, or was stopped.
+    # `setup` began with saved environments, and then fetched other package lists than they were made from. They are
+    # deleted, so another attempt builds them anew.
+    OUTDATED = "outdated"
+    NO_TOOL = "no_tool"  # A script called a tool, such as conda, that the worker could not give it.
     VANISHED = "vanished"  # The job had started, and its supervisor is gone without a result, as after a reboot.
 
 
@@ -220,6 +224,7 @@ class Assignment:
     may_move_ports: bool = False  # If one of them is taken, the job gets a network of its own where that is possible.
     ports_taken: bool = False  # Another job on the machine has declared one of them, though it may not listen yet.
     gpus: list[int] = field(default_factory=list)
+    cpus: float = 0  # The CPUs that the job was given. 0 if it has the whole worker.
     memory: float | None = None  # GiB. A hard limit. Without cgroups, the agent checks it at intervals.
     # GiB. The job may use more while memory is free. None if the job has the whole worker.
     memory_request: float | None = None
@@ -241,6 +246,7 @@ class Assignment:
     restore_output: bool = False
     save_interval: float = 60  # Seconds between saves of $SKYWEB_OUTPUT.
     in_gang: bool = False  # The task has several nodes, so this one joins their saves even if it writes nothing.
+    no_cache: bool = False  # `setup` builds its environments anew, and they replace those that the worker has saved.
 
     @property
     def digests(self) -> list[str]:
@@ -298,6 +304,19 @@ class Desired:
 
 
 @dataclass
+class Startup:
+    """Where an allocation's time went on its worker before `run`, in seconds."""
+
+    download: float = 0  # Waiting for its owner's turn, and downloading its uploads and its earlier output.
+    files: float = 0  # Putting its workdir, data, image and saved environments in place.
+    container: float = 0  # Starting its container.
+    setup: float = 0
+    saving: float = 0  # Saving the environments that `setup` made, or checking those that it reused.
+    # What became of its package environments, as a sentence for the job's page. Empty if it has none.
+    environments: str = ""
+
+
+@dataclass
 class Observation:
     """The state of one allocation, as its worker sees it."""
 
@@ -312,6 +331,7 @@ class Observation:
     detail: str = ""
     # With a network of its own, its declared ports are reached at consecutive ports of the worker, from this one.
     published_port: int = 0
+    startup: Startup | None = None  # Set once `setup` has ended, unless the allocation had no files and no `setup`.
 
     @property
     def succeeded(self) -> bool:

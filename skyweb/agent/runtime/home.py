@@ -65,6 +65,7 @@ class Home:
         self._workdir_parent = self.private_home if is_workdir_private else self.job_home
         self.workdir = f"{self._workdir_parent}/{WORKDIR}"
         self.hosts = HostsFiles(settings, assignment.group, self.folder, self.data, self.has_mounts)
+        self.workdir_layer = ""  # The folder beneath the workdir, if that is an overlay.
 
     def create(self, is_spare: bool) -> None:
         """Creates the job's folders, unless it got a `SpareFolder`, and writes its scripts.

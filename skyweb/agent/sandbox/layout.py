@@ -18,6 +18,9 @@ class Bind(NamedTuple):
     source: str
     destination: str
     read_only: bool = False
+    # If set, the mount is an overlay: `source` stays as it is, and the job's changes go to this real folder, which must
+    # be in the jobs folder. Only a sandbox with `SandboxSupport.overlay_options` can make one.
+    upper: str = ""
 
 
 class Layout(NamedTuple):

@@ -23,7 +23,7 @@ class Mounter:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self.own_mounts: set[str] = set()  # Mounts that the policy does not name, and that must become read-only.
-        self._user = settings.user
+        self._user, self._overlay_options = settings.user, settings.sandbox.overlay_options
         # The machine's root stays mounted beneath the new one, where only these descriptors reach it.
         self._host, self._jobs = os.open("/", os.O_PATH), os.open(settings.jobs, os.O_PATH)
         self._host_path = os.readlink(_path_of(self._host)).rstrip("/")
@@ -36,7 +36,7 @@ class Mounter:
         if binds:  # One may cover Python's library, and this process has rights that the job lacks.
             sys.meta_path.clear()
         sources = [self._open(bind.source) for bind in binds]
-        for bind, source in zip(binds, sources, strict=True):
+        for number, (bind, source) in enumerate(zip(binds, sources, strict=True)):
             with self._user.impersonate():
                 target = Path(os.path.realpath(bind.destination))
                 nearest = next(str(path) for path in (target, *target.parents) if os.path.lexists(path))
@@ -51,7 +51,10 @@ class Mounter:
                 self.shadow(nearest, copy=copy)
             with self._user.impersonate():
                 point = _open_mount_point(target, source)
-            _bind(source, point, str(target))
+            if bind.upper:
+                self._overlay(source, bind, point, f"{layout.data}/layers/{number}")
+            else:
+                _bind(source, point, str(target))
             if bind.read_only:
                 remount_read_only(str(target), linux.mount_points()[str(target)])
 
@@ -111,6 +114,17 @@ class Mounter:
     def mount_empty(self, path: str) -> None:
         options = f"mode=755,uid={self._user.uid}" if self._user.separate else "mode=755"
         linux.mount("tmpfs", path, linux.NO_SETUID | linux.NO_DEVICES, "tmpfs", options)
+
+    def _overlay(self, source: int, bind: Bind, point: int, work: str) -> None:
+        """Mounts an overlay on `point`, and closes it and `source`. `work` is relative to the jobs folder."""
+        upper, work = self._open(bind.upper), f"{_path_of(self._jobs)}/{work}"
+        os.makedirs(work)
+        options = f"lowerdir={_path_of(source)},upperdir={_path_of(upper)},workdir={work},{self._overlay_options}"
+        linux.mount(
+            "overlay", _path_of(point), linux.NO_SETUID | linux.NO_DEVICES, "overlay", options, bind.destination
+        )
+        for descriptor in (source, upper, point):
+            os.close(descriptor)
 
     def _open(self, path: str) -> int:
         """Opens a real path on the machine, also if it is hidden."""
