@@ -8,7 +8,7 @@ import sys
 import time
 from itertools import takewhile
 
-NAMES = ("peers", "pages", "fleet", "logs", "transfer", "usage", "takeover")
+NAMES = ("peers", "pages", "fleet", "logs", "transfer", "usage", "takeover", "relaunch")
 
 
 def main() -> None:

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from skyweb.agent.checkpoints import overlay
 from skyweb.agent.runtime import job_links
-from skyweb.agent.runtime.home import OVERLAY_MARKER
+from skyweb.agent.runtime.home import OVERLAY_MARKER, WORKDIR, WORKDIR_LINK
 from skyweb.agent.sandbox.layout import POOL
+from skyweb.agent.system.paths import is_within
 from skyweb.agent.system.settings import JOB_FOLDER
 from skyweb.snapshots import manifest, tree
 from skyweb.snapshots.chunks import SnapshotError
@@ -23,6 +24,7 @@ from skyweb.snapshots.tree import File
 
 REQUESTS = ".skyweb-checkpoint"  # The folder in the output through which `skyweb-checkpoint` asks for a snapshot.
 _MAX_LINK_DEPTH, _MAX_LINK_CHAIN = 3, 40
+_WORKDIR = f"home/{WORKDIR}"
 Files = dict[str, File]
 
 
@@ -94,6 +96,8 @@ class OutputFolder:
             return
         shown = f"$SKYWEB_OUTPUT/{link.name} is a link to {link.link}"
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if (layer := self._workdir_layer(target)) and not os.path.lexists(self.job / target):
+                target = overlay.beneath(self.job, _WORKDIR, layer, target) or target
             found = self._status(target) if top == "home" and depth < _MAX_LINK_DEPTH else None
             if found and (stat.S_ISREG(found.st_mode) or stat.S_ISDIR(found.st_mode)):
                 self._followed[link.name] = target
@@ -121,16 +125,36 @@ class OutputFolder:
             if stat.S_ISDIR(file.mode) and self._location(file.name) == target + file.name[len(name) :]:
                 folders[file.name] = self._location(file.name)
             yield file
+        for inner, folder in folders.items():
+            yield from self._scan_uploaded(inner, folder, depth)
+        lower = self._relative(self._jobs / "home")
         for inner, folder in folders.items() if is_overlay else ():
-            for path, found in overlay.pools_entries(self.job, self._jobs, folder):
+            for path, found in overlay.entries_beneath(self.job, "home", lower, folder):
                 has_pools_files = True
-                file = File.of(f"{inner}/{posixpath.basename(path)}", found, f"{JOB_FOLDER}/{path}")
+                file = File.of(f"{inner}/{posixpath.basename(path)}", found, f"{JOB_FOLDER}/home{path[len(lower) :]}")
                 yield file._replace(mode=stat.S_IFLNK | 0o777, size=0)
         if has_pools_files:
             self.notices[name] = (
                 f"$SKYWEB_OUTPUT/{name} is a link to a folder with files of the job's pool. Those are saved only as"
                 " links, which work in that pool. Copy the folder into the output with `cp -rL` to keep them."
             )
+
+    def _scan_uploaded(self, name: str, location: str, depth: int) -> Iterator[File]:
+        """Yields the unchanged files of a large workdir that show through one of the job's folders."""
+        layer = self._workdir_layer(location)
+        for path, found in overlay.entries_beneath(self.job, _WORKDIR, layer, location) if layer else ():
+            self._followed[inner := f"{name}/{posixpath.basename(path)}"] = path
+            yield File.of(inner, found, self._read_link(path))
+            if stat.S_ISDIR(found.st_mode):
+                yield from self._scan(path, f"{inner}/", depth + 1)
+
+    def _workdir_layer(self, location: str) -> str:
+        """Returns the folder beneath the workdir, if that is an overlay and holds `location`, or else ""."""
+        link = f"{self._original}.data/{WORKDIR_LINK}"
+        return self._relative(link) if is_within(location, _WORKDIR) and os.path.exists(link) else ""
+
+    def _relative(self, path: str | Path) -> str:
+        return os.path.relpath(os.path.realpath(path), os.path.realpath(self.job))
 
     def _target_of(self, link: str) -> str:
         """Returns where a link leads as the job saw it. Both paths are relative to the job's folder.

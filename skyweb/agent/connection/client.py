@@ -18,7 +18,7 @@ from skyweb.agent.connection import monitoring
 from skyweb.agent.connection.journal import JournalFile
 from skyweb.agent.connection.reconciler import Reconciler
 from skyweb.agent.connection.update import Updater
-from skyweb.agent.data import cleanup
+from skyweb.agent.data import caches, cleanup
 from skyweb.agent.data.uploads import Uploads
 from skyweb.agent.supervision.old_jobs import OldJobs
 from skyweb.agent.supervision.runner import ProcessRunner
@@ -96,7 +96,9 @@ class AgentClient:
             self._unsaved.on_news = self._wake_sender.set
             self._runner.adopt()
             background.start(monitoring.sample_periodically(self._runner, self._add_samples))
-            background.start(cleanup.run_periodically(self._settings, self._uploads))
+            background.start(
+                cleanup.run_periodically(self._settings, self._uploads.evict, lambda: caches.evict(self._settings))
+            )
             background.start(self._hand_back_periodically())
             background.start(self._old_jobs.remove_cache())
             while True:

@@ -6,7 +6,6 @@ import shutil
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Protocol
 
 from skyweb.agent.runtime.containers import images
 from skyweb.agent.system import background
@@ -19,14 +18,16 @@ MAX_AGE = 7 * 86400
 LOW_SHARE, LOW_BYTES = 0.05, 10 << 30
 
 
-class Cache(Protocol):
-    def evict(self) -> None: ...
+def wanted_free(total: int) -> float:
+    """Returns the bytes below which a disk of this size is short of space."""
+    return min(total * LOW_SHARE, LOW_BYTES)
 
 
-async def run_periodically(settings: WorkerSettings, uploads: Cache) -> None:
+async def run_periodically(settings: WorkerSettings, *evictions: Callable[[], None]) -> None:
     while True:
         with contextlib.suppress(OSError):
-            await background.in_thread(uploads.evict)
+            for evict in evictions:
+                await background.in_thread(evict)
             await background.in_thread(prune, Path(settings.jobs, images.PULLED_FOLDER).glob("*"), images.remove_image)
             await background.in_thread(remove_overdue_writes, settings)
         await asyncio.sleep(INTERVAL)
@@ -42,6 +43,6 @@ def prune(paths: Iterable[Path], delete: Callable[[Path], object]) -> None:
     """Deletes the paths older than MAX_AGE, and then the oldest for as long as their disk is short of space."""
     for changed_at, path in sorted((path.lstat().st_mtime, path) for path in paths):
         disk = shutil.disk_usage(path.parent)
-        if time.time() - changed_at < MAX_AGE and disk.free >= min(disk.total * LOW_SHARE, LOW_BYTES):
+        if time.time() - changed_at < MAX_AGE and disk.free >= wanted_free(disk.total):
             return
         delete(path)

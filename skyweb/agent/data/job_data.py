@@ -13,6 +13,7 @@ from skyweb.agent.data.checkout import Checkout
 from skyweb.agent.data.confined import Confined
 from skyweb.agent.data.mounts import BucketMount, PoolMount
 from skyweb.agent.runtime.containers import images
+from skyweb.agent.runtime.environments import reuse
 from skyweb.agent.runtime.home import Home
 from skyweb.agent.runtime.pool.layers import PoolLayers
 from skyweb.agent.sandbox import policy
@@ -99,7 +100,7 @@ class JobData:
         for mount in sorted(assignment.mounts, key=lambda mount: mount.destination.count("/")):
             if mount.destination.startswith("~") or self._is_in_place:
                 self._reserve(mount.destination)
-                unpacking.unpack(home, mount)
+                self._binds += unpacking.unpack(home, mount)
             else:
                 self._unpack(mount, slot := self._new_slot())
                 self._attach(self._chown_tree(slot), mount.destination)
@@ -111,10 +112,16 @@ class JobData:
             self._attach(Path(self._write_secret(str(number), assignment.secrets[name], for_job=True)), destination)
         image = images.ensure_image(settings, assignment, self._write_secret) if home.in_container else ""
         Path(secrets_folder(settings.tag, assignment.id), "config.json").unlink(missing_ok=True)
+        decision, binds = reuse.prepare(home, image)
         self._layers.prepare()
         if assignment.prepares_home:
             pool_binds.write_text(json.dumps(self._binds))
-        return {"binds": self._binds, "image": image}
+        return {
+            "binds": self._binds + binds,
+            "image": image,
+            "environments": vars(decision),
+            "layer": home.workdir_layer,
+        }
 
     def _inherited(self, binds: list[Bind]) -> list[Bind]:
         """Moves the mounts in the pool's home to the job's, less those that an upload of the job replaces."""

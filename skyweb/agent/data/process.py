@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from skyweb.agent.data.job_data import JobData
 from skyweb.agent.runtime.base import Completed, Event, Failed, RuntimeContext
+from skyweb.agent.runtime.environments import reuse
 from skyweb.agent.runtime.pool.layers import PoolLayers
 from skyweb.agent.runtime.stopper import HELPER_EXIT_TIMEOUT
 from skyweb.agent.sandbox.layout import Bind
@@ -32,8 +33,9 @@ class DataProcess:
 
     def __init__(self, context: RuntimeContext, layers: PoolLayers) -> None:
         self.pid: int | None = None  # Set while the process exists.
-        self.binds: list[Bind] = []  # This and `image_id` are known once the fetch has completed.
+        self.binds: list[Bind] = []  # This and the next two are known once the fetch has completed.
         self.image_id = ""
+        self.environments = reuse.Decision()
         self._context, self._layers = context, layers
         self._socket: socket.socket | None = None
         self._unread = b""
@@ -46,7 +48,8 @@ class DataProcess:
         assignment = self._context.assignment
         has_data = assignment.mounts or assignment.git or assignment.buckets or assignment.volumes
         has_pool_work = assignment.pool_mounts or self._layers.needs_data_process
-        return bool(has_data or assignment.secret_files or assignment.image or has_pool_work)
+        has_packages = reuse.may_apply(self._context.home)
+        return bool(has_data or assignment.secret_files or assignment.image or has_pool_work or has_packages)
 
     def start(self) -> None:
         """`poll` reports `Completed` once all is fetched."""
@@ -121,6 +124,10 @@ class DataProcess:
             return Failed(Cause(reply["cause"]), reply["detail"])
         if "binds" in reply:
             self.binds, self.image_id = [Bind(*bind) for bind in reply["binds"]], reply["image"]
+            self.environments, self._context.home.workdir_layer = (
+                reuse.Decision(**reply["environments"]),
+                reply["layer"],
+            )
         return Completed()
 
 

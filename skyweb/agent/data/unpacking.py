@@ -5,13 +5,15 @@ import fcntl
 import os
 from pathlib import Path
 
-from skyweb.agent.runtime.home import Home
+from skyweb.agent.data import workdirs
+from skyweb.agent.runtime.home import WORKDIR, Home
+from skyweb.agent.sandbox.layout import Bind
 from skyweb.agent.system.upload_cache import CachedUpload
 from skyweb.protocol import Mount
 
 
-def unpack(home: Home, mount: Mount) -> None:
-    """Unpacks a cached upload at its destination, as the job user."""
+def unpack(home: Home, mount: Mount) -> list[Bind]:
+    """Unpacks a cached upload at its destination, as the job user. Returns the mount that a large workdir may need."""
     destination = home.locate(mount.destination)
     homes = map(Path, (home.private_home, home.job_home))
     within = next((path for path in homes if destination.is_relative_to(path)), destination.parent)
@@ -19,13 +21,18 @@ def unpack(home: Home, mount: Mount) -> None:
     # The pool's setup may have built something from its own copy of the files. If the job's kept their times,
     # `make` would take that for up to date.
     is_over_pools = _pool_has_files_at(home, mount.destination)
-    with CachedUpload(cache, mount.digest) as upload, home.settings.user.impersonate():
-        if within == Path(home.private_home):
-            upload.unpack(destination, within, home.settings.jobs, dated_now=is_over_pools)
-        elif home.assignment.prepares_home:  # No job runs meanwhile, but an earlier setup may have.
-            upload.unpack(destination, within, home.settings.jobs, dated_now=destination.exists())
-        else:
-            _unpack_shared(home, mount, upload, destination, within)
+    is_own_workdir = destination == Path(home.private_home, WORKDIR) and not is_over_pools
+    with CachedUpload(cache, mount.digest) as upload:
+        if is_own_workdir and (binds := workdirs.place(home, upload, mount.digest)) is not None:
+            return binds
+        with home.settings.user.impersonate():
+            if within == Path(home.private_home):
+                upload.unpack(destination, within, home.settings.jobs, dated_now=is_over_pools)
+            elif home.assignment.prepares_home:  # No job runs meanwhile, but an earlier setup may have.
+                upload.unpack(destination, within, home.settings.jobs, dated_now=destination.exists())
+            else:
+                _unpack_shared(home, mount, upload, destination, within)
+    return []
 
 
 def _pool_has_files_at(home: Home, destination: str) -> bool:

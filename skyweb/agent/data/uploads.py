@@ -269,7 +269,7 @@ class Uploads:
     def _shortage(self, room_for: int) -> int:
         """The bytes to free, so that the disk is not short of space once `room_for` more are written."""
         disk = shutil.disk_usage(self._folder)
-        return int(min(disk.total * cleanup.LOW_SHARE, cleanup.LOW_BYTES)) + room_for - disk.free
+        return int(cleanup.wanted_free(disk.total)) + room_for - disk.free
 
 
 @dataclass

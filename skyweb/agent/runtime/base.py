@@ -62,7 +62,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def start(self, stage: str) -> None:
-        """Starts the `setup` or `run` script. `poll` will report `ScriptExited`.
+        """Starts the `setup` or `run` script, or one of `Home.steps`. `poll` will report `ScriptExited`.
 
         Like `prepare`, it raises OSError, ValueError or Unavailable if it cannot begin.
         """

@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 from skyweb.agent.runtime import virtualenv
+from skyweb.agent.runtime.environments import program
 from skyweb.agent.sandbox import support
 from skyweb.agent.sandbox.layout import STAGING
 from skyweb.agent.system import cgroups
@@ -87,8 +88,8 @@ def discover_settings(folder: Folder, user: JobUser, url: str, image: str, sandb
     )
     settings.sandbox = support.probe(settings, sandbox)
     if not image:
-        shims = virtualenv.prepare(jobs / "python", Path(settings.tools, "python"), user, path)
-        environment["PATH"] = os.pathsep.join([*shims, *path])
+        virtualenv.prepare(settings, path)
+    program.install(settings)
     return settings
 
 

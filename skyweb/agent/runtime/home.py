@@ -15,9 +15,12 @@ from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.paths import is_within
 from skyweb.agent.system.settings import JOB_FOLDER, WorkerSettings
 from skyweb.protocol import Assignment
+from skyweb.snapshots import tree
+from skyweb.snapshots.chunks import SnapshotError
 
 VIRTUALENV = ".skyweb-venv"
 WORKDIR = "sky_workdir"
+WORKDIR_LINK = "workdir"  # In the folder that the agent keeps for the job: a link to `Home.workdir_layer`.
 OVERLAY_MARKER = ".overlay"  # A file in the job's folder, if its home is an overlay.
 
 # For each kind of home, the pool's folders that lie beneath the job's own.
@@ -66,6 +69,9 @@ class Home:
         self.workdir = f"{self._workdir_parent}/{WORKDIR}"
         self.hosts = HostsFiles(settings, assignment.group, self.folder, self.data, self.has_mounts)
         self.workdir_layer = ""  # The folder beneath the workdir, if that is an overlay.
+        self.variables: dict[str, str] = {}  # For all scripts, unless the task sets them.
+        self.setup_variables: dict[str, str] = {}
+        self.steps: dict[str, list[str]] = {}  # The bash script and arguments of each stage but `setup` and `run`.
 
     def create(self, is_spare: bool) -> None:
         """Creates the job's folders, unless it got a `SpareFolder`, and writes its scripts.
@@ -174,9 +180,26 @@ class Home:
             with contextlib.suppress(FileExistsError):
                 if not ("home" in self.layers and os.path.lexists(f"{self.settings.jobs}/home/{WORKDIR}")):
                     os.mkdir(self.workdir)
-            if self.kind == "private":
-                with contextlib.suppress(FileExistsError):
-                    os.symlink(self.cache, f"{self.job_home}/.cache")
+            if self.kind == "private" and not os.path.lexists(f"{self.job_home}/.cache"):
+                os.symlink(self.cache, f"{self.job_home}/.cache")
+            elif self.kind != "user" and not self.assignment.prepares_home:
+                self._share_downloads()
+
+    def _share_downloads(self) -> None:
+        """Keeps downloads in the owner's cache, although a pool or an upload has given the job a ~/.cache."""
+        self.variables |= {"PIP_CACHE_DIR": f"{self.cache}/pip", "UV_CACHE_DIR": f"{self.cache}/uv"}
+        hub, pools = (".cache", "huggingface", "hub"), Path(self.settings.jobs, "home")
+        if self.layers and (
+            pools.joinpath(*hub).exists() or any((pools / one).is_symlink() for one in Path(*hub).parents)
+        ):
+            return  # The job needs the pool's models.
+        with contextlib.suppress(OSError, SnapshotError):
+            os.close(tree.open_folder(Path(self._cache), hub[1:]))
+            folder = tree.open_folder(Path(self.job_home), hub[:-1])
+            try:
+                os.symlink(os.path.join(self.cache, *hub[1:]), hub[-1], dir_fd=folder)
+            finally:
+                os.close(folder)
 
 
 def _write_file(path: str, data: bytes) -> None:

@@ -19,7 +19,7 @@ _SHELL_FILE = re.compile(r"(?:.*/)?(?:[^.]+|.*\.(?:sh|bash|mk))")
 def with_named_files(home: Home, script: str) -> dict[str, str]:
     """Returns the script, under the key "", and the text of each file of the workdir that it names, by its path.
 
-    Files that a named shell script names count too. Call it once the job's files are in place, and before it starts.
+    Files that those name count too, but for Python's. Call it once the job's files are in place, and before it starts.
     """
     texts = {"": script}
     if not (home.assignment.mounts or home.assignment.git):
@@ -29,7 +29,7 @@ def with_named_files(home: Home, script: str) -> dict[str, str]:
         for path in _paths_in(*waiting.pop()):
             if path not in tried and (text := _read(home, path)) is not None:
                 texts[path] = text
-                if is_shell(path):
+                if not path.endswith(".py"):
                     waiting.append((os.path.dirname(path), text))
             tried.add(path)
     return texts

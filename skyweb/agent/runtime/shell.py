@@ -26,6 +26,8 @@ def is_interactive(home: Home) -> bool:
 
 
 def command(home: Home, stage: str) -> list[str]:
+    if stage in home.steps:
+        return [home.settings.bash, *home.steps[stage]]
     shell = ["--norc", "--noediting", "-ic", _INTERACTIVE_SHELL] if is_interactive(home) else ["-c", _SHELL]
     return [home.settings.bash, *shell, home.inside(f"{home.folder}/{stage}.sh"), home.inside(home.workdir)]
 
@@ -49,8 +51,9 @@ def environment(home: Home, stage: str) -> dict[str, str]:
     variables = {
         **inherited,
         "HOME": own_home,
+        **home.variables,
         **assignment.env,
-        **(assignment.setup_env if stage == "setup" else assignment.run_env),
+        **(assignment.run_env if stage == "run" else assignment.setup_env | home.setup_variables),
         **assignment.secrets,
         "SKYWEB_OUTPUT": f"{folder}/output",
         "SKYWEB_PROCESS_MARKER": process_marker(settings.jobs, assignment.id),

@@ -17,8 +17,9 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from skyweb.agent.runtime.environments.plan import CREATE
 from skyweb.agent.runtime.home import VIRTUALENV
-from skyweb.agent.system.settings import JobUser
+from skyweb.agent.system.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +38,17 @@ fi
 exec "$venv/bin/{program}" "$@"
 """
 _PIP = '#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n'
+# A .pth file, which sends `python -m venv` through the program that restores saved environments.
+_VENV_HOOK = (
+    f"import os, sys; _create = os.environ.get({CREATE!r}); _words = getattr(sys, 'orig_argv', ())[1:];"
+    " _create and _words[:2] in (['-m', 'venv'], ['-m', 'virtualenv'])"
+    " and os.execv(_create, [_create, sys.executable, *_words])\n"
+)
 
 
-def prepare(folder: Path, seen_at: Path, user: JobUser, path: list[str]) -> list[str]:
-    """Creates a template virtualenv and the `python` and `pip` shims in `folder`, which jobs see at `seen_at`.
-
-    Returns the entries that go first on a job's PATH.
-    """
+def prepare(settings: WorkerSettings, path: list[str]) -> None:
+    """Creates `settings.template` and the `python` and `pip` shims, and puts the shims first on the jobs' PATH."""
+    folder, seen_at, user = Path(settings.jobs, "python"), Path(settings.tools, "python"), settings.user
     for candidate in _candidates(path):
         try:
             probe = subprocess.run(
@@ -53,15 +58,16 @@ def prepare(folder: Path, seen_at: Path, user: JobUser, path: list[str]) -> list
         except (OSError, ValueError, subprocess.SubprocessError):
             continue
         # Each version of the template gets its own subfolder, named by a hash, since running jobs may use an older one.
-        name = hashlib.sha256(probe.stdout + bytes(seen_at) + (_SHIM + _PIP).encode()).hexdigest()[:12]
+        name = hashlib.sha256(probe.stdout + bytes(seen_at) + (_SHIM + _PIP + _VENV_HOOK).encode()).hexdigest()[:12]
         folder, seen_at = folder / name, seen_at / name
         if not (folder / "complete").exists():
             shutil.rmtree(folder, ignore_errors=True)
             _create_template(folder, seen_at, Path(python), version, None if has_pip == "True" else Path(library))
             (folder / "complete").touch()
-        return [str(seen_at / "bin")]
+        settings.template = f"python/{name}/{VIRTUALENV}"
+        settings.environment["PATH"] = f"{seen_at}/bin:{settings.environment['PATH']}"
+        return
     log.warning("There is no Python here that %s can run, so jobs get none.", user.name)
-    return []
 
 
 def _candidates(path: list[str]) -> Iterator[str]:
@@ -80,6 +86,7 @@ def _create_template(folder: Path, seen_at: Path, python: Path, version: str, li
     (template / "lib64").symlink_to("lib")
     config = f"home = {python.parent}\ninclude-system-site-packages = true\nversion = {version}\n"
     (template / "pyvenv.cfg").write_text(config)
+    (packages / "skyweb-venv.pth").write_text(_VENV_HOOK)
     for program in ("python", "python3", f"python{minor}", "pip", "pip3"):
         if program.startswith("pip"):
             _write_program(template / "bin" / program, _PIP)

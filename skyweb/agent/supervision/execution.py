@@ -13,6 +13,7 @@ from skyweb.agent.logs.joblog import JobLog
 from skyweb.agent.logs.logfile import LogFile
 from skyweb.agent.runtime import hints
 from skyweb.agent.runtime.base import Failed, Runtime, RuntimeContext, ScriptExited, StartFailed
+from skyweb.agent.runtime.environments.reuse import Reuse
 from skyweb.agent.runtime.factory import create_runtime
 from skyweb.agent.runtime.home import Home
 from skyweb.agent.runtime.resources import SupervisorResources
@@ -24,7 +25,7 @@ from skyweb.agent.supervision.stop_notes import StopNotes
 from skyweb.agent.system import commands, processes, space
 from skyweb.agent.system.folder import Folder
 from skyweb.agent.system.settings import WorkerSettings
-from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
+from skyweb.protocol import Assignment, Cause, Observation, Phase, Startup, Want
 
 # The grace period, in seconds, of a job whose supervisor must exit. In a pod or a Slurm job, the job gets its usual
 # grace period instead.
@@ -39,7 +40,9 @@ class State(enum.IntEnum):
     NEW = enum.auto()
     FETCHING = enum.auto()  # The data process, if the job needs one, fetches its files and image.
     PREPARING = enum.auto()  # The runtime gets ready, for example by starting a container.
+    RESTORING = enum.auto()  # A step in the job puts its saved environments in place.
     SETUP = enum.auto()
+    SAVING_ENVIRONMENTS = enum.auto()  # A step in the job saves those that `setup` built, or checks those restored.
     SAVING_IMAGE = enum.auto()  # The data process saves the container of a pool's setup as the pool's image.
     READY = enum.auto()  # `setup` is done, and the allocation waits until the server wants `run` to start.
     RUNNING = enum.auto()
@@ -51,14 +54,25 @@ class State(enum.IntEnum):
 MOVES = {
     State.NEW: (State.FETCHING, State.STOPPING),
     State.FETCHING: (State.PREPARING, State.STOPPING),
-    State.PREPARING: (State.SETUP, State.STOPPING),
-    State.SETUP: (State.SAVING_IMAGE, State.READY, State.STOPPING),
+    State.PREPARING: (State.RESTORING, State.SETUP, State.STOPPING),
+    State.RESTORING: (State.SETUP, State.STOPPING),
+    State.SETUP: (State.SAVING_ENVIRONMENTS, State.SAVING_IMAGE, State.READY, State.STOPPING),
+    State.SAVING_ENVIRONMENTS: (State.READY, State.STOPPING),
     State.SAVING_IMAGE: (State.READY, State.STOPPING),
     State.READY: (State.RUNNING, State.STOPPING),
     State.RUNNING: (State.STOPPING,),
     State.STOPPING: (State.CLOSING,),
     State.CLOSING: (State.ENDED,),
     State.ENDED: (),
+}
+# The field of `Startup` that each state's time counts towards.
+_TIMED = {
+    State.FETCHING: "files",
+    State.PREPARING: "container",
+    State.RESTORING: "files",
+    State.SETUP: "setup",
+    State.SAVING_ENVIRONMENTS: "saving",
+    State.SAVING_IMAGE: "saving",
 }
 
 
@@ -78,6 +92,7 @@ class Execution:
     ) -> None:
         self.id = assignment.id
         self.state = State.NEW
+        self.startup, self._has_startup, self._moved_at = Startup(), False, 0.0
         self.has_update = False  # The allocation's record or log has changed since the agent was last notified.
         self.output, output_writer = os.pipe()
         os.set_blocking(self.output, False)
@@ -89,6 +104,7 @@ class Execution:
         self._surroundings = Surroundings(self._context)
         self._data = DataProcess(self._context, self._surroundings.layers)
         self._runtime: Runtime | None = None  # Set once `Runtime.prepare` has returned without an error.
+        self._environments: Reuse | None = None  # Set if `setup` installs packages, once the job's files are there.
         self._want = Want.SETUP
         self._hosts: dict[str, str] = {}
         self._is_waiting = False  # Whether the script or other work that the current state started is still running.
@@ -191,7 +207,14 @@ class Execution:
 
     def _move(self, state: State) -> None:
         assert state in MOVES[self.state], f"{self.state.name} cannot move to {state.name}"
-        self.state = state
+        now = time.monotonic()
+        if (name := _TIMED.get(self.state)) and self._has_startup:
+            name = "files" if name == "container" and not self._context.home.in_container else name
+            setattr(self.startup, name, round(getattr(self.startup, name) + now - self._moved_at, 3))
+            if state in (State.READY, State.STOPPING):
+                self.startup.environments = self._environments.report if self._environments else ""
+                self.record.observation.startup = self.startup
+        self.state, self._moved_at = state, now
 
     def _report(self, phase: Phase) -> None:
         if phase != self._phase:
@@ -203,6 +226,7 @@ class Execution:
     def _fetch(self) -> None:
         self._move(State.FETCHING)
         needs_data = self._data.is_needed
+        self._has_startup = needs_data or bool(self._context.assignment.setup)
         self._surroundings.create_folders(needs_data)
         if needs_data:
             self._data.start()
@@ -218,6 +242,15 @@ class Execution:
         self._is_waiting = not runtime.prepare()
         self._runtime = runtime
 
+    def _restore(self) -> None:
+        if (decision := self._data.environments).key or decision.report:
+            self._environments = Reuse(self._context.home, decision)
+        if self._environments and self._environments.has_steps:
+            self._move(State.RESTORING)
+            self._start_step(self._environments.begin())
+        else:
+            self._start_setup()
+
     def _start_setup(self) -> None:
         self._move(State.SETUP)
         self._context.home.hosts.write(self._hosts)
@@ -225,7 +258,10 @@ class Execution:
             self._start_script("setup", Phase.SETUP)
 
     def _leave_setup(self) -> None:
-        if self._data.has_image_to_save:
+        if self._environments and self._environments.has_steps:
+            self._move(State.SAVING_ENVIRONMENTS)
+            self._start_step(self._environments.end())
+        elif self._data.has_image_to_save:
             self._move(State.SAVING_IMAGE)
             self._data.save_image()
             self._is_waiting = True
@@ -244,6 +280,10 @@ class Execution:
             observation.started_at, self._exit_code = observation.started_at or time.time(), 0
             self._report(Phase.RUNNING)
             self._end(Cause.EXITED)
+
+    def _start_step(self, command: list[str]) -> None:
+        self._context.home.steps[self.state.name] = command
+        self._start_script(self.state.name, Phase.SETUP)
 
     def _start_script(self, stage: str, phase: Phase) -> None:
         assert self._runtime
@@ -289,7 +329,11 @@ class Execution:
 
     def _on_script_exit(self, code: int, out_of_memory: bool) -> None:
         self._exit_code, self._is_waiting, limit = code, False, self._context.assignment.memory
-        if code and out_of_memory:
+        if self._environments and self.state in (State.RESTORING, State.SAVING_ENVIRONMENTS):
+            self._exit_code = None  # It is not that of the job's own script.
+            if not self._environments.accept(code, is_end=self.state == State.SAVING_ENVIRONMENTS):
+                self._end(Cause.OUTDATED)
+        elif code and out_of_memory:
             self._end(Cause.OUT_OF_MEMORY, f"the limit is {limit:g} GiB" if limit else "the worker had none left")
         elif code or self.state == State.RUNNING:
             self._end(Cause.EXITED)
@@ -375,6 +419,8 @@ class Execution:
 
     def _finish(self) -> None:
         self._surroundings.close()
+        if self._environments:
+            self._environments.close()
         self._drain_output()
         if self._exit_code and self._ending and self._ending.cause == Cause.EXITED:
             self._write_hints()
@@ -391,7 +437,10 @@ class Execution:
 
     def _write_hints(self) -> None:
         with contextlib.suppress(OSError):
-            for hint in hints.for_failure(self._context, self._log.recent.decode(errors="replace")):
+            found = list(hints.for_failure(self._context, self._log.recent.decode(errors="replace")))
+            if self._environments and self._environments.is_restored and self._phase == Phase.SETUP:
+                found.append("`setup` began with the packages of an earlier launch. To rule those out, use --no-cache")
+            for hint in found:
                 self._log.write(b"\n" * (self._log.recent[-1:] not in b"\n") + commands.notice(hint))
 
     def _result(self) -> Observation:
@@ -410,6 +459,7 @@ class Execution:
             signal=_SIGNAL_NAMES.get(code or 0, ""),
             detail=self._ending.detail,
             published_port=self.record.observation.published_port,
+            startup=self.record.observation.startup,
         )
 
     def _drain_output(self) -> None:
@@ -423,8 +473,10 @@ class Execution:
 _NEXT_STEP = {
     State.NEW: Execution._fetch,
     State.FETCHING: Execution._prepare_runtime,
-    State.PREPARING: Execution._start_setup,
+    State.PREPARING: Execution._restore,
+    State.RESTORING: Execution._start_setup,
     State.SETUP: Execution._leave_setup,
+    State.SAVING_ENVIRONMENTS: Execution._become_ready,
     State.SAVING_IMAGE: Execution._become_ready,
     State.READY: Execution._start_run,
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from skyweb.agent.checkpoints.outputs import Outputs
+from skyweb.agent.data import caches
 from skyweb.agent.data.uploads import BadUpload, Uploads
 from skyweb.agent.logs.logfile import LogFile
 from skyweb.agent.runtime import home, job_links
@@ -45,6 +46,7 @@ class _LiveAllocation:
     fetching: asyncio.Task[None] | None = None  # Fetches its files, or before that waits for its owner's turn.
     connection: SupervisorConnection | None = None
     record: Record | None = None
+    assigned_at: float = field(default_factory=time.monotonic)
     is_ending: bool = False  # The supervisor has finished or died, and the runner is cleaning up or saving the output.
 
     def supervisor_pid(self) -> int:
@@ -98,6 +100,7 @@ class ProcessRunner:
         cgroups.sweep(self._settings.cgroups, self._settings.tag)
         self._sweep_containers()
         background.start(self.disks.watch(self.busy, self._uploads.evict))
+        background.start(caches.give_way(self._settings, self.busy))
         background.start(memory.watch(self._settings, self.busy, self._supervised_records, self._kill))
         background.start(self._check_supervisors())
         background.start(self._outputs.run(self.busy))
@@ -226,7 +229,7 @@ class ProcessRunner:
             cause = space.cause_of_failed_start(error, self._settings.folder)
             self._end_unstarted(live, cause, f"cannot start the job: {error}")
         else:
-            _send_state(live, assignment=assignment)
+            _send_state(live, assignment=assignment, waited=time.monotonic() - live.assigned_at)
             self._outputs.watch(live.id, live.supervisor_pid, assignment)
 
     def _set_connection(self, live: _LiveAllocation, connection: SupervisorConnection | None) -> None:

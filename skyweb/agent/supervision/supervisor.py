@@ -4,6 +4,7 @@ The agent connects to the supervisor's socket and sends lines of JSON. A supervi
 so later versions must keep this format:
 
     {"id": 7, "want": 2, "hosts": {}}     what the server wants; with "assignment" as well, start the job
+                                          ("waited" is then the seconds for which the agent has had it)
                                           with "kill": [CAUSE, DETAIL], end the job with no grace period
     {"quit": true}                        end the job as lost, and exit
     {"ping": true}                        send a notification; only for a record that has `answers_pings`
@@ -103,6 +104,7 @@ class Supervisor:
         if fields := message.get("assignment"):
             assignment = build(Assignment, fields)
             self._job = Execution(self._settings, self._folder, assignment, self._name, self._resources)
+            self._job.startup.download = message.get("waited", 0)
         if self._job and self._job.id == message["id"]:
             if kill := message.get("kill"):
                 self._job.kill(Cause(kill[0]), kill[1])

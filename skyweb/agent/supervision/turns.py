@@ -16,7 +16,7 @@ from pathlib import Path
 from skyweb.agent.data import in_place
 from skyweb.agent.data.uploads import Uploads
 from skyweb.agent.sandbox import support, temporary
-from skyweb.agent.system import background
+from skyweb.agent.system import background, saved_folders
 from skyweb.agent.system.folder import Folder, remove
 from skyweb.agent.system.settings import WorkerSettings
 from skyweb.protocol import Assignment, build
@@ -126,6 +126,7 @@ class Turns:
         if not (settings.sandbox.mounts or settings.sandbox.landlock):
             # The next user's cache goes too, since the last user could write to it.
             remove([str(path) for path in Path(settings.jobs, "caches").iterdir() if path.name != "pool"])
+            remove([f"{settings.jobs}/{saved_folders.FOLDER}"])
             if not settings.user.separate:
                 self._uploads.evict(everything=True)
         if self._turn.left:

@@ -110,6 +110,7 @@ class WorkerSettings:
     hides_gpus: bool = False  # The driver passes over the GPUs that the sandbox hides, and numbers the rest from 0.
     engine: str = ""  # The path of `docker` or `podman`.
     engine_kind: str = ""  # `docker` or `podman`, whatever the program is called.
+    template: str = ""  # The virtualenv that jobs' own are copies of, relative to `jobs` and to `tools`.
     memory: float = 0  # The worker's memory, in GiB.
 
     @property

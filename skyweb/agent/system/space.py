@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import os
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,3 +70,13 @@ def cause_of_failed_start(error: Exception, path: str) -> Cause:
         if is_disk_full(error) and (space := Space.of(path)).free < space.low_mark:
             return Cause.NO_ROOM
     return Cause.LAUNCH_FAILED
+
+
+def walk(top: str, device: int) -> Iterator[tuple[str, os.stat_result]]:
+    """Yields every path under `top`. It follows no links and stays on `device`, so it never enters a mounted bucket."""
+    paths = [top]
+    while paths:
+        with contextlib.suppress(OSError):
+            yield (path := paths.pop()), (found := os.lstat(path))
+            if stat.S_ISDIR(found.st_mode) and found.st_dev == device:
+                paths += [f"{path}/{name}" for name in os.listdir(path)]

@@ -6,6 +6,7 @@ whole/DIGEST        exists once all of an upload's chunks do, and lists them, ro
 
 import contextlib
 import fcntl
+import functools
 import os
 import time
 from collections.abc import Iterator
@@ -66,11 +67,15 @@ class CachedUpload(Chunks):
         except FileNotFoundError:
             raise MissingChunk(digest) from None
 
-    def unpack(self, destination: Path, within: Path, jobs: str, dated_now: bool = False) -> None:
-        """Writes the files. With `dated_now`, their times keep their order, but all lie in the last moment."""
+    @functools.cached_property
+    def entries(self) -> list[manifest.Entry]:
         # The job's user owns the files, and must be able to read one that the sender could read only through its group.
         listed = manifest.read(self, self._root)
-        entries = [one if one.mode & 0o400 else one._replace(mode=one.mode | 0o400) for one in listed]
+        return [one if one.mode & 0o400 else one._replace(mode=one.mode | 0o400) for one in listed]
+
+    def unpack(self, destination: Path, within: Path, jobs: str, dated_now: bool = False) -> None:
+        """Writes the files. With `dated_now`, their times keep their order, but all lie in the last moment."""
+        entries = self.entries
         if dated_now:
             times, now = sorted({entry.mtime_ns for entry in entries}, reverse=True), time.time_ns()
             moved = {old: now - 1000 * rank for rank, old in enumerate(times)}

@@ -12,7 +12,7 @@ from skyweb.agent.sandbox.layout import POOL_FOLDERS
 from skyweb.agent.system import processes
 from skyweb.agent.system.folder import Folder, Record
 from skyweb.agent.system.settings import JOB_FOLDER, WorkerSettings
-from skyweb.agent.system.space import Space
+from skyweb.agent.system.space import Space, walk
 from skyweb.protocol import Phase
 
 
@@ -34,7 +34,7 @@ def measure(folder: Folder, settings: WorkerSettings, path: str) -> Usage:
         return {file.st_ino: max(file.st_blocks * 512, file_cost) for file in found}
 
     def sizes_under(*tops: str) -> dict[int, int]:
-        return sizes(file for top in tops for _, file in _walk(top, device))
+        return sizes(file for top in tops for _, file in walk(top, device))
 
     shared = sizes_under(f"{settings.jobs}/caches")
     usage = Usage(0, sum(shared.values()))
@@ -88,7 +88,7 @@ def remove_shared_files(settings: WorkerSettings, record: Record | None, made_af
 
     device = os.stat(settings.jobs).st_dev
     for top in (f"{settings.jobs}/caches", *_pool_folders(settings, record)):
-        for path, file in _walk(top, device):
+        for path, file in walk(top, device):
             if stat.S_ISREG(file.st_mode) and file.st_blocks * 512 > larger_than:
                 with contextlib.suppress(ValueError):
                     if float(as_job_user("stat", "--format=%.3W", "--", path)) >= made_after:
@@ -127,13 +127,3 @@ def _written(record: Record, tree: list[int]) -> int:
         return 0
     so_far = record.written_after or sum(map(processes.bytes_written, [record.pid, *tree]))
     return max(0, so_far - record.written_before)
-
-
-def _walk(top: str, device: int) -> Iterator[tuple[str, os.stat_result]]:
-    """Yields every path under `top`. It follows no links and stays on `device`, so it never enters a mounted bucket."""
-    paths = [top]
-    while paths:
-        with contextlib.suppress(OSError):
-            yield (path := paths.pop()), (found := os.lstat(path))
-            if stat.S_ISDIR(found.st_mode) and found.st_dev == device:
-                paths += [f"{path}/{name}" for name in os.listdir(path)]

@@ -36,6 +36,13 @@ def exists(settings: WorkerSettings) -> bool:
     return os.access(f"{settings.jobs}/{_FILE}", os.F_OK)
 
 
+def made_at(settings: WorkerSettings) -> int:
+    """Returns a time that changes whenever the pool's setup has run again."""
+    if not exists(settings):
+        make(settings)
+    return os.stat(f"{settings.jobs}/{_FILE}").st_mtime_ns
+
+
 def discard(settings: WorkerSettings) -> None:
     Path(settings.jobs, _FILE).unlink(missing_ok=True)
 
