@@ -15,6 +15,7 @@ from skyweb.spec.values import REDACTED
 from skyweb.spec.yaml_tree import Node
 
 CREDENTIAL = re.compile(r"(?i)(?:^|_)(?:TOKEN|PASSWORD|PASSWD|SECRET|APIKEY|KEY)$")
+_HAS_SYSTEM_FOLDERS = re.compile(r"\$\{?PATH\b|(?:^|:)(?:/usr)?/bin/?(?::|$)")
 
 
 @dataclass
@@ -52,6 +53,8 @@ def read_variables(
             variables.envs[name] = _checked_value(name, node, problems)
             if node.value and CREDENTIAL.search(name):
                 problems.warn(node, "looks like a credential, and envs are stored readable; use `secrets` or --secret")
+            if name == "PATH" and not _HAS_SYSTEM_FOLDERS.search(str(node.value)):
+                problems.warn(node, "replaces the whole search path, so even `ls` may not be found; add :$PATH")
     for name, node in sweep.items():
         if name in variables.secrets:
             problems.error(node, "is also a secret, and a sweep's values are shown; rename one of them")

@@ -79,6 +79,20 @@ def test_bad_env_lines_are_numbered_and_not_quoted():
     assert "marker" not in str(caught.value)
 
 
+def test_an_env_file_has_defaults():
+    lines = "A=big EMPTY= MODEL=${A:-small} RATE=${B:-0.1} C=${EMPTY:-c} D=${EMPTY-d} E=${B:-${A}/e} F=${OWN:-f}${OWN}"
+    found = read_env_file(lines.replace(" ", "\n").encode(), ".env", {"OWN": "shell", "A": "shell"})
+    assert list(found.values())[2:] == ["big", "0.1", "c", "", "big/e", "shell${OWN}"]
+
+
+def test_a_path_without_the_systems_folders_gets_a_warning():
+    def warnings(path):
+        return str(parse(f"run: ls\nenvs: {{PATH: '{path}'}}").warnings)
+
+    assert "add :$PATH" in warnings("/x/bin")
+    assert not any("PATH" in warnings(path) for path in ("/x:$PATH", "${PATH}:/x", "/x:/usr/bin"))
+
+
 def test_an_env_file_cannot_expand_without_limit():
     with pytest.raises(SpecError, match="come to over"):
         read_env_file(b"A=xx\n" + b"A=${A}${A}\n" * 60, ".env")
