@@ -171,6 +171,10 @@ SESSION_ENGINE = "users.signin.session_store"
 MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
 
 TIME_ZONE = "UTC"
+# Django is about to put TIME_ZONE in TZ, where the agents that the server starts would take it for the machine's zone.
+# `server_log.configure` puts this value back.
+MACHINE_TZ = os.environ.get("TZ")
+FORMAT_MODULE_PATH = "skyweb.base.web.locale"
 USE_I18N = False
 
 LOG_FORMAT = environment.choice("SKYWEB_LOG_FORMAT", "text", "json")
@@ -178,7 +182,9 @@ LOGGING_CONFIG = "skyweb.base.config.server_log.configure"
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "formatters": {
+        "line": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s", "datefmt": "%Y-%m-%d %H:%M:%S %Z"}
+    },
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "line"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {"django": {"handlers": [], "level": "ERROR"}, "axes": {"level": "ERROR"}},

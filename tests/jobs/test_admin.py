@@ -66,3 +66,9 @@ def test_actions_cancel_and_retry_and_show_refusals(world, operator):
 
 def test_no_migration_is_missing(db):
     call_command("makemigrations", "--check", "--dry-run")
+
+
+def test_times_name_their_zone(world, operator):
+    job_id = world.submit()
+    shown = f"{Job.objects.get().submitted_at:%Y-%m-%d %H:%M:%S} UTC"
+    assert all(shown in operator.get(f"/admin/jobs/job/{page}").text for page in ("", f"{job_id}/change/"))

@@ -161,3 +161,13 @@ def test_jobs_prefetched_behind_a_long_member_run_elsewhere_once_each(server, sc
     assert server.api("POST", "/jobs/wait", {"job_ids": [array], "timeout": 60})["status_counts"] == {"SUCCEEDED": 120}
     assert sorted(map(int, (scratch / "ran").read_text().split())) == list(range(120))
     assert {job["recovery_count"] for job in server.api("GET", "/jobs", array=array, limit=120)["jobs"]} == {0}
+
+
+@pytest.mark.slow
+def test_jobs_and_logs_have_the_machines_time_zone(deployment):
+    deployment.env["TZ"] = "Asia/Kolkata"
+    deployment.up()
+    job_id = deployment.launch("run: date +%Z\nresources: {cpus: 1}")
+    deployment.until(job_id)
+    assert deployment.log(job_id) == "IST\n"
+    assert " IST Jobs run as" in deployment.output()

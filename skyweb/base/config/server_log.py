@@ -2,8 +2,10 @@
 
 import json
 import logging.config
+import os
 import sys
 import threading
+import time
 from datetime import UTC, datetime
 from typing import Any
 
@@ -25,6 +27,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def configure(config: dict[str, Any]) -> None:
+    _restore_time_zone()
     logging.config.dictConfig(config)
     if settings.LOG_FORMAT != "json":
         return
@@ -35,6 +38,14 @@ def configure(config: dict[str, Any]) -> None:
     threading.excepthook = sys.unraisablehook = _log_uncaught
     if access := sys.modules.get("daphne.access"):
         access.AccessLogGenerator.write_entry = _write_request
+
+
+def _restore_time_zone() -> None:
+    if settings.MACHINE_TZ is None:
+        os.environ.pop("TZ", None)
+    else:
+        os.environ["TZ"] = settings.MACHINE_TZ
+    time.tzset()
 
 
 def _log_uncaught(event: Any) -> None:
