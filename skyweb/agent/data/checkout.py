@@ -19,6 +19,9 @@ from skyweb.agent.system.folder import Folder
 from skyweb.agent.system.settings import WorkerSettings
 
 _CREDENTIAL_HELPER = '!f() { echo "username=${GIT_USERNAME:-x-access-token}"; echo "password=$GIT_TOKEN"; }; f'
+# The checkout leaves LFS pointers whatever filter the machine has, so that its files are fetched at once afterwards.
+_NO_LFS_FILTER = ("-c", "filter.lfs.process=", "-c", "filter.lfs.smudge=", "-c", "filter.lfs.required=false")
+_IN_LFS = ":(attr:filter=lfs)"
 
 
 class Checkout:
@@ -41,6 +44,7 @@ class Checkout:
             "GIT_SSH_COMMAND": _ssh_command(settings, sandbox, key),
         }
         self._git_options = ["-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=300", "-c", "gc.auto=0"]
+        self._wants_lfs = variables.get("GIT_LFS_SKIP_SMUDGE", "").lower() in ("", "0", "false")
         if variables.get("GIT_TOKEN") and (origin := re.match("https?://[^/]+", source.url)):
             self._environment |= {name: variables.get(name, "").strip() for name in ("GIT_TOKEN", "GIT_USERNAME")}
             # Offer GIT_TOKEN only to the repository's own host, since a submodule may be hosted anywhere. The empty
@@ -54,9 +58,34 @@ class Checkout:
         self._git("config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*")
         fetched = self._fetch(self._source.commit or self._source.ref or "HEAD")
         commit = self._source.commit or _pin_commit(self._settings, allocation, fetched)
-        self._git("checkout", "--quiet", "--force", "--detach", fetched if commit == fetched else self._fetch(commit))
+        target = fetched if commit == fetched else self._fetch(commit)
+        self._git(*_NO_LFS_FILTER, "checkout", "--quiet", "--force", "--detach", target)
+        repositories = ["."]
         if Path(self._workdir, ".gitmodules").exists():
-            self._git("submodule", "update", "--quiet", "--init", "--recursive")
+            self._git(*_NO_LFS_FILTER, "submodule", "update", "--quiet", "--init", "--recursive")
+            listed = self._git("submodule", "--quiet", "foreach", "--recursive", r'printf "\0%s" "$displaypath"')
+            repositories += listed.split("\0")[1:]
+        if self._wants_lfs:
+            self._fetch_lfs([one for one in repositories if "\0" in self._git("-C", one, "ls-files", "-z", _IN_LFS)])
+
+    def _fetch_lfs(self, repositories: list[str]) -> None:
+        if repositories and not shutil.which("git-lfs", path=self._environment["PATH"]):
+            commands.write_notice(
+                "this worker has no git-lfs, so the repository's LFS files are only pointers. Ask an admin to install"
+                " git-lfs, or install it in `setup` and run `git lfs install && git lfs pull`"
+            )
+            return
+        for repository in repositories:
+            # Without a filter, git-lfs replaces no pointer, and the job's git takes the files for changed.
+            for name in ("clean", "smudge"):
+                self._git("-C", repository, "config", f"filter.lfs.{name}", f"git-lfs {name} -- %f")
+            # With -c, a repository at a file:// URL would get this setting too.
+            self._git("-C", repository, "config", "lfs.storage", f"{self._sandbox.cache}/git-lfs")
+            code, output = self._run("-C", repository, "lfs", "pull")
+            if code:
+                reason = output.strip().partition("\n")[0]
+                raise Unavailable(f"git-lfs cannot fetch its files, which GIT_LFS_SKIP_SMUDGE=1 leaves out: {reason}")
+            self._git("-C", repository, "config", "--unset", "lfs.storage")
 
     def _fetch(self, ref: str) -> str:
         """Fetches a ref or commit, and returns its full hash."""
@@ -74,11 +103,14 @@ class Checkout:
     def _git(self, *arguments: str) -> str:
         source = self._source
         failure = f"cannot fetch {source.commit or source.ref or 'the default branch'} of {source.url}"
-        git = shutil.which("git", path=self._environment["PATH"]) or "git"
-        code, output = self._sandbox.run([git, "-C", self._workdir, *self._git_options, *arguments], self._environment)
+        code, output = self._run(*arguments)
         if code:
             raise Unavailable(f"{failure}: {commands.reason(output)}")
         return output
+
+    def _run(self, *arguments: str) -> tuple[int, str]:
+        git = shutil.which("git", path=self._environment["PATH"]) or "git"
+        return self._sandbox.run([git, "-C", self._workdir, *self._git_options, *arguments], self._environment)
 
 
 def _ssh_command(settings: WorkerSettings, sandbox: Confined, key: str) -> str:

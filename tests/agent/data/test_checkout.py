@@ -94,3 +94,32 @@ def test_ssh_and_git_use_the_jobs_key_and_never_the_accounts(scratch, host, agen
         key["secret_files"] = {"~/sky_workdir/link/.ssh/config": "KEY"}  # The repository's link leads to the account.
         assert "behind a link that leads out" in run("true", **opened, **key)
     assert [path.name for path in (home / ".ssh").iterdir()] == ["id_ed25519"]
+
+
+def test_lfs_files_arrive_or_the_job_is_told_why_not(scratch, new_worker):
+    require("git-lfs")
+    git = "git -c user.name=a -c user.email=a@b -c protocol.file.allow=always"
+    track = "git lfs install --local; git lfs track '*.bin'; echo ${PWD##*/} >weights.bin"
+    script = f"""set -e; git init -q part; cd part; {track}; git add .; {git} commit -qm a; cd ..; git init -q repo
+        cd repo; {track}; {git} submodule -q add ../part 'a part'; git add .; {git} commit -qm a; git rev-parse HEAD"""
+    commit = subprocess.check_output(["bash", "-c", script], cwd=scratch, text=True).split()[-1]
+    # A git-lfs that was downloaded: it is in a folder of its own, and nothing has set up its filter.
+    (scratch / "bin").mkdir()
+    shutil.copy(real := shutil.which("git-lfs"), scratch / "bin")
+    hide = f'mount --bind /dev/null {real}; [ ! -e /etc/gitconfig ] || mount --bind /dev/null /etc/gitconfig; exec "$@"'
+    program = ("unshare", "--mount", "sh", "-c", hide, "sh", sys.executable, "-m", "skyweb.agent")
+    new_worker.start(program=program, env={"PATH": f"{scratch}/bin:/usr/bin"})
+    subprocess.run(["chown", "-R", "nobody", scratch / "repo", scratch / "part"], check=True)
+
+    def run(**fields):
+        source = Git(f"file://{scratch}/repo", commit=commit)
+        return new_worker.run("cat weights.bin */weights.bin; touch *.bin; git status --short", git=source, **fields)
+
+    seen, log = run()
+    assert (seen.detail, log) == ("", "repo\npart\n")
+    assert run(env={"GIT_LFS_SKIP_SMUDGE": "1"})[1].count("oid sha256:") == 2
+    shutil.rmtree(scratch / "part/.git/lfs/objects")
+    seen, _ = run(owner="with-an-empty-cache")
+    assert seen.cause == Cause.BAD_FILES and "git-lfs" in seen.detail
+    (scratch / "bin/git-lfs").unlink()
+    assert run()[1].startswith("[skyweb: this worker has no git-lfs")
