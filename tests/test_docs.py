@@ -22,6 +22,7 @@ NOT_SETTINGS = {
         "MACHINE",
         "OUTPUT",
         "PROCESS_MARKER",
+        "START",
         "UP_STATE",
         "VENV",
         "WORKER_SETTINGS",

@@ -17,7 +17,7 @@ from skyweb.agent import options
 from skyweb.agent.connection.client import AgentClient
 from skyweb.agent.connection.update import Updater
 from skyweb.agent.runtime import abilities, discovery
-from skyweb.agent.sandbox import device_discovery, support
+from skyweb.agent.sandbox import device_discovery, devices, support
 from skyweb.agent.supervision import shutdown
 from skyweb.agent.system import cgroups, machine, private_paths, systemd
 from skyweb.agent.system.folder import CannotStart, Folder
@@ -34,7 +34,7 @@ REFUSED = 3  # An exit code that tells systemd and the providers' restart loops 
 
 def main(argv: list[str] | None) -> int:
     args = options.parse(sys.argv[1:] if argv is None else argv)
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S %Z")
     log.setLevel(logging.INFO)
     try:
         if args.stop_all:
@@ -81,6 +81,8 @@ def _run_agent(args: argparse.Namespace) -> int:
         hello = _build_hello(args, settings, server.token, join_token)
         settings.memory = hello.memory
         settings.gpu_devices = device_discovery.discover(hello.gpus)
+        settings.has_gpus = bool(hello.gpus or settings.gpu_devices or devices.has_nvidia_driver())
+        settings.cpus = hello.cpus if hello.cpus < machine.cpus({}) else 0
         settings.hides_gpus = support.can_hide_gpus(settings)
         updater = Updater(server, folder.bundles, options.restart_arguments(args))
         refusal = asyncio.run(_run_until_signal(server, hello, folder, settings, updater))

@@ -1,6 +1,7 @@
 """Turns a job's output into its log: the same bytes, with secrets masked and the size limit applied."""
 
 import contextlib
+import re
 from collections.abc import Iterable
 
 from skyweb.agent.logs.logfile import LogFile
@@ -9,6 +10,9 @@ from skyweb.agent.system import commands
 
 MAX_TAIL = 4 << 20  # The most bytes kept from the end of a log that is over its limit.
 RECENT_SIZE = 8192
+MAX_MISSING = 5
+# What bash and dash print, as in `run.sh: line 3: conda: command not found`.
+_NOT_FOUND = re.compile(rb": (?:line )?\d+: ([\w.+-]{1,80}): (?:command )?not found\n")
 
 
 class JobLog:
@@ -26,11 +30,14 @@ class JobLog:
         self.recent = b""  # The end of the output so far, with secrets masked.
         self._dropped = 0
         self._at_limit = False
+        self._missing: dict[bytes, None] = {}  # The first commands that a shell could not find.
         file.resume()
 
     def write(self, output: bytes) -> None:
         masked = self._masker.feed(output)
         self._buffer += masked
+        if len(self._missing) < MAX_MISSING and b"not found\n" in (text := self.recent[-128:] + masked):
+            self._missing |= dict.fromkeys(_NOT_FOUND.findall(text))
         self.recent = (self.recent + masked[-RECENT_SIZE:])[-RECENT_SIZE:]
         with contextlib.suppress(OSError):
             if self._head_remaining > 0:
@@ -39,6 +46,12 @@ class JobLog:
             del self._buffer[:excess]
             self._dropped += excess
             self._announce_limit()
+
+    def name_missing_commands(self) -> None:
+        """Says which commands were not found, since a script without `set -e` goes on after that, and may succeed."""
+        if names := b", ".join(list(self._missing)[:MAX_MISSING]).decode():
+            text = f"the script went on although it could not find {names}. With `set -e` it would have failed there"
+            self.write(b"\n" * (self.recent[-1:] != b"\n") + commands.notice(text))
 
     def masked(self, text: str) -> str:
         return self._masker.whole(text.encode(errors="replace")).decode(errors="replace")

@@ -1,68 +1,47 @@
 """Builds the `WorkerSettings` when the agent starts, by inspecting the machine."""
 
-import contextlib
-import fnmatch
 import hashlib
-import logging
 import os
 import pwd
-import re
 import shutil
+import socket
 import stat
 import subprocess
-import sys
 from pathlib import Path
 
 from skyweb.agent.runtime import virtualenv
+from skyweb.agent.runtime.login import inherited, profiles, time_zone
 from skyweb.agent.sandbox import support
 from skyweb.agent.sandbox.layout import STAGING
 from skyweb.agent.system import cgroups
 from skyweb.agent.system.folder import CannotStart, Folder
 from skyweb.agent.system.settings import JobUser, WorkerSettings
 
-log = logging.getLogger(__name__)
-
-_INHERITED = (
-    *("LANG", "LANGUAGE", "LC_*", "TZ", "LD_LIBRARY_PATH"),
-    *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "all_proxy", "no_proxy"),
-    *("*_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
-    *("PIP_*", "UV_*", "HF_HUB_*", "HF_ENDPOINT"),
-    *("CUDA_*", "NVIDIA_*", "NCCL_*", "GLOO_*", "OPENBLAS_*", "OMP_*", "MKL_*", "NVPL_*"),
-)
-_WITHHELD = (
-    *("SKYWEB_*", "*_TOKEN", "*_KEY", "*_PASSWORD", "*_SECRET", "CUDA_VISIBLE_DEVICES"),
-    # These would send a job's `pip install` somewhere other than its virtualenv.
-    *("PIP_USER", "PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_PYTHON", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT"),
-    "UV_SYSTEM_PYTHON",
-    # These would give all users one cache, where each could plant packages and models for the others.
-    *("*_CACHE_DIR", "UV_*_DIR", "PIP_SRC", "HF_HUB_CACHE", "CUDA_CACHE_PATH"),
-    # These name files that hold the account's keys.
-    *("PIP_CLIENT_CERT", "UV_ENV_FILE"),
-)
-_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+@")
-
 
 def discover_settings(folder: Folder, user: JobUser, url: str, image: str, sandbox: str = "auto") -> WorkerSettings:
     jobs = _make_jobs_folder(folder, user)
     agent_variables = {name: value for name, value in os.environ.items() if not name.startswith("SKYWEB_")}
-    environment = {
-        name: value
-        for name, value in agent_variables.items()
-        # If the agent runs in its own container (`--image`), jobs inherit nearly all its environment variables, since
-        # the image sets them for the jobs.
-        if (image and name != "CUDA_VISIBLE_DEVICES") or (_matches(name, _INHERITED) and not _matches(name, _WITHHELD))
-    }
-    if not image and sandbox != "none":
-        _withhold_logins(environment)
-    path = _reachable(user, _search_path())
-    bash = shutil.which("bash", path=os.pathsep.join(path))
+    own_path = os.environ.get("PATH", "")
+    bash = shutil.which("bash", path=os.pathsep.join(_reachable(user, inherited.search_path(own_path, ""))))
     if not bash:
         raise CannotStart(f"Jobs need bash, and {user.name} has none on the PATH. Install it.")
+    machine = profiles.of_machine(user, bash)
+    login = machine | profiles.of_account(user, bash)
+    # If the agent runs in its own container (`--image`), jobs inherit nearly all its environment variables, since the
+    # image sets them for the jobs.
+    environment = dict(agent_variables) if image else inherited.from_agent(agent_variables)
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    if not image and sandbox != "none":
+        inherited.withhold_logins(environment)
+    environment |= inherited.from_login({name: login[name] for name in login.keys() - agent_variables.keys()})
+    path = _reachable(user, inherited.search_path(own_path, login.get("PATH", "")))
     environment |= {
         "PATH": os.pathsep.join(path),
         "USER": user.name,
         "LOGNAME": user.name,
         "SHELL": bash,
+        "HOSTNAME": socket.gethostname(),
+        "TERM": "xterm",  # `tput` and `clear` fail with none, and with `dumb`.
         "PYTHONUNBUFFERED": "1",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # Makes CUDA number the GPUs as nvidia-smi does.
     }
@@ -82,6 +61,9 @@ def discover_settings(folder: Folder, user: JobUser, url: str, image: str, sandb
         externally_managed,
         limits_advice=limits_advice,
     )
+    settings.machine_variables = inherited.site_variables(machine, login | agent_variables)
+    settings.login_folders = [*path, *_folders_of_code(settings.machine_variables | environment)]
+    settings.container_zone = time_zone.command(environment.get("TZ", ""))
     settings.worker_memory_cgroup = (
         cgroups.own_groups().get("memory", "") if externally_managed and not own_cgroups else ""
     )
@@ -151,33 +133,9 @@ def _make_jobs_folder(folder: Folder, user: JobUser) -> Path:
     return jobs
 
 
-def _withhold_logins(environment: dict[str, str]) -> None:
-    """Keeps the account's passwords for package indexes from jobs. A proxy's stays, since it is the way to the network.
-
-    An address is kept without its login, so that an installer fails instead of using a public package of that name.
-    """
-    for name, value in list(environment.items()):
-        if not name.startswith(("PIP_", "UV_", "HF_")) or name == "PIP_PROXY":
-            continue
-        if name.endswith("_CONFIG_FILE") and _LOGIN_IN_URL.search(_text_of(value)):
-            del environment[name]
-            log.warning("Jobs do not get %s, because that file holds a login. Give them one as a secret.", name)
-        elif _LOGIN_IN_URL.search(value):
-            environment[name] = _LOGIN_IN_URL.sub("", value)
-            log.warning("Jobs get %s without the login in it. Give them one as a secret.", name)
-
-
-def _text_of(path: str) -> str:
-    with contextlib.suppress(OSError):
-        return Path(path).read_text(errors="replace")
-    return ""
-
-
-def _search_path() -> list[str]:
-    """Returns the agent's PATH and the standard folders, without the agent's own virtualenv."""
-    own_virtualenv = Path(sys.prefix, "bin") if sys.prefix != sys.base_prefix else None
-    entries = [*os.environ.get("PATH", "").split(os.pathsep), "/usr/local/bin", "/usr/bin", "/bin"]
-    return [entry for entry in dict.fromkeys(entries) if entry.startswith("/") and Path(entry) != own_virtualenv]
+def _folders_of_code(variables: dict[str, str]) -> list[str]:
+    values = (variables.get(name, "") for name in ("LD_LIBRARY_PATH", "PYTHONPATH", "MODULEPATH"))
+    return [folder for value in values for folder in value.split(":") if os.path.isabs(folder)]
 
 
 def _reachable(user: JobUser, folders: list[str]) -> list[str]:
@@ -187,7 +145,3 @@ def _reachable(user: JobUser, folders: list[str]) -> list[str]:
     script = 'for folder; do [ -x "$folder" ] && printf "%s\\0" "$folder"; done'
     found = subprocess.run(["/bin/sh", "-c", script, "sh", *folders], capture_output=True, **user.popen_arguments())
     return os.fsdecode(found.stdout).split("\0")[:-1]
-
-
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

@@ -147,6 +147,8 @@ class SupervisorPool:
         ours, theirs = socket.socketpair()
         errors = os.open(self._folder.supervisors_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         import_path = Path(__file__).parents[3]  # A folder, or the bundle.
+        # A proxy or a library path that only a login sets is for jobs. Supervisors must reach the server as we do.
+        own = {name: value for name, value in self._settings.environment.items() if name in os.environ}
         with theirs, open(errors, "wb") as error_log:
             started = subprocess.run(
                 [sys.executable, "-IS", "-Xutf8", "-c", _START_FORK_SERVER, import_path, self._folder.path],
@@ -154,7 +156,7 @@ class SupervisorPool:
                 stdout=error_log,
                 stderr=error_log,
                 cwd="/",
-                env={**self._settings.environment, "SKYWEB_WORKER_SETTINGS": json.dumps(self._settings, default=vars)},
+                env={**own, "SKYWEB_WORKER_SETTINGS": json.dumps(self._settings, default=vars)},
                 start_new_session=True,
             )
         if started.returncode:

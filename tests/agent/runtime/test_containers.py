@@ -202,3 +202,13 @@ def test_output_that_passes_through_a_filter_in_a_container_is_not_cut_off(worke
     worker.prints(job, "training")
     worker.update_want(job, want=Want.STOP)
     assert (worker.reaches(job, Phase.ENDED).cause, worker.log(job)) == (Cause.STOPPED, "training\nsaved\n")
+
+
+def test_a_container_has_the_machines_zone_and_extends_its_images_path(new_worker, podman):
+    new_worker.start(env=podman.env | {"TZ": "Asia/Kolkata"})
+    usual = new_worker.run("echo $PATH", image=IMAGE)[1].strip()
+    run = "set -e; . ~/.bashrc; date +%Z; echo $PATH $OMP_NUM_THREADS; [ $(ulimit -Sn) = $(ulimit -Hn) ]"
+    seen, log = new_worker.run(run, image=IMAGE, cpus=2, env={"PATH": "~/x:$PATH"})
+    assert (seen.exit_code, log) == (0, f"IST\n/skyweb/home/x:{usual} 2\n")
+    own = ["--ulimit=nofile=100:200", "--ulimit=nproc=4096"]
+    assert new_worker.run("ulimit -Sn", image=IMAGE, run_options=own)[1] == "100\n"

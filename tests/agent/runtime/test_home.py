@@ -46,7 +46,7 @@ def test_a_job_without_gpus_sees_none(worker):
 def test_bashrc_carries_over_from_setup_but_not_to_another_job(worker):
     setup = "PLAIN=1; echo 'greet() { echo hello; }; cd /' >>~/.bashrc; echo kept >~/.cache/shared"
     assert worker.run('greet; echo "[$PLAIN]" ${PWD##*/}', setup=setup)[1] == "hello\n[] sky_workdir\n"
-    assert worker.run("test -e ~/.bashrc || cat ~/.cache/shared")[1] == "kept\n"
+    assert worker.run("test -s ~/.bashrc || cat ~/.cache/shared")[1] == "kept\n"
 
 
 def test_pip_install_in_setup_is_there_for_run_and_for_no_one_else(worker):
