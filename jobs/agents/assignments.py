@@ -165,6 +165,9 @@ def _fill_node(assignment: Assignment, node: Allocation, task: Task, submission:
     # In a job pool, `memory: N+` gets all of the machine's memory.
     if not (node.whole_worker or (or_more and task.pool.job_id)):
         assignment.memory_request, assignment.memory = node.memory, None if or_more else node.memory or None
+    # The one CPU that is counted for a job that names none must not leave it a single thread.
+    if spec.resources[node.alternative].cpus and not (node.whole_worker or task.pool.job_id):
+        assignment.cpus = node.cpus
     assignment.time_limit = spec.time_limit and max(spec.time_limit - task.ran_for, 0.001)
     cluster = {"cluster_name": f"{task.pool.name}-{job.id}", "cloud": "skyweb", "region": task.pool.name, "zone": None}
     assignment.env = _job_variables(job, task, submission) | {

@@ -36,6 +36,8 @@ OOMPolicy=continue
 Delegate=yes
 DelegateSubgroup=skyweb-agent
 TasksMax=infinity
+# A service does not get the limits in /etc/security, where machines with InfiniBand raise this one.
+LimitMEMLOCK=infinity
 
 [Install]
 WantedBy=multi-user.target

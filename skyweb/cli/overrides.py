@@ -68,7 +68,7 @@ def _variables(flag: str, assignments: tuple[str, ...], files: tuple[str, ...]) 
     for file in files:
         from skyweb.spec.env_file import read_env_file  # Most launches need no dotenv, which is slow to import.
 
-        values |= read_env_file(read_input(file), file)
+        values |= read_env_file(read_input(file), file, os.environ)
     for assignment in assignments:
         name, has_value, value = assignment.partition("=")
         if not has_value and name not in os.environ:

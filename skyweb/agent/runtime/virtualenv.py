@@ -87,7 +87,7 @@ def _create_template(folder: Path, seen_at: Path, python: Path, version: str, li
     config = f"home = {python.parent}\ninclude-system-site-packages = true\nversion = {version}\n"
     (template / "pyvenv.cfg").write_text(config)
     (packages / "skyweb-venv.pth").write_text(_VENV_HOOK)
-    for program in ("python", "python3", f"python{minor}", "pip", "pip3"):
+    for program in ("python", "python3", f"python{minor}", "pip", "pip3", f"pip{minor}"):
         if program.startswith("pip"):
             _write_program(template / "bin" / program, _PIP)
         else:
@@ -109,6 +109,9 @@ def _copy_pip(library: Path, destination: Path) -> None:
     if wheel := next((wheel for place in wheel_folders for wheel in place.glob("pip-*.whl")), None):
         with zipfile.ZipFile(wheel) as packed:
             packed.extractall(destination)
+        for setuptools in wheel.parent.glob("setuptools-*.whl"):  # As `python -m venv` does, up to Python 3.11.
+            with zipfile.ZipFile(setuptools) as packed:
+                packed.extractall(destination)
     elif (own_pip := importlib.util.find_spec("pip")) and own_pip.origin:
         shutil.copytree(Path(own_pip.origin).parent, destination / "pip")
     else:

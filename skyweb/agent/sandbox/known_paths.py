@@ -62,6 +62,7 @@ def code_of_account(settings: WorkerSettings, listed: list[private_paths.Entry])
 
 
 def search_paths(settings: WorkerSettings) -> Iterator[str]:
+    yield from settings.login_folders
     for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH"):
         yield from filter(os.path.isabs, settings.agent_environment.get(name, "").split(":"))
 

@@ -424,6 +424,8 @@ class Execution:
         self._drain_output()
         if self._exit_code and self._ending and self._ending.cause == Cause.EXITED:
             self._write_hints()
+        elif self._exit_code == 0:
+            self._log.name_missing_commands()
         try:
             self._log.close()
         except OSError as error:

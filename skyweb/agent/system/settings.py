@@ -112,6 +112,12 @@ class WorkerSettings:
     engine_kind: str = ""  # `docker` or `podman`, whatever the program is called.
     template: str = ""  # The virtualenv that jobs' own are copies of, relative to `jobs` and to `tools`.
     memory: float = 0  # The worker's memory, in GiB.
+    cpus: float = 0  # The worker's CPUs, if they are fewer than its jobs can see.
+    has_gpus: bool = False  # The machine has any, whether or not the worker offers them.
+    # What the machine's profile sets. Unlike those in `environment`, they bring no hidden path into sight.
+    machine_variables: dict[str, str] = field(default_factory=dict)
+    login_folders: list[str] = field(default_factory=list)  # The folders of code in the jobs' search paths.
+    container_zone: str = ""  # The shell command that gives a container the machine's time zone.
 
     @property
     def commands(self) -> str:
