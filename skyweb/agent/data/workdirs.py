@@ -70,28 +70,31 @@ def _has_reflinks(folder: str) -> bool:
 
 def _save(home: Home, store: SavedFolders, key: str, upload: CachedUpload) -> Path:
     settings, draft = home.settings, store.draft(key, home.data)
-    versions = {
-        one.name: repr((one.content, one.mode, one.mtime_ns)) for one in upload.entries if stat.S_ISREG(one.mode)
-    }
-    unlinked = dict(versions)
+    files = [entry for entry in upload.entries if stat.S_ISREG(entry.mode)]
+    versions = {file.name: repr((file.content, file.mode, file.mtime_ns)) for file in files}
+    (draft / "versions.json").write_text(json.dumps(versions))
+    (draft / "files").mkdir()
+    settings.user.chown(str(draft / "files"))
+    linked: set[str] = set()
     for earlier in islice(store.keys(key.rpartition("-")[0] + "-"), MAX_EARLIER):
         if folder := store.use(earlier, home.data, is_touched=False):
-            _link_unchanged(folder, draft, unlinked)
-    rest = [entry for entry in upload.entries if entry.name in unlinked or entry.name not in versions]
-    owner = (settings.user.uid, settings.user.gid) if settings.user.separate else None
-    extract(upload, rest, draft / "files", draft, SpaceCheck(settings.jobs), owner)
-    (draft / "versions.json").write_text(json.dumps(versions))
+            unchanged = json.loads((folder / "versions.json").read_bytes()).items() & versions.items()
+            with settings.user.impersonate():
+                linked |= _link(folder / "files", draft / "files", {name for name, _ in unchanged} - linked)
+    rest = [entry for entry in upload.entries if entry.name not in linked]
+    with settings.user.impersonate():
+        extract(upload, rest, draft / "files", draft / "files", SpaceCheck(settings.jobs))
     store.publish(key, draft)
     return draft
 
 
-def _link_unchanged(earlier: Path, draft: Path, unlinked: dict[str, str]) -> None:
-    """Removes the files that it links from `unlinked`."""
-    folders = set()
-    for name, _ in json.loads((earlier / "versions.json").read_bytes()).items() & unlinked.items():
-        if (folder := os.path.dirname(name)) not in folders:
-            os.makedirs(f"{draft}/files/{folder}", exist_ok=True)
-            folders.add(folder)
+def _link(source: Path, target: Path, names: set[str]) -> set[str]:
+    """Returns those that it could link."""
+    for folder in set(map(os.path.dirname, names)):
+        os.makedirs(f"{target}/{folder}", exist_ok=True)
+    linked = set()
+    for name in names:
         with contextlib.suppress(OSError):
-            os.link(f"{earlier}/files/{name}", f"{draft}/files/{name}")
-            del unlinked[name]
+            os.link(f"{source}/{name}", f"{target}/{name}")
+            linked.add(name)
+    return linked

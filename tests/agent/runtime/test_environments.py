@@ -93,18 +93,18 @@ def test_only_an_identical_setup_of_the_same_user_reuses(user, worker):
 
 @pytest.mark.slow
 def test_a_package_that_is_local_or_was_edited_is_installed_each_time(user):
-    setup = """cp local.zip own-1-py3-none-any.whl; pip install ./own-*.whl beta
+    setup = """cp loc*.zip own-1-py3-none-any.whl; pip install ./own-*.whl beta
     echo "print('patched')" >>$(echo $SKYWEB_VENV/lib/*/*/beta/__init__.py)"""
 
     def launch(text, requires):
         [local] = wheel("own", text=text, requires=requires).values()
-        return user.launch(setup.replace("local.zip", "loc*.zip"), "own; beta; alpha || :", {"local.zip": local})
+        return user.launch(setup, "own; beta; alpha 2>&- || :", {"local.zip": local})
 
     assert launch("first", ["alpha"]) == ("Built", "first\npatched\nbeta\nalpha\n")
     assert launch("second", ["alpha"]) == ("Reused", "second\npatched\nbeta\nalpha\n")
     launch("third", [])
     assert (user.end.cause, "RUN" in user.log) == (Cause.OUTDATED, False)
-    assert launch("third", [])[1].endswith("alpha: command not found\n")
+    assert launch("third", [])[1] == "third\npatched\nbeta\n"
 
 
 @pytest.mark.slow
@@ -149,8 +149,8 @@ def test_a_full_disk_or_a_kill_while_saving_leaves_nothing_to_reuse(new_worker):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m,mode=755", "tmpfs", new_worker.dir], check=True)
     try:
         user = User(new_worker.start("--job-user=root"))
-        # The trap is a named pipe in place of the index, which the saving step writes last.
-        setup = "pip install alpha; . $SKYWEB_OUTPUT/../home/sky_workdir/$(echo ZmF1bHQK | base64 -d)"
+        # The script does not name the file, so all these setups are identical. The index is saved last.
+        setup = "pip install alpha; . ./f*t"
         new = "$SKYWEB_OUTPUT/../environments/new"
         for fault in ("head -c 50M /dev/zero >~/large", f"mkdir {new}; ln -s /dev/full {new}/index.json"):
             assert user.launch(setup, "alpha", {"fault": fault}) == ("Built,", "alpha\n")
