@@ -5,19 +5,18 @@ entry is opened from its folder's descriptor, and no link is followed.
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import stat
 import sys
 
+from skyweb.agent.runtime.environments.copying import has_cloned
 from skyweb.agent.runtime.pool.surveys import LARGE_FILE, Survey
 from skyweb.agent.system.space import SpaceCheck
 from skyweb.snapshots.tree import opened
 
 REPOSITORY = ".git"  # The job's replaces the pool's, since two histories cannot be mixed.
 _LINKED_PACKAGE_FILE = 4096  # Bytes. A smaller file takes no more space than a link does.
-_CLONE = 0x40049409  # Linux's FICLONE.
 _FOLDER, _NEW_FILE = os.O_RDONLY | os.O_DIRECTORY, os.O_WRONLY | os.O_CREAT | os.O_EXCL
 # Files in which installers write the home's full path: scripts, shell settings, and pointers to editable packages.
 _NAMES_HOME = re.compile(r"home/(\.[^/]+|(.*/)?((conda)?bin/[^/]+|__editable__[^/]+\.py|[^/]+\.(pth|egg-link|sh)))")
@@ -105,11 +104,7 @@ class PrivateCopy:
         return True
 
     def _clone(self, old: int, new: int) -> bool:
-        if self._can_clone:
-            try:
-                fcntl.ioctl(new, _CLONE, old)
-            except OSError:
-                self._can_clone = False
+        self._can_clone = self._can_clone and has_cloned(old, new)
         return self._can_clone
 
     def _relocated(self, text: bytes) -> bytes:
