@@ -58,7 +58,8 @@ class JournalFile:
             self._submissions.update(new)
 
     def record_end(self, end: Observation) -> None:
-        self._append([f"E {end.id} {self._has_output(end.id):d} {json.dumps(vars(end), separators=(',', ':'))}"])
+        text = json.dumps(vars(end), default=vars, separators=(",", ":"))
+        self._append([f"E {end.id} {self._has_output(end.id):d} {text}"])
 
     def pages(self) -> Iterator[Journal]:
         """Yields the whole journal, oldest allocation first, in messages that fit within MAX_MESSAGE."""
