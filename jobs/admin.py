@@ -12,11 +12,14 @@ from django.contrib.admin.helpers import ActionForm
 from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.urls import reverse
+from django.utils import timezone
 from django.utils.html import format_html
 
+from jobs import startup
 from jobs.access import MAX_TARGETS, array_filter
 from jobs.actions.cancel import cancel
 from jobs.actions.retry import Retry, retry
+from jobs.actions.retry_copy import Edits
 from jobs.listing.counts import status_counts
 from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Submission, Task, Upload
 from jobs.notifications import admin as notifications_admin  # noqa: F401
@@ -30,6 +33,8 @@ from jobs.usage import admin as usage_admin  # noqa: F401
 from skyweb.base.web.admin import NEWEST_SEARCHED, RecordAdmin, RecordInline, newest_rows
 from skyweb.base.web.pages import clean_or_refuse
 from skyweb.base.wording import count, listed
+from skyweb.spec import Overrides
+from skyweb.startup_times import format_seconds, parts_of
 from users.access import caller_of
 from users.web.action_admin import change_each
 
@@ -89,7 +94,7 @@ class JobAdmin(HistoryAdmin):
     filters_are_indexed = True
     readonly_fields = ["reason"]
     inlines = [TaskInline, EventInline]
-    actions = ["cancel_jobs", "retry_jobs", "retry_afresh", "hold_jobs", "release_jobs", "prioritise"]
+    actions = ["cancel_jobs", "retry_jobs", "retry_afresh", "retry_no_cache", "hold_jobs", "release_jobs", "prioritise"]
     action_form = JobActionForm
 
     def get_ordering(self, request: HttpRequest) -> tuple[str, ...]:
@@ -116,6 +121,10 @@ class JobAdmin(HistoryAdmin):
     @admin.action(description="Retry from nothing")
     def retry_afresh(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
         self._retry(request, jobs, Retry(fresh=True))
+
+    @admin.action(description="Retry, and build the environments anew")
+    def retry_no_cache(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
+        self._retry(request, jobs, Retry(edits=Edits(Overrides(no_cache=True))))
 
     def _retry(self, request: HttpRequest, jobs: QuerySet[Job], options: Retry) -> None:
         def change(ids: list[int]) -> str:
@@ -200,7 +209,22 @@ class AttemptAdmin(HistoryAdmin):
     list_filter = ["end_reason"]
     search_fields = ["end_message"]
     job_id_lookup = "task__job_id"
+    readonly_fields = ["before_run"]
     inlines = [AllocationInline]
+
+    def before_run(self, attempt: Attempt) -> str:
+        job, numbers = attempt.task.job, (attempt.number - 1, attempt.number)
+        nodes = list(
+            job.allocations.filter(task=attempt.task, attempt__number__in=numbers)
+            .select_related("attempt", "worker")
+            .order_by("rank")
+        )
+        times = startup.of_nodes(job, list(job.tasks.order_by("stage")), nodes, timezone.now())
+        lines = []
+        for node in (node for node in nodes if node.attempt == attempt):
+            parts = ", ".join(f"{label} {format_seconds(spent)}" for label, spent in parts_of(times[node.id]).items())
+            lines.append(f"Node {node.rank}: {parts or 'under a second'}. {times[node.id]['environments'] or ''}")
+        return "\n".join(lines)
 
 
 @admin.register(Allocation)

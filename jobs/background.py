@@ -16,6 +16,7 @@ from jobs.notifications.sender import NotificationSender
 from jobs.outputs import space, unsaved
 from jobs.restore import catch_up
 from jobs.retention import prune
+from jobs.scheduler import warmth
 from jobs.schedules import launcher
 from jobs.usage import meter
 from skyweb.base.database import reconnecting
@@ -43,6 +44,7 @@ def periodic_tasks() -> list[PeriodicTask]:
         PeriodicTask("tally", counts.advance, interval=60),
         PeriodicTask("output sweeper", space.sweep_due, interval=10),
         PeriodicTask("expiry of unsaved outputs", unsaved.expire, interval=10),
+        PeriodicTask("expiry of warm workers", lambda: warmth.delete_cold(timezone.now()), interval=3600),
         PeriodicTask("retention", prune.Rounds().step, interval=prune.INTERVAL),
         *(
             PeriodicTask(f"{name} forwarder", Forwarder(name, make).forward)

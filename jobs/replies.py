@@ -5,6 +5,7 @@ from datetime import datetime
 from django.db.models import F
 from typing_extensions import TypedDict
 
+from jobs import startup
 from jobs.listing import arrays
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Event, Job, Submission, Task
@@ -33,6 +34,7 @@ class NodeOut(TypedDict):
     ports: dict[str, str]  # While the node runs: each declared port or range -> the HOST:PORT at which it is reached.
     exit_code: int | None
     log_size: int
+    startup: startup.StartupOut
 
 
 class AttemptOut(TypedDict):
@@ -164,6 +166,7 @@ def job_detail(job: Job, now: datetime) -> JobDetail:
     nodes = list(latest.select_related("attempt", "worker", "pool_version").order_by("id"))
     tasks = list(job.tasks.select_related("pool", "output").order_by("stage"))
     output = output_status.of_job(job, tasks)
+    startups = startup.of_nodes(job, tasks, nodes, now)
     return {
         **job_out(job, now),
         "yaml": submission.yaml,
@@ -178,7 +181,7 @@ def job_detail(job: Job, now: datetime) -> JobDetail:
         "latest_try": job.latest_try_id,
         "output_error": output.error or None,
         "output_progress": output.progress or None,
-        "tasks": [_task_out(task, submission, nodes, now) for task in tasks],
+        "tasks": [_task_out(task, submission, nodes, startups, now) for task in tasks],
     }
 
 
@@ -215,7 +218,9 @@ def _outcome(row: Job | Task, now: datetime) -> Outcome:
     }
 
 
-def _task_out(task: Task, submission: Submission, nodes: list[Allocation], now: datetime) -> TaskOut:
+def _task_out(
+    task: Task, submission: Submission, nodes: list[Allocation], startups: dict[int, startup.StartupOut], now: datetime
+) -> TaskOut:
     attempts: dict[int, AttemptOut] = {}
     for node in nodes:
         if node.task_id == task.id and (attempt := node.attempt):
@@ -228,7 +233,7 @@ def _task_out(task: Task, submission: Submission, nodes: list[Allocation], now: 
                 "nodes": [],
             }
             attempts.setdefault(attempt.number, blank)["nodes"].append(
-                _node_out(node, submission.spec.tasks[task.stage])
+                _node_out(node, submission.spec.tasks[task.stage], startups[node.id])
             )
     return {
         "task_id": task.stage,
@@ -243,7 +248,7 @@ def _task_out(task: Task, submission: Submission, nodes: list[Allocation], now: 
     }
 
 
-def _node_out(node: Allocation, spec: TaskSpec) -> NodeOut:
+def _node_out(node: Allocation, spec: TaskSpec, times: startup.StartupOut) -> NodeOut:
     declared = parse_ports(spec.resources[node.alternative].ports) if node.observed and not node.ended else ()
     return {
         "node": node.rank,
@@ -257,4 +262,5 @@ def _node_out(node: Allocation, spec: TaskSpec) -> NodeOut:
         "ports": addresses_of(declared, node.address, node.published_port),
         "exit_code": node.exit_code,
         "log_size": log_files.size_of(node.id),
+        "startup": times,
     }

@@ -58,6 +58,7 @@ class EndReason(models.TextChoices):
     LAUNCH_FAILED = "launch_failed"
     WORKER_LOST = "worker_lost"
     EVICTED = "evicted"
+    OUTDATED = "outdated"  # `setup` found that the saved environments that it began with no longer apply.
     POOL_REMOVED = "pool_removed"
     NO_MACHINE = "no_machine"
     INTERNAL_ERROR = "internal_error"
@@ -69,6 +70,7 @@ FINAL_STATUS: dict[str, Status] = dict.fromkeys(EndReason, Status.FAILED) | {
     EndReason.SETUP_FAILED: Status.FAILED_SETUP,
     EndReason.BAD_FILES: Status.FAILED_SETUP,
     EndReason.LAUNCH_FAILED: Status.FAILED_SETUP,
+    EndReason.OUTDATED: Status.FAILED_SETUP,
     EndReason.POOL_REMOVED: Status.FAILED_NO_RESOURCE,
     EndReason.NO_MACHINE: Status.FAILED_NO_RESOURCE,
     EndReason.INTERNAL_ERROR: Status.FAILED_CONTROLLER,

@@ -96,6 +96,8 @@ def flags_of(submission: Submission) -> dict[str, tuple[str, str | None, Any]]:
         flag = flag_name(field)
         if isinstance(value, dict):
             flags |= {f"{flag} {key}={one}": (field, key, one) for key, one in value.items() if key not in secret_names}
+        elif (field, value) == ("no_cache", False):
+            flags["--cache"] = (field, None, value)
         else:
             flags[flag if value is True else f"{flag} {value}"] = (field, None, value)
     return flags

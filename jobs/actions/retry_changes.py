@@ -12,7 +12,7 @@ from users.secrets.unredact import given_secrets
 # These fields of a task decide where and when it runs, but not what it computes. Any other field counts as a change.
 HARMLESS = {
     *("name", "resources", "ordered", "recovery", "labels", "time_limit", "preemptible", "event_callback"),
-    *("api_server_access", "host_names", "primary", "termination_delay", "provider_config"),
+    *("api_server_access", "host_names", "primary", "termination_delay", "provider_config", "no_cache"),
 }
 # The task file's key for each field that has another name.
 KEYS = {

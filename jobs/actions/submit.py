@@ -11,6 +11,7 @@ from django.utils.crypto import salted_hmac
 from jobs.access import Target, select_jobs
 from jobs.actions import queries
 from jobs.models import Event, Job, Label, Submission, Task
+from jobs.models.warmth import warmth_keys
 from jobs.notifications import outbox
 from jobs.routing import limits, router
 from jobs.routing.requirements import check_run_options
@@ -168,7 +169,15 @@ def create_jobs(
         Job.objects.filter(id=job_ids[0]).update(due_at=now)
     for stage, (task, shape) in enumerate(zip(spec.tasks, shapes, strict=True)):
         state = TaskState.QUEUED if queued and stage == 0 else TaskState.BLOCKED
-        row = Task(stage=stage, name=task.name, pool_id=shape.pool_id, shape=shape, priority=spec.priority, state=state)
+        row = Task(
+            stage=stage,
+            name=task.name,
+            pool_id=shape.pool_id,
+            shape=shape,
+            priority=spec.priority,
+            state=state,
+            **warmth_keys(submission.owner_id, task),
+        )
         skipped = {job_id: jobs[stage] for job_id, jobs in zip(job_ids, ran_in, strict=True) if stage < len(jobs)}
         if to_run := [job_id for job_id in job_ids if job_id not in skipped]:
             bulk.insert_copies(row, job_id=to_run)

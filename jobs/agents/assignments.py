@@ -153,6 +153,7 @@ def _fill_node(assignment: Assignment, node: Allocation, task: Task, submission:
     assignment.volumes = volumes.mounts_for(spec, submission.workspace_id, node.id)
     assignment.save_interval, assignment.restore_output = settings.OUTPUT_INTERVAL, selection.inherits(task)
     assignment.in_gang = spec.num_nodes > 1
+    assignment.no_cache = spec.no_cache or bool(task.outdated_attempt)
     # The hash keeps other servers' jobs, and a worker's other users, from taking the name.
     node_name = f"{job.lineage} {node.rank} {task.stage * (submission.spec.kind == 'group')}"
     assignment.lineage = salted_hmac("lineage", node_name, algorithm="sha256").hexdigest()[:12]
@@ -161,6 +162,7 @@ def _fill_node(assignment: Assignment, node: Allocation, task: Task, submission:
         assignment.ports = list(map(list, parse_ports(declared)))
         assignment.may_move_ports = task.shape.request.parts[0].alternatives[node.alternative].may_move_ports
         assignment.ports_taken = assignment.may_move_ports and not node.ports
+    assignment.cpus = 0 if node.whole_worker else node.cpus
     or_more = spec.resources[node.alternative].memory_or_more
     # In a job pool, `memory: N+` gets all of the machine's memory.
     if not (node.whole_worker or (or_more and task.pool.job_id)):

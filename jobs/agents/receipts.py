@@ -48,6 +48,8 @@ class ReceiptIssuer:
     def _seal_node(self, node: Allocation, task: Task) -> str:
         job = {"submission": task.job.submission_id, "rank": task.job.rank, "retry_of": task.job.retry_of_id}
         place = {"stage": task.stage, "attempt": task.attempt_count}
+        if task.outdated_attempt:
+            place["outdated_attempt"] = task.outdated_attempt
         content: dict[str, Any] = {"allocation": columns_of(node), **job, **place}
         # An edited rerun has a `retry_of` too, but no earlier tries.
         if task.job.retry_of_id and (tries := _earlier_tries(task.job_id)):

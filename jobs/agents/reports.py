@@ -15,10 +15,11 @@ from pools.models import Worker
 from pools.workers.join import printable
 from skyweb.base.database import writing
 from skyweb.base.db import bulk, wakeups
-from skyweb.protocol import Cause, Observation, Phase, Report, Sample, Unsaved
+from skyweb.protocol import Cause, Observation, Phase, Report, Sample, Startup, Unsaved
 
 MAX_DETAIL = 1000  # The most characters that are stored of any text from an agent.
 MAX_GPU_READINGS = 256
+MAX_STARTUP_SECONDS = 1e8
 
 
 @dataclass
@@ -109,6 +110,10 @@ def apply_observation(allocation: Allocation, seen: Observation, skew: float, wo
     allocation.observed = seen.phase
     allocation.started_at = allocation.started_at or to_server_time(seen.started_at)
     allocation.published_port = seen.published_port if 0 < seen.published_port < 1 << 16 else allocation.published_port
+    if seen.phase == Phase.READY:
+        allocation.ready_at = now
+    if seen.startup:
+        allocation.startup = _checked_startup(seen.startup)
     if seen.phase != Phase.ENDED:
         return
     allocation.ended_at, allocation.cause = to_server_time(seen.ended_at) or now, seen.cause or Cause.VANISHED
@@ -119,6 +124,13 @@ def apply_observation(allocation: Allocation, seen: Observation, skew: float, wo
     worker.ends_reported += 1
     if allocation.callback_event:
         _record_callback_failure(allocation, worker, now)
+
+
+def _checked_startup(startup: Startup) -> dict[str, float | str]:
+    """Replaces any impossible time with 0. An agent could send NaN, which the databases' JSON cannot hold."""
+    times = {name: value for name, value in vars(startup).items() if name != "environments"}
+    checked = {name: round(value, 3) if 0 < value < MAX_STARTUP_SECONDS else 0 for name, value in times.items()}
+    return checked | {"environments": printable(startup.environments, MAX_DETAIL)}
 
 
 def _update_worker(worker: Worker, reports: PendingReports, now: datetime) -> bool:

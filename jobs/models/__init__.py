@@ -14,6 +14,7 @@ from jobs.models.submissions import Label, Submission
 from jobs.models.unconverted import OldOutput, OldUpload
 from jobs.models.unsaved import UnsavedOutput
 from jobs.models.usage import JobCost, Meter, Price, Usage
+from jobs.models.warmth import Warmth
 
 __all__ = [
     "Allocation",
@@ -48,4 +49,5 @@ __all__ = [
     "Upload",
     "Usage",
     "Use",
+    "Warmth",
 ]

@@ -86,6 +86,8 @@ class Allocation(models.Model):
     idle_until = models.DateTimeField(null=True, blank=True)
     observed = models.PositiveSmallIntegerField(choices=[(phase.value, phase.name) for phase in Phase], default=0)
     started_at = models.DateTimeField(null=True, blank=True)
+    ready_at = models.DateTimeField(null=True, blank=True, help_text="When the server heard that it waits to run.")
+    startup = models.JSONField(default=dict, blank=True, help_text="The seconds that its worker spent before `run`.")
     ended_at = models.DateTimeField(null=True, blank=True)
     published_port = models.PositiveIntegerField(
         default=0, help_text="With a network of its own, the worker's port for the first declared port."

@@ -175,12 +175,18 @@ class Task(Timed):
     retry_at = models.DateTimeField(null=True, blank=True)
     # Worker id -> 1 if the next attempt should avoid that worker, or -1 if it should prefer it.
     aversions = models.JSONField(default=dict, blank=True)
+    # Hashes by which the task finds the workers that are warm for it, or 0. See jobs/models/warmth.py.
+    setup_key = models.BigIntegerField(default=0)
+    workdir_key = models.BigIntegerField(default=0)
 
     # Failures so far. Each kind has a separate limit; see jobs/planner/recovery.py.
     errors = models.PositiveIntegerField(default=0)
     evictions = models.PositiveIntegerField(default=0)
     launch_failures = models.PositiveIntegerField(default=0)
     lost_workers = models.JSONField(default=list, blank=True)
+    outdated_attempt = models.PositiveIntegerField(
+        default=0, help_text="The attempt that found its saved environments out of date. Later ones build them anew."
+    )
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["job", "stage"], name="one_task_per_stage")]
@@ -191,7 +197,7 @@ class Task(Timed):
 
     @property
     def recovery_count(self) -> int:
-        return max(0, self.attempt_count - 1)
+        return max(0, self.attempt_count - 1 - (0 < self.outdated_attempt < self.attempt_count))
 
     @property
     def status(self) -> Status:
@@ -201,9 +207,9 @@ class Task(Timed):
             return Status.CANCELLING
         if self.running_since:
             return Status.RUNNING
-        if self.state == TaskState.ACTIVE and self.attempt_count == 1:
+        if self.state == TaskState.ACTIVE and not self.recovery_count:
             return Status.STARTING
-        return Status.RECOVERING if self.attempt_count else Status.PENDING
+        return Status.RECOVERING if self.attempt_count > bool(self.outdated_attempt) else Status.PENDING
 
 
 class Event(models.Model):

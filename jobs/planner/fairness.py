@@ -24,6 +24,7 @@ class QueuedTask:
     priority: int = 0
     # By worker id: positive to avoid that worker, negative to prefer it. A worker that is not listed counts as 0.
     aversions: Mapping[int, int] = field(default_factory=dict)
+    warmth_keys: tuple[int, ...] = ()  # For `PoolSnapshot.warm_workers`. The first matters most.
 
 
 @dataclass(frozen=True)

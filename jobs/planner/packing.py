@@ -104,12 +104,12 @@ class RoomIndex:
         return RoomIndex(self.rooms[worker_id] for worker_id in worker_ids if worker_id in self.rooms)
 
     def candidates(
-        self, need: Need, accepts: Callable[[Room], bool], by_mix: bool
+        self, need: Need, accepts: Callable[[Room], bool], by_mix: bool, among: set[int] | None = None
     ) -> Iterator[tuple[Cost, Room, Share]]:
         """Yields each room that passes `accepts` and can meet the need now, best first.
 
-        Without `by_mix`, the rooms are ranked only by how tightly the need fits. Stop iterating before calling `take`,
-        which makes the ranking stale.
+        Without `by_mix`, the rooms are ranked only by how tightly the need fits. `among` limits the search to some
+        worker ids, faster than `accepts` can. Stop iterating before calling `take`, which makes the ranking stale.
         """
         self._regroup_changed()
         ranking, position = self._ranking(need, by_mix and not need.whole_worker), 0
@@ -120,6 +120,8 @@ class RoomIndex:
                 del ranking[position]
                 continue
             position += 1
+            if among is not None:
+                worker_ids = sorted(among.intersection(worker_ids))
             for room in map(self.rooms.__getitem__, worker_ids):
                 if accepts(room) and (share := room.offer(need)):
                     if len(chosen) == 1:  # Use the GPU that the ranking chose, which `offer` may not have picked.

@@ -141,7 +141,8 @@ class Planner:
         if self.turns and self.reservations:
             borrowed = [*borrowed, *self._reserved_during_turn(task, request, backfilled)]
         self.index.take(borrowed, -1)
-        placements = place(request, self.index, task.aversions, self.snapshot.gpus_left(request))
+        warm = map(self.snapshot.warm_workers, task.warmth_keys) if task.warmth_keys else None
+        placements = place(request, self.index, task.aversions, self.snapshot.gpus_left(request), warm)
         self.index.take(borrowed)
         if not placements:
             return False
@@ -161,7 +162,7 @@ class Planner:
 
     def _try_preempt(self, task: QueuedTask, queue: ShapeQueue) -> bool:
         request, snapshot = queue.request, self.snapshot
-        # A priority above MAX_PRIORITY marks a group's member that is queued for another attempt. It goes first in the
+        # A priority above MAX_PRIORITY marks a task that is queued again with RESTART_PRIORITY. It goes first in the
         # queue, but may not evict other tasks.
         if not snapshot.preempts or task.priority > MAX_PRIORITY or not snapshot.allows_job(request, task.job_id):
             return False

@@ -57,6 +57,7 @@ class FailureCounts:
     evictions: int = 0
     launch_failures: int = 0
     lost_workers: tuple[str, ...] = ()
+    outdated_attempt: int = 0  # The number of the attempt that ended as OUTDATED, if one did.
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def attempt_outcome(nodes: Sequence[NodeEnd], interruption: str = "", interrupte
     """
     if all(node.succeeded for node in nodes):
         return Outcome(EndReason.SUCCEEDED, "Succeeded.", exit_code=0)
+    if interruption:  # The task was to leave its workers anyway, and must not go straight back to them.
+        nodes = [replace(one, cause=Cause.STOPPED, detail="") if one.cause == Cause.OUTDATED else one for one in nodes]
     first_by_cause = {node.cause: node for node in sorted(nodes, key=lambda node: (node.at, node.rank), reverse=True)}
     if node := first_by_cause.get(Cause.TIME_LIMIT):
         return Outcome(EndReason.TIME_LIMIT, "Stopped at its time limit.", node.worker, node.exit_code)
@@ -84,6 +87,8 @@ def attempt_outcome(nodes: Sequence[NodeEnd], interruption: str = "", interrupte
         return Outcome(EndReason.WORKER_LOST, f"Worker {interrupted_on} was lost.", interrupted_on)
     if node := first_by_cause.get(Cause.DISPLACED):
         return Outcome(*describe_failure(node), node.worker, node.exit_code)
+    if node := first_by_cause.get(Cause.OUTDATED):  # Other nodes may have failed for their own saved environments.
+        return Outcome(*describe_failure(node), node.worker)
     failed = [node for node in nodes if not node.succeeded and node.cause != Cause.STOPPED]
     if Cause.STOPPED in first_by_cause and (interruption or not failed):
         worker = interrupted_on or first_by_cause[Cause.STOPPED].worker
@@ -119,12 +124,16 @@ def describe_failure(node: NodeEnd, where: str = "", script: str = "") -> tuple[
             return EndReason.BAD_FILES, f"The code, data or image could not be put in place on {where}{detail}"
         case Cause.LAUNCH_FAILED | Cause.NO_ROOM:
             return EndReason.LAUNCH_FAILED, f"Could not launch on {where}{detail}"
+        case Cause.OUTDATED:
+            return EndReason.OUTDATED, f"The saved environments on {where} were out of date{detail}"
         case Cause.TIME_LIMIT:
             return EndReason.TIME_LIMIT, f"{script} was stopped at its time limit on {where}."
         case Cause.VANISHED | Cause.STOPPED:
             return EndReason.WORKER_LOST, f"{script} was interrupted on {where}{detail}"
     how = f"was killed by signal {node.signal}" if node.signal else "failed"
     reason = EndReason.SETUP_FAILED if node.in_setup else EndReason.RUN_FAILED
+    if node.cause == Cause.NO_TOOL:
+        return reason, f"{script} lacked a tool on {where}{detail}"
     return reason, f"{script} {how} with exit code {node.exit_code} on {where}."
 
 
@@ -156,6 +165,9 @@ def decide(outcome: Outcome, counts: FailureCounts, policy: Recovery, attempts: 
         if policy.max_evictions is None or counts.evictions <= policy.max_evictions:
             return Decision(counts, message, 0)
         message += f" That is more than max_evictions ({policy.max_evictions}) allows."
+    elif outcome.reason == EndReason.OUTDATED and not counts.outdated_attempt:
+        message += " Starting again to build them anew, which uses up no restart."
+        return Decision(replace(counts, outdated_attempt=attempts), message, 0)
     elif outcome.reason == EndReason.LAUNCH_FAILED:
         counts = replace(counts, launch_failures=counts.launch_failures + 1)
         if counts.launch_failures < MAX_LAUNCH_FAILURES:
@@ -165,6 +177,8 @@ def decide(outcome: Outcome, counts: FailureCounts, policy: Recovery, attempts: 
 
 def aversion(reason: EndReason, policy: Recovery) -> int:
     """Returns 1 if the next attempt should avoid the last attempt's worker, or -1 if it should prefer that worker."""
+    if reason == EndReason.OUTDATED:  # The worker has the files and the downloads.
+        return -1
     return -1 if policy.strategy == "FAILOVER" and reason != EndReason.LAUNCH_FAILED else 1
 
 

@@ -49,6 +49,7 @@ class PoolSnapshot:
     # (worker id, user id) for each callback that runs, or that a worker is held for.
     callbacks: Callable[[], Iterable[tuple[int, int]]] = list
     mix: Callable[[], Mix] = dict
+    warm_workers: Callable[[int], set[int]] = lambda key: set()  # The ids of the workers that are warm for a key.
     growth: Callable[[], Growth | None] = lambda: None  # Returns None if the pool adds no workers for queued tasks.
     accounts: Callable[[Payer], Sequence[Account]] = lambda payer: ()
     job_label: Callable[[int], str] = "job {}".format  # How a wait reason refers to the job with that id.

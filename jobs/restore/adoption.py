@@ -182,6 +182,7 @@ class _Adopter:
                 return None
             self._advance_to_attempt(job, task, receipt["attempt"])
             self._add_attempt(task, attempt_id, receipt["attempt"])
+            task.row.outdated_attempt, task.row.priority = receipt.get("outdated_attempt", 0), job.row.priority
         assert task.attempt
         node = receipts.row_from(Allocation, receipt["allocation"] | {"task_id": task.row.id})
         is_stopped = task.ended or any(other.desired == Want.STOP for other in task.nodes)

@@ -16,7 +16,8 @@ from skyweb.base.db import bulk
 from skyweb.base.wording import listed
 from skyweb.protocol import LIVE, Cause, Phase, Want
 
-# The base priority of a group's member that is queued for another attempt. It is above any that a user can set.
+# The base priority of a group's member that is queued for another attempt, and of a task whose saved environments were
+# out of date. It is above any that a user can set.
 RESTART_PRIORITY = 10_000
 
 
@@ -31,6 +32,7 @@ def start(starts: list[tuple[LiveJob, LiveTask, list[Placement]]], pass_state: P
         _stop_nodes(task, pass_state)  # The previous attempt may still be running on a lost worker. It must stop now.
         task.move(TaskState.ACTIVE)
         task.attempt, task.row.attempt_count = attempt, attempt.number
+        task.row.priority = job.row.priority
         task.nodes = [
             _allocate(task, rank, placement, len(placements), pass_state) for rank, placement in enumerate(placements)
         ]
@@ -165,12 +167,17 @@ def _record_start(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
         task.attempt.started_at = task.row.running_since = started_at
         task.row.started_at = task.row.started_at or started_at
         callback = "STARTED" if task.attempt.number == 1 else "RECOVERED"
+        if 0 < task.row.outdated_attempt == task.attempt.number - 1:
+            callback = ""
         pass_state.add_event(
             job, task, f"Attempt {task.attempt.number} is running on {_workers_text(task, pass_state)}.", callback
         )
         for node in task.nodes:
             if node.started_at:
                 workers.record_launch(pass_state.worker(node.worker_id), pass_state)
+            if task.row.setup_key:
+                keys = filter(None, (task.row.setup_key, task.row.workdir_key))
+                pass_state.warmed.update((key, node.worker_id or 0) for key in keys)
     elif not started_at:
         job.row.wait_reason = _starting_text(task, pass_state)
 
@@ -206,13 +213,16 @@ def _finish_attempt(job: LiveJob, task: LiveTask, pass_state: PassState) -> None
     ends = [_end_of(node, pass_state) for node in task.nodes]
     outcome = recovery.attempt_outcome(ends, task.attempt.interruption, task.attempt.interrupted_on)
     _end_attempt(task, pass_state, outcome.reason, outcome.message)
-    counts = recovery.FailureCounts(row.errors, row.evictions, row.launch_failures, tuple(row.lost_workers))
+    counts = recovery.FailureCounts(
+        row.errors, row.evictions, row.launch_failures, tuple(row.lost_workers), row.outdated_attempt
+    )
     excused = any(_is_excused(node, pass_state) for node in task.nodes)
     decision = recovery.decide(outcome, counts, policy, row.attempt_count, excused)
     if outcome.reason == EndReason.RUN_FAILED and _only_lacks_save(task):
         decision = recovery.Decision(counts, outcome.message)
     row.errors, row.evictions = decision.counts.errors, decision.counts.evictions
     row.launch_failures, row.lost_workers = decision.counts.launch_failures, list(decision.counts.lost_workers)
+    row.outdated_attempt = decision.counts.outdated_attempt
     for node in task.nodes:
         if node.cause == Cause.LAUNCH_FAILED:
             workers.record_launch(
@@ -223,12 +233,15 @@ def _finish_attempt(job: LiveJob, task: LiveTask, pass_state: PassState) -> None
         return
     task.move(TaskState.RESTING)
     row.retry_at = pass_state.now + timedelta(seconds=decision.retry_in)
+    if is_outdated := outcome.reason == EndReason.OUTDATED:
+        # The task is not at fault, so it loses neither its turn for its workers nor any of its time limit.
+        row.priority, row.ran_for = RESTART_PRIORITY, max(0, row.ran_for - _running_time(task.attempt))
     row.aversions = {
         str(node.worker_id): recovery.aversion(outcome.reason, policy)
         for node, end in zip(task.nodes, ends, strict=True)
-        if end.worker == outcome.worker or policy.strategy == "FAILOVER"
+        if end.worker == outcome.worker or policy.strategy == "FAILOVER" or is_outdated
     }
-    pass_state.add_event(job, task, decision.message, "RECOVERING")
+    pass_state.add_event(job, task, decision.message, "" if is_outdated else "RECOVERING")
 
 
 def _only_lacks_save(task: LiveTask) -> bool:

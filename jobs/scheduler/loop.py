@@ -16,6 +16,7 @@ from jobs.notifications import outbox
 from jobs.scheduler import callbacks, dependencies, lifecycle, pools, queue, workers
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import BATCH_SIZE, LiveJob, PassState
+from jobs.states import EndReason
 from jobs.storage import actions as storage_actions
 from skyweb.base import watchdog
 from skyweb.base.database import reconnecting, writing
@@ -102,5 +103,6 @@ def _advance_due(pass_state: PassState, unstarted: list[Job]) -> bool:
 
 
 def _change_of(job: LiveJob) -> outbox.JobChange:
-    interrupted = [task.attempt for task in job.tasks if task.attempt and task.attempt.ended_at and not task.ended]
+    ended = [task.attempt for task in job.tasks if task.attempt and task.attempt.ended_at and not task.ended]
+    interrupted = [attempt for attempt in ended if attempt.end_reason != EndReason.OUTDATED]
     return outbox.JobChange(job.row, job.submission, interrupted)

@@ -100,6 +100,18 @@ def last_payers(worker_ids: Collection[int]) -> dict[int, Payer]:
     return {worker_id: (owner, workspace) for worker_id, owner, workspace in rows}
 
 
+def record_warmth(uses: Collection[tuple[int, int]], now: datetime) -> None:
+    """Takes (key, worker id) pairs."""
+    statement = """INSERT INTO jobs_warmth ("key", worker_id, used_at) VALUES (%s, %s, %s)
+        ON CONFLICT ("key", worker_id) DO UPDATE SET used_at = excluded.used_at"""
+    sql.run(statement, [(*use, sql.adapt_datetime(now)) for use in uses], many=True)
+
+
+def workers_with_warmth(key: int, since: datetime) -> set[int]:
+    rows = sql.values('SELECT worker_id FROM jobs_warmth WHERE "key" = %s AND used_at > %s', key, since)
+    return {worker_id for (worker_id,) in rows}
+
+
 # Jobs
 
 
@@ -164,14 +176,14 @@ def waiting_shapes() -> list[Shape]:
 
 def queued_tasks(shape_id: int) -> Iterator[QueuedTask]:
     """Yields a shape's queued tasks by priority and then age. It reads pages lazily, so a long queue is no slower."""
-    statement = f"""SELECT job_id, stage, priority, aversions FROM {_STARTABLE}
+    statement = f"""SELECT job_id, stage, priority, aversions, setup_key, workdir_key FROM {_STARTABLE}
         ORDER BY priority DESC, job_id, stage LIMIT %s OFFSET %s"""
     start, end = 0, FIRST_PAGE
     while True:
         page = sql.values(statement, shape_id, end - start, start)
-        for job_id, stage, priority, aversions in page:
+        for job_id, stage, priority, aversions, *keys in page:
             by_worker = {int(worker_id): aversion for worker_id, aversion in sql.decode_json(aversions).items()}
-            yield QueuedTask(job_id, stage, priority, by_worker)
+            yield QueuedTask(job_id, stage, priority, by_worker, tuple(filter(None, keys)))
         if start + len(page) < end:
             return
         start, end = end, end * 4

@@ -8,7 +8,7 @@ from jobs.planner.fairness import ShapeQueue
 from jobs.planner.growth import Growth
 from jobs.planner.planning import Plan, make_plan
 from jobs.planner.snapshot import PoolSnapshot
-from jobs.scheduler import lifecycle, owners, prefetch, queries, turns
+from jobs.scheduler import lifecycle, owners, prefetch, queries, turns, warmth
 from jobs.scheduler.no_worker import NoWorkerReason
 from jobs.scheduler.running import RunningTasks, history_of, mix_of, record_usage
 from jobs.scheduler.state import BATCH_SIZE, PassState
@@ -102,6 +102,7 @@ def snapshot_of(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) 
         running_grouped=lambda: running_tasks.grouped[pool.id],
         callbacks=lambda: pass_state.callback_holds,
         mix=partial(mix_of, pool),
+        warm_workers=cache(partial(warmth.warm_workers, pass_state.now)),
         growth=partial(_growth_of, pool, running_tasks, pass_state),
         accounts=running_tasks.limits.accounts,
         job_label=cache(partial(_job_label, pool)),

@@ -76,6 +76,7 @@ class PassState:
         self.callback_holds: list[tuple[int, int]] = []
         # The loaded tasks whose attempt had not ended at the time of loading. This pass may have ended it since.
         self.active_tasks: list[tuple[LiveJob, LiveTask]] = []
+        self.warmed: set[tuple[int, int]] = set()  # (key, worker id) for each Warmth that `save` is to record.
         self._versions: dict[int, PoolVersion] = {}
         self._submissions: dict[int, Submission] = {}
         self._new_rows: defaultdict[type, list[Event | PoolEvent | Allocation]] = defaultdict(list)
@@ -166,6 +167,9 @@ class PassState:
         self.changed |= self.changes.save() | bool(self._new_rows)
         while self._new_rows:
             bulk.insert(self._new_rows.popitem()[1])
+        if self.warmed:
+            queries.record_warmth(self.warmed, self.now)
+            self.warmed = set()
 
     def _load(self, jobs: list[Job]) -> list[LiveJob]:
         if not jobs:

@@ -15,6 +15,8 @@ from skyweb.base.web.pages import redirect_back
 from skyweb.base.wording import listed
 from users.access import caller_of
 
+NO_CACHE_LABEL = "Rebuild environments (--no-cache)"
+
 
 @require_POST
 def cancel_jobs(request: HttpRequest) -> HttpResponse:

@@ -22,6 +22,7 @@ from jobs.queue import explain
 from jobs.states import FINAL_STATUS, EndReason, Status
 from jobs.views.actions import new_form_key
 from skyweb.base.errors import NotFound
+from skyweb.startup_times import format_seconds, parts_of
 from users.access import Caller, caller_of
 
 MAX_EVENTS = 200
@@ -79,6 +80,7 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
         "log": log,
         "log_socket_url": reverse("job-log-socket", urlconf="jobs.sockets", args=[job.id]),
         "charts": log and _charts(job, log),
+        "startup": log and _startup(job, log),
         "timeline": _timeline(job, detail["tasks"], now),
         "events": events[:MAX_EVENTS][::-1],
         "more_events": len(events) > MAX_EVENTS,
@@ -123,6 +125,22 @@ def _charts(job: Job, log: LogChoice) -> list[Chart]:
     )
 
 
+def _startup(job: Job, log: LogChoice) -> dict[str, Any] | None:
+    """The card of the time before `run`. A part's `x` and `width` are percentages of the total."""
+    times = log.node["startup"]
+    seconds = parts_of(times)
+    if not (seconds or times["environments"]):
+        return None
+    parts, total, passed = [], sum(seconds.values()), 0.0
+    for label, spent in seconds.items():
+        bar = {"x": f"{100 * passed / total:.2f}", "width": f"{100 * spent / total:.2f}"}
+        parts.append({"label": label, "time": format_seconds(spent), **bar})
+        passed += spent
+    has_setup = bool(job.submission.spec.tasks[log.task["task_id"]].setup)
+    is_partial = times["setup"] is None and not log.attempt["end_at"] and (has_setup or not log.attempt["start_at"])
+    return {"parts": parts, "total": format_seconds(total) + " so far" * is_partial, "is_partial": is_partial}
+
+
 def _timeline(job: Job, tasks: list[replies.TaskOut], now: datetime) -> list[dict[str, Any]]:
     """The timeline's rows: one for each attempt, and one for each task with no attempt yet.
 
@@ -149,6 +167,6 @@ def _timeline(job: Job, tasks: list[replies.TaskOut], now: datetime) -> list[dic
 
 def _attempt_status(task: replies.TaskOut, attempt: replies.AttemptOut) -> str:
     reason = attempt["end_reason"]
-    if reason in (EndReason.WORKER_LOST, EndReason.EVICTED):
+    if reason in (EndReason.WORKER_LOST, EndReason.EVICTED, EndReason.OUTDATED):
         return str(reason).upper()
     return FINAL_STATUS[reason] if reason else task["status"]

@@ -13,7 +13,7 @@ from jobs.actions.preview import preview
 from jobs.actions.rerun import draft_rerun, flags_of, require_may_rerun, rerun
 from jobs.actions.submit import Launch, draft, submit
 from jobs.models import Job
-from jobs.views.actions import idempotency_key, new_form_key, submitted_url
+from jobs.views.actions import NO_CACHE_LABEL, idempotency_key, new_form_key, submitted_url
 from pools.access import visible_pools
 from skyweb.base.errors import NotFound
 from skyweb.base.web import file_editor
@@ -38,12 +38,15 @@ class LaunchForm(file_editor.FileForm):
         widget=forms.CheckboxSelectMultiple,
         help_text="These override the file. Untick a flag to drop it.",
     )
+    no_cache = forms.BooleanField(label=NO_CACHE_LABEL, required=False)
     file_name = forms.CharField(required=False, max_length=255, widget=forms.HiddenInput)
     key = forms.CharField(required=False, widget=forms.HiddenInput)
 
     def __init__(self, caller: Caller, original: Job | None, data: Any, initial: dict[str, Any]) -> None:
         super().__init__(data, initial=initial | {"key": new_form_key()})
-        self.original_flags = list(flags_of(original.submission).items()) if original else []
+        flags = flags_of(original.submission) if original else {}
+        self.initial["no_cache"] = bool(flags.pop("--no-cache", None))
+        self.original_flags = list(flags.items())
         names = {"pool": visible_pools(caller), "workspace": visible_workspaces(caller).order_by("name")}
         choices = {field: [("", "Automatic"), *rows.values_list("name", "name")] for field, rows in names.items()}
         choices["flags"] = [(str(index), flag) for index, (flag, _) in enumerate(self.original_flags)]
@@ -59,6 +62,8 @@ class LaunchForm(file_editor.FileForm):
             flags[field] = value if key is None else flags.get(field, {}) | {key: value}
         if given["name"]:
             flags["name"] = given["name"]
+        if given["no_cache"]:
+            flags["no_cache"] = True
         options: dict[str, Any] = {field: given[field] or None for field in ("pool", "workspace", "num_jobs")}
         return Launch(given["yaml"], given["file_name"] or "task.yaml", self.overrides(**flags), **options)
 

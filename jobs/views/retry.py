@@ -15,7 +15,14 @@ from jobs.actions.retry_copy import Edits
 from jobs.actions.submit import Submitted
 from jobs.models import Job, Snapshot
 from jobs.states import Status
-from jobs.views.actions import describe_jobs, idempotency_key, new_form_key, selected_targets, submitted_url
+from jobs.views.actions import (
+    NO_CACHE_LABEL,
+    describe_jobs,
+    idempotency_key,
+    new_form_key,
+    selected_targets,
+    submitted_url,
+)
 from pools.access import visible_pools
 from skyweb.base.errors import Refused
 from skyweb.base.web.file_editor import VariablesForm
@@ -37,6 +44,7 @@ class RetryForm(VariablesForm):
     gpus = forms.CharField(label="GPUs", required=False, max_length=100)
     time_limit = forms.CharField(required=False, max_length=50)
     priority = forms.IntegerField(required=False)
+    no_cache = forms.BooleanField(label=NO_CACHE_LABEL, required=False)
     with_dependents = forms.BooleanField(label="Also retry the jobs that were cancelled because of it", required=False)
     key = forms.CharField(required=False, widget=forms.HiddenInput)
 
@@ -44,6 +52,7 @@ class RetryForm(VariablesForm):
         latest = latest_tries(Job.objects.filter(id=job.id)).first() or job
         self.named_pool = latest.submission.named_pool
         super().__init__(data, initial={"key": new_form_key(), "pool": self.named_pool, "start": start})
+        self.initial["no_cache"] = any(task.no_cache for task in latest.submission.spec.tasks)
         pools = {*visible_pools(caller).filter(job_id=None).values_list("name", flat=True), self.named_pool} - {""}
         choices = {
             "pool": [("", "Automatic"), *((name, name) for name in sorted(pools))],
@@ -55,6 +64,8 @@ class RetryForm(VariablesForm):
     def options(self) -> Retry:
         given = self.cleaned_data
         flags = {name: given[name] for name in ("cpus", "memory", "gpus", "time_limit", "priority")}
+        if given["no_cache"] != self.initial["no_cache"]:
+            flags["no_cache"] = given["no_cache"]
         overrides = self.overrides(**{name: value for name, value in flags.items() if value != ""})
         return Retry(
             fresh=given["start"] == "fresh",

@@ -8,6 +8,7 @@ import click
 from skyweb.cli import formatting
 from skyweb.cli.options import connect, ignored_refresh_option, job_argument, output_option
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_table, strip_controls
+from skyweb.startup_times import LABELS, format_seconds, parts_of
 
 
 @click.command()
@@ -59,6 +60,7 @@ def show(job_id: int, verbose: bool, as_json: bool) -> None:
         return
     _print_summary(job)
     _print_tasks(job["tasks"])
+    _print_startup(job["tasks"])
     if verbose:
         click.echo("\n" + strip_controls(job["yaml"]).rstrip())
 
@@ -188,3 +190,23 @@ def _print_tasks(tasks: Sequence[Reply]) -> None:
     if ports:
         click.echo()
         print_table(["TASK", "NODE", "PORT", "ADDRESS"], ports)
+
+
+def _print_startup(tasks: Sequence[Reply]) -> None:
+    """Prints where each node's time went before `run`, without the columns that took no time."""
+    found = [
+        ([task["task_id"], attempt["attempt"], node["node"]], parts_of(startup), startup["environments"])
+        for task in tasks
+        for attempt in task["attempts"]
+        for node in attempt["nodes"]
+        if (startup := node.get("startup")) and (parts_of(startup) or startup["environments"])
+    ]
+    if not found:
+        return
+    labels = [label for label in LABELS.values() if any(label in parts for _, parts, _ in found)]
+    rows = (
+        [*place, *(parts.get(label) and format_seconds(parts[label]) for label in labels), environments]
+        for place, parts, environments in found
+    )
+    click.echo("\nBefore run:")
+    print_table(["TASK", "ATTEMPT", "NODE", *map(str.upper, labels), "DETAILS"], rows)

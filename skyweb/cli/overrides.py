@@ -34,6 +34,7 @@ _FLAGS = [
     click.option("--max-evictions", type=int, help="Maximum recoveries after an eviction."),
     click.option("--exclusive/--no-exclusive", default=None, help="Never run two attempts at the same time."),
     click.option("--preemptible/--no-preemptible", default=None, help="Let higher-priority jobs evict this one."),
+    click.option("--no-cache/--cache", default=None, help="Build the environments of `setup` anew, or reuse them."),
     click.option("--time-limit", metavar="DURATION", help="Stop the task after this long, such as 90s or 4h."),
     click.option("--sweep", multiple=True, metavar="K=VALUES", help="Run a job per value: LR=0.1,0.01 or SEED=1..5."),
     click.option("--max-parallel", type=int, help="How many of an array's jobs may run at once."),

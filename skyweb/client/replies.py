@@ -32,6 +32,20 @@ class Waited(TypedDict):
     status_counts: dict[str, int]
 
 
+class Startup(TypedDict):
+    """Where a node's time went before `run`. The worker's parts are None until it has reported them."""
+
+    queue: float | None
+    machine: float
+    download: float | None
+    files: float | None
+    container: float | None
+    setup: float | None
+    saving: float | None
+    other_nodes: float
+    environments: str | None
+
+
 class Node(TypedDict):
     node: int
     worker: str
@@ -43,6 +57,7 @@ class Node(TypedDict):
     resources: str
     exit_code: int | None
     log_size: int
+    startup: Startup
 
 
 class Attempt(TypedDict):

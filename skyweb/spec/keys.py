@@ -84,6 +84,7 @@ SKYWEB_JOB = {
     "time_limit": DURATION,
     "exclusive": BOOLEAN,
     "preemptible": BOOLEAN,
+    "no_cache": BOOLEAN,
     "max_lost_workers": integer(1),
     "max_evictions": COUNT,
     "sweep": mapping(VARIABLE, SWEEP),

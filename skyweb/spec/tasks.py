@@ -102,6 +102,7 @@ def read_task(
         run_options=run_options,
         time_limit=skyweb.get("time_limit"),
         preemptible=skyweb.get("preemptible", False),
+        no_cache=skyweb.get("no_cache", False),
         event_callback="" if document.is_pool else task.get("event_callback", ""),
         api_server_access=task.get("api_server_access", True),
         provider_config={

@@ -136,6 +136,7 @@ class TaskSpec:
     termination_delay: float = 0
     # The task file's `config.kubernetes` and `config.slurm`, under the keys "kubernetes" and "slurm".
     provider_config: dict[str, dict[str, Any]] = field(default_factory=dict)
+    no_cache: bool = False  # Whether `setup` builds its environments anew, even if its worker has saved them.
 
     @property
     def local_paths(self) -> list[str]:
@@ -227,6 +228,7 @@ class Overrides:
     time_limit: str | float | None = None
     exclusive: bool | None = None
     preemptible: bool | None = None
+    no_cache: bool | None = None
     max_lost_workers: int | None = None
     max_evictions: int | None = None
     sweep: dict[str, str] = field(default_factory=dict)  # Variable name -> values, such as `0.1,0.01` or `1..5`.

@@ -66,3 +66,11 @@ def test_actions_cancel_and_retry_and_show_refusals(world, operator):
 
 def test_no_migration_is_missing(db):
     call_command("makemigrations", "--check", "--dry-run")
+
+
+def test_a_job_can_be_retried_without_saved_environments(world, operator):
+    worker = world.join("a")
+    worker.end(job_id := world.submit("setup: build\nrun: work"), 1)
+    operator.post("/admin/jobs/job/", {"action": "retry_no_cache", "_selected_action": [job_id]})
+    world.settle()
+    assert [one.no_cache for one in worker.assignments.values()] == [False, True]

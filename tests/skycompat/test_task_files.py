@@ -34,3 +34,8 @@ def test_the_clients_own_spelling_is_not_taken_for_the_users():
 def test_the_client_does_not_say_whether_its_tree_was_clean(workdir, recorded):
     sent = yaml.safe_dump({"workdir": workdir, "_metadata": {"git_commit": "abc123"}})
     assert restore(sent, "").git_commit == recorded
+
+
+def test_no_cache_survives_the_clients_rewriting():
+    sent = {"setup": "build", "resources": {"_cluster_config_overrides": {"skyweb": {"no_cache": True}}}}
+    assert parse(restore(yaml.safe_dump(sent), "").yaml).spec.tasks[0].no_cache

@@ -265,3 +265,56 @@ def test_one_more_user_costs_no_more_in_a_pool_ten_times_as_large(monkeypatch, g
         return len(calls)
 
     assert cost(200, 3) - cost(200, 2) < 1.5 * (cost(20, 3) - cost(20, 2))
+
+
+def warm_start(rooms, need, *warm, nodes=1, aversions=None, **snapshot):
+    """Returns the workers that one task gets. `warm` has the sets of warm workers, warmest first."""
+    task = QueuedTask(1, aversions=aversions or {}, warmth_keys=tuple(range(len(warm))))
+    queues = [ShapeQueue(1, Request((Part((need,), nodes=nodes),)), [task])]
+    return sorted(started(make_plan("p", rooms, queues, 100, warm_workers=warm.__getitem__, **snapshot))[1])
+
+
+@pytest.mark.parametrize(
+    ("warm", "options", "chosen"),
+    [
+        ([set()], {}, [1]),
+        ([{3}, {2}], {}, [3]),
+        ([{3}, {1}], {}, [3]),
+        ([{4, 9}, {2}], {}, [2]),  # One is full, and one is not in the pool.
+        ([{3}], {"aversions": {3: 1}}, [1]),
+        ([{3}], {"aversions": {2: -1}}, [2]),
+        ([{3}], {"nodes": 2}, [1, 3]),
+        ([{2}, {2, 3}], {"nodes": 2}, [2, 3]),
+    ],
+)
+def test_the_warmest_worker_that_fits_is_preferred_unless_a_recovery_says_otherwise(warm, options, chosen):
+    rooms = [room(1, cpus=2), room(2, cpus=4), room(3), room(4, used_cpus=8)]
+    assert warm_start(rooms, Need(cpus=1), *warm, **options) == chosen
+
+
+@pytest.mark.parametrize(
+    ("used_on_cold", "used_on_warm", "need", "usual", "chosen"),
+    [
+        (0, 0, gpu(), gpu(), 2),
+        (3, 1, gpu(), gpu(), 2),
+        (3, 0, gpu(), gpu(), 1),  # It would break up a whole free worker.
+        (3, 2, gpu(), gpu(2), 1),  # It would take the room of a usual job.
+        (4, 1, Need(cpus=1), gpu(), 1),  # It needs no GPU, and the cold worker has none free.
+    ],
+)
+def test_a_warm_worker_is_passed_over_if_gpus_would_pack_worse(used_on_cold, used_on_warm, need, usual, chosen):
+    rooms = [
+        room(number, gpus=["L4"] * 4, used_gpus=dict.fromkeys(range(used), 1))
+        for number, used in ((1, used_on_cold), (2, used_on_warm))
+    ]
+    assert warm_start(rooms, need, {2}, mix=lambda: {(usual,): 10}) == [chosen]
+
+
+def test_a_warm_worker_is_not_closed_to_other_users_while_another_will_do():
+    assert warm_start([room(1), room(2, users={})], Need(cpus=1), {2}) == [1]
+    assert warm_start([room(1, users={}), room(2, users={})], Need(cpus=1), {2}) == [2]
+
+
+def test_a_task_that_fits_nowhere_looks_up_no_warm_workers():
+    queues = [ShapeQueue(1, Request((Part((Need(cpus=9),)),)), [QueuedTask(1, warmth_keys=(7,))])]
+    assert not make_plan("p", [room(1), room(2)], queues, 100, warm_workers=pytest.fail).starts

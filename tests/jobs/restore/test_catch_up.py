@@ -606,3 +606,18 @@ def test_receipts_cost_the_common_job_no_query(world, join):
     with queries(7):
         [(_, desired)] = pending_messages([connection])
     assert len(desired.receipts) == len(desired.submissions) == 1
+
+
+def test_an_adopted_attempt_keeps_its_startup_times_and_is_no_recovery_after_outdated_environments(world, join):
+    first = join("first")
+    with forgotten(world):
+        job = world.submit("setup: build\nrun: work")
+        first._move(max(first.seen), Phase.ENDED, cause=Cause.OUTDATED, ended_at=world.now.timestamp())
+        world.settle()
+        first._move(max(first.seen), Phase.ENDED, cause=Cause.EXITED, exit_code=0, startup=protocol.Startup(setup=7))
+        world.settle()
+    first.connect(lambda page: replace(page, entries=[max(page.entries, key=lambda entry: entry.id)]))
+    wait(world)
+    [attempt] = world.job(job)["tasks"][0]["attempts"]
+    assert (attempt["attempt"], attempt["nodes"][0]["startup"]["setup"]) == (2, 7)
+    assert (world.status(job), world.job(job)["recovery_count"]) == ("SUCCEEDED", 0)

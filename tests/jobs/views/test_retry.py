@@ -49,3 +49,15 @@ def test_the_page_of_a_retry_brings_back_cancelled_dependents(world, box, client
     assert reply.context["dependents"] == [second] and "Bring them back" in reply.text
     client.post("/jobs/retry/", {"job": second})
     assert "Bring them back" not in client.get(reply.request["PATH_INFO"]).text
+
+
+def test_the_forms_set_keep_and_drop_no_cache(world, box, client):
+    client.post("/launch/", {"yaml": "setup: build\nrun: work", "no_cache": "on"})
+    world.settle()
+    for ticked, posted in ((True, {"no_cache": "on"}), (True, {}), (False, {"no_cache": "on"})):
+        box.end(job_id := box.job_ids[0], 1)
+        for page in ("retry", "rerun"):
+            assert client.get(f"/jobs/{job_id}/{page}/").context["form"]["no_cache"].value() == ticked
+        client.post(f"/jobs/{job_id}/retry/", posted)
+        world.settle()
+    assert [one.no_cache for one in box.assignments.values()] == [True, True, False, True]
