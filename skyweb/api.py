@@ -4,12 +4,15 @@ import errno
 import logging
 import re
 from dataclasses import asdict
+from functools import cache
+from typing import Any
 
 from django.core.exceptions import RequestDataTooBig
 from django.db import InterfaceError, OperationalError
 from django.http import HttpRequest, HttpResponse
 from ninja import NinjaAPI, Schema
 from ninja.errors import AuthenticationError, ValidationError
+from ninja.openapi.schema import OpenAPISchema, get_schema
 from ninja.operation import Operation
 
 import jobs.api
@@ -35,9 +38,14 @@ from skyweb.spec import SpecError
 from users.signin.authentication import BearerToken, BrowserSession
 
 logger = logging.getLogger(__name__)
+_schema_of = cache(get_schema)
 
 
 class Api(NinjaAPI):
+    def get_openapi_schema(self, *, path_prefix: str | None = None, path_params: Any = None) -> OpenAPISchema:
+        """Builds the schema only once, since that takes half a second."""
+        return _schema_of(self, self.get_root_path(path_params or {}) if path_prefix is None else path_prefix)
+
     def get_openapi_operation_id(self, operation: Operation) -> str:
         """Builds the id from the view function's name, without Ninja's default prefix of the module's path.
 

@@ -57,6 +57,7 @@ class AccessSetup:
 
     def __init__(self, world):
         self.world = world
+        self._handler = Client().handler  # Each new client would load the middleware again.
         self.callers = {name: world.user(name) for name in ("outsider", "teammate", "owner", "bystander")}
         self.callers |= {"admin": world.admin, "viewer": world.user("viewer", Role.VIEWER)}
         for caller in self.callers.values():
@@ -98,6 +99,7 @@ class AccessSetup:
 
     def request(self, actor, by_cookie, method, path, body=None):
         client = Client(raise_request_exception=False)
+        client.handler = self._handler
         if by_cookie:
             client.cookies[settings.SESSION_COOKIE_NAME] = self.cookies[actor]
         headers = {"Authorization": f"Bearer {self.tokens[actor]}"} if actor in self.tokens and not by_cookie else {}

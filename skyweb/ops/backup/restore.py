@@ -18,7 +18,7 @@ from pools.models import Worker
 from skyweb.base import restore_state
 from skyweb.base.errors import Refused
 from skyweb.base.wording import listed
-from skyweb.ops.backup import file_format, id_gap, tables
+from skyweb.ops.backup import file_format, id_gap, new_tables, tables
 from skyweb.ops.backup.create import STAGING_FOLDER, exclusive_lock
 from skyweb.ops.backup.file_format import Header
 
@@ -122,6 +122,9 @@ def _require_idle_database(and_empty: bool) -> None:
 def _create_tables(header: Header) -> None:
     """Replaces all tables with empty ones, as they were in the release that made the backup."""
     tables.drop_all()
+    if new_tables.migrations() <= header.migrations:
+        new_tables.create()
+        connection.check_constraints()
     # PostgreSQL cannot alter a table that has pending constraint checks, so run the checks after each migration.
     executor = MigrationExecutor(connection, lambda *_: connection.check_constraints())
     graph = executor.loader.graph

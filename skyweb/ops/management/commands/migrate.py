@@ -12,7 +12,7 @@ from django.db import Error, connection
 from jobs import upgrade
 from skyweb.base.db import schema
 from skyweb.base.errors import Refused
-from skyweb.ops.backup import tables
+from skyweb.ops.backup import new_tables, tables
 from skyweb.ops.backup.create import exclusive_lock
 
 
@@ -20,6 +20,11 @@ class Command(migrate.Command):
     def handle(self, *args: Any, **options: Any) -> None:
         # Raises if the database is half restored, or newer than this release, which Django would report as up to date.
         schema.pending()
+        is_plain = not any(options[name] for name in ("app_label", "plan", "check_unapplied", "fake", "prune"))
+        if is_plain and not connection.introspection.table_names():
+            new_tables.create()
+            if options["verbosity"]:
+                self.stdout.write("Created the tables.")
         # SQLite resets a table's id counter when a migration rebuilds the table. Ids of deleted rows would then be used
         # again, and so would the ids that a restore skipped.
         last_ids = {table: tables.last_id(table) for table in tables.names()} if connection.vendor == "sqlite" else {}
