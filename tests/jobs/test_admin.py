@@ -72,3 +72,11 @@ def test_times_name_their_zone(world, operator):
     job_id = world.submit()
     shown = f"{Job.objects.get().submitted_at:%Y-%m-%d %H:%M:%S} UTC"
     assert all(shown in operator.get(f"/admin/jobs/job/{page}").text for page in ("", f"{job_id}/change/"))
+
+
+def test_a_job_can_be_retried_without_saved_environments(world, operator):
+    worker = world.join("a")
+    worker.end(job_id := world.submit("setup: build\nrun: work"), 1)
+    operator.post("/admin/jobs/job/", {"action": "retry_no_cache", "_selected_action": [job_id]})
+    world.settle()
+    assert [one.no_cache for one in worker.assignments.values()] == [False, True]
