@@ -224,7 +224,7 @@ class Assignment:
     may_move_ports: bool = False  # If one of them is taken, the job gets a network of its own where that is possible.
     ports_taken: bool = False  # Another job on the machine has declared one of them, though it may not listen yet.
     gpus: list[int] = field(default_factory=list)
-    cpus: float = 0  # The CPUs that the job was given. 0 if it has the whole worker.
+    cpus: float = 0  # The CPUs that the job asked for. 0 if it names none, or has the whole worker.
     memory: float | None = None  # GiB. A hard limit. Without cgroups, the agent checks it at intervals.
     # GiB. The job may use more while memory is free. None if the job has the whole worker.
     memory_request: float | None = None

@@ -162,7 +162,6 @@ def _fill_node(assignment: Assignment, node: Allocation, task: Task, submission:
         assignment.ports = list(map(list, parse_ports(declared)))
         assignment.may_move_ports = task.shape.request.parts[0].alternatives[node.alternative].may_move_ports
         assignment.ports_taken = assignment.may_move_ports and not node.ports
-    assignment.cpus = 0 if node.whole_worker else node.cpus
     or_more = spec.resources[node.alternative].memory_or_more
     # In a job pool, `memory: N+` gets all of the machine's memory.
     if not (node.whole_worker or (or_more and task.pool.job_id)):
