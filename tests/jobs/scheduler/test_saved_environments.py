@@ -47,11 +47,11 @@ def test_no_cache_warns_where_it_has_no_effect(text, flag, warning):
     assert [warning in str(one) for one in warnings] == [True] * bool(warning)
 
 
-def test_a_node_is_told_its_cpus_unless_it_has_the_whole_worker(world):
+def test_a_node_is_told_the_cpus_that_it_asked_for_unless_it_has_the_whole_worker(world):
     actions.create_pool(world.admin, "lab")
     shared, whole = world.join("a"), world.join("b", pool="lab")
     world.submit(pool="lab"), world.submit(cpus="2.5"), world.submit()
-    assert [one.cpus for one in shared.running + whole.running] == [2.5, 1, 0]
+    assert [one.cpus for one in shared.running + whole.running] == [2.5, 0, 0]
 
 
 @pytest.mark.parametrize(("in_setup", "status"), [(True, "FAILED_SETUP"), (False, "FAILED")])
