@@ -11,6 +11,7 @@ from typing import Annotated
 from pydantic import Field
 
 from pools.ports import MachinePorts, Ports, describe_ports
+from skyweb.agent.runtime.sudo.calls import APT, SUDO
 from skyweb.base.wording import count, listed
 from skyweb.protocol import Gpu
 from skyweb.spec.values import Accelerator, Resources
@@ -18,6 +19,8 @@ from skyweb.spec.values import Accelerator, Resources
 SLACK = 1e-6  # The tolerance for rounding errors: ten shares of 0.1 must fill exactly one GPU.
 # The fraction by which a GPU's memory may differ from the size asked for: a "24GB" L4 reports 22.5 GiB.
 GPU_MEMORY_TOLERANCE = 0.08
+# A worker has these abilities unless it reports `no-sudo` or `no-apt`, so one that is only foreseen counts as able.
+ASSUMED = (SUDO, APT)
 # The words that messages use for each kind of ability, which is the part before the colon in `image:NAME`. The part
 # after the colon is left out, because anyone with a job waiting in the pool can read these messages.
 ABILITY_NAMES = {
@@ -130,6 +133,7 @@ class Room:
     def lacks(self, requires: Iterable[str]) -> list[str]:
         """The required abilities that the worker lacks. A worker with a container runtime can run every image."""
         missing = [word for word in requires if word not in self.abilities]
+        missing = [word for word in missing if word not in ASSUMED or f"no-{word}" in self.abilities]
         return [word for word in missing if not (word.startswith("image:") and "containers" in self.abilities)]
 
     def missing(self, need: Need) -> list[str]:
@@ -251,7 +255,7 @@ def describe_rooms(rooms: list[Room], requires: Collection[str] = ()) -> str:
     lacking = [describe_abilities(room.lacks(requires)) for room in rooms]
     sizes = [f"{room} (without {lack})" if lack else str(room) for room, lack in zip(rooms, lacking, strict=True)]
     text = listed(f"{count(sizes.count(size), 'worker')} with {size}" for size in dict.fromkeys(sizes)) or "no workers"
-    has_remedy = any(ABILITY_NAMES["mounts"] in lack for lack in lacking)
+    has_remedy = any(ABILITY_NAMES["mounts"] in lack or SUDO in lack for lack in lacking)
     return f"{text}; a worker's page names the setting that allows namespaces" if has_remedy else text
 
 

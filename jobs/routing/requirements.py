@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pools.models import Pool
 from pools.workers.abilities import image_ability
+from skyweb.agent.runtime.sudo.calls import plainly_needed
 from skyweb.base.errors import Forbidden
 from skyweb.spec.containers import first_risky, image_of
 from skyweb.spec.values import Resources, TaskSpec
@@ -29,6 +30,8 @@ def _abilities(task: TaskSpec, resources: Resources) -> Iterator[str]:
         yield "machine-image"
     if not image and (task.host_names or any(path.startswith("/") for path in task.destinations)):
         yield "mounts"
+    if not image:
+        yield from plainly_needed(task.setup) | plainly_needed(task.run)
     if task.git:
         yield "git"
     for bucket in task.buckets:

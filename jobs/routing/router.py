@@ -16,21 +16,23 @@ from jobs.planner.request import Part, Request
 from jobs.routing.candidates import candidate_pools, matches_pin
 from jobs.routing.limits import Limits
 from jobs.routing.shapes import part_of, shape_of
-from pools.capacity import Need, Room, describe_rooms
+from pools.capacity import ASSUMED, Need, Room, describe_rooms
 from pools.infra import ignored_keys, offers
 from pools.infra.offers import Choice
 from pools.models import Pool, PoolVersion, Worker
 from pools.providers.base import Provider
+from pools.providers.registry import class_of
 from pools.volumes import rules as volume_rules
 from pools.workers import server_machine
 from pools.workers.abilities import job_pool_ability
 from pools.workers.rooms import possible_rooms
+from skyweb.agent.runtime.sudo import calls
 from skyweb.base.db.json_dedup import pack
 from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.wording import count
 from skyweb.spec.containers import image_of
-from skyweb.spec.values import Accelerator, ArraySpec, TaskSpec
+from skyweb.spec.values import Accelerator, ArraySpec, TaskSpec, split_infra
 from users.access import Caller
 from users.models import Role
 
@@ -143,7 +145,8 @@ class _Router:
         raise _refusal(subject, self._request(parts), rooms_by_pool, list(dict.fromkeys(reasons)))
 
     def _request(self, parts: Sequence[Part], pool: Pool | None = None) -> Request:
-        if pool and (pool.stands_for or any(need.ports for part in parts for need in part.alternatives)):
+        needs = (need for part in parts for need in part.alternatives)
+        if pool and (pool.stands_for or any(need.ports or need.requires for need in needs)):
             parts = [
                 replace(part, alternatives=tuple(_need_in(pool, need) for need in part.alternatives)) for part in parts
             ]
@@ -210,6 +213,9 @@ def _refusal(subject: str, request: Request, rooms_by_pool: dict[Pool, list[Room
     if reasons and not rooms_by_pool:
         return Refused(f"{subject} cannot get a machine: it asks for {request}. {' '.join(reasons)}")
     sizes = (f"pool {pool} has {describe_rooms(rooms, request.requires)}" for pool, rooms in rooms_by_pool.items())
+    roots = [word for word in request.requires if word in ASSUMED]
+    if any(room.lacks(roots) for rooms in rooms_by_pool.values() for room in rooms):
+        reasons = [*reasons, calls.REMEDY]
     return Refused(
         f"{subject} can never fit: it asks for {request}, and {'; '.join(sizes) or 'this workspace has no pool'}."
         + "".join(f" {reason}" for reason in reasons)
@@ -266,10 +272,14 @@ def _create_job_pool(submission: Submission, routes: list[Route]) -> Pool:
 def _need_in(pool: Pool, need: Need) -> Need:
     """Returns the need, changed to accept any GPU model if an admin has mapped its GPU name to the pool.
 
-    A job that runs in the pool's image is in a container, and so cannot have a network of its own.
+    A job that runs in the pool's image is in a container, and so cannot have a network of its own, nor needs the
+    worker's sudo. That is not so in a pod, which is the worker itself.
     """
-    if need.may_move_ports and pool.version and image_of(pool.version.spec.tasks[0].resources[0]):
-        need = replace(need, may_move_ports=False)
+    is_affected = need.may_move_ports or any(word in ASSUMED for word in need.requires)
+    if is_affected and pool.version and image_of(pool.version.spec.tasks[0].resources[0]):
+        in_pod = pool.infra and "image" in class_of(split_infra(pool.infra).kind).honours
+        requires = tuple(word for word in need.requires if in_pod or word not in ASSUMED)
+        need = replace(need, may_move_ports=False, requires=requires)
     if need.accelerator and need.accelerator.name.lower() in pool.stands_for:
         return replace(need, accelerator=replace(need.accelerator, name=""))
     return need

@@ -92,7 +92,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--sandbox",
         choices=("auto", "landlock", "none"),
-        help="the strongest sandbox to use (default: auto); jobs need `none` to use sudo",
+        help="the strongest sandbox to use (default: auto); only `none` lets jobs use the machine's real sudo",
     )
     add("--systemd", action="store_true", help="print a systemd unit for this command, and exit")
     add("--stop-all", action="store_true", help="end the agent of --dir and all its jobs, and exit")

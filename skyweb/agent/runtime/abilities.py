@@ -10,6 +10,11 @@ hides-files   jobs cannot reach the files of the agent's account
 network       a job whose declared port is taken can have a network of its own
 fuse          FUSE file systems can be mounted
 rclone, git   the program is installed
+
+A worker is taken to have sudo and apt unless it says otherwise, so that one that has not joined yet counts as able.
+
+no-sudo       no job that shares the worker can be root, outside a container
+no-apt        no such job can install packages with apt
 """
 
 import logging
@@ -18,9 +23,11 @@ import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from skyweb.agent.runtime.sudo import commands, preparation
 from skyweb.agent.sandbox import support
 from skyweb.agent.sandbox.network.handle import probing
 from skyweb.agent.system.settings import WorkerSettings
+from skyweb.protocol import Assignment
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +35,7 @@ PROBE_TIMEOUT = 20
 
 
 def probe(settings: WorkerSettings) -> list[str]:
-    """Returns the worker's abilities, and sets `engine` and `engine_kind` in `settings`.
+    """Returns the worker's abilities, sets `engine` and `engine_kind` in `settings`, and installs the jobs' sudo.
 
     It forks, so call it before any thread starts.
     """
@@ -36,7 +43,9 @@ def probe(settings: WorkerSettings) -> list[str]:
     with probing(settings, log.warning), ThreadPoolExecutor() as pool:
         engine, rclone = pool.submit(_find_engine), pool.submit(_output_of, "rclone", "version")
     settings.engine, settings.engine_kind = ("", "") if settings.image else engine.result()
+    commands.install(settings)
     abilities = {
+        **{f"no-{name}": reason for name, reason in preparation.lacking(settings, Assignment(0)).items()},
         "containers": settings.engine,
         settings.engine_kind: settings.engine,
         f"image:{settings.image}": settings.image,

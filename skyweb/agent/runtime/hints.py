@@ -5,13 +5,24 @@ import re
 from collections.abc import Iterator
 
 from skyweb.agent.runtime.base import RuntimeContext
-from skyweb.agent.sandbox import known_paths, policy
+from skyweb.agent.sandbox import known_paths, policy, system_layer
 from skyweb.agent.sandbox.policy import Access
 from skyweb.agent.system.paths import is_within
 from skyweb.agent.system.settings import JOB_FOLDER, TOOLS
 
 _PATH = re.compile(r"(?<![\w.~/:-])(?:/[\w.@+-]+)+")
 _SUDO = re.compile(r"^[^#\n]*\bsudo[ :]", re.MULTILINE)
+_NOT_ROOT = re.compile(r"are you root\?|requires superuser privilege|Could not open lock file /var/lib/(apt|dpkg)")
+_REFUSED = re.compile(r"Operation not permitted|mount: .* denied|not been booted with systemd|Read-only file system")
+_PRETENDED = (
+    "sudo makes a job root only over its own copy of the system folders. It cannot mount, load drivers, change the"
+    " kernel's settings or use the machine's services"
+)
+_UNSEEN = "to install system packages from a file that `setup` and `run` do not name, add `sudo true` to `setup`"
+_NO_SUDO = (
+    "sudo does not work on this worker, since its sandbox cannot give a job its own copy of the system folders. Install"
+    " packages with pip or conda, use an image, or ask an admin to allow namespaces as the worker's page says"
+)
 _NO_TERMINAL = re.compile(r"out of pty devices|failed to create pseudo-terminal|openpty|create window failed")
 
 
@@ -26,15 +37,23 @@ def for_failure(context: RuntimeContext, output: str) -> Iterator[str]:
     if home.in_container or not (settings.sandbox.mounts or settings.sandbox.landlock):
         return
     scripts = f"{assignment.setup}\n{assignment.run}\n{output}"
-    if settings.user.uid and not policy.owns_machine(settings, assignment) and _SUDO.search(scripts):
-        yield (
-            "sudo does not work in a job's sandbox. Install packages with pip, use an image, or ask an admin to"
-            " install them on the worker"
-        )
+    if hint := _for_sudo(context, scripts, output):
+        yield hint
     if not settings.sandbox.mounts and _NO_TERMINAL.search(output):
         yield "this worker's sandbox may deny terminals. Its page says how an admin can allow a sandbox that has them"
     if hint := _for_paths(context, output):
         yield hint
+
+
+def _for_sudo(context: RuntimeContext, scripts: str, output: str) -> str:
+    settings, assignment = context.settings, context.assignment
+    if not settings.user.uid or (policy.owns_machine(settings, assignment) and policy.has_sudo(settings)):
+        return ""
+    if system_layer.is_used(settings, assignment):
+        return _PRETENDED if _REFUSED.search(output) else ""
+    if settings.sandbox.system_layer:
+        return _UNSEEN if _NOT_ROOT.search(output) else ""
+    return _NO_SUDO if _SUDO.search(scripts) or _NOT_ROOT.search(output) else ""
 
 
 def _for_paths(context: RuntimeContext, output: str) -> str:

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from skyweb.agent.runtime.spare_folder import SpareFolder
+from skyweb.agent.sandbox import system_layer
 from skyweb.agent.sandbox.handle import Sandbox
 from skyweb.agent.sandbox.layout import Bind
 from skyweb.agent.sandbox.network.handle import Network
@@ -55,10 +56,11 @@ class SupervisorResources:
         return exit_codes
 
     def acquire_sandbox(self, assignment: Assignment, binds: Sequence[Bind], network: Network | None) -> Sandbox:
-        if binds or network or not (self._sandbox and self._sandbox.can_take(assignment)):
+        has_layer = system_layer.is_used(self._settings, assignment)
+        if binds or network or has_layer or not (self._sandbox and self._sandbox.can_take(assignment)):
             if self._sandbox:
                 self._sandbox.close()
-            self._sandbox = Sandbox(self._settings, assignment, binds, network)
+            self._sandbox = Sandbox(self._settings, assignment, binds, network, has_layer)
             self._counters[self._sandbox.pid] = processes.WriteCounter(self._sandbox.pid)
         return self._sandbox
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from skyweb.agent.sandbox import ipc, landlock, namespaces, seccomp
 from skyweb.agent.sandbox.layout import HOME, Bind, Layout
 from skyweb.agent.sandbox.policy import policy_for
+from skyweb.agent.sandbox.system_layer import SystemLayer
 from skyweb.agent.sandbox.view import View, keep_mounted
 from skyweb.agent.system import linux
 from skyweb.agent.system.commands import Unavailable
@@ -18,23 +19,28 @@ class Confinement:
     The arguments are those of `Init`.
     """
 
-    def __init__(self, settings: WorkerSettings, assignment: Assignment, binds: Sequence[Bind], root: int) -> None:
+    def __init__(
+        self, settings: WorkerSettings, assignment: Assignment, binds: Sequence[Bind], root: int, has_layer: bool
+    ) -> None:
         self.has_job = False
         self.domain: landlock.Domain | None = None  # The current job's, if Landlock is used.
-        self._binds = binds
+        self._binds, self._has_layer = binds, has_layer
         self._view: View | None = None
         self._leftovers: ipc.Leftovers | None = None
         if settings.sandbox.mounts:
             policy = policy_for(settings, assignment)
             keep_mounted(policy, root)
-            self._view = View(settings, policy, settings.sandbox.pids)
+            layer = SystemLayer(settings, assignment, policy) if has_layer else None
+            self._view = View(settings, policy, settings.sandbox.pids, layer)
+            if settings.sandbox.system_layer and not (layer or assignment.owns_machine):
+                self._view.cover_sudo()
             self._leftovers = ipc.Leftovers(JOB_FOLDER)
             if not assignment.owns_machine:
                 seccomp.refuse_keyrings_and_clone3()
             if assignment.home != "user":
                 self._view.set_home(HOME)
             # With a mount of its own, a job could put a file at /etc/sudoers.
-            if not assignment.owns_machine or any(bind.destination.startswith("/etc/") for bind in binds):
+            if not assignment.owns_machine or layer or any(bind.destination.startswith("/etc/") for bind in binds):
                 linux.forbid_new_privileges()
         self._landlock = landlock.Rules(settings, assignment)
         if self._landlock.is_used and not self._view and not assignment.owns_machine:
@@ -54,7 +60,7 @@ class Confinement:
 
     def release(self) -> bool:
         """Call it when the job's last process has ended. Returns whether another job may be admitted."""
-        if self._binds or (self._leftovers and self._leftovers.exist()):
+        if self._binds or self._has_layer or (self._leftovers and self._leftovers.exist()):
             return False
         if self._view:
             self._view.release()

@@ -22,7 +22,12 @@ class Sandbox:
     """Making namespaces costs more than a short job does, so a sandbox is kept for its user's next job."""
 
     def __init__(
-        self, settings: WorkerSettings, assignment: Assignment, binds: Sequence[Bind], network: Network | None
+        self,
+        settings: WorkerSettings,
+        assignment: Assignment,
+        binds: Sequence[Bind],
+        network: Network | None,
+        has_layer: bool = False,
     ) -> None:
         self.is_free = False
         self._key, self._created_at = None if network else _key(assignment), time.monotonic()
@@ -30,7 +35,7 @@ class Sandbox:
         root = os.open("/", getattr(os, "O_PATH", os.O_RDONLY))  # macOS has no O_PATH.
 
         def serve() -> None:
-            init.Init(theirs, root, settings, assignment, binds).serve()
+            init.Init(theirs, root, settings, assignment, binds, has_layer).serve()
 
         try:
             if settings.sandbox.mounts:

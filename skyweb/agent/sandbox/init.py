@@ -15,7 +15,7 @@ import socket
 import time
 from collections.abc import Sequence
 
-from skyweb.agent.sandbox import landlock, messages, namespaces
+from skyweb.agent.sandbox import landlock, messages, namespaces, policy
 from skyweb.agent.sandbox.confinement import Confinement
 from skyweb.agent.sandbox.layout import Bind, Layout
 from skyweb.agent.sandbox.messages import Script, Status
@@ -31,13 +31,19 @@ _SIGNALS = [int(number) for number in signal.valid_signals() - {signal.SIGKILL, 
 
 
 class Init:
-    """`assignment` is the first job's. Later jobs have the same policy, and a job with `binds` is the only one.
+    """`assignment` is the first job's. Later jobs have the same policy, and one with `binds` or a layer is the last.
 
     `root` is a descriptor of `/` among the machine's own mounts.
     """
 
     def __init__(
-        self, sock: socket.socket, root: int, settings: WorkerSettings, assignment: Assignment, binds: Sequence[Bind]
+        self,
+        sock: socket.socket,
+        root: int,
+        settings: WorkerSettings,
+        assignment: Assignment,
+        binds: Sequence[Bind],
+        has_layer: bool,
     ) -> None:
         gc.disable()  # A collected object of the supervisor could close a descriptor whose number is in use again.
         processes.close_inherited(sock.fileno(), root)
@@ -47,6 +53,7 @@ class Init:
             linux.set_name(INIT_NAME)
         self._socket, self._settings, self._assignment, self._binds = sock, settings, assignment, binds
         self._root, self._signals, self._oom_score = root, Signals(), processes.OomScore()
+        self._has_layer = has_layer
         self._is_subreaper = processes.become_subreaper()
         # It is made for the first script, so that a failure is reported as that script's.
         self._confinement: Confinement | None = None
@@ -71,7 +78,9 @@ class Init:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
             if not self._confinement:
-                self._confinement = Confinement(self._settings, self._assignment, self._binds, self._root)
+                self._confinement = Confinement(
+                    self._settings, self._assignment, self._binds, self._root, self._has_layer
+                )
             if not self._confinement.has_job:
                 self._confinement.admit(Layout(*script.layout))
             self._spawn(script, self._confinement.domain, output=descriptors[0], cgroup=descriptors[1:])
@@ -90,6 +99,10 @@ class Init:
         # Its first command then redirects stderr to the log.
         actions = [(os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, 0 if script.is_interactive else 1, 2)]
         command, user = script.command, self._settings.user
+        is_root_in_pod = self._settings.image and not user.uid and policy.owns_machine(self._settings, self._assignment)
+        # In a pod, these commands fetch apt's lists, which images leave out.
+        if self._has_layer or (is_root_in_pod and "apt" in self._assignment.setup + self._assignment.run):
+            script.environment["PATH"] = f"{self._settings.tools}/bin/root/first:{script.environment.get('PATH', '')}"
 
         def spawn() -> int:
             # Start a process group, not a session: `posix_spawn` lacks `setsid` in conda's Pythons. A group is enough,

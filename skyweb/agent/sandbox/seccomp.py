@@ -28,6 +28,14 @@ _ARCHITECTURES = {
     0xC00000F3: _Calls(217, 220, 97),  # RISC-V
 }
 _SECCOMP = {"x86_64": 317, "aarch64": 277, "ppc64le": 358, "riscv64": 277}
+# For each machine: its AUDIT_ARCH, `prctl`, and the calls that get or set a user id, groups, capabilities or an owner.
+_GENERIC_ID_CALLS = (54, 55, 91, 143, 144, 145, 146, 147, 149, 159, 174, 175, 176, 177)
+_ID_CALLS = {
+    "x86_64": (0xC000003E, 157, (92, 93, 94, 102, 104, 105, 106, 107, 108, 113, 114, 116, 117, 119, 126, 260)),
+    "aarch64": (0xC00000B7, 167, _GENERIC_ID_CALLS),
+    "ppc64le": (0xC0000015, 171, (16, 23, 24, 46, 47, 49, 50, 70, 71, 81, 95, 164, 169, 181, 184, 289)),
+    "riscv64": (0xC00000F3, 167, _GENERIC_ID_CALLS),
+}
 _CLONE3, _X32, _NEW_USERS = 435, 0x40000000, 0x10000000
 _SET_FILTER, _KEEP_SPECULATION = 1, 4  # Without that flag, kernels before 5.16 slow a filtered process down.
 # Classic BPF, and the offsets in its input. All the architectures above are little-endian.
@@ -68,6 +76,23 @@ def refuse_user_namespaces() -> None:
     _install(program)
 
 
+def pretended_root() -> tuple[int, int, bytes]:
+    """Returns the numbers of `prctl` and `unshare`, and a filter with which a process seems to be root.
+
+    Each call in _ID_CALLS does nothing and returns 0, which is both success and root's id.
+    """
+    if os.uname().machine not in _ID_CALLS:
+        return -1, -1, b""
+    architecture, prctl, numbers = _ID_CALLS[os.uname().machine]
+    checks = [(_LOAD, 0, 0, _NUMBER), *(instruction for number in numbers for instruction in _refuse(number, 0))]
+    is_native = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 0, len(checks), architecture)]
+    return prctl, _ARCHITECTURES[architecture].unshare, _pack([*is_native, *checks, (_RETURN, 0, 0, _ALLOW)])
+
+
+def _pack(program: list[Instruction]) -> bytes:
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
+
+
 def _refuse(number: int, error: int) -> list[Instruction]:
     return [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _FAIL | error)]
 
@@ -81,7 +106,7 @@ def _install(checks_for: Callable[[_Calls], list[Instruction]]) -> None:
         checks = [(_LOAD, 0, 0, _NUMBER), (_AND, 0, 0, _X32 - 1), *checks_for(calls), (_RETURN, 0, 0, _ALLOW)]
         program += [(_IF_EQUAL, 0, len(checks), architecture), *checks]
     program.append((_RETURN, 0, 0, _ALLOW))
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
+    code = ctypes.create_string_buffer(_pack(program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     for flags in (_KEEP_SPECULATION, 0):
         result = linux.syscall(call, _SET_FILTER, flags, header)

@@ -1,12 +1,14 @@
 """Finds the strongest sandbox that this worker can make, by trying each, and says what would allow a stronger one."""
 
 import contextlib
+import dataclasses
+import logging
 import os
 import sys
 import tempfile
 from pathlib import Path
 
-from skyweb.agent.sandbox import known_paths, landlock, namespaces, policy
+from skyweb.agent.sandbox import known_paths, landlock, namespaces, policy, system_layer
 from skyweb.agent.sandbox.layout import HOME, STAGING
 from skyweb.agent.sandbox.policy import Access, Policy
 from skyweb.agent.sandbox.view import View
@@ -14,6 +16,8 @@ from skyweb.agent.system import linux, machine
 from skyweb.agent.system.folder import remove
 from skyweb.agent.system.settings import JOB_FOLDER, SandboxSupport, WorkerSettings
 from skyweb.protocol import Assignment
+
+log = logging.getLogger(__name__)
 
 # Kernel settings that keep an ordinary user from using namespaces: each with its value then, and one that allows them.
 _RESTRICTIONS = (
@@ -50,6 +54,7 @@ def probe(settings: WorkerSettings, strongest: str = "auto") -> SandboxSupport:
     if (pids_error := try_view(True)) and (mounts_error := try_view(False)):
         return _with_landlock(settings, f"The agent {mounts_error}. {_POD_REMEDY if settings.image else _remedy()}")
     support = SandboxSupport(mounts=True, pids=not pids_error, overlay_options=_find_overlay_options(settings))
+    support.system_layer = _can_layer_system(dataclasses.replace(settings, sandbox=support), usual)
     if pids_error:
         support.landlock = abi if (abi := landlock.version()) >= landlock.RENAMES else 0
         remedy = "Unmask it, as with `procMount: Unmasked`." if settings.image else "Run it outside one."
@@ -159,6 +164,25 @@ def _find_overlay_options(settings: WorkerSettings) -> str:
         if not error:
             return options
     return ""
+
+
+def _can_layer_system(settings: WorkerSettings, usual: Policy) -> bool:
+    """Jobs that run as root need no layer. No allocation has the id 0."""
+    if not (settings.sandbox.overlay_options and settings.user.uid):
+        return False
+    folder = Path(system_layer.own_folder(settings, Assignment(0)))
+    remove([str(folder.parent)])
+
+    def mount() -> None:
+        (folder / "skeleton").mkdir(parents=True)
+        (folder / "skeleton/kept").write_text("[]")
+        View(settings, usual, False, system_layer.SystemLayer(settings, Assignment(0), usual))
+
+    error = namespaces.error_of(mount, with_pids=False)
+    remove([str(folder.parent)])
+    if error:
+        log.warning("Jobs cannot use sudo, since the agent %s.", error)
+    return not error
 
 
 def _remedy() -> str:

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import shutil
 import stat
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from skyweb.agent.sandbox.known_paths import TEMPORARY
 from skyweb.agent.sandbox.layout import CACHE, HOME, POOL, POOL_FOLDERS, Bind, Layout
 from skyweb.agent.sandbox.mounter import Mounter, remount_read_only
 from skyweb.agent.sandbox.policy import Access, Policy
+from skyweb.agent.sandbox.system_layer import SystemLayer
 from skyweb.agent.system import linux
 from skyweb.agent.system.paths import is_within
 from skyweb.agent.system.settings import JOB_FOLDER, TOOLS, WorkerSettings
@@ -22,9 +25,12 @@ class View:
     One view serves a series of jobs: `attach` adds a job's folders, and `release` ends their use.
     """
 
-    def __init__(self, settings: WorkerSettings, policy: Policy, with_pids: bool) -> None:
+    def __init__(
+        self, settings: WorkerSettings, policy: Policy, with_pids: bool, layer: SystemLayer | None = None
+    ) -> None:
         self._settings, self._policy, self._user = settings, policy, settings.user
-        self._mounter = Mounter(settings)
+        self._mounter, self._layer = Mounter(settings), layer
+        ssh_files = ssh_config.included_files() if os.geteuid() else {}
         self._temporary = sorted({os.path.realpath(path) for path in TEMPORARY if os.path.isdir(path)})
         self._temporary = [path for path in self._temporary if policy.rules.get(path) == Access.HIDDEN]
         self._in_memory = [path for path in self._temporary if path.endswith("/shm")]
@@ -38,7 +44,14 @@ class View:
         ]
         self._pools_home, self._covers_pools_home = f"{settings.jobs}/home", False
         hidden = [path[1:] for path, access in rules if access == Access.HIDDEN and path.count("/") == 1]
-        self._mounter.shadow("/", without=[*hidden, JOB_FOLDER[1:], TOOLS[1:]])
+        without = [*hidden, JOB_FOLDER[1:], TOOLS[1:]]
+        if layer:
+            sys.meta_path.clear()  # The job may change Python's library, and this process has rights that it lacks.
+            self._mounter.shadow("/", [*without, *layer.tops], copy=layer.upper)
+            layer.mount()
+            rules = [rule for rule in rules if not layer.replaces(rule[0])]
+        else:
+            self._mounter.shadow("/", without)
         for path in (JOB_FOLDER, TOOLS, CACHE, *(f"/{name}" for name in hidden)):
             os.mkdir(path)
             self._user.chown(path)
@@ -48,17 +61,33 @@ class View:
         self._add_own_files()
         self._make_read_only(["/"], skipped=self._temporary)
         self._mounter.own_mounts.clear()
-        if os.geteuid():
-            for path, content in ssh_config.included_files().items():
+        for path, content in ssh_files.items():
+            if not (layer and is_within(path, "/etc")):  # In a layer, the job owns those.
                 self._mounter.replace_file(path, content)
+
+    def cover_sudo(self) -> None:
+        """Puts skyweb's sudo, which says how to ask for a layer, in place of the machine's, which cannot work."""
+        if real := shutil.which("sudo", path=self._settings.environment["PATH"]):
+            self._mounter.reveal(f"{self._settings.commands}/root/sudo", real := os.path.realpath(real))
+            remount_read_only(real, linux.mount_points().get(real, 0))
 
     def set_home(self, home: str) -> None:
         """Gives the job user this home in /etc/passwd, which is where ssh looks for it."""
-        user = self._user
-        lines = Path("/etc/passwd").read_bytes().splitlines(keepends=True)
+        if not self._layer:
+            self._mounter.replace_file("/etc/passwd", self._with_home(Path("/etc/passwd").read_bytes(), home))
+            return
+        # `useradd` could not replace a mount. A pool's setup may have put a link or a pipe there.
+        flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
+        with self._user.impersonate(), contextlib.suppress(OSError), open(os.open("/etc/passwd", flags), "r+b") as file:
+            users = self._with_home(file.read(), home)
+            file.seek(0)
+            file.truncate(file.write(users))
+
+    def _with_home(self, users: bytes, home: str) -> bytes:
+        user, lines = self._user, users.splitlines(keepends=True)
         others = [line for line in lines if line.split(b":")[2:3] != [b"%d" % user.uid]]
         entry = f"{user.name}:x:{user.uid}:{user.gid}::{home}:{self._settings.bash}\n"
-        self._mounter.replace_file("/etc/passwd", os.fsencode(entry) + b"".join(others))
+        return os.fsencode(entry) + b"".join(others)
 
     def attach(self, layout: Layout) -> None:
         self._mounter.enter_jobs_folder()
@@ -129,7 +158,11 @@ class View:
         for parent, names in removed.items():
             self._mounter.shadow(parent, without=names)
         for alias, real in self._policy.aliases.items():
-            if not os.path.lexists(alias) and os.path.lexists(real):
+            if (
+                not (self._layer and self._layer.replaces(alias))
+                and not os.path.lexists(alias)
+                and os.path.lexists(real)
+            ):
                 with self._user.impersonate(), contextlib.suppress(OSError):
                     os.makedirs(os.path.dirname(alias), exist_ok=True)
                     os.symlink(real, alias)
@@ -152,6 +185,8 @@ class View:
     def _make_read_only(self, tops: Sequence[str], skipped: Sequence[str] = ()) -> None:
         """Makes each mount at or below `tops` read-only, unless it is the machine's and the job may write there."""
         for point, flags in linux.mount_points().items():
+            if self._layer and point in self._layer.mounts:
+                continue
             is_closed = point in self._mounter.own_mounts or self._policy.access(point) != Access.WRITE
             if is_closed and not flags & linux.READ_ONLY and is_within(point, *tops) and not is_within(point, *skipped):
                 remount_read_only(point, flags)

@@ -1,7 +1,9 @@
 """The Linux system calls for namespaces, mounts and processes, which Python 3.10's `os` lacks."""
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from skyweb.agent.system import kernel_tables
@@ -65,6 +67,19 @@ def mount_points() -> dict[str, int]:
         entry.point: sum(_MOUNT_FLAGS.get(option, 0) for option in entry.options.split(","))
         for entry in kernel_tables.mounts()
     }
+
+
+@contextlib.contextmanager
+def file_rights_of(uid: int, gid: int, groups: list[int]) -> Iterator[None]:
+    """Gives root only a user's access to files for the duration of the block. It keeps the right to mount."""
+    os.setgroups(groups)
+    libc.setfsgid(gid)
+    libc.setfsuid(uid)
+    try:
+        yield
+    finally:
+        libc.setfsuid(0)
+        libc.setfsgid(os.getegid())
 
 
 def forbid_new_privileges() -> None:

@@ -24,6 +24,7 @@ class SandboxSupport:
     network: bool = False  # See `skyweb.agent.sandbox.network`.
     landlock: int = 0  # The version of Landlock, if it is used.
     overlay_options: str = ""  # The mount options with which overlayfs works on the jobs' disk, if any do.
+    system_layer: bool = False  # See `skyweb.agent.sandbox.system_layer`.
     advice: str = ""  # Why there is nothing stronger, and what would allow it.
 
 

@@ -72,11 +72,28 @@ def test_a_container_has_the_same_surroundings_as_a_sandbox(worker, scratch):
     assert str(scratch) not in Path("/proc/self/mountinfo").read_text()
 
 
-def test_sudo_works_for_root_in_an_image_without_it_and_any_other_user_is_told_the_way(worker):
-    run = "sudo -E A=made bash -c 'echo $A >/usr/bin/tool' && cat /usr/bin/tool"
-    assert worker.run(run, image=IMAGE, run_options=["--user=0"])[1] == "made\n"
-    seen, log = worker.run(run, image=IMAGE)
-    assert seen.exit_code and log.startswith("[skyweb: this container runs as nobody, so sudo")
+def test_sudo_works_in_an_image_without_it_and_gives_no_rights_over_the_hosts_files(
+    worker, podman, scratch, monkeypatch
+):
+    run = "echo made | xargs sudo -E A=by bash -c 'echo $0 $A $UID >/usr/bin/tool' && cat /usr/bin/tool"
+    assert worker.run(run, image=IMAGE, run_options=["--user=0"])[1] == "made by 0\n"
+    (scratch / "secret").write_text("secret")
+    (scratch / "secret").chmod(0o600)
+    scratch.chmod(0o777)
+    run += f"; sudo mkdir /data; cd {scratch}; sudo cat secret 2>&-; sudo install -o 0 -m 4755 /bin/bash planted; getent passwd $UID"
+    first, second = (worker.run(run, image=IMAGE, shared_paths=[str(scratch)])[1] for _ in range(2))
+    assert re.fullmatch(r"made by 0\nnobody:.*:/skyweb/home:.*\n", second)
+    assert first == f"[skyweb: preparing the image for sudo, once on this worker]\n{second}"
+    assert (scratch / "planted").stat().st_uid == 65534
+    [copy] = (name for name in names(podman) if "-owned:" in name)
+    assert "keeps for its own use" in refusal(worker, copy)
+    [stamp] = (worker.jobs / images.PULLED_FOLDER).iterdir()
+    os.utime(stamp, (0, 0))
+    for name, value in podman.env.items():
+        monkeypatch.setenv(name, value)
+    images.remove_image(stamp)
+    assert copy not in names(podman)
+    assert IMAGE in names(podman)
 
 
 def test_a_container_outlives_the_agent_and_a_stop_gives_its_processes_term_then_kill(worker, podman):

@@ -13,14 +13,14 @@ def hints(worker, run, **fields):
 
 def test_a_failure_that_the_sandbox_may_have_caused_gets_a_hint(worker):
     assert "hides /run/data/a.csv. " in hints(worker, "printf 'cannot open /run/data/a.csv.'; false")
-    assert "sudo does not work" in hints(worker, "false", setup="true || sudo apt-get install sl")
+    assert "add `sudo true`" in hints(worker, "echo 'E: are you root?'; false")
     assert "shutil.move" in hints(worker, "touch /tmp/a; ln /tmp/a $SKYWEB_OUTPUT")
     assert "another attempt" in hints(worker, f"cat {worker.jobs}/999/output/model")
     assert "shared path is at /nonexistent/sets" in hints(worker, "cat ~/sets/a", shared_paths=["~/sets:ro"])
 
 
 def test_other_ends_get_no_hint(worker):
-    assert not hints(worker, "cat /run/data/a.csv; sudo() { :; }; sudo true")
+    assert not hints(worker, "cat /run/data/a.csv; true")
     assert not hints(worker, "cat /tmp/a ~/a /etc/a /opt/a http://host/run/a # sudo true")
     assert not hints(worker, "cat /run/data/a.csv", shared_paths=["/run"])
     assert not hints(worker, "echo $KEY; false", secrets={"KEY": "hidden /run/value"})

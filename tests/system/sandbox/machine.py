@@ -30,15 +30,15 @@ class Machine:
     """Its agent runs as the account, or else as root with the account as the job user.
 
     The homes are a bind mount, so each has a second name. `disk/team` is open only to a supplementary group. Its /tmp
-    is its own, but for `visible`, a folder of the real one.
+    is its own, but for `visible`, a folder of the real one. `in_memory` puts its workers' folders on a tmpfs.
     """
 
-    def __init__(self, as_root, visible=None):
+    def __init__(self, as_root, visible=None, in_memory=False):
         if os.geteuid():
             pytest.skip("making an account needs root")
         self.as_root, self.uid = as_root, 100_000 + 2 * secrets.randbelow(10**6)
         self.variables = []  # More for the agent, as NAME=VALUE.
-        self._visible, self._cleanup = visible, contextlib.ExitStack()
+        self._visible, self._in_memory, self._cleanup = visible, in_memory, contextlib.ExitStack()
 
     def __enter__(self):
         self.disk, uid, team = self._cleanup.enter_context(shared_disk()), self.uid, self.uid + 1
@@ -55,6 +55,9 @@ class Machine:
             folder / "tmp",
         ):
             path.mkdir(parents=True)
+        if self._in_memory:
+            subprocess.run(["mount", "-ttmpfs", "-omode=755", "tmpfs", folder / "workers"], check=True)
+            self._cleanup.callback(subprocess.run, ["umount", "--lazy", folder / "workers"], check=True)
         for path in (self.real_home, *[folder / "workers"] * (not self.as_root)):
             os.chown(path, uid, uid)
         (folder / "tmp").chmod(0o1777)

@@ -115,12 +115,12 @@ def new_home(uid):
         yield Path(folder)
 
 
-def check(server, pool, kind, *, home=None, disk=None, address=None, volume=False, more=None):
+def check(server, pool, kind, *, home=None, disk=None, address=None, volume=False, more=None, sudo=False):
     """Takes the one worker of a pool through the table, and returns the rows that do not apply to it.
 
     `home` is the home of an account that the test made. `disk` is a `shared_disk`, whose `bin` is on the agent's PATH.
     `volume` asks for a named volume on the worker, which in the default pool is in a workspace closed to Bob.
-    `more` has the probes that only this kind of worker has, by row.
+    `more` has the probes that only this kind of worker has, by row. With `sudo`, Bob tries them as root.
     """
     with contextlib.ExitStack() as cleanup:
         trial = _Trial(server, pool, cleanup)
@@ -130,7 +130,7 @@ def check(server, pool, kind, *, home=None, disk=None, address=None, volume=Fals
         [worker] = server.api("GET", f"/pools/{pool}")["workers"]
         assert worker["sandbox"].lower().startswith(kind), worker["sandbox_advice"]
         trial.run_control(probes, home)
-        reached = trial.run_bob(probes, worker["one_user_at_a_time"])
+        reached = trial.run_bob(probes, worker["one_user_at_a_time"], sudo)
     expected = {row: ANSWERS[row][kind] for row in probes}
     if trial.user["uid"] != trial.agent_uid:  # Permissions then keep a job from the agent, whatever the sandbox.
         expected |= dict.fromkeys(trial.needs_root, "no")
@@ -260,8 +260,9 @@ class _Trial:
         assert [row for row in self.needs_root if not row.startswith(tuple(others))] == []
         assert self._missed_outside({row: probes[row] for row in self.needs_root}, None) == []
 
-    def run_bob(self, probes, must_wait):
-        task = _task('python3 -c "$PROBE"', PROBE=PROBE, PROBES=_encoded(probes), PROBER=f"bob-{self.mark}")
+    def run_bob(self, probes, must_wait, sudo):
+        run = "sudo " * sudo + 'python3 -c "$PROBE"'
+        task = _task(run, PROBE=PROBE, PROBES=_encoded(probes), PROBER=f"bob-{self.mark}")
         [job] = self.server.api("POST", "/jobs", {"yaml": json.dumps(task), "pool": self.pool}, self.bob)["job_ids"]
         if must_wait:
             eventually(lambda: "user" in (self.server.job(job)["pending_reason"] or ""))

@@ -8,8 +8,8 @@ from tests.system.sandbox import table
 from tests.system.sandbox.machine import Machine
 
 
-def check(server, pool, kind, as_root=False):
-    with Machine(as_root, server.folder) as machine, table.listening(machine.root / "run/docker.sock"):
+def check(server, pool, kind, as_root=False, sudo=False):
+    with Machine(as_root, server.folder, in_memory=sudo) as machine, table.listening(machine.root / "run/docker.sock"):
         os.chown(machine.root / "run/docker.sock", machine.uid, -1)
         machine.join(server, pool, *[f"--sandbox={kind}"] * (kind != "namespaces"))
         more = {
@@ -17,7 +17,9 @@ def check(server, pool, kind, as_root=False):
             "account: its container engine's socket in /run": ["connect", "/run/docker.sock"],
             "open: write there through a supplementary group": ["create", f"{machine.disk}/team"],
         }
-        left_out = table.check(server, pool, kind, home=machine.real_home, disk=machine.disk, volume=True, more=more)
+        left_out = table.check(
+            server, pool, kind, home=machine.real_home, disk=machine.disk, volume=True, more=more, sudo=sudo
+        )
     assert left_out == table.ONLY_SLURM | table.ONLY_PODS
 
 
@@ -33,3 +35,10 @@ def test_a_job_under_an_ordinary_account_reaches_only_what_the_table_says(server
 @pytest.mark.slow
 def test_a_job_under_root_reaches_only_what_the_table_says(deployment):
     check(deployment.apart(), "default", "namespaces", as_root=True)
+
+
+@pytest.mark.slow
+def test_a_job_that_uses_sudo_reaches_no_more(server):
+    server.api("POST", "/pools", {"name": "reach-sudo"})
+    check(server, "reach-sudo", "namespaces", as_root=True, sudo=True)
+    server.api("DELETE", "/pools/reach-sudo")

@@ -6,13 +6,14 @@ pull, an empty volume stands in for the mark. A pool's saved image is private to
 """
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,16 @@ ENGINE_FILE = "engine"  # A file in the jobs folder that holds the path of `dock
 PULLED_FOLDER = "images"
 MIN_UNUSED_SECONDS = 3600  # An image used more recently is not removed, since its container may not have started yet.
 _MARK = re.compile(r"localhost/skyweb-[0-9a-f]{16}-")
+# $1 is the job user's ids, $2 its name, and the rest are folders. For an unknown user, Podman would mount a passwd.
+_OWN_SCRIPT = r"""
+owner=$1 name=$2; shift 2
+[[ $(</etc/passwd) == *:x:${owner%:*}:* ]] || echo "$name:x:$owner::/:$BASH" >>/etc/passwd
+find / -xdev -type d ! -user "${owner%:*}" -exec chown -h "$owner" {} +
+find "$@" /var/log /var/lib/apt /var/cache/apt /lib/apk /usr/lib/sysimage -xdev ! -type d ! -user "${owner%:*}" \
+    ! -path '/var/lib/dpkg/info/*' -exec chown -h "$owner" {} +
+exit 0
+"""
+_OWNING_PROCESSES = 100
 
 
 class _Image(NamedTuple):
@@ -63,6 +74,12 @@ class _Engine:
 
     def remove(self, image: _Image) -> None:
         """The engine refuses to remove the last name of an image that is in use, so the marks go last."""
+        # An `owned_copy` that stayed would keep the image in the engine, without its marks.
+        listed = self("images", "--format={{.Repository}}:{{.Tag}}").split()
+        for copy in (name for name in listed if _MARK.match(name) and re.search(f"-owned:.*-{image.hex}$", name)):
+            self("rmi", copy)
+            if self.inspect(copy):
+                return
         names = [*image.names, *image.marks] if image.marks else [image.id]
         self("rmi", *names)
 
@@ -154,6 +171,35 @@ class _Pull:
             _record_use(self._settings, image, source.name if is_new else "")
         if source.has_login:
             self._engine("volume", "rm", self._volume)
+
+
+def owned_copy(settings: WorkerSettings, allocation: int, image: str, with_files: Sequence[str]) -> str:
+    """Returns the id of a copy of an image in which the job user owns every folder, and the files in `with_files`.
+
+    The job then needs no root to install packages. The container that makes the copy runs the image's own programs as
+    root, so it gets no mounts and no network. The copy's name is a mark, so no job can ask for it.
+    """
+    engine, user = _Engine(settings.engine, settings.agent_environment), settings.user
+    name = f"localhost/skyweb-{settings.tag}-owned:{user.uid}-{image.removeprefix('sha256:')}"
+    with open(Path(settings.jobs, f"{PULLED_FOLDER}.lock"), "w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX, 1, int(image[-7:], 16))  # Each image has a byte of its own.
+        if not (copy := engine.inspect(name)):
+            commands.write_notice("preparing the image for sudo, once on this worker")
+            container = container_name(settings.tag, allocation)
+            options = [f"--name={container}", "--user=0:0", "--network=none", "--security-opt=no-new-privileges"]
+            options += ["--cap-drop=ALL", "--cap-add=CHOWN", "--cap-add=DAC_OVERRIDE", "--cap-add=FOWNER"]
+            options += [f"--pids-limit={_OWNING_PROCESSES}", "--log-driver=none", "--entrypoint=bash"]
+            script = ["-c", _OWN_SCRIPT, "skyweb", f"{user.uid}:{user.gid}", user.name, *with_files]
+            try:
+                engine("run", *options, image, *script, failure="cannot prepare the image for sudo")
+                engine("commit", container, name, failure="cannot prepare the image for sudo")
+            except OSError as error:
+                raise Unavailable(str(error)) from None
+            finally:
+                engine("rm", "--force", "--volumes", container)
+            if not (copy := engine.inspect(name)):
+                raise OSError("the image that was prepared for sudo was removed at once")
+        return _record_use(settings, copy, name)
 
 
 def remove_image(stamp: Path) -> None:

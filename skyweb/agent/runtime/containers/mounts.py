@@ -7,6 +7,7 @@ from pathlib import Path
 from skyweb.agent.runtime.home import Home
 from skyweb.agent.sandbox.layout import Bind, in_mount_order
 from skyweb.agent.sandbox.policy import Access, opened_by_admin, policy_for
+from skyweb.agent.sandbox.system_layer import own_folder
 from skyweb.agent.system.settings import TOOLS, WorkerSettings
 from skyweb.protocol import Assignment
 
@@ -16,13 +17,23 @@ def all_binds(settings: WorkerSettings, assignment: Assignment, home: Home, bind
     found = [*_opened(settings, assignment, home), *_temporary(settings, assignment, home)]
     if os.path.isdir(settings.commands):
         found.append(Bind(settings.commands, f"{TOOLS}/bin", read_only=True))
-    if settings.user.separate and settings.user.uid and not sets_user(assignment):
+    if settings.user.separate and settings.user.uid and not sets_user(assignment) and not owns_image(home):
         found.append(_passwd(settings, home))
     return in_mount_order([*found, *binds])
 
 
 def sets_user(assignment: Assignment) -> bool:
     return any(option.startswith(("-u", "--user")) for option in assignment.run_options)
+
+
+def may_call_sudo(home: Home) -> bool:
+    """Whether the data process has found sudo or a package manager in the job's scripts."""
+    return os.path.exists(own_folder(home.settings, home.assignment))
+
+
+def owns_image(home: Home) -> bool:
+    """Whether the job runs as the job user in an `images.owned_copy`."""
+    return home.settings.user.separate and not sets_user(home.assignment) and may_call_sudo(home)
 
 
 def _temporary(settings: WorkerSettings, assignment: Assignment, home: Home) -> list[Bind]:
@@ -33,7 +44,7 @@ def _temporary(settings: WorkerSettings, assignment: Assignment, home: Home) -> 
 
 
 def _passwd(settings: WorkerSettings, home: Home) -> Bind:
-    """Root changes the image's /etc/passwd from inside. Another user cannot, and has no need of the image's users."""
+    """A job that owns the image's /etc/passwd changes it from inside. Any other has no need of the image's users."""
     user, path = settings.user, Path(home.data, "passwd")
     path.parent.mkdir(exist_ok=True)
     entry = f"{user.name}:x:{user.uid}:{user.gid}::{home.path}:/bin/bash"

@@ -15,11 +15,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 from skyweb.agent.runtime import shell
 from skyweb.agent.runtime.base import Completed, Event, Failed, Runtime, RuntimeContext, ScriptExited
-from skyweb.agent.runtime.containers import images, mounts
+from skyweb.agent.runtime.containers import images, mounts, root_folder
 from skyweb.agent.runtime.resources import Children
 from skyweb.agent.runtime.stopper import HELPER_EXIT_TIMEOUT, Stopper
+from skyweb.agent.runtime.sudo.commands import PACKAGE_MANAGERS
 from skyweb.agent.sandbox import devices
 from skyweb.agent.sandbox.layout import Bind
+from skyweb.agent.sandbox.system_layer import COMMANDS
 from skyweb.agent.system import cgroups, commands, processes
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.processes import MACHINE_MEMORY
@@ -31,13 +33,10 @@ from skyweb.protocol import Assignment, Cause
 # fixed, since `_INIT_SCRIPT` cannot see whether they are busy.
 FILTER_WAIT = 10
 REMOVAL_TIMEOUT = 60
-_WANTS_ROOT = re.compile(r"^[^#\n]*\b(sudo|apt|apt-get|dnf|yum|apk) ", re.MULTILINE)
-_NOT_ROOT = (
-    "this container runs as {}, so sudo and system packages will fail. Put them in the image, or use the run"
-    " option --user=0 in a pool that has config.skyweb.any_run_options"
-)
+_FIRST_COMMANDS = "/usr/lib/skyweb-root"  # In the container. It goes first on the PATH if the job may call sudo.
 # The container's first process, in bash. $1 is a command to run before it exits. $2 is not empty if it must check that
-# a bucket's mount is visible. $3 is the job's home.
+# a bucket's mount is visible. $3 is the job's home. $4 and $5 are _FIRST_COMMANDS and skyweb's sudo, and $6 lists the
+# package managers if the job may call them.
 _INIT_SCRIPT = r"""
 [[ -z $2 || $(</proc/self/mountinfo) == *fuse.rclone* ]] || { echo "it cannot see the bucket's mount" >&2; exit 125; }
 exec 3>&2 2>/dev/null
@@ -45,16 +44,17 @@ set -m
 trap exit TERM
 # `kill -1` is confined to the container only if this script is pid 1, which a run option such as --pid can change.
 [ $$ = 1 ] && everyone=-1
-# Task files often call `sudo apt-get`, but few images have sudo.
-if [ $UID = 0 ] && ! type sudo >/dev/null; then
-    sudo() { while [[ $1 =~ ^-[EHn-]+$ ]]; do shift; done; env "$@"; }
-    export -f sudo
+if [ "$6" ] && mkdir -p "$4"; then
+    for name in $6; do type -P $name >/dev/null && ln -sf "$5" "$4/$name"; done
+    # The image's own sudo works only for root.
+    [ $UID = 0 ] || { ln -sf "$5" "$4/sudo"; ln -sf "$5" /usr/bin/sudo; }
 fi
 # ssh takes the home from passwd.
-if [ $UID = 0 ]; then
+if [ -w /etc/passwd ]; then
     users= own="root:x:0:0::$3:$BASH"
     while IFS=: read -r name password uid gid comment home shell; do
-        [ "$uid" = 0 ] && home=$3 own=
+        [ "$uid" = 0 ] && own=
+        [ "$uid" = $UID ] && home=$3
         users+=$name:$password:$uid:$gid:$comment:$home:$shell$'\n'
     done </etc/passwd
     echo -n "$users${own:+$own$'\n'}" >/etc/passwd
@@ -113,6 +113,7 @@ class ContainerRuntime(Runtime):
         self._init: _InitConnection | None = None  # Set from `prepare` until `close`.
         self._client_failed = False  # `docker run` exited with an error, so the container may still exist.
         self._removal_deadline: float | None = None
+        self._helper: int | None = None  # The process that gives the container's `/` to the job user.
 
     def prepare(self) -> bool:
         settings, assignment, home = self._context.settings, self._context.assignment, self._context.home
@@ -122,9 +123,7 @@ class ContainerRuntime(Runtime):
         command += devices.container_options(settings, assignment.gpus)  # A run option must not override these.
         command += ["--entrypoint=bash", self._image_id, "-c", _INIT_SCRIPT, "skyweb"]
         command += [_chown_command(settings, binds), "mounts" if has_mounts else "", home.path]
-        sets_user = mounts.sets_user(assignment)
-        if settings.user.separate and not sets_user and _WANTS_ROOT.search(f"{assignment.setup}\n{assignment.run}"):
-            os.write(self._context.output, commands.notice(_NOT_ROOT.format(settings.user.name)))
+        command += [_FIRST_COMMANDS, f"{COMMANDS}/sudo", " ".join(PACKAGE_MANAGERS) * mounts.may_call_sudo(home)]
         self._init = _InitConnection(command, settings.agent_environment, self._context.output)
         self.pid = self._init.client_pid
         return False
@@ -135,7 +134,7 @@ class ContainerRuntime(Runtime):
         command, variables = shell.command(home, stage), shell.environment(home, stage)
         exports = shlex.join(f"{name}={value}" for name, value in variables.items())
         script = f"export {exports}; {'' if 'PATH' in variables else 'PATH=$HOME/.local/bin:$PATH;'}"
-        script += f" PATH=$PATH:{TOOLS}/bin;"
+        script += f" PATH=$PATH:{TOOLS}/bin:{COMMANDS}; [ -d {_FIRST_COMMANDS} ] && PATH={_FIRST_COMMANDS}:$PATH;"
         script += f' cd {shlex.quote(home.inside(home.workdir))} && exec "$BASH" {shlex.join(command[1:])}'
         self._init.send(f"start {shlex.quote(script)} || :")
 
@@ -145,7 +144,7 @@ class ContainerRuntime(Runtime):
 
     @property
     def has_processes(self) -> bool:
-        return self.pid is not None
+        return bool(self.pid or self._helper)
 
     @property
     def next_poll_at(self) -> float | None:
@@ -157,6 +156,12 @@ class ContainerRuntime(Runtime):
 
     def poll(self, ready: Collection[int], exit_codes: Mapping[int, int]) -> list[Event]:
         events = self._init.read() if self._init else []
+        if self._helper in exit_codes:
+            self._helper = None
+            events.append(Completed())
+        elif any(isinstance(event, Completed) for event in events) and mounts.owns_image(self._context.home):
+            self._helper = processes.fork(self._give_root_folder)
+            events = [event for event in events if not isinstance(event, Completed)]
         if self.pid and self.pid in exit_codes:
             code, self.pid = exit_codes[self.pid], None
             if self._init:
@@ -181,6 +186,11 @@ class ContainerRuntime(Runtime):
             self._removal_deadline = None
             processes.send(self.pid, signal.SIGKILL)
         return self.pid is None
+
+    def _give_root_folder(self) -> None:
+        processes.close_inherited()
+        with contextlib.suppress(OSError):
+            root_folder.give_to_job_user(self._context.settings, self._context.assignment.id)
 
     def _explain_exit(self, init: "_InitConnection", code: int) -> Failed:
         """Returns the failure to report when `docker run` exits. It is ignored if the job is already ending."""
