@@ -26,7 +26,6 @@ from pools.volumes import rules as volume_rules
 from pools.workers import server_machine
 from pools.workers.abilities import job_pool_ability
 from pools.workers.rooms import possible_rooms
-from skyweb.agent.runtime.sudo import calls
 from skyweb.base.db.json_dedup import pack
 from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Forbidden, Refused
@@ -35,6 +34,11 @@ from skyweb.spec.containers import image_of
 from skyweb.spec.values import Accelerator, ArraySpec, TaskSpec, split_infra
 from users.access import Caller
 from users.models import Role
+
+_SUDO_REMEDY = (
+    "A job has sudo and apt in a container, and on a Debian or Ubuntu worker with namespaces and overlayfs. Set"
+    " `image_id: docker:IMAGE`, install with pip or conda, or add `|| true` to the line if the job can do without it."
+)
 
 
 @dataclass(frozen=True)
@@ -215,7 +219,7 @@ def _refusal(subject: str, request: Request, rooms_by_pool: dict[Pool, list[Room
     sizes = (f"pool {pool} has {describe_rooms(rooms, request.requires)}" for pool, rooms in rooms_by_pool.items())
     roots = [word for word in request.requires if word in ASSUMED]
     if any(room.lacks(roots) for rooms in rooms_by_pool.values() for room in rooms):
-        reasons = [*reasons, calls.REMEDY]
+        reasons = [*reasons, _SUDO_REMEDY]
     return Refused(
         f"{subject} can never fit: it asks for {request}, and {'; '.join(sizes) or 'this workspace has no pool'}."
         + "".join(f" {reason}" for reason in reasons)

@@ -17,6 +17,7 @@ no-sudo       no job that shares the worker can be root, outside a container
 no-apt        no such job can install packages with apt
 """
 
+import contextlib
 import logging
 import os
 import shutil
@@ -43,7 +44,8 @@ def probe(settings: WorkerSettings) -> list[str]:
     with probing(settings, log.warning), ThreadPoolExecutor() as pool:
         engine, rclone = pool.submit(_find_engine), pool.submit(_output_of, "rclone", "version")
     settings.engine, settings.engine_kind = ("", "") if settings.image else engine.result()
-    commands.install(settings)
+    with contextlib.suppress(OSError):  # A full disk must not keep the agent from adopting its jobs.
+        commands.install(settings)
     abilities = {
         **{f"no-{name}": reason for name, reason in preparation.lacking(settings, Assignment(0)).items()},
         "containers": settings.engine,

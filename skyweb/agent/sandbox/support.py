@@ -176,7 +176,9 @@ def _can_layer_system(settings: WorkerSettings, usual: Policy) -> bool:
     def mount() -> None:
         (folder / "skeleton").mkdir(parents=True)
         (folder / "skeleton/kept").write_text("[]")
-        View(settings, usual, False, system_layer.SystemLayer(settings, Assignment(0), usual))
+        layer = system_layer.SystemLayer(settings, Assignment(0), usual)
+        layer.tops = layer.tops[:1]  # One folder tells enough, and the agent starts sooner.
+        View(settings, usual, False, layer)
 
     error = namespaces.error_of(mount, with_pids=False)
     remove([str(folder.parent)])

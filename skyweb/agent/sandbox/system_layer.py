@@ -33,7 +33,7 @@ SYSTEM_MOUNTS = ("/usr", "/etc", "/var", "/var/lib", "/var/cache", "/var/log")
 COMMANDS = f"{TOOLS}/bin/root"  # Where a job with mounts sees the files of `skyweb.agent.runtime.sudo.commands`.
 # These only take new entries. What the machine has in them stays as it is.
 _EXTENDED = ("/home", "/media", "/mnt", "/opt", "/srv")
-_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+_FOLDER = getattr(os, "O_PATH", 0) | os.O_DIRECTORY | os.O_NOFOLLOW  # macOS has no O_PATH.
 
 
 def own_folder(settings: WorkerSettings, assignment: Assignment) -> str:

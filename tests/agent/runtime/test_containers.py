@@ -80,7 +80,8 @@ def test_sudo_works_in_an_image_without_it_and_gives_no_rights_over_the_hosts_fi
     (scratch / "secret").write_text("secret")
     (scratch / "secret").chmod(0o600)
     scratch.chmod(0o777)
-    run += f"; sudo mkdir /data; cd {scratch}; sudo cat secret 2>&-; sudo install -o 0 -m 4755 /bin/bash planted; getent passwd $UID"
+    run += f"; sudo mkdir /data; cd {scratch}; sudo cat secret 2>&-"
+    run += "; sudo install -o 0 -m 4755 /bin/bash planted; getent passwd $UID"
     first, second = (worker.run(run, image=IMAGE, shared_paths=[str(scratch)])[1] for _ in range(2))
     assert re.fullmatch(r"made by 0\nnobody:.*:/skyweb/home:.*\n", second)
     assert first == f"[skyweb: preparing the image for sudo, once on this worker]\n{second}"

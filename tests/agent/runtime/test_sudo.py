@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 from skyweb.protocol import Cause, HealthCheck, Phase, Want
 from tests.agent.conftest import serving
@@ -17,7 +18,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("apt-get"), reason="needs apt-get"),
     pytest.mark.xdist_group("sudo"),
 ]
-# Makes /tmp/repo the only source. It has a newer `hostname`, and a package with a user and a service.
+# Makes /tmp/repo the only source. It has `figlet`, a newer `hostname`, and a package with a user and a service.
 # `statoverride` names groups that a `Machine` lacks.
 REPOSITORY = r"""
 mkdir -p /tmp/repo; cd /tmp/repo
@@ -31,6 +32,7 @@ package() {
         >>Packages
 }
 package hostname $(dpkg -L hostname | grep bin/hostname)
+package figlet /usr/bin/figlet
 package served /etc/init.d/served 'useradd -r served; chown served /etc/init.d/served; invoke-rc.d served start'
 sudo rm -f /etc/apt/sources.list /etc/apt/sources.list.d/* /var/lib/dpkg/statoverride
 echo 'deb [trusted=yes] file:/tmp/repo ./' | sudo tee /etc/apt/sources.list >/dev/null
@@ -63,6 +65,11 @@ def test_what_setup_installs_is_there_in_run_and_nowhere_else(worker):
     for script in ("", "sudo true;"):
         assert succeeds(worker, f"{script} hostname; test ! -e /data -a ! -e /opt/new") == f"{socket.gethostname()}\n"
     worker.wait_for(lambda: not list((worker.dir / "jobs").glob("*.data")))
+
+
+def test_the_example_runs(worker):
+    task = yaml.safe_load((Path(__file__).parents[3] / "examples" / "apt.yaml").read_text())
+    assert succeeds(worker, task["run"], setup=REPOSITORY + task["setup"]).endswith("\nnew\n")
 
 
 def test_sudo_takes_its_usual_options_and_changes_the_systems_files_in_place(worker):

@@ -8,10 +8,6 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 SUDO, APT = "sudo", "apt"
-REMEDY = (
-    "A job has sudo and apt in a container, and on a Debian or Ubuntu worker with namespaces and overlayfs. Set"
-    " `image_id: docker:IMAGE`, install with pip or conda, or add `|| true` to the line if the job can do without it."
-)
 _TOKEN = re.compile(
     r"""(?P<skipped>[ \t]+ | \\\n | \#[^\n]*)
       | (?<!<)<<-?[ \t]*\\?['"]?(?P<heredoc>[\w.-]+)['"]?

@@ -13,13 +13,13 @@ from skyweb.agent.runtime.sudo.commands import PACKAGE_MANAGERS
 from skyweb.agent.sandbox import policy, system_layer
 from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.settings import WorkerSettings
-from skyweb.protocol import Assignment
+from skyweb.protocol import Assignment, Bucket, Mount, Volume
 
 _MENTION = re.compile(rf"(?<![\w.-])(?:sudo|{'|'.join(PACKAGE_MANAGERS)})(?![\w./-])")
 
 
 def lacking(settings: WorkerSettings, assignment: Assignment) -> dict[str, str]:
-    """Maps each of `sudo` and `apt` that the job cannot have outside a container to the reason.
+    """Maps each of `sudo` and `apt` that the job cannot have outside a container to the reason and a remedy.
 
     With no sandbox on a shared machine, what the job user may do is the admin's choice, so nothing is said to lack.
     """
@@ -27,11 +27,15 @@ def lacking(settings: WorkerSettings, assignment: Assignment) -> dict[str, str]:
     if not (support.mounts or support.landlock or owns_machine):
         return {}
     if settings.user.uid and not support.system_layer and not (owns_machine and policy.has_sudo(settings)):
-        reasons[calls.SUDO] = "its user is not root, and its sandbox cannot give a job its own system folders"
+        reasons[calls.SUDO] = (
+            "the user of this worker's image is not root and has no sudo that works. Choose another image_id"
+            if settings.image
+            else "this worker lacks namespaces or overlayfs, as its page explains. Set an image_id"
+        )
     if not shutil.which("apt-get", path=settings.environment["PATH"]):
-        reasons[calls.APT] = "it has no apt-get"
+        reasons[calls.APT] = "this worker has no apt-get. Set the image_id of a Debian or Ubuntu image"
     elif not settings.user.uid and policy.is_shared_container(settings, assignment):
-        reasons[calls.APT] = "the pod is shared, so only the pool's setup may change its image"
+        reasons[calls.APT] = "jobs may not change a pool's pod. Install it in the pool's setup"
     return reasons
 
 
@@ -66,12 +70,17 @@ def _refusal(home: Home) -> str:
     needed = calls.plainly_needed(home.assignment.setup) | calls.plainly_needed(home.assignment.run)
     for name, reason in lacking(home.settings, home.assignment).items() if needed and not home.in_container else ():
         if name in needed:
-            return f"it needs {name}, which this worker cannot give it: {reason}. {calls.REMEDY}".rstrip(".")
+            return f"it needs {name}, but {reason}, use pip or conda, or add `|| true` if it can do without"
     return ""
 
 
 def _can_have_layer(home: Home) -> bool:
-    """On a machine that is its own, a job uses the real sudo if there is one."""
-    settings = home.settings
-    has_real_sudo = home.assignment.owns_machine and policy.has_sudo(settings)
-    return settings.sandbox.system_layer and not home.in_container and not has_real_sudo
+    """On a machine that is its own, a job uses the real sudo, unless a mount in /etc makes the sandbox forbid that."""
+    settings, assignment = home.settings, home.assignment
+    if not settings.sandbox.system_layer or home.in_container:
+        return False
+    if not (assignment.owns_machine and policy.has_sudo(settings)):
+        return True
+    mounted: list[Mount | Bucket | Volume] = [*assignment.mounts, *assignment.buckets, *assignment.volumes]
+    paths = (*(each.destination for each in mounted), *assignment.secret_files)
+    return bool(home.hosts.own_etc_hosts) or any(path.startswith("/etc/") for path in paths)
