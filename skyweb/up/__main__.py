@@ -37,7 +37,7 @@ READY_TIMEOUT = 60
 @click.option(
     "--sandbox",
     type=click.Choice(["auto", "landlock", "none"]),
-    help="The strongest sandbox for this machine's worker in the pool `default`. sudo needs `none`. Default: auto.",
+    help="The strongest sandbox for this machine's worker in the pool `default`. Default: auto.",
 )
 @click.option("--no-worker", is_flag=True, help="Run no jobs on this machine.")
 def up(

@@ -16,6 +16,7 @@ from skyweb.agent.runtime.containers import images
 from skyweb.agent.runtime.environments import reuse
 from skyweb.agent.runtime.home import Home
 from skyweb.agent.runtime.pool.layers import PoolLayers
+from skyweb.agent.runtime.sudo import preparation
 from skyweb.agent.sandbox import policy
 from skyweb.agent.sandbox.layout import Bind
 from skyweb.agent.system import space, upload_cache
@@ -112,6 +113,7 @@ class JobData:
             self._attach(Path(self._write_secret(str(number), assignment.secrets[name], for_job=True)), destination)
         image = images.ensure_image(settings, assignment, self._write_secret) if home.in_container else ""
         Path(secrets_folder(settings.tag, assignment.id), "config.json").unlink(missing_ok=True)
+        image = preparation.prepare(home, image)
         decision, binds = reuse.prepare(home, image)
         self._layers.prepare()
         if assignment.prepares_home:

@@ -20,6 +20,7 @@ from skyweb.agent.runtime.base import Completed, Event, Failed, RuntimeContext
 from skyweb.agent.runtime.environments import reuse
 from skyweb.agent.runtime.pool.layers import PoolLayers
 from skyweb.agent.runtime.stopper import HELPER_EXIT_TIMEOUT
+from skyweb.agent.runtime.sudo import preparation
 from skyweb.agent.sandbox.layout import Bind
 from skyweb.agent.system import processes
 from skyweb.protocol import Cause
@@ -48,7 +49,7 @@ class DataProcess:
         assignment = self._context.assignment
         has_data = assignment.mounts or assignment.git or assignment.buckets or assignment.volumes
         has_pool_work = assignment.pool_mounts or self._layers.needs_data_process
-        has_packages = reuse.may_apply(self._context.home)
+        has_packages = reuse.may_apply(self._context.home) or preparation.needs_data_process(self._context.home)
         return bool(has_data or assignment.secret_files or assignment.image or has_pool_work or has_packages)
 
     def start(self) -> None:

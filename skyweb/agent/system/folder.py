@@ -20,6 +20,7 @@ jobs/ID/                what a job may write: its home, output and tmp. The agen
 jobs/ID.data/           what the agent keeps for that job, out of its reach: mounts, rclone's caches, layers
 jobs/-PID.spare/        an empty job folder, which that supervisor keeps for its next job
 jobs/caches/OWNER/      one user's ~/.cache
+jobs/system/            skeletons for system layers, and `pool`, a link to the layer of the pool's setup
 jobs/saved/             environments and workdirs for later jobs; see saved_folders.py
 jobs/home/, jobs/tmp/   what the pool's setup prepared
 jobs/unsaved/           outputs and bucket writes that could not be saved; each entry's mtime is when it came here
