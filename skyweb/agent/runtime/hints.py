@@ -23,6 +23,7 @@ _NO_SUDO = (
     "sudo does not work on this worker, since its sandbox cannot give a job its own copy of the system folders. Install"
     " packages with pip or conda, use an image, or ask an admin to allow namespaces as the worker's page says"
 )
+_DISK_LISTING = re.compile(r"\d% +/|^\S+ on /\S* type ")  # `df` and `mount` name hidden paths too.
 _NO_TERMINAL = re.compile(r"out of pty devices|failed to create pseudo-terminal|openpty|create window failed")
 
 
@@ -64,8 +65,8 @@ def _for_paths(context: RuntimeContext, output: str) -> str:
         for path, _ in policy.shared_paths(settings, assignment)
         if is_within(path, settings.user.home) and assignment.home != "user"
     }
-    rules = None
-    for path in reversed([os.path.normpath(path.rstrip(".")) for path in _PATH.findall(output)]):
+    rules, errors = None, "\n".join(line for line in output.splitlines() if not _DISK_LISTING.search(line))
+    for path in reversed([os.path.normpath(path.rstrip(".")) for path in _PATH.findall(errors)]):
         for mistaken, real in opened.items():
             if mistaken != home.path and is_within(path, mistaken):
                 return f"~ is the job's own home. The shared path is at {real}"

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from skyweb.agent.runtime import scripts
 from skyweb.agent.runtime.home import VIRTUALENV, Home, process_marker
 from skyweb.agent.runtime.login import dotfiles, search_paths, threads
+from skyweb.agent.runtime.sudo import basics
 from skyweb.agent.sandbox import devices
 from skyweb.agent.system.settings import TOOLS
 from skyweb.protocol import GPU_VARIABLES
@@ -106,6 +107,8 @@ def _start_commands(home: Home, stage: str, commands: str) -> Iterator[str]:
         yield settings.container_zone
     if stage == "setup" or not assignment.setup:
         yield from dotfiles.commands(home, commands)
+    if basics.may_lack(home, commands) and (home.in_container or settings.sandbox.system_layer or settings.image):
+        yield basics.HANDLER
     if "XDG_RUNTIME_DIR" in commands:
         yield '[ "$XDG_RUNTIME_DIR" ] || export XDG_RUNTIME_DIR=${TMPDIR:-/tmp}/run; mkdir -pm 700 "$XDG_RUNTIME_DIR"'
     for name, value in assignment.env.items():

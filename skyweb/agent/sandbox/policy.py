@@ -127,6 +127,8 @@ def _opened_paths(settings: WorkerSettings, assignment: Assignment) -> Iterator[
         yield f"{settings.jobs}/python", Access.READ
     if assignment.home == "user":
         yield settings.user.home, Access.WRITE
+    if assignment.owns_machine:  # Elsewhere it would be root over other users' jobs.
+        yield "/run/docker.sock", Access.WRITE
     yield from shared_paths(settings, assignment)
 
 

@@ -1,6 +1,7 @@
 """A job's sudo and its private layer over the system folders, under a root agent and under an ordinary user's."""
 
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -65,6 +66,16 @@ def test_what_setup_installs_is_there_in_run_and_nowhere_else(worker):
     for script in ("", "sudo true;"):
         assert succeeds(worker, f"{script} hostname; test ! -e /data -a ! -e /opt/new") == f"{socket.gethostname()}\n"
     worker.wait_for(lambda: not list((worker.dir / "jobs").glob("*.data")))
+
+
+@pytest.mark.skipif(bool(shutil.which("lspci")), reason="needs a machine without pciutils")
+def test_a_basic_program_that_the_worker_lacks_is_installed_when_it_is_called(worker):
+    setup = REPOSITORY.replace("figlet /usr/bin/figlet", "pciutils /usr/bin/lspci")
+    log = succeeds(worker, "command -v lspci || echo missing; lspci -n; other || echo $?", setup=setup)
+    assert re.search(
+        r"^missing\n\[skyweb: installing pciutils.*^new\n.*other: command not found\n127$", log, re.M | re.S
+    )
+    assert succeeds(worker, "mkdir -p /workspace/runs; touch /usr/local/bin/tool") == ""
 
 
 def test_the_example_runs(worker):

@@ -8,7 +8,7 @@ from pathlib import Path
 from skyweb.agent.runtime import scripts
 from skyweb.agent.runtime.containers import images, mounts
 from skyweb.agent.runtime.home import Home
-from skyweb.agent.runtime.sudo import calls, skeleton
+from skyweb.agent.runtime.sudo import basics, calls, skeleton
 from skyweb.agent.runtime.sudo.commands import PACKAGE_MANAGERS
 from skyweb.agent.sandbox import policy, system_layer
 from skyweb.agent.system.commands import Unavailable
@@ -16,6 +16,8 @@ from skyweb.agent.system.settings import WorkerSettings
 from skyweb.protocol import Assignment, Bucket, Mount, Volume
 
 _MENTION = re.compile(rf"(?<![\w.-])(?:sudo|{'|'.join(PACKAGE_MANAGERS)})(?![\w./-])")
+# Scripts that were written for containers write there as root, without sudo.
+_ROOTS_FOLDERS = re.compile(r"(?<![\w.~/}-])/(?:workspace|usr/local/bin)/")
 
 
 def lacking(settings: WorkerSettings, assignment: Assignment) -> dict[str, str]:
@@ -42,7 +44,7 @@ def lacking(settings: WorkerSettings, assignment: Assignment) -> dict[str, str]:
 def needs_data_process(home: Home) -> bool:
     """A job with files to read has a data process anyway, so this reads only `setup` and `run`."""
     text = f"{home.assignment.setup}\n{home.assignment.run}"
-    return bool(_MENTION.search(text)) and (_can_have_layer(home) or bool(_refusal(home)))
+    return _may_need_root(home, text) and (_can_have_layer(home) or bool(_refusal(home)))
 
 
 def prepare(home: Home, image: str) -> str:
@@ -54,7 +56,7 @@ def prepare(home: Home, image: str) -> str:
         raise Unavailable(refusal)
     if is_setup:
         pool.unlink(missing_ok=True)
-    if not ((home.in_container or _can_have_layer(home)) and _MENTION.search(scripts.commands(home))):
+    if not ((home.in_container or _can_have_layer(home)) and _may_need_root(home, scripts.commands(home))):
         return image
     if home.in_container:
         folder.mkdir(parents=True)
@@ -63,6 +65,10 @@ def prepare(home: Home, image: str) -> str:
     if is_setup:
         os.symlink(folder, pool)
     return image
+
+
+def _may_need_root(home: Home, commands: str) -> bool:
+    return bool(_MENTION.search(commands) or _ROOTS_FOLDERS.search(commands)) or basics.may_lack(home, commands)
 
 
 def _refusal(home: Home) -> str:

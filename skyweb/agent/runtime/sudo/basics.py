@@ -1,0 +1,34 @@
+"""Installs a program that SkyPilot's machines have, such as wget, when a script calls one that its system lacks."""
+
+import re
+import shutil
+
+from skyweb.agent.runtime.home import Home
+
+_PACKAGES = {name: name for name in ("curl", "gcc", "git", "make", "patch", "rsync", "wget")} | {
+    "lsb_release": "lsb-release",
+    "lspci": "pciutils",
+    "nc": "netcat-openbsd",
+    "pip": "python3-pip",
+    "pip3": "python3-pip",
+}
+_CALL = re.compile(rf"(?m)(?:^|[;&|(`]|\b(?:then|do|else) )\s*({'|'.join(_PACKAGES)}) ")
+_CASES = " ".join(f"{name}) package={package};;" for name, package in _PACKAGES.items())
+# Bash calls this for a command that it cannot find. So `command -v` still says that the program is missing.
+HANDLER = f"""command_not_found_handle() {{
+    local package=; case $1 in {_CASES} esac
+    if [ "$package" ] && type -P apt-get >/dev/null; then
+        echo "[skyweb: installing $package, which this system lacks]" >&2
+        flock "${{TMPDIR:-/tmp}}" sudo apt-get install -qqy --no-install-recommends $package </dev/null >/dev/null
+        type -P "$1" >/dev/null && exec "$@"
+    fi
+    echo "${{BASH_SOURCE[1]:-$0}}: line ${{BASH_LINENO[0]}}: $1: command not found" >&2; return 127
+}}; export -f command_not_found_handle"""
+
+
+def may_lack(home: Home, commands: str) -> bool:
+    """Whether the commands call one that the job may lack. What an image has is not known beforehand."""
+    called, path = set(_CALL.findall(commands)), home.settings.environment["PATH"]
+    if not home.in_container:
+        called = {name for name in called - {"pip", "pip3"} if not shutil.which(name, path=path)}
+    return bool(called)
