@@ -10,7 +10,7 @@ from pathlib import Path
 import websockets
 
 _MODULES = (
-    *("agent/**/*.py", "snapshots/*.py"),
+    *("agent/**/*.py", "snapshots/*.py", "agent/runtime/tools/files/**/*"),
     *("__init__.py", "addresses.py", "backoff.py", "durations.py", "protocol.py", "sizes.py"),
 )
 _MAIN = b"""\
@@ -47,6 +47,7 @@ def digest() -> str:
 def _contents() -> dict[str, bytes]:
     skyweb_folder, websockets_folder = Path(__file__).parents[1], Path(websockets.__file__).parent
     skyweb_files = [path for pattern in _MODULES for path in skyweb_folder.glob(pattern)]
+    skyweb_files = [path for path in skyweb_files if path.is_file() and path.suffix != ".pyc"]
     websockets_files = [
         *websockets_folder.glob("*.py"),
         *websockets_folder.glob("asyncio/*.py"),

@@ -1,0 +1,26 @@
+# Functions for the Ray templates and `keep-ray`.
+
+first_address=${SKYPILOT_NODE_IPS%%$'\n'*}
+
+say() { echo "[skyweb: $1]" >&2; }
+
+# Whether something listens at HOST:PORT.
+listens() { (exec 3<>"/dev/tcp/${1%:*}/${1##*:}") 2>/dev/null; }
+
+# Prints the pid and command line of each of this job's processes whose command line matches $1.
+# Without a PID namespace, other jobs' processes are in sight too.
+own_processes() {
+    local path
+    if [ ! -d /proc/self ]; then
+        ps -axEww -o pid= -o command= | grep -F "SKYWEB_PROCESS_MARKER=$SKYWEB_PROCESS_MARKER " | grep -E "$1"
+        return
+    fi
+    for path in $(grep -lasE "$1" /proc/[0-9]*/cmdline); do
+        path=${path%/cmdline}
+        grep -qsxzF "SKYWEB_PROCESS_MARKER=$SKYWEB_PROCESS_MARKER" "$path/environ" &&
+            echo "${path#/proc/} $(tr '\0\n' '  ' <"$path/cmdline")"
+    done 2>/dev/null
+}
+
+# Prints the address of the head that this job's Ray node has joined, if it has a node.
+joined_head() { own_processes '/raylet/rayle[t]' | sed -n 's/.* --gcs-address=\([^ ]*\).*/\1/p' | head -n1; }
