@@ -18,14 +18,16 @@ from skyweb.snapshots import tree
 CACHE = "skyweb/tools"  # In the owner's cache.
 BASE = "miniconda3"  # In the home.
 _FAILURE = ".skyweb-no-tool"  # In the job's own `tmp`. A tool writes there why it cannot be had.
-_ANY = re.compile(r"conda|uv|sky_templates|\.local/bin/env|activate")
+_ANY = re.compile(r"conda|uv|ray start|sky_templates|\.local/bin/env|activate")
 # What `prelude.sh` prepares for a script that matches.
 _NEEDS = {
-    "conda": r"\bconda\b|miniconda3|\b(source|\.) +activate\b",
+    "conda": r"\bconda\b|miniconda3|(source|\.) +activate\b",
     "conda-path": r"(~|HOME\}?\"?)/miniconda3\b|CONDA_EXE|\(which conda\)|`which conda`",
+    "conda-envs": r"miniconda3/envs",
     "uv": r"\buvx?\b|sky_templates",
     "uv-path": r"\.local/bin/(env|uvx?)\b",
     "templates": r"sky_templates",
+    "ray": r"sky_templates|\bray start\b",
 }
 _INSTALLS_CONDA = re.compile(
     r"(?i)\b(miniconda|miniforge|mambaforge|anaconda)[\w.$(){}`-]*( -m[)`])?[\w.$(){}-]*\.sh\b"
@@ -85,7 +87,7 @@ def prepare(home: Home) -> list[Bind]:
     # An earlier script may have made the base without naming it.
     condition = "" if needed else '[ ! -d "$_SKYWEB_BASE" ] ||'
     home.prelude += f' {condition} _needs="{" ".join(needed)}" . "$_SKYWEB_TOOLS/prelude.sh";'
-    if assignment.run_env.get("SKYPILOT_NODE_RANK", "0") != "0" and re.search(r"\bray\b|sky_templates", commands):
+    if assignment.run_env.get("SKYPILOT_NODE_RANK", "0") != "0" and "ray" in needed:
         home.run_prefix = [settings.bash, f"{folder}/keep-ray"]
     return binds
 

@@ -3,6 +3,8 @@
 The base's Python runs it. MARK is a file as old as a base that skyweb made, whose packages nobody asked for.
 """
 
+from __future__ import annotations
+
 import importlib.metadata
 import json
 import os

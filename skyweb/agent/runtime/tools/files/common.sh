@@ -15,12 +15,12 @@ say() { echo "[skyweb: $1]" >&2; }
 # Runs the Python that the job started with, whatever it has activated since.
 first_python() { PATH=${_SKYWEB_PATH:-$PATH} python3 "$@"; }
 
-# Ends the job, because tool $1 cannot be had for reason $2.
+# Ends the job, because tool $1 cannot be had for reason $2. $3 is the fix, if that is not a mirror.
 give_up() {
     local fix='Install it on the worker, or name a mirror in' pid=$$ callers=
     [ "$1" = uv ] && fix+=' PIP_INDEX_URL' || fix+=' CONDA_CHANNEL_ALIAS'
     [[ $2 == *'No space left'* ]] && fix="Free some of the worker's disk"
-    local message="cannot fetch $1: ${2%.}. $fix"
+    local message="cannot fetch $1: ${2%.}. ${3:-$fix}"
     say "$message."
     [ "$_SKYWEB_FAILURE" ] && echo "$message" >"$_SKYWEB_FAILURE"
     # Only ancestors are killed, since the script may have ended and its pid may be another process's by now.
@@ -48,8 +48,8 @@ fetch() {
         say "fetching $1."
         name=$(first_python -I "$tools/fetch.py" "$1" "$cache" 2>&1) || give_up "$2" "${name##*$'\n'}"
     else
-        name=$(cat "$cache/$1.error" 2>/dev/null)
-        give_up "$2" "${name:-the image has no python3, and neither setup nor run names $2}"
+        [ -s "$cache/$1.error" ] && give_up "$2" "$(<"$cache/$1.error")"
+        give_up "$2" "the image has no python3" "Name ${1/micromamba/conda} in setup, so that the worker fetches it beforehand"
     fi
 }
 
@@ -76,13 +76,17 @@ install_packages() (
     export CONDA_PKGS_DIRS=$cache/base-packages
     mkdir -p "$CONDA_PKGS_DIRS" "$prefix/conda-meta" && : >>"$prefix/conda-meta/history" || exit
     exec 8>>"$cache/base-packages.lock" && lock 8 "another job's download" || exit
-    while IFS= read -r folder; do sweep "$folder"; done < <(find "$CONDA_PKGS_DIRS" -maxdepth 5 -type d \
+    while IFS= read -r folder; do sweep "$folder"; done < <(find "$CONDA_PKGS_DIRS" -type d \
         \( -name noarch -o -name "$platform" \) -prune -print)
     # The job's variables and home must not change what is installed, nor get files of micromamba's.
     unset CONDA_PREFIX CONDA_CHANNELS CONDA_ENVS_PATH "${!MAMBA_@}"
-    HOME=$CONDA_PKGS_DIRS "$fetched/micromamba" install --yes --quiet --no-rc --always-copy --no-pyc \
+    HOME=$CONDA_PKGS_DIRS "$fetched/micromamba" install --yes --no-rc --always-copy --no-pyc \
         ${bundle:+--ssl-verify "$bundle"} --root-prefix "$CONDA_PKGS_DIRS/root" --prefix "$prefix" "$@"
 )
 
 # Prints the cause from micromamba's output $1, without any login.
-cause_in() { { grep -m1 -E '^(error|critical)' -A1 <<<"$1" || tail -n1 <<<"$1"; } | sed -E 's#://[^/ ]+@#://#; s/^[a-z]+ +libmamba //' | tr '\n' ' ' | sed 's/ *$//'; }
+cause_in() {
+    local lines
+    lines=$(grep -m1 -A1 '^critical' <<<"$1" || grep -m1 '^error' <<<"$1" || tail -n1 <<<"$1")
+    sed -E 's#://[^/ ]+@#://#; s/^[a-z]+ +libmamba //; s/^ +//' <<<"$lines" | paste -sd' ' -
+}

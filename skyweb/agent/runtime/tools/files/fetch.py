@@ -1,7 +1,9 @@
 """Fetches uv or micromamba as pins.txt names it, and prints its folder: fetch.py [--early] TOOL CACHE.
 
-It runs inside a job, on whichever Python 3 that has, so it avoids newer syntax.
+It runs inside a job, whose image may have a Python as old as 3.7.
 """
+
+from __future__ import annotations
 
 import base64
 import configparser
@@ -34,7 +36,7 @@ class Failure(Exception):
     pass
 
 
-def fetch(tool: str, cache: str, timeouts: "tuple[int, ...]") -> str:
+def fetch(tool: str, cache: str, timeouts: tuple[int, ...]) -> str:
     name, digest = _pin(tool)
     folder = f"{cache}/{tool}-{digest}"
     os.makedirs(cache, exist_ok=True)
@@ -53,7 +55,7 @@ def _platform() -> str:
     return f"{system}-{platform.machine().replace('x86_64', '64')}"
 
 
-def _pin(tool: str) -> "list[str]":
+def _pin(tool: str) -> list[str]:
     with open(os.path.join(os.path.dirname(os.path.abspath(__file__)), "pins.txt")) as pins:
         for fields in map(str.split, pins):
             if fields[:2] == [tool, _platform()]:
@@ -61,7 +63,7 @@ def _pin(tool: str) -> "list[str]":
     raise Failure(f"skyweb pins none for {_platform()}")
 
 
-def _download(tool: str, name: str, timeouts: "tuple[int, ...]") -> "tuple[str, bytes]":
+def _download(tool: str, name: str, timeouts: tuple[int, ...]) -> tuple[str, bytes]:
     if tool == "micromamba":
         mirror = os.environ.get("CONDA_CHANNEL_ALIAS") or "https://conda.anaconda.org"
         url = f"{mirror.rstrip('/')}/conda-forge/{_platform()}/{name}"
@@ -76,7 +78,7 @@ def _download(tool: str, name: str, timeouts: "tuple[int, ...]") -> "tuple[str, 
     raise Failure(errors[0] if errors else "pip's settings allow no index")
 
 
-def _wheel_places() -> "list[str]":
+def _wheel_places() -> list[str]:
     """Returns the pages and folders in which uv's or pip's settings would look for the wheel, the main index first."""
     index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or _pip_setting("index-url")
     indexes = [re.sub(r"^[\w-]+=", "", index) or "https://pypi.org/simple", *_pip_setting("extra-index-url").split()]
@@ -93,7 +95,7 @@ def _pip_setting(name: str) -> str:
     return os.environ.get(f"PIP_{name.upper().replace('-', '_')}") or in_files
 
 
-def _link_to(name: str, place: str, timeouts: "tuple[int, ...]") -> str:
+def _link_to(name: str, place: str, timeouts: tuple[int, ...]) -> str:
     path = urllib.parse.unquote(re.sub(r"^file://", "", place))
     if os.path.isfile(f"{path}/{name}"):
         return f"file://{urllib.parse.quote(os.path.abspath(path))}/{name}"
@@ -104,7 +106,7 @@ def _link_to(name: str, place: str, timeouts: "tuple[int, ...]") -> str:
     raise Failure(f"{_shown(place)} does not list {name}")
 
 
-def _read(url: str, timeouts: "tuple[int, ...]") -> bytes:
+def _read(url: str, timeouts: tuple[int, ...]) -> bytes:
     bundles = (os.environ.get(name) for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
     try:
         context = ssl.create_default_context()
@@ -130,7 +132,7 @@ def _shown(url: str) -> str:
     return _LOGIN.sub("", url)
 
 
-def _programs(name: str, content: bytes) -> "dict[str, bytes]":
+def _programs(name: str, content: bytes) -> dict[str, bytes]:
     if name.endswith(".whl"):
         with zipfile.ZipFile(io.BytesIO(content)) as wheel:
             return {os.path.basename(path): wheel.read(path) for path in wheel.namelist() if ".data/scripts/u" in path}
@@ -139,7 +141,7 @@ def _programs(name: str, content: bytes) -> "dict[str, bytes]":
         return {"micromamba": next(filter(None, files)).read()}
 
 
-def _store(programs: "dict[str, bytes]", folder: str) -> None:
+def _store(programs: dict[str, bytes], folder: str) -> None:
     """The folder appears whole or not at all, also if the machine goes down."""
     draft = f"{folder}.new"
     for path in (draft, folder):
@@ -156,7 +158,7 @@ def _store(programs: "dict[str, bytes]", folder: str) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def main(arguments: "list[str]") -> None:
+def main(arguments: list[str]) -> None:
     tool, cache = arguments[-2:]
     try:
         print(fetch(tool, cache, EARLY_TIMEOUTS if "--early" in arguments else TIMEOUTS))
