@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _METADATA = ("lib/python*/*-packages/*-info", "local/lib/python*/*-packages/*-info")
+_BYTECODE = re.compile(r"__pycache__/([^./]+)\.[^/]+$")
 _NOT_CONDAS_OWN = ("state", "pinned")  # Files in conda-meta that a script sets.
 
 
@@ -85,19 +86,26 @@ def select_whole(root: str, created_at: int, created_files: Collection[str]) -> 
     selection = select_packages(root, metadata_folders(root))
     if selection.omitted_since <= created_at:
         raise NotReusable("the command that creates it installs a package that may have changed")
-    records = [path for path in Path(root).glob("conda-meta/*") if path.name not in _NOT_CONDAS_OWN]
-    finished_at = max([created_at, *map(_changed_at, map(str, records))])
-    needed = set(created_files)
-    for record in (path for path in records if path.suffix == ".json"):
+    finished_at, needed, bytecode = max(created_at, conda_changed_at(root)), set(created_files), []
+    for record in Path(root).glob("conda-meta/*.json"):
         needed.update(json.loads(record.read_bytes()).get("files", ()))
     for path in files_under(root):
         if path in selection.files or path in selection.omitted:
             continue
         if _changed_at(f"{root}/{path}") <= finished_at:
             selection.files.add(path)
-        elif path in needed and not path.endswith(".pyc"):
+        elif path.endswith(".pyc"):
+            bytecode.append(path)
+        elif path in needed:
             raise NotReusable(f"`setup` changed its file {path}")
+    selection.files |= {path for path in bytecode if _BYTECODE.sub(r"\1.py", path) in selection.files}
     return selection
+
+
+def conda_changed_at(root: str) -> float:
+    """Returns when conda last changed an environment, in nanoseconds, or 0 if it is not one of conda's."""
+    records = (path for path in Path(root).glob("conda-meta/*") if path.name not in _NOT_CONDAS_OWN)
+    return max(map(_changed_at, map(str, records)), default=0)
 
 
 def files_under(root: str) -> Iterator[str]:

@@ -16,7 +16,7 @@ FOLDER = "environments"
 CREATE = "SKYWEB_CREATE"  # The variable by which conda, uv and Python find `program` during `setup`.
 # The folders of the home that the supervisor may mount from the saved folder, so that nothing is copied.
 VIRTUALENV, CONDA = ".skyweb-venv", "miniconda3"
-MOUNTABLE = (VIRTUALENV, CONDA, ".conda")
+MOUNTABLE = (VIRTUALENV, CONDA)
 
 
 @dataclass

@@ -8,8 +8,8 @@ from pathlib import Path
 from skyweb.agent.runtime.environments.plan import CREATE
 from skyweb.agent.system.settings import WorkerSettings
 
-_MODULES = ("in_job.py", "plan.py", "packages.py", "copying.py", "declarations.py")
-_SOURCES = {name: (importlib.resources.files(__package__) / name).read_bytes() for name in _MODULES}
+_MODULES = ("in_job", "plan", "journal", "restoring", "saving", "packages", "copying", "declarations")
+_SOURCES = {f"{name}.py": (importlib.resources.files(__package__) / f"{name}.py").read_bytes() for name in _MODULES}
 VERSION = hashlib.sha256(b"".join(_SOURCES.values())).hexdigest()[:12]
 _FOLDER = f"environments/{VERSION}"  # In `WorkerSettings.commands`. Running jobs may use an older version's.
 _MAIN = (
@@ -17,7 +17,7 @@ _MAIN = (
 )
 # An image may have no Python, or an old one.
 _SCRIPT = """#!/bin/sh
-case $1 in begin | save | check) ;; *) set -- create "$@" ;; esac
+case $1 in begin | join | save | check) ;; *) set -- create "$@" ;; esac
 {test} && exec {python} -ISc {arguments} "$@"
 [ "$1" = create ] && shift && unset {create} && exec "$@"
 exit 0
