@@ -88,7 +88,7 @@ def prepare(home: Home) -> list[Bind]:
     condition = "" if needed else '[ ! -d "$_SKYWEB_BASE" ] ||'
     home.prelude += f' {condition} _needs="{" ".join(needed)}" . "$_SKYWEB_TOOLS/prelude.sh";'
     if assignment.run_env.get("SKYPILOT_NODE_RANK", "0") != "0" and "ray" in needed:
-        home.run_prefix = [settings.bash, f"{folder}/keep-ray"]
+        home.run_prefix = [settings.bash, f"{folder}/stay"]
     return binds
 
 

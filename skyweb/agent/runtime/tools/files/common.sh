@@ -19,7 +19,7 @@ first_python() { PATH=${_SKYWEB_PATH:-$PATH} python3 "$@"; }
 give_up() {
     local fix='Install it on the worker, or name a mirror in' pid=$$ callers=
     [ "$1" = uv ] && fix+=' PIP_INDEX_URL' || fix+=' CONDA_CHANNEL_ALIAS'
-    [[ $2 == *'No space left'* ]] && fix="Free some of the worker's disk"
+    [[ $2 == *'No space left'* || $2 == *'Write failed'* ]] && fix="Free some of the worker's disk"
     local message="cannot fetch $1: ${2%.}. ${3:-$fix}"
     say "$message."
     [ "$_SKYWEB_FAILURE" ] && echo "$message" >"$_SKYWEB_FAILURE"
@@ -87,6 +87,6 @@ install_packages() (
 # Prints the cause from micromamba's output $1, without any login.
 cause_in() {
     local lines
-    lines=$(grep -m1 -A1 '^critical' <<<"$1" || grep -m1 '^error' <<<"$1" || tail -n1 <<<"$1")
+    lines=$(grep -m1 -A1 -E '^(error|critical)' <<<"$1" || tail -n1 <<<"$1")
     sed -E 's#://[^/ ]+@#://#; s/^[a-z]+ +libmamba //; s/^ +//' <<<"$lines" | paste -sd' ' -
 }

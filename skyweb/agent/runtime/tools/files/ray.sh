@@ -1,4 +1,4 @@
-# Functions for the Ray templates and `keep-ray`.
+# Functions for the Ray templates and `stay`.
 
 first_address=${SKYPILOT_NODE_IPS%%$'\n'*}
 
@@ -20,6 +20,15 @@ own_processes() {
         grep -qsxzF "SKYWEB_PROCESS_MARKER=$SKYWEB_PROCESS_MARKER" "$path/environ" &&
             echo "${path#/proc/} $(tr '\0\n' '  ' <"$path/cmdline")"
     done 2>/dev/null
+}
+
+# Prints the pids that it reads from `own_processes`, and their descendants', whose variables Ray overwrites.
+with_descendants() {
+    local pids
+    pids=$(awk '{ print $1 }' | xargs)
+    if [ -d /proc/self ]; then cat /proc/[0-9]*/stat 2>/dev/null | sed 's/ (.*) . / /'; else ps -ax -o pid= -o ppid=; fi |
+        awk -v pids="$pids" '{ parent[$1] = $2 } END {
+            for (pid in parent) for (up = pid; up > 1; up = parent[up]) if (index(" " pids " ", " " up " ")) { print pid; break } }'
 }
 
 # Prints the address of the head that this job's Ray node has joined, if it has a node.
