@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 
 from skyweb.agent.checkpoints.folder import REQUESTS
+from skyweb.agent.system import job_commands
 from skyweb.snapshots import tree
 
 SCRIPT = rf"""#!/bin/sh
@@ -105,11 +106,5 @@ def wants_copy(request: str) -> bool:
 
 
 def install(folder: Path) -> None:
-    """Puts the command in `folder`. A running copy keeps its own file, since the new one is renamed into place."""
-    script = folder / "skyweb-checkpoint"
     with contextlib.suppress(OSError):
-        if not script.exists() or script.read_text() != SCRIPT:
-            folder.mkdir(exist_ok=True)
-            (draft := script.with_suffix(".new")).write_text(SCRIPT)
-            draft.chmod(0o755)
-            draft.replace(script)
+        job_commands.install(folder / "skyweb-checkpoint", SCRIPT.encode())

@@ -18,15 +18,18 @@ MAX_OUTPUT = 1 << 16  # Bytes. Only the end of a longer output is kept.
 class Confined:
     """The programs get an empty home, their owner's cache, no GPU, and `paths` at their real places."""
 
-    def __init__(self, settings: WorkerSettings, assignment: Assignment, home: Home, paths: Sequence[str]) -> None:
+    def __init__(
+        self, settings: WorkerSettings, assignment: Assignment, home: Home, paths: Sequence[str], name: str = "confined"
+    ) -> None:
         self._settings, data = settings, home.layout.data
-        own = f"{data}/confined"
+        own = f"{data}/{name}"
         self._layout = Layout(own, data, home.layout.cache, f"{own}/home", f"{own}/tmp", ())
         for folder in (self._layout.home, self._layout.tmp):
             os.makedirs(f"{settings.jobs}/{folder}")
             settings.user.chown(f"{settings.jobs}/{folder}")
         self.cache = home.create_cache()
         self.home = HOME if settings.sandbox.mounts else f"{settings.jobs}/{self._layout.home}"
+        self.own_home = self.home
         if assignment.home == "user":
             self.home = settings.user.home
         binds = [Bind(path, path) for path in map(os.path.realpath, (self.cache, *paths))]

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from skyweb.agent.data import in_place, named_buckets, unpacking, volumes
+from skyweb.agent.data import in_place, named_buckets, tools, unpacking, volumes
 from skyweb.agent.data.buckets import BucketClient
 from skyweb.agent.data.checkout import Checkout
 from skyweb.agent.data.confined import Confined
@@ -113,6 +113,8 @@ class JobData:
             self._attach(Path(self._write_secret(str(number), assignment.secrets[name], for_job=True)), destination)
         image = images.ensure_image(settings, assignment, self._write_secret) if home.in_container else ""
         Path(secrets_folder(settings.tag, assignment.id), "config.json").unlink(missing_ok=True)
+        if home.in_container:
+            tools.prefetch(home)
         image = preparation.prepare(home, image)
         decision, binds = reuse.prepare(home, image)
         self._layers.prepare()

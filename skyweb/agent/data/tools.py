@@ -5,7 +5,8 @@ import os
 
 from skyweb.agent.data.confined import Confined
 from skyweb.agent.runtime import scripts
-from skyweb.agent.runtime.home import VIRTUALENV, Home
+from skyweb.agent.runtime.environments.plan import VIRTUALENV
+from skyweb.agent.runtime.home import Home
 from skyweb.agent.runtime.tools import job_tools
 from skyweb.agent.runtime.tools.installation import FOLDER
 

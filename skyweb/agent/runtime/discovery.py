@@ -12,6 +12,7 @@ from pathlib import Path
 from skyweb.agent.runtime import virtualenv
 from skyweb.agent.runtime.environments import program
 from skyweb.agent.runtime.login import inherited, profiles, time_zone
+from skyweb.agent.runtime.tools import installation, own_conda
 from skyweb.agent.sandbox import support
 from skyweb.agent.sandbox.layout import STAGING
 from skyweb.agent.system import cgroups
@@ -69,6 +70,8 @@ def discover_settings(folder: Folder, user: JobUser, url: str, image: str, sandb
         cgroups.own_groups().get("memory", "") if externally_managed and not own_cgroups else ""
     )
     settings.sandbox = support.probe(settings, sandbox)
+    installation.install(settings)
+    settings.conda = own_conda.find(settings)
     if not image:
         virtualenv.prepare(settings, path)
     program.install(settings)

@@ -18,7 +18,6 @@ from skyweb.protocol import Assignment
 from skyweb.snapshots import tree
 from skyweb.snapshots.chunks import SnapshotError
 
-VIRTUALENV = ".skyweb-venv"
 WORKDIR = "sky_workdir"
 WORKDIR_LINK = "workdir"  # In the folder that the agent keeps for the job: a link to `Home.workdir_layer`.
 OVERLAY_MARKER = ".overlay"  # A file in the job's folder, if its home is an overlay.
@@ -69,9 +68,12 @@ class Home:
         self.workdir = f"{self._workdir_parent}/{WORKDIR}"
         self.hosts = HostsFiles(settings, assignment.group, self.folder, self.data, self.has_mounts)
         self.workdir_layer = ""  # The folder beneath the workdir, if that is an overlay.
+        self.commands: str | None = None  # Kept by `scripts.commands`.
         self.variables: dict[str, str] = {}  # For all scripts, unless the task sets them.
         self.setup_variables: dict[str, str] = {}
         self.steps: dict[str, list[str]] = {}  # The bash script and arguments of each stage but `setup` and `run`.
+        self.prelude = ""  # Shell commands that come before each script. `job_tools.prepare` sets this and the next.
+        self.run_prefix: list[str] = []  # A bash command that is given the command of `run` as its arguments.
 
     def create(self, is_spare: bool) -> None:
         """Creates the job's folders, unless it got a `SpareFolder`, and writes its scripts.

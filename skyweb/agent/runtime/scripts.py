@@ -41,9 +41,14 @@ def is_shell(path: str) -> bool:
 
 
 def commands(home: Home) -> str:
-    """Returns the lines of `setup`, of `run` and of the shell scripts that they name, without comment lines."""
-    texts = with_named_files(home, f"{home.assignment.setup}\n{home.assignment.run}")
-    return without_comments("\n".join(text for path, text in texts.items() if is_shell(path)))
+    """Returns the lines of `setup`, of `run` and of the shell scripts that they name, without comment lines.
+
+    They are read once, so the first call must come when the job's files are in place.
+    """
+    if home.commands is None:
+        texts = with_named_files(home, f"{home.assignment.setup}\n{home.assignment.run}")
+        home.commands = without_comments("\n".join(text for path, text in texts.items() if is_shell(path)))
+    return home.commands
 
 
 def without_comments(script: str) -> str:

@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Iterator
 
 from skyweb.agent.runtime import scripts
-from skyweb.agent.runtime.home import VIRTUALENV, Home, process_marker
+from skyweb.agent.runtime.environments.plan import VIRTUALENV
+from skyweb.agent.runtime.home import Home, process_marker
 from skyweb.agent.runtime.login import dotfiles, search_paths, threads
 from skyweb.agent.runtime.sudo import basics
 from skyweb.agent.sandbox import devices
@@ -49,7 +50,8 @@ def command(home: Home, stage: str) -> list[str]:
     if stage in home.steps:
         return [home.settings.bash, *home.steps[stage]]
     shell = ["--norc", "--noediting", "-ic", _INTERACTIVE_SHELL] if is_interactive(home) else ["-c", _SHELL]
-    return [home.settings.bash, *shell, home.inside(f"{home.folder}/{stage}.sh"), home.inside(home.workdir)]
+    prefix = home.run_prefix if stage == "run" else []
+    return [*prefix, home.settings.bash, *shell, home.inside(f"{home.folder}/{stage}.sh"), home.inside(home.workdir)]
 
 
 def environment(home: Home, stage: str) -> dict[str, str]:
@@ -66,7 +68,8 @@ def environment(home: Home, stage: str) -> dict[str, str]:
         inherited = {**settings.machine_variables, **settings.environment, "PATH": path, "SKYWEB_VENV": venv}
     if not home.has_mounts:
         inherited["TMPDIR"] = home.inside(f"{settings.jobs}/{home.layout.tmp}")
-    elif home.kind == "private":  # uv would warn that it cannot link from the cache, which is another mount.
+    # uv would warn that it cannot link from the owner's cache, or else let the job change the cache through a link.
+    if home.kind != "user" and not assignment.prepares_home:
         inherited.setdefault("UV_LINK_MODE", "copy")
     if thread_counts := threads.variables(assignment, settings.cpus, commands):
         for name in threads.OVERRIDING:
@@ -117,6 +120,7 @@ def _start_commands(home: Home, stage: str, commands: str) -> Iterator[str]:
     if "PATH" in assignment.env:
         tools = shlex.quote(f"{TOOLS if home.in_container else settings.tools}/bin")
         yield f"[[ :$PATH: == *:{tools}:* ]] || PATH+=:{tools}"
+    yield home.prelude
     yield 'export SKYWEB_PATH="$PATH"'
     own = (name for name in (*assignment.env, *assignment.secrets) if name not in _CHANGEABLE and name.isidentifier())
     yield _READ_BASHRC.format(" ".join(("SKYWEB_OUTPUT", *own)))

@@ -17,8 +17,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from skyweb.agent.runtime.environments.plan import CREATE
-from skyweb.agent.runtime.home import VIRTUALENV
+from skyweb.agent.runtime.environments.plan import CREATE, VIRTUALENV
 from skyweb.agent.system.settings import WorkerSettings
 
 log = logging.getLogger(__name__)

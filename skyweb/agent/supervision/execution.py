@@ -19,6 +19,7 @@ from skyweb.agent.runtime.home import Home
 from skyweb.agent.runtime.resources import SupervisorResources
 from skyweb.agent.runtime.stopper import KILL_INTERVAL, Stopper
 from skyweb.agent.runtime.surroundings import Surroundings
+from skyweb.agent.runtime.tools import job_tools
 from skyweb.agent.supervision.ending import Ending, Trigger, confirmation_delay, replaces_cause
 from skyweb.agent.supervision.record_writer import RecordWriter
 from skyweb.agent.supervision.stop_notes import StopNotes
@@ -237,7 +238,7 @@ class Execution:
         self._surroundings.complete(self._hosts)
         network = self._surroundings.network
         self.record.observation.published_port = network.published_port if network else 0
-        binds = self._data.binds + self._surroundings.layers.pipes()
+        binds = self._data.binds + self._surroundings.layers.pipes() + job_tools.prepare(self._context.home)
         runtime = create_runtime(self._context, binds, self._data.image_id, network)
         self._is_waiting = not runtime.prepare()
         self._runtime = runtime
@@ -333,6 +334,8 @@ class Execution:
             self._exit_code = None  # It is not that of the job's own script.
             if not self._environments.accept(code, is_end=self.state == State.SAVING_ENVIRONMENTS):
                 self._end(Cause.OUTDATED)
+        elif missing := job_tools.failure(self._context.home):
+            self._end(Cause.NO_TOOL, self._log.masked(missing))
         elif code and out_of_memory:
             self._end(Cause.OUT_OF_MEMORY, f"the limit is {limit:g} GiB" if limit else "the worker had none left")
         elif code or self.state == State.RUNNING:

@@ -112,6 +112,7 @@ class WorkerSettings:
     engine: str = ""  # The path of `docker` or `podman`.
     engine_kind: str = ""  # `docker` or `podman`, whatever the program is called.
     template: str = ""  # The virtualenv that jobs' own are copies of, relative to `jobs` and to `tools`.
+    conda: list[str] = field(default_factory=list)  # The root of the worker's own, then its other folders of envs.
     memory: float = 0  # The worker's memory, in GiB.
     cpus: float = 0  # The worker's CPUs, if they are fewer than its jobs can see.
     has_gpus: bool = False  # The machine has any, whether or not the worker offers them.

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 from skyweb.agent.runtime.environments.plan import CREATE
+from skyweb.agent.system import job_commands
 from skyweb.agent.system.settings import WorkerSettings
 
 _MODULES = ("in_job", "plan", "journal", "restoring", "saving", "packages", "copying", "declarations")
@@ -26,10 +27,8 @@ exit 0
 
 def install(settings: WorkerSettings) -> None:
     folder = Path(settings.commands, _FOLDER, *__package__.split("."))
-    folder.mkdir(parents=True, exist_ok=True)
     for name, source in _SOURCES.items():
-        if not (folder / name).exists() or (folder / name).read_bytes() != source:
-            (folder / name).write_bytes(source)
+        job_commands.install(folder / name, source)
 
 
 def script(tools: str, python: str, folder: str) -> str:

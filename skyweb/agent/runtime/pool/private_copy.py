@@ -89,7 +89,8 @@ class PrivateCopy:
 
     def _copy_file(self, source: int, target: int, name: str, path: str, found: os.stat_result) -> bool:
         """Returns False, and leaves an empty file, if the file is large and the file system cannot share its blocks."""
-        is_large = found.st_size >= LARGE_FILE
+        # A Python that is reached through a link takes the pool's folder for its own.
+        is_large = found.st_size >= LARGE_FILE and not re.search(r"/bin/python[\d.]+$", path)
         may_name_home = self._moved and not is_large and _NAMES_HOME.fullmatch(path)
         with opened(name, os.O_RDONLY, source) as old, opened(name, _NEW_FILE, target) as new:
             if may_name_home or not self._clone(old, new):

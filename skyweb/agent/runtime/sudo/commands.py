@@ -9,6 +9,7 @@ from pathlib import Path
 
 from skyweb.agent.sandbox import seccomp
 from skyweb.agent.sandbox.system_layer import COMMANDS
+from skyweb.agent.system import job_commands
 from skyweb.agent.system.settings import WorkerSettings
 
 # These run as root even without `sudo`, as task files that are written for containers expect.
@@ -210,10 +211,7 @@ def install(settings: WorkerSettings) -> None:
     for name in ("first", "apt"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
-        if not (path := folder / name).exists() or path.read_text() != text:
-            (draft := folder / "draft").write_text(text)  # A running copy keeps its own file.
-            draft.chmod(0o755 if name == "sudo" else 0o644)
-            draft.replace(path)
+        job_commands.install(folder / name, text.encode())
     links = {folder / "first" / name: bool(shutil.which(name, path=_SYSTEM_PATH)) for name in PACKAGE_MANAGERS}
     links |= {folder / "first/sudo": True, folder / "apt/dpkg": True}
     # Where a job could never be root, `command -v sudo` must not find one.

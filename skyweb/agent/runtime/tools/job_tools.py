@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 from skyweb.agent.runtime import scripts
+from skyweb.agent.runtime.environments.plan import CONDA
 from skyweb.agent.runtime.home import Home
 from skyweb.agent.runtime.tools.installation import FOLDER
 from skyweb.agent.sandbox.layout import Bind
@@ -16,7 +17,6 @@ from skyweb.agent.system.settings import TOOLS
 from skyweb.snapshots import tree
 
 CACHE = "skyweb/tools"  # In the owner's cache.
-BASE = "miniconda3"  # In the home.
 _FAILURE = ".skyweb-no-tool"  # In the job's own `tmp`. A tool writes there why it cannot be had.
 _ANY = re.compile(r"conda|uv|ray start|sky_templates|\.local/bin/env|activate")
 # What `prelude.sh` prepares for a script that matches.
@@ -56,27 +56,21 @@ def prepare(home: Home) -> list[Bind]:
     folder = f"{TOOLS if home.in_container else settings.tools}/bin/{FOLDER}"
     is_real_home = home.kind == "user" and not home.in_container
     # The real home's miniconda3 is the account's, so there the base is beside the worker's virtualenv.
-    top = (
-        f"{settings.jobs}/home"
-        if is_real_home
-        else home.inside(home.private_home)
-        if home.kind == "user"
-        else home.path
-    )
+    top = f"{settings.jobs}/home" if is_real_home else home.inside(f"{settings.jobs}/{home.layout.home}")
     own = [] if home.in_container else settings.conda
     variables = {
         "TOOLS": folder,
         "CACHE": f"{home.cache}/{CACHE}",
         "FAILURE": home.inside(f"{home.folder}/tmp/{_FAILURE}"),
         "HOME_KIND": "real" if is_real_home else home.kind,
-        "BASE": f"{top}/{BASE}",
+        "BASE": f"{top}/{CONDA}",
     }
     if assignment.cpus:
         variables["CPUS"] = str(math.ceil(assignment.cpus))
     binds = []
     if own:
         variables["OWN_CONDA"] = ":".join(own)
-        has_pools = "home" in home.layers and os.path.lexists(f"{settings.jobs}/home/{BASE}")
+        has_pools = "home" in home.layers and os.path.lexists(f"{settings.jobs}/home/{CONDA}")
         if ("conda" in needed or has_pools) and not is_real_home:
             binds = [_mount_of(home, path, number) for number, path in enumerate(own) if os.path.isdir(path)]
         variables["MAY_CHANGE"] = ":".join(own if is_real_home else (bind.source for bind in binds if bind.upper))
