@@ -124,6 +124,20 @@ def test_a_virtualenv_in_a_clone_appears_only_when_it_is_created(request, which)
 
 
 @pytest.mark.slow
+def test_a_conda_environment_appears_only_when_it_is_created(user):
+    setup = """set -e
+    conda activate x 2>/dev/null || { conda env create -qf environment.yml; conda activate x; echo fetched >data; }
+    mkdir $CONDA_PREFIX/own; pip install alpha; uv venv -q; uv pip install -p .venv --no-index beta"""
+    files = {"environment.yml": "name: x\ndependencies: [python=3.12, pip]"}
+    run = "conda activate x; cat data; alpha; .venv/bin/beta; python -c 'import sys; print(sys.prefix)'"
+    printed = "fetched\nalpha\nbeta\n/skyweb/home/miniconda3/envs/x\n"
+    variables = {"UV_FIND_LINKS": "wheels", "PIP_NO_INDEX": "0", "UV_PYTHON_DOWNLOADS": "never"}
+    assert user.launch(setup, run, files, variables) == ("Built", printed)
+    assert user.launch(setup, run, files, variables) == ("Reused", printed)
+    assert user.log.count("is a copy from an earlier launch") == 2 and "already satisfied: alpha" in user.log
+
+
+@pytest.mark.slow
 def test_a_setup_that_tests_for_a_program_is_built_each_time(user):
     setup = "command -v alpha || { pip install alpha; echo fetched >data; }"
     assert [user.launch(setup, "cat data") for _ in "12"] == [("Built,", "fetched\n")] * 2
@@ -179,7 +193,6 @@ def test_a_full_disk_or_a_kill_while_saving_leaves_nothing_to_reuse(new_worker):
         "pip list | grep -q torch && exit 0\npip install torch",
         "have=$(conda list | grep torch)",
         "python -m torch.utils.collect_env ||\n  ./install.sh",
-        "[ -d ~/miniconda3/envs/x ] || { conda create -n x; git clone $REPO; }",
         "python -m build; pip install --find-links dist own",
         "pip install -r https://example.com/requirements.txt",
     ],

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from skyweb.agent.runtime.environments.plan import VIRTUALENV, Plan
 
-HIDDEN_RECORDS = ".skyweb-conda-meta"  # Without its conda-meta, conda does not take a folder for an environment.
 _PLACEHOLDERS = ["{0}", "{1}"]
 
 

@@ -15,6 +15,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from skyweb.agent.runtime.environments.plan import WAITING
+
 _METADATA = ("lib/python*/*-packages/*-info", "local/lib/python*/*-packages/*-info")
 _BYTECODE = re.compile(r"__pycache__/([^./]+)\.[^/]+$")
 _NOT_CONDAS_OWN = ("state", "pinned")  # Files in conda-meta that a script sets.
@@ -50,7 +52,7 @@ def recorded_files(root: str, metadata: str) -> list[str]:
 
 def changeable_requirements(root: str) -> Iterator[str]:
     """Yields what each package from a folder, a file or a branch requires, which may change with its source."""
-    for metadata in metadata_folders(root):
+    for metadata in _not_condas(root, metadata_folders(root)):
         if _may_change(root, metadata):
             text = Path(root, metadata, "METADATA").read_text(encoding="utf-8", errors="replace")
             yield from re.findall(r"(?m)^Requires-Dist:.*", text.partition("\n\n")[0])
@@ -58,11 +60,7 @@ def changeable_requirements(root: str) -> Iterator[str]:
 
 def select_packages(root: str, folders: Collection[str]) -> Selection:
     """Selects among the Python packages with these metadata folders."""
-    records = {
-        metadata: recorded_files(root, metadata)
-        for metadata in folders
-        if os.path.isfile(f"{root}/{metadata}/RECORD") and _installer(root, metadata) != "conda"
-    }
+    records = {metadata: recorded_files(root, metadata) for metadata in _not_condas(root, folders)}
     installed = {metadata: _changed_at(f"{root}/{metadata}/RECORD") for metadata in records}
     # Several packages may have a file of the same name.
     latest = {
@@ -86,9 +84,7 @@ def select_whole(root: str, created_at: int, created_files: Collection[str]) -> 
     selection = select_packages(root, metadata_folders(root))
     if selection.omitted_since <= created_at:
         raise NotReusable("the command that creates it installs a package that may have changed")
-    finished_at, needed, bytecode = max(created_at, conda_changed_at(root)), set(created_files), []
-    for record in Path(root).glob("conda-meta/*.json"):
-        needed.update(json.loads(record.read_bytes()).get("files", ()))
+    finished_at, needed, bytecode = max(created_at, conda_changed_at(root)), {*created_files, *_condas_files(root)}, []
     for path in files_under(root):
         if path in selection.files or path in selection.omitted:
             continue
@@ -116,7 +112,7 @@ def files_under(root: str) -> Iterator[str]:
             for entry in entries:
                 if entry.is_symlink() or entry.is_file():
                     yield folder + entry.name
-                elif entry.is_dir() and folder + entry.name not in ("envs", "pkgs"):
+                elif entry.is_dir() and folder + entry.name not in ("envs", "pkgs", WAITING):
                     folders.append(f"{folder}{entry.name}/")
 
 
@@ -125,14 +121,25 @@ def _may_change(root: str, metadata: str) -> bool:
         source = json.loads(Path(root, metadata, "direct_url.json").read_bytes())
         revision = source.get("vcs_info")
         is_branch = revision and revision.get("requested_revision") != revision.get("commit_id")
-        return bool(is_branch or source["url"].startswith("file:")) and _installer(root, metadata) != "conda"
+        return bool(is_branch or source["url"].startswith("file:"))
     return False
 
 
-def _installer(root: str, metadata: str) -> str:
-    with contextlib.suppress(FileNotFoundError):
-        return Path(root, metadata, "INSTALLER").read_text(errors="replace").strip()
-    return ""
+def _not_condas(root: str, folders: Collection[str]) -> Iterator[str]:
+    """Yields the metadata folders that list their files, and that another installer than conda wrote."""
+    of_conda = _condas_files(root) if folders else {}
+    for metadata in folders:
+        record = f"{metadata}/RECORD"
+        if os.path.isfile(f"{root}/{record}") and os.path.getmtime(f"{root}/{record}") > of_conda.get(record, 0):
+            yield metadata
+
+
+def _condas_files(root: str) -> dict[str, float]:
+    """Maps each file that conda installed to when that was, by a time that a copy keeps."""
+    files: dict[str, float] = {}
+    for record in Path(root).glob("conda-meta/*.json"):
+        files.update(dict.fromkeys(json.loads(record.read_bytes()).get("files", ()), record.stat().st_mtime))
+    return files
 
 
 def _changed_at(path: str) -> float:

@@ -17,6 +17,7 @@ CREATE = "SKYWEB_CREATE"  # The variable by which conda, uv and Python find `pro
 # The folders of the home that the supervisor may mount from the saved folder, so that nothing is copied.
 VIRTUALENV, CONDA = ".skyweb-venv", "miniconda3"
 MOUNTABLE = (VIRTUALENV, CONDA)
+WAITING = ".skyweb-saved"  # In CONDA: its environments that `setup` has yet to create.
 
 
 @dataclass

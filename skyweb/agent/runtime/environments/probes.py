@@ -12,7 +12,7 @@ _CONDITION = re.compile(r"\b(?:if|elif|while|until|case)\s(.*?)(?:\b(?:then|do)\
 _SUBSTITUTION = re.compile(r"\$\((.*)\)|`(.*)`")
 _LISTS_PACKAGES = r"\b(?:pip[\d.]* +(?:show|list|freeze|check)|conda +list)\b"
 _ASKS_PYTHON = re.compile(
-    rf"{_LISTS_PACKAGES}|site-packages|conda3?/envs/"
+    rf"{_LISTS_PACKAGES}|site-packages"
     r"|\bpython[\d.]* +(?!-m +(?:pip|venv)\b|-V|--version|\d|>|&|2>)[^\s|;]"
 )
 _ALWAYS_THERE = re.compile(r"(?:python|pip)[\d.]*|conda|uv|(?:de)?activate")

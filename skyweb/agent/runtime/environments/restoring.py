@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from skyweb.agent.runtime.environments import copying, packages
-from skyweb.agent.runtime.environments.journal import HIDDEN_RECORDS, Environment, Journal
+from skyweb.agent.runtime.environments.journal import Environment, Journal
 from skyweb.agent.runtime.environments.plan import VIRTUALENV
 
 
@@ -30,13 +30,12 @@ def restore(journal: Journal, saved: Environment) -> bool:
 
 def _put_files(journal: Journal, saved: Environment) -> bool:
     root, tree = journal.root_of(saved), f"{journal.plan.saved}/{saved.tree}"
-    hidden = f"{root}/{HIDDEN_RECORDS}"
-    if saved.tree.partition("/")[0] in journal.plan.mounted:
-        if saved.call and not os.path.isdir(hidden):
-            return False
-    elif saved.is_whole and os.path.lexists(root):
+    is_mounted = saved.tree.partition("/")[0] in journal.plan.mounted
+    if is_mounted and not saved.call:
+        return True
+    if saved.is_whole and os.path.lexists(root):
         return False
-    else:
+    if not (is_mounted and _has_moved(f"{journal.home}/{saved.tree}", root)):
         if root == f"{journal.home}/{VIRTUALENV}":
             subprocess.run(["python3", "-Sc", ""], check=True)  # Its first use makes the virtualenv.
         for metadata in saved.removed:
@@ -45,12 +44,20 @@ def _put_files(journal: Journal, saved: Environment) -> bool:
         copying.copy(tree, root, list(packages.files_under(tree)), relocate)
     if saved.is_whole and os.path.islink(f"{root}/bin/python"):
         os.stat(f"{root}/bin/python")  # A Python that uv downloaded may have gone from the cache.
-    if os.path.isdir(hidden):
-        shutil.move(hidden, f"{root}/conda-meta")
+    if saved.is_whole and os.path.isdir(f"{root}/conda-meta"):
         Path(journal.home, ".conda").mkdir(exist_ok=True)
         with open(f"{journal.home}/.conda/environments.txt", "a") as listed:
             print(root, file=listed)
     return True
+
+
+def _has_moved(source: str, target: str) -> bool:
+    """Only an overlay that root has mounted can rename a folder of its lower layer."""
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    with contextlib.suppress(OSError):
+        os.rename(source, target)
+        return True
+    return False
 
 
 def _uninstall(root: str, metadata: str) -> None:

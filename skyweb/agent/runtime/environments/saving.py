@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from skyweb.agent.runtime.environments import copying, packages
-from skyweb.agent.runtime.environments.journal import HIDDEN_RECORDS, Environment, Journal
+from skyweb.agent.runtime.environments.journal import Environment, Journal
 from skyweb.agent.runtime.environments.packages import NotReusable
-from skyweb.agent.runtime.environments.plan import CONDA, VIRTUALENV
+from skyweb.agent.runtime.environments.plan import CONDA, VIRTUALENV, WAITING
 
 _MIN_FREE_SHARE, _MAX_MIN_FREE = 0.2, 20 << 30  # What saving must leave free on the disk.
 _COMPLETE = "conda-meta/skyweb-complete"  # The last file that `tools` writes when it installs conda's base.
@@ -79,10 +79,8 @@ def _copy(journal: Journal, selected: list[tuple[Environment, set[str]]], declar
     if disk.free - size < min(disk.total * _MIN_FREE_SHARE, _MAX_MIN_FREE):
         raise NotReusable("the worker's disk has too little room")
     for number, (environment, files) in enumerate(selected):
-        environment.tree = _mountable_path(journal, environment) or str(number)
+        environment.tree = _tree_for(journal, environment, number)
         copying.copy(journal.root_of(environment), f"{new}/{environment.tree}", files)
-        if environment.call and (records := new / environment.tree / "conda-meta").exists():
-            records.rename(records.with_name(HIDDEN_RECORDS))
     index = {
         "environments": [one for one, _ in selected],
         "declared": declared,
@@ -95,12 +93,11 @@ def _copy(journal: Journal, selected: list[tuple[Environment, set[str]]], declar
             os.lchown(path, owner.st_uid, owner.st_gid)
 
 
-def _mountable_path(journal: Journal, environment: Environment) -> str:
-    """Returns its path in the home, if its files may be there before `setup` starts, or else ""."""
+def _tree_for(journal: Journal, environment: Environment, number: int) -> str:
+    """Returns where its files go in the saved folder. That is in a folder that may be mounted, if possible."""
     path, base = os.path.relpath(journal.root_of(environment), journal.home), Path(journal.home, CONDA)
-    if path == VIRTUALENV:
+    if path in (VIRTUALENV, CONDA) and not environment.call:
         return path
     # A script that installs a conda of its own there needs the path to be free.
     is_skywebs = (base / _COMPLETE).exists() or not (base / "conda-meta/history").exists()
-    is_conda = environment.is_whole and Path(journal.root_of(environment), "conda-meta").is_dir()
-    return path if is_skywebs and is_conda and CONDA in (path, os.path.dirname(os.path.dirname(path))) else ""
+    return f"{CONDA}/{WAITING}/{number}" if is_skywebs and path.startswith(f"{CONDA}/envs/") else str(number)
