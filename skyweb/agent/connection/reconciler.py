@@ -151,7 +151,8 @@ class Reconciler:
                     allocation, phase, observation.started_at, published_port=observation.published_port
                 )
             if observation != entry.reported:
-                bytes_left -= 256 + 12 * len(observation.detail)  # JSON spends up to 12 bytes on a character.
+                text = observation.detail + (observation.startup.environments if observation.startup else "")
+                bytes_left -= 384 + 12 * len(text)  # JSON spends up to 12 bytes on a character.
                 if bytes_left < 0:
                     break
                 entry.reported = observation
