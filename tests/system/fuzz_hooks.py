@@ -29,3 +29,16 @@ def before_call(context, case, kwargs):
         case.path_parameters["token_id"] = 0
     if str((case.path_parameters or {}).get("username")).lower() == "admin":
         case.path_parameters["username"] = "teammate"
+
+
+@schemathesis.hook
+def before_load_schema(context, raw_schema):
+    _separate_patterns(raw_schema)
+
+
+def _separate_patterns(node):
+    """Schemathesis would merge a long `maxLength` into the pattern beside it, which then takes seconds to compile."""
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        _separate_patterns(child)
+    if isinstance(node, dict) and "pattern" in node and node.get("maxLength", 0) > 1000:
+        node["allOf"] = [{"pattern": node.pop("pattern")}]
