@@ -8,6 +8,8 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
+# The first has the same engine without the browser's own interface, which would be drawn for each test.
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser")
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 TIMEOUT_MS = 60_000
 REFRESH = """() => new Promise((done) => {
@@ -26,7 +28,7 @@ print(client.session.session_key)
 @pytest.fixture(scope="module")
 def chromium():
     # Module scope, because Django refuses queries from this thread while Playwright's event loop runs.
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+    if not (program := next(filter(None, map(shutil.which, PROGRAMS)), None)):
         pytest.skip("needs chromium")
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:

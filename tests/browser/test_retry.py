@@ -24,7 +24,7 @@ def test_a_failed_pipeline_is_changed_and_retried_and_its_dependent_is_brought_b
 
     page.goto(f"/jobs/{first}/")
     page.get_by_role("link", name="Change and retry").click()
-    page.get_by_label("Environment").fill("MENDED=yes")
+    page.get_by_label("Environment", exact=True).fill("MENDED=yes")
     page.get_by_role("button", name="Retry").click()
     expect(page.get_by_role("alert")).to_contain_text("This changes envs.MENDED")
     page.audit()

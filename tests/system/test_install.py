@@ -31,7 +31,8 @@ def test_an_installed_copy_runs_a_job_and_serves_styled_pages(source, venv, depl
     if not shutil.which("git"):
         pytest.skip("git is not installed")
     if source == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+        # The install from git builds in isolation, and so checks the build requirements.
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
         (requirement,) = tmp_path.glob("*.whl")
     else:
         requirement = f"git+{ROOT.as_uri()}"

@@ -7,6 +7,7 @@ A point is named by a file in the folder $STALLS:
     memory-STEP-RANK    Writes half of that file, and then needs as many more bytes of memory as the file says.
 """
 
+import gc
 import io
 import os
 import re
@@ -18,10 +19,13 @@ from pathlib import Path
 STEP = re.compile(r"/(?:checkpoint|step)-(\d+)")
 
 
-def before_folder(event, arguments):
-    if event == "os.mkdir" and (step := STEP.search(str(arguments[0]))):
-        while Path(os.environ["STALLS"], f"before-{step[1]}").exists():
+def once_allowed(real_mkdir):
+    def mkdir(path, *arguments, **options):
+        while (step := STEP.search(str(path))) and Path(os.environ["STALLS"], f"before-{step[1]}").exists():
             time.sleep(0.05)
+        real_mkdir(path, *arguments, **options)
+
+    return mkdir
 
 
 def within_file(step):
@@ -51,8 +55,9 @@ def in_two_halves(real_save):
     return save
 
 
+gc.set_threshold(50_000)  # Most of a short attempt is its imports, and collections slow them down.
 if sys.orig_argv[1:2] == ["train.py"]:
     import torch
 
     torch.save = in_two_halves(torch.save)
-    sys.addaudithook(before_folder)
+    os.mkdir = once_allowed(os.mkdir)
