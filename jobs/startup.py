@@ -73,7 +73,8 @@ def _of_node(
 
 def _pool_setup_ends(nodes: Sequence[Allocation]) -> dict[int, datetime]:
     """Returns when each provisioned worker first finished its pool's setup, by worker id."""
-    worker_ids = {node.worker_id for node in nodes if node.worker and node.worker.infra}
+    if not (worker_ids := {node.worker_id for node in nodes if node.worker and node.worker.infra}):
+        return {}
     setups = Allocation.objects.filter(purpose=Allocation.Purpose.POOL_SETUP, worker__in=worker_ids)
     return dict(setups.values_list("worker").annotate(first=Min("ready_at")))
 

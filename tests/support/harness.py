@@ -299,9 +299,14 @@ class Deployment:
             job = self.job(job_id)
             over = job["status"] not in UNFINISHED
             assert not over or not statuses or job["status"] in statuses, f"{job['status']}: {job['failure_reason']}"
-            return job if over or job["status"] in statuses else None
+            if over or job["status"] in statuses:
+                return job
+            if is_for_end:  # This costs the server a quarter as much as polling, and returns as soon as the job ends.
+                self.api("POST", "/jobs/wait", {"job_ids": [job_id], "timeout": 5})
+            return None
 
-        return eventually(reached, within, pause)
+        is_for_end = pause is None and not {*statuses} & {*UNFINISHED}
+        return eventually(reached, within, 0.01 if is_for_end else pause)
 
     def log(self, job_id, **query):
         return self.api("GET", f"/jobs/{job_id}/logs", **query).decode()

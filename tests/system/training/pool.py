@@ -48,12 +48,18 @@ class Training:
         while going:
             assert time.monotonic() < moved_at + STALLED_AFTER, f"jobs {[self.tries[one] for one in going]} never end"
             time.sleep(0.3)
+            # One list costs the server far less than each job's details.
+            live = {one["job_id"] for one in self.client.jobs(pool=POOL, skip_finished=True)["jobs"]}
             for notes, kind in list(going.items()):
-                job = self.client.job(self.tries[notes][-1])
+                job_id = self.tries[notes][-1]
                 if notes not in evicted and (notes / "held").exists():
                     evicted.add(notes)
-                    self._evict(self.client.job(job["job_id"]))
-                elif job["status"] == "FAILED" and self._met_a_full_disk(job):
+                    self._evict(self.client.job(job_id))
+                    continue
+                if job_id in live:
+                    continue
+                job = self.client.job(job_id)
+                if job["status"] == "FAILED" and self._met_a_full_disk(job):
                     self.counts["retries"] += 1
                     self.tries[notes] += once_there_is_room(self.client.retry, job["job_id"])["job_ids"]
                 elif job["status"] not in UNFINISHED:

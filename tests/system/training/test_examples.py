@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from skyweb.agent.system import processes
-from tests.support.harness import UNFINISHED, eventually, is_running
+from tests.support.harness import eventually, is_running
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -111,7 +111,7 @@ class Training:
 
     def _wait(self, check):
         def checked():
-            is_live = self.deployment.job(self.job_id)["status"] in UNFINISHED
+            is_live = not self.deployment.api("POST", "/jobs/wait", {"job_ids": [self.job_id], "timeout": 0})["done"]
             found = check()
             assert found or is_live, self.deployment.log(self.job_id)
             return found
