@@ -31,8 +31,7 @@ def test_an_installed_copy_runs_a_job_and_serves_styled_pages(source, venv, depl
     if not shutil.which("git"):
         pytest.skip("git is not installed")
     if source == "wheel":
-        # The install from git builds in isolation, and so checks the build requirements.
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         (requirement,) = tmp_path.glob("*.whl")
     else:
         requirement = f"git+{ROOT.as_uri()}"
