@@ -18,6 +18,7 @@ NOT_SETTINGS = {
         "ABILITIES",
         "AGENT_UPDATED_AT",
         "ATTEMPT",
+        "CREATE",
         "HOSTS_FILE",
         "MACHINE",
         "OUTPUT",

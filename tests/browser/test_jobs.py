@@ -147,7 +147,9 @@ def test_the_form_marks_the_line_and_loses_nothing(page, server):
     upload = {"name": "task.yaml", "mimeType": "text/yaml", "buffer": text.replace("\n", "\r\n").encode("utf-16")}
     page.get_by_label("Open a file").set_input_files(upload)
     expect(page.locator(".editor mark")).to_have_text("3")
-    page.get_by_label("Secrets").fill("KEY=typed")
+    # The check that follows typing would otherwise replace the refusal.
+    with page.expect_response(lambda reply: "typed" in (reply.request.post_data or "")):
+        page.get_by_label("Secrets").fill("KEY=typed")
     page.get_by_role("button", name="Launch").click()
     expect(page.locator("#check-result")).to_contain_text("Refused, and nothing was changed")
     page.get_by_role("link", name="Line 3").click()
