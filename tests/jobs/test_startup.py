@@ -50,7 +50,7 @@ def test_each_interface_shows_the_times_and_the_sentence(world, client, monkeypa
         in client.get(f"/admin/jobs/attempt/{attempt.id}/change/").text
     )
     monkeypatch.setattr(job_list, "connect", lambda: Mock(job=lambda job_id: reply))
-    heading, row = CliRunner().invoke(job_list.show, [str(job_id)]).output.splitlines()[-2:]
+    heading, row = CliRunner().invoke(job_list.show, [str(job_id)], env={"COLUMNS": "200"}).output.splitlines()[-2:]
     assert heading.split() == ["TASK", "ATTEMPT", "NODE", "QUEUE", "DOWNLOAD", "FILES", "SETUP", "DETAILS"]
     assert " ".join(row.split()[4:]) == f"0.3s 1.2s 1m 15s {REUSED.environments}"
 
