@@ -29,6 +29,8 @@ LARGE_BYTES, LARGE_FILES = 100 << 20, 5000
 MAX_EARLIER = 5  # How many of the owner's saved workdirs are searched for unchanged files.
 # Through an overlay, these fail from the workdir to the output, and for a folder that was uploaded.
 _RENAMES = re.compile(r"\bos\.(?:renames?|replace|link)\(|\.rename\((?!columns)|\bln +(?!-\w*s)")
+# These refuse to replace a file that has several hard links.
+_COMPRESSORS = re.compile(r"(?<![./])\b(?:gzip|gunzip|bzip2|bunzip2|(?:un)?xz|(?:un)?pigz) +(?!-\w*c)[^\s|>#]")
 
 
 def place(home: Home, upload: CachedUpload, digest: str) -> list[Bind] | None:
@@ -47,16 +49,16 @@ def place(home: Home, upload: CachedUpload, digest: str) -> list[Bind] | None:
         os.close(claim or -1)
     home.workdir_layer = layer = os.path.realpath(folder / "files")
     texts = scripts.with_named_files(home, f"{assignment.setup}\n{assignment.run}").values()
-    if can_layer and not any(map(_RENAMES.search, texts)):
+    if can_layer and not any(_RENAMES.search(text) or _COMPRESSORS.search(text) for text in texts):
         os.mkdir(home.workdir)
         settings.user.chown(home.workdir)
         os.symlink(layer, f"{home.data}/{WORKDIR_LINK}")
         return [Bind(layer, home.workdir, upper=os.path.realpath(home.workdir))]
     home.workdir_layer = ""
-    if not _has_reflinks(settings.jobs):
-        return None
-    commands.run(["cp", "-a", "--reflink=always", "--", layer, home.workdir], "cannot copy the workdir")
-    return []
+    if has_reflinks := _has_reflinks(settings.jobs):
+        commands.run(["cp", "-a", "--reflink=always", "--", layer, home.workdir], "cannot copy the workdir")
+    store.release(folder, home.data)
+    return [] if has_reflinks else None
 
 
 def _is_large(entries: Sequence[Entry]) -> bool:
@@ -81,6 +83,7 @@ def _save(home: Home, store: SavedFolders, key: str, upload: CachedUpload) -> Pa
             unchanged = json.loads((folder / "versions.json").read_bytes()).items() & versions.items()
             with settings.user.impersonate():
                 linked |= _link(folder / "files", draft / "files", {name for name, _ in unchanged} - linked)
+            store.release(folder, home.data)
     rest = [entry for entry in upload.entries if entry.name not in linked]
     with settings.user.impersonate():
         extract(upload, rest, draft / "files", draft / "files", SpaceCheck(settings.jobs))

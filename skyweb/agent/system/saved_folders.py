@@ -44,6 +44,10 @@ class SavedFolders:
             return _note_use(folder, data)
         return None
 
+    def release(self, folder: Path, data: str) -> None:
+        """Undoes `use` before the job has ended."""
+        Path(data, "uses", folder.name).unlink()
+
     def has(self, key: str) -> bool:
         return (self._folder / key).is_symlink()
 

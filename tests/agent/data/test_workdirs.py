@@ -28,13 +28,19 @@ def test_jobs_share_its_files_but_not_their_changes_and_an_edit_stores_only_itse
     for _ in "12":
         assert worker.run(KIND + change, owner="ann", mounts=[large])[1] == "overlayfs\nncn+\n"
     edited = worker.upload(LARGE | {"notes": "edited"})
-    assert worker.run("cat notes data/a", owner="ann", mounts=[edited])[1] == "editeda"
+    job = worker.submit("cat notes data/a", Want.SETUP, owner="ann", mounts=[edited])
+    worker.reaches(job, Phase.READY)
+    assert len(list(worker.jobs.glob(f"{job}.data/uses/*"))) == 1  # The earlier one can give way meanwhile.
+    worker.update_want(job, want=Want.RUN)
+    assert worker.reaches(job, Phase.ENDED).succeeded and worker.log(job) == "editeda"
     assert [
         len({(copy / name).stat().st_ino for copy in saved_copies(worker, "ann")}) for name in ("weights", "notes")
     ] == [1, 2]
 
 
-@pytest.mark.parametrize(("run", "fields"), [("ln notes $SKYWEB_OUTPUT/ && rm $_/notes", {}), ("", {"no_cache": True})])
+@pytest.mark.parametrize(
+    ("run", "fields"), [("ln notes $SKYWEB_OUTPUT/ && rm $_/notes", {}), ("gzip data/a", {}), ("", {"no_cache": True})]
+)
 def test_it_is_copied_for_a_job_that_needs_that(worker, large, run, fields):
     end, log = worker.run(KIND + run, owner="ann", mounts=[large], **fields)
     assert end.succeeded and "overlayfs" not in log
