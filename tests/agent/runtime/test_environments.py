@@ -66,12 +66,13 @@ def copying_worker(tmp_path_factory):
 
 
 def test_a_second_launch_has_the_packages_and_nothing_else_that_the_first_did(user):
-    setup = "mkdir made ~/made $SKYWEB_VENV.d && pip install alpha"
+    setup = "mkdir made$SKYPILOT_TASK_ID ~/made $SKYWEB_VENV.d && pip install alpha"
     run = 'alpha; cd $SKYWEB_VENV/lib/*/*; ls alpha/*.py; echo "print(1)" >>alpha/__init__.py; touch alpha/run.py'
     assert user.launch(setup, run) == ("Built", "alpha\nalpha/__init__.py\n")
     assert user.end.startup.setup > 0 < user.end.startup.saving
     for edit in "12":
-        assert user.launch(setup, run, {"train.py": edit}) == ("Reused", "alpha\nalpha/__init__.py\n")
+        files = dict.fromkeys(("train.py", "env.yaml", "wandb/run/requirements.txt"), edit)
+        assert user.launch(setup, run, files, {"SKYPILOT_TASK_ID": edit}) == ("Reused", "alpha\nalpha/__init__.py\n")
         assert "Requirement already satisfied: alpha" in user.log
 
 
@@ -135,6 +136,13 @@ def test_a_conda_environment_appears_only_when_it_is_created(user):
     assert user.launch(setup, run, files, variables) == ("Built", printed)
     assert user.launch(setup, run, files, variables) == ("Reused", printed)
     assert user.log.count("is a copy from an earlier launch") == 2 and "already satisfied: alpha" in user.log
+
+
+@pytest.mark.slow
+def test_a_package_from_a_list_that_is_out_of_sight_is_not_saved(user):
+    setup = "mkdir clone; cp *.src clone/dev.txt; cd clone; pip install -r dev.txt"
+    assert user.launch(setup, "beta", {"list.src": "beta"}, {"PIP_FIND_LINKS": "../wheels"}) == ("Built,", "beta\n")
+    assert "beta comes from a list" in user.end.startup.environments
 
 
 @pytest.mark.slow

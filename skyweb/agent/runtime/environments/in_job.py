@@ -13,7 +13,6 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -40,10 +39,9 @@ def main(folder: str, verb: str, *arguments: str) -> int:
 
 
 def _default_roots(journal: Journal) -> list[str]:
-    """Where `pip install` goes while no environment is active. In an image, that is beside its own Python."""
-    python = shutil.which("python3")
-    default = os.environ.get("SKYWEB_VENV") or (python and os.path.dirname(os.path.dirname(python)))
-    return [root for root in (default, f"{journal.home}/.local") if root and root != "/"]
+    """Where `pip install` goes while no environment is active. In an image, its own Python runs this program."""
+    default = os.environ.get("SKYWEB_VENV") or os.path.dirname(os.path.realpath(os.path.dirname(sys.executable)))
+    return [root for root in (default, f"{journal.home}/.local") if root != "/"]
 
 
 def _create(journal: Journal, command: list[str]) -> int:
@@ -81,23 +79,32 @@ def _environments_near(journal: Journal, command: list[str]) -> dict[str, int]:
 def _end(journal: Journal, may_save: bool) -> int:
     environments, report = journal.read(), ""
     if restored := [environment for environment in environments if environment.is_restored]:
-        if _declared(journal, environments) != journal.index["declared"]:
+        if _declared(journal, environments, _lists(journal, environments)) != journal.index["declared"]:
             return 1  # A package that is no longer declared may be left.
         report = f"Reused {journal.shown(*restored)}."
     elif may_save:
-        report = saving.save(journal, environments, _declared(journal, environments))
+        lists = _lists(journal, environments)
+        names = set(journal.plan.names).union(*(declarations.names_in(declarations.text_of(path)) for path in lists))
+        report = saving.save(journal, environments, _declared(journal, environments, lists), names)
     if report:
         with contextlib.suppress(OSError):
             (journal.folder / "report").write_text(report, encoding="utf-8", errors="replace")
     return 0
 
 
-def _declared(journal: Journal, environments: list[Environment]) -> list[str]:
-    """Describes all the lists of packages that the job has after `setup`, which may have fetched some itself."""
+def _lists(journal: Journal, environments: list[Environment]) -> list[str]:
+    """Returns the lists of packages that the job has after `setup`, which may have fetched some itself."""
     tops, mounts = (journal.home, os.environ.get("TMPDIR", "/tmp")), [f"{journal.home}/sky_workdir"]
     paths = [path for top in tops for path in declarations.under(top, mounts)]
     paths += (os.path.join(*mounts, os.path.expanduser(os.path.expandvars(one))) for one in journal.plan.declarations)
-    found = {declarations.digest_of(path) for path in paths if os.path.isfile(path) and os.access(path, os.R_OK)}
+    for folder, *words in (map(journal.actual, one.call) for one in environments if one.is_whole and one.call):
+        named = [word.rpartition("=")[2] for word in words if word.endswith((".yml", ".yaml", ".txt", ".lock"))]
+        paths += (os.path.join(folder, name) for name in named or ["environment.yml"] * ("env" in words))
+    return [path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK)]
+
+
+def _declared(journal: Journal, environments: list[Environment], lists: list[str]) -> list[str]:
+    found = set(map(declarations.digest_of, lists))
     for root in set(map(journal.root_of, environments)):
         found.update(packages.changeable_requirements(root))
     return sorted(found)

@@ -53,14 +53,16 @@ class Journal:
         """Puts placeholders for the paths of the job's folder, which another job may know by other paths."""
         return _replaced(text, self.plan.job_folders, _PLACEHOLDERS)
 
+    def actual(self, text: str) -> str:
+        """Undoes `general`."""
+        return _replaced(text, _PLACEHOLDERS, self.plan.job_folders)
+
     def root_of(self, environment: Environment) -> str:
-        return _replaced(environment.root, _PLACEHOLDERS, self.plan.job_folders)
+        return self.actual(environment.root)
 
     def relocated(self, text: str) -> str:
         """Replaces the paths of the job that saved the environments with this one's."""
-        return _replaced(
-            _replaced(text, self.index["job_folders"], _PLACEHOLDERS), _PLACEHOLDERS, self.plan.job_folders
-        )
+        return self.actual(_replaced(text, self.index["job_folders"], _PLACEHOLDERS))
 
     def shown(self, *environments: Environment) -> str:
         roots = (root.replace(self.home, "~", 1) for root in map(self.root_of, environments))

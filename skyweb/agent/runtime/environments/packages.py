@@ -15,11 +15,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from skyweb.agent.runtime.environments import declarations
 from skyweb.agent.runtime.environments.plan import WAITING
 
 _METADATA = ("lib/python*/*-packages/*-info", "local/lib/python*/*-packages/*-info")
 _BYTECODE = re.compile(r"__pycache__/([^./]+)\.[^/]+$")
 _NOT_CONDAS_OWN = ("state", "pinned")  # Files in conda-meta that a script sets.
+_SEEDS = {"pip", "setuptools", "wheel"}  # A new virtualenv may come with these.
 
 
 class NotReusable(Exception):
@@ -54,8 +56,17 @@ def changeable_requirements(root: str) -> Iterator[str]:
     """Yields what each package from a folder, a file or a branch requires, which may change with its source."""
     for metadata in _not_condas(root, metadata_folders(root)):
         if _may_change(root, metadata):
-            text = Path(root, metadata, "METADATA").read_text(encoding="utf-8", errors="replace")
-            yield from re.findall(r"(?m)^Requires-Dist:.*", text.partition("\n\n")[0])
+            yield from _requirements(root, metadata)
+
+
+def requested(root: str, files: Collection[str]) -> set[str]:
+    """Returns the packages among `files` that were asked for by name. uv marks their dependencies so too."""
+    folders, names = metadata_folders(root), set()
+    for metadata in _not_condas(root, folders):
+        if f"{metadata}/REQUESTED" in files and f"{metadata}/direct_url.json" not in files:
+            names |= declarations.names_in(os.path.basename(metadata).partition("-")[0])
+    required = (line for metadata in folders for line in _requirements(root, metadata))
+    return names - _SEEDS - declarations.names_in(" ".join(required))
 
 
 def select_packages(root: str, folders: Collection[str]) -> Selection:
@@ -114,6 +125,13 @@ def files_under(root: str) -> Iterator[str]:
                     yield folder + entry.name
                 elif entry.is_dir() and folder + entry.name not in ("envs", "pkgs", WAITING):
                     folders.append(f"{folder}{entry.name}/")
+
+
+def _requirements(root: str, metadata: str) -> list[str]:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        text = Path(root, metadata, "METADATA").read_text(encoding="utf-8", errors="replace")
+        return re.findall(r"(?m)^Requires-Dist:(.*)", text.partition("\n\n")[0])
+    return []
 
 
 def _may_change(root: str, metadata: str) -> bool:

@@ -26,5 +26,6 @@ class Plan:
     has_fixed_paths: bool  # Those are the same in every job.
     tested_words: list[str]  # `setup` would notice if one of these became a program.
     declarations: list[str]  # Paths that `setup` gives to installers.
+    names: list[str] = field(default_factory=list)  # As from `identity.names`, if there is nothing to start from.
     saved: str = ""  # The path of the folder to start from.
     mounted: list[str] = field(default_factory=list)  # Those of MOUNTABLE that are in place already.

@@ -61,6 +61,8 @@ def prepare(home: Home, image: str) -> tuple[Decision, list[Bind]]:
         overlays = _overlays(home, files)
         binds = [Bind(files, plan.saved, read_only=True), *overlays.values()]
         plan.mounted = list(overlays)
+    else:
+        plan.names = identity.names(home, texts)
     (folder / "plan.json").write_text(json.dumps(vars(plan)))
     python = "" if home.in_container or not settings.template else f"{settings.tools}/{settings.template}/bin/python"
     (folder / "program").write_text(program.script(TOOLS if home.in_container else settings.tools, python, seen_at))

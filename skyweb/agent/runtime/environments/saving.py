@@ -18,12 +18,15 @@ _MIN_FREE_SHARE, _MAX_MIN_FREE = 0.2, 20 << 30  # What saving must leave free on
 _COMPLETE = "conda-meta/skyweb-complete"  # The last file that `tools` writes when it installs conda's base.
 
 
-def save(journal: Journal, environments: list[Environment], declared: list[str]) -> str:
-    """Returns what the job's page should say. `declared` is stored for later jobs to compare."""
+def save(journal: Journal, environments: list[Environment], declared: list[str], names: set[str]) -> str:
+    """Returns what the job's page should say.
+
+    `declared` is stored for later jobs to compare. `names` are the packages whose removal those would notice.
+    """
     selected, reasons = [], []
     for environment in _candidates(journal, environments):
         try:
-            if files := _select(journal, environment):
+            if files := _select(journal, environment, names):
                 selected.append((environment, files))
         except NotReusable as error:
             reasons.append(f"for {journal.shown(environment)}, {error}")
@@ -53,7 +56,7 @@ def _candidates(journal: Journal, environments: list[Environment]) -> Iterator[E
             yield one
 
 
-def _select(journal: Journal, environment: Environment) -> set[str]:
+def _select(journal: Journal, environment: Environment, names: set[str]) -> set[str]:
     root, before, environment.before = journal.root_of(environment), environment.before, {}
     if os.path.isdir(f"{root}/conda-meta") and environment.root.startswith("{") and not journal.plan.has_fixed_paths:
         raise NotReusable("conda's files name their own paths, which on this worker differ for each job")
@@ -70,6 +73,8 @@ def _select(journal: Journal, environment: Environment) -> set[str]:
     programs = {os.path.basename(path) for path in files if path.startswith(("bin/", "local/bin/"))}
     if noticed := programs.intersection(journal.plan.tested_words):
         raise NotReusable(f"`setup` tests for {min(noticed)}, and might act differently if it were there already")
+    if unlisted := packages.requested(root, files) - names:
+        raise NotReusable(f"{min(unlisted)} comes from a list or a script that skyweb cannot check for changes")
     return files
 
 
