@@ -47,7 +47,7 @@ def evict(settings: WorkerSettings, measures: bool = True) -> None:
                 store.withdraw(key)
         remove(store.garbage())
         space = Space.of(settings.jobs)
-        wanted_free = max(cleanup.wanted_free(space.total), space.free + (measures and _excess(settings, space)))
+        wanted_free = max(_wanted_free(space), space.free + (measures and _excess(settings, space)))
         # A saved folder can be made again from the downloads, so those go last.
         for key in reversed(store.keys()):
             if Space.of(settings.jobs).free < wanted_free and not store.is_in_use(key):
@@ -65,12 +65,17 @@ async def give_way(settings: WorkerSettings, busy: asyncio.Event) -> None:
     while await busy.wait():
         with contextlib.suppress(OSError):
             space = Space.of(settings.jobs)
-            if space.free >= cleanup.wanted_free(space.total):
+            if space.free >= _wanted_free(space):
                 lowest_free = math.inf
             elif space.free < 0.9 * lowest_free:
                 await background.in_thread(evict, settings, False)
                 lowest_free = Space.of(settings.jobs).free
         await asyncio.sleep(CHECK_INTERVAL)
+
+
+def _wanted_free(space: Space) -> float:
+    """On a small disk, the mark at which a job is stopped is above the usual share."""
+    return max(cleanup.wanted_free(space.total), 2 * space.low_mark)
 
 
 def _excess(settings: WorkerSettings, space: Space) -> float:

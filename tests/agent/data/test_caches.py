@@ -79,7 +79,7 @@ def test_on_a_short_disk_only_the_caches_of_running_jobs_stay(disk):
     disk.write("caches/bob/pip/bobs", 1)
     disk.save("idle", 1)
     disk.save("used", 1, is_in_use=True)
-    disk.write("elsewhere/hub/model/file", 94)
+    disk.write("elsewhere/hub/model/file", 80)
     (disk.path / "caches/bob/huggingface").symlink_to(disk.path / "elsewhere")
     assert disk.evict() - {"file"} == {"anns", "used"}
     assert (disk.path / "elsewhere/hub/model/file").exists()

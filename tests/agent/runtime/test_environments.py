@@ -202,6 +202,7 @@ def test_a_full_disk_or_a_kill_while_saving_leaves_nothing_to_reuse(new_worker):
         "have=$(conda list | grep torch)",
         "python -m torch.utils.collect_env ||\n  ./install.sh",
         "python -m build; pip install --find-links dist own",
+        "conda create -n mine --clone workers",
         "pip install -r https://example.com/requirements.txt",
     ],
 )

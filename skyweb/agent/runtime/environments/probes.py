@@ -18,7 +18,8 @@ _ASKS_PYTHON = re.compile(
 _ALWAYS_THERE = re.compile(r"(?:python|pip)[\d.]*|conda|uv|(?:de)?activate")
 # With these, the same name and version can stand for other files.
 _UNSEEN_SOURCE = re.compile(
-    r"--find-links[ =]+(?!['\"]?http)|\bpip\b.* -f +(?!['\"]?http)|(?:-r|--requirement|-f|--file)[ =]+['\"]?https?://\S+\.(?:txt|ya?ml)\b"
+    r"--find-links[ =]+(?!['\"]?http)|\bpip\b.* -f +(?!['\"]?http)|\bconda\b.* --clone\b"
+    r"|(?:-r|--requirement|-f|--file)[ =]+['\"]?https?://\S+\.(?:txt|ya?ml)\b"
 )
 _GUARDED_IMPORT = re.compile(r"ImportError|ModuleNotFoundError|find_spec")
 
