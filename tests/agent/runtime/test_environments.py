@@ -139,9 +139,14 @@ def test_a_conda_environment_appears_only_when_it_is_created(user):
 
 
 @pytest.mark.slow
-def test_a_package_from_a_list_that_is_out_of_sight_is_not_saved(user):
-    setup = "mkdir clone; cp *.src clone/dev.txt; cd clone; pip install -r dev.txt"
-    assert user.launch(setup, "beta", {"list.src": "beta"}, {"PIP_FIND_LINKS": "../wheels"}) == ("Built,", "beta\n")
+def test_a_list_outside_the_workdir_is_checked_or_else_its_packages_are_not_saved(user):
+    setup = "cp *.src ~/base.txt; echo '-r base.txt' >~/requirements.txt; cd; pip install -r requirements.txt"
+    variables = {"PIP_FIND_LINKS": "sky_workdir/wheels"}
+    assert user.launch(setup, "beta", {"list.src": "beta"}, variables) == ("Built", "beta\n")
+    user.launch(setup, "", {"list.src": "alpha"}, variables)
+    assert user.end.cause == Cause.OUTDATED
+    setup = "cp *.src ~/dev.txt; cd; pip install -r dev.txt"
+    assert user.launch(setup, "beta", {"list.src": "beta"}, variables) == ("Built,", "beta\n")
     assert "beta comes from a list" in user.end.startup.environments
 
 
@@ -202,6 +207,7 @@ def test_a_full_disk_or_a_kill_while_saving_leaves_nothing_to_reuse(new_worker):
         "have=$(conda list | grep torch)",
         "python -m torch.utils.collect_env ||\n  ./install.sh",
         "python -m build; pip install --find-links dist own",
+        "pip install ultralytics\npip uninstall -y opencv-python\npip install opencv-python-headless",
         "conda create -n mine --clone workers",
         "pip install -r https://example.com/requirements.txt",
     ],
@@ -215,6 +221,7 @@ def test_a_setup_that_could_notice_its_packages_gets_none(setup):
     [
         "conda activate x || { conda create -y -n x; git clone $REPO; }",
         "conda activate x\nif [ $? -ne 0 ]; then conda create -n x python=3.10 -y; fi\npip install vllm",
+        "pip install torch; pip uninstall -y numpy 2>&1; pip install 'numpy<2'; pip uninstall -y triton",
         "pip list | grep vllm || pip install vllm",
         "git clone $REPO || true; pip install -e . ; pip list",
         "pip install torch\npython -c 'import torch' || exit 1",

@@ -17,6 +17,7 @@ _DECLARATION = re.compile(
 _OF_CONDA = re.compile(r"(?i).*(env|conda).*\.ya?ml")  # Many of these configure an experiment instead.
 # These hold the lists of other programs, or the records of earlier experiments.
 _SKIPPED = {".git", ".cache", ".cargo", "node_modules", "site-packages", "__pycache__", "wandb", "mlruns"}
+_INCLUDE = re.compile(r"(?m)^[ -]*(?:-[rc]|--requirement|--constraint)[ =]*([\w./@+-]+)")
 _MAX_TEXT = 1 << 22
 
 
@@ -39,6 +40,17 @@ def under(top: str, mounts: Collection[str] = (), with_archives: bool = False) -
                 or (_OF_CONDA.fullmatch(name) and _has_dependencies(f"{folder}/{name}"))
             ):
                 yield f"{folder}/{name}"
+
+
+def with_included(paths: list[str]) -> list[str]:
+    """Returns those that can be read, and the lists that they include."""
+    found, waiting = [], paths.copy()
+    while waiting:
+        path = os.path.realpath(waiting.pop())
+        if path not in found and os.path.isfile(path) and os.access(path, os.R_OK):
+            found.append(path)
+            waiting += (os.path.join(os.path.dirname(path), name) for name in _INCLUDE.findall(text_of(path)))
+    return found
 
 
 def names_in(text: str) -> set[str]:

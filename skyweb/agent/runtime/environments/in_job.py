@@ -100,7 +100,7 @@ def _lists(journal: Journal, environments: list[Environment]) -> list[str]:
     for folder, *words in (map(journal.actual, one.call) for one in environments if one.is_whole and one.call):
         named = [word.rpartition("=")[2] for word in words if word.endswith((".yml", ".yaml", ".txt", ".lock"))]
         paths += (os.path.join(folder, name) for name in named or ["environment.yml"] * ("env" in words))
-    return [path for path in paths if os.path.isfile(path) and os.access(path, os.R_OK)]
+    return declarations.with_included(paths)
 
 
 def _declared(journal: Journal, environments: list[Environment], lists: list[str]) -> list[str]:

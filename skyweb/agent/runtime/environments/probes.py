@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from skyweb.agent.runtime import scripts
+from skyweb.agent.runtime.environments import declarations
 
 _INSTALL = r"(?:(?:python[\d.]* +-m +|uv +)?pip[\d.]*|conda) +install\b"
 # What may follow a test, and give the same result whichever way the test went.
@@ -21,11 +22,14 @@ _UNSEEN_SOURCE = re.compile(
     r"--find-links[ =]+(?!['\"]?http)|\bpip\b.* -f +(?!['\"]?http)|\bconda\b.* --clone\b"
     r"|(?:-r|--requirement|-f|--file)[ =]+['\"]?https?://\S+\.(?:txt|ya?ml)\b"
 )
+_UNINSTALL = re.compile(r"\bpip[\d.]* +uninstall\b([^;&|>#\n]*)")
 _GUARDED_IMPORT = re.compile(r"ImportError|ModuleNotFoundError|find_spec")
 
 
 def why_not_to_reuse(texts: Mapping[str, str]) -> str:
     """`texts` are from `scripts.with_named_files`. Returns "" if only `tested_words` could still be a reason."""
+    if _swaps_packages(["\n".join(_lines(text)) for path, text in texts.items() if scripts.is_shell(path)]):
+        return "`setup` uninstalls a package, which could take the files of another that it installs later"
     for path, text in texts.items():
         name = path or "`setup`"
         if scripts.is_shell(path):
@@ -47,6 +51,22 @@ def tested_words(texts: Mapping[str, str]) -> list[str]:
     tested = (part for path, text in texts.items() if scripts.is_shell(path) for part in _tested(text))
     words = {word for part in tested for word in re.findall(r"[\w.+-]+", re.sub(f"{_INSTALL}[^;&|]*", "", part))}
     return sorted(word for word in words if not _ALWAYS_THERE.fullmatch(word))
+
+
+def _swaps_packages(shell_scripts: list[str]) -> bool:
+    """Two packages may share files, as opencv-python and opencv-python-headless do.
+
+    Uninstalling the first would then break a restored second, which its installer would still take for installed.
+    """
+    for script in shell_scripts:
+        for found in _UNINSTALL.finditer(script):
+            later = "\n".join([script[found.end() :], *(other for other in shell_scripts if other is not script)])
+            installs = " ".join(re.findall(f"{_INSTALL}.*", later))
+            if installs and declarations.names_in(re.sub(r" -\S+| \d$", "", found[1])) - declarations.names_in(
+                installs
+            ):
+                return True
+    return False
 
 
 def _tested(script: str) -> Iterator[str]:
