@@ -66,12 +66,13 @@ def copying_worker(tmp_path_factory):
 
 
 def test_a_second_launch_has_the_packages_and_nothing_else_that_the_first_did(user):
-    setup = "mkdir made ~/made $SKYWEB_VENV.d && pip install alpha"
+    setup = "mkdir made$SKYPILOT_TASK_ID ~/made $SKYWEB_VENV.d && pip install alpha"
     run = 'alpha; cd $SKYWEB_VENV/lib/*/*; ls alpha/*.py; echo "print(1)" >>alpha/__init__.py; touch alpha/run.py'
     assert user.launch(setup, run) == ("Built", "alpha\nalpha/__init__.py\n")
     assert user.end.startup.setup > 0 < user.end.startup.saving
     for edit in "12":
-        assert user.launch(setup, run, {"train.py": edit}) == ("Reused", "alpha\nalpha/__init__.py\n")
+        files = dict.fromkeys(("train.py", "env.yaml", "wandb/run/requirements.txt"), edit)
+        assert user.launch(setup, run, files, {"SKYPILOT_TASK_ID": edit}) == ("Reused", "alpha\nalpha/__init__.py\n")
         assert "Requirement already satisfied: alpha" in user.log
 
 
@@ -138,6 +139,18 @@ def test_a_conda_environment_appears_only_when_it_is_created(user):
 
 
 @pytest.mark.slow
+def test_a_list_outside_the_workdir_is_checked_or_else_its_packages_are_not_saved(user):
+    setup = "cp *.src ~/base.txt; echo '-r base.txt' >~/requirements.txt; cd; pip install -r requirements.txt"
+    variables = {"PIP_FIND_LINKS": "sky_workdir/wheels"}
+    assert user.launch(setup, "beta", {"list.src": "beta"}, variables) == ("Built", "beta\n")
+    user.launch(setup, "", {"list.src": "alpha"}, variables)
+    assert user.end.cause == Cause.OUTDATED
+    setup = "cp *.src ~/dev.txt; cd; pip install -r dev.txt"
+    assert user.launch(setup, "beta", {"list.src": "beta"}, variables) == ("Built,", "beta\n")
+    assert "beta comes from a list" in user.end.startup.environments
+
+
+@pytest.mark.slow
 def test_a_setup_that_tests_for_a_program_is_built_each_time(user):
     setup = "command -v alpha || { pip install alpha; echo fetched >data; }"
     assert [user.launch(setup, "cat data") for _ in "12"] == [("Built,", "fetched\n")] * 2
@@ -194,6 +207,8 @@ def test_a_full_disk_or_a_kill_while_saving_leaves_nothing_to_reuse(new_worker):
         "have=$(conda list | grep torch)",
         "python -m torch.utils.collect_env ||\n  ./install.sh",
         "python -m build; pip install --find-links dist own",
+        "pip install ultralytics\npip uninstall -y opencv-python\npip install opencv-python-headless",
+        "conda create -n mine --clone workers",
         "pip install -r https://example.com/requirements.txt",
     ],
 )
@@ -206,6 +221,7 @@ def test_a_setup_that_could_notice_its_packages_gets_none(setup):
     [
         "conda activate x || { conda create -y -n x; git clone $REPO; }",
         "conda activate x\nif [ $? -ne 0 ]; then conda create -n x python=3.10 -y; fi\npip install vllm",
+        "pip install torch; pip uninstall -y numpy 2>&1; pip install 'numpy<2'; pip uninstall -y triton",
         "pip list | grep vllm || pip install vllm",
         "git clone $REPO || true; pip install -e . ; pip list",
         "pip install torch\npython -c 'import torch' || exit 1",
