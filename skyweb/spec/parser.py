@@ -103,8 +103,10 @@ def _read_job(
             problems.error(node, "a group cannot be preempted, because its members need each other; remove it")
     for task, node in zip(tasks, (each.skyweb["no_cache"] for each in documents), strict=True):
         # The flag is for all the tasks, so one `setup` is enough.
-        if node.value and not any(one.setup for one in (tasks if "no_cache" in flags.skyweb else [task])):
-            problems.warn(node, "has no effect without `setup`, since only the environments that it makes are reused")
+        if node.value and not any(
+            one.setup or one.workdir for one in (tasks if "no_cache" in flags.skyweb else [task])
+        ):
+            problems.warn(node, "has no effect without `setup` or a workdir, since nothing else is reused")
     spec = Spec(
         kind=kind,
         name=name,

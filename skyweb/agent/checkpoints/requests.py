@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 
 from skyweb.agent.checkpoints.folder import REQUESTS
-from skyweb.agent.system import job_commands
+from skyweb.agent.runtime import job_commands
 from skyweb.snapshots import tree
 
 SCRIPT = rf"""#!/bin/sh

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from skyweb.agent.data import cleanup
-from skyweb.agent.system import background, saved_folders
+from skyweb.agent.runtime import saved_folders
+from skyweb.agent.runtime.saved_folders import SavedFolders
+from skyweb.agent.system import background
 from skyweb.agent.system.folder import Folder, remove
-from skyweb.agent.system.saved_folders import SavedFolders
 from skyweb.agent.system.settings import WorkerSettings
 from skyweb.agent.system.space import Space, walk
 from skyweb.protocol import Phase

@@ -14,12 +14,12 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-from skyweb.agent.runtime import scripts
+from skyweb.agent.runtime import saved_folders, scripts
 from skyweb.agent.runtime.environments import copying
 from skyweb.agent.runtime.home import WORKDIR_LINK, Home
+from skyweb.agent.runtime.saved_folders import SavedFolders
 from skyweb.agent.sandbox.layout import Bind
-from skyweb.agent.system import commands, saved_folders
-from skyweb.agent.system.saved_folders import SavedFolders
+from skyweb.agent.system import commands
 from skyweb.agent.system.space import SpaceCheck
 from skyweb.agent.system.upload_cache import CachedUpload
 from skyweb.snapshots.extract import extract

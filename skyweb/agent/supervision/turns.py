@@ -15,8 +15,9 @@ from pathlib import Path
 
 from skyweb.agent.data import in_place
 from skyweb.agent.data.uploads import Uploads
+from skyweb.agent.runtime import saved_folders
 from skyweb.agent.sandbox import support, temporary
-from skyweb.agent.system import background, saved_folders
+from skyweb.agent.system import background
 from skyweb.agent.system.folder import Folder, remove
 from skyweb.agent.system.settings import WorkerSettings
 from skyweb.protocol import Assignment, build

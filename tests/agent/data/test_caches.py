@@ -7,7 +7,7 @@ import time
 import pytest
 
 from skyweb.agent.data import caches, cleanup
-from skyweb.agent.system import saved_folders
+from skyweb.agent.runtime import saved_folders
 from skyweb.agent.system.folder import Folder, Record
 from skyweb.agent.system.settings import JobUser, WorkerSettings
 from skyweb.protocol import Observation, Phase

@@ -4,11 +4,10 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from skyweb.agent.runtime import scripts
+from skyweb.agent.runtime import saved_folders, scripts
 from skyweb.agent.runtime.environments import declarations
 from skyweb.agent.runtime.home import Home
 from skyweb.agent.runtime.pool import surveys
-from skyweb.agent.system import saved_folders
 
 INSTALLER = re.compile(r"\b(?:pip[\d.]*|uv|conda|venv|virtualenv|poetry)\b")
 # skyweb's own variables: those that differ in every job and choose no package, and the rest, such as a rank.

@@ -5,8 +5,8 @@ import importlib.resources
 import shlex
 from pathlib import Path
 
+from skyweb.agent.runtime import job_commands
 from skyweb.agent.runtime.environments.plan import CREATE
-from skyweb.agent.system import job_commands
 from skyweb.agent.system.settings import WorkerSettings
 
 _MODULES = ("in_job", "plan", "journal", "restoring", "saving", "packages", "copying", "declarations")

@@ -12,9 +12,9 @@ from skyweb.agent.runtime import scripts
 from skyweb.agent.runtime.environments import identity, probes, program
 from skyweb.agent.runtime.environments.plan import CREATE, FOLDER, MOUNTABLE, VIRTUALENV, Plan
 from skyweb.agent.runtime.home import Home
+from skyweb.agent.runtime.saved_folders import SavedFolders
 from skyweb.agent.sandbox.layout import Bind
 from skyweb.agent.system.folder import MAX_DETAIL
-from skyweb.agent.system.saved_folders import SavedFolders
 from skyweb.agent.system.settings import TOOLS
 from skyweb.snapshots import tree
 

@@ -7,9 +7,9 @@ import os
 import shutil
 from pathlib import Path
 
+from skyweb.agent.runtime import job_commands
 from skyweb.agent.sandbox import seccomp
 from skyweb.agent.sandbox.system_layer import COMMANDS
-from skyweb.agent.system import job_commands
 from skyweb.agent.system.settings import WorkerSettings
 
 # These run as root even without `sudo`, as task files that are written for containers expect.

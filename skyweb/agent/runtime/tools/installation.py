@@ -4,7 +4,7 @@ import importlib.resources
 from pathlib import Path
 from typing import Any
 
-from skyweb.agent.system import job_commands
+from skyweb.agent.runtime import job_commands
 from skyweb.agent.system.settings import WorkerSettings
 
 FOLDER = "tools"  # In `WorkerSettings.commands`. Homes and saved environments store this path, so it cannot change.
