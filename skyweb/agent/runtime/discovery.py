@@ -11,7 +11,7 @@ from pathlib import Path
 
 from skyweb.agent.runtime import virtualenv
 from skyweb.agent.runtime.environments import program
-from skyweb.agent.runtime.login import inherited, profiles, time_zone
+from skyweb.agent.runtime.login import inherited, private_files, profiles, time_zone
 from skyweb.agent.runtime.tools import installation, own_conda
 from skyweb.agent.sandbox import support
 from skyweb.agent.sandbox.layout import STAGING
@@ -35,6 +35,7 @@ def discover_settings(folder: Folder, user: JobUser, url: str, image: str, sandb
     environment.pop("CUDA_VISIBLE_DEVICES", None)
     if not image and sandbox != "none":
         inherited.withhold_logins(environment)
+    agents_own = environment | {"PATH": own_path}
     environment |= inherited.from_login({name: login[name] for name in login.keys() - agent_variables.keys()})
     path = _reachable(user, inherited.search_path(own_path, login.get("PATH", "")))
     environment |= {
@@ -72,6 +73,7 @@ def discover_settings(folder: Folder, user: JobUser, url: str, image: str, sandb
     settings.sandbox = support.probe(settings, sandbox)
     installation.install(settings)
     settings.conda = own_conda.find(settings)
+    settings.login_private = private_files.find(settings, agents_own)
     if not image:
         virtualenv.prepare(settings, path)
     program.install(settings)

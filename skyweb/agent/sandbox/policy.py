@@ -51,7 +51,7 @@ def policy_for(settings: WorkerSettings, assignment: Assignment) -> Policy:
     _make_read_only(policy, names, ["/sys/fs/cgroup", *code])
     if is_shared_container(settings, assignment):
         _protect_image(policy)
-    _reveal_needed(settings, policy)
+    _reveal_needed(settings, policy, is_account=assignment.home == "user" and not settings.user.separate)
     _open(policy, names, _opened_paths(settings, assignment))
     # With the real home, jobs are the account anyway.
     if code and assignment.home != "user":
@@ -108,12 +108,17 @@ def _make_read_only(policy: Policy, names: Names, paths: Iterable[str]) -> None:
                 policy.rules[name] = Access.READ
 
 
-def _reveal_needed(settings: WorkerSettings, policy: Policy) -> None:
+def _reveal_needed(settings: WorkerSettings, policy: Policy, is_account: bool) -> None:
+    """A job that `is_account` gets its home later, and may change the programs there, such as its conda."""
     with settings.user.impersonate():
         needed = [path for path in known_paths.needed(settings) if os.access(path, os.R_OK)]
+    home = {os.path.realpath(settings.user.home): Access.WRITE} if is_account else {}
+    with_home = Policy(policy.rules | home, {})
+    kept = [path for path in settings.login_private if with_home.access(path) == Access.HIDDEN]
+    policy.rules.update(dict.fromkeys(filter(known_paths.exists, kept), Access.HIDDEN))
     for path in needed:
         real = os.path.realpath(path)
-        if policy.access(real) == Access.HIDDEN:
+        if policy.access(real) == with_home.access(real) == Access.HIDDEN:
             policy.rules.setdefault(real, Access.READ)
         if real != path:
             policy.aliases[path] = real

@@ -119,6 +119,7 @@ class WorkerSettings:
     # What the machine's profile sets. Unlike those in `environment`, they bring no hidden path into sight.
     machine_variables: dict[str, str] = field(default_factory=dict)
     login_folders: list[str] = field(default_factory=list)  # The folders of code in the jobs' search paths.
+    login_private: list[str] = field(default_factory=list)  # What stays hidden in the folders that a login shows.
     container_zone: str = ""  # The shell command that gives a container the machine's time zone.
 
     @property

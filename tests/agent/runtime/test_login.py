@@ -12,6 +12,7 @@ from skyweb.agent.runtime.login import inherited, profiles, search_paths, time_z
 from skyweb.agent.sandbox import devices
 from skyweb.agent.system.settings import JobUser
 from tests.agent.conftest import serving
+from tests.agent.runtime.test_tools import OWN_CONDA
 from tests.system.sandbox.machine import Machine
 
 BASHRC = """
@@ -89,6 +90,30 @@ def test_a_job_has_what_the_machine_sets_for_everyone_but_sees_no_more_for_it(tm
             lines = worker.run(run, shared_paths=[])[1].splitlines()
     assert lines[:2] == [f"/scratch/account [] [{'' if as_root else 'account'}]", "loaded cuda"]
     assert "No such file" in lines[2] and "Read-only" in lines[3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sandbox", ["auto", "landlock"])
+def test_a_login_shows_jobs_its_programs_and_none_of_the_accounts_other_files(tmp_path, sandbox):
+    programs = {"bin/backup": "PGPASSWORD=marker", "bin/tool": "echo tool", "project/other": "echo other"}
+    programs |= dict.fromkeys(("conda/bin/conda", "conda/condabin/conda"), OWN_CONDA)
+    files = {
+        ".profile": "export PATH=~/bin:~/project:~/conda/condabin:~/app/bin:$PATH CUDA_HOME=~/conda PIP_LOG=~/log",
+        **dict.fromkeys(("log", "project/.env", "project/notes", "project/data/a", "app/main.py"), "marker"),
+        **dict.fromkeys(("conda/.condarc", "conda/envs/a/conda-meta/state", "app/bin/activate"), "HF_TOKEN: marker"),
+        "app/pyvenv.cfg": "",
+    }
+    with Machine(as_root=False) as machine:
+        for name, text in (programs | files).items():
+            (path := machine.real_home / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+            path.chmod(0o755 if name in programs else 0o644)
+        subprocess.run(["chown", "-R", str(machine.uid), machine.real_home], check=True)
+        machine.flags.append(f"--sandbox={sandbox}")
+        with machine.scripted(tmp_path) as worker:
+            read = f"cd {machine.home}; grep -s marker {' '.join(programs | files)}; : conda"
+            assert worker.run(f"tool; other; {read}", shared_paths=[])[1] == "tool\nother\n"
+            assert worker.run("touch ~/bin/new ~/app/bin/new && cat ~/project/notes", home="user")[1] == "marker"
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ _NOT_FOR_JOBS = (
     *("TMP", "TEMP", "TMPDIR", "XDG_*_HOME", "XDG_RUNTIME_DIR", "*CACHE*", "HF_HOME", "TORCH_HOME"),
     *("VIRTUAL_ENV*", "CONDA_*", "_CE_*", "_CONDA_*", "PYTHONHOME", "PYTHONUSERBASE"),
 )
+_LOGS = ("*_LOG", "*_LOG_FILE", "*_LOGFILE", "*_DEBUG_FILE", "*_DUMP_FILE", "PIP_REPORT")  # Jobs would read these.
 _DISKS = ("SCRATCH", "WORK", "PROJECT")
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s]+@|/t/[\w-]+(?=/|$)")  # The second form is a conda token.
 # Some indexes take their token in the query, or as a part of the path.
@@ -51,7 +52,7 @@ def from_agent(variables: dict[str, str]) -> dict[str, str]:
 
 def from_login(variables: dict[str, str]) -> dict[str, str]:
     """Nobody passed these to the agent on purpose, so any that seems to hold a key is left out altogether."""
-    chosen = from_agent(variables)
+    chosen = {name: value for name, value in from_agent(variables).items() if not _matches(name, _LOGS)}
     for name, value in list(chosen.items()):
         text = _text_of(value) if name.endswith("_CONFIG_FILE") else value
         has_login = "@" in text if name.lower().endswith("_proxy") else _LOGIN_IN_URL.search(text)

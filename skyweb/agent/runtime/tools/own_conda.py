@@ -10,27 +10,32 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from skyweb.agent.runtime.login import private_files
+from skyweb.agent.system.paths import is_within
 from skyweb.agent.system.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 _INIT_BLOCK = re.compile(r"""(?m)^[ \t]*__conda_setup="\$\('([^']+)'""")
-_SETTINGS_FILES = (".condarc", "condarc", "condarc.d/*")
-# In an environment, these hold the variables that its activation sets.
-_VARIABLE_FILES = ("conda-meta/state", "etc/conda/activate.d/*", "etc/conda/env_vars.d/*")
-_KEY = re.compile(r"""://[^/\s]+@|/t/[\w-]+/|_(TOKEN|KEY|PASSWORD|SECRET)["']?\s*[:=]\s*["']?[^\s$"']""")
 
 
 def find(settings: WorkerSettings) -> list[str]:
-    """Returns the conda's root and then its other folders of environments, or nothing. An image's is left to PATH."""
+    """Returns the conda's root and then its other folders of environments, or nothing. An image's is left to PATH.
+
+    A folder that holds a key is also taken off the jobs' PATH, where a login may have put it.
+    """
     for program in () if settings.image else _candidates(settings):
         if not (folders := _ask(settings, program)):
             continue
-        # Jobs can read all of a conda that is on the PATH anyway.
-        is_open = any(Path(entry).parent == Path(folders[0]) for entry in settings.environment["PATH"].split(":"))
+        # Jobs can read all of a conda that is on the agent's own PATH anyway.
+        agents_path = settings.agent_environment.get("PATH", "").split(":")
+        is_open = any(Path(entry).resolve().parent == Path(folders[0]) for entry in agents_path if entry)
         for folder in folders[is_open:]:
             if file := _file_with_key(settings, Path(folder)):
                 log.warning("Jobs do not get %s, because %s holds a key. Move the key elsewhere.", folder, file)
+                path = settings.environment["PATH"].split(":")
+                kept = (one for one in path if one in agents_path or not is_within(os.path.realpath(one), folder))
+                settings.environment["PATH"] = ":".join(kept)
                 if folder == folders[0]:
                     return []
                 folders.remove(folder)
@@ -72,9 +77,8 @@ def _holds_only_environments(folder: str) -> bool:
 
 
 def _file_with_key(settings: WorkerSettings, folder: Path) -> Path | None:
-    patterns = (f"{start}{name}" for start in ("", "*/", "envs/*/") for name in (*_SETTINGS_FILES, *_VARIABLE_FILES))
-    files = (file for pattern in patterns for file in folder.glob(pattern))
-    return next((file for file in files if _KEY.search(_text_of(settings, file))), None)
+    with settings.user.impersonate():
+        return next(private_files.settings_with_key(folder), None)
 
 
 def _text_of(settings: WorkerSettings, path: Path) -> str:
