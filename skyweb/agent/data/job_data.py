@@ -59,6 +59,8 @@ class JobData:
         """Returns the cause with which an error in `fetch` ends the allocation."""
         if space.is_disk_full(error):
             return Cause.NO_ROOM
+        if isinstance(error, preparation.NoRoot):
+            return Cause.NO_TOOL
         if not isinstance(error, (Unavailable, SnapshotError, *_IN_THE_WAY)):
             return Cause.LAUNCH_FAILED
         # After the first attempt, an unreachable repository, bucket or image is more likely an outage than a mistake in

@@ -114,12 +114,14 @@ def _start_commands(home: Home, stage: str, commands: str) -> Iterator[str]:
         yield basics.HANDLER
     if "XDG_RUNTIME_DIR" in commands:
         yield '[ "$XDG_RUNTIME_DIR" ] || export XDG_RUNTIME_DIR=${TMPDIR:-/tmp}/run; mkdir -pm 700 "$XDG_RUNTIME_DIR"'
+    if "PATH" in assignment.env:
+        yield '_first=; [[ ${PATH%%:*} != */root/first ]] || _first=${PATH%%:*}:'  # The folder of sudo and apt-get.
     for name, value in assignment.env.items():
         if name in search_paths.NAMES and name not in assignment.secrets:
             yield search_paths.command(name, value)
     if "PATH" in assignment.env:
         tools = shlex.quote(f"{TOOLS if home.in_container else settings.tools}/bin")
-        yield f"[[ :$PATH: == *:{tools}:* ]] || PATH+=:{tools}"
+        yield f"[[ :$PATH: == *:{tools}:* ]] || PATH+=:{tools}; PATH=$_first$PATH; unset _first"
     yield home.prelude
     yield 'export SKYWEB_PATH="$PATH"'
     own = (name for name in (*assignment.env, *assignment.secrets) if name not in _CHANGEABLE and name.isidentifier())

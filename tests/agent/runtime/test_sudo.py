@@ -78,6 +78,11 @@ def test_a_basic_program_that_the_worker_lacks_is_installed_when_it_is_called(wo
     assert succeeds(worker, "mkdir -p /workspace/runs; touch /usr/local/bin/tool") == ""
 
 
+def test_a_path_in_envs_leaves_the_package_managers_first(worker):
+    script = REPOSITORY + "apt-get install -y figlet; figlet"
+    assert succeeds(worker, script, env={"PATH": "/usr/bin:/bin"}).endswith("\nnew\n")
+
+
 def test_the_example_runs(worker):
     task = yaml.safe_load((Path(__file__).parents[3] / "examples" / "apt.yaml").read_text())
     assert succeeds(worker, task["run"], setup=REPOSITORY + task["setup"]).endswith("\nnew\n")
@@ -170,7 +175,7 @@ def test_a_worker_that_cannot_give_root_says_so_before_the_job_starts(scratch):
         worker.start("--sandbox=landlock")
         assert "no-sudo" in worker.hellos[0].abilities
         seen, _ = worker.run("true", setup="sudo apt-get install -y sl")
-        assert (seen.started_at, seen.detail[:13]) == (None, "it needs sudo")
+        assert (seen.cause, seen.started_at, seen.detail[:13]) == (Cause.NO_TOOL, None, "it needs sudo")
         assert worker.run("sudo true || true")[0].exit_code == 0
         assert "sudo does not work on this worker" in worker.run("bash -c 'sudo -n true'")[1]
 

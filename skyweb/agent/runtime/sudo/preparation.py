@@ -11,13 +11,16 @@ from skyweb.agent.runtime.home import Home
 from skyweb.agent.runtime.sudo import basics, calls, skeleton
 from skyweb.agent.runtime.sudo.commands import PACKAGE_MANAGERS
 from skyweb.agent.sandbox import policy, system_layer
-from skyweb.agent.system.commands import Unavailable
 from skyweb.agent.system.settings import WorkerSettings
 from skyweb.protocol import Assignment, Bucket, Mount, Volume
 
 _MENTION = re.compile(rf"(?<![\w.-])(?:sudo|{'|'.join(PACKAGE_MANAGERS)})(?![\w./-])")
 # Scripts that were written for containers write there as root, without sudo.
 _ROOTS_FOLDERS = re.compile(r"(?<![\w.~/}-])/(?:workspace|usr/local/bin)/")
+
+
+class NoRoot(Exception):
+    """The job needs sudo or apt, and this worker cannot give it that."""
 
 
 def lacking(settings: WorkerSettings, assignment: Assignment) -> dict[str, str]:
@@ -53,7 +56,7 @@ def prepare(home: Home, image: str) -> str:
     folder, pool = Path(system_layer.own_folder(settings, assignment)), Path(system_layer.pool_link(settings))
     is_setup = assignment.prepares_home and assignment.id > 0
     if refusal := _refusal(home):
-        raise Unavailable(refusal)
+        raise NoRoot(refusal)
     if is_setup:
         pool.unlink(missing_ok=True)
     if not ((home.in_container or _can_have_layer(home)) and _may_need_root(home, scripts.commands(home))):
