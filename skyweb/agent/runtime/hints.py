@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from skyweb.agent.runtime.base import RuntimeContext
+from skyweb.agent.runtime.tools import job_tools
 from skyweb.agent.sandbox import known_paths, policy, system_layer
 from skyweb.agent.sandbox.policy import Access
 from skyweb.agent.system.paths import is_within
@@ -65,12 +66,13 @@ def _for_paths(context: RuntimeContext, output: str) -> str:
         for path, _ in policy.shared_paths(settings, assignment)
         if is_within(path, settings.user.home) and assignment.home != "user"
     }
+    conda = job_tools.conda_in_sight(home)
     rules, errors = None, "\n".join(line for line in output.splitlines() if not _DISK_LISTING.search(line))
     for path in reversed([os.path.normpath(path.rstrip(".")) for path in _PATH.findall(errors)]):
         for mistaken, real in opened.items():
             if mistaken != home.path and is_within(path, mistaken):
                 return f"~ is the job's own home. The shared path is at {real}"
-        if is_within(path, JOB_FOLDER, TOOLS, "/usr", home.folder, home.inside(home.folder)):
+        if is_within(path, JOB_FOLDER, TOOLS, "/usr", home.folder, home.inside(home.folder), *conda):
             continue
         if is_within(path, settings.jobs):
             if path.removeprefix(f"{settings.jobs}/").partition("/")[0].isdigit():

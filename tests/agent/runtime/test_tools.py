@@ -160,6 +160,7 @@ def test_the_accounts_conda_is_activated_and_the_rest_of_its_home_stays_hidden(n
     assert "secret" not in log or worker.hellos[0].sandbox == "none"
     end, log = worker.run("conda install -n train x", shared_paths=[])
     assert (end.exit_code, "cannot change it" in log) == (1, True)
+    assert "sandbox hides" not in log
 
     worker.kill()
     (root / ".condarc").write_text("channels: [https://ada:sesame@mirror/private]")
@@ -181,6 +182,12 @@ def test_a_node_stays_for_the_head_that_its_ray_worker_has_joined(worker, mirror
     assert worker.seen[job].succeeded
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="copies bash")
+def test_a_ray_worker_that_ignores_term_does_not_hold_up_the_jobs_end(worker, closed_port):
+    start = RAYLET.format(f"127.0.0.1:{closed_port}") + "until grep -qa ^/.*raylet/ /proc/$!/cmdline; do :; done"
+    assert worker.run(f"trap '' TERM; {start}; exit 3; ray start", stop_grace=600)[0].exit_code == 3
+
+
 def test_the_ray_template_gives_ray_the_jobs_share_and_a_token(worker, closed_port):
     ray = 'echo "$@" token=$RAY_AUTH_TOKEN; [ $1 != --version ] || echo " 2.0"'
     files = [worker.upload({"ray": ray, "aiohttp_cors.py": "", "opencensus.py": ""})]
@@ -196,10 +203,10 @@ def test_the_ray_template_gives_ray_the_jobs_share_and_a_token(worker, closed_po
 @pytest.mark.slow
 @pytest.mark.xdist_group("containers")
 def test_the_worker_fetches_uv_for_an_image_that_may_have_no_python(new_worker, mirror, podman):
-    worker = new_worker.start(env=podman.env)
+    worker = new_worker.start(env=podman.env | {"UV_PYTHON_DOWNLOADS": "never"})
     with pinned_to(mirror, worker) as variables:
-        _, log = worker.run("uv --version; ls ~/sky_templates/ray", image=IMAGE, env=variables)
-    assert log == "uv --version for \nstart_cluster\nstop_cluster\n"
+        _, log = worker.run("uv $UV_PYTHON_DOWNLOADS; ls ~/sky_templates/ray", image=IMAGE, env=variables)
+    assert log == "uv never for \nstart_cluster\nstop_cluster\n"
 
 
 def run_example(worker, name, more):

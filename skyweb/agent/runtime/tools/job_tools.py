@@ -70,9 +70,8 @@ def prepare(home: Home) -> list[Bind]:
     binds = []
     if own:
         variables["OWN_CONDA"] = ":".join(own)
-        has_pools = "home" in home.layers and os.path.lexists(f"{settings.jobs}/home/{CONDA}")
-        if ("conda" in needed or has_pools) and not is_real_home:
-            binds = [_mount_of(home, path, number) for number, path in enumerate(own) if os.path.isdir(path)]
+        if not is_real_home:
+            binds = [_mount_of(home, path, number) for number, path in enumerate(conda_in_sight(home))]
         variables["MAY_CHANGE"] = ":".join(own if is_real_home else (bind.source for bind in binds if bind.upper))
     exports = " ".join(f"_SKYWEB_{name}={shlex.quote(value)}" for name, value in variables.items())
     home.prelude = f'export {exports} _SKYWEB_SCRIPT=$$ _SKYWEB_PATH="$PATH"; PATH=$PATH:$_SKYWEB_TOOLS/uv;'
@@ -81,9 +80,18 @@ def prepare(home: Home) -> list[Bind]:
     # An earlier script may have made the base without naming it.
     condition = "" if needed else '[ ! -d "$_SKYWEB_BASE" ] ||'
     home.prelude += f' {condition} _needs="{" ".join(needed)}" . "$_SKYWEB_TOOLS/prelude.sh";'
-    if assignment.run_env.get("SKYPILOT_NODE_RANK", "0") != "0" and "ray" in needed:
+    if "ray" in needed:
         home.run_prefix = [settings.bash, f"{folder}/stay"]
     return binds
+
+
+def conda_in_sight(home: Home) -> list[str]:
+    """Returns the folders of the worker's conda that the job gets, even where they are hidden."""
+    settings = home.settings
+    if home.in_container or not settings.conda:
+        return []
+    has_pools = "home" in home.layers and os.path.lexists(f"{settings.jobs}/home/{CONDA}")
+    return list(filter(os.path.isdir, settings.conda)) if has_pools or "conda" in needs(scripts.commands(home)) else []
 
 
 def failure(home: Home) -> str:

@@ -33,3 +33,18 @@ with_descendants() {
 
 # Prints the address of the head that this job's Ray node has joined, if it has a node.
 joined_head() { own_processes '/raylet/rayle[t]' | sed -n 's/.* --gcs-address=\([^ ]*\).*/\1/p' | head -n1; }
+
+# Prints the pids of this node's part of the cluster at port $1. Each of Ray's servers has that port among its options.
+cluster_processes() {
+    own_processes 'ra[y](let)?[/.]' | grep -E -e "--(gcs[-_]address|address|gcs_server_port)=([^ ]*:)?$1 " | with_descendants
+}
+
+# Sends TERM to the given processes, and KILL after 5 seconds.
+stop() {
+    kill -s TERM "$@"
+    for _ in {1..25}; do
+        kill -s 0 "$@" || break
+        sleep 0.2
+    done
+    kill -s KILL "$@"
+} 2>/dev/null
