@@ -32,7 +32,8 @@ COPIED = (
 # dpkg only ever replaces the first. A copy of the others would not follow the machine's.
 _NOT_COPIED = ("/var/lib/dpkg/info", "/etc/resolv.conf", "/etc/ld.so.cache")
 _ALSO_COPIED = re.compile(r"/var/lib/(apt/lists/.*Release(\.gpg)?|shells\.state)")
-_BLANK = ("/var/log/apt", "/var/cache/swcatalog", "/var/cache/app-info")  # The job starts with these folders empty.
+# The job starts with these folders empty. Files in the last, from an upgrade of the machine, would stop the job's apt.
+_BLANK = ("/var/log/apt", "/var/cache/swcatalog", "/var/cache/app-info", "/var/lib/dpkg/updates")
 # Locks, and logs that programs append to. The job starts with empty ones.
 _EMPTIED = (
     *("/var/lib/apt/lists/lock", "/var/cache/apt/archives/lock", "/var/log/dpkg.log"),
