@@ -31,7 +31,7 @@ def find(settings: WorkerSettings, agents_own: dict[str, str]) -> list[str]:
     """`agents_own` has the variables that jobs would get without a login. Whoever started the agent chose those."""
     shown = set(known_paths.real_paths(*known_paths.needed(settings)))
     chosen = known_paths.real_paths(*known_paths.needed(dataclasses.replace(settings, environment=agents_own)))
-    hidden, found = known_paths.real_paths(*known_paths.private(settings, [])), []
+    hidden, found = known_paths.real_paths(*known_paths.private(settings, [])), list[str]()
     for folder in sorted(shown):
         if is_within(folder, *hidden) and not is_within(folder, *chosen):
             with contextlib.suppress(NotADirectoryError, PermissionError), settings.user.impersonate():

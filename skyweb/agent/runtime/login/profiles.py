@@ -54,7 +54,7 @@ def of_account(user: JobUser, bash: str) -> dict[str, str]:
 def _variables_of(command: list[str], user: JobUser, home: str, source: str) -> dict[str, str]:
     start = {"PATH": "/usr/local/bin:/usr/bin:/bin"}
     for path in _PAM_FILES:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), user.impersonate():
             start |= {name: value for name, _, value in _ASSIGNMENT.findall(os.fsdecode(Path(path).read_bytes()))}
     environment = start | {"HOME": home, "USER": user.name, "LOGNAME": user.name, "SHELL": command[0], "TERM": "dumb"}
     try:
