@@ -36,7 +36,7 @@ _PIP_INDEXES = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL")
 # The only variables that a container inherits from the worker. Others may name files that the container lacks.
 _CONTAINER_VARIABLES = re.compile(
     r"(?i)\w+_proxy|TERM|PYTHONUNBUFFERED|CUDA_DEVICE_ORDER|(NCCL|GLOO|HF)_\w+|(PIP|UV)_\w*INDEX\w*"
-    r"|CONDA_CHANNEL_ALIAS"
+    r"|CONDA_CHANNEL_ALIAS|UV_PYTHON_DOWNLOADS"
 )
 
 
@@ -110,18 +110,17 @@ def _start_commands(home: Home, stage: str, commands: str) -> Iterator[str]:
         yield settings.container_zone
     if stage == "setup" or not assignment.setup:
         yield from dotfiles.commands(home, commands)
-    if basics.may_lack(home, commands) and (home.in_container or settings.sandbox.system_layer or settings.image):
-        yield basics.HANDLER
     if "XDG_RUNTIME_DIR" in commands:
         yield '[ "$XDG_RUNTIME_DIR" ] || export XDG_RUNTIME_DIR=${TMPDIR:-/tmp}/run; mkdir -pm 700 "$XDG_RUNTIME_DIR"'
     if "PATH" in assignment.env:
-        yield '_first=; [[ ${PATH%%:*} != */root/first ]] || _first=${PATH%%:*}:'  # The folder of sudo and apt-get.
+        yield "_first=; [[ ${PATH%%:*} != */root/first ]] || _first=${PATH%%:*}:"  # The folder of sudo and apt-get.
     for name, value in assignment.env.items():
         if name in search_paths.NAMES and name not in assignment.secrets:
             yield search_paths.command(name, value)
     if "PATH" in assignment.env:
         tools = shlex.quote(f"{TOOLS if home.in_container else settings.tools}/bin")
         yield f"[[ :$PATH: == *:{tools}:* ]] || PATH+=:{tools}; PATH=$_first$PATH; unset _first"
+    yield from basics.start_commands(home, commands)
     yield home.prelude
     yield 'export SKYWEB_PATH="$PATH"'
     own = (name for name in (*assignment.env, *assignment.secrets) if name not in _CHANGEABLE and name.isidentifier())

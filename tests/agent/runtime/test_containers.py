@@ -97,6 +97,11 @@ def test_sudo_works_in_an_image_without_it_and_gives_no_rights_over_the_hosts_fi
     assert IMAGE in names(podman)
 
 
+def test_python_and_pip_work_in_an_image_that_has_only_the_systems_python3(worker):
+    run = "ln -s $(type -P python3) .; PATH=$PWD; python -c 'print(1)'; echo $PIP_BREAK_SYSTEM_PACKAGES"
+    assert worker.run(run, image=IMAGE)[1] == "1\n1\n"
+
+
 def test_a_container_outlives_the_agent_and_a_stop_gives_its_processes_term_then_kill(worker, podman):
     run = "setsid bash -c 'trap \"sleep 0.3; echo saved; exit\" TERM; echo up; sleep 999 & wait' &"
     job = worker.submit(f"{run} trap '' TERM; echo on; sleep 999", image=IMAGE, stop_grace=3)
