@@ -11,7 +11,6 @@ from django.utils.crypto import salted_hmac
 from jobs.access import Target, select_jobs
 from jobs.actions import queries
 from jobs.models import Event, Job, Label, Submission, Task
-from jobs.models.warmth import warmth_keys
 from jobs.notifications import outbox
 from jobs.routing import limits, router
 from jobs.routing.requirements import check_run_options
@@ -167,17 +166,9 @@ def create_jobs(
     router.name_job_pool(shapes, job_ids[0])
     if submission.gated:
         Job.objects.filter(id=job_ids[0]).update(due_at=now)
-    for stage, (task, shape) in enumerate(zip(spec.tasks, shapes, strict=True)):
+    for stage, shape in enumerate(shapes):
         state = TaskState.QUEUED if queued and stage == 0 else TaskState.BLOCKED
-        row = Task(
-            stage=stage,
-            name=task.name,
-            pool_id=shape.pool_id,
-            shape=shape,
-            priority=spec.priority,
-            state=state,
-            **warmth_keys(submission.owner_id, task),
-        )
+        row = Task.of(submission, stage, shape, state=state)
         skipped = {job_id: jobs[stage] for job_id, jobs in zip(job_ids, ran_in, strict=True) if stage < len(jobs)}
         if to_run := [job_id for job_id in job_ids if job_id not in skipped]:
             bulk.insert_copies(row, job_id=to_run)

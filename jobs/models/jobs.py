@@ -8,6 +8,7 @@ from django.db import models
 from django.db.models import Q
 
 from jobs.models.submissions import Submission
+from jobs.models.warmth import warmth_keys
 from jobs.planner.request import Request
 from jobs.states import FINAL_STATUS, EndReason, Status, TaskState
 from pools.models import Pool
@@ -194,6 +195,20 @@ class Task(Timed):
 
     def __str__(self) -> str:
         return f"task {self.name} of job {self.job_id}"
+
+    @classmethod
+    def of(cls, submission: Submission, stage: int, shape: Shape, **fields: Any) -> "Task":
+        """Returns an unsaved row, to be copied for each of the submission's jobs."""
+        spec = submission.spec
+        fields |= warmth_keys(submission.owner_id, spec.tasks[stage])
+        return cls(
+            stage=stage,
+            name=spec.tasks[stage].name,
+            pool_id=shape.pool_id,
+            shape=shape,
+            priority=spec.priority,
+            **fields,
+        )
 
     @property
     def recovery_count(self) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 from django.db import transaction
 
 from jobs.models import Event, Inventory, Job, Label, Leftover, Shape, Submission, Task
-from jobs.models.warmth import warmth_keys
 from jobs.planner.request import Request
 from jobs.restore import queries, retries
 from jobs.routing.shapes import shape_of
@@ -76,16 +75,8 @@ def _add_jobs(submission: Submission, members: dict[int, int], shapes: list[Shap
     )
     bulk.insert_copies(job, id=members.keys(), rank=members.values())
     queries.skip_job_ids(max(members))
-    for stage, (task, shape) in enumerate(zip(spec.tasks, shapes, strict=True)):
-        row = Task(
-            stage=stage,
-            name=task.name,
-            pool_id=shape.pool_id,
-            shape=shape,
-            priority=spec.priority,
-            held=True,
-            **warmth_keys(submission.owner_id, task),
-        )
+    for stage, shape in enumerate(shapes):
+        row = Task.of(submission, stage, shape, held=True)
         bulk.insert_copies(row, job_id=members.keys())
     message = "Submitted after the backup, and brought back by a worker."
     bulk.insert_copies(Event(at=at, status=Status.PENDING, message=message), job_id=members.keys())

@@ -102,10 +102,8 @@ def _read_job(
         if node.value and kind == "group":
             problems.error(node, "a group cannot be preempted, because its members need each other; remove it")
     for task, node in zip(tasks, (each.skyweb["no_cache"] for each in documents), strict=True):
-        # The flag is for all the tasks, so one `setup` is enough.
-        if node.value and not any(
-            one.setup or one.workdir for one in (tasks if "no_cache" in flags.skyweb else [task])
-        ):
+        affected = tasks if "no_cache" in flags.skyweb else [task]
+        if node.value and not any(one.setup or one.workdir for one in affected):
             problems.warn(node, "has no effect without `setup` or a workdir, since nothing else is reused")
     spec = Spec(
         kind=kind,
