@@ -1,7 +1,6 @@
 """The state machine that takes one allocation from its assignment to its end, inside a supervisor."""
 
 import contextlib
-import enum
 import errno
 import os
 import signal
@@ -22,59 +21,18 @@ from skyweb.agent.runtime.surroundings import Surroundings
 from skyweb.agent.runtime.tools import job_tools
 from skyweb.agent.supervision.ending import Ending, Trigger, confirmation_delay, replaces_cause
 from skyweb.agent.supervision.record_writer import RecordWriter
+from skyweb.agent.supervision.states import MOVES, StartupTimer, State
 from skyweb.agent.supervision.stop_notes import StopNotes
 from skyweb.agent.system import commands, processes, space
 from skyweb.agent.system.folder import Folder
 from skyweb.agent.system.settings import WorkerSettings
-from skyweb.protocol import Assignment, Cause, Observation, Phase, Startup, Want
+from skyweb.protocol import Assignment, Cause, Observation, Phase, Want
 
 # The grace period, in seconds, of a job whose supervisor must exit. In a pod or a Slurm job, the job gets its usual
 # grace period instead.
 ABANDON_GRACE = 5
 _NEVER_STARTED = (Cause.LAUNCH_FAILED, Cause.NO_ROOM, Cause.BAD_FILES)
 _SIGNAL_NAMES = {128 + number: number.name for number in signal.Signals}
-
-
-class State(enum.IntEnum):
-    """An allocation's state inside its supervisor. The server sees only the coarser `protocol.Phase`."""
-
-    NEW = enum.auto()
-    FETCHING = enum.auto()  # The data process, if the job needs one, fetches its files and image.
-    PREPARING = enum.auto()  # The runtime gets ready, for example by starting a container.
-    RESTORING = enum.auto()  # A step in the job puts its saved environments in place.
-    SETUP = enum.auto()
-    SAVING_ENVIRONMENTS = enum.auto()  # A step in the job saves those that `setup` built, or checks those restored.
-    SAVING_IMAGE = enum.auto()  # The data process saves the container of a pool's setup as the pool's image.
-    READY = enum.auto()  # `setup` is done, and the allocation waits until the server wants `run` to start.
-    RUNNING = enum.auto()
-    STOPPING = enum.auto()  # Waits for the job's processes to exit, the data process to flush, and `Ending.confirm_at`.
-    CLOSING = enum.auto()  # The runtime releases what it has set up.
-    ENDED = enum.auto()
-
-
-MOVES = {
-    State.NEW: (State.FETCHING, State.STOPPING),
-    State.FETCHING: (State.PREPARING, State.STOPPING),
-    State.PREPARING: (State.RESTORING, State.SETUP, State.STOPPING),
-    State.RESTORING: (State.SETUP, State.STOPPING),
-    State.SETUP: (State.SAVING_ENVIRONMENTS, State.SAVING_IMAGE, State.READY, State.STOPPING),
-    State.SAVING_ENVIRONMENTS: (State.READY, State.STOPPING),
-    State.SAVING_IMAGE: (State.READY, State.STOPPING),
-    State.READY: (State.RUNNING, State.STOPPING),
-    State.RUNNING: (State.STOPPING,),
-    State.STOPPING: (State.CLOSING,),
-    State.CLOSING: (State.ENDED,),
-    State.ENDED: (),
-}
-# The field of `Startup` that each state's time counts towards.
-_TIMED = {
-    State.FETCHING: "files",
-    State.PREPARING: "container",
-    State.RESTORING: "files",
-    State.SETUP: "setup",
-    State.SAVING_ENVIRONMENTS: "saving",
-    State.SAVING_IMAGE: "saving",
-}
 
 
 class Execution:
@@ -93,13 +51,14 @@ class Execution:
     ) -> None:
         self.id = assignment.id
         self.state = State.NEW
-        self.startup, self._has_startup, self._moved_at = Startup(), False, 0.0
         self.has_update = False  # The allocation's record or log has changed since the agent was last notified.
         self.output, output_writer = os.pipe()
         os.set_blocking(self.output, False)
         settings.user.chown(output_writer)  # Otherwise the job could not open /dev/stdout.
         self.record = RecordWriter(folder, assignment, supervisor, resources)
         self._context = RuntimeContext(settings, assignment, Home(settings, assignment), output_writer, resources)
+        self.timer = StartupTimer(self._context.home.in_container)
+        self._reports_startup = False  # A job with no files and no `setup` has nothing to report.
         log_file = LogFile(self.record.log_path, settings.tag, self.id)
         self._log = JobLog(log_file, assignment.secrets.values(), assignment.log_limit)
         self._surroundings = Surroundings(self._context)
@@ -208,14 +167,10 @@ class Execution:
 
     def _move(self, state: State) -> None:
         assert state in MOVES[self.state], f"{self.state.name} cannot move to {state.name}"
-        now = time.monotonic()
-        if (name := _TIMED.get(self.state)) and self._has_startup:
-            name = "files" if name == "container" and not self._context.home.in_container else name
-            setattr(self.startup, name, round(getattr(self.startup, name) + now - self._moved_at, 3))
-            if state in (State.READY, State.STOPPING):
-                self.startup.environments = self._environments.report if self._environments else ""
-                self.record.observation.startup = self.startup
-        self.state, self._moved_at = state, now
+        if self.timer.leave(self.state) and self._reports_startup and state in (State.READY, State.STOPPING):
+            self.timer.startup.environments = self._environments.report if self._environments else ""
+            self.record.observation.startup = self.timer.startup
+        self.state = state
 
     def _report(self, phase: Phase) -> None:
         if phase != self._phase:
@@ -227,7 +182,7 @@ class Execution:
     def _fetch(self) -> None:
         self._move(State.FETCHING)
         needs_data = self._data.is_needed
-        self._has_startup = needs_data or bool(self._context.assignment.setup)
+        self._reports_startup = needs_data or bool(self._context.assignment.setup)
         self._surroundings.create_folders(needs_data)
         if needs_data:
             self._data.start()

@@ -22,7 +22,8 @@ from typing import Any
 
 from skyweb.agent.runtime.resources import SupervisorResources
 from skyweb.agent.supervision.ending import Trigger
-from skyweb.agent.supervision.execution import Execution, State
+from skyweb.agent.supervision.execution import Execution
+from skyweb.agent.supervision.states import State
 from skyweb.agent.system.folder import Folder
 from skyweb.agent.system.settings import WorkerSettings
 from skyweb.agent.system.signals import SHUTDOWN_SIGNALS, Signals
@@ -104,7 +105,7 @@ class Supervisor:
         if fields := message.get("assignment"):
             assignment = build(Assignment, fields)
             self._job = Execution(self._settings, self._folder, assignment, self._name, self._resources)
-            self._job.startup.download = message.get("waited", 0)
+            self._job.timer.startup.download = message.get("waited", 0)
         if self._job and self._job.id == message["id"]:
             if kill := message.get("kill"):
                 self._job.kill(Cause(kill[0]), kill[1])
