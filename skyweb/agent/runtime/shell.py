@@ -71,7 +71,7 @@ def environment(home: Home, stage: str) -> dict[str, str]:
     # uv would warn that it cannot link from the owner's cache, or else let the job change the cache through a link.
     if home.kind != "user" and not assignment.prepares_home:
         inherited.setdefault("UV_LINK_MODE", "copy")
-    if thread_counts := threads.variables(assignment, settings.cpus, commands):
+    if thread_counts := threads.variables(settings, assignment, commands):
         for name in threads.OVERRIDING:
             inherited.pop(name, None)
     # These stand for the account's pip.conf, but as variables they would outrank the job's own.

@@ -47,8 +47,8 @@ class User:
     def launch(self, *arguments, **fields):
         """Returns what became of the environments, and what `run` printed."""
         job = self.submit(*arguments, **fields)
-        self.end = self.worker.reaches(job, Phase.ENDED)
-        self.log = self.worker.log(job)
+        self.worker.wait_for(lambda: job not in self.worker.wanted, 170)
+        self.end, self.log = self.worker.seen[job], self.worker.log(job)
         assert self.end.succeeded or self.end.cause == Cause.OUTDATED, self.log
         return self.end.startup.environments.split(" ")[0], self.log.partition("\nRUN\n")[2]
 
@@ -125,6 +125,7 @@ def test_a_virtualenv_in_a_clone_appears_only_when_it_is_created(request, which)
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_a_conda_environment_appears_only_when_it_is_created(user):
     setup = """set -e
     conda activate x 2>/dev/null || { conda env create -qf environment.yml; conda activate x; echo fetched >data; }

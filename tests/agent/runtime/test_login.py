@@ -33,7 +33,7 @@ def worker(tmp_path_factory):
         (home / name).parent.mkdir(exist_ok=True)
         (home / name).write_text(text)
         (home / name).chmod(0o755)
-    bare = ("env", "-i", f"HOME={home}", "PATH=/usr/bin:/bin", "NCCL_DEBUG=agent")
+    bare = ("env", "-i", f"HOME={home}", "PATH=/usr/bin:/bin", "NCCL_DEBUG=agent", "OMP_NUM_THREADS=6")
     program = ("bash", "-c", 'ulimit -Sn 1024; exec "$@"', "bash", *bare, sys.executable, "-m", "skyweb.agent")
     with serving(tmp_path_factory.mktemp("worker")) as worker:
         user = pwd.getpwuid(os.geteuid()).pw_name
@@ -123,6 +123,7 @@ def test_a_login_shows_jobs_its_programs_and_none_of_the_accounts_other_files(tm
         ({"cpus": 2}, "", "2"),
         ({"cpus": 2, "env": {"OMP_NUM_THREADS": "5"}}, "", "5"),
         ({}, "", "1"),  # The whole worker, which is smaller than its machine.
+        ({"cpus": 8}, "", "6"),  # The agent's own value.
         ({"cpus": 8}, "torchrun", "1"),
         ({"cpus": 8, "gpus": [0, 1]}, "torchrun", "4"),
     ],
