@@ -5,7 +5,7 @@ WorkerDemand. The Planner charges that to the task's accounts before any worker 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jobs.planner.placement import may_use
@@ -44,7 +44,8 @@ class Growth:
     def demand(self, request: Request) -> WorkerDemand | None:
         """Returns what the request would hold on new workers, or None if it would not fit on them."""
         if request not in self._demands:
-            self._demands[request] = self._of_request(request)
+            # A size has the id of the worker that it was taken from, but stands for a new one.
+            self._demands[request] = self._of_request(replace(request, excluded=frozenset()))
         return self._demands[request]
 
     def _of_request(self, request: Request) -> WorkerDemand | None:

@@ -86,6 +86,8 @@ def could_fit(request: Request, rooms: Sequence[Room], max_gpus: float = math.in
 
 
 def may_use(request: Request, room: Room) -> bool:
+    if room.worker_id in request.excluded:
+        return False
     if room.users and request.owner != ANYONE and room.others(request.owner):
         return False
     return request.by_admin or not room.admins_only

@@ -1,15 +1,20 @@
 """What a task or group asks of a pool: a Request has a Part for each task, and a Part has its alternative Needs.
 
-A Shape stores its Request as JSON and is looked up by that JSON's hash. Renaming or adding a field would therefore
-change every hash, and new tasks would not share a shape with identical tasks that are already queued.
+A Shape stores its Request as JSON and is looked up by that JSON's hash. A new field must be left out of the JSON while
+it has its default, or new tasks would not share a shape with identical tasks that are already queued.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field
 
 from pools.capacity import Need
 from skyweb.base.wording import listed
+
+OmittedIfZero = Annotated[int, Field(exclude_if=lambda value: not value)]
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,12 @@ class Request:
     by_admin: bool = False  # Whether the request may use workers that are for admins only.
     owner: int = 0
     workspace: int = 0
+    # The number of the pool's newest version at the launch. See jobs/scheduler/exclusions/versions.py.
+    min_version: OmittedIfZero = 0
+    # The array whose failures decide which workers it keeps off. It is set once the array suspects a worker.
+    array: OmittedIfZero = 0
+    # The ids of the workers that may not take it now. Each pass sets them; see jobs/scheduler/exclusions/.
+    excluded: Annotated[frozenset[int], Field(exclude=True)] = frozenset()
 
     def __str__(self) -> str:
         return listed(self.parts)

@@ -12,6 +12,7 @@ from jobs.models import Job, Shape, Task
 from jobs.planner.planning import Planner
 from jobs.planner.request import Request
 from jobs.scheduler import queue
+from jobs.scheduler.exclusions.pool import PoolExclusions
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import PassState
 from jobs.states import TaskState
@@ -67,9 +68,12 @@ def why(caller: Caller, job: Job) -> Why:
     reply["place"] = _place_in_queue(caller, job, pool, running_tasks, pass_state)
     request = job.queued_as.request
     request = replace(request, by_admin=request.by_admin and Caller(job.owner).is_admin)
+    exclusions = PoolExclusions(pool, pass_state).of(job.queued_as)
     for worker in workers[:MAX_WORKERS]:
         holder = worker.held_for if worker.held_for in visible else None
         missing = _missing(request, worker, pass_state)
+        if pass_state.takes_jobs(worker):
+            missing = [exclusion.obstacle for exclusion in exclusions if worker.id in exclusion.worker_ids] or missing
         if worker.held_for and worker.held_for != job.id and not missing:
             missing = [f"its free capacity is reserved for {f'job {holder}' if holder else 'another job'}"]
         reply["workers"].append({"name": worker.name, "missing": missing, "held_for": holder})

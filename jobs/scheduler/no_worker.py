@@ -1,5 +1,6 @@
 """The wait reason of a task that would not fit even if every usable worker of its pool were idle."""
 
+from dataclasses import replace
 from functools import cache, cached_property
 
 from jobs.planner.packing import RoomIndex
@@ -26,6 +27,8 @@ class NoWorkerReason:
         causes, is_size_unknown = self._unusable
         if is_size_unknown or would_take(request, self._empty):
             return f"Waiting for a worker in pool {pool} to be ready: {causes}."
+        if request.excluded and would_take(replace(request, excluded=frozenset()), self._empty):
+            return f"Waiting for a worker in pool {pool} that may take it."
         sizes = self._sizes(request.by_admin, tuple(request.requires))
         return f"Waiting for more or larger workers: it needs {request}, and pool {pool} offers {sizes}."
 

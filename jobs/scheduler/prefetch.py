@@ -6,11 +6,9 @@ start within seconds, the agent hands it back, and its task returns to its old p
 """
 
 import math
-from collections.abc import Iterator
 from itertools import islice, takewhile
 
-from jobs.models import Submission
-from jobs.planner.fairness import QueuedTask
+from jobs.models import Shape, Submission
 from jobs.planner.placement import Placement
 from jobs.scheduler import lifecycle, queries
 from jobs.scheduler.state import BATCH_SIZE, LiveJob, LiveTask, PassState
@@ -25,7 +23,7 @@ PREFETCH_SECONDS = 0.5  # How many seconds of work should wait in each lane.
 MAX_LANE_LENGTH = 16  # The most allocations that wait in one lane.
 
 
-def prefetch_jobs(pool: Pool, queue: Iterator[QueuedTask], pass_state: PassState) -> None:
+def prefetch_jobs(pool: Pool, shape: Shape, pass_state: PassState) -> None:
     """Adds queued jobs to the lanes of an array whose short jobs have just ended.
 
     This bypasses fair share, so call it only when a single shape is waiting in the pool.
@@ -41,10 +39,10 @@ def prefetch_jobs(pool: Pool, queue: Iterator[QueuedTask], pass_state: PassState
     array = ended[0][0].submission
     ended = [(job, task) for job, task in ended if job.submission is array]
     mean_seconds = sum(task.row.ran_for for _, task in ended) / len(ended)
-    worker_ids = {task.nodes[0].worker_id for _, task in ended}
+    worker_ids = {task.nodes[0].worker_id for _, task in ended} - shape.request.excluded
     depth = math.ceil(PREFETCH_SECONDS / max(mean_seconds, PREFETCH_SECONDS / MAX_LANE_LENGTH))
     slots = _free_slots(array, worker_ids, depth, pass_state)
-    job_ids = [task.job_id for task in islice(queue, min(len(slots), BATCH_SIZE))]
+    job_ids = [task.job_id for task in islice(queries.queued_tasks(shape.id), min(len(slots), BATCH_SIZE))]
     pass_state.load(job_ids)
     next_up = (pass_state.jobs[job_id] for job_id in job_ids)
     jobs = takewhile(lambda job: job.submission is array and not job.tasks[0].attempt, next_up)

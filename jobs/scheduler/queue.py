@@ -9,6 +9,7 @@ from jobs.planner.growth import Growth
 from jobs.planner.planning import Plan, make_plan
 from jobs.planner.snapshot import PoolSnapshot
 from jobs.scheduler import lifecycle, owners, prefetch, queries, turns, warmth
+from jobs.scheduler.exclusions.pool import PoolExclusions
 from jobs.scheduler.no_worker import NoWorkerReason
 from jobs.scheduler.running import RunningTasks, history_of, mix_of, record_usage
 from jobs.scheduler.state import BATCH_SIZE, PassState
@@ -16,6 +17,8 @@ from jobs.states import EndReason
 from pools.models import DEFAULT_POOL, Pool, Worker
 from pools.workers.rooms import worker_sizes
 from skyweb.protocol import Want
+
+MAX_NOTES = 3  # A wait reason names at most this many causes for which workers are excluded.
 
 
 def start_what_fits(running_tasks: RunningTasks, pass_state: PassState) -> None:
@@ -41,7 +44,8 @@ def start_what_fits(running_tasks: RunningTasks, pass_state: PassState) -> None:
 
 
 def _run_plan(pool: Pool, shapes: list[Shape], running_tasks: RunningTasks, pass_state: PassState) -> None:
-    plan = _plan(pool, shapes, running_tasks, pass_state) if shapes else Plan()
+    exclusions = PoolExclusions(pool, pass_state)
+    plan = _plan(exclusions, shapes, running_tasks, pass_state) if shapes else Plan()
     pool.turns = {str(job_id): at for job_id, at in plan.promotions.items()}
     for worker in pass_state.workers_of(pool.id):
         worker.held_for = plan.reserved.get(worker.id)
@@ -49,7 +53,7 @@ def _run_plan(pool: Pool, shapes: list[Shape], running_tasks: RunningTasks, pass
     _start(plan, pass_state)
     one_shape_waits = len(shapes) == 1 and shapes[0].id in plan.wait_reasons
     if one_shape_waits and not running_tasks.limits.has_caps:
-        prefetch.prefetch_jobs(pool, queries.queued_tasks(shapes[0].id), pass_state)
+        prefetch.prefetch_jobs(pool, shapes[0], pass_state)
 
 
 def remove_forbidden_shapes(running_tasks: RunningTasks, pass_state: PassState) -> list[tuple[Shape, str]]:
@@ -113,12 +117,17 @@ def queues_of(shapes: list[Shape]) -> list[ShapeQueue]:
     return [ShapeQueue(shape.id, shape.request, queries.queued_tasks(shape.id)) for shape in shapes]
 
 
-def _plan(pool: Pool, shapes: list[Shape], running_tasks: RunningTasks, pass_state: PassState) -> Plan:
+def _plan(exclusions: PoolExclusions, shapes: list[Shape], running_tasks: RunningTasks, pass_state: PassState) -> Plan:
+    pool = exclusions.pool
+    excluded = {shape.id: exclusions.apply(shape) for shape in shapes}
     plan = make_plan(snapshot_of(pool, running_tasks, pass_state), queues_of(shapes), BATCH_SIZE)
     no_worker = NoWorkerReason(pool, pass_state)
     for shape in shapes:
-        reason = plan.wait_reasons.get(shape.id)
-        shape.wait_reason = "" if reason is None else reason or no_worker.explain(shape.request)
+        if (reason := plan.wait_reasons.get(shape.id)) is None:
+            shape.wait_reason = ""
+        else:
+            notes = (exclusion.note for exclusion in excluded[shape.id][:MAX_NOTES])
+            shape.wait_reason = " ".join([reason or no_worker.explain(shape.request), *notes])
     pass_state.allowances |= plan.allowances
     pass_state.run_again |= len(plan.starts) == BATCH_SIZE or bool(plan.evictions)
     return plan
