@@ -5,7 +5,7 @@ from typing import Any
 
 from django.db.models import F, QuerySet
 
-from jobs.models import Allocation, Job, Notification, Task, UnsavedOutput
+from jobs.models import Allocation, Job, Notification, Suspicion, Task, UnsavedOutput
 from jobs.states import TaskState
 from pools.models import Listening, Pool, PoolVersion, Worker
 from skyweb.protocol import LIVE
@@ -19,11 +19,12 @@ def set_back(by: timedelta, now: datetime) -> None:
     workers, pools = Worker.objects.exclude(state=Worker.State.GONE), Pool.objects.filter(removed_at=None)
     timers: list[tuple[QuerySet[Any], list[str]]] = [
         (workers, ["last_seen", "joined_at", "join_wait_since", "agent_notice_at"]),
-        (workers, ["retry_at", "set_aside_until", "drain_at", "evict_at"]),
+        (workers, ["retry_at", "set_aside_until", "blamed_at", "drain_at", "evict_at"]),
         (pools, ["wanted_since"]),
         (PoolVersion.objects.filter(id__in=pools.values("version")), ["created_at"]),
         (Task.objects.filter(state=TaskState.RESTING), ["retry_at"]),
         (Allocation.objects.filter(observed__in=LIVE), ["idle_since", "idle_until"]),
+        (Suspicion.objects.filter(worker__in=workers), ["failed_at", "probed_at"]),
         (Notification.objects.all(), ["due_at"]),
         (UnsavedOutput.objects.kept(), ["since"]),
     ]

@@ -11,6 +11,7 @@ from jobs.models.retention import Inventory, Leftover
 from jobs.models.schedules import Schedule, ScheduledRun
 from jobs.models.storage import GangSave, Output, Snapshot, Storage, Upload, Use
 from jobs.models.submissions import Label, Submission
+from jobs.models.suspicions import Suspicion
 from jobs.models.unconverted import OldOutput, OldUpload
 from jobs.models.unsaved import UnsavedOutput
 from jobs.models.usage import JobCost, Meter, Price, Usage
@@ -43,6 +44,7 @@ __all__ = [
     "Snapshot",
     "Storage",
     "Submission",
+    "Suspicion",
     "Tally",
     "Task",
     "UnsavedOutput",

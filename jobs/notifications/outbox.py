@@ -11,8 +11,9 @@ from django.urls import reverse
 
 from jobs.access import members_of
 from jobs.listing.counts import status_counts
-from jobs.models import Attempt, Destination, Event, Job, Notification, Submission
+from jobs.models import Attempt, Destination, Event, Job, Notification, Submission, Suspicion
 from jobs.states import FAILURES, UNFINISHED, Status
+from pools.models import Pool, Worker
 from skyweb.base.errors import Refused
 from users.models import Workspace
 
@@ -115,6 +116,25 @@ def announce_failed_save(job: Job, event: Event, kind: str = "save_failure") -> 
         destinations = allowed(job.workspace_id).filter(name__in=submission.spec.notify)
         occasion = f"submission {submission.id} {kind} {'' if job.array_id else event.id}".strip()
         post(destinations, occasion, event.at, kind, page_path("job", job.id), **details)
+
+
+def announce_blame(job: Job, submission: Submission, worker: Worker, blamed: Suspicion, now: datetime) -> None:
+    """Tells those who hear of an array's failure that it keeps off a worker. `job` is one of its members."""
+    if submission.spec.notify and "failure" in submission.spec.notify_on:
+        array = f"A{blamed.array_id}"
+        title, reason = f"Array {array} ({job.name}) keeps off worker {worker}", f"On {worker}, {blamed.verdict}."
+        details = _details(job, array, title, reason) | {"worker": worker.name}
+        destinations = allowed(job.workspace_id).filter(name__in=submission.spec.notify)
+        post(destinations, f"blamed {blamed.id}", now, "broken_worker", page_path("array", blamed.array_id), **details)
+
+
+def announce_broken_worker(pool: Pool, worker: Worker, occasion: str, message: str, now: datetime) -> None:
+    """Tells the destinations in the pool's file. A job pool has no file of its own."""
+    if pool.version and not pool.job_id and (names := pool.version.spec.notify):
+        details = {"title": f"Worker {worker} of pool {pool} is at fault", "reason": message}
+        details |= {"pool": pool.name, "worker": worker.name, "workspace": pool.workspace.name}
+        destinations = allowed(pool.workspace_id).filter(name__in=names)
+        post(destinations, occasion, now, "broken_worker", page_path("pool", pool.name), **details)
 
 
 def _details(job: Job, array: str | None, title: str, reason: str) -> dict[str, Any]:

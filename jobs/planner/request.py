@@ -14,7 +14,7 @@ from pydantic import Field
 from pools.capacity import Need
 from skyweb.base.wording import listed
 
-OmittedIfZero = Annotated[int, Field(exclude_if=lambda value: not value)]
+OMITTED_IF_EMPTY = Field(exclude_if=lambda value: not value)
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ class Request:
     owner: int = 0
     workspace: int = 0
     # The number of the pool's newest version at the launch. See jobs/scheduler/exclusions/versions.py.
-    min_version: OmittedIfZero = 0
-    # The array whose failures decide which workers it keeps off. It is set once the array suspects a worker.
-    array: OmittedIfZero = 0
+    min_version: Annotated[int, OMITTED_IF_EMPTY] = 0
+    # (array number, stage) once the array has to keep off a worker. See jobs/scheduler/exclusions/suspects.py.
+    array: Annotated[tuple[int, int] | None, OMITTED_IF_EMPTY] = None
     # The ids of the workers that may not take it now. Each pass sets them; see jobs/scheduler/exclusions/.
     excluded: Annotated[frozenset[int], Field(exclude=True)] = frozenset()
 

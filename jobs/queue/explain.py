@@ -68,7 +68,7 @@ def why(caller: Caller, job: Job) -> Why:
     reply["place"] = _place_in_queue(caller, job, pool, running_tasks, pass_state)
     request = job.queued_as.request
     request = replace(request, by_admin=request.by_admin and Caller(job.owner).is_admin)
-    exclusions = PoolExclusions(pool, pass_state).of(job.queued_as)
+    exclusions = PoolExclusions(pool, pass_state).apply(job.queued_as)
     for worker in workers[:MAX_WORKERS]:
         holder = worker.held_for if worker.held_for in visible else None
         missing = _missing(request, worker, pass_state)

@@ -9,7 +9,7 @@ from jobs.planner import recovery
 from jobs.planner.placement import Placement
 from jobs.routing.shapes import shape_of
 from jobs.scheduler import workers
-from jobs.scheduler.state import LiveJob, LiveTask, PassState
+from jobs.scheduler.state import AttemptResult, LiveJob, LiveTask, PassState
 from jobs.states import EndReason, Status, TaskState
 from pools.ports import take_master_port
 from skyweb.base.db import bulk
@@ -19,6 +19,7 @@ from skyweb.protocol import LIVE, Cause, Phase, Want
 # The base priority of a group's member that is queued for another attempt, and of a task whose saved environments were
 # out of date. It is above any that a user can set.
 RESTART_PRIORITY = 10_000
+NOT_THE_WORKERS = (Cause.DISPLACED, Cause.UNSAVED)  # Failures that another job or the server has caused.
 
 
 def start(starts: list[tuple[LiveJob, LiveTask, list[Placement]]], pass_state: PassState) -> None:
@@ -228,6 +229,7 @@ def _finish_attempt(job: LiveJob, task: LiveTask, pass_state: PassState) -> None
             workers.record_launch(
                 pass_state.worker(node.worker_id), pass_state, failure=node.detail or "no cause given"
             )
+    _record_result(job, task, outcome, pass_state)
     if decision.retry_in is None:
         end_task(job, task, pass_state, outcome.reason, decision.message, outcome.exit_code)
         return
@@ -242,6 +244,15 @@ def _finish_attempt(job: LiveJob, task: LiveTask, pass_state: PassState) -> None
         if end.worker == outcome.worker or policy.strategy == "FAILOVER" or is_outdated
     }
     pass_state.add_event(job, task, decision.message, "" if is_outdated else "RECOVERING")
+
+
+def _record_result(job: LiveJob, task: LiveTask, outcome: recovery.Outcome, pass_state: PassState) -> None:
+    """Keeps what the attempt says about its worker. Where several nodes run together, one can make the others fail."""
+    succeeded = outcome.reason == EndReason.SUCCEEDED
+    is_expected = outcome.exit_code in task.spec.recovery.recover_on_exit_codes
+    failed = outcome.reason in recovery.TASK_ERRORS and not is_expected and task.nodes[0].cause not in NOT_THE_WORKERS
+    if (succeeded or failed) and len(task.nodes) == 1 and not job.is_group:
+        pass_state.results.append(AttemptResult(job, task.row.stage, task.nodes[0], succeeded))
 
 
 def _only_lacks_save(task: LiveTask) -> bool:

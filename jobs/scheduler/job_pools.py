@@ -34,7 +34,7 @@ def resize_job_pools(pass_state: PassState) -> None:
         tasks[pool_id][stage] += started
     live = defaultdict(list)
     for worker in pass_state.workers.values():
-        unusable = worker.set_aside_until or worker.drained_at
+        unusable = worker.set_aside_until or worker.broken or worker.drained_at
         # No other job can use a job pool's worker, so replace one that is unusable instead of waiting.
         if pass_state.pools[worker.pool_id].job_id and (
             unusable or (workers.is_stranded(worker, pass_state) and not workers.is_awaited(worker))

@@ -16,6 +16,7 @@ from jobs.notifications import outbox
 from jobs.scheduler import callbacks, dependencies, lifecycle, pools, queue, workers
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import BATCH_SIZE, LiveJob, PassState
+from jobs.scheduler.suspects import evidence
 from jobs.states import EndReason
 from jobs.storage import actions as storage_actions
 from skyweb.base import watchdog
@@ -69,6 +70,7 @@ def run_pass(now: datetime | None = None) -> bool:
         # dependency ended, can start in this pass.
         if _advance_due(pass_state, unstarted) and _advance_due(pass_state, unstarted):
             pass_state.run_again = True
+        evidence.review(pass_state)
         workers.release_idle(pass_state)
         # Before planning, so that no job starts on a pool version that has just been replaced.
         pools.update(pass_state)

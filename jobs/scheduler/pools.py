@@ -65,6 +65,9 @@ def _scale(pool: Pool, version: PoolVersion, running_tasks: RunningTasks, pass_s
     ]
     busy = queue.busy_workers(pool, pass_state)
     backlog = [tasks for tasks in backlog if tasks.tasks]
+    if backlog:  # The pool needs as many more workers as it has idle ones that the waiting tasks may not use.
+        idle = [one for one in pass_state.workers_of(pool.id) if one.infra and not pass_state.rooms[one.id].occupants]
+        busy += sum(one.broken or one.id in pass_state.suspected_workers for one in idle)
     wanted = sizing.wanted_size(limits, pool.size, busy, backlog, worker_sizes(pool) if backlog else [])
     # `wanted_since` is when the pool became too small or too large, and the scaling delay counts from it. It is cleared
     # when the size is right, and restarts when the pool goes from too small to too large, or the reverse.

@@ -40,6 +40,7 @@ def prefetch_jobs(pool: Pool, shape: Shape, pass_state: PassState) -> None:
     ended = [(job, task) for job, task in ended if job.submission is array]
     mean_seconds = sum(task.row.ran_for for _, task in ended) / len(ended)
     worker_ids = {task.nodes[0].worker_id for _, task in ended} - shape.request.excluded
+    worker_ids -= pass_state.suspicions.of((ended[0][0].row.array_number, 0)).keys()
     depth = math.ceil(PREFETCH_SECONDS / max(mean_seconds, PREFETCH_SECONDS / MAX_LANE_LENGTH))
     slots = _free_slots(array, worker_ids, depth, pass_state)
     job_ids = [task.job_id for task in islice(queries.queued_tasks(shape.id), min(len(slots), BATCH_SIZE))]

@@ -3,7 +3,7 @@
 tests/jobs/test_query_counts.py checks how many queries a pass makes.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -230,6 +230,14 @@ def running_node_groups() -> list[tuple[int, int, float, Share]]:
         JOIN jobs_task task ON task.id = node.task_id
         WHERE node.observed IN %s AND attempt.ended_at IS NULL GROUP BY task.shape_id, {SIZE}, round({since} / 3600)"""
     return [(shape_id, nodes, at, share_of(*share)) for shape_id, nodes, at, *share in sql.values(statement, LIVE)]
+
+
+def running_members(array: int, stage: int) -> Counter[int]:
+    """Counts the array's unfinished nodes of that stage, by worker id."""
+    statement = """SELECT node.worker_id, count(*) FROM jobs_allocation node JOIN jobs_job job ON job.id = node.job_id
+        JOIN jobs_task task ON task.id = node.task_id WHERE node.observed IN %s AND node.purpose = 'node'
+        AND coalesce(job.member_of_id, job.submission_id) = %s AND task.stage = %s GROUP BY node.worker_id"""
+    return Counter(dict(sql.values(statement, LIVE, array, stage)))
 
 
 def lanes_of(submission_id: int, worker_ids: Collection[int | None]) -> list[Lane]:

@@ -6,10 +6,12 @@ from functools import cache, partial
 from jobs.models import Job, Shape
 from jobs.planner.fairness import ShapeQueue
 from jobs.planner.growth import Growth
+from jobs.planner.placement import shares_of
 from jobs.planner.planning import Plan, make_plan
 from jobs.planner.snapshot import PoolSnapshot
 from jobs.scheduler import lifecycle, owners, prefetch, queries, turns, warmth
 from jobs.scheduler.exclusions.pool import PoolExclusions
+from jobs.scheduler.exclusions.suspects import SuspectExclusions
 from jobs.scheduler.no_worker import NoWorkerReason
 from jobs.scheduler.running import RunningTasks, history_of, mix_of, record_usage
 from jobs.scheduler.state import BATCH_SIZE, PassState
@@ -50,10 +52,11 @@ def _run_plan(pool: Pool, shapes: list[Shape], running_tasks: RunningTasks, pass
     for worker in pass_state.workers_of(pool.id):
         worker.held_for = plan.reserved.get(worker.id)
     _evict(plan, pool, pass_state)
-    _start(plan, pass_state)
+    _start(plan, shapes, exclusions.suspects, pass_state)
     one_shape_waits = len(shapes) == 1 and shapes[0].id in plan.wait_reasons
     if one_shape_waits and not running_tasks.limits.has_caps:
         prefetch.prefetch_jobs(pool, shapes[0], pass_state)
+    exclusions.suspects.separate_arrays()
 
 
 def remove_forbidden_shapes(running_tasks: RunningTasks, pass_state: PassState) -> list[tuple[Shape, str]]:
@@ -178,10 +181,14 @@ def _evict(plan: Plan, pool: Pool, pass_state: PassState) -> None:
         pass_state.add_event(job, task, f"Preempted for {label}, which has a higher priority; stopping the attempt.")
 
 
-def _start(plan: Plan, pass_state: PassState) -> None:
+def _start(plan: Plan, shapes: list[Shape], suspects: SuspectExclusions, pass_state: PassState) -> None:
     pass_state.load({queued.job_id for queued, _ in plan.starts})
-    starts = []
-    for queued, parts in plan.starts:
-        job = pass_state.jobs[queued.job_id]
-        starts += [(job, job.tasks[queued.stage + index], placements) for index, placements in enumerate(parts)]
+    jobs = [pass_state.jobs[queued.job_id] for queued, _ in plan.starts]
+    pass_state.suspicions.load({job.row.array_number for job in jobs if job.is_member})
+    suspects.planned_workers = {worker_id for _, parts in plan.starts for worker_id, _ in shares_of(parts)}
+    shapes_by_id, starts = {shape.id: shape for shape in shapes}, []
+    for job, (queued, parts) in zip(jobs, plan.starts, strict=True):
+        shape, worker_id = shapes_by_id[job.tasks[queued.stage].row.shape_id], parts[0][0].room.worker_id
+        if not job.is_member or suspects.admits(job, queued.stage, shape, worker_id):
+            starts += [(job, job.tasks[queued.stage + index], placements) for index, placements in enumerate(parts)]
     lifecycle.start(starts, pass_state)

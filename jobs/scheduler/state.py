@@ -5,10 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from typing import NamedTuple
 
 from jobs.models import Allocation, Attempt, Event, Job, Shape, Submission, Task
 from jobs.outputs import awaiting, unsaved
 from jobs.scheduler import queries
+from jobs.scheduler.suspects.records import Suspicions
 from jobs.states import ALLOWED_TRANSITIONS, TaskState
 from pools.capacity import Room
 from pools.models import PoolEvent, PoolVersion, Worker, WorkerStatus
@@ -52,6 +54,20 @@ class LiveJob:
     def is_group(self) -> bool:
         return self.submission.spec.kind == "group"
 
+    @property
+    def is_member(self) -> bool:
+        """Whether the job belongs to an array, perhaps as the retry of one member."""
+        return self.submission.is_array or bool(self.row.member_of_id)
+
+
+class AttemptResult(NamedTuple):
+    """An attempt on one worker that has succeeded, or has failed with an error of its task."""
+
+    job: LiveJob
+    stage: int
+    node: Allocation
+    succeeded: bool
+
 
 class PassState:
     """All live pools and workers, and the jobs that the pass has loaded so far. `changes` tracks each of these rows."""
@@ -77,6 +93,9 @@ class PassState:
         # The loaded tasks whose attempt had not ended at the time of loading. This pass may have ended it since.
         self.active_tasks: list[tuple[LiveJob, LiveTask]] = []
         self.warmed: set[tuple[int, int]] = set()  # (key, worker id) for each Warmth that `save` is to record.
+        self.results: list[AttemptResult] = []  # Of the attempts that this pass has ended.
+        self.suspicions = Suspicions(self.workers, self.changes, now)
+        self.suspected_workers: set[int] = set()  # The ids of the workers that are paused for a waiting array.
         self._versions: dict[int, PoolVersion] = {}
         self._submissions: dict[int, Submission] = {}
         self._new_rows: defaultdict[type, list[Event | PoolEvent | Allocation]] = defaultdict(list)
@@ -167,6 +186,7 @@ class PassState:
         self.changed |= self.changes.save() | bool(self._new_rows)
         while self._new_rows:
             bulk.insert(self._new_rows.popitem()[1])
+        self.suspicions.delete_lapsed()
         if self.warmed:
             queries.record_warmth(self.warmed, self.now)
             self.warmed = set()

@@ -5,13 +5,14 @@ from datetime import timedelta
 from django.conf import settings
 from django.db.models import QuerySet
 
-from jobs.models import Allocation, Attempt
+from jobs.models import Allocation, Attempt, Suspicion
 from jobs.models.queries import mark_due
 from jobs.outputs import unsaved
 from jobs.planner import recovery
 from jobs.routing.requirements import abilities_for
 from jobs.scheduler import queries
 from jobs.scheduler.state import PassState
+from jobs.scheduler.suspects import blame
 from jobs.states import EndReason
 from pools import secrets
 from pools.access import is_real_home_forbidden
@@ -53,6 +54,8 @@ def watch(pass_state: PassState) -> None:
     for worker in pass_state.workers.values():
         if worker.set_aside_until and worker.set_aside_until <= pass_state.now:
             worker.set_aside_until = None
+        if worker.blame:
+            blame.watch(worker, pass_state)
         setup = latest_setup.get(worker.id)
         if worker.state == State.STARTING:
             _watch_setup(worker, setup, pass_state)
@@ -145,6 +148,9 @@ def start_setup(worker: Worker, version_id: int | None, pass_state: PassState) -
     """Makes a joined worker run a version's setup. Any earlier setup is stopped first."""
     worker.state, worker.version_id, worker.failure, worker.retry_at = State.STARTING, version_id, "", None
     _stop_setup(worker, pass_state)
+    if worker.blame:  # The setup may mend it.
+        worker.blame, worker.blamed_at, worker.broken = "", None, False
+        Suspicion.objects.filter(worker=worker).delete()
 
 
 def withdraw_real_home(worker: Worker, pass_state: PassState) -> None:

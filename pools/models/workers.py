@@ -195,6 +195,10 @@ class Worker(models.Model):
     retry_at = models.DateTimeField(null=True, blank=True, help_text="When a failed worker is retried or replaced.")
     launch_failures = models.PositiveIntegerField(default=0, help_text="How many launches in a row have failed.")
     set_aside_until = models.DateTimeField(null=True, blank=True)  # Launches failed, so it gets no job until this time.
+    # See jobs/scheduler/suspects/blame.py.
+    blame = models.TextField(blank=True, help_text="Why an array keeps off the worker, or why it is broken.")
+    blamed_at = models.DateTimeField(null=True, blank=True)
+    broken = models.BooleanField(default=False, help_text="It takes no job until it is put back.")
     held_for = models.PositiveBigIntegerField(null=True, blank=True, help_text="The job that has reserved the worker.")
     revision = models.PositiveBigIntegerField(default=0, help_text="Rises when what the worker should run changes.")
 
@@ -311,6 +315,8 @@ class Worker(models.Model):
             return WorkerStatus.DRAINING, "drained"
         if self.retiring:
             return WorkerStatus.DRAINING, "held back while the pool is updated or resized"
+        if self.broken:
+            return WorkerStatus.NOT_READY, f"set aside, because {self.blame}"
         if self.set_aside_until:
             return WorkerStatus.NOT_READY, f"set aside after failing to launch jobs: {self.failure}"
         if self.unhealthy:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from jobs.models import Shape
 from jobs.scheduler.exclusions.base import Exclusion
 from jobs.scheduler.exclusions.maintenance import MaintenanceExclusions
+from jobs.scheduler.exclusions.suspects import SuspectExclusions
 from jobs.scheduler.exclusions.versions import VersionExclusions
 from jobs.scheduler.state import PassState
 from pools.models import Pool
@@ -16,13 +17,15 @@ class PoolExclusions:
     def __init__(self, pool: Pool, pass_state: PassState) -> None:
         self.pool = pool
         self._sources = MaintenanceExclusions(pool, pass_state), VersionExclusions(pool, pass_state)
-
-    def of(self, shape: Shape) -> list[Exclusion]:
-        return [exclusion for source in self._sources for exclusion in source.of(shape.request)]
+        self.suspects = SuspectExclusions(pool, pass_state)
 
     def apply(self, shape: Shape) -> list[Exclusion]:
-        """Like `of`, and also sets `excluded` in the shape's request for the rest of the pass."""
-        if exclusions := self.of(shape):
-            worker_ids = frozenset[int]().union(*(exclusion.worker_ids for exclusion in exclusions))
-            shape.request = replace(shape.request, excluded=worker_ids)
+        """Returns the shape's exclusions, and sets `excluded` in its request for the rest of the pass."""
+        exclusions = []
+        # The suspects come last, because a worker that is excluded anyway cannot show whose fault a failure is.
+        for source in (*self._sources, self.suspects):
+            if found := source.of(shape.request):
+                exclusions += found
+                worker_ids = shape.request.excluded.union(*(exclusion.worker_ids for exclusion in found))
+                shape.request = replace(shape.request, excluded=worker_ids)
         return exclusions

@@ -16,7 +16,7 @@ from skyweb.addresses import is_loopback
 from skyweb.agent.checkpoints.outputs import Outputs
 from skyweb.agent.connection import monitoring
 from skyweb.agent.connection.journal import JournalFile
-from skyweb.agent.connection.reconciler import Reconciler
+from skyweb.agent.connection.reconciler import Reconciler, has_failed
 from skyweb.agent.connection.update import Updater
 from skyweb.agent.data import caches, cleanup
 from skyweb.agent.data.uploads import Uploads
@@ -271,6 +271,8 @@ class AgentClient:
 
     def _observe(self, observation: Observation, log_size: int) -> None:
         self._reconciler.observe(observation, log_size)
+        if has_failed(observation):
+            self._health.check_soon()
         self._wake_sender.set()
 
     def _add_samples(self, samples: list[Sample]) -> None:

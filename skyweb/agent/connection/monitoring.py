@@ -1,6 +1,7 @@
 """Samples what running jobs use, and checks the worker's health."""
 
 import asyncio
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from skyweb.protocol import Assignment, Cause, GpuReading, HealthCheck, Observat
 SAMPLE_INTERVAL = 5
 HEALTH_TIME_LIMIT = 60
 HEALTH_LOG_LIMIT = 1 << 20
+HEALTH_RECHECK_GAP = 10  # The fewest seconds between two runs of the health script that failed jobs cause.
 
 
 async def sample_periodically(runner: ProcessRunner, deliver: Callable[[list[Sample]], None]) -> None:
@@ -73,6 +75,7 @@ class HealthMonitor:
         self._check: HealthCheck | None = None
         self._task: asyncio.Task[None] | None = None
         self._script_problem = ""
+        self._job_failed = asyncio.Event()
         runner.disks.on_change = lambda: self._publish(self._script_problem)
 
     def set_check(self, check: HealthCheck | None) -> None:
@@ -84,14 +87,26 @@ class HealthMonitor:
             self._task.cancel()
         self._check, self._task = check, background.start(self._run_periodically(check)) if check else None
 
+    def check_soon(self) -> None:
+        """Call it when a job has failed, which may be the first sign that the worker is broken."""
+        self._job_failed.set()
+
     def _publish(self, script_problem: str) -> None:
         self._script_problem = script_problem
         self._deliver(self._runner.disks.problem or script_problem)
 
     async def _run_periodically(self, check: HealthCheck) -> None:
+        not_before = 0.0
         while True:
+            self._job_failed.clear()
             self._publish(await self._run(check))
-            await asyncio.sleep(max(check.interval, 0.1))
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._wait_for_failure(not_before), max(check.interval, 0.1))
+                not_before = time.monotonic() + HEALTH_RECHECK_GAP
+
+    async def _wait_for_failure(self, not_before: float) -> None:
+        await self._job_failed.wait()
+        await asyncio.sleep(not_before - time.monotonic())
 
     async def _run(self, check: HealthCheck) -> str:
         """Runs the script once, and returns why it failed, or "" if it passed."""

@@ -22,6 +22,13 @@ from skyweb.protocol import (
 )
 
 
+def has_failed(observation: Observation) -> bool:
+    """Whether the allocation has ended badly, other than by being stopped or handed back."""
+    if observation.phase != Phase.ENDED or observation.cause in (Cause.STOPPED, Cause.HANDED_BACK):
+        return False
+    return observation.cause != Cause.EXITED or observation.exit_code != 0
+
+
 class Runner(Protocol):
     """Runs allocations. It reports their progress by calling `Reconciler.observe`, during these calls or later."""
 
@@ -184,7 +191,11 @@ class Reconciler:
             self.has_waiting = bool(waiting)
             if not (entry := next((one for one in waiting if one.lane not in busy_lanes), None)):
                 return
-            self._start(entry)
+            # After a failure the server decides, or a broken worker would fail all the jobs that wait in its lanes.
+            if any(one.lane == entry.lane and has_failed(one.observation) for one in self._entries.values()):
+                self._hand_back(entry)
+            else:
+                self._start(entry)
 
     def _start(self, entry: _Entry) -> None:
         assert entry.waiting and entry.want

@@ -39,7 +39,7 @@ def desired(revision, *wanted):
 
 
 def ended(allocation, **fields):
-    return Observation(allocation, Phase.ENDED, cause=Cause.EXITED, **fields)
+    return Observation(allocation, Phase.ENDED, cause=Cause.EXITED, **{"exit_code": 0} | fields)
 
 
 def test_a_repeated_assignment_starts_once(reconciler, runner):
@@ -170,6 +170,14 @@ def test_a_lane_waits_for_what_an_earlier_agent_started_in_it(reconciler, runner
     assert started(runner) == []
     reconciler.observe(ended(3), 0)
     assert started(runner) == [2]
+
+
+def test_a_failure_hands_back_its_lane_and_what_joins_it_before_the_server_knows(reconciler, runner):
+    reconciler.apply_desired(desired(1, Wanted(1, Want.RUN), Wanted(2, Want.RUN, lane=1)))
+    reconciler.observe(ended(1, exit_code=1), 0)
+    reconciler.apply_desired(lane_of_three(2))
+    assert [one.cause for one in reconciler.take_observations()] == [Cause.EXITED, *[Cause.HANDED_BACK] * 2]
+    assert started(runner) == [1]
 
 
 def test_those_whose_turn_does_not_come_are_handed_back(reconciler, runner):

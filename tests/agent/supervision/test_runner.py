@@ -182,6 +182,15 @@ def test_a_failing_health_script_is_reported_with_its_output_until_it_passes(new
     assert all(seen.id > 0 for report in worker.reports for seen in report.observations)
 
 
+def test_a_failed_job_has_the_health_script_run_without_waiting_for_its_interval(new_worker, scratch):
+    new_worker.health_check = HealthCheck(f"test ! -e {scratch}/broken", 86400, shared_paths=[str(scratch)])
+    worker = new_worker.start()
+    worker.run("true")
+    worker.wait_for(lambda: worker.reports[-1].health == "")
+    worker.run(f"touch {scratch}/broken; exit 1")
+    worker.wait_for(lambda: worker.reports[-1].health == "the health script exited with code 1")
+
+
 def test_a_job_cannot_use_up_the_machines_processes(new_worker):
     if not new_worker.start().hellos[0].limits:
         pytest.skip("needs the right to make cgroups")
