@@ -200,3 +200,21 @@ def test_infra_comes_from_a_node_pools_file_and_only_admins_see_its_options(serv
     token = server.api("POST", "/tokens", {"name": "test", "user": "infra-outsider"})["token"]
     assert server.api("GET", "/infra")["infra"][1]["options"]["user"] == "ml"
     assert server.api("GET", "/infra", token=token)["infra"][1]["options"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.both_databases
+def test_a_worker_that_breaks_among_short_shards_fails_few_and_is_replaced(server, name):
+    """The shards are short enough to be prefetched, so some already wait on the worker when it breaks."""
+    apply(server, name, 3, resources={"cpus": 1}, setup="echo $SKYPILOT_SERVE_REPLICA_ID >~/number")
+    settled(server, name, 3)
+    job = {"yaml": 'run: \'[ $SKYPILOT_JOB_RANK -lt 30 ] || [ "$(cat ~/number)" != 1 ]\'', "pool": name}
+    job_ids = server.api("POST", "/jobs", job | {"num_jobs": 200})["job_ids"]
+
+    def ended():
+        reply = server.api("POST", "/jobs/wait", {"job_ids": job_ids, "timeout": 30})
+        return reply["done"] and reply["status_counts"]
+
+    counts = eventually(ended, 180)
+    assert counts.keys() == {"SUCCEEDED", "FAILED"} and counts["FAILED"] <= 5
+    eventually(lambda: [one["number"] for one in workers(server, name, "READY")] == [2, 3, 4], 90)
