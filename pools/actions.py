@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from pools import hookspecs
 from pools.access import require_pool_owner
-from pools.models import DEFAULT_POOL, LOCAL, Pool, PoolEvent, Worker
+from pools.models import DEFAULT_POOL, LOCAL, Drain, Pool, PoolEvent, Worker
 from pools.providers.registry import provider_for
 from pools.workers import server_machine
 from pools.workers.join import JOIN_TOKEN_LIFETIME, issue_join_token
@@ -150,20 +150,6 @@ def revoke_join_token(caller: Caller, pool: Pool, token_id: int) -> None:
         record_event(caller, pool, "pool.token.revoke", f"Join token {token_id} revoked.")
 
 
-def drain(caller: Caller, worker: Worker, evict: bool = True) -> None:
-    """Stops giving the worker new jobs. With `evict`, its running jobs are also stopped and queued again."""
-    message = "drained" if evict else "drained, letting its jobs finish"
-    _change_worker(caller, worker, "worker.drain", message, drained_at=timezone.now(), evict=evict)
-
-
-def undrain(caller: Caller, worker: Worker) -> None:
-    """Puts a drained, set-aside or unhealthy worker back into service."""
-    if worker.removal_requested_at:
-        raise Conflict(f"Worker {worker} is being removed.")
-    cleared = {"drained_at": None, "evict": False, "unhealthy": "", "set_aside_until": None, "launch_failures": 0}
-    _change_worker(caller, worker, "worker.undrain", "put back", **cleared)
-
-
 def remove_worker(caller: Caller, worker: Worker, discard_unsaved: bool = False) -> None:
     """Asks the scheduler to evict the worker's jobs and remove it.
 
@@ -172,7 +158,11 @@ def remove_worker(caller: Caller, worker: Worker, discard_unsaved: bool = False)
     require_pool_owner(caller, worker.pool)
     with writing():
         _give_up_unsaved(caller, f"Worker {worker}", [worker], discard_unsaved)
-        _change_worker(caller, worker, "worker.remove", "asked to go", removal_requested_at=timezone.now(), evict=True)
+        live = Worker.objects.filter(id=worker.id).exclude(state=Worker.State.GONE)
+        if not live.update(removal_requested_at=timezone.now(), evict=True):
+            raise Conflict(f"Worker {worker} is gone.")
+        Drain.objects.filter(worker=worker).update(host="")  # The drain ends with the worker, and spares its successor.
+        record_event(caller, worker.pool, "worker.remove", f"Worker {worker} was asked to go.", worker)
 
 
 def join_command(server_url: str, pool: Pool, secret: str) -> str:
@@ -202,11 +192,3 @@ def _give_up_unsaved(caller: Caller, subject: str, workers: list[Worker], discar
         )
     hookspecs.discard_unsaved_outputs(caller, workers)
     audit.record(caller, "output.discard", f"{subject}: the unsaved output of job {jobs}")
-
-
-def _change_worker(caller: Caller, worker: Worker, action: str, what: str, **fields: object) -> None:
-    require_pool_owner(caller, worker.pool)
-    with writing():
-        if not Worker.objects.filter(id=worker.id).exclude(state=Worker.State.GONE).update(**fields):
-            raise Conflict(f"Worker {worker} is gone.")
-        record_event(caller, worker.pool, action, f"Worker {worker} was {what}.", worker)

@@ -15,6 +15,8 @@ from django.template.response import TemplateResponse
 from pools import actions
 from pools.apply import apply_pool, resize_pool
 from pools.infra import actions as infra_actions
+from pools.maintenance import actions as maintenance_actions
+from pools.maintenance.admin import AdminDrainForm
 from pools.models import ForeignMachine, Infra, JoinToken, Pool, PoolEvent, PoolVersion, Worker
 from pools.providers.registry import kinds
 from pools.provisioning import foreign
@@ -94,7 +96,7 @@ class PoolAdmin(RecordAdmin):
     list_filter = [("removed_at", admin.EmptyFieldListFilter), "infra", "workspace"]
     search_fields = ["name", "owner__username"]
     inlines = [WorkerInline, VersionInline]
-    actions = ["apply", "resize", "set_preemption", "set_shared_paths", "map_names", "bring_down"]
+    actions = ["apply", "resize", "set_preemption", "set_shared_paths", "map_names", "drain", "bring_down"]
 
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return True
@@ -137,6 +139,10 @@ class PoolAdmin(RecordAdmin):
         initial = {"names": " ".join(pools[0].stands_for)} if len(pools) == 1 else {}
         return self._confirm_and_run(request, pools, "Map clouds and GPU names to", MapForm, change, initial)
 
+    @admin.action(description="Drain")
+    def drain(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
+        return self._confirm_and_run(request, pools, "Drain", AdminDrainForm, maintenance_actions.drain)
+
     @admin.action(description="Bring down")
     def bring_down(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
         return self._confirm_and_run(request, pools, "Bring down", DownForm, actions.bring_down)
@@ -147,7 +153,7 @@ class PoolAdmin(RecordAdmin):
         pools: QuerySet[Pool],
         verb: str,
         form_class: type[forms.Form],
-        change: Callable[..., list[Problem] | None],
+        change: Callable[..., list[Problem] | str | None],
         initial: dict[str, str] | None = None,
     ) -> HttpResponse | None:
         """Shows a form for an admin action and, once the form is submitted, calls `change` for each pool.
@@ -185,8 +191,8 @@ class WorkerAdmin(RecordAdmin):
     search_fields = ["name", "pool__name", "host", "address"]
     inlines = [EventInline]
     actions = [
-        row_action("drain", actions.drain, "Drain, moving their jobs"),
-        row_action("undrain", actions.undrain, "Put back into service"),
+        row_action("drain", maintenance_actions.drain, "Drain, moving their jobs"),
+        row_action("undrain", maintenance_actions.undrain, "Put back into service"),
         row_action("remove", actions.remove_worker, "Remove, moving their jobs"),
     ]
 

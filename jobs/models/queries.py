@@ -9,8 +9,9 @@ from django.db.models import QuerySet
 from jobs.models import Task
 from jobs.states import TaskState
 from pools.capacity import Share
+from pools.hookspecs import Work
 from skyweb.base.db import sql
-from skyweb.protocol import LIVE
+from skyweb.protocol import LIVE, Phase, Want
 
 # SQL fragments for queries in which jobs_allocation has the alias `node`.
 SIZE = "node.cpus, node.memory, CAST(node.gpus AS text), node.gpu_fraction, node.whole_worker"
@@ -52,6 +53,15 @@ def users_on(worker_ids: Collection[int]) -> list[tuple[int, int, int]]:
     statement = """SELECT node.worker_id, job.owner_id, count(*) FROM jobs_allocation node
         JOIN jobs_job job ON job.id = node.job_id WHERE node.observed IN %s GROUP BY node.worker_id, job.owner_id"""
     return [row for row in sql.values(statement, LIVE) if row[0] in worker_ids]
+
+
+def work_on(worker_ids: Collection[int]) -> list[tuple[int, Work, int | None]]:
+    # A setup that has finished stays live, to hold the processes that it left in the background.
+    statement = """SELECT worker_id, purpose, job_id FROM jobs_allocation WHERE observed IN %s AND worker_id IN %s
+        AND NOT (purpose = 'pool_setup' AND observed = %s AND desired <> %s)
+        UNION ALL SELECT worker_id, 'unsaved', job_id FROM jobs_unsavedoutput WHERE outcome = '' AND worker_id IN %s"""
+    rows = sql.values(statement, LIVE, worker_ids, Phase.READY.value, Want.STOP.value, worker_ids)
+    return [(worker_id, Work(work), job_id) for worker_id, work, job_id in rows]
 
 
 def jobs_by_worker() -> defaultdict[int, list[int]]:

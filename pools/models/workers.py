@@ -50,6 +50,7 @@ class WorkerStatus(StrEnum):
     READY = "READY"
     NOT_READY = "NOT_READY"
     DRAINING = "DRAINING"
+    DRAINED = "DRAINED"
     LOST = "LOST"
     FAILED = "FAILED"
     SHUTTING_DOWN = "SHUTTING_DOWN"
@@ -80,6 +81,8 @@ class Worker(models.Model):
     - The scheduler and the provisioner also set `removal_requested_at`. Nobody clears it, so no write undoes another.
     - Actions reset `unhealthy`, `set_aside_until` and `launch_failures`, so that the reply to an undrain or to a new
       health check already shows the worker in service.
+    - The scheduler also sets `drained_at`, `drain_reason` and `evict`, when a drain's time comes or a worker joins
+      under one, and actions reset `emptied`. Both use `Drains.apply_to`, which works them out from the `Drain` rows.
     - Removing an infra sets `machine_state` and `gone_at` of its purged workers, because no provider is left to ask.
     - A restore corrects `connected`, `state`, `machine_state` and `gone_at` before the server starts. While it
       replays a worker's journal, it does the work of both the socket and the scheduler.
@@ -117,6 +120,7 @@ class Worker(models.Model):
 
     # Written by actions.
     drained_at = models.DateTimeField(null=True, blank=True)
+    drain_reason = models.TextField(blank=True)
     evict = models.BooleanField(default=False, help_text="A user asked to move the running jobs elsewhere.")
     removal_requested_at = models.DateTimeField(null=True, blank=True)
 
@@ -190,6 +194,7 @@ class Worker(models.Model):
     state = models.CharField(max_length=12, choices=State, default=State.STARTING, db_index=True)
     version = models.ForeignKey(PoolVersion, models.PROTECT, null=True, blank=True, related_name="workers")
     retiring = models.BooleanField(default=False, help_text="Takes no new job, because it is outdated or not needed.")
+    emptied = models.BooleanField(default=False, help_text="It is drained, runs nothing and holds no unsaved output.")
     lost_at = models.DateTimeField(null=True, blank=True)
     failure = models.TextField(blank=True)
     retry_at = models.DateTimeField(null=True, blank=True, help_text="When a failed worker is retried or replaced.")
@@ -305,10 +310,10 @@ class Worker(models.Model):
             return WorkerStatus.NOT_READY, "not connected"
         if self.unreported:
             return WorkerStatus.NOT_READY, "reporting what it ran after the backup"
+        if self.drained_at:
+            return WorkerStatus.DRAINED if self.emptied else WorkerStatus.DRAINING, "drained"
         if state == states.STARTING:
             return WorkerStatus.STARTING, self.failure or "running the pool's setup"
-        if self.drained_at:
-            return WorkerStatus.DRAINING, "drained"
         if self.retiring:
             return WorkerStatus.DRAINING, "held back while the pool is updated or resized"
         if self.set_aside_until:

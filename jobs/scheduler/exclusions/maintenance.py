@@ -1,14 +1,85 @@
 """Keeps a job off the workers that are drained, or will be before its time limit."""
 
+from collections import defaultdict
+from functools import cached_property
+
+from django.conf import settings
+
 from jobs.planner.request import Request
 from jobs.scheduler.exclusions.base import Exclusion
 from jobs.scheduler.state import PassState
-from pools.models import Pool
+from pools.models import Drain, Pool, Worker
+from skyweb.base.wording import listed
+from skyweb.durations import format_duration
+
+# Seconds allowed for what a time limit does not count: reaching the worker, and waiting in a lane until the agent hands
+# the job back.
+START_ALLOWANCE = 5
+MAX_WORKERS_NAMED = 3
+
+
+def pool_wait_reason(request: Request, pool: Pool, pass_state: PassState) -> str:
+    """Returns the wait reason if a drain keeps the request out of the whole pool, or else "".
+
+    The scheduler then leaves the shape out of the pass, so that no worker is reserved or rented for it.
+    """
+    for drain in sorted(pass_state.drains.of_pool(pool.id), key=lambda one: (not one.in_force, not one.reason)):
+        subject = f"pool {pool}" if drain.pool_id else "every pool"
+        if drain.in_force:
+            return f"Waiting while {subject} is drained{drain.ending}"
+        if _would_cross(request, drain, pass_state):
+            return (
+                f"Waiting because {subject} will be drained at {drain.time_text}{drain.ending} With its time limit"
+                f" of {format_duration(_time_limit(request))}, the job might not have stopped by then."
+            )
+    return ""
 
 
 class MaintenanceExclusions:
+    """Covers the drains of single workers."""
+
     def __init__(self, pool: Pool, pass_state: PassState) -> None:
         self.pool, self.pass_state = pool, pass_state
 
     def of(self, request: Request) -> list[Exclusion]:
-        return []
+        if not self.pass_state.drains.rows:
+            return []
+        return [
+            exclusion
+            for drain, exclusion in self._exclusions
+            if drain.in_force or _would_cross(request, drain, self.pass_state)
+        ]
+
+    @cached_property
+    def _exclusions(self) -> list[tuple[Drain, Exclusion]]:
+        """One exclusion for each set of drains with the same time and reason. Those that are scheduled come first."""
+        workers = self.pass_state.workers_of(self.pool.id)
+        # With no worker in service, the wait reason names the drained ones already, so a note could add only a reason.
+        is_serving = any(map(self.pass_state.takes_jobs, workers))
+        alike = defaultdict[tuple[bool, str, str], list[tuple[Drain, Worker]]](list)
+        for worker in workers:
+            if (drain := self.pass_state.drains.own(worker)) and (is_serving or drain.reason or not drain.in_force):
+                alike[drain.in_force, "" if drain.in_force else drain.time_text, drain.reason].append((drain, worker))
+        groups = (alike[key] for key in sorted(alike))
+        return [(group[0][0], _exclusion(group[0][0], [worker for _, worker in group])) for group in groups]
+
+
+def _exclusion(drain: Drain, workers: list[Worker]) -> Exclusion:
+    several = len(workers) > 1
+    subject = f"Worker{'s' * several} {listed(workers, MAX_WORKERS_NAMED)}"
+    if drain.in_force:  # Their status keeps jobs off these workers.
+        return Exclusion(frozenset(), f"{subject} {'are' if several else 'is'} drained{drain.ending}", "")
+    when = f"will be drained at {drain.time_text}, which the job's time limit would cross"
+    return Exclusion(frozenset(worker.id for worker in workers), f"{subject} {when}{drain.ending}", f"it {when}")
+
+
+def _would_cross(request: Request, drain: Drain, pass_state: PassState) -> bool:
+    """Whether a task that starts now could be running, or stopping at its time limit, when the drain starts."""
+    limit = _time_limit(request)
+    seconds_left = (drain.starts_at - pass_state.now).total_seconds()
+    return bool(limit) and START_ALLOWANCE + limit + settings.STOP_GRACE > seconds_left
+
+
+def _time_limit(request: Request) -> float:
+    """The longest limit that a part states, or 0. A group's member without a limit does not excuse the others."""
+    return max(part.time_limit or 0 for part in request.parts)

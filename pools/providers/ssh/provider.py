@@ -78,9 +78,11 @@ class SshProvider(Provider):
     def place(self, worker: Worker) -> tuple[str, Plan]:
         placed = self._workers_on_hosts()
         # A worker may share a host with a worker of another version of its own pool. Otherwise a pool that fills every
-        # host could never be updated.
+        # host could never be updated. A drained worker's host is being worked on, so it is not shared.
         competitors = [
-            other for other in placed if other.pool_id != worker.pool_id or other.version_id == worker.version_id
+            other
+            for other in placed
+            if other.pool_id != worker.pool_id or other.version_id == worker.version_id or other.drained_at
         ]
         failed = self._latest_failures()
         free = [host for host in self.hosts() if host not in {other.host for other in competitors}]

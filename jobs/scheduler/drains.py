@@ -1,0 +1,89 @@
+"""Puts drains into force, finds the workers that they have emptied, and keeps pools from undoing them."""
+
+from jobs.models.queries import work_on
+from jobs.scheduler.state import PassState
+from pools.models import Drain, Pool, PoolEvent, Worker
+
+
+def begin(pass_state: PassState) -> None:
+    """Starts the drains whose time has come, and drains the workers that have joined since. Call it first."""
+    drains = pass_state.drains
+    for drain in drains.rows:
+        if _is_obsolete(drain, pass_state):
+            Drain.objects.filter(id=drain.id).delete()
+            pass_state.run_again = True
+        elif not drain.in_force and drain.starts_at <= pass_state.now:
+            pass_state.changes.track(drain).in_force = True
+            message = f"The {drain} has begun{drain.ending}"
+            for pool in pass_state.pools.values():
+                if drain.pool_id == pool.id or not (drain.pool_id or pool.job_id):
+                    pass_state.add(PoolEvent(pool=pool, worker_id=drain.worker_id, at=pass_state.now, message=message))
+    for worker in pass_state.workers.values() if drains.rows else ():
+        if worker.drained_at or drains.covering(worker):
+            drains.apply_to(worker)
+
+
+def mark_emptied(pass_state: PassState) -> None:
+    """Finds the drained workers that have nothing left to do.
+
+    Call it after the pass has saved the callbacks that it dispatched, because an emptied worker gets none.
+    """
+    drained = [worker for worker in pass_state.workers.values() if worker.drained_at] if pass_state.drains.rows else []
+    if not drained:
+        return
+    busy = {worker_id for worker_id, _, _ in work_on([worker.id for worker in drained])}
+    for worker in drained:
+        was_emptied, worker.emptied = worker.emptied, worker.id not in busy and not worker.unreported
+        if worker.emptied and not was_emptied:
+            pass_state.add_worker_event(worker, f"Worker {worker} is drained: nothing runs on it.")
+        if worker.emptied and worker.offer and not worker.removal_requested_at and needs_stand_in(worker, pass_state):
+            worker.removal_requested_at, pass_state.run_again = pass_state.now, True  # Or it would be billed for good.
+    pass_state.save()
+
+
+def needs_stand_in(worker: Worker, pass_state: PassState) -> bool:
+    """Whether the worker is idle and under a drain of its own in an autoscaling pool, which then does not count it."""
+    if not (worker.drained_at and (own := pass_state.drains.own(worker)) and own.in_force):
+        return False
+    return _autoscales(pass_state.pools[worker.pool_id]) and not pass_state.rooms[worker.id].occupants
+
+
+def is_spared(worker: Worker, pass_state: PassState) -> bool:
+    """Whether a drained local or SSH worker stays though it is lost or outdated, since its machine is being worked on.
+
+    It still goes if a user removes it, brings its pool down or makes the pool smaller.
+    """
+    if not (worker.drained_at and worker.infra and worker.token_digest) or worker.offer:
+        return False
+    pool = pass_state.pools[worker.pool_id]
+    if worker.removal_requested_at or pool.down_requested_at or worker.state == Worker.State.FAILED:
+        return False
+    return bool(worker.lost_at) or worker.version_id != pool.version_id
+
+
+def keeps_size(pool: Pool, pass_state: PassState) -> bool:
+    """Whether a drained pool does not scale down, because its machines cost nothing and it will need them again."""
+    return pass_state.drains.closes(pool.id) and not any(worker.offer for worker in pass_state.workers_of(pool.id))
+
+
+def count_closing(pool: Pool, pass_state: PassState) -> int:
+    """Counts the idle workers that a waiting task may not use because their own drains are near."""
+    if not pass_state.drains.rows:
+        return 0
+    excluded = frozenset[int]().union(*(shape.request.excluded for shape in pass_state.waiting_shapes[pool.id]))
+    return sum(
+        bool(worker.infra and pass_state.drains.own(worker)) and not pass_state.rooms[worker.id].occupants
+        for worker in pass_state.workers_of(pool.id)
+        if worker.id in excluded and not worker.drained_at
+    )
+
+
+def _autoscales(pool: Pool) -> bool:
+    return not pool.job_id and pool.min_workers < pool.max_workers
+
+
+def _is_obsolete(drain: Drain, pass_state: PassState) -> bool:
+    """Whether the drain's pool or worker is gone. That of an SSH host stays for the worker's successor."""
+    if drain.pool_id and drain.pool_id not in pass_state.pools:
+        return True
+    return bool(drain.worker_id) and not drain.host and drain.worker_id not in pass_state.workers
