@@ -119,6 +119,7 @@ TEMPLATES = [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
+                "pools.maintenance.views.context",
                 *(["skyweb.ops.plugin_apps.context"] if PLUGIN_APPS else []),
             ],
             "builtins": ["skyweb.base.web.template_filters"],

@@ -1,4 +1,4 @@
-"""The `skyweb pool` commands for single workers: joining, setup logs, draining and removal."""
+"""The `skyweb pool` commands for single workers: joining, setup logs and removal."""
 
 import re
 import sys
@@ -107,32 +107,6 @@ def token(name: str, expires_in: float | None, listing: bool, revoke: int | None
     times = {"made": "created_at", "expires": "expires_at", "revoked": "revoked_at"}
     rows = ({"id": one["id"]} | {word: local_time(one[key]) for word, key in times.items()} for one in reply["tokens"])
     print_list(reply, as_json, rows, f"Pool {name} has no join tokens.")
-
-
-@click.command()
-@click.argument("name")
-@click.argument("worker")
-@click.option("--evict/--no-evict", default=True, help="Evict its running jobs (the default), or let them finish.")
-@output_option
-def drain(name: str, worker: str, evict: bool, as_json: bool) -> None:
-    """Stop giving a worker new jobs.
-
-    Evicted jobs get SIGTERM and the grace period, and then start again on another worker.
-    """
-    reply = connect().drain_worker(name, worker, evict=evict)
-    report(reply, as_json, f"Worker {worker} is draining. `skyweb pool undrain {name} {worker}` puts it back.")
-
-
-@click.command()
-@click.argument("name")
-@click.argument("worker")
-@output_option
-def undrain(name: str, worker: str, as_json: bool) -> None:
-    """Put a worker back in service.
-
-    Use this after a drain, after failed launches or after a failed health check.
-    """
-    report(connect().undrain_worker(name, worker), as_json, f"Worker {worker} is back in service.")
 
 
 @click.command()

@@ -67,8 +67,12 @@ def test_a_researchers_day(browse, server, scratch):
     page.get_by_role("link", name="Pools").click()
     page.audit()
     page.get_by_role("link", name="bench").click()
-    page.get_by_role("button", name="Drain", exact=True).click()
-    expect(page.locator("#status")).to_have_text("Draining")
+    page.get_by_text("Drain", exact=True).click()
+    page.get_by_label("Reason").fill("new disks")
+    page.get_by_role("button", name="Drain the worker").click()
+    expect(page.locator("#status")).to_have_text("Drained")
+    expect(page.locator("#drains")).to_contain_text("new disks")
+    page.audit()
     server.api("DELETE", "/pools/lab")
 
 

@@ -10,6 +10,7 @@ from jobs.outputs import unsaved
 from jobs.storage import chunks
 from pools import actions
 from pools.apply import apply_pool, resize_pool
+from pools.maintenance.actions import drain, undrain
 from pools.models import Pool, Worker
 from pools.replies import pools_out
 from skyweb.base.errors import Conflict
@@ -132,9 +133,9 @@ def test_scaling_down_keeps_the_worker_and_uses_it_again(world):
 def test_a_pool_that_shrinks_removes_another_worker(world):
     pool = apply(world)
     first, second = provide(world)
-    actions.drain(world.admin, first.row)
+    drain(world.admin, first.row)
     parked(world, second, pool="lab")
-    actions.undrain(world.admin, first.row)
+    undrain(world.admin, first.row)
     resize_pool(world.admin, pool, 1)
     world.settle()
     assert (first.row.state, second.row.status) == ("stopping", "READY")

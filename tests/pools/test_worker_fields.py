@@ -4,6 +4,7 @@ import pytest
 
 from jobs.agents import reports
 from pools import actions
+from pools.maintenance.actions import drain
 from pools.models import Worker
 from pools.providers.base import Fault, Machine, ProviderError
 from skyweb.protocol import Report
@@ -22,7 +23,7 @@ def test_every_field_is_in_a_writers_group():
 def test_a_write_to_another_writers_field_is_caught(world, monkeypatch, writer):
     agent = world.join("a")
     field, write = {
-        "actions": ("drained_at", lambda: actions.drain(world.admin, agent.row)),
+        "actions": ("drained_at", lambda: drain(world.admin, agent.row)),
         "the socket": ("last_seen", lambda: world.wait(1)),
         "the scheduler": ("revision", world.submit),
     }[writer]

@@ -75,6 +75,8 @@ for (const event of ["htmx:sendError", "htmx:timeout"]) {
 }
 
 document.addEventListener("submit", (event) => {
+  const zone = event.target.querySelector("[data-zone]");
+  if (zone) zone.value = shortTime.resolvedOptions().timeZone;
   const question = event.submitter?.dataset.confirm ?? event.target.dataset.confirm;
   if (question && !confirm(question)) {
     event.preventDefault();

@@ -16,7 +16,8 @@ from jobs.routing.limits import RANGES
 from jobs.scheduler import loop as scheduler_loop
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import PassState
-from pools.actions import create_pool, drain, set_preemption
+from pools.actions import create_pool, set_preemption
+from pools.maintenance.actions import drain
 from pools.models import Pool
 from skyweb.base.errors import Conflict, Forbidden, Refused
 from skyweb.protocol import Cause, Want

@@ -10,7 +10,8 @@ from jobs.models import Attempt, Job, Usage
 from jobs.queue.actions import set_held, set_limit
 from jobs.scheduler.prefetch import MAX_LANE_LENGTH, MIN_ARRAY_SIZE
 from jobs.usage import meter
-from pools.actions import drain, set_preemption
+from pools.actions import set_preemption
+from pools.maintenance.actions import drain
 from pools.models import Pool
 from pools.workers.rooms import load_rooms
 from skyweb.protocol import Cause

@@ -6,6 +6,7 @@ import pytest
 
 from jobs.agents.listening import record_listening
 from pools import actions
+from pools.maintenance.actions import drain, undrain
 from skyweb.protocol import Cause
 
 LOST = 130
@@ -141,7 +142,7 @@ def test_a_task_that_keeps_losing_workers_fails_and_lists_them_but_drains_do_not
         worker = world.join(name)
         world.wait(5)
         assert worker.job_ids == [job_id]
-        actions.drain(world.admin, worker.row) if "drained" in name else worker.cut_off()
+        drain(world.admin, worker.row) if "drained" in name else worker.cut_off()
         world.wait(LOST)
     job = world.job(job_id)
     assert (job["status"], job["tasks"][0]["evictions"], job["tasks"][0]["errors"]) == ("FAILED", 2, 0)
@@ -150,17 +151,17 @@ def test_a_task_that_keeps_losing_workers_fails_and_lists_them_but_drains_do_not
 
 def test_evictions_have_a_limit_of_their_own(world):
     worker, job_id = world.join("a"), world.submit(max_evictions=0)
-    actions.drain(world.admin, worker.row)
+    drain(world.admin, worker.row)
     world.settle()
     assert "max_evictions" in world.job(job_id)["failure_reason"]
 
 
 def test_a_gentle_drain_lets_jobs_finish(world):
     worker, running = world.join("a"), world.submit()
-    actions.drain(world.admin, worker.row, evict=False)
+    drain(world.admin, worker.row, evict=False)
     waiting = world.submit()
     assert world.status(running, waiting) == ["RUNNING", "PENDING"]
-    actions.undrain(world.admin, worker.row)
+    undrain(world.admin, worker.row)
     world.settle()
     assert world.status(waiting) == "RUNNING"
 
@@ -222,7 +223,7 @@ def test_an_unhealthy_worker_takes_no_job_until_it_is_put_back(world):
     worker.report(health="exit code 9")
     job_id = world.submit()
     assert "its health check fails: exit code 9" in world.job(job_id)["pending_reason"]
-    actions.undrain(world.admin, worker.row)
+    undrain(world.admin, worker.row)
     world.settle()
     assert world.status(job_id) == "RUNNING"
 

@@ -7,7 +7,7 @@ from jobs.actions.submit import Launch, submit
 from jobs.agents.reports import PendingReports, record_reports
 from jobs.models import Job, Submission
 from jobs.scheduler import loop as scheduler_loop
-from pools.actions import drain
+from pools.maintenance.actions import drain
 from skyweb.base.errors import Forbidden, NotFound, Refused
 from skyweb.protocol import Cause, Observation, Phase, Report
 from skyweb.spec import SpecError

@@ -2,6 +2,7 @@
 
 from pools import actions
 from pools.apply import apply_pool
+from pools.maintenance.actions import drain
 from pools.models import JoinToken, Pool
 from skyweb.client import sandboxes
 from users.encryption import unseal
@@ -23,7 +24,7 @@ def test_a_failed_setup_shows_its_code_and_log(world, signed_in):
 
 def test_gpus_are_counted_by_type_and_show_who_holds_them(world, signed_in):
     world.join("big", gpus=["H100"] * 4)
-    actions.drain(world.admin, world.join("spare", gpus=["H100"]).row)
+    drain(world.admin, world.join("spare", gpus=["H100"]).row)
     job_id, client = world.submit(gpus="H100:2"), signed_in()
     world.submit(gpus="H100:0.5")
     [kind] = client.get("/").context["gpus"]
@@ -77,7 +78,7 @@ def test_a_worker_is_drained_put_back_and_removed(world, signed_in):
     steps = [
         ("drain", {}, "DRAINING", "RUNNING"),
         ("undrain", {}, "READY", "RUNNING"),
-        ("drain", {"evict": ""}, "DRAINING", "RECOVERING"),
+        ("drain", {"evict": "on"}, "DRAINING", "RECOVERING"),
         ("remove", {}, "GONE", "RECOVERING"),
     ]
     for action, fields, worker, job in steps:

@@ -134,7 +134,7 @@ def test_the_printed_line_joins_a_machine_which_can_be_drained_and_removed(serve
     server.agent_dirs.append(scratch / ".skyweb-agent" / name)
     agent = server.spawn(name, "env", f"HOME={scratch}", f"PATH={BIN}:/usr/bin:/bin", "sh", "-c", line)
     settled(server, name, 1, version=None)
-    for verb, status in [("drain", "DRAINING"), ("undrain", "READY")]:
+    for verb, status in [("drain", "DRAINED"), ("undrain", "READY")]:
         server.cli("pool", verb, name, "1", check=True)
         assert workers(server, name, status)
 

@@ -10,9 +10,9 @@ from jobs.actions.retry import retry
 from jobs.models import Job
 from jobs.queue.actions import set_held, set_limit
 from pools.access import get_pool, visible_pools
-from pools.actions import drain
 from pools.apply import apply_pool
 from pools.infra.actions import map_pool, remove_infra
+from pools.maintenance.actions import drain
 from pools.models import Pool, Worker
 from pools.providers.base import Fault, Machine, Order, ProviderError
 from pools.provisioning.queries import machine_name_of
