@@ -19,11 +19,11 @@ def parse_moment(text: str, zone: tzinfo | None = None, now: datetime | None = N
         if relative := re.fullmatch(r"([+-]) ?(.+)|([0-9. smhdw]+[smhdw])", text, re.IGNORECASE):
             seconds = parse_duration(relative[2] or relative[3])
             return now + timedelta(seconds=-seconds if relative[1] == "-" else seconds)
-        text = re.sub(r" ?(UTC|Z)$", "Z", text.upper())
-        if not re.match(r"[0-9]{1,2}:", text):
-            moment = datetime.fromisoformat(text)
+        iso = re.sub(r" ?(UTC|Z)$", "Z", text.upper())
+        if not re.match(r"[0-9]{1,2}:", iso):
+            moment = datetime.fromisoformat(iso)
             return moment.replace(tzinfo=moment.tzinfo or zone).astimezone(UTC)
-        clock = time.fromisoformat(text if text[2:3] == ":" else f"0{text}")
+        clock = time.fromisoformat(iso if iso[2:3] == ":" else f"0{iso}")
         zone = clock.tzinfo or zone
         today = now.astimezone(zone).date()
         moments = (datetime.combine(today + timedelta(days), clock, zone).astimezone(UTC) for days in (0, 1))

@@ -75,7 +75,7 @@ def undrain(caller: Caller, scope: Scope) -> str:
             own.delete()
             _update_workers(own)
         if own and not own.in_force:
-            what = f"will not be drained at {own.time_text}."
+            what = f"is no longer to be drained at {own.time_text}."
         elif not own and not isinstance(scope, Worker):
             what = "was in service already."
         else:

@@ -9,8 +9,9 @@ from django.db import migrations, models
 def fill(apps, schema_editor):
     Worker, Drain = apps.get_model("pools", "Worker"), apps.get_model("pools", "Drain")
     for worker in Worker.objects.exclude(state="gone").exclude(drained_at=None):
-        times = {"starts_at": worker.drained_at, "created_at": worker.drained_at}
-        Drain.objects.create(pool_id=worker.pool_id, worker=worker, in_force=True, evict=worker.evict, **times)
+        host = worker.host if worker.infra not in ("", "local") and not worker.offer else ""
+        terms = {"host": host, "starts_at": worker.drained_at, "created_at": worker.drained_at}
+        Drain.objects.create(pool_id=worker.pool_id, worker=worker, in_force=True, evict=worker.evict, **terms)
 
 
 class Migration(migrations.Migration):

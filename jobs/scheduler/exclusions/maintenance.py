@@ -1,10 +1,12 @@
 """Keeps a job off the workers that are drained, or will be before its time limit."""
 
 from collections import defaultdict
+from datetime import datetime
 from functools import cached_property
 
 from django.conf import settings
 
+from jobs.models import Shape
 from jobs.planner.request import Request
 from jobs.scheduler.exclusions.base import Exclusion
 from jobs.scheduler.state import PassState
@@ -18,11 +20,21 @@ START_ALLOWANCE = 5
 MAX_WORKERS_NAMED = 3
 
 
-def pool_wait_reason(request: Request, pool: Pool, pass_state: PassState) -> str:
-    """Returns the wait reason if a drain keeps the request out of the whole pool, or else "".
+def remove_blocked_shapes(pass_state: PassState) -> list[tuple[Shape, str]]:
+    """Removes from `waiting_shapes` those that a drain keeps out of their whole pool, and returns each with the reason.
 
-    The scheduler then leaves the shape out of the pass, so that no worker is reserved or rented for it.
+    No worker is then reserved or rented for those shapes.
     """
+    removed = []
+    for pool_id in pass_state.waiting_shapes.keys() & pass_state.pools.keys() if pass_state.drains.rows else ():
+        pool, shapes = pass_state.pools[pool_id], pass_state.waiting_shapes[pool_id]
+        reasons = [(shape, _pool_wait_reason(shape.request, pool, pass_state)) for shape in shapes]
+        shapes[:] = [shape for shape, reason in reasons if not reason]
+        removed += [(shape, reason) for shape, reason in reasons if reason]
+    return removed
+
+
+def _pool_wait_reason(request: Request, pool: Pool, pass_state: PassState) -> str:
     for drain in sorted(pass_state.drains.of_pool(pool.id), key=lambda one: (not one.in_force, not one.reason)):
         subject = f"pool {pool}" if drain.pool_id else "every pool"
         if drain.in_force:
@@ -36,8 +48,6 @@ def pool_wait_reason(request: Request, pool: Pool, pass_state: PassState) -> str
 
 
 class MaintenanceExclusions:
-    """Covers the drains of single workers."""
-
     def __init__(self, pool: Pool, pass_state: PassState) -> None:
         self.pool, self.pass_state = pool, pass_state
 
@@ -56,10 +66,13 @@ class MaintenanceExclusions:
         workers = self.pass_state.workers_of(self.pool.id)
         # With no worker in service, the wait reason names the drained ones already, so a note could add only a reason.
         is_serving = any(map(self.pass_state.takes_jobs, workers))
-        alike = defaultdict[tuple[bool, str, str], list[tuple[Drain, Worker]]](list)
+        alike = defaultdict[tuple[bool, datetime, str], list[tuple[Drain, Worker]]](list)
         for worker in workers:
-            if (drain := self.pass_state.drains.own(worker)) and (is_serving or drain.reason or not drain.in_force):
-                alike[drain.in_force, "" if drain.in_force else drain.time_text, drain.reason].append((drain, worker))
+            for drain in self.pass_state.drains.covering(worker):
+                if not drain.in_force:
+                    alike[False, drain.starts_at, drain.reason].append((drain, worker))
+                elif is_serving or drain.reason:
+                    alike[True, self.pass_state.now, drain.reason].append((drain, worker))
         groups = (alike[key] for key in sorted(alike))
         return [(group[0][0], _exclusion(group[0][0], [worker for _, worker in group])) for group in groups]
 

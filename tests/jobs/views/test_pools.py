@@ -78,7 +78,7 @@ def test_a_worker_is_drained_put_back_and_removed(world, signed_in):
     steps = [
         ("drain", {}, "DRAINING", "RUNNING"),
         ("undrain", {}, "READY", "RUNNING"),
-        ("drain", {"evict": "on"}, "DRAINING", "RECOVERING"),
+        ("drain", {"evict": "on"}, "DRAINED", "RECOVERING"),
         ("remove", {}, "GONE", "RECOVERING"),
     ]
     for action, fields, worker, job in steps:

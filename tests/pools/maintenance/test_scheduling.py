@@ -70,8 +70,9 @@ def test_only_a_job_whose_limit_would_cross_the_time_waits(world, scope_of):
     # The second would end in time, but its grace period would not.
     long, close, short, endless = [world.submit(yaml) for yaml in (*map(limited, ("1h", 590, "5m")), "run: work")]
     assert world.status(long, close, short, endless) == ["PENDING", "PENDING", "RUNNING", "RUNNING"]
-    told = why(world.admin, Job.objects.get(id=long))["reason"]
-    assert all(part in told for part in (Drain.objects.get().time_text, "new disks", "time limit"))
+    told = why(world.admin, Job.objects.get(id=long))
+    assert told["place"] == 1 and "it will be drained at" in told["workers"][0]["missing"][0]
+    assert all(part in told["reason"] for part in (Drain.objects.get().time_text, "new disks", "time limit"))
     agent.end(short)
     assert "The drain starts at" in awaited(world, scope)
     world.wait(601)
