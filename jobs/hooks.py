@@ -6,7 +6,9 @@ from django.utils import timezone
 
 from jobs import upgrade
 from jobs.models import Job, Schedule, queries
+from jobs.notifications import outbox
 from jobs.outputs import unsaved
+from jobs.scheduler.suspects import blame
 from jobs.storage import uploads
 from pools import hookspecs as pool_hookspecs
 from pools.models import Pool, Worker
@@ -18,8 +20,11 @@ from users.models import User, Workspace
 schema.has_files_to_convert.implement(upgrade.is_due)
 pool_hookspecs.shares_in_use.implement(queries.shares_in_use)
 pool_hookspecs.users_on.implement(queries.users_on)
+pool_hookspecs.work_on.implement(queries.work_on)
 pool_hookspecs.jobs_by_worker.implement(queries.jobs_by_worker)
 pool_hookspecs.workers_kept_until.implement(unsaved.workers_kept_until)
+pool_hookspecs.forget_suspicions.implement(blame.forget_suspicions)
+pool_hookspecs.require_destinations.implement(outbox.require_allowed)
 
 
 @pool_hookspecs.unsaved_outputs.implement

@@ -9,6 +9,7 @@ from ninja import Field, Query, Router, Schema, Status
 from pools import actions, apply
 from pools.access import get_pool, get_worker, require_pool_owner, visible_pools
 from pools.infra import api as infra_api
+from pools.maintenance import api as maintenance_api
 from pools.replies import PoolOut, PoolStatus, pools_out
 from pools.workers.join import JOIN_TOKEN_LIFETIME
 from skyweb.base.errors import Refused
@@ -21,6 +22,7 @@ from users.access import caller_of
 
 router = Router(tags=["pools"])
 router.add_router("", infra_api.router)
+router.add_router("", maintenance_api.router)
 
 
 class PoolIn(Body):
@@ -52,10 +54,6 @@ class HealthIn(Body):
 
 class SharedPathsIn(Body):
     paths: list[LongText] = Field(description="Each is PATH, or PATH:ro if read-only. They replace the pool's list.")
-
-
-class DrainIn(Body):
-    evict: bool = Field(True, description="If false, the worker's running jobs finish where they are.")
 
 
 class JoinTokenOut(Schema):
@@ -165,19 +163,6 @@ def list_join_tokens(request: HttpRequest, pool: Text, paging: Query[Paging]) ->
 def revoke_join_token(request: HttpRequest, pool: Text, token_id: Id) -> Status[None]:
     actions.revoke_join_token(caller_of(request), get_pool(caller_of(request), pool), token_id)
     return Status(204, None)
-
-
-@router.post("/pools/{pool}/workers/{worker}/drain", response=PoolOut)
-def drain_worker(request: HttpRequest, pool: Text, worker: Text, body: DrainIn | None = None) -> PoolOut:
-    actions.drain(caller_of(request), get_worker(get_pool(caller_of(request), pool), worker), not body or body.evict)
-    return show_pool(request, pool)
-
-
-@router.post("/pools/{pool}/workers/{worker}/undrain", response=PoolOut)
-def undrain_worker(request: HttpRequest, pool: Text, worker: Text) -> PoolOut:
-    """Puts a drained, set-aside or unhealthy worker back into service."""
-    actions.undrain(caller_of(request), get_worker(get_pool(caller_of(request), pool), worker))
-    return show_pool(request, pool)
 
 
 @router.delete("/pools/{pool}/workers/{worker}", response=PoolOut)

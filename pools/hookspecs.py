@@ -3,11 +3,28 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
+from enum import StrEnum
 
 from pools.capacity import Share
 from pools.models import Pool, Worker
 from skyweb.base.hooks import Hook
 from users.access import Caller
+from users.models import Workspace
+
+
+class Work(StrEnum):
+    """What a reboot of a worker would harm."""
+
+    JOB = "node"
+    CALLBACK = "callback"
+    SETUP = "pool_setup"
+    UNSAVED = "unsaved"
+
+
+@Hook
+def work_on(worker_ids: Collection[int]) -> list[tuple[int, Work, int | None]]:
+    """All that is unfinished on those workers, as (worker id, kind of work, job id)."""
+    raise NotImplementedError
 
 
 @Hook
@@ -63,4 +80,16 @@ def discard_unsaved_outputs(caller: Caller, workers: Collection[Worker]) -> None
 @Hook
 def visible_job_ids(caller: Caller, job_ids: Collection[int]) -> set[int]:
     """Those of `job_ids` that are in a workspace which the caller may see."""
+    raise NotImplementedError
+
+
+@Hook
+def forget_suspicions(worker: Worker) -> None:
+    """Lets every array that keeps off the worker use it again."""
+    raise NotImplementedError
+
+
+@Hook
+def require_destinations(names: Collection[str], workspace: Workspace) -> None:
+    """Raises Refused unless the workspace may notify each of these destinations."""
     raise NotImplementedError

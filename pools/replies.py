@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from pools import hookspecs
 from pools.capacity import Room
+from pools.maintenance.replies import DrainOut, drains_out, load_drains
 from pools.models import Pool, Worker, WorkerStatus
 from pools.workers.rooms import load_rooms
 from users.access import Caller
@@ -21,6 +22,8 @@ class PoolStatus(StrEnum):
     STARTING = "STARTING"
     READY = "READY"
     NOT_READY = "NOT_READY"
+    DRAINING = "DRAINING"
+    DRAINED = "DRAINED"
     FAILED = "FAILED"
     SHUTTING_DOWN = "SHUTTING_DOWN"
     GONE = "GONE"
@@ -79,6 +82,7 @@ class PoolOut(TypedDict):
     shared_paths: list[str]
     preemption: bool
     yaml: str | None
+    drains: list[DrainOut]  # In force or scheduled: its workers', its own and that of every pool.
     workers: list[WorkerOut]
 
 
@@ -98,7 +102,17 @@ def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
         own = [one for one in workers if one.pool_id == pool.id]
         return [_worker_out(one, rooms[one.id], used_by[one.id], kept.get(one.id)) for one in own]
 
-    return [_pool_out(pool, workers_of(pool)) for pool in pools]
+    drains, emptied = load_drains(), dict[int, bool]()
+    for worker in workers:
+        emptied[worker.pool_id] = emptied.get(worker.pool_id, True) and worker.emptied
+
+    def with_drains(out: PoolOut, pool: Pool) -> PoolOut:
+        out["drains"] = drains_out(drain for drain in drains.rows if drain.pool_id in (None, pool.id))
+        if drains.closes(pool.id) and not pool.down_requested_at:
+            out["status"] = (PoolStatus.DRAINED if emptied.get(pool.id, True) else PoolStatus.DRAINING).value
+        return out
+
+    return [with_drains(_pool_out(pool, workers_of(pool)), pool) for pool in pools]
 
 
 def _pool_out(pool: Pool, workers: list[WorkerOut]) -> PoolOut:
@@ -118,6 +132,7 @@ def _pool_out(pool: Pool, workers: list[WorkerOut]) -> PoolOut:
         "shared_paths": pool.shared_paths,
         "preemption": pool.preemption,
         "yaml": pool.version.yaml if pool.version else None,
+        "drains": [],
         "workers": workers,
     }
 
@@ -137,6 +152,12 @@ def _status(pool: Pool, workers: set[WorkerStatus]) -> PoolStatus:
 
 def _worker_out(worker: Worker, room: Room, used_by: list[int], kept_until: datetime | None) -> WorkerOut:
     status, detail = worker.condition
+    if worker.blame and not worker.broken:
+        detail = "; ".join(filter(None, [detail, worker.blame]))
+    if worker.drained_at:
+        is_told = status in (WorkerStatus.DRAINING, WorkerStatus.DRAINED)
+        drained = ": ".join(filter(None, ["drained", worker.drain_reason]))
+        detail = drained if is_told else f"{detail.rstrip('.')}; {drained}"
     if kept_until and kept_until > timezone.now():
         detail = "; ".join(filter(None, [detail, f"kept for an unsaved output until {kept_until:%Y-%m-%d %H:%M} UTC"]))
     return {

@@ -4,6 +4,7 @@ from django.urls import path, re_path
 
 from pools import views
 from pools.infra import views as infra_views
+from pools.maintenance import views as maintenance_views
 
 POOL = r"^pools/(?P<pool>[A-Za-z][A-Za-z0-9._-]*)/"
 WORKER = POOL + r"workers/(?P<worker>[A-Za-z0-9._-]+)/"
@@ -25,7 +26,11 @@ urlpatterns = [
     re_path(f"{POOL}down/$", views.bring_down, name="bring-down-pool"),
     re_path(f"{POOL}join/$", views.create_join_token, name="join-pool"),
     re_path(f"{POOL}tokens/(?P<token_id>[0-9]{{1,18}})/revoke/$", views.revoke_join_token, name="revoke-join-token"),
-    re_path(f"{WORKER}drain/$", views.drain, name="drain-worker"),
-    re_path(f"{WORKER}undrain/$", views.undrain, name="undrain-worker"),
+    path("pools/_drain/", maintenance_views.drain, name="drain-all"),
+    path("pools/_undrain/", maintenance_views.undrain, name="undrain-all"),
+    re_path(f"{POOL}drain/$", maintenance_views.drain, name="drain-pool"),
+    re_path(f"{POOL}undrain/$", maintenance_views.undrain, name="undrain-pool"),
+    re_path(f"{WORKER}drain/$", maintenance_views.drain, name="drain-worker"),
+    re_path(f"{WORKER}undrain/$", maintenance_views.undrain, name="undrain-worker"),
     re_path(f"{WORKER}remove/$", views.remove_worker, name="remove-worker"),
 ]

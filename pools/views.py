@@ -128,20 +128,6 @@ def revoke_join_token(request: HttpRequest, pool: str, token_id: str) -> HttpRes
 
 
 @require_POST
-def drain(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
-    actions.drain(caller_of(request), _worker(request, pool, worker), evict="evict" in request.POST)
-    messages.success(request, f"Worker {worker} takes no new jobs.")
-    return redirect_back(request, "pools")
-
-
-@require_POST
-def undrain(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
-    actions.undrain(caller_of(request), _worker(request, pool, worker))
-    messages.success(request, f"Worker {worker} is back in service.")
-    return redirect_back(request, "pools")
-
-
-@require_POST
 def remove_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
     actions.remove_worker(caller_of(request), _worker(request, pool, worker), "discard_unsaved" in request.POST)
     messages.success(request, f"Removing worker {worker}.")

@@ -197,9 +197,8 @@ def _coordinate_nodes(job: LiveJob, task: LiveTask, pass_state: PassState) -> No
             attempt.interruption, attempt.interrupted_on = EndReason.WORKER_LOST, worker.name
         elif worker.must_evict(pass_state.now) and node.desired != Want.STOP:
             attempt.interruption, attempt.interrupted_on = EndReason.EVICTED, worker.name
-            pass_state.add_event(
-                job, task, f"Worker {worker} is being drained; stopping the attempt. {worker.effective_notice}".strip()
-            )
+            why = worker.effective_notice or (worker.drain_reason and f"Reason: {worker.drain_reason}")
+            pass_state.add_event(job, task, f"Worker {worker} is being drained; stopping the attempt. {why}".strip())
     if attempt.interruption or any(node.ended and not _end_of(node, pass_state).succeeded for node in task.nodes):
         _stop_nodes(task, pass_state)
     elif all(node.observed >= Phase.READY for node in task.nodes):

@@ -35,6 +35,7 @@ def dispatch(pass_state: PassState) -> None:
     # never run.
     statuses = (WorkerStatus.READY, WorkerStatus.DRAINING)
     usable = [worker for worker in pass_state.workers.values() if worker.status in statuses]
+    usable = [worker for worker in usable if worker.state == Worker.State.READY]  # A drained one may lack its setup.
     pending = live.filter(worker=None, task__pool__in={worker.pool_id for worker in usable})
     with_status = pending.annotate(owner_status=queries.allocation_owner_status())
     # If a job's owner has been deleted, the loop below ends its callbacks without running them. If the owner may not
@@ -50,6 +51,7 @@ def dispatch(pass_state: PassState) -> None:
             continue
         by_admin = callback.task.shape.request.by_admin and callback.owner_status == OwnerStatus.ADMIN
         allowed = [one for one in usable if one.pool_id == callback.task.pool_id and (by_admin or not one.admins_only)]
+        allowed = [one for one in allowed if not one.drained_at] or allowed  # Let a drained worker empty.
         admitting = _admitting(callback.owner_id, allowed, pass_state) if pass_state.has_one_user_workers else allowed
         candidates = [worker for worker in admitting if load[worker.id] < MAX_PER_WORKER]
         if candidates and callback.job_id not in busy_jobs:

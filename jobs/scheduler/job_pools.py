@@ -34,7 +34,8 @@ def resize_job_pools(pass_state: PassState) -> None:
         tasks[pool_id][stage] += started
     live = defaultdict(list)
     for worker in pass_state.workers.values():
-        unusable = worker.set_aside_until or worker.broken or worker.drained_at
+        is_drained_alone = worker.drained_at and not pass_state.drains.closes(worker.pool_id)
+        unusable = worker.set_aside_until or worker.broken or is_drained_alone
         # No other job can use a job pool's worker, so replace one that is unusable instead of waiting.
         if pass_state.pools[worker.pool_id].job_id and (
             unusable or (workers.is_stranded(worker, pass_state) and not workers.is_awaited(worker))
@@ -86,7 +87,7 @@ def _resize(
             surplus += idle[: len(members) - wanted]
         if is_short and failed and _should_give_up(failed[-1], version, pass_state):
             _fail_queued_jobs(pool, stage, failed[-1].failure, pass_state)
-        else:
+        elif not pass_state.drains.closes(pool.id):
             for _ in range(wanted - len(members) - len(backing_off)):
                 workers.create(pool, version, pass_state)
                 pass_state.run_again = True

@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from jobs.models import Job
 from jobs.notifications import outbox
-from jobs.scheduler import callbacks, dependencies, lifecycle, pools, queue, workers
+from jobs.scheduler import callbacks, dependencies, drains, lifecycle, pools, queue, workers
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import BATCH_SIZE, LiveJob, PassState
 from jobs.scheduler.suspects import evidence
@@ -64,6 +64,7 @@ def run_pass(now: datetime | None = None) -> bool:
     unstarted: list[Job] = []
     with writing(wake=None), watchdog.watching(watchdog.LENIENT_FACTOR):
         pass_state = PassState(now or timezone.now())
+        drains.begin(pass_state)
         workers.watch(pass_state)
         pools.cancel_jobs_in_removed_pools(pass_state)
         # Advance due jobs a second time if more became due, so that a job that was just admitted, such as one whose
@@ -84,6 +85,7 @@ def run_pass(now: datetime | None = None) -> bool:
         pools.autoscale(running_tasks, pass_state)
         callbacks.dispatch(pass_state)
         pass_state.save()
+        drains.mark_emptied(pass_state)
         pass_state.run_again |= storage_actions.advance_deletions()
         if pass_state.changed:
             wakeups.send("web")

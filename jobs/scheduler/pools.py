@@ -5,7 +5,7 @@ from dataclasses import replace
 from jobs.actions.cancel import request_cancel
 from jobs.models import Job
 from jobs.models.queries import unfinished_tasks
-from jobs.scheduler import callbacks, job_pools, queries, queue, rollout
+from jobs.scheduler import callbacks, drains, job_pools, queries, queue, rollout
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import PassState
 from jobs.states import EndReason
@@ -37,7 +37,7 @@ def update(pass_state: PassState) -> None:
 def autoscale(running_tasks: RunningTasks, pass_state: PassState) -> None:
     """Sets each autoscaling pool's size from its queue, for the next pass to act on, and resizes the job pools."""
     for pool in pass_state.pools.values():
-        if pool.version_id and queue.autoscales(pool):
+        if pool.version_id and queue.autoscales(pool) and not drains.keeps_size(pool, pass_state):
             _scale(pool, pass_state.version(pool.version_id), running_tasks, pass_state)
     job_pools.resize_job_pools(pass_state)
 
@@ -63,7 +63,7 @@ def _scale(pool: Pool, version: PoolVersion, running_tasks: RunningTasks, pass_s
         for shape in pass_state.waiting_shapes[pool.id]
         for part in shape.request.parts
     ]
-    busy = queue.busy_workers(pool, pass_state)
+    busy = queue.busy_workers(pool, pass_state) + drains.count_closing(pool, pass_state)
     backlog = [tasks for tasks in backlog if tasks.tasks]
     if backlog:  # The pool needs as many more workers as it has idle ones that the waiting tasks may not use.
         idle = [one for one in pass_state.workers_of(pool.id) if one.infra and not pass_state.rooms[one.id].occupants]

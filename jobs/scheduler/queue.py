@@ -10,6 +10,7 @@ from jobs.planner.placement import shares_of
 from jobs.planner.planning import Plan, make_plan
 from jobs.planner.snapshot import PoolSnapshot
 from jobs.scheduler import lifecycle, owners, prefetch, queries, turns, warmth
+from jobs.scheduler.exclusions.maintenance import remove_blocked_shapes
 from jobs.scheduler.exclusions.pool import PoolExclusions
 from jobs.scheduler.exclusions.suspects import SuspectExclusions
 from jobs.scheduler.no_worker import NoWorkerReason
@@ -28,7 +29,7 @@ def start_what_fits(running_tasks: RunningTasks, pass_state: PassState) -> None:
     shapes = pass_state.waiting_shapes
     for shape in queries.waiting_shapes():
         shapes[shape.pool_id].append(pass_state.changes.track(shape))
-    for shape, reason in remove_forbidden_shapes(running_tasks, pass_state):
+    for shape, reason in remove_forbidden_shapes(running_tasks, pass_state) + remove_blocked_shapes(pass_state):
         shape.wait_reason = reason if next(queries.queued_tasks(shape.id), None) else ""
         if shape.wait_reason == owners.DELETED:
             owners.cancel_queued(shape, pass_state)

@@ -80,6 +80,7 @@ def _update_hand_joined(pool: Pool, version: PoolVersion, is_failing: bool, pass
     that is known to work.
     """
     joined = [worker for worker in pass_state.workers_of(pool.id) if not worker.infra and not worker.lost_at]
+    joined = [worker for worker in joined if not worker.drained_at]  # No setup starts on a drained worker.
     current = [worker for worker in joined if worker.version_id == version.id]
     if not pool.infra and any(worker.state == State.READY for worker in current):
         _promote(pool, version, pass_state)

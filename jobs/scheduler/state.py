@@ -13,6 +13,8 @@ from jobs.scheduler import queries
 from jobs.scheduler.suspects.records import Suspicions
 from jobs.states import ALLOWED_TRANSITIONS, TaskState
 from pools.capacity import Room
+from pools.maintenance.coverage import Drains
+from pools.maintenance.queries import all_drains
 from pools.models import PoolEvent, PoolVersion, Worker, WorkerStatus
 from pools.workers.rooms import load_rooms
 from skyweb.base.db import bulk
@@ -80,6 +82,7 @@ class PassState:
         self.changes = bulk.Changes()
         self.jobs: dict[int, LiveJob] = {}
         self.pools = {pool.id: self.changes.track(pool) for pool in queries.live_pools()}
+        self.drains = Drains(all_drains())
         live = queries.live_workers()
         self.workers = {worker.id: self.changes.track(worker) for worker in live}
         self.starting_workers = [

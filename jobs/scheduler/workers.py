@@ -5,12 +5,12 @@ from datetime import timedelta
 from django.conf import settings
 from django.db.models import QuerySet
 
-from jobs.models import Allocation, Attempt, Suspicion
+from jobs.models import Allocation, Attempt
 from jobs.models.queries import mark_due
 from jobs.outputs import unsaved
 from jobs.planner import recovery
 from jobs.routing.requirements import abilities_for
-from jobs.scheduler import queries
+from jobs.scheduler import drains, queries
 from jobs.scheduler.state import PassState
 from jobs.scheduler.suspects import blame
 from jobs.states import EndReason
@@ -97,7 +97,9 @@ def is_idle(worker: Worker, pass_state: PassState) -> bool:
 
 
 def is_stranded(worker: Worker, pass_state: PassState) -> bool:
-    """Whether the worker is kept for an unsaved output but cannot run jobs, so that its pool needs another."""
+    """Whether the worker is kept for an unsaved output or a drain but cannot run jobs, so its pool needs another."""
+    if drains.needs_stand_in(worker, pass_state):
+        return True
     return bool(worker.lost_at or worker.unhealthy) and pass_state.is_kept(worker)
 
 
@@ -120,6 +122,8 @@ def missing_abilities(worker: Worker, pass_state: PassState) -> list[str]:
 
 def create(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:
     """Adds a worker's row. The provisioner will find the row and create a machine for it."""
+    if pass_state.drains.closes(pool.id):
+        return
     fields = {"version_id": version.id, "infra": version.infra, "on_server": version.infra == LOCAL}
     worker = add_worker(pool, None, pass_state.now, state=State.PROVISIONING, **fields)
     # Fail the worker now, with a visible reason, before its machine costs anything.
@@ -133,6 +137,8 @@ def create(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:
 
 def remove(worker: Worker, pass_state: PassState) -> None:
     """Removes the worker. If it holds an unsaved output, this only requests that, and `release_idle` tries again."""
+    if drains.is_spared(worker, pass_state):
+        return
     has_machine = worker.machine_state != Worker.MachineState.GONE
     if has_machine and pass_state.is_kept(worker):
         if not worker.removal_requested_at:
@@ -150,7 +156,7 @@ def start_setup(worker: Worker, version_id: int | None, pass_state: PassState) -
     _stop_setup(worker, pass_state)
     if worker.blame:  # The setup may mend it.
         worker.blame, worker.blamed_at, worker.broken = "", None, False
-        Suspicion.objects.filter(worker=worker).delete()
+        blame.forget_suspicions(worker)
 
 
 def withdraw_real_home(worker: Worker, pass_state: PassState) -> None:
@@ -253,7 +259,7 @@ def _watch_setup(worker: Worker, setup: Allocation | None, pass_state: PassState
             return
         # A setup changes the files that lie beneath each job's own, so it must not run beside jobs.
         worker.failure = AWAITS_JOBS if _live_allocations(worker).exclude(attempt=None).exists() else ""
-        if worker.failure:
+        if worker.failure or worker.drained_at:
             return
         gpus = [gpu["index"] for gpu in worker.gpus]
         purpose = Allocation.Purpose.POOL_SETUP

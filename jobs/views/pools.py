@@ -20,6 +20,7 @@ from jobs.outputs import unsaved
 from jobs.states import TaskState
 from jobs.views.rows import job_url_builder
 from pools.access import get_pool, get_worker, visible_pools
+from pools.maintenance.views import page_context
 from pools.models import Pool, WorkerStatus
 from pools.replies import WorkerOut, pools_out
 from skyweb import shared_paths
@@ -38,7 +39,8 @@ def show_all(request: HttpRequest) -> HttpResponse:
     for pool in pools:
         pool["more_workers"] = max(0, len(pool["workers"]) - WORKERS_IN_LIST)
         pool["workers"] = pool["workers"][:WORKERS_IN_LIST]
-    return render(request, "pools/list.html", {"pools": pools, "workspaces": visible_workspaces(caller).order_by("id")})
+    context = {"pools": pools, "workspaces": visible_workspaces(caller).order_by("id")}
+    return render(request, "pools/list.html", context | page_context(caller, None))
 
 
 @require_safe
@@ -56,7 +58,7 @@ def show_pool(request: HttpRequest, pool: str) -> HttpResponse:
         "events": found.events.order_by("-id")[:MAX_EVENTS],
         "tokens": valid_tokens.select_related("created_by").order_by("-id") if may_change else (),
     }
-    return render(request, "pools/pool.html", context)
+    return render(request, "pools/pool.html", context | page_context(caller, found))
 
 
 @require_safe
@@ -84,7 +86,7 @@ def show_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
         "setup_log_cut": setup and log_files.size_of(setup.id) > SETUP_LOG_BYTES,
         "events": row.events.order_by("-id")[:MAX_EVENTS],
     }
-    return render(request, "pools/worker.html", context)
+    return render(request, "pools/worker.html", context | page_context(caller, row))
 
 
 def _pools_with_jobs(caller: Caller, pools: Iterable[Pool]) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from pools import hookspecs
 from pools.access import require_pool_owner
 from pools.actions import record_event
 from pools.maintenance.coverage import Drains, Scope
@@ -99,7 +100,9 @@ def _return_to_service(worker: Worker) -> None:
     _require_present(worker)
     if worker.removal_requested_at:
         raise Conflict(f"Worker {worker} is being removed.")
-    Worker.objects.filter(id=worker.id).update(unhealthy="", set_aside_until=None, launch_failures=0)
+    cleared = {"unhealthy": "", "set_aside_until": None, "launch_failures": 0}
+    Worker.objects.filter(id=worker.id).update(**cleared, blame="", blamed_at=None, broken=False)
+    hookspecs.forget_suspicions(worker)
 
 
 def _require_may_drain(caller: Caller, scope: Scope) -> None:

@@ -79,8 +79,8 @@ class Worker(models.Model):
     These are the only exceptions, and tests/support/worker_writers.py fails a test on any other:
 
     - The scheduler and the provisioner also set `removal_requested_at`. Nobody clears it, so no write undoes another.
-    - Actions reset `unhealthy`, `set_aside_until` and `launch_failures`, so that the reply to an undrain or to a new
-      health check already shows the worker in service.
+    - Actions reset `unhealthy`, `set_aside_until`, `launch_failures`, `blame`, `blamed_at` and `broken`, so that the
+      reply to an undrain or to a new health check already shows the worker in service.
     - The scheduler also sets `drained_at`, `drain_reason` and `evict`, when a drain's time comes or a worker joins
       under one, and actions reset `emptied`. Both use `Drains.apply_to`, which works them out from the `Drain` rows.
     - Removing an infra sets `machine_state` and `gone_at` of its purged workers, because no provider is left to ask.

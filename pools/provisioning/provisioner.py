@@ -305,11 +305,12 @@ class Provisioner:
         """Restarts a stopped agent on a fixed host, and returns whether the agent may still reconnect.
 
         A restart is tried once for each `Worker.epoch`. It is better than a new worker, because after a reboot the
-        worker folder may hold the results of jobs. For an unsaved output, it is tried for as long as that is kept.
+        worker folder may hold the results of jobs. It is tried for as long as a drain or an unsaved output lasts.
         """
         if not worker.token_digest:
             return False
-        if self._restarted_at_epoch.get(worker.id) != worker.epoch or self.on_db_thread(queries.is_kept, worker):
+        is_first_try = self._restarted_at_epoch.get(worker.id) != worker.epoch
+        if is_first_try or worker.drained_at or self.on_db_thread(queries.is_kept, worker):
             self._call(provider, provider.create, order, "")
             self._restarted_at_epoch[worker.id] = worker.epoch
             return True

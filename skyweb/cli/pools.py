@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from skyweb import shared_paths
-from skyweb.cli import formatting, queue, workers
+from skyweb.cli import drains, formatting, queue, workers
 from skyweb.cli.options import DURATION, confirm, connect, ignored_yes_option, output_option, yes_option
 from skyweb.cli.output import notice, print_json, print_table, shorten, strip_controls
 from skyweb.cli.overrides import override_options
@@ -18,7 +18,7 @@ from skyweb.spec import Overrides
 DOWN_POLL_INTERVAL = 0.3
 
 
-@click.group(commands=[workers.logs, workers.join, workers.token, workers.drain, workers.undrain, workers.remove])
+@click.group(commands=[workers.logs, workers.join, workers.token, drains.drain, drains.undrain, workers.remove])
 def pool() -> None:
     """Create, inspect and remove pools of workers."""
 
@@ -112,6 +112,7 @@ def status(names: tuple[str, ...], verbose: bool, as_json: bool) -> None:
         headings = ["POOL", "WORKER", "STATUS", "VERSION", "HOST", "FREE CPUS", "FREE GIB", "FREE GPUS", "USED BY"]
         click.echo()
         print_table([*headings, *more, "DETAILS"], rows)
+    drains.print_drains(pools)
     if verbose:
         for line in sandboxes.advice(worker for each in pools for worker in each["workers"]):
             notice(f"\n{line}")

@@ -10,6 +10,7 @@ from skyweb.client.errors import ApiError, ClientError, Unreachable
 from skyweb.client.replies import (
     AppliedPool, Attempt, Cancelled, Changed, Event, Gpu, Job, JobList, JobSummary, JoinToken, LogChunk, Node,
     OutputFile, Outputs, OutputSource, Pool, PoolEvent, Snapshot, StatusUpdate, Submitted, Task, Waited, Worker,
+    Drain, DrainStatus,
 )  # fmt: skip
 from skyweb.client.task_file import TaskFile
 
@@ -27,7 +28,8 @@ else:
 
 
 __all__ = [
-    "ApiError", "AppliedPool", "Attempt", "Cancelled", "Changed", "Client", "ClientError", "Event", "Gpu", "Job",
+    "ApiError", "AppliedPool", "Attempt", "Cancelled", "Changed", "Client", "ClientError", "Drain", "DrainStatus",
+    "Event", "Gpu", "Job",
     "JobFilters", "JobList", "JobSummary", "JoinToken", "LogChunk", "Node", "OutputFile", "OutputSource", "Outputs",
     "Overrides", "Pool", "PoolEvent", "Snapshot", "SpecError", "StatusUpdate", "Submitted", "Target", "Targets", "Task",
     "TaskFile", "Unreachable", "Waited", "Worker",

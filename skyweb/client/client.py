@@ -6,9 +6,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
+from skyweb import backoff
 from skyweb.client import replies
 from skyweb.client.connection import RETRY_FOR, Connection, Retries
 from skyweb.client.errors import ClientError, Unreachable
@@ -321,11 +323,61 @@ class Client:
         """Yield the output of the pool's setup on one worker. Following ends when the worker is ready or failed."""
         return self._log(f"{_pool_path(pool, worker)}/logs", follow, tail=tail)
 
-    def drain_worker(self, pool: str, worker: str, *, evict: bool = True) -> replies.Pool:
-        return self.request("POST", f"{_pool_path(pool, worker)}/drain", {"evict": evict})
+    def drain_worker(
+        self, pool: str, worker: str, *, evict: bool = True, reason: str = "", at: datetime | str | None = None
+    ) -> replies.Pool:
+        """Give the worker no new jobs, now or from `at`: a time as for `--at`, which is local by default."""
+        return self.request("POST", f"{_pool_path(pool, worker)}/drain", _drain_body(evict, reason, at))
+
+    def drain_pool(
+        self, pool: str, *, evict: bool = True, reason: str = "", at: datetime | str | None = None
+    ) -> replies.Pool:
+        return self.request("POST", f"{_pool_path(pool)}/drain", _drain_body(evict, reason, at))
+
+    def drain_all(
+        self, *, evict: bool = True, reason: str = "", at: datetime | str | None = None
+    ) -> replies.DrainStatus:
+        """Drain every pool, including those that are created later. Admins only."""
+        return self.request("POST", "/drain", _drain_body(evict, reason, at))
 
     def undrain_worker(self, pool: str, worker: str) -> replies.Pool:
         return self.request("POST", f"{_pool_path(pool, worker)}/undrain")
+
+    def undrain_pool(self, pool: str) -> replies.Pool:
+        return self.request("POST", f"{_pool_path(pool)}/undrain")
+
+    def undrain_all(self) -> replies.DrainStatus:
+        return self.request("POST", "/undrain")
+
+    def wait_until_drained(
+        self, pool: str | None = None, worker: str | None = None, *, timeout: float | None = None
+    ) -> replies.DrainStatus:
+        """Wait until a worker, a pool or everything is safe to reboot. On a timeout, `safe` is false.
+
+        It tells `on_notice` what it waits for, retries through outages, and raises ClientError if there is no drain.
+        """
+        names = [pool or "", worker] if worker is not None else [pool] if pool is not None else []
+        path = f"{_pool_path(*names)}/drain" if names else "/drain"
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        retries, pauses = Retries(self._connection, math.inf), backoff.delays(first=0.1, limit=1)
+        reply: replies.DrainStatus = {"drain": None, "safe": False, "waiting_for": []}
+        told = set[str]()
+        while True:
+            try:
+                reply = self._connection.call("GET", path)
+            except ClientError as error:
+                retries.pause_or_raise(error)
+            else:
+                retries.succeeded()
+                if not reply["drain"] and not reply["safe"]:
+                    raise ClientError("There is no drain to wait for: it was lifted, or never ordered.")
+                for line in reply["waiting_for"]:
+                    if line not in told:
+                        self._connection.notify(line)
+                told = set(reply["waiting_for"])
+            if reply["safe"] or (time.monotonic() >= deadline and self._connection.was_reached):
+                return reply
+            time.sleep(max(0, min(next(pauses), deadline - time.monotonic())))
 
     def remove_worker(self, pool: str, worker: str, *, discard_unsaved: bool = False) -> replies.Pool:
         return self.request("DELETE", _pool_path(pool, worker), discard_unsaved=discard_unsaved or None)
@@ -414,6 +466,13 @@ def _flatten(*targets: Targets) -> list[Target]:
     """Flattens ids and lists of ids. A string such as "A12" is one id, not a list of characters."""
     lists = (each if isinstance(each, Iterable) and not isinstance(each, str) else [each] for each in targets)
     return [one for each in lists for one in each]
+
+
+def _drain_body(evict: bool, reason: str, at: datetime | str | None) -> dict[str, Any]:
+    from skyweb.moments import parse_moment
+
+    moment = parse_moment(at) if isinstance(at, str) else at
+    return _without_none({"evict": evict, "reason": reason or None, "at": moment and moment.astimezone().isoformat()})
 
 
 def _pool_path(*names: str) -> str:

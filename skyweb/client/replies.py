@@ -231,6 +231,22 @@ class Worker(TypedDict):
     last_seen: str
 
 
+class Drain(TypedDict):
+    pool: str | None  # None if it covers every pool.
+    worker: str | None  # None if it covers whole pools.
+    starts_at: str
+    in_force: bool
+    evict: bool
+    reason: str
+    actor: str
+
+
+class DrainStatus(TypedDict):
+    drain: Drain | None
+    safe: bool
+    waiting_for: list[str]
+
+
 class Pool(TypedDict):
     name: str
     status: str
@@ -247,6 +263,7 @@ class Pool(TypedDict):
     health_interval: float
     shared_paths: list[str]
     yaml: str | None
+    drains: list[Drain]  # An older server leaves this out.
     workers: list[Worker]
 
 

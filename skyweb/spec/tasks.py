@@ -43,7 +43,7 @@ def read_document(written: Node, flags: Flags, problems: Problems) -> Document:
     problems.check_keys_support("config", config)
     skyweb = config["skyweb"].updated(flags.skyweb)
     is_pool = written.get("pool") is not None
-    misplaced = tuple(keys.SKYWEB_JOB if is_pool else keys.SKYWEB_POOL)
+    misplaced = tuple(key for key in (keys.SKYWEB_JOB if is_pool else keys.SKYWEB_POOL) if key != "notify")
     for key in misplaced:
         if skyweb.get(key) is not None:
             problems.warn(skyweb[key], "has no effect on a pool" if is_pool else "has no effect outside a pool's file")

@@ -12,7 +12,7 @@ from skyweb.protocol import Cause, Observation, Phase, Report
 from tests.support.counting import queries
 
 
-@pytest.mark.parametrize(("workers", "jobs", "in_pass"), [(1, 20, 29), (1, 2000, 29), (10, 2000, 32)])
+@pytest.mark.parametrize(("workers", "jobs", "in_pass"), [(1, 20, 30), (1, 2000, 30), (10, 2000, 33)])
 def test_a_round_of_jobs(world, workers, jobs, in_pass):
     """The queue is read in one more query each time that the starts quadruple."""
     agents = [world.join(f"w{number}", cpus=8) for number in range(workers)]
@@ -37,7 +37,7 @@ def test_a_round_of_jobs(world, workers, jobs, in_pass):
 
 def test_a_pass_with_nothing_to_do(world):
     world.join("a")
-    with queries(7):
+    with queries(8):
         scheduler_loop.run_pass(world.now)
 
 

@@ -19,6 +19,7 @@ from jobs.queue.actions import set_held, set_limit, set_priority
 from jobs.scheduler import loop as scheduler_loop
 from jobs.states import Status
 from pools import actions
+from pools.maintenance import actions as maintenance
 from pools.models import DEFAULT_POOL, Pool, Worker
 from pools.workers.join import issue_join_token
 from skyweb.base.errors import Conflict, Refused
@@ -215,13 +216,13 @@ class History:
         machine = machine or self._any_machine()
         if worker := Worker.objects.filter(name=str(machine)).first():
             self._log(f"{machine} is drained")
-            actions.drain(self.admin, worker)
+            maintenance.drain(self.admin, worker)
             self.invariants.drained_at[worker.name] = math.inf
 
     def undrain(self):
         for worker in Worker.objects.filter(removal_requested_at=None).exclude(drained_at=None, set_aside_until=None):
             self._log(f"{worker} is put back")
-            actions.undrain(self.admin, worker)
+            maintenance.undrain(self.admin, worker)
             self.invariants.drained_at[worker.name] = self.clock
 
     def replace_machine(self):

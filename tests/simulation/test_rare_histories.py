@@ -4,7 +4,7 @@ import pytest
 from django.conf import settings
 
 from jobs.actions.cancel import cancel
-from pools.actions import drain
+from pools.maintenance.actions import drain
 
 GROUP = """
 name: pair

@@ -26,7 +26,8 @@ ENTRY_POINTS = {
 UNCHECKED = {"jobs.agents.clock", "pools.workers.receipts"}
 # Fields that a writer may update though it does not own them. The docstring of Worker gives the reasons.
 EXCEPTIONS = {
-    "actions": {"unhealthy", "set_aside_until", "launch_failures", "machine_state", "gone_at", "emptied"},
+    "actions": {"unhealthy", "set_aside_until", "launch_failures", "machine_state", "gone_at", "emptied"}
+    | {"blame", "blamed_at", "broken"},
     "the scheduler": {"removal_requested_at", "drained_at", "drain_reason", "evict"},
     "the provisioner": {"removal_requested_at"},
     "the socket": {"inherited", "unreported"},

@@ -62,6 +62,10 @@ def watch(worker: Worker, pass_state: PassState) -> None:
         worker.blame, worker.blamed_at = "", None
 
 
+def forget_suspicions(worker: Worker) -> None:
+    Suspicion.objects.filter(worker=worker).delete()
+
+
 def replaces_blamed(worker: Worker, task: ArrayTask, pass_state: PassState) -> bool:
     """Whether the worker was made after the array's members had failed on another with the same machine and GPUs."""
     rows = pass_state.suspicions.of(task).values()

@@ -11,8 +11,8 @@ from jobs.models import Job, Notification, Suspicion
 from jobs.notifications.actions import set_destination
 from jobs.planner import suspicion
 from jobs.queue.explain import why
-from pools import actions
 from pools.apply import apply_pool
+from pools.maintenance.actions import undrain
 from pools.models import Pool, PoolEvent, Worker
 from skyweb.protocol import Cause, Phase
 from tests.jobs.scheduler.test_pools import apply, provide
@@ -127,7 +127,7 @@ def test_a_worker_is_not_left_idle_while_its_peers_run_long_members(world):
 
 
 def test_the_array_and_its_retry_keep_off_a_worker_that_still_runs_other_jobs(world):
-    first, second, third = join(world)
+    first, _, _ = join(world)
     jobs = world.submit(num_jobs=30)
     other = world.submit()
     work(world, lambda agent, job: agent is first and job != other, until=blamed)
@@ -143,7 +143,7 @@ def test_the_array_and_its_retry_keep_off_a_worker_that_still_runs_other_jobs(wo
 
 
 def test_only_a_second_users_failure_sets_the_worker_aside(world):
-    first, second, third = join(world)
+    first, _, _ = join(world)
     ann, bob = world.user("ann"), world.user("bob")
     world.submit(caller=ann, num_jobs=16)
     work(world, on(first))
@@ -155,7 +155,7 @@ def test_only_a_second_users_failure_sets_the_worker_aside(world):
     world.submit(caller=bob)
     work(world, on(first))
     assert first.row.condition == ("NOT_READY", "set aside, because the jobs of two users fail there")
-    actions.undrain(world.admin, first.row)
+    undrain(world.admin, first.row)
     assert (blamed(), first.row.condition, first.row.blame) == (set(), ("READY", ""), "")
 
 
@@ -211,7 +211,7 @@ def test_a_failing_health_script_confirms_a_members_failures(world, replaceable)
 
 def test_a_pool_grows_when_its_only_idle_worker_is_blamed(world):
     apply(world, "min_workers: 3, max_workers: 4, upscale_delay_seconds: 1000")
-    first, second, third = provide(world)
+    first, second, _ = provide(world)
     open_to_members(world)
     world.submit(caller=world.user("ann"), pool="lab", num_jobs=18)
     work(world, on(first), until=lambda: statuses()["PENDING"] <= 1)

@@ -144,7 +144,7 @@ def test_passes_cost_no_more_once_a_deactivated_users_jobs_are_cancelled(world, 
     cancel(world.admin, [job])
     world.settle()
     assert not Shape.objects.exclude(wait_reason="")
-    with queries(7):
+    with queries(8):
         scheduler_loop.run_pass(world.now)
 
 

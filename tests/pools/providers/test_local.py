@@ -208,7 +208,7 @@ def test_a_worker_that_breaks_among_short_shards_fails_few_and_is_replaced(serve
     """The shards are short enough to be prefetched, so some already wait on the worker when it breaks."""
     apply(server, name, 3, resources={"cpus": 1}, setup="echo $SKYPILOT_SERVE_REPLICA_ID >~/number")
     settled(server, name, 3)
-    job = {"yaml": 'run: \'[ $SKYPILOT_JOB_RANK -lt 30 ] || [ "$(cat ~/number)" != 1 ]\'', "pool": name}
+    job = {"yaml": "run: '[ $SKYPILOT_JOB_RANK -lt 30 ] || [ \"$(cat ~/number)\" != 1 ]'", "pool": name}
     job_ids = server.api("POST", "/jobs", job | {"num_jobs": 200})["job_ids"]
 
     def ended():
