@@ -20,7 +20,7 @@ from jobs.scheduler import loop as scheduler_loop
 from jobs.states import Status
 from pools import actions
 from pools.maintenance import actions as maintenance
-from pools.models import DEFAULT_POOL, Pool, Worker
+from pools.models import DEFAULT_POOL, Pool, PoolEvent, Worker
 from pools.workers.join import issue_join_token
 from skyweb.base.errors import Conflict, Refused
 from skyweb.protocol import LIVE, Gpu, Hello, Phase
@@ -33,7 +33,7 @@ from users.access import Caller
 from users.models import Role, User
 
 MACHINES = 4
-FAULT_TICKS, MAX_SETTLE_TICKS = 20, 80
+MAX_SETTLE_TICKS = 80
 LOST_AFTER = 12
 OUTAGES = (0, 5, 25)  # Seconds. Some are shorter than LOST_AFTER, and some longer.
 PARTITIONS = (5, 25, 40, 60)
@@ -53,10 +53,12 @@ def run_history(seed, kind=None):
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error}\nSKYWEB_TEST_SEED={seed} repeats it.\n{history}") from error
         transaction.set_rollback(True)
+    return history
 
 
 class History:
     machine_kind, invariants_kind = Machine, Invariants
+    fault_ticks = 20
 
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
@@ -70,6 +72,7 @@ class History:
 
     def __str__(self):
         events = [(one.at, f"job {one.job_id} {one.status}: {one.message}") for one in Event.objects.order_by("id")]
+        events += [(one.at, one.message) for one in PoolEvent.objects.filter(actor="").order_by("id")]
         lines = sorted(self.timeline + events, key=lambda line: line[0])
         return "\n".join(f"{(at - self.began).total_seconds():8.3f}  {text}" for at, text in lines)
 
@@ -78,22 +81,25 @@ class History:
         return self.now.timestamp()
 
     def run(self):
-        for _ in range(MACHINES):
-            self._add_machine()
-        self._set_preemption_and_caps()
-        for _ in range(3):
-            self.launch()
+        self._prepare()
         self._tick(self._steps(), 1)
         faults = self._faults()
         # Each history favours a few kinds of fault, because with all of them few jobs would run for long.
         weights = [weight * self.random.choice([0.3, 1, 2]) for weight in faults.values()]
-        for _ in range(FAULT_TICKS):
+        for _ in range(self.fault_ticks):
             steps = [step for step in self._steps() if self.random.random() < 0.9]
             if self.random.random() < 0.3:
                 self.random.shuffle(steps)
             steps.insert(self.random.randrange(len(steps) + 1), self.random.choices(list(faults), weights)[0])
             self._tick(steps, self.random.uniform(1, 7))
         self._settle()
+
+    def _prepare(self):
+        for _ in range(MACHINES):
+            self._add_machine()
+        self._set_preemption_and_caps()
+        for _ in range(3):
+            self.launch()
 
     def _faults(self):
         return {
@@ -220,7 +226,9 @@ class History:
             self.invariants.drained_at[worker.name] = math.inf
 
     def undrain(self):
-        for worker in Worker.objects.filter(removal_requested_at=None).exclude(drained_at=None, set_aside_until=None):
+        for worker in Worker.objects.filter(removal_requested_at=None).exclude(
+            drained_at=None, set_aside_until=None, blame=""
+        ):
             self._log(f"{worker} is put back")
             maintenance.undrain(self.admin, worker)
             self.invariants.drained_at[worker.name] = self.clock
