@@ -16,17 +16,18 @@ from pydantic import BeforeValidator, StrictInt
 from jobs import replies
 from jobs.access import MAX_TARGETS, get_job, select_jobs
 from jobs.actions.cancel import Cancelled, cancel
+from jobs.actions.matching import Choice, Matching, choice_of
 from jobs.actions.preview import Preview, preview
 from jobs.actions.retry import Retry, retry
 from jobs.actions.retry_copy import Edits
 from jobs.actions.submit import Launch, Submitted, draft, submit
 from jobs.listing import arrays
 from jobs.listing.counts import status_counts
-from jobs.listing.filters import Filters
+from jobs.listing.filters import Filters, refuse_empty
 from jobs.listing.search import Selection
 from jobs.states import UNFINISHED
 from skyweb.base.database import commits, on_thread, stream_threads
-from skyweb.base.errors import BadParameter, Refused
+from skyweb.base.errors import Refused
 from skyweb.base.web.fields import NO_NUL, Body, Id, LongText, Text
 from skyweb.base.web.paging import Paging, list_of
 from skyweb.base.web.task_input import FileEdits, FileInput
@@ -74,12 +75,18 @@ class LaunchIn(FileInput):
         )
 
 
-class CancelIn(Body):
+class ChoiceIn(Body, Matching):
+    """Chooses jobs by `job_ids`, or by the filters of `GET /jobs`, all of which must match."""
+
     job_ids: Targets | None = None
-    name: Text | None = None
-    pool: Text | None = None
-    all: bool = False
-    all_users: bool = False
+    dry_run: bool = Field(False, description="Changes nothing, and gives the reply that the request would get.")
+
+    def choice(self) -> Choice:
+        return choice_of(self.job_ids, self)
+
+
+class CancelIn(ChoiceIn):
+    pass
 
 
 class JobsIn(Body):
@@ -148,8 +155,8 @@ def list_jobs(
     """Lists the jobs that match the filters, newest first."""
     caller, now = caller_of(request), timezone.now()
     for name in Filters.model_fields:
-        if name in request.GET and not any(value.strip(", ") for value in request.GET.getlist(name)):
-            raise BadParameter(f"{name}: it is empty. Give it a value, or leave it out.")
+        if name in request.GET:
+            refuse_empty(name, request.GET.getlist(name))
     wanted = {name.strip() for names in fields or () for name in names.split(",") if name.strip()}
     if unknown := wanted - set(replies.JobOut.__annotations__):
         raise Refused(f"fields: {min(unknown)!r} is not one of {', '.join(replies.JobOut.__annotations__)}.")
@@ -173,8 +180,8 @@ def list_jobs(
 
 @router.post("/jobs/cancel", response=Cancelled)
 def cancel_jobs(request: HttpRequest, body: CancelIn) -> Cancelled:
-    """Cancels jobs. Give exactly one of the fields."""
-    return cancel(caller_of(request), body.job_ids, body.name, body.pool, body.all, body.all_users)
+    """Cancels the jobs that `job_ids` names, or the unfinished ones that match the filters."""
+    return cancel(caller_of(request), body.choice(), body.dry_run)
 
 
 @router.post("/jobs/retry", response={200: Submitted, 201: Submitted})

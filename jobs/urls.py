@@ -8,7 +8,7 @@ from jobs.queue import views as queue_views
 from jobs.schedules import views as schedules_views
 from jobs.storage import views as storage_views
 from jobs.usage import views as usage_views
-from jobs.views import actions, job, job_list, launch, overview, pools, retry
+from jobs.views import actions, job, job_list, launch, matching, overview, pools, retry
 from pools.urls import POOL, WORKER
 
 urlpatterns = [
@@ -19,6 +19,7 @@ urlpatterns = [
     path("jobs/priority/", queue_views.set_priority, name="set-priority"),
     path("jobs/hold/", queue_views.set_held, {"held": True}, name="hold-jobs"),
     path("jobs/release/", queue_views.set_held, {"held": False}, name="release-jobs"),
+    re_path(r"^jobs/matching/(?P<verb>cancel|hold|release|priority)/$", matching.act, name="act-on-matching"),
     path("limits/", queue_views.show_limits, name="limits"),
     re_path(f"{POOL}preemption/$", queue_views.set_preemption, name="set-preemption"),
     path("jobs/<int:job_id>/", job.show, name="job"),

@@ -1,4 +1,4 @@
-"""The filters that a job list accepts."""
+"""The filters that a job list and the actions on many jobs accept."""
 
 from datetime import datetime
 
@@ -6,7 +6,7 @@ from ninja import Schema
 from pydantic import Field
 
 from jobs.states import UNFINISHED, Status
-from skyweb.base.errors import Refused
+from skyweb.base.errors import BadParameter, Refused
 from skyweb.base.web.fields import Text
 
 
@@ -22,6 +22,12 @@ class Filters(Schema):
     submitted_after: datetime | None = None
     submitted_before: datetime | None = None
     skip_finished: bool = False
+
+
+def refuse_empty(name: str, values: list[str]) -> None:
+    """An empty filter often comes from an unset variable. Ignoring it would select more jobs than were meant."""
+    if not any(value.replace(",", "").strip() for value in values):
+        raise BadParameter(f"{name}: it is empty. Give it a value, or leave it out.")
 
 
 def statuses_of(filters: Filters) -> set[str] | None:

@@ -15,6 +15,7 @@ from jobs.listing.filters import Filters, statuses_of
 from jobs.listing.pages import Page, page_of
 from jobs.listing.periods import Period
 from jobs.models import Job, Label, NameList, Submission, Tally
+from jobs.states import UNFINISHED
 from pools.models import Pool
 from skyweb.base.errors import Refused
 from users.access import Caller, visible_workspaces
@@ -114,6 +115,10 @@ class Selection:
             labels = self._labels.filter(submission__gte=oldest, submission__lte=newest)
             jobs = jobs.filter(submission__in=labels.values("submission"))
         return jobs if self._statuses is None else jobs.filter(status__in=sorted(self._statuses))
+
+    def unfinished(self) -> QuerySet[Job]:
+        """Returns all the matching jobs that have not ended, without reading those that have."""
+        return self._matching().filter(status__in=UNFINISHED)
 
     def newest_ids(self, limit: int, cursor: str | None = None) -> list[int]:
         """Returns up to `limit` job ids, newest first. With `group_arrays`, one member stands for each array."""

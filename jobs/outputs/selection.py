@@ -63,8 +63,13 @@ def shown(job: Job, task: str | None = None, snapshot_id: int | None = None) -> 
             raise Refused("Give a task or a snapshot, not both. A snapshot is of one task.")
         chosen = snapshot_of(job, snapshot_id)
         return [Shown(chosen, last_whole=_last_whole(list(chosen.task.snapshots.order_by("id"))))]
-    found = [_default(each) for each in by_task(listed(job, task)).values()]
-    if task is None and _is_group(job):
+    return shown_among(job, listed(job, task), is_one_task=task is not None)
+
+
+def shown_among(job: Job, snapshots: Iterable[Snapshot], is_one_task: bool = False) -> list[Shown]:
+    """Like `shown`, for snapshots that are loaded already, in the order of `listed`."""
+    found = [_default(each) for each in by_task(snapshots).values()]
+    if not is_one_task and _is_group(job):
         return [one._replace(prefix=f"{one.snapshot.task.name}/") for one in found]
     return found[-1:]
 

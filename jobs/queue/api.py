@@ -1,11 +1,13 @@
 """API routes for priorities, holds, limits, preemption and why a job waits."""
 
+from typing import Annotated
+
 from django.http import HttpRequest
 from ninja import Query, Router
-from pydantic import StrictBool, StrictFloat, StrictInt
+from pydantic import BeforeValidator, StrictBool, StrictFloat, StrictInt
 
 from jobs.access import get_job
-from jobs.api import JobsIn
+from jobs.api import ChoiceIn, JobsIn
 from jobs.queue import actions, explain
 from jobs.queue.access import visible_limits
 from jobs.queue.actions import Changed
@@ -20,7 +22,11 @@ from users.access import caller_of
 router = Router(tags=["queue"])
 
 
-class PriorityIn(JobsIn):
+# A client that is generated from the schema may send a plain JobsIn, so the schema names both.
+HoldBody = Annotated[ChoiceIn, BeforeValidator(lambda body: body, json_schema_input_type=ChoiceIn | JobsIn)]
+
+
+class PriorityIn(ChoiceIn):
     priority: StrictInt
 
 
@@ -40,18 +46,20 @@ class PreemptionIn(Body):
 
 @router.post("/jobs/priority", response=Changed)
 def set_priority(request: HttpRequest, body: PriorityIn) -> Changed:
-    """Sets the priority of the named jobs that are waiting. Other jobs are skipped."""
-    return actions.set_priority(caller_of(request), body.job_ids, body.priority)
+    """Sets the priority of the chosen jobs that are waiting. Other jobs are skipped."""
+    return actions.set_priority(caller_of(request), body.choice(), body.priority, body.dry_run)
 
 
 @router.post("/jobs/hold", response=Changed)
-def hold_jobs(request: HttpRequest, body: JobsIn) -> Changed:
-    return actions.set_held(caller_of(request), body.job_ids, True)
+def hold_jobs(request: HttpRequest, body: HoldBody) -> Changed:
+    """Keeps the chosen jobs that are waiting from starting. Other jobs are skipped."""
+    return actions.set_held(caller_of(request), body.choice(), True, body.dry_run)
 
 
 @router.post("/jobs/release", response=Changed)
-def release_jobs(request: HttpRequest, body: JobsIn) -> Changed:
-    return actions.set_held(caller_of(request), body.job_ids, False)
+def release_jobs(request: HttpRequest, body: HoldBody) -> Changed:
+    """Lets the chosen jobs start. Filters choose only held jobs."""
+    return actions.set_held(caller_of(request), body.choice(), False, body.dry_run)
 
 
 @router.get("/jobs/{int:job_id}/why", response=explain.Why)

@@ -18,11 +18,13 @@ from jobs.listing.counts import array_counts, job_owners, status_counts
 from jobs.listing.filters import Filters
 from jobs.listing.search import Selection
 from jobs.models import Job, Submission
+from jobs.states import UNFINISHED
 from jobs.views.actions import new_form_key
 from jobs.views.rows import STATUS_GROUPS, array_progress, job_rows, job_url_builder
 from pools.access import visible_pools
 from skyweb.base.web.pages import clean_or_refuse
 from users.access import Caller, caller_of, visible_workspaces
+from users.models import fold
 
 PAGE_SIZE = 50
 GRID_SIZE = 200
@@ -47,13 +49,7 @@ class ListQuery(forms.Form):
 @require_safe
 def show(request: HttpRequest) -> HttpResponse:
     caller, query = caller_of(request), clean_or_refuse(ListQuery(request))
-    tab = query["status"].lower()
-    exact: dict[str, Any] = {name: query[name] or None for name in FILTERS}
-    filters = Filters(
-        **exact,
-        status=list(STATUS_GROUPS[tab].statuses) if tab in STATUS_GROUPS else [query["status"]],
-        submitted_after=timezone.now() - timedelta(hours=PERIODS[query["since"]][1]) if query["since"] else None,
-    )
+    tab, filters = query["status"].lower(), filters_of(query)
     jobs = Selection(caller, filters, group_arrays=not filters.array)
     counts = jobs.counts_of_any_status
     page = jobs.page(PAGE_SIZE, query["cursor"])
@@ -70,6 +66,7 @@ def show(request: HttpRequest) -> HttpResponse:
         "tabs": [(name, group.label, group.count(counts)) for name, group in STATUS_GROUPS.items()],
         "total": counts.total(),
         "rows": rows,
+        "may_act_on_all": _may_act_on_all(caller, filters, jobs),
         "next": page.next,
         "array": filters.array and _array_summary(caller, filters.array),
         "key": new_form_key(),
@@ -82,8 +79,26 @@ def show(request: HttpRequest) -> HttpResponse:
     return render(request, "jobs/list.html", context)
 
 
+def filters_of(query: dict[str, Any]) -> Filters:
+    """Returns the filters of a cleaned ListQuery."""
+    given: dict[str, Any] = {name: query[name] for name in FILTERS if query[name]}
+    if tab := STATUS_GROUPS.get(query["status"].lower()):
+        given["status"] = list(tab.statuses)
+    elif query["status"]:
+        given["status"] = [query["status"]]
+    if query["since"]:
+        given["submitted_after"] = timezone.now() - timedelta(hours=PERIODS[query["since"]][1])
+    return Filters(**given)
+
+
 def redirect_to_array(request: HttpRequest, number: int) -> HttpResponse:
     return redirect(reverse("jobs", query={"array": f"A{number}"}))
+
+
+def _may_act_on_all(caller: Caller, filters: Filters, jobs: Selection) -> bool:
+    if not caller.may_change(caller.user.id) or not jobs.counts.keys() & set(UNFINISHED):
+        return False
+    return caller.is_admin or not filters.user or fold(filters.user) == caller.user.folded_name
 
 
 def _names(rows: QuerySet[Any], column: str = "name") -> Iterable[str]:

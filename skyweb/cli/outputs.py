@@ -5,8 +5,9 @@ from pathlib import Path
 import click
 
 from skyweb.cli import formatting
-from skyweb.cli.options import confirm, connect, job_argument, output_option, yes_option
+from skyweb.cli.options import TARGET, confirm, connect, job_argument, output_option, yes_option
 from skyweb.cli.output import Reply, print_list, report
+from skyweb.client import Target
 from skyweb.sizes import size_text
 
 NOTHING_SAVED = "Job {} has saved no files. A job saves what it writes in $SKYWEB_OUTPUT."
@@ -51,18 +52,21 @@ def snapshots(job_id: int, task: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@job_argument
+@click.argument("target", type=TARGET, metavar="ID")
 @click.argument("folder", type=click.Path(file_okay=False, readable=False, path_type=Path), metavar="DIR")
 @task_option
 @from_option
 @output_option
-def download(job_id: int, folder: Path, task: str | None, snapshot: int | None, as_json: bool) -> None:
+def download(target: Target, folder: Path, task: str | None, snapshot: int | None, as_json: bool) -> None:
     """Download a job's saved $SKYWEB_OUTPUT into DIR.
+
+    With an array's id, such as A7, each member gets a folder that is named by its rank. If some have saved nothing, the
+    others are downloaded, and the exit code is 1.
 
     Files in DIR that have the same names are replaced. Only what DIR lacks is fetched, so a second run goes on after
     a break.
     """
-    reply = connect().download(job_id, folder, task=task, snapshot=snapshot)
+    reply = connect().download(target, folder, task=task, snapshot=snapshot)
     files = formatting.counted(len(reply["files"]), "file")
     report(reply, as_json, f"Downloaded {files} ({size_text(reply['size'])}) to {folder}.")
 

@@ -1,4 +1,4 @@
-"""Commands that control the queue: `jobs priority`, `hold`, `release` and `why`, `limits` and `pool preemption`."""
+"""Commands that control the queue: `jobs why`, `limits` and `pool preemption`."""
 
 import click
 
@@ -10,38 +10,11 @@ from skyweb.cli.options import (
     name_argument,
     number_or_none,
     output_option,
-    targets_argument,
 )
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_list, print_table, report
-from skyweb.client import Target
 from skyweb.sizes import size_text
 
 LIMITS = ("weight", "max_gpus", "max_jobs", "max_priority", "max_output_gib")
-
-
-@click.command()
-@targets_argument
-@click.option("--to", "level", type=int, required=True, help="From -1000 to 1000. Higher priorities start first.")
-@output_option
-def priority(targets: tuple[Target, ...], level: int, as_json: bool) -> None:
-    """Change the priority of waiting jobs or arrays."""
-    _change_waiting_jobs("priority", targets, f"Set the priority to {level} for", as_json, priority=level)
-
-
-@click.command()
-@targets_argument
-@output_option
-def hold(targets: tuple[Target, ...], as_json: bool) -> None:
-    """Keep waiting jobs or arrays from starting, until `release`."""
-    _change_waiting_jobs("hold", targets, "Holding", as_json)
-
-
-@click.command()
-@targets_argument
-@output_option
-def release(targets: tuple[Target, ...], as_json: bool) -> None:
-    """Let held jobs or arrays start."""
-    _change_waiting_jobs("release", targets, "Released", as_json)
 
 
 @click.command()
@@ -118,13 +91,6 @@ def preemption(name: str, enabled: bool, as_json: bool) -> None:
     """
     reply = connect().request("PUT", f"/pools/{name}/preemption", {"enabled": enabled})
     report(reply, as_json, f"Preemption is {'on' if enabled else 'off'} in pool {reply['name']}.")
-
-
-def _change_waiting_jobs(route: str, targets: tuple[Target, ...], done: str, as_json: bool, **more: int) -> None:
-    reply = connect().request("POST", f"/jobs/{route}", {"job_ids": targets, **more})
-    jobs = f"{formatting.counted(len(reply['job_ids']), 'job')}: {formatting.id_ranges(reply['job_ids'])}"
-    others = f" {reply['not_waiting']} had already started or ended." * bool(reply["not_waiting"])
-    report(reply, as_json, f"{done} {jobs}.{others}")
 
 
 def _row(limit: Reply) -> Reply:

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
@@ -24,21 +24,37 @@ WAIT_POLL_SECONDS = 30.0
 
 Target = int | str  # A job's id, or an array's, as in "A12".
 Targets = Target | Iterable[Target]
+_NOT_GIVEN: Any = object()
 
 
-class JobFilters(TypedDict, total=False):
+class _CommonFilters(TypedDict, total=False):
     status: str | Sequence[str] | None
-    skip_finished: bool
-    name: str | None
     search: str | None
     user: str | None
-    pool: str | None
     workspace: str | None
     label: str | None
     array: str | None
     submitted_after: str | None
     submitted_before: str | None
+
+
+class JobFilters(_CommonFilters, total=False):
+    name: str | None
+    pool: str | None
+    skip_finished: bool
     group_arrays: bool
+
+
+class _CancelChoice(_CommonFilters, total=False):
+    dry_run: bool
+    counted: str
+
+
+class _Choice(_CancelChoice, total=False):
+    name: str
+    pool: str
+    all_mine: bool
+    all_users: bool
 
 
 class Client:
@@ -190,14 +206,24 @@ class Client:
                 return reply
 
     def cancel(
-        self, *targets: Targets, name: str = "", pool: str = "", all_mine: bool = False, all_users: bool = False
+        self,
+        *targets: Targets,
+        name: str = _NOT_GIVEN,
+        pool: str = _NOT_GIVEN,
+        all_mine: bool = False,
+        all_users: bool = False,
+        **choice: Unpack[_CancelChoice],
     ) -> replies.Cancelled:
-        """Cancel jobs. Select them with exactly one of `targets`, `name`, `pool`, `all_mine` and `all_users`."""
-        choices = {"job_ids": _flatten(*targets), "name": name, "pool": pool, "all": all_mine, "all_users": all_users}
-        # Send an empty list of ids too. If it were dropped, `cancel([], pool="p")` would cancel all of the pool's jobs.
-        body = {choice: value for choice, value in choices.items() if value or (choice == "job_ids" and targets)}
-        # Retry only a request by id. Any other selector could match jobs that were submitted since the first try.
-        return self._connection.call("POST", "/jobs/cancel", body, retry_for=RETRY_FOR if targets else None)
+        """Cancel the targets, or the unfinished jobs that match all the filters, which are those of `jobs`.
+
+        Filters match your own jobs, unless `user`, `array` or `all_users` is given. A `dry_run` changes nothing. Pass
+        its `["matched"]["counted"]` as `counted`, with the same filters, to spare every job that it did not count.
+        """
+        # None counts as not given only where the call has nothing but these four to choose by.
+        named = {"name": name, "pool": pool}
+        named = {key: one for key, one in named.items() if one is not _NOT_GIVEN and (one is not None or choice)}
+        whose = {"all_mine": bool(all_mine), "all_users": bool(all_users)}
+        return self._act("cancel", targets, {**whose, **named, **choice})
 
     def retry(
         self,
@@ -231,16 +257,16 @@ class Client:
         body |= {name: True for name, chosen in choices.items() if chosen} | {"snapshot": snapshot, "pool": pool}
         return self._submit("/jobs/retry", _without_none(body) | {"job_ids": job_ids})
 
-    def set_priority(self, *targets: Targets, priority: int) -> replies.Changed:
-        """Change the priority of the targets that are still waiting."""
-        return self.request("POST", "/jobs/priority", {"job_ids": _flatten(*targets), "priority": priority})
+    def set_priority(self, *targets: Targets, priority: int, **choice: Unpack[_Choice]) -> replies.Changed:
+        """Change the priority of jobs that are still waiting. Choose them as for `cancel`."""
+        return self._act("priority", targets, choice, priority=priority)
 
-    def hold(self, *targets: Targets) -> replies.Changed:
-        """Keep the targets that are still waiting from starting, until `release` is called."""
-        return self.request("POST", "/jobs/hold", {"job_ids": _flatten(*targets)})
+    def hold(self, *targets: Targets, **choice: Unpack[_Choice]) -> replies.Changed:
+        """Keep jobs that are still waiting from starting, until `release` is called. Choose them as for `cancel`."""
+        return self._act("hold", targets, choice)
 
-    def release(self, *targets: Targets) -> replies.Changed:
-        return self.request("POST", "/jobs/release", {"job_ids": _flatten(*targets)})
+    def release(self, *targets: Targets, **choice: Unpack[_Choice]) -> replies.Changed:
+        return self._act("release", targets, choice)
 
     def snapshots(self, job_id: int, *, task: int | str | None = None) -> list[replies.Snapshot]:
         """List the saves of the job's $SKYWEB_OUTPUT that are kept, by task and oldest first."""
@@ -253,12 +279,21 @@ class Client:
         return listing(self._connection, job_id, task, snapshot)
 
     def download(
-        self, job_id: int, folder: str | Path, *, task: int | str | None = None, snapshot: int | None = None
+        self, job_id: Target, folder: str | Path, *, task: int | str | None = None, snapshot: int | None = None
     ) -> replies.Outputs:
-        """Download the job's saved $SKYWEB_OUTPUT into a folder, and return the list of its files."""
+        """Download the job's saved $SKYWEB_OUTPUT into a folder, and return the list of its files.
+
+        With an array's id, each member gets a folder that is named by its rank. If some have saved nothing, this
+        downloads the others and then raises `ClientError`.
+        """
+        from skyweb.client.array_outputs import download_array
         from skyweb.client.outputs import download
 
-        return download(self._connection, job_id, local_path(folder), task, snapshot, self._progress)
+        if not (array := str(job_id).strip().upper()).startswith("A"):
+            return download(self._connection, job_id, local_path(folder), task, snapshot, self._progress)
+        if snapshot is not None:
+            raise ClientError(f"A snapshot is of one job. `skyweb jobs queue --array {array}` lists the array's jobs.")
+        return download_array(self._connection, array, local_path(folder), task, self._progress)
 
     def pools(self) -> list[replies.Pool]:
         return self.read_all("/pools")["pools"]
@@ -338,6 +373,23 @@ class Client:
         query = {"password_hashes": True} if password_hashes else {}
         with self._connection.open("GET", "/users.csv", query=query) as response:
             return response.read()
+
+    def _act(self, verb: str, targets: Sequence[Targets], choice: Mapping[str, object], **more: int) -> Any:
+        body: dict[str, object] = dict(more)
+        for key, value in choice.items():
+            if key not in _Choice.__annotations__:
+                raise TypeError(f"{key!r} is not a filter. Use {', '.join(_Choice.__annotations__)}.")
+            if value is None:  # Ignoring it would choose more jobs than were meant.
+                raise ClientError(f"{key} is None. Give it a value, or leave it out.")
+            body["all" if key == "all_mine" else key] = value
+        if isinstance(body.get("status"), str):
+            body["status"] = [body["status"]]
+        # Send an empty list of ids too. If it were dropped, `cancel([], pool="p")` would cancel all of the pool's jobs.
+        if targets:
+            body["job_ids"] = _flatten(*targets)
+        # Retry only a cancel by id. A filter could match jobs that were submitted since the first try.
+        retry_for = RETRY_FOR if targets and verb == "cancel" else None
+        return self._connection.call("POST", f"/jobs/{verb}", body, retry_for=retry_for)
 
     def _latest_try(self, target: Target) -> replies.Job:
         """Returns the job's latest try, or an array's newest member."""

@@ -10,9 +10,10 @@ from skyweb.client.connection import RETRY_FOR, Connection
 from skyweb.client.errors import ApiError, ClientError
 from skyweb.client.replies import OutputFile, Outputs, OutputSource
 from skyweb.snapshots import manifest
-from skyweb.snapshots.chunks import Bytes, OnChunk, SnapshotError
+from skyweb.snapshots.chunks import Bytes, OnChunk, SnapshotError, Source
 from skyweb.snapshots.extract import extract
 from skyweb.snapshots.listing import file_row
+from skyweb.snapshots.manifest import Entry
 from skyweb.snapshots.transfer import Remote
 
 LISTINGS = 5  # How many times to start again, if a running job replaces the snapshot before its download has begun.
@@ -20,7 +21,7 @@ Progress = Callable[[int, int], None]
 
 
 def listing(
-    connection: Connection, job_id: int, task: int | str | None, snapshot: int | None, with_files: bool = True
+    connection: Connection, job_id: int | str, task: int | str | None, snapshot: int | None, with_files: bool = True
 ) -> Outputs:
     query = {"task": task, "snapshot": snapshot, "files": None if with_files else "false"}
     found = connection.call("GET", f"/jobs/{job_id}/outputs", query=query, retry_for=RETRY_FOR)
@@ -34,7 +35,12 @@ def listing(
 
 
 def download(
-    connection: Connection, job_id: int, folder: Path, task: int | str | None, snapshot: int | None, progress: Progress
+    connection: Connection,
+    job_id: int | str,
+    folder: Path,
+    task: int | str | None,
+    snapshot: int | None,
+    progress: Progress,
 ) -> Outputs:
     for tries_left in reversed(range(LISTINGS)):
         # The files are listed from the manifests, which the download reads anyway.
@@ -61,7 +67,12 @@ def _extract(connection: Connection, source: OutputSource, folder: Path, progres
         return connection.read(method, path, body, retry_for=RETRY_FOR)
 
     entries = manifest.read(remote := Remote(request), source["digest"])
-    extract(_Counted(remote, progress), entries, folder / source["folder"], folder)
+    return put_in(folder, source, entries, _Counted(remote, progress))
+
+
+def put_in(folder: Path, source: OutputSource, entries: list[Entry], chunks: Source) -> list[OutputFile]:
+    """Writes a snapshot's entries to its place in the folder, and returns its files."""
+    extract(chunks, entries, folder / source["folder"], folder)
     files = [entry for entry in entries if not stat.S_ISDIR(entry.mode)]
     if source["folder"]:
         files = [entry._replace(name=f"{source['folder']}/{entry.name}") for entry in files]

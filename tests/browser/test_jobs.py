@@ -195,6 +195,7 @@ def test_every_page_fits_and_is_accessible(browse, server, scheme, width):
     page = browse(server, color_scheme=scheme, viewport={"width": width, "height": 800})
     page.expected_errors.append("404")
     jobs = ["/jobs/", f"/jobs/{running}/", f"/jobs/{failed['job_id']}/", f"/jobs/{failed['array']}/"]
+    jobs.append(f"/jobs/matching/cancel/?search={long}")
     pools = ["/pools/", "/pools/default/", f"/pools/default/workers/{worker}/", "/pools/_apply/"]
     editors = ["/launch/?example=hello.yaml", *(f"/jobs/{failed['job_id']}/{form}/" for form in ("rerun", "retry"))]
     for path in ("/", *jobs, *editors, *pools, "/absent/"):

@@ -98,15 +98,18 @@ def test_ctrl_c_detaches_and_leaves_the_job_running(server, skyweb, name):
     assert "already ended" in skyweb("jobs", "cancel", job_id).stderr
 
 
-def test_a_sweeping_cancel_asks_on_a_terminal(skyweb, name):
+def test_a_sweeping_cancel_asks_on_a_terminal(server, skyweb, name):
     skyweb("pool", "create", name)
+    job_id = server.launch("run: 'true'", pool=name)
     for answer, code in [(b"n\n", 1), (b"y\n", 0)]:
+        assert server.job(job_id)["status"] == "PENDING"
         keyboard, terminal = pty.openpty()
         os.write(keyboard, answer)
         streams = {"capture_output": False, "stdin": terminal, "stdout": terminal, "stderr": terminal}
         skyweb("jobs", "cancel", "--pool", name, code=code, **streams)
         os.close(terminal)
         os.close(keyboard)
+    server.until(job_id, "CANCELLED")
     assert "nothing was cancelled" in skyweb("jobs", "cancel", "--pool", name, stdin=subprocess.DEVNULL).stderr
 
 

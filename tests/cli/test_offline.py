@@ -113,8 +113,8 @@ def test_every_override_for_jobs_has_a_flag():
 @pytest.mark.parametrize(
     ("command", "complaint"),
     [
-        ("jobs cancel", "exactly one"),
-        ("jobs cancel 1 --all", "exactly one"),
+        ("jobs cancel", "either IDs"),
+        ("jobs cancel 1 --all", "either IDs"),
         ("jobs show A1", "queue --array A1"),
         ("jobs wait x", "not an id"),
         ("jobs wait 1 --timeout soon", "not a duration"),

@@ -83,6 +83,16 @@ def test_a_misspelt_filter_or_a_name_that_is_another_route_is_refused(server):
             client.down_pool(name)
 
 
+def test_a_filter_that_is_unset_or_misspelt_is_not_left_out_of_an_action(server):
+    client = Client(server.url, server.token)
+    for call in (client.cancel, client.hold):
+        for unset in ({"name": None}, {"pool": ""}, {"user": None}, {"status": []}):
+            with pytest.raises(ClientError, match="Give it a value, or leave it out"):
+                call(label="no-such-label", **unset)
+        with pytest.raises(TypeError, match="'lable' is not a filter"):
+            call(name="no-such-job", lable="a")
+
+
 def test_an_empty_list_cancels_nothing_and_the_error_can_leave_a_process(server):
     with pytest.raises(ApiError, match="exactly one") as caught:
         Client(server.url, server.token).cancel([], name="no-such-job")

@@ -1,17 +1,18 @@
 """The REST routes with which users list, download and delete outputs."""
 
+import base64
 import itertools
 from datetime import datetime
 from typing import cast
 
-from django.http import HttpRequest, StreamingHttpResponse
+from django.http import HttpRequest, JsonResponse, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 from ninja import Router
 from typing_extensions import TypedDict
 
-from jobs.access import get_job
+from jobs.access import get_job, select_jobs
 from jobs.models import Job, Snapshot
-from jobs.outputs import reading, selection, space, status, unsaved
+from jobs.outputs import arrays, reading, selection, space, status, unsaved
 from jobs.outputs.selection import Shown
 from jobs.storage.api import chunks as chunk_routes
 from jobs.storage.chunks import Scope
@@ -150,6 +151,26 @@ def download_output_file(
 def download_output_chunks(request: HttpRequest, job_id: Id, digest: Digest) -> StreamingHttpResponse:
     job = get_job(caller_of(request), job_id)
     return chunk_routes.read(request, Scope.of_outputs(job.lineage), reading.fetchable(job, digest))
+
+
+@router.get("/jobs/A{int:number}/outputs/members", include_in_schema=False)
+def download_array_outputs(request: HttpRequest, number: Id, task: Text | None = None, cursor: Id = 0) -> JsonResponse:
+    """Gives the next few members of an array, each with the chunks of its output if that is small."""
+    jobs = select_jobs(caller_of(request), [f"A{number}"])
+    members, next_rank = arrays.page(jobs, cursor, task)
+    rows = [
+        {
+            "rank": one.job.rank,
+            "job_id": one.job.id,
+            "status": one.job.status,
+            "size": sum(shown.snapshot.size for shown in one.shown),
+            "saved_at": max((shown.snapshot.created_at for shown in one.shown), default=None),
+            "sources": [_source_out(shown) for shown in one.shown],
+            "chunks": {digest: base64.b64encode(data).decode() for digest, data in one.chunks.items()},
+        }
+        for one in members
+    ]
+    return JsonResponse({"members": rows, "total": None if cursor else jobs.count(), "next": next_rank})
 
 
 def _file_out(entry: Entry) -> FileOut:

@@ -30,7 +30,7 @@ _TRANSFERS = [
     (re.compile(r"POST /api/v1/uploads/\w+$"), archive_threads),
     (re.compile(r"\w+ /(api/v1/(agent/)?uploads/|sky/upload_v2$)"), upload_threads),
     (re.compile(r"(POST|PUT) /api/v1/agent/outputs/\d+($|/chunks)"), output_threads),
-    (re.compile(r"\w+ /api/v1/jobs/\d+/outputs[./]"), output_threads),
+    (re.compile(r"\w+ /api/v1/jobs/A?\d+/outputs[./]"), output_threads),
 ]
 
 

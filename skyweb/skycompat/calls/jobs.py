@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from jobs.access import get_job, visible_jobs
 from jobs.actions.cancel import cancel as cancel_jobs
+from jobs.actions.matching import Matching, choice_of
 from jobs.actions.submit import Launch, submit
 from jobs.models import Job, Submission
 from jobs.routing.shapes import part_of
@@ -144,8 +145,8 @@ def launch(request: HttpRequest, body: LaunchBody) -> Outcome:
 def cancel(request: HttpRequest, body: CancelBody) -> Outcome:
     if body.task is not None:
         raise Forbidden("skyweb does not do this: only a whole job can be cancelled. Leave out --task.")
-    mine = body.all and not body.all_users
-    cancelled = cancel_jobs(caller_of(request), body.job_ids or None, body.name, body.pool, mine, body.all_users)
+    matching = Matching(name=body.name, pool=body.pool, all=body.all and not body.all_users, all_users=body.all_users)
+    cancelled = cancel_jobs(caller_of(request), choice_of(body.job_ids or None, matching))
     message = f"Cancelling job {listed(cancelled.job_ids, 100)}." if cancelled.job_ids else "No unfinished job matches."
     if retries := " ".join(map(str, cancelled.running_retries)):
         message += f" A retry has not ended. To cancel it too, run `sky jobs cancel {retries}`."

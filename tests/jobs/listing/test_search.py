@@ -8,6 +8,7 @@ from django.db import DatabaseError, connection
 from django.test.utils import CaptureQueriesContext
 
 from jobs.actions.cancel import cancel
+from jobs.actions.matching import Matching
 from jobs.actions.retry import retry
 from jobs.actions.submit import Launch, submit
 from jobs.listing import counts as listing_counts
@@ -125,7 +126,7 @@ def test_a_period_is_counted_alike_from_whole_months_and_from_the_days_around_th
     moments = [first + step for first in firsts for step in (-tick, 0 * tick, timedelta(days=14))]
     for moment in moments:
         Job.objects.filter(id=world.submit()).update(submitted_at=moment)
-    cancel(world.admin, mine=True)
+    cancel(world.admin, Matching(all=True))
     world.settle()
     assert listing_counts.advance(len(moments) - 2)
     jobs = list(Job.objects.select_related("submission", "owner", "pool", "workspace").order_by("-id"))
@@ -139,7 +140,7 @@ def test_a_period_is_counted_alike_from_whole_months_and_from_the_days_around_th
 
 def test_a_long_period_is_counted_from_the_tallies(world):
     Job.objects.filter(id=world.submit()).update(submitted_at=datetime(2024, 2, 10, tzinfo=UTC))
-    cancel(world.admin, mine=True)
+    cancel(world.admin, Matching(all=True))
     world.settle()
     listing_counts.advance(1)
     Tally.objects.filter(facet=Tally.Facet.MONTH, value="2024-02").update(jobs=7)

@@ -8,7 +8,7 @@ from jobs.agents.reports import PendingReports, record_reports
 from jobs.models import Job, Submission
 from jobs.scheduler import loop as scheduler_loop
 from pools.actions import drain
-from skyweb.base.errors import Forbidden, NotFound, Refused
+from skyweb.base.errors import Forbidden, Refused
 from skyweb.protocol import Cause, Observation, Phase, Report
 from skyweb.spec import SpecError
 
@@ -135,26 +135,6 @@ def test_a_job_is_not_said_to_wait_for_a_worker_that_it_would_not_fit(world):
     drain(world.admin, world.join("large", cpus=8).row)
     world.settle()
     assert "large (drained)" in world.job(job_id)["pending_reason"]
-
-
-def test_cancel_takes_exactly_one_selector_and_reaches_only_ones_own(world):
-    owner, teammate = world.user("owner"), world.user("teammate")
-    own, other, admins = (world.submit(caller=caller, name="same") for caller in (owner, teammate, world.admin))
-    for selectors in ({}, {"name": "same", "mine": True}):
-        with pytest.raises(Refused, match="exactly one"):
-            cancel(owner, **selectors)
-    with pytest.raises(Forbidden):
-        cancel(owner, [own, other])
-    with pytest.raises(Forbidden):
-        cancel(owner, all_users=True)
-    with pytest.raises(NotFound):
-        cancel(owner, [own, 999999])
-    assert world.status(own) == "PENDING"
-    assert cancel(world.admin, name="same").job_ids == [admins]
-    assert cancel(owner, pool="default").job_ids == [own]
-    world.settle()
-    assert cancel(world.admin, all_users=True).job_ids == [other]
-    assert cancel(owner, [own]).already_ended == 1
 
 
 def test_stages_run_in_order_with_their_own_resources_and_an_empty_one_succeeds(world):

@@ -1,0 +1,166 @@
+"""Chooses the jobs that a cancel, hold, release or change of priority acts on: by id, or by the job list's filters."""
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import groupby
+
+from django.db.models import Q, QuerySet
+from django.db.models.expressions import RawSQL
+from pydantic import Field
+
+from jobs.access import Target, among, require_job_owner, select_jobs
+from jobs.listing.filters import Filters, refuse_empty
+from jobs.listing.search import Selection
+from jobs.models import Job
+from pools.access import get_pool
+from skyweb.base.database import writing
+from skyweb.base.errors import NotFound, Refused
+from skyweb.base.wording import listed
+from users.access import Caller, get_user, get_workspace
+from users.models import User, fold
+
+
+class Matching(Filters):
+    """Selects unfinished jobs. They are the caller's own, unless `user`, `array` or `all_users` says otherwise."""
+
+    all: bool = Field(default=False, description="Only your own jobs. With no filter, all of them.")
+    all_users: bool = Field(default=False, description="Everyone's jobs. Only an admin may set it.")
+    counted: str | None = Field(default=None, description="A dry run's `matched.counted`. Other jobs are spared.")
+
+    @property
+    def filters(self) -> dict[str, str]:
+        """The filters that are given, as text. `skip_finished` is not one here, because it rules out no job."""
+        values = {name: getattr(self, name) for name in Filters.model_fields if name != "skip_finished"}
+        values["status"] = ",".join(self.status) if self.status else None
+        return {name: str(value) for name, value in values.items() if value is not None}
+
+    @property
+    def selectors(self) -> set[str]:
+        return {*self.filters, *(name for name in ("all", "all_users") if getattr(self, name))}
+
+    def __str__(self) -> str:
+        return listed(f"{name} {value!r}" for name, value in self.filters.items())
+
+
+Choice = Sequence[Target] | Matching
+
+
+@dataclass(frozen=True)
+class Matched:
+    users: dict[str, int]  # How many of the jobs each user owns, most first.
+    others: int  # For an admin whose filters meant their own jobs: how many of other users' match too.
+    counted: str  # The jobs' ids, for `Matching.counted`.
+
+
+@dataclass(frozen=True)
+class Chosen:
+    jobs: QuerySet[Job]  # Changing these jobs does not change which they are.
+    matched: Matched | None = None
+    unsuited: int = 0  # How many more jobs match the filters, but are not in a state for the action.
+    note: str = ""  # For the audit log.
+
+
+def choice_of(job_ids: Sequence[Target] | None, matching: Matching) -> Choice:
+    """Returns the one of the two that a request gives."""
+    if job_ids is None:
+        return matching
+    if matching.selectors or matching.counted is not None:
+        raise Refused("Give exactly one of job_ids and filters. To filter an array's members, use the filter `array`.")
+    return job_ids
+
+
+def transaction(dry_run: bool) -> AbstractContextManager[None]:
+    return nullcontext() if dry_run else writing()
+
+
+def choose(
+    caller: Caller, choice: Choice, verb: str, state: str = "unfinished", suits: Q | None = None, or_none: bool = False
+) -> Chosen:
+    """Returns the chosen jobs, all of which the caller may change.
+
+    Filters choose only jobs that meet `suits`, which the word `state` describes. If there are none, this raises
+    NotFound, unless `or_none` is set.
+    """
+    caller.require_member(f"{verb} jobs")
+    if not isinstance(choice, Matching):
+        if not choice:
+            raise Refused("job_ids: it is empty. Name at least one job.")
+        jobs = select_jobs(caller, choice)
+        require_job_owner(caller, jobs, verb)
+        return Chosen(jobs)
+
+    _check(caller, choice, verb)
+    unfinished = Selection(caller, choice).unfinished()
+    is_own_only = not caller.is_admin or choice.all or not (choice.all_users or choice.user or choice.array)
+    suited, others = suits or Q(), 0
+    if is_own_only:
+        own = among("owner", [caller.user.id])
+        if caller.is_admin and not choice.all:
+            others = unfinished.filter(suited).exclude(own).count()
+        unfinished = unfinished.filter(own)
+    owners = dict(unfinished.filter(suited).values_list("id", "owner"))
+    unsuited = unfinished.count() - len(owners) if suits else 0
+    if choice.counted is not None:
+        owners = {job_id: owners[job_id] for job_id in _within(choice.counted, list(owners))}
+    if not owners:
+        _require_names(caller, choice)
+        if not or_none:
+            raise NotFound(_no_match(choice, state, is_own_only, others))
+
+    counts = Counter(owners.values())
+    names = dict(User.objects.filter(id__in=counts).values_list("id", "username"))
+    ids = sorted(owners)
+    matched = Matched({names[owner]: jobs for owner, jobs in counts.most_common()}, others, _ranges(ids))
+    # The ids are written into the statement, because SQLite allows only 32,766 parameters.
+    jobs = Job.objects.filter(id__in=RawSQL(",".join(map(str, ids)), ())) if ids else Job.objects.none()
+    return Chosen(jobs, matched, max(unsuited, 0), f" (matching {choice})" if choice.filters else "")
+
+
+def _check(caller: Caller, choice: Matching, verb: str) -> None:
+    for name, value in choice.filters.items():
+        refuse_empty(name, [value])
+    if "status" in choice.model_fields_set:
+        refuse_empty("status", choice.status)
+    if not choice.selectors:
+        raise Refused(f"Say which jobs to {verb}: give job_ids, a filter, all or all_users.")
+    if len(choice.selectors & {"user", "all", "all_users"}) > 1:
+        raise Refused("Give only one of user, all and all_users.")
+    if choice.all_users or (choice.user and fold(choice.user) != caller.user.folded_name):
+        caller.require_admin(f"{verb} other users' jobs")
+
+
+def _require_names(caller: Caller, choice: Matching) -> None:
+    """Raises NotFound for a filter that names something which does not exist, or which the caller may not see."""
+    for name, get in ((choice.user, get_user), (choice.pool, get_pool), (choice.workspace, get_workspace)):
+        if name:
+            get(caller, name)
+    if choice.array:
+        select_jobs(caller, ["A" + choice.array.strip().lstrip("Aa")])
+
+
+def _no_match(choice: Matching, state: str, is_own_only: bool, others: int) -> str:
+    if choice.counted is not None:
+        return "None of the jobs that were counted still matches, so nothing was changed."
+    sentence = f"{'You have' if is_own_only else 'There is'} no {state} job{f' with {choice}' * bool(choice.filters)}."
+    return sentence + f" Other users have {others:,}: add --user NAME or --all-users." * bool(others)
+
+
+def _ranges(ids: list[int]) -> str:
+    """Writes sorted ids as in `3-7,9`."""
+    runs = ([job_id for _, job_id in run] for _, run in groupby(enumerate(ids), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def _within(ranges: str, ids: list[int]) -> list[int]:
+    """Returns those of the ids that are in the text from `_ranges`."""
+    bounds: list[int] = []  # Each range's first id, and the id after its last.
+    for part in ranges.split(",") if ranges else ():
+        found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part)
+        if not found or not (bounds[-1] if bounds else 0) <= int(found[1]) <= int(found[2] or found[1]):
+            raise Refused("counted: pass back the `matched.counted` of a dry run, unchanged.")
+        bounds += int(found[1]), int(found[2] or found[1]) + 1
+    return [job_id for job_id in ids if bisect_right(bounds, job_id) % 2]
