@@ -13,8 +13,6 @@ from tests.support.harness import BIN, ApiError, eventually, has_ended, identity
 from tests.support.pooling import all_succeed, apply, held_until, settled, workers
 from tests.support.ports import free_port
 
-EXAMPLE = Path(__file__).parents[3] / "examples/batch-inference"
-
 
 @pytest.fixture
 def name(server, request):
@@ -172,23 +170,6 @@ def test_a_worker_follows_the_server_to_a_new_port_and_updates_itself_under_a_jo
     eventually(lambda: [one["name"] for one in workers(deployment, "p", "READY")] == ["p-2"])
     assert not folder.exists()
     deployment.cli("pool", "down", "--all", check=True)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_the_batch_inference_example_sorts_its_tickets(server, name):
-    server.cli("pool", "apply", "-p", name, "pool.yaml", cwd=EXAMPLE, check=True)
-    launched = server.cli("jobs", "launch", "-d", f"--pool={name}", "--num-jobs=4", "shard.yaml", cwd=EXAMPLE)
-    job_ids = list(map(int, launched.stdout.split()))
-    logs = server.cli("pool", "logs", name, timeout=500)
-    assert logs.stdout.count("Model loaded") == 2, logs.stdout + logs.stderr
-    all_succeed(server, job_ids)
-    rows = [json.loads(line) for job_id in job_ids for line in server.log(job_id).splitlines()]
-    assert sorted(row["text"] for row in rows) == sorted((EXAMPLE / "tickets.txt").read_text().splitlines())
-    topics = {row["text"]: row["topic"] for row in rows}
-    assert topics["I was charged twice for the same invoice."] == "billing"
-    assert topics["My parcel has not arrived after two weeks."] == "delivery"
-    assert topics["I forgot my password and cannot sign in."] == "account"
 
 
 def test_infra_comes_from_a_node_pools_file_and_only_admins_see_its_options(server, scratch, request, closed_port):

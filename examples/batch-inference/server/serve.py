@@ -6,7 +6,6 @@ It listens on a socket in the worker's own folder: on a port, workers that share
 import json
 import os
 import socketserver
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -16,7 +15,9 @@ from tokenizers import Tokenizer
 tokenizer = Tokenizer.from_file(hf_hub_download(os.environ["MODEL"], "tokenizer.json"))
 tokenizer.enable_padding()
 tokenizer.enable_truncation(256)
-model = onnxruntime.InferenceSession(hf_hub_download(os.environ["MODEL"], "onnx/model.onnx"))
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0"))  # The worker's share of the cores.
+model = onnxruntime.InferenceSession(hf_hub_download(os.environ["MODEL"], "onnx/model.onnx"), options)
 
 
 def embed(texts: list[str]) -> list[list[float]]:
@@ -25,7 +26,7 @@ def embed(texts: list[str]) -> list[list[float]]:
     mask = np.array([text.attention_mask for text in encoded], dtype=np.int64)
     tokens = model.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})[0]
     sums = (tokens * mask[..., None]).sum(axis=1)
-    return (sums / np.linalg.norm(sums, axis=1, keepdims=True)).tolist()
+    return (sums / np.linalg.norm(sums, axis=1, keepdims=True)).round(6).tolist()
 
 
 class Handler(socketserver.StreamRequestHandler):
@@ -35,5 +36,4 @@ class Handler(socketserver.StreamRequestHandler):
 
 
 print("Model loaded.")
-Path("model.sock").unlink(missing_ok=True)
 socketserver.ThreadingUnixStreamServer("model.sock", Handler).serve_forever()
