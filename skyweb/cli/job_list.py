@@ -6,22 +6,15 @@ from typing import Any
 import click
 
 from skyweb.cli import formatting
+from skyweb.cli.job_filters import filter_options
 from skyweb.cli.options import connect, ignored_refresh_option, job_argument, output_option
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_table, strip_controls
 from skyweb.startup_times import LABELS, format_seconds, parts_of
 
 
 @click.command()
-@click.option("--status", multiple=True, help="Only jobs with this status. Repeatable, or use commas.")
+@filter_options
 @click.option("-s", "--skip-finished", is_flag=True, help="Only jobs that have not ended.")
-@click.option("-n", "--name", help="Only jobs with exactly this name.")
-@click.option("--search", metavar="TEXT", help="Only jobs whose name contains TEXT, or whose id is TEXT.")
-@click.option("-p", "--pool", help="Only jobs in this pool.")
-@click.option("--workspace", help="Only jobs in this workspace.")
-@click.option("--label", metavar="K=V", help="Only jobs with this label.")
-@click.option("--array", metavar="A12", help="List the jobs of this array.")
-@click.option("--user", help="List this user's jobs instead of yours.")
-@click.option("-u", "--all-users", is_flag=True, help="List everyone's jobs.")
 @click.option("-l", "--limit", type=click.IntRange(min=1), default=50, show_default=True, help="How many jobs to list.")
 @click.option("-a", "--all", "unlimited", is_flag=True, help="List all matching jobs, ignoring --limit.")
 @click.option("-v", "--verbose", is_flag=True, help="Show more columns, and do not shorten values.")
@@ -31,8 +24,6 @@ def queue(all_users: bool, limit: int, unlimited: bool, verbose: bool, as_json: 
     """List your jobs, newest first. An array is shown as one row."""
     if all_users and filters["user"]:
         raise click.UsageError("Give --user or --all-users, not both.")
-    filters["status"] = [status.strip().upper() for given in filters["status"] for status in given.split(",")]
-    filters["array"] = filters["array"] and filters["array"].strip().upper()
     client = connect()
     if not (all_users or filters["user"] or filters["array"]):
         filters["user"] = client.request("GET", "/me")["username"]

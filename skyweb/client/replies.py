@@ -16,15 +16,23 @@ class Submitted(TypedDict):
     cancelled_dependents: list[int | str]
 
 
+class Matched(TypedDict):
+    users: dict[str, int]
+    others: int
+    counted: str
+
+
 class Cancelled(TypedDict):
     job_ids: list[int]
     already_ended: int
     running_retries: list[int]
+    matched: Matched | None
 
 
 class Changed(TypedDict):
     job_ids: list[int]
     not_waiting: int
+    matched: Matched | None
 
 
 class Waited(TypedDict):

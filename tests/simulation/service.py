@@ -275,11 +275,8 @@ class ServiceHistory(History):
     def schedule_drain(self):
         workers = list(Worker.objects.exclude(state="gone").order_by("id"))
         scope = self.random.choice([None, self.pool, *workers])
-        if (
-            isinstance(scope, Worker)
-            and scope.name in self.said_safe
-            or self.said_safe
-            and not isinstance(scope, Worker)
+        if (isinstance(scope, Worker) and scope.name in self.said_safe) or (
+            self.said_safe and not isinstance(scope, Worker)
         ):
             return  # A later time would replace the drain that is in force.
         at = self.now + timedelta(seconds=self.random.choice([5, 30, 30 + settings.STOP_GRACE + 15]))
