@@ -40,6 +40,7 @@ COMMIT_ROUTE = "/api/v1/agent/commits/{allocation}/{commit}"
 MAX_MESSAGE = 1 << 20  # Bytes. Daphne closes a connection that sends a larger frame.
 LOG_CHUNK = 1 << 18  # The most bytes of log in one frame.
 LOG_WINDOW = 1 << 21  # The most bytes of log that an agent may have sent without a Stored confirming them.
+MAX_ERROR_LINE = 400  # Characters.
 LOG_HEADER = struct.Struct("!QQ")  # Allocation id, and the offset of the bytes that follow.
 
 # The variables that choose a program's GPUs. The agent ignores a job's own values for them.
@@ -329,6 +330,7 @@ class Observation:
     exit_code: int | None = None  # 128 + N for signal N, as in a shell.
     signal: str = ""  # The name of the signal that killed the script, such as `SIGKILL`.
     detail: str = ""
+    error_line: str = ""  # If a script failed by itself, the line of its masked output that best says why.
     # With a network of its own, its declared ports are reached at consecutive ports of the worker, from this one.
     published_port: int = 0
     startup: Startup | None = None  # Set once `setup` has ended, unless the allocation had no files and no `setup`.

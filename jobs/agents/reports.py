@@ -15,7 +15,7 @@ from pools.models import Worker
 from pools.workers.join import printable
 from skyweb.base.database import writing
 from skyweb.base.db import bulk, wakeups
-from skyweb.protocol import Cause, Observation, Phase, Report, Sample, Startup, Unsaved
+from skyweb.protocol import MAX_ERROR_LINE, Cause, Observation, Phase, Report, Sample, Startup, Unsaved
 
 MAX_DETAIL = 1000  # The most characters that are stored of any text from an agent.
 MAX_GPU_READINGS = 256
@@ -120,6 +120,7 @@ def apply_observation(allocation: Allocation, seen: Observation, skew: float, wo
     allocation.in_setup, allocation.signal = seen.in_setup, printable(seen.signal, 20)
     allocation.exit_code = seen.exit_code if seen.exit_code is None or 0 <= seen.exit_code < 1000 else 255
     allocation.detail = printable(seen.detail, MAX_DETAIL)
+    allocation.error_line = printable(seen.error_line, MAX_ERROR_LINE)
     # Raising this count causes a new Desired message without the allocation, so the agent knows that it may forget it.
     worker.ends_reported += 1
     if allocation.callback_event:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jobs.logs.terminal import strip_escapes
+from skyweb.agent.logs.terminal import strip_escapes
 
 BLOCK, MAX_LINES = 128 << 10, 1000
 # Longer lines are split, so that even with every byte escaped, a line is under Google Cloud's limit of 256 KiB.

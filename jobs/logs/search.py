@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from jobs.logs import files
-from jobs.logs.terminal import plain_text
+from skyweb.agent.logs.terminal import plain_text
 
 MAX_BYTES = 32 << 20  # Bytes searched in one call, so that a request never blocks its thread for long.
 MAX_MATCHES = 100

@@ -97,6 +97,7 @@ class Allocation(models.Model):
     exit_code = models.IntegerField(null=True, blank=True)
     signal = models.CharField(max_length=20, blank=True)
     detail = models.TextField(blank=True)
+    error_line = models.TextField(blank=True)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["attempt", "rank"], name="one_allocation_per_rank")]

@@ -5,13 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from django.db import models
-from django.db.models import Q
+from django.db.models import F, Q
+from django.db.models.functions import Coalesce
 
 from jobs.models.submissions import Submission
 from jobs.models.warmth import warmth_keys
 from jobs.planner.request import Request
 from jobs.states import FINAL_STATUS, EndReason, Status, TaskState
-from pools.models import Pool
+from pools.models import Pool, Worker
 from skyweb.base.db.json_values import from_json
 from users.models import User, Workspace
 
@@ -25,6 +26,7 @@ OTHER_TRY: dict[str, Any] = UNCHECKED_FK | {
     "blank": True,
     "related_name": "+",
 }
+RAN_TO_ITS_END = Q(ended_at__isnull=False, started_at__isnull=False, cancel_requested_at=None, latest_try=None)
 
 
 class Shape(models.Model):
@@ -56,9 +58,15 @@ class Timed(models.Model):
     running_since = models.DateTimeField(null=True, blank=True)
     exit_code = models.IntegerField(null=True, blank=True)
     failure_reason = models.TextField(blank=True)
+    error_line = models.TextField(blank=True, help_text="The line of the failed script's log that best says why.")
+    failed_on = models.ForeignKey(Worker, models.DO_NOTHING, null=True, blank=True, related_name="+", **UNCHECKED_FK)
 
     class Meta:
         abstract = True
+
+    @property
+    def failure_text(self) -> str:
+        return f"{self.failure_reason} Log: {self.error_line}" if self.error_line else self.failure_reason
 
     def duration(self, now: datetime) -> float:
         """Returns the seconds spent in `setup` and `run`. Time spent waiting or recovering does not count."""
@@ -101,6 +109,7 @@ class Job(Timed):
     queued_as = models.ForeignKey(Shape, models.PROTECT, null=True, blank=True, related_name="+", db_index=False)
     wait_reason = models.TextField(blank=True, help_text="Why the job waits, when it is not in the queue.")
     idle_since = models.DateTimeField(null=True, blank=True, help_text="Set while the job is flagged for idle GPUs.")
+    error_key = models.CharField(max_length=40, blank=True, help_text="The same for jobs that failed in the same way.")
 
     tallied = models.BooleanField(default=False, help_text="The job has ended, and the stored job counts include it.")
 
@@ -127,6 +136,13 @@ class Job(Timed):
             ),
             models.Index(fields=["submitted_at"], condition=Q(tallied=True), name="tallied_by_submit_time"),
             models.Index(fields=["ended_at"], condition=Q(tallied=True), name="tallied_by_end_time"),
+            # An array's rate is measured from the latest of these.
+            models.Index(
+                Coalesce("member_of", "submission", output_field=models.BigIntegerField()),
+                F("ended_at"),
+                condition=RAN_TO_ITS_END,
+                name="completions",
+            ),
         ]
 
     def __str__(self) -> str:

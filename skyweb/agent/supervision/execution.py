@@ -246,6 +246,9 @@ class Execution:
         if not self.record.observation.started_at:
             self.record.observation.started_at, limit = time.time(), self._context.assignment.time_limit
             self._time_limit_at = time.monotonic() + limit if limit else None
+        else:
+            self._drain_output()
+        self._log.start_script()
         self._exit_code = None
         # Record the phase before starting the script, so that a crash in between cannot make it run twice.
         self._report(phase)
@@ -408,6 +411,7 @@ class Execution:
         cause, started_at = self._ending.cause, self.record.observation.started_at
         in_setup = self._phase < Phase.RUNNING or cause in _NEVER_STARTED
         code = None if self._phase == Phase.READY else self._exit_code
+        signal_name = _SIGNAL_NAMES.get(code or 0, "")
         return Observation(
             id=self.id,
             phase=Phase.ENDED,
@@ -416,8 +420,9 @@ class Execution:
             cause=cause,
             in_setup=in_setup,
             exit_code=code,
-            signal=_SIGNAL_NAMES.get(code or 0, ""),
+            signal=signal_name,
             detail=self._ending.detail,
+            error_line=self._log.error_line(bool(signal_name)) if code and cause == Cause.EXITED else "",
             published_port=self.record.observation.published_port,
             startup=self.record.observation.startup,
         )
