@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 
 from jobs import startup
 from jobs.listing import arrays
+from jobs.listing.progress import JobProgress, JobSet, progress_of
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Event, Job, Submission, Task
 from jobs.outputs import status as output_status
@@ -33,6 +34,7 @@ class NodeOut(TypedDict):
     resources: str
     ports: dict[str, str]  # While the node runs: each declared port or range -> the HOST:PORT at which it is reached.
     exit_code: int | None
+    error_line: str | None
     log_size: int
     startup: startup.StartupOut
 
@@ -57,6 +59,7 @@ class Outcome(TypedDict, total=False):
     recovery_count: int
     exit_code: int | None
     failure_reason: str | None
+    error_line: str | None  # The line of the failed script's log that best says why.
 
 
 class TaskOut(Outcome):
@@ -81,6 +84,7 @@ class JobOut(Outcome, total=False):
     idle_since: datetime | None
     array: str | None
     array_counts: dict[str, int] | None
+    progress: JobProgress | None  # Set in a row that stands for an array.
     rank: int
     sweep: dict[str, str]
     labels: dict[str, str]
@@ -138,6 +142,7 @@ def job_out(job: Job, now: datetime, array_counts: dict[str, int] | None = None)
         "idle_since": job.idle_since if "RUNNING" in (array_counts or [job.status]) else None,
         "array": job.array_id,
         "array_counts": array_counts,
+        "progress": None,
         "rank": job.rank,
         "sweep": submission.sweep_values(job.rank),
         "labels": {key: value for task in submission.spec.tasks for key, value in task.labels.items()},
@@ -155,6 +160,8 @@ def array_out(member: Job, now: datetime, array: arrays.Summary) -> JobOut:
         "recovery_count": array.recovery_count,
         "exit_code": array.example.exit_code,
         "failure_reason": array.example.failure_reason or None,
+        "error_line": array.example.error_line or None,
+        "progress": progress_of(JobSet([member.array_number]), array.counts, now),
         "pending_reason": array.example.pending_reason or None,
         "held": array.example.held,
     }
@@ -215,6 +222,7 @@ def _outcome(row: Job | Task, now: datetime) -> Outcome:
         "recovery_count": row.recovery_count,
         "exit_code": row.exit_code,
         "failure_reason": row.failure_reason or None,
+        "error_line": row.error_line or None,
     }
 
 
@@ -261,6 +269,7 @@ def _node_out(node: Allocation, spec: TaskSpec, times: startup.StartupOut) -> No
         "resources": allocated_resources(node),
         "ports": addresses_of(declared, node.address, node.published_port),
         "exit_code": node.exit_code,
+        "error_line": node.error_line or None,
         "log_size": log_files.size_of(node.id),
         "startup": times,
     }

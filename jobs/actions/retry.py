@@ -8,17 +8,18 @@ from dataclasses import dataclass, field
 from django.db.models import QuerySet
 from django.db.models.functions import Coalesce
 
-from jobs.access import MAX_TARGETS, Target, latest_tries, parse_target, require_job_owner, select_jobs
+from jobs.access import MAX_TARGETS, Target, among, latest_tries, parse_target, require_job_owner, select_jobs
 from jobs.actions import tries
 from jobs.actions.retry_changes import changes_between
 from jobs.actions.retry_copy import Edits, apply_policy, copy_for_retry
 from jobs.actions.retry_start import continuations, describe_start, summarize_starts
 from jobs.actions.submit import Continuation, Submitted, create_jobs, earlier_submission, fingerprint_of
+from jobs.listing.failures import failed_on
 from jobs.models import Allocation, Event, Job, Snapshot, Submission
 from jobs.outputs import awaiting
 from jobs.outputs.carry import carry_over
 from jobs.outputs.selection import snapshot_of
-from jobs.states import UNFINISHED, Status
+from jobs.states import FAILURES, UNFINISHED, Status
 from skyweb.base.database import writing
 from skyweb.base.db import bulk
 from skyweb.base.db.json_values import to_json
@@ -37,6 +38,7 @@ class Retry:
     snapshot: int | None = None
     with_dependents: bool = False
     edits: Edits = field(default_factory=Edits)
+    worker: str | None = None  # Retry only the jobs whose latest try failed on the worker of this name.
 
 
 @dataclass
@@ -64,7 +66,7 @@ def retry(
     fingerprint = fingerprint_of(["retry", *targets, to_json(options)])
     if made := _made_earlier(selected, idempotency_key, fingerprint):
         return _reply(caller, made, {})
-    ended, live = _choose(selected, targets)
+    ended, live = _choose(selected, targets) if options.worker is None else (_failed_on(selected, options.worker), {})
     snapshot = _snapshot(selected, options)
     batches = [_plan(caller, submission_id, job_ids, options, snapshot) for submission_id, job_ids in ended.items()]
     if options.with_dependents:
@@ -118,6 +120,17 @@ def _choose(
     if not (ended or live):
         raise Conflict("There is nothing to retry: no member has failed or been cancelled.")
     return ended, live
+
+
+def _failed_on(selected: QuerySet[Job], worker: str) -> tries.JobsBySubmission:
+    failed = latest_tries(selected).filter(among("status", FAILURES))
+    if found := tries.by_submission(failed.filter(failed_on(worker))):
+        return found
+    others = sorted(set(failed.exclude(failed_on=None).values_list("failed_on__name", flat=True)))
+    raise Conflict(
+        f"There is nothing to retry: none of these jobs failed on worker {worker!r} in its latest try."
+        + f" Some failed on {listed(others, 5)}." * bool(others)
+    )
 
 
 def _snapshot(selected: QuerySet[Job], options: Retry) -> Snapshot | None:

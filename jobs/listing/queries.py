@@ -1,5 +1,7 @@
 """Plain SQL for loading a page of jobs and for updating the tallies."""
 
+from django.db.models.expressions import RawSQL
+
 from jobs.models import Job, Submission, Tally
 from jobs.states import UNFINISHED, Status
 from skyweb.base.db import sql
@@ -44,6 +46,11 @@ def load_jobs(job_ids: list[int], defer: tuple[str, ...] = Submission.DISPLAY_ON
     for relation in ("owner", "workspace", "pool", "queued_as"):
         sql.attach(jobs, relation)
     return jobs
+
+
+def unix_time(column: str) -> RawSQL:
+    """Selects a job's time as a number, which is several times as fast to read as a datetime."""
+    return RawSQL(sql.unix_time_of(f"jobs_job.{column}"), ())
 
 
 def untallied_ended_ids(limit: int) -> list[int]:

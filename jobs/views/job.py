@@ -161,7 +161,9 @@ def _timeline(job: Job, tasks: list[replies.TaskOut], now: datetime) -> list[dic
             width = max(percent(end) - percent(start), 0.8)
             bar = {"x": f"{min(percent(start), 100 - width):.2f}", "width": f"{width:.2f}"}
             outcome = {"status": _attempt_status(task, attempt), "duration": max(0, (end - start).total_seconds())}
-            rows.append({"task": task, "attempt": attempt, **bar, **outcome})
+            # With several nodes, the line of one that only lost its peer would mislead.
+            error_line = attempt["nodes"][0]["error_line"] if task["num_nodes"] == 1 else None
+            rows.append({"task": task, "attempt": attempt, "error_line": error_line, **bar, **outcome})
     return rows
 
 

@@ -26,6 +26,7 @@ from jobs.views.actions import (
 from pools.access import visible_pools
 from skyweb.base.errors import Refused
 from skyweb.base.web.file_editor import VariablesForm
+from skyweb.base.web.pages import clean_or_refuse
 from skyweb.base.wording import listed
 from skyweb.sizes import size_text
 from skyweb.spec import SpecError
@@ -33,6 +34,10 @@ from users.access import Caller, caller_of
 
 MAX_SNAPSHOT_CHOICES = 50
 MAX_NOTES = 3  # With more, the message would fill the page. Each job's events have its note.
+
+
+class WorkerForm(forms.Form):
+    worker = forms.CharField(required=False, max_length=255)
 
 
 class RetryForm(VariablesForm):
@@ -78,7 +83,9 @@ class RetryForm(VariablesForm):
 
 @require_POST
 def retry_jobs(request: HttpRequest) -> HttpResponse:
-    options = Retry(fresh="fresh" in request.POST)
+    options = Retry(
+        fresh="fresh" in request.POST, worker=clean_or_refuse(WorkerForm(request.POST)).get("worker") or None
+    )
     return _show_result(
         request, retry(caller_of(request), selected_targets(request), idempotency_key(request), options)
     )

@@ -17,7 +17,11 @@ def explain(error: Exception) -> tuple[str, int]:
 
     # The exit code NOT_FOUND means that the job does not exist. A 404 from `/logs` does not get it: the CLI has already
     # fetched the job by then, so what is missing is a task, an attempt or a node.
-    if isinstance(error, ApiError) and error.path.startswith("/jobs/") and not error.path.endswith("/logs"):
+    if (
+        isinstance(error, ApiError)
+        and error.path.startswith(("/jobs/", "/arrays/"))
+        and not error.path.endswith("/logs")
+    ):
         return str(error), NOT_FOUND if error.status == 404 and error.reply else OTHER_ERROR
     if isinstance(error, ClientError | SpecError):
         return str(error), OTHER_ERROR

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from typing import Any
 
-from skyweb.durations import format_duration
+from skyweb.durations import format_duration, format_rate, format_time_left
 
 
 def duration(seconds: float | None) -> str:
@@ -34,6 +35,23 @@ def counted(count: int, noun: str) -> str:
 
 def status_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
+
+
+def progress(of: Mapping[str, Any]) -> str:
+    """Formats the API's `progress`: `120 of 200 done, 3 failed, about 20s left, 4.2/s, 6 running`."""
+    parts = [
+        f"{of['done']:,} of {of['total']:,} done",
+        *(f"{of[name]:,} {name}" for name in ("failed", "cancelled") if of[name]),
+        of["time_left"] and f"about {format_time_left(of['time_left'])} left",
+        of["rate"] and format_rate(of["rate"]),
+        of["running"] and f"{of['running']:,} running",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def failure(job_or_task: Mapping[str, Any]) -> str:
+    reason, line = job_or_task["failure_reason"] or "", job_or_task["error_line"]
+    return f"{reason} Log: {line}" if line else reason
 
 
 def id_ranges(ids: Iterable[int]) -> str:

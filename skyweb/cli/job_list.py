@@ -6,8 +6,10 @@ from typing import Any
 import click
 
 from skyweb.cli import formatting
-from skyweb.cli.options import connect, ignored_refresh_option, job_argument, output_option
+from skyweb.cli.arrays import print_array
+from skyweb.cli.options import TARGET, connect, ignored_refresh_option, job_argument, output_option
 from skyweb.cli.output import Reply, notice, print_fields, print_json, print_table, strip_controls
+from skyweb.client import Target
 from skyweb.startup_times import LABELS, format_seconds, parts_of
 
 
@@ -20,6 +22,8 @@ from skyweb.startup_times import LABELS, format_seconds, parts_of
 @click.option("--workspace", help="Only jobs in this workspace.")
 @click.option("--label", metavar="K=V", help="Only jobs with this label.")
 @click.option("--array", metavar="A12", help="List the jobs of this array.")
+@click.option("--error-key", metavar="KEY", help="With --array, only the jobs in this group of `jobs show A12`.")
+@click.option("--failed-on", metavar="WORKER", help="With --array, only the jobs that failed on this worker.")
 @click.option("--user", help="List this user's jobs instead of yours.")
 @click.option("-u", "--all-users", is_flag=True, help="List everyone's jobs.")
 @click.option("-l", "--limit", type=click.IntRange(min=1), default=50, show_default=True, help="How many jobs to list.")
@@ -31,6 +35,8 @@ def queue(all_users: bool, limit: int, unlimited: bool, verbose: bool, as_json: 
     """List your jobs, newest first. An array is shown as one row."""
     if all_users and filters["user"]:
         raise click.UsageError("Give --user or --all-users, not both.")
+    if (filters["error_key"] or filters["failed_on"]) and not filters["array"]:
+        raise click.UsageError("--error-key and --failed-on select among an array's jobs, so give --array too.")
     filters["status"] = [status.strip().upper() for given in filters["status"] for status in given.split(",")]
     filters["array"] = filters["array"] and filters["array"].strip().upper()
     client = connect()
@@ -49,19 +55,24 @@ def queue(all_users: bool, limit: int, unlimited: bool, verbose: bool, as_json: 
 
 
 @click.command()
-@job_argument
+@click.argument("target", type=TARGET, metavar="ID")
 @click.option("-v", "--verbose", is_flag=True, help="Also print the task file.")
 @output_option
-def show(job_id: int, verbose: bool, as_json: bool) -> None:
-    """Describe a job, its tasks and their attempts."""
-    job = connect().job(job_id)
+def show(target: Target, verbose: bool, as_json: bool) -> None:
+    """Describe a job and its attempts, or an array's progress and failures."""
+    client = connect()
+    reply: Reply = client.array(target) if isinstance(target, str) else client.job(target)
     if as_json:
-        print_json(job)
+        print_json(reply)
         return
-    _print_summary(job)
-    _print_tasks(job["tasks"])
-    _print_startup(job["tasks"])
+    if isinstance(target, str):
+        print_array(reply)
+    else:
+        _print_summary(reply)
+        _print_tasks(reply["tasks"])
+        _print_startup(reply["tasks"])
     if verbose:
+        job = client.job(client.jobs(array=target, limit=1)["jobs"][0]["job_id"]) if isinstance(target, str) else reply
         click.echo("\n" + strip_controls(job["yaml"]).rstrip())
 
 
@@ -118,10 +129,12 @@ def _job_row(job: Reply, verbose: bool) -> dict[str, object]:
 
 
 def _details(job: Reply) -> str:
-    reason, counts = job["failure_reason"] or job["pending_reason"] or "", job["array_counts"]
+    reason, counts = formatting.failure(job) or job["pending_reason"] or "", job["array_counts"]
     if not counts:
         return f"Its GPUs went idle {formatting.age(job['idle_since'])}." if job["idle_since"] else reason
     summary = f"{formatting.counted(sum(counts.values()), 'job')}: {formatting.status_counts(counts)}"
+    if job["progress"]["running"] or job["progress"]["waiting"]:
+        summary = formatting.progress(job["progress"])
     if job["idle_since"]:
         return f"{summary}. Some have idle GPUs."
     return f"{summary}. {reason}" if reason else summary
@@ -138,6 +151,7 @@ def _print_summary(job: Reply) -> None:
             "Name": job["name"],
             "Status": job["status"],
             "Reason": job["failure_reason"] or job["pending_reason"],
+            "Error line": job["error_line"],
             "Save failed": job.get("output_error"),
             "Output": job.get("output_progress"),
             "Not saved yet": " ".join(map(_unsaved_text, job.get("unsaved", ()))),
@@ -173,12 +187,12 @@ def _print_tasks(tasks: Sequence[Reply]) -> None:
     stages, nodes, ports = [], [], []
     for task in tasks:
         number, name = task["task_id"], task["name"]
-        details = f"Ran in job {task['ran_in']}." if task.get("ran_in") else task["failure_reason"]
+        details = f"Ran in job {task['ran_in']}." if task.get("ran_in") else formatting.failure(task)
         stages.append([number, name, task["resources"], _duration(task), task["status"], details])
         for attempt in task["attempts"]:
             start, end = formatting.local_time(attempt["start_at"]), attempt["end_reason"]
             for node in attempt["nodes"]:
-                place = [node["node"], node["worker"], ",".join(map(str, node["gpus"]))]
+                place = [node["node"], node["worker"], node["pool_version"], ",".join(map(str, node["gpus"]))]
                 nodes.append([number, attempt["attempt"], *place, start, node["exit_code"], end])
                 ports += [[number, node["node"], *pair] for pair in node.get("ports", {}).items()]
     if len(stages) > 1:
@@ -186,7 +200,7 @@ def _print_tasks(tasks: Sequence[Reply]) -> None:
         print_table(["TASK", "NAME", "RESOURCES", "DURATION", "STATUS", "DETAILS"], stages)
     if nodes:
         click.echo()
-        print_table(["TASK", "ATTEMPT", "NODE", "WORKER", "GPUS", "STARTED", "EXIT", "END"], nodes)
+        print_table(["TASK", "ATTEMPT", "NODE", "WORKER", "VERSION", "GPUS", "STARTED", "EXIT", "END"], nodes)
     if ports:
         click.echo()
         print_table(["TASK", "NODE", "PORT", "ADDRESS"], ports)

@@ -7,7 +7,7 @@ import click
 
 from skyweb.cli.formatting import counted, id_ranges
 from skyweb.cli.launch import follow_job
-from skyweb.cli.options import connect, output_option, targets_argument
+from skyweb.cli.options import NAME, connect, output_option, targets_argument
 from skyweb.cli.output import notice, print_json
 from skyweb.cli.overrides import override_options
 from skyweb.client import Client, Submitted, Target
@@ -21,6 +21,7 @@ MAX_NOTES = 10
 @click.option("--resume", is_flag=True, help="Go on from the saved output even though variables or code change.")
 @click.option("--from", "snapshot", type=click.IntRange(min=0), metavar="SNAPSHOT", help="Go back to this snapshot.")
 @click.option("--with-dependents", is_flag=True, help="Also retry the jobs that were cancelled because of these.")
+@click.option("--worker", type=NAME, help="Retry only the jobs that failed on this worker.")
 @click.option("--file", metavar="FILE", help="Run this task file, without the first launch's flags.")
 @click.option("-p", "--pool", help="The pool to run in. With '', any pool that fits.")
 @override_options

@@ -3,7 +3,7 @@
 Times are ISO 8601 in UTC, and durations are in seconds.
 """
 
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 
 class Submitted(TypedDict):
@@ -27,9 +27,71 @@ class Changed(TypedDict):
     not_waiting: int
 
 
+class Progress(TypedDict):
+    total: int
+    done: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    running: int
+    waiting: int
+    rate: float | None  # Jobs per second.
+    time_left: float | None
+
+
 class Waited(TypedDict):
     done: bool
     status_counts: dict[str, int]
+    # These two are missing if the server gave no answer before the timeout.
+    progress: NotRequired[Progress]
+    pending_reason: NotRequired[str | None]
+
+
+class ErrorGroup(TypedDict):
+    error_key: str
+    count: int
+    message: str
+    varies: bool
+    job_id: int
+
+
+class WorkerGroup(TypedDict):
+    worker: str
+    pool: str
+    gone: bool
+    count: int
+    message: str
+    job_id: int
+    verdict: str | None
+
+
+class Failures(TypedDict):
+    by_error: list[ErrorGroup]
+    by_worker: list[WorkerGroup]
+    errors: int
+    workers: int
+
+
+class VersionUse(TypedDict):
+    pool: str
+    version: int
+    jobs: int
+
+
+class Array(TypedDict):
+    array: str
+    part_of: str | None
+    name: str
+    user: str
+    workspace: str
+    submitted_at: str
+    status: str
+    status_counts: dict[str, int]
+    pending_reason: str | None
+    progress: Progress
+    failures: Failures
+    pool_versions: list[VersionUse]
+    mixed_versions: bool
 
 
 class Startup(TypedDict):
@@ -56,6 +118,7 @@ class Node(TypedDict):
     alternative: int
     resources: str
     exit_code: int | None
+    error_line: str | None
     log_size: int
     startup: Startup
 
@@ -80,6 +143,7 @@ class _Outcome(TypedDict):
     recovery_count: int
     exit_code: int | None
     failure_reason: str | None
+    error_line: str | None
 
 
 class Task(_Outcome):
@@ -104,6 +168,7 @@ class JobSummary(_Outcome):
     idle_since: str | None
     array: str | None
     array_counts: dict[str, int] | None
+    progress: Progress | None
     rank: int
     sweep: dict[str, str]
     labels: dict[str, str]

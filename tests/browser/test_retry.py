@@ -37,3 +37,18 @@ def test_a_failed_pipeline_is_changed_and_retried_and_its_dependent_is_brought_b
     page.get_by_role("button", name="Bring them back").click()
     expect(page.locator("#origin")).to_have_text(f"job {dependent}")
     server.until(server.job(dependent)["latest_try"], "SUCCEEDED")
+
+
+@pytest.mark.slow
+def test_an_array_page_groups_its_failures_and_retries_those_of_a_worker(page, server, scratch):
+    script = f'test -e {scratch}/mended || {{ echo "OSError: shard $SKYPILOT_JOB_RANK is unreadable"; exit 1; }}'
+    array = server.api("POST", "/jobs", {"yaml": f"run: |\n  {script}", "num_jobs": 2})["array"]
+    server.api("POST", "/jobs/wait", {"job_ids": [array]})
+    page.goto(f"/jobs/{array}/")
+    page.locator("#by-error").get_by_role("link", name="2 jobs").click()
+    expect(page.locator("#rows")).to_contain_text("OSError: shard 1 is unreadable")
+    page.audit()
+    (scratch / "mended").touch()
+    page.get_by_role("button", name="Retry 2 that failed on").click()
+    expect(page.locator("#array")).to_contain_text("2 succeeded")
+    expect(page.locator("#failures")).to_have_count(0)

@@ -115,7 +115,7 @@ def test_every_override_for_jobs_has_a_flag():
     [
         ("jobs cancel", "exactly one"),
         ("jobs cancel 1 --all", "exactly one"),
-        ("jobs show A1", "queue --array A1"),
+        ("jobs events A1", "queue --array A1"),
         ("jobs wait x", "not an id"),
         ("jobs wait 1 --timeout soon", "not a duration"),
         ("jobs logs 1 -n a", "not both"),

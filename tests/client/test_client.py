@@ -22,7 +22,9 @@ def test_a_list_is_read_across_pages(client, monkeypatch):
     monkeypatch.setattr("skyweb.client.client.PAGE_SIZE", 2)
     name = f"mine-{secrets.token_hex(4)}"
     reply = client.launch(TaskFile.for_command("true"), Overrides(name=name), num_jobs=5)
-    assert client.wait(reply["array"]) == {"done": True, "status_counts": {"SUCCEEDED": 5}}
+    waited = client.wait(reply["array"])
+    assert (waited["done"], waited["status_counts"]) == (True, {"SUCCEEDED": 5})
+    assert waited["progress"] == client.array(reply["array"])["progress"]
     for limit in (3, None):
         assert [job["job_id"] for job in client.jobs(name=name, limit=limit)["jobs"]] == reply["job_ids"][::-1][:limit]
 

@@ -9,7 +9,7 @@ from django.utils.html import escape, format_html
 from django.utils.safestring import mark_safe
 
 from skyweb.base.scheduler_status import SchedulerStatus
-from skyweb.durations import format_duration
+from skyweb.durations import format_duration, format_rate, format_time_left
 
 register = template.Library()
 
@@ -64,6 +64,10 @@ def ago(moment: datetime | None) -> str:
 @register.filter
 def duration(seconds: float | None) -> str:
     return format_duration(seconds) if seconds else NO_VALUE
+
+
+register.filter("rate", format_rate)
+register.filter("time_left", format_time_left)
 
 
 @register.filter

@@ -163,5 +163,5 @@ def _details(job: Job, task: Task) -> str | None:
         return f"Ran in job {task.ran_in_id}."
     if job.latest_try_id and task.status != Status.SUCCEEDED:
         # `sky` shows the details in place of the reason for a failure.
-        return f"Retried as job {job.latest_try_id}. {task.failure_reason}".strip()
-    return None
+        return f"Retried as job {job.latest_try_id}. {task.failure_text}".strip()
+    return f"Failure: {task.failure_text}" if task.error_line else None

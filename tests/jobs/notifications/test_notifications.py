@@ -45,7 +45,7 @@ def test_a_failure_arrives_signed_on_the_third_try_under_one_id(world):
     with receiving(500, 500) as receiver:
         set_destination(world.admin, "Hook", receiver.url, SECRET)
         job = world.submit(name="train", notify="HOOK")
-        agent.end(job, exit_code=7)
+        agent.end(job, exit_code=7, error_line="OSError: no shard")
         for pause, tries in ((0, 1), (0.5, 1), (0.5, 2), (2, 3), (3600, 3)):
             world.now += timedelta(seconds=pause)
             deliver(world)
@@ -57,7 +57,7 @@ def test_a_failure_arrives_signed_on_the_third_try_under_one_id(world):
     assert manual["is_genuine"](last.headers, last.raw, SECRET)
     assert not manual["is_genuine"](last.headers, last.raw + b" ", SECRET)
     assert [last.json[key] for key in ("event", "job_id", "status", "exit_code")] == ["failure", job, "FAILED", 7]
-    assert "exit code 7" in last.json["reason"]
+    assert re.search("exit code 7 .* Log: OSError: no shard$", last.json["reason"])
 
 
 def test_links_lead_to_the_job_the_array_and_the_destinations(world, hook, settings):
