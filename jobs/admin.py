@@ -60,8 +60,8 @@ class HistoryAdmin(RecordAdmin):
 class TaskInline(RecordInline):
     model = Task
     fk_name = "job"
-    fields = ["stage", "name", "status", "pool", "attempt_count", "ran_in_id", "exit_code", "failure_reason"]
-    readonly_fields = ["status", "ran_in_id"]
+    fields = ["stage", "name", "status", "pool", "attempt_count", "ran_in_id", "exit_code", "failure_text"]
+    readonly_fields = ["status", "ran_in_id", "failure_text"]
 
 
 class AttemptInline(RecordInline):
@@ -71,7 +71,7 @@ class AttemptInline(RecordInline):
 
 class AllocationInline(RecordInline):
     model = Allocation
-    fields = ["rank", "worker", "cpus", "memory", "gpus", "ports", "desired", "observed", "exit_code"]
+    fields = ["rank", "worker", "pool_version", "cpus", "memory", "gpus", "ports", "desired", "observed", "exit_code"]
 
 
 class EventInline(RecordInline):
@@ -106,7 +106,7 @@ class JobAdmin(HistoryAdmin):
         return reverse("job", args=[job.id])
 
     def reason(self, job: Job) -> str:
-        return job.pending_reason or job.failure_reason
+        return job.pending_reason or job.failure_text
 
     @admin.action(description="Cancel")
     def cancel_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
@@ -195,7 +195,7 @@ class SubmissionAdmin(HistoryAdmin):
 
 @admin.register(Task)
 class TaskAdmin(HistoryAdmin):
-    list_display = ["id", "job_id", "stage", "name", "status", "pool", "attempt_count", "failure_reason"]
+    list_display = ["id", "job_id", "stage", "name", "status", "pool", "attempt_count", "failure_text"]
     list_select_related = ["pool"]
     list_filter = ["state"]
     search_fields = ["name"]

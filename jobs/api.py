@@ -22,11 +22,12 @@ from jobs.actions.retry import Retry, retry
 from jobs.actions.retry_copy import Edits
 from jobs.actions.submit import Launch, Submitted, draft, submit
 from jobs.listing import arrays
-from jobs.listing.counts import status_counts
 from jobs.listing.filters import Filters, refuse_empty
+from jobs.listing.progress import JobProgress, JobSet, pending_reason, progress_of
 from jobs.listing.search import Selection
 from jobs.states import UNFINISHED
 from skyweb.base.database import commits, on_thread, stream_threads
+from skyweb.base.db.wakeups import POLL_INTERVAL
 from skyweb.base.errors import Refused
 from skyweb.base.web.fields import NO_NUL, Body, Id, LongText, Text
 from skyweb.base.web.paging import Paging, list_of
@@ -98,6 +99,7 @@ class RetryIn(JobsIn, FileEdits):
     resume: bool = Field(False, description="Goes on from the saved output even though variables or code change.")
     snapshot: Id | None = Field(None, description="The snapshot to go back to.")
     with_dependents: bool = Field(False, description="Also retries the jobs that were cancelled because of these.")
+    worker: Text | None = Field(None, min_length=1, description="Retries only the jobs that failed on this worker.")
     yaml: str | None = Field(None, description="A new task file, which replaces the original's file and flags.")
     pool: Text | None = Field(None, description="An empty name drops the pool that the launch named.")
     command: LongText = ""
@@ -107,7 +109,7 @@ class RetryIn(JobsIn, FileEdits):
     def options(self) -> Retry:
         origin = self.command, self.git_commit or "", self.secret_files
         edits = Edits(self.overrides(), self.pool, self.yaml, self.file_name, self.uploads, *origin)
-        return Retry(self.fresh, self.resume, self.snapshot, self.with_dependents, edits)
+        return Retry(self.fresh, self.resume, self.snapshot, self.with_dependents, edits, self.worker)
 
 
 # A client that is generated from the schema may send a plain JobsIn, so the schema names both.
@@ -125,6 +127,8 @@ class EventPaging(Paging):
 class WaitOut(Schema):
     done: bool
     status_counts: dict[str, int]
+    progress: JobProgress
+    pending_reason: str | None
 
 
 @router.post("/jobs", response={201: Submitted})
@@ -196,6 +200,17 @@ def wait_for_jobs(request: HttpRequest, body: WaitIn) -> StreamingHttpResponse:
     """Answers as soon as all the jobs have ended, or when the timeout passes."""
     jobs = select_jobs(caller_of(request), body.job_ids)
     deadline = time.monotonic() + body.timeout
+    named = JobSet.named(body.job_ids)
+
+    def state() -> dict[str, object]:
+        counts = named.counts()
+        progress = progress_of(named, counts, timezone.now())
+        return {
+            "done": not counts.keys() & set(UNFINISHED),
+            "status_counts": counts,
+            "progress": progress,
+            "pending_reason": pending_reason(named, counts, progress),
+        }
 
     async def answer() -> AsyncIterator[bytes]:
         while time.monotonic() < deadline:
@@ -204,9 +219,8 @@ def wait_for_jobs(request: HttpRequest, body: WaitIn) -> StreamingHttpResponse:
                 if not await on_thread(stream_threads, jobs.filter(status__in=UNFINISHED).exists):
                     break
             await sleep(MIN_POLL_INTERVAL)
-            await commits().after(seen)
-        counts = await on_thread(stream_threads, status_counts, jobs)
-        yield json.dumps({"done": not counts.keys() & set(UNFINISHED), "status_counts": counts}).encode()
+            await commits().after(seen, min(POLL_INTERVAL, deadline - time.monotonic()))
+        yield json.dumps(await on_thread(stream_threads, state)).encode()
 
     return StreamingHttpResponse(answer(), content_type="application/json")
 

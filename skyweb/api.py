@@ -16,6 +16,7 @@ from ninja.openapi.schema import OpenAPISchema, get_schema
 from ninja.operation import Operation
 
 import jobs.api
+import jobs.listing.api
 import jobs.logs.api
 import jobs.notifications.api
 import jobs.outputs.api.agents
@@ -64,6 +65,7 @@ api = Api(
 api.add_decorator(strict_operation, mode="view")
 for module in (
     jobs.api,
+    jobs.listing.api,
     jobs.queue.api,
     jobs.schedules.api,
     jobs.notifications.api,

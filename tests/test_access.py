@@ -86,6 +86,7 @@ ROWS = [
     ("PUT /api/v1/pools/bench/preemption", OWNS, {"enabled": True}),
     ("POST /api/v1/jobs/wait", SEES_LAB, {"job_ids": ["{job}"], "timeout": 0}),
     ("GET /api/v1/jobs/{job}", SEES_LAB),
+    ("GET /api/v1/arrays/{array}", SEES_LAB),
     ("GET /api/v1/jobs/{job}/events", SEES_LAB),
     ("GET /api/v1/jobs/{ended}/logs", SEES_LAB),
     ("GET /api/v1/jobs/{ended}/logs/range", SEES_LAB),

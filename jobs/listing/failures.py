@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from jobs.access import among
 from jobs.listing.error_keys import without_worker
 from jobs.listing.filters import Filters
-from jobs.models import Job
+from jobs.models import Job, Suspicion
 from jobs.states import FAILURES
 from pools.models import Worker
 from skyweb.base.errors import Refused
@@ -71,7 +71,8 @@ def group_filter(filters: Filters) -> Q:
 
 def verdicts(array: int) -> dict[int, str]:
     """Returns a sentence for each worker that is to blame for the array's failures, by the worker's id."""
-    return {}
+    blamed = Suspicion.objects.filter(array=array).exclude(blamed_on="")
+    return {row.worker_id: f"The array keeps off this worker: {row.verdict}." for row in blamed}
 
 
 def group(members: QuerySet[Job], array: int) -> Failures:

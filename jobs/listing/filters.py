@@ -19,6 +19,8 @@ class Filters(Schema):
     workspace: Text | None = None
     label: Text | None = Field(default=None, description="KEY=VALUE, or KEY alone.")
     array: Text | None = Field(default=None, description="An array id, such as A12.")
+    error_key: Text | None = Field(default=None, description="With `array`: one group of its failures by error.")
+    failed_on: Text | None = Field(default=None, description="With `array`: the jobs that failed on this worker.")
     submitted_after: datetime | None = None
     submitted_before: datetime | None = None
     skip_finished: bool = False

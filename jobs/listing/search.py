@@ -11,6 +11,7 @@ from django.db.models.functions import Coalesce
 
 from jobs.access import among, array_filter, parse_target
 from jobs.listing.counts import NET_JOBS
+from jobs.listing.failures import group_filter
 from jobs.listing.filters import Filters, statuses_of
 from jobs.listing.pages import Page, page_of
 from jobs.listing.periods import Period
@@ -63,7 +64,7 @@ class Selection:
         if not caller.is_admin:
             self._scope &= among("workspace", _ids(visible_workspaces(caller)))
 
-        self._job_filter, self._is_retried_array = also or Q(), False
+        self._job_filter, self._is_retried_array = (also or Q()) & group_filter(filters), False
         if filters.array:
             number = parse_target(filters.array)[1]
             self._is_retried_array = _has_retries(number)
@@ -92,6 +93,7 @@ class Selection:
                 Q(facet=Tally.Facet.LABEL if has_value else Tally.Facet.KEY, value=key + has_value + value)
             )
         self._members_match_alike = self._statuses is None and not (also or self._id_match or filters.pool or scope)
+        self._members_match_alike &= not (filters.error_key or filters.failed_on)
 
     @property
     def counts(self) -> Counter[str]:

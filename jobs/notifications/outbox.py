@@ -98,7 +98,7 @@ def announce(jobs: list[JobChange], now: datetime) -> None:
                 row = members.filter(status__in=FAILURES).order_by("rank").first() or row
                 subject, path = f"Array {job.array_id} ({row.name})", page_path("array", row.array_number)
                 reason = ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items())) + "."
-                reason += f" Job {row.id}: {row.failure_reason}" if row.status in FAILURES else ""
+                reason += f" Job {row.id}: {row.failure_text}" if row.status in FAILURES else ""
             succeeded = set(counts or [row.status]) == {Status.SUCCEEDED}
             event = "failure" if row.status in FAILURES else "success" if succeeded else "cancel"
         if event in submission.spec.notify_on:
@@ -146,7 +146,7 @@ def _details(job: Job, array: str | None, title: str, reason: str) -> dict[str, 
 def _events_of(job: JobChange) -> Iterator[tuple[str, str, str]]:
     """Yields (kind, key, reason) for each event of the job. The key tells apart events of the same kind."""
     if job.row.ended_at:
-        yield "end", "", job.row.failure_reason
+        yield "end", "", job.row.failure_text
     if job.row.idle_since:
         since = f"{job.row.idle_since:%Y-%m-%d %H:%M:%S}"
         yield "idle", since, job.row.cancel_message or f"Its GPUs have been idle since {since} UTC."

@@ -230,6 +230,10 @@ def _finish_attempt(job: LiveJob, task: LiveTask, pass_state: PassState) -> None
             )
     _record_result(job, task, outcome, pass_state)
     if decision.retry_in is None:
+        pairs = zip(task.nodes, ends, strict=True)
+        if failed := [(end.at, node) for node, end in pairs if end.worker == outcome.worker and not end.succeeded]:
+            _, first = min(failed, key=lambda pair: pair[0])
+            row.error_line, row.failed_on_id = first.error_line, first.worker_id
         end_task(job, task, pass_state, outcome.reason, decision.message, outcome.exit_code)
         return
     task.move(TaskState.RESTING)

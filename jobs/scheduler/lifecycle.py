@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from django.conf import settings
 
+from jobs.listing import error_keys
 from jobs.outputs import awaiting, unsaved
 from jobs.planner.placement import Placement
 from jobs.scheduler import attempts, idle_gpus
@@ -73,10 +74,13 @@ def _update_job(job: LiveJob, pass_state: PassState) -> None:
         row.status, row.failure_reason = FINAL_STATUS[row.cancel_reason], row.cancel_message
     elif decider:
         row.status, row.exit_code, row.failure_reason = decider.status, decider.exit_code, decider.failure_reason
+        row.error_line, row.failed_on_id = decider.error_line, decider.failed_on_id
         if len(tasks) > 1 and decider.status in FAILURES:
             row.failure_reason = f"Task {decider.name}: {decider.failure_reason}"
     else:
         row.status, row.exit_code = Status.SUCCEEDED, 0
+    if row.status in FAILURES:
+        row.error_key = error_keys.key_of(row, pass_state.worker(row.failed_on_id).name if row.failed_on_id else "")
     if len(tasks) > 1:
         pass_state.add_event(job, None, row.failure_reason or "The job succeeded.")
     if row.failure_reason and any(node.worker_id in pass_state.kept_until for task in job.tasks for node in task.nodes):

@@ -13,8 +13,9 @@ from django.urls import reverse
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
-from jobs.access import LATEST_TRY, parse_target, select_jobs
-from jobs.listing.counts import array_counts, job_owners, status_counts
+from jobs.access import LATEST_TRY, parse_target
+from jobs.listing.array_detail import array_detail
+from jobs.listing.counts import job_owners
 from jobs.listing.filters import Filters
 from jobs.listing.search import Selection
 from jobs.models import Job, Submission
@@ -34,7 +35,7 @@ PERIODS = {  # Each value of `?since=`, with its label and its length in hours.
     "7d": ("Last 7 days", 168),
     "30d": ("Last 30 days", 720),
 }
-FILTERS = ("search", "user", "pool", "workspace", "label", "array")
+FILTERS = ("search", "user", "pool", "workspace", "label", "array", "error_key", "failed_on")
 
 
 class ListQuery(forms.Form):
@@ -107,17 +108,17 @@ def _names(rows: QuerySet[Any], column: str = "name") -> Iterable[str]:
 
 def _array_summary(caller: Caller, array_id: str) -> dict[str, Any]:
     number = parse_target(array_id)[1]
-    members = select_jobs(caller, [f"A{number}"])
+    detail = array_detail(caller, f"A{number}", timezone.now())
     first = Job.objects.filter(submission=number).select_related("submission").earliest("rank")
-    is_retry = first.array_number != number
     return {
         "id": first.submission.array_id,
-        "part_of": first.array_id if is_retry else None,
+        "part_of": detail["part_of"],
         "name": first.name,
         "first": first.id,
         "may_change": caller.may_change(first.owner_id),
         "grid": _array_grid(first.submission),
-        **array_progress(status_counts(members) if is_retry else array_counts([number])[number]),
+        "detail": detail,
+        **array_progress(detail["status_counts"]),
     }
 
 

@@ -13,7 +13,6 @@ from django.views.decorators.http import require_safe
 
 from jobs.access import visible_jobs
 from jobs.logs import files as log_files
-from jobs.logs.terminal import plain_text
 from jobs.models import Allocation
 from jobs.models.retention import removal_notices
 from jobs.outputs import unsaved
@@ -24,6 +23,7 @@ from pools.maintenance.views import page_context
 from pools.models import Pool, WorkerStatus
 from pools.replies import WorkerOut, pools_out
 from skyweb import shared_paths
+from skyweb.agent.logs.terminal import plain_text
 from skyweb.protocol import LIVE
 from users.access import Caller, caller_of, visible_workspaces
 

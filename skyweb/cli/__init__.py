@@ -47,7 +47,7 @@ JOB_COMMANDS = {
     "show": "job_list:show",
     "logs": "logs:logs",
     "events": "job_list:events",
-    "wait": "wait_cancel:wait",
+    "wait": "wait:wait",
     "why": "queue:why",
     "priority": "job_actions:priority",
     "hold": "job_actions:hold",

@@ -17,6 +17,8 @@ from skyweb.startup_times import LABELS, format_seconds, parts_of
 @click.command()
 @filter_options
 @click.option("-s", "--skip-finished", is_flag=True, help="Only jobs that have not ended.")
+@click.option("--error-key", metavar="KEY", help="With --array, only the jobs in this group of `jobs show A12`.")
+@click.option("--failed-on", metavar="WORKER", help="With --array, only the jobs that failed on this worker.")
 @click.option("-l", "--limit", type=click.IntRange(min=1), default=50, show_default=True, help="How many jobs to list.")
 @click.option("-a", "--all", "unlimited", is_flag=True, help="List all matching jobs, ignoring --limit.")
 @click.option("-v", "--verbose", is_flag=True, help="Show more columns, and do not shorten values.")
@@ -26,6 +28,8 @@ def queue(all_users: bool, limit: int, unlimited: bool, verbose: bool, as_json: 
     """List your jobs, newest first. An array is shown as one row."""
     if all_users and filters["user"]:
         raise click.UsageError("Give --user or --all-users, not both.")
+    if (filters["error_key"] or filters["failed_on"]) and not filters["array"]:
+        raise click.UsageError("--error-key and --failed-on select among an array's jobs, so give --array too.")
     client = connect()
     if not (all_users or filters["user"] or filters["array"]):
         filters["user"] = client.request("GET", "/me")["username"]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING  # noqa: I001 (sorting would put each imported 
 from skyweb.client.client import Client, JobFilters, Target, Targets
 from skyweb.client.errors import ApiError, ClientError, Unreachable
 from skyweb.client.replies import (
-    AppliedPool, Attempt, Cancelled, Changed, Drain, DrainStatus, Event, Gpu, Job, JobList, JobSummary, JoinToken,
-    LogChunk, Matched, Node, OutputFile, Outputs, OutputSource, Pool, PoolEvent, Snapshot, StatusUpdate, Submitted,
-    Task, Waited, Worker,
+    AppliedPool, Array, Attempt, Cancelled, Changed, Drain, DrainStatus, Event, Gpu, Job, JobList, JobSummary,
+    JoinToken, LogChunk, Matched, Node, OutputFile, Outputs, OutputSource, Pool, PoolEvent, Progress, Snapshot,
+    StatusUpdate, Submitted, Task, Waited, Worker,
 )  # fmt: skip
 from skyweb.client.task_file import TaskFile
 
@@ -28,8 +28,9 @@ else:
 
 
 __all__ = [
-    "ApiError", "AppliedPool", "Attempt", "Cancelled", "Changed", "Client", "ClientError", "Drain", "DrainStatus",
-    "Event", "Gpu", "Job", "JobFilters", "JobList", "JobSummary", "JoinToken", "LogChunk", "Matched", "Node",
-    "OutputFile", "OutputSource", "Outputs", "Overrides", "Pool", "PoolEvent", "Snapshot", "SpecError", "StatusUpdate",
-    "Submitted", "Target", "Targets", "Task", "TaskFile", "Unreachable", "Waited", "Worker",
+    "ApiError", "AppliedPool", "Array", "Attempt", "Cancelled", "Changed", "Client", "ClientError", "Drain",
+    "DrainStatus", "Event", "Gpu", "Job", "JobFilters", "JobList", "JobSummary", "JoinToken", "LogChunk", "Matched",
+    "Node", "OutputFile", "OutputSource", "Outputs", "Overrides", "Pool", "PoolEvent", "Progress", "Snapshot",
+    "SpecError", "StatusUpdate", "Submitted", "Target", "Targets", "Task", "TaskFile", "Unreachable", "Waited",
+    "Worker",
 ]  # fmt: skip

@@ -36,6 +36,8 @@ class _CommonFilters(TypedDict, total=False):
     workspace: str | None
     label: str | None
     array: str | None
+    error_key: str | None
+    failed_on: str | None
     submitted_after: str | None
     submitted_before: str | None
 
@@ -174,6 +176,12 @@ class Client:
     def job(self, job_id: int) -> replies.Job:
         return self._read(f"/jobs/{job_id}")
 
+    def array(self, array: str) -> replies.Array:
+        """Describe an array, such as "A12": its progress, its failures in groups, and its pool versions."""
+        if not str(array).strip().isalnum():  # Other characters could make the URL match a different route.
+            raise ClientError(f"{array!r} is not an array's id, such as A12.")
+        return self._read(f"/arrays/{str(array).strip()}")
+
     def events(self, job_id: int) -> list[replies.Event]:
         return self.read_all(f"/jobs/{job_id}/events")["events"]
 
@@ -190,20 +198,34 @@ class Client:
         """Yield the job's output, and each change of its status. With `follow`, reconnect after any outage."""
         return self._log(f"/jobs/{job_id}/logs", follow, tail=tail, task=task, attempt=attempt, node=node)
 
-    def wait(self, *targets: Targets, timeout: float | None = None) -> replies.Waited:
-        """Wait until all the targets have ended, retrying through outages. On a timeout, `done` is false."""
+    def wait(
+        self,
+        *targets: Targets,
+        timeout: float | None = None,
+        on_update: Callable[[replies.Waited], None] = lambda reply: None,
+        interval: float = WAIT_POLL_SECONDS,
+    ) -> replies.Waited:
+        """Wait until all the targets have ended, retrying through outages. On a timeout, `done` is false.
+
+        Until then, `on_update` receives their progress every `interval` seconds.
+        """
+        if not 0 < interval <= 60:
+            raise ValueError("interval must be above 0, and at most 60 seconds.")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         retries = Retries(self._connection, math.inf)
         reply: replies.Waited = {"done": False, "status_counts": {}}
         job_ids = _flatten(*targets)
         while True:
-            seconds = max(0, min(deadline - time.monotonic(), WAIT_POLL_SECONDS))
+            seconds = max(0, min(deadline - time.monotonic(), interval))
             body = {"job_ids": job_ids, "timeout": seconds}
             try:
                 reply = self._connection.call("POST", "/jobs/wait", body, timeout=seconds + 15)
                 retries.succeeded()
             except ClientError as error:
                 retries.pause_or_raise(error)
+            else:
+                if not reply["done"] and time.monotonic() < deadline:
+                    on_update(reply)
             if reply["done"] or (time.monotonic() >= deadline and self._connection.was_reached):
                 return reply
 
@@ -234,12 +256,16 @@ class Client:
         resume: bool = False,
         snapshot: int | None = None,
         with_dependents: bool = False,
+        worker: str | None = None,
         overrides: "Overrides | None" = None,
         file: TaskFile | str | Path | None = None,
         pool: str | None = None,
         command_line: Sequence[str] = (),
     ) -> replies.Submitted:
-        """Continue ended jobs as new jobs. For an array, retry only the members that did not succeed."""
+        """Continue ended jobs as new jobs. For an array, retry only the members that did not succeed.
+
+        With `worker`, retry only the jobs that failed on the worker of that name.
+        """
         from skyweb.client.submission import flags_body, secret_file_names, secret_files_of
 
         job_ids = _flatten(*targets)
@@ -257,7 +283,7 @@ class Client:
             body["secret_files"] = secret_file_names(self._secret_files, ())
         choices = {"fresh": fresh, "resume": resume, "with_dependents": with_dependents}
         body |= {name: True for name, chosen in choices.items() if chosen} | {"snapshot": snapshot, "pool": pool}
-        return self._submit("/jobs/retry", _without_none(body) | {"job_ids": job_ids})
+        return self._submit("/jobs/retry", _without_none(body | {"worker": worker}) | {"job_ids": job_ids})
 
     def set_priority(self, *targets: Targets, priority: int, **choice: Unpack[_Choice]) -> replies.Changed:
         """Change the priority of jobs that are still waiting. Choose them as for `cancel`."""

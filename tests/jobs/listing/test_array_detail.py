@@ -197,7 +197,7 @@ def test_an_array_that_ran_on_several_versions_says_so(world, client, mixed):
 
 def test_failures_from_before_the_upgrade_are_grouped(world, mixed):
     Job.objects.update(error_line="", error_key="", failed_on=None)
-    import_module("jobs.migrations.0014_progress").fill(apps, None)
+    import_module("jobs.migrations.0015_progress").fill(apps, None)
     found = detail(world, mixed[0])["failures"]
     assert [(group["count"], group["message"][-2]) for group in found["by_error"]] == [(3, "1"), (1, "3")]
     assert [(group["count"], group["worker"]) for group in found["by_worker"]] == [(3, "bad"), (1, "good")]

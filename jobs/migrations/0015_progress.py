@@ -27,7 +27,7 @@ def fill(apps: Any, schema_editor: Any) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("jobs", "0013_startup_and_warmth"), ("pools", "0006_sandboxes")]
+    dependencies = [("jobs", "0014_suspects"), ("pools", "0006_sandboxes")]
 
     operations = [
         migrations.AddField(
