@@ -1,11 +1,9 @@
-"""Applies a pool file, and resizes a pool. Both only record the desired state, which the scheduler acts on."""
+"""Applies a pool file, rolls a pool back, and resizes it. Each records a state for the scheduler to reach."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from cryptography.fernet import InvalidToken
-
-from pools import actions, hookspecs
+from pools import actions, versions
 from pools.access import require_pool_owner, visible_pools
 from pools.capacity import Room
 from pools.infra import ignored_keys, offers
@@ -23,10 +21,9 @@ from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Conflict, Forbidden, Refused
 from skyweb.base.wording import count
 from skyweb.spec import Problem, parse
-from skyweb.spec.values import Overrides, Parsed, SpecError, TaskSpec
+from skyweb.spec.values import Overrides, Parsed, Spec, SpecError, TaskSpec
 from users import policy
 from users.access import Caller, get_workspace, owned_uploads
-from users.encryption import unseal
 from users.models import DEFAULT_WORKSPACE
 from users.secrets.references import seal_secrets
 
@@ -60,17 +57,14 @@ def apply_pool(
     rooms: list[Room] = []
     if existing and not existing.infra:
         infra, min_workers, max_workers = "", 0, 0
+        _require_may_use(caller, spec, infra)
         notes.append(f"Machines join pool {name} by hand, so its size and `resources` have no effect.")
         if pins_in(task, pool.workspace):
             notes.append(f"To move pool {name} onto that infra, bring it down and apply the file again.")
     else:
         infra = choose_infra(caller, pool.workspace, task, pool.infra)
         min_workers, max_workers = (limits.min_workers, limits.max_workers) if workers is None else (workers, workers)
-        if limits.real_home:
-            caller.require_admin(f"give a pool on {infra} the real home, which holds the keys of the workers' account")
-        # In an admin's pool, buckets are mounted with the server machine's own cloud credentials.
-        if task.buckets and infra == LOCAL:
-            caller.require_own_credentials("mount a bucket in a pool on the server's machine")
+        _require_may_use(caller, spec, infra)
         provider = provider_for(infra)
         notes += _check_provider(caller, pool, provider, task, max_workers)
         sources, rooms = (
@@ -78,8 +72,6 @@ def apply_pool(
         )
         if infra == LOCAL and server_machine.admins_only(limits.real_home or limits.any_run_options):
             rooms = [replace(room, admins_only=True) for room in rooms]
-    if limits.any_run_options:
-        caller.require_admin("let a pool's jobs use any container run option")
     unpinned = any(one.infra for one in task.resources) and not pins_in(task, pool.workspace)
     ignored = ignored_keys.ignored(task, sources) | ({ignored_keys.PIN} if unpinned else set())
     warnings = ignored_keys.update_warnings([*parsed.warnings, *map(Problem, notes)], ignored)
@@ -95,31 +87,48 @@ def apply_pool(
     )
     current_uploads = pool.version.uploads if pool.version else {}
     uploads = owned_uploads(caller, spec, uploads or {}, current_uploads.values())
-    if hookspecs.same_files(current_uploads, uploads):
-        uploads = current_uploads  # New times alone must not replace workers.
+    if stored := versions.stored_uploads(pool, uploads):
+        uploads = current_uploads = stored  # New times alone must not replace workers.
     with writing():
         # Checked again under the write lock, so that retention cannot delete the uploads before the version is saved.
         version.uploads = owned_uploads(caller, spec, uploads, current_uploads.values())
         pool = _require_live(pool) if existing else actions.create_pool(caller, name, pool.workspace.name)
         volume_rules.check_pool_file(pool, infra, task)
-        outcome = _save_version(pool, version)
+        outcome = versions.save(pool, version)
         if limits.shared_paths is not None and set(limits.shared_paths) != set(pool.shared_paths):
             actions.set_shared_paths(caller, pool, limits.shared_paths)
-        if pool.shared_paths and infra != pool.infra:
-            caller.require_admin(f"move a pool that has shared paths, because that would open them on {infra}")
-        if pool.health_check != limits.health_check:
-            pool.workers.exclude(unhealthy="").update(unhealthy="")
-        pool.infra, pool.min_workers, pool.max_workers = infra, min_workers, max_workers
-        if limits.health_check:
-            # Workers of older versions run the new health check too, and may be on the server's machine.
-            actions.require_may_set_script(caller, pool)
-        pool.health_check, pool.health_interval = limits.health_check, limits.health_interval
-        pool.save()
+        pool.min_workers, pool.max_workers = min_workers, max_workers
+        _save_pool(caller, pool, infra, limits.health_check, limits.health_interval)
         size = count(max_workers, "worker") if min_workers == max_workers else f"{min_workers} to {max_workers} workers"
         actions.record_event(
             caller, pool, "pool.apply", f"{outcome}, for {size} on {infra}." if infra else f"{outcome}."
         )
     return pool, warnings
+
+
+def rollback(caller: Caller, pool: Pool, to: int | None = None) -> list[Problem]:
+    """Makes an earlier version current again: number `to`, or else the last that served. Returns warnings.
+
+    The version's infra and health check come back with it. The pool's size and shared paths stay as they are.
+    """
+    require_pool_owner(caller, pool)
+    caller.require_member("roll pools back")
+    pool = _require_live(pool)
+    version = versions.rollback_target(pool, to)
+    warnings = _check_rollback(caller, pool, version)
+    with writing():
+        checked_at, pool = pool.version_id, _require_live(pool)
+        if pool.version_id != checked_at:
+            raise Conflict(f"Pool {pool} has just changed to {pool.version}. Look at it, and try again.")
+        version.refresh_from_db()
+        owned_uploads(caller, version.spec, version.uploads, version.uploads.values())
+        volume_rules.check_pool_file(pool, version.infra, version.spec.tasks[0])
+        script = pool.health_check if version.health_check is None else version.health_check
+        interval = version.health_interval or pool.health_interval
+        outcome = versions.go_back(pool, version)
+        _save_pool(caller, pool, version.infra, script, interval)
+        actions.record_event(caller, pool, "pool.rollback", f"{outcome}.")
+    return [Problem(warning) for warning in warnings]
 
 
 def resize_pool(caller: Caller, pool: Pool, workers: int) -> list[Problem]:
@@ -141,6 +150,50 @@ def resize_pool(caller: Caller, pool: Pool, workers: int) -> list[Problem]:
         Pool.objects.filter(id=pool.id).update(min_workers=workers, max_workers=workers)
         actions.record_event(caller, pool, "pool.resize", f"Resized to {count(workers, 'worker')}.")
     return [Problem(warning) for warning in warnings]
+
+
+def _check_rollback(caller: Caller, pool: Pool, version: PoolVersion) -> list[str]:
+    """Refuses a version whose file the caller could not apply now, or whose workers would fail. Returns warnings."""
+    spec, infra, instead = version.spec, version.infra, f"Apply its file instead: `skyweb pool apply -p {pool} FILE`."
+    if are_withdrawn(version):
+        raise Refused(f"Version {version.number} has secrets of a user who has been deleted. {instead}")
+    if policy.review(caller, "pool", spec, pool.workspace.name, pool.name)[1]:
+        raise Refused(f"The admin policy would change version {version.number}. {instead}")
+    _require_may_use(caller, spec, infra)
+    if not infra:
+        return []
+    if not pool.workspace.allows_infra(infra):
+        raise Forbidden(f"Workspace {pool.workspace} may not use infra {infra}. An admin can allow it.")
+    warnings = _check_provider(caller, pool, provider_for(infra), spec.tasks[0], pool.max_workers)
+    needs_admin = version.has_real_home or (infra == LOCAL and server_machine.admins_only(version.opens_account))
+    if needs_admin and not Caller(version.author).is_admin:
+        raise Refused(f"Version {version.number} needs an admin as its author, and {version.author} is none. {instead}")
+    return warnings
+
+
+def _require_may_use(caller: Caller, spec: Spec, infra: str) -> None:
+    """Refuses the keys of a pool file that open more than the caller may. `infra` is empty for a hand-joined pool."""
+    assert spec.pool
+    if spec.pool.real_home and infra:
+        caller.require_admin(f"give a pool on {infra} the real home, which holds the keys of the workers' account")
+    # In an admin's pool, buckets are mounted with the server machine's own cloud credentials.
+    if spec.tasks[0].buckets and infra == LOCAL:
+        caller.require_own_credentials("mount a bucket in a pool on the server's machine")
+    if spec.pool.any_run_options:
+        caller.require_admin("let a pool's jobs use any container run option")
+
+
+def _save_pool(caller: Caller, pool: Pool, infra: str, health_check: str, health_interval: float) -> None:
+    if pool.shared_paths and infra != pool.infra:
+        caller.require_admin(f"move a pool that has shared paths, because that would open them on {infra}")
+    if pool.health_check != health_check:
+        pool.workers.filter(version__health_check__isnull=True).exclude(unhealthy="").update(unhealthy="")
+    pool.infra = infra
+    if health_check:
+        # Workers of older versions may run this health check too, and may be on the server's machine.
+        actions.require_may_set_script(caller, pool)
+    pool.health_check, pool.health_interval = health_check, health_interval
+    pool.save()
 
 
 def _check_provider(caller: Caller, pool: Pool, provider: Provider, task: TaskSpec, workers: int) -> list[str]:
@@ -192,36 +245,3 @@ def _require_live(pool: Pool) -> Pool:
     if live := Pool.objects.filter(id=pool.id, down_requested_at=None).first():
         return live
     raise Conflict(f"Pool {pool} is being brought down. Apply its file again once it is gone.")
-
-
-def _save_version(pool: Pool, version: PoolVersion) -> str:
-    """Saves `version`, and returns the text for the pool's event.
-
-    If the pool's current version works and would build the same workers, that row is updated instead.
-    """
-    current = pool.version
-    is_working = current and not current.failures and not are_withdrawn(current)
-    # What a version may open depends on its author's role, so an admin's file must not keep a member as the author.
-    if current and version.opens_account and Caller(current.author).is_admin != Caller(version.author).is_admin:
-        is_working = False
-    if current and is_working and _worker_inputs(current) == _worker_inputs(version):
-        current.yaml, current.spec_json, current.mode = version.yaml, version.spec_json, version.mode
-        current.foreseen_rooms, current.sources = version.foreseen_rooms, version.sources
-        current.save()
-        return f"Kept {current}"
-    version.pool, version.number = pool, current.number + 1 if current else 1
-    version.save()
-    pool.version = version
-    return f"Applied {version}"
-
-
-def _worker_inputs(version: PoolVersion) -> object:
-    """The parts of a version that shape its workers, for comparing two versions.
-
-    The task's name is left out: it defaults to the file's name, and renaming a file should not replace workers.
-    """
-    try:
-        secrets = unseal(version.sealed_secrets) if version.sealed_secrets else None
-    except InvalidToken:
-        secrets = version.sealed_secrets
-    return replace(version.spec.tasks[0], name=""), version.home, version.infra, version.uploads, secrets

@@ -170,14 +170,13 @@ def _fill_node(assignment: Assignment, node: Allocation, task: Task, submission:
     if spec.resources[node.alternative].cpus and not (node.whole_worker or task.pool.job_id):
         assignment.cpus = node.cpus
     assignment.time_limit = spec.time_limit and max(spec.time_limit - task.ran_for, 0.001)
-    cluster = {"cluster_name": f"{task.pool.name}-{job.id}", "cloud": "skyweb", "region": task.pool.name, "zone": None}
     assignment.env = _job_variables(job, task, submission) | {
         "SKYPILOT_MANAGED_JOB_ID": str(job.id),
         "SKYPILOT_JOB_RANK": str(job.rank),
         "SKYPILOT_NUM_JOBS": str(submission.num_jobs),
         "SKYPILOT_NUM_NODES": str(spec.num_nodes),
         "SKYPILOT_USER": submission.owner.username,
-        "SKYPILOT_CLUSTER_INFO": json.dumps(cluster),
+        "SKYPILOT_CLUSTER_INFO": _cluster_info(f"{task.pool.name}-{job.id}", task.pool.name),
         "SKYWEB_ATTEMPT": str(task.attempt_count),
     }
     if node.master_port:
@@ -233,8 +232,28 @@ def _fill_pool_setup(assignment: Assignment, setup: Allocation, version: PoolVer
     assignment.home, assignment.prepares_home, assignment.gpus, assignment.run = version.home, True, setup.gpus, ""
     assignment.image = image_of(spec.resources[0])
     assignment.volumes = volumes.mounts_for(spec, version.pool.workspace_id, setup.id)
-    assert setup.worker
-    assignment.env = spec.envs | {"SKYPILOT_SERVE_REPLICA_ID": str(setup.worker.number)}
+    worker = setup.worker
+    assert worker
+    assignment.env = spec.envs | {
+        "SKYPILOT_SERVE_REPLICA_ID": str(worker.number),
+        "SKYPILOT_USER": version.author.username,
+        "SKYPILOT_CLUSTER_INFO": _cluster_info(worker.name, version.pool.name),
+    }
+    assignment.setup_env = {
+        "SKYPILOT_SETUP_NODE_RANK": "0",
+        "SKYPILOT_SETUP_NODE_IPS": worker.address,
+        "SKYPILOT_SETUP_NUM_GPUS_PER_NODE": str(_gpus_for_setup(spec, worker, len(setup.gpus))),
+    }
+
+
+def _gpus_for_setup(spec: TaskSpec, worker: Worker, present: int) -> int:
+    """Returns how many GPUs the pool's file asks for. If that does not describe the worker, it is all that it has."""
+    counts = {math.ceil(one.accelerator.count) if one.accelerator else 0 for one in spec.resources}
+    return max((count for count in counts if 0 < count <= present and worker.infra), default=present)
+
+
+def _cluster_info(name: str, pool_name: str) -> str:
+    return json.dumps({"cluster_name": name, "cloud": "skyweb", "region": pool_name, "zone": None})
 
 
 def _add_scripts(assignment: Assignment, spec: TaskSpec, uploads: dict[str, str], sealed: str, stage: int) -> None:

@@ -154,9 +154,8 @@ class _Router:
             parts = [
                 replace(part, alternatives=tuple(_need_in(pool, need) for need in part.alternatives)) for part in parts
             ]
-        return Request(
-            tuple(parts), self.by_admin, owner=self.submission.owner_id, workspace=self.submission.workspace_id
-        )
+        owner, workspace = self.submission.owner_id, self.submission.workspace_id
+        return Request(tuple(parts), self.by_admin, owner, workspace, min_version=pool.highest_version if pool else 0)
 
     def _routes(self, pool: Pool | None, parts: list[Part], choices_by_task: Sequence[list[Choice]]) -> list[Route]:
         requests = [self._request(parts, pool), *(self._request([part], pool) for part in parts[1:])]

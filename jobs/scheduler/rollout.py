@@ -1,35 +1,50 @@
 """Creates, replaces and removes a pool's workers, to match its size and version."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
-from jobs.scheduler import workers
+from jobs.scheduler import queries, workers
 from jobs.scheduler.state import PassState
 from pools.access import is_real_home_forbidden
-from pools.models import Pool, PoolEvent, PoolVersion, Worker
+from pools.models import LOCAL, Pool, PoolEvent, PoolVersion, Worker
 from pools.provisioning import sizing
 from pools.secrets import are_withdrawn
 
 State = Worker.State
-# If a pool's new version has no ready worker after this long, it counts as failing, and the workers of the old version
-# take jobs again.
+# If a pool's new version is not serving after this long, it counts as failing, and the old workers take all jobs.
 ROLLOUT_TIMEOUT = timedelta(minutes=10)
 FAILED_WORKERS_KEPT = 3
 
 
 def update(pool: Pool, pass_state: PassState) -> None:
     assert pool.version_id
-    version = pass_state.version(pool.version_id)
-    slow = pool.serving_version_id != version.id and pass_state.now > version.created_at + ROLLOUT_TIMEOUT
-    is_failing = version.failures > 0 or slow
-    _update_hand_joined(pool, version, is_failing, pass_state)
+    version, members = pass_state.version(pool.version_id), pass_state.workers_of(pool.id)
     pool.size = max(pool.min_workers, min(pool.size, pool.max_workers))
+    if pool.serving_version_id != version.id:
+        # A pool that has scaled to zero has not tried the version, however long ago it was applied.
+        version.tried_since = (version.tried_since or pass_state.now) if members or pool.size else None
+    _update_hand_joined(pool, version, pass_state)
     if pool.infra:
-        _update_provisioned(pool, version, is_failing, pass_state)
-    for worker in pass_state.workers_of(pool.id):
+        _update_provisioned(pool, version, pass_state)
+    for worker in members:
         workers.withdraw_real_home(worker, pass_state)
 
 
-def _update_provisioned(pool: Pool, version: PoolVersion, is_failing: bool, pass_state: PassState) -> None:
+def is_failing(pool: Pool, version: PoolVersion, pass_state: PassState) -> bool:
+    """Whether the workers of the pool's newest version have failed, or are too slow to become ready."""
+    is_slow = version.tried_since is not None and pass_state.now > version.tried_since + ROLLOUT_TIMEOUT
+    return version.failures > 0 or (is_slow and pool.serving_version_id != version.id)
+
+
+def serves(version_id: int | None, min_version: int, pass_state: PassState) -> bool:
+    """Whether an old version's workers may take a request. None stands for the time before the pool's first file."""
+    up_to = pass_state.version(version_id).serves_up_to if version_id else 0
+    return up_to is not None and min_version <= up_to
+
+
+def _update_provisioned(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:
     """Creates, retires and removes the pool's provisioned workers, as `sizing.plan_moves` decides."""
     provisioned = [
         worker for worker in pass_state.workers_of(pool.id) if worker.infra and not worker.removal_requested_at
@@ -49,9 +64,18 @@ def _update_provisioned(pool: Pool, version: PoolVersion, is_failing: bool, pass
     # do not delay the update.
     backing_off = [worker for worker in backing_off if worker.version_id in (version.id, serving_id)]
     blue_green = version.mode == PoolVersion.Mode.BLUE_GREEN
-    change = sizing.Update(version.id, serving_id, blue_green, is_failing, len(backing_off))
+    old = [worker for worker in members if worker.version_id != version.id]
+    new = [worker for worker in members if worker.version_id == version.id]
+    ready = [worker for worker in new if worker.state == State.READY]
+    # No working worker is given up for a version that fails.
+    blocked = 0 if version.failures else _count_blocked(new, old)
+    failing = is_failing(pool, version, pass_state)
+    change = sizing.Update(version.id, serving_id, blue_green, failing, len(backing_off), blocked)
+    taken = {place for worker in ready for place in _places_of(worker)} if old else set()
     may_shrink = len(members) > pool.size
-    moves = sizing.plan_moves([_member(worker, may_shrink, pass_state) for worker in members], pool.size, change)
+    described = [_member(worker, may_shrink, pass_state) for worker in new]
+    described += [_old_member(worker, may_shrink, taken, pass_state) for worker in old]
+    moves = sizing.plan_moves(described, pool.size, change)
     if moves.proven:
         _promote(pool, version, pass_state)
     for worker in members:
@@ -62,7 +86,6 @@ def _update_provisioned(pool: Pool, version: PoolVersion, is_failing: bool, pass
             workers.remove(worker, pass_state)
     for version_id in moves.create:
         workers.create(pool, pass_state.version(version_id), pass_state)
-    ready = [worker for worker in members if worker.state == State.READY and worker.version_id == version.id]
     for worker in sizing.failed_to_remove(failed, backing_off, len(ready) < pool.size, FAILED_WORKERS_KEPT):
         workers.remove(worker, pass_state)
 
@@ -73,27 +96,96 @@ def _member(worker: Worker, may_shrink: bool, pass_state: PassState) -> sizing.M
     return sizing.Member(worker.id, worker.version_id or 0, worker.state == State.READY, is_idle, is_kept)
 
 
-def _update_hand_joined(pool: Pool, version: PoolVersion, is_failing: bool, pass_state: PassState) -> None:
+def _old_member(worker: Worker, may_shrink: bool, taken: set[object], pass_state: PassState) -> sizing.Member:
+    return replace(
+        _member(worker, may_shrink, pass_state),
+        retiring=worker.retiring,
+        usable=pass_state.takes_jobs(worker),
+        displaced=not taken.isdisjoint(_places_of(worker)),
+        abandoned=_is_abandoned(worker, pass_state),
+    )
+
+
+def _places_of(worker: Worker) -> list[object]:
+    """What the worker can share with a worker of another version: its SSH host, or its GPUs on the server's machine."""
+    if worker.offer:
+        return []
+    return [gpu["index"] for gpu in worker.gpus] if worker.infra == LOCAL else [(worker.infra, worker.host)]
+
+
+def _count_blocked(new: list[Worker], old: list[Worker]) -> int:
+    """Counts the new workers that wait for an infra's limit, on which old workers hold places."""
+    held = {worker.infra for worker in old if worker.machine_state}
+    return sum(not held.isdisjoint(worker.full_infra) for worker in new if worker.full_infra)
+
+
+def _is_abandoned(worker: Worker, pass_state: PassState) -> bool:
+    return worker.version_id is not None and pass_state.version(worker.version_id).is_abandoned
+
+
+def _update_hand_joined(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:
     """Moves the workers that joined by hand to `version`. They cannot be replaced, so each reruns setup when idle.
 
     One worker tries a new version first. If that fails, the workers go back to the pool's `serving_version`, the latest
     that is known to work.
     """
     joined = [worker for worker in pass_state.workers_of(pool.id) if not worker.infra and not worker.lost_at]
-    current = [worker for worker in joined if worker.version_id == version.id]
-    if not pool.infra and any(worker.state == State.READY for worker in current):
+    if not pool.infra and any(worker.state == State.READY and worker.version_id == version.id for worker in joined):
         _promote(pool, version, pass_state)
-    proven = pool.serving_version_id == version.id
-    fall_back = version.failures > 0 and not proven and pool.serving_version_id is not None
-    target_id = pool.serving_version_id if fall_back else version.id
-    has_canary = not proven and any(worker.state == State.STARTING for worker in current)
+    target_id = (version.failures and pool.serving_version_id) or version.id
+    outdated = []
     for worker in joined:
-        outdated = worker.version_id != target_id
-        worker.retiring = outdated and (proven or not is_failing)
-        retry = worker.state == State.FAILED and worker.retry_at and worker.retry_at <= pass_state.now
-        if worker.connected and (retry or (outdated and not has_canary and workers.is_idle(worker, pass_state))):
+        if worker.version_id != target_id:
+            outdated.append(worker)
+            continue
+        worker.retiring = False
+        if worker.connected and worker.state == State.FAILED and worker.retry_at and worker.retry_at <= pass_state.now:
             workers.start_setup(worker, target_id, pass_state)
-            has_canary = not proven and not fall_back
+    if outdated:
+        states = [worker.state for worker in joined if worker.version_id == target_id]
+        _update_in_place(pool, outdated, target_id, states, pass_state)
+
+
+def _update_in_place(
+    pool: Pool, outdated: list[Worker], target_id: int, states: list[str], pass_state: PassState
+) -> None:
+    """Retires a few of the outdated workers, and starts their setups once they are idle.
+
+    `states` are those of the workers that have the target version already.
+    """
+    is_proven = pool.serving_version_id == target_id
+    at_once = sizing.in_place_at_once(len(outdated) + len(states)) if is_proven else 1
+    free_turns = at_once - states.count(State.STARTING)
+    # One failure may be the machine's own, and must not stop the update. More of them slow it, and then stop it.
+    failed = max(0, states.count(State.FAILED) - 1)
+    is_wanted = _wanted_versions(pool, pass_state)
+
+    def has_work(worker: Worker) -> bool:
+        return worker.state == State.READY and not _is_abandoned(worker, pass_state) and is_wanted(worker.version_id)
+
+    def order(worker: Worker) -> tuple[bool, bool, bool, int]:
+        occupants = pass_state.rooms[worker.id].occupants
+        return occupants > 0, has_work(worker), not worker.retiring, occupants
+
+    for worker in sorted(outdated, key=order):
+        # Updating a worker that has nothing to run costs no throughput, so only an untested version limits that.
+        is_spare = not has_work(worker) and not pass_state.rooms[worker.id].occupants
+        is_due = (is_proven or free_turns > 0) if is_spare else free_turns > failed
+        is_abandoned = _is_abandoned(worker, pass_state)
+        worker.retiring = is_abandoned or (is_due and worker.connected)
+        if worker.retiring and worker.connected:
+            free_turns -= 1
+            if workers.is_idle(worker, pass_state):
+                worker.retiring = False
+                workers.start_setup(worker, target_id, pass_state)
+
+
+def _wanted_versions(pool: Pool, pass_state: PassState) -> Callable[[int | None], bool]:
+    """Returns a function that tells whether any queued task may use the workers of an old version."""
+    launched_at = [shape.request.min_version for shape in queries.waiting_shapes() if shape.pool_id == pool.id]
+    if not launched_at or is_failing(pool, pass_state.version(pool.version_id or 0), pass_state):
+        return lambda _: bool(launched_at)
+    return partial(serves, min_version=min(launched_at), pass_state=pass_state)
 
 
 def _promote(pool: Pool, version: PoolVersion, pass_state: PassState) -> None:

@@ -52,6 +52,8 @@ class Pool(models.Model):
     # The desired state, written by actions.
     infra = models.CharField(max_length=100, blank=True, help_text="`local` or KIND/NAME. Empty if joined by hand.")
     version = models.ForeignKey("PoolVersion", models.PROTECT, null=True, blank=True, related_name="+")
+    # Each launch records this as its `Request.min_version`. After a rollback, it is above the number of `version`.
+    highest_version = models.PositiveIntegerField(default=0, help_text="The highest number of the pool's versions.")
     min_workers = models.PositiveIntegerField(default=0)
     max_workers = models.PositiveIntegerField(default=0)
     health_check = models.TextField(blank=True, help_text="A script. While it fails, the worker takes no new job.")
@@ -63,6 +65,7 @@ class Pool(models.Model):
 
     # The current state, written by the scheduler.
     # The latest version that is known to work. It differs from `version` during an update.
+    # A rollback sets it too.
     serving_version = models.ForeignKey("PoolVersion", models.PROTECT, null=True, blank=True, related_name="+")
     size = models.PositiveIntegerField(default=0, help_text="How many workers the pool should have now.")
     # The number of workers that the load calls for. It becomes `size` after the upscale or downscale delay.
@@ -88,6 +91,10 @@ class PoolVersion(models.Model):
         ROLLING = "rolling"
         BLUE_GREEN = "blue_green"
 
+    class Fate(models.TextChoices):
+        SKIPPED = "skipped"  # It was replaced before it had served, so a rollback passes over it.
+        ABANDONED = "abandoned"  # The pool was rolled back from it. Its workers take no job, whatever else fails.
+
     pool = models.ForeignKey(Pool, models.CASCADE, related_name="versions")
     number = models.PositiveIntegerField()
     created_at = models.DateTimeField(default=timezone.now)
@@ -102,6 +109,17 @@ class PoolVersion(models.Model):
     # The sizes that the provider expects its workers to have, as a list of `Room`. May be empty.
     foreseen_rooms = models.JSONField(default=list, blank=True)
     failures = models.PositiveIntegerField(default=0, help_text="Workers that have failed since the last success.")
+    last_failure = models.TextField(blank=True)
+    tried_since = models.DateTimeField(null=True, blank=True, help_text="When the pool began to need its workers.")
+
+    # Set when another version replaces this one.
+    fate = models.CharField(max_length=10, choices=Fate, blank=True)
+    serves_up_to = models.PositiveIntegerField(
+        null=True, blank=True, help_text="Its workers take the jobs that were launched up to this version, or none."
+    )
+    # The check that its workers go on running, since a later file's may not suit their setup. Null means the pool's.
+    health_check = models.TextField(null=True, blank=True)  # noqa: DJ001
+    health_interval = models.FloatField(null=True, blank=True)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["pool", "number"], name="one_version_per_number")]
@@ -127,9 +145,17 @@ class PoolVersion(models.Model):
         return bool((self.spec_json.get("pool") or {}).get("real_home"))
 
     @property
+    def allows_any_run_options(self) -> bool:
+        return bool((self.spec_json.get("pool") or {}).get("any_run_options"))
+
+    @property
     def opens_account(self) -> bool:
         """Whether its jobs can reach the files of the workers' account, even from a sandbox."""
-        return self.has_real_home or bool((self.spec_json.get("pool") or {}).get("any_run_options"))
+        return self.has_real_home or self.allows_any_run_options
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self.fate == self.Fate.ABANDONED
 
     @property
     def home(self) -> str:

@@ -34,6 +34,10 @@ class Member:
     ready: bool = True
     idle: bool = True
     kept: bool = False  # It holds an unsaved output, so retiring it would free no machine.
+    retiring: bool = False  # An earlier pass retired it.
+    usable: bool = True  # It is not drained, unhealthy or disconnected.
+    displaced: bool = False  # A ready worker of the target version has the same host or GPUs.
+    abandoned: bool = False  # The pool was rolled back from its version.
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Update:
     blue_green: bool = False
     failing: bool = False  # The target version's workers have failed, or are too slow to become ready.
     backing_off: int = 0  # How many failed workers are still waiting for their `retry_at` before being replaced.
+    blocked: int = 0  # How many new workers cannot be made until an old one frees its place under an infra's limit.
 
 
 @dataclass
@@ -102,32 +107,40 @@ def size_after_delay(limits: PoolSpec, size: int, wanted: int, wanted_for: float
 def plan_moves(members: Sequence[Member], size: int, update: Update) -> Moves:
     """Plans the next step towards `size` workers of the target version.
 
-    Rolling: only the target version takes new jobs. One worker tests it, and then a quarter are replaced at a time.
-    Blue-green: the old version takes the jobs until a full set of new workers is ready.
-    In both modes, the old version keeps taking jobs while the target's workers fail.
+    Rolling: one worker tests the target version, and then a quarter are added at a time. Each one that becomes ready
+    retires an old worker. Blue-green: the new workers are held back until a full set of them is ready.
+    In both modes, the serving version is kept at full size while the target's workers fail.
     """
     new = [member for member in members if member.version == update.target]
-    old = [member for member in members if member.version != update.target]
+    old = [member for member in members if member.version != update.target and not member.abandoned]
     ready = sum(member.ready for member in new)
+    has_served = update.serving == update.target
+    blue_green = update.blue_green and not has_served
+    moves = Moves(proven=has_served or (ready > 0 and (ready >= size or not blue_green or not old)))
+    making_room = 0 if blue_green else min(update.blocked, in_place_at_once(size))
+
     missing = size - len(new) - update.backing_off
-    moves = Moves(proven=ready > 0 and (ready >= size or not update.blue_green or not old))
-    fallback = update.serving if update.failing and not moves.proven and update.serving != update.target else None
+    fallback = update.serving if update.failing and not moves.proven else None
     if fallback:
-        moves.create += [fallback] * (size - len(old) - max(0, update.backing_off - 1))
-    if (old or fallback) and not update.blue_green:
-        at_once = max(1, size // 4) if ready else 1 - update.backing_off
+        moves.create += [fallback] * (size - len(old) - making_room - max(0, update.backing_off - 1))
+    if (old or fallback) and not blue_green:
+        unfilled = size - ready - sum(member.ready for member in old)
+        at_once = max(1, size // 4, unfilled) if moves.proven else 1 - update.backing_off
         missing = min(missing, at_once - (len(new) - ready))
     moves.create += [update.target] * missing
 
-    _retire_surplus(new, size, moves)
-    _retire_surplus(old, (0 if moves.proven else size) if update.blue_green else size - ready, moves)
-    held: list[Member] = []
-    if update.blue_green and old and not moves.proven:
-        held = new
-    elif not update.blue_green and not update.failing:
-        held = old
-    moves.retire += [member.id for member in held if member.id not in moves.retire]
+    _retire([member for member in members if member.abandoned], moves)
+    _retire(sorted(new, key=_surplus_last)[size:], moves)
+    keep = (0 if moves.proven else size) if blue_green else size - ready - making_room
+    _retire(sorted(old, key=_replaced_last)[max(0, keep) :], moves)
+    if blue_green and old and not moves.proven:
+        moves.retire += [member.id for member in new if member.id not in moves.retire]
     return moves
+
+
+def in_place_at_once(size: int) -> int:
+    """How many workers an update may take out of service before their replacements are ready. It leaves 80%."""
+    return max(1, size // 5)
 
 
 def still_backing_off(failed: Sequence[FailedWorker], now: datetime) -> list[FailedWorker]:
@@ -147,13 +160,19 @@ def failed_to_remove(
     return [worker for worker in failed if worker not in keep]
 
 
-def _retire_surplus(members: list[Member], keep: int, moves: Moves) -> None:
-    """Retires all but `keep` of the workers, and removes those retired that are idle. Keeps ready, then busy, ones."""
-    keep_first = sorted(members, key=lambda one: (not one.ready, one.idle, -one.version, not one.kept, one.id))
-    for member in keep_first[max(0, keep) :]:
-        moves.retire.append(member.id)
-        if member.idle:
-            moves.remove.append(member.id)
+def _retire(members: list[Member], moves: Moves) -> None:
+    moves.retire += [member.id for member in members]
+    moves.remove += [member.id for member in members if member.idle]
+
+
+def _surplus_last(one: Member) -> tuple[int, ...]:
+    """Sorts first the workers that are most worth keeping: ready ones, and then busy ones."""
+    return not one.ready, one.idle, not one.kept, one.id
+
+
+def _replaced_last(one: Member) -> tuple[int, ...]:
+    """Like `_surplus_last`, for old workers. One that is retiring stays last, so that it empties."""
+    return not one.ready, one.retiring, one.displaced, not one.usable, -one.version, one.idle, not one.kept, one.id
 
 
 def nodes_per_worker(need: Need, worker_size: Room) -> int:

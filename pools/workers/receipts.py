@@ -100,9 +100,11 @@ def restore_pool(described: dict[str, Any]) -> None:
     for version in sorted(described["versions"], key=lambda one: one["number"]):
         if not PoolVersion.objects.filter(pool=columns["id"], number=version["number"]).exists():
             row_from(PoolVersion, version).save(force_insert=True)
-            pools.filter(version__number__lt=version["number"]).update(
-                version=version["id"], infra=version.get("infra", "")
-            )
+            pools.filter(highest_version__lt=version["number"]).update(highest_version=version["number"])
+            if version.get("fate") != PoolVersion.Fate.ABANDONED:
+                pools.filter(version__number__lt=version["number"]).update(
+                    version=version["id"], infra=version.get("infra", "")
+                )
     if is_new:
         pools.update(version=columns.get("version_id"), serving_version=columns.get("serving_version_id"))
 

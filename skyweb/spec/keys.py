@@ -101,6 +101,7 @@ SKYWEB_JOB = {
 SKYWEB_POOL = {
     "health_check": TEXT,
     "health_interval": DURATION,
+    "setup_time_limit": DURATION,
     "real_home": BOOLEAN,
     "on_demand_base": integer(0),
     "on_demand_fallback": BOOLEAN,

@@ -46,7 +46,9 @@ def read_document(written: Node, flags: Flags, problems: Problems) -> Document:
     misplaced = tuple(keys.SKYWEB_JOB if is_pool else keys.SKYWEB_POOL)
     for key in misplaced:
         if skyweb.get(key) is not None:
-            problems.warn(skyweb[key], "has no effect on a pool" if is_pool else "has no effect outside a pool's file")
+            where = "on a pool" if is_pool else "outside a pool's file"
+            advice = "; `setup_time_limit` limits its setup" if key == "time_limit" else ""
+            problems.warn(skyweb[key], f"has no effect {where}{advice}")
     return Document(task, config, skyweb.updated({}, without=misplaced), resources)
 
 

@@ -180,6 +180,7 @@ class PoolSpec:
     on_demand_fallback: bool = False
     any_run_options: bool = False
     shared_paths: tuple[str, ...] | None = None  # None leaves the pool's paths as they are.
+    setup_time_limit: float = 2 * 3600  # Seconds.
 
 
 @dataclass(frozen=True)
