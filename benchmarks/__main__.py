@@ -8,7 +8,7 @@ import sys
 import time
 from itertools import takewhile
 
-NAMES = ("peers", "pages", "fleet", "logs", "transfer", "usage", "takeover", "relaunch")
+NAMES = ("peers", "pages", "fleet", "logs", "transfer", "usage", "takeover", "relaunch", "rollout")
 
 
 def main() -> None:

@@ -1,11 +1,14 @@
 """Implements the hooks that the packages below this app declare for jobs, uploads and schedules."""
 
 from collections.abc import Collection
+from datetime import datetime
 
 from django.utils import timezone
 
 from jobs import upgrade
-from jobs.models import Job, Schedule, queries
+from jobs.logs import files as log_files
+from jobs.logs.terminal import plain_text
+from jobs.models import Allocation, Job, Schedule, queries
 from jobs.outputs import unsaved
 from jobs.storage import uploads
 from pools import hookspecs as pool_hookspecs
@@ -14,6 +17,8 @@ from skyweb.base.db import schema
 from users import hookspecs as user_hookspecs
 from users.access import Caller, visible_workspaces
 from users.models import User, Workspace
+
+TAIL_BYTES, TAIL_LINES = 4096, 10
 
 schema.has_files_to_convert.implement(upgrade.is_due)
 pool_hookspecs.shares_in_use.implement(queries.shares_in_use)
@@ -33,6 +38,22 @@ def discard_unsaved_outputs(caller: Caller, workers: Collection[Worker]) -> None
 
 
 pool_hookspecs.same_files.implement(uploads.same_files)
+
+
+@pool_hookspecs.latest_setups.implement
+def latest_setups(
+    worker_ids: Collection[int], version_ids: Collection[int]
+) -> dict[int, tuple[str, datetime | None, list[str]]]:
+    setups = Allocation.objects.filter(
+        purpose=Allocation.Purpose.POOL_SETUP, worker__in=worker_ids, pool_version__in=version_ids
+    )
+    rows = setups.order_by("id").values_list("pool_version", "id", "worker__name", "started_at")
+    latest = {row[0]: row for row in rows}.values()
+    return {version: (worker, started_at, _last_lines(setup)) for version, setup, worker, started_at in latest}
+
+
+def _last_lines(allocation_id: int) -> list[str]:
+    return plain_text(log_files.last_bytes(allocation_id, TAIL_BYTES)).rstrip().splitlines()[-TAIL_LINES:]
 
 
 @pool_hookspecs.unfinished_job_ids.implement

@@ -37,6 +37,10 @@ class ApplyIn(FileInput):
     )
 
 
+class RollbackIn(Body):
+    to: int | None = Field(None, ge=1, le=MAX_NUMBER, description="An earlier version. Default: the last that served.")
+
+
 class AppliedPool(PoolOut):
     warnings: list[str]
 
@@ -110,6 +114,13 @@ def apply_pool(request: HttpRequest, pool: Text, body: ApplyIn) -> dict[str, obj
         warnings = apply.resize_pool(caller, get_pool(caller, pool), body.workers)
     else:
         raise Refused("Give `yaml`, a pool's file; or `workers` and nothing else, to resize the pool.")
+    return {**show_pool(request, pool), "warnings": [str(warning) for warning in warnings]}
+
+
+@router.post("/pools/{pool}/rollback", response=AppliedPool)
+def rollback_pool(request: HttpRequest, pool: Text, body: RollbackIn | None = None) -> dict[str, object]:
+    """Goes back to an earlier version at once. The workers of the later ones finish their jobs, and take no more."""
+    warnings = apply.rollback(caller_of(request), get_pool(caller_of(request), pool), body.to if body else None)
     return {**show_pool(request, pool), "warnings": [str(warning) for warning in warnings]}
 
 

@@ -38,6 +38,14 @@ def unfinished_job_ids(pool: Pool) -> list[int]:
 
 
 @Hook
+def latest_setups(
+    worker_ids: Collection[int], version_ids: Collection[int]
+) -> dict[int, tuple[str, datetime | None, list[str]]]:
+    """For each version, the latest run of its setup on those workers, as (worker's name, start, its last lines)."""
+    raise NotImplementedError
+
+
+@Hook
 def same_files(first: Mapping[str, str], second: Mapping[str, str]) -> bool:
     """Whether two maps of local paths to uploads differ at most in their files' times."""
     raise NotImplementedError

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from pools import hookspecs
 from pools.capacity import Room
 from pools.models import Pool, Worker, WorkerStatus
+from pools.rollout_status import RolloutOut, rollouts_out
 from pools.workers.rooms import load_rooms
 from users.access import Caller
 
@@ -68,6 +69,7 @@ class PoolOut(TypedDict):
     status: str
     version: int | None
     serving_version: int | None
+    rollout: RolloutOut | None
     workspace: str
     owner: str | None
     infra: str
@@ -94,19 +96,22 @@ def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
             used_by[worker.id] = [job_id for job_id in used_by[worker.id] if job_id in seen]
             worker.held_for = worker.held_for if worker.held_for in seen else None
 
+    own = {pool: [one for one in workers if one.pool_id == pool.id] for pool in pools}
+    rollouts = rollouts_out(own)
+
     def workers_of(pool: Pool) -> list[WorkerOut]:
-        own = [one for one in workers if one.pool_id == pool.id]
-        return [_worker_out(one, rooms[one.id], used_by[one.id], kept.get(one.id)) for one in own]
+        return [_worker_out(one, rooms[one.id], used_by[one.id], kept.get(one.id)) for one in own[pool]]
 
-    return [_pool_out(pool, workers_of(pool)) for pool in pools]
+    return [_pool_out(pool, workers_of(pool), rollouts.get(pool)) for pool in own]
 
 
-def _pool_out(pool: Pool, workers: list[WorkerOut]) -> PoolOut:
+def _pool_out(pool: Pool, workers: list[WorkerOut], rollout: RolloutOut | None) -> PoolOut:
     return {
         "name": pool.name,
         "status": _status(pool, {WorkerStatus(worker["status"]) for worker in workers}).value,
         "version": pool.version.number if pool.version else None,
         "serving_version": pool.serving_version.number if pool.serving_version else None,
+        "rollout": rollout,
         "workspace": pool.workspace.name,
         "owner": pool.owner.username if pool.owner else None,
         "infra": pool.infra,

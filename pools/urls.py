@@ -21,6 +21,7 @@ urlpatterns = [
     path("pools/_apply/", views.apply, name="apply-pool"),
     re_path(f"{POOL}edit/$", views.apply, name="edit-pool"),
     re_path(f"{POOL}resize/$", views.resize, name="resize-pool"),
+    re_path(f"{POOL}rollback/$", views.roll_back, name="roll-back-pool"),
     re_path(f"{POOL}shared-paths/$", views.set_shared_paths, name="set-shared-paths"),
     re_path(f"{POOL}down/$", views.bring_down, name="bring-down-pool"),
     re_path(f"{POOL}join/$", views.create_join_token, name="join-pool"),

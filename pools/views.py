@@ -12,14 +12,14 @@ from django.views.decorators.http import require_POST
 
 from pools import actions
 from pools.access import get_pool, get_worker, require_pool_owner, visible_pools
-from pools.apply import apply_pool, resize_pool
+from pools.apply import apply_pool, resize_pool, rollback
 from pools.models import Pool, PoolVersion, Worker
 from pools.secrets import are_withdrawn
 from skyweb.base.web import file_editor
 from skyweb.base.web.pages import clean_or_refuse, redirect_back, server_url
 from skyweb.base.wording import count
 from skyweb.spec import Overrides, Problem, SpecError, parse
-from skyweb.spec.limits import MAX_WORKERS
+from skyweb.spec.limits import MAX_NUMBER, MAX_WORKERS
 from users.access import caller_of, visible_workspaces
 from users.secrets.unredact import restore_secrets
 
@@ -34,6 +34,10 @@ class NameForm(forms.Form):
 
 class SizeForm(forms.Form):
     workers = forms.IntegerField(min_value=0, max_value=MAX_WORKERS)
+
+
+class RollbackForm(forms.Form):
+    to = forms.IntegerField(min_value=1, max_value=MAX_NUMBER)
 
 
 class SharedPathsForm(forms.Form):
@@ -96,6 +100,15 @@ def resize(request: HttpRequest, pool: str) -> HttpResponse:
     warnings = resize_pool(caller_of(request), _pool(request, pool), workers)
     _add_messages(request, f"Resized pool {pool} to {count(workers, 'worker')}.", warnings)
     return redirect_back(request, "pools")
+
+
+@require_POST
+def roll_back(request: HttpRequest, pool: str) -> HttpResponse:
+    # The button names the version, so that a second click cannot go back further.
+    number = clean_or_refuse(RollbackForm(request.POST))["to"]
+    warnings = rollback(caller_of(request), _pool(request, pool), number)
+    _add_messages(request, f"Rolled pool {pool} back to version {number}.", warnings)
+    return redirect_back(request, "pool", pool)
 
 
 @require_POST

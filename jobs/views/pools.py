@@ -19,6 +19,7 @@ from jobs.models.retention import removal_notices
 from jobs.outputs import unsaved
 from jobs.states import TaskState
 from jobs.views.rows import job_url_builder
+from pools import versions
 from pools.access import get_pool, get_worker, visible_pools
 from pools.models import Pool, WorkerStatus
 from pools.replies import WorkerOut, pools_out
@@ -50,6 +51,7 @@ def show_pool(request: HttpRequest, pool: str) -> HttpResponse:
     context = {
         "pool": _pools_with_jobs(caller, [found])[0],
         "may_change": may_change,
+        "rollback_to": versions.default_target(found) if may_change and found.version_id else None,
         "may_share": caller.is_admin,
         "open_paths": shared_paths.merged(settings.SHARED_PATHS, found.shared_paths),
         "queued": found.tasks.filter(state=TaskState.QUEUED).count(),

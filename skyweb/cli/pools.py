@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from skyweb import shared_paths
-from skyweb.cli import formatting, queue, workers
+from skyweb.cli import formatting, queue, rollout, workers
 from skyweb.cli.options import DURATION, confirm, connect, ignored_yes_option, output_option, yes_option
 from skyweb.cli.output import notice, print_json, print_table, shorten, strip_controls
 from skyweb.cli.overrides import override_options
@@ -49,15 +49,24 @@ pool.add_command(queue.preemption)
 @click.option(
     "-d", "--detach-run", "--async", is_flag=True, expose_value=False, help="Ignored. Accepted because sky has it."
 )
+@rollout.wait_options
 @output_option
 @ignored_yes_option
 def apply(
-    file: str | None, pool_name: str, size: int | None, overrides: Overrides, as_json: bool, **choices: Any
+    file: str | None,
+    pool_name: str,
+    size: int | None,
+    overrides: Overrides,
+    wait: bool,
+    timeout: float | None,
+    as_json: bool,
+    **choices: Any,
 ) -> None:
     """Create or update a pool from its file, or resize it.
 
-    To resize, give --workers and no FILE. The command does not wait for workers to start.
+    To resize, give --workers and no FILE. Without --wait, the command does not wait for workers to start.
     """
+    rollout.check_wait_options(wait, timeout)
     if overrides.name:
         raise click.UsageError("A pool is named with -p, not --name.")
     if file:
@@ -68,12 +77,27 @@ def apply(
         raise click.UsageError("Give a pool's FILE. To resize the pool, give --workers and nothing else.")
     else:
         reply = connect().resize_pool(pool_name, size)
-    if as_json:
-        print_json(reply)
     noun = "worker" if reply["min_workers"] == reply["max_workers"] == 1 else "workers"
     where = f", for {_size(reply)} {noun} on {reply['infra']}" if reply["infra"] else ""
     notice(f"Pool {pool_name} is at version {reply['version']}{where}. Jobs can be sent now, with --pool {pool_name}.")
-    notice(f"Watch it with `skyweb pool status {pool_name}` and `skyweb pool logs {pool_name}`.")
+    _finish_change(reply, wait, timeout, as_json)
+
+
+@pool.command()
+@click.argument("name")
+@click.option("--to", type=click.IntRange(min=1), metavar="VERSION", help="Default: the last version that served.")
+@rollout.wait_options
+@output_option
+@ignored_yes_option
+def rollback(name: str, to: int | None, wait: bool, timeout: float | None, as_json: bool) -> None:
+    """Go back to an earlier version of a pool.
+
+    Its workers that are still there take all jobs at once. Those of later versions finish their jobs, and take no more.
+    """
+    rollout.check_wait_options(wait, timeout)
+    reply = connect().rollback_pool(name, to=to)
+    notice(f"Pool {name} is back at version {reply['version']}.")
+    _finish_change(reply, wait, timeout, as_json)
 
 
 @pool.command()
@@ -112,6 +136,9 @@ def status(names: tuple[str, ...], verbose: bool, as_json: bool) -> None:
         headings = ["POOL", "WORKER", "STATUS", "VERSION", "HOST", "FREE CPUS", "FREE GIB", "FREE GPUS", "USED BY"]
         click.echo()
         print_table([*headings, *more, "DETAILS"], rows)
+    for each in pools:
+        if (progress := each.get("rollout")) and progress["status"] != "DONE":  # An older server leaves it out.
+            notice("\n".join(["", *rollout.describe(each)]))
     if verbose:
         for line in sandboxes.advice(worker for each in pools for worker in each["workers"]):
             notice(f"\n{line}")
@@ -210,6 +237,15 @@ def paths(name: str, add: tuple[str, ...], remove: tuple[str, ...], as_json: boo
             notice("~ is the home of the worker's account. A job has its own ~, so it must use the full path.")
     else:
         notice(f"Pool {name} has no shared paths.")
+
+
+def _finish_change(reply: Pool, wait: bool, timeout: float | None, as_json: bool) -> None:
+    if wait:
+        rollout.wait_and_exit(connect(), reply, timeout, as_json)
+        return
+    if as_json:
+        print_json(reply)
+    notice(f"Watch it with `skyweb pool status {reply['name']}` and `skyweb pool logs {reply['name']}`.")
 
 
 def _own_pools(client: Client) -> list[str]:

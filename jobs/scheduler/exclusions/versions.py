@@ -53,10 +53,10 @@ class VersionExclusions:
         pool, target = self.pool, self._target
         if version_id == target.id or rollout.is_failing(pool, target, self.pass_state):
             return True
-        if pool.infra and target.mode == PoolVersion.Mode.BLUE_GREEN and pool.serving_version_id != target.id:
-            # The new workers are held back, so the serving version takes their jobs. With none, any old version does.
-            if pool.serving_version_id in (version_id, None):
-                return True
+        # While new workers are held back, the serving version takes their jobs. With none, any old version does.
+        is_blue_green = pool.infra and target.mode == PoolVersion.Mode.BLUE_GREEN
+        if is_blue_green and pool.serving_version_id in (version_id, None):
+            return True
         return rollout.serves(version_id, request.min_version, self.pass_state)
 
     def _note(self, request: Request) -> str:
