@@ -116,7 +116,9 @@ def _places_of(worker: Worker) -> list[object]:
 def _count_blocked(new: list[Worker], old: list[Worker]) -> int:
     """Counts the new workers that wait for an infra's limit, on which old workers hold places."""
     held = {worker.infra for worker in old if worker.machine_state}
-    return sum(not held.isdisjoint(worker.full_infra) for worker in new if worker.full_infra)
+    # A pass does not load `full_infra`, so reading it costs a query.
+    waiting = (worker for worker in new if held and worker.waiting_for == Worker.WaitingFor.LIMIT)
+    return sum(not held.isdisjoint(worker.full_infra) for worker in waiting)
 
 
 def _is_abandoned(worker: Worker, pass_state: PassState) -> bool:

@@ -8,7 +8,7 @@ from skyweb.client import replies
 from skyweb.client.connection import Connection, Retries
 from skyweb.client.errors import ClientError
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 1
 
 
 def wait(

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from jobs.access import get_job
 from jobs.agents.listening import record_listening
@@ -112,6 +114,16 @@ def test_the_nodes_of_a_gang_share_a_version(world):
     assert "must be on one version" in world.job(gang)["pending_reason"]
     provide(world)
     assert [node["pool_version"] for node in world.job(gang)["tasks"][0]["attempts"][0]["nodes"]] == [2, 2]
+
+
+def test_a_pass_in_an_update_reads_no_worker_on_its_own(world):
+    started(world, 3)
+    world.submit(pool="lab", num_jobs=9)
+    apply(world, "workers: 3", "v2")
+    provide(world)
+    with CaptureQueriesContext(connection) as queries:
+        world.settle()
+    assert [one["sql"] for one in queries if '"pools_worker"."id" = ' in one["sql"]] == []
 
 
 def test_a_pool_that_was_empty_since_the_apply_starts_only_the_new_version(world):

@@ -67,9 +67,10 @@ def test_three_hosts_serve_jobs_through_an_update_and_a_cut_and_are_left_clean(s
     job_ids = skyweb.api("POST", "/jobs", {"yaml": job, "pool": "p", "num_jobs": 200})["job_ids"]
     eventually((scratch / "ran").read_text)
     apply(skyweb, "p", 3, setup="echo v2 >~/version; sleep 1000 &")
-    all_succeed(skyweb, job_ids)
+    later = skyweb.launch("run: grep v2 ~/version", pool="p")
+    all_succeed(skyweb, [*job_ids, later])
     ranks, users, versions = zip(*map(str.split, (scratch / "ran").read_text().splitlines()), strict=True)
-    assert (sorted(map(int, ranks)), set(users), set(versions)) == (list(range(200)), {USER}, {"v1", "v2"})
+    assert (sorted(map(int, ranks)), set(users), versions[0]) == (list(range(200)), {USER}, "v1")
     assert sorted(one["host"] for one in settled(skyweb, "p", 3, version=2)) == addresses
 
     job_id = skyweb.launch("run: '[ $SKYWEB_ATTEMPT = 2 ] || sleep 999'", pool="p")
