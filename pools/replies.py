@@ -9,8 +9,10 @@ from typing_extensions import TypedDict
 
 from pools import hookspecs
 from pools.capacity import Room
+from pools.maintenance.coverage import Drains
 from pools.maintenance.replies import DrainOut, drains_out, load_drains
 from pools.models import Pool, Worker, WorkerStatus
+from pools.rollout_status import RolloutOut, rollouts_out
 from pools.workers.rooms import load_rooms
 from users.access import Caller
 
@@ -71,6 +73,7 @@ class PoolOut(TypedDict):
     status: str
     version: int | None
     serving_version: int | None
+    rollout: RolloutOut | None
     workspace: str
     owner: str | None
     infra: str
@@ -98,29 +101,26 @@ def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
             used_by[worker.id] = [job_id for job_id in used_by[worker.id] if job_id in seen]
             worker.held_for = worker.held_for if worker.held_for in seen else None
 
+    own = {pool: [one for one in workers if one.pool_id == pool.id] for pool in pools}
+    rollouts, drains = rollouts_out(own), load_drains()
+
     def workers_of(pool: Pool) -> list[WorkerOut]:
-        own = [one for one in workers if one.pool_id == pool.id]
-        return [_worker_out(one, rooms[one.id], used_by[one.id], kept.get(one.id)) for one in own]
+        return [_worker_out(one, rooms[one.id], used_by[one.id], kept.get(one.id)) for one in own[pool]]
 
-    drains, emptied = load_drains(), dict[int, bool]()
-    for worker in workers:
-        emptied[worker.pool_id] = emptied.get(worker.pool_id, True) and worker.emptied
-
-    def with_drains(out: PoolOut, pool: Pool) -> PoolOut:
-        out["drains"] = drains_out(drain for drain in drains.rows if drain.pool_id in (None, pool.id))
-        if drains.closes(pool.id) and not pool.down_requested_at:
-            out["status"] = (PoolStatus.DRAINED if emptied.get(pool.id, True) else PoolStatus.DRAINING).value
-        return out
-
-    return [with_drains(_pool_out(pool, workers_of(pool)), pool) for pool in pools]
+    return [
+        _pool_out(pool, workers_of(pool), _status(pool, own[pool], drains), rollouts.get(pool), drains) for pool in own
+    ]
 
 
-def _pool_out(pool: Pool, workers: list[WorkerOut]) -> PoolOut:
+def _pool_out(
+    pool: Pool, workers: list[WorkerOut], status: PoolStatus, rollout: RolloutOut | None, drains: Drains
+) -> PoolOut:
     return {
         "name": pool.name,
-        "status": _status(pool, {WorkerStatus(worker["status"]) for worker in workers}).value,
+        "status": status.value,
         "version": pool.version.number if pool.version else None,
         "serving_version": pool.serving_version.number if pool.serving_version else None,
+        "rollout": rollout,
         "workspace": pool.workspace.name,
         "owner": pool.owner.username if pool.owner else None,
         "infra": pool.infra,
@@ -132,14 +132,17 @@ def _pool_out(pool: Pool, workers: list[WorkerOut]) -> PoolOut:
         "shared_paths": pool.shared_paths,
         "preemption": pool.preemption,
         "yaml": pool.version.yaml if pool.version else None,
-        "drains": [],
+        "drains": drains_out(drain for drain in drains.rows if drain.pool_id in (None, pool.id)),
         "workers": workers,
     }
 
 
-def _status(pool: Pool, workers: set[WorkerStatus]) -> PoolStatus:
+def _status(pool: Pool, rows: list[Worker], drains: Drains) -> PoolStatus:
     if pool.down_requested_at:
         return PoolStatus.GONE if pool.removed_at else PoolStatus.SHUTTING_DOWN
+    if drains.closes(pool.id):
+        return PoolStatus.DRAINED if all(worker.emptied for worker in rows) else PoolStatus.DRAINING
+    workers = {worker.status for worker in rows}
     if WorkerStatus.READY in workers:
         return PoolStatus.READY
     is_about_to_grow = pool.infra and pool.min_workers and not workers
