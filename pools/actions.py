@@ -63,6 +63,8 @@ def set_health_check(caller: Caller, pool: Pool, script: str, interval: float) -
         if script:
             require_may_set_script(caller, pool)
         Pool.objects.filter(id=pool.id).update(health_check=script, health_interval=interval)
+        in_use = pool.workers.exclude(state=Worker.State.GONE).values("version")
+        pool.versions.filter(id__in=in_use).update(health_check=None, health_interval=None)
         pool.workers.exclude(unhealthy="").update(unhealthy="")
         record_event(caller, pool, "pool.health", "Health check set." if script else "Health check removed.")
 

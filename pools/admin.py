@@ -13,7 +13,7 @@ from django.shortcuts import redirect
 from django.template.response import TemplateResponse
 
 from pools import actions
-from pools.apply import apply_pool, resize_pool
+from pools.apply import apply_pool, resize_pool, rollback
 from pools.infra import actions as infra_actions
 from pools.maintenance import actions as maintenance_actions
 from pools.maintenance.admin import AdminDrainForm
@@ -42,6 +42,12 @@ class NewPoolForm(ApplyForm):
 
 class ResizeForm(forms.Form):
     workers = forms.IntegerField(min_value=0, max_value=MAX_NUMBER)
+
+
+class RollbackForm(forms.Form):
+    to = forms.IntegerField(
+        label="Version", required=False, min_value=1, max_value=10**9, help_text="If empty, the last that served."
+    )
 
 
 class PreemptionForm(forms.Form):
@@ -81,7 +87,7 @@ class WorkerInline(RecordInline):
 
 class VersionInline(RecordInline):
     model = PoolVersion
-    fields = ["number", "created_at", "mode", "infra", "failures"]
+    fields = ["number", "created_at", "mode", "infra", "failures", "fate"]
 
 
 class EventInline(RecordInline):
@@ -96,7 +102,7 @@ class PoolAdmin(RecordAdmin):
     list_filter = [("removed_at", admin.EmptyFieldListFilter), "infra", "workspace"]
     search_fields = ["name", "owner__username"]
     inlines = [WorkerInline, VersionInline]
-    actions = ["apply", "resize", "set_preemption", "set_shared_paths", "map_names", "drain", "bring_down"]
+    actions = ["apply", "roll_back", "resize", "set_preemption", "set_shared_paths", "map_names", "drain", "bring_down"]
 
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return True
@@ -116,6 +122,10 @@ class PoolAdmin(RecordAdmin):
         version = pools[0].version if len(pools) == 1 else None
         initial = {"yaml": version.yaml, "mode": version.mode} if version else {}
         return self._confirm_and_run(request, pools, "Apply a file to", ApplyForm, change, initial)
+
+    @admin.action(description="Roll back")
+    def roll_back(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
+        return self._confirm_and_run(request, pools, "Roll back", RollbackForm, rollback)
 
     @admin.action(description="Resize")
     def resize(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:

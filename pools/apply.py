@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pools import actions, versions
+from pools import actions, hookspecs, versions
 from pools.access import require_pool_owner, visible_pools
 from pools.capacity import Room
 from pools.infra import ignored_keys, offers
@@ -52,6 +52,7 @@ def apply_pool(
     spec, changes = policy.review(caller, "pool", parsed.spec, pool.workspace.name, name)
     limits, notes = spec.pool, changes
     assert limits
+    hookspecs.require_destinations(spec.notify, pool.workspace)
     task = spec.tasks[0]
     sources: list[Source] = []
     rooms: list[Room] = []

@@ -25,8 +25,10 @@ class WorkerRevision(NamedTuple):
 
 def worker_revisions(worker_ids: list[int]) -> dict[int, WorkerRevision]:
     statement = """SELECT worker.id, epoch, revision + ends_reported, state, unreported,
-            health_check, health_interval, shared_paths
-        FROM pools_worker AS worker JOIN pools_pool AS pool ON pool.id = pool_id WHERE worker.id IN %s"""
+            coalesce(version.health_check, pool.health_check), coalesce(version.health_interval, pool.health_interval),
+            shared_paths
+        FROM pools_worker AS worker JOIN pools_pool AS pool ON pool.id = worker.pool_id
+        LEFT JOIN pools_poolversion AS version ON version.id = worker.version_id WHERE worker.id IN %s"""
     return {row[0]: WorkerRevision(*row[1:]) for row in sql.values(statement, worker_ids)}
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from django.db.models.expressions import RawSQL
 
-from jobs.models import Allocation, Attempt, Job, Shape, Submission, Task
+from jobs.models import Allocation, Attempt, Job, Shape, Submission, Suspicion, Task
 from jobs.models.queries import LANE, SHARE, SIZE, share_of
 from jobs.planner.accounts import Payer
 from jobs.planner.fairness import QueuedTask
@@ -256,6 +256,17 @@ def lanes_of(submission_id: int, worker_ids: Collection[int | None]) -> list[Lan
         head_since = (started_at or created_at).replace(tzinfo=UTC)
         lanes.append(Lane(lane_id, len(rows), head_since, worker_id, alternative, share_of(*share)))
     return lanes
+
+
+# Suspected workers
+
+
+def suspicions_of(arrays: Collection[int]) -> list[Suspicion]:
+    return sql.select(Suspicion, "array_id IN %s ORDER BY id", arrays)
+
+
+def delete_suspicions(row_ids: Collection[int]) -> None:
+    sql.values("DELETE FROM jobs_suspicion WHERE id IN %s", row_ids)
 
 
 # Callbacks

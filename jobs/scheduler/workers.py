@@ -10,7 +10,7 @@ from jobs.models.queries import mark_due
 from jobs.outputs import unsaved
 from jobs.planner import recovery
 from jobs.routing.requirements import abilities_for
-from jobs.scheduler import drains, queries
+from jobs.scheduler import drains, queries, setup_limit
 from jobs.scheduler.state import PassState
 from jobs.scheduler.suspects import blame
 from jobs.states import EndReason
@@ -58,7 +58,7 @@ def watch(pass_state: PassState) -> None:
             blame.watch(worker, pass_state)
         setup = latest_setup.get(worker.id)
         if worker.state == State.STARTING:
-            _watch_setup(worker, setup, pass_state)
+            _watch_setup(worker, setup, listening, pass_state)
         elif worker.state == State.READY and setup and setup.ended and setup.desired != Want.STOP:
             pass_state.add_worker_event(
                 worker, f"The processes that setup started on worker {worker} are gone, so setup runs again."
@@ -239,7 +239,7 @@ def _should_be_connected(worker: Worker) -> bool:
     return worker.state not in (State.FAILED, State.STOPPING) or _live_allocations(worker).exclude(job=None).exists()
 
 
-def _watch_setup(worker: Worker, setup: Allocation | None, pass_state: PassState) -> None:
+def _watch_setup(worker: Worker, setup: Allocation | None, listening: Listening, pass_state: PassState) -> None:
     pool = pass_state.pools[worker.pool_id]
     worker.version_id = worker.version_id or pool.serving_version_id or pool.version_id
     version = pass_state.version(worker.version_id) if worker.version_id else None
@@ -272,6 +272,9 @@ def _watch_setup(worker: Worker, setup: Allocation | None, pass_state: PassState
         if version:
             version.failures = 0
             pass_state.add_worker_event(worker, f"Worker {worker} is ready, on {version}.")
+    elif version and (overdue := setup_limit.why_overdue(worker, setup, version, listening)):
+        _fail(worker, pass_state, overdue)
+        _stop_setup(worker, pass_state)
 
 
 def _remove_if_closed(worker: Worker, pass_state: PassState) -> None:
@@ -338,7 +341,7 @@ def _fail(worker: Worker, pass_state: PassState, failure: str) -> None:
     """Marks the worker as failed. Its replacement waits longer after each consecutive failure of the version."""
     assert worker.version_id
     version = pass_state.version(worker.version_id)
-    version.failures += 1
+    version.failures, version.last_failure = version.failures + 1, failure
     delay = backoff.delay(version.failures - 1, first=FIRST_RETRY_DELAY, limit=MAX_RETRY_DELAY)
     worker.state, worker.failure, worker.retry_at = State.FAILED, failure, pass_state.now + timedelta(seconds=delay)
     pass_state.add_worker_event(worker, f"Worker {worker} failed on {version}: {failure}")

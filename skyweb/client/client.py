@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from skyweb import backoff
-from skyweb.client import replies
+from skyweb.client import replies, rollouts
 from skyweb.client.connection import RETRY_FOR, Connection, Retries
 from skyweb.client.errors import ClientError, Unreachable
 from skyweb.client.login import find_login
@@ -346,6 +346,24 @@ class Client:
 
     def resize_pool(self, name: str, workers: int) -> replies.AppliedPool:
         return self.request("PUT", _pool_path(name), {"workers": workers})
+
+    def rollback_pool(self, name: str, *, to: int | None = None) -> replies.AppliedPool:
+        """Go back to version `to`, or else to the last version that served. This does not wait."""
+        return self.request("POST", f"{_pool_path(name)}/rollback", _without_none({"to": to}))
+
+    def wait_for_pool(
+        self,
+        name: str,
+        *,
+        version: int | None = None,
+        timeout: float | None = None,
+        on_progress: Callable[[replies.Pool], None] | None = None,
+    ) -> replies.Pool:
+        """Wait until the pool's `rollout` is DONE or FAILED. On a timeout, it is still IN_PROGRESS.
+
+        Raises ClientError if the pool leaves `version`, which by default is the one that it has now.
+        """
+        return rollouts.wait(self._connection, _pool_path(name), version, timeout, on_progress)
 
     def create_pool(self, name: str, *, workspace: str | None = None) -> replies.Pool:
         """Create an empty pool, which machines join by hand: see `create_join_token`."""

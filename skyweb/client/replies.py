@@ -320,11 +320,27 @@ class DrainStatus(TypedDict):
     waiting_for: list[str]
 
 
+class RolloutSetup(TypedDict):
+    worker: str
+    started_at: str | None
+    last_lines: list[str]
+
+
+class Rollout(TypedDict):
+    status: str  # IN_PROGRESS, FAILED or DONE.
+    ready: int
+    total: int
+    old: int
+    detail: str
+    setup: RolloutSetup | None
+
+
 class Pool(TypedDict):
     name: str
     status: str
     version: int | None
     serving_version: int | None
+    rollout: Rollout | None
     workspace: str
     owner: str | None
     infra: str

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from skyweb.client import git, ignore, replies, selection
+from skyweb.client import replies
 from skyweb.client.errors import ClientError
+from skyweb.client.files import git, ignore, selection
 from skyweb.client.task_file import TaskFile, local_path, parse_task, read_input
 from skyweb.snapshots.chunks import SnapshotError
 from skyweb.spec import REDACTED, Overrides, Parsed, Problem, SpecError, decode_text

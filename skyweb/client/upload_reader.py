@@ -6,7 +6,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 
-from skyweb.client.selection import Selection
+from skyweb.client.files.selection import Selection
 from skyweb.snapshots.tree import Changed, File, read_listed
 
 RECENT_NS = 10 * 10**9

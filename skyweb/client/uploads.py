@@ -12,7 +12,7 @@ from skyweb.addresses import is_loopback
 from skyweb.client import upload_index
 from skyweb.client.connection import RETRY_FOR, Connection
 from skyweb.client.errors import ApiError, ClientError
-from skyweb.client.selection import select
+from skyweb.client.files.selection import select
 from skyweb.client.task_file import local_path
 from skyweb.client.upload_reader import Reader
 from skyweb.sizes import size_text

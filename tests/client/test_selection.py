@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from skyweb.client import git_folders, git_packs
-from skyweb.client.selection import select
+from skyweb.client.files import git_folders, git_packs
+from skyweb.client.files.selection import select
 
 START = """git init -q main && cd main && mkdir src && echo 1 >src/a && git add . && git commit -qm first
 git tag -am one v1 && git remote add origin https://ada:hunter2@git.test/main

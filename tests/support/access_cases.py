@@ -89,6 +89,7 @@ class AccessSetup:
         lab = create_volume(owner, NewVolume("hidden", pool="bench")).workspace
         Storage.objects.create(name="hidden", url="s3://hidden", workspace=lab, owner=owner.user)
         Pool.objects.filter(name="bench").update(infra="ssh/rack")
+        apply_pool(owner, "bench", "pool: {workers: 1}\nenvs: {A: b}")  # So that it has a version to go back to.
         apply_pool(owner, "bench", "pool: {workers: 1}")  # So that it has a size to change.
         self.tokens |= {"worker": agent.hello.token, "job": world.job_token(array.job_ids[0])}
         self.names |= {"job": array.job_ids[0], "ended": ended, "array": array.array, "digest": digest}

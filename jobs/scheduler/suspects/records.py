@@ -5,8 +5,9 @@ from datetime import datetime
 
 from jobs.models import Suspicion
 from jobs.planner import suspicion
+from jobs.scheduler import queries
 from pools.models import Worker
-from skyweb.base.db import bulk, sql
+from skyweb.base.db import bulk
 
 ArrayTask = tuple[int, int]  # (`Job.array_number`, stage)
 
@@ -23,7 +24,7 @@ class Suspicions:
         if not (missing := set(arrays) - self._arrays):
             return
         self._arrays |= missing
-        for row in sql.select(Suspicion, "array_id IN %s ORDER BY id", missing):
+        for row in queries.suspicions_of(missing):
             worker = self._workers.get(row.worker_id)
             is_healthy = worker and not (worker.unhealthy or worker.removal_requested_at)
             if (row.blamed_on == Suspicion.Evidence.HEALTH and is_healthy) or suspicion.has_outlasted(row, self._now):
@@ -47,5 +48,5 @@ class Suspicions:
 
     def delete_lapsed(self) -> None:
         if self._lapsed:
-            sql.values("DELETE FROM jobs_suspicion WHERE id IN %s", [row.id for row in self._lapsed])
+            queries.delete_suspicions([row.id for row in self._lapsed])
             self._lapsed = []

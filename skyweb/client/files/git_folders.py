@@ -5,7 +5,7 @@ import stat
 import zlib
 from pathlib import Path
 
-from skyweb.client import git, git_packs
+from skyweb.client.files import git, git_packs
 from skyweb.client.login import home
 from skyweb.sizes import size_text
 from skyweb.snapshots import tree

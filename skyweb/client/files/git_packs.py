@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from skyweb.client import git
+from skyweb.client.files import git
 from skyweb.client.login import home
 
 MAX_KEPT_BYTES = 1 << 30

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from skyweb.client import git_folders, ignore, ignore_warnings, links
 from skyweb.client.errors import ClientError
-from skyweb.client.ignore_warnings import summarize
+from skyweb.client.files import git_folders, ignore, ignore_warnings, links
+from skyweb.client.files.ignore_warnings import summarize
+from skyweb.client.files.patterns import Line
 from skyweb.client.login import home
-from skyweb.client.patterns import Line
 from skyweb.snapshots import tree
 from skyweb.snapshots.tree import File
 

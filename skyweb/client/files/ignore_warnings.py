@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from skyweb.client import git
 from skyweb.client.errors import ClientError
-from skyweb.client.ignore import GITIGNORE, SKYIGNORE, GitRules, Rules
-from skyweb.client.patterns import Line, Matcher, read_gitignore, read_skyignore
+from skyweb.client.files import git
+from skyweb.client.files.ignore import GITIGNORE, SKYIGNORE, GitRules, Rules
+from skyweb.client.files.patterns import Line, Matcher, read_gitignore, read_skyignore
 from skyweb.snapshots.manifest import MAX_DEPTH
 from skyweb.snapshots.tree import File
 

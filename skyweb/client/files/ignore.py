@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from skyweb.client import git
 from skyweb.client.errors import ClientError
-from skyweb.client.patterns import Line, Matcher, Rule, read_gitignore, read_skyignore
+from skyweb.client.files import git
+from skyweb.client.files.patterns import Line, Matcher, Rule, read_gitignore, read_skyignore
 from skyweb.snapshots.manifest import parents
 
 SKYIGNORE, GITIGNORE = ".skyignore", ".gitignore"

@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from skyweb.client.patterns import Line
+from skyweb.client.files.patterns import Line
 
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 

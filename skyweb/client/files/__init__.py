@@ -1,0 +1,1 @@
+"""Chooses the files of a folder that are uploaded."""
