@@ -246,7 +246,8 @@ def test_an_ignore_file_in_another_encoding_is_refused(root, name, content):
 def test_a_pattern_with_accents_matches_in_the_ascii_locale(root, name):
     make(root, "données/x", "kept")
     (root / name).write_bytes("données/\n".encode())
-    script = "import pathlib, skyweb.client.files.selection as i; print(*sorted(e.name for e in i.select(pathlib.Path()).files))"
+    script = "import pathlib, skyweb.client.files.selection as i\n"
+        "print(*sorted(e.name for e in i.select(pathlib.Path()).files))"
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "SKYWEB_HOME": str(root.parent)}
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root, env=env) == f"{name} kept\n".encode()
 

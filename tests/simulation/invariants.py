@@ -92,7 +92,7 @@ class Invariants:
             assert counts == Counter(status for status, own in jobs if own == pool), "the tallies differ from a recount"
         for allocation in Allocation.objects.select_related("worker"):
             process = self.processes.get(allocation.id)
-            if process and process.log is not None and allocation.worker.state != "gone":
+            if process and not process.alive and process.log is not None and allocation.worker.state != "gone":
                 assert log_files.read(allocation.id, 0) == process.log, f"the log of {allocation} is not whole"
 
     @property
