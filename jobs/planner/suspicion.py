@@ -54,7 +54,7 @@ def may_hold_back(streak: Streak, now: datetime) -> bool:
     return is_paused(streak) or (now - streak.failed_at).total_seconds() < BURST_SECONDS
 
 
-def allowance(streak: Streak, worker_id: int, running: int, peers: Peers, now: datetime) -> float:
+def max_starts(streak: Streak, worker_id: int, running: int, peers: Peers, now: datetime) -> float:
     """Returns how many members the worker may start beside its `running` ones. Call it if `may_hold_back`."""
     if streak.blamed_on:
         return 0

@@ -247,7 +247,7 @@ def test_a_pattern_with_accents_matches_in_the_ascii_locale(root, name):
     make(root, "données/x", "kept")
     (root / name).write_bytes("données/\n".encode())
     script = "import pathlib, skyweb.client.files.selection as i\n"
-        "print(*sorted(e.name for e in i.select(pathlib.Path()).files))"
+    script += "print(*sorted(e.name for e in i.select(pathlib.Path()).files))"
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "SKYWEB_HOME": str(root.parent)}
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root, env=env) == f"{name} kept\n".encode()
 

@@ -53,7 +53,6 @@ def run_history(seed, kind=None):
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error}\nSKYWEB_TEST_SEED={seed} repeats it.\n{history}") from error
         transaction.set_rollback(True)
-    return history
 
 
 class History:

@@ -63,7 +63,6 @@ class ServiceInvariants(Invariants):
         self.abandoned = set()  # The numbers of the versions that a rollback has left.
         self.last_node_id = 0
         self.probes = Counter()  # By array and worker.
-        self.seen = Counter()  # What has happened, so that a test can tell that the histories reach each rule.
 
     def on_start(self, process):
         super().on_start(process)
@@ -92,7 +91,6 @@ class ServiceInvariants(Invariants):
             self._check_maintenance(node)
             self._check_suspect(node)
         for worker in Worker.objects.exclude(blame=""):
-            self.seen["blamed"] += 1
             assert self.history.machine_of(worker).was_broken, f"worker {worker} is blamed, but never was broken"
 
     @property
@@ -108,7 +106,6 @@ class ServiceInvariants(Invariants):
     def _check_version(self, node, pool):
         number = node.pool_version.number
         assert number not in self.abandoned, f"job {node.job_id} was given version {number} after its rollback"
-        self.seen["ran on an old version"] += number < pool.version.number
         is_falling_back = pool.version.failures or (pool.version.mode == "blue_green" and pool.infra)
         if number < self.oldest_allowed[node.job_id] and not is_falling_back:
             raise AssertionError(f"job {node.job_id} was given version {number}, which is older than its launch")
@@ -120,7 +117,6 @@ class ServiceInvariants(Invariants):
                 left = (drain.starts_at - self.history.now).total_seconds()
                 assert left > 0, f"job {node.job_id} was given drained worker {node.worker}"
                 assert left > (limit or 0), f"the time limit of job {node.job_id} crosses the {drain}"
-                self.seen["started before a drain"] += 1
 
     def _check_suspect(self, node):
         array, worker = key = node.job.submission_id, node.worker_id
@@ -164,6 +160,10 @@ class ServiceHistory(History):
         while [worker.status for worker in Worker.objects.exclude(state="gone")].count("READY") < MACHINES:
             self._tick(self._steps(), 3)
         self.launch()
+        if self.seed % 3 == 0:  # Before other faults hold up the array.
+            self.break_machine()
+            for _ in range(8):
+                self._tick(self._steps(), 2)
 
     def _faults(self):
         own = {self.apply: 6, self.roll_back: 4, self.break_machine: 6, self.schedule_drain: 4, self.undrain: 3}
@@ -174,7 +174,7 @@ class ServiceHistory(History):
     def _settle(self):
         for machine in self.machines:
             machine.is_broken = False
-        if not self.pool.version.spec.tasks[0].setup.endswith(WORKS):
+        if self.pool.version.failures or not self.pool.version.spec.tasks[0].setup.endswith(WORKS):
             self.apply(WORKS)
         super()._settle()
 
@@ -210,7 +210,6 @@ class ServiceHistory(History):
         for worker in Worker.objects.exclude(state="gone").exclude(drained_at=None).exclude(token_digest=None):
             if drain_status(self.admin, worker)["safe"]:
                 self.said_safe.add(worker.name)
-                self.invariants.seen["safe"] += 1
                 for process in self.machine_of(worker).records.values():
                     is_ready_setup = process.assignment.prepares_home and process.seen.phase == Phase.READY
                     assert not process.alive or is_ready_setup, f"{worker} is said to be safe while it works"
@@ -263,7 +262,6 @@ class ServiceHistory(History):
         version, invariants = self.pool.version, self.invariants
         self._log(f"the pool goes from version {before} to {version.number}: {version.yaml}, {version.mode}")
         if version.number < before:
-            invariants.seen["rolled back"] += 1
             invariants.abandoned.update(range(version.number + 1, before + 1))
             allowed = invariants.oldest_allowed
             allowed |= {job_id: min(number, version.number) for job_id, number in allowed.items()}

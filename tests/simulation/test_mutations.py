@@ -8,8 +8,10 @@ import pytest
 from jobs.actions import cancel, submit
 from jobs.outputs import carry, selection
 from jobs.outputs.gangs.rounds import Rounds
+from jobs.planner import suspicion
 from jobs.planner.accounts import Account
-from jobs.scheduler import attempts, dependencies
+from jobs.scheduler import attempts, dependencies, rollout
+from jobs.scheduler.exclusions import maintenance
 from pools.capacity import Room
 from pools.models import Listening
 from skyweb.agent.checkpoints.activity import Activity
@@ -17,6 +19,7 @@ from skyweb.agent.checkpoints.client import OutputClient
 from skyweb.agent.connection.reconciler import Reconciler
 from tests.simulation.checkpoints import CheckpointHistory
 from tests.simulation.history import run_history
+from tests.simulation.service import ServiceHistory
 
 MAX_HISTORIES = 100
 
@@ -80,11 +83,26 @@ CHECKPOINT_MUTATIONS = {
     ),
 }
 
+# These need histories of a pool that is updated and drained.
+SERVICE_MUTATIONS = {
+    "an old version serves every job": (
+        rollout,
+        "serves",
+        "min_version <= up_to",
+        "True",
+        "older than its launch",
+    ),
+    "a time limit may cross a drain": (maintenance, "_would_cross", "bool(limit)", "False", "crosses the drain"),
+    "a worker is never paused": (suspicion, "max_starts", "peers.ids <= {worker_id}", "True", "keeps getting array"),
+}
+KINDS = {None: MUTATIONS, CheckpointHistory: CHECKPOINT_MUTATIONS, ServiceHistory: SERVICE_MUTATIONS}
+CASES = {name: (kind, *case) for kind, cases in KINDS.items() for name, case in cases.items()}
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MUTATIONS | CHECKPOINT_MUTATIONS)
+@pytest.mark.parametrize("name", CASES)
 def test_a_broken_rule_is_caught(db, monkeypatch, name):
-    owner, function_name, old, new, expected_error = (MUTATIONS | CHECKPOINT_MUTATIONS)[name]
+    kind, owner, function_name, old, new, expected_error = CASES[name]
     function = getattr(owner, function_name)
     source = textwrap.dedent(inspect.getsource(function))
     assert old in source, f"{function_name} has changed; break the same rule in its new form"
@@ -93,4 +111,4 @@ def test_a_broken_rule_is_caught(db, monkeypatch, name):
     monkeypatch.setattr(owner, function_name, mutant[function_name])
     with pytest.raises(AssertionError, match=rf"^seed \d+: .*({expected_error})"):
         for seed in range(MAX_HISTORIES):
-            run_history(seed, CheckpointHistory if name in CHECKPOINT_MUTATIONS else None)
+            run_history(seed, kind)

@@ -27,7 +27,7 @@ class SuspectExclusions:
     def __init__(self, pool: Pool, pass_state: PassState) -> None:
         self.pool, self.pass_state = pool, pass_state
         self.planned_workers: set[int] = set()  # The ids of the workers that this pass's plan gives a task.
-        self._allowances: dict[ArrayTask, dict[int, float]] = {}
+        self._max_starts: dict[ArrayTask, dict[int, float]] = {}
         self._started = Counter[tuple[ArrayTask, int]]()
         self._to_separate: set[tuple[ArrayTask, Shape]] = set()
 
@@ -35,7 +35,7 @@ class SuspectExclusions:
         if not (task := request.array):
             return []
         rows, workers = self.pass_state.suspicions.of(task), self.pass_state.workers
-        held = [rows[worker_id] for worker_id, left in self._allowances_of(task, request).items() if not left]
+        held = [rows[worker_id] for worker_id, left in self._max_starts_of(task, request).items() if not left]
         self.pass_state.suspected_workers.update(row.worker_id for row in held if suspicion.is_paused(row))
         exclusions = []
         if waiting := [row.worker_id for row in held if not row.blamed_on]:
@@ -57,10 +57,10 @@ class SuspectExclusions:
         task = job.row.array_number, stage
         if not (row := self.pass_state.suspicions.of(task).get(worker_id)):
             return True
-        allowance = self._allowances_of(task, shape.request).get(worker_id, math.inf)
-        if self._started[task, worker_id] < allowance:
+        max_starts = self._max_starts_of(task, shape.request).get(worker_id, math.inf)
+        if self._started[task, worker_id] < max_starts:
             self._started[task, worker_id] += 1
-            if allowance < math.inf and suspicion.is_paused(row):
+            if max_starts < math.inf and suspicion.is_paused(row):
                 row.probed_at = self.pass_state.now
             return True
         worker = self.pass_state.workers[worker_id]
@@ -82,20 +82,20 @@ class SuspectExclusions:
             tasks.exclude(state=TaskState.ENDED).update(shape=own)
             members.filter(queued_as=shape, tasks__shape=own, tasks__state=TaskState.QUEUED).update(queued_as=own)
 
-    def _allowances_of(self, task: ArrayTask, request: Request) -> dict[int, float]:
+    def _max_starts_of(self, task: ArrayTask, request: Request) -> dict[int, float]:
         """Returns how many members the pool's suspected workers may start in this pass, by worker id."""
-        if task not in self._allowances:
+        if task not in self._max_starts:
             rows, now = self.pass_state.suspicions.of(task), self.pass_state.now
             workers = self.pass_state.workers_of(self.pool.id) if rows else []
             held = [row for worker in workers if (row := rows.get(worker.id)) and suspicion.may_hold_back(row, now)]
-            self._allowances[task] = {}
+            self._max_starts[task] = {}
             if held:
                 running = queries.running_members(*task)
                 peers = self._peers(request, workers, held, running)
                 for row in held:
-                    allowance = suspicion.allowance(row, row.worker_id, running[row.worker_id], peers, now)
-                    self._allowances[task][row.worker_id] = allowance
-        return self._allowances[task]
+                    max_starts = suspicion.max_starts(row, row.worker_id, running[row.worker_id], peers, now)
+                    self._max_starts[task][row.worker_id] = max_starts
+        return self._max_starts[task]
 
     def _peers(
         self, request: Request, workers: list[Worker], held: list[Suspicion], running: Counter[int]
