@@ -159,9 +159,9 @@ class ServiceHistory(History):
         self.apply(WORKS)
         while [worker.status for worker in Worker.objects.exclude(state="gone")].count("READY") < MACHINES:
             self._tick(self._steps(), 3)
-        self.launch()
-        if self.seed % 3 == 0:  # Before other faults hold up the array.
-            self.break_machine()
+        self._submit(60, WORKS, {"time_limit": "2m"} if self.seed % 3 == 1 else {})
+        if fault := [self.break_machine, self.schedule_drain, None][self.seed % 3]:
+            fault()  # Before other faults hold up the array.
             for _ in range(8):
                 self._tick(self._steps(), 2)
 
@@ -218,15 +218,18 @@ class ServiceHistory(History):
 
     def launch(self):
         ours = self.random.choice([{}, {}, {"time_limit": "20s"}, {"time_limit": "2m"}])
+        size, nodes = self.random.choice([(2, 1), (12, 1), (12, 1), (40, 1), (2, 2)])
+        self._submit(size, self.random.choice([WORKS] * 5 + [FAILS]), ours, nodes)
+
+    def _submit(self, size, script, ours, nodes=1):
         task = {
-            "num_nodes": (nodes := self.random.choice([1] * 7 + [2])),
+            "num_nodes": nodes,
             "resources": {"cpus": CPUS // SLOTS},
             "envs": {"STAGE": "0", "CPUS": str(CPUS // SLOTS), "GPU_SHARE": "0"},
             "config": {"skyweb": ours},
-            "run": self.random.choice([WORKS] * 5 + [FAILS]),
+            "run": script,
         }
-        size = self.random.choice([2, 12, 50]) if self.submissions else 60
-        launch = Launch(json.dumps(task), pool=POOL, num_jobs=size if nodes == 1 else 2)
+        launch = Launch(json.dumps(task), pool=POOL, num_jobs=size)
         caller = self.random.choice(self.users)
         try:
             job_ids = submit(caller, launch).job_ids
