@@ -6,8 +6,8 @@ from datetime import datetime
 from django.db.models import Count, Min, QuerySet
 from django.utils import timezone
 
-from jobs.access import among
-from jobs.actions.matching import Choice, Chosen, Matched, Matching, choose, transaction
+from jobs.access import among, select_jobs
+from jobs.actions.matching import Choice, Chosen, Matched, Matching, choose
 from jobs.models import Event, Job, Submission, Task
 from jobs.states import UNFINISHED, EndReason, Status, TaskState
 from skyweb.base.db import bulk
@@ -32,23 +32,22 @@ class Cancelled:
 
 def cancel(caller: Caller, choice: Choice, dry_run: bool = False) -> Cancelled:
     """Cancels the chosen jobs. Once this returns they will end as CANCELLED, even if the server crashes."""
-    with transaction(dry_run):
-        chosen = _choose(caller, choice)
-        jobs = chosen.jobs
-        if dry_run:
-            cancelling = sorted(jobs.filter(status__in=UNFINISHED).values_list("id", flat=True))
-        else:
-            actor, now = caller.user.username, timezone.now()
-            message = f"Cancelled by {actor}."
-            ended = _cancel_pending_in_bulk(jobs, message, now, actor)
-            request_cancel(jobs, EndReason.CANCELLED, message, now, actor)
-            cancelling = sorted([*ended, *jobs.filter(status=Status.CANCELLING).values_list("id", flat=True)])
-            if cancelling:
-                audit.record(caller, "job.cancel", listed(cancelling, 100) + chosen.note)
-        if chosen.matched or not (already_ended := jobs.count() - len(cancelling)):
-            return Cancelled(cancelling, 0, matched=chosen.matched)
-        retries = Job.objects.filter(id__in=jobs.values("latest_try"), ended_at=None, cancel_requested_at=None)
-        return Cancelled(cancelling, already_ended, list(retries.order_by("id").values_list("id", flat=True)))
+    chosen, actor = _choose(caller, choice), caller.user.username
+
+    def cancel_batch(jobs: QuerySet[Job]) -> None:
+        message, now = f"Cancelled by {actor}.", timezone.now()
+        _cancel_pending_in_bulk(jobs, message, now, actor)
+        request_cancel(jobs, EndReason.CANCELLED, message, now, actor)
+        audit.record(caller, "job.cancel", listed(sorted(jobs.values_list("id", flat=True)), 100) + chosen.note)
+
+    # The newest go first, or the end of one batch would let the next start, or fail the jobs that depend on it.
+    cancelling = chosen.ids if dry_run else chosen.change(cancel_batch, newest_first=True)
+    already_ended = chosen.unsuited + len(chosen.ids) - len(cancelling)
+    if isinstance(choice, Matching) or not already_ended:
+        return Cancelled(cancelling, 0, matched=chosen.matched)
+    latest_tries = select_jobs(caller, choice).values("latest_try")
+    retries = Job.objects.filter(id__in=latest_tries, ended_at=None, cancel_requested_at=None)
+    return Cancelled(cancelling, already_ended, list(retries.order_by("id").values_list("id", flat=True)))
 
 
 def request_cancel(jobs: QuerySet[Job], reason: EndReason, message: str, now: datetime, actor: str = "") -> list[int]:
@@ -81,8 +80,8 @@ def _choose(caller: Caller, choice: Choice) -> Chosen:
         return choose(caller, everyones, "cancel")
 
 
-def _cancel_pending_in_bulk(jobs: QuerySet[Job], message: str, now: datetime, actor: str) -> list[int]:
-    """Ends the pending members of large arrays with a few bulk updates, and returns their ids.
+def _cancel_pending_in_bulk(jobs: QuerySet[Job], message: str, now: datetime, actor: str) -> None:
+    """Ends the pending members of large arrays with a few bulk updates.
 
     Members whose end triggers more work (a later stage, a callback, a dependent job) are left to the scheduler. So is
     one member of each array, so that the scheduler rechecks the array's limits and sends its notifications.
@@ -99,7 +98,7 @@ def _cancel_pending_in_bulk(jobs: QuerySet[Job], message: str, now: datetime, ac
     members = waiting.filter(among("submission", arrays), dependents=None).exclude(id__in=firsts.values())
     tasks = Task.objects.filter(job__in=members)
     if not (task_ids := dict(tasks.values_list("job", "id"))):
-        return []
+        return
     outcome = {"ended_at": now, "failure_reason": message}
     tasks.update(**outcome, state=TaskState.ENDED, end_reason=EndReason.CANCELLED)
     request = {"cancel_requested_at": now, "cancel_reason": EndReason.CANCELLED, "cancel_message": message}
@@ -107,4 +106,3 @@ def _cancel_pending_in_bulk(jobs: QuerySet[Job], message: str, now: datetime, ac
     bulk.insert_copies(Event(at=now, status=Status.CANCELLING, actor=actor, message=CANCEL_REQUESTED), job_id=task_ids)
     end = Event(at=now, status=Status.CANCELLED, message=message)
     bulk.insert_copies(end, job_id=task_ids, task_id=task_ids.values())
-    return list(task_ids)

@@ -3,8 +3,7 @@
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -16,12 +15,15 @@ from jobs.access import Target, among, require_job_owner, select_jobs
 from jobs.listing.filters import Filters, refuse_empty
 from jobs.listing.search import Selection
 from jobs.models import Job
+from jobs.states import UNFINISHED
 from pools.access import get_pool
 from skyweb.base.database import writing
 from skyweb.base.errors import NotFound, Refused
 from skyweb.base.wording import listed
 from users.access import Caller, get_user, get_workspace
 from users.models import User, fold
+
+BATCH_SIZE = 5000  # The most jobs that one transaction changes. On PostgreSQL, that takes about a second.
 
 
 class Matching(Filters):
@@ -58,10 +60,27 @@ class Matched:
 
 @dataclass(frozen=True)
 class Chosen:
-    jobs: QuerySet[Job]  # Changing these jobs does not change which they are.
+    ids: list[int]  # Sorted.
+    query: QuerySet[Job]  # What found them.
+    unsuited: int  # How many more jobs were named or match, but are not in a state for the action.
     matched: Matched | None = None
-    unsuited: int = 0  # How many more jobs match the filters, but are not in a state for the action.
     note: str = ""  # For the audit log.
+
+    def change(self, act: Callable[[QuerySet[Job]], None], newest_first: bool = False) -> list[int]:
+        """Calls `act` on the jobs that still suit, and returns their ids.
+
+        Each batch has a `writing()` transaction of its own, so that a large array does not keep other writers out.
+        """
+        batches = [self.ids[start : start + BATCH_SIZE] for start in range(0, len(self.ids), BATCH_SIZE)]
+        changed: set[int] = set()
+        for batch in reversed(batches) if newest_first else batches:
+            with writing():
+                in_range = self.query.filter(id__range=(batch[0], batch[-1]))
+                if ids := set(batch).intersection(in_range.values_list("id", flat=True)):
+                    # The ids are written into the statement, because the ORM is slow to prepare so many parameters.
+                    act(Job.objects.filter(id__in=RawSQL(",".join(map(str, sorted(ids))), ())))
+            changed |= ids
+        return sorted(changed)
 
 
 def choice_of(job_ids: Sequence[Target] | None, matching: Matching) -> Choice:
@@ -73,30 +92,29 @@ def choice_of(job_ids: Sequence[Target] | None, matching: Matching) -> Choice:
     return job_ids
 
 
-def transaction(dry_run: bool) -> AbstractContextManager[None]:
-    return nullcontext() if dry_run else writing()
-
-
 def choose(
     caller: Caller, choice: Choice, verb: str, state: str = "unfinished", suits: Q | None = None, or_none: bool = False
 ) -> Chosen:
     """Returns the chosen jobs, all of which the caller may change.
 
-    Filters choose only jobs that meet `suits`, which the word `state` describes. If there are none, this raises
-    NotFound, unless `or_none` is set.
+    It chooses only unfinished jobs that meet `suits`, which the word `state` describes. If filters find none, this
+    raises NotFound, unless `or_none` is set.
     """
     caller.require_member(f"{verb} jobs")
+    suited = suits or Q()
     if not isinstance(choice, Matching):
         if not choice:
             raise Refused("job_ids: it is empty. Name at least one job.")
         jobs = select_jobs(caller, choice)
         require_job_owner(caller, jobs, verb)
-        return Chosen(jobs)
+        query = jobs.filter(among("status", UNFINISHED), suited)
+        ids = sorted(query.values_list("id", flat=True))
+        return Chosen(ids, query, jobs.count() - len(ids))
 
     _check(caller, choice, verb)
     unfinished = Selection(caller, choice).unfinished()
     is_own_only = not caller.is_admin or choice.all or not (choice.all_users or choice.user or choice.array)
-    suited, others = suits or Q(), 0
+    others = 0
     if is_own_only:
         own = among("owner", [caller.user.id])
         if caller.is_admin and not choice.all:
@@ -115,9 +133,8 @@ def choose(
     names = dict(User.objects.filter(id__in=counts).values_list("id", "username"))
     ids = sorted(owners)
     matched = Matched({names[owner]: jobs for owner, jobs in counts.most_common()}, others, _ranges(ids))
-    # The ids are written into the statement, because SQLite allows only 32,766 parameters.
-    jobs = Job.objects.filter(id__in=RawSQL(",".join(map(str, ids)), ())) if ids else Job.objects.none()
-    return Chosen(jobs, matched, max(unsuited, 0), f" (matching {choice})" if choice.filters else "")
+    note = f" (matching {choice})" if choice.filters else ""
+    return Chosen(ids, unfinished.filter(suited), max(unsuited, 0), matched, note)
 
 
 def _check(caller: Caller, choice: Matching, verb: str) -> None:

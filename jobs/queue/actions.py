@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from jobs.actions.matching import Choice, Chosen, Matched, Matching, choose, transaction
+from jobs.actions.matching import Choice, Chosen, Matched, Matching, choose
 from jobs.models import Allocation, Event, Job, Limit, Task
 from jobs.routing.limits import RANGES, Limits
-from jobs.states import UNFINISHED, Status
+from jobs.states import Status
 from skyweb.base.database import writing
 from skyweb.base.db import bulk
 from skyweb.base.errors import Conflict, Refused
@@ -32,34 +32,37 @@ class Changed:
 def set_priority(caller: Caller, choice: Choice, priority: int, dry_run: bool = False) -> Changed:
     if abs(priority) > MAX_PRIORITY:
         raise Refused(f"priority: give a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
-    with transaction(dry_run):
-        chosen = _choose(caller, choice, "change the priority of", "waiting", _is_waiting())
-        jobs, limits = chosen.jobs, Limits()
-        # Check the owner's priority ceiling only for jobs whose priority rises. A user may lower a priority that an
-        # admin set, even if it stays above the ceiling.
-        for payer in jobs.filter(priority__lt=priority).values_list("owner", "workspace").distinct():
-            limits.require_priority(caller, payer, priority)
-        if not dry_run:
-            # Skip a group's member that is queued for another attempt. Its priority must stay above MAX_PRIORITY, or it
-            # could deadlock with a job that waits for the rest of the group's workers.
-            Task.objects.filter(job__in=jobs, priority__lte=MAX_PRIORITY).update(priority=priority)
-            _update(caller, chosen, "job.priority", f"Priority set to {priority}.", priority=priority)
-        return Changed(_ids(jobs), chosen.unsuited, chosen.matched)
+    chosen, limits = _choose(caller, choice, "change the priority of", "waiting", _is_waiting()), Limits()
+    # Check the owner's priority ceiling only for jobs whose priority rises. A user may lower a priority that an admin
+    # set, even if it stays above the ceiling.
+    ids, rising = set(chosen.ids), chosen.query.filter(priority__lt=priority).values_list("id", "owner", "workspace")
+    for payer in {(owner, workspace) for job_id, owner, workspace in rising if job_id in ids}:
+        limits.require_priority(caller, payer, priority)
+
+    def update(jobs: QuerySet[Job]) -> None:
+        # Skip a group's member that is queued for another attempt. Its priority must stay above MAX_PRIORITY, or it
+        # could deadlock with a job that waits for the rest of the group's workers.
+        Task.objects.filter(job__in=jobs, priority__lte=MAX_PRIORITY).update(priority=priority)
+        _update(caller, jobs, chosen, "job.priority", f"Priority set to {priority}.", priority=priority)
+
+    return _changed(chosen, chosen.ids if dry_run else chosen.change(update))
 
 
 def set_held(caller: Caller, choice: Choice, held: bool, dry_run: bool = False) -> Changed:
     verb = "hold" if held else "release"
-    with transaction(dry_run):
-        if held:
-            chosen = _choose(caller, choice, verb, "waiting", _is_waiting())
-        elif isinstance(choice, Matching):
-            chosen = replace(choose(caller, choice, verb, "held", Q(held=True)), unsuited=0)
-        else:
-            chosen = _choose(caller, choice, verb, "unfinished", Q(status__in=UNFINISHED))
-        if not dry_run:
-            Task.objects.filter(job__in=chosen.jobs).update(held=held)
-            _update(caller, chosen, f"job.{verb}", "Put on hold." if held else "Released.", held=held)
-        return Changed(_ids(chosen.jobs), chosen.unsuited, chosen.matched)
+    if held:
+        chosen = _choose(caller, choice, verb, "waiting", _is_waiting())
+    elif isinstance(choice, Matching):
+        chosen = replace(choose(caller, choice, verb, "held", Q(held=True)), unsuited=0)
+    else:
+        chosen = _choose(caller, choice, verb, "unfinished", Q())
+
+    def update(jobs: QuerySet[Job]) -> None:
+        Task.objects.filter(job__in=jobs).update(held=held)
+        _update(caller, jobs, chosen, f"job.{verb}", "Put on hold." if held else "Released.", held=held)
+
+    # In this order, a job that starts between two batches does not overtake an older one.
+    return _changed(chosen, chosen.ids if dry_run else chosen.change(update, newest_first=held))
 
 
 def set_limit(caller: Caller, user: str | None, workspace: str | None, values: Mapping[str, float | None]) -> Limit:
@@ -93,23 +96,21 @@ def _is_waiting() -> Q:
 
 
 def _choose(caller: Caller, choice: Choice, verb: str, state: str, suits: Q) -> Chosen:
-    """Like `choose`, but also leaves out the jobs named by id that do not suit. Raises Conflict if none does."""
+    """Like `choose`, but raises Conflict if none of the jobs that are named by id suits."""
     chosen = choose(caller, choice, verb, state, suits)
-    if isinstance(choice, Matching):
-        return chosen
-    if not chosen.jobs.filter(suits).exists():
+    if not (chosen.ids or isinstance(choice, Matching)):
         raise Conflict(f"You can only {verb} a waiting job, and {listed(choice, 5)} has started or ended.")
-    return Chosen(chosen.jobs.filter(suits), unsuited=chosen.jobs.exclude(suits).count())
+    return chosen
 
 
-def _update(caller: Caller, chosen: Chosen, action: str, message: str, **values: int) -> None:
+def _update(caller: Caller, jobs: QuerySet[Job], chosen: Chosen, action: str, message: str, **values: int) -> None:
     """Gives the jobs the values, and records that for those which had others."""
-    jobs = chosen.jobs.exclude(**values)
-    if job_ids := _ids(jobs):
+    jobs = jobs.exclude(**values)
+    if job_ids := sorted(jobs.values_list("id", flat=True)):
         bulk.insert_copies(Event(at=timezone.now(), actor=caller.user.username, message=message), job_id=job_ids)
         audit.record(caller, action, f"{listed(job_ids, 100)}{chosen.note}: {message}")
         jobs.update(**values)
 
 
-def _ids(jobs: QuerySet[Job]) -> list[int]:
-    return list(jobs.order_by("id").values_list("id", flat=True))
+def _changed(chosen: Chosen, job_ids: list[int]) -> Changed:
+    return Changed(job_ids, chosen.unsuited + len(chosen.ids) - len(job_ids), chosen.matched)

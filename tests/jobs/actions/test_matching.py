@@ -1,12 +1,14 @@
 """Cancel, hold, release and priority by the job list's filters, through the API and the dashboard."""
 
 import re
+from contextlib import contextmanager
 
 import pytest
 from django.test import Client
 
-from jobs.actions import cancel
+from jobs.actions import cancel, matching
 from jobs.models import Event, Job
+from skyweb.base.database import writing
 from tests.support.outputs import client_of
 from users.models import AuditEntry, Role
 
@@ -125,6 +127,26 @@ def test_each_action_changes_the_jobs_and_names_the_actor(world, ann, jobs, monk
     assert Event.objects.filter(job__in=chosen, actor="admin").count() == 4 * len(chosen)
     assert Job.objects.filter(status="PENDING", held=False, priority=0).count() == 3
     assert "no held job" in post(ann, "release", 404, all=True)["detail"]
+
+
+def test_the_scheduler_runs_between_batches_and_starts_no_job_out_of_turn(world, ann, monkeypatch):
+    @contextmanager
+    def then_a_job_ends():
+        with writing():
+            yield
+        worker.end() if worker.running else world.settle()
+
+    worker = world.join("a", cpus=1)
+    ids = world.submit(NLP, ann, num_jobs=7)
+    monkeypatch.setattr(matching, "BATCH_SIZE", 3)
+    monkeypatch.setattr(matching, "writing", then_a_job_ends)
+    reply = post(ann, "hold", label="team")
+    assert (reply["job_ids"], reply["not_waiting"]) == (ids[2:], 2)
+    assert post(ann, "release", label="team")["job_ids"] == ids[2:]
+    dependent = world.submit(NLP, ann, after=[ids[4]])
+    assert post(ann, "cancel", label="team")["job_ids"] == [*ids[4:], dependent]
+    assert world.status(*ids) == ["SUCCEEDED"] * 4 + ["CANCELLED"] * 3
+    assert world.job(dependent)["failure_reason"] == "Cancelled by ann."
 
 
 def test_a_name_a_pool_or_all_alone_cancels_as_sky_does(world, ann, jobs):
