@@ -27,8 +27,9 @@ def pending_messages(
     released = unsaved.released([one.worker_id for one in held], set[int]().union(*held.values()))
     for connection in connections:
         worker = workers[connection.worker_id]
-        # A health script checks what the setup starts, so it would fail until the setup has ended.
-        may_check = connection.may_check_health and worker.state != Worker.State.STARTING
+        # A health script checks what the setup starts, so it would fail until the setup has ended. On an emptied
+        # worker, it could be using the GPU whose driver is being replaced.
+        may_check = connection.may_check_health and worker.state != Worker.State.STARTING and not worker.emptied
         health_check = _health_check_of(worker) if worker.health_check and may_check else None
         has_changed = (worker.revision, health_check) != (connection.worker_revision, connection.health_check)
         has_changed |= not released.isdisjoint(held.get(connection, ()))

@@ -18,13 +18,14 @@ class WorkerRevision(NamedTuple):
     revision: int  # `Worker.revision` plus `Worker.ends_reported`. When it rises, the agent needs a new Desired.
     state: str
     unreported: bool
+    emptied: bool
     health_check: str
     health_interval: float
     shared_paths: str  # The pool's, as JSON text.
 
 
 def worker_revisions(worker_ids: list[int]) -> dict[int, WorkerRevision]:
-    statement = """SELECT worker.id, epoch, revision + ends_reported, state, unreported,
+    statement = """SELECT worker.id, epoch, revision + ends_reported, state, unreported, emptied,
             coalesce(version.health_check, pool.health_check), coalesce(version.health_interval, pool.health_interval),
             shared_paths
         FROM pools_worker AS worker JOIN pools_pool AS pool ON pool.id = worker.pool_id

@@ -11,7 +11,7 @@ from jobs.models import Job
 from jobs.queue.explain import why
 from jobs.scheduler.loop import run_pass
 from jobs.scheduler.prefetch import MIN_ARRAY_SIZE
-from pools.actions import create_pool, remove_worker
+from pools.actions import create_pool, remove_worker, set_health_check
 from pools.apply import apply_pool
 from pools.maintenance.actions import drain, undrain
 from pools.maintenance.replies import drain_status
@@ -24,13 +24,13 @@ from users.models import Workspace
 
 @pytest.fixture(autouse=True)
 def long_steps(settings):
-    settings.HEARTBEAT, settings.WORKER_LOST_AFTER = 150, 1000
+    settings.HEARTBEAT, settings.WORKER_LOST_AFTER = 400, 1300
 
 
-@pytest.fixture(params=["worker", "pool", "everything"])
+@pytest.fixture(params=["worker", "everything"])
 def scope_of(request):
-    """Returns a function from an agent to each kind of scope that covers it."""
-    return lambda agent: {"worker": agent.row, "pool": agent.row.pool}.get(request.param)
+    """Returns a function from an agent to a scope that covers it. A pool's drain takes the paths of everything's."""
+    return lambda agent: agent.row if request.param == "worker" else None
 
 
 def limited(limit):
@@ -79,9 +79,8 @@ def test_only_a_job_whose_limit_would_cross_the_time_waits(world, scope_of):
     assert (world.status(endless), awaited(world, scope)) == ("RECOVERING", "")
 
 
-def test_a_scheduled_drain_can_be_replaced_or_cancelled(world, scope_of):
-    agent = world.join("a")
-    drain(world.admin, scope := scope_of(agent), at=world.now + timedelta(minutes=1))
+def test_a_scheduled_drain_can_be_replaced_or_cancelled(world):
+    drain(world.admin, scope := world.join("a").row.pool, at=world.now + timedelta(minutes=1))
     first, second = world.submit(limited("10m")), world.submit(limited("1h"))
     drain(world.admin, scope, at=world.now + timedelta(minutes=30))
     world.settle()
@@ -91,10 +90,10 @@ def test_a_scheduled_drain_can_be_replaced_or_cancelled(world, scope_of):
     assert (world.status(second), Drain.objects.count()) == ("RUNNING", 0)
 
 
-def test_without_eviction_a_job_finishes_and_its_last_callback_runs_first(world, scope_of):
+def test_without_eviction_a_job_finishes_and_its_last_callback_runs_first(world):
     agent = world.join("a")
     job_id = world.submit("run: work\nevent_callback: tell")
-    drain(world.admin, scope := scope_of(agent), evict=False, at=world.now + timedelta(minutes=1))
+    drain(world.admin, scope := agent.row.pool, evict=False, at=world.now + timedelta(minutes=1))
     world.wait(61)
     agent.end(job_id)
     callbacks = 0
@@ -160,6 +159,16 @@ def test_a_running_setup_is_awaited_and_a_new_version_goes_to_the_other_workers(
     assert [one.setup for one in out.running] == ["v2"]
 
 
+def test_the_health_script_rests_while_the_worker_is_safe_to_reboot(world):
+    agent = world.join("a")
+    set_health_check(world.admin, agent.row.pool, "nvidia-smi", 60)
+    drain(world.admin, agent.row)
+    assert (awaited(world, agent.row), agent.health_check) == ("", None)
+    undrain(world.admin, agent.row)
+    world.settle()
+    assert agent.health_check.script == "nvidia-smi"
+
+
 def test_an_unsaved_output_is_awaited(world):
     agent = world.join("a")
     agent.park(job_id := world.submit(), "the server's disk is full")
@@ -178,7 +187,7 @@ def test_a_lost_worker_is_awaited_only_if_it_had_work_and_private_jobs_are_not_n
     busy.cut_off()
     idle.cut_off()
     drain(world.admin, pool)
-    world.wait(1300)
+    world.wait(1600)
     told = awaited(world, pool, world.user("outsider"))
     assert "idle" not in told and "another workspace's job" in told and "`skyweb pool remove default busy`" in told
     remove_worker(world.admin, busy.row)
