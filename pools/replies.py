@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from pools import hookspecs
 from pools.capacity import Room
 from pools.maintenance.coverage import Drains
-from pools.maintenance.replies import DrainOut, drains_out, load_drains
+from pools.maintenance.replies import DrainOut, drains_out, load_drains, why_rollout_waits
 from pools.models import Pool, Worker, WorkerStatus
 from pools.rollout_status import RolloutOut, rollouts_out
 from pools.workers.rooms import load_rooms
@@ -103,6 +103,9 @@ def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
 
     own = {pool: [one for one in workers if one.pool_id == pool.id] for pool in pools}
     rollouts, drains = rollouts_out(own), load_drains()
+    for pool, rollout in rollouts.items() if drains.rows else ():
+        if rollout["status"] == "IN_PROGRESS":
+            rollout["detail"] = why_rollout_waits(pool, own[pool], drains) or rollout["detail"]
 
     def workers_of(pool: Pool) -> list[WorkerOut]:
         return [_worker_out(one, rooms[one.id], used_by[one.id], kept.get(one.id)) for one in own[pool]]

@@ -2,16 +2,17 @@
 
 from jobs.models.queries import work_on
 from jobs.scheduler.state import PassState
-from pools.models import Drain, Pool, PoolEvent, Worker
+from pools.models import LOCAL, Drain, Pool, PoolEvent, Worker
 
 
 def begin(pass_state: PassState) -> None:
     """Starts the drains whose time has come, and drains the workers that have joined since. Call it first."""
     drains = pass_state.drains
     for drain in drains.rows:
-        if _is_obsolete(drain, pass_state):
+        if drain.pool_id and drain.pool_id not in pass_state.pools:
             Drain.objects.filter(id=drain.id).delete()
-            pass_state.run_again = True
+        elif drain.worker_id and drain.worker_id not in pass_state.workers and not drain.host:
+            _pass_on_or_end(drain, pass_state)  # That of an SSH host covers the worker's successor already.
         elif not drain.in_force and drain.starts_at <= pass_state.now:
             pass_state.changes.track(drain).in_force = True
             message = f"The {drain} has begun{drain.ending}"
@@ -66,24 +67,44 @@ def keeps_size(pool: Pool, pass_state: PassState) -> bool:
     return pass_state.drains.closes(pool.id) and not any(worker.offer for worker in pass_state.workers_of(pool.id))
 
 
-def count_closing(pool: Pool, pass_state: PassState) -> int:
-    """Counts the idle workers that a waiting task may not use because their own drains are near."""
+def covers_every_worker(pool: Pool, pass_state: PassState) -> bool:
+    """Whether the pool is drained as a whole, or each of its workers that has joined is."""
     if not pass_state.drains.rows:
-        return 0
-    excluded = frozenset[int]().union(*(shape.request.excluded for shape in pass_state.waiting_shapes[pool.id]))
-    return sum(
-        bool(worker.infra and pass_state.drains.own(worker)) and not pass_state.rooms[worker.id].occupants
-        for worker in pass_state.workers_of(pool.id)
-        if worker.id in excluded and not worker.drained_at
-    )
+        return False
+    joined = [worker for worker in pass_state.workers_of(pool.id) if worker.token_digest]
+    return pass_state.drains.closes(pool.id) or bool(joined and all(worker.drained_at for worker in joined))
+
+
+def is_closing(worker: Worker, pass_state: PassState) -> bool:
+    """Whether a waiting task may not use the worker, and a drain of its own is scheduled."""
+    if worker.drained_at or not pass_state.drains.own(worker):
+        return False
+    return any(worker.id in shape.request.excluded for shape in pass_state.waiting_shapes[worker.pool_id])
 
 
 def _autoscales(pool: Pool) -> bool:
     return not pool.job_id and pool.min_workers < pool.max_workers
 
 
-def _is_obsolete(drain: Drain, pass_state: PassState) -> bool:
-    """Whether the drain's pool or worker is gone. That of an SSH host stays for the worker's successor."""
-    if drain.pool_id and drain.pool_id not in pass_state.pools:
-        return True
-    return bool(drain.worker_id) and not drain.host and drain.worker_id not in pass_state.workers
+def _pass_on_or_end(drain: Drain, pass_state: PassState) -> None:
+    """Gives a gone local worker's scheduled drain to the worker that has replaced it. Ends any other gone worker's."""
+    gone, row = pass_state.worker(drain.worker_id), Drain.objects.filter(id=drain.id)
+    # `evict` is set on a worker that a user removed.
+    if gone.infra == LOCAL and not (drain.in_force or gone.evict) and (heir := _successor(gone, drain, pass_state)):
+        row.update(worker=heir)
+        message = f"Worker {heir} replaces {gone}, so it will be drained at {drain.time_text}{drain.ending}"
+        pass_state.add_worker_event(heir, message)
+    else:
+        row.delete()
+        pass_state.add_worker_event(gone, f"Worker {gone} is gone, so its drain has ended.")
+    pass_state.run_again = True
+
+
+def _successor(gone: Worker, drain: Drain, pass_state: PassState) -> Worker | None:
+    """Of the local workers that were made since the drain was ordered, one with the same GPUs, or else the newest."""
+    drained = Drain.objects.exclude(worker=None).values("worker")
+    later = Worker.objects.filter(pool=gone.pool_id, infra=LOCAL, created_at__gt=drain.created_at).exclude(
+        id__in=drained
+    )
+    live = later.exclude(state__in=(Worker.State.STOPPING, Worker.State.GONE))
+    return max(live, key=lambda worker: (any(gpu in gone.gpus for gpu in worker.gpus), worker.id), default=None)

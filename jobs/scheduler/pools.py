@@ -32,6 +32,9 @@ def update(pass_state: PassState) -> None:
             _finish_removal(pool, pass_state)
         elif pool.version_id:
             rollout.update(pool, pass_state)
+            if pool.serving_version_id != pool.version_id and drains.covers_every_worker(pool, pass_state):
+                # The version cannot be tried yet. If it timed out, old workers would take its jobs after the undrain.
+                pass_state.version(pool.version_id).tried_since = None
 
 
 def autoscale(running_tasks: RunningTasks, pass_state: PassState) -> None:
@@ -63,11 +66,8 @@ def _scale(pool: Pool, version: PoolVersion, running_tasks: RunningTasks, pass_s
         for shape in pass_state.waiting_shapes[pool.id]
         for part in shape.request.parts
     ]
-    busy = queue.busy_workers(pool, pass_state) + drains.count_closing(pool, pass_state)
     backlog = [tasks for tasks in backlog if tasks.tasks]
-    if backlog:  # The pool needs as many more workers as it has idle ones that the waiting tasks may not use.
-        idle = [one for one in pass_state.workers_of(pool.id) if one.infra and not pass_state.rooms[one.id].occupants]
-        busy += sum(one.broken or one.id in pass_state.suspected_workers for one in idle)
+    busy = queue.busy_workers(pool, pass_state) + (_count_unusable(pool, pass_state) if backlog else 0)
     wanted = sizing.wanted_size(limits, pool.size, busy, backlog, worker_sizes(pool) if backlog else [])
     # `wanted_since` is when the pool became too small or too large, and the scaling delay counts from it. It is cleared
     # when the size is right, and restarts when the pool goes from too small to too large, or the reverse.
@@ -83,6 +83,16 @@ def _scale(pool: Pool, version: PoolVersion, running_tasks: RunningTasks, pass_s
             PoolEvent(pool=pool, at=pass_state.now, message=f"Scaling from {pool.size} to {count(size, 'worker')}.")
         )
         pool.size, pool.wanted_since, pass_state.run_again = size, None, True
+
+
+def _count_unusable(pool: Pool, pass_state: PassState) -> int:
+    """Counts the idle workers that the waiting tasks may not use. The pool needs as many more."""
+    return sum(
+        worker.broken or worker.id in pass_state.suspected_workers or drains.is_closing(worker, pass_state)
+        for worker in pass_state.workers_of(pool.id)
+        # A drained worker is left out of the pool's size already.
+        if worker.infra and not worker.drained_at and not pass_state.rooms[worker.id].occupants
+    )
 
 
 def _count_over_caps(pool: Pool, running_tasks: RunningTasks, pass_state: PassState) -> int:

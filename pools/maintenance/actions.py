@@ -62,9 +62,9 @@ def undrain(caller: Caller, scope: Scope) -> str:
         if isinstance(scope, Worker):
             wider = [one for one in wider if one.in_force]
         if wider and not own:
-            how = f"`skyweb pool undrain {wider[0].pool or '--all'}`"
             who = "Its owner" if wider[0].pool else "Only an admin"
-            raise Conflict(f"{_subject(scope)} comes under the {wider[0]}. {who} can lift that, with {how}.")
+            how = f"{who} can lift that, with {wider[0].undo_command}"
+            raise Conflict(f"{_subject(scope)} comes under the {wider[0]}. {how}.")
         if isinstance(scope, Worker):
             # The drain of an SSH host outlives the worker that it was ordered for.
             if not (own and scope.state == Worker.State.GONE):

@@ -10,7 +10,7 @@ from pools import hookspecs
 from pools.hookspecs import Work
 from pools.maintenance.actions import workers_in
 from pools.maintenance.coverage import Drains, Scope
-from pools.models import Drain, Worker
+from pools.models import Drain, Pool, Worker
 from skyweb.base.wording import count, listed
 from users.access import Caller
 
@@ -55,7 +55,10 @@ def drains_out(drains: Iterable[Drain]) -> list[DrainOut]:
 
 def drain_status(caller: Caller, scope: Scope) -> DrainStatus:
     if not (covering := load_drains().covering(scope)):
-        is_gone = isinstance(scope, Worker) and scope.state == Worker.State.GONE
+        # A local or SSH worker's machine is not gone with it: the pool puts another worker there.
+        is_gone = (
+            isinstance(scope, Worker) and scope.state == Worker.State.GONE and bool(scope.offer or not scope.infra)
+        )
         return {"drain": None, "safe": is_gone, "waiting_for": []}
     drain = covering[0]
     if not drain.in_force:
@@ -70,6 +73,18 @@ def drain_status(caller: Caller, scope: Scope) -> DrainStatus:
         if len(waiting_for) == MAX_WORKERS_NAMED and (more := workers.count() - MAX_WORKERS_NAMED) > 0:
             waiting_for.append(f"{count(more, 'more worker')} to empty.")
     return {"drain": drains_out([drain])[0], "safe": not waiting_for, "waiting_for": waiting_for}
+
+
+def why_rollout_waits(pool: Pool, workers: list[Worker], drains: Drains) -> str:
+    """Names the drain that holds up the pool's unfinished rollout. Empty if there is none, or a `setup` is running."""
+    if any(worker.state == Worker.State.STARTING and not worker.drained_at for worker in workers):
+        return ""
+    unready = [one for one in workers if one.lost_at or (one.version_id, one.state) != (pool.version_id, "ready")]
+    # A rented machine is replaced though it is drained.
+    own = [drains.own(worker) for worker in unready if not worker.offer]
+    if not (drain := next((one for one in (*drains.of_pool(pool.id), *own) if one and one.in_force), None)):
+        return ""
+    return f"Waiting for {drain.undo_command}: {drain.subject} is drained{drain.ending}"
 
 
 def _describe_work(caller: Caller, workers: list[Worker]) -> list[str]:

@@ -43,6 +43,10 @@ class Drain(models.Model):
         return f"worker {self.worker}" if self.worker_id else f"pool {self.pool}" if self.pool_id else "every pool"
 
     @property
+    def undo_command(self) -> str:
+        return f"`skyweb pool undrain {self.pool or '--all'}{f' {self.worker}' if self.worker_id else ''}`"
+
+    @property
     def time_text(self) -> str:
         return f"{self.starts_at.astimezone(UTC):%Y-%m-%d %H:%M:%S}".removesuffix(":00") + " UTC"
 

@@ -449,7 +449,7 @@ class Client:
             else:
                 retries.succeeded()
                 if not reply["drain"] and not reply["safe"]:
-                    raise ClientError("There is no drain to wait for: it was lifted, or never ordered.")
+                    raise ClientError("There is no drain to wait for: it was lifted, or its worker was replaced.")
                 for line in reply["waiting_for"]:
                     if line not in told:
                         self._connection.notify(line)
