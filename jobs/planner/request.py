@@ -48,6 +48,8 @@ class Request:
     min_version: Annotated[int, OMITTED_IF_EMPTY] = 0
     # (array number, stage) once the array has to keep off a worker. See jobs/scheduler/exclusions/suspects.py.
     array: Annotated[tuple[int, int] | None, OMITTED_IF_EMPTY] = None
+    # Seconds of the time limit that earlier attempts have used. Only set before a drain; see `credit_time_used`.
+    time_used: Annotated[int, OMITTED_IF_EMPTY] = 0
     # The ids of the workers that may not take it now. Each pass sets them; see jobs/scheduler/exclusions/.
     excluded: Annotated[frozenset[int], Field(exclude=True)] = frozenset()
 

@@ -10,7 +10,7 @@ from jobs.planner.placement import shares_of
 from jobs.planner.planning import Plan, make_plan
 from jobs.planner.snapshot import PoolSnapshot
 from jobs.scheduler import lifecycle, owners, prefetch, queries, turns, warmth
-from jobs.scheduler.exclusions.maintenance import remove_blocked_shapes
+from jobs.scheduler.exclusions.maintenance import credit_time_used, remove_blocked_shapes
 from jobs.scheduler.exclusions.pool import PoolExclusions
 from jobs.scheduler.exclusions.suspects import SuspectExclusions
 from jobs.scheduler.no_worker import NoWorkerReason
@@ -26,6 +26,7 @@ MAX_NOTES = 3  # A wait reason names at most this many causes for which workers 
 
 def start_what_fits(running_tasks: RunningTasks, pass_state: PassState) -> None:
     record_usage(pass_state)
+    credit_time_used(pass_state)
     shapes = pass_state.waiting_shapes
     for shape in queries.waiting_shapes():
         shapes[shape.pool_id].append(pass_state.changes.track(shape))

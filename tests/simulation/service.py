@@ -112,6 +112,7 @@ class ServiceInvariants(Invariants):
 
     def _check_maintenance(self, node):
         limit = self.acknowledged[node.job_id][0].tasks[0].time_limit
+        limit = limit and limit - node.task.ran_for
         for drain in Drain.objects.all():
             if drain.worker_id in (None, node.worker_id):
                 left = (drain.starts_at - self.history.now).total_seconds()

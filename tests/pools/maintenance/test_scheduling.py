@@ -79,6 +79,15 @@ def test_only_a_job_whose_limit_would_cross_the_time_waits(world, scope_of):
     assert (world.status(endless), awaited(world, scope)) == ("RECOVERING", "")
 
 
+def test_a_requeued_job_starts_if_what_is_left_of_its_limit_ends_in_time(world):
+    first, job_id = world.join("a"), world.submit(limited("20m"))
+    world.wait(800)
+    drain(world.admin, None, at=world.now + timedelta(minutes=10))
+    drain(world.admin, first.row)
+    fresh, second = world.submit(limited("20m")), world.join("b")
+    assert (second.job_ids, world.status(fresh)) == ([job_id], "PENDING")
+
+
 def test_a_scheduled_drain_can_be_replaced_or_cancelled(world):
     drain(world.admin, scope := world.join("a").row.pool, at=world.now + timedelta(minutes=1))
     first, second = world.submit(limited("10m")), world.submit(limited("1h"))
