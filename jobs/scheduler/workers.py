@@ -265,6 +265,10 @@ def _watch_setup(worker: Worker, setup: Allocation | None, listening: Listening,
         purpose = Allocation.Purpose.POOL_SETUP
         pass_state.add(Allocation(purpose=purpose, worker=worker, pool_version=version, gpus=gpus, desired=Want.SETUP))
         worker.revision += 1
+    elif setup and setup.ended and not worker.infra and _is_first_interruption(setup):
+        # A failure would end the update of a pool that is joined by hand, though the version is not at fault.
+        pass_state.add_worker_event(worker, f"The setup on worker {worker} was interrupted, so it runs again.")
+        start_setup(worker, worker.version_id, pass_state)
     elif setup and setup.ended:
         _fail(worker, pass_state, recovery.describe_failure(setup.end(worker.name))[1])
     elif setup is None or setup.observed == Phase.READY:
@@ -275,6 +279,15 @@ def _watch_setup(worker: Worker, setup: Allocation | None, listening: Listening,
     elif version and (overdue := setup_limit.why_overdue(worker, setup, version, listening)):
         _fail(worker, pass_state, overdue)
         _stop_setup(worker, pass_state)
+
+
+def _is_first_interruption(setup: Allocation) -> bool:
+    """Whether a reboot or the like ended the setup, and not the one before it too: the setup may cause the reboots."""
+    if setup.cause not in (Cause.VANISHED, Cause.STOPPED):
+        return False
+    earlier = Allocation.objects.filter(worker=setup.worker_id, purpose=setup.purpose, id__lt=setup.id)
+    previous = earlier.order_by("id").last()
+    return not (previous and (previous.pool_version_id, previous.cause) == (setup.pool_version_id, setup.cause))
 
 
 def _remove_if_closed(worker: Worker, pass_state: PassState) -> None:

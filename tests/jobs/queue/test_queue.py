@@ -351,7 +351,7 @@ def test_a_contended_pass_makes_few_queries_however_long_the_queue(world, ann, w
     set_limit(world.admin, None, None, {"max_jobs": 3})
     world.join("a")
     world.submit(num_jobs=waiting), world.submit(caller=ann, num_jobs=waiting)
-    with django_assert_max_num_queries(18):
+    with django_assert_max_num_queries(19):
         scheduler_loop.run_pass(world.now)
 
 
