@@ -4,9 +4,11 @@ The callers in apply.py check the permissions, hold the write lock and save the 
 """
 
 from dataclasses import replace
+from datetime import timedelta
 
 from cryptography.fernet import InvalidToken
 from django.db.models import Q, QuerySet
+from django.utils import timezone
 
 from pools import hookspecs
 from pools.models import Pool, PoolVersion, Worker
@@ -99,7 +101,9 @@ def _earlier_in_use(pool: Pool) -> QuerySet[PoolVersion]:
 
 def _make_current(pool: Pool, version: PoolVersion) -> None:
     """Sets the pool's version. If it withdraws a right, the old workers that have that right take no more jobs."""
-    pool.version = version
+    # The times must rise even if the clock stands still or was set back.
+    earliest = pool.version_since + timedelta(microseconds=1) if pool.version_since else version.created_at
+    pool.version, pool.version_since = version, max(timezone.now(), earliest)
     in_use = pool.workers.exclude(state=Worker.State.GONE).values("version")
     for old in pool.versions.filter(id__in=in_use, serves_up_to__isnull=False):
         if old.has_real_home > version.has_real_home or old.allows_any_run_options > version.allows_any_run_options:

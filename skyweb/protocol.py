@@ -302,6 +302,7 @@ class Desired:
     # By submission id: the submission's encrypted rows, which are sent once instead of in each of its receipts.
     submissions: dict[str, str] = field(default_factory=dict)
     release: list[int] = field(default_factory=list)  # The allocations whose `Unsaved` output the agent is to delete.
+    receipt: str = ""  # It replaces the Welcome's, when the pool's version has changed.
 
 
 @dataclass

@@ -34,6 +34,7 @@ def admit_agents(hellos: Sequence[protocol.Hello], now: datetime) -> list[Admiss
                 admissions.append(error.refusal)
             else:
                 connection = AgentConnection(worker.id, worker.epoch, now, ReceiptIssuer(key), worker)
+                connection.pool_version_id = worker.pool.version_id
                 connection.may_check_health = server_machine.may_check_health(worker)
                 admissions.append((connection, worker))
                 if worker.epoch > 1:

@@ -17,6 +17,7 @@ class AgentConnection:
     heard_at: datetime  # When the latest report arrived.
     issuer: ReceiptIssuer
     worker: Worker  # As it was admitted. What the agent said of itself holds until it connects again.
+    pool_version_id: int | None = None  # The pool's version, when the worker's latest receipt was made.
     may_check_health: bool = True  # False if the pool's health check may be a member's, and the worker is for admins.
     worker_revision: int = -1  # `WorkerRevision.revision` when the last Desired message was sent.
     # The ids of the allocations in the last Desired message. Reports and logs of any other allocation are ignored.

@@ -9,7 +9,8 @@ from jobs.agents.assignments import assignments_for, paths_open_in
 from jobs.agents.connection import AgentConnection
 from jobs.logs import files as log_files
 from jobs.models import Allocation
-from pools.models import Worker
+from pools.models import Deployment, Worker
+from pools.workers.receipts import for_workers
 from skyweb.protocol import Assignment, Desired, HealthCheck, Phase, Refusal, Want, Wanted
 
 
@@ -32,6 +33,7 @@ def pending_messages(
         health_check = _health_check_of(worker) if worker.health_check and may_check else None
         has_changed = (worker.revision, health_check) != (connection.worker_revision, connection.health_check)
         has_changed |= not released.isdisjoint(held.get(connection, ()))
+        has_changed |= worker.pool_version_id != connection.pool_version_id
         if worker.state == Worker.State.GONE:
             messages.append((connection, Refusal("This worker has been removed from its pool.", removed=True)))
         elif worker.epoch != connection.epoch:
@@ -48,6 +50,7 @@ def pending_messages(
         allocation.worker = stale[allocation.worker_id or 0][0].worker
     assignments = assignments_for([one for one in unsent if not one.observed and one.desired != Want.STOP])
     cancel_reasons = queries.cancel_reasons({one.job_id for one in live if one.desired == Want.STOP and one.attempt_id})
+    receipts = _renew_receipts([connection for connection, _, _ in stale.values()], workers)
     sealed_submissions: dict[int, str] = {}
     by_worker = defaultdict(list)
     for allocation in live:
@@ -55,12 +58,24 @@ def pending_messages(
     for worker_id, (connection, revision, health_check) in stale.items():
         connection.worker_revision, connection.health_check = revision, health_check
         desired = _build_desired(connection, by_worker[worker_id], assignments, cancel_reasons)
+        desired.receipt = receipts.get(worker_id, "")
         desired.release = sorted(released.intersection(held.get(connection, ())))
         connection.released |= set(desired.release)
         assigned = [one for one in by_worker[worker_id] if one.id in assignments]
         connection.issuer.add_receipts(desired, assigned, sealed_submissions)
         messages.append((connection, desired))
     return messages
+
+
+def _renew_receipts(connections: list[AgentConnection], workers: dict[int, queries.WorkerRevision]) -> dict[int, str]:
+    """Returns receipts for the workers whose pool has changed its version, so that a restore cannot undo that."""
+    outdated = [one for one in connections if one.pool_version_id != workers[one.worker_id].pool_version_id]
+    if not outdated:
+        return {}
+    for connection in outdated:
+        connection.pool_version_id = workers[connection.worker_id].pool_version_id
+    rows = Worker.objects.filter(id__in=[one.worker_id for one in outdated]).select_related("pool")
+    return for_workers(Deployment.get().receipt_key, list(rows))
 
 
 def _health_check_of(worker: queries.WorkerRevision) -> HealthCheck:

@@ -21,12 +21,13 @@ class WorkerRevision(NamedTuple):
     health_check: str
     health_interval: float
     shared_paths: str  # The pool's, as JSON text.
+    pool_version_id: int | None  # The pool's, which may not be the worker's own.
 
 
 def worker_revisions(worker_ids: list[int]) -> dict[int, WorkerRevision]:
     statement = """SELECT worker.id, epoch, revision + ends_reported, state, unreported,
             coalesce(version.health_check, pool.health_check), coalesce(version.health_interval, pool.health_interval),
-            shared_paths
+            shared_paths, pool.version_id
         FROM pools_worker AS worker JOIN pools_pool AS pool ON pool.id = worker.pool_id
         LEFT JOIN pools_poolversion AS version ON version.id = worker.version_id WHERE worker.id IN %s"""
     return {row[0]: WorkerRevision(*row[1:]) for row in sql.values(statement, worker_ids)}

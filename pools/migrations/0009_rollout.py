@@ -21,6 +21,11 @@ class Migration(migrations.Migration):
     operations = [
         migrations.AddField(
             model_name="pool",
+            name="version_since",
+            field=models.DateTimeField(blank=True, help_text="When `version` was last changed.", null=True),
+        ),
+        migrations.AddField(
+            model_name="pool",
             name="highest_version",
             field=models.PositiveIntegerField(default=0, help_text="The highest number of the pool's versions."),
         ),

@@ -52,6 +52,8 @@ class Pool(models.Model):
     # The desired state, written by actions.
     infra = models.CharField(max_length=100, blank=True, help_text="`local` or KIND/NAME. Empty if joined by hand.")
     version = models.ForeignKey("PoolVersion", models.PROTECT, null=True, blank=True, related_name="+")
+    # After a restore, this tells whether a worker's receipt knows of a later apply or rollback.
+    version_since = models.DateTimeField(null=True, blank=True, help_text="When `version` was last changed.")
     # Each launch records this as its `Request.min_version`. After a rollback, it is above the number of `version`.
     highest_version = models.PositiveIntegerField(default=0, help_text="The highest number of the pool's versions.")
     min_workers = models.PositiveIntegerField(default=0)

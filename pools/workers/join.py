@@ -66,7 +66,9 @@ def admit(hello: protocol.Hello, now: datetime, leak: str) -> Worker:
     """
     _validate(hello)
     digest, changes = digest_of(hello.token), bulk.Changes()
-    worker = changes.track(queries.worker_with_token(digest) or _restore(hello, digest, now) or _join(hello, now))
+    known = queries.worker_with_token(digest)
+    restored = _restore(hello, digest, now) if not known or known.unreported else None
+    worker = changes.track(known or restored or _join(hello, now))
     worker.pool = queries.pool_by_id(worker.pool_id)
     if worker.state == Worker.State.GONE:
         raise JoinRefused(f"Worker {worker.name} has been removed from pool {worker.pool.name}.", removed=True)

@@ -29,6 +29,10 @@ WORKER_COLUMNS = (
     *("id", "pool_id", "name", "number", "created_at", "infra", "on_server", "token_digest", "version_id", "abilities"),
     *("host", "plan", "machine_name", "offer", "alternative", "spot", "hourly_cost", "made_at", "joined_at"),
 )
+# What an apply or a rollback changes along with the version: in the pool, and in the versions that are in use.
+VERSION_COLUMNS = ("version_id", "version_since", "serving_version_id", "infra", "health_check", "health_interval")
+REPLACED_COLUMNS = ("fate", "serves_up_to", "health_check", "health_interval")
+ABANDONED = PoolVersion.Fate.ABANDONED
 
 
 def seal(key: str, content: dict[str, Any]) -> str:
@@ -84,11 +88,14 @@ def describe_pool(pool: Pool, version_id: int | None) -> dict[str, Any]:
     """The pool's row and its versions in use (for a job pool, all versions), in the form that `restore_pool` takes."""
     wanted = Q() if pool.job_id else Q(id__in=[version_id, pool.version_id, pool.serving_version_id])
     versions = pool.versions.filter(wanted) if pool.job_id or pool.version_id else ()
-    return {"row": columns_of(pool), "versions": [columns_of(version) for version in versions]}
+    described: dict[str, Any] = {"row": columns_of(pool), "versions": [columns_of(version) for version in versions]}
+    if pool.highest_version > 1:
+        described["abandoned"] = list(pool.versions.filter(fate=ABANDONED).values_list("id", flat=True))
+    return described
 
 
 def restore_pool(described: dict[str, Any]) -> None:
-    """Adds the pool if it was made after the backup, and the versions that were applied after it."""
+    """Adds the pool if it was made after the backup, and the applies and rollbacks that came after it."""
     columns = described["row"]
     if is_new := not Pool.objects.filter(id=columns["id"]).exists():
         pool = row_from(Pool, columns)
@@ -101,12 +108,33 @@ def restore_pool(described: dict[str, Any]) -> None:
         if not PoolVersion.objects.filter(pool=columns["id"], number=version["number"]).exists():
             row_from(PoolVersion, version).save(force_insert=True)
             pools.filter(highest_version__lt=version["number"]).update(highest_version=version["number"])
-            if version.get("fate") != PoolVersion.Fate.ABANDONED:
-                pools.filter(version__number__lt=version["number"]).update(
+            if "version_since" not in columns:  # It is a job pool, or an earlier release applied its file.
+                pools.filter(version__number__lt=version["number"], version_since=None).update(
                     version=version["id"], infra=version.get("infra", "")
                 )
     if is_new:
         pools.update(version=columns.get("version_id"), serving_version=columns.get("serving_version_id"))
+    if "version_since" in columns:
+        _restore_current_version(pools.get(), described)
+
+
+def _restore_current_version(pool: Pool, described: dict[str, Any]) -> None:
+    """Workers report in any order, and some hold old receipts, so the latest change of version wins."""
+    known = row_from(Pool, {name: described["row"][name] for name in VERSION_COLUMNS if name in described["row"]})
+    assert known.version_since
+    if known.version_id and not (pool.version_since and pool.version_since >= known.version_since):
+        if pool.version_id != known.version_id:
+            PoolEvent.objects.create(pool=pool, message=f"Changed to {known.version} after the backup.")
+        for name in VERSION_COLUMNS:
+            setattr(pool, name, getattr(known, name))
+        pool.highest_version = max(pool.highest_version, described["row"].get("highest_version", 0))
+        pool.save()
+        for columns in described["versions"]:
+            row = row_from(PoolVersion, columns)
+            pool.versions.filter(id=row.id).update(**{name: getattr(row, name) for name in REPLACED_COLUMNS})
+    if pool.version:
+        abandoned = Q(id__in=described.get("abandoned", ())) | Q(number__gt=pool.version.number)
+        pool.versions.filter(abandoned).exclude(id=pool.version.id).update(fate=ABANDONED, serves_up_to=None)
 
 
 def for_workers(key: str, workers: list[Worker]) -> dict[int, str]:
@@ -121,11 +149,16 @@ def for_workers(key: str, workers: list[Worker]) -> dict[int, str]:
 
 
 def restore_worker(receipt: str, token_digest: str, now: datetime) -> Worker | None:
-    """Recreates a worker that joined after the backup was made. Returns None if the receipt cannot be used."""
+    """Recreates a worker that joined after the backup was made. Returns None if the receipt cannot be used.
+
+    Of a worker that the backup has, it restores only the pool's version.
+    """
     content = unseal(accepted_key(now), receipt)
     if content.get("worker", {}).get("token_digest") != token_digest:
         return None
     known = Worker.objects.filter(id=content["worker"]["id"]).first()
+    if known and known.token_digest == token_digest and "version_since" in content.get("pool", {}).get("row", ()):
+        restore_pool(content["pool"])
     if known and (known.token_digest or not known.inherited):
         return None
     if "pool" in content:

@@ -38,7 +38,7 @@ class JournalFile:
         return ""
 
     def save_worker_receipt(self, receipt: str) -> None:
-        """Stores the worker's receipt from a Welcome, and creates the journal's folder if it is missing.
+        """Stores the worker's receipt, and creates the journal's folder if it is missing.
 
         Call it at every Welcome, since a full disk may have prevented either before.
         """
@@ -50,6 +50,8 @@ class JournalFile:
 
     def record_desired(self, desired: Desired) -> None:
         """Call it before the allocations in `desired` start, so that none runs without its receipt on disk."""
+        if desired.receipt:
+            self.save_worker_receipt(desired.receipt)
         new = {key: text for key, text in desired.submissions.items() if key not in self._submissions}
         lines = [f"S {key} {text}" for key, text in new.items()]
         lines += [f"R {receipt.id} {receipt.submission} {receipt.text}" for receipt in desired.receipts]

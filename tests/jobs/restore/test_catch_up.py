@@ -23,7 +23,7 @@ from jobs.restore import adoption, catch_up
 from jobs.schedules import launcher
 from jobs.schedules.actions import Timing, create_schedule
 from pools.actions import create_pool
-from pools.apply import apply_pool
+from pools.apply import apply_pool, rollback
 from pools.models import ForeignMachine, Pool, Worker
 from pools.provisioning import queries as provisioning_queries
 from pools.workers.join import issue_join_token
@@ -621,3 +621,33 @@ def test_an_adopted_attempt_keeps_its_startup_times_and_is_no_recovery_after_out
     [attempt] = world.job(job)["tasks"][0]["attempts"]
     assert (attempt["attempt"], attempt["nodes"][0]["startup"]["setup"]) == (2, 7)
     assert (world.status(job), world.job(job)["recovery_count"]) == ("SUCCEEDED", 0)
+
+
+@pytest.mark.parametrize("applied_before_the_backup", [True, False])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_rollback_from_after_the_backup_stays(world, join, applied_before_the_backup, order):
+    def apply(setup):
+        file = f"pool: {{workers: 1}}\nsetup: {setup}\nconfig: {{skyweb: {{health_check: check {setup}}}}}"
+        apply_pool(world.admin, "lab", file)
+        world.settle()
+
+    def update():
+        apply("bad")
+        agents[1].connection = None  # Its receipt says that version 2 is current.
+
+    pool = create_pool(world.admin, "lab")
+    apply("good")
+    agents = [join(name, pool="lab") for name in "ab"]
+    world.submit(pool="lab", num_jobs=2)  # Busy workers run no other setup, so they get no receipt of one.
+    if applied_before_the_backup:
+        update()
+    with forgotten(world):
+        if not applied_before_the_backup:
+            update()
+        rollback(world.admin, pool)
+        world.settle()
+    for agent in agents[::order]:
+        agent.connect()
+    pool.refresh_from_db()
+    assert (pool.version.number, pool.health_check, pool.highest_version) == (1, "check good", 2)
+    assert list(pool.versions.order_by("number").values_list("fate", flat=True)) == ["", "abandoned"]
