@@ -1,7 +1,7 @@
 """Pools and workers as the API returns them. The pages show the same values."""
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 
 from django.utils import timezone
@@ -15,6 +15,8 @@ from pools.models import Pool, Worker, WorkerStatus
 from pools.rollout_status import RolloutOut, rollouts_out
 from pools.workers.rooms import load_rooms
 from users.access import Caller
+
+FAULTS_SHOWN_FOR, MAX_FAULTS = timedelta(days=1), 5
 
 
 class PoolStatus(StrEnum):
@@ -68,6 +70,13 @@ class WorkerOut(TypedDict):
     last_seen: datetime
 
 
+class FaultOut(TypedDict):
+    worker: str
+    at: datetime
+    gone: bool
+    reason: str
+
+
 class PoolOut(TypedDict):
     name: str
     status: str
@@ -86,6 +95,7 @@ class PoolOut(TypedDict):
     preemption: bool
     yaml: str | None
     drains: list[DrainOut]  # In force or scheduled: its workers', its own and that of every pool.
+    faults: list[FaultOut]  # The workers that were lately found to be at fault, newest first.
     workers: list[WorkerOut]
 
 
@@ -102,18 +112,35 @@ def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
             worker.held_for = worker.held_for if worker.held_for in seen else None
 
     own = {pool: [one for one in workers if one.pool_id == pool.id] for pool in pools}
-    rollouts, drains = rollouts_out(own), load_drains()
+    rollouts, drains, faults = rollouts_out(own), load_drains(), _faults(own)
 
     def workers_of(pool: Pool) -> list[WorkerOut]:
         return [_worker_out(one, rooms[one.id], used_by[one.id], kept.get(one.id)) for one in own[pool]]
 
     return [
-        _pool_out(pool, workers_of(pool), _status(pool, own[pool], drains), rollouts.get(pool), drains) for pool in own
+        _pool_out(pool, workers_of(pool), _status(pool, own[pool], drains), rollouts.get(pool), drains, faults[pool.id])
+        for pool in own
     ]
 
 
+def _faults(pools: Iterable[Pool]) -> dict[int, list[FaultOut]]:
+    """By pool id. It includes workers that are gone, since a replaced one would leave no sign for the pool's owner."""
+    faults: dict[int, list[FaultOut]] = {pool.id: [] for pool in pools}
+    blamed = Worker.objects.filter(pool__in=faults, blamed_at__gt=timezone.now() - FAULTS_SHOWN_FOR)
+    for row in blamed.order_by("-blamed_at").values_list("pool", "name", "blamed_at", "state", "blame", named=True):
+        if row.blamed_at and len(faults[row.pool]) < MAX_FAULTS:
+            is_gone = row.state == Worker.State.GONE
+            faults[row.pool].append({"worker": row.name, "at": row.blamed_at, "gone": is_gone, "reason": row.blame})
+    return faults
+
+
 def _pool_out(
-    pool: Pool, workers: list[WorkerOut], status: PoolStatus, rollout: RolloutOut | None, drains: Drains
+    pool: Pool,
+    workers: list[WorkerOut],
+    status: PoolStatus,
+    rollout: RolloutOut | None,
+    drains: Drains,
+    faults: list[FaultOut],
 ) -> PoolOut:
     return {
         "name": pool.name,
@@ -133,6 +160,7 @@ def _pool_out(
         "preemption": pool.preemption,
         "yaml": pool.version.yaml if pool.version else None,
         "drains": drains_out(drain for drain in drains.rows if drain.pool_id in (None, pool.id)),
+        "faults": faults,
         "workers": workers,
     }
 

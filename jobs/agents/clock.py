@@ -25,7 +25,7 @@ def set_back(by: timedelta, now: datetime) -> None:
         (Task.objects.filter(state=TaskState.RESTING), ["retry_at"]),
         (Allocation.objects.filter(observed__in=LIVE), ["idle_since", "idle_until"]),
         (Suspicion.objects.filter(worker__in=workers), ["failed_at", "probed_at"]),
-        (Allocation.objects.filter(observed__in=LIVE, purpose=Allocation.Purpose.POOL_SETUP), ["started_at"]),
+        (Allocation.objects.filter(observed__in=LIVE, purpose=Allocation.Purpose.POOL_SETUP), ["timed_since"]),
         (Notification.objects.all(), ["due_at"]),
         (UnsavedOutput.objects.kept(), ["since"]),
     ]

@@ -32,6 +32,11 @@ class Migration(migrations.Migration):
     operations = [
         migrations.AddField(
             model_name="allocation",
+            name="timed_since",
+            field=models.DateTimeField(blank=True, help_text="When a pool setup's time limit began.", null=True),
+        ),
+        migrations.AddField(
+            model_name="allocation",
             name="error_line",
             field=models.TextField(blank=True),
         ),

@@ -76,6 +76,7 @@ class Allocation(models.Model):
         choices=[(want.value, want.name) for want in Want], default=Want.RUN.value
     )
 
+    timed_since = models.DateTimeField(null=True, blank=True, help_text="When a pool setup's time limit began.")
     idle_below = models.FloatField(
         default=0, help_text="GPU use under this percentage counts as idle. 0 turns the check off."
     )

@@ -139,6 +139,9 @@ def status(names: tuple[str, ...], verbose: bool, as_json: bool) -> None:
     for each in pools:
         if (progress := each.get("rollout")) and progress["status"] != "DONE":  # An older server leaves it out.
             notice("\n".join(["", *rollout.describe(each)]))
+        if gone := [fault for fault in each.get("faults", ()) if fault["gone"]]:  # The others are in the table.
+            lines = (f"  {one['worker']}, {formatting.age(one['at'])}: {one['reason']}" for one in gone)
+            notice("\n".join(["", f"Workers of pool {each['name']} that were at fault, and are gone:", *lines]))
     drains.print_drains(pools)
     if verbose:
         for line in sandboxes.advice(worker for each in pools for worker in each["workers"]):

@@ -1,18 +1,22 @@
 """Which workers take which jobs during a pool's update and after a rollback, and the time limit of its setup."""
 
 import json
+from datetime import timedelta
 
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 from jobs.access import get_job
 from jobs.agents.listening import record_listening
+from jobs.models import Allocation
 from jobs.queue.explain import why
 from pools import actions
 from pools.apply import apply_pool, resize_pool, rollback
 from pools.models import Pool, Worker
 from pools.replies import pools_out
+from skyweb.protocol import Observation, Phase
 from tests.jobs.scheduler.test_pools import apply, asked_for, version_of, versions
 
 
@@ -149,8 +153,9 @@ def test_old_workers_take_no_job_once_the_file_withdraws_a_right(world):
 def test_old_workers_keep_their_health_check_and_a_rollback_brings_it_back(world):
     apply(world, setup="v1\nconfig: {skyweb: {health_check: one}}")
     old = provide(world)[0]
+    world.submit(pool="lab", num_jobs=2)
     apply(world, setup="v2\nconfig: {skyweb: {health_check: two}}")
-    [new] = provide(world, slow_setup=True)
+    new = provide(world)[0]
     assert (old.health_check.script, new.health_check.script) == ("one", "two")
     roll_back(world)
     assert lab().health_check == "one"
@@ -223,6 +228,17 @@ def test_setup_has_a_time_limit_that_ends_with_it(world):
     assert (hung.running, good.row.status, len(good.running)) == ([], "READY", 1)
 
 
+def test_the_limit_covers_fetching_and_does_not_start_again_with_the_server(world):
+    apply(world, "workers: 1", "v1\nconfig: {skyweb: {setup_time_limit: 20m}}")
+    [worker] = provide(world, slow_setup=True)
+    worker.seen = {key: Observation(key, Phase.ASSIGNED) for key in worker.seen}
+    Allocation.objects.update(observed=Phase.ASSIGNED, started_at=None)
+    world.wait(1000)
+    record_listening(world.now, fresh=True)
+    world.wait(250)
+    assert worker.row.failure.startswith("Fetching the pool's files or image was stopped")
+
+
 def test_a_setup_that_finished_while_the_server_was_down_is_not_overdue(world):
     apply(world, "workers: 1", "v1\nconfig: {skyweb: {setup_time_limit: 1h}}")
     [worker] = provide(world, slow_setup=True)
@@ -259,3 +275,15 @@ def test_setup_gets_skypilots_variables(world, asked, told):
         "SKYPILOT_SETUP_NUM_GPUS_PER_NODE": told,
     }
     assert (setup.env["SKYPILOT_USER"], json.loads(setup.env["SKYPILOT_CLUSTER_INFO"])["region"]) == ("admin", "lab")
+
+
+def test_the_pool_names_a_worker_that_was_at_fault_for_a_day_after_it_has_gone(world, client):
+    started(world)
+    for name, hours in ("lab-1", 1), ("lab-2", 25):
+        blamed_at = timezone.now() - timedelta(hours=hours)
+        Worker.objects.filter(name=name).update(state="gone", blame="array A1 keeps off it", blamed_at=blamed_at)
+    client.force_login(world.admin.user)
+    assert [(one["worker"], one["gone"]) for one in client.get("/api/v1/pools/lab").json()["faults"]] == [
+        ("lab-1", True)
+    ]
+    assert "and is gone. Array A1 keeps off it." in client.get("/pools/lab/").text
