@@ -161,7 +161,7 @@ def array_out(member: Job, now: datetime, array: arrays.Summary) -> JobOut:
         "exit_code": array.example.exit_code,
         "failure_reason": array.example.failure_reason or None,
         "error_line": array.example.error_line or None,
-        "progress": progress_of(JobSet([member.array_number]), array.counts, now),
+        "progress": progress_of(JobSet([member.array_number]), array.counts, now, array),
         "pending_reason": array.example.pending_reason or None,
         "held": array.example.held,
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Count, Max, Min, Sum
+from django.db.models import Count, Max, Min, Q, Sum
 
 from jobs.access import ARRAY_NUMBER, members_of
 from jobs.models import Job
@@ -26,6 +26,8 @@ class Summary:
     ended_at: datetime | None
     duration: float
     recovery_count: int
+    running_since: list[float]  # The Unix time at which each running member would have started, with no break.
+    has_held: bool
 
 
 def status_of(counts: Mapping[str, int]) -> Status:
@@ -47,6 +49,7 @@ def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
         end=Max("ended_at"),
         seconds=Sum("ran_for"),
         recoveries=Sum("recovery_count"),
+        held=Count("id", filter=Q(held=True)),
     ):
         groups[group["array"]][group["status"]] = group
 
@@ -58,10 +61,13 @@ def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
     examples |= Job.objects.select_related("queued_as").in_bulk(set(example_ids.values()) - examples.keys())
 
     running_for: defaultdict[int, float] = defaultdict(float)
+    running_since: defaultdict[int, list[float]] = defaultdict(list)
     unfinished = [array for array, by_status in groups.items() if by_status.keys() & set(UNFINISHED)]
     running = Job.objects.filter(members_of(unfinished), status__in=UNFINISHED).exclude(running_since=None)
-    for array, since in running.values_list(ARRAY_NUMBER, "running_since"):
+    for array, status, since, ran_for in running.values_list(ARRAY_NUMBER, "status", "running_since", "ran_for"):
         running_for[array] += max(0, (now - (since or now)).total_seconds())
+        if status == Status.RUNNING:
+            running_since[array].append((since or now).timestamp() - ran_for)
 
     found = {}
     submissions = {job.submission_id: job.submission for job in members}
@@ -75,5 +81,7 @@ def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
                 ended_at=None if array in unfinished else max(group["end"] for group in by_status.values()),
                 duration=running_for[array] + sum(group["seconds"] for group in by_status.values()),
                 recovery_count=sum(group["recoveries"] for group in by_status.values()),
+                running_since=running_since[array],
+                has_held=bool(by_status.get(Status.PENDING, {}).get("held")),
             )
     return found

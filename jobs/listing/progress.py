@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 
 from jobs.access import ARRAY_NUMBER, Target, array_filter, members_of, parse_target
 from jobs.listing import pace, queries
+from jobs.listing.arrays import Summary
 from jobs.listing.counts import array_counts, status_counts
 from jobs.models import Job, Submission
 from jobs.models.jobs import RAN_TO_ITS_END
@@ -29,6 +30,7 @@ class JobProgress(TypedDict):
     failed: int
     cancelled: int
     running: int
+    starting: int  # This includes prefetched jobs, which wait on a worker for their turn.
     waiting: int
     rate: float | None  # Jobs per second. None when it is not known, or nothing moves.
     time_left: float | None  # Seconds.
@@ -77,8 +79,11 @@ class JobSet:
         return parts + ([ended.filter(self.others)] if self.others else [])
 
 
-def progress_of(jobs: JobSet, counts: Mapping[str, int], now: datetime) -> JobProgress:
-    """`counts` has the number of `jobs` in each status. It makes no query unless some of them are running."""
+def progress_of(jobs: JobSet, counts: Mapping[str, int], now: datetime, summary: Summary | None = None) -> JobProgress:
+    """`counts` has the number of `jobs` in each status. It makes no query unless some of them are running.
+
+    With the `summary` of the one array that they are, it then makes one.
+    """
 
     def number(*statuses: Status) -> int:
         return sum(counts.get(status, 0) for status in statuses)
@@ -87,8 +92,9 @@ def progress_of(jobs: JobSet, counts: Mapping[str, int], now: datetime) -> JobPr
     rate = time_left = None
     if number(*ACTIVE) and completed >= pace.MIN_COMPLETIONS:
         unstarted = waiting + number(Status.STARTING)
-        rate, time_left = pace.estimate(_completions(jobs), _running_since(jobs), unstarted, now.timestamp())
-        if time_left is not None and counts.get(Status.PENDING) and _last_is_held(jobs):
+        running_since = summary.running_since if summary else _running_since(jobs)
+        rate, time_left = pace.estimate(_completions(jobs), running_since, unstarted, now.timestamp())
+        if time_left and counts.get(Status.PENDING) and (summary.has_held if summary else _last_is_held(jobs)):
             time_left = None
     return {
         "total": sum(counts.values()),
@@ -96,7 +102,8 @@ def progress_of(jobs: JobSet, counts: Mapping[str, int], now: datetime) -> JobPr
         "succeeded": number(Status.SUCCEEDED),
         "failed": number(*FAILURES),
         "cancelled": number(Status.CANCELLED),
-        "running": number(*ACTIVE, Status.CANCELLING),
+        "running": number(Status.RUNNING, Status.CANCELLING),
+        "starting": number(Status.STARTING),
         "waiting": waiting,
         "rate": rate and float(f"{rate:.4g}"),
         "time_left": time_left and round(time_left, 1),

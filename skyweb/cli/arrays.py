@@ -5,16 +5,13 @@ import shlex
 import click
 
 from skyweb.cli import formatting
-from skyweb.cli.output import Reply, print_fields, strip_controls
+from skyweb.cli.output import Reply, notice, print_fields, strip_controls
 
 MAX_SHOWN = 5  # The groups of each kind that `wait` prints. `show` prints all that the server sends.
 
 
 def print_array(array: Reply) -> None:
-    versions = ", ".join(
-        f"{use['pool']} version {use['version']} ({formatting.counted(use['jobs'], 'job')})"
-        for use in array["pool_versions"]
-    )
+    versions = _versions(array)
     print_fields(
         {
             "Array": array["array"],
@@ -31,6 +28,11 @@ def print_array(array: Reply) -> None:
         }
     )
     print_failures(array)
+
+
+def warn_of_versions(array: Reply) -> None:
+    if array["mixed_versions"]:
+        notice(f"Warning: {array['array']} ran on several versions, so its results may differ: {_versions(array)}.")
 
 
 def print_failures(array: Reply, err: bool = False) -> None:
@@ -60,6 +62,13 @@ def print_failures(array: Reply, err: bool = False) -> None:
         lines.append(f"Retry only those:          skyweb jobs retry {name} --worker {worker}")
     lines.append(f"Retry the unsuccessful:    skyweb jobs retry {name}")
     click.echo(strip_controls("\n".join(lines)), err=err)
+
+
+def _versions(array: Reply) -> str:
+    return ", ".join(
+        f"{use['pool']} version {use['version']} ({formatting.counted(use['jobs'], 'job')})"
+        for use in array["pool_versions"]
+    )
 
 
 def _more(groups: int, noun: str) -> list[str]:

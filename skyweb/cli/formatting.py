@@ -44,7 +44,7 @@ def progress(of: Mapping[str, Any]) -> str:
         *(f"{of[name]:,} {name}" for name in ("failed", "cancelled") if of[name]),
         of["time_left"] and f"about {format_time_left(of['time_left'])} left",
         of["rate"] and format_rate(of["rate"]),
-        of["running"] and f"{of['running']:,} running",
+        *(f"{of[name]:,} {name}" for name in ("running", "starting") if of[name]),
     ]
     return ", ".join(filter(None, parts))
 

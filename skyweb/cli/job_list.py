@@ -124,7 +124,7 @@ def _details(job: Reply) -> str:
     if not counts:
         return f"Its GPUs went idle {formatting.age(job['idle_since'])}." if job["idle_since"] else reason
     summary = f"{formatting.counted(sum(counts.values()), 'job')}: {formatting.status_counts(counts)}"
-    if job["progress"]["running"] or job["progress"]["waiting"]:
+    if job["progress"]["done"] < job["progress"]["total"]:
         summary = formatting.progress(job["progress"])
     if job["idle_since"]:
         return f"{summary}. Some have idle GPUs."

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from skyweb.cli import formatting
+from skyweb.cli import arrays, formatting
 from skyweb.cli.options import TARGET, confirm, connect, job_argument, output_option, yes_option
 from skyweb.cli.output import Reply, print_list, report
 from skyweb.client import Target
@@ -66,7 +66,10 @@ def download(target: Target, folder: Path, task: str | None, snapshot: int | Non
     Files in DIR that have the same names are replaced. Only what DIR lacks is fetched, so a second run goes on after
     a break.
     """
-    reply = connect().download(target, folder, task=task, snapshot=snapshot)
+    client = connect()
+    reply = client.download(target, folder, task=task, snapshot=snapshot)
+    if isinstance(target, str):
+        arrays.warn_of_versions(client.array(target))
     files = formatting.counted(len(reply["files"]), "file")
     report(reply, as_json, f"Downloaded {files} ({size_text(reply['size'])}) to {folder}.")
 

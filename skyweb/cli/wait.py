@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import click
 
-from skyweb.cli import exit_codes, formatting
+from skyweb.cli import arrays, exit_codes, formatting
 from skyweb.cli.options import DURATION, output_option, targets_argument
 from skyweb.cli.output import Reply, notice, print_json, strip_controls, width
 from skyweb.client import Client, ClientError, Target
@@ -50,8 +50,7 @@ def wait(targets: tuple[Target, ...], timeout: float | None, as_json: bool) -> N
         notice(formatting.outcome(job["job_id"], job["status"], formatting.failure(job)))
     else:
         notice(f"All have ended: {counts}.")
-        if exit_codes.FAILED in codes:
-            _explain_failures(client, [target for target in dict.fromkeys(targets) if isinstance(target, str)])
+        _explain(client, [target for target in dict.fromkeys(targets) if isinstance(target, str)])
     sys.exit(max(codes, default=0))
 
 
@@ -121,11 +120,12 @@ def _text(reply: Reply) -> str:
     return f"{summary}. {reply['pending_reason']}" if reply["pending_reason"] else summary
 
 
-def _explain_failures(client: Client, arrays: list[str]) -> None:
-    from skyweb.cli.arrays import print_failures
-
-    for array in arrays:
+def _explain(client: Client, names: list[str]) -> None:
+    for name in names:
         try:
-            print_failures(client.array(array), err=True)
+            array = client.array(name)
         except ClientError as error:  # The exit code must still be that of the jobs.
-            notice(f"Could not read the failures of {array}: {error}")
+            notice(f"Could not read the details of {name}: {error}")
+        else:
+            arrays.warn_of_versions(array)
+            arrays.print_failures(array, err=True)

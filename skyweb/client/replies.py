@@ -42,6 +42,7 @@ class Progress(TypedDict):
     failed: int
     cancelled: int
     running: int
+    starting: int
     waiting: int
     rate: float | None  # Jobs per second.
     time_left: float | None
@@ -335,6 +336,13 @@ class Rollout(TypedDict):
     setup: RolloutSetup | None
 
 
+class Fault(TypedDict):
+    worker: str
+    at: str
+    gone: bool
+    reason: str
+
+
 class Pool(TypedDict):
     name: str
     status: str
@@ -353,6 +361,7 @@ class Pool(TypedDict):
     shared_paths: list[str]
     yaml: str | None
     drains: list[Drain]  # An older server leaves this out.
+    faults: list[Fault]  # And this.
     workers: list[Worker]
 
 

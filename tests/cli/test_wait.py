@@ -6,14 +6,17 @@ import pty
 import re
 import subprocess
 import termios
+from unittest.mock import Mock
 
 import pytest
+from click.testing import CliRunner
 
 from skyweb.cli import wait
 from skyweb.cli.output import width
 from tests.support.harness import BIN
 
-PROGRESS = {"total": 200, "done": 100, "failed": 3, "cancelled": 0, "running": 6, "rate": 4.21, "time_left": 23.8}
+PROGRESS = {"total": 200, "done": 100, "failed": 3, "cancelled": 0, "running": 6, "starting": 0}
+PROGRESS |= {"rate": 4.21, "time_left": 23.8}
 
 
 def reply(reason=None):
@@ -39,6 +42,17 @@ def test_a_log_gets_a_line_only_now_and_then(capsys, monkeypatch):
         lines.update(reply(reason))
     printed = capsys.readouterr()
     assert (printed.out, [line[-2:] for line in printed.err.splitlines()]) == ("", ["ng", "B.", "B."])
+
+
+def test_an_array_that_succeeded_on_several_versions_gets_a_warning(monkeypatch):
+    versions = [{"pool": "lab", "version": number, "jobs": 3} for number in (1, 2)]
+    array = {"array": "A1", "mixed_versions": True, "pool_versions": versions}
+    client = Mock()
+    client.wait.return_value = {"done": True, "status_counts": {"SUCCEEDED": 6}}
+    client.array.return_value = array | {"failures": {"by_error": [], "by_worker": []}}
+    monkeypatch.setattr(wait, "Client", lambda on_notice: client)
+    result = CliRunner().invoke(wait.wait, ["A1"])
+    assert (result.exit_code, "lab version 1 (3 jobs), lab version 2 (3 jobs)" in result.stderr) == (0, True)
 
 
 @pytest.mark.slow

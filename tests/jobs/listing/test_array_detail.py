@@ -4,20 +4,24 @@ from importlib import import_module
 
 import pytest
 from django.apps import apps
+from django.db import connection
 from django.test import Client
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from jobs.actions.cancel import cancel
 from jobs.actions.retry import Retry, retry
 from jobs.listing import counts, failures
 from jobs.listing.array_detail import array_detail
+from jobs.listing.arrays import summaries
 from jobs.listing.error_keys import key_of
-from jobs.listing.progress import JobSet
+from jobs.listing.progress import JobSet, progress_of
 from jobs.models import Allocation, Job
 from jobs.queue.actions import set_held
 from pools.actions import remove_worker
 from pools.models import PoolVersion
 from skyweb.base.errors import Conflict
+from skyweb.cli import formatting
 
 ONE_AT_A_TIME = "resources: {cpus: 4}\nrun: work"
 
@@ -54,10 +58,10 @@ def mixed(world):
     """An array in which `bad` has failed three jobs in one way, and `good` one in another way."""
     good, bad = world.join("good"), world.join("bad")
     array, _ = launch(world, 5)
+    bad.end()
     for shard in (7, 12, 130):
         bad.end(exit_code=1, error_line=f"OSError: <b>shard</b> {shard} is unreadable")
     good.end(exit_code=3)
-    bad.end()
     return array, bad
 
 
@@ -98,6 +102,21 @@ def test_the_list_and_the_page_give_the_same_progress(world, client, monkeypatch
     [row] = client.get("/api/v1/jobs", {"group_arrays": True}).json()["jobs"]
     assert row["progress"] == client.get(f"/api/v1/arrays/{array}").json()["progress"]
     assert "4 of 10 done</strong> · 15/min · about 24s left" in client.get("/jobs/", {"array": array}).text
+
+
+def test_a_list_makes_one_query_for_the_pace_of_an_array(world):
+    agent, (array, job_ids) = world.join("a"), launch(world, 10)
+    work(world, agent, 4)
+    set_held(world.admin, [job_ids[6]], True)
+    [(number, summary)] = summaries([Job.objects.get(id=job_ids[0])], world.now).items()
+    with CaptureQueriesContext(connection) as made:
+        progress = progress_of(JobSet([number]), summary.counts, world.now, summary)
+    assert (len(made), progress["rate"], progress["time_left"]) == (1, pace(world, array)[1], None)
+
+
+def test_jobs_that_are_starting_do_not_count_as_running(world):
+    progress = progress_of(JobSet([]), {"RUNNING": 3, "STARTING": 40}, world.now)
+    assert formatting.progress(progress) == "0 of 43 done, 3 running, 40 starting"
 
 
 def test_failures_are_grouped_and_each_group_leads_to_its_jobs(world, client, mixed):
