@@ -112,11 +112,12 @@ def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
             worker.held_for = worker.held_for if worker.held_for in seen else None
 
     own = {pool: [one for one in workers if one.pool_id == pool.id] for pool in pools}
-    rollouts, drains, faults = rollouts_out(own), load_drains(), _faults(own)
+    rollouts, drains = rollouts_out(own), load_drains()
 
     def workers_of(pool: Pool) -> list[WorkerOut]:
         return [_worker_out(one, rooms[one.id], used_by[one.id], kept.get(one.id)) for one in own[pool]]
 
+    faults = _faults(own)
     return [
         _pool_out(pool, workers_of(pool), _status(pool, own[pool], drains), rollouts.get(pool), drains, faults[pool.id])
         for pool in own
