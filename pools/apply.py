@@ -122,7 +122,8 @@ def rollback(caller: Caller, pool: Pool, to: int | None = None) -> list[Problem]
         if pool.version_id != checked_at:
             raise Conflict(f"Pool {pool} has just changed to {pool.version}. Look at it, and try again.")
         version.refresh_from_db()
-        owned_uploads(caller, version.spec, version.uploads, version.uploads.values())
+        uploads = version.uploads
+        owned_uploads(caller, version.spec, uploads, uploads.values())
         volume_rules.check_pool_file(pool, version.infra, version.spec.tasks[0])
         script = pool.health_check if version.health_check is None else version.health_check
         interval = version.health_interval or pool.health_interval

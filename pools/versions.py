@@ -82,7 +82,7 @@ def go_back(pool: Pool, version: PoolVersion) -> str:
     later.update(fate=Fate.ABANDONED, serves_up_to=None)
     pool.serving_version = pool.versions.filter(fate="").order_by("number").last()
     version.fate, version.failures = "", 0
-    version.serves_up_to = version.tried_since = version.health_check = version.health_interval = None
+    version.serves_up_to = version.health_check = version.health_interval = None
     version.save()
     _make_current(pool, version)
     return outcome

@@ -7,7 +7,7 @@ from django.db.models import F, QuerySet
 
 from jobs.models import Allocation, Job, Notification, Suspicion, Task, UnsavedOutput
 from jobs.states import TaskState
-from pools.models import Listening, Pool, PoolVersion, Worker
+from pools.models import Listening, Pool, Worker
 from skyweb.protocol import LIVE
 
 
@@ -21,7 +21,6 @@ def set_back(by: timedelta, now: datetime) -> None:
         (workers, ["last_seen", "joined_at", "join_wait_since", "agent_notice_at"]),
         (workers, ["retry_at", "set_aside_until", "blamed_at", "drain_at", "evict_at"]),
         (pools, ["wanted_since"]),
-        (PoolVersion.objects.filter(id__in=pools.values("version")), ["tried_since"]),
         (Task.objects.filter(state=TaskState.RESTING), ["retry_at"]),
         (Allocation.objects.filter(observed__in=LIVE), ["idle_since", "idle_until"]),
         (Suspicion.objects.filter(worker__in=workers), ["failed_at", "probed_at"]),

@@ -27,8 +27,12 @@ class Migration(migrations.Migration):
                     models.PositiveIntegerField(default=0, help_text="On other workers, since the latest failure."),
                 ),
                 (
+                    "probes",
+                    models.PositiveIntegerField(default=0, help_text="How many more members have been tried there."),
+                ),
+                (
                     "probed_at",
-                    models.DateTimeField(blank=True, help_text="Set while one more member is tried there.", null=True),
+                    models.DateTimeField(blank=True, help_text="Set while a probe runs.", null=True),
                 ),
                 (
                     "confirmed",

@@ -20,7 +20,8 @@ class Suspicion(models.Model):
     failed_at = models.DateTimeField(help_text="The time of the latest failure.")
     longest_failure = models.FloatField(default=0, help_text="The most seconds that a failed attempt ran for.")
     peer_successes = models.PositiveIntegerField(default=0, help_text="On other workers, since the latest failure.")
-    probed_at = models.DateTimeField(null=True, blank=True, help_text="Set while one more member is tried there.")
+    probes = models.PositiveIntegerField(default=0, help_text="How many more members have been tried there.")
+    probed_at = models.DateTimeField(null=True, blank=True, help_text="Set while a probe runs.")
     confirmed = models.BooleanField(default=False, help_text="It failed again after other workers had succeeded.")
     blamed_on = models.CharField(
         max_length=10, choices=Evidence, blank=True, help_text="Set once the fault is known to be the worker's."

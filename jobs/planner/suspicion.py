@@ -13,11 +13,13 @@ import math
 from datetime import datetime
 from typing import NamedTuple, Protocol
 
+from skyweb import backoff
+
 PAUSE_AFTER = 3
 PEER_SUCCESSES = 2  # How many it takes for step 2, and again for step 3.
 NEXT_PROBE_AFTER = 10  # Peer successes. A worker that step 3 has not blamed by then gets another probe.
-# Seconds. Peers may be slow or busy, so a probe is also due this long after the pause, and after a later failure.
-FIRST_PROBE_DELAY, NEXT_PROBE_DELAY = 60, 600
+# Seconds. Peers may be slow or busy, so a probe is also due after a delay, which doubles with each probe.
+FIRST_PROBE_DELAY, MAX_PROBE_DELAY = 60, 600
 # A probe that runs for FIRST_PROBE_DELAY, and this many times as long as any failed member, counts as a success.
 OUTLAST_FACTOR = 3
 # Seconds after a failure in which the worker's running members are expected to fail too, and count towards PAUSE_AFTER.
@@ -32,6 +34,7 @@ class Streak(Protocol):
     failed_at: datetime
     longest_failure: float
     peer_successes: int
+    probes: int
     probed_at: datetime | None
     confirmed: bool
     blamed_on: str
@@ -68,10 +71,10 @@ def max_starts(streak: Streak, worker_id: int, running: int, peers: Peers, now: 
         return 0
     if streak.peer_successes >= (NEXT_PROBE_AFTER if streak.confirmed else PEER_SUCCESSES):
         return 1
-    since_failure = (now - streak.failed_at).total_seconds()
-    if streak.failures == PAUSE_AFTER:
-        return since_failure > FIRST_PROBE_DELAY
-    return since_failure > NEXT_PROBE_DELAY and not (peers.are_running or peers.will_run)
+    if streak.probes and (peers.are_running or peers.will_run):
+        return 0
+    delay = backoff.delay(streak.probes, first=FIRST_PROBE_DELAY, limit=MAX_PROBE_DELAY)
+    return (now - streak.failed_at).total_seconds() > delay
 
 
 def record_failure(streak: Streak, seconds: float, now: datetime) -> None:

@@ -67,14 +67,6 @@ def keeps_size(pool: Pool, pass_state: PassState) -> bool:
     return pass_state.drains.closes(pool.id) and not any(worker.offer for worker in pass_state.workers_of(pool.id))
 
 
-def covers_every_worker(pool: Pool, pass_state: PassState) -> bool:
-    """Whether the pool is drained as a whole, or each of its workers that has joined is."""
-    if not pass_state.drains.rows:
-        return False
-    joined = [worker for worker in pass_state.workers_of(pool.id) if worker.token_digest]
-    return pass_state.drains.closes(pool.id) or bool(joined and all(worker.drained_at for worker in joined))
-
-
 def is_closing(worker: Worker, pass_state: PassState) -> bool:
     """Whether a waiting task may not use the worker, and a drain of its own is scheduled."""
     if worker.drained_at or not pass_state.drains.own(worker):

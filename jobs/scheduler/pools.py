@@ -32,9 +32,6 @@ def update(pass_state: PassState) -> None:
             _finish_removal(pool, pass_state)
         elif pool.version_id:
             rollout.update(pool, pass_state)
-            if pool.serving_version_id != pool.version_id and drains.covers_every_worker(pool, pass_state):
-                # The version cannot be tried yet. If it timed out, old workers would take its jobs after the undrain.
-                pass_state.version(pool.version_id).tried_since = None
 
 
 def autoscale(running_tasks: RunningTasks, pass_state: PassState) -> None:

@@ -13,8 +13,9 @@ from pools.provisioning import sizing
 from pools.secrets import are_withdrawn
 
 State = Worker.State
-# If a pool's new version is not serving after this long, it counts as failing, and the old workers take all jobs.
-ROLLOUT_TIMEOUT = timedelta(minutes=10)
+# While a new version's first worker takes longer than this, missing old workers are made again for the jobs that may
+# use them.
+SLOW_START = timedelta(minutes=10)
 FAILED_WORKERS_KEPT = 3
 
 
@@ -22,20 +23,11 @@ def update(pool: Pool, pass_state: PassState) -> None:
     assert pool.version_id
     version, members = pass_state.version(pool.version_id), pass_state.workers_of(pool.id)
     pool.size = max(pool.min_workers, min(pool.size, pool.max_workers))
-    if pool.serving_version_id != version.id:
-        # A pool that has scaled to zero has not tried the version, however long ago it was applied.
-        version.tried_since = (version.tried_since or pass_state.now) if members or pool.size else None
     _update_hand_joined(pool, version, pass_state)
     if pool.infra:
         _update_provisioned(pool, version, pass_state)
     for worker in members:
         workers.withdraw_real_home(worker, pass_state)
-
-
-def is_failing(pool: Pool, version: PoolVersion, pass_state: PassState) -> bool:
-    """Whether the workers of the pool's newest version have failed, or are too slow to become ready."""
-    is_slow = version.tried_since is not None and pass_state.now > version.tried_since + ROLLOUT_TIMEOUT
-    return version.failures > 0 or (is_slow and pool.serving_version_id != version.id)
 
 
 def serves(version_id: int | None, min_version: int, pass_state: PassState) -> bool:
@@ -69,7 +61,8 @@ def _update_provisioned(pool: Pool, version: PoolVersion, pass_state: PassState)
     ready = [worker for worker in new if worker.state == State.READY]
     # No working worker is given up for a version that fails.
     blocked = 0 if version.failures else _count_blocked(new, old)
-    failing = is_failing(pool, version, pass_state)
+    is_slow = not ready and any(pass_state.now > worker.created_at + SLOW_START for worker in new)
+    failing = version.failures > 0 or (is_slow and (blue_green or _wanted_versions(pool, pass_state)(serving_id)))
     change = sizing.Update(version.id, serving_id, blue_green, failing, len(backing_off), blocked)
     taken = {place for worker in ready for place in _places_of(worker)} if old else set()
     may_shrink = len(members) > pool.size
@@ -186,7 +179,7 @@ def _update_in_place(
 def _wanted_versions(pool: Pool, pass_state: PassState) -> Callable[[int | None], bool]:
     """Returns a function that tells whether any queued task may use the workers of an old version."""
     launched_at = [shape.request.min_version for shape in queries.waiting_shapes() if shape.pool_id == pool.id]
-    if not launched_at or is_failing(pool, pass_state.version(pool.version_id or 0), pass_state):
+    if not launched_at or pass_state.version(pool.version_id or 0).failures:
         return lambda _: bool(launched_at)
     return partial(serves, min_version=min(launched_at), pass_state=pass_state)
 

@@ -60,10 +60,5 @@ class Migration(migrations.Migration):
                 null=True,
             ),
         ),
-        migrations.AddField(
-            model_name="poolversion",
-            name="tried_since",
-            field=models.DateTimeField(blank=True, help_text="When the pool began to need its workers.", null=True),
-        ),
         migrations.RunPython(fill, migrations.RunPython.noop),
     ]

@@ -112,7 +112,6 @@ class PoolVersion(models.Model):
     foreseen_rooms = models.JSONField(default=list, blank=True)
     failures = models.PositiveIntegerField(default=0, help_text="Workers that have failed since the last success.")
     last_failure = models.TextField(blank=True)
-    tried_since = models.DateTimeField(null=True, blank=True, help_text="When the pool began to need its workers.")
 
     # Set when another version replaces this one.
     fate = models.CharField(max_length=10, choices=Fate, blank=True)

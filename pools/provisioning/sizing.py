@@ -47,7 +47,7 @@ class Update:
     target: int  # The id of the pool version that was applied last.
     serving: int | None = None  # The id of the latest version that is known to work.
     blue_green: bool = False
-    failing: bool = False  # The target version's workers have failed, or are too slow to become ready.
+    failing: bool = False  # The target version's workers have failed, or are slow while jobs wait for the serving one.
     backing_off: int = 0  # How many failed workers are still waiting for their `retry_at` before being replaced.
     blocked: int = 0  # How many new workers cannot be made until an old one frees its place under an infra's limit.
 

@@ -61,7 +61,7 @@ class SuspectExclusions:
         if self._started[task, worker_id] < max_starts:
             self._started[task, worker_id] += 1
             if max_starts < math.inf and suspicion.is_paused(row):
-                row.probed_at = self.pass_state.now
+                row.probes, row.probed_at = row.probes + 1, self.pass_state.now
             return True
         worker = self.pass_state.workers[worker_id]
         shape.wait_reason = shape.wait_reason or f"Waiting a moment, since a job has just failed on worker {worker}."

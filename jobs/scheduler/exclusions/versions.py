@@ -51,7 +51,7 @@ class VersionExclusions:
 
     def _may_serve(self, version_id: int | None, request: Request) -> bool:
         pool, target = self.pool, self._target
-        if version_id == target.id or rollout.is_failing(pool, target, self.pass_state):
+        if version_id == target.id or target.failures:
             return True
         # While new workers are held back, the serving version takes their jobs. With none, any old version does.
         is_blue_green = pool.infra and target.mode == PoolVersion.Mode.BLUE_GREEN

@@ -86,6 +86,8 @@ def _take_out(worker: Worker, why: str, may_replace: bool, pass_state: PassState
     if worker.infra and may_replace:
         worker.removal_requested_at, pass_state.run_again = pass_state.now, True
         message = f"Worker {worker} is being replaced, because {why}."
+    elif not any(other is not worker and pass_state.takes_jobs(other) for other in pass_state.workers_of(pool.id)):
+        return  # The last worker stays, so that a wrong blame cannot stop the pool.
     else:
         worker.broken, worker.blame = True, why
         message = f"Worker {worker} was set aside, because {why}. `skyweb pool undrain {pool} {worker}` puts it back."

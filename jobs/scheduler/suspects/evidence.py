@@ -16,6 +16,7 @@ from skyweb.protocol import Phase
 
 Evidence = Suspicion.Evidence
 NEARBY_JOBS = 500  # How often an array fails is counted over this many jobs before and after one that has just ended.
+RECENT_JOBS = 20
 
 
 def review(pass_state: PassState) -> None:
@@ -29,14 +30,15 @@ def review(pass_state: PassState) -> None:
     for job, stage, node, succeeded in in_order:
         worker, task = pass_state.workers.get(node.worker_id or 0), (job.row.array_number, stage)
         if not job.is_member:
-            if worker and not succeeded:
+            if worker and worker.blame and not succeeded and not _fails_elsewhere(job, worker):
                 blame.corroborate(worker, job.row.owner_id, pass_state)
             continue
         latest[task] = job
         row = suspicions.of(task).get(node.worker_id or 0)
         if succeeded:
             successes[task] += 1
-            if row and not row.blamed_on:
+            # A success is reported after its output is saved, which may be after later failures.
+            if row and not row.blamed_on and (node.ended_at or pass_state.now) >= row.failed_at:
                 suspicions.clear(row)
         elif worker:
             row = row or _suspect(task, worker, pass_state)
@@ -82,6 +84,13 @@ def _is_beyond_chance(row: Suspicion, rows: list[Suspicion], job: LiveJob) -> bo
     # The other suspects may be broken too, so their failures say nothing about the array.
     elsewhere = sum(other.failures for other in rows if other is not row and suspicion.is_paused(other))
     return suspicion.is_beyond_chance(row.failures, counts["failed"] - elsewhere, counts["succeeded"])
+
+
+def _fails_elsewhere(job: LiveJob, worker: Worker) -> bool:
+    """Whether any of the owner's latest jobs in the pool has failed on another worker."""
+    latest = Job.objects.filter(owner=job.row.owner_id).order_by("-submission", "-id")[:RECENT_JOBS]
+    failures = latest.values_list("pool", "failed_on")
+    return any(pool == worker.pool_id and other not in (None, worker.id) for pool, other in failures)
 
 
 def _has_succeeded(worker: Worker) -> bool:

@@ -152,11 +152,52 @@ def test_only_a_second_users_failure_sets_the_worker_aside(world):
     world.submit(caller=bob, num_jobs=9)  # This script fails everywhere.
     work(world, lambda agent, job: True)
     assert (blamed(), first.row.status) == ({"w0"}, "READY")
-    world.submit(caller=bob)
+    world.submit(caller=world.user("cy"))
     work(world, on(first))
     assert first.row.condition == ("NOT_READY", "set aside, because the jobs of two users fail there")
     undrain(world.admin, first.row)
     assert (blamed(), first.row.condition, first.row.blame) == (set(), ("READY", ""), "")
+
+
+def test_single_jobs_that_fail_everywhere_and_wrong_blames_do_not_empty_a_pool(world):
+    workers = join(world, 2)
+    ann, bob = world.user("ann"), world.user("bob")
+    for worker in workers:
+        world.submit(caller=ann, num_jobs=14)
+        work(world, on(worker))
+    world.submit(caller=bob), world.submit(caller=bob)
+    work(world, on(*workers))
+    assert [worker.row.status for worker in workers] == ["READY", "READY"]
+    for name in ("cy", "di"):
+        world.submit(caller=world.user(name))
+        work(world, on(*workers))
+    assert sorted(worker.row.status for worker in workers) == ["NOT_READY", "READY"]
+
+
+def test_a_success_that_is_reported_late_does_not_end_a_pause(world):
+    first, _ = join(world, 2, cpus=4)
+    world.submit(num_jobs=12)
+    saving, *others = first.job_ids
+    late = first.seen[first.running[0].id]
+    world.wait(1)
+    for job in others:
+        first.end(job, exit_code=1)
+    late.phase, late.cause, late.exit_code, late.ended_at = Phase.ENDED, Cause.EXITED, 0, late.started_at + 0.5
+    first.report()
+    world.wait(5)
+    assert (world.status(saving), first.job_ids) == ("SUCCEEDED", [])
+
+
+def test_a_worker_whose_members_all_fail_at_once_is_probed_after_a_minute(world):
+    first, _ = join(world, 2, cpus=4)
+    world.submit(num_jobs=12)
+    for job in first.job_ids:
+        first.end(job, exit_code=1)
+    running = []
+    for seconds in (50, 20, 70):
+        world.wait(seconds)
+        running.append(len(first.job_ids))
+    assert running == [0, 1, 4]
 
 
 def test_a_private_arrays_id_stays_out_of_the_default_pool(world):

@@ -145,10 +145,10 @@ def test_a_broken_version_leaves_the_old_one_serving_and_backs_off(world, mode):
 def test_a_version_whose_setup_hangs_does_not_stop_the_pool_for_good(world):
     apply(world)
     provide(world)
-    apply(world, setup="hangs")
+    apply(world, setup="hangs\nconfig: {skyweb: {setup_time_limit: 1m}}")
     provide(world, slow_setup=True)
     job_id = world.submit(pool="lab")
-    world.wait(11 * 60)
+    world.wait(65)
     assert version_of(world, job_id) == 1
 
 

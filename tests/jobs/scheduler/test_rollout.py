@@ -16,7 +16,7 @@ from pools import actions
 from pools.apply import apply_pool, resize_pool, rollback
 from pools.models import Pool, Worker
 from pools.replies import pools_out
-from skyweb.protocol import Observation, Phase
+from skyweb.protocol import Cause, Observation, Phase
 from tests.jobs.scheduler.test_pools import apply, asked_for, version_of, versions
 
 
@@ -287,3 +287,28 @@ def test_the_pool_names_a_worker_that_was_at_fault_for_a_day_after_it_has_gone(w
         ("lab-1", True)
     ]
     assert "and is gone. Array A1 keeps off it." in client.get("/pools/lab/").text
+
+
+def test_a_slow_setup_sends_no_later_job_to_old_workers_and_earlier_jobs_keep_theirs(world, settings):
+    settings.HEARTBEAT, settings.WORKER_LOST_AFTER = 400, 4000
+    old = started(world, 2)
+    earlier = world.submit(pool="lab", num_jobs=3)
+    apply(world, setup="v2")
+    provide(world, slow_setup=True)
+    later = world.submit(pool="lab")
+    actions.remove_worker(world.admin, old[0].row)
+    world.wait(700)
+    [replacement] = provide(world)
+    assert replacement.row.version.number == 1
+    for worker in (replacement, old[1], replacement):
+        worker.end(*worker.job_ids)
+    assert world.status(*earlier, later) == ["SUCCEEDED"] * 3 + ["PENDING"]
+
+
+def test_an_interrupted_setup_runs_once_more_on_a_worker_that_joined_by_hand(world):
+    actions.create_pool(world.admin, "lab")
+    worker = world.join("a", pool="lab", slow_setup=True)
+    apply(world)
+    for state in ("starting", "failed"):
+        worker.end(cause=Cause.VANISHED, exit_code=None)
+        assert worker.row.state == state

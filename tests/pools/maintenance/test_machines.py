@@ -66,13 +66,11 @@ def test_an_update_leaves_a_drained_host_alone_and_says_so(world, ssh):
     assert sorted((one.host, one.version.number) for one in ready(pool)) == [("a", 2), ("b", 2)]
 
 
-def test_an_update_of_a_drained_pool_says_why_it_waits_and_does_not_time_out(world, ssh, monkeypatch):
-    monkeypatch.setattr("jobs.scheduler.rollout.ROLLOUT_TIMEOUT", timedelta(seconds=60))
+def test_an_update_of_a_drained_pool_says_why_it_waits(world, ssh):
     drain(world.admin, ssh.apply(sized(1, "setup: v1")), reason="new disks")
     pool = ssh.apply(sized(1, "setup: v2"))
     assert rollout_detail(world, pool).startswith("Waiting for `skyweb pool undrain p`: pool p is drained: new disks.")
     job_id = world.submit(pool="p")
-    ssh.run(61)
     undrain(world.admin, pool)
     ssh.run()
     assert [one.row.version.number for one in world.agents if job_id in one.job_ids] == [2]
