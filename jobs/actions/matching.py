@@ -77,8 +77,7 @@ class Chosen:
             with writing():
                 in_range = self.query.filter(id__range=(batch[0], batch[-1]))
                 if ids := set(batch).intersection(in_range.values_list("id", flat=True)):
-                    # The ids are written into the statement, because the ORM is slow to prepare so many parameters.
-                    act(Job.objects.filter(id__in=RawSQL(",".join(map(str, sorted(ids))), ())))
+                    act(_jobs_with(sorted(ids)))
             changed |= ids
         return sorted(changed)
 
@@ -135,6 +134,14 @@ def choose(
     matched = Matched({names[owner]: jobs for owner, jobs in counts.most_common()}, others, _ranges(ids))
     note = f" (matching {choice})" if choice.filters else ""
     return Chosen(ids, unfinished.filter(suited), max(unsuited, 0), matched, note)
+
+
+def _jobs_with(ids: list[int]) -> QuerySet[Job]:
+    """Takes sorted ids."""
+    if ids[-1] - ids[0] < len(ids):
+        return Job.objects.filter(id__range=(ids[0], ids[-1]))
+    # The ids are written into the statement, because the ORM is slow to prepare so many parameters.
+    return Job.objects.filter(id__in=RawSQL(",".join(map(str, ids)), ()))
 
 
 def _check(caller: Caller, choice: Matching, verb: str) -> None:
