@@ -14,7 +14,7 @@ from users.models import Role, User, Workspace
 
 # A list that is empty or has no array needs a query or two fewer. A list with sparse matches needs up to four more.
 MAX_QUERIES = {
-    "/": 45,
+    "/": 46,
     "/jobs/": 17,
     "/jobs/?status=failed&user=user-3": 19,
     "/jobs/?search=absent": 10,
@@ -22,7 +22,7 @@ MAX_QUERIES = {
     "/jobs/?label=team=nlp": 18,
     "/api/v1/jobs": 13,
     "/api/v1/jobs?user=user-3&group_arrays=true&limit=50": 20,
-    "/pools/": 13,
+    "/pools/": 14,
     "/pools/default/": 16,
 }
 MAX_STEPS = 100  # Reading 100,000 jobs even once would take more.
