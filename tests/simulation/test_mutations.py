@@ -44,7 +44,10 @@ MUTATIONS = {
     "a stale attempt is left running": (attempts, "_stop_nodes", "task.nodes", "()", "not everything ended"),
     "a returning worker's result is ignored": (attempts, "can_resume", "not task.attempt", "True", "yet reran"),
     "a cancel is not kept": (cancel, "request_cancel", "**request, ", "", "cancelled job"),
-    "a cancel reaches an ended job": (cancel, "request_cancel", "status__in=UNFINISHED, ", "", "its final status"),
+    "a cancel reaches an ended job": (
+        *(cancel, "request_cancel", "jobs.filter(status__in=UNFINISHED, ", "Job.objects.filter("),
+        "its final status",
+    ),
     "a dependency is not awaited": (dependencies, "_admit", "if awaited :=", "if awaited := [] and", "started before"),
     "an exit overtakes its log": (
         Reconciler,
