@@ -68,6 +68,10 @@ def blamed():
     return set(Suspicion.objects.exclude(blamed_on="").values_list("worker__name", flat=True))
 
 
+def array():
+    return Job.objects.earliest("id").array_id
+
+
 def events():
     return " ".join(PoolEvent.objects.order_by("id").values_list("message", flat=True))
 
@@ -79,7 +83,7 @@ def test_one_broken_worker_of_three_fails_at_most_five_members(world, cpus, seco
     work(world, on(first), seconds)
     assert statuses()["SUCCEEDED"] >= 25 and statuses().keys() == {"SUCCEEDED", "FAILED"}
     assert blamed() == {"w0"}
-    assert "Worker w0 is at fault, so array A1 keeps off it" in events()
+    assert f"Worker w0 is at fault, so array {array()} keeps off it" in events()
 
 
 def test_two_broken_workers_do_not_excuse_each_other(world):
@@ -136,7 +140,7 @@ def test_the_array_and_its_retry_keep_off_a_worker_that_still_runs_other_jobs(wo
     obstacles = why(world.admin, Job.objects.get(id=jobs[-1]))["workers"][0]["missing"]
     assert obstacles[0].startswith("the array keeps off it")
     work(world, on(first))
-    retry(world.admin, ["A1"])
+    retry(world.admin, [array()])
     world.settle()
     work(world, on(first))
     assert statuses() == {"SUCCEEDED": 31}
@@ -205,7 +209,7 @@ def test_a_private_arrays_id_stays_out_of_the_default_pool(world):
     first, _, _ = join(world)
     world.submit(num_jobs=16)
     work(world, on(first))
-    assert "an array keeps off it" in events() and "A1" not in events() + first.row.blame
+    assert "an array keeps off it" in events() and array() not in events() + first.row.blame
 
 
 def test_the_owners_array_has_the_worker_replaced_and_the_owner_is_told(world):
@@ -218,7 +222,7 @@ def test_the_owners_array_has_the_worker_replaced_and_the_owner_is_told(world):
     (new,) = provide(world)
     assert (first.row.state, new.row.status) == ("gone", "READY")
     told = [one.payload["reason"] for one in Notification.objects.order_by("id")]
-    assert told[0].startswith("Worker lab-1 is at fault, so array A1 keeps off it")
+    assert told[0].startswith(f"Worker lab-1 is at fault, so array {array()} keeps off it")
     assert told[1:] == ["Worker lab-1 is being replaced, because the jobs of the pool's owner fail there."]
 
 
@@ -257,7 +261,7 @@ def test_a_pool_grows_when_its_only_idle_worker_is_blamed(world):
     world.submit(caller=world.user("ann"), pool="lab", num_jobs=18)
     work(world, on(first), until=lambda: statuses()["PENDING"] <= 1)
     work(world, on(first))
-    retry(world.admin, ["A1"])
+    retry(world.admin, [array()])
     world.settle()
     assert (blamed(), statuses()["PENDING"]) == ({"lab-1"}, 2)
     second.end(*second.job_ids)
