@@ -30,10 +30,9 @@ def blame(row: Suspicion, evidence: Evidence, job: LiveJob, pass_state: PassStat
     pass_state.save()
     if evidence == Evidence.HEALTH:
         _act_on_health(worker, pass_state)
-    elif replaces_blamed(worker, (row.array_id, row.stage), pass_state):
-        corroborate(worker, job.row.owner_id, pass_state, may_replace=False)
     else:
-        corroborate(worker, job.row.owner_id, pass_state)
+        may_replace = not replaces_blamed(worker, (row.array_id, row.stage), pass_state)
+        corroborate(worker, job.row.owner_id, pass_state, may_replace)
 
 
 def corroborate(worker: Worker, user_id: int, pass_state: PassState, may_replace: bool = True) -> None:
