@@ -2,18 +2,24 @@
 
 from jobs.models.queries import work_on
 from jobs.scheduler.state import PassState
+from pools.maintenance.coverage import Drains
+from pools.maintenance.queries import all_drains
 from pools.models import LOCAL, Drain, Pool, PoolEvent, Worker
 
 
 def begin(pass_state: PassState) -> None:
     """Starts the drains whose time has come, and drains the workers that have joined since. Call it first."""
-    drains = pass_state.drains
-    for drain in drains.rows:
+    for drain in pass_state.drains.rows:
         if drain.pool_id and drain.pool_id not in pass_state.pools:
             Drain.objects.filter(id=drain.id).delete()
         elif drain.worker_id and drain.worker_id not in pass_state.workers and not drain.host:
             _pass_on_or_end(drain, pass_state)  # That of an SSH host covers the worker's successor already.
-        elif not drain.in_force and drain.starts_at <= pass_state.now:
+        else:
+            continue
+        pass_state.drains = Drains(all_drains())  # Or this pass could give a job to the worker that now has the drain.
+    drains = pass_state.drains
+    for drain in drains.rows:
+        if not drain.in_force and drain.starts_at <= pass_state.now:
             pass_state.changes.track(drain).in_force = True
             message = f"The {drain} has begun{drain.ending}"
             for pool in pass_state.pools.values():

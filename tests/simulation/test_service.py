@@ -11,3 +11,8 @@ from tests.simulation.test_histories import COUNT, FIRST
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + max(1, COUNT // 8)))
 def test_a_pool_stays_in_service(db, seed):
     run_history(seed, ServiceHistory)
+
+
+@pytest.mark.slow
+def test_a_drain_that_passes_to_another_worker_holds_in_the_same_pass(db):
+    run_history(83, ServiceHistory)
