@@ -31,7 +31,7 @@ from jobs.schedules import admin as schedules_admin  # noqa: F401
 from jobs.storage import admin as storage_admin  # noqa: F401
 from jobs.usage import admin as usage_admin  # noqa: F401
 from skyweb.base.web.admin import NEWEST_SEARCHED, RecordAdmin, RecordInline, newest_rows
-from skyweb.base.web.pages import clean_or_refuse
+from skyweb.base.web.forms import clean_or_refuse
 from skyweb.base.wording import count, listed
 from skyweb.spec import Overrides
 from skyweb.startup_times import format_seconds, parts_of

@@ -16,7 +16,8 @@ from pools.apply import apply_pool, resize_pool, rollback
 from pools.models import Pool, PoolVersion, Worker
 from pools.secrets import are_withdrawn
 from skyweb.base.web import file_editor
-from skyweb.base.web.pages import clean_or_refuse, redirect_back, server_url
+from skyweb.base.web.forms import clean_or_refuse
+from skyweb.base.web.pages import redirect_back, server_url
 from skyweb.base.wording import count
 from skyweb.spec import Overrides, Problem, SpecError, parse
 from skyweb.spec.limits import MAX_NUMBER, MAX_WORKERS

@@ -104,7 +104,7 @@ MIDDLEWARE = [
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
     "axes.middleware.AxesMiddleware",
-    "skyweb.base.web.pages.RefusalMiddleware",
+    "skyweb.base.web.pages.PageMiddleware",
     *(["skyweb.ops.plugin_apps.Guard"] if PLUGIN_APPS else []),
 ]
 ROOT_URLCONF = "skyweb.urls"

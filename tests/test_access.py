@@ -308,7 +308,7 @@ ROWS = [
     ("POST /workspaces/lab/", (401, 403, 404, 403, 403, OK), WORKSPACE_FORM | {"allowed_infra": "any"}),
     ("POST /workspaces/spare/delete/", ADMIN),
     ("GET /tokens/", SIGNED_IN),
-    ("POST /tokens/", OWNS_TOKEN, {"rotate": "{token}"}),
+    ("POST /tokens/{token}/rotate/", OWNS_TOKEN),
     ("POST /tokens/{token}/revoke/", OWNS_TOKEN),
     ("GET /secrets/", SIGNED_IN),
     ("POST /secrets/", ADMIN, {"form": "secret", "name": "KEY", "place": "global", "value": "new"}),
@@ -370,7 +370,8 @@ def test_each_route_admits_only_whom_its_row_names(access):
             response = _send(access, actor, by_cookie, line, *body)
             status = OK if response.status < 400 else response.status
             # A form that is shown again, with nothing saved, has been refused.
-            if method == "POST" and response.status == OK and not response.wrote and not path.startswith("/api/"):
+            is_form = method == "POST" and not path.startswith("/api/")
+            if is_form and response.status == OK and not response.wrote and 'id="confirm"' not in response.text:
                 status = 403
             if status != wanted or (wanted != OK and response.wrote):
                 failures.append(

@@ -17,6 +17,7 @@ urlpatterns = [
     path("workspaces/<slug:name>/", workspace_views.workspace_detail, name="workspace"),
     path("workspaces/<slug:name>/delete/", workspace_views.delete_workspace, name="delete-workspace"),
     path("tokens/", token_views.token_list, name="tokens"),
+    path("tokens/<int:token_id>/rotate/", token_views.rotate_token, name="rotate-token"),
     path("tokens/<int:token_id>/revoke/", token_views.revoke_token, name="revoke-token"),
     path("secrets/", secret_views.secret_list, name="secrets"),
     path("secrets/<name>/delete/", secret_views.delete_secret, name="delete-secret"),

@@ -15,7 +15,8 @@ from jobs.routing.limits import RANGES
 from jobs.views.actions import describe_jobs, selected_targets
 from pools import actions as pool_actions
 from pools.access import get_pool
-from skyweb.base.web.pages import clean_or_refuse, redirect_back
+from skyweb.base.web.forms import clean_or_refuse
+from skyweb.base.web.pages import redirect_back
 from users.access import caller_of, visible_users, visible_workspaces
 from users.web.action_forms import EditForm
 

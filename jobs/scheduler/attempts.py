@@ -306,7 +306,8 @@ def _wait_to_retry(job: LiveJob, task: LiveTask, pass_state: PassState) -> None:
         )
         set_timer(job, awaited.worker_kept_until)
     elif task.row.retry_at > pass_state.now:
-        job.row.wait_reason = f"Waiting until {task.row.retry_at:%H:%M:%S} UTC to try again: {task.attempt.end_message}"
+        until = f"{task.row.retry_at:%Y-%m-%d %H:%M:%S} UTC"
+        job.row.wait_reason = f"Waiting until {until} to try again: {task.attempt.end_message}"
         set_timer(job, task.row.retry_at)
     else:
         task.move(TaskState.QUEUED)

@@ -138,7 +138,8 @@ def _release_idle_rented(live: list[Worker], pass_state: PassState) -> None:
         worker.failure = worker.failure or worker.machine_error
         worker.state, worker.retry_at, pass_state.run_again = State.FAILED, pass_state.now + RENT_AGAIN_AFTER, True
     for worker in idle:
-        worker.failure = f"It stood idle for {IDLE_MINUTES} min, so it is released until {worker.retry_at:%H:%M} UTC."
+        until = f"{worker.retry_at:%Y-%m-%d %H:%M} UTC"
+        worker.failure = f"It stood idle for {IDLE_MINUTES} min, so it is released until {until}."
         pass_state.add_worker_event(worker, f"Worker {worker}: {worker.failure}")
 
 

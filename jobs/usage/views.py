@@ -13,7 +13,8 @@ from django.views.decorators.http import require_POST, require_safe
 
 from jobs.usage import prices, report
 from pools.access import visible_pools
-from skyweb.base.web.pages import clean_or_refuse, redirect_back
+from skyweb.base.web.forms import clean_or_refuse
+from skyweb.base.web.pages import redirect_back
 from users.access import caller_of
 
 MAX_ROWS, MAX_BARS = 200, 125

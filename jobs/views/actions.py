@@ -1,8 +1,5 @@
 """The cancel button, and helpers for every form that acts on jobs or creates them."""
 
-import json
-import secrets
-
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
@@ -35,14 +32,14 @@ def submitted_url(submitted: Submitted) -> str:
     return reverse("job", args=submitted.job_ids) if len(submitted.job_ids) == 1 else reverse("jobs")
 
 
-def new_form_key() -> str:
-    """A random value for the hidden field `key` of a form that creates jobs. `idempotency_key` reads it."""
-    return secrets.token_hex(16)
-
-
 def idempotency_key(request: HttpRequest) -> str:
-    """A digest of the POST data, so that a double click creates jobs only once, but an edited form creates new ones."""
-    return fingerprint_of(json.dumps(sorted(request.POST.lists()))) if request.POST.get("key") else ""
+    """Identifies a click, so that a form that is sent again after a lost reply creates its jobs only once.
+
+    forms.js makes a new key after each reply, and on Back. Without it, the CSRF token serves: each page has its own.
+    """
+    click = request.headers.get("Idempotency-Key") or request.POST.get("csrfmiddlewaretoken")
+    fields = sorted(pair for pair in request.POST.lists() if pair[0] != "csrfmiddlewaretoken")
+    return fingerprint_of([click, fields]) if click else ""
 
 
 def selected_targets(request: HttpRequest) -> list[str]:

@@ -20,7 +20,6 @@ from jobs.monitoring.charts import Chart, resource_charts
 from jobs.outputs import views as output_views
 from jobs.queue import explain
 from jobs.states import FINAL_STATUS, EndReason, Status
-from jobs.views.actions import new_form_key
 from skyweb.base.errors import NotFound
 from skyweb.startup_times import format_seconds, parts_of
 from users.access import Caller, caller_of
@@ -86,7 +85,6 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
         "more_events": len(events) > MAX_EVENTS,
         "retries": sorted(job.retries.order_by("-id").values_list("id", flat=True)[:MAX_RETRY_LINKS]),
         "dependents": _cancelled_dependents(caller, job),
-        "key": new_form_key(),
     }
     return render(request, "jobs/job.html", context)
 

@@ -20,10 +20,9 @@ from jobs.listing.filters import Filters
 from jobs.listing.search import Selection
 from jobs.models import Job, Submission
 from jobs.states import UNFINISHED
-from jobs.views.actions import new_form_key
 from jobs.views.rows import STATUS_GROUPS, array_progress, job_rows, job_url_builder
 from pools.access import visible_pools
-from skyweb.base.web.pages import clean_or_refuse
+from skyweb.base.web.forms import clean_or_refuse
 from users.access import Caller, caller_of, visible_workspaces
 from users.models import fold
 
@@ -70,7 +69,6 @@ def show(request: HttpRequest) -> HttpResponse:
         "may_act_on_all": _may_act_on_all(caller, filters, jobs),
         "next": page.next,
         "array": filters.array and _array_summary(caller, filters.array),
-        "key": new_form_key(),
         # These querysets are lazy. A live refresh omits the filter form, so it never runs them.
         "users": _names(job_owners(caller), "username"),
         "pools": _names(visible_pools(caller)),

@@ -13,7 +13,7 @@ from jobs.actions.preview import preview
 from jobs.actions.rerun import draft_rerun, flags_of, require_may_rerun, rerun
 from jobs.actions.submit import Launch, draft, submit
 from jobs.models import Job
-from jobs.views.actions import NO_CACHE_LABEL, idempotency_key, new_form_key, submitted_url
+from jobs.views.actions import NO_CACHE_LABEL, idempotency_key, submitted_url
 from pools.access import visible_pools
 from skyweb.base.errors import NotFound
 from skyweb.base.web import file_editor
@@ -40,10 +40,9 @@ class LaunchForm(file_editor.FileForm):
     )
     no_cache = forms.BooleanField(label=NO_CACHE_LABEL, required=False)
     file_name = forms.CharField(required=False, max_length=255, widget=forms.HiddenInput)
-    key = forms.CharField(required=False, widget=forms.HiddenInput)
 
     def __init__(self, caller: Caller, original: Job | None, data: Any, initial: dict[str, Any]) -> None:
-        super().__init__(data, initial=initial | {"key": new_form_key()})
+        super().__init__(data, initial=initial)
         flags = flags_of(original.submission) if original else {}
         self.initial["no_cache"] = bool(flags.pop("--no-cache", None))
         self.original_flags = list(flags.items())

@@ -15,7 +15,7 @@ from jobs.queue.actions import Changed, set_held, set_priority
 from jobs.queue.views import PriorityForm
 from jobs.views.job_list import FILTERS, PERIODS, ListQuery, filters_of
 from skyweb.base.errors import NotFound
-from skyweb.base.web.pages import clean_or_refuse
+from skyweb.base.web.forms import clean_or_refuse
 from skyweb.spec.limits import MAX_PRIORITY
 from users.access import Caller, caller_of
 

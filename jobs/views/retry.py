@@ -19,14 +19,13 @@ from jobs.views.actions import (
     NO_CACHE_LABEL,
     describe_jobs,
     idempotency_key,
-    new_form_key,
     selected_targets,
     submitted_url,
 )
 from pools.access import visible_pools
 from skyweb.base.errors import Refused
 from skyweb.base.web.file_editor import VariablesForm
-from skyweb.base.web.pages import clean_or_refuse
+from skyweb.base.web.forms import clean_or_refuse
 from skyweb.base.wording import listed
 from skyweb.sizes import size_text
 from skyweb.spec import SpecError
@@ -51,12 +50,11 @@ class RetryForm(VariablesForm):
     priority = forms.IntegerField(required=False)
     no_cache = forms.BooleanField(label=NO_CACHE_LABEL, required=False)
     with_dependents = forms.BooleanField(label="Also retry the jobs that were cancelled because of it", required=False)
-    key = forms.CharField(required=False, widget=forms.HiddenInput)
 
     def __init__(self, caller: Caller, job: Job, data: Any, start: str) -> None:
         latest = latest_tries(Job.objects.filter(id=job.id)).first() or job
         self.named_pool = latest.submission.named_pool
-        super().__init__(data, initial={"key": new_form_key(), "pool": self.named_pool, "start": start})
+        super().__init__(data, initial={"pool": self.named_pool, "start": start})
         self.initial["no_cache"] = any(task.no_cache for task in latest.submission.spec.tasks)
         pools = {*visible_pools(caller).filter(job_id=None).values_list("name", flat=True), self.named_pool} - {""}
         choices = {

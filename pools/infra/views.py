@@ -19,7 +19,7 @@ from pools.models import Infra
 from pools.providers.registry import kinds
 from pools.provisioning import foreign
 from skyweb.base.errors import Refused
-from skyweb.base.web.pages import clean_or_refuse
+from skyweb.base.web.forms import clean_or_refuse
 from users.access import caller_of
 
 

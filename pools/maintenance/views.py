@@ -18,7 +18,8 @@ from pools.maintenance.coverage import Scope
 from pools.maintenance.replies import DrainOut, drain_status, drains_out, load_drains
 from pools.models import Drain, Pool, Worker, WorkerStatus
 from pools.models.drains import MAX_REASON
-from skyweb.base.web.pages import clean_or_refuse, redirect_back
+from skyweb.base.web.forms import clean_or_refuse
+from skyweb.base.web.pages import redirect_back
 from skyweb.moments import parse_moment
 from users.access import Caller, caller_of
 

@@ -32,6 +32,7 @@ from pools.models import ForeignMachine, Pool
 from pools.volumes.actions import NewVolume, create_volume
 from skyweb import protocol
 from tests.support.outputs import save
+from tests.support.pages import agree
 from users.models import Role
 from users.secrets.actions import set_secret
 from users.signin.links import create_sign_in_link
@@ -111,7 +112,10 @@ class AccessSetup:
             connection.execute_wrapper(lambda run, sql, *rest: statements.append(sql) or run(sql, *rest)),
         ):
             if method == "POST" and not path.startswith("/api/"):
-                reply = client.post(path, body, headers=headers)
+                asked = client.post(path, body, headers=headers)
+                # A question may reveal what would be lost, so it counts as admitting the actor.
+                if (reply := agree(asked)).status_code in (403, 404):
+                    reply = asked
             else:
                 data = body if isinstance(body, str) else json.dumps(body or {})
                 reply = client.generic(method, path, data, "application/json", headers=headers)

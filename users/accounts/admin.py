@@ -4,12 +4,13 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
+from skyweb.base.web.confirmation import Question
 from users.access import caller_of, visible_users
 from users.accounts import actions, forms, import_export
 from users.accounts.views import warn_of_unfinished_jobs
 from users.models import User
 from users.passwords.forms import ResetPassword
-from users.web.action_admin import ActionAdmin
+from users.web.action_admin import ActionAdmin, confirm_each
 
 
 @admin.register(User)
@@ -39,16 +40,13 @@ class UserAdmin(ActionAdmin):
         )
 
     @admin.action(description="Remove")
-    def remove(self, request: HttpRequest, rows: QuerySet[User]) -> HttpResponse | None:
-        if page := self.confirmation_page(
-            request, rows, "their tokens are revoked and personal secrets deleted. Their jobs stay."
-        ):
-            return page
+    def remove(self, request: HttpRequest, rows: QuerySet[User]) -> None:
+        losses = ["Their tokens are revoked and personal secrets deleted. Their jobs stay."]
+        confirm_each(request, rows, lambda _, user: Question(f"Remove {user} for good?", "Remove", losses))
         unfinished = self.change_all_or_none(
             request, rows, "Removed", lambda row: actions.remove_user(caller_of(request), row.username)
         )
         warn_of_unfinished_jobs(request, [job_id for job_ids in unfinished for job_id in job_ids])
-        return None
 
     @admin.action(description="Export as CSV")
     def export(self, request: HttpRequest, rows: QuerySet[User]) -> HttpResponse:

@@ -31,19 +31,24 @@ def set_secret(caller: Caller, reference: str, value: str, workspace: str | None
             raise Refused(f"value: {problem}.")
         secret.sealed_value, secret.updated_at = seal(value), timezone.now()
         secret.save()
-        audit.record(caller, "secret.set", _describe(secret))
+        audit.record(caller, "secret.set", describe(secret))
     return secret
 
 
 def delete_secret(caller: Caller, reference: str, workspace: str | None = None) -> None:
-    caller.require_own_credentials("change secrets")
     with writing(wake=None):
-        secret = _stored_or_new(caller, reference, workspace)
-        if secret.pk is None:
-            raise NotFound(f"There is no secret {_describe(secret)}. `skyweb secrets` lists them.")
-        _require_may_change(caller, secret)
+        secret = secret_to_change(caller, reference, workspace)
         secret.delete()
-        audit.record(caller, "secret.delete", _describe(secret))
+        audit.record(caller, "secret.delete", describe(secret))
+
+
+def secret_to_change(caller: Caller, reference: str, workspace: str | None) -> Secret:
+    caller.require_own_credentials("change secrets")
+    secret = _stored_or_new(caller, reference, workspace)
+    if secret.pk is None:
+        raise NotFound(f"There is no secret {describe(secret)}. `skyweb secrets` lists them.")
+    _require_may_change(caller, secret)
+    return secret
 
 
 def _stored_or_new(caller: Caller, reference: str, workspace: str | None) -> Secret:
@@ -59,8 +64,8 @@ def _stored_or_new(caller: Caller, reference: str, workspace: str | None) -> Sec
 def _require_may_change(caller: Caller, secret: Secret) -> None:
     if not may_change_secret(caller, secret):
         who = "an admin" if secret.scope == Scope.GLOBAL else "the member who stored it, or an admin,"
-        raise Forbidden(f"Only {who} may change {_describe(secret)}.")
+        raise Forbidden(f"Only {who} may change {describe(secret)}.")
 
 
-def _describe(secret: Secret) -> str:
+def describe(secret: Secret) -> str:
     return f"{secret} in {secret.workspace}" if secret.workspace else str(secret)

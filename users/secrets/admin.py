@@ -2,12 +2,12 @@
 
 from django.contrib import admin
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 
 from users.access import caller_of, visible_secrets
 from users.models import Secret
-from users.secrets import actions, forms
-from users.web.action_admin import ActionAdmin
+from users.secrets import actions, forms, views
+from users.web.action_admin import ActionAdmin, confirm_each
 
 
 @admin.register(Secret)
@@ -22,11 +22,9 @@ class SecretAdmin(ActionAdmin):
         return visible_secrets(caller_of(request))
 
     @admin.action(description="Delete")
-    def delete(self, request: HttpRequest, rows: QuerySet[Secret]) -> HttpResponse | None:
+    def delete(self, request: HttpRequest, rows: QuerySet[Secret]) -> None:
         def delete_one(row: Secret) -> None:
             actions.delete_secret(caller_of(request), str(row), row.workspace.name if row.workspace else None)
 
-        if page := self.confirmation_page(request, rows, "new jobs that refer to them will be refused."):
-            return page
+        confirm_each(request, rows, views.ask_to_delete)
         self.change_all_or_none(request, rows, "Deleted", delete_one)
-        return None

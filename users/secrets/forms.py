@@ -1,9 +1,12 @@
 """The form for storing a secret."""
 
+from contextlib import suppress
 from typing import Any
 
 from django import forms
 
+from skyweb.base.errors import NotFound
+from skyweb.base.web.confirmation import Question, confirm
 from skyweb.spec.text import trim_secret
 from users.access import visible_workspaces
 from users.secrets import actions
@@ -46,5 +49,10 @@ class SetSecret(ActionForm):
 
     def perform(self, **values: Any) -> str:
         scope, _, workspace = values["place"].partition("/")
-        secret = actions.set_secret(self.caller, f"{scope}.{values['name']}", values["value"], workspace or None)
+        reference = f"{scope}.{values['name']}"
+        with suppress(NotFound):
+            if not self.subject:
+                stored = actions.describe(actions.secret_to_change(self.caller, reference, workspace or None))
+                confirm(self.request, Question(f"Replace the secret {stored}?", "Replace", ["Its old value is lost."]))
+        secret = actions.set_secret(self.caller, reference, values["value"], workspace or None)
         return f"Stored the {secret.scope} secret {secret.name}."

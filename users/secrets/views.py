@@ -5,8 +5,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
-from users.access import caller_of, may_change_secret, visible_secrets
-from users.models import Role
+from skyweb.base.web.confirmation import Question, confirm
+from users.access import Caller, caller_of, may_change_secret, visible_secrets
+from users.models import Role, Secret
 from users.secrets import actions, forms
 from users.web.action_forms import render_forms_page
 
@@ -20,6 +21,13 @@ def secret_list(request: HttpRequest) -> HttpResponse:
 
 @require_POST
 def delete_secret(request: HttpRequest, name: str) -> HttpResponse:
-    actions.delete_secret(caller_of(request), name, request.POST.get("workspace") or None)
+    caller, workspace = caller_of(request), request.POST.get("workspace") or None
+    confirm(request, ask_to_delete(caller, actions.secret_to_change(caller, name, workspace)))
+    actions.delete_secret(caller, name, workspace)
     messages.success(request, f"Deleted the secret {name}.")
     return redirect("secrets")
+
+
+def ask_to_delete(caller: Caller, secret: Secret) -> Question:
+    losses = ["Its value is lost, and new jobs that refer to it will be refused."]
+    return Question(f"Delete the secret {actions.describe(secret)}?", "Delete", losses)

@@ -6,8 +6,8 @@ from django.http import HttpRequest, HttpResponse
 
 from users.access import caller_of, visible_tokens
 from users.models import Token
-from users.tokens import actions, forms
-from users.web.action_admin import ActionAdmin
+from users.tokens import actions, forms, views
+from users.web.action_admin import ActionAdmin, confirm_each
 
 
 @admin.register(Token)
@@ -22,15 +22,17 @@ class TokenAdmin(ActionAdmin):
         return visible_tokens(caller_of(request))
 
     def form_succeeded(self, request: HttpRequest, form: forms.NewToken) -> HttpResponse:
-        return self.render_page(request, "New token", issued=[form.issued])
+        return views.show_issued(request, [form.issued])
 
     @admin.action(description="Revoke")
     def revoke(self, request: HttpRequest, rows: QuerySet[Token]) -> None:
+        confirm_each(request, rows, views.ask_to_revoke)
         self.change_all_or_none(request, rows, "Revoked", lambda row: actions.revoke_token(caller_of(request), row.id))
 
     @admin.action(description="Rotate")
     def rotate(self, request: HttpRequest, rows: QuerySet[Token]) -> HttpResponse | None:
+        confirm_each(request, rows, views.ask_to_rotate)
         issued = self.change_all_or_none(
             request, rows, "Rotated", lambda row: actions.rotate_token(caller_of(request), row.id)
         )
-        return self.render_page(request, "New tokens", issued=issued) if issued else None
+        return views.show_issued(request, issued) if issued else None

@@ -19,7 +19,7 @@ class NewToken(ActionForm):
         initial=90,
         coerce=int,
     )
-    issued: actions.Issued | None = None
+    issued: actions.Issued
 
     def prepare(self) -> None:
         if not self.caller.is_admin:

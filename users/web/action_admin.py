@@ -1,6 +1,7 @@
 """A base class and helpers for Django admin pages that change rows only by calling skyweb's `actions` modules."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 from django.contrib import admin, messages
@@ -11,13 +12,18 @@ from django.shortcuts import redirect, render
 from skyweb.base.database import writing
 from skyweb.base.errors import Refused
 from skyweb.base.web.admin import ReadOnly
-from skyweb.base.wording import count, listed
+from skyweb.base.web.confirmation import Question, confirm
+from skyweb.base.wording import count
 from skyweb.spec import SpecError
 from users.access import Caller, caller_of
 from users.web.action_forms import ActionForm
 
+MAX_ASKED = 500  # The answer repeats each row's id, and Django refuses a form with over 1,000 fields.
+Change = Callable[[Caller, Any], object]
+Ask = Callable[[Caller, Any], Question]
 
-def change_each(request: HttpRequest, rows: Iterable[Any], change: Callable[[Caller, Any], object]) -> bool:
+
+def change_each(request: HttpRequest, rows: Iterable[Any], change: Change) -> bool:
     """Calls `change` on each row, and shows a message for each. Returns True if no row was refused.
 
     `change` may return a success message, or a list of warnings.
@@ -36,11 +42,31 @@ def change_each(request: HttpRequest, rows: Iterable[Any], change: Callable[[Cal
     return all_done
 
 
-def row_action(name: str, change: Callable[[Caller, Any], object], description: str | None = None) -> Any:
-    """Returns an entry for a ModelAdmin's `actions` that calls `change` on each selected row."""
+def confirm_each(request: HttpRequest, rows: Iterable[Any], ask: Ask) -> None:
+    """Asks the questions about all the rows on one page."""
+    questions = [ask(caller_of(request), row) for row in islice(rows, MAX_ASKED + 1)]
+    if len(questions) > MAX_ASKED:
+        raise Refused(f"Select at most {MAX_ASKED:,} rows.")
+    if len(questions) == 1:
+        confirm(request, questions[0])
+    elif questions:
+        losses = [" ".join([one.title, *one.losses]) for one in questions]
+        notes = list(dict.fromkeys(note for one in questions for note in one.notes))
+        button = questions[0].button
+        confirm(request, Question(f"{button} these {len(questions):,}?", button, losses, notes))
+
+
+def row_action(name: str, change: Change, description: str | None = None, ask: Ask | None = None) -> Any:
+    """Returns an entry for a ModelAdmin's `actions` that calls `change` on each selected row.
+
+    If the change loses something, give `ask`, which returns the question about one row.
+    """
 
     def run(model_admin: admin.ModelAdmin, request: HttpRequest, rows: QuerySet[Any]) -> None:
-        change_each(request, rows, change)
+        selected = list(rows)
+        if ask:
+            confirm_each(request, selected, ask)
+        change_each(request, selected, change)
 
     run.__name__ = name
     return admin.action(run, description=description)
@@ -71,14 +97,11 @@ class ActionAdmin(ReadOnly, admin.ModelAdmin):
     def show_forms(self, request: HttpRequest, title: str, page_forms: list[ActionForm]) -> HttpResponse:
         if submitted := next((form for form in page_forms if form.submit()), None):
             return self.form_succeeded(request, submitted)
-        return self.render_page(request, title, forms=page_forms)
+        context = {"title": title, "opts": self.opts, "forms": page_forms}
+        return render(request, "admin/forms.html", self.admin_site.each_context(request) | context)
 
     def form_succeeded(self, request: HttpRequest, form: Any) -> HttpResponse:
         return redirect(f"admin:{self.opts.app_label}_{self.opts.model_name}_changelist")
-
-    def render_page(self, request: HttpRequest, title: str, **context: object) -> HttpResponse:
-        context |= self.admin_site.each_context(request) | {"title": title, "opts": self.opts}
-        return render(request, "users/admin.html", context)
 
     def change_all_or_none(
         self, request: HttpRequest, rows: QuerySet[Any], verb: str, action: Callable[[Any], Any]
@@ -92,9 +115,3 @@ class ActionAdmin(ReadOnly, admin.ModelAdmin):
             return []
         messages.success(request, f"{verb} {count(len(results), str(self.opts.verbose_name))}.")
         return results
-
-    def confirmation_page(self, request: HttpRequest, rows: QuerySet[Any], warning: str) -> HttpResponse | None:
-        """Returns a page that asks for confirmation, or None once the user has confirmed."""
-        if "confirmed" in request.POST:
-            return None
-        return self.render_page(request, "Are you sure?", question=f"{listed(rows, 50)}: {warning}")

@@ -9,7 +9,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from skyweb.base.database import writing
-from skyweb.base.errors import Conflict, Forbidden, Refused
+from skyweb.base.errors import Forbidden, Refused
+from skyweb.base.web.forms import TracksEdits, add_refusal, describe_errors
+from skyweb.spec import SpecError
 from users.access import caller_of
 
 NO_AUTOCORRECT = {"autocomplete": "off", "autocapitalize": "none", "spellcheck": "false"}
@@ -25,8 +27,8 @@ class ActionForm(forms.Form):
     title: str
     button: str
 
-    def __init__(self, request: HttpRequest, subject: Any = None, blank: bool = False) -> None:
-        sent = not blank and request.POST.get("form") == self.key
+    def __init__(self, request: HttpRequest, subject: Any = None) -> None:
+        sent = request.POST.get("form") == self.key
         data, files = (request.POST, request.FILES) if sent else (None, None)
         super().__init__(data, files, auto_id=f"{self.key}_%s", label_suffix="")
         self.request, self.caller, self.subject = request, caller_of(request), subject
@@ -45,32 +47,22 @@ class ActionForm(forms.Form):
             if self.is_valid():
                 messages.success(self.request, self.perform(**self.cleaned_data))
                 return True
-        except Refused as refusal:
-            # An action reports a bad argument as "FIELD: problem". Show such an error beside its field.
-            name, _, problem = str(refusal).partition(": ")
-            if name in self.fields:
-                self.add_error(name, problem[:1].upper() + problem[1:])
-            else:
-                self.add_error(None, str(refusal))
-        # Also report the failure at the top of the page, because the form may be out of sight below a long list.
-        if self.errors:
-            messages.error(self.request, f"Nothing was changed. See “{self.title}” below.")
+        except (Refused, SpecError) as refusal:
+            add_refusal(self, refusal)
         return False
 
+    def submit_or_refuse(self) -> None:
+        """For a form with a route of its own, which has no page to show errors on."""
+        if not self.submit():
+            raise Refused(describe_errors(self) or "Nothing was changed: this page is out of date. Reload it.")
 
-class EditForm(ActionForm):
-    """Saves only the fields that were edited, so that a stale page does not undo someone else's change.
 
-    `prepare` must put the row's current values in `initial`. The page sends those back in hidden inputs, to show which
-    fields were edited.
-    """
+class EditForm(ActionForm, TracksEdits):
+    """Saves only the fields that were edited. `prepare` must put the stored values in `initial`."""
 
-    def __init__(self, request: HttpRequest, subject: Any = None, blank: bool = False) -> None:
-        super().__init__(request, subject, blank)
-        for name, field in self.fields.items():
-            field.show_hidden_initial = True
-            if self.is_bound and self.add_initial_prefix(name) not in self.data:
-                raise Conflict("Nothing was changed: this page is out of date. Reload it, and edit it again.")
+    def __init__(self, request: HttpRequest, subject: Any = None) -> None:
+        super().__init__(request, subject)
+        self.track_edits()
 
     def save(self, **edits: Any) -> str:
         """Override to call the action with only the edited fields, and return a success message.
@@ -80,12 +72,10 @@ class EditForm(ActionForm):
         raise NotImplementedError
 
     def perform(self, **values: Any) -> str:
+        if not (edits := self.edits(self.request)):
+            return "Nothing was edited, so nothing was changed."
         with writing(wake=None):
-            return self.save(**{name: values[name] for name in self.changed_data})
-
-    def shown_value(self, name: str) -> str:
-        """Returns the value that a field had when the page was loaded."""
-        return self.data[self.add_initial_prefix(name)]
+            return self.save(**edits)
 
 
 def text_field(**options: Any) -> forms.CharField:

@@ -84,23 +84,27 @@ def delete_workspace(caller: Caller, name: str) -> None:
     caller.require_admin("delete workspaces")
     with writing(wake=None):
         workspace = get_workspace(caller, name)
-        if workspace.name == DEFAULT_WORKSPACE:
-            raise Conflict("The workspace `default` cannot be deleted.")
-        if jobs := hookspecs.count_jobs(workspace):
-            raise Conflict(
-                f"Workspace {workspace} holds the history of {count(jobs, 'job')}, so it cannot be deleted."
-                " To close it, make it private and remove its members."
-            )
-        if pools := list(hookspecs.infra_by_pool(workspace)):
-            raise Conflict(f"Workspace {workspace} has pool {listed(pools)}. Bring it down first.")
-        if volumes := hookspecs.volume_names(workspace):
-            raise Conflict(f"Workspace {workspace} has volume {listed(volumes)}. Delete it first.")
-        if schedules := hookspecs.schedule_labels(workspace):
-            raise Conflict(f"Workspace {workspace} has {listed(schedules)}. Delete it first.")
+        require_deletable(workspace)
         # Move the rows of removed pools to the default workspace, or they would block the deletion. No user sees them.
         hookspecs.move_pools(workspace, Workspace.objects.get(name=DEFAULT_WORKSPACE))
         audit.record(caller, "workspace.delete", f"{workspace}, with {count(workspace.secrets.count(), 'secret')}")
         workspace.delete()
+
+
+def require_deletable(workspace: Workspace) -> None:
+    if workspace.name == DEFAULT_WORKSPACE:
+        raise Conflict("The workspace `default` cannot be deleted.")
+    if jobs := hookspecs.count_jobs(workspace):
+        raise Conflict(
+            f"Workspace {workspace} holds the history of {count(jobs, 'job')}, so it cannot be deleted."
+            " To close it, make it private and remove its members."
+        )
+    if pools := list(hookspecs.infra_by_pool(workspace)):
+        raise Conflict(f"Workspace {workspace} has pool {listed(pools)}. Bring it down first.")
+    if volumes := hookspecs.volume_names(workspace):
+        raise Conflict(f"Workspace {workspace} has volume {listed(volumes)}. Delete it first.")
+    if schedules := hookspecs.schedule_labels(workspace):
+        raise Conflict(f"Workspace {workspace} has {listed(schedules)}. Delete it first.")
 
 
 def _set_members(caller: Caller, workspace: Workspace, members: set[User]) -> None:

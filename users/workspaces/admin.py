@@ -4,12 +4,12 @@ from typing import Any
 
 from django.contrib import admin
 from django.db.models import Count, QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 
 from users.access import caller_of
 from users.models import Workspace
-from users.web.action_admin import ActionAdmin
-from users.workspaces import actions, forms
+from users.web.action_admin import ActionAdmin, confirm_each
+from users.workspaces import actions, forms, views
 
 
 @admin.register(Workspace)
@@ -29,10 +29,8 @@ class WorkspaceAdmin(ActionAdmin):
         return row.size
 
     @admin.action(description="Delete")
-    def delete(self, request: HttpRequest, rows: QuerySet[Workspace]) -> HttpResponse | None:
-        if page := self.confirmation_page(request, rows, "their secrets are deleted too."):
-            return page
+    def delete(self, request: HttpRequest, rows: QuerySet[Workspace]) -> None:
+        confirm_each(request, rows, views.ask_to_delete)
         self.change_all_or_none(
             request, rows, "Deleted", lambda row: actions.delete_workspace(caller_of(request), row.name)
         )
-        return None

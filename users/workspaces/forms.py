@@ -21,11 +21,6 @@ def _split_names(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-def _parse_infra(text: str) -> list[str] | None:
-    entries = _split_names(text.lower())
-    return None if entries == ["any"] else [] if entries == ["none"] else entries
-
-
 class WorkspaceFields(ActionForm):
     private = forms.BooleanField(required=False, help_text="Only its members and admins see its jobs and pools.")
     members = forms.CharField(
@@ -41,11 +36,13 @@ class WorkspaceFields(ActionForm):
         return _split_names(self.cleaned_data["members"])
 
     def clean_allowed_infra(self) -> list[str] | None:
-        return _parse_infra(self.cleaned_data["allowed_infra"])
+        entries = _split_names(self.cleaned_data["allowed_infra"].lower())
+        return None if entries == ["any"] else [] if entries == ["none"] else entries
 
 
 class EditWorkspace(WorkspaceFields, EditForm):
     key, title, button = "edit", "Settings", "Save"
+    merged_fields = ["members"]
 
     def prepare(self) -> None:
         workspace = self.subject
@@ -60,11 +57,6 @@ class EditWorkspace(WorkspaceFields, EditForm):
             edits["members"] = _merge_edit(
                 map(fold, _split_names(self.shown_value("members"))), map(fold, edits["members"]), stored
             )
-        shown, typed = _parse_infra(self.shown_value("allowed_infra")), edits.get("allowed_infra")
-        # Merge only lists. If the shown or typed value is `any` or `none`, or the stored one is `any`, the typed one
-        # wins.
-        if typed and shown and workspace.allowed_infra is not None:
-            edits["allowed_infra"] = _merge_edit(shown, typed, workspace.allowed_infra)
         return f"Saved {actions.update_workspace(self.caller, workspace.name, **edits)}."
 
 

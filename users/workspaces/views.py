@@ -5,7 +5,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
-from users.access import caller_of, get_workspace, visible_workspaces
+from skyweb.base.web.confirmation import Question, confirm
+from skyweb.base.wording import listed
+from users.access import Caller, caller_of, get_workspace, visible_workspaces
+from users.models import Workspace
 from users.web.action_forms import render_forms_page
 from users.workspaces import actions, forms, replies
 
@@ -26,6 +29,19 @@ def workspace_detail(request: HttpRequest, name: str) -> HttpResponse:
 
 @require_POST
 def delete_workspace(request: HttpRequest, name: str) -> HttpResponse:
-    actions.delete_workspace(caller_of(request), name)
+    caller = caller_of(request)
+    caller.require_admin("delete workspaces")
+    confirm(request, ask_to_delete(caller, get_workspace(caller, name)))
+    actions.delete_workspace(caller, name)
     messages.success(request, f"Deleted workspace {name}.")
     return redirect("workspaces")
+
+
+def ask_to_delete(caller: Caller, workspace: Workspace) -> Question:
+    actions.require_deletable(workspace)
+    secrets = listed(workspace.secrets.order_by("name").values_list("name", flat=True))
+    losses = [
+        "Its settings, limits and list of members are lost.",
+        *[f"So are its secrets: {secrets}."] * bool(secrets),
+    ]
+    return Question(f"Delete workspace {workspace}?", "Delete", losses)

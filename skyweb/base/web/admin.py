@@ -7,9 +7,15 @@ from django.contrib import admin
 from django.core.paginator import Paginator
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.urls import reverse_lazy
 
 MAX_COUNTED_ROWS = 10_000
 NEWEST_SEARCHED = 100_000
+
+admin.site.site_header = admin.site.site_title = "skyweb admin"
+admin.site.index_title = "All records"
+admin.site.site_url = reverse_lazy("overview")  # type: ignore[assignment]
+admin.site.enable_nav_sidebar = False  # It would push the last columns of a list out of sight.
 
 
 class ReadOnly:

@@ -1,18 +1,19 @@
-"""Helpers for page views, and the middleware that shows an action's refusal to the user."""
+"""Helpers for page views, and the middleware that every page relies on."""
 
 from collections.abc import Callable
-from typing import Any
 
-from django import forms
 from django.conf import settings
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import render
 from django.urls import reverse
+from django.utils.cache import add_never_cache_headers, patch_vary_headers
 from django.utils.http import url_has_allowed_host_and_scheme
 from django_htmx.http import HttpResponseClientRedirect, HttpResponseClientRefresh
 
 from skyweb.base.errors import Refused
+from skyweb.base.web import confirmation
+from skyweb.base.web.reader_zone import in_reader_zone
 from skyweb.spec import SpecError
 
 HEADINGS = {403: "Not allowed", 404: "Not found"}
@@ -27,13 +28,6 @@ def redirect_back(request: HttpRequest, fallback_route: str = "overview", *args:
     return HttpResponseRedirect(_same_site_referer(request) or reverse(fallback_route, args=args))
 
 
-def clean_or_refuse(form: forms.Form) -> dict[str, Any]:
-    """Returns `cleaned_data`, or raises Refused. For input whose errors no form can show, such as a query string."""
-    if not form.is_valid():
-        raise Refused(" ".join(f"{name}: {errors[0]}" for name, errors in form.errors.items()))
-    return form.cleaned_data
-
-
 def error_page(request: HttpRequest, status: int, detail: str) -> HttpResponse:
     if _is_htmx(request):  # app.js shows this text as a message, and leaves the page unchanged.
         return HttpResponse(detail, status=status, content_type="text/plain; charset=utf-8")
@@ -41,31 +35,40 @@ def error_page(request: HttpRequest, status: int, detail: str) -> HttpResponse:
     return render(request, "error.html", context, status=status)
 
 
-class RefusalMiddleware:
-    """Turns Refused and SpecError into a message on the page that sent the form, or otherwise into an error page."""
+class PageMiddleware:
+    """Shows refusals and questions, sets the reader's time zone, and keeps pages out of the browser's cache."""
 
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponse]) -> None:
         self.get_response = get_response
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
-        response = self.get_response(request)
+        response = in_reader_zone(self.get_response, request)
         if _is_htmx(request) and isinstance(response, HttpResponseRedirect):
-            # htmx would follow a plain redirect, and swap the whole target page into part of the current one.
-            signed_out = response.url.startswith(settings.LOGIN_URL)
-            if not signed_out:
-                return HttpResponseClientRedirect(response.url)
-            if request.method == "GET":
-                return HttpResponseClientRefresh()
-            return error_page(request, 401, "You are signed out. Sign in from another tab to keep what you typed here.")
+            response = _htmx_redirect(request, response.url)
+        if response.get("Content-Type", "").startswith("text/html"):
+            # Back would otherwise show a stale page, or the partial one that htmx fetched from the same address.
+            add_never_cache_headers(response)
+            patch_vary_headers(response, ["HX-Request"])
         return response
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        if isinstance(error, confirmation.Unconfirmed):
+            return confirmation.ask(request, error.question)
         if not isinstance(error, Refused | SpecError):
             return None
         if request.method == "POST" and not _is_htmx(request) and _same_site_referer(request):
             messages.error(request, str(error))
             return redirect_back(request)
         return error_page(request, error.status if isinstance(error, Refused) else 400, str(error))
+
+
+def _htmx_redirect(request: HttpRequest, url: str) -> HttpResponse:
+    """htmx would follow a plain redirect, and swap the whole target page into part of the current one."""
+    if not url.startswith(reverse("login")):
+        return HttpResponseClientRedirect(url)
+    if request.method == "GET":
+        return HttpResponseClientRefresh()
+    return error_page(request, 401, "You are signed out. Sign in from another tab to keep what you typed here.")
 
 
 def _is_htmx(request: HttpRequest) -> bool:

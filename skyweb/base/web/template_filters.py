@@ -4,6 +4,7 @@ import re
 from datetime import UTC, datetime
 
 from django import template
+from django.urls import get_script_prefix
 from django.utils import timezone
 from django.utils.html import escape, format_html
 from django.utils.safestring import mark_safe
@@ -14,6 +15,7 @@ from skyweb.durations import format_duration, format_rate, format_time_left
 register = template.Library()
 
 NO_VALUE = "–"
+CODE_OR_TIME = re.compile(r"`([^`\n]+)`|(\d{4}-\d\d-\d\d \d\d:\d\d(?::\d\d)?) UTC")
 # A tone is a CSS class that sets a badge's colour and icon. Each is listed with the status prefixes that use it.
 TONES = {
     "good": ("SUCCEEDED", "READY", "ACTIVE"),
@@ -42,12 +44,11 @@ def badge(status: str, explicit_tone: str = "") -> str:
 
 @register.filter
 def local_time(moment: datetime | None) -> str:
-    """A <time> element in UTC, which app.js rewrites in the browser's time zone."""
+    """A <time> element, which app.js rewrites in the browser's time zone and language."""
     if not moment:
         return NO_VALUE
-    return format_html(
-        '<time datetime="{}">{}</time>', _iso_time(moment), f"{moment.astimezone(UTC):%b %d, %H:%M:%S} UTC"
-    )
+    text = f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S %Z}"
+    return format_html('<time datetime="{}">{}</time>', _iso_time(moment), text)
 
 
 @register.filter
@@ -78,19 +79,28 @@ def number(value: float | None) -> str:
 
 @register.filter
 def with_code(message: object) -> str:
-    """Escapes a message, and renders the text between backticks as <code>."""
-    return mark_safe(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(message)))
+    """Escapes a message. It renders the text between backticks as <code>, and a time in UTC with `local_time`."""
+    return mark_safe(CODE_OR_TIME.sub(_code_or_time, escape(message)))
 
 
 @register.filter
 def section(path: str) -> str:
-    """The first segment of a path: `/jobs/` for `/jobs/12/`."""
-    return path[: path.find("/", 1) + 1] or path
+    """A path up to its first segment inside skyweb: `/jobs/` for `/jobs/12/`."""
+    return path[: path.find("/", len(get_script_prefix())) + 1] or path
 
 
 @register.simple_tag
 def scheduler_is_alive() -> bool:
     return SchedulerStatus.read().alive
+
+
+def _code_or_time(found: re.Match[str]) -> str:
+    if found[1]:
+        return f"<code>{found[1]}</code>"
+    try:
+        return local_time(datetime.fromisoformat(found[2]).replace(tzinfo=UTC))
+    except (ValueError, OverflowError):
+        return found[0]
 
 
 def _iso_time(moment: datetime) -> str:

@@ -1,8 +1,22 @@
-// The file editor: line numbers, marks on the lines that have problems, and opening a file from disk.
+// The file editor: the live check, line numbers, marks on the lines that have problems, and opening a file from disk.
 
+const CHECK_DELAY_MS = 400;
 const form = document.getElementById("file-form");
 const text = form.elements.yaml;
 const gutter = form.querySelector(".editor pre");
+
+let checkTimer;
+
+function checkSoon() {
+  clearTimeout(checkTimer);
+  checkTimer = setTimeout(() => htmx.trigger("#live-check", "check"), CHECK_DELAY_MS);
+}
+
+// A check that ended after the button's own answer would overwrite it.
+function cancelCheck() {
+  clearTimeout(checkTimer);
+  htmx.trigger("#live-check", "htmx:abort");
+}
 
 function numberLines() {
   const linesWithProblems = new Set([...form.querySelectorAll("[data-line]")].map((link) => Number(link.dataset.line)));
@@ -38,6 +52,9 @@ async function openFile(file, readUrl) {
   text.dispatchEvent(new Event("input", { bubbles: true }));
 }
 
+form.addEventListener("input", checkSoon);
+form.addEventListener("submit", cancelCheck);
+document.addEventListener("reconnected", checkSoon);
 text.addEventListener("input", numberLines);
 text.addEventListener("scroll", () => (gutter.scrollTop = text.scrollTop));
 document.addEventListener("htmx:afterSettle", numberLines);
