@@ -20,6 +20,9 @@ class Form:
     attributes: dict
     fields: dict = field(default_factory=dict)  # The values of each name.
     buttons: list = field(default_factory=list)
+    options: dict = field(default_factory=dict)  # The values that each select offers.
+    unticked: dict = field(default_factory=dict)  # The values of the checkboxes that are not ticked.
+    required: set = field(default_factory=set)
 
     def button(self, text):
         return next((one for one in self.buttons if one.text.strip() == text), None)
@@ -80,14 +83,20 @@ class _Parser(HTMLParser):
         elif not self.form or "disabled" in attributes or kind in ("button", "file"):
             return
         elif tag == "button" or kind == "submit":
-            self.form.buttons.append(Button(attributes, "" if tag == "button" else attributes["value"]))
+            self.form.buttons.append(Button(attributes, "" if tag == "button" else attributes.get("value", "")))
             self.open = (tag, name) if tag == "button" else None
         elif tag in ("textarea", "select"):
             self.open, self.form.fields[name] = (tag, name), [""] * (tag == "textarea")
-        elif tag == "option" and self.open and ("selected" in attributes or not self.form.fields[self.open[1]]):
-            self.form.fields[self.open[1]] = [attributes["value"]]
-        elif tag == "input" and name and (kind not in ("checkbox", "radio") or "checked" in attributes):
-            self.form.fields.setdefault(name, []).append(attributes.get("value", "on" if kind == "checkbox" else ""))
+        elif tag == "option" and self.open and "value" in attributes:
+            self.form.options.setdefault(self.open[1], []).append(attributes["value"])
+            if "selected" in attributes or not self.form.fields[self.open[1]]:
+                self.form.fields[self.open[1]] = [attributes["value"]]
+        elif tag == "input" and name:
+            is_sent = kind not in ("checkbox", "radio") or "checked" in attributes
+            values = (self.form.fields if is_sent else self.form.unticked).setdefault(name, [])
+            values.append(attributes.get("value", "on" if kind == "checkbox" else ""))
+        if self.form and "required" in attributes and name in self.form.fields:
+            self.form.required.add(name)
 
     def handle_data(self, data):
         if self.open and self.open[0] == "button":

@@ -1,6 +1,7 @@
 """The dashboard's and Django admin's pages for `users`."""
 
 import re
+import time
 
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
@@ -8,6 +9,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from skyweb.base.config.signin_settings import Oidc, Proxy
+from tests.support.pages import agree, form_with
 from users.encryption import unseal
 from users.models import AuditEntry, Secret, Token, User, Workspace
 
@@ -18,7 +20,8 @@ ADMIN_LISTS = [f"/admin/users/{model}/" for model in ("user", "workspace", "toke
 
 
 def post(browser, path, **fields):
-    return browser.post(path, fields, follow=True).text
+    reply = agree(browser.post(path, fields))
+    return (browser.get(reply.url, follow=True) if reply.status_code == 302 else reply).text
 
 
 def shown(**fields):
@@ -26,8 +29,8 @@ def shown(**fields):
     return {f"initial-{name}": value for name, value in fields.items()}
 
 
-def act(browser, model, action, rows, **more):
-    return post(browser, f"/admin/users/{model}/", action=action, _selected_action=[row.id for row in rows], **more)
+def act(browser, model, action, rows):
+    return post(browser, f"/admin/users/{model}/", action=action, _selected_action=[row.id for row in rows])
 
 
 def test_pages_open_only_to_those_who_may_see_them(team):
@@ -92,14 +95,14 @@ def test_no_page_lets_the_last_admin_go(team):
         post(admin, "/users/admin/remove/"),
         post(admin, f"/admin/users/user/{user.id}/change/", form="edit", role="admin", **opened),
         act(admin, "user", "deactivate", User.objects.all()),
-        act(admin, "user", "remove", User.objects.all(), confirmed="yes"),
+        act(admin, "user", "remove", User.objects.all()),
     ]
     assert all("last active admin" in page for page in pages)
     assert admin.post(f"/admin/users/user/{user.id}/delete/", {"post": "yes"}).status_code == 403
     assert User.objects.filter(is_active=True).count() == 5
 
 
-def test_the_admins_actions_ask_first_and_are_audited(team):
+def test_the_admins_actions_are_audited(team):
     admin = team.admin.browser()
     team.owner("PUT", "/secrets/KEY", {"value": "words", "workspace": "lab"})
     for model, action, rows, audited in [
@@ -107,9 +110,7 @@ def test_the_admins_actions_ask_first_and_are_audited(team):
         ("workspace", "delete", Workspace.objects.filter(name="lab"), "workspace.delete"),
         ("user", "remove", User.objects.filter(username="owner"), "user.remove"),
     ]:
-        assert "Yes, I am sure" in act(admin, model, action, rows)
-        assert not AuditEntry.objects.filter(action=audited).exists()
-        act(admin, model, action, rows, confirmed="yes")
+        act(admin, model, action, rows)
         assert AuditEntry.objects.get(action=audited).actor == "admin"
     assert "viewer,viewer" in act(admin, "user", "export", User.objects.filter(username="viewer"))
     rotated = re.search(r"sky_\w{48}", act(admin, "token", "rotate", Token.objects.filter(user__username="viewer")))[0]
@@ -130,13 +131,16 @@ def test_the_audit_log_and_tokens_are_read_only_in_the_admin(team):
 
 
 @pytest.mark.parametrize("path", ["/tokens/", "/admin/users/token/add/"])
-def test_a_new_token_is_on_one_uncached_page(team, path):
+def test_a_new_token_survives_a_reload_and_only_its_own_address_and_session_show_it(team, path, monkeypatch):
     admin = team.admin.browser()
-    reply = admin.post(path, {"form": "token", "name": "<b>ci</b>", "user": "owner", "days": 7})
-    token = re.search(r"sky_\w{48}", reply.text)[0]
-    assert "no-store" in reply["Cache-Control"] and "<b>" not in reply.text
+    url = admin.post(path, {"form": "token", "name": "<b>ci</b>", "user": "owner", "days": 7}).url
+    page = admin.get(url).text
+    token = re.search(r"sky_\w{48}", page)[0]
+    assert token in admin.get(url).text and "<b>" not in page
     assert team.with_token(token)("GET", "/tokens")["tokens"][0]["expires_at"]
-    assert token not in admin.get(path).text + str(dict(admin.session))
+    assert token not in admin.get(path).text + str(dict(admin.session)) + team.admin.browser().get(url).text
+    monkeypatch.setattr("time.time", lambda later=time.time() + 601: later)
+    assert token not in (page := admin.get(url).text) and "for 10 minutes" in page
 
 
 def test_a_secret_is_never_sent_back_by_its_form(team):
@@ -155,8 +159,7 @@ def test_saving_a_workspace_form_as_it_is_changes_nothing(team):
     admin = team.admin.browser()
     for allowed in (None, [], ["local", "ssh/rack"]):
         before = team.admin("PATCH", "/workspaces/lab", {"allowed_infra": allowed})
-        initial = admin.get("/workspaces/lab/").context["forms"][0].initial
-        assert "Saved lab." in post(admin, "/workspaces/lab/", form="edit", **initial, **shown(**initial))
+        assert form_with(admin, "/workspaces/lab/", "Save").send().status_code == 302
         assert team.admin("GET", "/workspaces/lab") == before
 
 

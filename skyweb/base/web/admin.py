@@ -1,4 +1,4 @@
-"""Base classes for the read-only pages in Django admin."""
+"""The settings of Django admin, and base classes for its read-only pages."""
 
 from functools import cached_property
 from typing import Any
@@ -48,6 +48,10 @@ class RecordAdmin(ReadOnly, admin.ModelAdmin):
 class RecordInline(ReadOnly, admin.TabularInline):
     show_change_link = True
     ordering = ["id"]
+
+
+def is_admin_page(request: HttpRequest) -> bool:
+    return request.resolver_match is not None and request.resolver_match.app_name == "admin"
 
 
 def newest_rows(rows: QuerySet[Any]) -> QuerySet[Any]:

@@ -8,6 +8,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.utils.crypto import salted_hmac
 
+from skyweb.base.web.admin import is_admin_page
+
 ANSWER = "confirmed"  # The POST field that holds the answers.
 
 
@@ -51,6 +53,6 @@ def ask(request: HttpRequest, question: Question) -> HttpResponse:
         response = render(request, "partials/question.html", context)
         response["HX-Retarget"], response["HX-Reswap"], response["HX-Reselect"] = "#question", "innerHTML", "form"
         return response
-    if request.resolver_match and request.resolver_match.app_name == "admin":
+    if is_admin_page(request):
         return render(request, "admin/question.html", context | admin.site.each_context(request))
     return render(request, "question.html", context)

@@ -10,6 +10,7 @@ from django.shortcuts import render
 from django.views.decorators.http import require_POST
 
 from skyweb.base.errors import Refused, TooLarge
+from skyweb.base.web.forms import add_refusal, field_named, with_labels
 from skyweb.spec import MAX_FILE_BYTES, Overrides, Problem, SpecError, decode_text, read_env_file
 
 PLACEHOLDER = "resources:\n  cpus: 1\n\nrun: |\n  echo 'Paste or type a SkyPilot file here.'"
@@ -61,19 +62,23 @@ def respond(
             if not checking:
                 return perform()
             result = check() if form.cleaned_data["yaml"].strip() else {}
-        elif form.is_bound:
-            result = {
-                "problems": [
-                    Problem(str(errors[0]), field=str(form[name].label)) for name, errors in form.errors.items()
-                ]
-            }
     except SpecError as error:
-        result = {"problems": error.problems}
+        result = {"problems": [_in_form_words(form, problem) for problem in error.problems]}
     except Refused as error:
-        result = {"problems": [Problem(str(error))]}
-    variable_fields = [form[name].label for name in ("envs", "secrets")]
-    form_context = {"form": form, "refused": form.is_bound and not checking, "variable_fields": variable_fields}
-    return render(request, template, context | result | form_context)
+        add_refusal(form, error)
+    result["warnings"] = [with_labels(form, str(warning)) for warning in result.get("warnings", ())]
+    return render(request, template, context | result | {"form": form, "refused": form.is_bound and not checking})
+
+
+def _in_form_words(form: FileForm, problem: Problem) -> Problem:
+    """A problem that is not in the file gets its field's label as its `file`, and no line."""
+    problem = replace(problem, message=with_labels(form, problem.message))
+    if problem.file in (form["envs"].label, form["secrets"].label):
+        return replace(problem, file=f"{problem.file}, line {problem.line}", line=None)
+    flag, _, key = problem.field.partition(" ")
+    if not problem.line and flag.startswith("--") and (name := field_named(form, flag)):
+        return replace(problem, file=str(form[name].label), field=key)
+    return replace(problem, file="")
 
 
 @require_POST

@@ -9,8 +9,11 @@ from django.http import HttpRequest
 
 from skyweb.base.errors import Conflict, Refused
 from skyweb.base.web.confirmation import Question, confirm
+from skyweb.spec import SpecError
 
 MAX_QUOTED = 200
+FIELDS_BY_FLAG = {"--env": "envs", "--secret": "secrets"}
+FLAG_OR_QUOTE = re.compile(r"(?<![\w./-])(`?)(?P<flag>--[a-z][a-z-]*|[a-z]+(_[a-z]+)+)\b\1|`[^`]*`|(?<!\w)'[^']*'")
 
 
 class TracksEdits(forms.Form):
@@ -81,25 +84,25 @@ def describe_errors(form: forms.Form) -> str:
 
 def add_refusal(form: forms.Form, refusal: Exception) -> None:
     """Shows an action's refusal on the form. One that reads "FIELD: problem" goes beside that field."""
-    start, _, problem = str(refusal).partition(": ")
-    if name := field_named(form, start):
-        form.add_error(name, with_labels(form, problem[:1].upper() + problem[1:]))
-    else:
-        form.add_error(None, with_labels(form, str(refusal)))
+    for message in map(str, refusal.problems if isinstance(refusal, SpecError) else [refusal]):
+        start, _, problem = message.partition(": ")
+        if name := field_named(form, start):
+            form.add_error(name, with_labels(form, problem[:1].upper() + problem[1:]))
+        else:
+            form.add_error(None, with_labels(form, message))
 
 
 def field_named(form: forms.Form, word: str) -> str | None:
     """Returns the visible field for an argument or a flag, such as `num_jobs` or `--num-jobs`."""
-    name = word.removeprefix("--").replace("-", "_")
-    name = getattr(form, "fields_by_flag", {}).get(word, name)
+    name = (FIELDS_BY_FLAG | getattr(form, "fields_by_flag", {})).get(word, word.removeprefix("--").replace("-", "_"))
     return name if name in form.fields and not form[name].is_hidden else None
 
 
 def with_labels(form: forms.Form, message: str) -> str:
-    """Replaces each flag that the form has a field for with that field's label. Quoted text is left alone."""
+    """Replaces each flag or snake_case argument that the form has a field for with its label. Quotes are left alone."""
 
     def label(found: re.Match[str]) -> str:
         name = field_named(form, found["flag"]) if found["flag"] else None
         return f"“{form[name].label}”" if name else found[0]
 
-    return re.sub(r"(?<![\w-])(`?)(?P<flag>--[a-z][a-z-]*)\1|`[^`]*`|(?<!\w)'[^']*'", label, message)
+    return FLAG_OR_QUOTE.sub(label, message)

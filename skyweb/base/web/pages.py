@@ -13,7 +13,9 @@ from django_htmx.http import HttpResponseClientRedirect, HttpResponseClientRefre
 
 from skyweb.base.errors import Refused
 from skyweb.base.web import confirmation
-from skyweb.base.web.reader_zone import in_reader_zone
+from skyweb.base.web.admin import is_admin_page
+from skyweb.base.web.reader_zone import reader_zone
+from skyweb.base.web.template_filters import html_with_code
 from skyweb.spec import SpecError
 
 HEADINGS = {403: "Not allowed", 404: "Not found"}
@@ -42,10 +44,13 @@ class PageMiddleware:
         self.get_response = get_response
 
     def __call__(self, request: HttpRequest) -> HttpResponse:
-        response = in_reader_zone(self.get_response, request)
+        with reader_zone(request):
+            response = self.get_response(request)
+            if is_admin_page(request) and _is_html(response):
+                response.content = html_with_code(response.text)
         if _is_htmx(request) and isinstance(response, HttpResponseRedirect):
             response = _htmx_redirect(request, response.url)
-        if response.get("Content-Type", "").startswith("text/html"):
+        if _is_html(response):
             # Back would otherwise show a stale page, or the partial one that htmx fetched from the same address.
             add_never_cache_headers(response)
             patch_vary_headers(response, ["HX-Request"])
@@ -69,6 +74,10 @@ def _htmx_redirect(request: HttpRequest, url: str) -> HttpResponse:
     if request.method == "GET":
         return HttpResponseClientRefresh()
     return error_page(request, 401, "You are signed out. Sign in from another tab to keep what you typed here.")
+
+
+def _is_html(response: HttpResponse) -> bool:
+    return response.get("Content-Type", "").startswith("text/html")
 
 
 def _is_htmx(request: HttpRequest) -> bool:

@@ -1,6 +1,7 @@
 """Template filters for statuses, times and amounts. Every template has them without `{% load %}`."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from django import template
@@ -15,7 +16,10 @@ from skyweb.durations import format_duration, format_rate, format_time_left
 register = template.Library()
 
 NO_VALUE = "–"
-CODE_OR_TIME = re.compile(r"`([^`\n]+)`|(\d{4}-\d\d-\d\d \d\d:\d\d(?::\d\d)?) UTC")
+MARKUP = r"<(?P<tag>pre|code|time|title|textarea|select)\b.*?</(?P=tag)>|<[^>]*>"
+CODE_OR_TIME = re.compile(
+    MARKUP + r"|`(?P<code>[^`<\n]+)`|(?P<time>\d{4}-\d\d-\d\d \d\d:\d\d(:\d\d)?) UTC", flags=re.DOTALL
+)
 # A tone is a CSS class that sets a badge's colour and icon. Each is listed with the status prefixes that use it.
 TONES = {
     "good": ("SUCCEEDED", "READY", "ACTIVE"),
@@ -80,7 +84,12 @@ def number(value: float | None) -> str:
 @register.filter
 def with_code(message: object) -> str:
     """Escapes a message. It renders the text between backticks as <code>, and a time in UTC with `local_time`."""
-    return mark_safe(CODE_OR_TIME.sub(_code_or_time, escape(message)))
+    return mark_safe(html_with_code(escape(message)))
+
+
+def html_with_code(html: str) -> str:
+    """Does what `with_code` does to the text of a whole page, for Django admin, whose templates are not ours."""
+    return CODE_OR_TIME.sub(_code_or_time, html)
 
 
 @register.filter
@@ -95,12 +104,10 @@ def scheduler_is_alive() -> bool:
 
 
 def _code_or_time(found: re.Match[str]) -> str:
-    if found[1]:
-        return f"<code>{found[1]}</code>"
-    try:
-        return local_time(datetime.fromisoformat(found[2]).replace(tzinfo=UTC))
-    except (ValueError, OverflowError):
-        return found[0]
+    with suppress(ValueError, OverflowError):
+        if found["time"]:
+            return local_time(datetime.fromisoformat(found["time"]).replace(tzinfo=UTC))
+    return f"<code>{found['code']}</code>" if found["code"] else found[0]
 
 
 def _iso_time(moment: datetime) -> str:

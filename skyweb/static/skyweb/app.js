@@ -27,7 +27,12 @@ function showRefusal(text) {
 }
 
 const editedFields = new WeakSet();
-document.addEventListener("input", ({ target }) => editedFields.add(target));
+document.addEventListener("input", ({ target }) => {
+  editedFields.add(target);
+  // The error was about the old value.
+  target.removeAttribute("aria-invalid");
+  target.closest(".field")?.querySelector(".error")?.remove();
+});
 
 // A refresh keeps what is in a field. The exception is a field of an edit form that the user has not touched: it follows
 // the stored value, together with its hidden `initial-` input, or saving would count it as an edit.
