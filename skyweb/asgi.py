@@ -22,7 +22,7 @@ from jobs.sockets import urlpatterns as socket_routes  # noqa: E402
 from skyweb import protocol  # noqa: E402
 from skyweb.base import watchdog  # noqa: E402
 from skyweb.base.db import schema  # noqa: E402
-from skyweb.base.web import daphne_limits  # noqa: E402
+from skyweb.base.web import daphne_limits, url_prefix  # noqa: E402
 from skyweb.base.web.handler import BODY_FILE, Handler  # noqa: E402
 from skyweb.skycompat.urls import larger_body_limit  # noqa: E402
 from users import policy  # noqa: E402
@@ -61,6 +61,8 @@ sockets = URLRouter([*socket_routes, re_path("", refuse_socket)])  # type: ignor
 
 
 async def application(scope: Any, receive: Any, send: Any) -> None:
+    # This also overrides the header Daphne-Root-Path, with which any client could set `root_path`.
+    scope.update(root_path=settings.URL_PREFIX, path=url_prefix.with_prefix(scope["path"]))
     if scope["type"] == "http":
         scope[BODY_FILE] = daphne_limits.large_body(send)
         daphne_limits.write_in_large_blocks(send)
@@ -69,7 +71,7 @@ async def application(scope: Any, receive: Any, send: Any) -> None:
         except Exception:
             daphne_limits.abort_connection(send)
             raise
-    elif scope["path"] == protocol.AGENT_SOCKET:
+    elif scope["path"] == settings.URL_PREFIX + protocol.AGENT_SOCKET:
         # Sends to an agent never wait for a slow reader. Otherwise one stalled agent would hold up all the others.
         daphne_limits.allow_large_sends(send)
         daphne_limits.read_in_large_blocks(send)

@@ -1,6 +1,7 @@
 """Django's settings. Admins configure them with the environment variables listed in docs/reference/settings.md."""
 
 import os
+import re
 import secrets
 import sys
 from datetime import timedelta
@@ -23,7 +24,8 @@ OUTPUT_DIR = environment.private_folder(HOME / "outputs")
 WAKEUP_DIR = environment.private_folder(HOME / "wakeups")
 
 # The URL at which users and workers reach the server when it is behind a proxy.
-PUBLIC_URL = signin_settings.public_url()
+PUBLIC_ORIGIN, URL_PREFIX = signin_settings.public_url()
+PUBLIC_URL = PUBLIC_ORIGIN + URL_PREFIX
 # The URL at which the server's own machine reaches it, for local workers and SSH tunnels. `skyweb up` sets it.
 LOCAL_URL = os.environ.get("SKYWEB_LOCAL_URL", "").strip().rstrip("/") or "http://127.0.0.1:8000"
 WORKER_LOST_AFTER = environment.number("SKYWEB_WORKER_LOST_AFTER", 120, minimum=1)
@@ -62,7 +64,7 @@ ENCRYPTION_KEY_FILE = HOME / "encryption.key"
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *environment.words("SKYWEB_ALLOWED_HOSTS")]
 if PUBLIC_URL:
     ALLOWED_HOSTS.append(urlsplit(PUBLIC_URL).hostname or "")
-    CSRF_TRUSTED_ORIGINS = [PUBLIC_URL]
+    CSRF_TRUSTED_ORIGINS = [PUBLIC_ORIGIN]
 
 DATABASES = {"default": environment.database(HOME / "skyweb.sqlite3")}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
@@ -126,7 +128,7 @@ TEMPLATES = [
         },
     }
 ]
-STATIC_URL = "/static/"
+STATIC_URL = f"{URL_PREFIX}/static/"
 STATICFILES_DIRS = [PACKAGE_DIR / "static"]
 
 AUTH_USER_MODEL = "users.User"
@@ -135,7 +137,7 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("UserAttributeSimilarity", "MinimumLength", "CommonPassword", "NumericPassword")
 ]
-LOGIN_URL = "/login/"
+LOGIN_URL = f"{URL_PREFIX}/login/"
 LOGIN_DAYS = min(environment.number("SKYWEB_LOGIN_DAYS", 90, minimum=1), 36_500)
 AUTHENTICATION_BACKENDS = ["axes.backends.AxesStandaloneBackend", "django.contrib.auth.backends.ModelBackend"]
 # Count failed sign-ins by username and IP address together, so that someone else's guesses cannot lock a user out.
@@ -161,13 +163,20 @@ SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = BEHIND_TLS
 SECURE_SSL_HOST = urlsplit(PUBLIC_URL).netloc or None
 # Only pages are redirected to https. The CLI and agents follow no redirects, and use plain http on the server's own
 # machine.
-SECURE_REDIRECT_EXEMPT = [r"^(api/|metrics$|agent\.pyz$|sky/(?!auth/|dashboard))"]
-# 30 days keeps the domain off browsers' HSTS preload lists, which require a year.
-SECURE_HSTS_SECONDS = 30 * 86400 if BEHIND_TLS else 0
-SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = BEHIND_TLS
+SECURE_REDIRECT_EXEMPT = [
+    "^" + re.escape(f"{URL_PREFIX}/"[1:]) + r"(api/|metrics$|agent\.pyz$|sky/(?!auth/|dashboard))"
+]
+# HSTS binds a whole host and its subdomains, so under a path it is left to the host's owner. 30 days keeps the domain
+# off browsers' preload lists, which require a year.
+SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = BEHIND_TLS and not URL_PREFIX
+SECURE_HSTS_SECONDS = 30 * 86400 if SECURE_HSTS_PRELOAD else 0
+SILENCED_SYSTEM_CHECKS = ["security.W004"] if URL_PREFIX else []  # It asks for HSTS.
 # Browsers share cookies between all ports of a host, so these names must differ from those of other Django sites. The
-# `__Host-` prefix stops a sibling domain from setting these cookies.
-SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = (f"{'__Host-' * BEHIND_TLS}skyweb_{name}" for name in ("session", "csrf"))
+# `__Host-` prefix stops a sibling domain from setting these cookies. But it requires `Path=/`, which would send them
+# to every other site on a shared host.
+_cookie_prefix = ("__Secure-" if URL_PREFIX else "__Host-") if BEHIND_TLS else ""
+SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = f"{_cookie_prefix}skyweb_session", f"{_cookie_prefix}skyweb_csrf"
+SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = URL_PREFIX or "/"
 SESSION_ENGINE = "users.signin.session_store"
 MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
 

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from django.apps import apps
+from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.urls import URLResolver, include, path
 from django.utils.deprecation import MiddlewareMixin
@@ -51,7 +52,7 @@ class Guard(MiddlewareMixin):
             return None
         rule = f"{'GET' if request.method == 'HEAD' else request.method} {route}"
         if not (caller := authenticate_request(request) if is_api else _signed_in(request)):
-            status, detail = 401, "Sign in first: `skyweb login` for the API, or /login/ in a browser."
+            status, detail = 401, f"Sign in first: `skyweb login` for the API, or {settings.LOGIN_URL} in a browser."
         elif rule not in app.access:
             status, detail = 403, f"Plugin {app.label} has no access rule for `{rule}`, so nobody may use it."
         elif not app.access[rule](caller):

@@ -28,7 +28,7 @@ def authorize(request: HttpRequest) -> HttpResponseBase:
 
 def larger_body_limit(head: HttpRequest) -> int:
     """Returns the most bytes allowed in a request's body, given only its headers. 0 means the usual limit."""
-    if head.path != "/sky/upload_v2":
+    if head.path_info != "/sky/upload_v2":
         return 0
     from skyweb.skycompat import uploads
 

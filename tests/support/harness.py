@@ -13,7 +13,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
@@ -140,13 +140,15 @@ class Deployment:
 
     template = None  # Under pytest, the run's Template.
     shared_paths = ()  # Under pytest, the folders of `tmp_path` and `scratch`, so that jobs can write there.
+    make_proxy = None  # If set, it is called with the list of ports, and returns an Nginx to put in front.
 
     def __init__(self, host="127.0.0.1", postgres=None, fresh=False, **settings):
         self.folder = Path(tempfile.mkdtemp(prefix="skyweb-"))
         self.folder.chmod(0o755)
         self.home = self.folder / "home"
         self.host, self.port = host, free_port()
-        self.url = f"http://{host}:{self.port}"
+        self.url = self.public_url = f"http://{host}:{self.port}"
+        self._proxy = ExitStack()
         self.processes, self.commands, self.agent_dirs = {}, {}, [self.home / "worker"]
         self._tracebacks = 0
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SKYWEB_", "DJANGO_"))}
@@ -169,9 +171,14 @@ class Deployment:
             shutil.copy(self.template.sqlite_file(), self.home / "skyweb.sqlite3")
 
     def __enter__(self):
+        if self.make_proxy:
+            proxy = self._proxy.enter_context(self.make_proxy([self.port]))
+            self.env |= proxy.env
+            self.public_url = proxy.url
         return self
 
     def __exit__(self, *error):
+        self._proxy.close()
         for name in list(self.processes):
             self.kill(name)
         for folder in {*self.agent_dirs, *(pid_file.parent for pid_file in self.home.glob("*/*/agent.pid"))}:

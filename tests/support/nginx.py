@@ -1,5 +1,7 @@
-"""A real nginx on deploy/nginx.conf, with nothing changed but its ports and paths."""
+"""A real nginx on deploy/nginx.conf, with nothing changed but its ports, its files and the path that it passes."""
 
+import base64
+import hashlib
 import os
 import re
 import shutil
@@ -19,6 +21,7 @@ from tests.support.harness import eventually
 from tests.support.ports import free_port
 
 CONF = Path(__file__).parents[2] / "deploy/nginx.conf"
+KEY = ec.generate_private_key(ec.SECP256R1())
 TEMPORARY = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
 MAIN_CONF = f"""
 daemon off;
@@ -33,17 +36,18 @@ http {{
 
 
 class Nginx:
-    """An nginx that proxies to the web processes on these loopback ports.
+    """An nginx that proxies to the web processes on these loopback ports. With `prefix`, it passes only that path.
 
     `url`, `ca_file` and `env` are set before nginx starts, so that the servers can be started with `env` first.
     """
 
-    def __init__(self, ports):
+    def __init__(self, ports, prefix=""):
         self.program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin") or pytest.skip("needs nginx")
         self.ports, self.port, self.plain_port = list(ports), free_port(), free_port()
         self.folder = Path(tempfile.mkdtemp(prefix="skyweb-nginx-"))
         self.folder.chmod(0o755)  # If root starts nginx, its workers run as nobody.
-        self.url, self.ca_file = f"https://127.0.0.1:{self.port}", self.folder / "fullchain.pem"
+        self.origin, self.prefix = f"https://127.0.0.1:{self.port}", prefix
+        self.url, self.ca_file = self.origin + prefix, self.folder / "fullchain.pem"
         make_certificate(self.folder)
         self.tls = ssl.create_default_context(cafile=self.ca_file)
         # The server's proxy settings, and the certificate that the CLI and agents must trust.
@@ -59,6 +63,7 @@ class Nginx:
             r"( +server 127\.0\.0\.1):\d+(.*\n)(?:\1:\d+\2)*": "".join(rf"\1:{port}\2" for port in self.ports),
             "listen 80;": f"listen 127.0.0.1:{self.plain_port};",
             "listen 443 ": f"listen 127.0.0.1:{self.port} ",
+            r"location \^~ / ": f"location ^~ {self.prefix}/ ",
             "/etc/skyweb/tls": str(self.folder),
         }.items():
             text, count = re.subn(pattern, ours, text)
@@ -82,9 +87,15 @@ class Nginx:
         return (self.folder / "log").read_text()
 
 
+def key_fingerprint():
+    """Identifies the key of every certificate made here, for Chromium's --ignore-certificate-errors-spki-list."""
+    public = KEY.public_key().public_bytes(serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return base64.b64encode(hashlib.sha256(public).digest()).decode()
+
+
 def make_certificate(folder):
     """Writes a self-signed certificate for 127.0.0.1, and its key."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    key, now = KEY, datetime.now(UTC)
     name = x509.Name.from_rfc4514_string("CN=skyweb test")
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(days=1), now + timedelta(days=1))

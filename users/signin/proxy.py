@@ -63,7 +63,7 @@ def user_header_middleware(respond: Respond) -> Respond:
             if user := user_from_header(request):
                 request.user = user
         except Refused as error:
-            if request.path.startswith(API_PREFIX):
+            if request.path_info.startswith(API_PREFIX):
                 return JsonResponse({"detail": str(error)}, status=error.status)
             return error_page(request, error.status, str(error))
         return respond(request)

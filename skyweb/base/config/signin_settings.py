@@ -14,6 +14,11 @@ from skyweb.base.config.environment import words
 MIN_PROXY_SECRET_LENGTH = 16
 # The value of `Oidc.domains` that lets all of the issuer's users sign in, even those with no email address.
 EVERYONE = frozenset("*")
+PUBLIC_URL_FORM = re.compile(
+    r"(?P<origin>(?i:https?://([\w.-]+|\[[0-9a-f:]+\]))(:[0-9]{1,5})?)(?P<path>(/(?!\.\.?(/|$))[A-Za-z0-9._~-]+)*)"
+)
+# The server's own machine calls these without the public URL's path, so that path must not be mistaken for one.
+LOCAL_ROUTES = ("/api/v1/", "/ws/agent/", "/ws/jobs/", "/agent.pyz/", "/metrics/")
 
 
 @dataclass(frozen=True)
@@ -34,12 +39,21 @@ class Oidc:
     groups_claim: str
 
 
-def public_url() -> str:
-    """Returns SKYWEB_PUBLIC_URL in the form of a browser's Origin header, so that the two can be compared."""
-    url = _text("SKYWEB_PUBLIC_URL").rstrip("/").lower()
-    if url and not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?", url):
-        raise ImproperlyConfigured(f"SKYWEB_PUBLIC_URL is {url!r}. Set it to https://HOST[:PORT], with no path.")
-    return url.removesuffix(":443" if url.startswith("https:") else ":80")
+def public_url() -> tuple[str, str]:
+    """Returns SKYWEB_PUBLIC_URL's origin, in the form of a browser's Origin header, and its path."""
+    if not (url := _text("SKYWEB_PUBLIC_URL").rstrip("/")):
+        return "", ""
+    if not (parts := PUBLIC_URL_FORM.fullmatch(url)):
+        raise ImproperlyConfigured(
+            f"SKYWEB_PUBLIC_URL is {url!r}. Set it to https://HOST[:PORT][/PATH]."
+            " The path may have ASCII letters, digits and . _ ~ -"
+        )
+    origin, path = parts["origin"].lower(), parts["path"]
+    if path and any(route.startswith(f"{path}/") or f"{path}/".startswith(route) for route in LOCAL_ROUTES):
+        raise ImproperlyConfigured(
+            f"SKYWEB_PUBLIC_URL ends with {path}, which skyweb uses itself. Choose another path."
+        )
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80"), path
 
 
 def new_user_role() -> str:

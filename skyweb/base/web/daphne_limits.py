@@ -9,6 +9,7 @@ from http import HTTPStatus
 from typing import IO, Any
 
 from daphne.http_protocol import WebRequest
+from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
 from django.db import Error
 from django.http import HttpRequest
@@ -17,6 +18,7 @@ from twisted.web.http import HTTPChannel
 from skyweb import backoff
 from skyweb.base.database import on_thread, request_threads
 from skyweb.base.web.handler import transfer_threads
+from skyweb.base.web.url_prefix import without_prefix
 
 Send = Callable[[dict[str, Any]], Awaitable[None]]
 MAX_UNSENT_BYTES = 1 << 17
@@ -184,13 +186,15 @@ def _send_error(channel: Any, status: int, detail: str) -> None:
 def _without_body(request: Any) -> HttpRequest:
     """A Django request with the path and headers of a Twisted request, and an empty body."""
     headers = [(name.lower(), value) for name, values in request.requestHeaders.getAllRawHeaders() for value in values]
-    path, host = _method_and_path(request)[1], getattr(request.client, "host", None)
-    return ASGIRequest({"method": "POST", "path": path, "headers": headers, "client": host and (host, 0)}, io.BytesIO())
+    path, host = settings.URL_PREFIX + _method_and_path(request)[1], getattr(request.client, "host", None)
+    scope = {"method": "POST", "root_path": settings.URL_PREFIX, "path": path, "headers": headers}
+    return ASGIRequest(scope | {"client": host and (host, 0)}, io.BytesIO())
 
 
 def _method_and_path(request: Any) -> tuple[str, str]:
-    """Of a request whose body is still arriving."""
-    return request.channel._command.decode("latin-1"), request.channel._path.decode("latin-1").partition("?")[0]
+    """Of a request whose body is still arriving. The path is like `path_info`."""
+    path = request.channel._path.decode("latin-1").partition("?")[0]
+    return request.channel._command.decode("latin-1"), without_prefix(path)
 
 
 def _connection_of(send: Send) -> Any:

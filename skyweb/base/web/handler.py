@@ -15,6 +15,7 @@ from channels.generic.websocket import AsyncWebsocketConsumer
 from django.core.handlers.asgi import ASGIHandler
 from django.db import close_old_connections
 from django.http import HttpRequest, HttpResponseBase
+from django.urls import set_script_prefix
 
 from skyweb.base.database import archive_threads, on_thread, output_threads, request_threads, upload_threads
 from skyweb.base.web import priority
@@ -77,6 +78,7 @@ class Handler(ASGIHandler):
 
     def _respond(self, request: HttpRequest) -> HttpResponseBase:
         close_old_connections()
+        set_script_prefix(request.META["SCRIPT_NAME"])  # Django has set it only for the event loop's thread.
         return self.get_response(request)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from django.conf import settings
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
 
 from skyweb import API_VERSION, API_VERSION_HEADER, OLDEST_API_VERSION
@@ -31,7 +32,7 @@ def api_errors_as_json(respond: Respond) -> Respond:
     def middleware(request: HttpRequest) -> HttpResponseBase:
         response = respond(request)
         failed = response.status_code >= 400 and "json" not in response.get("Content-Type", "")
-        if failed and request.path.startswith(API_PREFIX) and isinstance(response, HttpResponse):
+        if failed and request.path_info.startswith(API_PREFIX) and isinstance(response, HttpResponse):
             response.content = JsonResponse({"detail": _error_detail(response)}).content
             response["Content-Type"], response["Content-Length"] = "application/json", len(response.content)
         return response
@@ -58,7 +59,7 @@ def health_at_any_host(respond: Respond) -> Respond:
     """Exempts the health check from SKYWEB_ALLOWED_HOSTS, since load balancers call it by an internal address."""
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
-        if request.path == f"{API_PREFIX}health":
+        if request.path_info == f"{API_PREFIX}health":
             request.META["HTTP_HOST"] = "localhost"
         return respond(request)
 
@@ -69,7 +70,7 @@ def no_null_characters(respond: Respond) -> Respond:
     """Refuses NUL in a URL, form or cookie. Django's admin and sessions would pass it to PostgreSQL, which fails."""
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
-        is_api = request.path.startswith(API_PREFIX)  # API bodies are JSON, even when curl labels them as forms.
+        is_api = request.path_info.startswith(API_PREFIX)  # API bodies are JSON, even when curl labels them as forms.
         texts = [request.path, *request.COOKIES.values()]
         for fields in [request.GET] if is_api else [request.GET, request.POST]:
             texts += (text for name, values in fields.lists() for text in (name, *values))
@@ -86,7 +87,7 @@ def no_null_characters(respond: Respond) -> Respond:
 def _error_detail(response: HttpResponse) -> str:
     return {
         400: "The request is malformed, or its Host is in neither SKYWEB_PUBLIC_URL nor SKYWEB_ALLOWED_HOSTS.",
-        404: f"There is no such route. {API_PREFIX}docs lists them.",
+        404: f"There is no such route. {settings.URL_PREFIX}{API_PREFIX}docs lists them.",
         405: f"This route takes only {', '.join(sorted(response.get('Allow', '').split(', ')))}.",
         500: "This is a bug in skyweb. The server's log says where.",
     }.get(response.status_code, response.reason_phrase)

@@ -1,4 +1,5 @@
-fetch("/api/v1/plugins/notice/latest")
+// The address is relative to this script, static/notice/banner.js, because skyweb may be served under a path.
+fetch(new URL("../../api/v1/plugins/notice/latest", document.currentScript.src))
   .then((reply) => reply.json())
   .then(({ text }) => {
     if (!text) return;
