@@ -3,40 +3,37 @@
 Django discovers only `jobs.admin`, so this module imports the admin module of each feature.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.contrib.admin.helpers import ActionForm
-from django.db.models import QuerySet
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME, ActionForm
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 
 from jobs import startup
-from jobs.access import MAX_TARGETS, array_filter
-from jobs.actions.cancel import cancel
-from jobs.actions.retry import Retry, retry
+from jobs.access import array_filter
+from jobs.actions.retry import Retry
 from jobs.actions.retry_copy import Edits
+from jobs.actions.shown import Shown
 from jobs.listing.counts import status_counts
+from jobs.listing.filters import searched_id
 from jobs.models import Allocation, Attempt, Event, Forwarding, Job, Submission, Task, Upload
 from jobs.notifications import admin as notifications_admin  # noqa: F401
 from jobs.outputs import admin as outputs_admin  # noqa: F401
 from jobs.queue import admin as queue_admin  # noqa: F401
-from jobs.queue.actions import set_held, set_priority
-from jobs.queue.views import PriorityForm
 from jobs.schedules import admin as schedules_admin  # noqa: F401
+from jobs.states import Status
 from jobs.storage import admin as storage_admin  # noqa: F401
 from jobs.usage import admin as usage_admin  # noqa: F401
+from jobs.views import buttons
 from skyweb.base.web.admin import NEWEST_SEARCHED, RecordAdmin, RecordInline, newest_rows
-from skyweb.base.web.forms import clean_or_refuse
-from skyweb.base.wording import count, listed
+from skyweb.base.web.template_filters import with_code
 from skyweb.spec import Overrides
 from skyweb.startup_times import format_seconds, parts_of
-from users.access import caller_of
-from users.web.action_admin import change_each
 
 
 class HistoryAdmin(RecordAdmin):
@@ -46,15 +43,24 @@ class HistoryAdmin(RecordAdmin):
     ordering = ["-id"]
     job_id_lookup = "job_id"
     filters_are_indexed = False
-    search_help_text = f"A job id finds any row. Text and filters search only the newest {NEWEST_SEARCHED:,} rows."
+    search_help_text = (
+        f"A job's or an array's id finds any row. Text and filters search only the newest {NEWEST_SEARCHED:,} rows."
+    )
 
     def get_search_results(self, request: HttpRequest, queryset: QuerySet[Any], search_term: str) -> tuple[Any, bool]:
         text = search_term.strip()
-        if text.isdecimal() and len(text) < 18:
-            return queryset.filter(**{self.job_id_lookup: int(text)}), False
+        is_array, number = searched_id(text)
+        if number is not None and not is_array:
+            return queryset.filter(**{self.job_id_lookup: number}), False
+        newest = queryset
         if text or (queryset.query.has_filters() and not self.filters_are_indexed):
-            queryset = newest_rows(queryset)
-        return super().get_search_results(request, queryset, search_term)
+            newest = newest_rows(queryset)
+        found, has_duplicates = super().get_search_results(request, newest, search_term)
+        if is_array:  # The text may be part of a name too, as `a100` is.
+            tries = Job.objects.filter(Q(submission=number) | Q(member_of=number))
+            rows = self.model.objects.filter(**{f"{self.job_id_lookup}__in": tries.values("id")})
+            found = queryset.filter(id__in=rows.values("id").union(found.order_by().values("id")))
+        return found, has_duplicates
 
 
 class TaskInline(RecordInline):
@@ -85,11 +91,11 @@ class JobActionForm(ActionForm):
 
 @admin.register(Job)
 class JobAdmin(HistoryAdmin):
-    list_display = ["id", "name", "status", "owner", "pool", "submitted_at", "recovery_count", "reason"]
+    list_display = ["id", "name", "status", "reason", "owner", "pool", "submitted_at"]
     list_select_related = ["owner", "pool", "queued_as", "submission"]
     list_filter = ["status", "pool", "workspace", "owner"]
     search_fields = ["name"]
-    search_help_text = f"A job's id, or part of a name among the newest {NEWEST_SEARCHED:,} jobs."
+    search_help_text = f"A job's or an array's id, or part of a name among the newest {NEWEST_SEARCHED:,} jobs."
     job_id_lookup = "id"
     filters_are_indexed = True
     readonly_fields = ["reason"]
@@ -106,57 +112,47 @@ class JobAdmin(HistoryAdmin):
         return reverse("job", args=[job.id])
 
     def reason(self, job: Job) -> str:
-        return job.pending_reason or job.failure_text
+        return with_code(job.pending_reason or job.failure_text)
 
     @admin.action(description="Cancel")
     def cancel_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._apply_to_selected(
-            request, jobs, lambda ids: f"Cancelling {count(len(cancel(caller_of(request), ids).job_ids), 'job')}."
-        )
+        buttons.cancel_jobs(request, _shown(request, jobs))
 
     @admin.action(description="Retry")
     def retry_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._retry(request, jobs, Retry())
+        buttons.retry_jobs(request, _shown(request, jobs), Retry())
 
     @admin.action(description="Retry from nothing")
     def retry_afresh(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._retry(request, jobs, Retry(fresh=True))
+        buttons.retry_jobs(request, _shown(request, jobs), Retry(fresh=True))
 
     @admin.action(description="Retry, and build the environments anew")
     def retry_no_cache(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._retry(request, jobs, Retry(edits=Edits(Overrides(no_cache=True))))
-
-    def _retry(self, request: HttpRequest, jobs: QuerySet[Job], options: Retry) -> None:
-        def change(ids: list[int]) -> str:
-            submitted = retry(caller_of(request), ids, options=options)
-            dependents = listed(submitted.cancelled_dependents)
-            offer = [f"Cancelled because of this, and not retried: {dependents}."] * bool(dependents)
-            return " ".join([*submitted.notes[:5], *["..."] * (len(submitted.notes) > 5), *submitted.warnings, *offer])
-
-        self._apply_to_selected(request, jobs, change)
+        buttons.retry_jobs(request, _shown(request, jobs), Retry(edits=Edits(Overrides(no_cache=True))))
 
     @admin.action(description="Hold")
     def hold_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._apply_to_selected(
-            request, jobs, lambda ids: f"Holding job {listed(set_held(caller_of(request), ids, True).job_ids)}."
-        )
+        buttons.hold_jobs(request, _shown(request, jobs))
 
     @admin.action(description="Release")
     def release_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        self._apply_to_selected(
-            request, jobs, lambda ids: f"Released job {listed(set_held(caller_of(request), ids, False).job_ids)}."
-        )
+        buttons.release_jobs(request, _shown(request, jobs))
 
     @admin.action(description="Set the priority")
     def prioritise(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:
-        def change(ids: list[int]) -> str:
-            changed = set_priority(caller_of(request), ids, **clean_or_refuse(PriorityForm(request.POST)))
-            return f"Set the priority of job {listed(changed.job_ids)}."
+        buttons.prioritise_jobs(request, _shown(request, jobs))
 
-        self._apply_to_selected(request, jobs, change)
 
-    def _apply_to_selected(self, request: HttpRequest, jobs: QuerySet[Job], action: Callable[[list[int]], str]) -> None:
-        change_each(request, [list(jobs.values_list("id", flat=True)[: MAX_TARGETS + 1])], lambda _, ids: action(ids))
+def _shown(request: HttpRequest, jobs: QuerySet[Job]) -> Shown:
+    """Django has already limited `jobs` to the selected rows that match the list's filters."""
+    covers_all = forms.BooleanField(required=False).clean(request.POST.get("select_across"))
+    return Shown(
+        ticked=None if covers_all else request.POST.getlist(ACTION_CHECKBOX_NAME),
+        listed=jobs.order_by().select_related(None),
+        filters="the list's filters" * bool(request.GET.keys() - {"p"}),
+        only_succeeded=request.GET.get("status__exact") == Status.SUCCEEDED,
+        counted=request.POST.get("counted"),
+    )
 
 
 @admin.register(Submission)

@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from jobs import startup
 from jobs.listing import arrays
-from jobs.listing.progress import JobProgress, JobSet, progress_of
+from jobs.listing.progress import JobProgress, JobSet, hold_reason, progress_of
 from jobs.logs import files as log_files
 from jobs.models import Allocation, Event, Job, Submission, Task
 from jobs.outputs import status as output_status
@@ -152,6 +152,8 @@ def job_out(job: Job, now: datetime, array_counts: dict[str, int] | None = None)
 
 def array_out(member: Job, now: datetime, array: arrays.Summary) -> JobOut:
     """Returns one row for a whole array. The job id, rank and sweep values are those of `member`."""
+    progress = progress_of(JobSet([member.array_number]), array.counts, now, array)
+    on_hold = array.held and hold_reason(f"A{member.array_number}", array.held, progress["waiting"])
     return {
         **job_out(member, now, array.counts),
         "start_at": array.started_at,
@@ -161,9 +163,9 @@ def array_out(member: Job, now: datetime, array: arrays.Summary) -> JobOut:
         "exit_code": array.example.exit_code,
         "failure_reason": array.example.failure_reason or None,
         "error_line": array.example.error_line or None,
-        "progress": progress_of(JobSet([member.array_number]), array.counts, now, array),
-        "pending_reason": array.example.pending_reason or None,
-        "held": array.example.held,
+        "progress": progress,
+        "pending_reason": on_hold or array.example.pending_reason or None,
+        "held": bool(array.held),
     }
 
 

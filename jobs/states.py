@@ -21,6 +21,7 @@ class Status(models.TextChoices):
 
 
 UNFINISHED = (Status.PENDING, Status.STARTING, Status.RUNNING, Status.RECOVERING, Status.CANCELLING)
+WAITING = (Status.PENDING, Status.RECOVERING)
 FAILURES = tuple(status for status in Status if status.startswith("FAILED"))
 # The start of the `cancel_message` of a job that was cancelled because its dependency did not succeed.
 DEPENDENCY_FAILED = "Not run, because job"

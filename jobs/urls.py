@@ -8,18 +8,17 @@ from jobs.queue import views as queue_views
 from jobs.schedules import views as schedules_views
 from jobs.storage import views as storage_views
 from jobs.usage import views as usage_views
-from jobs.views import actions, job, job_list, launch, matching, overview, pools, retry
+from jobs.views import buttons, job, job_list, launch, overview, pools, retry
 from pools.urls import POOL, WORKER
 
 urlpatterns = [
     path("", overview.show, name="overview"),
     path("jobs/", job_list.show, name="jobs"),
-    path("jobs/cancel/", actions.cancel_jobs, name="cancel-jobs"),
-    path("jobs/retry/", retry.retry_jobs, name="retry-jobs"),
-    path("jobs/priority/", queue_views.set_priority, name="set-priority"),
-    path("jobs/hold/", queue_views.set_held, {"held": True}, name="hold-jobs"),
-    path("jobs/release/", queue_views.set_held, {"held": False}, name="release-jobs"),
-    re_path(r"^jobs/matching/(?P<verb>cancel|hold|release|priority)/$", matching.act, name="act-on-matching"),
+    path("jobs/cancel/", buttons.press, {"button": buttons.cancel_jobs}, name="cancel-jobs"),
+    path("jobs/retry/", buttons.press_retry, name="retry-jobs"),
+    path("jobs/priority/", buttons.press, {"button": buttons.prioritise_jobs}, name="set-priority"),
+    path("jobs/hold/", buttons.press, {"button": buttons.hold_jobs}, name="hold-jobs"),
+    path("jobs/release/", buttons.press, {"button": buttons.release_jobs}, name="release-jobs"),
     path("limits/", queue_views.show_limits, name="limits"),
     re_path(f"{POOL}preemption/$", queue_views.set_preemption, name="set-preemption"),
     path("jobs/<int:job_id>/", job.show, name="job"),

@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from jobs.access import among, select_jobs
 from jobs.actions.matching import Choice, Chosen, Matched, Matching, choose
+from jobs.actions.shown import Shown
 from jobs.models import Event, Job, Submission, Task
 from jobs.states import UNFINISHED, EndReason, Status, TaskState
 from skyweb.base.db import bulk
@@ -43,7 +44,7 @@ def cancel(caller: Caller, choice: Choice, dry_run: bool = False) -> Cancelled:
     # The newest go first, or the end of one batch would let the next start, or fail the jobs that depend on it.
     cancelling = chosen.ids if dry_run else chosen.change(cancel_batch, newest_first=True)
     already_ended = chosen.unsuited + len(chosen.ids) - len(cancelling)
-    if isinstance(choice, Matching) or not already_ended:
+    if isinstance(choice, Matching | Shown) or not already_ended:
         return Cancelled(cancelling, 0, matched=chosen.matched)
     latest_tries = select_jobs(caller, choice).values("latest_try")
     retries = Job.objects.filter(id__in=latest_tries, ended_at=None, cancel_requested_at=None)

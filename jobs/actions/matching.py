@@ -1,17 +1,15 @@
 """Chooses the jobs that a cancel, hold, release or change of priority acts on: by id, or by the job list's filters."""
 
-import re
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 from django.db.models import Q, QuerySet
-from django.db.models.expressions import RawSQL
 from pydantic import Field
 
 from jobs.access import Target, among, require_job_owner, select_jobs
+from jobs.actions.id_ranges import as_ranges, id_filter, within
+from jobs.actions.shown import Shown
 from jobs.listing.filters import Filters, refuse_empty
 from jobs.listing.search import Selection
 from jobs.models import Job
@@ -48,7 +46,7 @@ class Matching(Filters):
         return listed(f"{name} {value!r}" for name, value in self.filters.items())
 
 
-Choice = Sequence[Target] | Matching
+Choice = Sequence[Target] | Matching | Shown
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ class Chosen:
             with writing():
                 in_range = self.query.filter(id__range=(batch[0], batch[-1]))
                 if ids := set(batch).intersection(in_range.values_list("id", flat=True)):
-                    act(_jobs_with(sorted(ids)))
+                    act(Job.objects.filter(id_filter(sorted(ids))))
             changed |= ids
         return sorted(changed)
 
@@ -101,6 +99,9 @@ def choose(
     """
     caller.require_member(f"{verb} jobs")
     suited = suits or Q()
+    if isinstance(choice, Shown):
+        query = choice.jobs(caller, verb, UNFINISHED).filter(suited)
+        return Chosen(choice.ids_of(query), query, 0, note=f" (matching {choice.filters})" * bool(choice.filters))
     if not isinstance(choice, Matching):
         if not choice:
             raise Refused("job_ids: it is empty. Name at least one job.")
@@ -122,7 +123,7 @@ def choose(
     owners = dict(unfinished.filter(suited).values_list("id", "owner"))
     unsuited = unfinished.count() - len(owners) if suits else 0
     if choice.counted is not None:
-        owners = {job_id: owners[job_id] for job_id in _within(choice.counted, list(owners))}
+        owners = {job_id: owners[job_id] for job_id in within(choice.counted, owners)}
     if not owners:
         _require_names(caller, choice)
         if not or_none:
@@ -131,17 +132,9 @@ def choose(
     counts = Counter(owners.values())
     names = dict(User.objects.filter(id__in=counts).values_list("id", "username"))
     ids = sorted(owners)
-    matched = Matched({names[owner]: jobs for owner, jobs in counts.most_common()}, others, _ranges(ids))
+    matched = Matched({names[owner]: jobs for owner, jobs in counts.most_common()}, others, as_ranges(ids))
     note = f" (matching {choice})" if choice.filters else ""
     return Chosen(ids, unfinished.filter(suited), max(unsuited, 0), matched, note)
-
-
-def _jobs_with(ids: list[int]) -> QuerySet[Job]:
-    """Takes sorted ids."""
-    if ids[-1] - ids[0] < len(ids):
-        return Job.objects.filter(id__range=(ids[0], ids[-1]))
-    # The ids are written into the statement, because the ORM is slow to prepare so many parameters.
-    return Job.objects.filter(id__in=RawSQL(",".join(map(str, ids)), ()))
 
 
 def _check(caller: Caller, choice: Matching, verb: str) -> None:
@@ -171,20 +164,3 @@ def _no_match(choice: Matching, state: str, is_own_only: bool, others: int) -> s
         return "None of the jobs that were counted still matches, so nothing was changed."
     sentence = f"{'You have' if is_own_only else 'There is'} no {state} job{f' with {choice}' * bool(choice.filters)}."
     return sentence + f" Other users have {others:,}: add --user NAME or --all-users." * bool(others)
-
-
-def _ranges(ids: list[int]) -> str:
-    """Writes sorted ids as in `3-7,9`."""
-    runs = ([job_id for _, job_id in run] for _, run in groupby(enumerate(ids), lambda pair: pair[1] - pair[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-
-
-def _within(ranges: str, ids: list[int]) -> list[int]:
-    """Returns those of the ids that are in the text from `_ranges`."""
-    bounds: list[int] = []  # Each range's first id, and the id after its last.
-    for part in ranges.split(",") if ranges else ():
-        found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", part)
-        if not found or not (bounds[-1] if bounds else 0) <= int(found[1]) <= int(found[2] or found[1]):
-            raise Refused("counted: pass back the `matched.counted` of a dry run, unchanged.")
-        bounds += int(found[1]), int(found[2] or found[1]) + 1
-    return [job_id for job_id in ids if bisect_right(bounds, job_id) % 2]

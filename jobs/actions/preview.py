@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from datetime import date
 
+from jobs.actions.submit import check_routed
 from jobs.models import Submission
 from jobs.replies import requested_resources
 from jobs.routing import router
-from jobs.routing.requirements import check_run_options
 from pools.infra.offers import Choice
-from pools.models import Pool
 from users.access import Caller
 
 MAX_CHOICES = 8
@@ -45,10 +44,10 @@ class Preview:
 
 
 def preview(caller: Caller, submission: Submission) -> Preview:
-    """Previews an unsaved submission, as `draft()` returns it. Raises the routing errors that a launch would raise."""
-    tasks = []
-    for stage, (task, route) in enumerate(zip(submission.spec.tasks, router.route(caller, submission), strict=True)):
-        check_run_options(task, route.pool or Pool(name="of its own machines"))
+    """Previews an unsaved submission, as `draft()` returns it. Raises the errors that a launch would raise."""
+    routes, tasks = router.route(caller, submission), []
+    check_routed(caller, submission, [(route.request, route.pool) for route in routes])
+    for stage, (task, route) in enumerate(zip(submission.spec.tasks, routes, strict=True)):
         machines = [machine_out(choice) for choice in route.choices[:MAX_CHOICES]]
         price = machines[0].hourly_cost if machines else None
         total = price and round(price * task.num_nodes, 6)

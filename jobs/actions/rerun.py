@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from jobs.access import members_of
 from jobs.actions.ownership import require_same_volume_owners
 from jobs.actions.submit import Launch, Submitted, create_jobs, draft, earlier_result, fingerprint_of
 from jobs.actions.tries import dependencies_of
@@ -19,22 +20,20 @@ from users.secrets.unredact import restore_secrets
 
 def rerun(caller: Caller, job: Job, launch: Launch, idempotency_key: str = "", whole_array: bool = False) -> Submitted:
     """Launches an edited copy of `job`. The new job belongs to the owner of `job`, and links to it by `retry_of`."""
-    submission, after = draft_rerun(caller, job, launch, whole_array)
+    submission, members, after = draft_rerun(caller, job, launch, whole_array)
     fingerprint = fingerprint_of(["rerun", job.id, whole_array, to_json(launch)])
     submission.idempotency_key, submission.fingerprint = idempotency_key, fingerprint
-    members: dict[int, int | None] = {job.rank if submission.num_jobs > 1 else 0: job.id}
-    if submission.is_array:
-        originals = dict(job.submission.jobs.values_list("rank", "id"))
-        members = {rank: originals.get(rank, job.id) for rank in range(submission.num_jobs)}
     with writing():
         earlier = earlier_result(job.owner, idempotency_key, fingerprint)
         return earlier or create_jobs(caller, submission, members, after)
 
 
-def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = False) -> tuple[Submission, list[int]]:
-    """Validates an edited copy of `job`. Returns the unsaved submission, and the ids of the jobs that it must wait for.
+def draft_rerun(
+    caller: Caller, job: Job, launch: Launch, whole_array: bool = False
+) -> tuple[Submission, dict[int, int | None], list[int]]:
+    """Validates an edited copy of `job`. Returns the unsaved submission, and `members` and `after` for `create_jobs`.
 
-    Without `whole_array`, a member of an array is rerun alone, and keeps its rank.
+    Without `whole_array`, a member of an array is rerun alone, and keeps the sweep values that were not edited.
     """
     require_may_rerun(caller, job)
     original = job.submission
@@ -59,12 +58,61 @@ def draft_rerun(caller: Caller, job: Job, launch: Launch, whole_array: bool = Fa
         require_same_volume_owners(original, submission)
     if original.num_jobs > 1 and not whole_array:
         submission.is_array = False
-        if 1 < submission.num_jobs <= job.rank:
-            raise Refused(f"An array of {submission.num_jobs} has no rank {job.rank}. Choose the whole array instead.")
+        members: dict[int, int | None] = {_rank_after_edit(job, submission): job.id}
+    else:
+        members = _originals_by_rank(job, submission)
     if original.sealed_secrets and any(REDACTED in task.setup + task.run for task in submission.spec.tasks):
         warning = f"A script has {REDACTED} where the original had a secret's value. Use the secret's variable there."
         submission.warnings = [*submission.warnings, warning]
-    return submission, dependencies_of(job.id).awaited
+    return submission, members, dependencies_of(job.id).awaited
+
+
+def _rank_after_edit(job: Job, edited: Submission) -> int:
+    """Returns the rank that has the member's sweep values. It differs from the member's if the sweep was edited."""
+    before, after = job.submission.spec.array.sweep, edited.spec.array.sweep
+    if after == before:
+        if 1 < edited.num_jobs <= job.rank:
+            raise Refused(f"An array of {edited.num_jobs} has no rank {job.rank}. Choose the whole array instead.")
+        return job.rank if edited.num_jobs > 1 else 0
+    values, rank = job.submission.sweep_values(job.rank), 0
+    for name in edited.sweep_order:
+        choices, value = after[name], values.get(name)
+        if value in choices:
+            position = choices.index(value)
+        elif len(choices) == 1:
+            position = 0
+        elif value is not None and _is_edited_in_place(before[name], choices, value):
+            position = before[name].index(value)
+        else:
+            raise Refused(
+                f"The sweep has several values of {name}, and none is that of job {job.id}."
+                f" Give {name} one value, or choose the whole array."
+            )
+        rank = rank * len(choices) + position
+    return rank
+
+
+def _is_edited_in_place(before: tuple[str, ...], after: tuple[str, ...], value: str) -> bool:
+    return len(before) == len(after) and after[before.index(value)] not in before
+
+
+def _originals_by_rank(job: Job, edited: Submission) -> dict[int, int | None]:
+    """Links each new member to the latest try of the member that had its sweep values or, with no sweep, its rank."""
+    original, ranks = job.submission, range(edited.num_jobs)
+    if original.num_jobs == 1:
+        return dict.fromkeys(ranks, job.id)
+    latest = dict(Job.objects.filter(members_of([job.array_number])).values_list("rank", "id"))
+    before, after = original.spec.array.sweep, edited.spec.array.sweep
+    if before == after:
+        return {rank: latest.get(rank) for rank in ranks}
+
+    def values(submission: Submission, rank: int) -> tuple[str | None, ...]:
+        # A variable that is no longer swept has its one value in `envs`.
+        given = {**submission.spec.tasks[0].envs, **submission.sweep_values(rank)}
+        return tuple(map(given.get, before))
+
+    by_values = {values(original, rank): job_id for rank, job_id in latest.items()} if before else {}
+    return {rank: by_values.get(values(edited, rank)) for rank in ranks}
 
 
 def _commit_after_edit(original: Submission, edited: Submission) -> str:

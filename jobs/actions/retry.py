@@ -10,9 +10,11 @@ from django.db.models.functions import Coalesce
 
 from jobs.access import MAX_TARGETS, Target, among, latest_tries, parse_target, require_job_owner, select_jobs
 from jobs.actions import tries
+from jobs.actions.id_ranges import id_filter
 from jobs.actions.retry_changes import changes_between
 from jobs.actions.retry_copy import Edits, apply_policy, copy_for_retry
 from jobs.actions.retry_start import continuations, describe_start, summarize_starts
+from jobs.actions.shown import Shown
 from jobs.actions.submit import Continuation, Submitted, create_jobs, earlier_submission, fingerprint_of
 from jobs.listing.failures import failed_on
 from jobs.models import Allocation, Event, Job, Snapshot, Submission
@@ -54,16 +56,17 @@ class _Batch:
 
 
 def retry(
-    caller: Caller, targets: Sequence[Target], idempotency_key: str = "", options: Retry | None = None
+    caller: Caller, targets: Sequence[Target] | Shown, idempotency_key: str = "", options: Retry | None = None
 ) -> Submitted:
     """Retries the latest try of each job. An array id selects the array's failed and cancelled members."""
     caller.require_member("retry jobs")
     options = options or Retry()
     if options.fresh and (options.resume or options.snapshot is not None):
         raise Refused("--fresh starts from nothing, so it cannot be combined with --resume or --from.")
-    selected = select_jobs(caller, targets)
+    selected = targets.to_retry(caller) if isinstance(targets, Shown) else select_jobs(caller, targets)
     require_job_owner(caller, selected, "retry")
-    fingerprint = fingerprint_of(["retry", *targets, to_json(options)])
+    named = targets.ticked or () if isinstance(targets, Shown) else targets
+    fingerprint = fingerprint_of(["retry", *named, to_json(options)])
     if made := _made_earlier(selected, idempotency_key, fingerprint):
         return _reply(caller, made, {})
     ended, live = _choose(selected, targets) if options.worker is None else (_failed_on(selected, options.worker), {})
@@ -100,9 +103,13 @@ def _made_earlier(selected: QuerySet[Job], key: str, fingerprint: str) -> list[S
 
 
 def _choose(
-    selected: QuerySet[Job], targets: Sequence[Target]
+    selected: QuerySet[Job], targets: Sequence[Target] | Shown
 ) -> tuple[tries.JobsBySubmission, tries.JobsBySubmission]:
     """Returns the jobs to retry, and the retries that are already under way."""
+    if isinstance(targets, Shown):
+        if not (job_ids := targets.ids_of(selected)):
+            raise Conflict("There is nothing to retry: the jobs that were counted have been retried since.")
+        return tries.by_submission(Job.objects.filter(id_filter(job_ids))), {}
     named = Job.objects.filter(id__in=[number for is_array, number in map(parse_target, targets) if not is_array])
     if unfinished := named.filter(status__in=UNFINISHED).order_by("id").first():
         raise Conflict(f"Job {unfinished.id} is still {unfinished.status}. Cancel it or let it end, then retry it.")
@@ -149,7 +156,7 @@ def _plan(caller: Caller, submission_id: int, job_ids: list[int], options: Retry
     succeeded = {job_id for job_id in job_ids if found[job_id][1] == Status.SUCCEEDED}
     if options.resume and succeeded and not snapshot:
         raise Refused(
-            f"Job {min(succeeded)} succeeded, so there is nothing to resume. To go on from its output, add --from with"
+            f"Job {min(succeeded)} succeeded, so there is nothing to resume. To go on from its output, use --from with"
             f" a snapshot that `skyweb jobs snapshots {min(succeeded)}` lists."
         )
     continued: dict[int, Continuation] = {}
@@ -178,7 +185,7 @@ def _require_choice(source: Submission, copy: Submission, job_id: int, options: 
     if not options.resume and (changes := changes_between(source, copy)):
         raise Conflict(
             f"This changes {listed(changes)}, so the saved work of job {job_id} may give a wrong result."
-            " Pass --resume to go on from it anyway, or --fresh to start from nothing."
+            " Use --resume to go on from it anyway, or --fresh to start from nothing."
         )
 
 
@@ -235,7 +242,7 @@ def _warn_of_overlap(batch: _Batch) -> None:
         warning = (
             f"Job {listed([job_id for job_id, _ in running], 5)} may still be running on lost worker"
             f" {listed(sorted({worker for _, worker in running}), 5)}, with the same task id."
-            " A retry with --exclusive would wait for that to end."
+            " `skyweb jobs retry --exclusive` would wait for that to end."
         )
         batch.copy.warnings = [*batch.copy.warnings, warning]
 

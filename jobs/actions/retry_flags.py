@@ -84,7 +84,10 @@ def given_flags(overrides: Overrides) -> dict[str, Any]:
 def _resize(stored: Parsed, flags: dict[str, Any], stages: set[int]) -> Parsed:
     names = listed(map(flag_name, flags))
     if not stages:
-        raise Refused(f"No task of this job failed, so {names} has none to apply to. Edit its file, and pass --file.")
+        raise Refused(
+            f"No task of this job failed, so {names} has none to apply to."
+            " Edit its file, and use `skyweb jobs retry --file`."
+        )
     changed = {name for flag in flags for name in FIELDS_BY_FLAG.get(flag, [flag])} & vars(Resources()).keys()
     tasks, warnings, unsupported = list(stored.spec.tasks), list[Problem](), list[Problem]()
     for stage in sorted(stages):

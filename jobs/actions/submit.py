@@ -12,6 +12,7 @@ from jobs.access import Target, select_jobs
 from jobs.actions import queries
 from jobs.models import Event, Job, Label, Submission, Task
 from jobs.notifications import outbox
+from jobs.planner.request import Request
 from jobs.routing import limits, router
 from jobs.routing.requirements import check_run_options
 from jobs.states import FAILURES, EndReason, Status, TaskState
@@ -124,18 +125,13 @@ def create_jobs(
     `members` has a key for each rank to create. The value is the id of the job that the new job retries, or None.
     `after` lists the ids of the jobs that must succeed first. `continued` has the ranks that do not start from nothing.
     """
-    if submission.owner.removed_at:
-        raise Conflict(f"{submission.owner} has been removed, so nothing runs in their name. Launch it as your own.")
     require_stored(submission.uploads)
     spec, now = submission.spec, timezone.now()
     starts = [(continued or {}).get(rank) for rank in members]
     ran_in = [start.ran_in if start else () for start in starts]
     first_stage = min(min(map(len, ran_in)), len(spec.tasks) - 1)
     shapes = router.shapes_for(caller, submission, first_stage)
-    limits.check_submission(caller, submission, shapes)
-    for task, shape in list(zip(spec.tasks, shapes, strict=True))[first_stage:]:
-        if task.run_options:
-            check_run_options(task, shape.pool)
+    check_routed(caller, submission, [(shape.request, shape.pool) for shape in shapes], first_stage)
     submission.created_at = now
     submission.gated = bool(after or spec.array.max_parallel or spec.array.max_failures)
     bulk.insert([submission])
@@ -181,6 +177,18 @@ def create_jobs(
     )
     audit.record(caller, "job.submit", f"{submission.array_id or job_ids[0]} ({spec.name})")
     return Submitted(job_ids, submission.array_id, submission.warning_texts)
+
+
+def check_routed(
+    caller: Caller, submission: Submission, places: Sequence[tuple[Request, Pool | None]], first_stage: int = 0
+) -> None:
+    """Makes the last checks of a launch and of its preview. A preview has no pool for a task that gets a job pool."""
+    if submission.owner.removed_at:
+        raise Conflict(f"{submission.owner} has been removed, so nothing runs in their name. Launch it as your own.")
+    limits.check_submission(caller, submission, places)
+    for task, (_, pool) in list(zip(submission.spec.tasks, places, strict=True))[first_stage:]:
+        if task.run_options:
+            check_run_options(task, pool or Pool(name="of its own machines"))
 
 
 def fingerprint_of(request: object) -> str:

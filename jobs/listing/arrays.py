@@ -10,7 +10,7 @@ from django.db.models import Count, Max, Min, Q, Sum
 
 from jobs.access import ARRAY_NUMBER, members_of
 from jobs.models import Job
-from jobs.states import FAILURES, UNFINISHED, Status
+from jobs.states import FAILURES, UNFINISHED, WAITING, Status
 
 _PRECEDENCE = (
     *(Status.RUNNING, Status.RECOVERING, Status.STARTING, Status.CANCELLING, Status.PENDING),
@@ -27,7 +27,7 @@ class Summary:
     duration: float
     recovery_count: int
     running_since: list[float]  # The Unix time at which each running member would have started, with no break.
-    has_held: bool
+    held: int  # The waiting members that are on hold.
 
 
 def status_of(counts: Mapping[str, int]) -> Status:
@@ -82,6 +82,6 @@ def summaries(members: list[Job], now: datetime) -> dict[int, Summary]:
                 duration=running_for[array] + sum(group["seconds"] for group in by_status.values()),
                 recovery_count=sum(group["recoveries"] for group in by_status.values()),
                 running_since=running_since[array],
-                has_held=bool(by_status.get(Status.PENDING, {}).get("held")),
+                held=sum(by_status[status]["held"] for status in WAITING if status in by_status),
             )
     return found

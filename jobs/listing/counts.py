@@ -6,14 +6,15 @@ counters to update.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from django.db.models import BigIntegerField, Case, Count, F, QuerySet, When
 from django.db.models.functions import Cast, Coalesce
 
-from jobs.access import among
+from jobs.access import ARRAY_NUMBER, among
 from jobs.listing import queries
-from jobs.models import Job, NameList, Tally
-from jobs.states import Status
+from jobs.models import Job, NameList, Tally, Task
+from jobs.states import WAITING, Status, TaskState
 from skyweb.base.database import writing
 from users.access import Caller, visible_workspaces
 from users.models import User
@@ -44,6 +45,17 @@ def array_counts(numbers: list[int]) -> dict[int, dict[str, int]]:
     ):
         counts[number][status] += jobs
     return {number: dict(+own) for number, own in counts.items()}
+
+
+def held_counts(numbers: Sequence[int]) -> dict[int, int]:
+    """Counts each array's waiting members that are on hold. It reads no other job, however many wait."""
+    # Only tasks have an index on `held`. SQLite would not use it for `held=True`.
+    states = [TaskState.BLOCKED, TaskState.QUEUED, TaskState.RESTING]
+    tasks = Task.objects.filter(state__in=states, held__in=[True])
+    jobs = Job.objects.filter(among("status", WAITING), id__in=tasks.values("job"), held=True)
+    return dict(
+        jobs.alias(array=ARRAY_NUMBER).filter(array__in=numbers).values_list(ARRAY_NUMBER).annotate(jobs=Count("*"))
+    )
 
 
 def job_owners(caller: Caller) -> QuerySet[User]:

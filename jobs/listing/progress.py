@@ -9,17 +9,16 @@ from functools import cached_property
 from django.db.models import OuterRef, Q, QuerySet, Subquery
 from typing_extensions import TypedDict
 
-from jobs.access import ARRAY_NUMBER, Target, array_filter, members_of, parse_target
+from jobs.access import ARRAY_NUMBER, Target, among, array_filter, members_of, parse_target
 from jobs.listing import pace, queries
 from jobs.listing.arrays import Summary
-from jobs.listing.counts import array_counts, status_counts
+from jobs.listing.counts import array_counts, held_counts, status_counts
 from jobs.models import Job, Submission
 from jobs.models.jobs import RAN_TO_ITS_END
-from jobs.states import FAILURES, Status
+from jobs.states import FAILURES, WAITING, Status
 
 MAX_COMPLETIONS = 2000
 MAX_INDEXED_ARRAYS = 10  # Each costs a few queries. With more, one query that reads all their members is used.
-WAITING = (Status.PENDING, Status.RECOVERING)
 ACTIVE = (Status.STARTING, Status.RUNNING)
 
 
@@ -32,6 +31,7 @@ class JobProgress(TypedDict):
     running: int
     starting: int  # This includes prefetched jobs, which wait on a worker for their turn.
     waiting: int
+    held: int  # Those of `waiting` that are on hold.
     rate: float | None  # Jobs per second. None when it is not known, or nothing moves.
     time_left: float | None  # Seconds.
 
@@ -66,6 +66,10 @@ class JobSet:
         counts += status_counts(Job.objects.filter(self.others)) if self.others else Counter()
         return Counter(dict(sorted(counts.items())))
 
+    def count_held(self) -> int:
+        others = Job.objects.filter(self.others, among("status", WAITING), held=True).count() if self.others else 0
+        return sum(held_counts(self.arrays).values()) + others
+
     def with_status(self, status: Status) -> list[QuerySet[Job]]:
         """Returns the jobs with an unfinished status in parts, each from its oldest."""
         parts = [Q(submission=number) for number in self.arrays]
@@ -80,22 +84,21 @@ class JobSet:
 
 
 def progress_of(jobs: JobSet, counts: Mapping[str, int], now: datetime, summary: Summary | None = None) -> JobProgress:
-    """`counts` has the number of `jobs` in each status. It makes no query unless some of them are running.
+    """`counts` has the number of `jobs` in each status. It makes no query unless some of them run or wait.
 
-    With the `summary` of the one array that they are, it then makes one.
+    With the `summary` of the one array that they are, it makes one at most.
     """
 
     def number(*statuses: Status) -> int:
         return sum(counts.get(status, 0) for status in statuses)
 
     completed, waiting = number(Status.SUCCEEDED, *FAILURES), number(*WAITING)
+    held = summary.held if summary else waiting and min(waiting, jobs.count_held())
     rate = time_left = None
     if number(*ACTIVE) and completed >= pace.MIN_COMPLETIONS:
         unstarted = waiting + number(Status.STARTING)
         running_since = summary.running_since if summary else _running_since(jobs)
         rate, time_left = pace.estimate(_completions(jobs), running_since, unstarted, now.timestamp())
-        if time_left and counts.get(Status.PENDING) and (summary.has_held if summary else _last_is_held(jobs)):
-            time_left = None
     return {
         "total": sum(counts.values()),
         "done": completed + number(Status.CANCELLED),
@@ -105,8 +108,9 @@ def progress_of(jobs: JobSet, counts: Mapping[str, int], now: datetime, summary:
         "running": number(Status.RUNNING, Status.CANCELLING),
         "starting": number(Status.STARTING),
         "waiting": waiting,
+        "held": held,
         "rate": rate and float(f"{rate:.4g}"),
-        "time_left": time_left and round(time_left, 1),
+        "time_left": None if held else time_left and round(time_left, 1),
     }
 
 
@@ -115,12 +119,19 @@ def pending_reason(jobs: JobSet, counts: Mapping[str, int], progress: JobProgres
     status = next((one for one in (Status.RUNNING, Status.STARTING, *WAITING) if counts.get(one)), Status.RUNNING)
     if status == Status.RUNNING or progress["rate"]:
         return None
-    firsts = (part.first() for part in jobs.with_status(status))
-    if not (first := next(filter(None, firsts), None)):
-        return None
-    if first.held and first.array_number in jobs.arrays:
-        return f"On hold. `skyweb jobs release {first.array_id}` lets it go on."
-    return first.pending_reason or None
+    if status in WAITING and progress["held"] == progress["waiting"] and len(jobs.arrays) == 1 and not jobs.others:
+        return hold_reason(f"A{jobs.arrays[0]}", progress["held"], progress["waiting"])
+    # If only some are on hold, the others say why nothing runs.
+    free = Q(held=False) if progress["held"] < progress["waiting"] else Q()
+    firsts = (part.filter(free).first() for part in jobs.with_status(status))
+    first = next(filter(None, firsts), None)
+    return (first and first.pending_reason) or None
+
+
+def hold_reason(array_id: str, held: int, waiting: int) -> str:
+    if held == waiting:
+        return f"On hold. `skyweb jobs release {array_id}` lets it go on."
+    return f"On hold: {held:,} of the {waiting:,} that wait. `skyweb jobs release {array_id}` lets them go on."
 
 
 def _completions(jobs: JobSet) -> list[pace.Run]:
@@ -135,8 +146,3 @@ def _running_since(jobs: JobSet) -> Iterable[float]:
     """When each running job would have started, had it run without a break."""
     running = jobs.jobs.filter(status=Status.RUNNING, running_since__isnull=False)
     return [since - ran_for for since, ran_for in running.values_list(queries.unix_time("running_since"), "ran_for")]
-
-
-def _last_is_held(jobs: JobSet) -> bool:
-    """No index has an array's held members, so the last in line stands for all that wait."""
-    return any(part.values_list("held", flat=True).last() for part in jobs.with_status(Status.PENDING))

@@ -12,7 +12,7 @@ from django.db.models.functions import Coalesce
 from jobs.access import among, array_filter, parse_target
 from jobs.listing.counts import NET_JOBS
 from jobs.listing.failures import group_filter
-from jobs.listing.filters import Filters, statuses_of
+from jobs.listing.filters import Filters, searched_id, statuses_of
 from jobs.listing.pages import Page, page_of
 from jobs.listing.periods import Period
 from jobs.models import Job, Label, NameList, Submission, Tally
@@ -74,7 +74,7 @@ class Selection:
         # For each name or label filter, a condition that selects the `Tally` rows which count its jobs.
         self._facets: list[Q] = []
         # Conditions on jobs. `_names` holds the name filters, and `_names_unindexed` holds the same in a form that
-        # cannot use the name index. `_id_match` matches the job whose id is the search text.
+        # cannot use the name index. `_id_match` matches the job or array that the search text names.
         self._names = self._names_unindexed = self._id_match = Q()
         self._labels: QuerySet[Label] | None = None
         if filters.name:
@@ -82,8 +82,10 @@ class Selection:
         if search := (filters.search or "").strip():
             exact = self._names
             self._filter_name_part(search)
-            if search.isdecimal() and len(search) < 18:
-                self._id_match = exact & Q(id=int(search)) & ~Q(name__icontains=search)
+            is_array, wanted = searched_id(search)
+            if wanted is not None:
+                self._id_match = array_filter([wanted]) if is_array else Q(id=wanted)
+                self._id_match &= exact & ~Q(name__icontains=search)
         if name_part:
             self._filter_name_part(name_part)
         if filters.label:
@@ -118,9 +120,14 @@ class Selection:
             jobs = jobs.filter(submission__in=labels.values("submission"))
         return jobs if self._statuses is None else jobs.filter(status__in=sorted(self._statuses))
 
+    def matching(self) -> QuerySet[Job]:
+        """Like `jobs`, for a query that has a selective condition of its own: no filter here can use an index."""
+        jobs = self._in_scope().filter(self._period.job_filter, self._names_unindexed | self._id_match)
+        return jobs if self._statuses is None else jobs.filter(among("status", sorted(self._statuses)))
+
     def unfinished(self) -> QuerySet[Job]:
         """Returns all the matching jobs that have not ended, without reading those that have."""
-        return self._matching().filter(status__in=UNFINISHED)
+        return self.matching().filter(status__in=UNFINISHED)
 
     def newest_ids(self, limit: int, cursor: str | None = None) -> list[int]:
         """Returns up to `limit` job ids, newest first. With `group_arrays`, one member stands for each array."""
@@ -129,7 +136,7 @@ class Selection:
             return []
         if self._is_retried_array:
             # Retries can be far from their array. Ordering by an expression stops a scan of all the jobs in between.
-            members = self._matching().filter(id__lt=before_job).order_by(Coalesce("id", "id").desc())
+            members = self.matching().filter(id__lt=before_job).order_by(Coalesce("id", "id").desc())
             ids = members.values_list("id", flat=True)
             return list(ids.reverse()[:1] if self._group_arrays else ids[:limit])
         oldest, newest = min(first for first, _ in ranges), min(before, max(last for _, last in ranges))
@@ -170,16 +177,11 @@ class Selection:
                 break
         if not self._members_match_alike or self._facets or self._period.job_filter:
             span = Q(member_of__gte=min(found) if len(found) == limit else 0, member_of__lte=newest)
-            retries = self._matching().filter(span, Q(latest_try=None) | self._id_match)
+            retries = self.matching().filter(span, Q(latest_try=None) | self._id_match)
             found = (
                 dict(retries.order_by("-member_of_id").values_list("member_of_id").annotate(Min("id"))[:limit]) | found
             )
         return [found[number] for number in sorted(found, reverse=True)[:limit]]
-
-    def _matching(self) -> QuerySet[Job]:
-        """Like `jobs`, for a query that has a selective condition of its own: no filter here can use an index."""
-        jobs = self._in_scope().filter(self._period.job_filter, self._names_unindexed | self._id_match)
-        return jobs if self._statuses is None else jobs.filter(among("status", sorted(self._statuses)))
 
     def _in_scope(self) -> QuerySet[Job]:
         """Returns the jobs that match all the filters but those on status, name and time."""

@@ -7,9 +7,10 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from jobs.actions.matching import Choice, Chosen, Matched, Matching, choose
+from jobs.actions.shown import Shown
 from jobs.models import Allocation, Event, Job, Limit, Task
 from jobs.routing.limits import RANGES, Limits
-from jobs.states import Status
+from jobs.states import WAITING, Status
 from skyweb.base.database import writing
 from skyweb.base.db import bulk
 from skyweb.base.errors import Conflict, Refused
@@ -18,8 +19,6 @@ from skyweb.protocol import Phase
 from skyweb.spec.limits import MAX_PRIORITY
 from users import audit
 from users.access import Caller, get_user, get_workspace
-
-WAITING = (Status.PENDING, Status.RECOVERING)
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def set_held(caller: Caller, choice: Choice, held: bool, dry_run: bool = False) 
     verb = "hold" if held else "release"
     if held:
         chosen = _choose(caller, choice, verb, "waiting", _is_waiting())
-    elif isinstance(choice, Matching):
+    elif isinstance(choice, Matching | Shown):
         chosen = replace(choose(caller, choice, verb, "held", Q(held=True)), unsuited=0)
     else:
         chosen = _choose(caller, choice, verb, "unfinished", Q())
@@ -98,7 +97,7 @@ def _is_waiting() -> Q:
 def _choose(caller: Caller, choice: Choice, verb: str, state: str, suits: Q) -> Chosen:
     """Like `choose`, but raises Conflict if none of the jobs that are named by id suits."""
     chosen = choose(caller, choice, verb, state, suits)
-    if not (chosen.ids or isinstance(choice, Matching)):
+    if not (chosen.ids or isinstance(choice, Matching | Shown)):
         raise Conflict(f"You can only {verb} a waiting job, and {listed(choice, 5)} has started or ended.")
     return chosen
 

@@ -1,9 +1,8 @@
-"""The limits page, and the buttons for priority, hold and preemption."""
+"""The limits page, and the button for preemption."""
 
 from typing import Any
 
 from django import forms
-from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
@@ -12,17 +11,11 @@ from jobs.queue import actions
 from jobs.queue.access import visible_limits
 from jobs.queue.replies import limit_out
 from jobs.routing.limits import RANGES
-from jobs.views.actions import describe_jobs, selected_targets
 from pools import actions as pool_actions
 from pools.access import get_pool
-from skyweb.base.web.forms import clean_or_refuse
 from skyweb.base.web.pages import redirect_back
 from users.access import caller_of, visible_users, visible_workspaces
 from users.web.action_forms import EditForm
-
-
-class PriorityForm(forms.Form):
-    priority = forms.IntegerField()
 
 
 class LimitForm(EditForm):
@@ -68,29 +61,7 @@ def show_limits(request: HttpRequest) -> HttpResponse:
 
 
 @require_POST
-def set_priority(request: HttpRequest) -> HttpResponse:
-    priority = clean_or_refuse(PriorityForm(request.POST))["priority"]
-    changed = actions.set_priority(caller_of(request), selected_targets(request), priority)
-    return _report_change(request, f"Set the priority to {priority} for", changed)
-
-
-@require_POST
-def set_held(request: HttpRequest, held: bool) -> HttpResponse:
-    return _report_change(
-        request,
-        "Holding" if held else "Released",
-        actions.set_held(caller_of(request), selected_targets(request), held),
-    )
-
-
-@require_POST
 def set_preemption(request: HttpRequest, pool: str) -> HttpResponse:
     caller = caller_of(request)
     pool_actions.set_preemption(caller, get_pool(caller, pool), request.POST.get("preemption") == "on")
     return redirect_back(request, "pool", pool)
-
-
-def _report_change(request: HttpRequest, what: str, changed: actions.Changed) -> HttpResponse:
-    others = f" {changed.not_waiting:,} had already started or ended." * bool(changed.not_waiting)
-    messages.success(request, f"{what} {describe_jobs(changed.job_ids)}.{others}")
-    return redirect_back(request, "jobs")

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Collection, Sequence
 
-from jobs.models import Shape, Submission
+from jobs.models import Submission
 from jobs.planner.accounts import Account, Payer
 from jobs.planner.placement import could_fit
+from jobs.planner.request import Request
 from jobs.routing import queries
 from pools.capacity import SLACK
+from pools.models import Pool
 from pools.workers.rooms import possible_rooms
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.wording import count
@@ -50,15 +52,18 @@ class Limits:
         return self._accounts[user, workspace]
 
 
-def check_submission(caller: Caller, submission: Submission, shapes: Sequence[Shape]) -> None:
-    """Refuses a submission whose priority is above the ceiling, or that could never start under a GPU cap."""
+def check_submission(caller: Caller, submission: Submission, places: Sequence[tuple[Request, Pool | None]]) -> None:
+    """Refuses a submission whose priority is above the ceiling, or that could never start under a GPU cap.
+
+    `places` has each task's request, and its pool unless that is yet to be made.
+    """
     limits, payer = Limits(), (submission.owner_id, submission.workspace_id)
     limits.require_priority(caller, payer, submission.spec.priority)
     for account, whose in zip(
         limits.accounts(payer), (f"user {submission.owner}", f"workspace {submission.workspace}"), strict=False
     ):
-        for shape in shapes if account.max_gpus < math.inf else ():
-            request, rooms = shape.request, possible_rooms(shape.pool)
+        for request, pool in places if account.max_gpus < math.inf else ():
+            rooms = possible_rooms(pool) if pool else []
             if request.min_gpus > account.max_gpus + SLACK or (
                 could_fit(request, rooms) and not could_fit(request, rooms, account.max_gpus)
             ):

@@ -1,28 +1,14 @@
-"""The cancel button, and helpers for every form that acts on jobs or creates them."""
+"""Helpers for every form that acts on jobs or creates them."""
 
 from django.contrib import messages
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 from django.urls import reverse
-from django.views.decorators.http import require_POST
 
-from jobs.actions.cancel import cancel
 from jobs.actions.submit import Submitted, fingerprint_of
-from skyweb.base.errors import Conflict, Refused
-from skyweb.base.web.pages import redirect_back
 from skyweb.base.wording import listed
-from users.access import caller_of
 
-NO_CACHE_LABEL = "Rebuild environments (--no-cache)"
-
-
-@require_POST
-def cancel_jobs(request: HttpRequest) -> HttpResponse:
-    cancelled = cancel(caller_of(request), selected_targets(request))
-    if not cancelled.job_ids:
-        raise Conflict("There is nothing to cancel: every job that you chose has ended.")
-    ended = f" {cancelled.already_ended:,} had already ended." * bool(cancelled.already_ended)
-    messages.success(request, f"Cancelling {describe_jobs(cancelled.job_ids)}.{ended}")
-    return redirect_back(request, "jobs")
+NO_CACHE_LABEL = "Rebuild environments"
+MAX_NOTES = 3  # With more, the message would fill the page. Each job's events have its note.
 
 
 def submitted_url(submitted: Submitted) -> str:
@@ -42,11 +28,22 @@ def idempotency_key(request: HttpRequest) -> str:
     return fingerprint_of([click, fields]) if click else ""
 
 
-def selected_targets(request: HttpRequest) -> list[str]:
-    """The job and array ids that the form sent. Refuses a form with none."""
-    if targets := request.POST.getlist("job"):
-        return targets
-    raise Refused("Tick at least one job first.")
+def report_retry(request: HttpRequest, submitted: Submitted, more: str = "") -> None:
+    if submitted.job_ids == submitted.already_retried:
+        messages.warning(request, " ".join(["Nothing new was started.", *submitted.notes]))
+        return
+    notes = submitted.notes * (len(submitted.notes) <= MAX_NOTES)
+    summary = [f"Retrying as {describe_jobs(submitted.job_ids)}."] * (len(submitted.job_ids) > 1)
+    messages.success(request, " ".join(summary + notes) + more)
+    for warning in submitted.warnings[:MAX_NOTES]:
+        messages.warning(request, warning)
+    if len(submitted.warnings) > MAX_NOTES:
+        messages.warning(request, "There are more warnings, on the pages of the new jobs.")
+    # The dashboard shows a single job's page next, which has a button for these.
+    is_in_admin = request.resolver_match and request.resolver_match.app_name == "admin"
+    if submitted.cancelled_dependents and (len(submitted.job_ids) > 1 or is_in_admin):
+        names = listed(submitted.cancelled_dependents)
+        messages.warning(request, f"Cancelled because of these: {names}. Retry those too to bring them back.")
 
 
 def describe_jobs(job_ids: list[int]) -> str:

@@ -19,7 +19,7 @@ from jobs.models.retention import removal_notices
 from jobs.monitoring.charts import Chart, resource_charts
 from jobs.outputs import views as output_views
 from jobs.queue import explain
-from jobs.states import FINAL_STATUS, EndReason, Status
+from jobs.states import FINAL_STATUS, WAITING, EndReason, Status
 from skyweb.base.errors import NotFound
 from skyweb.startup_times import format_seconds, parts_of
 from users.access import Caller, caller_of
@@ -72,6 +72,7 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
     context = {
         "job": detail,
         "may_change": caller.may_change(job.owner_id),
+        "on_hold": job.held and job.status in WAITING,
         "why": explain.why(caller, job),
         "logs": logs,
         "removed": removed,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from django import forms
@@ -13,21 +14,24 @@ from django.urls import reverse
 from django.utils import timezone
 from django.views.decorators.http import require_safe
 
-from jobs.access import LATEST_TRY, parse_target
+from jobs.access import LATEST_TRY, members_of, parse_target
 from jobs.listing.array_detail import array_detail
 from jobs.listing.counts import job_owners
-from jobs.listing.filters import Filters
+from jobs.listing.filters import Filters, statuses_of
+from jobs.listing.pages import Page, page_of
 from jobs.listing.search import Selection
 from jobs.models import Job, Submission
-from jobs.states import UNFINISHED
+from jobs.states import WAITING
 from jobs.views.rows import STATUS_GROUPS, array_progress, job_rows, job_url_builder
+from jobs.views.sweep_labels import SweepLabels
 from pools.access import visible_pools
 from skyweb.base.web.forms import clean_or_refuse
+from skyweb.base.wording import listed
 from users.access import Caller, caller_of, visible_workspaces
-from users.models import fold
 
 PAGE_SIZE = 50
 GRID_SIZE = 200
+MAX_TICKED = 500
 PERIODS = {  # Each value of `?since=`, with its label and its length in hours.
     "1h": ("Last hour", 1),
     "24h": ("Last 24 hours", 24),
@@ -51,22 +55,21 @@ def show(request: HttpRequest) -> HttpResponse:
     caller, query = caller_of(request), clean_or_refuse(ListQuery(request))
     tab, filters = query["status"].lower(), filters_of(query)
     jobs = Selection(caller, filters, group_arrays=not filters.array)
-    counts = jobs.counts_of_any_status
+    counts, statuses = jobs.counts_of_any_status, statuses_of(filters)
     page = jobs.page(PAGE_SIZE, query["cursor"])
-    rows = job_rows(caller, page)
-    for row, job in zip(rows, page.jobs, strict=True):
-        if row["target"] == query["open"]:
-            row["opened"] = (
-                {"grid": _array_grid(job.member_of or job.submission)} if "parts" in row else {"stages": _stages(job)}
-            )
+    rows = _rows(caller, page, query)
+    rows += _ticked_rows(request, jobs, rows, query)
+    for row in rows:
+        if "parts" in row:  # Ticking an array's row means only the members that are on this tab.
+            row["matching"] = sum(row["array_counts"].get(status, 0) for status in statuses or row["array_counts"])
     context = {
         "query": query,
         "filtered": any(query[name] for name in (*FILTERS, "since", "status")),
         "tab": tab,
         "tabs": [(name, group.label, group.count(counts)) for name, group in STATUS_GROUPS.items()],
         "total": counts.total(),
+        "matching": jobs.counts.total(),
         "rows": rows,
-        "may_act_on_all": _may_act_on_all(caller, filters, jobs),
         "next": page.next,
         "array": filters.array and _array_summary(caller, filters.array),
         # These querysets are lazy. A live refresh omits the filter form, so it never runs them.
@@ -90,14 +93,48 @@ def filters_of(query: dict[str, Any]) -> Filters:
     return Filters(**given)
 
 
+def describe_filters(query: dict[str, Any]) -> str:
+    tab = STATUS_GROUPS.get(query["status"].lower())
+    values = query | {"status": tab.label if tab else query["status"], "since": PERIODS.get(query["since"], [""])[0]}
+    words = {"status": "tab", "since": "period", "error_key": "error", "failed_on": "failed on worker"}
+    return listed(f"{words.get(name, name)} “{values[name]}”" for name in ("status", *FILTERS, "since") if values[name])
+
+
 def redirect_to_array(request: HttpRequest, number: int) -> HttpResponse:
     return redirect(reverse("jobs", query={"array": f"A{number}"}))
 
 
-def _may_act_on_all(caller: Caller, filters: Filters, jobs: Selection) -> bool:
-    if not caller.may_change(caller.user.id) or not jobs.counts.keys() & set(UNFINISHED):
-        return False
-    return caller.is_admin or not filters.user or fold(filters.user) == caller.user.folded_name
+def _rows(caller: Caller, page: Page, query: dict[str, Any]) -> list[dict[str, Any]]:
+    search = query["search"].lower()
+    for job in page.jobs:
+        if search.removeprefix("#") == str(job.id) and search not in job.name.lower():
+            page.array_counts.pop(job.array_number, None)  # A member that was found by its id gets its own row.
+    rows = job_rows(caller, page)
+    labels = cache(SweepLabels)
+    for row, job in zip(rows, page.jobs, strict=True):
+        if row["array"] and "parts" not in row:
+            row["member"] = labels(job.submission).of(job.rank) or [f"rank {job.rank}"]
+        if row["target"] == query["open"]:
+            row["opened"] = (
+                {"grid": _array_grid(job.member_of or job.submission)} if "parts" in row else {"stages": _stages(job)}
+            )
+    return rows
+
+
+def _ticked_rows(
+    request: HttpRequest, jobs: Selection, rows: list[dict[str, Any]], query: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """The ticked rows that still match, and that newer ones have pushed off the page. app.js names them."""
+    missing = set(request.headers.get("X-Ticked", "").split(",")) - {"", *(row["target"] for row in rows)}
+    targets = sorted(map(parse_target, missing))[-MAX_TICKED:]
+    single = jobs.matching().filter(id__in=[number for is_array, number in targets if not is_array])
+    members = (jobs.matching().filter(members_of([number])) for is_array, number in targets if is_array)
+    pages = [
+        page_of(list(single.values_list("id", flat=True))),
+        page_of([one for found in members for one in found.values_list("id", flat=True)[:1]], group_arrays=True),
+    ]
+    found = [row for page in pages if page.jobs for row in _rows(caller_of(request), page, query)]
+    return sorted((row for row in found if row["target"] in missing), key=lambda row: -row["job_id"])
 
 
 def _names(rows: QuerySet[Any], column: str = "name") -> Iterable[str]:
@@ -114,19 +151,22 @@ def _array_summary(caller: Caller, array_id: str) -> dict[str, Any]:
         "name": first.name,
         "first": first.id,
         "may_change": caller.may_change(first.owner_id),
+        "may_hold": detail["progress"]["held"] < detail["progress"]["waiting"],
         "grid": _array_grid(first.submission),
         "detail": detail,
-        **array_progress(detail["status_counts"]),
+        **array_progress(detail["status_counts"], detail["progress"]["held"]),
     }
 
 
 def _array_grid(array: Submission) -> list[dict[str, Any]]:
     """The latest tries of the array's first GRID_SIZE ranks."""
-    job_url = job_url_builder()
-    firsts = array.jobs.order_by("rank").values_list(LATEST_TRY, "rank", Coalesce("latest_try__status", "status"))
+    job_url, labels = job_url_builder(), SweepLabels(array)
+    status, held = Coalesce("latest_try__status", "status"), Coalesce("latest_try__held", "held")
+    firsts = array.jobs.order_by("rank").values_list(LATEST_TRY, "rank", status, held)
     return [
-        {"id": job_id, "url": job_url(job_id), "rank": rank, "status": status, "sweep": array.sweep_values(rank)}
-        for job_id, rank, status in firsts[:GRID_SIZE]
+        {"id": job_id, "url": job_url(job_id), "rank": rank, "sweep": labels.of(rank)}
+        | {"status": status, "on_hold": held and status in WAITING}
+        for job_id, rank, status, held in firsts[:GRID_SIZE]
     ]
 
 

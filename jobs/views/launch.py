@@ -5,6 +5,7 @@ from typing import Any
 
 from django import forms
 from django.conf import settings
+from django.forms.utils import pretty_name
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
@@ -20,6 +21,8 @@ from skyweb.base.web import file_editor
 from skyweb.spec import MAX_JOBS, SpecError, parse
 from users.access import Caller, caller_of, visible_workspaces
 
+FLAG_LABELS = {"envs": "Variable", "cpus": "CPUs", "gpus": "GPUs", "no_cache": NO_CACHE_LABEL}
+
 
 class LaunchForm(file_editor.FileForm):
     name = forms.CharField(required=False, max_length=255)
@@ -33,10 +36,10 @@ class LaunchForm(file_editor.FileForm):
         widget=forms.RadioSelect,
     )
     flags = forms.MultipleChoiceField(
-        label="Flags of the original launch",
+        label="Options of the original launch",
         required=False,
         widget=forms.CheckboxSelectMultiple,
-        help_text="These override the file. Untick a flag to drop it.",
+        help_text="These override the file. Untick one to drop it.",
     )
     no_cache = forms.BooleanField(label=NO_CACHE_LABEL, required=False)
     file_name = forms.CharField(required=False, max_length=255, widget=forms.HiddenInput)
@@ -45,20 +48,24 @@ class LaunchForm(file_editor.FileForm):
         super().__init__(data, initial=initial)
         flags = flags_of(original.submission) if original else {}
         self.initial["no_cache"] = bool(flags.pop("--no-cache", None))
-        self.original_flags = list(flags.items())
-        names = {"pool": visible_pools(caller), "workspace": visible_workspaces(caller).order_by("name")}
-        choices = {field: [("", "Automatic"), *rows.values_list("name", "name")] for field, rows in names.items()}
-        choices["flags"] = [(str(index), flag) for index, (flag, _) in enumerate(self.original_flags)]
+        self.initial["name"] = original and original.submission.overrides_json.get("name")
+        self.original_flags = [flag for flag in flags.values() if flag[0] != "name"]
+        # The original's pool stays chosen even if it is gone, so that the copy does not go elsewhere unasked.
+        pools = {*visible_pools(caller).values_list("name", flat=True), initial.get("pool", "")} - {""}
+        names = {"pool": pools, "workspace": visible_workspaces(caller).values_list("name", flat=True)}
+        choices = {field: [("", "Automatic"), *((one, one) for one in sorted(found))] for field, found in names.items()}
+        choices["flags"] = [(str(index), _describe_flag(*flag)) for index, flag in enumerate(self.original_flags)]
         for field, options in choices.items():
             self.fields[field].choices = options  # type: ignore[attr-defined]
         self.initial["flags"] = [index for index, _ in choices["flags"]]
 
     def launch(self) -> Launch:
-        given = self.cleaned_data
+        given, typed = self.cleaned_data, self.overrides().envs
         flags: dict[str, Any] = {}
         for index in given["flags"]:
-            field, key, value = self.original_flags[int(index)][1]
-            flags[field] = value if key is None else flags.get(field, {}) | {key: value}
+            field, key, value = self.original_flags[int(index)]
+            if not (field == "sweep" and key in typed):  # A typed variable replaces its sweep, as it does the file's.
+                flags[field] = value if key is None else flags.get(field, {}) | {key: value}
         if given["name"]:
             flags["name"] = given["name"]
         if given["no_cache"]:
@@ -79,10 +86,13 @@ def show(request: HttpRequest, job_id: int | None = None) -> HttpResponse:
 
     def check() -> dict[str, Any]:
         launch = form.launch()
-        submission, _ = draft_rerun(caller, original, launch, whole_array) if original else draft(caller, launch)
-        places = preview(caller, submission).tasks
-        sweep = submission.sweep_values(original.rank if original else 0)
-        return {"submission": submission, "places": places, "sweep": sweep, "warnings": submission.warning_texts}
+        if original:
+            submission, members, _ = draft_rerun(caller, original, launch, whole_array)
+        else:
+            submission, members = draft(caller, launch)[0], {0: None}
+        places, rank = preview(caller, submission).tasks, min(members)
+        member = {"rank": rank, "sweep": submission.sweep_values(rank)}
+        return {"submission": submission, "places": places, "warnings": submission.warning_texts, **member}
 
     def perform() -> HttpResponse:
         launch, key = form.launch(), idempotency_key(request)
@@ -105,6 +115,11 @@ def examples() -> dict[str, str]:
         if spec.kind != "pool" and not any(task.local_paths for task in spec.tasks):
             found[path.name] = path.read_text(encoding="utf-8")
     return found
+
+
+def _describe_flag(field: str, key: str | None, value: Any) -> str:
+    text = ("yes" if value else "no") if isinstance(value, bool) else value
+    return f"{FLAG_LABELS.get(field, pretty_name(field))}: {f'{key}=' if key else ''}{text}"
 
 
 def _initial_from_example(name: str) -> dict[str, Any]:

@@ -1,47 +1,37 @@
-"""The retry buttons, and the form that retries a job with changes."""
+"""The form that retries a job with changes."""
 
+from dataclasses import replace
 from typing import Any
 
 from django import forms
-from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
-from django.urls import reverse
-from django.views.decorators.http import require_POST
 
-from jobs.access import get_job, latest_tries, parse_target, require_job_owner
+from jobs.access import get_job, require_job_owner
 from jobs.actions.retry import Retry, retry
 from jobs.actions.retry_copy import Edits
-from jobs.actions.submit import Submitted
+from jobs.actions.shown import Shown
 from jobs.models import Job, Snapshot
-from jobs.states import Status
-from jobs.views.actions import (
-    NO_CACHE_LABEL,
-    describe_jobs,
-    idempotency_key,
-    selected_targets,
-    submitted_url,
-)
+from jobs.states import UNFINISHED, Status
+from jobs.views import questions
+from jobs.views.actions import NO_CACHE_LABEL, idempotency_key, report_retry, submitted_url
 from pools.access import visible_pools
-from skyweb.base.errors import Refused
+from skyweb.base.errors import Conflict, Refused
+from skyweb.base.web.confirmation import confirm
 from skyweb.base.web.file_editor import VariablesForm
-from skyweb.base.web.forms import clean_or_refuse
-from skyweb.base.wording import listed
+from skyweb.base.web.forms import add_refusal, with_labels
 from skyweb.sizes import size_text
 from skyweb.spec import SpecError
 from users.access import Caller, caller_of
 
 MAX_SNAPSHOT_CHOICES = 50
-MAX_NOTES = 3  # With more, the message would fill the page. Each job's events have its note.
-
-
-class WorkerForm(forms.Form):
-    worker = forms.CharField(required=False, max_length=255)
 
 
 class RetryForm(VariablesForm):
     start = forms.ChoiceField(label="Start from", required=False)
-    resume = forms.BooleanField(label="Resume even though the variables or secrets change (--resume)", required=False)
+    resume = forms.BooleanField(
+        label="Resume", required=False, help_text="Goes on even though the variables or secrets change."
+    )
     pool = forms.ChoiceField(required=False)
     cpus = forms.CharField(label="CPUs", required=False, max_length=50)
     memory = forms.CharField(label="Memory (GiB)", required=False, max_length=50)
@@ -51,8 +41,9 @@ class RetryForm(VariablesForm):
     no_cache = forms.BooleanField(label=NO_CACHE_LABEL, required=False)
     with_dependents = forms.BooleanField(label="Also retry the jobs that were cancelled because of it", required=False)
 
-    def __init__(self, caller: Caller, job: Job, data: Any, start: str) -> None:
-        latest = latest_tries(Job.objects.filter(id=job.id)).first() or job
+    fields_by_flag = {"--fresh": "start", "--from": "start"}
+
+    def __init__(self, caller: Caller, job: Job, latest: Job, data: Any, start: str) -> None:
         self.named_pool = latest.submission.named_pool
         super().__init__(data, initial={"pool": self.named_pool, "start": start})
         self.initial["no_cache"] = any(task.no_cache for task in latest.submission.spec.tasks)
@@ -79,48 +70,41 @@ class RetryForm(VariablesForm):
         )
 
 
-@require_POST
-def retry_jobs(request: HttpRequest) -> HttpResponse:
-    options = Retry(
-        fresh="fresh" in request.POST, worker=clean_or_refuse(WorkerForm(request.POST)).get("worker") or None
-    )
-    return _show_result(
-        request, retry(caller_of(request), selected_targets(request), idempotency_key(request), options)
-    )
-
-
 def show_form(request: HttpRequest, job_id: int) -> HttpResponse:
     caller = caller_of(request)
     caller.require_member("retry jobs")
     job = get_job(caller, job_id)
     require_job_owner(caller, Job.objects.filter(id=job.id), "retry")
-    form = RetryForm(caller, job, request.POST if request.method == "POST" else None, request.GET.get("start", ""))
+    latest = get_job(caller, job.latest_try_id) if job.latest_try_id else job
+    data = request.POST if request.method == "POST" else None
+    form = RetryForm(caller, job, latest, data, request.GET.get("start", ""))
+    # The fields that were not touched have the values of the try that the page showed, and would undo a newer one's.
+    if data and data.get("shown_try", str(latest.id)) != str(latest.id):
+        raise Conflict(
+            f"Nothing new was started: job {job.id} has been retried since this page was loaded, as job {latest.id}."
+            " To retry that one, reload the page."
+        )
     if form.is_valid():
         try:
-            return _show_result(request, retry(caller, [job.id], idempotency_key(request), form.options()))
-        except (Refused, SpecError) as error:
-            form.add_error(None, str(error))
-    return render(request, "jobs/retry.html", {"job": job, "form": form})
+            return _retry(request, job, latest, form)
+        except (Refused, SpecError) as refusal:
+            add_refusal(form, refusal)
+    return render(request, "jobs/retry.html", {"job": job, "latest": latest, "form": form})
+
+
+def _retry(request: HttpRequest, job: Job, latest: Job, form: RetryForm) -> HttpResponse:
+    caller, options = caller_of(request), form.options()
+    if options.fresh and latest.status not in UNFINISHED:
+        rows = questions.rows_of(Job.objects.filter(id=latest.id))
+        confirm(request, questions.about_retry(caller, Shown([latest.id]), rows, fresh=True))
+    submitted = retry(caller, [job.id], idempotency_key(request), options)
+    report_retry(request, replace(submitted, warnings=[with_labels(form, one) for one in submitted.warnings]))
+    return redirect(submitted_url(submitted))
 
 
 def _starts(job: Job, latest: Job) -> list[tuple[str, str]]:
-    fresh = "Nothing, with a new task id (--fresh)"
+    fresh = "Nothing, with a new task id"
     starts = [("fresh", fresh)] if latest.status == Status.SUCCEEDED else [("", "Where it stopped"), ("fresh", fresh)]
     for one in Snapshot.objects.filter(task__job=job).select_related("task").order_by("-id")[:MAX_SNAPSHOT_CHOICES]:
         starts.append((str(one.id), f"Snapshot {one.id} of {one.task.name} ({one.kind}, {size_text(one.size)})"))
     return starts
-
-
-def _show_result(request: HttpRequest, submitted: Submitted) -> HttpResponse:
-    summary = [f"Retrying as {describe_jobs(submitted.job_ids)}."] * (len(submitted.job_ids) > 1)
-    messages.success(request, " ".join(summary + submitted.notes * (len(submitted.notes) <= MAX_NOTES)))
-    for warning in submitted.warnings:
-        messages.warning(request, warning)
-    # A single job's page has a button for these.
-    if submitted.cancelled_dependents and len(submitted.job_ids) > 1:
-        names = listed(submitted.cancelled_dependents)
-        messages.warning(request, f"Cancelled because of these: {names}. Retry those too to bring them back.")
-    targets = request.POST.getlist("job")
-    if submitted.array or (len(targets) == 1 and parse_target(targets[0])[0]):
-        return redirect(reverse("jobs", query={"array": Job.objects.get(id=submitted.job_ids[0]).array_id}))
-    return redirect(submitted_url(submitted))

@@ -45,6 +45,7 @@ def progress(of: Mapping[str, Any]) -> str:
         of["time_left"] and f"about {format_time_left(of['time_left'])} left",
         of["rate"] and format_rate(of["rate"]),
         *(f"{of[name]:,} {name}" for name in ("running", "starting") if of[name]),
+        of.get("held") and f"{of['held']:,} on hold",
     ]
     return ", ".join(filter(None, parts))
 

@@ -44,6 +44,7 @@ class Progress(TypedDict):
     running: int
     starting: int
     waiting: int
+    held: int  # Those of `waiting` that are on hold.
     rate: float | None  # Jobs per second.
     time_left: float | None
 

@@ -39,6 +39,7 @@ def test_a_researchers_day(browse, server, scratch):
     expect(log).to_contain_text("training with 0.1")
     first = job_id_of(page)
     page.get_by_role("button", name="Cancel").click()
+    page.locator("#confirm").click()
     expect(page.locator("#status")).to_have_text("Cancelled")
     page.audit()
 
@@ -88,7 +89,7 @@ def test_ticked_failures_are_retried_with_their_code(page, server, scratch):
     page.get_by_label("Search by name or id").fill("doomed")
     expect(page).to_have_url(re.compile(r"/jobs/\?search=doomed$"))
     page.get_by_label("Tick all").check()
-    page.get_by_role("button", name="Retry ticked").click()
+    page.get_by_role("button", name="Retry").click()
     expect(page.get_by_text("Retrying as jobs")).to_be_visible()
     made = [server.until(job["job_id"]) for job in server.api("GET", "/jobs", name="doomed")["jobs"][2::-1]]
     assert [(job["retry_of"], job["yaml"]) for job in made] == list(zip(originals, files, strict=True))
@@ -130,19 +131,60 @@ def test_a_refresh_keeps_ticks_focus_scroll_and_open_rows_and_a_refusal_keeps_ti
     newest = server.launch("name: steady\nrun: a", after=[blocker])
     page.refresh()
     expect(page.locator(f"#row-{newest}")).to_be_attached()
-    expect(leaving).to_be_checked()
+    expect(leaving).to_have_count(0)
     expect(focused).to_be_checked()
     expect(focused).to_be_focused()
     expect(page.locator(".members a")).to_have_count(2)
     assert focused.bounding_box()["y"] == pytest.approx(place, abs=2)
 
     page.expected_errors.append("409")
-    page.get_by_role("button", name="Retry ticked").click()
-    expect(page.locator("#refusal")).to_contain_text(f"Job {waiting[1]} is still PENDING")
+    page.get_by_role("button", name="Retry").click()
+    expect(page.locator("#refusal")).to_contain_text(f"job {waiting[1]} is not failed")
     expect(focused).to_be_checked()
-    page.get_by_role("button", name="Cancel ticked").click()
+    page.get_by_role("button", name="Cancel").click()
+    page.locator("#confirm").click()
     expect(page.get_by_text(f"Cancelling job {waiting[1]}.")).to_be_visible()
     server.api("POST", "/jobs/cancel", {"job_ids": [blocker]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page_cache", [False, True])
+def test_after_back_buttons_act_anew_and_the_filters_are_those_of_the_rows(browse, server, page_cache):
+    page, name = browse(server, page_cache=page_cache), f"back-{page_cache}".lower()
+    job_page = re.compile(r"/jobs/\d+/$")
+
+    def click(button):
+        before = page.url
+        page.get_by_role("button", name=button, exact=True).click()
+        page.wait_for_url(lambda url: url != before and job_page.search(url))
+        return job_id_of(page)
+
+    page.goto("/launch/")
+    page.get_by_label("File", exact=True).fill(f"name: {name}\nrun: exit 1")
+    first = click("Launch")
+    page.go_back()
+    expect(page.get_by_label("File", exact=True)).to_have_value(f"name: {name}\nrun: exit 1")
+    assert click("Launch") > first
+
+    server.until(first, "FAILED")
+    page.goto(f"/jobs/{first}/")
+    retried = click("Retry")
+    page.go_back()
+    if page.was_restored():
+        page.expected_errors.append("409")
+        page.get_by_role("button", name="Retry", exact=True).click()
+    expect(page.get_by_text(re.compile(f"(been retried, as|Latest try:) job {retried}"))).to_be_visible()
+
+    page.goto("/jobs/?since=1h")
+    search = page.get_by_label("Search by name or id")
+    search.fill(f"#{first}")
+    expect(page.locator("#rows tr")).to_have_count(1)
+    page.locator(f"#link-{first}").click()
+    page.wait_for_url(job_page)
+    page.go_back()
+    expect(search).to_have_value(f"#{first}")
+    expect(page.get_by_label("Submitted")).to_have_value("1h")
+    expect(page.locator("#rows tr")).to_have_count(1)
 
 
 def test_the_form_marks_the_line_and_loses_nothing(page, server):
@@ -199,7 +241,6 @@ def test_every_page_fits_and_is_accessible(browse, server, scheme, width):
     page = browse(server, color_scheme=scheme, viewport={"width": width, "height": 800})
     page.expected_errors.append("404")
     jobs = ["/jobs/", f"/jobs/{running}/", f"/jobs/{failed['job_id']}/", f"/jobs/{failed['array']}/"]
-    jobs.append(f"/jobs/matching/cancel/?search={long}")
     pools = ["/pools/", "/pools/default/", f"/pools/default/workers/{worker}/", "/pools/_apply/"]
     editors = ["/launch/?example=hello.yaml", *(f"/jobs/{failed['job_id']}/{form}/" for form in ("rerun", "retry"))]
     for path in ("/", *jobs, *editors, *pools, "/absent/"):

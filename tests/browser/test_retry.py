@@ -28,7 +28,7 @@ def test_a_failed_pipeline_is_changed_and_retried_and_its_dependent_is_brought_b
     page.get_by_role("button", name="Retry").click()
     expect(page.get_by_role("alert")).to_contain_text("This changes envs.MENDED")
     page.audit()
-    page.get_by_label("Resume even though").check()
+    page.get_by_label("Resume").check()
     page.get_by_role("button", name="Retry").click()
 
     expect(page.locator("#timeline")).to_contain_text(f"Ran in job {first}")

@@ -4,6 +4,8 @@ from django.contrib import admin
 from django.core.management import call_command
 
 from jobs.models import Job
+from skyweb.base.web.template_filters import with_code
+from tests.support.pages import agree
 
 MODELS = [model for model in apps.get_app_config("jobs").get_models() if admin.site.is_registered(model)]
 
@@ -34,7 +36,7 @@ def test_each_model_can_be_listed_searched_and_opened_in_few_queries(
 def test_a_submissions_warnings_are_shown_as_sentences(world, operator):
     submission = Job.objects.get(id=world.submit("resources: {disk_size: 80}\nrun: x")).submission
     [warning] = submission.warning_texts
-    assert warning in operator.get(f"/admin/jobs/submission/{submission.id}/change/").text
+    assert with_code(warning) in operator.get(f"/admin/jobs/submission/{submission.id}/change/").text
 
 
 def test_only_indexed_filters_and_ids_reach_beyond_the_newest_rows(world, operator, monkeypatch):
@@ -51,17 +53,18 @@ def test_only_indexed_filters_and_ids_reach_beyond_the_newest_rows(world, operat
 
 
 def test_actions_cancel_and_retry_and_show_refusals(world, operator):
-    job_id = world.submit()
+    job_id, page = world.submit(), "/admin/jobs/job/"
 
     def act(action):
-        return operator.post("/admin/jobs/job/", {"action": action, "_selected_action": [job_id]}, follow=True).text
+        chosen = {"action": action, "_selected_action": [job_id]}
+        return operator.get(agree(operator.post(page, chosen, headers={"Referer": page})).url).text
 
-    assert "is still PENDING" in act("retry_jobs")
-    assert "Cancelling 1 job." in act("cancel_jobs")
+    assert "Its status is Pending" in act("retry_jobs")
+    assert f"Cancelling job {job_id}." in act("cancel_jobs")
     world.settle()
     assert f"Continues job {job_id}" in act("retry_jobs")
     assert Job.objects.get(retry_of=job_id).status == "PENDING"
-    assert "It has already been retried" in act("retry_afresh")
+    assert "has already been retried" in act("retry_afresh")
 
 
 def test_no_migration_is_missing(db):

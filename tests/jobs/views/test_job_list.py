@@ -2,19 +2,22 @@
 
 import re
 from datetime import timedelta
+from urllib.parse import quote
 
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from jobs.actions.retry import retry
 from jobs.models import Job
 from tests.support.history import seed_history
+from tests.support.pages import agree
 from users.access import Caller
 from users.models import Role, User, Workspace
 
 # A list that is empty or has no array needs a query or two fewer. A list with sparse matches needs up to four more.
 MAX_QUERIES = {
-    "/": 46,
+    "/": 48,
     "/jobs/": 17,
     "/jobs/?status=failed&user=user-3": 19,
     "/jobs/?search=absent": 10,
@@ -64,7 +67,7 @@ def test_an_array_is_one_row_and_one_cancel_stops_the_rest(world, signed_in):
     [array] = targets(client)
     assert "1 succeeded · 1 failed · 4 running · 94 waiting" in client.get("/jobs/").text
     assert len(targets(client, f"?array={array}")) == 50
-    client.post("/jobs/cancel/", {"job": array})
+    agree(client.post("/jobs/cancel/", {"job": array}))
     world.settle()
     assert "1 succeeded · 1 failed · 98 cancelled" in client.get(f"/jobs/{array}/", follow=True).text
 
@@ -93,6 +96,36 @@ def test_each_filter_narrows_the_list(world, signed_in):
     assert "No job matches" in client.get("/jobs/?pool=absent").text
 
 
+def test_a_search_finds_an_array_or_a_job_by_its_id(world, signed_in):
+    box, client = world.join("box"), signed_in()
+    job_ids = world.submit(num_jobs=3)
+    box.end(job_ids[0], 1)
+    [retried] = retry(world.admin, job_ids[:1]).job_ids
+    array, single = world.job(retried)["array"], world.submit()
+    named = world.submit(name=f"on-{array.lower()}")
+
+    def found(text):
+        api = [row["job_id"] for row in client.get("/api/v1/jobs", {"search": text}).json()["jobs"]]
+        admin = [job.id for job in client.get("/admin/jobs/job/", {"q": text}).context["cl"].result_list]
+        return targets(client, f"?search={quote(text)}"), api, admin
+
+    members = [retried, job_ids[2], job_ids[1]]
+    assert (
+        found(array) == found(array.lower()) == ([str(named), array], [named, *members], [named, *members, job_ids[0]])
+    )
+    for job_id in (single, job_ids[1]):
+        assert found(f"#{job_id}") == ([str(job_id)], [job_id], [job_id])
+    assert found(f"A{Job.objects.get(id=single).submission_id}") == ([], [], [])
+    assert client.get("/admin/jobs/submission/", {"q": array}).context["cl"].result_count == 2
+
+
+def test_long_sweep_values_keep_what_tells_them_apart(world, signed_in):
+    path = "/data/experiments/2026/imagenet/shard-{}-of-0100.preprocessed.tar"
+    job_ids = world.submit(sweep={"SHARD": ",".join(map(path.format, ("0007", "0008"))), "LR": "0.1"})
+    page = signed_in().get(f"/jobs/?array={world.job(job_ids[0])['array']}").text
+    assert [page.count(f"SHARD=…/shard-000{digit}-of-0100.p…") for digit in "78"] == [2, 2]
+
+
 def test_paging_shows_every_row_once(world, signed_in, monkeypatch):
     monkeypatch.setattr("jobs.views.job_list.PAGE_SIZE", 2)
     for members in (None, 3, None, 2, None):
@@ -108,7 +141,7 @@ def test_paging_shows_every_row_once(world, signed_in, monkeypatch):
     ("query", "status", "says"),
     [
         ("status=finished", 400, "is not one of"),
-        ("since=ever", 400, "since: Select a valid choice"),
+        ("since=ever", 400, "Since: Select a valid choice"),
         ("cursor=x", 400, "cursor"),
         ("search=%00", 400, "Null characters"),
         ("user=" + "x" * 300, 400, "at most 255"),
@@ -149,8 +182,8 @@ def test_a_refused_button_is_a_message_on_the_page_that_it_was_on(world, signed_
     job_id, client = world.submit(), signed_in()
     reply = client.post("/jobs/retry/", {"job": job_id}, headers={"Referer": "http://testserver/jobs/?since=1h"})
     assert reply.url == "http://testserver/jobs/?since=1h"
-    assert "is still PENDING" not in client.get("/", headers={"HX-Request": "true"}).text  # Another tab's refresh.
-    assert f"Job {job_id} is still PENDING" in client.get(reply.url).text
+    assert "is not failed" not in client.get("/", headers={"HX-Request": "true"}).text  # Another tab's refresh.
+    assert f"job {job_id} is not failed or cancelled. Its status is Pending." in client.get(reply.url).text
 
 
 def test_a_refresh_after_signing_out_reloads_the_page(db, client):
@@ -160,7 +193,7 @@ def test_a_refresh_after_signing_out_reloads_the_page(db, client):
 def test_a_double_click_retries_once(world, signed_in):
     agent, client, job_id = world.join("box"), signed_in(), world.submit()
     agent.end(exit_code=1)
-    assert len({client.post("/jobs/retry/", {"job": job_id, "key": "k"}).url for _ in range(2)}) == 1
+    assert [client.post("/jobs/retry/", {"job": job_id}).status_code for _ in range(2)] == [302, 409]
     assert Job.objects.count() == 2
 
 

@@ -80,7 +80,8 @@ def test_bad_fields_are_named(signed_in, fields, says):
 
 def test_a_double_click_launches_once_and_an_edit_launches_again(signed_in):
     client = signed_in()
-    pages = [client.post("/launch/", {"yaml": text, "key": "k"}).url for text in ("run: a", "run: a", "run: b")]
+    click = {"Idempotency-Key": "k"}
+    pages = [client.post("/launch/", {"yaml": text}, headers=click).url for text in ("run: a", "run: a", "run: b")]
     assert pages[0] == pages[1] != pages[2]
     assert Job.objects.count() == 2
 
@@ -144,7 +145,7 @@ def test_a_member_is_rerun_alone_with_its_rank_and_sweep_values(world, signed_in
     member = submit(world.admin, Launch(text)).job_ids[2]
     client, path = signed_in(), f"/jobs/{member}/rerun/"
     assert "as one job, rank 2, SEED=9" in client.post(path, {"yaml": text, "check": 1}).text
-    assert "An array of 2 has no rank 2" in client.post(path, {"yaml": text.replace(", 9", "")}).text
+    assert "Give SEED one value" in client.post(path, {"yaml": text.replace(", 9", "")}).text
     job = rerun(client, member, lambda text: text.replace("old", "new"))
     assert (Job.objects.count(), job.retry_of_id, job.submission.array_id) == (4, member, None)
     assert job.submission.sweep_values(job.rank) == {"SEED": "9"}

@@ -2,7 +2,6 @@
 
 import pytest
 
-from jobs.models import Job
 from tests.jobs.actions.test_retry import PIPELINE, chain
 from tests.support.outputs import save, start
 
@@ -24,12 +23,6 @@ def test_the_page_of_a_retry_says_where_it_starts_and_where_stages_ran(world, bo
     assert f'the latest try, <a href="/jobs/{second}/">' in client.get(f"/jobs/{first}/retry/").text
 
 
-def test_the_button_starts_afresh(world, box, client):
-    box.end(first := world.submit(), 1)
-    client.post("/jobs/retry/", {"job": first, "fresh": "1"})
-    assert Job.objects.get(retry_of=first).origin_id is None
-
-
 def test_the_form_keeps_what_was_typed_until_the_user_has_chosen(world, box, client):
     early = save(first := world.submit(), {"step": "1"})
     save(first, {"step": "2"})
@@ -38,6 +31,7 @@ def test_the_form_keeps_what_was_typed_until_the_user_has_chosen(world, box, cli
     form = {"start": early.id, "memory": "8", "envs": "LR=2"}
     refused = client.post(f"/jobs/{first}/retry/", form).text
     assert "This changes envs.LR" in refused and "LR=2</textarea>" in refused
+    assert "Use “Resume” to go on from it anyway, or “Start from” to start from nothing." in refused
     client.post(f"/jobs/{first}/retry/", form | {"resume": "on"})
     world.settle()
     assert (box.running[0].memory, box.running[0].env["LR"], start(box.job_ids[0])) == (8, "2", {"step": "1"})
