@@ -35,7 +35,7 @@ from skyweb.spec.limits import MAX_PRIORITY
 from users.access import caller_of
 
 # The retries of each launch are made one by one, and all in one transaction, which keeps other writers waiting.
-MAX_RETRIED_LAUNCHES = 500
+MAX_RETRIED_LAUNCHES = 100
 
 
 class PriorityForm(forms.Form):
@@ -75,15 +75,15 @@ def cancel_jobs(request: HttpRequest, shown: Shown) -> None:
     # The transaction that cancels a job tests this condition again, so a job that starts even now is spared.
     agreed = Q(status__in=WAITING) | id_filter(within(request.POST.get("running", ""), counted))
     cancelled = cancel(caller, replace(shown, listed=shown.listed.filter(agreed))).job_ids
-    done = [f"Cancelling {describe_jobs(cancelled)}."] * bool(cancelled)
     # The waiting jobs are gone, so no more can start, and the next answer is the last.
     if spared := questions.rows_of(jobs.filter(id_filter(sorted(set(counted) - set(cancelled))))):
         question = questions.about_cancel(caller, shown, spared, dependents_of(row.id for row in spared))
         title = "Also cancel what has started since you were asked?"
+        done = [f"Your answer has cancelled {describe_jobs(cancelled)}."] * bool(cancelled)
         raise Unconfirmed(replace(question, title=title, notes=[*question.notes, *done]))
     if not cancelled:
         raise _none_is(shown, "waiting or running")
-    messages.success(request, done[0] + _left_alone(shown, cancelled))
+    messages.success(request, f"Cancelling {describe_jobs(cancelled)}.{_left_alone(shown, cancelled)}")
 
 
 def retry_jobs(request: HttpRequest, shown: Shown, options: Retry) -> Submitted:
@@ -91,16 +91,20 @@ def retry_jobs(request: HttpRequest, shown: Shown, options: Retry) -> Submitted:
     if not (rows := questions.rows_of(shown.to_retry(caller))):
         raise _nothing_to_retry(shown)
     if shown.counted is None:
-        if (launches := len({row.submission_id for row in rows})) > MAX_RETRIED_LAUNCHES:
-            raise Refused(
-                f"These jobs are of {launches:,} launches, and one retry takes at most {MAX_RETRIED_LAUNCHES:,}."
-                " Narrow the list with its filters."
+        # The oldest go first, because later jobs may depend on them.
+        last = sorted({row.submission_id for row in rows})[:MAX_RETRIED_LAUNCHES][-1]
+        taken = [row for row in rows if row.submission_id <= last]
+        left = len(rows) - len(taken)
+        if left or options.fresh or shown.ticked is None or any(row.status == Status.SUCCEEDED for row in rows):
+            question = questions.about_retry(caller, shown, taken, options.fresh)
+            rest = (
+                f"One retry takes the oldest {MAX_RETRIED_LAUNCHES} launches. Retry again for the other {left:,} jobs."
             )
-        if options.fresh or shown.ticked is None or any(row.status == Status.SUCCEEDED for row in rows):
-            raise Unconfirmed(questions.about_retry(caller, shown, rows, options.fresh))
-    pinned = replace(shown, counted=shown.counted or as_ranges(row.id for row in rows))
-    submitted = retry(caller, pinned, idempotency_key(request), options)
-    report_retry(request, submitted, _left_alone(shown, within(pinned.counted or "", (row.id for row in rows))))
+            raise Unconfirmed(replace(question, notes=[*question.notes, *[rest] * bool(left)]))
+    # A job that ends from now on may need a question, so it is left out even if none was asked.
+    ids = [row.id for row in rows] if shown.counted is None else within(shown.counted, (row.id for row in rows))
+    submitted = retry(caller, replace(shown, counted=as_ranges(ids)), idempotency_key(request), options)
+    report_retry(request, submitted, _left_alone(shown, ids))
     return submitted
 
 

@@ -49,7 +49,12 @@ class LaunchForm(file_editor.FileForm):
         flags = flags_of(original.submission) if original else {}
         self.initial["no_cache"] = bool(flags.pop("--no-cache", None))
         self.initial["name"] = original and original.submission.overrides_json.get("name")
-        self.original_flags = [flag for flag in flags.values() if flag[0] != "name"]
+        self.original_flags = [flag for flag in flags.values() if flag[0] not in ("name", "priority")]
+        # The job's priority is the file's, a flag's, or one that was set after the launch.
+        if original and (
+            "priority" in original.submission.overrides_json or original.priority != original.submission.spec.priority
+        ):
+            self.original_flags.append(("priority", None, original.priority))
         # The original's pool stays chosen even if it is gone, so that the copy does not go elsewhere unasked.
         pools = {*visible_pools(caller).values_list("name", flat=True), initial.get("pool", "")} - {""}
         names = {"pool": pools, "workspace": visible_workspaces(caller).values_list("name", flat=True)}

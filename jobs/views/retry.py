@@ -47,6 +47,8 @@ class RetryForm(VariablesForm):
         self.named_pool = latest.submission.named_pool
         super().__init__(data, initial={"pool": self.named_pool, "start": start})
         self.initial["no_cache"] = any(task.no_cache for task in latest.submission.spec.tasks)
+        if latest.priority != latest.submission.spec.priority:  # It was changed after the launch.
+            self.initial["priority"] = latest.priority
         pools = {*visible_pools(caller).filter(job_id=None).values_list("name", flat=True), self.named_pool} - {""}
         choices = {
             "pool": [("", "Automatic"), *((name, name) for name in sorted(pools))],

@@ -126,16 +126,17 @@ def test_a_refresh_keeps_ticks_focus_scroll_and_open_rows_and_a_refusal_keeps_ti
     focused.check()
     place = focused.bounding_box()["y"]
 
-    server.api("POST", "/jobs/cancel", {"job_ids": waiting[:1]})
-    server.until(waiting[0], "CANCELLED")
     newest = server.launch("name: steady\nrun: a", after=[blocker])
     page.refresh()
     expect(page.locator(f"#row-{newest}")).to_be_attached()
-    expect(leaving).to_have_count(0)
     expect(focused).to_be_checked()
     expect(focused).to_be_focused()
     expect(page.locator(".members a")).to_have_count(2)
     assert focused.bounding_box()["y"] == pytest.approx(place, abs=2)
+
+    server.api("POST", "/jobs/cancel", {"job_ids": waiting[:1]})
+    page.refresh()
+    expect(leaving).to_have_count(0)
 
     page.expected_errors.append("409")
     page.get_by_role("button", name="Retry").click()

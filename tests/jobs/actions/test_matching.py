@@ -10,6 +10,7 @@ from jobs.actions import cancel, matching
 from jobs.models import Event, Job
 from skyweb.base.database import writing
 from tests.support.outputs import client_of
+from tests.support.pages import agree, form_with, question_of
 from users.models import AuditEntry, Role
 
 NLP = "resources: {cpus: 1, labels: {team: nlp}}\nrun: work"
@@ -168,13 +169,11 @@ def test_the_dashboard_counts_beyond_the_page_and_spares_later_jobs(world, ann, 
     monkeypatch.setattr("jobs.views.job_list.PAGE_SIZE", 1)
     browser = Client()
     browser.force_login((ann if who == "ann" else world.admin).user)
-    listing = browser.get("/jobs/?label=team%3Dnlp&since=1h&status=pending").text
-    link = re.search(r'href="([^"]+)">Cancel…', listing)[1].replace("&amp;", "&")
-    page = browser.get(link).text
-    assert f"Cancel {len(owners)} job" in page and sorted(re.findall(r"<tr><td>(\w+)", page)) == owners
+    page = "/jobs/?label=team%3Dnlp&since=1h&status=pending"
+    asked = form_with(browser, page, "Cancel jobs").send(covers="all")
+    assert question_of(asked).button.startswith(f"Cancel {len(owners)} job")
+    assert sorted(re.findall("admin|ann|bob", question_of(asked).notes[0])) == owners
     world.submit(NLP, ann)
-    browser.post(link)
     assert is_untouched()
-    browser.post(link, {"counted": re.search(r'name="counted" value="(.*?)"', page)[1]})
+    agree(asked)
     assert sorted(Job.objects.filter(status="CANCELLING").values_list("owner__username", flat=True)) == owners
-    assert "no held job" in browser.get(link.replace("cancel", "release")).text

@@ -147,8 +147,8 @@ def test_the_button_retries_only_the_failures_of_its_worker_even_if_that_is_gone
     assert group["verdict"] in page
     assert 'failed_on=bad">' in page and ">Retry 3<" in page
 
-    for _ in range(2):  # A double click.
-        assert client.post(f"/jobs/retry/?array={array}&failed_on=bad", {"job": array}).status_code == 302
+    for status in (302, 409):  # A double click.
+        assert client.post(f"/jobs/retry/?array={array}&failed_on=bad", {"job": array}).status_code == status
     after = detail(world, array)
     assert after["status_counts"] == {"FAILED": 1, "PENDING": 3, "SUCCEEDED": 1}
     assert [group["worker"] for group in after["failures"]["by_worker"]] == ["good"]

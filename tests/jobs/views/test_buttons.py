@@ -42,7 +42,7 @@ def busy_array(world, size=12):
 def test_an_array_ticked_on_the_waiting_tab_means_its_waiting_members(world, box, client):
     array, job_ids = busy_array(world)
     assert "8 of 12 jobs" in client.get("/jobs/?status=pending").text
-    asked = press(client, "?status=pending", "Cancel", array)
+    asked = press(client, "?status=pending", "Cancel jobs", array)
     assert (question_of(asked).button, question_of(asked).losses) == ("Cancel 8 jobs", ["8 jobs are waiting."])
     assert "CANCELLING" not in world.status(*job_ids)
     box.end()
@@ -82,7 +82,7 @@ def test_the_question_names_owners_and_dependents_and_is_asked_again_for_a_new_o
     second = world.submit(caller=other, after=[first])
     array = world.job(world.submit(caller=owner, num_jobs=3, after=[second])[0])["array"]
     client.force_login(owner.user)
-    asked = press(client, "", "Cancel", first)
+    asked = press(client, "", "Cancel jobs", first)
     assert question_of(asked).notes == [f"Job {first} belongs to owner."]
     assert question_of(asked).losses[1].endswith(f"cancelled too: job {second} of other and {array} of owner.")
 
@@ -103,7 +103,7 @@ def test_retry_takes_the_members_on_the_tab(world, box, client, tab, ranks):
     array, job_ids = busy_array(world, 4)
     box.end(job_ids[0], 1)
     box.end(job_ids[1])
-    agree(press(client, "", "Cancel", array))
+    agree(press(client, "", "Cancel jobs", array))
     world.settle()
     reply = press(client, f"?status={tab}", "Retry", array)
     assert bool(question_of(reply)) == (tab == "succeeded")
@@ -152,11 +152,16 @@ def test_all_that_match_covers_every_page_but_only_what_was_counted(world, box, 
     assert retried() == mine + before
 
 
-def test_too_many_launches_are_not_retried_at_once(world, box, client, monkeypatch):
+def test_many_launches_are_retried_in_parts(world, box, client, monkeypatch):
     monkeypatch.setattr("jobs.views.buttons.MAX_RETRIED_LAUNCHES", 1)
-    for _ in range(2):
-        box.end(world.submit(), 1)
-    assert "Narrow the list" in message_of(press(client, "", "Retry", covers="all")) and not retried()
+    job_ids = [world.submit() for _ in range(3)]
+    for job_id in job_ids:
+        box.end(job_id, 1)
+    asked = press(client, "", "Retry", covers="all")
+    assert "Retry again for the other 2 jobs." in asked.text
+    agree(asked)
+    agree(press(client, "", "Retry", covers="all"))
+    assert retried() == job_ids[:2]
 
 
 def test_hold_release_and_priority_ask_only_beyond_the_page(world, client):

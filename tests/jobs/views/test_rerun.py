@@ -4,7 +4,7 @@ import pytest
 
 from jobs.actions.retry import retry
 from jobs.models import Job
-from jobs.queue.actions import set_limit
+from jobs.queue.actions import set_limit, set_priority
 from pools.actions import create_pool
 from pools.models import Pool
 from tests.support.pages import agree, form_with
@@ -73,6 +73,14 @@ def test_an_untouched_form_changes_nothing(world, client, page, button):
     old, new = (job.submission for job in Job.objects.order_by("id"))
     for name in ("spec", "overrides_json", "pool", "workspace"):
         assert getattr(old, name) == getattr(new, name), name
+
+
+@pytest.mark.parametrize(("page", "button"), [("rerun", "Launch"), ("retry", "Retry")])
+def test_a_priority_that_was_set_after_the_launch_is_kept(world, client, page, button):
+    set_priority(world.admin, [job_id := world.submit()], 9)
+    world.join("box").end(job_id, 1)
+    form_with(client, f"/jobs/{job_id}/{page}/", button).send()
+    assert Job.objects.get(retry_of=job_id).priority == 9
 
 
 def test_a_rerun_does_not_leave_a_pool_that_is_gone_unasked(world, client):
