@@ -25,6 +25,8 @@ def test_every_page_fits_a_phone_and_works_by_keyboard(browse, server):
     server.api("POST", "/schedules", {"yaml": "name: yearly\nrun: 'true'", "cron": "0 0 29 2 *"})
     page, faults, admin_pages = browse(server, viewport={"width": 360, "height": 740}), [], set()
 
+    page.expected_errors.append("Applying inline style")  # axe-core does so itself, to read the admin's `@import`.
+
     def visit(url):
         # The admin's pages differ only in their rows, so one of each kind is enough.
         if "/admin/" in url and not url.endswith("/add/"):
