@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from skyweb.cli import exit_codes
 from skyweb.cli.job_list import print_events
 from skyweb.cli.log_printer import follow_until_end, show_log
 from skyweb.cli.options import JOB_ID, connect, ignored_refresh_option, output_option
-from skyweb.cli.output import notice
+from skyweb.cli.output import notice, print_json, strip_controls
 from skyweb.client import Client, LogChunk
+from skyweb.client.replies import LogMatch
 
 
 @click.command()
@@ -24,6 +26,7 @@ from skyweb.client import Client, LogChunk
 @click.option("--task", help="Only this task, by name or by number from 0.")
 @click.option("--attempt", type=click.IntRange(min=1), help="Only this attempt, counted from 1.")
 @click.option("--node", type=click.IntRange(min=0), help="Only the node with this rank.")
+@click.option("--search", metavar="TEXT", help="Print the lines of the newest selected log that show TEXT.")
 @click.option("-s", "--sync-down", is_flag=True, help="Save the log as one file for each task, attempt and node.")
 @click.option(
     "--dir", "folder", type=click.Path(path_type=Path), help="The folder for --sync-down. Default: ~/sky_logs/job-ID."
@@ -36,13 +39,15 @@ def logs(job_id: int | None, name: str | None, follow: bool, controller: bool, a
 
     Without an ID, your latest job is shown. TASK is the same as --task.
     """
-    stage, sync_down, folder = map(selection.pop, ("stage", "sync_down", "folder"))
+    stage, sync_down, folder, text = map(selection.pop, ("stage", "sync_down", "folder", "search"))
     if (job_id is not None and name is not None) or (stage and selection["task"]):
         raise click.UsageError("Give an ID or --name, and a TASK or --task, not both.")
     if folder and not sync_down:
         raise click.UsageError("--dir goes with --sync-down.")
-    if as_json and not controller:
-        raise click.UsageError("A log has no JSON form. -o json goes with --controller, or with `jobs show`.")
+    if text is not None and (controller or sync_down or selection["tail"] is not None):
+        raise click.UsageError("--search reads a whole log. Leave out --controller, --sync-down and --tail.")
+    if as_json and not controller and text is None:
+        raise click.UsageError("A log has no JSON form. -o json goes with --controller, --search or `jobs show`.")
     if controller and (sync_down or stage or any(value is not None for value in selection.values())):
         raise click.UsageError("--controller shows all events; it takes no option that selects or saves a log.")
     selection |= {"task": stage or selection["task"], "tail": selection["tail"] or None}
@@ -50,6 +55,9 @@ def logs(job_id: int | None, name: str | None, follow: bool, controller: bool, a
     job_id = _latest_job(client, name) if job_id is None else job_id
     if controller:
         print_events(client.events(job_id), as_json)
+    elif text is not None:
+        del selection["tail"]
+        _print_matches(client.search_log(job_id, text, **selection), as_json)
     elif sync_down:
         _save(client, job_id, folder or Path.home() / "sky_logs" / f"job-{job_id}", selection)
     elif follow:
@@ -65,6 +73,17 @@ def _latest_job(client: Client, name: str | None) -> int:
         sys.exit(exit_codes.NOT_FOUND)
     notice(f"Showing job {found[0]['job_id']} ({found[0]['name']}).")
     return found[0]["job_id"]
+
+
+def _print_matches(matches: Iterable[LogMatch], as_json: bool) -> None:
+    if as_json:
+        print_json({"matches": list(matches)})
+        return
+    match = None
+    for match in matches:
+        click.echo(strip_controls(match["text"].expandtabs()))
+    if not match:
+        notice("No line matches.")
 
 
 def _save(client: Client, job_id: int, folder: Path, selection: dict[str, Any]) -> None:

@@ -198,6 +198,22 @@ class Client:
         """Yield the job's output, and each change of its status. With `follow`, reconnect after any outage."""
         return self._log(f"/jobs/{job_id}/logs", follow, tail=tail, task=task, attempt=attempt, node=node)
 
+    def search_log(
+        self,
+        job_id: int,
+        text: str,
+        *,
+        task: int | str | None = None,
+        attempt: int | None = None,
+        node: int | None = None,
+    ) -> Iterator[replies.LogMatch]:
+        """Yield the lines of the newest matching log that show `text`, ignoring colours and ASCII letters' case."""
+        offset, choice = 0, {"task": task, "attempt": attempt, "node": node}
+        while offset is not None:
+            found = self.request("GET", f"/jobs/{job_id}/logs/search", text=text, offset=offset, **choice)
+            yield from found["matches"]
+            offset = found["next"]
+
     def wait(
         self,
         *targets: Targets,

@@ -230,6 +230,11 @@ class Event(TypedDict):
     task: str | None
 
 
+class LogMatch(TypedDict):
+    offset: int
+    text: str
+
+
 class OutputFile(TypedDict):
     path: str
     size: int
