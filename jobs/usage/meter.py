@@ -7,7 +7,7 @@ worker's last heartbeat, because a job on a silent worker may have ended long ag
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
@@ -16,8 +16,9 @@ from django.db.models import Max, Q, QuerySet
 from django.utils import timezone
 
 from jobs.models import Allocation, Job, JobCost, Label, Meter, Price, Usage
+from jobs.usage import machines
 from jobs.usage.prices import timeline
-from jobs.usage.shares import Amount, Holding, divide, held_since
+from jobs.usage.shares import Amount, Amounts, Holding, divide, held_since
 from pools.models import Worker
 from skyweb.base import clock_jumps
 from skyweb.base.database import writing
@@ -32,13 +33,25 @@ SIZE_FIELDS = ("whole_worker", "cpus", "memory", "gpus", "gpu_fraction")
 
 
 @dataclass
+class Backlog:
+    """A period of one worker that can be metered now, and the allocations that may have been on it then."""
+
+    meter: Meter
+    start: datetime
+    end: datetime
+    nodes: list[Any]  # Oldest first.
+    is_last: bool  # Whether the worker is gone, and nothing follows `end`.
+    behind: bool = False
+    has_all: bool = False  # Whether the worker has no later allocation than these.
+
+
+@dataclass
 class Reading:
     """One worker's usage from `before.until` to `after.until`, not yet added to the `Usage` rows."""
 
     before: Meter
     after: Meter
-    # By (Unix time of the hour's start, job id). The job id is None for idle time.
-    amounts: dict[tuple[int, int | None], Amount]
+    amounts: Amounts
     behind: bool = False  # Whether the reading stopped at MAX_ALLOCATIONS, so that more usage remains to be read.
 
 
@@ -50,8 +63,9 @@ def advance() -> bool:
             Meter.objects.bulk_create([Meter(worker_id=key) for key in new], ignore_conflicts=True)
     prices, behind = list(Price.objects.order_by("id")), False
     newest_allocation = Allocation.objects.aggregate(id=Max("id"))["id"] or 0
-    meters = Meter.objects.filter(closed=False).select_related("worker__pool")
-    readings = filter(None, (_read(meter, prices, newest_allocation) for meter in meters))
+    meters = {meter.worker: meter for meter in Meter.objects.filter(closed=False).select_related("worker__pool")}
+    groups = ([meters[worker] for worker in group] for group in machines.by_machine(meters))
+    readings = (reading for group in groups for reading in _read(group, prices, newest_allocation))
     while batch := list(islice(readings, MAX_WORKERS)):
         _commit(batch)
         behind |= any(reading.behind for reading in batch)
@@ -73,19 +87,62 @@ def cost_of(job: Job) -> float | None:
         meter = meters.get(worker.id) or Meter()
         meter.worker = worker
         fully_metered = job.ended_at and meter.until and meter.until > job.ended_at and not worker.pool.job_id
-        reading = None if meter.closed or fully_metered else _read(meter, prices)
-        for (_, job_id), amount in reading.amounts.items() if reading else ():
-            if (job_id or worker.pool.job_id) == job.id:
-                total.add(*astuple(amount))
+        # For this last minute or so, the worker is read as if it had its machine to itself.
+        for reading in [] if meter.closed or fully_metered else _read([meter], prices):
+            for (_, job_id), amount in reading.amounts.items():
+                if (job_id or worker.pool.job_id) == job.id:
+                    total.add(*astuple(amount))
     return total.cost and round(total.cost, 6)
 
 
-def _read(meter: Meter, prices: Sequence[Price], newest_allocation: int = 0) -> Reading | None:
-    """Computes the worker's usage since `meter.until`. Returns None if there is nothing new.
+def _read(meters: Sequence[Meter], prices: Sequence[Price], newest_allocation: int = 0) -> list[Reading]:
+    """Computes the usage of one machine's workers since their `until`. A worker with nothing new has no reading.
 
-    `newest_allocation` is the highest allocation id of any worker. Once all of this worker's allocations are read,
+    `newest_allocation` is the highest allocation id of any worker. Once all of a worker's allocations are read,
     `last_allocation` skips ahead to that id, so that the next query scans fewer rows.
     """
+    backlogs = [backlog for meter in meters if (backlog := _backlog(meter))]
+    # What is idle on a machine depends on all its workers' jobs, so the workers are read up to the same time.
+    awaited = [one.end for one in backlogs if one.behind or not one.meter.worker.is_lost_or_gone]
+    steps = [_step(one, max(one.start, min([one.end, *awaited])), prices, newest_allocation) for one in backlogs]
+    tenants = [tenant for _, tenant in steps]
+    if len(steps) > 1:
+        parts = machines.divide_machine(tenants, machines.cpus_of([one.meter.worker for one in backlogs]))
+    else:
+        parts = [divide(one.whole, one.holdings, one.prices) for one in tenants]
+    return [
+        replace(reading, amounts=amounts)
+        for (reading, tenant), amounts in zip(steps, parts, strict=True)
+        if tenant.whole.end > tenant.whole.start or reading.after.closed or reading.behind
+    ]
+
+
+def _step(
+    backlog: Backlog, end: datetime, prices: Sequence[Price], newest_allocation: int
+) -> tuple[Reading, machines.Tenant]:
+    """Returns the reading of a backlog up to `end`, without its amounts, and what they are computed from."""
+    meter, worker, start, nodes = backlog.meter, backlog.meter.worker, backlog.start, list(backlog.nodes)
+    is_whole = end == backlog.end
+    # What began after `end` is left for the next reading to load, or `open_allocations` could grow without limit.
+    while not is_whole and nodes and nodes[-1].id > meter.last_allocation and _held_since(nodes[-1], backlog.end) > end:
+        nodes.pop()
+    skips = backlog.has_all and len(nodes) == len(backlog.nodes)
+    last = max(meter.last_allocation, nodes[-1].id if nodes else 0, newest_allocation if skips else 0)
+    after = Meter(worker=worker, until=end, last_allocation=last, closed=backlog.is_last and is_whole)
+    holdings = []
+    for node in nodes:
+        span = _held_since(node, end).timestamp(), (node.ended_at or end).timestamp()
+        size = worker if node.whole_worker else node
+        holdings.append(Holding(node.job, *span, size.cpus, size.memory, len(node.gpus) * node.gpu_fraction))
+        after.open_allocations += [node.id] if not node.ended_at or node.ended_at > end else []
+    whole = Holding(0, start.timestamp(), end.timestamp(), worker.cpus, worker.memory, len(worker.gpus))
+    gpu_indexes, joined = frozenset(gpu["index"] for gpu in worker.gpus), min(worker.joined_at or start, start)
+    tenant = machines.Tenant(whole, holdings, timeline(worker, prices), gpu_indexes, joined.timestamp())
+    return Reading(meter, after, {}, backlog.behind and is_whole), tenant
+
+
+def _backlog(meter: Meter) -> Backlog | None:
+    """Loads what the worker has done since `meter.until`. Returns None if its time has not begun to count."""
     worker = meter.worker
     billed = worker.hourly_cost is not None  # A cloud also charges for the time spent booting and shutting down.
     start = meter.until or (worker.made_at if billed else worker.joined_at)
@@ -95,8 +152,10 @@ def _read(meter: Meter, prices: Sequence[Price], newest_allocation: int = 0) -> 
     # skipped.
     if (jump := clock_jumps.detector.forward_jump()) and end > (trusted := timezone.now() - jump):
         end, gone = trusted, False
-    if not start or end <= start:
-        return Reading(meter, Meter(worker=worker, until=meter.until, closed=True), {}) if gone else None
+    if not start:
+        return Backlog(meter, end, end, [], is_last=True) if gone else None
+    if end <= start:
+        return Backlog(meter, start, start, [], is_last=gone)
     nodes: Any = Allocation.objects.filter(purpose=Allocation.Purpose.NODE).values_list(
         *SPAN_FIELDS, *SIZE_FIELDS, named=True
     )
@@ -105,17 +164,8 @@ def _read(meter: Meter, prices: Sequence[Price], newest_allocation: int = 0) -> 
     new = list(later.order_by("id")[:MAX_ALLOCATIONS])
     if behind := len(new) == MAX_ALLOCATIONS and _held_since(new[-1], end) < end:
         end = max(start, _held_since(new[-1], end))
-    holdings, still_open = [], []
-    for node in [*nodes.filter(id__in=meter.open_allocations), *new]:
-        span = _held_since(node, end).timestamp(), (node.ended_at or end).timestamp()
-        size = worker if node.whole_worker else node
-        holdings.append(Holding(node.job, *span, size.cpus, size.memory, len(node.gpus) * node.gpu_fraction))
-        still_open += [node.id] if not node.ended_at or node.ended_at > end else []
-    last = max(new[-1].id if new else meter.last_allocation, newest_allocation if len(new) < MAX_ALLOCATIONS else 0)
-    after = Meter(worker=worker, until=end, last_allocation=last, open_allocations=still_open)
-    after.closed = gone and not behind
-    whole_worker_span = Holding(0, start.timestamp(), end.timestamp(), worker.cpus, worker.memory, len(worker.gpus))
-    return Reading(meter, after, divide(whole_worker_span, holdings, timeline(worker, prices)), behind)
+    loaded = [*nodes.filter(id__in=meter.open_allocations).order_by("id"), *new]
+    return Backlog(meter, start, end, loaded, gone and not behind, behind, len(new) < MAX_ALLOCATIONS)
 
 
 def _held_since(node: Any, end: datetime) -> datetime:

@@ -33,6 +33,11 @@ class Amount:
         self.cost = self.cost if cost is None else (self.cost or 0) + cost
 
 
+# By (Unix time of the hour's start, job id). The job id is None for idle time.
+Amounts = dict[tuple[int, int | None], Amount]
+Prices = Sequence[tuple[float, float | None]]  # (Unix time, hourly price) pairs, oldest first.
+
+
 def held_since(lane: int | None, created: datetime, started: datetime | None, end: datetime) -> datetime:
     """Returns when an allocation began to hold its resources, which is normally when it was created.
 
@@ -41,13 +46,8 @@ def held_since(lane: int | None, created: datetime, started: datetime | None, en
     return (started or end) if lane else created
 
 
-def divide(
-    whole: Holding, holdings: Sequence[Holding], prices: Sequence[tuple[float, float | None]]
-) -> dict[tuple[int, int | None], Amount]:
-    """Divides one worker's time and cost among jobs. Returns the amounts by (Unix time of the hour's start, job id).
-
-    The job id is None for idle time. `whole` gives the worker's full resources and the period to divide. `prices` are
-    (Unix time, hourly price) pairs, oldest first.
+def divide(whole: Holding, holdings: Sequence[Holding], prices: Prices) -> Amounts:
+    """Divides one worker's time and cost among jobs. `whole` gives its full resources and the period to divide.
 
     A job's share is the largest fraction that it holds of the CPUs, the memory or the GPUs. Shares that total more than
     1 are scaled down, and any remainder is idle, so the costs always add up to the price.
@@ -56,7 +56,7 @@ def divide(
     hours = range(int(whole.start // HOUR + 1) * HOUR, int(whole.end) + 1, HOUR)
     cuts = {*hours, *(since for since, _ in prices), *(edge for one in holdings for edge in (one.start, one.end))}
     edges = [whole.start, *sorted(cut for cut in cuts if whole.start < cut < whole.end), whole.end]
-    amounts: dict[tuple[int, int | None], Amount] = defaultdict(Amount)
+    amounts: Amounts = defaultdict(Amount)
     present: list[tuple[Holding, float]] = []
     for start, end in pairwise(edges):
         while waiting and waiting[-1].start <= start:

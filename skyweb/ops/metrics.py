@@ -23,6 +23,8 @@ from jobs.access import visible_jobs
 from jobs.listing.filters import Filters
 from jobs.listing.search import Selection
 from jobs.states import UNFINISHED, Status
+from jobs.usage import machines
+from pools.capacity import Room
 from pools.models import Pool, Worker, WorkerStatus
 from pools.workers.rooms import load_rooms
 from skyweb.base import scheduler_status
@@ -125,13 +127,14 @@ def _workers(workspaces: set[int]) -> Iterator[Sample]:
     live = Worker.objects.filter(state__in=set(Worker.State) - {Worker.State.GONE}).order_by("id")
     workers = list(live.select_related("pool").defer("pool__recent_use", "pool__turns", "pool__health_check"))
     rooms, sums = load_rooms(workers), defaultdict[tuple[str, tuple[str, ...]], float](float)
+    cpus = _count_machines_once(workers, rooms)
     for worker in workers:
         if worker.pool.workspace_id not in workspaces:
             continue
-        room, pool, is_ready = rooms[worker.id], _label(worker.pool), worker.status == WorkerStatus.READY
+        room, pool, (held_cpus, free_cpus) = rooms[worker.id], _label(worker.pool), cpus.get(worker.id, (0, 0))
         sums["workers", (pool, worker.status)] += 1
-        sums["cpus", (pool,)] += room.cpus * is_ready
-        sums["cpus_allocated", (pool,)] += min(room.used_cpus, room.cpus) * is_ready
+        sums["cpus", (pool,)] += held_cpus + free_cpus
+        sums["cpus_allocated", (pool,)] += held_cpus
         name, readings = f"{worker.pool}/{worker}" if worker.pool.job_id else worker.name, _gpu_readings(worker)
         for gpu in room.gpus:
             held = min(1, room.used_gpus.get(gpu.index, 0))
@@ -145,6 +148,28 @@ def _workers(workspaces: set[int]) -> Iterator[Sample]:
                 if value is not None and math.isfinite(value):
                     sums[metric, (pool, name, str(gpu.index), gpu.name)] = round(value * unit, 6)
     return ((metric, values, value) for (metric, values), value in sums.items())
+
+
+def _count_machines_once(workers: list[Worker], rooms: dict[int, Room]) -> dict[int, tuple[float, float]]:
+    """Leaves each GPU in one room only, and returns each ready worker's (held, free) part of its machine's CPUs."""
+    cpus: dict[int, tuple[float, float]] = {}
+    for group in machines.by_machine(workers):
+        if len(group) > 1:
+            owners = {gpu.index: worker for worker in reversed(group) for gpu in rooms[worker.id].gpus}
+            # Only the worker whose job holds a GPU reports its readings.
+            owners |= {gpu.index: one for one in group for gpu in rooms[one.id].gpus if gpu.index in _gpu_readings(one)}
+            for worker in group:
+                rooms[worker.id].gpus = [gpu for gpu in rooms[worker.id].gpus if owners[gpu.index] is worker]
+        # The rooms on an SSH host each count the jobs of all, so one of them stands for the host.
+        ready = {
+            one.id if one.on_server or not one.host else one.host: rooms[one.id]
+            for one in group
+            if one.status == WorkerStatus.READY
+        }.values()
+        uses = [(held := min(room.used_cpus, room.cpus), room.cpus - held) for room in ready]
+        total = machines.cpus_of(group) if len(uses) > 1 else math.inf
+        cpus.update(zip((room.worker_id for room in ready), machines.fit(total, uses), strict=True))
+    return cpus
 
 
 def _gpu_readings(worker: Worker) -> dict[int, tuple[float | None, float | None]]:
