@@ -17,6 +17,7 @@ from skyweb.base.errors import Conflict, NotFound
 from skyweb.base.web.streams import BLOCK_BYTES
 from skyweb.snapshots import manifest
 from skyweb.snapshots.chunks import Bytes, MissingChunk, SnapshotError
+from skyweb.snapshots.listing import stored_name
 from skyweb.snapshots.manifest import Entry
 from skyweb.snapshots.store import Store
 
@@ -44,7 +45,7 @@ def files(job: Job, found: list[Shown]) -> Iterator[Entry]:
     store = Scope.of_outputs(job.lineage).store
     for one in found:
         for page in manifest.read_root(store, one.snapshot.digest):
-            for row in manifest.read_page(store.read(page)):
+            for row in manifest.read_accepted_page(store.read(page)):
                 if not (row.first_chunk or stat.S_ISDIR(row.mode)):
                     yield row._replace(name=one.prefix + row.name) if one.prefix else row
 
@@ -73,8 +74,8 @@ def one_file(job: Job, task: str | None, snapshot_id: int | None, path: str) -> 
     def blocks() -> Blocks:
         nonlocal size
         with held(job, task, snapshot_id) as found:
-            for one in found:
-                if path.startswith(one.prefix) and (entry := _find(store, one, path.removeprefix(one.prefix))):
+            for one, name in itertools.product(found, dict.fromkeys([path, stored_name(path)])):
+                if name.startswith(one.prefix) and (entry := _find(store, one, name.removeprefix(one.prefix))):
                     _require_chunks(store, [entry])
                     size = entry.size
                     yield b""

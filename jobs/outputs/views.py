@@ -1,20 +1,33 @@
-"""The output on a job's page, and the button that deletes it."""
+"""The output on a job's page, the page that lists all its files, and the button that deletes it."""
 
+from itertools import accumulate
 from typing import Any
 
+from django import forms
 from django.contrib import messages
+from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
-from django.views.decorators.http import require_POST
+from django.shortcuts import redirect, render
+from django.utils.dateparse import parse_datetime
+from django.views.decorators.http import require_POST, require_safe
 
 from jobs.access import get_job
 from jobs.models import Job
-from jobs.outputs import reading, selection, space
+from jobs.outputs import folders, reading, selection, space
 from jobs.outputs.api.users import outputs_out, snapshots_out
 from skyweb.base.errors import Conflict
+from skyweb.base.web.pages import clean_or_refuse
+from skyweb.snapshots.listing import file_row
+from skyweb.snapshots.manifest import Entry
 from users.access import caller_of
 
-MAX_FILES = 50
+FILES_ON_JOB_PAGE, ROWS_PER_PAGE = 50, 200
+
+
+class PlaceForm(forms.Form):
+    snapshot = forms.IntegerField(required=False, min_value=1, max_value=10**18)
+    folder = forms.CharField(required=False, strip=False)
+    search = forms.CharField(required=False)
 
 
 def section(job: Job) -> dict[str, Any]:
@@ -24,10 +37,38 @@ def section(job: Job) -> dict[str, Any]:
     context: dict[str, Any] = {"snapshots": snapshots_out(snapshots, selection.retry_starts(job, snapshots))[::-1]}
     try:
         with reading.held(job) as found:
-            context |= {**outputs_out(job, found, MAX_FILES), "count": sum(one.snapshot.files for one in found)}
+            context |= {**outputs_out(job, found, FILES_ON_JOB_PAGE), "count": sum(one.snapshot.files for one in found)}
     except Conflict as error:
         context["warning"] = str(error)
     return context
+
+
+@require_safe
+def show(request: HttpRequest, job_id: int) -> HttpResponse:
+    job, place = get_job(caller_of(request), job_id), clean_or_refuse(PlaceForm(request.GET))
+    names = [name for name in place["folder"].split("/") if name]
+    paths = list(accumulate(f"{name}/" for name in names))
+    folder = paths[-1] if paths else ""
+    with reading.held(job, None, place["snapshot"]) as found:
+        rows = folders.contents(reading.files(job, found), folder, place["search"])
+        outputs = outputs_out(job, found, 0)
+    page = Paginator(rows, ROWS_PER_PAGE).get_page(request.GET.get("page"))
+    context = {
+        **place,
+        "job_id": job.id,
+        "job_name": job.name,
+        "outputs": outputs,
+        "count": sum(one.snapshot.files for one in found),
+        "folder": folder,
+        "parents": list(zip(names, paths, strict=True)),
+        "page": page,
+        "folders": [row for row in page if isinstance(row, folders.Folder)],
+        "files": [
+            file | {"name": file["path"].removeprefix(folder), "modified_at": parse_datetime(file["modified_at"])}
+            for file in (file_row(row) for row in page if isinstance(row, Entry))
+        ],
+    }
+    return render(request, "jobs/outputs/files.html", context)
 
 
 @require_POST

@@ -7,9 +7,10 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import astuple
-from datetime import UTC, datetime, timedelta
-from functools import cache
+from datetime import UTC, datetime, timedelta, tzinfo
+from functools import cache, partial
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from django.db import Error
 from django.db.models import QuerySet, Sum
@@ -27,10 +28,18 @@ from users.access import Caller, visible_workspaces
 from users.models import fold
 
 COLUMNS = {"user": "user__username", "workspace": "workspace__name", "pool": "pool"}
-PERIODS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d", "month": "%Y-%m"}
+PERIODS = ("hour", "day", "month")
 AMOUNTS = ("gpu_hours", "cpu_hours", "cost", "idle_gpu_hours", "idle_cpu_hours", "idle_cost")
 MAX_GROUPINGS, MAX_ROWS = 5, 100_000
 HOUR = timedelta(hours=1)
+
+
+class BadQuestion(Refused):
+    """A refusal of one field of a `Question`, which the usage page shows beside that field."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field, self.problem = field, problem
 
 
 # The query parameters of a usage report.
@@ -42,6 +51,9 @@ class Question(Schema):
     workspace: Text = ""
     pool: Text = ""
     label: Text = Field("", description="KEY=VALUE, or KEY alone.")
+    time_zone: Text = Field(
+        "UTC", description="An IANA name. It applies to dates, times without an offset, and groups."
+    )
 
 
 class Row(TypedDict):
@@ -59,6 +71,7 @@ class Row(TypedDict):
 class Report(TypedDict):
     since: datetime
     until: datetime
+    time_zone: str
     by: list[str]
     currency: str
     rows: list[Row]
@@ -70,11 +83,11 @@ def report(caller: Caller, question: Question, fresh: bool = True) -> Report:
 
     With `fresh`, the workers' latest usage is first added to the `Usage` rows.
     """
-    by, now = _parse_groupings(question.by), timezone.now()
-    since = _parse_time("since", question.since or "30d", now).replace(minute=0, second=0, microsecond=0)
-    until = _parse_time("until", question.until or "0h", now)
+    by, now, zone = _parse_groupings(question.by), timezone.now(), _parse_zone(question.time_zone)
+    since = _parse_time("since", question.since or "30d", now, zone).replace(minute=0, second=0, microsecond=0)
+    until = _parse_time("until", question.until or "0h", now, zone)
     if until < since:
-        raise Refused("since: is later than `until`. Swap them.")
+        raise BadQuestion("since", "the start is later than the end. Swap them.")
     until += (since - until) % HOUR
     if fresh:
         with suppress(Error):  # If the disk is full, report what is already recorded.
@@ -82,17 +95,31 @@ def report(caller: Caller, question: Question, fresh: bool = True) -> Report:
     columns = {name: COLUMNS.get(name, "hour" if name in PERIODS else "labels") for name in by}
     sums = _matching(caller, question).filter(hour__gte=since, hour__lt=until).values("idle", *{*columns.values()})
     groups: dict[tuple[str | None, ...], tuple[Amount, Amount]] = defaultdict(lambda: (Amount(), Amount()))
-    total, read = (Amount(), Amount()), cache(_group_value)
+    total, read = (Amount(), Amount()), cache(partial(_group_value, zone))
     for row in sums.annotate(gpus=Sum("gpu_hours"), cpus=Sum("cpu_hours"), dollars=Sum("cost")).iterator():
         for pair in (total, groups[tuple(read(name, row[column]) for name, column in columns.items())]):
             for amount in pair[: 1 + row["idle"]]:
                 amount.add(row["gpus"], row["cpus"], row["dollars"])
         if len(groups) > MAX_ROWS:
-            raise Refused(f"That makes over {MAX_ROWS:,} rows. Choose a shorter period, or group by less.")
+            raise BadQuestion("by", f"that makes over {MAX_ROWS:,} rows. Choose a shorter period, or group by less.")
     rows = [_row(dict(zip(by, key, strict=True)), *pair) for key, pair in groups.items()]
     rows.sort(key=lambda row: (-(row["cost"] or 0), -row["gpu_hours"], -row["cpu_hours"], str(row["group"])))
-    rows.sort(key=lambda row: [row["group"][name] or "" for name in by if name in PERIODS])
-    return {"since": since, "until": until, "by": by, "currency": "USD", "rows": rows, "total": _row({}, *total)}
+    rows.sort(key=lambda row: [start_of(row["group"][name] or "", zone).timestamp() for name in by if name in PERIODS])
+    return Report(
+        since=since, until=until, time_zone=zone.key, by=by, currency="USD", rows=rows, total=_row({}, *total)
+    )
+
+
+def period_of(hour: datetime, step: str, zone: tzinfo) -> str:
+    """Names the hour, day or month in which the UTC hour `hour` starts. `step` is one of PERIODS."""
+    text = hour.astimezone(zone).isoformat(timespec="minutes").replace("+00:00", "Z")
+    return text[: {"hour": None, "day": len("2026-01-31"), "month": len("2026-01")}[step]]
+
+
+def start_of(period: str, zone: tzinfo) -> datetime:
+    """Returns when a period that `period_of` has named begins."""
+    moment = datetime.fromisoformat(period + "-01" * (len(period) == len("2026-01")))
+    return moment.replace(tzinfo=moment.tzinfo or zone)
 
 
 def as_csv(found: Report) -> bytes:
@@ -124,30 +151,39 @@ def _parse_groupings(text: str) -> list[str]:
     for word in text.split(","):
         kind, _, key = (part.strip() for part in word.partition(":"))
         if kind.lower() not in (["label"] if key else [*COLUMNS, *PERIODS]):
-            raise Refused(f"by: {word!r} is not one of {', '.join([*COLUMNS, *PERIODS])} or label:KEY.")
+            raise BadQuestion("by", f"{word!r} is not one of {', '.join([*COLUMNS, *PERIODS])} or label:KEY.")
         names.append(f"label:{key}" if key else kind.lower())
     if len(names) > MAX_GROUPINGS:
-        raise Refused(f"by: group by at most {MAX_GROUPINGS} things.")
+        raise BadQuestion("by", f"group by at most {MAX_GROUPINGS} things.")
     return list(dict.fromkeys(names))
 
 
-def _parse_time(field: str, text: str, now: datetime) -> datetime:
-    text = text.strip().upper()
+def _parse_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name.strip() or "UTC")
+    except (LookupError, ValueError, OSError):
+        raise BadQuestion("time_zone", f"{name!r} is not known. Write an IANA name, such as Europe/Berlin.") from None
+
+
+def _parse_time(field: str, typed: str, now: datetime, zone: tzinfo) -> datetime:
+    text = typed.strip().upper()
     with suppress(ValueError, OverflowError):
         if ago := re.fullmatch(r"([0-9]{1,5}) ?([HDW])", text):
             moment = now - int(ago[1]) * {"H": 1, "D": 24, "W": 168}[ago[2]] * HOUR
         else:
-            moment = datetime.fromisoformat(text)
-            moment = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
-            moment += 24 * HOUR * (field == "until" and len(text) <= len("2026-01-31"))
-        if 1970 <= moment.year < 9999:
+            is_date = len(text) <= len("2026-01-31")
+            moment = datetime.fromisoformat(text) + timedelta(days=is_date and field == "until")
+            moment = moment.replace(tzinfo=moment.tzinfo or zone).astimezone(UTC)
+            # A day has the UTC hours that start in it, which matters where midnight is not on such an hour.
+            moment += timedelta(minutes=-moment.minute % 60 if is_date else 0)
+        if 1970 <= moment.astimezone(zone).year < 9999:
             return moment
-    raise Refused(f"{field}: {text!r} is not a date from 1970 on. Write 2026-01-31, 2026-01-31T09:00+01:00 or 30d.")
+    raise BadQuestion(field, f"{typed!r} is not a date from 1970 on. Write 2026-01-31, 2026-01-31T09:00+01:00 or 30d.")
 
 
-def _group_value(name: str, stored: Any) -> str | None:
+def _group_value(zone: tzinfo, name: str, stored: Any) -> str | None:
     if name in PERIODS:
-        return stored.astimezone(UTC).strftime(PERIODS[name])
+        return period_of(stored, name, zone)
     return stored if name in COLUMNS else json.loads(stored).get(name.removeprefix("label:"))
 
 

@@ -18,8 +18,11 @@ def usage() -> None:
 @click.option(
     "--by", multiple=True, help="Group by user (default), workspace, pool, label:KEY, hour, day or month. Repeatable."
 )
-@click.option("--since", help="The start: a date, a time (UTC by default), or an age such as 12h. Default: 30d.")
+@click.option("--since", help="The start: a date, a time, or an age such as 12h. Default: 30d.")
 @click.option("--until", help="The end, written like --since. A date includes that whole day.")
+@click.option(
+    "--time-zone", help="The time zone of dates, times, days and months, such as Europe/Berlin. Default: UTC."
+)
 @click.option("--user", help="Only this user's jobs.")
 @click.option("--workspace", help="Only this workspace.")
 @click.option("-p", "--pool", help="Only this pool.")
@@ -39,6 +42,8 @@ def list_usage(by: tuple[str, ...], file: BinaryIO | None, as_json: bool, **filt
         print_json(reply)
         return
     notice(f"From {formatting.local_time(reply['since'])} to {formatting.local_time(reply['until'])}.")
+    if {"day", "month"} & set(reply["by"]):
+        notice(f"Days and months are in {filters['time_zone'] or 'UTC'}.")
     rows = [
         [*("(idle)" if name == "user" and not value else value for name, value in row["group"].items()), *_amounts(row)]
         for row in reply["rows"]

@@ -174,6 +174,11 @@ def read_page(data: Bytes) -> list[Entry]:
     return rows
 
 
+def read_accepted_page(data: Bytes) -> list[Entry]:
+    """Returns the rows of a page that `read_page` has accepted before. It is several times faster."""
+    return [Entry(*fields[:6], tuple(fields[6]), *fields[7:]) for fields in _decode(data)]  # type: ignore[call-arg]
+
+
 def name_range(data: Bytes) -> tuple[str, str]:
     """Returns the first and the last name in a page that `read_page` has accepted before."""
     if not (rows := _decode(data)):
