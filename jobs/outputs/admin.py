@@ -6,6 +6,7 @@ from django.utils.html import format_html
 
 from jobs.models import Output, Snapshot, UnsavedOutput
 from jobs.outputs import space
+from jobs.outputs.views import ask_to_delete
 from skyweb.base.web.admin import RecordAdmin
 from users.access import Caller
 from users.web.action_admin import row_action
@@ -20,7 +21,14 @@ def _delete_output(caller: Caller, row: Output) -> str:
 class OutputAdmin(RecordAdmin):
     list_display = ["task", "size", "error", "deleted_at"]
     list_select_related = ["task"]
-    actions = [row_action("delete_outputs", _delete_output, "Delete the whole output of these tasks' jobs")]
+    actions = [
+        row_action(
+            "delete_outputs",
+            _delete_output,
+            "Delete the whole output of these tasks' jobs",
+            lambda caller, row: ask_to_delete(caller, row.task.job),
+        )
+    ]
 
 
 def _discard(caller: Caller, row: UnsavedOutput) -> str:
@@ -33,7 +41,14 @@ class UnsavedOutputAdmin(RecordAdmin):
     list_display = ["job", "worker", "size", "why", "since", "worker_kept_until", "hourly_cost", "outcome"]
     list_select_related = ["job", "worker"]
     list_filter = [("outcome", admin.EmptyFieldListFilter), "rented"]
-    actions = [row_action("discard", _discard, "Delete the whole output of these jobs")]
+    actions = [
+        row_action(
+            "discard",
+            _discard,
+            "Delete the whole output of these jobs",
+            lambda caller, row: ask_to_delete(caller, row.job),
+        )
+    ]
 
 
 @admin.register(Snapshot)

@@ -21,11 +21,15 @@ from users.access import Caller
 
 def delete(caller: Caller, job: Job) -> int:
     """Deletes the outputs of all the job's tasks, and returns the bytes freed. Repeating it changes nothing."""
+    require_deletable(caller, job)
+    return erase(job.id, caller)
+
+
+def require_deletable(caller: Caller, job: Job) -> None:
     if not caller.may_change(job.owner_id):
         raise Forbidden(f"Only its owner or an admin may delete the output of job {job.id}.")
     if job.status in UNFINISHED:
         raise Conflict(f"Job {job.id} has not ended, and may need its output. Wait, or cancel it.")
-    return erase(job.id, caller)
 
 
 def erase(job_id: int, by: Caller | None = None) -> int:

@@ -8,18 +8,22 @@ from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
+from django.template.defaultfilters import filesizeformat
 from django.utils.dateparse import parse_datetime
 from django.views.decorators.http import require_POST, require_safe
 
 from jobs.access import get_job
 from jobs.models import Job
-from jobs.outputs import folders, reading, selection, space
+from jobs.outputs import folders, reading, selection, space, unsaved
 from jobs.outputs.api.users import outputs_out, snapshots_out
+from jobs.states import Status
 from skyweb.base.errors import Conflict
-from skyweb.base.web.pages import clean_or_refuse
+from skyweb.base.web.confirmation import Question, confirm
+from skyweb.base.web.forms import clean_or_refuse
+from skyweb.base.wording import count
 from skyweb.snapshots.listing import file_row
 from skyweb.snapshots.manifest import Entry
-from users.access import caller_of
+from users.access import Caller, caller_of
 
 FILES_ON_JOB_PAGE, ROWS_PER_PAGE = 50, 200
 
@@ -74,6 +78,23 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
 @require_POST
 def delete_output(request: HttpRequest, job_id: int) -> HttpResponse:
     caller = caller_of(request)
-    space.delete(caller, get_job(caller, job_id))
+    confirm(request, ask_to_delete(caller, job := get_job(caller, job_id)))
+    space.delete(caller, job)
     messages.success(request, f"Deleted the output of job {job_id}.")
     return redirect("job", job_id)
+
+
+def ask_to_delete(caller: Caller, job: Job) -> Question:
+    space.require_deletable(caller, job)
+    snapshots, losses = selection.listed(job), []
+    if latest := [one.snapshot for one in selection.shown_among(job, snapshots)]:
+        files, size = count(sum(one.files for one in latest), "file"), filesizeformat(sum(one.size for one in latest))
+        losses.append(f"This deletes {count(len(snapshots), 'snapshot')} for good. The output has {files}, {size}.")
+    losses += [
+        f"Worker {one['worker']} drops the only copy of {filesizeformat(one['size'])} that it has not saved yet."
+        for one in unsaved.of_job(job)
+    ]
+    if losses and job.status != Status.SUCCEEDED and not job.latest_try_id:
+        losses.append("A retry can no longer go on from where the job stopped, and must start afresh.")
+    notes = ["What its other tries share with it stays."] * bool(job.origin_id or job.latest_try_id)
+    return Question(f"Delete the output of job {job.id}?", "Delete", losses, notes if losses else ["Nothing is saved."])

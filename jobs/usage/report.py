@@ -34,14 +34,6 @@ MAX_GROUPINGS, MAX_ROWS = 5, 100_000
 HOUR = timedelta(hours=1)
 
 
-class BadQuestion(Refused):
-    """A refusal of one field of a `Question`, which the usage page shows beside that field."""
-
-    def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"{field}: {problem}")
-        self.field, self.problem = field, problem
-
-
 # The query parameters of a usage report.
 class Question(Schema):
     by: Text = Field("user", description="Comma-separated: user, workspace, pool, label:KEY, hour, day or month.")
@@ -87,7 +79,7 @@ def report(caller: Caller, question: Question, fresh: bool = True) -> Report:
     since = _parse_time("since", question.since or "30d", now, zone).replace(minute=0, second=0, microsecond=0)
     until = _parse_time("until", question.until or "0h", now, zone)
     if until < since:
-        raise BadQuestion("since", "the start is later than the end. Swap them.")
+        raise Refused("since: the start is later than the end. Swap them.")
     until += (since - until) % HOUR
     if fresh:
         with suppress(Error):  # If the disk is full, report what is already recorded.
@@ -101,7 +93,7 @@ def report(caller: Caller, question: Question, fresh: bool = True) -> Report:
             for amount in pair[: 1 + row["idle"]]:
                 amount.add(row["gpus"], row["cpus"], row["dollars"])
         if len(groups) > MAX_ROWS:
-            raise BadQuestion("by", f"that makes over {MAX_ROWS:,} rows. Choose a shorter period, or group by less.")
+            raise Refused(f"by: that makes over {MAX_ROWS:,} rows. Choose a shorter period, or group by less.")
     rows = [_row(dict(zip(by, key, strict=True)), *pair) for key, pair in groups.items()]
     rows.sort(key=lambda row: (-(row["cost"] or 0), -row["gpu_hours"], -row["cpu_hours"], str(row["group"])))
     rows.sort(key=lambda row: [start_of(row["group"][name] or "", zone).timestamp() for name in by if name in PERIODS])
@@ -151,10 +143,10 @@ def _parse_groupings(text: str) -> list[str]:
     for word in text.split(","):
         kind, _, key = (part.strip() for part in word.partition(":"))
         if kind.lower() not in (["label"] if key else [*COLUMNS, *PERIODS]):
-            raise BadQuestion("by", f"{word!r} is not one of {', '.join([*COLUMNS, *PERIODS])} or label:KEY.")
+            raise Refused(f"by: {word!r} is not one of {', '.join([*COLUMNS, *PERIODS])} or label:KEY.")
         names.append(f"label:{key}" if key else kind.lower())
     if len(names) > MAX_GROUPINGS:
-        raise BadQuestion("by", f"group by at most {MAX_GROUPINGS} things.")
+        raise Refused(f"by: group by at most {MAX_GROUPINGS} things.")
     return list(dict.fromkeys(names))
 
 
@@ -162,7 +154,7 @@ def _parse_zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name.strip() or "UTC")
     except (LookupError, ValueError, OSError):
-        raise BadQuestion("time_zone", f"{name!r} is not known. Write an IANA name, such as Europe/Berlin.") from None
+        raise Refused(f"time_zone: {name!r} is not known. Write an IANA name, such as Europe/Berlin.") from None
 
 
 def _parse_time(field: str, typed: str, now: datetime, zone: tzinfo) -> datetime:
@@ -178,7 +170,7 @@ def _parse_time(field: str, typed: str, now: datetime, zone: tzinfo) -> datetime
             moment += timedelta(minutes=-moment.minute % 60 if is_date else 0)
         if 1970 <= moment.astimezone(zone).year < 9999:
             return moment
-    raise BadQuestion(field, f"{typed!r} is not a date from 1970 on. Write 2026-01-31, 2026-01-31T09:00+01:00 or 30d.")
+    raise Refused(f"{field}: {typed!r} is not a date from 1970 on. Write 2026-01-31, 2026-01-31T09:00+01:00 or 30d.")
 
 
 def _group_value(zone: tzinfo, name: str, stored: Any) -> str | None:

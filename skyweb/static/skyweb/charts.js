@@ -55,6 +55,11 @@ class Chart extends HTMLElement {
     return () => getComputedStyle(this).getPropertyValue(`--chart-${name}`);
   }
 
+  /** The zone that the page names beside the chart, or else the browser's. */
+  get timeZone() {
+    return this.closest("[data-time-zone]")?.dataset.timeZone;
+  }
+
   formatTime(seconds, fields) {
     return new Date(seconds * 1000).toLocaleString([], { ...fields, hourCycle: "h23", timeZone: this.timeZone });
   }
@@ -110,7 +115,7 @@ class Chart extends HTMLElement {
   }
 }
 
-/** Samples over local time. data-series holds { times, values, unit, limit }; a limit is drawn as a dashed line. */
+/** Samples over time. data-series holds { times, values, unit, limit }; a limit is drawn as a dashed line. */
 class LineChart extends Chart {
   columns() {
     const { times, values, limit } = this.series;
@@ -140,15 +145,13 @@ class LineChart extends Chart {
 
   tooltip(index) {
     const { times, values, unit } = this.series;
-    const time = this.formatTime(times[index], { dateStyle: "medium", timeStyle: "medium" });
+    const time = this.formatTime(times[index], { dateStyle: "medium", timeStyle: "long" });
     return `${time}\n${numberFormat.format(values[index])}${unit}`;
   }
 }
 
-/** Amounts by period, in UTC. data-series holds { start, end, unit, bars: [{ name, start, end, value, idle }] }. */
+/** Amounts by period. data-series holds { start, end, unit, bars: [{ name, start, end, value, idle }] }. */
 class BarChart extends Chart {
-  timeZone = "UTC";
-
   // Each whole bar is drawn in the idle colour, and its busy part is then drawn over it.
   columns() {
     const { bars } = this.series;

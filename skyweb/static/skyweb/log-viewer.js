@@ -28,6 +28,8 @@ class LogViewer extends HTMLElement {
   #complete = false;
   #generation = 0; // Incremented whenever the window moves, so that the reply to an outdated request is ignored.
   #source;
+  #search;
+  #isCut = false; // From the loss of a socket until the next one delivers a frame.
   #timers = {};
   #paintDelayMs = PAINT_MS;
   #listening;
@@ -40,9 +42,9 @@ class LogViewer extends HTMLElement {
     const on = (target, type, handler) => target.addEventListener(type, handler, { signal: this.#listening.signal });
     const { pane, follow, top, earlier, later, more } = this.#parts;
     this.#source = new LogSource(this.dataset);
-    const search = new Search(this.#source, this.#parts);
+    const search = (this.#search = new Search(this.#source, this.#parts));
     const find = () => this.#reportFailure(search.start(this.querySelector("[type=search]").value));
-    on(follow, "click", () => (this.#mode === "following" && !this.#complete ? this.#pause("paused") : this.#follow()));
+    on(follow, "click", () => (this.#isLive() ? this.#pause("paused") : this.#follow()));
     on(top, "click", () => this.#reportFailure(this.#jump(0)));
     on(earlier, "click", () => (this.#pause("paused"), this.#reportFailure(this.#loadEarlier())));
     on(later, "click", () => this.#reportFailure(this.#loadLater()));
@@ -51,6 +53,10 @@ class LogViewer extends HTMLElement {
     on(this, "submit", (event) => (event.preventDefault(), find()));
     on(this, "input", ({ target }) => target.value || find());
     on(this, "click", (event) => this.#openLink(event));
+    on(pane, "keydown", (event) => this.#handleKey(event));
+    // An open socket would keep the page out of the browser's page cache, or be cut there.
+    on(window, "pagehide", () => this.#pause(this.#mode));
+    on(window, "pageshow", ({ persisted }) => persisted && this.#isLive() && this.#follow());
     on(window, "hashchange", () => this.#openLinkedLine());
     // While paused, pin refreshes to this log, so that a new attempt does not replace what the user is reading.
     on(document, "htmx:configRequest", ({ detail }) => {
@@ -65,6 +71,10 @@ class LogViewer extends HTMLElement {
   }
 
   // Following
+
+  #isLive() {
+    return this.#mode === "following" && !this.#complete;
+  }
 
   #follow() {
     this.#pause("following");
@@ -100,6 +110,7 @@ class LogViewer extends HTMLElement {
     const split = message.indexOf(NEWLINE);
     const header = JSON.parse(new TextDecoder().decode(message.subarray(0, split)));
     this.#setTimer("socket", SOCKET_TIMEOUT_MS, () => this.#reconnect());
+    this.#isCut = false;
     if (header.type === "log") {
       [this.#logId, this.#size] = [header.id, header.offset + header.size];
       this.#backlog.push({ offset: header.offset, bytes: message.subarray(split + 1) });
@@ -134,16 +145,25 @@ class LogViewer extends HTMLElement {
 
   /** A socket does not say why it closed, so ask over HTTP whether the log may still be read. */
   #reconnect() {
+    this.#isCut = true;
     this.#pause("following");
     const generation = this.#generation;
-    this.#parts.state.textContent = "Reconnecting…";
     this.#setTimer("socket", RETRY_MS, async () => {
-      const error = await this.#read(0, 0).then(() => null, (reason) => reason);
+      const error = await this.#catchUp().then(() => null, (reason) => reason);
       if (generation !== this.#generation) return;
       if (error instanceof Refusal) this.#showError(error);
       else if (error) this.#reconnect();
       else this.#follow();
     });
+  }
+
+  /** Reads the log's new end over HTTP, so that the log shows even behind a proxy that passes no sockets. */
+  async #catchUp() {
+    const generation = this.#generation;
+    await this.#read(0, 0);
+    const offset = Math.max(this.#screen?.end ?? 0, this.#size - TAIL_BYTES);
+    const bytes = offset < this.#size && (await this.#read(offset, this.#size - offset));
+    if (bytes && generation === this.#generation) this.#backlog.push({ offset, bytes });
   }
 
   #scrolled() {
@@ -202,7 +222,7 @@ class LogViewer extends HTMLElement {
     this.#drop([...screen.keepFirst(index + MAX_ROWS / 2), ...screen.keepLast(MAX_ROWS)]);
     this.#paint();
     if (!row) return;
-    row.element.classList.toggle("marked", marked);
+    this.#mark(marked ? row.element : null);
     const { pane } = this.#parts;
     pane.scrollTop = row.element.offsetTop - pane.clientHeight / 3;
     pane.scrollIntoView({ block: "nearest" });
@@ -221,8 +241,25 @@ class LogViewer extends HTMLElement {
     history.replaceState(null, "", link.href);
     if (!this.#parts.rows.contains(link)) return this.#openLinkedLine();
     this.#pause("paused");
+    this.#mark(link.parentElement);
+  }
+
+  /** Enter links to the first line in view. Shift with an arrow links to the line above or below the marked one. */
+  #handleKey(event) {
+    const { pane, rows } = this.#parts;
+    const sibling = event.shiftKey && { ArrowUp: "previousSibling", ArrowDown: "nextSibling" }[event.key];
+    if (event.target !== pane || !(sibling || event.key === "Enter")) return;
+    event.preventDefault();
+    const marked = sibling && this.querySelector(".marked");
+    const line = marked ? marked[sibling] : [...rows.children].find((one) => one.offsetTop >= pane.scrollTop);
+    line?.firstChild.click();
+    line?.scrollIntoView({ block: "nearest" });
+  }
+
+  #mark(line) {
     this.querySelector(".marked")?.classList.remove("marked");
-    link.parentElement.classList.add("marked");
+    line?.classList.add("marked");
+    this.#search.highlight(line);
   }
 
   // Drawing
@@ -241,11 +278,15 @@ class LogViewer extends HTMLElement {
     }
     screen?.changed.clear();
     const following = this.#mode === "following";
+    const focused = document.activeElement;
     earlier.hidden = !screen?.start;
     later.hidden = following || !screen || screen.end >= this.#size;
+    if (focused?.hidden && pane.contains(focused)) pane.focus({ preventScroll: true });
     follow.textContent = this.#complete ? "End" : following ? "Pause" : "Follow";
-    state.textContent = this.#complete ? "Ended" : following ? "Following" : "Paused";
     const connecting = following && this.#socket?.readyState !== WebSocket.OPEN;
+    const live = this.#isCut ? "The live connection is lost. Reconnecting…" : connecting ? "Connecting…" : "Following";
+    const status = this.#complete && !this.#isCut ? "Ended" : following ? live : "Paused";
+    if (state.textContent !== status) state.textContent = status; // A screen reader would read each write aloud.
     rows.dataset.empty = this.#complete ? "The log is empty." : connecting ? "Connecting…" : "No output yet.";
     if (following) pane.scrollTop = pane.scrollHeight;
   }

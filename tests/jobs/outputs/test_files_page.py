@@ -1,4 +1,4 @@
-"""The page that lists all of an output's files."""
+"""The page that lists all of an output's files, and the question before an output is deleted."""
 
 import html
 import re
@@ -7,7 +7,8 @@ from urllib.parse import urljoin
 import pytest
 
 from jobs.outputs import views
-from tests.support.outputs import GROUP, content_of, save
+from tests.support.outputs import GROUP, content_of, save, saved
+from tests.support.pages import agree, form_with, question_of
 
 NAMES = [
     "a.txt",
@@ -67,3 +68,18 @@ def test_a_search_covers_a_folder_and_those_in_it(world, client):
     assert listed(search="É") == ["first/run/model/é", "second/run/model/é"]
     assert listed(folder="first/run", page="99") == [("model", 1, 2), "Model.pt", "other"]
     assert listed(folder="fir") == listed(folder="first/run", search="run") == []
+
+
+def test_deleting_first_says_what_is_lost(world, agent, client):
+    job = world.submit()
+    save(job, {"model": "old"})
+    save(job, {"model": "weights", "log": "text"})
+    agent.end(exit_code=1)
+    asked = form_with(client, f"/jobs/{job}/", "Delete output").send()
+    assert question_of(asked).losses == [
+        "This deletes 2 snapshots for good. The output has 2 files, 11\xa0bytes.",
+        "A retry can no longer go on from where the job stopped, and must start afresh.",
+    ]
+    assert saved(job)
+    agree(asked)
+    assert "No files are saved" in client.get(f"/jobs/{job}/outputs/").text

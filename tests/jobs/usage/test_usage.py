@@ -15,9 +15,12 @@ from jobs.usage.shares import Holding, divide
 from pools import actions
 from pools.models import Pool, Worker
 from skyweb.base.errors import Forbidden, Refused
+from tests.support.harness import eventually
+from tests.support.pages import agree, form_with, question_of
 from users.models import Workspace
 
 HOUR = 3600
+PRICE_PAGE = "/usage/price/?pool=default"
 
 
 @pytest.fixture
@@ -149,7 +152,7 @@ def test_a_period_is_whole_hours_and_includes_its_last_day(world, rig):
 
 def test_the_page_charts_usage_and_sets_a_price(world, rig, client):
     client.force_login(world.admin.user)
-    client.post("/usage/price/", {"pool": "default", "hourly": "1.5", "per_gpu": "on"})
+    form_with(client, PRICE_PAGE, "Save").send(hourly="1.5", per_gpu="on")
     job = world.submit("run: x\nresources: {accelerators: L4, labels: {team: <b>}}")
     world.wait(HOUR)
     page = client.get("/usage/?by=label:team").text
@@ -158,12 +161,52 @@ def test_the_page_charts_usage_and_sets_a_price(world, rig, client):
     assert '<dd id="cost">$1.50</dd>' in client.get(f"/jobs/{job}/").text
 
 
+def test_the_price_form_keeps_the_unit_and_shows_a_newer_change(world, client):
+    client.force_login(world.admin.user)
+    price(world, 1.25, per_gpu=True)
+    form_with(client, PRICE_PAGE, "Save").send(hourly="2")
+    assert [(one["hourly"], one["per_gpu"]) for one in current_prices(world.admin)] == [(2, True)]
+    stale = form_with(client, PRICE_PAGE, "Save")
+    price(world, 2)
+    stale.send()
+    asked = stale.send(hourly="3")
+    assert question_of(asked) and not current_prices(world.admin)[0]["per_gpu"]
+    agree(asked)
+    assert [(one["hourly"], one["per_gpu"]) for one in current_prices(world.admin)] == [(3, True)]
+
+
+@pytest.mark.parametrize("field", ["by", "since", "until", "time_zone"])
+def test_a_bad_filter_is_shown_beside_its_field(world, client, field):
+    client.force_login(world.admin.user)
+    page = client.get("/usage/", {"pool": "kept", field: "soon"})
+    assert list(page.context["form"].errors) == [field]
+    assert f'id="id_{field}_error"' in page.text and 'value="kept"' in page.text and 'value="soon"' in page.text
+
+
+def test_days_are_those_of_the_time_zone(world, client):
+    first = datetime(2026, 10, 23, tzinfo=UTC)
+    hours = (first + timedelta(hours=number) for number in range(120))
+    Usage.objects.bulk_create(Usage(hour=hour, pool="p", labels="{}", idle=True, gpu_hours=1) for hour in hours)
+    days = {"since": "2026-10-24", "until": "2026-10-25"}
+    for zone, lengths in {"Europe/Berlin": [24, 25], "Asia/Kolkata": [24, 24], "UTC": [24, 24]}.items():
+        by_day = table(world.admin, "gpu_hours", by="day", time_zone=zone, **days)
+        assert by_day == {"2026-10-24": lengths[:1], "2026-10-25": lengths[1:]}
+    by_hour = list(table(world.admin, by="hour", time_zone="Europe/Berlin", **days))
+    assert by_hour[26:28] == ["2026-10-25T02:00+02:00", "2026-10-25T02:00+01:00"]
+    client.force_login(world.admin.user)
+    client.cookies["skyweb_zone"] = "Europe/Berlin"
+    page = client.get("/usage/", {"by": "day", **days})
+    assert page.context["report"]["total"]["gpu_hours"] == 49
+    assert "Day (Europe/Berlin)" in page.text and "time_zone=Europe%2FBerlin" in page.text
+
+
 def test_the_command_sets_a_price_and_reports(server):
     assert server.cli("usage", "price", "lots", "--pool=default").returncode == 2
     server.cli("usage", "price", "$3.60", "--pool=default", check=True)
     assert server.until(server.launch("run: 'true'\nresources: {labels: {billed: me}}"))["cost"] > 0
     server.api("POST", "/prices", {"pool": "default", "hourly": None})
-    assert "<$0.01" in server.cli("usage", "--by=label:billed", "--label=billed", check=True).stdout
+    # If the server has a local pool, its machine is metered only up to the oldest of its workers' last heartbeats.
+    eventually(lambda: "<$0.01" in server.cli("usage", "--by=label:billed", "--label=billed", check=True).stdout)
 
 
 @pytest.mark.parametrize("seed", range(20))
