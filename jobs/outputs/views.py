@@ -8,7 +8,7 @@ from django.contrib import messages
 from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
-from django.template.defaultfilters import filesizeformat
+from django.template.defaultfilters import filesizeformat, pluralize
 from django.utils.dateparse import parse_datetime
 from django.views.decorators.http import require_POST, require_safe
 
@@ -88,8 +88,11 @@ def ask_to_delete(caller: Caller, job: Job) -> Question:
     space.require_deletable(caller, job)
     snapshots, losses = selection.listed(job), []
     if latest := [one.snapshot for one in selection.shown_among(job, snapshots)]:
-        files, size = count(sum(one.files for one in latest), "file"), filesizeformat(sum(one.size for one in latest))
-        losses.append(f"This deletes {count(len(snapshots), 'snapshot')} for good. The output has {files}, {size}.")
+        files, size = sum(one.files for one in latest), filesizeformat(sum(one.size for one in latest))
+        losses.append(
+            f"This deletes {count(len(snapshots), 'snapshot')} for good."
+            f" The output has {files:,} file{pluralize(files)}, {size}."
+        )
     losses += [
         f"Worker {one['worker']} drops the only copy of {filesizeformat(one['size'])} that it has not saved yet."
         for one in unsaved.of_job(job)

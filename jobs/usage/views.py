@@ -54,8 +54,8 @@ class PriceForm(EditForm):
     per_gpu = forms.BooleanField(label="For each GPU, instead of each worker", required=False)
 
     def prepare(self) -> None:
-        self.initial = Price.objects.filter(pool=self.subject).order_by("id").values("hourly", "per_gpu").last() or {}
-        self.initial.setdefault("per_gpu", False)
+        price = Price.objects.filter(pool=self.subject).order_by("id").last() or Price()
+        self.initial = {"hourly": price.hourly, "per_gpu": price.per_gpu}
 
     def edited_fields(self) -> list[str]:
         """An amount means nothing without its unit, so an edit of either conflicts with a newer change of the other."""
@@ -78,7 +78,7 @@ def show(request: HttpRequest) -> HttpResponse:
             context |= _results(caller, report.Question(**form.cleaned_data), request.GET.get("page"))
     except Refused as refusal:
         add_refusal(form, refusal)
-    return render(request, "jobs/usage/usage.html", context, status=400 if form.errors else 200)
+    return render(request, "jobs/usage/usage.html", context)
 
 
 def set_price(request: HttpRequest) -> HttpResponse:

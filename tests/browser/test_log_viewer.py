@@ -5,6 +5,9 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from jobs.logs import screen
+from tests.support.harness import eventually
+
 ROWS = "[data-part=rows] > div"
 MAX_ROWS = 3000
 SHOW = """async ([pieces]) => {
@@ -49,6 +52,9 @@ def test_output_is_drawn_as_a_terminal_would_however_it_is_split(page):
         whole = list(output.encode())
         for pieces in ([whole], [[byte] for byte in whole]):
             assert page.evaluate(SHOW, [pieces]) == [row.rstrip() for row in rows], (output, len(pieces))
+        if not re.search(r"\[\d*A", output):  # The search does not follow the cursor to other rows.
+            texts = [re.sub("<[^>]*>", "", row).rstrip() for row in rows]
+            assert screen.draw(output.encode()).decode().splitlines() == texts
 
 
 @pytest.mark.slow
@@ -170,3 +176,47 @@ def test_a_gigabyte_with_no_newline_opens_at_its_end(browse, deployment):
     page.goto(f"/jobs/{job_id}/")
     expect(page.locator("[data-part=rows]")).to_contain_text("the end")
     assert sum(received) < 300_000
+
+
+def allow_page_cache(route):
+    """Chromium keeps no page with `no-store` in its page cache, but other browsers may."""
+    reply = route.fetch()
+    route.fulfill(response=reply, headers=reply.headers | {"cache-control": "private"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page_cache", [False, True])
+def test_after_back_the_menu_names_the_log_shown_and_it_is_followed(browse, server, scratch, page_cache):
+    last = f"name: two\nrun: echo B; {waits_for(scratch / 'go')}; echo C; sleep 600\n"
+    job_id = server.launch(f"name: one\nrun: echo A\n---\n{last}")
+    # A page whose reply the test rewrites does not count as local, so it needs this permission to open its socket.
+    page = browse(server, page_cache=page_cache, permissions=["local-network-access"], ignore_https_errors=True)
+    if page_cache:
+        page.route(f"/jobs/{job_id}/", allow_page_cache)
+    page.goto(f"/jobs/{job_id}/")
+    expect(page.locator(ROWS)).to_have_text(["B"])
+    page.get_by_label("Stage, attempt and node").select_option(label="one · attempt 1")
+    expect(page.locator(ROWS)).to_have_text(["A"])
+    page.go_back()
+    assert page.was_restored() == page_cache
+    (scratch / "go").touch()
+    eventually(lambda: page.evaluate("document.querySelector('[data-part=rows]').textContent") == "BC")
+    assert page.evaluate("document.querySelector('[data-part=state]').textContent") == "Following"
+    assert page.evaluate("document.querySelector('#log-select').selectedOptions[0].text") == "Latest: two · attempt 1"
+    server.api("POST", "/jobs/cancel", {"job_ids": [job_id]})
+
+
+def test_a_match_is_highlighted_and_a_line_linked_by_keyboard_even_without_a_socket(page, server):
+    job_id = server.until(server.launch(r"run: printf 'one\n\033[31mErr\033[0mor here\nthree\n'"))["job_id"]
+    page.route_web_socket(re.compile("logs"), lambda socket: socket.close())
+    page.goto(f"/jobs/{job_id}/")
+    expect(page.locator(ROWS)).to_have_text(["one", "Error here", "three"])
+    expect(page.locator("[data-part=state]")).to_contain_text("connection is lost")
+    page.locator("[type=search]").fill("error")
+    page.keyboard.press("Enter")
+    page.locator(".matches a").press("Enter")
+    expect(page.locator(".marked")).to_have_text("Error here")
+    assert page.evaluate("[...CSS.highlights.get('match')].map(String)") == ["Error", "Error"]
+    page.locator("[data-part=pane]").press("Shift+ArrowDown")
+    expect(page.locator(".marked")).to_have_text("three")
+    expect(page).to_have_url(re.compile("#at-24$"))

@@ -74,6 +74,12 @@ def test_a_line_longer_than_a_block_matches_once_wherever_its_codes_are_cut():
         assert not any(log_search.search(indent + 2, code).matches for code in "m3[")
 
 
+def test_the_command_prints_matches_as_text(server):
+    job_id = server.until(server.launch(r"run: printf 'fine\n\033[31mErr\033[0mor\n'"))["job_id"]
+    assert server.cli("jobs", "logs", job_id, "--search=error", check=True).stdout == "Error\n"
+    assert server.cli("jobs", "logs", job_id, "--search=error", "--tail=1").returncode == 2
+
+
 def test_a_tail_in_bytes_spans_logs_and_never_goes_back():
     log_files.write(1, 0, b"x" * 100)
     log_files.write(2, 0, b"x" * 10)
