@@ -26,6 +26,7 @@ urlpatterns = [
     path("jobs/A<int:number>/", job_list.redirect_to_array, name="array"),
     path("jobs/<int:job_id>/retry/", retry.show_form, name="retry-job"),
     path("jobs/<int:job_id>/rerun/", launch.show, name="rerun-job"),
+    path("jobs/<int:job_id>/outputs/", output_views.show, name="output-files"),
     path("jobs/<int:job_id>/outputs/delete/", output_views.delete_output, name="delete-output"),
     path("launch/", launch.show, name="launch"),
     path("schedules/", schedules_views.show_all, name="schedules"),

@@ -281,10 +281,16 @@ ROWS = [
     ("POST /pools/bench/workers/rig/undrain/", OWNS),
     ("POST /pools/bench/workers/rig/remove/", OWNS),
     ("GET /usage/", SIGNED_IN),
-    ("POST /usage/price/", ADMIN, {"pool": "bench", "hourly": 2}),
+    ("GET /usage/price/?pool=bench", ADMIN),
+    (
+        "POST /usage/price/?pool=bench",
+        ADMIN,
+        {"form": "price", "hourly": 2, "initial-hourly": "", "initial-per_gpu": "False"},
+    ),
     ("GET /volumes/", SIGNED_IN),
     ("POST /volumes/", (401, 403, 403, OK, OK, OK), {"form": "volume", "name": "new", "workspace": "lab"}),
     ("POST /volumes/hidden/delete/", OWNS),
+    ("GET /jobs/{job}/outputs/", SEES_LAB),
     ("POST /jobs/{ended}/outputs/delete/", OWNS),
     ("POST /storage/hidden/delete/", OWNS),
     ("GET /account/", SIGNED_IN),
@@ -320,7 +326,9 @@ PAGE_PARAMETERS = {
     "/jobs/{job}/": ["log"],
     "/launch/": ["example"],
     "/login/": ["next"],
-    "/usage/": ["by", "since", "until", "label"],
+    "/usage/": ["by", "since", "until", "label", "time_zone", "page"],
+    "/usage/price/": ["pool"],
+    "/jobs/{job}/outputs/": ["snapshot", "folder", "search", "page"],
 }
 RANDOM = re.compile(r"[0-9A-Za-z]{32,}")  # CSRF tokens and idempotency keys.
 

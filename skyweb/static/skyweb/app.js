@@ -126,7 +126,6 @@ document.addEventListener("keydown", ({ key }) => {
 });
 
 document.addEventListener("change", ({ target }) => {
-  if (target.matches("[data-navigate]")) location.assign(target.value);
   if (target.matches("[data-tick-all]")) {
     target.closest("table").querySelectorAll("[type=checkbox]").forEach((box) => (box.checked = target.checked));
   }
