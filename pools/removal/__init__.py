@@ -1,0 +1,1 @@
+"""What is lost when workers or a pool are removed."""

@@ -1,0 +1,59 @@
+"""Says what would be lost if workers or a pool went. The dashboard, the admin, the API and the CLI show the same text.
+
+A sentence changes only if the loss does, and names nothing that the caller may not see.
+"""
+
+from collections.abc import Collection, Iterator
+
+from django.db.models import QuerySet
+
+from pools import hookspecs
+from pools.models import Pool, Volume, Worker
+from pools.providers.registry import class_of
+from skyweb.base.wording import count, listed
+from skyweb.sizes import size_text
+from skyweb.spec.values import split_infra
+from users.access import Caller, visible_workspaces
+
+MAX_NAMED = 20
+
+
+def of_workers(caller: Caller, workers: Collection[Worker]) -> list[str]:
+    live = [worker for worker in workers if worker.state != Worker.State.GONE]
+    return [*_of_volumes(caller, Volume.objects.filter(worker__in=live)), *_of_outputs(caller, live)]
+
+
+def of_pool(caller: Caller, pool: Pool) -> list[str]:
+    volumes = pool.volumes.exclude(worker__state=Worker.State.GONE)
+    sentences = [*_of_volumes(caller, volumes), *_of_outputs(caller, pool.workers.exclude(state=Worker.State.GONE))]
+    if pool.stands_for:
+        sentences.append(f"Jobs that ask for {listed(pool.stands_for)} will no longer be sent to pool {pool}.")
+    return sentences
+
+
+def _of_volumes(caller: Caller, volumes: QuerySet[Volume]) -> Iterator[str]:
+    live = volumes.filter(removed_at=None, cleanup_job=None)
+    visible = live.filter(workspace__in=visible_workspaces(caller)).order_by("name", "id")
+    for volume in (named := visible.select_related("workspace", "pool", "worker")[:MAX_NAMED]):
+        yield f"Volume {volume} of workspace {volume.workspace} will be lost to jobs. {_fate_of_files(volume)}"
+    if others := live.count() - len(named):
+        yield f"{count(others, 'other volume' if named else 'volume')}, not listed here, will be lost to jobs."
+
+
+def _fate_of_files(volume: Volume) -> str:
+    assert volume.pool
+    if volume.worker:
+        return f"Its files stay on worker {volume.worker}."
+    if volume.pool.infra and class_of(split_infra(volume.pool.infra)[0]).disposable:
+        return f"Its files are destroyed with the rented machines, unless {volume.path} is a network file system."
+    return f"Its files stay in {volume.path}."
+
+
+def _of_outputs(caller: Caller, workers: Collection[Worker]) -> Iterator[str]:
+    outputs = hookspecs.unsaved_outputs(workers)
+    visible = hookspecs.visible_job_ids(caller, {job for job, _ in outputs})
+    if visible:
+        size = size_text(sum(size for job, size in outputs if job in visible))
+        yield f"The unsaved output of job {listed(sorted(visible), MAX_NAMED)} ({size}) will be lost."
+    if hidden := {job for job, _ in outputs} - visible:
+        yield f"The unsaved output of {count(len(hidden), 'job')} in a private workspace will be lost."
