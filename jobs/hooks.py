@@ -11,6 +11,7 @@ from jobs.models import Allocation, Job, Schedule, queries
 from jobs.notifications import outbox
 from jobs.outputs import unsaved
 from jobs.scheduler.suspects import blame
+from jobs.schedules import uses
 from jobs.storage import uploads
 from pools import hookspecs as pool_hookspecs
 from pools.models import Pool, Worker
@@ -30,6 +31,7 @@ pool_hookspecs.jobs_by_worker.implement(queries.jobs_by_worker)
 pool_hookspecs.workers_kept_until.implement(unsaved.workers_kept_until)
 pool_hookspecs.forget_suspicions.implement(blame.forget_suspicions)
 pool_hookspecs.require_destinations.implement(outbox.require_allowed)
+user_hookspecs.schedules_using.implement(uses.schedules_using)
 
 
 @pool_hookspecs.unsaved_outputs.implement

@@ -2,10 +2,13 @@
 
 from collections.abc import Collection
 from datetime import datetime
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from skyweb.base.hooks import Hook
 from users.models import User, Workspace
+
+if TYPE_CHECKING:
+    from users.access import Caller
 
 
 class JobIdentity(NamedTuple):
@@ -46,6 +49,16 @@ def count_jobs(workspace: Workspace) -> int:
 @Hook
 def schedule_labels(workspace: Workspace) -> list[str]:
     """A label for each of the workspace's schedules, for use in an error message."""
+    raise NotImplementedError
+
+
+@Hook
+def schedules_using(viewer: "Caller", kind: str, name: str, workspace: Workspace | None) -> list[str]:
+    """Sentences that say what deleting something would do to schedules. Those that `viewer` may not see are counted.
+
+    `kind` is "volume", "storage", "destination", "secret" or "pool". A secret's `name` has its scope, as in
+    `global.TOKEN`, and a personal secret is the viewer's. `workspace` is the one that the thing belongs to, if any.
+    """
     raise NotImplementedError
 
 
