@@ -121,6 +121,7 @@ class Hello:
     # from it.
     receipt: str = ""
     unsaved: list[int] = field(default_factory=list)  # Every allocation that has an `Unsaved` output on the worker.
+    volumes: list[str] = field(default_factory=list)  # The key of each volume whose files the machine has.
 
 
 @dataclass
@@ -146,6 +147,15 @@ class Welcome:
 
 
 @dataclass
+class HeldVolume:
+    """A volume of a removed worker. It comes back if a later Hello has its key."""
+
+    key: str
+    path: str  # As in `Volume`.
+    is_used: bool  # Whether a job has mounted it.
+
+
+@dataclass
 class Refusal:
     """The server rejects the agent. By default the agent prints the reason and exits, and its jobs keep running."""
 
@@ -154,6 +164,7 @@ class Refusal:
     # Set if only the protocol version is wrong: the agent updates to the bundle with this SHA-256 if it can, and
     # retries.
     bundle_digest: str = ""
+    volumes: list[HeldVolume] = field(default_factory=list)  # Set if the worker was removed.
 
 
 @dataclass

@@ -9,6 +9,7 @@ from jobs.agents.assignments import assignments_for, paths_open_in
 from jobs.agents.connection import AgentConnection
 from jobs.logs import files as log_files
 from jobs.models import Allocation
+from jobs.storage.volumes import held_by
 from pools.models import Deployment, Worker
 from pools.workers.receipts import for_workers
 from skyweb.protocol import Assignment, Desired, HealthCheck, Phase, Refusal, Want, Wanted
@@ -36,7 +37,8 @@ def pending_messages(
         has_changed |= not released.isdisjoint(held.get(connection, ()))
         has_changed |= worker.pool_version_id != connection.pool_version_id
         if worker.state == Worker.State.GONE:
-            messages.append((connection, Refusal("This worker has been removed from its pool.", removed=True)))
+            volumes = held_by(connection.worker)
+            messages.append((connection, Refusal("This worker has been removed from its pool.", True, volumes=volumes)))
         elif worker.epoch != connection.epoch:
             messages.append((connection, None))
         elif has_changed and not worker.unreported:

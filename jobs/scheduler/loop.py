@@ -11,14 +11,16 @@ from datetime import datetime
 from django.db import Error
 from django.utils import timezone
 
-from jobs.models import Job
+from jobs.models import Job, Storage
 from jobs.notifications import outbox
-from jobs.scheduler import callbacks, dependencies, drains, lifecycle, pools, queue, workers
+from jobs.scheduler import callbacks, dependencies, drains, lifecycle, lost_volumes, pools, queue, workers
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import BATCH_SIZE, LiveJob, PassState
 from jobs.scheduler.suspects import evidence
 from jobs.states import EndReason
 from jobs.storage import actions as storage_actions
+from jobs.storage.queries import due_items
+from pools.models import Volume
 from skyweb.base import watchdog
 from skyweb.base.database import reconnecting, writing
 from skyweb.base.db import wakeups
@@ -86,7 +88,7 @@ def run_pass(now: datetime | None = None) -> bool:
         callbacks.dispatch(pass_state)
         pass_state.save()
         drains.mark_emptied(pass_state)
-        pass_state.run_again |= storage_actions.advance_deletions()
+        pass_state.run_again |= _advance_storage()
         if pass_state.changed:
             wakeups.send("web")
     for job in set(unstarted):
@@ -104,6 +106,17 @@ def _advance_due(pass_state: PassState, unstarted: list[Job]) -> bool:
     pass_state.save()
     outbox.announce([_change_of(job) for job in due if job.submission.spec.notify], pass_state.now)
     return dependencies.admit_jobs(due, pass_state) or len(due) == BATCH_SIZE
+
+
+def _advance_storage() -> bool:
+    """Advances deletions of volumes and named storage, and brings back lost volumes. Returns whether any was due."""
+    due = due_items()
+    for kind, key in due:
+        if kind == "found":
+            lost_volumes.bring_back(key)
+        else:
+            storage_actions.advance_deletion((Volume if kind == "volume" else Storage).objects.get(id=key))
+    return bool(due)
 
 
 def _change_of(job: LiveJob) -> outbox.JobChange:

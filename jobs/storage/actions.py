@@ -16,7 +16,6 @@ from jobs.actions.cancel import cancel
 from jobs.actions.submit import create_jobs
 from jobs.models import Job, Storage, Submission
 from jobs.states import UNFINISHED, Status
-from jobs.storage import queries
 from jobs.storage.buckets import CLEANUP
 from jobs.storage.volumes import nodes_using
 from pools.models import Pool, Volume
@@ -60,25 +59,30 @@ def used_by(item: VolumeOrStorage) -> tuple[list[int], list[str]]:
     return list(jobs.values_list("id", flat=True)[:MAX_LISTED]), names
 
 
+def require_may_delete(caller: Caller, item: VolumeOrStorage) -> None:
+    noun = type(item).__name__.lower()
+    if not caller.may_change(item.owner_id):
+        raise Forbidden(f"Only its owner or an admin may delete {noun} {item}.")
+    if item.removed_at:
+        raise NotFound(f"{noun.capitalize()} {item} has been deleted already.")
+    jobs, pools = used_by(item)
+    if users := [*(f"job {job}" for job in jobs if job != item.cleanup_job), *(f"pool {one}" for one in pools)]:
+        raise Conflict(f"{noun.capitalize()} {item} is in use by {listed(users)}. Wait, or cancel them.")
+
+
 def delete(caller: Caller, item: VolumeOrStorage, purge: bool = False) -> str:
     """Deletes a volume or named storage, and returns a message for the user.
 
     With `purge`, skyweb only forgets the item and leaves its data, which is useful if the data cannot be reached.
     """
     noun = type(item).__name__.lower()
-    if not caller.may_change(item.owner_id):
-        raise Forbidden(f"Only its owner or an admin may delete {noun} {item}.")
     with writing():
         item.refresh_from_db()
-        if item.removed_at:
-            raise NotFound(f"{noun.capitalize()} {item} has been deleted already.")
-        jobs, pools = used_by(item)
-        if users := [*(f"job {job}" for job in jobs if job != item.cleanup_job), *(f"pool {one}" for one in pools)]:
-            raise Conflict(f"{noun.capitalize()} {item} is in use by {listed(users)}. Wait, or cancel them.")
+        require_may_delete(caller, item)
         audit.record(caller, f"{noun}.{'purge' if purge else 'delete'}", f"{item} in {item.workspace}")
-        if purge and item.cleanup_job:
-            cancel(caller, [item.cleanup_job])
         if purge or (isinstance(item, Volume) and (item.existing or volume_rules.is_lost(item))):
+            if item.cleanup_job:
+                cancel(caller, [item.cleanup_job])
             _forget(item)
             return f"Forgot {noun} {item}. Its data stays where it is."
         if job_id := item.cleanup_job or _start_cleanup(caller, item):
@@ -94,28 +98,20 @@ def delete(caller: Caller, item: VolumeOrStorage, purge: bool = False) -> str:
     return f"Deleted {noun} {item}."
 
 
-def advance_deletions() -> bool:
-    """Records the results of cleanup jobs, which delete the data of volumes and named storage.
-
-    Also starts a cleanup job for non-persistent storage that is no longer used. The scheduler calls this in every pass.
-    Returns whether anything changed.
-    """
-    due = queries.due_deletions()
-    for kind, key in due:
-        item: VolumeOrStorage = (Volume if kind == "volume" else Storage).objects.get(id=key)
-        job = Job.objects.filter(id=item.cleanup_job or 0).first()
-        try:
-            with transaction.atomic():
-                if not job:
-                    _start_cleanup(Caller(item.owner), item)
-                elif job.status == Status.SUCCEEDED:
-                    _forget(item)
-                else:
-                    raise Refused(f"Job {job.id} did not delete it. {job.failure_reason}")
-        except Refused as error:
-            item.cleanup_job, item.error = None, str(error)
-            item.save()
-    return bool(due)
+def advance_deletion(item: VolumeOrStorage) -> None:
+    """Records the result of the item's cleanup job, or starts one for non-persistent storage that is no longer used."""
+    job = Job.objects.filter(id=item.cleanup_job or 0).first()
+    try:
+        with transaction.atomic():
+            if not job:
+                _start_cleanup(Caller(item.owner), item)
+            elif job.status == Status.SUCCEEDED:
+                _forget(item)
+            else:
+                raise Refused(f"Job {job.id} did not delete it. {job.failure_reason}")
+    except Refused as error:
+        item.cleanup_job, item.error = None, str(error)
+        item.save()
 
 
 def _start_cleanup(caller: Caller, item: VolumeOrStorage) -> int | None:

@@ -9,12 +9,15 @@ from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from jobs.models import Storage
-from jobs.storage import actions
+from jobs.storage import actions, losses
 from jobs.storage.api.volumes import visible_out
 from pools.models import Volume
+from pools.removal.losses import of_replaced_machines
 from pools.volumes import actions as volume_actions
+from skyweb.base.errors import Refused
+from skyweb.base.web.confirmation import Question, confirm
 from skyweb.spec.limits import MAX_PATH_LENGTH
-from users.access import caller_of
+from users.access import Caller, caller_of
 from users.models import Role
 from users.web.action_forms import NO_AUTOCORRECT, ActionForm
 
@@ -36,7 +39,10 @@ class NewVolume(ActionForm):
     workspace = _optional("Leave it empty for the pool's workspace.")
 
     def perform(self, **values: Any) -> str:
-        return f"Created volume {volume_actions.create_volume(self.caller, volume_actions.NewVolume(**values))}."
+        volume = volume_actions.create_volume(self.caller, volume_actions.NewVolume(**values))
+        for warning in of_replaced_machines(volume):
+            messages.warning(self.request, warning)
+        return f"Created volume {volume}."
 
 
 def show(request: HttpRequest) -> HttpResponse:
@@ -57,5 +63,17 @@ def show(request: HttpRequest) -> HttpResponse:
 def delete(request: HttpRequest, kind: str, name: str) -> HttpResponse:
     caller = caller_of(request)
     row = actions.get(caller, Volume if kind == "volumes" else Storage, name, request.POST.get("workspace"))
-    messages.success(request, actions.delete(caller, row, purge="purge" in request.POST))
+    actions.require_may_delete(caller, row)
+    confirm(request, ask_to_delete(caller, row, purge := "purge" in request.POST))
+    messages.success(request, actions.delete(caller, row, purge))
     return redirect("volumes")
+
+
+def ask_to_delete(caller: Caller, item: actions.VolumeOrStorage, purge: bool = False) -> Question:
+    verb = "Purge" if purge else "Delete"
+    title = f"{verb} {type(item).__name__.lower()} {item} of workspace {item.workspace}?"
+    try:
+        actions.require_may_delete(caller, item)
+    except Refused as refusal:  # In the admin, the other selected rows can still be deleted.
+        return Question(title, verb, [f"It will be skipped. {refusal}"])
+    return Question(title, verb, losses.of_deletion(caller, item, purge))

@@ -1,9 +1,9 @@
-"""Builds the volume mounts of an assignment."""
+"""Describes volumes to agents: an assignment's mounts, and what a removed worker held."""
 
-from django.db.models import F, QuerySet
+from django.db.models import F, Q, QuerySet
 
 from jobs.models import Allocation
-from pools.models import Volume
+from pools.models import Volume, Worker
 from pools.volumes.rules import named_in
 from skyweb import protocol
 from skyweb.base.errors import Refused
@@ -20,10 +20,22 @@ def mounts_for(task: TaskSpec, workspace_id: int, allocation_id: int) -> list[pr
         sent = protocol.Volume(mount.name, mount.destination, f"{allocation_id}/volume-{number}", mount.sub_path, True)
         if volume := volumes.get(mount.name):
             sent.path, sent.shared = volume.path, volume.type == Volume.Type.SHARED
-            sent.create = not nodes_using(volume=volume).exclude(started_at=None).exists()
+            sent.create = not has_been_mounted(volume)
             sent.erase = bool(volume.cleanup_job)  # While a volume is being deleted, only its cleanup job can mount it.
         mounts.append(sent)
     return mounts
+
+
+def held_by(worker: Worker) -> list[protocol.HeldVolume]:
+    """Returns the volumes that a removed worker's agent is to keep notes of."""
+    if worker.infra:
+        return []
+    held = Volume.objects.filter(Q(worker=worker) | Q(worker=None), pool=worker.pool_id, removed_at=None)
+    return [protocol.HeldVolume(volume.key, volume.path, has_been_mounted(volume)) for volume in held]
+
+
+def has_been_mounted(volume: Volume) -> bool:
+    return nodes_using(volume=volume).exclude(started_at=None).exists()
 
 
 def nodes_using(**subject: object) -> QuerySet[Allocation]:

@@ -31,6 +31,14 @@ class Volume(models.Model):
     type = models.CharField(max_length=10, choices=Type)
     pool = models.ForeignKey(Pool, models.PROTECT, null=True, blank=True, related_name="volumes")
     worker = models.ForeignKey(Worker, models.PROTECT, null=True, blank=True, related_name="volumes")
+    found_on = models.ForeignKey(
+        Worker,
+        models.SET_NULL,
+        null=True,
+        blank=True,
+        related_name="+",
+        help_text="Another worker that has its files. The volume moves there once it is lost.",
+    )
     infra = models.CharField(max_length=100, blank=True)
     path = models.TextField(help_text="The path on the worker. A relative path is inside the worker folder.")
     existing = models.BooleanField(default=False, help_text="skyweb did not create it, and never deletes its data.")

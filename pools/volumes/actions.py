@@ -90,12 +90,13 @@ def call_volume_provider(volume: Volume, method: Literal["make_volume", "remove_
 def _place_in_pool(caller: Caller, volume: Volume, new: NewVolume) -> None:
     pool = volume.pool
     assert pool
+    if pool.down_requested_at:
+        raise Conflict(f"pool: {pool} is being brought down.")
     if pool.name == DEFAULT_POOL and not volume.workspace.allows_infra("local"):
         raise Forbidden(f"pool: workspace {volume.workspace} may not use local infra, which includes `default`.")
     volume.path, volume.existing = f"volumes/{volume.key}", bool(new.path)
     if new.path or volume.type == Volume.Type.SHARED:
-        # The agent may run as root, so whoever names the path could mount any folder of the machine into a job.
-        if not (caller.is_admin or (not pool.infra and not caller.job_workspace_id and pool.owner == caller.user)):
+        if not rules.may_name_path(caller, pool):
             raise Forbidden("path: only an admin, or the owner of a pool whose machines joined by hand, may name one.")
         volume.path = posixpath.normpath("/" + (new.path or "").strip().lstrip("/"))
         if not (new.path or "").strip().startswith("/") or volume.path == "/" or not volume.path.isprintable():
@@ -109,6 +110,8 @@ def _place_in_pool(caller: Caller, volume: Volume, new: NewVolume) -> None:
         volume.worker = get_worker(pool, new.worker) if new.worker else workers[0]
         if rules.is_lost(volume):
             raise Refused(f"worker: {volume.worker} is gone.")
+        if volume.worker.removal_requested_at:
+            raise Conflict(f"worker: {volume.worker} is being removed.")
         if volume.worker.admins_only and not caller.is_admin:
             raise Forbidden(server_machine.refusal())
 

@@ -7,6 +7,7 @@ from pools.workers.abilities import volume_ability
 from skyweb.base.errors import Conflict, Refused
 from skyweb.base.wording import listed
 from skyweb.spec.values import TaskSpec
+from users.access import Caller
 
 
 def named_in(task: TaskSpec, workspace_id: int) -> list[Volume]:
@@ -28,7 +29,7 @@ def require_usable(volumes: Sequence[Volume]) -> None:
         if volume.cleanup_job:
             raise Conflict(f"volumes: {volume} is being deleted.")
         if is_lost(volume):
-            raise Conflict(f"volumes: {volume} was on {location_of(volume)}, which is gone.")
+            raise Conflict(f"volumes: {volume} was on {location_of(volume)}, which is gone. {way_back(volume)}")
 
 
 def required_abilities(volumes: Sequence[Volume]) -> tuple[str, ...]:
@@ -83,6 +84,18 @@ def is_lost(volume: Volume) -> bool:
     return bool(
         (volume.pool and volume.pool.removed_at) or (volume.worker and volume.worker.state == Worker.State.GONE)
     )
+
+
+def way_back(volume: Volume) -> str:
+    """How to get a lost volume back."""
+    if volume.worker_id:
+        return f"It comes back when that machine joins pool {volume.pool} again, with the same worker folder."
+    return f"Make pool {volume.pool} again on the same machines, or delete the volume and create it with the same path."
+
+
+def may_name_path(caller: Caller, pool: Pool) -> bool:
+    """The agent may run as root, so whoever names a volume's path could mount any folder of the machine into a job."""
+    return caller.is_admin or (not pool.infra and not caller.job_workspace_id and pool.owner_id == caller.user.id)
 
 
 def _has_volume(pool: Pool, volume: Volume) -> bool:

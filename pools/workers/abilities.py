@@ -19,6 +19,11 @@ def volume_ability(worker_id: int) -> str:
     return f"{_VOLUME}{worker_id}"
 
 
+def holder_of(ability: str) -> int | None:
+    """The id of the worker that has this `volume_ability`. None for any other kind of ability."""
+    return int(ability.removeprefix(_VOLUME)) if ability.startswith(_VOLUME) else None
+
+
 def job_pool_ability(version_number: int, alternative: int) -> str:
     """An ability that reserves a job pool's worker for the task and `resources` alternative that it was created for."""
     return f"{_JOB_POOL}{version_number}:{alternative}"

@@ -4,13 +4,14 @@ import io
 import math
 import re
 import sys
+from collections.abc import Callable, Iterable
 from typing import BinaryIO, cast
 
 import click
 from click.types import FuncParamType
 
 from skyweb.cli.output import notice, show_progress
-from skyweb.client import Client, Target
+from skyweb.client import ApiError, Client, Target
 
 MAX_STDIN_BYTES = 64 * 1024
 
@@ -58,6 +59,18 @@ def confirm(question: str, yes: bool) -> None:
     """Asks for confirmation and aborts on no. Without a terminal, or with `--yes`, it proceeds without asking."""
     if not yes and sys.stdin.isatty() and sys.stderr.isatty():
         click.confirm(question, abort=True, err=True)
+
+
+def confirm_losses(client: Client, question: str, yes: bool, ask_server: Iterable[Callable[[], list[str]]]) -> None:
+    """Prints what the server says would be lost, and then asks for confirmation."""
+    for losses in ask_server:
+        try:
+            client._warn(losses())
+        except ApiError as error:
+            # The change itself gets the same refusal. An older server has no such route, and answers 404.
+            if error.status not in (403, 404, 409):
+                raise
+    confirm(question, yes)
 
 
 def read_secret(question: str, twice: bool = False) -> str:

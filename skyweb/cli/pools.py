@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import click
 
 from skyweb import shared_paths
 from skyweb.cli import drains, formatting, queue, rollout, workers
-from skyweb.cli.options import DURATION, confirm, connect, ignored_yes_option, output_option, yes_option
+from skyweb.cli.options import DURATION, confirm_losses, connect, ignored_yes_option, output_option, yes_option
 from skyweb.cli.output import notice, print_json, print_table, shorten, strip_controls
 from skyweb.cli.overrides import override_options
 from skyweb.client import ApiError, Client, ClientError, Pool, TaskFile, Worker, sandboxes
@@ -164,7 +165,8 @@ def down(names: tuple[str, ...], all_mine: bool, purge: bool, force: bool, disca
     if not chosen:
         notice("You have no pool to bring down.")
         return
-    confirm(f"Bring down {', '.join(chosen)}?", yes)
+    losses = (partial(client.pool_losses, name) for name in chosen)
+    confirm_losses(client, f"Bring down {', '.join(chosen)}?", yes, losses)
     removing, refusals = [], []
     for name in chosen:
         try:

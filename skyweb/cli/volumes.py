@@ -1,12 +1,21 @@
 """`skyweb volumes` and `skyweb storage`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from skyweb.cli import formatting
-from skyweb.cli.options import NAME, ListingGroup, confirm, connect, ignored_yes_option, output_option, yes_option
+from skyweb.cli.options import (
+    NAME,
+    ListingGroup,
+    confirm_losses,
+    connect,
+    ignored_yes_option,
+    output_option,
+    yes_option,
+)
 from skyweb.cli.output import Reply, print_list, report
 from skyweb.client.task_file import read_input
 
@@ -29,9 +38,12 @@ def _group(route: str, noun: str, about: str, how_to_start: str) -> click.Group:
     @yes_option
     @output_option
     def delete(names: tuple[str, ...], workspace: str | None, purge: bool, yes: bool, as_json: bool) -> None:
-        confirm(f"{'Forget' if purge else 'Delete'} {', '.join(names)}?", yes)
+        client = connect()
+        losses_of = client.volume_losses if route == "volumes" else client.storage_losses
+        losses = (partial(losses_of, name, workspace=workspace, purge=purge) for name in names)
+        confirm_losses(client, f"{'Forget' if purge else 'Delete'} {', '.join(names)}?", yes, losses)
         for name in names:
-            reply = connect().request("DELETE", f"/{route}/{name}", workspace=workspace, purge=purge)
+            reply = client.request("DELETE", f"/{route}/{name}", workspace=workspace, purge=purge)
             report(reply, as_json, reply["detail"])
 
     group.add_command(click.Command("ls", params=list_all.params, callback=list_all.callback, hidden=True))
@@ -42,6 +54,7 @@ def _row(item: Reply) -> Reply:
     users = [item["used_by"] and f"job {formatting.id_ranges(item['used_by'])}"]
     users += [f"pool {pool}" for pool in item.get("used_by_pools", [])]
     details = [item["location"], item.get("path"), "" if item.get("persistent", True) else "temporary", item["error"]]
+    details.append(item.get("way_back"))
     row = {column: item[column] for column in ("name", "status", "workspace", "owner")}
     return row | {"used by": ", ".join(filter(None, users)), "details": ", ".join(filter(None, details))}
 

@@ -3,12 +3,13 @@
 import re
 import sys
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import click
 
 from skyweb.cli.formatting import local_time
-from skyweb.cli.options import DURATION, confirm, connect, name_argument, output_option, yes_option
+from skyweb.cli.options import DURATION, confirm_losses, connect, name_argument, output_option, yes_option
 from skyweb.cli.output import notice, print_json, print_list, report, strip_controls
 from skyweb.client import Client, JoinToken, LogChunk, PoolEvent
 
@@ -120,8 +121,10 @@ def remove(name: str, worker: str, discard_unsaved: bool, yes: bool, as_json: bo
 
     A pool that gets its machines from infra creates a replacement.
     """
-    confirm(f"Remove worker {worker}, and move its jobs?", yes)
-    reply = connect().remove_worker(name, worker, discard_unsaved=discard_unsaved)
+    client = connect()
+    losses = partial(client.pool_losses, name, worker)
+    confirm_losses(client, f"Remove worker {worker}, and move its jobs?", yes, [losses])
+    reply = client.remove_worker(name, worker, discard_unsaved=discard_unsaved)
     report(reply, as_json, f"Worker {worker} is being removed.")
 
 

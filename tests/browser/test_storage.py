@@ -23,4 +23,6 @@ def test_a_volume_is_created_and_deleted(page):
     expect(row).to_contain_text("of pool default")
     page.audit()
     row.get_by_role("button", name="Delete").click()
+    expect(page.locator("#question")).to_contain_text("has no files")
+    page.click("#confirm")
     expect(row).to_have_count(0)

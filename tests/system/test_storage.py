@@ -95,6 +95,36 @@ def test_a_volume_keeps_its_files_until_it_is_deleted(lab):
     assert not folder.exists()
 
 
+def test_volumes_come_back_with_their_machine(lab, scratch):
+    def statuses():
+        return {one["name"]: one["status"] for one in lab.api("GET", "/volumes")["volumes"]}
+
+    def join(name, folder):
+        lab.agent_dirs.append(lab.folder / folder)
+        lab.agent(name, f"--dir={lab.folder / folder}", pool="rigs")
+
+    lab.api("POST", "/pools", {"name": "rigs"})
+    join("rig", "rig")
+    lab.api("POST", "/volumes", {"name": "made", "pool": "rigs"})
+    lab.api("POST", "/volumes", {"name": "disk", "pool": "rigs", "worker": "rig", "path": str(scratch)})
+    mounts = "volumes: {~/a: made, ~/b: disk}\nrun: "
+    lab.until(lab.launch(mounts + "echo one > ~/a/file; echo two > ~/b/file"), "SUCCEEDED")
+    warned = lab.cli("pool", "down", "rigs", check=True).stderr
+    assert warned.count("Volume made of workspace default will be lost to jobs. Its files stay on worker rig") == 1
+    lab.processes["rig"].wait(60)
+    assert statuses() == {"made": "LOST", "disk": "LOST"}
+
+    lab.api("POST", "/pools", {"name": "rigs"})
+    join("renamed", "rig")
+    eventually(lambda: statuses() == {"made": "READY", "disk": "READY"})
+    lab.until(reader := lab.launch(mounts + "cat ~/a/file ~/b/file"), "SUCCEEDED")
+    assert lab.log(reader) == "one\ntwo\n"
+    warned = lab.cli("volumes", "delete", "made", "disk", check=True).stderr
+    assert "All files of volume made on worker renamed of pool rigs will be destroyed" in warned
+    eventually(lambda: not statuses())
+    assert (scratch / "file").exists() and [path.is_file() for path in (lab.folder / "rig/volumes").iterdir()] == [True]
+
+
 def launch_with_storage(lab, s3, mounts, run):
     task = {"envs": s3.variables, "file_mounts": mounts, "run": run}
     (lab.folder / "task.yaml").write_text(json.dumps(task))

@@ -19,6 +19,7 @@ from skyweb.base.errors import Conflict, Forbidden, Refused
 from skyweb.snapshots.chunks import SnapshotError
 from skyweb.spec import SpecError, parse
 from skyweb.spec.volumes import read_volume_file
+from tests.support.pages import agree, question_of
 from users.workspaces.actions import create_workspace, delete_workspace
 
 USES_DATA = "volumes: {~/data: data}\nrun: work"
@@ -288,7 +289,9 @@ def test_the_admin_deletes_a_volume_once_and_says_why_it_keeps_one(world, able, 
     ids = [volume_actions.create_volume(world.admin, volume_actions.NewVolume(name)).id for name in ("data", "spare")]
     world.submit(USES_DATA)
     for said in ("Deleted volume spare.", "Volume spare has been deleted already."):
-        page = client.post("/admin/pools/volume/", {"action": "delete", "_selected_action": ids}, follow=True).text
+        asked = client.post("/admin/pools/volume/", {"action": "delete", "_selected_action": ids})
+        assert "It will be skipped. Volume data is in use by job" in question_of(asked).losses[-1]
+        page = client.get(agree(asked).url).text
         assert said in page and "Volume data is in use by job" in page
 
 
@@ -297,6 +300,6 @@ def test_the_page_creates_lists_and_deletes(world, able, client):
     job = world.submit(TEMPORARY)
     page = client.post("/volumes/", {"form": "volume", "name": "data"}, follow=True).text
     assert "worker able of pool default" in page and "s3://scratch" in page and f'href="/jobs/{job}/"' in page
-    assert "Deleted volume data." in client.post("/volumes/data/delete/", follow=True).text
+    assert "Deleted volume data." in client.get(agree(client.post("/volumes/data/delete/")).url).text
     for model in ("pools/volume", "jobs/storage", "jobs/output"):
         assert client.get(f"/admin/{model}/").status_code == 200
