@@ -1,10 +1,16 @@
-"""Reads the forms of a page that Django's test client fetched, and sends them as a browser would."""
+"""Finds pages by their links, reads the forms that Django's test client fetched, and sends them as a browser would."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass, field
+from html import unescape
 from html.parser import HTMLParser
-from urllib.parse import urljoin
+from urllib.parse import parse_qs, urljoin, urlsplit
 
 from django.test import Client
+from django.urls import resolve
+
+NOT_PAGES = ("/api/", "/static/", "/sky/", "/metrics")
 
 
 @dataclass
@@ -39,6 +45,22 @@ class Form:
         return self.client.post(
             self.url(button), data, headers={"Referer": urljoin("http://testserver", self.page_url)}
         )
+
+
+def crawl(fetch, per_route=1, prefix=""):
+    """Calls `fetch(url)`, which returns HTML, on the overview and on the pages that links lead to from there."""
+    queue, counts = [f"{prefix}/"], Counter()
+    for url in queue:
+        for link in re.findall(r'<a [^>]*?href="([^"#]+)', fetch(url)):
+            parts = urlsplit(link := urljoin(url, unescape(link)))
+            path = parts.path.removeprefix(prefix)
+            is_admin = path.startswith("/admin/")
+            if link in queue or parts.netloc or path.startswith(NOT_PAGES) or (is_admin and parts.query):
+                continue
+            kind = (resolve(path).route, *sorted(parse_qs(parts.query)) * (per_route > 1))
+            counts[kind] += 1
+            if counts[kind] <= (1 if is_admin else per_route):
+                queue.append(link)
 
 
 def forms_of(response):

@@ -139,8 +139,10 @@ def test_a_new_token_survives_a_reload_and_only_its_own_address_and_session_show
     assert token in admin.get(url).text and "<b>" not in page
     assert team.with_token(token)("GET", "/tokens")["tokens"][0]["expires_at"]
     assert token not in admin.get(path).text + str(dict(admin.session)) + team.admin.browser().get(url).text
-    monkeypatch.setattr("time.time", lambda later=time.time() + 601: later)
-    assert token not in (page := admin.get(url).text) and "for 10 minutes" in page
+    later = time.time() + 601
+    monkeypatch.setattr("time.time", lambda: later)
+    page = admin.get(url).text
+    assert token not in page and "for 10 minutes" in page
 
 
 def test_a_secret_is_never_sent_back_by_its_form(team):

@@ -67,7 +67,9 @@ def respond(
     except Refused as error:
         add_refusal(form, error)
     result["warnings"] = [with_labels(form, str(warning)) for warning in result.get("warnings", ())]
-    return render(request, template, context | result | {"form": form, "refused": form.is_bound and not checking})
+    response = render(request, template, context | result | {"form": form, "refused": form.is_bound and not checking})
+    response["Cache-Control"] = "private, no-cache"  # With `no-store`, Back would lose what the user has typed.
+    return response
 
 
 def _in_form_words(form: FileForm, problem: Problem) -> Problem:

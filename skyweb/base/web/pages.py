@@ -7,7 +7,7 @@ from django.contrib import messages
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.shortcuts import render
 from django.urls import reverse
-from django.utils.cache import add_never_cache_headers, patch_vary_headers
+from django.utils.cache import patch_vary_headers
 from django.utils.http import url_has_allowed_host_and_scheme
 from django_htmx.http import HttpResponseClientRedirect, HttpResponseClientRefresh
 
@@ -52,7 +52,7 @@ class PageMiddleware:
             response = _htmx_redirect(request, response.url)
         if _is_html(response):
             # Back would otherwise show a stale page, or the partial one that htmx fetched from the same address.
-            add_never_cache_headers(response)
+            response.setdefault("Cache-Control", "no-store")
             patch_vary_headers(response, ["HX-Request"])
         return response
 

@@ -53,7 +53,7 @@ Object.assign(Idiomorph.defaults.callbacks, {
   },
   beforeAttributeUpdated(name, element) {
     if (name === "value" && element.matches("[type=checkbox], option")) return true;
-    return ["value", "checked", "selected"].includes(name) ? mayRefreshValue(element) : name !== "open";
+    return ["value", "checked", "selected"].includes(name) ? mayRefreshValue(element) : !["open", "tabindex"].includes(name);
   },
 });
 
@@ -85,8 +85,12 @@ setTimeout(async function refreshLoop() {
 document.addEventListener("visibilitychange", refreshLiveElements);
 addEventListener("pageshow", ({ persisted }) => persisted && refreshLiveElements());
 
-for (const event of ["DOMContentLoaded", "htmx:afterSettle"]) {
-  document.addEventListener(event, () => document.querySelectorAll("time:not([title])").forEach(localise));
+for (const event of ["DOMContentLoaded", "htmx:afterSettle", "resize"]) {
+  addEventListener(event, () => {
+    document.querySelectorAll("time:not([title])").forEach(localise);
+    // A table that is too wide must take the focus, to be scrolled by keyboard.
+    document.querySelectorAll(".scroll").forEach((box) => box.scrollWidth > box.clientWidth && (box.tabIndex = 0));
+  });
 }
 
 document.addEventListener("htmx:configRequest", ({ detail }) => {
