@@ -1,10 +1,16 @@
-"""Reads the forms of a page that Django's test client fetched, and sends them as a browser would."""
+"""Finds pages by their links, reads the forms that Django's test client fetched, and sends them as a browser would."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass, field
+from html import unescape
 from html.parser import HTMLParser
-from urllib.parse import urljoin
+from urllib.parse import parse_qs, urljoin, urlsplit
 
 from django.test import Client
+from django.urls import resolve
+
+NOT_PAGES = ("/api/", "/static/", "/sky/", "/metrics")
 
 
 @dataclass
@@ -20,6 +26,9 @@ class Form:
     attributes: dict
     fields: dict = field(default_factory=dict)  # The values of each name.
     buttons: list = field(default_factory=list)
+    options: dict = field(default_factory=dict)  # The values that each select offers.
+    unticked: dict = field(default_factory=dict)  # The values of the checkboxes that are not ticked.
+    required: set = field(default_factory=set)
 
     def button(self, text):
         return next((one for one in self.buttons if one.text.strip() == text), None)
@@ -36,6 +45,22 @@ class Form:
         return self.client.post(
             self.url(button), data, headers={"Referer": urljoin("http://testserver", self.page_url)}
         )
+
+
+def crawl(fetch, per_route=1, prefix=""):
+    """Calls `fetch(url)`, which returns HTML, on the overview and on the pages that links lead to from there."""
+    queue, counts = [f"{prefix}/"], Counter()
+    for url in queue:
+        for link in re.findall(r'<a [^>]*?href="([^"#]+)', fetch(url)):
+            parts = urlsplit(link := urljoin(url, unescape(link)))
+            path = parts.path.removeprefix(prefix)
+            is_admin = path.startswith("/admin/")
+            if link in queue or parts.netloc or path.startswith(NOT_PAGES) or (is_admin and parts.query):
+                continue
+            kind = (resolve(path).route, *sorted(parse_qs(parts.query)) * (per_route > 1))
+            counts[kind] += 1
+            if counts[kind] <= (1 if is_admin else per_route):
+                queue.append(link)
 
 
 def forms_of(response):
@@ -80,14 +105,20 @@ class _Parser(HTMLParser):
         elif not self.form or "disabled" in attributes or kind in ("button", "file"):
             return
         elif tag == "button" or kind == "submit":
-            self.form.buttons.append(Button(attributes, "" if tag == "button" else attributes["value"]))
+            self.form.buttons.append(Button(attributes, "" if tag == "button" else attributes.get("value", "")))
             self.open = (tag, name) if tag == "button" else None
         elif tag in ("textarea", "select"):
             self.open, self.form.fields[name] = (tag, name), [""] * (tag == "textarea")
-        elif tag == "option" and self.open and ("selected" in attributes or not self.form.fields[self.open[1]]):
-            self.form.fields[self.open[1]] = [attributes["value"]]
-        elif tag == "input" and name and (kind not in ("checkbox", "radio") or "checked" in attributes):
-            self.form.fields.setdefault(name, []).append(attributes.get("value", "on" if kind == "checkbox" else ""))
+        elif tag == "option" and self.open and "value" in attributes:
+            self.form.options.setdefault(self.open[1], []).append(attributes["value"])
+            if "selected" in attributes or not self.form.fields[self.open[1]]:
+                self.form.fields[self.open[1]] = [attributes["value"]]
+        elif tag == "input" and name:
+            is_sent = kind not in ("checkbox", "radio") or "checked" in attributes
+            values = (self.form.fields if is_sent else self.form.unticked).setdefault(name, [])
+            values.append(attributes.get("value", "on" if kind == "checkbox" else ""))
+        if self.form and "required" in attributes and name in self.form.fields:
+            self.form.required.add(name)
 
     def handle_data(self, data):
         if self.open and self.open[0] == "button":
