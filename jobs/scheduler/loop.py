@@ -13,7 +13,8 @@ from django.utils import timezone
 
 from jobs.models import Job, Storage
 from jobs.notifications import outbox
-from jobs.scheduler import callbacks, dependencies, drains, lifecycle, lost_volumes, pools, queue, workers
+from jobs.routing import lost_volumes
+from jobs.scheduler import callbacks, dependencies, drains, lifecycle, pools, queue, workers
 from jobs.scheduler.running import RunningTasks
 from jobs.scheduler.state import BATCH_SIZE, LiveJob, PassState
 from jobs.scheduler.suspects import evidence

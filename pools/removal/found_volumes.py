@@ -1,4 +1,4 @@
-"""Decides where a lost volume may come back. jobs/scheduler/lost_volumes.py moves it there."""
+"""Decides where a lost volume may come back. jobs/routing/lost_volumes.py moves it there."""
 
 import re
 from collections.abc import Iterable

@@ -35,7 +35,7 @@ def of_pool(caller: Caller, pool: Pool) -> list[str]:
 
 
 def of_replaced_machines(volume: Volume) -> list[str]:
-    """The warning for a new volume in a pool that deletes its machines without asking, as when it shrinks."""
+    """The warning for a volume in a pool that deletes its machines without asking, as when it shrinks."""
     if not (volume.pool and has_disposable_machines(volume.pool.infra)):
         return []
     return [

@@ -89,7 +89,7 @@ def is_lost(volume: Volume) -> bool:
 def way_back(volume: Volume) -> str:
     """How to get a lost volume back."""
     if volume.worker_id:
-        return f"It comes back when that machine joins pool {volume.pool} again, with the same worker folder."
+        return f"It comes back when its machine joins pool {volume.pool} again, with the same worker folder."
     return f"Make pool {volume.pool} again on the same machines, or delete the volume and create it with the same path."
 
 

@@ -61,11 +61,12 @@ def confirm(question: str, yes: bool) -> None:
         click.confirm(question, abort=True, err=True)
 
 
-def confirm_losses(client: Client, question: str, yes: bool, ask_server: Iterable[Callable[[], list[str]]]) -> None:
+def confirm_losses(question: str, yes: bool, ask_server: Iterable[Callable[[], list[str]]]) -> None:
     """Prints what the server says would be lost, and then asks for confirmation."""
     for losses in ask_server:
         try:
-            client._warn(losses())
+            for loss in losses():
+                notice(loss)
         except ApiError as error:
             # The change itself gets the same refusal. An older server has no such route, and answers 404.
             if error.status not in (403, 404, 409):

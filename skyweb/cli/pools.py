@@ -166,7 +166,7 @@ def down(names: tuple[str, ...], all_mine: bool, purge: bool, force: bool, disca
         notice("You have no pool to bring down.")
         return
     losses = (partial(client.pool_losses, name) for name in chosen)
-    confirm_losses(client, f"Bring down {', '.join(chosen)}?", yes, losses)
+    confirm_losses(f"Bring down {', '.join(chosen)}?", yes, losses)
     removing, refusals = [], []
     for name in chosen:
         try:

@@ -41,7 +41,7 @@ def _group(route: str, noun: str, about: str, how_to_start: str) -> click.Group:
         client = connect()
         losses_of = client.volume_losses if route == "volumes" else client.storage_losses
         losses = (partial(losses_of, name, workspace=workspace, purge=purge) for name in names)
-        confirm_losses(client, f"{'Forget' if purge else 'Delete'} {', '.join(names)}?", yes, losses)
+        confirm_losses(f"{'Forget' if purge else 'Delete'} {', '.join(names)}?", yes, losses)
         for name in names:
             reply = client.request("DELETE", f"/{route}/{name}", workspace=workspace, purge=purge)
             report(reply, as_json, reply["detail"])
@@ -54,9 +54,9 @@ def _row(item: Reply) -> Reply:
     users = [item["used_by"] and f"job {formatting.id_ranges(item['used_by'])}"]
     users += [f"pool {pool}" for pool in item.get("used_by_pools", [])]
     details = [item["location"], item.get("path"), "" if item.get("persistent", True) else "temporary", item["error"]]
-    details.append(item.get("way_back"))
+    said = ". ".join(filter(None, [", ".join(filter(None, details)), item.get("way_back")]))
     row = {column: item[column] for column in ("name", "status", "workspace", "owner")}
-    return row | {"used by": ", ".join(filter(None, users)), "details": ", ".join(filter(None, details))}
+    return row | {"used by": ", ".join(filter(None, users)), "details": said}
 
 
 volumes = _group("volumes", "volume", "Manage volumes: folders that outlive jobs.", "Try `skyweb volumes create data`.")

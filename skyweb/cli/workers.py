@@ -123,7 +123,7 @@ def remove(name: str, worker: str, discard_unsaved: bool, yes: bool, as_json: bo
     """
     client = connect()
     losses = partial(client.pool_losses, name, worker)
-    confirm_losses(client, f"Remove worker {worker}, and move its jobs?", yes, [losses])
+    confirm_losses(f"Remove worker {worker}, and move its jobs?", yes, [losses])
     reply = client.remove_worker(name, worker, discard_unsaved=discard_unsaved)
     report(reply, as_json, f"Worker {worker} is being removed.")
 

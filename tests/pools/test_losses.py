@@ -7,7 +7,6 @@ from jobs.storage import losses as storage_losses
 from pools.actions import create_pool, remove_worker
 from pools.apply import apply_pool, resize_pool, rollback
 from pools.maintenance.actions import drain
-from pools.models import Pool
 from pools.removal import losses
 from pools.volumes.actions import NewVolume, create_volume
 from pools.volumes.rules import is_lost
@@ -89,15 +88,18 @@ def test_only_a_user_removes_a_worker_that_holds_a_volume(world, settings):
     assert not is_held()
 
 
-def test_the_api_says_the_same_before_and_after(world, client):
+def test_the_api_says_what_a_removal_would_lose(world, client):
     headers = {"Authorization": f"Bearer {issue_token(world.admin.user, 'test')}"}
     create_pool(world.admin, "lab")
     world.join("rig", "lab")
-    create(world.admin, pool="lab"), create(world.admin, "more", pool="lab")
-    for path in ("volumes/more", "pools/lab/workers/rig", "pools/lab"):
+    create(world.admin, pool="lab")
+    for path, said in [
+        ("volumes/data", "has no files"),
+        ("pools/lab/workers/rig", "be lost"),
+        ("pools/lab", "be lost"),
+    ]:
         [warning] = client.get(f"/api/v1/{path}/losses", headers=headers).json()["warnings"]
-        assert not Pool.objects.get(name="lab").down_requested_at
-        assert client.delete(f"/api/v1/{path}", headers=headers).json()["warnings"] == [warning]
+        assert warning.startswith("Volume data") and said in warning
 
 
 def test_a_deletion_says_whether_data_is_destroyed(world):

@@ -63,7 +63,7 @@ def test_waiting_jobs_say_why_and_follow_the_volume_to_its_machine_alone(world):
     assert places(world) == [("LOST", "first")] and stranger.job_ids == [stages]
     for job in (running, waiting, group):
         assert reason(world, job).startswith("Waiting for a volume that was lost when worker first was removed.")
-    with pytest.raises(Conflict, match="comes back when that machine joins pool default again"):
+    with pytest.raises(Conflict, match="comes back when its machine joins pool default again"):
         world.submit(USES_DATA)
 
     back = join_with(world, "renamed", volume)

@@ -116,13 +116,15 @@ def test_purging_forgets_a_volume_whose_worker_is_away(world):
     assert listing(world) == [] and world.status(volume.cleanup_job) == "CANCELLED"
 
 
-def test_a_volume_on_a_removed_worker_is_lost(world):
+def test_a_volume_on_a_removed_worker_is_lost(world, client):
     agent = world.join("a")
     create(world.admin)
     remove_worker(world.admin, agent.row)
     world.settle()
     world.join("b")
     assert listing(world) == [("data", "LOST", [])]
+    client.force_login(world.admin.user)
+    assert "<code>data</code>:  It comes back when" in client.get("/volumes/").text
     with pytest.raises(Conflict, match="which is gone"):
         world.submit(USES_DATA)
 
