@@ -12,6 +12,7 @@ from pools.infra.offers import Source
 from pools.models import DEFAULT_POOL, LOCAL, Pool, PoolVersion
 from pools.providers.base import Provider
 from pools.providers.registry import provider_for
+from pools.removal import found_volumes
 from pools.secrets import are_withdrawn
 from pools.volumes import rules as volume_rules
 from pools.workers import server_machine
@@ -94,6 +95,8 @@ def apply_pool(
         # Checked again under the write lock, so that retention cannot delete the uploads before the version is saved.
         version.uploads = owned_uploads(caller, spec, uploads, current_uploads.values())
         pool = _require_live(pool) if existing else actions.create_pool(caller, name, pool.workspace.name)
+        if not existing:
+            found_volumes.inherit_shared(pool, infra)
         volume_rules.check_pool_file(pool, infra, task)
         outcome = versions.save(pool, version)
         if limits.shared_paths is not None and set(limits.shared_paths) != set(pool.shared_paths):

@@ -477,6 +477,19 @@ class Client:
     def remove_worker(self, pool: str, worker: str, *, discard_unsaved: bool = False) -> replies.Pool:
         return self.request("DELETE", _pool_path(pool, worker), discard_unsaved=discard_unsaved or None)
 
+    def pool_losses(self, pool: str, worker: str | None = None) -> list[str]:
+        """Say what would be lost if the pool, or this worker of it, were removed. It changes nothing."""
+        path = _pool_path(pool) if worker is None else _pool_path(pool, worker)
+        return self._read(f"{path}/losses")["warnings"]
+
+    def volume_losses(self, name: str, *, workspace: str | None = None, purge: bool = False) -> list[str]:
+        """Say what would be lost if the volume were deleted. It changes nothing."""
+        return self._read(f"/volumes/{name}/losses", workspace=workspace, purge=purge)["warnings"]
+
+    def storage_losses(self, name: str, *, workspace: str | None = None, purge: bool = False) -> list[str]:
+        """Say what would be lost if the named storage were deleted. It changes nothing."""
+        return self._read(f"/storage/{name}/losses", workspace=workspace, purge=purge)["warnings"]
+
     def export_users(self, *, password_hashes: bool = False) -> bytes:
         """Export the users as CSV that `POST /users.csv` can import. Admins only.
 

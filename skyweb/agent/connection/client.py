@@ -18,7 +18,7 @@ from skyweb.agent.connection import monitoring
 from skyweb.agent.connection.journal import JournalFile
 from skyweb.agent.connection.reconciler import Reconciler, has_failed
 from skyweb.agent.connection.update import Updater
-from skyweb.agent.data import caches, cleanup
+from skyweb.agent.data import caches, cleanup, held_volumes
 from skyweb.agent.data.uploads import Uploads
 from skyweb.agent.supervision.old_jobs import OldJobs
 from skyweb.agent.supervision.runner import ProcessRunner
@@ -139,6 +139,7 @@ class AgentClient:
         address = self._hello.address or socket.local_address[0]
         receipt = self._journal.worker_receipt()
         hello = dataclasses.replace(self._hello, address=address, receipt=receipt)
+        hello.volumes = await held_volumes.find(self._folder)
         hello.unsaved = self._unsaved.ids()
         self._old_jobs.restrict(hello)
         await socket.send(protocol.encode_frame(hello))

@@ -11,6 +11,7 @@ from pools import actions
 from pools.access import get_pool, visible_pools
 from pools.apply import apply_pool, resize_pool
 from pools.models import DEFAULT_POOL, Pool, Worker, WorkerStatus
+from pools.removal import losses
 from pools.replies import PoolOut, PoolStatus, WorkerOut, pools_out
 from skyweb.base.database import writing
 from skyweb.base.errors import Refused
@@ -110,10 +111,12 @@ def down(request: HttpRequest, body: PoolsBody) -> Outcome:
         pools = [
             one for pattern in body.patterns for one in _matching(caller, [pattern]) or [get_pool(caller, pattern)]
         ]
+    warnings = "".join(f"Warning: {loss}\n" for pool in pools for loss in losses.of_pool(caller, pool))
     with writing():  # One transaction, so that no pool is brought down if any is refused.
         for pool in pools:
             actions.bring_down(caller, pool, purge=body.purge)
-    return Outcome(text=f"Bringing down pool {listed(pools, 100)}." if pools else "You have no pool to bring down.")
+    done = f"Bringing down pool {listed(pools, 100)}." if pools else "You have no pool to bring down."
+    return Outcome(text=warnings + done)
 
 
 def logs(request: HttpRequest, body: LogsBody) -> Outcome:
