@@ -1,12 +1,15 @@
 """The admin pages for limits."""
 
+from typing import Any
+
 from django.contrib import admin
 from django.db.models import QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
 
 from jobs.models import Limit
 from jobs.queue.access import visible_limits
-from jobs.queue.views import LimitForm
+from jobs.queue.limit_views import ChooseWhom, LimitForm, limit_for
 from jobs.routing.limits import RANGES
 from users.access import caller_of
 from users.web.action_admin import ActionAdmin
@@ -20,3 +23,10 @@ class LimitAdmin(ActionAdmin):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Limit]:
         return visible_limits(caller_of(request))
+
+    def add_view(self, request: HttpRequest, *args: Any, **options: Any) -> HttpResponse:
+        caller = caller_of(request)
+        if whom := request.GET.get("for"):
+            return self.show_forms(request, "Set limits", [LimitForm(request, limit_for(caller, whom))])
+        context = {"title": "Set limits", "opts": self.opts, "chooser": ChooseWhom(caller)}
+        return render(request, "admin/jobs/choose_limit.html", self.admin_site.each_context(request) | context)

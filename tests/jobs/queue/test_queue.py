@@ -331,9 +331,9 @@ def test_a_bad_limit_is_refused(world, body):
 
 def test_the_pages_and_the_admin_change_the_queue(world, ann):
     client, job = browser(world.admin), world.submit()
-    blank = {"form": "limit"} | {f"initial-{name}": "" for name in ("who", *RANGES)}
-    client.post("/limits/", blank | {"who": "user ann", "weight": "2", "max_gpus": "0"})
-    client.post("/admin/jobs/limit/add/", blank | {"who": "workspace default", "max_jobs": "3"})
+    blank = {"form": "limit"} | {f"initial-{name}": "" for name in RANGES}
+    client.post("/limits/?for=user+ann", blank | {"weight": "2", "max_gpus": "0"})
+    client.post("/admin/jobs/limit/add/?for=workspace+default", blank | {"max_jobs": "3"})
     assert [(str(one), one.max_gpus, one.max_jobs) for one in Limit.objects.order_by("id")] == [
         ("user ann", 0, None),
         ("workspace default", None, 3),
