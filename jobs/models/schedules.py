@@ -31,7 +31,7 @@ class Schedule(models.Model):
     # `planned_at` and `active_since` let the launcher detect and handle a clock that has jumped.
     planned_at = models.DateTimeField(default=timezone.now, help_text="When the next run time was computed.")
     active_since = models.DateTimeField(
-        null=True, blank=True, help_text="When the schedule was created or last resumed."
+        null=True, blank=True, help_text="When the schedule was created, or last resumed or given new times."
     )
     latest = models.ForeignKey(Submission, models.SET_NULL, null=True, blank=True, related_name="+")
 
@@ -45,6 +45,14 @@ class Schedule(models.Model):
     # A path on the client's machine -> its upload's digest. Retention must keep these uploads for later runs.
     uploads = models.JSONField(default=dict, blank=True)
     notify = models.JSONField(default=list, blank=True, help_text="The destinations to notify of a refused run.")
+
+    refused_at = models.DateTimeField(null=True, blank=True, help_text="When a run was last refused.")
+    refusal = models.TextField(blank=True, help_text="Why. Empty once a run is launched, or what it runs is edited.")
+    edited_at = models.DateTimeField(null=True, blank=True)
+    edited_by = models.CharField(max_length=150, blank=True)
+    # These identify the request that created the schedule, as they do for a Submission.
+    idempotency_key = models.CharField(max_length=200, blank=True)
+    fingerprint = models.CharField(max_length=64, blank=True)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["owner", "name"], name="one_schedule_per_name")]

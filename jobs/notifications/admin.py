@@ -3,18 +3,18 @@
 from django.contrib import admin
 
 from jobs.models import Destination, Notification
-from jobs.notifications import actions
+from jobs.notifications import actions, forms, views
 from skyweb.base.web.admin import RecordAdmin
-from users.web.action_admin import row_action
+from users.web.action_admin import ActionAdmin, row_action
 
 
 @admin.register(Destination)
-class DestinationAdmin(RecordAdmin):
+class DestinationAdmin(ActionAdmin):
     list_display = ["name", "kind", "workspace"]
-    exclude = ["sealed_address"]
+    add_forms, change_forms = [forms.AddDestination], [forms.EditDestination]
     actions = [
         row_action("send_a_test", lambda caller, row: actions.send_test(caller, row.name)),
-        row_action("delete", lambda caller, row: actions.delete_destination(caller, row.name)),
+        row_action("delete", lambda caller, row: actions.delete_destination(caller, row.name), ask=views.ask_to_delete),
     ]
 
 

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 
 from jobs.models import Destination
 from jobs.notifications import actions
+from jobs.schedules.uses import schedules_shut_out
 from skyweb.base.web.fields import Body, LongText, Text
 from skyweb.base.web.paging import ShortPaging, list_of
 from users.access import Caller, caller_of
@@ -17,9 +18,16 @@ router = Router(tags=["notifications"])
 
 
 class DestinationIn(Body):
-    url: LongText
-    secret: Text = Field("", description="Signs a webhook. Without one, `url` is an Apprise URL.")
+    """An existing destination keeps what is left out, empty or null."""
+
+    url: LongText = Field("", description="A new destination needs one.")
+    secret: Text = Field("", description="Signs a webhook. An Apprise URL has none.")
     workspace: Text | None = Field(None, description="Limits the destination to this workspace.")
+    all_workspaces: bool = Field(False, description="Opens the destination to every workspace.")
+
+
+class DestinationLosses(TypedDict):
+    warnings: list[str]
 
 
 class DestinationOut(TypedDict, total=False):
@@ -30,6 +38,7 @@ class DestinationOut(TypedDict, total=False):
     waiting: int
     delivered_at: datetime | None
     error: str | None
+    warnings: list[str]  # After a change: the schedules of other workspaces that name it.
 
 
 @router.get("/destinations", response=list_of("destinations", DestinationOut))
@@ -42,8 +51,24 @@ def list_destinations(request: HttpRequest, paging: Query[ShortPaging]) -> objec
 
 @router.put("/destinations/{name}", response=DestinationOut)
 def set_destination(request: HttpRequest, name: Text, body: DestinationIn) -> DestinationOut:
+    """Creates a destination, or changes what is given of one."""
     caller = caller_of(request)
-    return destination_out(caller, actions.set_destination(caller, name, body.url, body.secret, body.workspace))
+    destination = actions.set_destination(caller, name, body.url, body.secret, body.workspace, body.all_workspaces)
+    reply = destination_out(caller, destination)
+    if (
+        body.workspace
+        and destination.workspace
+        and (warnings := schedules_shut_out(caller, destination.name, destination.workspace))
+    ):
+        reply["warnings"] = warnings
+    return reply
+
+
+@router.get("/destinations/{name}/losses", response=DestinationLosses)
+def show_destination_losses(request: HttpRequest, name: Text) -> DestinationLosses:
+    """Says what deleting the destination would lose, and which schedules it would stop."""
+    caller = caller_of(request)
+    return {"warnings": actions.deletion_losses(caller, actions.get_destination(caller, name))}
 
 
 @router.post("/destinations/{name}/test", response={204: None})

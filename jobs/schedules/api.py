@@ -1,17 +1,21 @@
 """The REST routes for schedules."""
 
 from datetime import datetime
+from typing import Annotated, Any, NotRequired
 
 from django.db.models import Max
 from django.http import HttpRequest
 from ninja import Field, Query, Router, Status
+from pydantic import BeforeValidator
 from typing_extensions import TypedDict
 
-from jobs.api import LaunchIn
+from jobs.api import IDEMPOTENCY_KEY, GitCommit, LaunchIn, SecretFiles
 from jobs.models import Schedule, ScheduledRun
 from jobs.schedules import actions
-from skyweb.base.web.fields import Body, Id, Text
+from jobs.schedules.frozen import Frozen
+from skyweb.base.web.fields import Body, Id, LongText, Text
 from skyweb.base.web.paging import Paging, list_of
+from skyweb.base.web.task_input import FileEdits
 from users.access import caller_of
 
 router = Router(tags=["schedules"])
@@ -33,6 +37,34 @@ class PauseIn(Body):
     paused: bool
 
 
+class ScheduleEditIn(FileEdits):
+    """Only the fields that are given change. Null removes a flag, or one key of `envs`, `secrets` or `sweep`."""
+
+    # Factories keep the defaults out of the schema. A generated client would send them, and so change those fields.
+    cron: Text = Field(default_factory=str)
+    time_zone: Text = Field(default_factory=str)
+    overlap: Schedule.Overlap = Field(default_factory=lambda: Schedule.Overlap.SKIP)
+    missed: Schedule.Missed = Field(default_factory=lambda: Schedule.Missed.ONCE)
+    paused: bool = Field(default_factory=bool)
+    yaml: str = Field(default_factory=str, description="Under `secrets`, REDACTED keeps the value.")
+    file_name: Text = Field(default_factory=str, description="The schedule's name, if nothing else gives one.")
+    pool: Text | None = None
+    workspace: Text = Field(default_factory=str, min_length=1)
+    num_jobs: int | None = None
+    envs: dict[str, str | None] | None = None
+    secrets: dict[str, str | None] | None = None
+    sweep: dict[str, str | None] | None = None
+    command: LongText = ""
+    git_commit: GitCommit = ""
+    secret_files: SecretFiles = []
+
+
+# A client that is generated from the schema may send a plain PauseIn, so the schema names both.
+EditBody = Annotated[
+    ScheduleEditIn, BeforeValidator(lambda body: body, json_schema_input_type=ScheduleEditIn | PauseIn)
+]
+
+
 class RunOut(TypedDict):
     due_at: datetime
     outcome: str
@@ -52,11 +84,24 @@ class ScheduleOut(TypedDict):
     paused: bool
     next_at: datetime | None
     last_run: RunOut | None
+    refusal: str | None  # Why its last launch was refused, unless what it runs has been edited since.
+    edited_by: str | None
+    edited_at: datetime | None
 
 
 class ScheduleDetail(ScheduleOut):
     yaml: str
+    pool: str | None
+    num_jobs: int | None
+    overrides: dict[str, Any]  # The flags that were given, without secrets.
+    secret_names: list[str]  # Of the secrets that flags gave.
+    secret_files: list[str]
     runs: list[RunOut]
+    warnings: NotRequired[list[str]]  # After an edit.
+
+
+class ScheduleLosses(TypedDict):
+    warnings: list[str]
 
 
 class CreatedSchedule(ScheduleOut):
@@ -64,9 +109,10 @@ class CreatedSchedule(ScheduleOut):
 
 
 @router.post("/schedules", response={201: CreatedSchedule})
-def create_schedule(request: HttpRequest, body: ScheduleIn) -> Status[CreatedSchedule]:
+def create_schedule(request: HttpRequest, body: ScheduleIn, key: str = IDEMPOTENCY_KEY) -> Status[CreatedSchedule]:
+    """Repeating a request with the same Idempotency-Key returns the schedule that it made."""
     timing = actions.Timing(body.cron, body.time_zone, body.overlap, body.missed)
-    schedule, warnings = actions.create_schedule(caller_of(request), body.launch(), timing)
+    schedule, warnings = actions.create_schedule(caller_of(request), body.launch(), timing, key)
     return Status(201, {**_schedule_out(schedule, None), "warnings": warnings})
 
 
@@ -82,8 +128,16 @@ def show_schedule(request: HttpRequest, schedule_id: Id) -> ScheduleDetail:
 
 
 @router.patch("/schedules/{int:schedule_id}", response=ScheduleDetail)
-def update_schedule(request: HttpRequest, schedule_id: Id, body: PauseIn) -> ScheduleDetail:
-    return schedule_detail(actions.set_paused(caller_of(request), schedule_id, body.paused))
+def update_schedule(request: HttpRequest, schedule_id: Id, body: EditBody) -> ScheduleDetail:
+    """Edits, pauses or resumes a schedule. It keeps its runs, and all that is not given."""
+    schedule, warnings = actions.update_schedule(caller_of(request), schedule_id, body.model_dump(exclude_unset=True))
+    return {**schedule_detail(schedule), "warnings": warnings}
+
+
+@router.get("/schedules/{int:schedule_id}/losses", response=ScheduleLosses)
+def show_schedule_losses(request: HttpRequest, schedule_id: Id) -> ScheduleLosses:
+    """Says what deleting the schedule would lose."""
+    return {"warnings": actions.deletion_losses(actions.get_to_change(caller_of(request), schedule_id))}
 
 
 @router.delete("/schedules/{int:schedule_id}", response={204: None})
@@ -100,7 +154,17 @@ def schedules_out(found: list[Schedule]) -> list[ScheduleOut]:
 
 def schedule_detail(schedule: Schedule) -> ScheduleDetail:
     runs = [_run_out(run) for run in schedule.runs.order_by("-id")]
-    return {**_schedule_out(schedule, runs[0] if runs else None), "yaml": schedule.yaml, "runs": runs}
+    frozen = Frozen.for_display(schedule)
+    return {
+        **_schedule_out(schedule, runs[0] if runs else None),
+        "yaml": schedule.yaml,
+        "pool": frozen.launch.pool,
+        "num_jobs": frozen.launch.num_jobs,
+        "overrides": frozen.shown_flags,
+        "secret_names": sorted(frozen.hidden_variables),
+        "secret_files": list(frozen.launch.secret_files),
+        "runs": runs,
+    }
 
 
 def _schedule_out(schedule: Schedule, last_run: RunOut | None) -> ScheduleOut:
@@ -116,6 +180,9 @@ def _schedule_out(schedule: Schedule, last_run: RunOut | None) -> ScheduleOut:
         "paused": schedule.next_at is None,
         "next_at": schedule.next_at,
         "last_run": last_run,
+        "refusal": schedule.refusal or None,
+        "edited_by": schedule.edited_by or None,
+        "edited_at": schedule.edited_at,
     }
 
 

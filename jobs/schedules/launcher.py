@@ -10,7 +10,6 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import chain, takewhile
 
-from cryptography.fernet import InvalidToken
 from django.db import InterfaceError, OperationalError, transaction
 from django.db.models import QuerySet
 from django.utils import timezone
@@ -18,18 +17,17 @@ from django.utils import timezone
 from jobs.access import members_of
 from jobs.actions import ownership
 from jobs.actions.cancel import request_cancel
-from jobs.actions.submit import Launch, create_jobs, draft
+from jobs.actions.submit import create_jobs, draft
 from jobs.models import Event, Job, Schedule, ScheduledRun, Submission
 from jobs.notifications import outbox
 from jobs.schedules import cron, queries
+from jobs.schedules.frozen import launch_of, owner_of
 from jobs.states import UNFINISHED, EndReason
 from skyweb.base.database import writing
 from skyweb.base.db import bulk
-from skyweb.base.db.json_values import from_json
-from skyweb.base.errors import Forbidden, Refused
+from skyweb.base.errors import Refused
 from skyweb.spec import SpecError
 from users.access import Caller
-from users.encryption import unseal
 
 logger = logging.getLogger(__name__)
 Outcome = ScheduledRun.Outcome
@@ -54,8 +52,9 @@ def launch_due(now: datetime) -> None:
 
 
 def _unchanged(schedule: Schedule) -> QuerySet[Schedule]:
-    """Returns a queryset that holds the schedule only if its `next_at` and `planned_at` are still as they were read."""
-    return Schedule.objects.filter(id=schedule.id, next_at=schedule.next_at, planned_at=schedule.planned_at)
+    """Returns a queryset that holds the schedule only if it has not run or been changed since it was read."""
+    as_read = {name: getattr(schedule, name) for name in ("id", "next_at", "planned_at", "edited_at")}
+    return Schedule.objects.filter(**as_read)
 
 
 def _pause_after_error(schedule: Schedule, error: Exception, now: datetime) -> None:
@@ -147,15 +146,9 @@ def _prepare(schedule: Schedule) -> Submission | Exception:
     It uses the owner's current rights and secrets, and the current admin policy.
     """
     try:
-        if not (owner := schedule.owner).is_active or owner.removed_at:
-            raise Forbidden(f"Its owner, {owner}, has been deactivated or removed.")
-        Caller(owner).require_member("launch jobs")
-        launch = from_json(Launch, unseal(schedule.sealed_launch))
-        submission, _ = draft(Caller(owner), replace(launch, workspace=schedule.workspace.name))
+        submission, _ = draft(owner_of(schedule), replace(launch_of(schedule), workspace=schedule.workspace.name))
         submission.pool = schedule.pool
         return submission
-    except InvalidToken:
-        return Refused("It cannot be decrypted. Restore encryption.key, or make the schedule again.")
     except Exception as error:
         return error
 
@@ -170,8 +163,10 @@ def _launch(schedule: Schedule, submission: Submission, run: ScheduledRun) -> No
     if schedule.overlap == Schedule.Overlap.REPLACE:
         request_cancel(earlier, EndReason.CANCELLED, f"Replaced by the next run of {schedule}.", timezone.now())
     submitted = create_jobs(Caller(schedule.owner), submission, dict.fromkeys(range(submission.num_jobs)), [])
-    bulk.insert_copies(Event(at=submission.created_at, message=f"Launched by {schedule}."), job_id=submitted.job_ids)
-    Schedule.objects.filter(id=schedule.id).update(latest=submission, owners=owners | schedule.owners)
+    edited = f", which {schedule.edited_by} last edited" * (schedule.edited_by not in ("", schedule.owner.username))
+    event = Event(at=submission.created_at, message=f"Launched by {schedule}{edited}.")
+    bulk.insert_copies(event, job_id=submitted.job_ids)
+    Schedule.objects.filter(id=schedule.id).update(latest=submission, owners=owners | schedule.owners, refusal="")
     run.target = submitted.array or str(submitted.job_ids[0])
 
 
@@ -181,6 +176,7 @@ def _record_refusal(schedule: Schedule, run: ScheduledRun, error: Exception, now
     if not isinstance(error, Refused | SpecError):
         logger.error("Could not launch %s", schedule, exc_info=error)
         run.message = "An internal error; see the scheduler's log."
+    Schedule.objects.filter(id=schedule.id).update(refusal=run.message, refused_at=now)
     if schedule.owner.removed_at:
         Schedule.objects.filter(id=schedule.id).update(next_at=None)
     to = outbox.allowed(schedule.workspace_id).filter(name__in=schedule.notify)

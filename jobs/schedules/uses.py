@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator
 
-from cryptography.fernet import InvalidToken
 from django.db.models import OuterRef, Q, QuerySet, Subquery
 
 from jobs.actions.ownership import require_same_owners
-from jobs.actions.submit import Launch
 from jobs.models import Job, Schedule
+from jobs.schedules.frozen import Frozen
 from pools.models import Pool
-from skyweb.base.db.json_values import from_json
 from skyweb.base.errors import Conflict
-from skyweb.spec import Spec, SpecError, parse
+from skyweb.spec import Spec
 from users.access import Caller, visible_workspaces
-from users.encryption import unseal
 from users.models import Secret, Workspace
 from users.secrets.references import split_reference
 
@@ -26,14 +23,24 @@ NEW_STORAGE = "will create it again, without its data"
 
 
 def schedules_using(viewer: Caller, kind: str, name: str, workspace: Workspace | None) -> list[str]:
-    schedules = Schedule.objects.defer("yaml").order_by("id")
+    schedules = Schedule.objects.order_by("id")
     if workspace and kind != "pool":  # The pool `default` serves every workspace.
         schedules = schedules.filter(workspace=workspace)
     if kind == "secret" and name.startswith(f"{Secret.Scope.PERSONAL}."):
         schedules = schedules.filter(owner=viewer.user)
+    return _describe(viewer, _FINDERS[kind](schedules, name))
+
+
+def schedules_shut_out(viewer: Caller, destination: str, workspace: Workspace) -> list[str]:
+    """Like `schedules_using`, for the schedules that lose a destination when it is limited to `workspace`."""
+    schedules = Schedule.objects.exclude(workspace=workspace).order_by("id")
+    return _describe(viewer, _using_destination(schedules, destination))
+
+
+def _describe(viewer: Caller, effects: Iterator[tuple[Schedule, str]]) -> list[str]:
     visible = set(visible_workspaces(viewer).values_list("id", flat=True))
     sentences, others = list[str](), dict[str, int]()
-    for schedule, effect in _FINDERS[kind](schedules, name):
+    for schedule, effect in effects:
         if schedule.workspace_id in visible and len(sentences) < MAX_NAMED:
             sentences.append(f"Schedule {schedule.id} ({schedule.name}) uses it, and its runs {effect}.")
         else:
@@ -50,13 +57,13 @@ def _using_volume(schedules: QuerySet[Schedule], name: str) -> Iterator[tuple[Sc
 
 
 def _using_storage(schedules: QuerySet[Schedule], name: str) -> Iterator[tuple[Schedule, str]]:
-    for schedule, spec in _specs(schedules):
+    for schedule, spec in _specs(schedules, "file_mounts"):
         if any(bucket.name == name for task in spec.tasks for bucket in task.buckets):
             yield schedule, NEW_STORAGE
 
 
 def _using_destination(schedules: QuerySet[Schedule], name: str) -> Iterator[tuple[Schedule, str]]:
-    return ((one, REFUSED) for one, spec in _specs(schedules) if name in (*one.notify, *spec.notify))
+    return ((one, REFUSED) for one, spec in _specs(schedules, name) if name in spec.notify)
 
 
 def _using_pool(schedules: QuerySet[Schedule], name: str) -> Iterator[tuple[Schedule, str]]:
@@ -94,13 +101,12 @@ def _is_usable(secret: Secret, schedule: Schedule) -> bool:
     return secret.workspace_id in (None, schedule.workspace_id)
 
 
-def _specs(schedules: QuerySet[Schedule]) -> Iterator[tuple[Schedule, Spec]]:
+def _specs(schedules: QuerySet[Schedule], word: str) -> Iterator[tuple[Schedule, Spec]]:
+    """Parsing is slow, so this skips the schedules whose file and `--notify` lack `word`."""
     for schedule in schedules:
-        try:
-            launch = from_json(Launch, unseal(schedule.sealed_launch))
-            yield schedule, parse(launch.yaml, launch.file_name, launch.overrides).spec
-        except (InvalidToken, SpecError):
-            continue  # Its runs are refused already.
+        frozen = Frozen.for_display(schedule)
+        if word in f"{frozen.launch.yaml} {frozen.launch.overrides.notify}".lower() and frozen.parsed:
+            yield schedule, frozen.parsed.spec
 
 
 _FINDERS = {

@@ -1,8 +1,7 @@
-"""The pages that list, show and create schedules, and the buttons that pause and delete them."""
+"""The pages that list, show, create and edit schedules, and the buttons that pause and delete them."""
 
 from typing import Any
 
-from django import forms
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
@@ -11,20 +10,12 @@ from django.views.decorators.http import require_POST, require_safe
 from jobs.models import Schedule
 from jobs.schedules import actions
 from jobs.schedules.api import schedule_detail, schedules_out
-from jobs.views.launch import LaunchForm
+from jobs.schedules.forms import EditSchedule, NewSchedule, describe_flags
+from jobs.views.actions import idempotency_key
 from skyweb.base.web import file_editor
+from skyweb.base.web.confirmation import Question, confirm
 from skyweb.base.web.pages import redirect_back
-from users.access import caller_of
-
-
-class ScheduleForm(LaunchForm):
-    cron = forms.CharField(max_length=255, initial="0 2 * * *", help_text="Minute, hour, day, month, day of week.")
-    time_zone = forms.CharField(max_length=255, initial="UTC", help_text="Such as Europe/Berlin.")
-    overlap = forms.ChoiceField(label="If the previous run has not ended", choices=Schedule.Overlap)
-    missed = forms.ChoiceField(label="After the scheduler was down", choices=Schedule.Missed)
-
-    def timing(self) -> actions.Timing:
-        return actions.Timing(*(self.cleaned_data[name] for name in ("cron", "time_zone", "overlap", "missed")))
+from users.access import Caller, caller_of
 
 
 @require_safe
@@ -39,23 +30,42 @@ def show_all(request: HttpRequest) -> HttpResponse:
 @require_safe
 def show(request: HttpRequest, schedule_id: int) -> HttpResponse:
     schedule = actions.get_schedule(caller := caller_of(request), schedule_id)
-    reply = {**schedule_detail(schedule), "may_change": caller.may_change(schedule.owner_id)}
-    return render(request, "jobs/schedules/schedule.html", {"schedule": reply, "row": schedule})
+    detail = schedule_detail(schedule)
+    context = {
+        "schedule": {**detail, "may_change": caller.may_change(schedule.owner_id)},
+        "row": schedule,
+        "flags": describe_flags(detail["overrides"], detail["secret_names"]).values(),
+    }
+    return render(request, "jobs/schedules/schedule.html", context)
 
 
 def create(request: HttpRequest) -> HttpResponse:
-    caller = caller_of(request)
-    caller.require_member("make schedules")
-    form = ScheduleForm(caller, None, request.POST if request.method == "POST" else None, {})
+    caller_of(request).require_member("make schedules")
+    form = NewSchedule(request)
 
     def check() -> dict[str, Any]:
-        schedule, submission = actions.draft_schedule(caller, form.launch(), form.timing())
-        return {"schedule": schedule, "warnings": submission.warning_texts}
+        schedule, warnings = form.create(dry_run=True)
+        return {"checked": schedule, "warnings": warnings}
 
     def perform() -> HttpResponse:
-        return redirect("schedule", actions.create_schedule(caller, form.launch(), form.timing())[0].id)
+        return redirect("schedule", form.create(idempotency_key(request))[0].id)
 
-    return file_editor.respond(request, form, "jobs/schedules/new.html", {}, check, perform)
+    return file_editor.respond(request, form, "jobs/schedules/form.html", {}, check, perform)
+
+
+def edit(request: HttpRequest, schedule_id: int) -> HttpResponse:
+    form = EditSchedule(request, actions.get_to_change(caller_of(request), schedule_id))
+
+    def check() -> dict[str, Any]:
+        edits = {name: form.cleaned_data[name] for name in form.edited_fields()}
+        schedule, warnings = form.update(edits, dry_run=True)
+        return {"checked": schedule, "warnings": warnings} if edits else {}
+
+    def perform() -> HttpResponse:
+        messages.success(request, form.perform())
+        return redirect("schedule", schedule_id)
+
+    return file_editor.respond(request, form, "jobs/schedules/form.html", {"original": form.subject}, check, perform)
 
 
 @require_POST
@@ -67,6 +77,12 @@ def set_paused(request: HttpRequest, schedule_id: int, paused: bool) -> HttpResp
 
 @require_POST
 def delete(request: HttpRequest, schedule_id: int) -> HttpResponse:
-    actions.delete_schedule(caller_of(request), schedule_id)
+    caller = caller_of(request)
+    confirm(request, ask_to_delete(caller, actions.get_to_change(caller, schedule_id)))
+    actions.delete_schedule(caller, schedule_id)
     messages.success(request, f"Deleted schedule {schedule_id}.")
     return redirect("schedules")
+
+
+def ask_to_delete(caller: Caller, schedule: Schedule) -> Question:
+    return Question(f"Delete {schedule}, of {schedule.owner}?", "Delete", actions.deletion_losses(schedule))

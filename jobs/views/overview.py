@@ -1,4 +1,4 @@
-"""The overview page: job counts, GPUs, the queue and recent failures."""
+"""The overview page: job counts, GPUs, the queue, recent failures and refused schedules."""
 
 from collections import Counter, defaultdict
 from datetime import timedelta
@@ -14,6 +14,7 @@ from jobs.access import ARRAY_NUMBER, visible_jobs
 from jobs.listing.filters import Filters
 from jobs.listing.pages import page_of
 from jobs.listing.search import Selection
+from jobs.schedules.actions import refused_schedules
 from jobs.states import FAILURES, Status
 from jobs.views.rows import STATUS_GROUPS, job_rows
 from pools.access import visible_pools
@@ -33,7 +34,10 @@ def show(request: HttpRequest) -> HttpResponse:
     idle = Selection(caller, Filters(), Q(status=Status.RUNNING, idle_since__isnull=False))
     mine = Selection(caller, Filters(user=caller.user.username), group_arrays=True)
     workers = [worker for pool in pools_out(caller, visible_pools(caller)) for worker in pool["workers"]]
+    refused = refused_schedules(caller, timezone.now() - RECENT)
     context = {
+        "refused": refused.count(),
+        "refused_rows": refused[:ROWS_PER_PANEL],
         "idle": idle.counts.total(),
         "idle_rows": job_rows(caller, idle.page(ROWS_PER_PANEL)),
         "any_jobs": bool(counts),

@@ -28,17 +28,19 @@ def list_destinations(as_json: bool) -> None:
 @name_argument
 @click.option("--webhook", is_flag=True, help="The URL is a signed webhook, not an Apprise URL.")
 @click.option("--workspace", help="Let only this workspace use the destination.")
+@click.option("--all-workspaces", is_flag=True, help="Open a destination that one workspace has to every workspace.")
+@click.option("--keep-url", is_flag=True, help="Do not ask for the URL of an existing destination.")
 @output_option
-def set_destination(name: str, webhook: bool, workspace: str | None, as_json: bool) -> None:
-    """Add or replace a destination.
+def set_destination(name: str, webhook: bool, keep_url: bool, as_json: bool, **scope: object) -> None:
+    """Add a destination, or change one. It keeps what you do not give, such as its workspace.
 
     You are prompted for the URL and, with --webhook, for the signing secret. You can also pipe them in, one per line.
     """
     if click.get_current_context().args:
         raise click.UsageError("Others can see a command's arguments. Give only NAME, and type or pipe in the URL.")
     client = connect()
-    body = {"url": read_secret("URL"), "secret": read_secret("Signing secret") if webhook else ""}
-    reply = client.request("PUT", f"/destinations/{name}", body | {"workspace": workspace})
+    body = {"url": "" if keep_url else read_secret("URL"), "secret": read_secret("Signing secret") if webhook else ""}
+    reply = client.request("PUT", f"/destinations/{name}", body | scope)
     whose = f"workspace {reply['workspace']}" if reply["workspace"] else "every workspace"
     report(reply, as_json, f"Set {reply['name']} ({reply['kind']}) for {whose}. Try `skyweb destinations test {name}`.")
 
@@ -56,8 +58,11 @@ def send_test(name: str) -> None:
 @yes_option
 def delete(name: str, yes: bool) -> None:
     """Delete a destination and its unsent messages."""
+    client = connect()
+    for loss in client.request("GET", f"/destinations/{name}/losses")["warnings"]:
+        notice(loss)
     confirm(f"Delete the destination {name}?", yes)
-    connect().request("DELETE", f"/destinations/{name}")
+    client.request("DELETE", f"/destinations/{name}")
     notice(f"Deleted the destination {name}.")
 
 

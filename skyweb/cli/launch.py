@@ -68,12 +68,12 @@ def follow_job(client: Client, job_id: int, as_json: bool) -> NoReturn:
 
 
 def task_from(words: tuple[str, ...], overrides: Overrides) -> TaskFile:
-    task = _file_or_command(words, click.get_current_context().meta["has_dashes"])
+    task = file_or_command(words, click.get_current_context().meta["has_dashes"])
     parse_task(task, overrides)  # Report a bad file before any problem with the server or the login.
     return task
 
 
-def _file_or_command(words: tuple[str, ...], keep_quotes: bool) -> TaskFile:
+def file_or_command(words: tuple[str, ...], keep_quotes: bool) -> TaskFile:
     first, *rest = words
     if _is_task_file(first):
         if rest:

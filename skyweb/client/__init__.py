@@ -9,8 +9,8 @@ from skyweb.client.client import Client, JobFilters, Target, Targets
 from skyweb.client.errors import ApiError, ClientError, Unreachable
 from skyweb.client.replies import (
     AppliedPool, Array, Attempt, Cancelled, Changed, Drain, DrainStatus, Event, Gpu, Job, JobList, JobSummary,
-    JoinToken, LogChunk, Matched, Node, OutputFile, Outputs, OutputSource, Pool, PoolEvent, Progress, Snapshot,
-    StatusUpdate, Submitted, Task, Waited, Worker,
+    JoinToken, LogChunk, Matched, Node, OutputFile, Outputs, OutputSource, Pool, PoolEvent, Progress, Schedule,
+    ScheduledRun, ScheduleSummary, Snapshot, StatusUpdate, Submitted, Task, Waited, Worker,
 )  # fmt: skip
 from skyweb.client.task_file import TaskFile
 
@@ -30,7 +30,7 @@ else:
 __all__ = [
     "ApiError", "AppliedPool", "Array", "Attempt", "Cancelled", "Changed", "Client", "ClientError", "Drain",
     "DrainStatus", "Event", "Gpu", "Job", "JobFilters", "JobList", "JobSummary", "JoinToken", "LogChunk", "Matched",
-    "Node", "OutputFile", "OutputSource", "Outputs", "Overrides", "Pool", "PoolEvent", "Progress", "Snapshot",
-    "SpecError", "StatusUpdate", "Submitted", "Target", "Targets", "Task", "TaskFile", "Unreachable", "Waited",
-    "Worker",
+    "Node", "OutputFile", "OutputSource", "Outputs", "Overrides", "Pool", "PoolEvent", "Progress", "Schedule",
+    "ScheduleSummary", "ScheduledRun", "Snapshot", "SpecError", "StatusUpdate", "Submitted", "Target", "Targets",
+    "Task", "TaskFile", "Unreachable", "Waited", "Worker",
 ]  # fmt: skip

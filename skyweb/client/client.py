@@ -61,6 +61,15 @@ class _Choice(_CancelChoice, total=False):
     all_users: bool
 
 
+class _ScheduleOptions(TypedDict, total=False):
+    time_zone: str | None
+    overlap: str | None
+    missed: str | None
+    pool: str | None
+    num_jobs: int | None
+    workspace: str | None
+
+
 class Client:
     """A client of one server.
 
@@ -461,6 +470,55 @@ class Client:
     def remove_worker(self, pool: str, worker: str, *, discard_unsaved: bool = False) -> replies.Pool:
         return self.request("DELETE", _pool_path(pool, worker), discard_unsaved=discard_unsaved or None)
 
+    def schedules(self) -> list[replies.ScheduleSummary]:
+        return self.read_all("/schedules")["schedules"]
+
+    def schedule(self, schedule_id: int) -> replies.Schedule:
+        return self._read(f"/schedules/{int(schedule_id)}")
+
+    def create_schedule(
+        self,
+        task: TaskFile | str | Path,
+        overrides: "Overrides | None" = None,
+        *,
+        cron: str,
+        command_line: Sequence[str] = (),
+        **options: Unpack[_ScheduleOptions],
+    ) -> replies.ScheduleSummary:
+        """Launch a task file whenever `cron` is due. Every run uses the local paths as they are uploaded now."""
+        body = self.prepare(task, overrides, command_line=command_line) | _without_none({"cron": cron, **options})
+        return self._submit("/schedules", body, "The schedule may have been made: see `skyweb schedules`.")
+
+    def update_schedule(
+        self,
+        schedule_id: int,
+        task: TaskFile | str | Path | None = None,
+        overrides: "Overrides | None" = None,
+        *,
+        cron: str | None = None,
+        paused: bool | None = None,
+        unset: Iterable[str] = (),
+        command_line: Sequence[str] = (),
+        **options: Unpack[_ScheduleOptions],
+    ) -> replies.Schedule:
+        """Change only what is given. `unset` names what to remove, such as "gpus", "pool" or "envs.LR"."""
+        from skyweb.client.schedules import edit_body
+        from skyweb.client.submission import secret_file_names
+
+        stored = self.schedule(schedule_id)
+
+        def prepare(file: TaskFile | str | Path, flags: "Overrides") -> dict[str, Any]:
+            return self._prepare(file, flags, False, command_line, stored["secret_files"])
+
+        given = _without_none({"cron": cron, "paused": paused, **options})
+        if self._secret_files:
+            given["secret_files"] = secret_file_names(self._secret_files, ())
+        body = edit_body(stored, given, task, overrides, unset, command_line, prepare)
+        return self.request("PATCH", f"/schedules/{stored['schedule_id']}", body)
+
+    def delete_schedule(self, schedule_id: int) -> None:
+        self.request("DELETE", f"/schedules/{int(schedule_id)}")
+
     def export_users(self, *, password_hashes: bool = False) -> bytes:
         """Export the users as CSV that `POST /users.csv` can import. Admins only.
 
@@ -508,14 +566,19 @@ class Client:
         retry_for = RETRY_FOR if self._connection.was_reached else None
         return self._connection.call("GET", path, query=query, retry_for=retry_for)
 
-    def _submit(self, path: str, body: dict[str, Any]) -> replies.Submitted:
+    def _submit(
+        self,
+        path: str,
+        body: dict[str, Any],
+        if_lost: str = "The job may have been submitted: see `skyweb jobs queue`.",
+    ) -> Any:
         headers = {"Idempotency-Key": os.urandom(16).hex()}
         try:
             reply = self._connection.call("POST", path, body, headers=headers, retry_for=RETRY_FOR)
         except Unreachable as error:
             if not self._connection.was_reached:
                 raise
-            raise Unreachable(f"{error} The job may have been submitted: see `skyweb jobs queue`.") from None
+            raise Unreachable(f"{error} {if_lost}") from None
         self._warn(reply["warnings"])
         return reply
 

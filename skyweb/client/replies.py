@@ -3,7 +3,7 @@
 Times are ISO 8601 in UTC, and durations are in seconds.
 """
 
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 
 class Submitted(TypedDict):
@@ -381,6 +381,41 @@ class JoinToken(TypedDict):
     token: str
     expires_at: str
     join_command: str
+
+
+class ScheduledRun(TypedDict):
+    due_at: str
+    outcome: str
+    message: str
+    target: str | None
+
+
+class ScheduleSummary(TypedDict):
+    schedule_id: int
+    name: str
+    user: str
+    workspace: str
+    cron: str
+    time_zone: str
+    overlap: str
+    missed: str
+    paused: bool
+    next_at: str | None
+    last_run: ScheduledRun | None
+    refusal: str | None
+    edited_by: str | None
+    edited_at: str | None
+    warnings: NotRequired[list[str]]
+
+
+class Schedule(ScheduleSummary):
+    yaml: str
+    pool: str | None
+    num_jobs: int | None
+    overrides: dict[str, Any]
+    secret_names: list[str]
+    secret_files: list[str]
+    runs: list[ScheduledRun]
 
 
 class LogChunk(NamedTuple):

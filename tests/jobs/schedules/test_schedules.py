@@ -183,7 +183,7 @@ def test_spaces_and_case_do_not_matter():
 def test_what_a_launch_would_refuse_and_a_taken_name_are_refused_at_once(world):
     world.join("a")
     hourly(world)
-    for yaml, problem in (("run: work", "You already have schedule"), ("run: a\nresources: {cpus: 99}", "never fit")):
+    for yaml, problem in (("run: work", "admin already has schedule"), ("run: a\nresources: {cpus: 99}", "never fit")):
         with pytest.raises(Refused, match=problem):
             hourly(world, yaml)
     Limit.objects.create(max_priority=0)
