@@ -221,12 +221,12 @@ def _names_secrets(launch: Launch) -> bool:
 
 def _set_launch(schedule: Schedule, launch: Launch, submission: Submission) -> None:
     """Checks that a run would be launched now, and freezes the launch. Call this inside a `writing()` transaction."""
-    if taken := schedule.owner.schedules.filter(name=submission.spec.name).exclude(id=schedule.id).first():
-        raise Conflict(f"{schedule.owner} already has {taken}. Edit that one, or give this one another name.")
     # Create a job and roll it back, to apply every check of a real launch, such as caps.
     with transaction.atomic():
         create_jobs(Caller(schedule.owner), submission, {0: None}, [])
         transaction.set_rollback(True)
+    if taken := schedule.owner.schedules.filter(name=submission.spec.name).exclude(id=schedule.id).first():
+        raise Conflict(f"{schedule.owner} already has {taken}. Edit that one, or give this one another name.")
     schedule.workspace, schedule.name, schedule.pool = submission.workspace, submission.spec.name, submission.pool
     schedule.owners = ownership.owners_now(submission, with_secrets=True)
     schedule.sealed_launch = seal(to_json(replace(launch, workspace=submission.workspace.name)))

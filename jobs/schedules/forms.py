@@ -14,7 +14,6 @@ from jobs.actions.submit import Launch
 from jobs.models import Schedule
 from jobs.schedules import actions
 from jobs.schedules.frozen import Frozen
-from jobs.views.actions import NO_CACHE_LABEL
 from pools.access import visible_pools
 from skyweb.base.web.file_editor import FileForm
 from skyweb.base.web.forms import with_labels
@@ -35,7 +34,7 @@ class ScheduleFields(FileForm):
     num_jobs = forms.IntegerField(label="Copies", required=False, min_value=1, max_value=MAX_JOBS)
     pool = forms.ChoiceField(required=False)
     workspace = forms.ChoiceField(required=False)
-    no_cache = forms.BooleanField(label=NO_CACHE_LABEL, required=False)
+    no_cache = forms.BooleanField(label="Rebuild environments", required=False)
 
     def set_choices(self, field: str, names: Iterable[str], automatic: bool = True) -> None:
         choices = [*[("", "Automatic")] * automatic, *((name, name) for name in dict.fromkeys(names))]
@@ -72,18 +71,18 @@ class EditSchedule(EditForm, ScheduleFields):
         self.auto_id = "id_%s"  # The editor's template refers to `id_yaml`.
         schedule, frozen = self.subject, Frozen.for_display(self.subject)
         flags, pool = dict(frozen.shown_flags), schedule.pool
-        self.envs: dict[str, str] = flags.pop("envs", {})
+        self.stored_envs: dict[str, str] = flags.pop("envs", {})
         self.initial = {name: getattr(schedule, name) for name in (*actions.TIMING_FIELDS, "yaml", "name")} | {
             "num_jobs": frozen.launch.num_jobs,
             "pool": f"{pool}{' (deleted)' * bool(pool.removed_at)}" if pool else "",
             "workspace": schedule.workspace.name,
             "no_cache": bool(flags.get("no_cache") and flags.pop("no_cache")),
-            "envs": "\n".join(_line(*pair) for pair in self.envs.items()),
+            "envs": "\n".join(_line(*pair) for pair in self.stored_envs.items()),
         }
         flags.pop("name", None)
         self.set_choices("pool", filter(None, [self.initial["pool"], *_pool_names(self.caller)]))
         self.set_choices("workspace", _workspace_names(self.caller), automatic=False)
-        self.fields["envs"].widget.attrs["rows"] = min(len(self.envs) + 2, 10)
+        self.fields["envs"].widget.attrs["rows"] = min(len(self.stored_envs) + 2, 10)
         self.fields["secrets"].label = "Secrets to add or replace"
         if removable := describe_flags(flags, frozen.hidden_variables):
             self.fields["remove"].choices = list(removable.items())  # type: ignore[attr-defined]
@@ -110,9 +109,9 @@ class EditSchedule(EditForm, ScheduleFields):
         if "envs" in edits:
             # An untouched line keeps its exact value, in which reading it again would replace any `${NAME}`.
             lines = edits["envs"].splitlines()
-            kept = {name for name, value in self.envs.items() if _line(name, value) in lines}
+            kept = {name for name, value in self.stored_envs.items() if _line(name, value) in lines}
             kept -= {name for name in kept if sum(line.startswith(f"{name}=") for line in lines) > 1}
-            changed = dict.fromkeys(self.envs) | typed.envs
+            changed = dict.fromkeys(self.stored_envs) | typed.envs
             changes["envs"] = {name: value for name, value in changed.items() if name not in kept}
         if "secrets" in edits:
             changes["secrets"] = changes.get("secrets", {}) | typed.secrets
@@ -121,7 +120,7 @@ class EditSchedule(EditForm, ScheduleFields):
 
 def describe_flags(flags: Mapping[str, Any], secret_names: Iterable[str]) -> dict[str, str]:
     """Describes each flag in words, by a key such as `gpus` or `sweep.LR`."""
-    described = {}
+    described: dict[str, str] = {}
     for flag, value in flags.items():
         label = FLAG_LABELS.get(flag, flag.replace("_", " ").capitalize().replace("gpu", "GPU"))
         if isinstance(value, dict):

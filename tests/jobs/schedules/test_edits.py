@@ -1,6 +1,8 @@
 from datetime import timedelta
+from importlib import import_module
 
 import pytest
+from django.apps import apps
 from django.test import Client
 from django.utils import timezone
 
@@ -210,6 +212,10 @@ def test_a_refused_run_shows_with_its_cause_until_it_is_mended(world):
     launch_at, client = hourly(world, launch={"overrides": Overrides(notify="hook")}), browser(world.admin)
     delete_destination(world.admin, "hook")
     launch_at(0)
+    cause = stored().refusal
+    Schedule.objects.update(refusal="")
+    import_module("jobs.migrations.0016_schedule_edits").fill(apps, None)
+    assert stored().refusal == cause
     Schedule.objects.update(refused_at=timezone.now() - timedelta(days=6))
     for path in ("/", "/schedules/", "/api/v1/schedules", "/admin/jobs/schedule/"):
         assert "has no destination named" in client.get(path).text
