@@ -4,6 +4,7 @@ from django.urls import path, re_path
 
 from jobs.notifications import views as notifications_views
 from jobs.outputs import views as output_views
+from jobs.queue import limit_views
 from jobs.queue import views as queue_views
 from jobs.schedules import views as schedules_views
 from jobs.storage import views as storage_views
@@ -20,7 +21,7 @@ urlpatterns = [
     path("jobs/hold/", queue_views.set_held, {"held": True}, name="hold-jobs"),
     path("jobs/release/", queue_views.set_held, {"held": False}, name="release-jobs"),
     re_path(r"^jobs/matching/(?P<verb>cancel|hold|release|priority)/$", matching.act, name="act-on-matching"),
-    path("limits/", queue_views.show_limits, name="limits"),
+    path("limits/", limit_views.show, name="limits"),
     re_path(f"{POOL}preemption/$", queue_views.set_preemption, name="set-preemption"),
     path("jobs/<int:job_id>/", job.show, name="job"),
     path("jobs/A<int:number>/", job_list.redirect_to_array, name="array"),
@@ -32,10 +33,12 @@ urlpatterns = [
     path("schedules/", schedules_views.show_all, name="schedules"),
     path("schedules/new/", schedules_views.create, name="new-schedule"),
     path("schedules/<int:schedule_id>/", schedules_views.show, name="schedule"),
+    path("schedules/<int:schedule_id>/edit/", schedules_views.edit, name="edit-schedule"),
     path("schedules/<int:schedule_id>/pause/", schedules_views.set_paused, {"paused": True}, name="pause-schedule"),
     path("schedules/<int:schedule_id>/resume/", schedules_views.set_paused, {"paused": False}, name="resume-schedule"),
     path("schedules/<int:schedule_id>/delete/", schedules_views.delete, name="delete-schedule"),
     path("destinations/", notifications_views.show_all, name="destinations"),
+    path("destinations/<name>/edit/", notifications_views.edit, name="edit-destination"),
     path("destinations/<name>/test/", notifications_views.send_test, name="test-destination"),
     path("destinations/<name>/delete/", notifications_views.delete, name="delete-destination"),
     path("usage/", usage_views.show, name="usage"),

@@ -49,7 +49,12 @@ NAME_IS_TAKEN =  (401,     403,   409,     403,     OK,   OK,   401,   OK)
 POOL_FILE = "pool:\n  workers: 1\nresources:\n  infra: ssh/rack\nsetup: prepare"
 NEW_PASSWORD = "another long phrase"
 USER_FORM = {"form": "edit", "initial-email": "", "initial-role": "user", "initial-is_active": "True"}
-LIMIT_FORM = {"form": "limit"} | {f"initial-{name}": "" for name in ("who", *RANGES)}
+LIMIT_FORM = {"form": "limit"} | {f"initial-{name}": "" for name in RANGES}
+DESTINATION_FORM = {"form": "destination", "initial-url": "", "initial-secret": "", "initial-workspace": ""}
+SCHEDULE_FIELDS = {"cron": "0 0 * * *", "time_zone": "UTC", "overlap": "skip", "missed": "once"} | dict.fromkeys(
+    ("yaml", "envs", "secrets", "name", "num_jobs", "pool", "workspace", "no_cache"), ""
+)
+SCHEDULE_FORM = {"form": "schedule", **SCHEDULE_FIELDS} | {f"initial-{k}": v for k, v in SCHEDULE_FIELDS.items()}
 WORKSPACE_FORM = {"form": "edit", "initial-private": "True", "initial-members": "", "initial-allowed_infra": "any"}
 ROWS = [
     ("GET /api/v1/health", ANYONE),
@@ -195,10 +200,13 @@ ROWS = [
     ("GET /api/v1/schedules/{schedule}", SEES_LAB),
     ("PATCH /api/v1/schedules/{schedule}", OWNS, {"paused": True}),
     ("PATCH /api/v1/schedules/{schedule}", OWNS_IN_PERSON, {"paused": False}),
+    ("PATCH /api/v1/schedules/{schedule}", OWNS_IN_PERSON, {"cron": "@hourly", "name": "renamed"}),
+    ("GET /api/v1/schedules/{schedule}/losses", OWNS),
     ("DELETE /api/v1/schedules/{schedule}", OWNS),
     ("GET /api/v1/destinations", SIGNED_IN),
     ("PUT /api/v1/destinations/hidden", ADMIN, {"url": "http://127.0.0.1/", "secret": "s" * 16}),
     ("POST /api/v1/destinations/hidden/test", ADMIN),
+    ("GET /api/v1/destinations/hidden/losses", ADMIN),
     ("DELETE /api/v1/destinations/hidden", ADMIN),
     ("GET /api/v1/audit", ADMIN),
     # The `sky` client's calls have a table of their own, in skycompat/test_access.py.
@@ -237,7 +245,7 @@ ROWS = [
     ("GET /jobs/matching/cancel/?workspace=lab&pool=bench", MEMBER),
     ("POST /jobs/matching/hold/?user=owner", IS_OWNER, {"counted": "1-999999999"}),
     ("GET /limits/", SIGNED_IN),
-    ("POST /limits/", ADMIN, LIMIT_FORM | {"who": "each user", "max_gpus": "4"}),
+    ("POST /limits/?for=each+user", ADMIN, LIMIT_FORM | {"max_gpus": "4"}),
     ("POST /pools/bench/shared-paths/", ADMIN_OF_LAB, {"paths": "/tmp/data"}),
     ("POST /pools/bench/preemption/", OWNS, {"preemption": "on"}),
     ("GET /jobs/{ended}/retry/", OWNS),
@@ -252,6 +260,8 @@ ROWS = [
         {"yaml": "run: a", "pool": "bench", "cron": "@daily", "time_zone": "UTC", "overlap": "skip", "missed": "once"},
     ),
     ("GET /schedules/{schedule}/", SEES_LAB),
+    ("GET /schedules/{schedule}/edit/", OWNS),
+    ("POST /schedules/{schedule}/edit/", OWNS, SCHEDULE_FORM | {"cron": "@hourly"}),
     ("POST /schedules/{schedule}/pause/", OWNS),
     ("POST /schedules/{schedule}/resume/", OWNS),
     ("POST /schedules/{schedule}/delete/", OWNS),
@@ -261,6 +271,8 @@ ROWS = [
         ADMIN,
         {"form": "destination", "name": "new", "url": "http://127.0.0.1/", "secret": "s" * 16},
     ),
+    ("GET /destinations/hidden/edit/", ADMIN),
+    ("POST /destinations/hidden/edit/", ADMIN, DESTINATION_FORM | {"secret": "t" * 16}),
     ("POST /destinations/hidden/test/", ADMIN),
     ("POST /destinations/hidden/delete/", ADMIN),
     ("GET /launch/", MEMBER),
