@@ -1,80 +1,34 @@
 """Pools in Django admin. Rows are read-only: every change goes through the functions that the API calls."""
 
-from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from django import forms
 from django.contrib import admin, messages
-from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
-from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, reverse
+from django.utils.html import format_html
 
-from pools import actions
-from pools.apply import apply_pool, resize_pool, rollback
+from pools import actions, questions
+from pools.apply import require_live, rollback
+from pools.file_forms import EditPoolFile, NewPoolFile
+from pools.forms import NewEmptyPool, ResizePool, SharePaths
 from pools.infra import actions as infra_actions
+from pools.infra import views as infra_views
+from pools.infra.forms import EditInfra, MapNames, NewInfra
 from pools.maintenance import actions as maintenance_actions
-from pools.maintenance.admin import AdminDrainForm
-from pools.models import ForeignMachine, Infra, JoinToken, Pool, PoolEvent, PoolVersion, Worker
+from pools.maintenance import admin as maintenance_admin  # noqa: F401 (It registers its page.)
+from pools.maintenance.forms import drain_form
+from pools.models import DEFAULT_POOL, ForeignMachine, Infra, JoinToken, Pool, PoolEvent, PoolVersion, Worker
 from pools.providers.registry import kinds
 from pools.provisioning import foreign
-from pools.views import SharedPathsForm
-from skyweb.base.errors import Refused
+from skyweb.base.errors import NotFound
 from skyweb.base.web.admin import RecordAdmin, RecordInline
-from skyweb.spec import Problem
-from skyweb.spec.limits import MAX_NUMBER
-from users.access import Caller, caller_of
-from users.web.action_admin import change_each, row_action
+from users.access import caller_of
+from users.web.action_admin import ActionAdmin, row_action
+from users.web.action_forms import ActionForm
 
-
-class ApplyForm(forms.Form):
-    yaml = forms.CharField(label="File", strip=False, widget=forms.Textarea({"cols": 100, "rows": 20}))
-    mode = forms.ChoiceField(choices=PoolVersion.Mode.choices)
-
-
-class NewPoolForm(ApplyForm):
-    name = forms.CharField(max_length=63)
-    workspace = forms.CharField(max_length=63, required=False, help_text="Default: the file's, or `default`.")
-    field_order = ["name", "workspace"]
-
-
-class ResizeForm(forms.Form):
-    workers = forms.IntegerField(min_value=0, max_value=MAX_NUMBER)
-
-
-class RollbackForm(forms.Form):
-    to = forms.IntegerField(
-        label="Version", required=False, min_value=1, max_value=10**9, help_text="If empty, the last that served."
-    )
-
-
-class PreemptionForm(forms.Form):
-    enabled = forms.BooleanField(required=False, help_text="A higher priority may evict preemptible jobs.")
-
-
-class MapForm(forms.Form):
-    names = forms.CharField(required=False, help_text="Pins and GPU names, such as: gcp A100")
-
-
-class DownForm(forms.Form):
-    force = forms.BooleanField(required=False, help_text="End its unfinished jobs.")
-    purge = forms.BooleanField(required=False, help_text="Forget machines that cannot be reached.")
-    discard_unsaved = forms.BooleanField(required=False, help_text="Lose the outputs that are only on its workers.")
-
-
-class InfraForm(forms.ModelForm):
-    kind = forms.ChoiceField(choices=lambda: [(kind, kind) for kind in kinds()])
-
-    def clean(self) -> dict[str, Any]:
-        given = {"kind": self.instance.kind, "name": self.instance.name} | self.cleaned_data
-        try:
-            if not self.errors:
-                infra_actions.checked_options(given["kind"], given["name"], given["options"])
-        except Refused as error:
-            raise ValidationError(str(error)) from None
-        return self.cleaned_data
+DRAIN = row_action("drain", maintenance_actions.drain, "Drain now, moving their jobs", questions.ask_to_drain)
 
 
 class WorkerInline(RecordInline):
@@ -96,93 +50,62 @@ class EventInline(RecordInline):
 
 
 @admin.register(Pool)
-class PoolAdmin(RecordAdmin):
-    list_display = ["name", "workspace", "owner", "infra", "version", "min_workers", "max_workers", "removed_at"]
+class PoolAdmin(RecordAdmin, ActionAdmin):
+    list_display = [
+        "name",
+        "workspace",
+        "owner",
+        "infra",
+        "version",
+        "min_workers",
+        "max_workers",
+        "removed_at",
+        "edit",
+    ]
     list_select_related = ["workspace", "owner", "version"]
     list_filter = [("removed_at", admin.EmptyFieldListFilter), "infra", "workspace"]
     search_fields = ["name", "owner__username"]
     inlines = [WorkerInline, VersionInline]
-    actions = ["apply", "roll_back", "resize", "set_preemption", "set_shared_paths", "map_names", "drain", "bring_down"]
+    readonly_fields = ["edit"]
+    add_forms = [NewPoolFile, NewEmptyPool]
+    # The questions name the jobs and the unsaved outputs that `force` and `discard_unsaved` give up.
+    actions = [
+        row_action("roll_back", rollback, "Roll back", questions.ask_to_roll_back),
+        row_action("allow_preemption", partial(actions.set_preemption, enabled=True), "Turn preemption on"),
+        row_action("stop_preemption", partial(actions.set_preemption, enabled=False), "Turn preemption off"),
+        DRAIN,
+        row_action(
+            "bring_down",
+            partial(actions.bring_down, force=True, discard_unsaved=True),
+            "Bring down",
+            questions.ask_to_bring_down,
+        ),
+        row_action(
+            "purge",
+            partial(actions.bring_down, force=True, purge=True, discard_unsaved=True),
+            "Bring down, forgetting machines that cannot be reached",
+            partial(questions.ask_to_bring_down, purge=True),
+        ),
+    ]
 
-    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return True
+    def get_urls(self) -> list[URLPattern]:
+        edit = path("<int:pool_id>/edit/", self.admin_site.admin_view(self.edit_view), name="pools_pool_edit")
+        return [edit, *super().get_urls()]
 
-    def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
-        form = NewPoolForm(request.POST or None)
-        names = [form.cleaned_data["name"]] if form.is_valid() else []
-        if names and change_each(request, names, lambda caller, _: apply_pool(caller, **form.cleaned_data)[1]):
-            return redirect("admin:pools_pool_changelist")
-        return self._form_page(request, "Apply a pool's file", form, [])
+    @admin.display(description="Settings")
+    def edit(self, pool: Pool) -> str:
+        url = reverse("admin:pools_pool_edit", args=[pool.id])
+        return "" if pool.down_requested_at or pool.job_id else format_html('<a href="{}">Edit</a>', url)
 
-    @admin.action(description="Apply a file")
-    def apply(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        def change(caller: Caller, pool: Pool, **given: Any) -> list[Problem]:
-            return apply_pool(caller, pool.name, **given)[1]
-
-        version = pools[0].version if len(pools) == 1 else None
-        initial = {"yaml": version.yaml, "mode": version.mode} if version else {}
-        return self._confirm_and_run(request, pools, "Apply a file to", ApplyForm, change, initial)
-
-    @admin.action(description="Roll back")
-    def roll_back(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        return self._confirm_and_run(request, pools, "Roll back", RollbackForm, rollback)
-
-    @admin.action(description="Resize")
-    def resize(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        return self._confirm_and_run(request, pools, "Resize", ResizeForm, resize_pool)
-
-    @admin.action(description="Set preemption")
-    def set_preemption(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        return self._confirm_and_run(request, pools, "Set preemption in", PreemptionForm, actions.set_preemption)
-
-    @admin.action(description="Set shared paths")
-    def set_shared_paths(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        initial = {"paths": "\n".join(pools[0].shared_paths)} if len(pools) == 1 else {}
-        title = "Set the shared paths of"
-        return self._confirm_and_run(request, pools, title, SharedPathsForm, actions.set_shared_paths, initial)
-
-    @admin.action(description="Map clouds and GPU names")
-    def map_names(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        def change(caller: Caller, pool: Pool, names: str) -> None:
-            infra_actions.map_pool(caller, pool, names.replace(",", " ").split())
-
-        initial = {"names": " ".join(pools[0].stands_for)} if len(pools) == 1 else {}
-        return self._confirm_and_run(request, pools, "Map clouds and GPU names to", MapForm, change, initial)
-
-    @admin.action(description="Drain")
-    def drain(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        return self._confirm_and_run(request, pools, "Drain", AdminDrainForm, maintenance_actions.drain)
-
-    @admin.action(description="Bring down")
-    def bring_down(self, request: HttpRequest, pools: QuerySet[Pool]) -> HttpResponse | None:
-        return self._confirm_and_run(request, pools, "Bring down", DownForm, actions.bring_down)
-
-    def _confirm_and_run(
-        self,
-        request: HttpRequest,
-        pools: QuerySet[Pool],
-        verb: str,
-        form_class: type[forms.Form],
-        change: Callable[..., list[Problem] | str | None],
-        initial: dict[str, str] | None = None,
-    ) -> HttpResponse | None:
-        """Shows a form for an admin action and, once the form is submitted, calls `change` for each pool.
-
-        Returns None when done, or else the form's page, which keeps its input after an error.
-        """
-        if gone := [pool.name for pool in pools if pool.removed_at]:
-            messages.error(request, f"Pool {', '.join(gone)} is down already.")
-            return None
-        form = form_class(request.POST if "confirmed" in request.POST else None, initial=initial)
-        if form.is_valid() and change_each(request, pools, partial(change, **form.cleaned_data)):
-            return None
-        return self._form_page(request, f"{verb} {', '.join(map(str, pools))}", form, pools)
-
-    def _form_page(self, request: HttpRequest, title: str, form: forms.Form, pools: Iterable[Pool]) -> HttpResponse:
-        context = {"title": title, "form": form, "pools": pools, "action": request.POST.get("action", "")}
-        return TemplateResponse(
-            request, "admin/pools/action_form.html", self.admin_site.each_context(request) | context
-        )
+    def edit_view(self, request: HttpRequest, pool_id: int) -> HttpResponse:
+        """The pool's forms. They have a page of their own, because the change page shows the pool's records."""
+        if not (pool := self.get_object(request, str(pool_id))) or pool.job_id:
+            raise NotFound(f"There is no pool {pool_id} to edit.")
+        pool = require_live(pool)
+        page_forms: list[ActionForm] = [] if pool.name == DEFAULT_POOL else [EditPoolFile(request, pool)]
+        page_forms += [ResizePool(request, pool)] if pool.infra else []
+        page_forms += [SharePaths(request, pool), MapNames(request, pool), drain_form(request, pool)]
+        return self.show_forms(request, f"Edit pool {pool}", page_forms)
 
 
 @admin.register(PoolVersion)
@@ -201,9 +124,11 @@ class WorkerAdmin(RecordAdmin):
     search_fields = ["name", "pool__name", "host", "address"]
     inlines = [EventInline]
     actions = [
-        row_action("drain", maintenance_actions.drain, "Drain, moving their jobs"),
+        DRAIN,
         row_action("undrain", maintenance_actions.undrain, "Put back into service"),
-        row_action("remove", actions.remove_worker, "Remove, moving their jobs"),
+        row_action(
+            "remove", partial(actions.remove_worker, discard_unsaved=True), "Remove", questions.ask_to_remove_worker
+        ),
     ]
 
 
@@ -213,7 +138,13 @@ class JoinTokenAdmin(RecordAdmin):
     list_select_related = ["pool", "created_by", "worker"]
     list_filter = [("revoked_at", admin.EmptyFieldListFilter), "on_server"]
     search_fields = ["pool__name", "created_by__username"]
-    actions = [row_action("revoke", lambda caller, token: actions.revoke_join_token(caller, token.pool, token.id))]
+    actions = [
+        row_action(
+            "revoke",
+            lambda caller, token: actions.revoke_join_token(caller, token.pool, token.id),
+            ask=questions.ask_to_revoke,
+        )
+    ]
 
 
 @admin.register(PoolEvent)
@@ -229,26 +160,30 @@ class ForeignMachineAdmin(RecordAdmin):
     list_display = ["name", "infra", "host", "found_at", "removal_requested_at"]
     list_filter = ["infra"]
     search_fields = ["name", "host"]
-    actions = [row_action("remove", lambda caller, machine: foreign.request_removal(caller, machine.name))]
+    actions = [
+        row_action(
+            "remove",
+            lambda caller, machine: foreign.request_removal(caller, machine.name),
+            ask=infra_views.ask_to_remove_machine,
+        )
+    ]
 
 
 @admin.register(Infra)
-class InfraAdmin(admin.ModelAdmin):
-    form = InfraForm
-    fields = ["kind", "name", "options"]
+class InfraAdmin(ActionAdmin):
     list_display = ["name", "kind", "created_at"]
     list_filter = ["kind"]
     search_fields = ["name"]
-    actions = ["check_hosts", row_action("remove", lambda caller, row: infra_actions.remove_infra(caller, row.name))]
+    add_forms, change_forms = [NewInfra], [EditInfra]
+    actions = [
+        "check_hosts",
+        row_action(
+            "remove", lambda caller, row: infra_actions.remove_infra(caller, row.name), ask=infra_views.ask_to_remove
+        ),
+    ]
 
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def get_readonly_fields(self, request: HttpRequest, obj: Infra | None = None) -> list[str]:
-        return ["kind", "name"] if obj else []
-
-    def save_model(self, request: HttpRequest, obj: Infra, form: Any, change: bool) -> None:
-        obj.pk = infra_actions.save_infra(caller_of(request), obj.kind, obj.name, obj.options).pk
+    def add_view(self, request: HttpRequest, *args: Any, **options: Any) -> HttpResponse:
+        return self.show_forms(request, "Add infra", [NewInfra(request, kind) for kind in kinds()])
 
     @admin.action(description="Check")
     def check_hosts(self, request: HttpRequest, rows: QuerySet[Infra]) -> None:

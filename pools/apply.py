@@ -1,9 +1,9 @@
 """Applies a pool file, rolls a pool back, and resizes it. Each records a state for the scheduler to reach."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from pools import actions, hookspecs, versions
+from pools import actions, hookspecs, in_force, versions
 from pools.access import require_pool_owner, visible_pools
 from pools.capacity import Room
 from pools.infra import ignored_keys, offers
@@ -28,6 +28,17 @@ from users.models import DEFAULT_WORKSPACE
 from users.secrets.references import seal_secrets
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A pool file that is ready to be saved."""
+
+    pool: Pool  # Not saved, if the pool is new.
+    version: PoolVersion  # Not saved.
+    spec: Spec  # What would be in force. Its size may differ from the version's.
+    inherited_uploads: tuple[str, ...]
+    warnings: list[Problem]
+
+
 def apply_pool(
     caller: Caller,
     name: str,
@@ -46,7 +57,35 @@ def apply_pool(
     caller.require_member("apply pools")
     if mode not in PoolVersion.Mode.values:
         raise Refused(f"mode is {mode!r}. It must be rolling or blue_green.")
-    parsed = _parse_pool_file(name, yaml, file_name, overrides or Overrides())
+    parsed = parse_pool_file(name, yaml, file_name, overrides or Overrides())
+    draft = draft_pool(caller, name, parsed, uploads or {}, mode, workspace, workers)
+    dropped = in_force.describe_dropped(draft.pool, draft.spec) if draft.pool.pk else []
+    return save_draft(caller, draft), [*draft.warnings, *map(Problem, dropped)]
+
+
+def parse_pool_file(name: str, yaml: str, file_name: str, overrides: Overrides) -> Parsed:
+    if name == DEFAULT_POOL:
+        raise Refused("The pool `default` takes no file: it is the machines that have joined it. Choose another name.")
+    parsed = parse(yaml, file_name, overrides, as_pool=True)
+    if parsed.unsupported:
+        raise SpecError(*parsed.unsupported)
+    if parsed.spec.tasks[0].num_nodes > 1:
+        raise Refused(
+            f"{file_name}: num_nodes: a worker is one machine. Put it in a job, which then takes several workers."
+        )
+    return parsed
+
+
+def draft_pool(
+    caller: Caller,
+    name: str,
+    parsed: Parsed,
+    uploads: Mapping[str, str],
+    mode: str,
+    workspace: str | None,
+    workers: int | None = None,
+) -> Draft:
+    """Makes the checks that may be slow, and so run outside the write lock. `save_draft` makes the others."""
     existing = visible_pools(caller).filter(name=name).first()
     pool = _pool_to_change(caller, name, existing, workspace or parsed.spec.workspace)
     spec, changes = policy.review(caller, "pool", parsed.spec, pool.workspace.name, name)
@@ -87,24 +126,32 @@ def apply_pool(
         foreseen_rooms=list(map(to_json, rooms)),
     )
     current_uploads = pool.version.uploads if pool.version else {}
-    uploads = owned_uploads(caller, spec, uploads or {}, current_uploads.values())
+    uploads = owned_uploads(caller, spec, uploads, current_uploads.values())
     if stored := versions.stored_uploads(pool, uploads):
         uploads = current_uploads = stored  # New times alone must not replace workers.
+    version.uploads = uploads
+    sized = in_force.SIZE.write(spec, ((min_workers, max_workers),)) if infra else spec
+    return Draft(pool, version, sized, tuple(current_uploads.values()), warnings)
+
+
+def save_draft(caller: Caller, draft: Draft) -> Pool:
+    pool, version, limits, infra = draft.pool, draft.version, draft.spec.pool, draft.version.infra
+    assert limits
     with writing():
         # Checked again under the write lock, so that retention cannot delete the uploads before the version is saved.
-        version.uploads = owned_uploads(caller, spec, uploads, current_uploads.values())
-        pool = _require_live(pool) if existing else actions.create_pool(caller, name, pool.workspace.name)
-        volume_rules.check_pool_file(pool, infra, task)
+        owned_uploads(caller, draft.spec, version.uploads, draft.inherited_uploads)
+        pool = require_live(pool) if pool.pk else actions.create_pool(caller, pool.name, pool.workspace.name)
+        volume_rules.check_pool_file(pool, infra, draft.spec.tasks[0])
         outcome = versions.save(pool, version)
         if limits.shared_paths is not None and set(limits.shared_paths) != set(pool.shared_paths):
             actions.set_shared_paths(caller, pool, limits.shared_paths)
-        pool.min_workers, pool.max_workers = min_workers, max_workers
+        pool.min_workers, pool.max_workers = (limits.min_workers, limits.max_workers) if infra else (0, 0)
         _save_pool(caller, pool, infra, limits.health_check, limits.health_interval)
-        size = count(max_workers, "worker") if min_workers == max_workers else f"{min_workers} to {max_workers} workers"
+        size = in_force.size_text(pool.min_workers, pool.max_workers)
         actions.record_event(
             caller, pool, "pool.apply", f"{outcome}, for {size} on {infra}." if infra else f"{outcome}."
         )
-    return pool, warnings
+    return pool
 
 
 def rollback(caller: Caller, pool: Pool, to: int | None = None) -> list[Problem]:
@@ -114,11 +161,11 @@ def rollback(caller: Caller, pool: Pool, to: int | None = None) -> list[Problem]
     """
     require_pool_owner(caller, pool)
     caller.require_member("roll pools back")
-    pool = _require_live(pool)
+    pool = require_live(pool)
     version = versions.rollback_target(pool, to)
     warnings = _check_rollback(caller, pool, version)
     with writing():
-        checked_at, pool = pool.version_id, _require_live(pool)
+        checked_at, pool = pool.version_id, require_live(pool)
         if pool.version_id != checked_at:
             raise Conflict(f"Pool {pool} has just changed to {pool.version}. Look at it, and try again.")
         version.refresh_from_db()
@@ -136,7 +183,7 @@ def rollback(caller: Caller, pool: Pool, to: int | None = None) -> list[Problem]
 def resize_pool(caller: Caller, pool: Pool, workers: int) -> list[Problem]:
     """Sets a fixed size, without creating a version. Returns warnings."""
     require_pool_owner(caller, pool)
-    _require_live(pool)
+    require_live(pool)
     if pool.job_id:
         raise Refused(f"Pool {pool} has as many workers as its job needs, so it has no size to set.")
     if not (pool.infra and pool.version):
@@ -152,6 +199,12 @@ def resize_pool(caller: Caller, pool: Pool, workers: int) -> list[Problem]:
         Pool.objects.filter(id=pool.id).update(min_workers=workers, max_workers=workers)
         actions.record_event(caller, pool, "pool.resize", f"Resized to {count(workers, 'worker')}.")
     return [Problem(warning) for warning in warnings]
+
+
+def require_live(pool: Pool) -> Pool:
+    if live := Pool.objects.filter(id=pool.id, down_requested_at=None).first():
+        return live
+    raise Conflict(f"Pool {pool} is being brought down. Apply its file again once it is gone.")
 
 
 def _check_rollback(caller: Caller, pool: Pool, version: PoolVersion) -> list[str]:
@@ -205,7 +258,7 @@ def _check_provider(caller: Caller, pool: Pool, provider: Provider, task: TaskSp
     if provider.elastic and workers > provider.max_workers:
         raise Refused(
             f"{provider.infra} has at most {count(provider.max_workers, 'worker')}, so it cannot hold {workers}."
-            " Ask for fewer, or have an admin raise its --max-workers."
+            " Ask for fewer, or have an admin raise the infra's `--max-workers`."
         )
     return provider.admit(caller, pool, task.resources, workers)
 
@@ -220,19 +273,6 @@ def _sources_and_sizes(provider: Provider, task: TaskSpec) -> tuple[list[Source]
     return offers.sources_of(found), distinct_sizes(room for room in best_rooms if room.cpus and room.memory)
 
 
-def _parse_pool_file(name: str, yaml: str, file_name: str, overrides: Overrides) -> Parsed:
-    if name == DEFAULT_POOL:
-        raise Refused("The pool `default` takes no file: it is the machines that have joined it. Choose another name.")
-    parsed = parse(yaml, file_name, overrides, as_pool=True)
-    if parsed.unsupported:
-        raise SpecError(*parsed.unsupported)
-    if parsed.spec.tasks[0].num_nodes > 1:
-        raise Refused(
-            f"{file_name}: num_nodes: a worker is one machine. Put it in a job, which then takes several workers."
-        )
-    return parsed
-
-
 def _pool_to_change(caller: Caller, name: str, pool: Pool | None, workspace: str | None) -> Pool:
     """Returns `pool` if the caller may change it, or a new unsaved pool if `pool` is None."""
     if pool is None:
@@ -241,9 +281,3 @@ def _pool_to_change(caller: Caller, name: str, pool: Pool | None, workspace: str
     if workspace and workspace != pool.workspace.name:
         raise Refused(f"Pool {pool} belongs to workspace {pool.workspace}, and cannot move to {workspace}.")
     return pool
-
-
-def _require_live(pool: Pool) -> Pool:
-    if live := Pool.objects.filter(id=pool.id, down_requested_at=None).first():
-        return live
-    raise Conflict(f"Pool {pool} is being brought down. Apply its file again once it is gone.")

@@ -27,15 +27,9 @@ def save(pool: Pool, version: PoolVersion) -> str:
     A version that would build the same workers is updated instead, if it is current and works, or is still in use.
     """
     current = pool.version
-    if current and _worker_inputs(current) == _worker_inputs(version):
-        if not current.failures and _may_stand_for(current, version):
-            _copy_file(version, current)
-            return f"Kept {current}"
-    elif current:
-        for earlier in _earlier_in_use(pool):
-            if _worker_inputs(earlier) == _worker_inputs(version) and _may_stand_for(earlier, version):
-                _copy_file(version, earlier)
-                return go_back(pool, earlier)
+    if same := stand_in(pool, version):
+        _copy_file(version, same)
+        return f"Kept {current}" if same == current else go_back(pool, same)
     if current:
         current.serves_up_to = pool.highest_version
         current.health_check, current.health_interval = pool.health_check, pool.health_interval
@@ -48,10 +42,29 @@ def save(pool: Pool, version: PoolVersion) -> str:
     return f"Applied {version}"
 
 
+def stand_in(pool: Pool, version: PoolVersion) -> PoolVersion | None:
+    """The stored version that `save` would use instead of adding this one."""
+    if not (current := pool.version):
+        return None
+    inputs = _worker_inputs(version)
+    if _worker_inputs(current) == inputs:
+        return current if not current.failures and _may_stand_for(current, version) else None
+    same = (one for one in _earlier_in_use(pool) if _worker_inputs(one) == inputs and _may_stand_for(one, version))
+    return next(same, None)
+
+
 def stored_uploads(pool: Pool, uploads: dict[str, str]) -> dict[str, str] | None:
     """The uploads of a version in use that differ from these at most in their times. Call it outside the write lock."""
     in_use = [pool.version, *_earlier_in_use(pool)] if pool.version else []
     return next((version.uploads for version in in_use if hookspecs.same_files(version.uploads, uploads)), None)
+
+
+def secrets_of(version: PoolVersion) -> dict[str, str]:
+    """The values of the version's secrets, by name. Empty if they cannot be decrypted."""
+    try:
+        return unseal(version.sealed_secrets)[0] if version.sealed_secrets else {}
+    except InvalidToken:
+        return {}
 
 
 def default_target(pool: Pool) -> PoolVersion | None:
@@ -129,8 +142,5 @@ def _worker_inputs(version: PoolVersion) -> object:
 
     The task's name is left out: it defaults to the file's name, and renaming a file should not replace workers.
     """
-    try:
-        secrets = unseal(version.sealed_secrets) if version.sealed_secrets else None
-    except InvalidToken:
-        secrets = version.sealed_secrets
+    secrets = secrets_of(version) or version.sealed_secrets
     return replace(version.spec.tasks[0], name=""), version.home, version.infra, version.uploads, secrets

@@ -49,4 +49,4 @@ def test_a_foreign_machine_whose_name_fits_no_route_is_listed_without_a_button(w
     client.force_login(world.admin.user)
     page = client.get("/infra/").text
     assert "skyweb-ab copy/2" in page
-    assert page.count("Remove this machine") == page.count("/infra/_foreign/skyweb-ab-1/remove/") == 1
+    assert page.count(">Remove</button>") == page.count("/infra/_foreign/skyweb-ab-1/remove/") == 1

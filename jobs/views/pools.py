@@ -20,6 +20,8 @@ from jobs.states import TaskState
 from jobs.views.rows import job_url_builder
 from pools import versions
 from pools.access import get_pool, get_worker, visible_pools
+from pools.forms import NewEmptyPool, ResizePool, SharePaths
+from pools.maintenance.forms import drain_form
 from pools.maintenance.views import page_context
 from pools.models import Pool, WorkerStatus
 from pools.replies import WorkerOut, pools_out
@@ -40,7 +42,11 @@ def show_all(request: HttpRequest) -> HttpResponse:
     for pool in pools:
         pool["more_workers"] = max(0, len(pool["workers"]) - WORKERS_IN_LIST)
         pool["workers"] = pool["workers"][:WORKERS_IN_LIST]
-    context = {"pools": pools, "workspaces": visible_workspaces(caller).order_by("id")}
+    context = {
+        "pools": pools,
+        "create_form": NewEmptyPool(request),
+        "drain_form": drain_form(request, None) if caller.is_admin else None,
+    }
     return render(request, "pools/list.html", context | page_context(caller, None))
 
 
@@ -50,11 +56,16 @@ def show_pool(request: HttpRequest, pool: str) -> HttpResponse:
     found = get_pool(caller, pool)
     may_change = caller.may_change(found.owner_id) and not found.job_id  # Only the scheduler changes a job pool.
     valid_tokens = found.join_tokens.filter(revoked_at=None, expires_at__gt=timezone.now()).exclude(created_by=None)
+    task = found.version.spec.tasks[0] if found.version and not found.job_id else None
     context = {
         "pool": _pools_with_jobs(caller, [found])[0],
         "may_change": may_change,
         "rollback_to": versions.default_target(found) if may_change and found.version_id else None,
-        "may_share": caller.is_admin,
+        "share_form": SharePaths(request, found) if may_change and caller.is_admin else None,
+        "resize_form": ResizePool(request, found) if may_change and found.infra else None,
+        "drain_form": drain_form(request, found) if may_change else None,
+        "envs": sorted(task.envs.items()) if task else (),
+        "secret_names": sorted(task.secrets) if task and may_change else (),
         "open_paths": shared_paths.merged(settings.SHARED_PATHS, found.shared_paths),
         "queued": found.tasks.filter(state=TaskState.QUEUED).count(),
         "events": found.events.order_by("-id")[:MAX_EVENTS],
@@ -78,6 +89,7 @@ def show_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
         "worker": listed,
         "reason": listed["detail"] if listed else row.condition[1],
         "may_change": caller.may_change(found.owner_id),
+        "drain_form": drain_form(request, row) if caller.may_change(found.owner_id) else None,
         "next_try": row.retry_at if row.retry_at and row.retry_at > timezone.now() else None,
         "unsaved": unsaved.kept(worker=row, job__workspace__in=visible_workspaces(caller)).select_related("job")[
             :MAX_EVENTS

@@ -47,8 +47,8 @@ def save_infra(caller: Caller, kind: str, name: str, options: dict[str, Any], re
     caller.require_admin("set up infra")
     if not replace and Infra.objects.filter(kind=kind, name=name).exists():
         raise Conflict(
-            f"name: {kind}/{name} exists. Edit it on the Infra page, or add --replace: options that are left out then"
-            " go back to their defaults."
+            f"name: {kind}/{name} exists. Edit it on the Infra page, or add `--replace`: options that are left out"
+            " then go back to their defaults."
         )
     options = checked_options(kind, name, options)
     credentials = {one.name: options.pop(one.name) for one in options_of(kind) if one.secret and one.name in options}
@@ -160,14 +160,7 @@ def remove_infra(caller: Caller, name: str) -> None:
     caller.require_admin("remove infra")
     with writing():
         infra = get_infra(name)
-        # A pool that is moving to another infra still counts: if the move fails, it creates workers of its
-        # `serving_version` on this infra again.
-        pools = {*Pool.objects.filter(Q(infra=str(infra)) | Q(serving_version__infra=str(infra)), removed_at=None)}
-        pools |= {worker.pool for worker in placed_workers().filter(infra=str(infra))}
-        versions = PoolVersion.objects.filter(pool__removed_at=None, pool__job_id__isnull=False).select_related("pool")
-        pools |= {one.pool for one in versions if any(source["infra"] == str(infra) for source in one.sources)}
-        if pools:
-            raise Conflict(f"Pool {listed(sorted(map(str, pools)))} is on {infra}. Bring it down first.")
+        require_unused(infra)
         # Any machines still recorded on this infra belong to purged workers. Mark them gone, or the provisioner would
         # keep trying to delete them through an infra that no longer exists.
         left = Worker.objects.filter(infra=str(infra)).exclude(machine_state=Worker.MachineState.GONE)
@@ -175,6 +168,17 @@ def remove_infra(caller: Caller, name: str) -> None:
         ForeignMachine.objects.filter(infra=str(infra)).delete()
         infra.delete()
         audit.record(caller, "infra.remove", str(infra))
+
+
+def require_unused(infra: Infra) -> None:
+    # A pool that is moving to another infra still counts: if the move fails, it creates workers of its
+    # `serving_version` on this infra again.
+    pools = {*Pool.objects.filter(Q(infra=str(infra)) | Q(serving_version__infra=str(infra)), removed_at=None)}
+    pools |= {worker.pool for worker in placed_workers().filter(infra=str(infra))}
+    versions = PoolVersion.objects.filter(pool__removed_at=None, pool__job_id__isnull=False).select_related("pool")
+    pools |= {one.pool for one in versions if any(source["infra"] == str(infra) for source in one.sources)}
+    if pools:
+        raise Conflict(f"Pool {listed(sorted(map(str, pools)))} is on {infra}. Bring it down first.")
 
 
 def get_infra(name: str) -> Infra:

@@ -39,7 +39,7 @@ def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: 
         if len(choices) > 1:
             everything = listed([*choices, LOCAL], 20)
             raise Refused(
-                f"Say where the pool goes, with `infra` under `resources` or --infra. There are {everything}."
+                f"Say where the pool goes, with `infra` under `resources` or `--infra`. There are {everything}."
             )
         if kind and not known:
             raise Refused(f"resources.infra: no {kind} infra is set up. An admin adds one with `skyweb infra add`.")
@@ -61,16 +61,27 @@ def pins_in(task: TaskSpec, workspace: Workspace, current: str = "") -> set[str]
     return fixed | (matched & {current} or set(filter(workspace.allows_infra, matched)) or matched)
 
 
+def imports_infra(caller: Caller, task: TaskSpec) -> bool:
+    """Whether `choose_infra` would save an infra. Otherwise it writes nothing."""
+    return any(_entry_to_import(caller, *split_infra(one.infra)) for one in task.resources if one.infra)
+
+
+def _entry_to_import(caller: Caller, kind: str, name: str) -> str | None:
+    path = Path(NODE_POOLS_FILE).expanduser()
+    if kind != "ssh" or not name or not caller.is_admin or not path.is_file():
+        return None
+    if Infra.objects.filter(kind=kind, name__iexact=name).exists():
+        return None
+    keys = read_node_pools(path.read_bytes(), NODE_POOLS_FILE)
+    return next((key for key in keys if key.lower() == name.lower()), None)
+
+
 def _find_or_import(caller: Caller, kind: str, name: str) -> str:
     """Returns `KIND/NAME` for this infra. For an admin, an unknown SSH infra is first imported from NODE_POOLS_FILE."""
     if infra := Infra.objects.filter(kind=kind, name__iexact=name).first():
         return str(infra)
-    path = Path(NODE_POOLS_FILE).expanduser()
-    if kind == "ssh" and caller.is_admin and path.is_file():
-        source = path.read_bytes()
-        for key in read_node_pools(source, NODE_POOLS_FILE):
-            if key.lower() == name.lower():
-                return str(import_node_pools(caller, source, NODE_POOLS_FILE, key)[0])
+    if key := _entry_to_import(caller, kind, name):
+        return str(import_node_pools(caller, Path(NODE_POOLS_FILE).expanduser().read_bytes(), NODE_POOLS_FILE, key)[0])
     known = listed([*map(str, Infra.objects.order_by("name")), LOCAL], 20)
     raise Refused(
         f"resources.infra: {kind}/{name} is not set up; there is {known}. An admin adds it with `skyweb infra add`"

@@ -1,11 +1,5 @@
-"""The infra page, and the form that adds or edits an infra."""
+"""The infra page, and the routes of its forms and buttons."""
 
-import json
-from contextlib import suppress
-from typing import Any
-
-import yaml
-from django import forms
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
@@ -15,57 +9,14 @@ from pools.access import get_pool, visible_pools
 from pools.infra import actions
 from pools.infra.api import listing
 from pools.infra.availability import available
-from pools.models import Infra
+from pools.infra.forms import EditInfra, MapNames, NewInfra
+from pools.models import ForeignMachine, Infra
 from pools.providers.registry import kinds
 from pools.provisioning import foreign
-from skyweb.base.errors import Refused
-from skyweb.base.web.forms import clean_or_refuse
-from users.access import caller_of
-
-
-class MapForm(forms.Form):
-    pool = forms.CharField(max_length=255)
-    names = forms.CharField(required=False, max_length=5000)
-
-
-class OptionsForm(forms.Form):
-    """A field for each option that the provider of `kind` declares."""
-
-    name = forms.CharField(max_length=255)
-
-    def __init__(self, kind: str, row: Infra | None, data: Any) -> None:
-        super().__init__(data, initial={"name": row.name} if row else {})
-        self.options = sorted(actions.options_of(kind), key=lambda option: not option.required)
-        self.fields["name"].disabled = bool(row)
-        for option in self.options:
-            secret_help = " It is stored encrypted and never shown." + " Leave this empty to keep it." * bool(row)
-            format_help = {"array": " One per line.", "object": " As YAML."}.get(
-                option.type, secret_help * option.secret
-            )
-            common: dict[str, Any] = {"required": False, "help_text": option.help + format_help}
-            value = row.options.get(option.name) if row else None
-            if option.type == "boolean":
-                self.fields[option.name] = forms.BooleanField(**common)
-                value = option.default if value is None else value
-            elif option.file or option.type in ("array", "object"):
-                self.fields[option.name] = forms.CharField(widget=forms.Textarea({"rows": 4}), **common)
-                value = value and (_format_list(value) if option.type == "array" else yaml.safe_dump(value))
-            else:
-                widget = forms.PasswordInput if option.secret else forms.TextInput
-                self.fields[option.name] = forms.CharField(
-                    widget=widget({"placeholder": option.default or ""}), **common
-                )
-            self.initial[option.name] = value
-
-    def option_values(self) -> dict[str, Any]:
-        values = ((one, self.cleaned_data[one.name]) for one in self.options)
-        return {
-            one.name: [_parse_list_item(line) for line in value.splitlines() if line.strip()]
-            if one.type == "array"
-            else value
-            for one, value in values
-            if value != ""
-        }
+from skyweb.base.errors import NotFound
+from skyweb.base.web.confirmation import Question, confirm
+from skyweb.base.wording import listed
+from users.access import Caller, caller_of
 
 
 def show(request: HttpRequest) -> HttpResponse:
@@ -77,30 +28,15 @@ def show(request: HttpRequest) -> HttpResponse:
         # fetches fresh stock.
         "available": available(caller, refresh="HX-Request" in request.headers),
         "kinds": kinds(),
-        "pools": visible_pools(caller),
+        "pools": [(pool, MapNames(request, pool) if caller.is_admin else None) for pool in visible_pools(caller)],
     }
     return render(request, "pools/infra/list.html", context)
 
 
 def edit(request: HttpRequest, kind: str = "", name: str = "") -> HttpResponse:
-    caller = caller_of(request)
-    caller.require_admin("set up infra")
-    row = actions.get_infra(name) if name else None
-    kind = row.kind if row else kind
-    form = OptionsForm(kind, row, request.POST if request.method == "POST" else None)
-    if form.is_valid():
-        try:
-            saved = actions.save_infra(caller, kind, form.cleaned_data["name"], form.option_values(), replace=bool(row))
-        except Refused as error:
-            form.add_error(None, str(error))
-        else:
-            messages.success(request, f"Saved {saved}. Check it before a job depends on it.")
-            return redirect("infra")
-    if form.is_bound:  # Blank the credentials, so that a redisplayed form never contains them.
-        form.data = {key: request.POST[key] for key in request.POST} | {
-            one.name: "" for one in form.options if one.secret
-        }
-    return render(request, "pools/infra/form.html", {"form": form, "kind": kind, "row": row})
+    caller_of(request).require_admin("set up infra")
+    form = EditInfra(request, actions.get_infra(name)) if name else NewInfra(request, kind)
+    return redirect("infra") if form.submit() else render(request, "pools/infra/form.html", {"form": form})
 
 
 @require_POST
@@ -113,14 +49,22 @@ def check(request: HttpRequest, name: str) -> HttpResponse:
 
 @require_POST
 def remove(request: HttpRequest, name: str) -> HttpResponse:
-    actions.remove_infra(caller_of(request), name)
+    caller = caller_of(request)
+    caller.require_admin("remove infra")
+    confirm(request, ask_to_remove(caller, actions.get_infra(name)))
+    actions.remove_infra(caller, name)
     messages.success(request, f"Removed {name}.")
     return redirect("infra")
 
 
 @require_POST
 def remove_foreign_machine(request: HttpRequest, name: str) -> HttpResponse:
-    foreign.request_removal(caller_of(request), name)
+    caller = caller_of(request)
+    caller.require_admin("remove another server's machines")
+    if not (machine := foreign.visible(caller).filter(name=name).first()):
+        raise NotFound(f"Machine {name} is no longer listed as foreign.")
+    confirm(request, ask_to_remove_machine(caller, machine))
+    foreign.request_removal(caller, name)
     messages.success(request, f"Machine {name} is being removed.")
     return redirect("infra")
 
@@ -129,20 +73,18 @@ def remove_foreign_machine(request: HttpRequest, name: str) -> HttpResponse:
 def map_pool(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
     caller.require_admin("map clouds and GPU names to a pool")
-    given = clean_or_refuse(MapForm(request.POST))
-    actions.map_pool(caller, get_pool(caller, given["pool"]), given["names"].replace(",", " ").split())
-    messages.success(request, f"Saved what pool {given['pool']} stands for.")
+    MapNames(request, get_pool(caller, request.POST.get("pool", ""))).submit_or_refuse()
     return redirect("infra")
 
 
-def _format_list(items: list[Any]) -> str:
-    """Shows a list option with one item per line. An item that is a mapping, such as an SSH host, is shown as JSON."""
-    return "\n".join(item if isinstance(item, str) else json.dumps(item) for item in items)
+def ask_to_remove(caller: Caller, infra: Infra) -> Question:
+    actions.require_unused(infra)
+    lost = [f"Its options{' and its stored credentials' if infra.sealed_options else ''} are forgotten."]
+    if machines := listed(foreign.visible(caller).filter(infra=str(infra))):
+        lost.append(f"So are its foreign machines, which go on running: {machines}.")
+    return Question(f"Remove infra {infra}?", "Remove", lost)
 
 
-def _parse_list_item(line: str) -> Any:
-    """Reads back one line that `_format_list` wrote."""
-    with suppress(ValueError, RecursionError):
-        if line.lstrip().startswith("{"):
-            return json.loads(line)
-    return line.strip()
+def ask_to_remove_machine(caller: Caller, machine: ForeignMachine) -> Question:
+    lost = "It is deleted with its files, and whatever runs on it is killed. Another server may still be using it."
+    return Question(f"Remove machine {machine} of {machine.infra}?", "Remove", [lost])

@@ -27,13 +27,13 @@ def drain(caller: Caller, scope: Scope, evict: bool = True, reason: str = "", at
 
     With `evict`, the jobs that are running then are also stopped and queued again. Returns the event's message.
     """
-    _require_may_drain(caller, scope)
+    require_may_drain(caller, scope)
     if len(reason) > MAX_REASON:
         raise Refused(f"The reason has {len(reason):,} characters. Shorten it to {MAX_REASON}.")
     now = timezone.now()
     row = Drain(starts_at=at or now, in_force=not at, evict=evict, reason=printable(reason), actor=caller.user.username)
     if at and abs(at - now) > MAX_NOTICE:
-        raise Refused(f"{at.isoformat()} is more than a year {'ahead' if at > now else 'in the past'}. Check the date.")
+        raise Refused(f"{row.time_text} is more than a year {'ahead' if at > now else 'in the past'}. Check the date.")
     if at and at <= now:
         raise Refused(f"{row.time_text} is in the past. Give a later time, or none to drain now.")
     with writing():
@@ -44,17 +44,37 @@ def drain(caller: Caller, scope: Scope, evict: bool = True, reason: str = "", at
             row.host = scope.host if scope.infra not in ("", LOCAL) and not scope.offer else ""
         else:
             row.pool = scope
-        if earlier := Drains(Drain.objects.all()).own(scope):
+        replaced = []
+        if earlier := own_drain(scope):
+            replaced = describe_replaced(earlier, row.evict, row.reason, at)
+            if earlier.in_force and not at:
+                row.starts_at = earlier.starts_at
             earlier.delete()
         row.save()
         _update_workers(row)
         what = f"will be drained at {row.time_text}" if at else "was drained"
-        return _record(caller, scope, "drain", f"{what}{'' if evict else ', letting its jobs finish'}{row.ending}")
+        what += f"{'' if evict else ', letting its jobs finish'}{row.ending}"
+        return _record(caller, scope, "drain", " ".join([what, *replaced]))
+
+
+def own_drain(scope: Scope) -> Drain | None:
+    return Drains(Drain.objects.all()).own(scope)
+
+
+def describe_replaced(earlier: Drain, evict: bool, reason: str, at: datetime | None) -> list[str]:
+    """Returns a sentence for each term of a drain that a new one with these terms would undo."""
+    undone = {
+        f"The reason “{earlier.reason}” no longer applies.": earlier.reason not in ("", reason),
+        f"The drain at {earlier.time_text} no longer applies.": not earlier.in_force and at != earlier.starts_at,
+        "The drain that was in force is lifted until the new time.": earlier.in_force and at,
+        "Running jobs may no longer finish.": evict and not earlier.evict,
+    }
+    return [sentence for sentence, applies in undone.items() if applies]
 
 
 def undrain(caller: Caller, scope: Scope) -> str:
     """Lifts or cancels the scope's own drain, and returns the event's message. Narrower and wider drains stay."""
-    _require_may_drain(caller, scope)
+    require_may_drain(caller, scope)
     with writing():
         drains = Drains(Drain.objects.select_related("pool", "worker"))
         own = drains.own(scope)
@@ -105,7 +125,7 @@ def _return_to_service(worker: Worker) -> None:
     hookspecs.forget_suspicions(worker)
 
 
-def _require_may_drain(caller: Caller, scope: Scope) -> None:
+def require_may_drain(caller: Caller, scope: Scope) -> None:
     if scope is None:
         caller.require_admin("drain or undrain everything")
     else:

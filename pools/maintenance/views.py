@@ -1,11 +1,7 @@
-"""The forms that drain and undrain, and what the pages show of drains."""
+"""The routes that drain and undrain, and what the pages show of drains."""
 
-from datetime import UTC, datetime
 from functools import partial
-from typing import Any
-from zoneinfo import ZoneInfo, available_timezones
 
-from django import forms
 from django.contrib import messages
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
@@ -15,43 +11,19 @@ from django.views.decorators.http import require_POST
 from pools.access import get_pool, get_worker, visible_pools
 from pools.maintenance import actions
 from pools.maintenance.coverage import Scope
+from pools.maintenance.forms import drain_form
 from pools.maintenance.replies import DrainOut, drain_status, drains_out, load_drains
 from pools.models import Drain, Pool, Worker, WorkerStatus
-from pools.models.drains import MAX_REASON
-from skyweb.base.web.forms import clean_or_refuse
 from skyweb.base.web.pages import redirect_back
-from skyweb.moments import parse_moment
 from users.access import Caller, caller_of
 
 MAX_BANNERS = 3
 DRAINED_STATUSES = (WorkerStatus.DRAINING, WorkerStatus.DRAINED)
 
 
-class DrainForm(forms.Form):
-    zone = forms.CharField(required=False, max_length=100, widget=forms.HiddenInput)  # The browser's.
-    reason = forms.CharField(required=False, max_length=MAX_REASON, help_text="Users see it in why their jobs wait.")
-    at = forms.CharField(
-        required=False, max_length=100, help_text="Such as 22:00, +2h or 2030-01-31 22:00, in UTC. Empty for now."
-    )
-    evict = forms.BooleanField(required=False, initial=True, help_text="Stop running jobs, and queue them again.")
-
-    def clean_at(self) -> datetime | None:
-        if not (text := self.cleaned_data["at"]):
-            return None
-        zone = self.cleaned_data.get("zone")
-        try:
-            return parse_moment(text, ZoneInfo(zone) if zone and zone in available_timezones() else UTC)
-        except ValueError as error:
-            raise forms.ValidationError(str(error)) from None
-
-    def clean(self) -> dict[str, Any]:
-        return {name: value for name, value in self.cleaned_data.items() if name != "zone"}
-
-
 @require_POST
 def drain(request: HttpRequest, pool: str | None = None, worker: str | None = None) -> HttpResponse:
-    scope, given = _scope(request, pool, worker), clean_or_refuse(DrainForm(request.POST))
-    messages.success(request, actions.drain(caller_of(request), scope, **given))
+    drain_form(request, _scope(request, pool, worker)).submit_or_refuse()
     return redirect_back(request, "pools")
 
 

@@ -5,6 +5,7 @@ import pytest
 from pools.apply import apply_pool
 from pools.models import Infra, JoinToken, Pool, PoolEvent, PoolVersion, Worker
 from pools.workers.join import issue_join_token
+from tests.support.pages import agree, form_with, forms_of, question_of
 
 
 @pytest.fixture
@@ -21,9 +22,12 @@ def pool(world):
     return made
 
 
-def act(browser, row, action, **fields):
-    data = {"action": action, "_selected_action": row.pk, **fields}
-    return browser.post(f"/admin/pools/{row._meta.model_name}/", data, follow=True).text
+def choose(browser, row, action):
+    return browser.post(f"/admin/pools/{row._meta.model_name}/", {"action": action, "_selected_action": row.pk})
+
+
+def act(browser, row, action):
+    return browser.get(agree(choose(browser, row, action)).url).text
 
 
 @pytest.mark.parametrize("model", [Pool, PoolVersion, Worker, JoinToken, PoolEvent])
@@ -37,19 +41,21 @@ def test_rows_can_be_found_and_read_but_not_edited(browser, pool, model):
 
 
 def test_a_pool_is_applied_resized_and_brought_down(world, browser):
-    refused = browser.post("/admin/pools/pool/add/", {"name": "p", "mode": "rolling", "yaml": "setup: typed"}).text
-    assert "add `pool" in refused
+    add = form_with(browser, "/admin/pools/pool/add/", "Apply")
+    refused = add.send(name="p", yaml="setup: typed").text
+    assert "add <code>pool" in refused
     assert "setup: typed" in refused
-    browser.post("/admin/pools/pool/add/", {"name": "p", "mode": "rolling", "yaml": "pool: {workers: 1}"})
+    add.send(name="p", yaml="pool: {workers: 1}")
     pool = Pool.objects.get(name="p")
-    assert "pool: {workers: 1}" in act(browser, pool, "apply")
-    act(browser, pool, "apply", confirmed=1, mode="blue_green", yaml="pool: {workers: 1}\nsetup: b")
-    act(browser, pool, "resize", confirmed=1, workers=2)
-    act(browser, pool, "map_names", confirmed=1, names="GCP, A100")
-    assert 'value="a100 gcp"' in act(browser, pool, "map_names")
-    job_id = world.submit(pool="p")
-    assert f"unfinished job: {job_id}" in act(browser, pool, "bring_down", confirmed=1)
-    act(browser, pool, "bring_down", confirmed=1, force="on")
+    page = f"/admin/pools/pool/{pool.id}/edit/"
+    assert page in browser.get("/admin/pools/pool/").text
+    form_with(browser, page, "Set the size").send(workers=2)
+    agree(form_with(browser, page, "Apply").send(mode="blue_green", yaml="pool: {workers: 1}\nsetup: b"))
+    form_with(browser, page, "Save").send(names="GCP, A100")
+    assert 'value="a100, gcp"' in browser.get(page).text
+    world.submit(pool="p")
+    assert "Its running and waiting jobs are ended." in question_of(choose(browser, pool, "bring_down")).losses
+    act(browser, pool, "bring_down")
     pool.refresh_from_db()
     assert (pool.version.number, pool.version.mode, pool.max_workers) == (2, "blue_green", 2)
     assert pool.down_requested_at
@@ -66,10 +72,12 @@ def test_workers_are_cared_for_and_tokens_revoked(browser, pool):
 
 
 def test_infra_is_checked_as_it_is_saved(browser):
-    form = {"kind": "ssh", "name": "lab"}
-    assert "not a host name" in browser.post("/admin/pools/infra/add/", form | {"options": '{"hosts": ["-x"]}'}).text
-    browser.post("/admin/pools/infra/add/", form | {"options": '{"hosts": ["a"]}'})
-    browser.post(f"/admin/pools/infra/{Infra.objects.get().pk}/change/", {"options": '{"hosts": ["b"]}'})
+    add = next(
+        form for form in forms_of(browser.get("/admin/pools/infra/add/")) if form.fields.get("form") == ["add-ssh"]
+    )
+    assert "Entry 1: &#x27;-x&#x27; is not a host name" in add.send(name="lab", hosts="-x").text
+    add.send(name="lab", hosts="a")
+    form_with(browser, f"/admin/pools/infra/{Infra.objects.get().pk}/change/", "Save").send(hosts="b")
     assert Infra.objects.get().options == {"hosts": [{"host": "b"}]}
     act(browser, Infra.objects.get(), "remove")
     assert not Infra.objects.exists()

@@ -15,6 +15,7 @@ from pools.apply import apply_pool, resize_pool, rollback
 from pools.models import Pool, PoolVersion, Worker
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.spec import Overrides
+from tests.support.pages import agree
 from tests.support.uploading import upload
 from users.models import User, Workspace
 
@@ -104,9 +105,9 @@ def test_the_page_shows_a_failed_update_and_rolls_it_back_once(world, client):
     client.force_login(world.admin.user)
     page = client.get("/pools/p/").text
     assert "0 of 1 worker ready" in page and "&lt;b&gt;no driver" in page and "Roll back to version 2" in page
-    client.post("/pools/p/rollback/", {"to": 2}), client.post("/pools/p/rollback/", {"to": 2})
+    agree(client.post("/pools/p/rollback/", {"to": 2})), agree(client.post("/pools/p/rollback/", {"to": 2}))
     assert pool().version.number == 2
-    client.post("/admin/pools/pool/", {"action": "roll_back", "_selected_action": pool().pk, "confirmed": 1})
+    agree(client.post("/admin/pools/pool/", {"action": "roll_back", "_selected_action": pool().pk}))
     assert pool().version.number == 1
 
 

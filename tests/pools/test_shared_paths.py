@@ -12,6 +12,7 @@ from pools.models import Pool, Worker
 from skyweb.base.config import environment
 from skyweb.base.errors import Forbidden
 from skyweb.spec import SpecError
+from tests.support.pages import form_with, question_of
 
 ON_SSH = "pool: {{workers: 0}}\nresources: {{infra: ssh/{}}}\nconfig: {{skyweb: {{{}}}}}"
 
@@ -92,12 +93,14 @@ def test_a_member_keeps_an_admins_paths_but_cannot_change_or_move_them(world, me
 def test_an_admin_sets_the_paths_on_the_pools_page_and_in_the_admin(world, client, settings):
     settings.SHARED_PATHS = ["/run/all"]
     client.force_login(world.admin.user)
-    page = client.post("/pools/default/shared-paths/", {"paths": " /tmp/<b>\r\n\r\n~/data:ro"}, follow=True).text
+    stale = form_with(client, "/pools/default/", "Save the paths")
+    page = client.get(stale.send(paths=" /tmp/<b>\r\n\r\n~/data:ro").url).text
     assert '/run/all <span class="muted">in every pool</span>\n/tmp/&lt;b&gt;\n~/data:ro' in page
-    form = {"action": "set_shared_paths", "_selected_action": Pool.objects.get().id}
-    assert "~/data:ro" in client.post("/admin/pools/pool/", form).text
-    assert "not a full path" in client.post("/admin/pools/pool/", form | {"confirmed": 1, "paths": "data"}).text
-    client.post("/admin/pools/pool/", form | {"confirmed": 1, "paths": "/tmp/c"})
+    assert question_of(stale.send(paths="/tmp/other"))
+    form = form_with(client, f"/admin/pools/pool/{Pool.objects.get().id}/edit/", "Save the paths")
+    assert "~/data:ro" in form.fields["paths"][0]
+    assert "not a full path" in form.send(paths="data").text
+    form.send(paths="/tmp/c")
     assert client.get("/api/v1/pools/default").json()["shared_paths"] == ["/tmp/c"]
 
 

@@ -17,6 +17,7 @@ from skyweb.spec import Overrides
 from tests.pools.clouds import Cloud
 from tests.pools.conftest import sky  # noqa: F401 (a fixture)
 from tests.support.counting import queries
+from tests.support.pages import form_with
 from users.accounts.actions import remove_user, update_user
 from users.models import Role, User
 from users.secrets.actions import set_secret
@@ -297,7 +298,7 @@ def test_the_page_that_edits_a_pool_does_not_carry_a_deleted_users_secret_over(w
     remove_user(world.admin, "ann")
     browser = Client()
     browser.force_login(world.admin.user)
-    page = browser.post("/pools/p/edit/", {"name": "p", "yaml": pool.version.yaml, "mode": "rolling"})
+    page = form_with(browser, f"/pools/{pool}/edit/", "Apply").send()
     assert "secrets.KEY has no value" in page.text
     cloud.run()
     assert secrets_given(world) == []

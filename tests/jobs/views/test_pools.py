@@ -5,6 +5,7 @@ from pools.apply import apply_pool
 from pools.maintenance.actions import drain
 from pools.models import JoinToken, Pool
 from skyweb.client import sandboxes
+from tests.support.pages import agree, form_with
 from users.encryption import unseal
 
 
@@ -67,22 +68,22 @@ def test_a_workers_events_keep_their_lines(world, signed_in):
 
 def test_a_new_file_warns_of_the_pool_that_it_would_replace(world, signed_in):
     actions.create_pool(world.admin, "warm")
-    fields = {"yaml": "pool: {workers: 1}", "mode": "rolling", "check": 1}
+    fields = {"yaml": "pool: {workers: 1}", "mode": "rolling", "form": "file", "check": 1}
     pages = [signed_in().post("/pools/_apply/", fields | {"name": name}).text for name in ("warm", "other")]
-    assert ["Applying replaces its file" in page for page in pages] == [True, False]
+    assert ["This replaces its file" in page for page in pages] == [True, False]
 
 
 def test_a_worker_is_drained_put_back_and_removed(world, signed_in):
     agent, client = world.join("box"), signed_in()
     job_id = world.submit()
     steps = [
-        ("drain", {}, "DRAINING", "RUNNING"),
+        ("drain", {"form": "drain"}, "DRAINING", "RUNNING"),
         ("undrain", {}, "READY", "RUNNING"),
-        ("drain", {"evict": "on"}, "DRAINED", "RECOVERING"),
+        ("drain", {"form": "drain", "evict": "on"}, "DRAINED", "RECOVERING"),
         ("remove", {}, "GONE", "RECOVERING"),
     ]
     for action, fields, worker, job in steps:
-        client.post(f"/pools/default/workers/box/{action}/", fields)
+        agree(client.post(f"/pools/default/workers/box/{action}/", fields))
         world.settle()
         assert (agent.row.status, world.status(job_id)) == (worker, job)
         assert client.get("/pools/default/workers/box/").status_code == 200
@@ -99,13 +100,12 @@ def test_only_the_owner_gets_buttons(world, signed_in):
 
 def test_a_pool_is_made_joined_and_brought_down(world, signed_in):
     client = signed_in(world.user("owner"))
-    assert client.post("/pools/_create/", {"name": " mine "}).url == "/pools/mine/"
-    assert "SKYWEB_JOIN_TOKEN=" in client.post("/pools/mine/join/").text
-    client.post(f"/pools/mine/tokens/{JoinToken.objects.get().id}/revoke/")
+    assert client.post("/pools/_create/", {"form": "create", "name": " mine "}).url == "/pools/mine/"
+    assert "SKYWEB_JOIN_TOKEN=" in client.post("/pools/mine/join/", follow=True).text
+    agree(client.post(f"/pools/mine/tokens/{JoinToken.objects.get().id}/revoke/"))
     assert JoinToken.objects.get().revoked_at
-    job_id = world.submit(pool="mine")
-    assert f"1 unfinished job: {job_id}" in client.post("/pools/mine/down/").text
-    client.post("/pools/mine/down/", {"force": "on"})
+    world.submit(pool="mine")
+    agree(client.post("/pools/mine/down/"))
     world.settle()
     assert client.get("/pools/mine/").status_code == 404
 
@@ -113,13 +113,15 @@ def test_a_pool_is_made_joined_and_brought_down(world, signed_in):
 def test_editing_a_pools_file_keeps_its_secrets(signed_in):
     client = signed_in()
     file = "pool: {workers: 1}\nresources: {cpus: 1}\nsecrets: {KEY: the-marker}\nsetup: echo v1"
-    assert "is not a pool" in client.post("/pools/_apply/", {"name": "warm", "yaml": "run: a", "mode": "rolling"}).text
-    client.post("/pools/_apply/", {"name": "warm", "yaml": file, "mode": "rolling"})
-    shown = client.get("/pools/warm/edit/").context["form"]["yaml"].value()
-    assert "marker" not in shown
-    client.post("/pools/warm/edit/", {"yaml": shown.replace("v1", "v2"), "mode": "blue_green"})
-    assert client.post("/pools/warm/resize/", {"workers": "many"}).status_code == 400
-    client.post("/pools/warm/resize/", {"workers": 0})
+    new = form_with(client, "/pools/_apply/", "Apply")
+    assert "is not a pool" in new.send(name="warm", yaml="run: a").text
+    new.send(name="warm", yaml=file)
+    edit = form_with(client, "/pools/warm/edit/", "Apply")
+    assert "marker" not in str(edit.fields)
+    agree(edit.send(yaml=edit.fields["yaml"][0].replace("v1", "v2"), mode="blue_green"))
+    resize = form_with(client, "/pools/warm/", "Set the size")
+    assert "Workers: Enter a whole number" in client.get(resize.send(workers="many").url).text
+    agree(resize.send(workers=0))
     pool = Pool.objects.get(name="warm")
     assert (pool.version.number, pool.version.mode, pool.max_workers) == (2, "blue_green", 0)
     assert unseal(pool.version.sealed_secrets) == [{"KEY": "the-marker"}]

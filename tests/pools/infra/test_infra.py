@@ -14,6 +14,7 @@ from pools.providers.registry import provider_for
 from skyweb.cli import skyweb
 from skyweb.client import Client, ClientError
 from tests.pools.clouds import Cloud
+from tests.support.pages import form_with, question_of
 from users.models import Workspace
 from users.tokens.issue import issue_token
 
@@ -111,15 +112,18 @@ def test_a_dry_run_gives_the_place_and_the_price_and_makes_nothing(world, sky, c
 
 def test_the_page_adds_edits_and_maps_and_shows_members_only_their_infra(world, sky, client):
     client.force_login(world.admin.user)
-    refused = client.post("/infra/_add/aws/", {"name": "main", "key": KEY, "price": "much"}).text
-    assert ("price: Input should be a valid number" in refused, KEY in refused) == (True, False)
-    client.post("/infra/_add/aws/", {"name": "main", "key": KEY, "price": "2", "zones": "x\r\n y\r\n", "tags": "a: b"})
-    assert "aws/main exists" in client.post("/infra/_add/aws/", {"name": "main"}).text
-    form = client.get("/infra/main/edit/")
-    assert KEY not in form.text
-    client.post("/infra/main/edit/", {key: value for key, value in form.context["form"].initial.items() if value})
+    add = form_with(client, "/infra/_add/aws/", "Save")
+    refused = add.send(name="main", key=KEY, price="much").text
+    assert ('price_error">Input should be a valid number' in refused, KEY in refused) == (True, False)
+    add.send(name="main", key=KEY, price="3", zones="x", tags="a: b")
+    assert "There is an infra aws/main already" in add.send(name="main").text
+    first, stale = (form_with(client, "/infra/main/edit/", "Save") for _ in range(2))
+    assert KEY not in str(first.fields)
+    first.send(price="2")
+    assert question_of(stale.send(price="4")).losses == ["“Price” is now “2.0”. Your edit replaces that."]
+    stale.send(zones="x\r\n y\r\n")
     assert provider_for("aws/main").options == {"key": KEY, "price": 2, "zones": ["x", "y"], "tags": {"a": "b"}}
-    client.post("/infra/_map/", {"pool": "default", "names": "K8s, A100"})
+    form_with(client, "/infra/", "Save").send(names="K8s, A100")
     assert Pool.objects.get().stands_for == ["a100", "kubernetes"]
 
     client.force_login(world.user("member").user)

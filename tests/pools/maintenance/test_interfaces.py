@@ -12,6 +12,7 @@ from pools.actions import create_pool
 from pools.maintenance.actions import drain, undrain
 from pools.models import Drain, Pool, Worker
 from skyweb.moments import parse_moment
+from tests.support.pages import agree, form_with
 from users.models import Workspace
 
 PARIS = ZoneInfo("Europe/Paris")
@@ -64,7 +65,8 @@ def test_the_api_drains_and_says_when_it_is_safe(world, browser):
 
 
 def test_the_page_schedules_in_the_browsers_zone_and_refuses_the_past(world, browser):
-    form = {"reason": "<b>disks</b>", "at": "22:00", "zone": "Europe/Paris"}
+    browser.cookies["skyweb_zone"] = "Europe/Paris"
+    form = {"form": "drain", "reason": "<b>disks</b>", "at": "22:00"}
     assert "is in the past" in browser.post("/pools/default/drain/", form | {"at": "-1h"}).text
     assert "is not a time" in browser.post("/pools/default/drain/", form | {"at": "soon"}).text
     browser.post("/pools/default/drain/", form)
@@ -88,9 +90,9 @@ def test_a_banner_is_only_for_those_who_can_see_the_pool(world, client):
 
 
 def test_admin_drains_a_pool_and_everything_and_lifts_them(world, browser):
-    browser.post("/admin/pools/drain/add/", {"reason": "power cut", "at": "+2h"})
-    chosen = {"action": "drain", "_selected_action": Pool.objects.get().id, "confirmed": "1", "evict": "on"}
-    browser.post("/admin/pools/pool/", chosen)
+    agree(form_with(browser, "/admin/pools/drain/add/", "Drain every pool").send(reason="power", at="+2h"))
+    form_with(browser, f"/admin/pools/drain/{Drain.objects.get().id}/change/", "Save the drain").send()
+    agree(browser.post("/admin/pools/pool/", {"action": "drain", "_selected_action": Pool.objects.get().id}))
     assert [(one.subject, one.in_force) for one in Drain.objects.order_by("id")] == [
         ("every pool", False),
         ("pool default", True),
