@@ -13,9 +13,11 @@ from pools.infra import actions
 from pools.infra.actions import Option
 from pools.models import Infra
 from skyweb.base.errors import Conflict, Refused
+from skyweb.base.web.confirmation import ANSWER
 from skyweb.spec import Problem, SpecError
 from users.web.action_forms import ActionForm, EditForm, text_field
 
+RESERVED = ("key", "title", "button", "form", ANSWER)
 ACRONYMS = {word.lower(): word for word in ("CPUs", "GPU", "GPUs", "HTTP", "ID", "SSH", "TLS", "URL", "CA")}
 
 
@@ -33,16 +35,25 @@ class OptionsForm(ActionForm):
         self.caller.require_admin("set up infra")
         self.kind = kind
         self.options = sorted(actions.options_of(kind), key=lambda option: not option.required)
+        # Django's templates would take a field named `key` for the form's own attribute.
+        self.fields_by_flag = {one.name: f"{one.name}_option" for one in self.options if one.name in RESERVED}
         for option in self.options:
-            self.fields[option.name] = _field_for(option, is_stored=stored is not None)
-            self.initial[option.name] = _shown(option, (stored or {}).get(option.name))
+            name = self.fields_by_flag.get(option.name, option.name)
+            self.fields[name] = _field_for(option, is_stored=stored is not None)
+            self.initial[name] = _shown(option, (stored or {}).get(option.name))
 
     def save_options(self, name: str, stored: dict[str, Any], typed: dict[str, Any]) -> str:
-        """An empty field goes back to its default. An empty secret is kept by `save_infra`."""
-        options = {key: value for key, value in (stored | typed).items() if typed.get(key) != ""}
+        """An emptied field goes back to its default. An empty secret is kept by `save_infra`."""
+        options = dict(stored)
         for option in self.options:
-            if option.type == "array" and typed.get(option.name):
-                options[option.name] = [_list_item(line) for line in typed[option.name].splitlines() if line.strip()]
+            value = typed.get(self.fields_by_flag.get(option.name, option.name))
+            if value == "":
+                options.pop(option.name, None)
+            elif value is not None:
+                is_list = option.type == "array"
+                options[option.name] = (
+                    [_list_item(one) for one in value.splitlines() if one.strip()] if is_list else value
+                )
         try:
             saved = actions.save_infra(self.caller, self.kind, name, options)
         except Refused as refusal:
@@ -105,7 +116,7 @@ def _field_for(option: Option, is_stored: bool) -> forms.Field:
     secret_help = " It is stored encrypted and never shown." + " Leave this empty to keep it." * is_stored
     format_help = {"array": " One per line.", "object": " As YAML."}.get(option.type, secret_help * option.secret)
     label = " ".join(ACRONYMS.get(word, word) for word in option.name.split("_"))
-    common: dict[str, Any] = {"label": label[0].upper() + label[1:], "help_text": option.help + format_help}
+    common: dict[str, Any] = {"label": label[0].upper() + label[1:], "help_text": (option.help + format_help).strip()}
     if option.type == "boolean":
         return forms.BooleanField(required=False, **common)
     if option.file or option.type in ("array", "object"):

@@ -113,9 +113,9 @@ def test_a_dry_run_gives_the_place_and_the_price_and_makes_nothing(world, sky, c
 def test_the_page_adds_edits_and_maps_and_shows_members_only_their_infra(world, sky, client):
     client.force_login(world.admin.user)
     add = form_with(client, "/infra/_add/aws/", "Save")
-    refused = add.send(name="main", key=KEY, price="much").text
+    refused = add.send(name="main", key_option=KEY, price="much").text
     assert ('price_error">Input should be a valid number' in refused, KEY in refused) == (True, False)
-    add.send(name="main", key=KEY, price="3", zones="x", tags="a: b")
+    add.send(name="main", key_option=KEY, price="3", zones="x", tags="a: b")
     assert "There is an infra aws/main already" in add.send(name="main").text
     first, stale = (form_with(client, "/infra/main/edit/", "Save") for _ in range(2))
     assert KEY not in str(first.fields)
