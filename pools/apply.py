@@ -57,9 +57,10 @@ def apply_pool(
     caller.require_member("apply pools")
     if mode not in PoolVersion.Mode.values:
         raise Refused(f"mode is {mode!r}. It must be rolling or blue_green.")
-    parsed = parse_pool_file(name, yaml, file_name, overrides or Overrides())
+    overrides = overrides or Overrides()
+    parsed = parse_pool_file(name, yaml, file_name, overrides)
     draft = draft_pool(caller, name, parsed, uploads or {}, mode, workspace, workers)
-    dropped = in_force.describe_dropped(draft.pool, draft.spec) if draft.pool.pk else []
+    dropped = in_force.describe_dropped(draft.pool, draft.spec, overrides) if draft.pool.pk else []
     return save_draft(caller, draft), [*draft.warnings, *map(Problem, dropped)]
 
 

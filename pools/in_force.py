@@ -61,7 +61,7 @@ class Setting:
 
 
 SIZE = Setting("Size", "pool", ("min_workers", "max_workers"))
-HEALTH_INTERVAL = Setting("Health check's interval", "pool", ("health_interval",))
+HEALTH_INTERVAL = Setting("Health interval", "pool", ("health_interval",))
 SHARED_PATHS = Setting("Shared paths", "pool", ("shared_paths",))
 SETTINGS = (
     SIZE,
@@ -136,7 +136,7 @@ def differences(first: Spec, second: Spec) -> dict[Setting, tuple[Values, Values
     return {setting: pair for setting, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def describe_dropped(pool: Pool, applied: Spec) -> list[str]:
+def describe_dropped(pool: Pool, applied: Spec, overrides: Overrides) -> list[str]:
     """Returns a warning if `applied` undoes anything that was set outside the pool's file."""
     outside, task = outside_file(pool), applied.tasks[0]
     dropped = [
@@ -144,9 +144,12 @@ def describe_dropped(pool: Pool, applied: Spec) -> list[str]:
         for setting, values in outside.settings.items()
         if setting.read(applied) == setting.read(outside.written)
     ]
-    names = [name for name in (*outside.envs, *outside.secrets) if name not in task.envs | task.secrets]
-    dropped += [f"{listed(names)} had a value"] * bool(names)
-    advice = "Write it into the file to keep it."
+    names = [
+        name for name, value in outside.envs.items() if name not in overrides.envs and task.envs.get(name) != value
+    ]
+    names += [name for name in outside.secrets if name not in task.secrets]
+    dropped += [f"values were given for {listed(names)}"] * bool(names)
+    advice = "To keep any of it, apply again with its flag, or with its key in the file."
     return [f"This apply drops what was set outside the file: {'; '.join(dropped)}. {advice}"] if dropped else []
 
 

@@ -25,7 +25,7 @@ from users.web.new_secrets import MINUTES, new_secret, redirect_with_secret
 @require_POST
 def create(request: HttpRequest) -> HttpResponse:
     caller_of(request).require_member("make pools")
-    get_workspace(caller_of(request), request.POST.get("workspace") or DEFAULT_WORKSPACE)
+    get_workspace(caller_of(request), request.POST.get("workspace") or DEFAULT_WORKSPACE)  # A hidden one is not found.
     form = forms.NewEmptyPool(request)
     form.submit_or_refuse()
     return redirect("pool", form.created.name)

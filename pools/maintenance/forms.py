@@ -59,7 +59,11 @@ class ChangeDrain(EditForm, NewDrain):
     def save(self, **edits: Any) -> str:
         drain = self._stored()
         at = drain.starts_at if not drain.in_force and drain.starts_at > timezone.now() else None
-        return NewDrain.perform(self, **{"reason": drain.reason, "at": at, "evict": drain.evict} | edits)
+        terms = {"reason": drain.reason, "at": at, "evict": drain.evict} | edits
+        # The form showed the reason, so replacing that needs no question.
+        if (question := ask_to_drain(self.caller, self.subject, **terms | {"reason": drain.reason})).losses:
+            confirm(self.request, question)
+        return actions.drain(self.caller, self.subject, **terms)
 
     def _stored(self) -> Drain:
         if drain := actions.own_drain(self.subject):

@@ -132,7 +132,7 @@ def test_a_failing_version_is_applied_again_after_a_question(browser, tuned):
 def test_the_api_warns_of_what_an_apply_drops(world, tuned):
     overrides = Overrides(envs={"NEEDED": "b"}, real_home=True)
     warning = str(apply_pool(world.admin, "p", FILE, overrides=overrides)[1][-1])
-    for dropped in ("Size was 3 workers", "Health check was “test -e ok”", "Workdir was", "ODD and KEY had a value"):
+    for dropped in ("Size was 3 workers", "Health check was “test -e ok”", "Workdir was", "given for ODD and KEY"):
         assert dropped in warning
     assert "Real home" not in warning
     assert apply_pool(world.admin, "p", FILE, overrides=overrides)[1] == []

@@ -76,7 +76,7 @@ def test_changing_a_drain_keeps_its_other_terms_and_does_not_revive_it(world, br
     drain(world.admin, pool, reason="disks")
     stale = form_with(browser, "/pools/default/", "Save the drain")
     drain(world.admin, pool, evict=False, reason="disks", at=at)
-    agree(stale.send(reason="fans"))
+    stale.send(reason="fans")
     assert terms() == ("fans", at, False)
     undrain(world.admin, pool)
     assert "has been lifted" in browser.get(stale.send(reason="power").url).text
