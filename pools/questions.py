@@ -133,7 +133,9 @@ def _of_volume_holders(
     volumes = Volume.objects.filter(pool=pool, removed_at=None)
     made = pool.workers.exclude(infra="").filter(id__in=volumes.values("worker"))
     lost = losses.of_workers(caller, list(made.exclude(version=spared) if spared else made))
-    return lost if are_all_removed else [f"If its worker is among those removed: {one}" for one in lost]
+    lost = lost if are_all_removed else [f"If its worker is among those removed: {one}" for one in lost]
+    shared = volumes.filter(worker=None).select_related("pool").order_by("name")[: losses.MAX_NAMED]
+    return lost + [sentence for volume in shared for sentence in losses.of_replaced_machines(volume)]
 
 
 def _finishing(workers: Collection[Worker]) -> list[str]:
