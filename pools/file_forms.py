@@ -48,7 +48,7 @@ class PoolFileForm(ActionForm, FileForm):
     def prepare(self) -> None:
         self.caller.require_member("apply pools")
         self.auto_id = "id_%s"  # The editor's template and script expect these ids.
-        self.initial |= {"yaml": NEW_FILE, "mode": PoolVersion.Mode.ROLLING}
+        self.initial.update({"yaml": NEW_FILE, "mode": PoolVersion.Mode.ROLLING})
 
     def parse(self) -> Parsed:
         raise NotImplementedError
@@ -146,7 +146,7 @@ class EditPoolFile(PoolFileForm, EditForm):
         self.fields["envs"].help_text = "These override the file's `envs`."
         self.initial["envs"] = "\n".join(_env_line(*one) for one in outside.envs.items())
         if version := self.subject.version:
-            self.initial |= {"yaml": version.yaml, "mode": version.mode}
+            self.initial.update({"yaml": version.yaml, "mode": version.mode})
             if (names := version.spec.tasks[0].secrets) and not are_withdrawn(version):
                 kept = f"In force: {listed(names, 50)}. Type one only to give it a new value."
                 self.fields["secrets"].help_text = f"{self.fields['secrets'].help_text} {kept}"

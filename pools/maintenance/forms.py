@@ -54,12 +54,12 @@ class ChangeDrain(EditForm, NewDrain):
         self.title, self.button = "Change the drain", "Save the drain"
         drain = self._stored()
         at = "" if drain.in_force else f"{timezone.localtime(drain.starts_at):%Y-%m-%d %H:%M:%S}".removesuffix(":00")
-        self.initial |= {"reason": drain.reason, "at": at, "evict": drain.evict}
+        self.initial.update({"reason": drain.reason, "at": at, "evict": drain.evict})
 
     def save(self, **edits: Any) -> str:
         drain = self._stored()
         at = drain.starts_at if not drain.in_force and drain.starts_at > timezone.now() else None
-        terms = {"reason": drain.reason, "at": at, "evict": drain.evict} | edits
+        terms: dict[str, Any] = {"reason": drain.reason, "at": at, "evict": drain.evict} | edits
         # The form showed the reason, so replacing that needs no question.
         if (question := ask_to_drain(self.caller, self.subject, **terms | {"reason": drain.reason})).losses:
             confirm(self.request, question)
