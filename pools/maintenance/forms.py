@@ -61,7 +61,7 @@ class ChangeDrain(EditForm, NewDrain):
         at = drain.starts_at if not drain.in_force and drain.starts_at > timezone.now() else None
         terms: dict[str, Any] = {"reason": drain.reason, "at": at, "evict": drain.evict} | edits
         # The form showed the reason, so replacing that needs no question.
-        if (question := ask_to_drain(self.caller, self.subject, **terms | {"reason": drain.reason})).losses:
+        if (question := ask_to_drain(self.caller, self.subject, terms["evict"], drain.reason, terms["at"])).losses:
             confirm(self.request, question)
         return actions.drain(self.caller, self.subject, **terms)
 
