@@ -56,6 +56,11 @@ SCHEDULE_FIELDS = {"cron": "0 0 * * *", "time_zone": "UTC", "overlap": "skip", "
 )
 SCHEDULE_FORM = {"form": "schedule", **SCHEDULE_FIELDS} | {f"initial-{k}": v for k, v in SCHEDULE_FIELDS.items()}
 WORKSPACE_FORM = {"form": "edit", "initial-private": "True", "initial-members": "", "initial-allowed_infra": "any"}
+POOL_EDIT = {"form": "file", "yaml": POOL_FILE, "mode": "rolling"}
+POOL_EDIT |= {f"initial-{name}": "" for name in ("yaml", "mode", "envs", "secrets")}
+INFRA_EDIT = {"form": "options", "hosts": "127.0.0.1"}
+INFRA_EDIT |= {f"initial-{name}": "" for name in ("hosts", "user", "identity_file", "port", "ssh_config", "allow_http")}
+
 ROWS = [
     ("GET /api/v1/health", ANYONE),
     ("GET /api/v1/docs", ANYONE),
@@ -246,7 +251,7 @@ ROWS = [
     ("POST /jobs/matching/hold/?user=owner", IS_OWNER, {"counted": "1-999999999"}),
     ("GET /limits/", SIGNED_IN),
     ("POST /limits/?for=each+user", ADMIN, LIMIT_FORM | {"max_gpus": "4"}),
-    ("POST /pools/bench/shared-paths/", ADMIN_OF_LAB, {"paths": "/tmp/data"}),
+    ("POST /pools/bench/shared-paths/", ADMIN_OF_LAB, {"form": "share", "paths": "/tmp/data", "initial-paths": ""}),
     ("POST /pools/bench/preemption/", OWNS, {"preemption": "on"}),
     ("GET /jobs/{ended}/retry/", OWNS),
     ("POST /jobs/{ended}/retry/", OWNS, {"start": "fresh"}),
@@ -279,21 +284,22 @@ ROWS = [
     ("POST /launch/", (401, 403, 403, OK, OK, OK), {"yaml": "run: work", "pool": "bench"}),
     ("POST /read-file/", (401, 400, 400, 400, 400, 400)),
     ("GET /pools/", SIGNED_IN),
-    ("POST /pools/_create/", WORKS_IN_LAB, {"name": "new", "workspace": "lab"}),
+    ("POST /pools/_create/", WORKS_IN_LAB, {"form": "create", "name": "new", "workspace": "lab"}),
     ("GET /pools/_apply/", MEMBER),
     ("GET /pools/bench/", SEES_LAB),
-    ("POST /pools/bench/edit/", OWNS, {"yaml": POOL_FILE, "mode": "rolling"}),
-    ("POST /pools/bench/resize/", OWNS, {"workers": 1}),
+    ("POST /pools/bench/edit/", OWNS, POOL_EDIT),
+    ("POST /pools/bench/resize/", OWNS, {"form": "resize", "workers": 1, "initial-workers": 7}),
     ("POST /pools/bench/rollback/", OWNS, {"to": 1}),
-    ("POST /pools/bench/down/", OWNS, {"force": "on"}),
+    ("POST /pools/bench/down/", OWNS),
+    ("GET /pools/bench/join/", OWNS),
     ("POST /pools/bench/join/", OWNS),
     ("POST /pools/bench/tokens/{join_token}/revoke/", OWNS),
     ("GET /pools/bench/workers/rig/", SEES_LAB),
-    ("POST /pools/_drain/", ADMIN),
+    ("POST /pools/_drain/", ADMIN, {"form": "drain"}),
     ("POST /pools/_undrain/", ADMIN),
-    ("POST /pools/bench/drain/", OWNS, {"reason": "new disks", "at": "+2h", "zone": "Europe/Paris"}),
+    ("POST /pools/bench/drain/", OWNS, {"form": "drain", "reason": "new disks", "at": "+2h"}),
     ("POST /pools/bench/undrain/", OWNS),
-    ("POST /pools/bench/workers/rig/drain/", OWNS),
+    ("POST /pools/bench/workers/rig/drain/", OWNS, {"form": "drain"}),
     ("POST /pools/bench/workers/rig/undrain/", OWNS),
     ("POST /pools/bench/workers/rig/remove/", OWNS),
     ("GET /usage/", SIGNED_IN),
@@ -318,13 +324,13 @@ ROWS = [
     ("GET /workspaces/", SIGNED_IN),
     ("GET /infra/", SIGNED_IN),
     ("GET /infra/_add/ssh/", ADMIN),
-    ("POST /infra/_add/ssh/", ADMIN, {"name": "new", "hosts": "127.0.0.1"}),
+    ("POST /infra/_add/ssh/", ADMIN, {"form": "add-ssh", "name": "new", "hosts": "127.0.0.1"}),
     ("GET /infra/idle/edit/", ADMIN),
-    ("POST /infra/idle/edit/", ADMIN, {"hosts": "127.0.0.1"}),
+    ("POST /infra/idle/edit/", ADMIN, INFRA_EDIT),
     ("POST /infra/local/check/", ADMIN),
     ("POST /infra/idle/remove/", ADMIN),
     ("POST /infra/_foreign/skyweb-0-1/remove/", ADMIN),
-    ("POST /infra/_map/", ADMIN, {"pool": "default", "names": "gcp"}),
+    ("POST /infra/_map/", ADMIN, {"form": "map", "pool": "default", "names": "gcp", "initial-names": ""}),
     ("POST /workspaces/", ADMIN, {"form": "workspace", "name": "new", "allowed_infra": "any"}),
     ("GET /workspaces/lab/", SEES_LAB),
     ("POST /workspaces/lab/", (401, 403, 404, 403, 403, OK), WORKSPACE_FORM | {"allowed_infra": "any"}),

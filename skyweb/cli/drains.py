@@ -49,9 +49,14 @@ def drain(
         raise click.UsageError("--timeout goes with --wait.")
     at: datetime | None = terms["at"]
     when = f" at {local_time(at.isoformat())}" if at else ""
-    if not worker and terms["evict"]:
-        confirm(f"Drain {subject}{when}, and evict its running jobs?", yes)
     client = connect()
+    drains = _distinct_drains([client.pool(name)] if name else client.pools())
+    earlier = next((one for one in drains if (one["pool"], one["worker"]) == (name, worker)), None)
+    if earlier:
+        _, state, start, jobs, _, reason = _drain_row(earlier)
+        notice(f"This replaces a drain: {state} from {start}; running jobs: {jobs}; reason: {reason or 'none'}.")
+    if earlier or (not worker and terms["evict"]):
+        confirm(f"Drain {subject}{when}{', and evict its running jobs' * terms['evict']}?", yes)
     reply: Pool | DrainStatus
     if not name:
         reply = client.drain_all(**terms)

@@ -73,6 +73,7 @@ def test_a_researchers_day(browse, server, scratch):
     expect(page.locator("#status")).to_have_text("Drained")
     expect(page.locator("#drains")).to_contain_text("new disks")
     page.audit()
+    page.goto("about:blank")  # The page would refresh a pool that is gone.
     server.api("DELETE", "/pools/lab")
 
 

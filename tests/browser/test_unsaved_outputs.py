@@ -19,6 +19,8 @@ def test_an_unsaved_output_is_shown_and_can_be_discarded(browse):
             expect(page.locator("#unsaved")).to_contain_text(output["path"])
             page.audit()
         page.click("#discard")
+        expect(page.locator("#question")).to_contain_text("unsaved output")
+        page.click("#confirm")
         eventually(lambda: not deployment.worker("worker"))
         page.goto(f"/jobs/{job_id}/")
         expect(page.locator("#reason")).to_contain_text("was discarded")
