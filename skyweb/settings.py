@@ -72,7 +72,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 INSTALLED_APPS = [
     # Daphne's `runserver` also serves WebSockets. Daphne is slow to import, so only that command loads it as an app.
     *(["daphne"] if "runserver" in sys.argv else []),
-    "users",  # Listed before `auth`, so that its `changepassword` command overrides Django's.
+    "users",  # Listed before `auth`, so that its `changepassword` and `createsuperuser` override Django's.
     "django.contrib.admin",
     "django.contrib.auth",
     "django.contrib.contenttypes",
@@ -176,7 +176,7 @@ SILENCED_SYSTEM_CHECKS = ["security.W004"] if URL_PREFIX else []  # It asks for 
 # to every other site on a shared host.
 _cookie_prefix = ("__Secure-" if URL_PREFIX else "__Host-") if BEHIND_TLS else ""
 SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = f"{_cookie_prefix}skyweb_session", f"{_cookie_prefix}skyweb_csrf"
-SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = URL_PREFIX or "/"
+SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = f"{URL_PREFIX}/"
 SESSION_ENGINE = "users.signin.session_store"
 MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
 

@@ -1,6 +1,5 @@
 """The tables of users, workspaces, tokens, secrets and the audit log."""
 
-import re
 import unicodedata
 from typing import Any
 
@@ -14,11 +13,9 @@ from django.utils.crypto import salted_hmac
 
 from skyweb.base.database import writing
 from skyweb.spec.values import split_infra
-from users import password_hashes
+from users import password_hashes, usernames
 
 DEFAULT_WORKSPACE = "default"
-USERNAME = re.compile(r"\w[\w.@+-]{0,149}")
-USERNAME_RULE = "username: use 1 to 150 letters, digits and `_.@+-`, with a letter or digit first."
 OPERATOR = "skyweb manage"  # The audit log's actor for a command that is run on the server's machine.
 
 
@@ -40,11 +37,11 @@ class UserManager(BaseUserManager["User"]):
     def get_by_natural_key(self, username: str | None) -> "User":
         return self.get(folded_name=fold(username or ""))
 
-    def create_superuser(self, username: str, password: str | None = None) -> "User":
+    def create_superuser(self, username: str, password: str | None = None, email: str = "") -> "User":
         """Creates an admin. Used by Django's `createsuperuser`, and to create the first user."""
-        if not USERNAME.fullmatch(username):
-            raise ValidationError(USERNAME_RULE)
-        user = User(username=username, role=Role.ADMIN)
+        if not usernames.is_valid(username):
+            raise ValidationError(usernames.RULE)
+        user = User(username=username, email=email, role=Role.ADMIN)
         user.set_password(password)
         with writing(wake=None):
             user.save()
@@ -69,6 +66,7 @@ class User(AbstractBaseUser):
     deactivations = models.PositiveIntegerField(default=0, editable=False)
 
     USERNAME_FIELD = "username"
+    REQUIRED_FIELDS = ["email"]  # This gives `createsuperuser` its --email.
     objects = UserManager()
 
     class Meta:

@@ -13,6 +13,7 @@ urlpatterns = [
     path("users/", account_views.user_list, name="users"),
     re_path(r"^users/(?P<username>[^/\x00]+)/$", account_views.user_detail, name="user"),
     re_path(r"^users/(?P<username>[^/\x00]+)/remove/$", account_views.remove_user, name="remove-user"),
+    re_path(r"^users/(?P<username>[^/\x00]+)/unlock/$", account_views.unlock_user, name="unlock-user"),
     path("workspaces/", workspace_views.workspace_list, name="workspaces"),
     path("workspaces/<slug:name>/", workspace_views.workspace_detail, name="workspace"),
     path("workspaces/<slug:name>/delete/", workspace_views.delete_workspace, name="delete-workspace"),

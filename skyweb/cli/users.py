@@ -47,7 +47,8 @@ def show(name: str | None, as_json: bool) -> None:
     if as_json:
         print_json(reply)
     else:
-        print_fields(_fields(reply))
+        lockouts = (f"from {one['address']} until {formatting.local_time(one['until'])}" for one in _lockouts(reply))
+        print_fields(_fields(reply) | ({"Locked out": ", ".join(lockouts)} if _lockouts(reply) else {}))
 
 
 @users.command()
@@ -83,7 +84,7 @@ def update(name: str, role: str | None, email: str | None, as_json: bool) -> Non
 @name_argument
 @output_option
 def deactivate(name: str, as_json: bool) -> None:
-    """Lock a user out, until `activate`.
+    """Refuse a user's sign-ins and tokens, until `activate`.
 
     The user's running jobs continue, and their other jobs wait.
     """
@@ -125,10 +126,20 @@ def change_password() -> None:
 @users.command("reset-password")
 @name_argument
 def reset_password(name: str) -> None:
-    """Set a user's password. Type it at the prompt, or pipe it in."""
+    """Set a user's password, and lift their lock-out. Type it at the prompt, or pipe it in."""
     client = connect()
     client.request("PUT", f"/users/{name}/password", {"password": read_secret(f"New password for {name}", twice=True)})
     notice(f"Set the password of {name}, and signed them out. Tokens that they made go on working.")
+
+
+@users.command()
+@name_argument
+@output_option
+def unlock(name: str, as_json: bool) -> None:
+    """Lift the lock-out that follows too many wrong passwords."""
+    client = connect()
+    client.request("DELETE", f"/users/{name}/lockouts")
+    report(client.request("GET", f"/users/{name}"), as_json, f"{name} is not locked out now.")
 
 
 @users.command("import")
@@ -178,12 +189,16 @@ def audit(actor: str | None, action: str | None, limit: int, as_json: bool) -> N
     print_list(reply, as_json, rows, "No entries match.")
 
 
+def _lockouts(user: Reply) -> list[Reply]:
+    return user.get("lockouts", [])  # An older server does not send them.
+
+
 def _fields(user: Reply) -> Reply:
     return {
         "User": user["username"],
         "Role": user["role"],
         "Kind": "service account" if user["service_account"] else "person",
-        "Status": "active" if user["active"] else "deactivated",
+        "Status": "deactivated" if not user["active"] else "locked out" if _lockouts(user) else "active",
         "Email": user["email"],
         "Workspaces": ", ".join(user["workspaces"]),
         "Last sign-in": formatting.age(user["last_login"]),

@@ -1,7 +1,7 @@
 """Fixtures for real Chromium. A console error, a request outside skyweb or a serious axe-core finding fails a test.
 
-With SKYWEB_TEST_BEHIND_NGINX=1, every deployment here is served under PREFIX by a real nginx, with TLS. Tests still give
-Playwright paths such as "/jobs/". To compare `page.url` or an `href`, use `deployment.public_url`.
+With SKYWEB_TEST_BEHIND_NGINX=1, every deployment here is served under PREFIX by a real nginx, with TLS. Tests still
+give Playwright paths such as "/jobs/". To compare `page.url` or an `href`, use `deployment.public_url`.
 """
 
 import os
@@ -38,9 +38,8 @@ REFRESH = """() => new Promise((done) => {
 # Playwright's own wait never ends on a page that came from the back/forward cache, which fires no `load` event.
 LOADED = """() => document.readyState === "complete" || new Promise((done) => addEventListener("load", () => done()))"""
 NOTE_RESTORING = """addEventListener("pageshow", (event) => (window.wasRestored = event.persisted))"""
-LINKS = """() => [...document.querySelectorAll("[href], [action], [formaction], [hx-get], [hx-post]")]
-    .flatMap((element) => ["href", "action", "formaction", "hx-get", "hx-post"].map((name) => element.getAttribute(name)))
-    .filter((link) => link?.startsWith("/"))"""
+LINKS = """() => ["href", "action", "formaction", "hx-get", "hx-post"].flatMap((name) =>
+    [...document.querySelectorAll(`[${name}^="/"]`)].map((element) => element.getAttribute(name)))"""
 SIGN_IN = """
 from django.conf import settings
 from django.test import Client

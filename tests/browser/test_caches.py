@@ -7,7 +7,6 @@ from playwright.sync_api import expect
 @pytest.mark.parametrize("page_cache", [False, True])
 def test_back_takes_the_page_from_the_cache_that_was_asked_for(browse, server, page_cache):
     page = browse(server, page_cache=page_cache)
-    page.goto("/")  # This sets the CSRF cookie. A page that was fetched with other cookies would not be reused.
     page.goto("/workspaces/")
     page.get_by_role("link", name="Pools").click()
     page.wait_for_url("/pools/")

@@ -27,6 +27,16 @@ def test_a_new_admin_is_audited_and_has_a_proper_name(team):
             call_command("createsuperuser", "--noinput", f"--username={name}")
 
 
+def test_a_new_admin_may_have_an_email_address(team, monkeypatch):
+    call_command("createsuperuser", "--noinput", "--username=second", "--email=second@team.test")
+    monkeypatch.setenv("DJANGO_SUPERUSER_EMAIL", "third@team.test")
+    call_command("createsuperuser", "--noinput", "--username=third")
+    for name in ("second", "third"):
+        assert User.objects.get(username=name).email == f"{name}@team.test"
+    with pytest.raises(CommandError, match="valid email"):
+        call_command("createsuperuser", "--noinput", "--username=fourth", "--email=fourth")
+
+
 def test_a_new_password_is_audited_and_ends_unused_links(team, monkeypatch):
     link = create_sign_in_link(team.owner.caller.user).split("/")[-2]
     change_password(monkeypatch, "OWNER", PASSWORD, PASSWORD)

@@ -10,9 +10,9 @@ from django.utils import timezone
 
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused
-from users import audit, hookspecs
+from users import audit, hookspecs, usernames
 from users.access import Caller, get_user
-from users.models import DEFAULT_WORKSPACE, USERNAME, USERNAME_RULE, Role, Secret, Token, User, Workspace, fold
+from users.models import DEFAULT_WORKSPACE, Role, Secret, Token, User, Workspace, fold
 from users.passwords.actions import check_new_password
 from users.tokens.revoke import revoke_tokens
 
@@ -89,8 +89,8 @@ def remove_user(caller: Caller, username: str) -> list[int]:
 def build_user(username: str, password: str | None, role: str, email: str, is_service: bool) -> User:
     """Validates a new user, and returns it unsaved. The password is checked but not set, since hashing is slow."""
     name = User.normalize_username(username.strip())
-    if not USERNAME.fullmatch(name):
-        raise Refused(USERNAME_RULE)
+    if not usernames.is_valid(name):
+        raise Refused(usernames.RULE)
     user = User(
         username=name, folded_name=fold(name), role=_clean_role(role), email=_clean_email(email), is_service=is_service
     )
@@ -111,8 +111,8 @@ def save_new_users(caller: Caller, users: Sequence[User]) -> None:
     Check `taken_names` first, in the same `writing()` transaction, so that nobody can take a name in between.
     """
     for removed in User.objects.filter(folded_name__in=[user.folded_name for user in users]).exclude(removed_at=None):
-        # Free the name that a removed user still has, so that the new user does not appear to own their jobs. A valid
-        # name has no `~`, so `NAME~ID` cannot clash.
+        # Free the name that a removed user still has, so that the new user does not appear to own their jobs. In a valid
+        # name, only a digest follows a `~`, so `NAME~ID` cannot clash.
         removed.username = f"{removed.username[:130]}~{removed.id}"
         removed.save()
     User.objects.bulk_create(users)

@@ -15,6 +15,7 @@ from users.models import User
 MAX_BYTES = 1 << 20
 MAX_ROWS = 5000
 MAX_HEADER_LINE = 30  # The header must be within this many lines. A title and notes may precede it.
+SAVE_AS = "In Excel, use Save As and choose “CSV UTF-8”, not plain “CSV”."
 DELIMITERS = ",;\t|"
 COLUMNS = ("username", "password", "password_hash", "role", "email", "active", "service_account")
 # A heading, in lower case and without punctuation -> its column. `user` is not an alias for `username`, because it is
@@ -39,11 +40,11 @@ def read(source: bytes, file: str) -> Sheet:
     if len(source) > MAX_BYTES:
         raise TooLarge(f"{file} is over {MAX_BYTES:,} bytes. Split it.")
     if source.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise Refused(f"{file} is a workbook. Save it as CSV UTF-8.")
+        raise Refused(f"{file} is a workbook. {SAVE_AS}")
     try:
         lines = io.StringIO(decode_text(source, file)).readlines()
     except SpecError as error:
-        raise Refused(str(error)) from None
+        raise Refused(f"{file} is not UTF-8 text, at line {error.problems[0].line}. {SAVE_AS}") from None
     start, delimiter = _find_header(lines, file)
     headings = _split(lines[start], delimiter)
     columns = [_column(heading) for heading in headings]
@@ -82,14 +83,18 @@ def write(users: Iterable[User], with_hashes: bool) -> bytes:
 
 def _find_header(lines: list[str], file: str) -> tuple[int, str]:
     """Returns the header's line index and delimiter: the pair that gives the most known headings, with `username`."""
-    scores = {}
+    scores: dict[tuple[int, str], int] = {}
+    other_headers: dict[tuple[int, str], int] = {}
     for index, line in enumerate(lines[:MAX_HEADER_LINE]):
         for delimiter in DELIMITERS:
             columns = [_column(heading) for heading in _split(line, delimiter)]
-            if "username" in columns:
-                scores[index, delimiter] = len(set(columns) - {None})
+            if known := len(set(columns) - {None}):
+                (scores if "username" in columns else other_headers)[index, delimiter] = known
+    if not scores and other_headers:
+        row = max(other_headers, key=lambda position: other_headers[position])[0] + 1
+        raise Refused(f"{file}: the header in row {row} has no `username` column. Give the users' names that heading.")
     if not scores:
-        raise Refused(f"{file} has no header row. Start it with a line such as: username,password,role")
+        raise Refused(f"{file} has no `username` column. It needs a header row such as: username,password,role")
     return max(scores, key=lambda position: scores[position])
 
 

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from users.access import Caller, visible_workspaces
 from users.models import User
+from users.passwords.lockouts import Lockout, lockouts_of
 
 
 class UserOut(TypedDict):
@@ -17,6 +18,7 @@ class UserOut(TypedDict):
     active: bool
     service_account: bool
     has_password: bool
+    lockouts: list[Lockout]
     workspaces: list[str]
     created_at: datetime
     last_login: datetime | None
@@ -25,6 +27,7 @@ class UserOut(TypedDict):
 def users_out(caller: Caller, users: Iterable[User]) -> list[UserOut]:
     users = list(users)
     prefetch_related_objects(users, Prefetch("workspaces", visible_workspaces(caller).order_by("name")))
+    lockouts = lockouts_of(users)
     return [
         {
             "username": user.username,
@@ -33,6 +36,7 @@ def users_out(caller: Caller, users: Iterable[User]) -> list[UserOut]:
             "active": user.is_active,
             "service_account": user.is_service,
             "has_password": user.has_password,
+            "lockouts": lockouts[user.id],
             "workspaces": [workspace.name for workspace in user.workspaces.all()],
             "created_at": user.created_at,
             "last_login": user.last_login,

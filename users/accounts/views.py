@@ -8,6 +8,7 @@ from django.views.decorators.http import require_POST
 from skyweb.base.wording import listed
 from users.access import caller_of, get_user, visible_users
 from users.accounts import actions, forms, replies
+from users.passwords import lockouts
 from users.passwords.forms import ChangePassword, ResetPassword
 from users.web.action_forms import ActionForm, render_forms_page
 
@@ -33,6 +34,13 @@ def user_detail(request: HttpRequest, username: str) -> HttpResponse:
     user = get_user(caller, username)
     page_forms = [forms.EditUser(request, user), *[ResetPassword(request, user)] * (not user.is_service)]
     return render_forms_page(request, "user", page_forms, account=replies.user_out(caller, user))
+
+
+@require_POST
+def unlock_user(request: HttpRequest, username: str) -> HttpResponse:
+    user = lockouts.unlock_user(caller_of(request), username)
+    messages.success(request, f"Lifted the lock-out of {user}.")
+    return redirect("user", user.username)
 
 
 @require_POST

@@ -19,6 +19,7 @@ from users.access import Caller, caller_of, get_user
 from users.models import Token, User
 from users.password_hashes import MAX_PASSWORD, is_hash
 from users.passwords.check import WrongPassword, check_password
+from users.passwords.lockouts import forget_failures
 from users.tokens.issue import SKY_LOGIN_NAME, SKYWEB_LOGIN_NAME, digest_of
 from users.tokens.revoke import revoke_tokens
 from users.tokens.verify import bearer_token
@@ -64,9 +65,9 @@ def check_new_password(user: User, password: str) -> None:
 
 
 def store_password(caller: Caller, user: User, password: str, action: str, own_token: str = "") -> None:
-    """Stores the password, and revokes the user's command-line logins, except the token whose secret is `own_token`.
+    """Stores the password, lifts the user's lock-outs, and revokes their command-line logins.
 
-    `action` is the name to record in the audit log.
+    The token whose secret is `own_token` is spared. `action` is the name to record in the audit log.
     """
     user.password = make_password(password)
     with writing(wake=None):
@@ -75,6 +76,7 @@ def store_password(caller: Caller, user: User, password: str, action: str, own_t
         # Filter by name to spare the token of `skyweb up`. It has `is_sign_in` too, but was not got with a password.
         logins = user.tokens.filter(is_sign_in=True, name__in=(SKYWEB_LOGIN_NAME, SKY_LOGIN_NAME))
         revoke_tokens(logins.exclude(digest=digest_of(own_token)).values_list("id", flat=True))
+        forget_failures(user)
         audit.record(caller, action, user.username)
 
 

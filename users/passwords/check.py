@@ -39,9 +39,7 @@ def check_password(request: HttpRequest, username: str, password: str) -> User:
     with _hashing:
         user = authenticate(attempt, username=username, password=password)
     if isinstance(user, User) and not user.is_service:
-        AccessAttempt.objects.filter(
-            username=throttle_key(attempt, {"username": username}), ip_address=address
-        ).delete()
+        AccessAttempt.objects.filter(username=attempt_key(username), ip_address=address).delete()
         return user
     locked = getattr(attempt, "axes_locked_out", False)
     # Audit only the failures that django-axes counted. It skips those during a lockout, which could flood the log.
@@ -50,18 +48,21 @@ def check_password(request: HttpRequest, username: str, password: str) -> User:
         audit.record_failed_sign_in(request, known_user, "password, now locked out" if locked else "password")
     if locked:
         minutes = settings.AXES_COOLOFF_TIME.seconds // 60
-        raise Throttled(f"Too many failed sign-ins from this address. Try again in {minutes} minutes.")
+        raise Throttled(f"Too many failed sign-ins from this address. Try again in {minutes} minutes, or ask an admin.")
     raise WrongPassword("Wrong username or password.")
 
 
 def throttle_key(request: HttpRequest, credentials: dict[str, str] | None) -> str:
+    return attempt_key((credentials or {}).get("username") or "")
+
+
+def attempt_key(username: str) -> str:
     """Returns the username under which django-axes counts a failed sign-in.
 
     The name is case-folded, so that changing its case gives no extra attempts. It is hashed, because people type
     passwords into the username field by mistake.
     """
-    name = fold((credentials or {}).get("username") or "")
-    return salted_hmac("sign-in attempt", name, algorithm="sha256").hexdigest()
+    return salted_hmac("sign-in attempt", fold(username), algorithm="sha256").hexdigest()
 
 
 def failure_limit(request: HttpRequest, credentials: dict[str, str] | None) -> int:

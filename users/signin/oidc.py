@@ -4,7 +4,6 @@ The module is imported only when OIDC is configured.
 """
 
 import logging
-import re
 from itertools import chain, count
 from typing import Any
 
@@ -26,7 +25,7 @@ from requests import RequestException
 from skyweb.base.config.signin_settings import EVERYONE
 from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
-from users import audit
+from users import audit, usernames
 from users.accounts.actions import MAX_EMAIL, create_sso_user
 from users.models import User, fold
 from users.signin import sessions
@@ -74,21 +73,23 @@ class Adapter(DefaultSocialAccountAdapter):
         id_token, userinfo = replies["id_token"], replies.get("userinfo", {})
         if userinfo.get("sub", id_token["sub"]) != id_token["sub"]:
             raise ValueError("its ID token and its user info name different people")
-        claims, user = id_token | userinfo, None
+        claims, user, next_page = id_token | userinfo, None, sociallogin.state.get("next")
         try:
             _require_allowed(claims)
             user = _account_of(claims)
             sessions.require_can_sign_in(user)
         except Refused as error:
             audit.record_failed_sign_in(request, user, f"single sign-on as {_suggested_name(claims)}")
-            raise ImmediateHttpResponse(sign_in_page(request, error, error.status)) from None
+            raise ImmediateHttpResponse(sign_in_page(request, error, error.status, next_page)) from None
         sessions.start_session(request, user, "single sign-on")
-        raise ImmediateHttpResponse(redirect(sociallogin.state.get("next") or "overview"))
+        raise ImmediateHttpResponse(redirect(next_page or "overview"))
 
     def on_authentication_error(self, request: HttpRequest, provider: Any, **details: Any) -> None:
+        next_page = (details.get("extra_context") or {}).get("state", {}).get("next")
         if error := details.get("exception"):
-            raise ImmediateHttpResponse(_provider_failed(request, error))
-        raise ImmediateHttpResponse(sign_in_page(request, "Single sign-on was refused or has expired. Try again.", 403))
+            raise ImmediateHttpResponse(_provider_failed(request, error, next_page))
+        refusal = "Single sign-on was refused or has expired. Try again."
+        raise ImmediateHttpResponse(sign_in_page(request, refusal, 403, next_page))
 
 
 def _require_allowed(claims: dict[str, Any]) -> None:
@@ -127,8 +128,7 @@ def _account_of(claims: dict[str, Any]) -> User:
 
 
 def _suggested_name(claims: dict[str, Any]) -> str:
-    name = str(claims.get("preferred_username") or _verified_email(claims) or claims["sub"])
-    return re.sub(r"[^\w.@+-]+", "-", User.normalize_username(name)).strip(".@+-")[:100] or "user"
+    return usernames.nearest_valid(str(claims.get("preferred_username") or _verified_email(claims) or claims["sub"]))
 
 
 def _verified_email(claims: dict[str, Any]) -> str:
@@ -137,9 +137,11 @@ def _verified_email(claims: dict[str, Any]) -> str:
     return email if is_verified and "@" in email and email.isprintable() and len(email) <= MAX_EMAIL else ""
 
 
-def _provider_failed(request: HttpRequest, error: Exception) -> HttpResponse:
+def _provider_failed(request: HttpRequest, error: Exception, next_page: str | None = None) -> HttpResponse:
     logger.warning("Single sign-on at %s failed: %r", OIDC.issuer, error)
-    return sign_in_page(request, "The sign-on provider gave no usable answer. The server's log says why.", 502)
+    return sign_in_page(
+        request, "The sign-on provider gave no usable answer. The server's log says why.", 502, next_page
+    )
 
 
 # Hide allauth's tables from Django admin. The identity provider is configured only by environment variables, and

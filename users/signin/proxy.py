@@ -1,6 +1,7 @@
 """Reads a trusted proxy's headers: the client's address, whether it used TLS, and optionally its username."""
 
 import logging
+import re
 from datetime import timedelta
 from functools import lru_cache
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
 from skyweb.base.web.middleware import API_PREFIX, Respond
 from skyweb.base.web.pages import error_page
+from users import usernames
 from users.accounts.actions import create_sso_user
 from users.models import User, fold
 from users.signin import sessions
@@ -95,7 +97,8 @@ def apply_trusted_headers(request: HttpRequest) -> bool:
         if settings.PUBLIC_URL:
             meta["HTTP_HOST"] = urlsplit(settings.PUBLIC_URL).netloc
     if proxy.user_header:
-        meta[PROXY_USERNAME] = meta.get(f"HTTP_{proxy.user_header.upper().replace('-', '_')}", "").strip()
+        # The value is still UTF-8 read as Latin-1, so a plain `strip` would cut the last byte off a letter such as `à`.
+        meta[PROXY_USERNAME] = meta.get(f"HTTP_{proxy.user_header.upper().replace('-', '_')}", "").strip(" \t")
     return True
 
 
@@ -108,16 +111,32 @@ def user_from_header(request: HttpRequest) -> User | None:
     except UnicodeError:
         name = header
     # Repeated headers are joined with commas, so a comma may mean that the client has added a header of its own.
-    if "," in name or not name.isprintable():
+    if "," in name or re.search(r"[\x00-\x1f]", name):
         raise Forbidden(f"The proxy must send one name in {settings.PROXY.user_header}, and drop the client's own.")
-    named = User.objects.filter(folded_name=fold(name))
-    if not (user := named.first()):
+    if not (user := _account_of(name)):
         with writing(wake=None):
-            user = named.first() or create_sso_user(name)
+            user = _account_of(name) or create_sso_user(_new_username(name))
     sessions.require_can_sign_in(user)
     if not user.last_login or timezone.now() - user.last_login > NEW_VISIT_AFTER:
         sessions.record_sign_in(request, user, "proxy")
     return user
+
+
+def _account_of(name: str) -> User | None:
+    """Returns the account that was made for this name, or that has this very name. A look-alike's does not count."""
+    made_name = fold(usernames.with_digest(name))
+    found = {user.folded_name: user for user in User.objects.filter(folded_name__in=[made_name, fold(name)])}
+    namesake = found.get(fold(name))
+    # A username with a `~` was made by skyweb, for someone else.
+    is_theirs = namesake and "~" not in name and usernames.is_same(name, namesake.username)
+    return found.get(made_name) or (namesake if is_theirs else None)
+
+
+def _new_username(name: str) -> str:
+    stored = User.normalize_username(name)
+    can_be_kept = "~" not in name and usernames.is_valid(stored) and usernames.is_same(name, stored)
+    is_free = not User.objects.filter(folded_name=fold(stored)).exists()
+    return name if can_be_kept and is_free else usernames.with_digest(name)
 
 
 def _is_proxy(text: str) -> bool:

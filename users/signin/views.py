@@ -1,5 +1,8 @@
 """The pages for signing in and out, and for approving a command-line login."""
 
+import re
+from urllib.parse import unquote
+
 from django import forms
 from django.conf import settings
 from django.contrib.auth.decorators import login_not_required
@@ -60,7 +63,7 @@ def sign_in_by_link(request: HttpRequest, secret: str) -> HttpResponse:
 @require_POST
 def sign_out(request: HttpRequest) -> HttpResponse:
     sessions.end_session(request)
-    return redirect(settings.LOGIN_URL)
+    return redirect("login")
 
 
 @never_cache
@@ -81,13 +84,17 @@ def admin_sign_in(request: HttpRequest) -> HttpResponse:
     return redirect(next_path(request, "admin:index"))
 
 
-def sign_in_page(request: HttpRequest, error: object = "", status: int = 200) -> HttpResponse:
-    context = {"error": error, "next": next_path(request), "has_sso": bool(settings.OIDC)}
+def sign_in_page(
+    request: HttpRequest, error: object = "", status: int = 200, next_page: str | None = None
+) -> HttpResponse:
+    context = {"error": error, "next": next_page or next_path(request), "has_sso": bool(settings.OIDC)}
     return render(request, "users/signin/login.html", context, status=status)
 
 
 def next_path(request: HttpRequest, default_route: str = "overview") -> str:
-    """Returns where to go after signing in. Only a path on this site is accepted, to prevent an open redirect."""
+    """Returns where to go after signing in. Only a path within skyweb is accepted, to prevent an open redirect."""
     path = request.POST.get("next") or request.GET.get("next", "")
-    is_local = path.startswith("/") and path.isprintable() and url_has_allowed_host_and_scheme(path, allowed_hosts=None)
-    return path if is_local else reverse(default_route)
+    is_local = path.isprintable() and url_has_allowed_host_and_scheme(path, allowed_hosts=None)
+    segments = re.split(r"[/\\]", unquote(re.split("[?#]", path)[0]).strip())
+    is_within = path.startswith(f"{settings.URL_PREFIX}/") and ".." not in segments
+    return path if is_local and is_within else reverse(default_route)

@@ -61,14 +61,16 @@ def test_a_bad_row_is_named_by_number_and_nobody_is_added(team, row, complaint):
 
 def test_a_file_that_is_no_list_of_users_is_explained(team):
     for source, complaint in [
-        (b"", "no header row"),
-        (b"guest,some long words,user\nother,more long words,viewer\n", "no header row"),
+        (b"", "It needs a header row"),
+        (b"guest,some long words,user\nother,more long words,viewer\n", "It needs a header row"),
+        (b"The team\nUser;Password;E-mail\nguest;;\n", "the header in row 2 has no `username` column"),
+        (b"login\nguest\n", "has no `username` column"),
         (b"username\n", "has 0 users"),
         (b"User name,username\na,b\n", "two columns for username"),
         (b"username,active\nguest,maybe\n", "row 2: active: write yes or no"),
         (b"PK\x03\x04\x14\0", "is a workbook"),
-        ("username\nélève\n".encode("cp1252"), "users.csv:2: this is not UTF-8"),
-        (b"username\nla\0te\n", "users.csv:2: this has a NUL"),
+        ("username\nélève\n".encode("cp1252"), "at line 2. In Excel, use Save As and choose “CSV UTF-8”"),
+        (b"username\nla\0te\n", "is not UTF-8 text, at line 2"),
         (b"username\n" + b"a\n" * 5001, "from 1 to 5,000"),
     ]:
         assert complaint in team.admin("POST", "/users.csv", source, 400)

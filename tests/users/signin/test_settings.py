@@ -24,7 +24,8 @@ def read(monkeypatch):
     ("variables", "complaint"),
     [
         ({"PUBLIC_URL": "skyweb.test"}, "https://HOST"),
-        ({"PUBLIC_URL": "https://skyweb.test/prefix"}, "no path"),
+        *(({"PUBLIC_URL": f"https://skyweb.test{path}"}, "/PATH") for path in ("/a b", "/a?b", "//a", "/a/..", "/%61")),
+        *(({"PUBLIC_URL": f"https://skyweb.test{path}"}, "another path") for path in ("/api", "/ws", "/api/v1/a")),
         ({"SSO_ROLE": "admin"}, "user or viewer"),
         ({"TRUSTED_PROXIES": "proxy.test"}, "List addresses"),
         ({"PROXY_USER_HEADER": "X-User"}, "need SKYWEB_TRUSTED_PROXIES"),
@@ -47,8 +48,8 @@ def test_an_unsafe_or_malformed_setting_stops_the_start(read, variables, complai
 
 def test_settings_are_read_as_people_write_them(read):
     limits = {"OIDC_ALLOWED_DOMAINS": "@Team.test, b.test", "OIDC_ALLOWED_GROUPS": "ML Team, ops"}
-    found = read(OIDC | limits | {"PUBLIC_URL": " https://Skyweb.test:443/ "})
-    assert found["public_url"] == "https://skyweb.test"
+    found = read(OIDC | limits | {"PUBLIC_URL": " https://Skyweb.test:443/ML/queue/ "})
+    assert found["public_url"] == ("https://skyweb.test", "/ML/queue")
     assert (found["oidc"].domains, found["oidc"].groups) == ({"team.test", "b.test"}, {"ML Team", "ops"})
 
 

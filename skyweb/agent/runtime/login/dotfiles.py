@@ -46,8 +46,10 @@ def commands(home: Home, scripts: str) -> Iterator[str]:
 
 def _git_config(home: Home, scripts: str) -> Iterator[str]:
     assignment = home.assignment
-    if (user := re.sub(r"[^\w.@+-]", "", assignment.env.get("SKYPILOT_USER", ""))) and _COMMITS.search(scripts):
-        yield f"[user]\nname = {user}\nemail = {user if '@' in user else f'{user}@{socket.gethostname()}'}\n"
+    user = re.sub(r'["\x00-\x1f]', "", assignment.env.get("SKYPILOT_USER", "")).replace("\\", "\\\\")
+    if user and _COMMITS.search(scripts):
+        email = user if "@" in user else f"{user}@{socket.gethostname()}"
+        yield f'[user]\nname = "{user}"\nemail = "{email}"\n'
     # Under Docker, root finds that the job's own files belong to the agent's account, and git then refuses them.
     if home.in_container and (assignment.mounts or assignment.git):
         yield "[safe]\ndirectory = *\n"
