@@ -46,7 +46,7 @@ spec:
         - name: proxy
           image: docker.io/library/nginx:1.28
           readinessProbe:
-            httpGet: {scheme: HTTPS, port: 443, path: /api/v1/health}
+            httpGet: {scheme: HTTPS, port: 443, path: /api/v1/health}  # Under a path, put that first.
             periodSeconds: 2
             timeoutSeconds: 5
           volumeMounts:

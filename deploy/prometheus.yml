@@ -4,6 +4,7 @@ scrape_configs:
   - job_name: skyweb
     scrape_interval: 30s
     scheme: https
+    metrics_path: /metrics  # If skyweb is served under a path, put that first.
     authorization:
       credentials_file: skyweb.token
     # List only one address: every web process reports the whole server's figures.

@@ -1,22 +1,22 @@
 """A link to a line of a log keeps its query and its fragment through signing in."""
 
-import re
-
 from playwright.sync_api import expect
 
 from tests.support.harness import Deployment
 from tests.users.signin.test_oidc import deployment_with, provider  # noqa: F401 (fixture)
 
+MOCKS_STYLES = "https://cdn.jsdelivr.net/"  # The provider's page links to this. The test answers in its place.
+
 
 def link_to_a_line(site):
-    job = site.launch("setup: echo first; echo second\nrun: echo later")
+    job = site.launch("name: two\n---\nname: a\nrun: echo first; echo second\n---\nname: b\nrun: echo later")
     site.until(job, "SUCCEEDED")
-    return f"{site.public_url}/jobs/{job}/?log=LOGKEY#at-6"
+    return f"{site.public_url}/jobs/{job}/?log=0-1-0#at-6"
 
 
 def expect_the_line(page, link):
     expect(page).to_have_url(link)
-    expect(page.locator("MARKED")).to_have_text("second")
+    expect(page.locator(".marked")).to_have_text("second")
 
 
 def test_by_password_after_a_wrong_one(browse):
@@ -39,13 +39,9 @@ def test_by_password_after_a_wrong_one(browse):
 def test_by_single_sign_on_after_a_refusal(browse, provider):  # noqa: F811
     with deployment_with(provider, OIDC_ALLOWED_DOMAINS="*") as site:
         link, page = link_to_a_line(site.up()), browse(site, user=None)
-        page.allowed_urls.append(provider)
+        page.allowed_urls += [provider, MOCKS_STYLES]
         page.expected_errors.append("403")
-        # The provider's own page would load a style sheet from the internet.
-        page.route(
-            re.compile(r"^https?://(?!127\.0\.0\.1:)"), lambda route: route.fulfill(body="", content_type="text/css")
-        )
-        page.allowed_urls.append("CDN")
+        page.route(f"{MOCKS_STYLES}**", lambda route: route.fulfill(body="", content_type="text/css"))
         page.goto(link)
         page.get_by_role("link", name="Use single sign-on").click()
         page.get_by_role("button", name="Deny").click()

@@ -1,4 +1,4 @@
-"""skyweb as it is deployed: behind deploy/nginx.conf, with TLS, and with one of its two web processes dead."""
+"""skyweb as it is deployed: behind deploy/nginx.conf, with TLS, under a path, and with one of its two web processes dead."""
 
 import hashlib
 import os
@@ -9,9 +9,10 @@ import pytest
 import requests
 from websockets.sync.client import connect
 
-from tests.support.harness import BIN, Deployment
+from tests.support.harness import BIN, Deployment, eventually
 from tests.support.nginx import Nginx
 from tests.support.ports import unanswered
+from tests.support.receiver import SECRET, receiving
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("nginx")]
 PASSWORD = "correct horse battery"
@@ -19,7 +20,7 @@ PASSWORD = "correct horse battery"
 
 @pytest.fixture(scope="module")
 def site():
-    with Deployment() as skyweb, unanswered() as dead, Nginx([dead, skyweb.port]) as nginx:
+    with Deployment() as skyweb, unanswered() as dead, Nginx([dead, skyweb.port], "/ml/queue") as nginx:
         skyweb.env |= nginx.env
         skyweb.apart().agent("far", url=nginx.url)
         yield skyweb, nginx
@@ -39,20 +40,20 @@ def test_a_browser_signs_in_launches_and_reads_the_log_socket(site, browser):
     token = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', browser.get(f"{nginx.url}/login/").text)[1]
     form = {"username": "ada", "password": PASSWORD, "csrfmiddlewaretoken": token}
     assert browser.post(f"{nginx.url}/login/", form, headers={"Origin": "https://other.invalid"}).status_code == 403
-    browser.headers.update({"Origin": nginx.url, "X-Forwarded-For": "192.0.2.7"})
+    browser.headers.update({"Origin": nginx.origin, "X-Forwarded-For": "192.0.2.7"})
     home = browser.post(f"{nginx.url}/login/", form)
     assert (home.status_code, home.url) == (200, f"{nginx.url}/")
-    assert "Strict-Transport-Security" in home.headers
-    assert {cookie.secure for cookie in browser.cookies} == {True}
+    assert "Strict-Transport-Security" not in home.headers
+    assert {(cookie.secure, cookie.path) for cookie in browser.cookies} == {(True, "/ml/queue/")}
     audit = str(skyweb.api("GET", "/audit"))
     assert "127.0.0.1" in audit and "192.0.2.7" not in audit
 
     launch = {"url": f"{nginx.url}/api/v1/jobs", "json": {"yaml": "run: echo through the proxy"}}
     assert browser.post(**launch).status_code == 403
-    [job] = browser.post(**launch, headers={"X-CSRFToken": browser.cookies["__Host-skyweb_csrf"]}).json()["job_ids"]
+    [job] = browser.post(**launch, headers={"X-CSRFToken": browser.cookies["__Secure-skyweb_csrf"]}).json()["job_ids"]
     cookies = {"Cookie": "; ".join(f"{cookie.name}={cookie.value}" for cookie in browser.cookies)}
-    address = f"wss://127.0.0.1:{nginx.port}/ws/jobs/{job}/logs"
-    with connect(address, ssl=nginx.tls, origin=nginx.url, additional_headers=cookies, proxy=None) as log:
+    address = f"wss://127.0.0.1:{nginx.port}/ml/queue/ws/jobs/{job}/logs"
+    with connect(address, ssl=nginx.tls, origin=nginx.origin, additional_headers=cookies, proxy=None) as log:
         assert any("through the proxy" in str(message) for message in log)
 
 
@@ -78,6 +79,32 @@ def test_only_the_sky_clients_upload_may_be_large(site, browser):
     piece, which = bytes(95_000_000), {"upload_id": "0" * 64, "chunk_index": 0, "total_chunks": 2}
     assert browser.post(f"{nginx.url}/sky/upload_v2", piece, params=which).json() == {"status": "uploading"}
     assert browser.post(f"{nginx.url}/api/v1/jobs", piece[: 9 << 20]).status_code == 413
+
+
+def test_links_lead_into_the_path_and_nothing_else_is_served(site, browser):
+    skyweb, nginx = site
+    assert browser.get(f"{nginx.origin}/login/").status_code == 404
+    join = skyweb.api("POST", "/pools/default/tokens", {})["join_command"]
+    assert f"{nginx.url}/agent.pyz" in join and f"--url {nginx.url} " in join
+    assert browser.get(skyweb.cli("dashboard", check=True).stdout.strip()).url == f"{nginx.url}/"
+    for outside in ("/other/", "/ml/queue-2/", "/ml/queue/../other", "/ml/queue/%2E%2e\\other"):
+        assert browser.get(f"{nginx.url}/login/", params={"next": outside}).url == f"{nginx.url}/"
+
+
+def test_notifications_link_into_the_path_from_the_web_server_and_the_scheduler(site):
+    skyweb, nginx = site
+    with receiving() as receiver:
+        skyweb.api("PUT", "/destinations/hook", {"url": receiver.url, "secret": SECRET})
+        skyweb.cli("destinations", "test", "hook", check=True)
+        job = skyweb.launch("run: exit 1", notify="hook")
+        eventually(lambda: len(receiver.requests) == 2)
+    assert {one.json["url"] for one in receiver.requests} == {f"{nginx.url}/destinations/", f"{nginx.url}/jobs/{job}/"}
+
+
+def test_a_proxy_may_strip_the_path(site, browser):
+    skyweb, _ = site
+    reply = browser.get(f"{skyweb.url}/jobs/?a=b", headers={"X-Forwarded-Proto": "https"}, allow_redirects=False)
+    assert reply.headers["Location"] == "/ml/queue/login/?next=/ml/queue/jobs/%3Fa%3Db"
 
 
 def test_plain_http_is_sent_on_to_https(site, browser):

@@ -36,6 +36,8 @@ logger = logging.getLogger(__name__)
 assert settings.OIDC
 OIDC = settings.OIDC
 PROVIDER = "sso"
+# The session keeps the page that was asked for. allauth's copy is lost if a sign-in expires, or is refused.
+NEXT_KEY = "sso_next"
 # allauth raises LookupError or ValueError when the provider's reply lacks a field or is not JSON.
 PROVIDER_ERRORS = (RequestException, LookupError, ValueError)
 
@@ -44,6 +46,7 @@ PROVIDER_ERRORS = (RequestException, LookupError, ValueError)
 @never_cache
 @require_GET
 def start(request: HttpRequest) -> HttpResponse:
+    request.session[NEXT_KEY] = next_path(request)
     try:
         return get_adapter().get_provider(request, PROVIDER).redirect(request, "login", next_path(request))
     except PROVIDER_ERRORS as error:
@@ -73,23 +76,22 @@ class Adapter(DefaultSocialAccountAdapter):
         id_token, userinfo = replies["id_token"], replies.get("userinfo", {})
         if userinfo.get("sub", id_token["sub"]) != id_token["sub"]:
             raise ValueError("its ID token and its user info name different people")
-        claims, user, next_page = id_token | userinfo, None, sociallogin.state.get("next")
+        claims, user = id_token | userinfo, None
         try:
             _require_allowed(claims)
             user = _account_of(claims)
             sessions.require_can_sign_in(user)
         except Refused as error:
             audit.record_failed_sign_in(request, user, f"single sign-on as {_suggested_name(claims)}")
-            raise ImmediateHttpResponse(sign_in_page(request, error, error.status, next_page)) from None
+            raise ImmediateHttpResponse(_try_again_page(request, error, error.status)) from None
         sessions.start_session(request, user, "single sign-on")
-        raise ImmediateHttpResponse(redirect(next_page or "overview"))
+        raise ImmediateHttpResponse(redirect(sociallogin.state.get("next") or "overview"))
 
     def on_authentication_error(self, request: HttpRequest, provider: Any, **details: Any) -> None:
-        next_page = (details.get("extra_context") or {}).get("state", {}).get("next")
         if error := details.get("exception"):
-            raise ImmediateHttpResponse(_provider_failed(request, error, next_page))
+            raise ImmediateHttpResponse(_provider_failed(request, error))
         refusal = "Single sign-on was refused or has expired. Try again."
-        raise ImmediateHttpResponse(sign_in_page(request, refusal, 403, next_page))
+        raise ImmediateHttpResponse(_try_again_page(request, refusal, 403))
 
 
 def _require_allowed(claims: dict[str, Any]) -> None:
@@ -137,11 +139,13 @@ def _verified_email(claims: dict[str, Any]) -> str:
     return email if is_verified and "@" in email and email.isprintable() and len(email) <= MAX_EMAIL else ""
 
 
-def _provider_failed(request: HttpRequest, error: Exception, next_page: str | None = None) -> HttpResponse:
+def _provider_failed(request: HttpRequest, error: Exception) -> HttpResponse:
     logger.warning("Single sign-on at %s failed: %r", OIDC.issuer, error)
-    return sign_in_page(
-        request, "The sign-on provider gave no usable answer. The server's log says why.", 502, next_page
-    )
+    return _try_again_page(request, "The sign-on provider gave no usable answer. The server's log says why.", 502)
+
+
+def _try_again_page(request: HttpRequest, error: object, status: int) -> HttpResponse:
+    return sign_in_page(request, error, status, request.session.get(NEXT_KEY))
 
 
 # Hide allauth's tables from Django admin. The identity provider is configured only by environment variables, and

@@ -173,8 +173,8 @@ def test_a_home_has_the_dot_files_that_scripts_expect(worker):
     setup = "set -eu; source ~/.bashrc; source ~/.profile; echo 'export A=b; . ~/.profile' >>~/.bashrc; : >~/.ssh/key"
     run = """set -e; unset A; bash -lc 'echo $A; [[ $(type -p python) != /usr/* ]]'; cat ~/.ssh/config
         git init -q; git commit -q --allow-empty -m a; git log --format=%an; clear >/dev/null; ls $XDG_RUNTIME_DIR"""
-    seen, log = worker.run(run, setup=setup, env={"SKYPILOT_USER": "ann"})
-    assert (seen.exit_code, log) == (0, "b\nStrictHostKeyChecking accept-new\nann\n")
+    seen, log = worker.run(run, setup=setup, env={"SKYPILOT_USER": "lab\\d'ann#1"})
+    assert (seen.exit_code, log) == (0, "b\nStrictHostKeyChecking accept-new\nlab\\d'ann#1\n")
     assert worker.run("mkdir ~/.ssh && : >~/.ssh/key")[0].exit_code == 0
     keys = worker.upload({"key": "", "known_hosts": ""}, "~/.ssh")
     assert worker.run("cd; ls .s*", mounts=[keys])[1] == "key\nknown_hosts\n"

@@ -61,7 +61,7 @@ def test_case_and_the_composition_of_accents_do_not_matter():
 def test_the_names_work_in_pages_the_api_filters_and_csv(world):
     admin = browser_of("admin")
 
-    def send(client, method, path, body=None):
+    def send(client, method, path, body=""):
         reply = getattr(client, method)(f"/api/v1{path}", body, content_type="application/json")
         assert reply.status_code < 300, reply.text
         return reply.json()
