@@ -7,7 +7,9 @@ import unicodedata
 MAX_LENGTH = 150
 # A slash would break URLs, and spaces and commas separate the names in a list. `~` marks the names that skyweb makes.
 PUNCTUATION = "_.@+-'\\|#:=$"
-RULE = f"username: use 1 to {MAX_LENGTH} letters, digits and `{PUNCTUATION}`, with a letter or digit first."
+RULE = (
+    f"username: use 1 to {MAX_LENGTH} letters, digits and `{PUNCTUATION}`, with a letter or digit first, and no spaces."
+)
 # Letters and marks that are drawn as nothing, with which two names would look the same.
 INVISIBLE = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
 DIGEST_LENGTH = 16
