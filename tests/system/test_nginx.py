@@ -1,4 +1,4 @@
-"""skyweb as it is deployed: behind deploy/nginx.conf, with TLS, under a path, and with one of its two web processes dead."""
+"""skyweb behind deploy/nginx.conf: with TLS, under a path, and with one of its two web processes dead."""
 
 import hashlib
 import os

@@ -111,8 +111,8 @@ def save_new_users(caller: Caller, users: Sequence[User]) -> None:
     Check `taken_names` first, in the same `writing()` transaction, so that nobody can take a name in between.
     """
     for removed in User.objects.filter(folded_name__in=[user.folded_name for user in users]).exclude(removed_at=None):
-        # Free the name that a removed user still has, so that the new user does not appear to own their jobs. In a valid
-        # name, only a digest follows a `~`, so `NAME~ID` cannot clash.
+        # Free the name that a removed user still has, so that the new user does not appear to own their jobs. In a
+        # valid name, only a digest follows a `~`, so `NAME~ID` cannot clash.
         removed.username = f"{removed.username[:130]}~{removed.id}"
         removed.save()
     User.objects.bulk_create(users)
