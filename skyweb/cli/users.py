@@ -48,7 +48,7 @@ def show(name: str | None, as_json: bool) -> None:
         print_json(reply)
     else:
         lockouts = (f"from {one['address']} until {formatting.local_time(one['until'])}" for one in _lockouts(reply))
-        print_fields(_fields(reply) | ({"Locked out": ", ".join(lockouts)} if _lockouts(reply) else {}))
+        print_fields({**_fields(reply), "Locked out": ", ".join(lockouts)})
 
 
 @users.command()

@@ -1,5 +1,7 @@
 """A lock-out is shown, and an admin can lift it."""
 
+import json
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -8,6 +10,7 @@ from django.core.management import call_command
 from django.db.models import F
 from django.test import Client
 
+from tests.support.harness import ApiError
 from tests.users.signin.test_passwords import LIMIT, RIGHT, by_api
 from users.models import AuditEntry, Role, User
 
@@ -29,7 +32,7 @@ WAYS = {
 
 
 @pytest.fixture
-def admin(owner, client):
+def admin(owner):
     """An admin's browser. The owner is locked out from one address, and has failed once from another."""
     for _ in range(LIMIT):
         by_api("wrong", "Owner")
@@ -65,3 +68,13 @@ def test_a_lockout_is_shown_until_it_ends(admin):
     AccessAttempt.objects.update(attempt_time=F("attempt_time") - timedelta(minutes=15))
     assert shown() == {False}
     assert by_api(RIGHT).status_code == 200
+
+
+def test_the_command_line_shows_and_lifts_a_lockout(server):
+    name = "lab\\d'locked#1"
+    server.api("POST", "/users", {"username": name})
+    for _ in range(LIMIT):
+        with suppress(ApiError):
+            server.api("POST", "/login", {"username": name, "password": "wrong"})
+    assert "from 127.0.0.1 until" in server.cli("users", "show", name, check=True).stdout
+    assert json.loads(server.cli("users", "unlock", name, "-o", "json", check=True).stdout)["lockouts"] == []
