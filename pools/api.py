@@ -10,6 +10,7 @@ from pools import actions, apply
 from pools.access import get_pool, get_worker, require_pool_owner, visible_pools
 from pools.infra import api as infra_api
 from pools.maintenance import api as maintenance_api
+from pools.removal import losses
 from pools.replies import PoolOut, PoolStatus, pools_out
 from pools.workers.join import JOIN_TOKEN_LIFETIME
 from skyweb.base.errors import Refused
@@ -58,6 +59,10 @@ class HealthIn(Body):
 
 class SharedPathsIn(Body):
     paths: list[LongText] = Field(description="Each is PATH, or PATH:ro if read-only. They replace the pool's list.")
+
+
+class LossesOut(Schema):
+    warnings: list[str]
 
 
 class JoinTokenOut(Schema):
@@ -122,6 +127,13 @@ def rollback_pool(request: HttpRequest, pool: Text, body: RollbackIn | None = No
     return {**show_pool(request, pool), "warnings": [str(warning) for warning in warnings]}
 
 
+@router.get("/pools/{pool}/losses", response=LossesOut)
+def show_pool_losses(request: HttpRequest, pool: Text) -> object:
+    """Says what bringing the pool down would lose."""
+    require_pool_owner(caller_of(request), found := get_pool(caller_of(request), pool))
+    return {"warnings": losses.of_pool(caller_of(request), found)}
+
+
 @router.delete("/pools/{pool}", response=PoolOut)
 def down_pool(
     request: HttpRequest, pool: Text, force: bool = False, purge: bool = False, discard_unsaved: bool = False
@@ -174,6 +186,13 @@ def list_join_tokens(request: HttpRequest, pool: Text, paging: Query[Paging]) ->
 def revoke_join_token(request: HttpRequest, pool: Text, token_id: Id) -> Status[None]:
     actions.revoke_join_token(caller_of(request), get_pool(caller_of(request), pool), token_id)
     return Status(204, None)
+
+
+@router.get("/pools/{pool}/workers/{worker}/losses", response=LossesOut)
+def show_worker_losses(request: HttpRequest, pool: Text, worker: Text) -> object:
+    """Says what removing the worker would lose."""
+    require_pool_owner(caller_of(request), found := get_pool(caller_of(request), pool))
+    return {"warnings": losses.of_workers(caller_of(request), [get_worker(found, worker)])}
 
 
 @router.delete("/pools/{pool}/workers/{worker}", response=PoolOut)

@@ -16,6 +16,7 @@ from skyweb.addresses import is_loopback
 from skyweb.agent import options
 from skyweb.agent.connection.client import AgentClient
 from skyweb.agent.connection.update import Updater
+from skyweb.agent.data import held_volumes
 from skyweb.agent.runtime import abilities, discovery
 from skyweb.agent.sandbox import device_discovery, devices, support
 from skyweb.agent.supervision import shutdown
@@ -92,6 +93,7 @@ def _run_agent(args: argparse.Namespace) -> int:
         if refusal.removed:
             shutdown.stop_jobs(folder)
             shutdown.clear(folder)
+            held_volumes.remember(folder, refusal.volumes)
         raise CannotStart(refusal.reason)
     finally:
         os.close(lock)

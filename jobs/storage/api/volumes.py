@@ -9,9 +9,12 @@ from typing_extensions import TypedDict
 
 from jobs.models import Storage
 from jobs.storage import actions as storage_actions
+from jobs.storage import losses
+from pools.api import LossesOut
 from pools.models import Volume
+from pools.removal.losses import of_replaced_machines
 from pools.volumes import actions as volume_actions
-from pools.volumes.rules import is_lost, location_of
+from pools.volumes.rules import is_lost, location_of, way_back
 from skyweb.base.web.fields import NO_NUL, Body, Text
 from skyweb.base.web.paging import Paging, list_of
 from skyweb.spec.limits import MAX_LABELS, MAX_NUMBER, MAX_PATH_LENGTH
@@ -54,6 +57,8 @@ class VolumeOut(VolumeOrStorageOut):
     size: float | None
     labels: dict[str, str]
     used_by_pools: list[str]
+    way_back: str | None
+    warnings: list[str]
 
 
 class StorageOut(VolumeOrStorageOut):
@@ -83,6 +88,8 @@ def volume_or_storage_out(item: storage_actions.VolumeOrStorage) -> Any:
         "size": item.size,
         "labels": item.labels,
         "used_by_pools": pools,
+        "way_back": way_back(item) if is_lost(item) else None,
+        "warnings": of_replaced_machines(item),
     }
 
 
@@ -106,6 +113,12 @@ def create_volume(request: HttpRequest, body: VolumeIn) -> Status[VolumeOut]:
     return Status(201, volume_or_storage_out(volume_actions.create_volume(caller_of(request), new)))
 
 
+@router.get("/volumes/{name}/losses", response=LossesOut)
+def show_volume_losses(request: HttpRequest, name: Text, workspace: Text | None = None, purge: bool = False) -> object:
+    """Says what deleting the volume would lose, or gives the refusal that deleting it would get."""
+    return _losses(caller_of(request), Volume, name, workspace, purge)
+
+
 @router.delete("/volumes/{name}", response=DeletionOut)
 def delete_volume(request: HttpRequest, name: Text, workspace: Text | None = None, purge: bool = False) -> object:
     """`job_id`, if any, is the job that deletes the data. `purge` forgets the volume and leaves its data."""
@@ -122,10 +135,24 @@ def list_storage(request: HttpRequest, paging: Query[Paging]) -> object:
     )
 
 
+@router.get("/storage/{name}/losses", response=LossesOut)
+def show_storage_losses(request: HttpRequest, name: Text, workspace: Text | None = None, purge: bool = False) -> object:
+    """Says what deleting the named storage would lose, or gives the refusal that deleting it would get."""
+    return _losses(caller_of(request), Storage, name, workspace, purge)
+
+
 @router.delete("/storage/{name}", response=DeletionOut)
 def delete_storage(request: HttpRequest, name: Text, workspace: Text | None = None, purge: bool = False) -> object:
     """Deletes named storage, like a volume. A bucket that skyweb did not create is only forgotten, not deleted."""
     return _delete(caller_of(request), Storage, name, workspace, purge)
+
+
+def _losses(
+    caller: Caller, kind: type[storage_actions.VolumeOrStorage], name: str, workspace: str | None, purge: bool
+) -> object:
+    item = storage_actions.get(caller, kind, name, workspace)
+    storage_actions.require_may_delete(caller, item)
+    return {"warnings": losses.of_deletion(caller, item, purge)}
 
 
 def _delete(

@@ -5,7 +5,8 @@ agent.pid               the running agent's pid; the agent holds a lock on this 
 allocations/ID.state    a Record: created by the agent to claim the id, then written only by the supervisor
 allocations/ID.log
 supervisors/NAME        each supervisor's socket
-uploads/, bundles/, volumes/
+uploads/, bundles/
+volumes/KEY             a volume's files, or a note of where they are. They stay when the worker is removed
 server-users            the users who may own the server's port, if the server is on loopback
 journal/                what this worker has run recently, for a server that is restored from a backup
 reserve                 a file that reserves space, and is deleted when the disk is full
