@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from django.conf import settings
 from django.db.models import Max, Q, QuerySet
 from django.db.models.functions import Coalesce
-from django.urls import reverse
 
 from jobs.access import members_of
 from jobs.listing.counts import status_counts
@@ -15,6 +14,7 @@ from jobs.models import Attempt, Destination, Event, Job, Notification, Submissi
 from jobs.states import FAILURES, UNFINISHED, Status
 from pools.models import Pool, Worker
 from skyweb.base.errors import Refused
+from skyweb.base.web.url_prefix import route_path
 from users.models import Workspace
 
 
@@ -50,7 +50,7 @@ def page_path(route: str, *args: object) -> str:
     This uses only jobs.urls, because the root URLconf imports the API and plugins' pages, which would slow the
     scheduler pass that first calls this.
     """
-    return reverse(route, urlconf="jobs.urls", args=args)
+    return route_path(route, "jobs.urls", args)
 
 
 def post(

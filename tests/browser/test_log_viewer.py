@@ -11,7 +11,7 @@ from tests.support.harness import eventually
 ROWS = "[data-part=rows] > div"
 MAX_ROWS = 3000
 SHOW = """async ([pieces]) => {
-    const { Screen, nodesOf } = await import("/static/skyweb/terminal.js");
+    const { Screen, nodesOf } = await import(new URL("../static/skyweb/terminal.js", location));
     const screen = new Screen(0);
     for (const piece of pieces) screen.write(new Uint8Array(piece));
     return screen.rows.map((row) => nodesOf(row).map((node) => node.outerHTML ?? node).join(""));
@@ -135,7 +135,7 @@ def test_it_resumes_after_a_server_restart_with_no_gap_or_repeat(browse, deploym
     deployment.apart().agent("box")
     job_id = deployment.launch(f"run: seq 5; {waits_for(scratch / 'go')}; seq 6 10; sleep 600")
     page = browse(deployment)
-    page.expected_errors += ["ERR_CONNECTION", "ERR_EMPTY_RESPONSE", "WebSocket", "htmx:"]
+    page.expected_errors += ["ERR_CONNECTION", "ERR_EMPTY_RESPONSE", "502", "WebSocket", "htmx:"]
     page.goto(f"/jobs/{job_id}/")
     expect(page.locator(ROWS)).to_have_count(5)
     deployment.kill("web")

@@ -4,7 +4,8 @@ from django.http import HttpRequest
 from ninja import Field, Router, Status
 
 from skyweb.base.web.fields import Body, Text
-from users.passwords import actions
+from users.access import caller_of
+from users.passwords import actions, lockouts
 
 router = Router(tags=["users"])
 
@@ -26,5 +27,13 @@ def change_password(request: HttpRequest, body: PasswordChange) -> Status[None]:
 
 @router.put("/users/{username}/password", response={204: None})
 def reset_password(request: HttpRequest, username: Text, body: PasswordIn) -> Status[None]:
+    """Sets a user's password, ends their browser sessions and logins, and lifts their lock-outs."""
     actions.reset_password(request, username, body.password)
+    return Status(204, None)
+
+
+@router.delete("/users/{username}/lockouts", response={204: None})
+def unlock_user(request: HttpRequest, username: Text) -> Status[None]:
+    """Forgets a user's failed sign-ins, so that they can use their password again at once."""
+    lockouts.unlock_user(caller_of(request), username)
     return Status(204, None)

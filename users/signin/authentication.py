@@ -70,7 +70,5 @@ def _session_user(request: HttpRequest) -> object:
 
 def _is_from_our_page(request: HttpRequest) -> bool:
     origin, host = request.META.get("HTTP_ORIGIN", "").lower(), request.META.get("HTTP_HOST", "").lower()
-    allowed = (
-        [settings.PUBLIC_URL] if settings.BEHIND_TLS else [settings.PUBLIC_URL, f"http://{host}", f"https://{host}"]
-    )
+    allowed = [settings.PUBLIC_ORIGIN, *([] if settings.BEHIND_TLS else [f"http://{host}", f"https://{host}"])]
     return bool(origin) and origin in allowed
