@@ -13,7 +13,7 @@ from pools.maintenance import api as maintenance_api
 from pools.replies import PoolOut, PoolStatus, pools_out
 from pools.workers.join import JOIN_TOKEN_LIFETIME
 from skyweb.base.errors import Refused
-from skyweb.base.web.fields import Body, Id, LongText, Text
+from skyweb.base.web.fields import Body, Id, LongText, Name, Text
 from skyweb.base.web.pages import server_url
 from skyweb.base.web.paging import Paging, list_of
 from skyweb.base.web.task_input import FileInput
@@ -27,7 +27,7 @@ router.add_router("", maintenance_api.router)
 
 class PoolIn(Body):
     name: Text
-    workspace: Text | None = None
+    workspace: Name | None = None
 
 
 class ApplyIn(FileInput):
@@ -53,7 +53,7 @@ class JoinTokenIn(Body):
 
 class HealthIn(Body):
     script: LongText = Field(description="An empty script removes the check.")
-    interval: float = Field(60, ge=1, le=86400)
+    interval: float | None = Field(None, ge=1, le=86400, description="Seconds. Left out, it stays as it is.")
 
 
 class SharedPathsIn(Body):
@@ -137,7 +137,8 @@ def down_pool(
 
 @router.put("/pools/{pool}/health-check", response=PoolOut)
 def set_health_check(request: HttpRequest, pool: Text, body: HealthIn) -> PoolOut:
-    actions.set_health_check(caller_of(request), get_pool(caller_of(request), pool), body.script, body.interval)
+    found = get_pool(caller_of(request), pool)
+    actions.set_health_check(caller_of(request), found, body.script, body.interval or found.health_interval)
     return show_pool(request, pool)
 
 

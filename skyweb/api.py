@@ -10,9 +10,9 @@ from typing import Any
 from django.core.exceptions import RequestDataTooBig
 from django.db import InterfaceError, OperationalError
 from django.http import HttpRequest, HttpResponse
+from django.urls import get_script_prefix
 from ninja import NinjaAPI, Schema
-from ninja.errors import AuthenticationError, ValidationError
-from ninja.openapi.schema import OpenAPISchema, get_schema
+from ninja.errors import AuthenticationError, HttpError, ValidationError
 from ninja.operation import Operation
 
 import jobs.api
@@ -31,21 +31,27 @@ import pools.api
 import users.api
 import users.signin.api
 from skyweb import API_VERSION, __version__
+from skyweb.api_description import Description
 from skyweb.base.errors import Refused
 from skyweb.base.scheduler_status import SchedulerStatus
-from skyweb.base.web.strict_requests import strict_operation, without_parameters
+from skyweb.base.web.strict_requests import StrictParser, strict_operation, without_parameters
 from skyweb.ops import plugin_apps, plugins
 from skyweb.spec import SpecError
 from users.signin.authentication import BearerToken, BrowserSession
 
 logger = logging.getLogger(__name__)
-_schema_of = cache(get_schema)
+_schema_of = cache(Description)
 
 
 class Api(NinjaAPI):
-    def get_openapi_schema(self, *, path_prefix: str | None = None, path_params: Any = None) -> OpenAPISchema:
-        """Builds the schema only once, since that takes half a second."""
-        return _schema_of(self, self.get_root_path(path_params or {}) if path_prefix is None else path_prefix)
+    def get_openapi_schema(self, *, path_prefix: str | None = None, path_params: Any = None) -> Any:
+        """Builds the schema only once, since that takes half a second.
+
+        The path under which skyweb is served goes in `servers`, so that a generated client suits every server.
+        """
+        prefix = get_script_prefix()
+        schema = _schema_of(self, path_prefix or self.get_root_path(path_params or {}).removeprefix(prefix))
+        return schema | {"servers": [{"url": prefix.rstrip("/") or "/"}]}
 
     def get_openapi_operation_id(self, operation: Operation) -> str:
         """Builds the id from the view function's name, without Ninja's default prefix of the module's path.
@@ -58,6 +64,8 @@ class Api(NinjaAPI):
 api = Api(
     title="skyweb",
     version=__version__,
+    description="A request from this page is real. It runs as the signed-in user, or with the token in Authorize.",
+    parser=StrictParser(),
     auth=[BearerToken(), BrowserSession()],
     urls_namespace="api",
     docs_decorator=without_parameters,
@@ -120,6 +128,13 @@ def bad_field(request: HttpRequest, error: ValidationError) -> HttpResponse:
     )
     problems = (f"{place or 'body'}: {problem['msg']}." for place, problem in zip(places, error.errors, strict=True))
     return _error(request, 422, " ".join(problems))
+
+
+@api.exception_handler(HttpError)
+def http_error(request: HttpRequest, error: HttpError) -> HttpResponse:
+    # Ninja raises this in place of any error of the parser, and drops that error's message.
+    cause = error.__cause__
+    return refused(request, cause) if isinstance(cause, Refused) else _error(request, error.status_code, error)
 
 
 @api.exception_handler(AuthenticationError)

@@ -13,6 +13,7 @@ from jobs.logs import follow as follow_logs
 from pools.access import get_pool, get_worker
 from skyweb.base.errors import NotFound
 from skyweb.base.web.fields import Id, Text
+from skyweb.base.web.openapi import BYTES, TEXT, returns
 from users.access import Caller, caller_of
 from users.signin.authentication import authenticate_request
 
@@ -20,6 +21,8 @@ router = Router(tags=["logs"])
 Count = Annotated[int, Field(ge=0, le=10**9)]
 MAX_RANGE_BYTES = 1 << 20
 MAX_OFFSET = 1 << 50
+LOG = returns(TEXT | BYTES, description="The log's text, or bytes for `format=frames`.")
+RANGE = returns(BYTES, headers={"Log-Size": {"schema": {"type": "integer"}}})
 
 
 # Query parameters: where to start reading, and in which format.
@@ -51,7 +54,7 @@ class Choice(Schema):
     node: Count | None = None
 
 
-@router.get("/jobs/{int:job_id}/logs")
+@router.get("/jobs/{int:job_id}/logs", openapi_extra=LOG)
 def read_job_logs(
     request: HttpRequest, job_id: Id, reading: Query[Reading], choice: Query[Choice]
 ) -> StreamingHttpResponse:
@@ -62,7 +65,7 @@ def read_job_logs(
     return _stream(request, reading, name, source.snapshot, lambda caller: get_job(caller, job_id))
 
 
-@router.get("/pools/{pool}/workers/{worker}/logs")
+@router.get("/pools/{pool}/workers/{worker}/logs", openapi_extra=LOG)
 def read_worker_logs(request: HttpRequest, pool: Text, worker: Text, reading: Query[Reading]) -> StreamingHttpResponse:
     """The output of the pool's setup on one worker. Following ends when the worker is ready or has failed."""
     found = get_worker(get_pool(caller_of(request), pool), worker)
@@ -70,7 +73,7 @@ def read_worker_logs(request: HttpRequest, pool: Text, worker: Text, reading: Qu
     return _stream(request, reading, found.name, source.snapshot, lambda caller: get_pool(caller, pool))
 
 
-@router.get("/jobs/{int:job_id}/logs/range")
+@router.get("/jobs/{int:job_id}/logs/range", openapi_extra=RANGE)
 def read_log_range(
     request: HttpRequest,
     job_id: Id,

@@ -4,7 +4,7 @@ from django.http import HttpRequest, HttpResponse
 from ninja import Query, Router
 
 from jobs.usage import prices, report
-from skyweb.base.web.csv_export import CSV
+from skyweb.base.web.openapi import CSV, returns
 from skyweb.base.web.paging import ShortPaging, list_of
 from users.access import caller_of
 
@@ -18,7 +18,7 @@ def show_usage(request: HttpRequest, question: Query[report.Question]) -> report
     return report.report(caller_of(request), question)
 
 
-@router.get("/usage.csv", openapi_extra={"responses": {200: {"description": "OK", "content": CSV}}})
+@router.get("/usage.csv", openapi_extra=returns(CSV))
 def export_usage(request: HttpRequest, question: Query[report.Question]) -> HttpResponse:
     return HttpResponse(report.as_csv(report.report(caller_of(request), question)), headers=CSV_HEADERS)
 

@@ -14,7 +14,7 @@ from pools.models import LOCAL
 from pools.providers.base import Finding, placed_workers
 from pools.providers.registry import class_of, kinds, provider_for
 from pools.provisioning import foreign
-from skyweb.base.web.fields import Body, Text
+from skyweb.base.web.fields import Body, Name, Text
 from skyweb.base.web.paging import ShortPaging
 from skyweb.spec.values import split_infra
 from users.access import Caller, caller_of, visible_workspaces
@@ -31,7 +31,7 @@ class InfraIn(Body):
 class NodePoolsIn(Body):
     yaml: str = Field(description="The text of an ssh_node_pools.yaml.")
     file_name: Text = "ssh_node_pools.yaml"
-    name: Text | None = Field(None, description="Import only the entry with this name.")
+    name: Name | None = Field(None, description="Import only the entry with this name.")
     options: dict[str, Any] = Field({}, description="Added to each entry.")
 
 
@@ -80,14 +80,17 @@ def list_infra(request: HttpRequest, paging: Query[ShortPaging]) -> InfraList:
 
 @router.post("/infra", response={201: InfraList})
 def import_node_pools(request: HttpRequest, body: NodePoolsIn) -> Status[InfraList]:
-    """Sets up SSH infra from SkyPilot's ssh_node_pools.yaml. If any entry is invalid, none is saved."""
+    """Sets up SSH infra from SkyPilot's ssh_node_pools.yaml. If any entry is invalid, none is saved.
+
+    An entry replaces the options of an infra that has its name.
+    """
     saved = actions.import_node_pools(caller_of(request), body.yaml, body.file_name, body.name, body.options)
     return Status(201, listing(caller_of(request), list(map(str, saved))))
 
 
 @router.put("/infra/{name}", response=InfraOut)
 def set_infra(request: HttpRequest, name: Text, body: InfraIn) -> InfraOut:
-    """Adds the infra, or replaces its options."""
+    """Adds the infra, or replaces its options: those that are left out go back to their defaults."""
     saved = actions.save_infra(caller_of(request), body.kind, name, body.options, body.replace)
     return listing(caller_of(request), [str(saved)]).infra[0]
 

@@ -1,6 +1,7 @@
 """Nothing in a request to the API is ignored: a misspelt filter would list every job."""
 
 import io
+import json
 import re
 
 import pytest
@@ -106,3 +107,38 @@ def test_a_request_without_a_body_is_answered_though_its_client_has_hung_up(worl
     (body := io.BytesIO()).close()  # As Django's handler leaves it.
     request = ASGIRequest({"method": "GET", "path": "/api/v1/health"}, body)
     assert get_resolver().resolve(request.path).func(request).status_code == 200
+
+
+def test_a_repeated_field_is_refused_and_broken_json_is_located(admin):
+    def launch(body):
+        return admin.post("/api/v1/jobs", body, "application/json")
+
+    assert refusal(launch('{"yaml": "run: a", "envs": {"B": "1", "A": "1", "A": "2"}}')) == "A: give it only once."
+    broken = launch('{"yaml": "run: a"\n"name": "b"}')
+    assert (broken.status_code, "line 2 column 1" in broken.json()["detail"]) == (400, True)
+    assert launch(b"\xff\xff\xff").status_code == 400
+
+
+def test_an_empty_workspace_never_means_the_open_default_one(admin):
+    models, refused = SCHEMA["components"]["schemas"], set()
+    for path, operations in SCHEMA["paths"].items():
+        for method, operation in operations.items():
+            body = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
+            model = models.get(body.get("schema", {}).get("$ref", "").rpartition("/")[2], {})
+            if "workspace" in model.get("properties", {}):
+                fields = {name: value for name, value in body["example"].items() if name != "job_ids"}
+                reply = admin.generic(method.upper(), filled(path), json.dumps(fields | {"workspace": ""}))
+                assert reply.status_code >= 400 and "workspace" in reply.json()["detail"], (method, path)
+                refused.add(operation["operationId"])
+    assert {"launch_jobs", "create_pool", "set_secret"} <= refused
+
+
+def test_a_new_health_script_keeps_the_interval(admin):
+    def interval_after(**body):
+        return admin.put("/api/v1/pools/default/health-check", body, "application/json").json()["health_interval"]
+
+    assert [interval_after(script="a"), interval_after(script="a", interval=5), interval_after(script="b")] == [
+        60,
+        5,
+        5,
+    ]

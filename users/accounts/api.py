@@ -5,8 +5,8 @@ from typing import Literal
 from django.http import HttpRequest, HttpResponse
 from ninja import Field, Query, Router, Schema, Status
 
-from skyweb.base.web.csv_export import CSV
 from skyweb.base.web.fields import Body, Text
+from skyweb.base.web.openapi import CSV, TAKES_BYTES, returns
 from skyweb.base.web.paging import Paging, list_of
 from users.access import caller_of, get_user, visible_users
 from users.accounts import actions, import_export
@@ -53,7 +53,7 @@ def create_user(request: HttpRequest, body: UserIn) -> Status[UserOut]:
     return Status(201, user_out(caller, user))
 
 
-@router.get("/users.csv", openapi_extra={"responses": {200: {"description": "OK", "content": CSV}}})
+@router.get("/users.csv", openapi_extra=returns(CSV))
 def export_users(request: HttpRequest, password_hashes: bool = False) -> HttpResponse:
     """Exports users as CSV. With `password_hashes`, a later import keeps their passwords.
 
@@ -64,7 +64,7 @@ def export_users(request: HttpRequest, password_hashes: bool = False) -> HttpRes
     )
 
 
-@router.post("/users.csv", response={201: import_export.Imported}, openapi_extra={"requestBody": {"content": CSV}})
+@router.post("/users.csv", response={201: import_export.Imported}, openapi_extra=TAKES_BYTES)
 def import_users(request: HttpRequest, file_name: Text = "users.csv") -> Status[import_export.Imported]:
     """Imports the CSV file in the body. If any row is invalid, no user is created."""
     return Status(201, import_export.import_users(caller_of(request), request.body, file_name))

@@ -3,7 +3,7 @@
 from django.http import HttpRequest
 from ninja import Field, Query, Router, Status
 
-from skyweb.base.web.fields import NO_NUL, Body, Text
+from skyweb.base.web.fields import NO_NUL, Body, Name, Text
 from skyweb.base.web.paging import Paging, list_of
 from skyweb.spec.limits import MAX_VARIABLE_BYTES
 from users.access import caller_of, visible_secrets
@@ -15,7 +15,7 @@ router = Router(tags=["secrets"])
 
 class SecretIn(Body):
     value: str = Field(max_length=MAX_VARIABLE_BYTES, pattern=NO_NUL)
-    workspace: Text | None = None
+    workspace: Name | None = None
 
 
 @router.get("/secrets", response=list_of("secrets", SecretOut))

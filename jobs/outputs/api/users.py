@@ -17,6 +17,7 @@ from jobs.outputs.selection import Shown
 from jobs.storage.api import chunks as chunk_routes
 from jobs.storage.chunks import Scope
 from skyweb.base.web.fields import Digest, Id, LongText, Text
+from skyweb.base.web.openapi import BYTES, returns
 from skyweb.base.web.streams import FileStream
 from skyweb.protocol import SnapshotKind
 from skyweb.snapshots.listing import file_row
@@ -129,7 +130,7 @@ def delete_outputs(request: HttpRequest, job_id: Id) -> FreedOut:
     return FreedOut(freed=space.delete(caller, get_job(caller, job_id)))
 
 
-@router.get("/jobs/{int:job_id}/outputs.tar")
+@router.get("/jobs/{int:job_id}/outputs.tar", openapi_extra=returns(BYTES, description="An uncompressed tar."))
 def download_outputs(
     request: HttpRequest, job_id: Id, task: Text | None = None, snapshot: Id | None = None
 ) -> StreamingHttpResponse:
@@ -137,7 +138,7 @@ def download_outputs(
     return _attachment(name, reading.as_tar(get_job(caller_of(request), job_id), task, snapshot))
 
 
-@router.get("/jobs/{int:job_id}/outputs/file")
+@router.get("/jobs/{int:job_id}/outputs/file", openapi_extra=returns(BYTES))
 def download_output_file(
     request: HttpRequest, job_id: Id, path: LongText, task: Text | None = None, snapshot: Id | None = None
 ) -> StreamingHttpResponse:

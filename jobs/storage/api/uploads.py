@@ -15,14 +15,13 @@ from pools.models import Worker
 from pools.workers import receipts
 from skyweb.base.errors import NotFound, Refused
 from skyweb.base.web.fields import Digest
+from skyweb.base.web.openapi import BYTES, TAKES_BYTES, returns
 from skyweb.protocol import LIVE
 from skyweb.snapshots.chunks import SnapshotError
 from users.access import caller_of
 from users.tokens.issue import digest_of
 
 router = Router(tags=["uploads"])
-BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
-BINARY_BODY = {"requestBody": {"content": BYTES}}
 
 
 class NotYet(Refused):
@@ -42,16 +41,13 @@ class WorkerToken(HttpBearer):
         return worker
 
 
-@router.post(
-    "/uploads/chunks/missing",
-    openapi_extra=BINARY_BODY | {"responses": {200: {"description": "Digests.", "content": BYTES}}},
-)
+@router.post("/uploads/chunks/missing", openapi_extra=TAKES_BYTES | returns(BYTES))
 def missing_upload_chunks(request: HttpRequest) -> HttpResponse:
     """Takes up to 512 digests of chunks, of 32 bytes each, and returns those that the caller has yet to send."""
     return chunks.missing(request, uploads.own_scope(caller_of(request)))
 
 
-@router.put("/uploads/chunks", response={204: None}, openapi_extra=BINARY_BODY)
+@router.put("/uploads/chunks", response={204: None}, openapi_extra=TAKES_BYTES)
 def send_upload_chunks(request: HttpRequest) -> HttpResponse:
     """Stores chunks. Each is its digest (32 bytes), the length of the rest (4 bytes, big-endian), and the rest."""
     return chunks.receive(request, uploads.own_scope(caller_of(request)))
@@ -69,7 +65,7 @@ def show_upload(request: HttpRequest, digest: Digest) -> uploads.Progress:
     return uploads.progress(caller_of(request), digest)
 
 
-@router.put("/uploads/{digest}", response=uploads.Progress, openapi_extra=BINARY_BODY)
+@router.put("/uploads/{digest}", response=uploads.Progress, openapi_extra=TAKES_BYTES)
 def upload_part(request: HttpRequest, digest: Digest, offset: QueryEx[int, P(ge=0)] = 0) -> uploads.Progress:
     """Stores one part. The body is up to 4 MiB of the gzipped tar. Offset 0 restarts the upload."""
     return uploads.receive(caller_of(request), digest, offset, chunks.body_of(request))
@@ -77,6 +73,7 @@ def upload_part(request: HttpRequest, digest: Digest, offset: QueryEx[int, P(ge=
 
 @router.post("/uploads/{digest}", response=uploads.Progress)
 def complete_upload(request: HttpRequest, digest: Digest) -> uploads.Progress:
+    """Checks the parts against the digest. A launch can then name the digest in `uploads`."""
     return uploads.complete(caller_of(request), digest)
 
 

@@ -12,7 +12,7 @@ from jobs.storage import actions as storage_actions
 from pools.models import Volume
 from pools.volumes import actions as volume_actions
 from pools.volumes.rules import is_lost, location_of
-from skyweb.base.web.fields import NO_NUL, Body, Text
+from skyweb.base.web.fields import NO_NUL, Body, Name, Text
 from skyweb.base.web.paging import Paging, list_of
 from skyweb.spec.limits import MAX_LABELS, MAX_NUMBER, MAX_PATH_LENGTH
 from users.access import Caller, caller_of
@@ -23,9 +23,9 @@ router = Router(tags=["volumes and storage"])
 class VolumeIn(Body):
     name: Text
     type: Text | None = None
-    workspace: Text | None = None
-    pool: Text | None = None
-    worker: Text | None = None
+    workspace: Name | None = None
+    pool: Name | None = None
+    worker: Name | None = None
     path: Annotated[str, Field(max_length=MAX_PATH_LENGTH, pattern=NO_NUL)] | None = None
     infra: Text | None = None
     size: float | None = Field(None, gt=0, le=MAX_NUMBER, description="GiB.")

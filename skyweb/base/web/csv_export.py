@@ -1,7 +1,5 @@
 """Helpers for the routes that return CSV."""
 
-# Describes a CSV body in the OpenAPI document.
-CSV = {"text/csv": {"schema": {"type": "string", "format": "binary"}}}
 FORMULA_START = tuple("=+-@\t\r\n")
 
 

@@ -13,6 +13,8 @@ for _base in _bases:
 
 NO_NUL = r"^[^\x00]*$"
 Text = Annotated[str, StringConstraints(max_length=255, pattern=NO_NUL)]
+# For an optional name. An empty one probably comes from an unset shell variable, so it must not mean the default.
+Name = Annotated[str, StringConstraints(min_length=1, max_length=255, pattern=NO_NUL)]
 LongText = Annotated[str, StringConstraints(max_length=1 << 16, pattern=NO_NUL)]
 Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Id = Annotated[int, Field(ge=0, lt=1 << 63)]

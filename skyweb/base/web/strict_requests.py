@@ -2,17 +2,29 @@
 
 import inspect
 import json
+from collections import Counter
 from collections.abc import Callable, Collection
 from functools import wraps
 from typing import Any
 
 from django.http import HttpRequest, JsonResponse, QueryDict
 from ninja.operation import Operation
+from ninja.parser import Parser
 
-from skyweb.base.errors import BadParameter
+from skyweb.base.errors import BadParameter, Refused
 from skyweb.spec.problems import suggest
 
 View = Callable[..., Any]
+
+
+class StrictParser(Parser):
+    """Says where a body's JSON is broken, and refuses a repeated field, of which only the last would count."""
+
+    def parse_body(self, request: HttpRequest) -> Any:
+        try:
+            return json.loads(request.body, object_pairs_hook=_without_repeats)
+        except json.JSONDecodeError as error:
+            raise Refused(f"The body is not valid JSON. {error}.") from None
 
 
 def strict_operation(run: View) -> View:
@@ -69,8 +81,15 @@ def check_query(query: QueryDict, names: Collection[str], lists: Collection[str]
             raise BadParameter(f"{name}: give it only once.")
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise BadParameter(f"{name[:100]}: give it only once.")
+    return fields
+
+
 def _first_field(request: HttpRequest) -> str:
-    """The name of the first field in a JSON or form body, or "" if the body has none."""
+    """The name of the first field in a JSON or form body, "body" for other JSON, or "" if it holds nothing."""
     if request.headers.get("Content-Length", "") in ("", "0") and "Transfer-Encoding" not in request.headers:
         # Do not read an empty body: that fails if the client has disconnected, as a timed-out health check has.
         return ""
@@ -79,4 +98,6 @@ def _first_field(request: HttpRequest) -> str:
         fields = request.POST if request.content_type == "multipart/form-data" else json.loads(request.body or "{}")
     except (ValueError, RecursionError):
         fields = QueryDict(request.body)
-    return next((name for name in fields if name != "csrfmiddlewaretoken"), "") if isinstance(fields, dict) else ""
+    if not isinstance(fields, dict):
+        return "body" if fields else ""
+    return next((name for name in fields if name != "csrfmiddlewaretoken"), "")

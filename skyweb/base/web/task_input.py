@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 from pydantic import Field, create_model
 
-from skyweb.base.web.fields import Body, Digest, Text
+from skyweb.base.web.fields import Body, Digest, Name, Text
 from skyweb.spec.values import Overrides
 
 if TYPE_CHECKING:
@@ -31,4 +31,4 @@ class FileEdits(OverrideFields):
 
 
 class FileInput(FileEdits):
-    workspace: Text | None = None
+    workspace: Name | None = None
