@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.harness import BIN
 
-MANUAL = Path(__file__).parents[2] / "docs/reference/api.md"
+MANUAL = Path(__file__).parents[1] / "docs/reference/api.md"
 
 
 @pytest.mark.slow
