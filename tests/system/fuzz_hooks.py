@@ -34,11 +34,10 @@ def before_call(context, case, kwargs):
 @schemathesis.hook
 def before_load_schema(context, raw_schema):
     _separate_patterns(raw_schema)
-    # Schemathesis sends the examples too, and the server must not learn of the hosts that some of them name.
+    # Another test sends the examples. A real server must not learn of the hosts that some of them name.
     for operation in (one for methods in raw_schema["paths"].values() for one in methods.values()):
         for body in operation.get("requestBody", {}).get("content", {}).values():
-            if ".example.com" in str(body.get("example")):
-                del body["example"]
+            body.pop("example", None)
 
 
 def _separate_patterns(node):
