@@ -10,8 +10,11 @@ from django.test.utils import override_script_prefix
 from ninja import NinjaAPI, Router
 
 from jobs.actions.submit import Launch
+from jobs.models import Storage
+from jobs.notifications.actions import set_destination
 from jobs.schedules.actions import Timing, create_schedule
 from pools.apply import apply_pool
+from pools.volumes.actions import NewVolume, create_volume
 from skyweb.api import api
 from skyweb.api_description import EXAMPLES, Description
 from tests.support.access_cases import rolled_back
@@ -38,10 +41,13 @@ def names(world):
     save(job, {"model": "weights"})
     agent.end(job, exit_code=1, output=b"a line\n")
     world.user("teammate")
+    workspace = create_volume(world.admin, NewVolume("thing")).workspace
+    Storage.objects.create(name="thing", url="s3://thing", workspace=workspace, owner=world.admin.user)
+    set_destination(world.admin, "thing", "http://127.0.0.1/", "s" * 16)  # No test sends to it.
     schedule = create_schedule(world.admin, Launch("run: work"), Timing("@daily"))[0]
     array = world.job(world.submit(num_jobs=2)[0])["array"]
     ids = {"job_id": job, "schedule_id": schedule.id, "array": array, "digest": "0" * 64}
-    words = {"pool": "default", "worker": "one", "username": "teammate", "workspace": "default", "name": "new"}
+    words = {"pool": "default", "worker": "one", "username": "teammate", "workspace": "default", "name": "thing"}
     return ids | words | {"path": "model", "text": "line"}
 
 
