@@ -106,6 +106,7 @@ MIDDLEWARE = [
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
     "axes.middleware.AxesMiddleware",
+    "users.signin.api_links.errors_as_pages",
     "skyweb.base.web.pages.PageMiddleware",
     *(["skyweb.ops.plugin_apps.Guard"] if PLUGIN_APPS else []),
 ]

@@ -72,6 +72,7 @@ ROWS = [
     ("GET /api/v1/plugins", SIGNED_IN),
     ("GET /api/v1/log-stores", ADMIN),
     ("GET /plugins/", ADMIN),
+    ("GET /open/?link=/api/v1/me", SIGNED_IN),
     ("GET /api/v1/jobs", SIGNED_IN),
     ("GET /api/v1/jobs?search=hidden", SIGNED_IN),
     ("GET /api/v1/jobs?search={job}", SIGNED_IN),

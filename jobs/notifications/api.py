@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from jobs.models import Destination
 from jobs.notifications import actions
 from jobs.schedules.uses import schedules_shut_out
-from skyweb.base.web.fields import Body, LongText, Text
+from skyweb.base.web.fields import Body, LongText, Name, Text
 from skyweb.base.web.paging import ShortPaging, list_of
 from users.access import Caller, caller_of
 
@@ -22,7 +22,7 @@ class DestinationIn(Body):
 
     url: LongText = Field("", description="A new destination needs one.")
     secret: Text = Field("", description="Signs a webhook. An Apprise URL has none.")
-    workspace: Text | None = Field(None, description="Limits the destination to this workspace.")
+    workspace: Name | None = Field(None, description="Limits the destination to this workspace.")
     all_workspaces: bool = Field(False, description="Opens the destination to every workspace.")
 
 

@@ -16,7 +16,7 @@ from pools.infra.availability import visible_infra
 from pools.models import LOCAL, Worker
 from skyweb.base.database import writing
 from skyweb.base.errors import Refused
-from skyweb.base.web.fields import Body, Text
+from skyweb.base.web.fields import Body, Name, Text
 from users import audit
 from users.access import Caller
 
@@ -28,7 +28,7 @@ class PriceIn(Body):
     per_gpu: bool = Field(False, description="Charge per GPU instead of per worker.")
     infra: Text | None = None
     pool: Text | None = None
-    worker: Text | None = Field(None, description="A worker in `pool`.")
+    worker: Name | None = Field(None, description="A worker in `pool`.")
 
 
 class PriceOut(TypedDict):

@@ -61,7 +61,17 @@ def create_volume(caller: Caller, new: NewVolume) -> Volume:
     (_place_in_pool if pool else _place_in_cluster)(caller, volume, new)
     with writing(wake=None):
         if earlier := Volume.objects.filter(workspace=workspace, name=new.name, removed_at=None).first():
-            same = ("type", "pool", "worker", "infra", "size", "config", "existing", *["path"] * volume.existing)
+            same = (
+                "type",
+                "pool",
+                "worker",
+                "infra",
+                "size",
+                "config",
+                "labels",
+                "existing",
+                *["path"] * volume.existing,
+            )
             if earlier.cleanup_job or any(getattr(earlier, key) != getattr(volume, key) for key in same):
                 raise Conflict(f"name: workspace {workspace} has another volume {earlier}. Delete it, or rename this.")
             volume = earlier

@@ -405,9 +405,13 @@ class Client:
             "DELETE", _pool_path(name), force=force, purge=purge, discard_unsaved=discard_unsaved or None
         )
 
-    def set_health_check(self, pool: str, script: str, *, interval: float = 60) -> replies.Pool:
-        """Set the script that each worker runs every `interval` seconds. An empty script removes the check."""
-        return self.request("PUT", f"{_pool_path(pool)}/health-check", {"script": script, "interval": interval})
+    def set_health_check(self, pool: str, script: str, *, interval: float | None = None) -> replies.Pool:
+        """Set the script that each worker runs every `interval` seconds. An empty script removes the check.
+
+        Without `interval`, the pool keeps the one that it has.
+        """
+        body = {"script": script} | ({} if interval is None else {"interval": interval})
+        return self.request("PUT", f"{_pool_path(pool)}/health-check", body)
 
     def set_shared_paths(self, pool: str, paths: list[str]) -> replies.Pool:
         """Replace the paths that are open to the pool's jobs. Each is PATH or PATH:ro. Only an admin may."""

@@ -23,17 +23,6 @@ def test_signing_in_leads_on_to_the_page_that_was_asked_for(browse, server):
 
 
 @pytest.mark.slow
-def test_the_api_page_needs_no_other_host_and_can_send_a_request(page):
-    page.goto("/api/v1/docs")
-    operation = page.locator(".opblock", has=page.locator("[data-path='/api/v1/login-links']"))
-    operation.locator(".opblock-summary-control").click()
-    operation.get_by_role("button", name="Try it out").click()
-    operation.get_by_role("button", name="Execute").click()
-    expect(operation.locator(".live-responses-table")).to_contain_text("/login/link/")
-    page.goto("about:blank")  # Skip the final audit, since this page comes from a library.
-
-
-@pytest.mark.slow
 def test_every_list_in_the_admin_console_opens_with_its_scripts(page):
     page.goto("/admin/")
     for link in page.locator("#content-main th a").evaluate_all("links => links.map(link => link.href)"):

@@ -11,6 +11,7 @@ from skyweb.base import compatibility
 Respond = Callable[[HttpRequest], HttpResponseBase]
 
 API_PREFIX = "/api/v1/"
+SHOWS_PAGE = "skyweb.shows_page"  # A key of request.META, set when an error of the API is a page for a browser.
 CONTENT_SECURITY_POLICY = (
     "default-src 'self'; img-src 'self' data:; object-src 'none'; base-uri 'none'; form-action 'self';"
     " frame-ancestors 'none'"
@@ -31,6 +32,8 @@ def api_errors_as_json(respond: Respond) -> Respond:
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
         response = respond(request)
+        if request.META.get(SHOWS_PAGE):
+            return response
         failed = response.status_code >= 400 and "json" not in response.get("Content-Type", "")
         if failed and request.path_info.startswith(API_PREFIX) and isinstance(response, HttpResponse):
             response.content = JsonResponse({"detail": _error_detail(response)}).content
