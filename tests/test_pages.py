@@ -47,7 +47,9 @@ def test_every_page_is_linked_to_uncached_and_in_the_readers_words(pages):
     faults = set()
     for page in pages:
         path = page.wsgi_request.path
-        if ("no-store" not in page["Cache-Control"] and 'id="file-form"' not in page.text) or "HX-Request" not in page["Vary"]:
+        if ("no-store" not in page["Cache-Control"] and 'id="file-form"' not in page.text) or "HX-Request" not in page[
+            "Vary"
+        ]:
             faults.add(f"{path} may be cached")
         labels = " ".join(re.findall(r"<(?:label|legend|button|option|th)\b[^>]*>([^<]*)", page.text))
         text = re.sub(r"<(pre|code|textarea|time)\b.*?</\1>|<[^>]*>", " ", page.text, flags=re.S)

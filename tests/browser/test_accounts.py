@@ -53,6 +53,7 @@ def test_an_admin_sets_a_team_up(browse, deployment):
     page.goto("/users/teammate/")
     page.audit()
     submit("Remove")
+    page.click("#confirm")
     sees("Removed teammate.")
     page.goto("/settings/")
     sees("SKYWEB_STOP_GRACE")

@@ -33,7 +33,7 @@ def test_a_users_form_does_not_undo_a_demotion_or_a_deactivation(team, open_form
 
 def test_each_edit_of_a_users_form_is_saved(team, open_form):
     team.admin("PATCH", "/users/owner", {"email": "o@example.org"})
-    open_form(User.objects.get(username="owner")).send(role="viewer", is_active=None, email="")
+    agree(open_form(User.objects.get(username="owner")).send(role="viewer", is_active=None, email=""))
     assert state(team) == ("viewer", False, "")
     open_form(User.objects.get(username="owner")).send(is_active="on")
     assert state(team) == ("viewer", True, "")

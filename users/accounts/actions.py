@@ -54,7 +54,7 @@ def update_user(
         user = get_user(caller, username)
         changes = {name: value for name, value in requested.items() if value not in (None, getattr(user, name))}
         if "role" in changes or "is_active" in changes:
-            _require_another_admin(user)
+            require_another_admin(user)
         if changes:
             User.objects.filter(id=user.id).update(**changes)
             if changes.get("is_active") is False:
@@ -74,7 +74,7 @@ def remove_user(caller: Caller, username: str) -> list[int]:
     caller.require_admin("remove users")
     with writing(wake=None):
         user, now = get_user(caller, username), timezone.now()
-        _require_another_admin(user)
+        require_another_admin(user)
         user.is_active, user.removed_at, user.email = False, now, ""
         user.set_unusable_password()
         user.save()
@@ -131,7 +131,7 @@ def _end_access(user: User) -> None:
     revoke_tokens(Token.objects.filter(parent__user=user).exclude(user=user).values_list("id", flat=True))
 
 
-def _require_another_admin(user: User) -> None:
+def require_another_admin(user: User) -> None:
     """Refuses to leave the server without an active admin. Service accounts do not count: they cannot sign in."""
     admins = User.objects.filter(role=Role.ADMIN, is_active=True, is_service=False)
     if list(admins[:2]) == [user]:

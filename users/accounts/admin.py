@@ -7,11 +7,10 @@ from django.contrib.admin.views.main import ChangeList
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from skyweb.base.web.confirmation import Question
 from skyweb.base.wording import listed
 from users.access import caller_of, visible_users
 from users.accounts import actions, forms, import_export
-from users.accounts.views import warn_of_unfinished_jobs
+from users.accounts.questions import ask_to_deactivate, ask_to_remove
 from users.models import User
 from users.passwords import lockouts
 from users.passwords.forms import ResetPassword
@@ -49,6 +48,7 @@ class UserAdmin(ActionAdmin):
     @admin.action(description="Deactivate")
     def deactivate(self, request: HttpRequest, rows: QuerySet[User]) -> None:
         caller = caller_of(request)
+        confirm_each(request, rows, ask_to_deactivate)
         self.change_all_or_none(
             request, rows, "Deactivated", lambda row: actions.update_user(caller, row.username, is_active=False)
         )
@@ -62,12 +62,9 @@ class UserAdmin(ActionAdmin):
 
     @admin.action(description="Remove")
     def remove(self, request: HttpRequest, rows: QuerySet[User]) -> None:
-        losses = ["Their tokens are revoked and personal secrets deleted. Their jobs stay."]
-        confirm_each(request, rows, lambda _, user: Question(f"Remove {user} for good?", "Remove", losses))
-        unfinished = self.change_all_or_none(
-            request, rows, "Removed", lambda row: actions.remove_user(caller_of(request), row.username)
-        )
-        warn_of_unfinished_jobs(request, [job_id for job_ids in unfinished for job_id in job_ids])
+        caller = caller_of(request)
+        confirm_each(request, rows, ask_to_remove)
+        self.change_all_or_none(request, rows, "Removed", lambda row: actions.remove_user(caller, row.username))
 
     @admin.action(description="Export as CSV")
     def export(self, request: HttpRequest, rows: QuerySet[User]) -> HttpResponse:

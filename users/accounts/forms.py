@@ -5,8 +5,10 @@ from typing import Any
 from django import forms
 from django.contrib import messages
 
+from skyweb.base.web.confirmation import confirm
 from skyweb.base.wording import count
 from users.accounts import actions, csv_format, import_export
+from users.accounts.questions import ask_to_deactivate
 from users.models import Role
 from users.passwords.forms import PASSWORD_HELP, password_field
 from users.web.action_forms import ActionForm, EditForm, text_field
@@ -58,6 +60,8 @@ class EditUser(EditForm):
         self.initial = {name: getattr(self.subject, name) for name in self.fields}
 
     def save(self, **edits: Any) -> str:
+        if edits.get("is_active") is False:
+            confirm(self.request, ask_to_deactivate(self.caller, self.subject))
         return f"Saved {actions.update_user(self.caller, self.subject.username, **edits)}."
 
 

@@ -5,9 +5,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
-from skyweb.base.wording import listed
+from skyweb.base.web.confirmation import confirm
 from users.access import caller_of, get_user, visible_users
 from users.accounts import actions, forms, replies
+from users.accounts.questions import ask_to_remove
 from users.passwords import lockouts
 from users.passwords.forms import ChangePassword, ResetPassword
 from users.web.action_forms import ActionForm, render_forms_page
@@ -45,13 +46,9 @@ def unlock_user(request: HttpRequest, username: str) -> HttpResponse:
 
 @require_POST
 def remove_user(request: HttpRequest, username: str) -> HttpResponse:
-    jobs = actions.remove_user(caller_of(request), username)
+    caller = caller_of(request)
+    caller.require_admin("remove users")
+    confirm(request, ask_to_remove(caller, get_user(caller, username)))
+    actions.remove_user(caller, username)
     messages.success(request, f"Removed {username}.")
-    warn_of_unfinished_jobs(request, jobs)
     return redirect("users")
-
-
-def warn_of_unfinished_jobs(request: HttpRequest, job_ids: list[int]) -> None:
-    """Tells the admin what happens to the jobs of the users who were just removed."""
-    if job_ids:
-        messages.warning(request, f"Of their unfinished jobs, only those that are running carry on: {listed(job_ids)}.")

@@ -6,6 +6,7 @@ from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
 from skyweb.base.web.confirmation import Question, confirm
+from users import hookspecs
 from users.access import Caller, caller_of, may_change_secret, visible_secrets
 from users.models import Role, Secret
 from users.secrets import actions, forms
@@ -30,4 +31,5 @@ def delete_secret(request: HttpRequest, name: str) -> HttpResponse:
 
 def ask_to_delete(caller: Caller, secret: Secret) -> Question:
     losses = ["Its value is lost, and new jobs that refer to it will be refused."]
+    losses += hookspecs.schedules_using(caller, "secret", str(secret), secret.workspace)
     return Question(f"Delete the secret {actions.describe(secret)}?", "Delete", losses)
