@@ -10,10 +10,11 @@ from pools import actions, apply
 from pools.access import get_pool, get_worker, require_pool_owner, visible_pools
 from pools.infra import api as infra_api
 from pools.maintenance import api as maintenance_api
+from pools.removal import losses
 from pools.replies import PoolOut, PoolStatus, pools_out
 from pools.workers.join import JOIN_TOKEN_LIFETIME
 from skyweb.base.errors import Refused
-from skyweb.base.web.fields import Body, Id, LongText, Text
+from skyweb.base.web.fields import Body, Id, LongText, Name, Text
 from skyweb.base.web.pages import server_url
 from skyweb.base.web.paging import Paging, list_of
 from skyweb.base.web.task_input import FileInput
@@ -27,7 +28,7 @@ router.add_router("", maintenance_api.router)
 
 class PoolIn(Body):
     name: Text
-    workspace: Text | None = None
+    workspace: Name | None = None
 
 
 class ApplyIn(FileInput):
@@ -53,11 +54,15 @@ class JoinTokenIn(Body):
 
 class HealthIn(Body):
     script: LongText = Field(description="An empty script removes the check.")
-    interval: float = Field(60, ge=1, le=86400)
+    interval: float | None = Field(None, ge=1, le=86400, description="Seconds. Left out, it stays as it is.")
 
 
 class SharedPathsIn(Body):
     paths: list[LongText] = Field(description="Each is PATH, or PATH:ro if read-only. They replace the pool's list.")
+
+
+class LossesOut(Schema):
+    warnings: list[str]
 
 
 class JoinTokenOut(Schema):
@@ -122,6 +127,13 @@ def rollback_pool(request: HttpRequest, pool: Text, body: RollbackIn | None = No
     return {**show_pool(request, pool), "warnings": [str(warning) for warning in warnings]}
 
 
+@router.get("/pools/{pool}/losses", response=LossesOut)
+def show_pool_losses(request: HttpRequest, pool: Text) -> object:
+    """Says what bringing the pool down would lose."""
+    require_pool_owner(caller_of(request), found := get_pool(caller_of(request), pool))
+    return {"warnings": losses.of_pool(caller_of(request), found)}
+
+
 @router.delete("/pools/{pool}", response=PoolOut)
 def down_pool(
     request: HttpRequest, pool: Text, force: bool = False, purge: bool = False, discard_unsaved: bool = False
@@ -137,7 +149,8 @@ def down_pool(
 
 @router.put("/pools/{pool}/health-check", response=PoolOut)
 def set_health_check(request: HttpRequest, pool: Text, body: HealthIn) -> PoolOut:
-    actions.set_health_check(caller_of(request), get_pool(caller_of(request), pool), body.script, body.interval)
+    found = get_pool(caller_of(request), pool)
+    actions.set_health_check(caller_of(request), found, body.script, body.interval or found.health_interval)
     return show_pool(request, pool)
 
 
@@ -174,6 +187,13 @@ def list_join_tokens(request: HttpRequest, pool: Text, paging: Query[Paging]) ->
 def revoke_join_token(request: HttpRequest, pool: Text, token_id: Id) -> Status[None]:
     actions.revoke_join_token(caller_of(request), get_pool(caller_of(request), pool), token_id)
     return Status(204, None)
+
+
+@router.get("/pools/{pool}/workers/{worker}/losses", response=LossesOut)
+def show_worker_losses(request: HttpRequest, pool: Text, worker: Text) -> object:
+    """Says what removing the worker would lose."""
+    require_pool_owner(caller_of(request), found := get_pool(caller_of(request), pool))
+    return {"warnings": losses.of_workers(caller_of(request), [get_worker(found, worker)])}
 
 
 @router.delete("/pools/{pool}/workers/{worker}", response=PoolOut)

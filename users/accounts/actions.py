@@ -10,9 +10,9 @@ from django.utils import timezone
 
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused
-from users import audit, hookspecs
+from users import audit, hookspecs, usernames
 from users.access import Caller, get_user
-from users.models import DEFAULT_WORKSPACE, USERNAME, USERNAME_RULE, Role, Secret, Token, User, Workspace, fold
+from users.models import DEFAULT_WORKSPACE, Role, Secret, Token, User, Workspace, fold
 from users.passwords.actions import check_new_password
 from users.tokens.revoke import revoke_tokens
 
@@ -54,7 +54,7 @@ def update_user(
         user = get_user(caller, username)
         changes = {name: value for name, value in requested.items() if value not in (None, getattr(user, name))}
         if "role" in changes or "is_active" in changes:
-            _require_another_admin(user)
+            require_another_admin(user)
         if changes:
             User.objects.filter(id=user.id).update(**changes)
             if changes.get("is_active") is False:
@@ -74,7 +74,7 @@ def remove_user(caller: Caller, username: str) -> list[int]:
     caller.require_admin("remove users")
     with writing(wake=None):
         user, now = get_user(caller, username), timezone.now()
-        _require_another_admin(user)
+        require_another_admin(user)
         user.is_active, user.removed_at, user.email = False, now, ""
         user.set_unusable_password()
         user.save()
@@ -89,8 +89,8 @@ def remove_user(caller: Caller, username: str) -> list[int]:
 def build_user(username: str, password: str | None, role: str, email: str, is_service: bool) -> User:
     """Validates a new user, and returns it unsaved. The password is checked but not set, since hashing is slow."""
     name = User.normalize_username(username.strip())
-    if not USERNAME.fullmatch(name):
-        raise Refused(USERNAME_RULE)
+    if not usernames.is_valid(name):
+        raise Refused(usernames.RULE)
     user = User(
         username=name, folded_name=fold(name), role=_clean_role(role), email=_clean_email(email), is_service=is_service
     )
@@ -111,8 +111,8 @@ def save_new_users(caller: Caller, users: Sequence[User]) -> None:
     Check `taken_names` first, in the same `writing()` transaction, so that nobody can take a name in between.
     """
     for removed in User.objects.filter(folded_name__in=[user.folded_name for user in users]).exclude(removed_at=None):
-        # Free the name that a removed user still has, so that the new user does not appear to own their jobs. A valid
-        # name has no `~`, so `NAME~ID` cannot clash.
+        # Free the name that a removed user still has, so that the new user does not appear to own their jobs. In a
+        # valid name, only a digest follows a `~`, so `NAME~ID` cannot clash.
         removed.username = f"{removed.username[:130]}~{removed.id}"
         removed.save()
     User.objects.bulk_create(users)
@@ -131,7 +131,7 @@ def _end_access(user: User) -> None:
     revoke_tokens(Token.objects.filter(parent__user=user).exclude(user=user).values_list("id", flat=True))
 
 
-def _require_another_admin(user: User) -> None:
+def require_another_admin(user: User) -> None:
     """Refuses to leave the server without an active admin. Service accounts do not count: they cannot sign in."""
     admins = User.objects.filter(role=Role.ADMIN, is_active=True, is_service=False)
     if list(admins[:2]) == [user]:

@@ -4,7 +4,6 @@ The module is imported only when OIDC is configured.
 """
 
 import logging
-import re
 from itertools import chain, count
 from typing import Any
 
@@ -26,7 +25,7 @@ from requests import RequestException
 from skyweb.base.config.signin_settings import EVERYONE
 from skyweb.base.database import writing
 from skyweb.base.errors import Forbidden, Refused
-from users import audit
+from users import audit, usernames
 from users.accounts.actions import MAX_EMAIL, create_sso_user
 from users.models import User, fold
 from users.signin import sessions
@@ -37,6 +36,8 @@ logger = logging.getLogger(__name__)
 assert settings.OIDC
 OIDC = settings.OIDC
 PROVIDER = "sso"
+# The session keeps the page that was asked for. allauth's copy is lost if a sign-in expires, or is refused.
+NEXT_KEY = "sso_next"
 # allauth raises LookupError or ValueError when the provider's reply lacks a field or is not JSON.
 PROVIDER_ERRORS = (RequestException, LookupError, ValueError)
 
@@ -45,6 +46,7 @@ PROVIDER_ERRORS = (RequestException, LookupError, ValueError)
 @never_cache
 @require_GET
 def start(request: HttpRequest) -> HttpResponse:
+    request.session[NEXT_KEY] = next_path(request)
     try:
         return get_adapter().get_provider(request, PROVIDER).redirect(request, "login", next_path(request))
     except PROVIDER_ERRORS as error:
@@ -81,14 +83,15 @@ class Adapter(DefaultSocialAccountAdapter):
             sessions.require_can_sign_in(user)
         except Refused as error:
             audit.record_failed_sign_in(request, user, f"single sign-on as {_suggested_name(claims)}")
-            raise ImmediateHttpResponse(sign_in_page(request, error, error.status)) from None
+            raise ImmediateHttpResponse(_try_again_page(request, error, error.status)) from None
         sessions.start_session(request, user, "single sign-on")
         raise ImmediateHttpResponse(redirect(sociallogin.state.get("next") or "overview"))
 
     def on_authentication_error(self, request: HttpRequest, provider: Any, **details: Any) -> None:
         if error := details.get("exception"):
             raise ImmediateHttpResponse(_provider_failed(request, error))
-        raise ImmediateHttpResponse(sign_in_page(request, "Single sign-on was refused or has expired. Try again.", 403))
+        refusal = "Single sign-on was refused or has expired. Try again."
+        raise ImmediateHttpResponse(_try_again_page(request, refusal, 403))
 
 
 def _require_allowed(claims: dict[str, Any]) -> None:
@@ -127,8 +130,7 @@ def _account_of(claims: dict[str, Any]) -> User:
 
 
 def _suggested_name(claims: dict[str, Any]) -> str:
-    name = str(claims.get("preferred_username") or _verified_email(claims) or claims["sub"])
-    return re.sub(r"[^\w.@+-]+", "-", User.normalize_username(name)).strip(".@+-")[:100] or "user"
+    return usernames.nearest_valid(str(claims.get("preferred_username") or _verified_email(claims) or claims["sub"]))
 
 
 def _verified_email(claims: dict[str, Any]) -> str:
@@ -139,7 +141,11 @@ def _verified_email(claims: dict[str, Any]) -> str:
 
 def _provider_failed(request: HttpRequest, error: Exception) -> HttpResponse:
     logger.warning("Single sign-on at %s failed: %r", OIDC.issuer, error)
-    return sign_in_page(request, "The sign-on provider gave no usable answer. The server's log says why.", 502)
+    return _try_again_page(request, "The sign-on provider gave no usable answer. The server's log says why.", 502)
+
+
+def _try_again_page(request: HttpRequest, error: object, status: int) -> HttpResponse:
+    return sign_in_page(request, error, status, request.session.get(NEXT_KEY))
 
 
 # Hide allauth's tables from Django admin. The identity provider is configured only by environment variables, and
