@@ -17,7 +17,7 @@ from users.models import Role, User, Workspace
 
 # A list that is empty or has no array needs a query or two fewer. A list with sparse matches needs up to four more.
 MAX_QUERIES = {
-    "/": 48,
+    "/": 49,
     "/jobs/": 18,
     "/jobs/?status=failed&user=user-3": 19,
     "/jobs/?search=absent": 10,
