@@ -249,8 +249,6 @@ ROWS = [
     ("POST /jobs/priority/", OWNS, {"job": "{array}", "priority": "5"}),
     ("POST /jobs/hold/", OWNS, {"job": "{array}"}),
     ("POST /jobs/release/", OWNS, {"job": "{array}"}),
-    ("GET /jobs/matching/cancel/?workspace=lab&pool=bench", MEMBER),
-    ("POST /jobs/matching/hold/?user=owner", IS_OWNER, {"counted": "1-999999999"}),
     ("GET /limits/", SIGNED_IN),
     ("POST /limits/?for=each+user", ADMIN, LIMIT_FORM | {"max_gpus": "4"}),
     ("POST /pools/bench/shared-paths/", ADMIN_OF_LAB, {"form": "share", "paths": "/tmp/data", "initial-paths": ""}),

@@ -7,6 +7,7 @@ from jobs.actions.submit import check_routed
 from jobs.models import Submission
 from jobs.replies import requested_resources
 from jobs.routing import router
+from jobs.storage.buckets import check_uses
 from pools.infra.offers import Choice
 from users.access import Caller
 
@@ -47,6 +48,7 @@ def preview(caller: Caller, submission: Submission) -> Preview:
     """Previews an unsaved submission, as `draft()` returns it. Raises the errors that a launch would raise."""
     routes, tasks = router.route(caller, submission), []
     check_routed(caller, submission, [(route.request, route.pool) for route in routes])
+    check_uses(submission)
     for stage, (task, route) in enumerate(zip(submission.spec.tasks, routes, strict=True)):
         machines = [machine_out(choice) for choice in route.choices[:MAX_CHOICES]]
         price = machines[0].hourly_cost if machines else None

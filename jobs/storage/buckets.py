@@ -15,6 +15,14 @@ from skyweb.spec.values import BucketMount
 CLEANUP = "cleanup"
 
 
+def check_uses(submission: Submission) -> None:
+    """Raises what `record_uses` would raise, and saves nothing."""
+    for task in submission.spec.tasks:
+        for bucket in (bucket for bucket in task.buckets if bucket.name):
+            existing = Storage.objects.filter(workspace=submission.workspace, name=bucket.name, removed_at=None)
+            _require_usable(submission, bucket, existing.first())
+
+
 def record_uses(submission: Submission) -> None:
     for stage, task in enumerate(submission.spec.tasks):
         for volume in named_in(task, submission.workspace_id):
@@ -50,15 +58,19 @@ def _is_filled(storage: Storage, bucket: BucketMount, submission: Submission, ta
     return nodes.exclude(started_at=None).exists()
 
 
-def _storage_for(submission: Submission, bucket: BucketMount) -> Storage:
+def _require_usable(submission: Submission, bucket: BucketMount, storage: Storage | None) -> None:
     if bucket.erase and submission.fingerprint != CLEANUP:
         raise Conflict(f"This job deletes storage. To try again, run `skyweb storage delete {bucket.name}`.")
+    if storage and storage.cleanup_job:
+        raise Conflict(f"file_mounts: job {storage.cleanup_job} is deleting storage {storage}. Wait for it to end.")
+    if storage and storage.url != bucket.url:
+        raise Conflict(f"file_mounts: storage {storage} is {storage.url}, not {bucket.url}. Change `store` or `name`.")
+
+
+def _storage_for(submission: Submission, bucket: BucketMount) -> Storage:
     new = {"url": bucket.url, "owner": submission.owner, "persistent": bucket.persistent}
     storage, _ = Storage.objects.get_or_create(new, workspace=submission.workspace, name=bucket.name, removed_at=None)
-    if storage.cleanup_job:
-        raise Conflict(f"file_mounts: job {storage.cleanup_job} is deleting storage {storage}. Wait for it to end.")
-    if storage.url != bucket.url:
-        raise Conflict(f"file_mounts: storage {storage} is {storage.url}, not {bucket.url}. Change `store` or `name`.")
+    _require_usable(submission, bucket, storage)
     if storage.persistent and not bucket.persistent:
         submission.warnings.append(f"file_mounts: storage {storage} is persistent already, so it will be kept.")
         submission.save(update_fields=["warnings"])

@@ -22,6 +22,7 @@ from django.urls import URLResolver
 from jobs.actions.submit import Launch, submit
 from jobs.models.storage import Storage
 from jobs.notifications.actions import set_destination
+from jobs.queue.actions import set_held
 from jobs.schedules.actions import Timing, create_schedule
 from jobs.sockets import urlpatterns as socket_routes
 from jobs.storage import uploads
@@ -84,6 +85,7 @@ class AccessSetup:
         agent.end(ended, exit_code=1, output=b"hidden output\n")
         launch = Launch("name: hidden\nworkdir: .\nrun: work", pool="bench", uploads={".": digest}, num_jobs=2)
         array = submit(owner, launch)
+        set_held(owner, array.job_ids[-1:], True)
         world.settle()
         snapshot = save(array.job_ids[0], {"hidden": ""})
         self.names |= {"allocation": agent.running[0].id, "commit": "c" * 40, "output": snapshot.digest}

@@ -106,3 +106,9 @@ def test_the_check_refuses_what_the_button_refuses(world, client, changes, says)
     form = form_with(client, f"/jobs/{world.submit(SWEEP, owner)[5]}/rerun/", "Launch")
     assert says in form.send(check="1", **changes).text and says in form.send(**changes).text
     assert Job.objects.count() == 6
+
+
+def test_the_check_refuses_storage_that_is_in_another_store(world, client):
+    file = "run: a\nfile_mounts: {{/data: {{name: shared, store: {}}}}}"
+    world.submit(file.format("s3"))
+    assert "Change <code>store</code>" in client.post("/launch/", {"yaml": file.format("gcs"), "check": 1}).text
