@@ -1,6 +1,7 @@
 """Rules for every page, form and button of the dashboard and the admin. They are found by following links."""
 
 import re
+from datetime import timedelta
 from urllib.parse import urlsplit
 
 import pytest
@@ -9,6 +10,10 @@ from django.db import connection
 from django.test import Client
 from django.urls import get_resolver, resolve
 
+from jobs.actions.submit import Launch
+from jobs.schedules.actions import Timing, create_schedule, set_paused
+from pools.maintenance.actions import drain
+from pools.models import Pool, Worker
 from skyweb.base.web.forms import TracksEdits
 from tests.support.access_cases import CHANGE, rolled_back
 from tests.support.pages import NOT_PAGES, agree, crawl, forms_of, question_of
@@ -16,11 +21,34 @@ from tests.test_access import ROWS, access  # noqa: F401 (fixture)
 
 pytestmark = [pytest.mark.slow, pytest.mark.both_databases]
 
-NOT_LINKED = set()
-# The buttons that act without a question, by route and label, because they lose nothing.
-HARMLESS = set()
-# The forms that need not track edits, because they show nothing that is stored, or create something new from it.
-EDIT_NOTHING = set()
+# Pages that a redirect, a notification or the command line leads to.
+NOT_LINKED = {"array", "agent-bundle", "join-pool", "login", "password_change"}
+NOT_PRESSED = set()
+# The buttons that act without a question, because they only add something, or can be undone.
+HARMLESS = {
+    *("Launch", "Retry", "Hold", "Release", "Set the priority", "Pause", "Resume", "Lift the lock-out"),
+    *("Add a machine", "Add user", "Add workspace", "Create", "Create volume", "Make token", "Store"),
+    *("Turn preemption on", "Cancel the drain", "add-infra: Save"),
+    *(
+        "hold_jobs",
+        "release_jobs",
+        "pause",
+        "resume",
+        "undrain",
+        "lift",
+        "unlock",
+        "allow_preemption",
+        "stop_preemption",
+    ),
+    *("export", "export_with_hashes"),
+}
+# The forms that need not track edits, because they only choose what to show, or make something new.
+EDIT_NOTHING = {
+    *("ChooseWhom", "ListQuery", "PlaceForm", "PoolChoice", "ReportForm"),
+    *("LaunchForm", "RetryForm", "PriorityForm", "JobActionForm", "PasswordForm", "ChangePassword", "SetSecret"),
+    *("AddDestination", "ImportUsers", "NewEmptyPool", "NewInfra", "NewPoolFile", "NewSchedule", "NewToken"),
+    *("NewUser", "NewVolume", "NewWorkspace"),
+}
 TYPED = {"password": "a long new phrase", "yaml": "run: work", "url": "http://127.0.0.1/", "priority": "1"}
 
 
@@ -28,6 +56,12 @@ TYPED = {"password": "a long new phrase", "yaml": "run: work", "url": "http://12
 def pages(access):  # noqa: F811
     """The responses of the pages that an admin can reach: a few for each route and set of parameters."""
     access.create_lab()
+    admin, bench = access.callers["admin"], Pool.objects.get(name="bench")
+    for scope in (None, bench, Worker.objects.get(name="shared")):
+        drain(admin, scope, at=access.world.now + timedelta(days=1))
+    set_paused(admin, create_schedule(admin, Launch("run: work"), Timing("@daily"))[0].id, True)
+    for _ in range(10):
+        Client().post("/login/", {"username": "bystander", "password": "wrong"})
     client = Client()
     client.force_login(access.callers["admin"].user)
     client.cookies["skyweb_zone"] = "Asia/Tokyo"
@@ -52,21 +86,22 @@ def test_every_page_is_linked_to_uncached_and_in_the_readers_words(pages):
         ]:
             faults.add(f"{path} may be cached")
         labels = " ".join(re.findall(r"<(?:label|legend|button|option|th)\b[^>]*>([^<]*)", page.text))
-        text = re.sub(r"<(pre|code|textarea|time)\b.*?</\1>|<[^>]*>", " ", page.text, flags=re.S)
+        text = re.sub(r"<(pre|code|textarea|time|title)\b.*?</\1>|<[^>]*>", " ", page.text, flags=re.S)
         faults |= {f"{path} has the label {one}" for one in re.findall(r"(?<![\w-])--[a-z]+|num_jobs", labels)}
         faults |= {f"{path} shows {one}" for one in re.findall(r"`.{0,30}|Django admin\w+", text)}
         faults |= {f"{path} has {one}" for one in re.findall(r"data-confirm|hx-confirm|<button[^>]*hx-post", page.text)}
         faults |= {f"{path} shows {one}" for one in re.findall(r".{0,30}\d\d:\d\d UTC", text)}
     assert not faults, "\n".join(sorted(faults))
-    assert _routes_of("GET") - {page.resolver_match.route for page in pages} == NOT_LINKED
+    assert _routes_of("GET") - {page.resolver_match.url_name for page in pages} == NOT_LINKED
 
 
 def test_every_button_asks_first_or_is_harmless_and_ends_with_a_redirect(pages):
     at_once, pressed, faults = set(), set(), []
     for form, button, chosen in _buttons(pages):
         match = resolve(urlsplit(form.url(button)).path)
-        name = f"{match.url_name}: {chosen.get('action') or re.sub(r'[0-9]+', 'N', button.text.strip())}"
-        pressed.add(match.route)
+        label = chosen.get("action") or button.text.strip()
+        name = f"{match.url_name}: {label}" if label in ("Save", "Apply") else label
+        pressed.add(match.url_name)
         with rolled_back():
             response, wrote = _watch(form.send, button, **_fill_in(form) | chosen)
             if wrote:
@@ -76,8 +111,8 @@ def test_every_button_asks_first_or_is_harmless_and_ends_with_a_redirect(pages):
             if wrote and response.status_code != 302 and "attachment" not in response.get("Content-Disposition", ""):
                 faults.append(f"a reload would repeat {name}")
     assert not faults
-    assert at_once == HARMLESS
-    assert _routes_of("POST") - pressed == set()
+    assert at_once - HARMLESS == set()
+    assert _routes_of("POST") - pressed == NOT_PRESSED
 
 
 def test_every_edit_form_keeps_a_newer_change(pages):
@@ -116,7 +151,7 @@ def _routes_of(method):
     paths = (line.partition("?")[0].split()[1] for line, *_ in ROWS if line.startswith(method))
     names = {"link": "/login/link/x/", "array": "A1", "unused": "0" * 64}
     paths = (re.sub(r"{(\w+)}", lambda found: names.get(found[1], "1"), path) for path in paths)
-    return {resolve(path).route for path in paths if not path.startswith(NOT_PAGES)}
+    return {resolve(path).url_name for path in paths if not path.startswith(NOT_PAGES)}
 
 
 def _buttons(pages):

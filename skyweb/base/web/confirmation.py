@@ -11,6 +11,7 @@ from django.utils.crypto import salted_hmac
 from skyweb.base.web.admin import is_admin_page
 
 ANSWER = "confirmed"  # The POST field that holds the answers.
+FORM_PAGE = "form_page"  # The POST field that holds the address of the page whose form led to the question.
 
 
 @dataclass(frozen=True)
@@ -39,20 +40,21 @@ def confirm(request: HttpRequest, question: Question) -> None:
         raise Unconfirmed(question)
 
 
-def ask(request: HttpRequest, question: Question) -> HttpResponse:
+def ask(request: HttpRequest, question: Question, form_page: str) -> HttpResponse:
     """Renders a form that repeats the request with the answer. forms.js shows it as a dialog."""
-    replaced = {"csrfmiddlewaretoken", *question.fields}
+    replaced = {"csrfmiddlewaretoken", FORM_PAGE, *question.fields}
     sent = [(name, value) for name, values in request.POST.lists() for value in values if name not in replaced]
     title_digest = question.answer.partition(".")[0]
     context = {
         "question": question,
-        "fields": [*sent, *question.fields.items(), (ANSWER, question.answer)],
+        "fields": [*sent, *question.fields.items(), (ANSWER, question.answer), (FORM_PAGE, form_page)],
         "has_changed": any(answer.startswith(title_digest) for answer in request.POST.getlist(ANSWER)),
     }
     if "HX-Request" in request.headers:
         response = render(request, "partials/question.html", context)
         response["HX-Retarget"], response["HX-Reswap"], response["HX-Reselect"] = "#question", "innerHTML", "form"
         return response
+    context["back"] = form_page
     if is_admin_page(request):
         return render(request, "admin/question.html", context | admin.site.each_context(request))
     return render(request, "question.html", context)

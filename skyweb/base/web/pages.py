@@ -26,8 +26,8 @@ def server_url(request: HttpRequest) -> str:
 
 
 def redirect_back(request: HttpRequest, fallback_route: str = "overview", *args: object) -> HttpResponse:
-    """Redirects to the page that the form was on, or to the named route if the request has no usable Referer."""
-    return HttpResponseRedirect(_same_site_referer(request) or reverse(fallback_route, args=args))
+    """Redirects to the page that the form was on, or to the named route if that is unknown."""
+    return HttpResponseRedirect(_form_page(request) or reverse(fallback_route, args=args))
 
 
 def error_page(request: HttpRequest, status: int, detail: str) -> HttpResponse:
@@ -58,10 +58,10 @@ class PageMiddleware:
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
         if isinstance(error, confirmation.Unconfirmed):
-            return confirmation.ask(request, error.question)
+            return confirmation.ask(request, error.question, _form_page(request) or reverse("overview"))
         if not isinstance(error, Refused | SpecError):
             return None
-        if request.method == "POST" and not _is_htmx(request) and _same_site_referer(request):
+        if request.method == "POST" and not _is_htmx(request) and _form_page(request):
             messages.error(request, str(error))
             return redirect_back(request)
         return error_page(request, error.status if isinstance(error, Refused) else 400, str(error))
@@ -84,6 +84,6 @@ def _is_htmx(request: HttpRequest) -> bool:
     return "HX-Request" in request.headers
 
 
-def _same_site_referer(request: HttpRequest) -> str | None:
-    referer = request.headers.get("Referer", "")
-    return referer if url_has_allowed_host_and_scheme(referer, {request.get_host()}) else None
+def _form_page(request: HttpRequest) -> str | None:
+    url = request.POST.get(confirmation.FORM_PAGE) or request.headers.get("Referer", "")
+    return url if url.isprintable() and url_has_allowed_host_and_scheme(url, {request.get_host()}) else None
