@@ -11,36 +11,29 @@ from django.test import Client
 from django.urls import get_resolver, resolve
 
 from jobs.actions.submit import Launch
+from jobs.queue.actions import set_limit
 from jobs.schedules.actions import Timing, create_schedule, set_paused
 from pools.maintenance.actions import drain
 from pools.models import Pool, Worker
 from skyweb.base.web.forms import TracksEdits
 from tests.support.access_cases import CHANGE, rolled_back
+from tests.support.outputs import save
 from tests.support.pages import NOT_PAGES, agree, crawl, forms_of, question_of
 from tests.test_access import ROWS, access  # noqa: F401 (fixture)
 
 pytestmark = [pytest.mark.slow, pytest.mark.both_databases]
 
 # Pages that a redirect, a notification or the command line leads to.
-NOT_LINKED = {"array", "agent-bundle", "join-pool", "login", "password_change"}
-NOT_PRESSED = set()
+NOT_LINKED = {"array", "agent-bundle", "join-pool", "open-link", "login", "login-link", "admin-login"}
+NOT_LINKED |= {"admin-password-change"}
+NOT_PRESSED = {"login", "logout", "admin-logout", "approve-login", "read-file"}  # Signing in and out, and a script's.
 # The buttons that act without a question, because they only add something, or can be undone.
 HARMLESS = {
     *("Launch", "Retry", "Hold", "Release", "Set the priority", "Pause", "Resume", "Lift the lock-out"),
     *("Add a machine", "Add user", "Add workspace", "Create", "Create volume", "Make token", "Store"),
     *("Turn preemption on", "Cancel the drain", "add-infra: Save"),
-    *(
-        "hold_jobs",
-        "release_jobs",
-        "pause",
-        "resume",
-        "undrain",
-        "lift",
-        "unlock",
-        "allow_preemption",
-        "stop_preemption",
-    ),
-    *("export", "export_with_hashes"),
+    *("hold_jobs", "release_jobs", "pause", "resume", "undrain", "lift", "unlock"),
+    *("allow_preemption", "stop_preemption", "export", "export_with_hashes"),
 }
 # The forms that need not track edits, because they only choose what to show, or make something new.
 EDIT_NOTHING = {
@@ -60,6 +53,8 @@ def pages(access):  # noqa: F811
     for scope in (None, bench, Worker.objects.get(name="shared")):
         drain(admin, scope, at=access.world.now + timedelta(days=1))
     set_paused(admin, create_schedule(admin, Launch("run: work"), Timing("@daily"))[0].id, True)
+    set_limit(admin, "owner", None, {"max_gpus": 4})
+    save(access.names["ended"], {"result": ""})
     for _ in range(10):
         Client().post("/login/", {"username": "bystander", "password": "wrong"})
     client = Client()

@@ -69,7 +69,7 @@ def works(credential):
 def all_made_with(team, first):
     """Creates credentials from a token in every possible way, directly and through other credentials."""
     browser, child = open_link(first), make(team, first)
-    page = browser.post("/tokens/", {"form": "token", "name": "page", "days": 0}).text
+    page = browser.post("/tokens/", {"form": "token", "name": "page", "days": 0}, follow=True).text
     by_cookie = browser.post("/api/v1/tokens", {"name": "cookie"}, "application/json").json()
     terminal = approve(team, browser)
     made = {
