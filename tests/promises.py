@@ -194,10 +194,11 @@ def python_lines():
         elif inspect.isclass(kind):
             if issubclass(kind, Exception):
                 yield _line(f"python {name} bases", ">=", [base.__name__ for base in kind.__mro__[1:-2]])
-            for member in vars(kind):
+            members = {member for base in kind.__mro__ if base.__module__.startswith("skyweb") for member in vars(base)}
+            for member in sorted(members):
                 if inspect.isroutine(function := getattr(kind, member)) and not member.startswith("_"):
                     yield from function_lines(f"python {name}.{member}", function)
-            if {"__init__", "__new__"} & vars(kind).keys():
+            if {"__init__", "__new__"} & members:
                 yield from function_lines(f"python {name}", kind)
 
 

@@ -1,60 +1,72 @@
-"""Builds the body of the request that edits a schedule."""
+"""The methods of `Client` for schedules."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from skyweb.client import replies
-from skyweb.client.errors import ClientError
-from skyweb.client.submission import flags_body
+from skyweb.client.base import BaseClient, without_none
 from skyweb.client.task_file import TaskFile
-from skyweb.spec import REDACTED, Overrides
+
+if TYPE_CHECKING:
+    from skyweb.spec.values import Overrides
 
 
-def edit_body(
-    schedule: replies.Schedule,
-    given: dict[str, Any],
-    task: TaskFile | str | Path | None,
-    overrides: Overrides | None,
-    unset: Iterable[str],
-    command_line: Sequence[str],
-    prepare: Callable[[TaskFile | str | Path, Overrides], dict[str, Any]],
-) -> dict[str, Any]:
-    """`prepare` checks a file and uploads its local paths. It is called only for a new file or a new workdir."""
-    overrides = overrides or Overrides()
-    body = given | flags_body(overrides, command_line)
-    if not body["command"]:
-        del body["command"]
-    for name in [unset] if isinstance(unset, str) else unset:
-        _remove(body, schedule, name)
-    if task is None and not overrides.workdir:
-        return body
-    if task is None and REDACTED in schedule["yaml"] and not schedule["secret_files"]:
-        raise ClientError(
-            f"The task file of schedule {schedule['schedule_id']} held a secret's value, and may be in the workdir."
-            " Give the file too, so that the upload leaves it out."
-        )
-    # The file may need the variables that the schedule keeps. The values of its secrets stay on the server.
-    kept = {name: schedule["overrides"].get(name, {}) | getattr(overrides, name) for name in ("envs", "sweep")}
-    secrets = dict.fromkeys(schedule["secret_names"], "-") | overrides.secrets
-    flags = replace(overrides, secrets=secrets, **kept)
-    prepared = prepare(TaskFile("run: 'true'", "--workdir") if task is None else task, flags)
-    # `file_name` is left out, because it could rename the schedule.
-    wanted = ["uploads", "git_commit", "secret_files", *["yaml", "command"] * (task is not None)]
-    return body | {name: prepared[name] for name in wanted if name in prepared}
+class _ScheduleOptions(TypedDict, total=False):
+    time_zone: str | None
+    overlap: str | None
+    missed: str | None
+    pool: str | None
+    num_jobs: int | None
+    workspace: str | None
 
 
-def _remove(body: dict[str, Any], schedule: replies.Schedule, name: str) -> None:
-    flag, _, key = name.partition(".")
-    flag = flag.replace("-", "_")
-    given = {"pool": schedule["pool"], "num_jobs": schedule["num_jobs"], "secrets": schedule["secret_names"] or None}
-    removable = []
-    for field, value in (schedule["overrides"] | given).items():
-        removable += [field] * (value is not None)
-        removable += [f"{field}.{one}" for one in value] if isinstance(value, dict | list) else []
-    if (f"{flag}.{key}" if key else flag) not in removable:
-        raise ClientError(f"The schedule has no {name} to unset. It has: {', '.join(removable) or 'nothing'}.")
-    if (key in (body.get(flag) or ())) if key else body.get(flag) is not None:
-        raise ClientError(f"{name} is both set and unset. Choose one.")
-    body[flag] = (body.get(flag) or {}) | {key: None} if key else None
+class ScheduleMethods(BaseClient):
+    def schedules(self) -> list[replies.ScheduleSummary]:
+        return self.read_all("/schedules")["schedules"]
+
+    def schedule(self, schedule_id: int) -> replies.Schedule:
+        return self._read(f"/schedules/{int(schedule_id)}")
+
+    def create_schedule(
+        self,
+        task: TaskFile | str | Path,
+        overrides: "Overrides | None" = None,
+        *,
+        cron: str,
+        command_line: Sequence[str] = (),
+        **options: Unpack[_ScheduleOptions],
+    ) -> replies.ScheduleSummary:
+        """Launch a task file whenever `cron` is due. Every run uses the local paths as they are uploaded now."""
+        body = self.prepare(task, overrides, command_line=command_line) | without_none({"cron": cron, **options})
+        return self._submit("/schedules", body, "The schedule may have been made: see `skyweb schedules`.")
+
+    def update_schedule(
+        self,
+        schedule_id: int,
+        task: TaskFile | str | Path | None = None,
+        overrides: "Overrides | None" = None,
+        *,
+        cron: str | None = None,
+        paused: bool | None = None,
+        unset: Iterable[str] = (),
+        command_line: Sequence[str] = (),
+        **options: Unpack[_ScheduleOptions],
+    ) -> replies.Schedule:
+        """Change only what is given. `unset` names what to remove, such as "gpus", "pool" or "envs.LR"."""
+        from skyweb.client.schedule_edits import edit_body
+        from skyweb.client.submission import secret_file_names
+
+        stored = self.schedule(schedule_id)
+
+        def prepare(file: TaskFile | str | Path, flags: "Overrides") -> dict[str, Any]:
+            return self._prepare(file, flags, False, command_line, stored["secret_files"])
+
+        given = without_none({"cron": cron, "paused": paused, **options})
+        if self._secret_files:
+            given["secret_files"] = secret_file_names(self._secret_files, ())
+        body = edit_body(stored, given, task, overrides, unset, command_line, prepare)
+        return self.request("PATCH", f"/schedules/{stored['schedule_id']}", body)
+
+    def delete_schedule(self, schedule_id: int) -> None:
+        self.request("DELETE", f"/schedules/{int(schedule_id)}")

@@ -23,7 +23,7 @@ def pool_logs(world, monkeypatch):
         return web.get(f"/api/v1{path}", {name: value for name, value in query.items() if value}).json()
 
     monkeypatch.setattr(connection.Connection, "call", call)
-    monkeypatch.setattr(client, "PAGE_SIZE", 2)
+    monkeypatch.setattr("skyweb.client.base.PAGE_SIZE", 2)
     monkeypatch.setattr(workers, "connect", lambda: client.Client("http://testserver", "token"))
     PoolEvent.objects.all().delete()
     for number in range(7):

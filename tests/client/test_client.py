@@ -19,7 +19,7 @@ def client(server):
 
 
 def test_a_list_is_read_across_pages(client, monkeypatch):
-    monkeypatch.setattr("skyweb.client.client.PAGE_SIZE", 2)
+    monkeypatch.setattr("skyweb.client.base.PAGE_SIZE", 2)
     name = f"mine-{secrets.token_hex(4)}"
     reply = client.launch(TaskFile.for_command("true"), Overrides(name=name), num_jobs=5)
     waited = client.wait(reply["array"])

@@ -51,7 +51,7 @@ def test_a_submission_is_repeated_under_one_key(capsys):
 
 
 def test_a_submission_that_is_given_up_says_that_it_may_have_arrived(monkeypatch):
-    monkeypatch.setattr("skyweb.client.client.RETRY_FOR", 0.05)
+    monkeypatch.setattr("skyweb.client.base.RETRY_FOR", 0.05)
     with playing(HANG_UP) as (client, _), pytest.raises(Unreachable, match="may have been submitted"):
         client.launch(TaskFile.for_command("true"))
 

@@ -28,7 +28,7 @@ def test_the_examples_run(server, tmp_path):
 
 
 def test_every_call_is_in_the_manual_and_every_name_can_be_imported():
-    assert [name for name in vars(Client) if not name.startswith("_") and f"`{name}(" not in MANUAL] == []
+    assert [name for name in dir(Client) if not name.startswith("_") and f"`{name}(" not in MANUAL] == []
     assert all(getattr(skyweb.client, name) for name in skyweb.client.__all__)
     assert set(Filters.model_fields) <= set(JobFilters.__annotations__)
 
@@ -70,7 +70,7 @@ def test_replies_have_the_types_that_the_calls_declare(server, tmp_path, monkeyp
     checked(client.pools)
     checked(client.create_join_token, "default")
     checked(client.pool_events, "default")
-    monkeypatch.setattr("skyweb.client.client.PAGE_SIZE", 1)
+    monkeypatch.setattr("skyweb.client.base.PAGE_SIZE", 1)
     assert len(client.events(job_id)) == len(server.events(job_id)) > 1
 
 

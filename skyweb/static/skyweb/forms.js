@@ -19,8 +19,12 @@ async function sendForm(form, button) {
   showRefusal("");
   // getAttribute, because a field named `action` would hide `form.action`.
   const url = button?.getAttribute("formaction") ?? form.getAttribute("action") ?? location.pathname + location.search;
-  let reply;
-  form.addEventListener("htmx:beforeSend", ({ detail }) => Object.assign((reply = detail.xhr), { timeout: 0 }), { once: true });
+  let reply = new XMLHttpRequest(); // This stands for no reply, if nothing is sent.
+  const watch = ({ detail }) => {
+    reply = detail.xhr;
+    reply.timeout = 0; // An action on a large array takes longer than a refresh may.
+  };
+  form.addEventListener("htmx:beforeSend", watch, { once: true });
   await htmx.ajax("post", url, {
     source: form,
     values: button?.name ? { [button.name]: button.value } : {},
@@ -56,7 +60,10 @@ document.addEventListener("submit", (event) => {
   if (!isSending) sendForm(form, submitter);
 });
 
-// This also runs when Back restores the page as it was left, in the middle of `sendForm`.
+// The second click of a double click must not answer a question that the first click brought up.
+question.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+
+// Back may restore the page as it was left, in the middle of `sendForm`.
 addEventListener("pageshow", ({ persisted }) => {
   if (!persisted) return;
   startAfresh();
