@@ -1,6 +1,7 @@
 """The text that a log shows once it is drawn. The log viewer's terminal.js draws by the same rules."""
 
 import re
+from collections.abc import Collection
 
 MAX_COLUMN = 2048  # The farthest that a sequence can move the cursor to the right.
 _UNPRINTED = bytes([*range(8), 11, 12, *range(14, 27), *range(28, 32), 127])
@@ -14,17 +15,24 @@ _OTHER_ROW = re.compile(r"\x1b\[[0-9]*[ABF]")
 _MOVES = (b"\r", b"\b", b"\x1b")
 
 
-def draw(output: bytes) -> bytes:
+def draw(output: bytes, letters: Collection[int] = ()) -> bytes:
     """Returns the text that remains after carriage returns, backspaces, cursor moves and erasures, line for line.
 
-    Each line is drawn by itself. What it writes on another row follows after a carriage return.
+    Each line is drawn by itself. What it writes on another row follows after a carriage return. Drawing is
+    slow, so a line that lacks one of the lower-case `letters`, in either case, may be left empty.
     """
     text = unstyled(output)
     if b"\r" in text:  # A move at the end of a line changes nothing in it. tqdm's nested bars end with the first.
         text = text.replace(b"\x1b[A\n", b"\n").replace(b"\r\n", b"\n")
     if not has_moves(text):
         return text
-    return "\n".join(map(_draw_line, text.decode(errors="replace").split("\n"))).encode()
+    lines, lowered = text.split(b"\n"), text.lower().split(b"\n")
+    kept, drawn = list(range(len(lines))), [b""] * len(lines)
+    for letter in letters:
+        kept = [index for index in kept if letter in lowered[index]]
+    for index in kept:
+        drawn[index] = _draw_line(lines[index].decode(errors="replace")).encode()
+    return b"\n".join(drawn)
 
 
 def unstyled(output: bytes) -> bytes:

@@ -65,7 +65,11 @@ def _next_block(log_id: int, offset: int) -> tuple[bytes, int]:
 
 def _matching_lines(block: bytes, wanted: bytes) -> Iterator[tuple[int, int, str]]:
     """Yields, for each matching line, where in `block` its match starts and the line ends, and the text to show."""
-    drawn = screen.draw(block)
+    # Drawing adds only spaces and replacement characters. Looking for one byte is far faster than any other step.
+    letters = bytes(set(wanted) - set(" \ufffd".encode()))
+    if not all(lower in block or upper in block for lower, upper in zip(letters, letters.upper(), strict=True)):
+        return
+    drawn = screen.draw(block, letters)
     lowered = drawn.lower()
     if wanted not in lowered:
         return

@@ -52,6 +52,7 @@ def test_one_call_reads_a_bounded_stretch():
         (b"abc\n\x1b[31ma.*c\x1b[0m \xff\n", "a.*c \ufffd", "31m"),
         (b"\x1b[1;31mError\x1b(B\x1b[m: no\0 disk\x1b[3", "Error: no disk", "[3"),
         (b"\x1b]8;;http://target\x1b\\a link\x1b]8;;\x07 here", "a link here", "target"),
+        (b"one\rtwo\nnone\rOUT OF\x1b[CMEMORY \xff\n", "OUT OF MEMORY \ufffd", "none"),
         (b"step 1\rstep 2\r\n", "step 2", "step 1"),
         (b"long line\rshort\n", "shortline", "long"),
         (b"long line\r\x1b[Kshort\n", "short", "line"),
@@ -59,7 +60,7 @@ def test_one_call_reads_a_bounded_stretch():
         (b"inner 9\x1b[A\router 2", "inner 9", "9outer"),
         (b"".join(b"\rstep %d" % step for step in range(1000)) + b"\n", "step 999", "step 1"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_a_reader_sees_is_found_and_nothing_else(output, shown, unseen):
     log_files.write(LOG, 0, output)
