@@ -1,5 +1,6 @@
 """Chooses the jobs that a cancel, hold, release or change of priority acts on: by id, or by the job list's filters."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from pydantic import Field
 from jobs.access import Target, among, require_job_owner, select_jobs
 from jobs.actions.id_ranges import as_ranges, id_filter, within
 from jobs.actions.shown import Shown
-from jobs.listing.filters import Filters, refuse_empty
+from jobs.listing.filters import ID_PATTERN, Filters, refuse_empty
 from jobs.listing.search import Selection
 from jobs.models import Job
 from jobs.states import UNFINISHED
 from pools.access import get_pool
 from skyweb.base.database import writing
 from skyweb.base.errors import NotFound, Refused
+from skyweb.base.web.fields import Text
 from skyweb.base.wording import listed
 from users.access import Caller, get_user, get_workspace
 from users.models import User, fold
@@ -27,6 +29,7 @@ BATCH_SIZE = 5000  # The most jobs that one transaction changes. On PostgreSQL, 
 class Matching(Filters):
     """Selects unfinished jobs. They are the caller's own, unless `user`, `array` or `all_users` says otherwise."""
 
+    search: Text | None = Field(default=None, description="Part of a name. Unlike in a list, it is never an id.")
     all: bool = Field(default=False, description="Only your own jobs. With no filter, all of them.")
     all_users: bool = Field(default=False, description="Everyone's jobs. Only an admin may set it.")
     counted: str | None = Field(default=None, description="A dry run's `matched.counted`. Other jobs are spared.")
@@ -112,7 +115,9 @@ def choose(
         return Chosen(ids, query, jobs.count() - len(ids))
 
     _check(caller, choice, verb)
-    unfinished = Selection(caller, choice).unfinished()
+    # A list's search also takes an id. Here `a100`, meant as part of a name, must not reach the array A100.
+    name_part = (choice.search or "").strip()
+    unfinished = Selection(caller, choice.model_copy(update={"search": None}), name_part=name_part).unfinished()
     is_own_only = not caller.is_admin or choice.all or not (choice.all_users or choice.user or choice.array)
     others = 0
     if is_own_only:
@@ -163,4 +168,6 @@ def _no_match(choice: Matching, state: str, is_own_only: bool, others: int) -> s
     if choice.counted is not None:
         return "None of the jobs that were counted still matches, so nothing was changed."
     sentence = f"{'You have' if is_own_only else 'There is'} no {state} job{f' with {choice}' * bool(choice.filters)}."
+    if re.fullmatch(ID_PATTERN, (choice.search or "").strip()):
+        sentence += " Here a search matches only names. To choose a job or an array, give its id in place of filters."
     return sentence + f" Other users have {others:,}: add --user NAME or --all-users." * bool(others)

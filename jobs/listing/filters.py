@@ -11,6 +11,8 @@ from jobs.states import UNFINISHED, Status
 from skyweb.base.errors import BadParameter, Refused
 from skyweb.base.web.fields import Text
 
+ID_PATTERN = r"#?([Aa]?)(\d{1,17})"
+
 
 class Filters(Schema):
     status: list[Text] = Field(default=[], description="Repeat it, or separate with commas.", max_length=20)
@@ -36,7 +38,7 @@ def refuse_empty(name: str, values: list[str]) -> None:
 
 def searched_id(text: str) -> tuple[bool, int | None]:
     """Returns whether a search is for an existing array, as `A5` is, and the id that it gives, as `12` and `#12` do."""
-    if not (found := re.fullmatch(r"#?([Aa]?)(\d{1,17})", text.strip())):
+    if not (found := re.fullmatch(ID_PATTERN, text.strip())):
         return False, None
     if found[1] and not Submission.objects.filter(id=int(found[2]), is_array=True).exists():
         return False, None

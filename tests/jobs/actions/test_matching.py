@@ -59,6 +59,9 @@ def test_filters_combine_and_mean_ones_own_jobs_unless_they_say_otherwise(world,
 
 
 def test_bad_filters_change_nothing_and_say_why(world, ann, jobs):
+    array = world.job(world.submit(caller=ann, num_jobs=2)[0])["array"]
+    Job.objects.filter(id=jobs[1]).update(name="anns-own")
+    Job.objects.filter(id=jobs[2]).update(name="bobs-own")
     for caller, body, status, words in [
         *((world.admin, {"all_users": True, key: " "}, 422, "is empty") for key in ("name", "search", "pool", "label")),
         (world.admin, {"pool": "default", "user": ""}, 422, "user: it is empty"),
@@ -74,7 +77,9 @@ def test_bad_filters_change_nothing_and_say_why(world, ann, jobs):
         (world.admin, {"pool": "defualt"}, 404, "no pool named"),
         (world.admin, {"workspace": "nowhere"}, 404, "no workspace named"),
         (world.admin, {"array": "A999999"}, 404, "no array"),
-        (world.admin, {"search": str(jobs[1])}, 404, "Other users have 1: add"),
+        (world.admin, {"search": "anns-own"}, 404, "Other users have 1: add"),
+        (ann, {"search": str(jobs[1])}, 404, "a search matches only names"),
+        (ann, {"search": array.lower()}, 404, "a search matches only names"),
         (ann, {"label": "team="}, 404, "job with label 'team='."),
         (ann, {"user": "bob"}, 403, "Only an admin"),
         (ann, {"user": "nobody"}, 403, "Only an admin"),
@@ -85,7 +90,7 @@ def test_bad_filters_change_nothing_and_say_why(world, ann, jobs):
     ]:
         for verb in ("cancel", "hold"):
             assert words in post(caller, verb, status, **body)["detail"], body
-    assert "Other" not in post(ann, "cancel", 404, search=str(jobs[2]))["detail"]
+    assert "Other" not in post(ann, "cancel", 404, search="bobs-own")["detail"]
     assert is_untouched()
 
 
