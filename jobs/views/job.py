@@ -25,7 +25,6 @@ from skyweb.startup_times import format_seconds, parts_of
 from users.access import Caller, caller_of
 
 MAX_EVENTS = 200
-MAX_RETRY_LINKS = 10
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,8 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
         "timeline": _timeline(job, detail["tasks"], now),
         "events": events[:MAX_EVENTS][::-1],
         "more_events": len(events) > MAX_EVENTS,
-        "retries": sorted(job.retries.order_by("-id").values_list("id", flat=True)[:MAX_RETRY_LINKS]),
+        "after": detail["after"] and tries.as_targets(tries.by_submission(job.submission.after.all())),
+        "retries": tries.as_targets(tries.by_submission(job.retries.all())),
         "dependents": _cancelled_dependents(caller, job),
     }
     return render(request, "jobs/job.html", context)

@@ -24,8 +24,6 @@ from skyweb.sizes import size_text
 from skyweb.spec import SpecError
 from users.access import Caller, caller_of
 
-MAX_SNAPSHOT_CHOICES = 50
-
 
 class RetryForm(VariablesForm):
     start = forms.ChoiceField(label="Start from", required=False)
@@ -107,6 +105,6 @@ def _retry(request: HttpRequest, job: Job, latest: Job, form: RetryForm) -> Http
 def _starts(job: Job, latest: Job) -> list[tuple[str, str]]:
     fresh = "Nothing, with a new task id"
     starts = [("fresh", fresh)] if latest.status == Status.SUCCEEDED else [("", "Where it stopped"), ("fresh", fresh)]
-    for one in Snapshot.objects.filter(task__job=job).select_related("task").order_by("-id")[:MAX_SNAPSHOT_CHOICES]:
+    for one in Snapshot.objects.filter(task__job=job).select_related("task").order_by("-id"):
         starts.append((str(one.id), f"Snapshot {one.id} of {one.task.name} ({one.kind}, {size_text(one.size)})"))
     return starts

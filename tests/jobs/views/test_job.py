@@ -1,6 +1,8 @@
 """The page of one job."""
 
-from jobs.models import Allocation
+import re
+
+from jobs.models import Allocation, Job
 from jobs.monitoring import samples
 from pools import actions
 from pools.apply import apply_pool
@@ -83,3 +85,14 @@ def test_a_job_names_its_pools_version(world, signed_in):
     agent.end(before)
     assert "pool version 1" in client.get(f"/jobs/{before}/").text
     assert "pool version 2" in client.get(f"/jobs/{after}/").text
+
+
+def test_long_lists_of_jobs_are_folded_and_never_cut(world, signed_in):
+    members, singles = world.submit(num_jobs=3), [world.submit() for _ in range(11)]
+    array, job_id = world.job(members[0])["array"], world.submit(after=[*members, *singles])
+    Job.objects.filter(id__in=[*members, *singles]).update(retry_of=job_id)
+    page = signed_in().get(f"/jobs/{job_id}/").text
+    for name in ("after", "retries"):
+        links = page.partition(f'<dd id="{name}">')[2].partition("</dd>")[0]
+        assert re.findall(r'">(.+)</a>', links) == [array, *(f"job {one}" for one in singles)]
+        assert "<summary>2 more" in links
