@@ -8,13 +8,13 @@ counters to update.
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from django.db.models import BigIntegerField, Case, Count, F, QuerySet, When
+from django.db.models import BigIntegerField, Case, Count, F, Q, QuerySet, When
 from django.db.models.functions import Cast, Coalesce
 
-from jobs.access import ARRAY_NUMBER, among
+from jobs.access import among
 from jobs.listing import queries
-from jobs.models import Job, NameList, Tally, Task
-from jobs.states import WAITING, Status, TaskState
+from jobs.models import Job, NameList, Tally
+from jobs.states import WAITING, Status
 from skyweb.base.database import writing
 from users.access import Caller, visible_workspaces
 from users.models import User
@@ -30,12 +30,15 @@ def status_counts(jobs: QuerySet[Job]) -> Counter[str]:
     return Counter(dict(jobs.order_by().values_list(Coalesce("status", "status")).annotate(Count("id"))))
 
 
-def array_counts(numbers: list[int]) -> dict[int, dict[str, int]]:
-    """Counts each array's members by status, keyed by the array's number. Each rank counts as its latest try."""
+def array_counts(numbers: list[int], *scope: Q) -> dict[int, dict[str, int]]:
+    """Counts each array's members by status, keyed by the array's number. Each rank counts as its latest try.
+
+    `scope` may test the owner, pool and workspace, which both jobs and tallies have.
+    """
     counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    tallies = Tally.objects.filter(facet=Tally.Facet.ARRAY, value__in=[str(one) for one in numbers])
+    tallies = Tally.objects.filter(*scope, facet=Tally.Facet.ARRAY, value__in=[str(one) for one in numbers])
     # `status__in` excludes nothing. It is there so that the queries can use the indexes' later columns.
-    others = Job.objects.filter(status__in=Status.values)
+    others = Job.objects.filter(*scope, status__in=Status.values)
     first_tries = others.filter(submission__in=numbers, tallied=False).values_list("status", "submission")
     retries = others.filter(member_of__in=numbers, tallied__in=[False]).exclude(submission=F("member_of"))
     for status, number, jobs in first_tries.annotate(jobs=Count("*")).union(
@@ -49,13 +52,13 @@ def array_counts(numbers: list[int]) -> dict[int, dict[str, int]]:
 
 def held_counts(numbers: Sequence[int]) -> dict[int, int]:
     """Counts each array's waiting members that are on hold. It reads no other job, however many wait."""
-    # Only tasks have an index on `held`. SQLite would not use it for `held=True`.
-    states = [TaskState.BLOCKED, TaskState.QUEUED, TaskState.RESTING]
-    tasks = Task.objects.filter(state__in=states, held__in=[True])
-    jobs = Job.objects.filter(among("status", WAITING), id__in=tasks.values("job"), held=True)
-    return dict(
-        jobs.alias(array=ARRAY_NUMBER).filter(array__in=numbers).values_list(ARRAY_NUMBER).annotate(jobs=Count("*"))
-    )
+    held = Job.objects.filter(status__in=WAITING, held=True)
+    first_tries = held.filter(submission__in=numbers, member_of=None).values_list("status", "submission")
+    retried = held.filter(member_of__in=numbers).values_list("status", "member_of")
+    counts: Counter[int] = Counter()
+    for _, number, jobs in first_tries.annotate(jobs=Count("*")).union(retried.annotate(jobs=Count("*")), all=True):
+        counts[number] += jobs
+    return counts
 
 
 def job_owners(caller: Caller) -> QuerySet[User]:

@@ -9,8 +9,8 @@ from typing import Any
 from django.db.models import BigIntegerField, Count, Exists, F, Max, Min, OuterRef, Q, QuerySet, Subquery, Sum
 from django.db.models.functions import Coalesce
 
-from jobs.access import among, array_filter, parse_target
-from jobs.listing.counts import NET_JOBS
+from jobs.access import ARRAY_NUMBER, among, array_filter, members_of, parse_target
+from jobs.listing.counts import NET_JOBS, array_counts
 from jobs.listing.failures import group_filter
 from jobs.listing.filters import Filters, searched_id, statuses_of
 from jobs.listing.pages import Page, page_of
@@ -153,6 +153,22 @@ class Selection:
     def page(self, limit: int, cursor: str | None = None) -> Page:
         job_ids = self.newest_ids(limit + 1, cursor)
         return page_of(job_ids[:limit], self._group_arrays, has_more=len(job_ids) > limit)
+
+    def matching_members(self, page: Page) -> dict[int, int]:
+        """Counts the members that match, for each array of a page that has one row per array."""
+        numbers, counts = list(page.array_counts), page.array_counts
+        if "pool" in self._ids_by_column:
+            counts = array_counts(numbers, self._scope)
+        found = {
+            one: sum(jobs for status, jobs in counts.get(one, {}).items() if self._allows(status)) for one in numbers
+        }
+        if self._facets or self._period.job_filter:
+            # Only a retry can differ from the rest of its array in name, labels or time, so only these are read.
+            arrays = Submission.objects.filter(Exists(Job.objects.filter(member_of=OuterRef("id"))), id__in=numbers)
+            retried = _ids(arrays)
+            members = self.matching().filter(members_of(retried)).values_list(ARRAY_NUMBER).annotate(Count("id"))
+            found |= dict.fromkeys(retried, 0) | dict(members)
+        return found
 
     def _one_of_each(self, limit: int, oldest: int, newest: int) -> list[int]:
         """Returns a matching job of each of the newest submissions. Retried members count as their array's."""

@@ -134,6 +134,10 @@ class Job(Timed):
                 condition=Q(tallied=False),
                 name="untallied_jobs",
             ),
+            # This one covers the query that counts each array's held members.
+            models.Index(
+                fields=["status", "submission", "member_of", "held"], condition=Q(held=True), name="held_jobs"
+            ),
             models.Index(fields=["submitted_at"], condition=Q(tallied=True), name="tallied_by_submit_time"),
             models.Index(fields=["ended_at"], condition=Q(tallied=True), name="tallied_by_end_time"),
             # An array's rate is measured from the latest of these.

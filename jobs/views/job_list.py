@@ -17,7 +17,7 @@ from django.views.decorators.http import require_safe
 from jobs.access import LATEST_TRY, members_of, parse_target
 from jobs.listing.array_detail import array_detail
 from jobs.listing.counts import job_owners
-from jobs.listing.filters import Filters, statuses_of
+from jobs.listing.filters import Filters, searched_id
 from jobs.listing.pages import Page, page_of
 from jobs.listing.search import Selection
 from jobs.models import Job, Submission
@@ -55,13 +55,10 @@ def show(request: HttpRequest) -> HttpResponse:
     caller, query = caller_of(request), clean_or_refuse(ListQuery(request))
     tab, filters = query["status"].lower(), filters_of(query)
     jobs = Selection(caller, filters, group_arrays=not filters.array)
-    counts, statuses = jobs.counts_of_any_status, statuses_of(filters)
+    counts = jobs.counts_of_any_status
     page = jobs.page(PAGE_SIZE, query["cursor"])
-    rows = _rows(caller, page, query)
+    rows = _rows(caller, jobs, page, query)
     rows += _ticked_rows(request, jobs, rows, query)
-    for row in rows:
-        if "parts" in row:  # Ticking an array's row means only the members that are on this tab.
-            row["matching"] = sum(row["array_counts"].get(status, 0) for status in statuses or row["array_counts"])
     context = {
         "query": query,
         "filtered": any(query[name] for name in (*FILTERS, "since", "status")),
@@ -97,22 +94,30 @@ def describe_filters(query: dict[str, Any]) -> str:
     tab = STATUS_GROUPS.get(query["status"].lower())
     values = query | {"status": tab.label if tab else query["status"], "since": PERIODS.get(query["since"], [""])[0]}
     words = {"status": "tab", "since": "period", "error_key": "error", "failed_on": "failed on worker"}
-    return listed(f"{words.get(name, name)} “{values[name]}”" for name in ("status", *FILTERS, "since") if values[name])
+    parts = {
+        name: f"{words.get(name, name)} “{values[name]}”" for name in ("status", *FILTERS, "since") if values[name]
+    }
+    is_array, number = searched_id(query["search"])
+    if number is not None:  # The reader may have meant only a name, as `a100` often is.
+        parts["search"] += f" (in a name, or as {'array A' if is_array else 'job '}{number})"
+    return listed(parts.values())
 
 
 def redirect_to_array(request: HttpRequest, number: int) -> HttpResponse:
     return redirect(reverse("jobs", query={"array": f"A{number}"}))
 
 
-def _rows(caller: Caller, page: Page, query: dict[str, Any]) -> list[dict[str, Any]]:
+def _rows(caller: Caller, jobs: Selection, page: Page, query: dict[str, Any]) -> list[dict[str, Any]]:
     search = query["search"].lower()
     for job in page.jobs:
         if search.removeprefix("#") == str(job.id) and search not in job.name.lower():
             page.array_counts.pop(job.array_number, None)  # A member that was found by its id gets its own row.
     rows = job_rows(caller, page)
-    labels = cache(SweepLabels)
+    labels, matching = cache(SweepLabels), jobs.matching_members(page)
     for row, job in zip(rows, page.jobs, strict=True):
-        if row["array"] and "parts" not in row:
+        if "parts" in row:  # Ticking an array's row means only the members that match the tab and the filters.
+            row["matching"] = matching[job.array_number]
+        elif row["array"]:
             row["member"] = labels(job.submission).of(job.rank) or [f"rank {job.rank}"]
         if row["target"] == query["open"]:
             row["opened"] = (
@@ -133,7 +138,7 @@ def _ticked_rows(
         page_of(list(single.values_list("id", flat=True))),
         page_of([one for found in members for one in found.values_list("id", flat=True)[:1]], group_arrays=True),
     ]
-    found = [row for page in pages if page.jobs for row in _rows(caller_of(request), page, query)]
+    found = [row for page in pages if page.jobs for row in _rows(caller_of(request), jobs, page, query)]
     return sorted((row for row in found if row["target"] in missing), key=lambda row: -row["job_id"])
 
 

@@ -1,12 +1,17 @@
 """The buttons act on what their page showed, and ask before anything is lost."""
 
+from datetime import timedelta
+
 import pytest
 
 from jobs.actions.matching import Chosen
-from jobs.actions.retry import retry
+from jobs.actions.retry import Retry, retry
+from jobs.actions.retry_copy import Edits
 from jobs.models import Job
 from jobs.queue.actions import set_held
+from pools.models import Pool
 from skyweb.cli import formatting
+from skyweb.spec import Overrides
 from tests.support.pages import agree, form_with, forms_of, question_of
 from users.models import Workspace
 
@@ -217,3 +222,21 @@ def test_a_held_array_says_so_everywhere(world, client):
         assert row["progress"]["held"] == detail["progress"]["held"] == len(held)
         assert detail["pending_reason"].startswith("On hold") == (held == job_ids)
         assert formatting.progress(detail["progress"]) == f"0 of 3 done, {len(held)} on hold"
+
+
+def test_an_array_s_row_counts_the_members_that_the_filters_leave(world, box, client):
+    array, job_ids = busy_array(world)
+    box.end(job_ids[0], exit_code=1)
+    Job.objects.update(submitted_at=world.now - timedelta(days=2))
+    retry(world.admin, [job_ids[0]], options=Retry(edits=Edits(Overrides(name="renamed"))))
+    spare = Pool.objects.create(name="spare", workspace=Workspace.objects.get(name="default"))
+    Job.objects.filter(id__in=job_ids[-2:]).update(pool=spare)
+    for query, count in {"search=renamed": 1, "since=1h": 1, "pool=spare": 2, "pool=default&status=pending": 6}.items():
+        assert f">{count} of 12 jobs" in client.get(f"/jobs/?{query}").text, query
+        assert question_of(press(client, f"?{query}", "Cancel jobs", array)).button.startswith(f"Cancel {count} job")
+
+
+def test_a_question_says_that_a_search_also_took_an_array_by_its_id(world, box, client):
+    array, _ = busy_array(world)
+    asked = press(client, f"?search={array.lower()}", "Cancel jobs", covers="all")
+    assert f"(in a name, or as array {array})" in " ".join(question_of(asked).notes)
