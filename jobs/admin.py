@@ -108,6 +108,10 @@ class JobAdmin(HistoryAdmin):
         is_filtered = any(name.endswith("__exact") for name in request.GET)
         return ("-submission_id", "-id") if is_filtered else ("-id",)
 
+    def get_fields(self, request: HttpRequest, obj: Job | None = None) -> list[Any]:
+        first = ["name", "status", "reason", "owner"]
+        return [*first, *(field for field in super().get_fields(request, obj) if field not in first)]
+
     def view_on_site(self, job: Job) -> str:
         return reverse("job", args=[job.id])
 

@@ -33,7 +33,7 @@ def _filter(*spellings: str, callback: Callable[..., object] = _one_value, **mor
 _OPTIONS = [
     _filter("--status", callback=_statuses, help="Only jobs with this status. Repeatable, or use commas."),
     _filter("-n", "--name", help="Only jobs with exactly this name."),
-    _filter("--search", metavar="TEXT", help="Only jobs whose name contains TEXT, or whose id or array is TEXT."),
+    _filter("--search", metavar="TEXT", help="Only jobs whose name contains TEXT. `queue` also finds an id."),
     _filter("-p", "--pool", help="Only jobs in this pool."),
     _filter("--workspace", help="Only jobs in this workspace."),
     _filter("--label", metavar="K=V", help="Only jobs with this label."),

@@ -83,3 +83,8 @@ def test_a_job_can_be_retried_without_saved_environments(world, operator):
     operator.post("/admin/jobs/job/", {"action": "retry_no_cache", "_selected_action": [job_id]})
     world.settle()
     assert [one.no_cache for one in worker.assignments.values()] == [False, True]
+
+
+def test_a_job_s_page_starts_with_its_status_and_reason(world, operator):
+    page = operator.get(f"/admin/jobs/job/{world.submit()}/change/").text
+    assert page.index("field-status") < page.index("field-reason") < page.index("field-started_at")

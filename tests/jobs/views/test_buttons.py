@@ -215,7 +215,9 @@ def test_a_held_array_says_so_everywhere(world, client):
         set_held(world.admin, held, True)
         for path in ("/", "/jobs/", f"/jobs/?array={array}"):
             assert counts in client.get(path).text
-        assert (">On hold<" in client.get("/jobs/").text) == (held == job_ids)
+        for page in ("/", "/jobs/"):
+            assert (">On hold<" in client.get(page).text) == (held == job_ids)
+            assert "`" not in client.get(page).text
         [row] = client.get("/api/v1/jobs?group_arrays=true").json()["jobs"]
         detail = client.get(f"/api/v1/arrays/{array}").json()
         assert row["held"] and f"release {array}`" in row["pending_reason"]
