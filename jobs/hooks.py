@@ -17,6 +17,7 @@ from pools import hookspecs as pool_hookspecs
 from pools.models import Pool, Worker
 from skyweb.agent.logs.terminal import plain_text
 from skyweb.base.db import schema
+from users import access
 from users import hookspecs as user_hookspecs
 from users.access import Caller, visible_workspaces
 from users.models import User, Workspace
@@ -88,7 +89,7 @@ def unfinished_job_ids_of_user(owner: User) -> list[int]:
     return list(Job.objects.filter(owner=owner, ended_at=None).order_by("id").values_list("id", flat=True))
 
 
-@user_hookspecs.uploaded_digests.implement
+@access.uploaded_digests.implement
 def uploaded_digests(owner: User | None, digests: Collection[str]) -> set[str]:
     return set(uploads.stored(digests, owner.id if owner else None))
 

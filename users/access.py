@@ -11,8 +11,8 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
 from skyweb.base.errors import Forbidden, NotFound, Refused
+from skyweb.base.hooks import Hook
 from skyweb.spec.values import Spec
-from users import hookspecs
 from users.models import Role, Secret, Token, User, Workspace, fold
 
 # The key, in a browser session's data, of the id of the token that created the session.
@@ -133,6 +133,13 @@ def may_change_secret(caller: Caller, secret: Secret) -> bool:
     return is_own_personal or caller.may_change(secret.owner_id)
 
 
+# jobs/hooks.py implements this. It is not in hookspecs.py, which imports this module.
+@Hook
+def uploaded_digests(owner: User | None, digests: Collection[str]) -> set[str]:
+    """Those of `digests` that are on the server, and that `owner` has uploaded, or with None, anyone."""
+    raise NotImplementedError
+
+
 def owned_uploads(
     caller: Caller, spec: Spec, claimed: Mapping[str, str], inherited: Collection[str] = ()
 ) -> dict[str, str]:
@@ -144,9 +151,9 @@ def owned_uploads(
     `inherited` are the uploads of what the caller is editing, which may be another user's.
     """
     digests = {path: claimed.get(path, "") for task in spec.tasks for path in task.local_paths}
-    owned = hookspecs.uploaded_digests(caller.user, digests.values()) if digests else set()
+    owned = uploaded_digests(caller.user, digests.values()) if digests else set()
     if kept := set(digests.values()).intersection(inherited) - owned:
-        owned |= hookspecs.uploaded_digests(None, kept)
+        owned |= uploaded_digests(None, kept)
     for path, digest in digests.items():
         if digest not in owned:
             raise Refused(

@@ -2,13 +2,11 @@
 
 from collections.abc import Collection
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from skyweb.base.hooks import Hook
+from users.access import Caller
 from users.models import User, Workspace
-
-if TYPE_CHECKING:
-    from users.access import Caller
 
 
 class JobIdentity(NamedTuple):
@@ -35,12 +33,6 @@ def unfinished_job_ids(owner: User) -> list[int]:
 
 
 @Hook
-def uploaded_digests(owner: User | None, digests: Collection[str]) -> set[str]:
-    """Those of `digests` that are on the server, and that `owner` has uploaded, or with None, anyone."""
-    raise NotImplementedError
-
-
-@Hook
 def count_jobs(workspace: Workspace) -> int:
     """Counts the workspace's jobs, including those that have ended."""
     raise NotImplementedError
@@ -53,11 +45,14 @@ def schedule_labels(workspace: Workspace) -> list[str]:
 
 
 @Hook
-def schedules_using(viewer: "Caller", kind: str, name: str, workspace: Workspace | None) -> list[str]:
+def schedules_using(
+    viewer: Caller, kind: str, name: str, workspace: Workspace | None, outside: bool = False
+) -> list[str]:
     """Sentences that say what deleting something would do to schedules. Those that `viewer` may not see are counted.
 
     `kind` is "volume", "storage", "destination", "secret" or "pool". A secret's `name` has its scope, as in
     `global.TOKEN`, and a personal secret is the viewer's. `workspace` is the one that the thing belongs to, if any.
+    With `outside`, they are about the schedules of other workspaces, which lose it when it is limited to that one.
     """
     raise NotImplementedError
 

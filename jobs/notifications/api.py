@@ -9,10 +9,10 @@ from typing_extensions import TypedDict
 
 from jobs.models import Destination
 from jobs.notifications import actions
-from jobs.schedules.uses import schedules_shut_out
 from skyweb.base.web.fields import Body, LongText, Name, Text
 from skyweb.base.web.paging import ShortPaging, list_of
 from users.access import Caller, caller_of
+from users.hookspecs import schedules_using
 
 router = Router(tags=["notifications"])
 
@@ -55,10 +55,8 @@ def set_destination(request: HttpRequest, name: Text, body: DestinationIn) -> De
     caller = caller_of(request)
     destination = actions.set_destination(caller, name, body.url, body.secret, body.workspace, body.all_workspaces)
     reply = destination_out(caller, destination)
-    if (
-        body.workspace
-        and destination.workspace
-        and (warnings := schedules_shut_out(caller, destination.name, destination.workspace))
+    if body.workspace and (
+        warnings := schedules_using(caller, "destination", destination.name, destination.workspace, outside=True)
     ):
         reply["warnings"] = warnings
     return reply

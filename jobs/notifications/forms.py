@@ -5,9 +5,9 @@ from typing import Any
 from django import forms
 
 from jobs.notifications import actions
-from jobs.schedules.uses import schedules_shut_out
 from skyweb.base.web.confirmation import Question, confirm
 from users.access import Caller, get_workspace, visible_workspaces
+from users.hookspecs import schedules_using
 from users.web.action_forms import ActionForm, EditForm, text_field
 
 SECRET_INPUT = forms.PasswordInput({"autocomplete": "new-password"})
@@ -61,7 +61,9 @@ class EditDestination(EditForm):
             return Question(f"Open {self.subject} to every workspace?", "Save", losses)
         losses = [
             "Jobs of other workspaces no longer notify it, and their waiting notifications are dropped.",
-            *schedules_shut_out(self.caller, self.subject.name, get_workspace(self.caller, workspace)),
+            *schedules_using(
+                self.caller, "destination", self.subject.name, get_workspace(self.caller, workspace), outside=True
+            ),
         ]
         return Question(f"Limit {self.subject} to workspace {workspace}?", "Save", losses)
 

@@ -22,19 +22,17 @@ OTHER_POOL = "will need another pool"
 NEW_STORAGE = "will create it again, without its data"
 
 
-def schedules_using(viewer: Caller, kind: str, name: str, workspace: Workspace | None) -> list[str]:
+def schedules_using(
+    viewer: Caller, kind: str, name: str, workspace: Workspace | None, outside: bool = False
+) -> list[str]:
     schedules = Schedule.objects.order_by("id")
-    if workspace and kind != "pool":  # The pool `default` serves every workspace.
+    if outside:
+        schedules = schedules.exclude(workspace=workspace)
+    elif workspace and kind != "pool":  # The pool `default` serves every workspace.
         schedules = schedules.filter(workspace=workspace)
     if kind == "secret" and name.startswith(f"{Secret.Scope.PERSONAL}."):
         schedules = schedules.filter(owner=viewer.user)
     return _describe(viewer, _FINDERS[kind](schedules, name))
-
-
-def schedules_shut_out(viewer: Caller, destination: str, workspace: Workspace) -> list[str]:
-    """Like `schedules_using`, for the schedules that lose a destination when it is limited to `workspace`."""
-    schedules = Schedule.objects.exclude(workspace=workspace).order_by("id")
-    return _describe(viewer, _using_destination(schedules, destination))
 
 
 def _describe(viewer: Caller, effects: Iterator[tuple[Schedule, str]]) -> list[str]:
