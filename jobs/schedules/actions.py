@@ -1,19 +1,21 @@
 """Actions that create, edit, pause, resume and delete schedules."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from django.db import transaction
 from django.db.models import Case, Q, QuerySet, When
 from django.utils import timezone
 
 from jobs.actions import ownership
-from jobs.actions.submit import Launch, create_jobs, draft, fingerprint_of
+from jobs.actions.preview import preview
+from jobs.actions.submit import Launch, draft, fingerprint_of
 from jobs.models import Schedule, Submission
 from jobs.schedules import cron
 from jobs.schedules.frozen import Frozen, launch_of, owner_of
+from jobs.storage.uploads import require_stored
 from skyweb.base.database import writing
 from skyweb.base.db.json_values import to_json
 from skyweb.base.errors import Conflict, Forbidden, NotFound
@@ -72,7 +74,7 @@ def create_schedule(
     _set_timing(schedule, timing)
     _plan(schedule)
     submission, _ = draft(caller, launch)
-    with writing(wake=None):
+    with nullcontext() if dry_run else writing(wake=None):
         if idempotency_key and (earlier := own.filter(idempotency_key=idempotency_key).first()):
             if earlier.fingerprint != fingerprint:
                 raise Conflict("That Idempotency-Key was used for a different request. Use a new key for each one.")
@@ -81,6 +83,7 @@ def create_schedule(
             raise Conflict(f"A user may have at most {MAX_SCHEDULES} schedules. Delete one first.")
         _set_launch(schedule, launch, submission)
         if not dry_run:
+            require_stored(schedule.uploads)
             schedule.save()
             audit.record(caller, "schedule.create", f"{schedule}: {schedule.cron} in {schedule.time_zone}")
     return schedule, submission.warning_texts
@@ -99,7 +102,7 @@ def update_schedule(
         caller.require_own_credentials("edit schedules")
     to_launch = {name: value for name, value in changes.items() if name not in ("paused", *TIMING_FIELDS)}
     edit = _draft_edit(caller, read, to_launch) if to_launch else None
-    with writing(wake=None):
+    with nullcontext() if dry_run else writing(wake=None):
         schedule = get_to_change(caller, schedule_id)
         if edit and schedule.edited_at != read.edited_at:
             raise Conflict(f"{schedule.edited_by} has just edited {schedule}. Look at it, and try again.")
@@ -111,6 +114,7 @@ def update_schedule(
             _set_launch(schedule, edit.launch, edit.submission)
             edited += edit.names
         if edited and not dry_run:
+            require_stored(edit.submission.uploads if edit else {})
             schedule.edited_at, schedule.edited_by = timezone.now(), caller.user.username
             schedule.save()
             audit.record(caller, "schedule.update", f"{schedule}: {listed(edited, 100)}")
@@ -220,11 +224,8 @@ def _names_secrets(launch: Launch) -> bool:
 
 
 def _set_launch(schedule: Schedule, launch: Launch, submission: Submission) -> None:
-    """Checks that a run would be launched now, and freezes the launch. Call this inside a `writing()` transaction."""
-    # Create a job and roll it back, to apply every check of a real launch, such as caps.
-    with transaction.atomic():
-        create_jobs(Caller(schedule.owner), submission, {0: None}, [])
-        transaction.set_rollback(True)
+    """Checks that a run would be launched now, and freezes the launch. It saves nothing."""
+    preview(Caller(schedule.owner), submission)
     if taken := schedule.owner.schedules.filter(name=submission.spec.name).exclude(id=schedule.id).first():
         raise Conflict(f"{schedule.owner} already has {taken}. Edit that one, or give this one another name.")
     schedule.workspace, schedule.name, schedule.pool = submission.workspace, submission.spec.name, submission.pool

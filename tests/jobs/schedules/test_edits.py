@@ -3,7 +3,9 @@ from importlib import import_module
 
 import pytest
 from django.apps import apps
+from django.db import connection
 from django.test import Client
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from jobs.models import Job, Limit, Schedule
@@ -232,3 +234,12 @@ def test_deleting_asks_first_in_the_dashboard_and_the_admin(world):
     assert question_of(asked) == question_of(in_admin) and "the secrets given to it" in asked.text
     agree(asked)
     assert not Schedule.objects.exists()
+
+
+def test_the_live_check_writes_nothing_and_takes_no_lock(world):
+    yaml = "run: work\nfile_mounts: {/data: {name: kept, store: s3}}"
+    hourly(world, yaml)
+    for form in (form_with(browser(world.admin), "/schedules/new/", "Create"), edit_form(world.admin)):
+        with CaptureQueriesContext(connection) as queries:
+            assert "Ready to" in form.send(check="1", yaml=yaml, name="other").text
+        assert [one["sql"] for one in queries if not one["sql"].startswith("SELECT")] == []
