@@ -29,7 +29,7 @@ from jobs.states import UNFINISHED
 from skyweb.base.database import commits, on_thread, stream_threads
 from skyweb.base.db.wakeups import POLL_INTERVAL
 from skyweb.base.errors import Refused
-from skyweb.base.web.fields import NO_NUL, Body, Id, LongText, Text
+from skyweb.base.web.fields import NO_NUL, Body, Id, LongText, Name, Text
 from skyweb.base.web.paging import Paging, list_of
 from skyweb.base.web.task_input import FileEdits, FileInput
 from users.access import caller_of
@@ -53,7 +53,7 @@ MAX_EVENTS = 5000
 
 class LaunchIn(FileInput):
     yaml: str
-    pool: Text | None = None
+    pool: Name | None = None
     num_jobs: int | None = None
     after: Targets | None = None
     command: LongText = ""

@@ -142,3 +142,10 @@ def test_a_new_health_script_keeps_the_interval(admin):
         5,
         5,
     ]
+
+
+def test_an_empty_pool_does_not_mean_any_pool(world, client):
+    client.force_login(world.admin.user)
+    for path, more in (("jobs", {}), ("jobs/dry-run", {}), ("schedules", {"cron": "0 2 * * *"})):
+        reply = client.post(f"/api/v1/{path}", {"yaml": "run: work", "pool": "", **more}, "application/json")
+        assert reply.status_code == 422 and reply.json()["detail"].startswith("pool")
