@@ -38,3 +38,9 @@ def test_pages_say_that_the_scheduler_is_down_to_those_signed_in(world, client):
 
 def test_the_scheduler_is_alive_once_up_is_ready(server):
     assert server.api("GET", "/health")["scheduler"] == "alive"
+
+
+def test_health_does_not_read_or_end_a_browsers_session(client, settings):
+    client.cookies[settings.SESSION_COOKIE_NAME] = "a" * 32
+    reply = client.get("/api/v1/health")
+    assert reply.status_code == 200 and not reply.cookies

@@ -64,6 +64,8 @@ def health_at_any_host(respond: Respond) -> Respond:
     def middleware(request: HttpRequest) -> HttpResponseBase:
         if request.path_info == f"{API_PREFIX}health":
             request.META["HTTP_HOST"] = "localhost"
+            # Every page polls this. With a session that had just been replaced, the reply would delete the new cookie.
+            request.COOKIES = {}
         return respond(request)
 
     return middleware
