@@ -1,10 +1,12 @@
 """Any name from a proxy gets an account of its own, which works wherever a username goes."""
 
 from html import unescape
+from importlib import import_module
 from ipaddress import ip_network
 from urllib.parse import quote
 
 import pytest
+from django.apps import apps
 from django.test import Client
 from django.urls import reverse
 
@@ -56,6 +58,15 @@ def test_look_alikes_each_keep_an_account_of_their_own(names, order):
 def test_case_and_the_composition_of_accents_do_not_matter():
     for one, other in [("Élodie", "e\u0301lodie"), ("Ada King", "ADA king")]:
         assert account_of(one) == account_of(other)
+
+
+def test_an_account_whose_name_lost_its_last_byte_is_still_its_users():
+    stored = {"Hà": "HÃ", "m.calà": "m.calÃ", "CAUÃ": "CAUÃ", "irmã": "irmã", "José": "José"}
+    for username in stored.values():
+        account_of(username)
+    import_module("users.migrations.0007_names_that_end_with_a_grave").repair(apps, None)
+    count = User.objects.count()
+    assert [account_of(name) for name in stored] == list(stored) and User.objects.count() == count
 
 
 def test_the_names_work_in_pages_the_api_filters_and_csv(world):
