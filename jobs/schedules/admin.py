@@ -11,8 +11,8 @@ from users.web.action_admin import ActionAdmin, row_action
 @admin.register(Schedule)
 class ScheduleAdmin(ActionAdmin):
     list_display = ["id", "name", "owner", "workspace", "cron", "time_zone", "next_at", "refusal"]
-    list_filter = ["workspace", "owner"]
-    search_fields = ["name"]
+    list_filter = ["workspace"]
+    search_fields = ["name", "owner__username"]
     change_forms = [forms.EditSchedule]
     actions = [
         row_action("pause", lambda caller, row: actions.set_paused(caller, row.id, True)),

@@ -1,5 +1,7 @@
 """The pages for users, workspaces, tokens and secrets in a browser."""
 
+import secrets
+
 import pytest
 from playwright.sync_api import expect
 
@@ -57,3 +59,23 @@ def test_an_admin_sets_a_team_up(browse, deployment):
     sees("Removed teammate.")
     page.goto("/settings/")
     sees("SKYWEB_STOP_GRACE")
+
+
+def test_the_admin_sends_a_form_only_once(page):
+    posts, name = [], secrets.token_hex(4)
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
+    page.goto("/admin/users/token/add/")
+    page.get_by_label("Name", exact=True).fill(name)
+    click_twice = "button => (button.click(), setTimeout(() => button.click(), 15))"
+    page.get_by_role("button", name="Make token").evaluate(click_twice)
+    expect(page.locator(".copyable code")).to_be_visible()
+    page.goto(f"/admin/users/token/?q={name}")
+    page.check("#action-toggle")
+    page.select_option("[name=action]", "revoke")
+    page.click("[name=index]")
+    page.click("#confirm")
+    expect(page.get_by_text("Revoked 1 token.")).to_be_visible()
+    page.go_back()
+    page.reload()
+    expect(page.locator("#result_list")).to_contain_text("revoked")
+    assert len(posts) == 3
