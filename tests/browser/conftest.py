@@ -114,7 +114,10 @@ def browse(chromium):
         context.add_init_script(NOTE_RESTORING)
         if user is not None:
             name, value = _session(deployment, user) if user else _admin_session(deployment)
-            context.add_cookies([{"name": name, "value": value, "url": f"{url}/"}])
+            # With the path that the server gives the cookie, so that a new session replaces this one.
+            site = urlsplit(url)
+            place = {"domain": site.hostname, "path": f"{site.path}/", "secure": site.scheme == "https"}
+            context.add_cookies([{"name": name, "value": value, **place}])
         pages.append(page := _with_checks(context.new_page(), url))
         if page_cache:
             page.go_back, page.go_forward = (partial(_move, page, move) for move in (page.go_back, page.go_forward))

@@ -1,4 +1,4 @@
-"""A link to a line of a log keeps its query and its fragment through signing in."""
+"""A link to an output, or to a line of a log, keeps its query and its fragment through signing in."""
 
 from playwright.sync_api import expect
 
@@ -51,4 +51,14 @@ def test_by_single_sign_on_after_a_refusal(browse, provider):  # noqa: F811
         page.keyboard.press("Enter")
         expect_the_line(page, link)
         expect(page.locator(".menu summary")).to_have_text("idp|d'test")
+
+        job = site.launch("run: echo 0.93 > $SKYWEB_OUTPUT/'a b&c.bin'")
+        site.until(job, "SUCCEEDED")
+        page.context.clear_cookies()
+        page.goto(f"/api/v1/jobs/{job}/outputs/file?path=a+b%26c.bin")
+        page.get_by_role("link", name="Use single sign-on").click()
+        page.locator("input[name=sub]").fill("idp|d'test")
+        with page.expect_download() as started:
+            page.keyboard.press("Enter")
+        assert started.value.path().read_text() == "0.93\n"
         page.goto("about:blank")
