@@ -147,7 +147,7 @@ def delete_schedule(request: HttpRequest, schedule_id: Id) -> Status[None]:
 
 
 def schedules_out(found: list[Schedule]) -> list[ScheduleOut]:
-    latest = ScheduledRun.objects.values("schedule").annotate(last=Max("id")).values("last")
+    latest = ScheduledRun.objects.filter(schedule__in=found).values("schedule").annotate(last=Max("id")).values("last")
     runs = {run.schedule_id: _run_out(run) for run in ScheduledRun.objects.filter(id__in=latest)}
     return [_schedule_out(one, runs.get(one.id)) for one in found]
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.contrib import messages
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST, require_safe
@@ -15,16 +16,21 @@ from jobs.views.actions import idempotency_key
 from skyweb.base.web import file_editor
 from skyweb.base.web.confirmation import Question, confirm
 from skyweb.base.web.pages import redirect_back
+from skyweb.base.web.paging import page_of
 from users.access import Caller, caller_of
+from users.models import fold
 
 
 @require_safe
 def show_all(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
-    found = list(actions.visible_schedules(caller))
-    replies = zip(found, schedules_out(found), strict=True)
+    found = actions.visible_schedules(caller)
+    if search := request.GET.get("search", "").strip():
+        found = found.filter(Q(name__icontains=search) | Q(owner__folded_name__contains=fold(search)))
+    page = page_of(request, found)
+    replies = zip(page, schedules_out(list(page)), strict=True)
     rows = [{**reply, "may_change": caller.may_change(one.owner_id)} for one, reply in replies]
-    return render(request, "jobs/schedules/list.html", {"schedules": rows})
+    return render(request, "jobs/schedules/list.html", {"schedules": rows, "page": page, "search": search})
 
 
 @require_safe

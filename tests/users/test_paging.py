@@ -52,3 +52,17 @@ def test_a_row_that_goes_between_pages_hides_no_other(team):
 def test_a_cursor_from_elsewhere_is_refused(team, cursor):
     cursor = cursor or team.admin("GET", "/users?limit=1")["next"]
     assert team.admin("GET", f"/workspaces?cursor={cursor}", expect=400).startswith("cursor:")
+
+
+def test_the_dashboards_lists_have_pages_and_the_long_ones_a_search(team, monkeypatch):
+    monkeypatch.setattr("skyweb.base.web.paging.PAGE_SIZE", 1)
+    for actor, name in ((team.admin, "early"), (team.owner, "late")):
+        team.admin("PUT", f"/secrets/{name}", {"value": "hush"})
+        actor("POST", "/schedules", {"yaml": "run: work", "name": name, "cron": "0 2 * * *"})
+    browser = team.admin.browser()
+    second_rows = {"schedules": "late", "secrets": "late", "users": "outsider", "workspaces": "lab"}
+    for path, name in second_rows.items():
+        first, second = (browser.get(f"/{path}/", {"page": number}).text for number in (1, 2))
+        assert 'rel="next"' in first and f">{name}</" not in first and f">{name}</" in second
+    for path, search in (("schedules", "LAT"), ("schedules", "Owner"), ("users", "OUTS")):
+        assert f">{second_rows[path]}</" in browser.get(f"/{path}/", {"search": search}).text

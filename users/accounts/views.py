@@ -1,14 +1,17 @@
 """The dashboard's pages for users, and each user's own account page."""
 
 from django.contrib import messages
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
 from skyweb.base.web.confirmation import confirm
+from skyweb.base.web.paging import page_of
 from users.access import caller_of, get_user, visible_users
 from users.accounts import actions, forms, replies
 from users.accounts.questions import ask_to_remove
+from users.models import fold
 from users.passwords import lockouts
 from users.passwords.forms import ChangePassword, ResetPassword
 from users.web.action_forms import ActionForm, render_forms_page
@@ -26,7 +29,12 @@ def user_list(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
     caller.require_admin("list users")
     page_forms = [forms.NewUser(request), forms.ImportUsers(request)]
-    return render_forms_page(request, "users", page_forms, users=replies.users_out(caller, visible_users(caller)))
+    found = visible_users(caller)
+    if search := request.GET.get("search", "").strip():
+        found = found.filter(Q(folded_name__contains=fold(search)) | Q(email__icontains=search))
+    page = page_of(request, found)
+    users = replies.users_out(caller, page)
+    return render_forms_page(request, "users", page_forms, users=users, page=page, search=search)
 
 
 def user_detail(request: HttpRequest, username: str) -> HttpResponse:

@@ -1,13 +1,13 @@
 """The dashboard's pages for tokens."""
 
 from django.contrib import messages
-from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
 
 from skyweb.base.web.confirmation import Question, confirm
 from skyweb.base.web.pages import server_url
+from skyweb.base.web.paging import page_of
 from skyweb.base.wording import listed
 from users.access import Caller, caller_of, get_token, visible_tokens
 from users.models import Token
@@ -15,16 +15,13 @@ from users.tokens import actions, forms
 from users.tokens.revoke import with_descendants
 from users.web.new_secrets import MINUTES, new_secret, redirect_with_secret
 
-PAGE_SIZE = 100
-
 
 def token_list(request: HttpRequest) -> HttpResponse:
     caller, form = caller_of(request), forms.NewToken(request)
     if form.submit():
         return show_issued(request, [form.issued])
     found = visible_tokens(caller).filter(revoked_at=None).select_related("parent")
-    page = Paginator(found, PAGE_SIZE).get_page(request.GET.get("page"))
-    context = {"forms": [form], "tokens": page, "server_url": server_url(request)}
+    context = {"forms": [form], "tokens": page_of(request, found), "server_url": server_url(request)}
     return render(request, "users/tokens.html", context | {"issued": new_secret(request), "minutes": MINUTES})
 
 

@@ -6,6 +6,7 @@ from django.shortcuts import redirect
 from django.views.decorators.http import require_POST
 
 from skyweb.base.web.confirmation import Question, confirm
+from skyweb.base.web.paging import page_of
 from skyweb.base.wording import listed
 from users.access import Caller, caller_of, get_workspace, visible_workspaces
 from users.models import Workspace
@@ -16,8 +17,8 @@ from users.workspaces import actions, forms, replies
 def workspace_list(request: HttpRequest) -> HttpResponse:
     caller = caller_of(request)
     page_forms = [forms.NewWorkspace(request)] if caller.is_admin else []
-    found = visible_workspaces(caller).order_by("name")
-    return render_forms_page(request, "workspaces", page_forms, workspaces=replies.workspaces_out(found))
+    page = page_of(request, visible_workspaces(caller).order_by("name"))
+    return render_forms_page(request, "workspaces", page_forms, workspaces=replies.workspaces_out(page), page=page)
 
 
 def workspace_detail(request: HttpRequest, name: str) -> HttpResponse:

@@ -1,14 +1,23 @@
-"""Cursor paging for the API's lists, whose replies look like `{"users": [...], "next": cursor}`."""
+"""Numbered pages for the dashboard's lists, and cursors for the API's, as in `{"users": [...], "next": cursor}`."""
 
 from collections.abc import Callable
 from typing import Any
 
 from django.core import signing
+from django.core.paginator import Page, Paginator
 from django.db.models import Q, QuerySet
+from django.http import HttpRequest
 from ninja import Field, Schema
 from typing_extensions import TypedDict
 
 from skyweb.base.errors import Refused
+
+PAGE_SIZE = 100
+
+
+def page_of(request: HttpRequest, rows: QuerySet[Any]) -> Page:
+    """Returns the page that the request asks for. Show its links with partials/pages.html."""
+    return Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page"))
 
 
 def list_of(key: str, item: Any) -> Any:
