@@ -31,7 +31,7 @@ def test_every_page_fits_a_phone_and_works_by_keyboard(browse, server):
         # The admin's pages differ only in their rows, so one of each kind is enough.
         if "/admin/" in url and not url.endswith("/add/"):
             if (kind := url.count("/")) in admin_pages:
-                return page.request.get(url).text()
+                return page.request.get(url, ignore_https_errors=True).text()
             admin_pages.add(kind)
         page.emulate_media(color_scheme="dark")  # The other tests audit in light, at a desktop's width.
         page.goto(url)
