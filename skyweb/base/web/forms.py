@@ -13,7 +13,8 @@ from skyweb.spec import SpecError
 
 MAX_QUOTED = 200
 FIELDS_BY_FLAG = {"--env": "envs", "--secret": "secrets"}
-FLAG_OR_QUOTE = re.compile(r"(?<![\w./-])(`?)(?P<flag>--[a-z][a-z-]*|[a-z]+(_[a-z]+)+)\b\1|`[^`]*`|(?<!\w)'[^']*'")
+FLAG = r"(?<![\w./-])(`?)(?P<flag>--[a-z][a-z-]*|[a-z]+(_[a-z]+)+)\b( (?P<value>\w+=\w+))?\1"
+FLAG_OR_QUOTE = re.compile(FLAG + r"|`[^`]*`|(?<!\w)'[^']*'")
 
 
 class TracksEdits(forms.Form):
@@ -103,6 +104,8 @@ def with_labels(form: forms.Form, message: str) -> str:
 
     def label(found: re.Match[str]) -> str:
         name = field_named(form, found["flag"]) if found["flag"] else None
-        return f"“{form[name].label}”" if name else found[0]
+        if not name:
+            return found[0]
+        return f"`{found['value']}` under “{form[name].label}”" if found["value"] else f"“{form[name].label}”"
 
     return FLAG_OR_QUOTE.sub(label, message)
