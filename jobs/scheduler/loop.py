@@ -115,6 +115,8 @@ def _advance_storage() -> bool:
     for kind, key in due:
         if kind == "found":
             lost_volumes.bring_back(key)
+        elif kind == "moved":
+            lost_volumes.redirect_jobs(key)
         else:
             storage_actions.advance_deletion((Volume if kind == "volume" else Storage).objects.get(id=key))
     return bool(due)

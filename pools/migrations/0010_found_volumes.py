@@ -1,4 +1,4 @@
-"""Records which other worker has a volume's files."""
+"""Records where a volume's files were found, which jobs have followed it, and whose secrets a version has kept."""
 
 import django.db.models.deletion
 from django.db import migrations, models
@@ -21,5 +21,15 @@ class Migration(migrations.Migration):
                 related_name="+",
                 to="pools.worker",
             ),
+        ),
+        migrations.AddField(
+            model_name="volume",
+            name="redirected_up_to",
+            field=models.BigIntegerField(editable=False, null=True),
+        ),
+        migrations.AddField(
+            model_name="poolversion",
+            name="secrets_from",
+            field=models.JSONField(default=list, editable=False),
         ),
     ]

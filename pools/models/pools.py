@@ -106,6 +106,8 @@ class PoolVersion(models.Model):
     yaml = models.TextField()
     spec_json = models.JSONField()
     sealed_secrets = models.TextField(blank=True)
+    # The ids of the earlier versions' authors whose secrets the editor has kept in this one.
+    secrets_from = models.JSONField(default=list, editable=False)
     uploads = models.JSONField(default=dict, blank=True)  # Maps a path on the client's machine to its upload's digest.
     sources = models.JSONField(default=list, blank=True)  # A list of pools.infra.offers.Source.
     # The sizes that the provider expects its workers to have, as a list of `Room`. May be empty.

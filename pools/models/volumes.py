@@ -39,6 +39,8 @@ class Volume(models.Model):
         related_name="+",
         help_text="Another worker that has its files. The volume moves there once it is lost.",
     )
+    # While the jobs that mount it are following it to another worker, the id of the last job that has.
+    redirected_up_to = models.BigIntegerField(null=True, editable=False)
     infra = models.CharField(max_length=100, blank=True)
     path = models.TextField(help_text="The path on the worker. A relative path is inside the worker folder.")
     existing = models.BooleanField(default=False, help_text="skyweb did not create it, and never deletes its data.")

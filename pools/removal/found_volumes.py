@@ -37,6 +37,7 @@ def inherit_shared(pool: Pool, infra: str) -> None:
 
 def move(volume: Volume, pool: Pool, worker: Worker | None) -> None:
     volume.pool, volume.worker, volume.found_on = pool, worker, None
+    volume.redirected_up_to = 0 if worker else None
     volume.save()
     # Every workspace sees the events of the pool `default`.
     subject = "A volume" if volume.workspace.private and volume.workspace != pool.workspace else f"Volume {volume}"

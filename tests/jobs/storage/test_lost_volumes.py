@@ -5,12 +5,14 @@ import asyncio
 import pytest
 
 from jobs.agents.admission import admit_agents
-from jobs.models import Job
+from jobs.models import Job, Task
+from jobs.scheduler.loop import run_pass
 from jobs.storage import actions as storage_actions
 from jobs.storage.api.volumes import visible_out
 from pools.actions import bring_down, create_pool, remove_worker
 from pools.apply import apply_pool
 from pools.models import Pool, PoolEvent, Volume
+from pools.removal import found_volumes
 from pools.volumes.actions import NewVolume, create_volume
 from skyweb.agent.data import held_volumes
 from skyweb.agent.system.folder import Folder
@@ -72,6 +74,24 @@ def test_waiting_jobs_say_why_and_follow_the_volume_to_its_machine_alone(world):
     assert {running, waiting, group, stages} == set(back.job_ids)
     assert not any(one.volumes for one in stranger.running)
     assert not any(mount.create for one in back.running for mount in one.volumes)
+
+
+def test_a_pass_moves_only_a_batch_of_the_waiting_jobs(world, monkeypatch):
+    monkeypatch.setattr("jobs.routing.lost_volumes.BATCH_SIZE", 2)
+    first = world.join("first", cpus=1)
+    volume = create(world.admin)
+    jobs = world.submit(USES_DATA, num_jobs=5)
+    remove(world, first)
+    waiting = Task.objects.filter(shape=Task.objects.first().shape)
+    back = world.join("back", cpus=8)
+    found_volumes.record(back.row, [volume.key])
+    left = []
+    for _ in range(4):
+        assert run_pass(world.now)
+        left.append(waiting.count())
+    assert left == [5, 3, 1, 0]
+    world.settle()
+    assert sorted(back.job_ids) == list(jobs)
 
 
 def test_a_job_names_the_absent_worker_that_holds_its_volume(world, settings):
