@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import pairwise
 
-from jobs.usage.shares import HOUR, Amount, Amounts, Holding, Prices, divide
+from jobs.usage.shares import HOUR, Amount, Amounts, Holding, Prices, divide, price_at
 from pools.models import LOCAL, Worker
 from pools.providers.local import this_machine
 
@@ -19,6 +19,7 @@ class Tenant:
     prices: Prices
     gpu_indexes: frozenset[int]
     joined: float  # From this Unix time until `whole.start`, it has been metered already.
+    is_joined_by_hand: bool
 
 
 def by_machine(workers: Iterable[Worker]) -> list[list[Worker]]:
@@ -95,7 +96,8 @@ def _divide_period(tenants: Sequence[Tenant], cpus: float, start: float, end: fl
     gpu_uses, cpu_uses = [], []
     for tenant in tenants:
         holdings = [one for one in tenant.holdings if one.start < end and one.end > start]
-        parts.append(amounts := divide(replace(tenant.whole, start=start, end=end), holdings, tenant.prices))
+        prices = [(start, _hourly_price(tenant, tenants, start))]
+        parts.append(amounts := divide(replace(tenant.whole, start=start, end=end), holdings, prices))
         idle, jobs = amounts[idle_key], [amount for key, amount in amounts.items() if key != idle_key]
         unclaimed = len(tenant.gpu_indexes - claimed) * span
         gpu_uses.append((sum(job.gpu_hours for job in jobs), min(idle.gpu_hours, unclaimed)))
@@ -115,6 +117,23 @@ def _divide_period(tenants: Sequence[Tenant], cpus: float, start: float, end: fl
             _scale(jobs, "cost", min(held, due))
             idle.cost = max(0, due - held)
     return parts
+
+
+def _hourly_price(tenant: Tenant, tenants: Sequence[Tenant], at: float) -> float | None:
+    """A provider's worker that has no price pays for what it takes from a worker that was joined by hand.
+
+    Otherwise, making a local pool would take its GPUs off the bill.
+    """
+    if (own := price_at(tenant.prices, at)) is not None or tenant.is_joined_by_hand:
+        return own
+    for host in tenants:
+        if host.is_joined_by_hand and (price := price_at(host.prices, at)) is not None:
+            if host.whole.gpus:
+                return (
+                    price * len(tenant.gpu_indexes & host.gpu_indexes) / host.whole.gpus if tenant.whole.gpus else None
+                )
+            return price * min(1, tenant.whole.cpus / host.whole.cpus) if host.whole.cpus else None
+    return None
 
 
 def _scale(amounts: Sequence[Amount], field: str, total: float) -> None:

@@ -77,7 +77,8 @@ def cost_of(job: Job) -> float | None:
     own_pools = job.tasks.filter(pool__job_id=job.id).values("pool")
     workers = Worker.objects.filter(Q(id__in=job.allocations.values("worker")) | Q(pool__in=own_pools))
     prices = list(Price.objects.order_by("id"))
-    if not (priced := [worker for worker in workers.select_related("pool") if timeline(worker, prices)]):
+    priced = [worker for worker in workers.select_related("pool") if timeline(worker, prices)]
+    if not (priced or prices):  # A worker with no price may have been charged that of another on its machine.
         return None
     # `advance()` adds cost to `JobCost` and moves the `Meter` rows past it. Read `JobCost` first: if `advance()` runs
     # between the two reads, the total is then briefly too low, where the other order would count some cost twice.
@@ -137,7 +138,9 @@ def _step(
         after.open_allocations += [node.id] if not node.ended_at or node.ended_at > end else []
     whole = Holding(0, start.timestamp(), end.timestamp(), worker.cpus, worker.memory, len(worker.gpus))
     gpu_indexes, joined = frozenset(gpu["index"] for gpu in worker.gpus), min(worker.joined_at or start, start)
-    tenant = machines.Tenant(whole, holdings, timeline(worker, prices), gpu_indexes, joined.timestamp())
+    tenant = machines.Tenant(
+        whole, holdings, timeline(worker, prices), gpu_indexes, joined.timestamp(), not worker.infra
+    )
     return Reading(meter, after, {}, backlog.behind and is_whole), tenant
 
 

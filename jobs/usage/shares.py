@@ -46,6 +46,10 @@ def held_since(lane: int | None, created: datetime, started: datetime | None, en
     return (started or end) if lane else created
 
 
+def price_at(prices: Prices, at: float) -> float | None:
+    return next((hourly for since, hourly in reversed(prices) if since <= at), None)
+
+
 def divide(whole: Holding, holdings: Sequence[Holding], prices: Prices) -> Amounts:
     """Divides one worker's time and cost among jobs. `whole` gives its full resources and the period to divide.
 
@@ -65,7 +69,7 @@ def divide(whole: Holding, holdings: Sequence[Holding], prices: Prices) -> Amoun
             present.append((one, max((held / total for held, total in parts if total), default=0)))
         present = [(one, share) for one, share in present if one.end > start]
         hour, span = int(start // HOUR) * HOUR, (end - start) / HOUR
-        price = next((hourly for since, hourly in reversed(prices) if since <= start), None)
+        price = price_at(prices, start)
         taken, gpus, cpus = sum(share for _, share in present), whole.gpus, whole.cpus
         for one, share in present:
             cost = None if price is None else price * span * share / max(taken, 1)

@@ -44,6 +44,21 @@ def test_default_counts_only_what_a_local_pool_leaves_and_only_while_it_is_there
     assert by_pool(world) == {"default": [11, 22, 11], "lab": [1, 2, 1]}
 
 
+@pytest.mark.parametrize("per_gpu", [True, False])
+def test_a_local_pool_with_no_price_pays_for_its_part_of_the_machine(world, own, per_gpu):
+    price(world, 1 if per_gpu else 4, per_gpu=per_gpu)
+    Pool.objects.create(name="lab", workspace=Pool.objects.get(name="default").workspace)
+    agent = world.join("slice", "lab", cpus=2, gpus=["L4"], on_server=True)
+    job = world.submit("run: x\nresources: {cpus: 1, accelerators: L4}", pool="lab")
+    Worker.objects.filter(id=agent.worker_id).update(infra=LOCAL)
+    world.wait(HOUR)
+    assert by_pool(world, "cost") == {"default": [3], "lab": [1]}
+    assert world.job(job)["cost"] == pytest.approx(1, abs=0.001)
+    price(world, 0, pool="lab")
+    world.wait(HOUR)
+    assert by_pool(world, "cost") == {"default": [6], "lab": [1]}
+
+
 def test_cpus_that_a_job_holds_are_not_idle_in_another_pool(world, own):
     local_pool(world, cpus=8)
     job = world.submit("run: x\nresources: {cpus: 3, accelerators: 'L4:2'}", pool="default")
