@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from pools import actions, hookspecs, in_force, versions
+from pools import actions, hookspecs, in_force, secrets, versions
 from pools.access import require_pool_owner, visible_pools
 from pools.capacity import Room
 from pools.infra import ignored_keys, offers
@@ -13,7 +13,6 @@ from pools.models import DEFAULT_POOL, LOCAL, Pool, PoolVersion
 from pools.providers.base import Provider
 from pools.providers.registry import provider_for
 from pools.removal import found_volumes
-from pools.secrets import are_withdrawn
 from pools.volumes import rules as volume_rules
 from pools.workers import server_machine
 from pools.workers.rooms import distinct_sizes
@@ -38,6 +37,7 @@ class Draft:
     spec: Spec  # What would be in force. Its size may differ from the version's.
     inherited_uploads: tuple[str, ...]
     warnings: list[Problem]
+    exposures: list[str]  # Says which of the caller's personal secrets would go into another user's pool.
 
 
 def apply_pool(
@@ -60,9 +60,9 @@ def apply_pool(
         raise Refused(f"mode is {mode!r}. It must be rolling or blue_green.")
     overrides = overrides or Overrides()
     parsed = parse_pool_file(name, yaml, file_name, overrides)
-    draft = draft_pool(caller, name, parsed, uploads or {}, mode, workspace, workers)
+    draft = draft_pool(caller, name, parsed, uploads or {}, mode, workspace, workers, may_import=True)
     dropped = in_force.describe_dropped(draft.pool, draft.spec, overrides) if draft.pool.pk else []
-    return save_draft(caller, draft), [*draft.warnings, *map(Problem, dropped)]
+    return save_draft(caller, draft), [*draft.warnings, *map(Problem, [*dropped, *draft.exposures])]
 
 
 def parse_pool_file(name: str, yaml: str, file_name: str, overrides: Overrides) -> Parsed:
@@ -86,8 +86,14 @@ def draft_pool(
     mode: str,
     workspace: str | None,
     workers: int | None = None,
+    kept_secrets: Mapping[str, str] | None = None,
+    may_import: bool = False,
 ) -> Draft:
-    """Makes the checks that may be slow, and so run outside the write lock. `save_draft` makes the others."""
+    """Makes the checks that may be slow, and so run outside the write lock. `save_draft` makes the others.
+
+    The values in `kept_secrets` are used instead of stored secrets. It changes nothing, unless `may_import` lets it add
+    an SSH infra from SkyPilot's file.
+    """
     existing = visible_pools(caller).filter(name=name).first()
     pool = _pool_to_change(caller, name, existing, workspace or parsed.spec.workspace)
     spec, changes = policy.review(caller, "pool", parsed.spec, pool.workspace.name, name)
@@ -104,7 +110,7 @@ def draft_pool(
         if pins_in(task, pool.workspace):
             notes.append(f"To move pool {name} onto that infra, bring it down and apply the file again.")
     else:
-        infra = choose_infra(caller, pool.workspace, task, pool.infra)
+        infra = choose_infra(caller, pool.workspace, task, pool.infra, may_import)
         min_workers, max_workers = (limits.min_workers, limits.max_workers) if workers is None else (workers, workers)
         _require_may_use(caller, spec, infra)
         provider = provider_for(infra)
@@ -117,13 +123,14 @@ def draft_pool(
     unpinned = any(one.infra for one in task.resources) and not pins_in(task, pool.workspace)
     ignored = ignored_keys.ignored(task, sources) | ({ignored_keys.PIN} if unpinned else set())
     warnings = ignored_keys.update_warnings([*parsed.warnings, *map(Problem, notes)], ignored)
+    to_seal = secrets.with_values(parsed, kept_secrets or {})
     version = PoolVersion(
         author=caller.user,
         mode=mode,
         infra=infra,
         yaml=parsed.shown_yaml,
         spec_json=to_json(spec),
-        sealed_secrets=seal_secrets(caller, pool.workspace, parsed),
+        sealed_secrets=seal_secrets(caller, pool.workspace, to_seal),
         sources=list(map(to_json, sources)),
         foreseen_rooms=list(map(to_json, rooms)),
     )
@@ -133,7 +140,8 @@ def draft_pool(
         uploads = current_uploads = stored  # New times alone must not replace workers.
     version.uploads = uploads
     sized = in_force.SIZE.write(spec, ((min_workers, max_workers),)) if infra else spec
-    return Draft(pool, version, sized, tuple(current_uploads.values()), warnings)
+    exposures = secrets.describe_exposed(caller, pool, to_seal.spec)
+    return Draft(pool, version, sized, tuple(current_uploads.values()), warnings, exposures)
 
 
 def save_draft(caller: Caller, draft: Draft) -> Pool:
@@ -216,7 +224,7 @@ def require_live(pool: Pool) -> Pool:
 def _check_rollback(caller: Caller, pool: Pool, version: PoolVersion) -> list[str]:
     """Refuses a version whose file the caller could not apply now, or whose workers would fail. Returns warnings."""
     spec, infra, instead = version.spec, version.infra, f"Apply its file instead: `skyweb pool apply -p {pool} FILE`."
-    if are_withdrawn(version):
+    if secrets.are_withdrawn(version):
         raise Refused(f"Version {version.number} has secrets of a user who has been deleted. {instead}")
     if policy.review(caller, "pool", spec, pool.workspace.name, pool.name)[1]:
         raise Refused(f"The admin policy would change version {version.number}. {instead}")

@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from uuid import uuid4
@@ -12,13 +11,12 @@ from django import forms
 from django.contrib import messages
 from django.db import transaction
 
-from pools import in_force
+from pools import in_force, versions
 from pools.access import require_pool_owner
 from pools.apply import Draft, draft_pool, parse_pool_file, require_live, save_draft
-from pools.infra.choice import imports_infra
 from pools.models import Pool, PoolVersion
 from pools.questions import ask_to_apply
-from pools.secrets import are_withdrawn
+from pools.secrets import SHARED_SCOPES, are_withdrawn
 from skyweb.base.database import writing
 from skyweb.base.errors import Conflict, Refused
 from skyweb.base.web.confirmation import Question, confirm
@@ -62,26 +60,23 @@ class PoolFileForm(ActionForm, FileForm):
 
     def check(self) -> dict[str, Any]:
         """Does what `perform` does, and undoes it. Returns the template context that says what would happen."""
-        parsed = self.parse()
-        with _undone() if imports_infra(self.caller, parsed.spec.tasks[0]) else nullcontext():
-            draft = self.draft(parsed)
-            with _undone():
-                question = self.question(draft) if draft.pool.pk else None
-                if question or not draft.pool.pk:
-                    save_draft(self.caller, draft)
+        draft = self.draft(self.parse())
+        question = self.question(draft) if draft.pool.pk else None
+        if question or not draft.pool.pk:
+            with writing(wake=None):
+                save_draft(self.caller, draft)
+                transaction.set_rollback(True)
         return {"draft": draft, "changes": question, "warnings": draft.warnings}
 
     def perform(self, **values: Any) -> str:
-        parsed = self.parse()
-        with writing() if imports_infra(self.caller, parsed.spec.tasks[0]) else nullcontext():
-            draft = self.draft(parsed)
-            with writing():
-                self.applied = draft.pool
-                if draft.pool.pk:
-                    if not (question := self.question(draft)):
-                        return "Nothing was edited, so nothing was changed."
-                    confirm(self.request, question)
-                self.applied = save_draft(self.caller, draft)
+        draft = self.draft(self.parse())
+        with writing():
+            self.applied = draft.pool
+            if draft.pool.pk:
+                if not (question := self.question(draft)):
+                    return "Nothing was edited, so nothing was changed."
+                confirm(self.request, question)
+            self.applied = save_draft(self.caller, draft)
         for warning in draft.warnings:
             messages.warning(self.request, with_labels(self, str(warning)))
         return f"Applied to pool {self.applied}."
@@ -176,8 +171,16 @@ class EditPoolFile(PoolFileForm, EditForm):
         return replace(parsed, spec=replace(spec, tasks=(replace(task, envs=envs),), workspace=workspace))
 
     def draft(self, parsed: Parsed) -> Draft:
-        uploads = self.subject.version.uploads if self.subject.version else {}
-        return draft_pool(self.caller, self.subject.name, parsed, uploads, self.cleaned_data["mode"], None)
+        old, mode, kept = self.subject.version, self.cleaned_data["mode"], self._kept_secrets(parsed)
+        uploads = old.uploads if old else {}
+        draft = draft_pool(self.caller, self.subject.name, parsed, uploads, mode, None, kept_secrets=kept)
+        if (
+            old
+            and not are_withdrawn(old)
+            and (parsed.secret_values[0] | kept).items() & versions.secrets_of(old).items()
+        ):
+            draft.version.secrets_from = sorted({old.author_id, *old.secrets_from})
+        return draft
 
     def question(self, draft: Draft) -> Question | None:
         pool = require_live(self.subject)
@@ -200,15 +203,23 @@ class EditPoolFile(PoolFileForm, EditForm):
         secrets = {name: value for name, value in secrets.items() if not self._is_dropped(f"secret-{name}")}
         return text, replace(overrides, secrets=secrets | overrides.secrets)
 
+    def _kept_secrets(self, parsed: Parsed) -> dict[str, str]:
+        """The values in force of the stored secrets that may be personal, if the pool is another user's.
+
+        Its owner wrote the references and the scripts, so a new look-up would give the owner the caller's own secrets.
+        """
+        version = self.subject.version
+        if version is None or are_withdrawn(version) or self.subject.owner_id == self.caller.user.id:
+            return {}
+        before, values = version.spec.tasks[0].secrets, versions.secrets_of(version)
+        return {
+            name: values[name]
+            for name, reference in parsed.spec.tasks[0].secrets.items()
+            if reference and reference == before.get(name) and not reference.startswith(SHARED_SCOPES)
+        }
+
     def _is_dropped(self, choice: str) -> bool:
         return choice in self.cleaned_data.get("drop", ())
-
-
-@contextmanager
-def _undone() -> Iterator[None]:
-    with writing(wake=None):
-        yield
-        transaction.set_rollback(True)
 
 
 def _state(pool: Pool) -> object:

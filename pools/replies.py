@@ -14,6 +14,7 @@ from pools.maintenance.replies import DrainOut, drains_out, load_drains, why_rol
 from pools.models import Pool, Worker, WorkerStatus
 from pools.rollout_status import RolloutOut, rollouts_out
 from pools.workers.rooms import load_rooms
+from skyweb.spec.values import TaskSpec
 from users.access import Caller
 
 FAULTS_SHOWN_FOR, MAX_FAULTS = timedelta(days=1), 5
@@ -94,6 +95,8 @@ class PoolOut(TypedDict):
     shared_paths: list[str]
     preemption: bool
     yaml: str | None
+    envs: dict[str, str]  # The variables in force: the file's, and those that flags have set.
+    secret_names: list[str] | None  # Null unless the caller may change the pool.
     drains: list[DrainOut]  # In force or scheduled: its workers', its own and that of every pool.
     faults: list[FaultOut]  # The workers that were lately found to be at fault, newest first.
     workers: list[WorkerOut]
@@ -122,7 +125,15 @@ def pools_out(caller: Caller, pools: Iterable[Pool]) -> list[PoolOut]:
 
     faults = _faults(own)
     return [
-        _pool_out(pool, workers_of(pool), _status(pool, own[pool], drains), rollouts.get(pool), drains, faults[pool.id])
+        _pool_out(
+            caller,
+            pool,
+            workers_of(pool),
+            _status(pool, own[pool], drains),
+            rollouts.get(pool),
+            drains,
+            faults[pool.id],
+        )
         for pool in own
     ]
 
@@ -139,6 +150,7 @@ def _faults(pools: Iterable[Pool]) -> dict[int, list[FaultOut]]:
 
 
 def _pool_out(
+    caller: Caller,
     pool: Pool,
     workers: list[WorkerOut],
     status: PoolStatus,
@@ -146,6 +158,8 @@ def _pool_out(
     drains: Drains,
     faults: list[FaultOut],
 ) -> PoolOut:
+    # A job pool's version has its job's variables, which are not the pool's.
+    task = pool.version.spec.tasks[0] if pool.version and not pool.job_id else TaskSpec(pool.name)
     return {
         "name": pool.name,
         "status": status.value,
@@ -163,6 +177,8 @@ def _pool_out(
         "shared_paths": pool.shared_paths,
         "preemption": pool.preemption,
         "yaml": pool.version.yaml if pool.version else None,
+        "envs": dict(sorted(task.envs.items())),
+        "secret_names": sorted(task.secrets) if caller.may_change(pool.owner_id) else None,
         "drains": drains_out(drain for drain in drains.rows if drain.pool_id in (None, pool.id)),
         "faults": faults,
         "workers": workers,

@@ -55,17 +55,16 @@ def show_pool(request: HttpRequest, pool: str) -> HttpResponse:
     caller = caller_of(request)
     found = get_pool(caller, pool)
     may_change = caller.may_change(found.owner_id) and not found.job_id  # Only the scheduler changes a job pool.
+    pool_out = _pools_with_jobs(caller, [found])[0]
     valid_tokens = found.join_tokens.filter(revoked_at=None, expires_at__gt=timezone.now()).exclude(created_by=None)
-    task = found.version.spec.tasks[0] if found.version and not found.job_id else None
     context = {
-        "pool": _pools_with_jobs(caller, [found])[0],
+        "pool": pool_out,
+        "envs": pool_out["envs"].items(),  # In a template, `items` would find a variable of that name.
         "may_change": may_change,
         "rollback_to": versions.default_target(found) if may_change and found.version_id else None,
         "share_form": SharePaths(request, found) if may_change and caller.is_admin else None,
         "resize_form": ResizePool(request, found) if may_change and found.infra else None,
         "drain_form": drain_form(request, found) if may_change else None,
-        "envs": sorted(task.envs.items()) if task else (),
-        "secret_names": sorted(task.secrets) if task and may_change else (),
         "open_paths": shared_paths.merged(settings.SHARED_PATHS, found.shared_paths),
         "queued": found.tasks.filter(state=TaskState.QUEUED).count(),
         "events": found.events.order_by("-id")[:MAX_EVENTS],

@@ -15,7 +15,9 @@ from users.models import Workspace
 NODE_POOLS_FILE = "~/.sky/ssh_node_pools.yaml"
 
 
-def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: str = "") -> str:
+def choose_infra(
+    caller: Caller, workspace: Workspace, task: TaskSpec, current: str = "", may_import: bool = True
+) -> str:
     """Returns the name of the infra for a pool file's task: the infra that the task pins, if it pins one.
 
     Otherwise it is `current` (the pool's present infra), or else the only configured infra that the workspace may use,
@@ -30,7 +32,7 @@ def choose_infra(caller: Caller, workspace: Workspace, task: TaskSpec, current: 
     elif kind and not is_fixed(kind):
         chosen = pins[0]
     elif name:
-        chosen = _find_or_import(caller, kind, name)
+        chosen = _find_or_import(caller, kind, name, may_import)
     elif current and kind in ("", split_infra(current).kind):
         chosen = current
     else:
@@ -61,27 +63,16 @@ def pins_in(task: TaskSpec, workspace: Workspace, current: str = "") -> set[str]
     return fixed | (matched & {current} or set(filter(workspace.allows_infra, matched)) or matched)
 
 
-def imports_infra(caller: Caller, task: TaskSpec) -> bool:
-    """Whether `choose_infra` would save an infra. Otherwise it writes nothing."""
-    return any(_entry_to_import(caller, *split_infra(one.infra)) for one in task.resources if one.infra)
-
-
-def _entry_to_import(caller: Caller, kind: str, name: str) -> str | None:
-    path = Path(NODE_POOLS_FILE).expanduser()
-    if kind != "ssh" or not name or not caller.is_admin or not path.is_file():
-        return None
-    if Infra.objects.filter(kind=kind, name__iexact=name).exists():
-        return None
-    keys = read_node_pools(path.read_bytes(), NODE_POOLS_FILE)
-    return next((key for key in keys if key.lower() == name.lower()), None)
-
-
-def _find_or_import(caller: Caller, kind: str, name: str) -> str:
+def _find_or_import(caller: Caller, kind: str, name: str, may_import: bool) -> str:
     """Returns `KIND/NAME` for this infra. For an admin, an unknown SSH infra is first imported from NODE_POOLS_FILE."""
     if infra := Infra.objects.filter(kind=kind, name__iexact=name).first():
         return str(infra)
-    if key := _entry_to_import(caller, kind, name):
-        return str(import_node_pools(caller, Path(NODE_POOLS_FILE).expanduser().read_bytes(), NODE_POOLS_FILE, key)[0])
+    path = Path(NODE_POOLS_FILE).expanduser()
+    if may_import and kind == "ssh" and caller.is_admin and path.is_file():
+        source = path.read_bytes()
+        for key in read_node_pools(source, NODE_POOLS_FILE):
+            if key.lower() == name.lower():
+                return str(import_node_pools(caller, source, NODE_POOLS_FILE, key)[0])
     known = listed([*map(str, Infra.objects.order_by("name")), LOCAL], 20)
     raise Refused(
         f"resources.infra: {kind}/{name} is not set up; there is {known}. An admin adds it with `skyweb infra add`"

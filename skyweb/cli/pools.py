@@ -1,5 +1,6 @@
 """`skyweb pool`: the commands for whole pools. Those for single workers are in workers.py."""
 
+import shlex
 import time
 from collections import Counter
 from functools import partial
@@ -122,7 +123,10 @@ def create(name: str, workspace: str | None, as_json: bool) -> None:
 @click.option("-v", "--verbose", is_flag=True, help="Also show each worker's address, job user, limits and sandbox.")
 @output_option
 def status(names: tuple[str, ...], verbose: bool, as_json: bool) -> None:
-    """List the pools and their workers."""
+    """List the pools and their workers.
+
+    With a NAME or --verbose, also list the variables in force.
+    """
     client = connect()
     pools = [client.pool(name) for name in names] or client.pools()
     if as_json:
@@ -138,6 +142,8 @@ def status(names: tuple[str, ...], verbose: bool, as_json: bool) -> None:
         click.echo()
         print_table([*headings, *more, "DETAILS"], rows)
     for each in pools:
+        if (names or verbose) and (variables := _variable_lines(each)):
+            click.echo(strip_controls("\n".join(["", f"Variables in force in pool {each['name']}:", *variables])))
         if (progress := each.get("rollout")) and progress["status"] != "DONE":  # An older server leaves it out.
             notice("\n".join(["", *rollout.describe(each)]))
         if gone := [fault for fault in each.get("faults", ()) if fault["gone"]]:  # The others are in the table.
@@ -296,6 +302,12 @@ def _pool_row(pool: Pool) -> list[object]:
     counts = formatting.status_counts(Counter(worker["status"] for worker in pool["workers"])) or "0"
     size = pool["infra"] and _size(pool)
     return [pool["name"], pool["status"], version, pool["workspace"], pool["infra"] or "by hand", size, counts]
+
+
+def _variable_lines(pool: Pool) -> list[str]:
+    envs, secret_names = pool.get("envs", {}), pool.get("secret_names") or ()  # An older server leaves them out.
+    lines = [f"{name}={shlex.quote(value)}" for name, value in envs.items()]
+    return [f"  {line}" for line in (*lines, *(f"{name} is a secret" for name in secret_names))]
 
 
 def _size(pool: Pool) -> str:

@@ -9,10 +9,13 @@ import pytest
 from pools import actions, in_force, versions
 from pools.apply import apply_pool, resize_pool
 from pools.models import Infra, Pool, PoolEvent, PoolVersion
+from pools.replies import pools_out
+from pools.secrets import are_withdrawn
 from skyweb.spec import Overrides
 from tests.support.pages import agree, form_with, question_of
 from tests.support.uploading import upload
-from users.models import AuditEntry, Workspace
+from users.models import AuditEntry, User, Workspace
+from users.secrets.actions import set_secret
 
 FILE = "pool: {workers: 1}\nresources: {cpus: 1}\nenvs: {IN_FILE: a, NEEDED: null}\nsetup: echo v1\n"
 ENVS = {"NEEDED": "b", "ODD": " two\nlines \"'\\ # ${NEEDED} ${X:-y} é\x01"}
@@ -168,15 +171,31 @@ def test_the_check_saves_nothing_and_agrees_with_the_button(world, client, monke
     assert refusal in pressed.text.partition('id="check-result"')[2] if refusal else pressed.url == "/pools/fine/"
 
 
-def test_only_the_button_imports_an_ssh_infra(browser, monkeypatch, tmp_path):
+def test_neither_the_check_nor_the_button_imports_an_ssh_infra(browser, monkeypatch, tmp_path):
     (tmp_path / "hosts.yaml").write_text("lab: {hosts: [127.0.0.1]}")
     monkeypatch.setattr("pools.infra.choice.NODE_POOLS_FILE", str(tmp_path / "hosts.yaml"))
     form, fields = form_with(browser, "/pools/_apply/", "Apply"), {"name": "p"}
     fields["yaml"] = "pool: {workers: 0}\nresources: {infra: ssh/lab}"
-    assert "This can be applied" in form.send(check=1, **fields).text
+    for reply in (form.send(check=1, **fields), form.send(**fields)):
+        assert "ssh/lab is not set up" in reply.text
     assert not Infra.objects.exists()
-    form.send(**fields)
-    assert pool().infra == str(Infra.objects.get())
+
+
+def test_an_admins_edit_keeps_the_owners_secrets_and_asks_before_adding_the_admins(world, browser):
+    ann, file = world.user("ann"), "pool: {workers: 1}\nsetup: echo v1\nsecrets:\n  KEY:\n"
+    for caller, name in [(ann, "KEY"), (world.admin, "KEY"), (world.admin, "MORE")]:
+        set_secret(caller, name, f"{name} of {caller.user.username}")
+    actions.create_pool(ann, "p")
+    apply_pool(ann, "p", file)
+    for script in ("v2", "v3"):  # The second time, the admin is the version's author.
+        agree(editor(browser).send(yaml=file.replace("v1", script)))
+        assert versions.secrets_of(pool().version) == {"KEY": "KEY of ann"}
+    warning = "Your personal secret MORE goes into pool p, where its owner ann can read it."
+    assert warning in question_of(editor(browser).send(yaml=f"{file}  MORE:\n")).losses
+    edited = pool().version
+    assert warning.replace("MORE", "KEY") in map(str, apply_pool(world.admin, "p", file)[1])
+    User.objects.filter(id=ann.user.id).update(removed_at=world.now, is_active=False)
+    assert are_withdrawn(edited) and not are_withdrawn(pool().version)
 
 
 def test_the_page_shows_the_variables_in_force_and_only_its_owner_the_names_of_secrets(world, browser, tuned):
@@ -185,3 +204,6 @@ def test_the_page_shows_the_variables_in_force_and_only_its_owner_the_names_of_s
     browser.force_login(world.user("teammate").user)
     page = browser.get("/pools/p/").text
     assert "NEEDED=b" in page and "KEY" not in page
+    for caller, names in [(world.admin, ["KEY"]), (world.user("other"), None)]:
+        [reply] = pools_out(caller, [pool()])
+        assert (reply["envs"], reply["secret_names"]) == ({"IN_FILE": "a", **ENVS}, names)
