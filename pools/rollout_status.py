@@ -14,7 +14,7 @@ State = Worker.State
 
 class RolloutStatus(StrEnum):
     IN_PROGRESS = "IN_PROGRESS"
-    FAILED = "FAILED"  # A worker of the version has failed. The pool keeps trying, so this can still become DONE.
+    FAILED = "FAILED"  # A worker of the version has failed. A later try can still make it DONE.
     DONE = "DONE"
 
 

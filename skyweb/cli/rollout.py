@@ -42,9 +42,7 @@ def wait_and_exit(client: Client, changed: Pool, timeout: float | None, as_json:
     if (status := pool["rollout"]["status"]) == "DONE":
         return
     notice("\n".join(describe(pool)[1:]))
-    outcome = "The pool keeps trying" if status == "FAILED" else "Timed out. The pool keeps trying"
-    can_go_back = pool["rollout"]["old"] or pool["serving_version"] not in (None, pool["version"])
-    notice(f"{outcome}; `skyweb pool rollback {name}` goes back." if can_go_back else f"{outcome}.")
+    notice(_what_follows(pool) if status == "FAILED" else f"Timed out. {_what_follows(pool)}")
     sys.exit(exit_codes.FAILED if status == "FAILED" else exit_codes.UNFINISHED)
 
 
@@ -55,6 +53,19 @@ def describe(pool: Pool) -> list[str]:
     old = f", and {rollout['old']} still on another version" if rollout["old"] else ""
     progress = f"Pool {pool['name']}: {rollout['ready']} of {rollout['total']} ready on version {pool['version']}{old}."
     return [progress, *filter(None, [rollout["detail"]]), *_setup_lines(rollout)]
+
+
+def _what_follows(pool: Pool) -> str:
+    rollout, name = pool["rollout"], pool["name"]
+    assert rollout
+    has_fallback = pool["serving_version"] not in (None, pool["version"])
+    if rollout["status"] == "FAILED" and has_fallback and not pool["infra"]:
+        return (
+            f"Its workers go back to version {pool['serving_version']}. Apply the file again to retry,"
+            f" or run `skyweb pool rollback {name}` to give up on version {pool['version']}."
+        )
+    way_back = f"; `skyweb pool rollback {name}` goes back" if rollout["old"] or has_fallback else ""
+    return f"The pool keeps trying{way_back}."
 
 
 def _setup_lines(rollout: Rollout) -> list[str]:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from skyweb.cli.rollout import _what_follows
 from tests.support.harness import eventually
 
 
@@ -31,3 +32,10 @@ def test_waiting_for_updates_that_work_hang_and_fail(server, tmp_path):
         assert server.cli("pool", "apply", "-p", "rolled", "--workers", "0", "--wait").returncode == 0
     finally:
         server.cli("pool", "down", "rolled", "-y")
+
+
+@pytest.mark.parametrize(("infra", "serving", "retries"), [("", 1, False), ("", None, True), ("local", 1, True)])
+def test_a_pool_that_is_joined_by_hand_is_not_said_to_retry_if_it_goes_back(infra, serving, retries):
+    rollout = {"status": "FAILED", "old": 0}
+    pool = {"name": "p", "infra": infra, "version": 2, "serving_version": serving, "rollout": rollout}
+    assert ("keeps trying" in _what_follows(pool)) == retries
