@@ -153,18 +153,26 @@ def revoke_join_token(caller: Caller, pool: Pool, token_id: int) -> None:
 
 
 def remove_worker(caller: Caller, worker: Worker, discard_unsaved: bool = False) -> None:
-    """Asks the scheduler to evict the worker's jobs and remove it.
+    remove_workers(caller, [worker], discard_unsaved)
 
-    If the worker is lost, the caller thereby confirms that its jobs are no longer running.
+
+def remove_workers(caller: Caller, workers: list[Worker], discard_unsaved: bool = False) -> None:
+    """Asks the scheduler to evict the workers' jobs and remove them.
+
+    If a worker is lost, the caller thereby confirms that its jobs are no longer running.
     """
-    require_pool_owner(caller, worker.pool)
+    for worker in workers:
+        require_pool_owner(caller, worker.pool)
+    rows = Worker.objects.filter(id__in=[worker.id for worker in workers])
     with writing():
-        _give_up_unsaved(caller, f"Worker {worker}", [worker], discard_unsaved)
-        live = Worker.objects.filter(id=worker.id).exclude(state=Worker.State.GONE)
-        if not live.update(removal_requested_at=timezone.now(), evict=True):
-            raise Conflict(f"Worker {worker} is gone.")
-        Drain.objects.filter(worker=worker).update(host="")  # The drain ends with the worker, and spares its successor.
-        record_event(caller, worker.pool, "worker.remove", f"Worker {worker} was asked to go.", worker)
+        if gone := list(rows.filter(state=Worker.State.GONE).values_list("name", flat=True)):
+            raise Conflict(f"Worker {listed(gone)} is gone.")
+        _give_up_unsaved(caller, f"Worker {listed(worker.name for worker in workers)}", workers, discard_unsaved)
+        rows.update(removal_requested_at=timezone.now(), evict=True)
+        # A drain ends with its worker, and spares its successor.
+        Drain.objects.filter(worker__in=workers).update(host="")
+        for worker in workers:
+            record_event(caller, worker.pool, "worker.remove", f"Worker {worker} was asked to go.", worker)
 
 
 def join_command(server_url: str, pool: Pool, secret: str) -> str:

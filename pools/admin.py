@@ -22,13 +22,21 @@ from pools.maintenance.forms import drain_form
 from pools.models import DEFAULT_POOL, ForeignMachine, Infra, JoinToken, Pool, PoolEvent, PoolVersion, Worker
 from pools.providers.registry import kinds
 from pools.provisioning import foreign
-from skyweb.base.errors import NotFound
+from skyweb.base.database import writing
+from skyweb.base.errors import NotFound, Refused
 from skyweb.base.web.admin import RecordAdmin, RecordInline
+from skyweb.base.web.confirmation import confirm
+from skyweb.base.wording import count
 from users.access import caller_of
-from users.web.action_admin import ActionAdmin, row_action
+from users.web.action_admin import MAX_ASKED, ActionAdmin, row_action
 from users.web.action_forms import ActionForm
 
 DRAIN = row_action("drain", maintenance_actions.drain, "Drain now, moving their jobs", questions.ask_to_drain)
+
+
+def _verbatim(text: str | None) -> str:
+    """Shows a file or a script as it is. In a plain field, it would lose its indentation and its backticks."""
+    return format_html('<pre tabindex="0">{}</pre>', text) if text else "-"
 
 
 class WorkerInline(RecordInline):
@@ -42,11 +50,6 @@ class WorkerInline(RecordInline):
 class VersionInline(RecordInline):
     model = PoolVersion
     fields = ["number", "created_at", "mode", "infra", "failures", "fate"]
-
-
-class EventInline(RecordInline):
-    model = PoolEvent
-    fields = ["at", "actor", "message"]
 
 
 @admin.register(Pool)
@@ -66,7 +69,8 @@ class PoolAdmin(RecordAdmin, ActionAdmin):
     list_filter = [("removed_at", admin.EmptyFieldListFilter), "infra", "workspace"]
     search_fields = ["name", "owner__username"]
     inlines = [WorkerInline, VersionInline]
-    readonly_fields = ["edit"]
+    exclude = ["health_check"]
+    readonly_fields = ["health_script", "edit"]
     add_forms = [NewPoolFile, NewEmptyPool]
     # The questions name the jobs and the unsaved outputs that `force` and `discard_unsaved` give up.
     actions = [
@@ -92,6 +96,10 @@ class PoolAdmin(RecordAdmin, ActionAdmin):
         edit = path("<int:pool_id>/edit/", self.admin_site.admin_view(self.edit_view), name="pools_pool_edit")
         return [edit, *super().get_urls()]
 
+    @admin.display(description="Health check")
+    def health_script(self, pool: Pool) -> str:
+        return _verbatim(pool.health_check)
+
     @admin.display(description="Settings")
     def edit(self, pool: Pool) -> str:
         url = reverse("admin:pools_pool_edit", args=[pool.id])
@@ -113,7 +121,15 @@ class PoolVersionAdmin(RecordAdmin):
     list_display = ["pool", "number", "created_at", "author", "mode", "infra", "failures"]
     list_filter = ["mode", "infra"]
     search_fields = ["pool__name", "author__username", "yaml"]
-    exclude = ["sealed_secrets", "spec_json"]
+    exclude = ["sealed_secrets", "spec_json", "yaml", "health_check"]
+    readonly_fields = ["file", "health_script"]
+
+    def file(self, version: PoolVersion) -> str:
+        return _verbatim(version.yaml)
+
+    @admin.display(description="Health check")
+    def health_script(self, version: PoolVersion) -> str:
+        return _verbatim(version.health_check)
 
 
 @admin.register(Worker)
@@ -122,14 +138,28 @@ class WorkerAdmin(RecordAdmin):
     list_select_related = ["pool", "version"]
     list_filter = ["state", "connected", "infra", "sandbox"]
     search_fields = ["name", "pool__name", "host", "address"]
-    inlines = [EventInline]
+    readonly_fields = ["history"]
     actions = [
         DRAIN,
         row_action("undrain", maintenance_actions.undrain, "Put back into service"),
-        row_action(
-            "remove", partial(actions.remove_worker, discard_unsaved=True), "Remove", questions.ask_to_remove_worker
-        ),
+        "remove",
     ]
+
+    @admin.display(description="Events")
+    def history(self, worker: Worker) -> str:
+        """A link instead of an inline, which would render every event on one page."""
+        url = reverse("admin:pools_poolevent_changelist", query={"worker": worker.id})
+        return format_html('<a href="{}">All events</a>', url)
+
+    @admin.action(description="Remove")
+    def remove(self, request: HttpRequest, rows: QuerySet[Worker]) -> None:
+        """Asks one question about all the workers, since one for each would be slow and too long to read."""
+        if len(workers := list(rows[: MAX_ASKED + 1])) > MAX_ASKED:
+            raise Refused(f"Select at most {MAX_ASKED:,} rows.")
+        with writing():  # Nothing can start or be left unsaved between the question and the change.
+            confirm(request, questions.ask_to_remove_workers(caller_of(request), workers))
+            actions.remove_workers(caller_of(request), workers, discard_unsaved=True)
+        messages.success(request, f"Removing {count(len(workers), 'worker')}.")
 
 
 @admin.register(JoinToken)

@@ -1,6 +1,7 @@
 """What the dashboard and Django admin ask before they change a pool or a worker in a way that loses something."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from pools import hookspecs, in_force, versions
@@ -28,6 +29,7 @@ def ask_to_apply(caller: Caller, pool: Pool, draft: Draft) -> Question:
         changes.append(f"The pool will no longer set {listed(gone, 50)}.")
     if changed := [name for name in old if new.get(name, old[name]) != old[name]]:
         changes.append(f"A new value replaces that of {listed(changed, 50)}.")
+    changes += draft.exposures
     same = versions.stand_in(pool, draft.version)
     is_replaced = not same or same != pool.version
     if is_replaced:
@@ -78,17 +80,32 @@ def ask_to_bring_down(caller: Caller, pool: Pool, purge: bool = False) -> Questi
     return Question(f"Bring down pool {pool}?", "Bring down", lost, notes)
 
 
-def ask_to_remove_worker(caller: Caller, worker: Worker) -> Question:
-    if worker.state == Worker.State.GONE:
-        raise Conflict(f"Worker {worker} is gone.")
-    jobs, lost = _count_jobs([worker]), losses.of_workers(caller, [worker])
-    if jobs and worker.lost_at:
-        lost.append("It cannot be reached. Its jobs may start again elsewhere, so be sure that they no longer run.")
-    elif jobs:
-        lost.append("Its running jobs are stopped, and queued again.")
-    after = "Its pool may make another in its place." if worker.infra else "Its machine needs a join token to return."
-    notes = [f"It runs {count(jobs, 'job')} now.", after]
-    return Question(f"Remove worker {worker} of pool {worker.pool}?", "Remove", lost, notes)
+def ask_to_remove_workers(caller: Caller, workers: Sequence[Worker]) -> Question:
+    if gone := [worker.name for worker in workers if worker.state == Worker.State.GONE]:
+        raise Conflict(f"Worker {listed(gone)} is gone.")
+    is_one, jobs = len(workers) == 1, _jobs_by_worker(workers)
+    lost = losses.of_workers(caller, workers)
+    if unreachable := [worker.name for worker in workers if worker.lost_at and worker.id in jobs]:
+        subject = "It" if is_one else f"Worker {listed(unreachable, losses.MAX_NAMED)}"
+        lost.append(
+            f"{subject} cannot be reached. Its jobs may start again elsewhere, so be sure that they no longer run."
+        )
+    if len(jobs) > len(unreachable):
+        lost.append(f"{'Its' if is_one else 'Their'} running jobs are stopped, and queued again.")
+    notes = [f"{'It runs' if is_one else 'They run'} {count(len(set().union(*jobs.values())), 'job')} now."]
+    if any(worker.infra for worker in workers):
+        notes.append("Its pool may make another in its place." if is_one else "Their pools may make others.")
+    if not all(worker.infra for worker in workers):
+        notes.append(
+            f"{'Its machine' if is_one else 'A machine that was joined by hand'} needs a join token to return."
+        )
+    if is_one:
+        return Question(f"Remove worker {workers[0]} of pool {workers[0].pool}?", "Remove", lost, notes)
+    by_pool = defaultdict(list)
+    for worker in workers:
+        by_pool[worker.pool.name].append(worker.name)
+    names = [f"Pool {pool} loses {listed(sorted(own), len(own))}." for pool, own in sorted(by_pool.items())]
+    return Question(f"Remove these {len(workers):,} workers?", "Remove", [*lost, *names], notes)
 
 
 def ask_to_drain(
@@ -148,5 +165,12 @@ def _workers(pool: Pool | None) -> list[Worker]:
 
 
 def _count_jobs(workers: Collection[Worker]) -> int:
-    work = hookspecs.work_on([worker.id for worker in workers]) if workers else ()
-    return len({job_id for _, kind, job_id in work if kind == hookspecs.Work.JOB})
+    return len(set().union(*_jobs_by_worker(workers).values()))
+
+
+def _jobs_by_worker(workers: Collection[Worker]) -> dict[int, set[int | None]]:
+    jobs = defaultdict(set)
+    for worker_id, kind, job_id in hookspecs.work_on([worker.id for worker in workers]) if workers else ():
+        if kind == hookspecs.Work.JOB:
+            jobs[worker_id].add(job_id)
+    return jobs

@@ -1,4 +1,4 @@
-"""The routes of the infra pages, and of the forms and buttons that change pools and workers."""
+"""The routes of the infra and event pages, and of the forms and buttons that change pools and workers."""
 
 from django.urls import path, re_path
 
@@ -21,6 +21,8 @@ urlpatterns = [
     path("pools/_create/", views.create, name="create-pool"),
     path("pools/_apply/", views.apply, name="apply-pool"),
     re_path(f"{POOL}edit/$", views.apply, name="edit-pool"),
+    re_path(f"{POOL}events/$", views.show_events, name="pool-events"),
+    re_path(f"{WORKER}events/$", views.show_events, name="worker-events"),
     re_path(f"{POOL}resize/$", views.resize, name="resize-pool"),
     re_path(f"{POOL}rollback/$", views.roll_back, name="roll-back-pool"),
     re_path(f"{POOL}shared-paths/$", views.set_shared_paths, name="set-shared-paths"),

@@ -1,11 +1,12 @@
-"""Handles the forms and buttons on the pool pages. The pages themselves show jobs, so are in jobs/views/pools.py."""
+"""The events, forms and buttons of the pool pages. The pages that show jobs are in jobs/views/pools.py."""
 
 from datetime import datetime
 
 from django.contrib import messages
+from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
-from django.views.decorators.http import require_POST
+from django.views.decorators.http import require_POST, require_safe
 
 from pools import actions, forms, questions
 from pools.access import get_pool, get_worker, require_pool_owner
@@ -20,6 +21,16 @@ from skyweb.base.web.pages import redirect_back, server_url
 from users.access import caller_of, get_workspace
 from users.models import DEFAULT_WORKSPACE
 from users.web.new_secrets import MINUTES, new_secret, redirect_with_secret
+
+EVENTS_PER_PAGE = 200
+
+
+@require_safe
+def show_events(request: HttpRequest, pool: str, worker: str | None = None) -> HttpResponse:
+    found = get_pool(caller_of(request), pool)
+    row = get_worker(found, worker) if worker else None
+    page = Paginator((row or found).events.order_by("-id"), EVENTS_PER_PAGE).get_page(request.GET.get("page"))
+    return render(request, "pools/events.html", {"pool": found, "worker": row, "page": page})
 
 
 @require_POST
@@ -108,7 +119,7 @@ def remove_worker(request: HttpRequest, pool: str, worker: str) -> HttpResponse:
     caller = caller_of(request)
     with writing():  # Nothing can start or be left unsaved between the question and the change.
         found = get_worker(_own_pool(request, pool), worker)
-        confirm(request, questions.ask_to_remove_worker(caller, found))
+        confirm(request, questions.ask_to_remove_workers(caller, [found]))
         actions.remove_worker(caller, found, discard_unsaved=True)
     messages.success(request, f"Removing worker {worker}.")
     return redirect_back(request, "pools")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pools.actions import set_health_check
 from pools.apply import apply_pool
 from pools.models import Infra, JoinToken, Pool, PoolEvent, PoolVersion, Worker
 from pools.workers.join import issue_join_token
@@ -81,3 +82,34 @@ def test_infra_is_checked_as_it_is_saved(browser):
     assert Infra.objects.get().options == {"hosts": [{"host": "b"}]}
     act(browser, Infra.objects.get(), "remove")
     assert not Infra.objects.exists()
+
+
+def test_files_and_scripts_are_shown_as_they_are(world, browser):
+    made, _ = apply_pool(world.admin, "p", "pool: {workers: 1}\nsetup: |\n  echo `date`\n")
+    set_health_check(world.admin, made, "test `id -u`", 30)
+    assert "\n  echo `date`\n</pre>" in browser.get(f"/admin/pools/poolversion/{made.version_id}/change/").text
+    assert "test `id -u`</pre>" in browser.get(f"/admin/pools/pool/{made.id}/change/").text
+
+
+def test_one_question_covers_the_removal_of_many_workers(world, browser, django_assert_max_num_queries):
+    ids = [world.join(f"w{number}").worker_id for number in range(8)]
+    world.submit("run: x")
+    with django_assert_max_num_queries(16):
+        asked = browser.post("/admin/pools/worker/", {"action": "remove", "_selected_action": ids})
+    assert question_of(asked).losses == [
+        "Their running jobs are stopped, and queued again.",
+        "Pool default loses w0, w1, w2, w3, w4, w5, w6 and w7.",
+    ]
+    agree(asked)
+    assert not Worker.objects.filter(removal_requested_at=None).exists()
+
+
+def test_old_events_can_be_reached(browser, pool):
+    worker = pool.workers.get()
+    PoolEvent.objects.bulk_create(PoolEvent(pool=pool, worker=worker, message=f"No. {n}.") for n in range(201))
+    for page in ("/pools/p/", f"/pools/p/workers/{worker.name}/"):
+        assert f'href="{page}events/"' in browser.get(page).text
+        assert "No. 0." in browser.get(f"{page}events/?page=2").text
+    page = browser.get(f"/admin/pools/worker/{worker.id}/change/").text
+    assert "No. 0." not in page and f'href="/admin/pools/poolevent/?worker={worker.id}"' in page
+    assert "No. 200." in browser.get(f"/admin/pools/poolevent/?worker={worker.id}").text
