@@ -287,6 +287,8 @@ ROWS = [
     ("POST /pools/_create/", WORKS_IN_LAB, {"form": "create", "name": "new", "workspace": "lab"}),
     ("GET /pools/_apply/", MEMBER),
     ("GET /pools/bench/", SEES_LAB),
+    ("GET /pools/bench/events/", SEES_LAB),
+    ("GET /pools/bench/workers/rig/events/", SEES_LAB),
     ("POST /pools/bench/edit/", OWNS, POOL_EDIT),
     ("POST /pools/bench/resize/", OWNS, {"form": "resize", "workers": 1, "initial-workers": 7}),
     ("POST /pools/bench/rollback/", OWNS, {"to": 1}),

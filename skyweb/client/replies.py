@@ -368,6 +368,8 @@ class Pool(TypedDict):
     yaml: str | None
     drains: list[Drain]  # An older server leaves this out.
     faults: list[Fault]  # And this.
+    envs: dict[str, str]  # And this.
+    secret_names: list[str] | None  # And this. None unless you may change the pool.
     workers: list[Worker]
 
 

@@ -70,6 +70,8 @@ def test_a_researchers_day(browse, server, scratch):
     page.get_by_role("link", name="bench").click()
     page.get_by_text("Drain", exact=True).click()
     page.get_by_label("Reason").fill("new disks")
+    server.api("POST", "/pools/lab/workers/bench/drain", {})  # The refresh that shows this keeps the open form.
+    expect(page.locator("#drains")).to_be_visible()
     page.get_by_role("button", name="Drain the worker").click()
     expect(page.locator("#status")).to_have_text("Drained")
     expect(page.locator("#drains")).to_contain_text("new disks")

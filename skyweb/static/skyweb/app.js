@@ -51,6 +51,8 @@ Object.assign(Idiomorph.defaults.callbacks, {
     if (fresh.localName === "time") localise(fresh);
     return !old.dataset?.keep;
   },
+  // An open popup stays although the server now offers another form, as when someone else has drained the pool.
+  beforeNodeRemoved: (node) => !node.matches?.(".popup[open]"),
   beforeAttributeUpdated(name, element) {
     if (name === "value" && element.matches("[type=checkbox], option")) return true;
     return ["value", "checked", "selected"].includes(name) ? mayRefreshValue(element) : !["open", "tabindex"].includes(name);
