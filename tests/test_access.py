@@ -413,6 +413,8 @@ def test_each_route_admits_only_whom_its_row_names(access):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_an_outsider_gets_the_same_answers_whether_or_not_the_lab_exists(access, monkeypatch):
     def responses():
         return [

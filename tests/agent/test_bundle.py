@@ -47,6 +47,7 @@ print(paths.__file__)"""
     assert lines[-3:] == [f"{path}/skyweb/agent/system/{name}.py" for name in ("__init__", "paths", "paths")]
 
 
+@pytest.mark.slow
 def test_an_agent_updates_itself_once_without_ending_its_jobs(new_worker, tmp_path):
     worker = start_bundle(new_worker, tmp_path / "old.pyz", b"#!/older\n" + bundle.build())
     job = worker.submit(GATED)
@@ -62,6 +63,7 @@ def test_an_agent_updates_itself_once_without_ending_its_jobs(new_worker, tmp_pa
     assert [request.path for request in worker.requests].count(protocol.AGENT_BUNDLE) == 1
 
 
+@pytest.mark.slow
 def test_an_agent_that_is_refused_for_its_version_keeps_its_jobs_and_updates_itself(new_worker, tmp_path):
     worker = start_bundle(new_worker, tmp_path / "old.pyz", b"#!/older\n" + bundle.build())
     job = worker.submit(GATED)
@@ -85,6 +87,7 @@ def test_a_bad_update_leaves_the_agent_working(new_worker, tmp_path, announced, 
     assert worker.run("echo working")[1] == "working\n"
 
 
+@pytest.mark.slow
 def test_an_ordinary_user_joins_with_the_bundle_and_the_system_python(new_worker):
     """No root, systemd, container engine or inbound port is needed to run a job."""
     if not Path("/usr/bin/python3").exists():

@@ -18,6 +18,7 @@ def agent(*arguments):
     )
 
 
+@pytest.mark.slow
 def test_hello_says_what_the_flags_say_and_a_folder_has_one_agent(new_worker):
     flags = ["--name", "box", "--cpus", "8", "--memory", "1.5", "--gpus", "H100:1,NVIDIA L4", "--gpu-indexes", "2,3"]
     hello = new_worker.start(*flags, env={"http_proxy": new_worker.url + "/not-a-proxy", "no_proxy": ""}).hellos[0]

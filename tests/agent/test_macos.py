@@ -41,6 +41,7 @@ def worker(tmp_path_factory, scratch_folders):
         yield worker.start(program=(sys.executable, "-IS", folder / "agent.pyz"), env=path)
 
 
+@pytest.mark.slow
 def test_what_setup_leaves_running_is_ended_after_run_and_the_next_job_starts(worker):
     assert (worker.hellos[0].sandbox, "private" in worker.hellos[0].abilities) == ("none", False)
     setup = "trap '' TERM; sleep 600 & echo $! >pid"

@@ -61,6 +61,7 @@ def test_an_admin_sets_a_team_up(browse, deployment):
     sees("SKYWEB_STOP_GRACE")
 
 
+@pytest.mark.slow
 def test_the_admin_sends_a_form_only_once(page):
     posts, name = [], secrets.token_hex(4)
     page.on("request", lambda request: request.method == "POST" and posts.append(request.url))

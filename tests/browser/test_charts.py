@@ -3,6 +3,7 @@
 import math
 import time
 
+import pytest
 from playwright.sync_api import expect
 
 from jobs.monitoring import samples
@@ -22,6 +23,7 @@ def hover_at_right_edge(chart):
     return chart.locator(".chart-tooltip")
 
 
+@pytest.mark.slow
 def test_a_jobs_charts_follow_refreshes_themes_and_resizes(page, server):
     job = server.launch("run: echo charted; sleep 600")
     logs = server.home / "logs"
@@ -52,6 +54,7 @@ def test_a_jobs_charts_follow_refreshes_themes_and_resizes(page, server):
     server.api("POST", "/jobs/cancel", {"job_ids": [job]})
 
 
+@pytest.mark.slow
 def test_the_usage_chart_shows_values_on_hover_and_only_charts_load_the_library(page, server):
     server.until(server.launch("run: 'true'"))
     requested = []

@@ -1,5 +1,6 @@
 """A link to an output, or to a line of a log, keeps its query and its fragment through signing in."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.harness import Deployment
@@ -36,6 +37,7 @@ def test_by_password_after_a_wrong_one(browse):
         page.goto("about:blank")
 
 
+@pytest.mark.slow
 def test_by_single_sign_on_after_a_refusal(browse, provider):  # noqa: F811
     with deployment_with(provider, OIDC_ALLOWED_DOMAINS="*") as site:
         link, page = link_to_a_line(site.up()), browse(site, user=None)

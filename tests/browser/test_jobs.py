@@ -80,6 +80,7 @@ def test_a_researchers_day(browse, server, scratch):
     server.api("DELETE", "/pools/lab")
 
 
+@pytest.mark.slow
 def test_ticked_failures_are_retried_with_their_code(page, server, scratch):
     """Three failed jobs are ticked and rerun: three new jobs with the same file and code, each linked to its own."""
     (scratch / "code.sh").write_text("echo the same code; exit 1")
@@ -99,6 +100,7 @@ def test_ticked_failures_are_retried_with_their_code(page, server, scratch):
     assert {server.log(job["job_id"]) for job in made} == {"the same code\n"}
 
 
+@pytest.mark.slow
 def test_a_refresh_just_after_a_row_opens_keeps_it_open(page, server):
     array = server.api("POST", "/jobs", {"yaml": "name: just-opened\nrun: 'true'", "num_jobs": 2})["array"]
     page.goto("/jobs/?search=just-opened")
@@ -116,6 +118,7 @@ def test_a_refresh_just_after_a_row_opens_keeps_it_open(page, server):
     assert f"open={array}" in refreshed_url
 
 
+@pytest.mark.slow
 def test_a_refresh_keeps_ticks_focus_scroll_and_open_rows_and_a_refusal_keeps_ticks(browse, server):
     blocker = server.launch("name: steady-blocker\nrun: sleep 600")
     array = server.api("POST", "/jobs", {"yaml": "name: steady\nrun: a", "num_jobs": 2, "after": [blocker]})["array"]
@@ -191,6 +194,7 @@ def test_after_back_buttons_act_anew_and_the_filters_are_those_of_the_rows(brows
     expect(page.locator("#rows tr")).to_have_count(1)
 
 
+@pytest.mark.slow
 def test_the_form_marks_the_line_and_loses_nothing(page, server):
     text = "name: x\nresources:\n  cpus 2\n  memory: 4\n"
     page.goto("/launch/")

@@ -46,6 +46,7 @@ def waits_for(file):
     return f"until [ -e {file} ]; do sleep 0.05; done"
 
 
+@pytest.mark.slow
 def test_output_is_drawn_as_a_terminal_would_however_it_is_split(page):
     page.goto("/launch/")
     for output, rows in DRAWN.items():
@@ -88,6 +89,7 @@ def test_a_long_log_opens_at_its_end_and_every_part_can_be_reached(page, server)
     page.goto("about:blank")  # Thousands of rows are slow to audit.
 
 
+@pytest.mark.slow
 def test_pausing_holds_still_and_following_catches_up(page, server, scratch):
     job_id = server.launch(f"run: seq 3; {waits_for(scratch / 'go')}; seq 4 6; sleep 600")
     page.goto(f"/jobs/{job_id}/")
@@ -206,6 +208,7 @@ def test_after_back_the_menu_names_the_log_shown_and_it_is_followed(browse, serv
     server.api("POST", "/jobs/cancel", {"job_ids": [job_id]})
 
 
+@pytest.mark.slow
 def test_a_match_is_highlighted_and_a_line_linked_by_keyboard_even_without_a_socket(page, server):
     job_id = server.until(server.launch(r"run: printf 'one\n\033[31mErr\033[0mor here\nthree\n'"))["job_id"]
     page.route_web_socket(re.compile("logs"), lambda socket: socket.close())

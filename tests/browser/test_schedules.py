@@ -1,8 +1,10 @@
 """The schedule pages in a browser."""
 
+import pytest
 from playwright.sync_api import expect
 
 
+@pytest.mark.slow
 def test_a_schedule_is_made_edited_paused_and_deleted(page):
     page.goto("/schedules/new/")
     page.get_by_label("File", exact=True).fill("name: leap-day\nrun: echo hello")

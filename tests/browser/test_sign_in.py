@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 
+@pytest.mark.slow
 def test_signing_in_leads_on_to_the_page_that_was_asked_for(browse, server):
     name, digest = f"teammate-{secrets.token_hex(3)}", secrets.token_hex(32)
     server.api("POST", "/users", {"username": name, "password": "correct horse", "role": "user"})

@@ -1,8 +1,10 @@
 """Outputs and volumes in a browser."""
 
+import pytest
 from playwright.sync_api import expect
 
 
+@pytest.mark.slow
 def test_a_jobs_output_is_listed_and_downloaded(page, server):
     job = server.launch("run: cd $SKYWEB_OUTPUT; mkdir ckpt; echo 42 > ckpt/step.txt; ln -s ckpt/step.txt latest")
     page.goto(f"/jobs/{job}/")
@@ -15,6 +17,7 @@ def test_a_jobs_output_is_listed_and_downloaded(page, server):
     page.audit()
 
 
+@pytest.mark.slow
 def test_a_volume_is_created_and_deleted(page):
     page.goto("/volumes/")
     page.get_by_label("Name", exact=True).fill("from-the-page")

@@ -115,6 +115,7 @@ def test_odd_values_raise_only_spec_errors():
     assert outcomes == {True, False}
 
 
+@pytest.mark.slow
 def test_damaged_text_raises_only_spec_errors():
     rng = random.Random(2)
     pieces = [bytes([byte]) for byte in b"\0\t\n\r :-#&*!|>'\"%[]{},?\\\xff"]

@@ -37,6 +37,8 @@ def await_more_output(deployment, job_id):
     eventually(lambda: len(deployment.log(job_id)) > size)
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_skyweb_up_adopts_the_job_that_it_left_running(deployment, scratch):
     job_id = deployment.up().launch(counting(scratch))
     script = eventually(lambda: deployment.log(job_id)).split()[0]
@@ -48,6 +50,8 @@ def test_skyweb_up_adopts_the_job_that_it_left_running(deployment, scratch):
     assert_one_unbroken_run(deployment, job_id)
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_an_ordinary_user_joins_with_the_systems_python_and_no_open_port(deployment, scratch):
     """A worker has no root, systemd, container engine or inbound port, and nothing installed."""
     if lacking := [name for name in ("python3", "curl", "setpriv") if not shutil.which(name, path=SYSTEM_PATH)]:

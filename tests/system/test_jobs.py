@@ -83,6 +83,8 @@ def test_a_key_with_no_effect_warns(server):
     assert "region" in reply["warnings"][0]
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_large_files_reach_the_worker_together(server):
     """Together the assignments exceed Daphne's default limit on one message."""
     yaml = "run: |\n" + "  # padding, padding, padding, padding\n" * 20_000 + "  echo reached"
@@ -137,6 +139,8 @@ def test_the_digits_example_trains_without_touching_the_servers_python(server):
     assert "No module named" in server.cli("manage", "shell", "-c", "import sklearn").stderr
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_up_outlives_the_removal_of_its_own_worker(deployment):
     (worker,) = deployment.up().api("GET", "/pools/default")["workers"]
     deployment.api("DELETE", f"/pools/default/workers/{worker['name']}")
@@ -153,6 +157,8 @@ def test_the_small_examples_succeed(server, name, output):
     assert (reply["warnings"], output in server.log(reply["job_ids"][-1])) == ([], True)
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_jobs_prefetched_behind_a_long_member_run_elsewhere_once_each(server, scratch):
     """Rank 30 ends only when all the others have run, so whatever waits in its lane has to be handed back."""
     run = f"""echo $SKYPILOT_JOB_RANK >> {scratch}/ran

@@ -57,6 +57,8 @@ def attempts_of(job, stage=0):
     return job["tasks"][stage]["attempts"]
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_an_evicted_job_has_time_to_save_and_spends_no_restart(cluster, scratch):
     """A Python child of `run` needs seconds to save on TERM; its worker is drained."""
     (scratch / "train.py").write_text(SAVES_ON_TERM)
@@ -88,6 +90,8 @@ def test_one_failed_rank_stops_the_others_and_is_named(cluster, scratch):
     assert all(has_ended((scratch / rank).read_text()) for rank in "02")
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_the_time_limit_leaves_out_the_queue_and_is_not_retried(cluster, scratch):
     """A job waits in the queue for longer than its limit, and then would sleep for ten minutes."""
     hold = f"until [ -e {scratch}/go ]; do sleep 0.05; done"

@@ -70,6 +70,8 @@ def database_dump(site):
         return "\n".join(database.iterdump()).encode()
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_a_member_reads_their_own_log_and_an_outsider_is_refused(site):
     """A non-admin runs `echo hi`, and sees it in the client and the download; others get a refusal, not silence."""
     launched = run(site, "owner", "jobs", "launch", "echo hi", "--pool=desk", "-d", "-o", "json", check=True)
@@ -83,6 +85,8 @@ def test_a_member_reads_their_own_log_and_an_outsider_is_refused(site):
         site.log(job, token=site.tokens["outsider"], download="true")
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_a_secret_reaches_the_job_and_nothing_else(site, scratch):
     """Secret markers are in no page, reply, log, process list, file or dump; a token in envs gets a warning."""
     markers = {name: f"marker-{secrets.token_hex(12)}" for name in ("INLINE", "FLAG", "STORED")}

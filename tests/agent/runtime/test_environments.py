@@ -65,6 +65,7 @@ def copying_worker(tmp_path_factory):
         yield worker.start("--sandbox=landlock")
 
 
+@pytest.mark.slow
 def test_a_second_launch_has_the_packages_and_nothing_else_that_the_first_did(user):
     setup = "mkdir made$SKYPILOT_TASK_ID ~/made $SKYWEB_VENV.d && pip install alpha"
     run = 'alpha; cd $SKYWEB_VENV/lib/*/*; ls alpha/*.py; echo "print(1)" >>alpha/__init__.py; touch alpha/run.py'

@@ -145,6 +145,7 @@ def test_a_script_can_install_its_own_conda_at_the_usual_path(worker):
     assert worker.run(guarded, mounts=files)[1] == "mine\n"
 
 
+@pytest.mark.slow
 def test_the_accounts_conda_is_activated_and_the_rest_of_its_home_stays_hidden(new_worker, scratch):
     root = scratch / "miniconda3"
     for name, text in (("bin/conda", OWN_CONDA), ("envs/train/bin/python", "#!/bin/sh\necho train\n")):

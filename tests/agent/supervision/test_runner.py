@@ -47,6 +47,7 @@ def own_cgroups(worker):
     return [path for group in cgroups.own_groups().values() for path in Path(group).glob(pattern)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_restarted_agent_adopts_its_jobs_and_reports_those_that_ended(new_worker, number):
     worker = new_worker.start()
@@ -85,6 +86,7 @@ def test_a_job_that_ends_during_an_outage_is_reported_once_the_link_is_back(new_
     assert ran_once(worker, job)
 
 
+@pytest.mark.slow
 def test_a_job_that_was_moved_elsewhere_is_stopped_on_return(new_worker):
     """A worker that the server declared lost reconnects by itself, and stops its stale attempt."""
     worker = new_worker.start()
@@ -121,6 +123,7 @@ def test_a_job_whose_supervisor_is_killed_is_ended_and_reported_as_vanished(new_
     assert own_cgroups(worker) == []
 
 
+@pytest.mark.slow
 def test_stray_processes_are_found_by_the_marker_and_not_by_other_variables(new_worker):
     worker = new_worker.start()
     job, _, supervisor = start_gated(worker, stray("env -u SKYWEB_OUTPUT") + 'echo "in $SKYWEB_PROCESS_MARKER."; ')
@@ -156,6 +159,7 @@ def test_a_claim_that_never_reached_a_supervisor_is_started_but_a_garbled_one_is
     assert (new_worker.reaches(garbled, Phase.ENDED).cause, new_worker.log(garbled)) == (Cause.VANISHED, "")
 
 
+@pytest.mark.slow
 def test_stop_all_leaves_nothing_behind_and_the_jobs_count_as_lost(new_worker):
     worker = new_worker.start()
     job, pid, supervisor = start_gated(worker, 'trap "" TERM;', stop_grace=0.1)

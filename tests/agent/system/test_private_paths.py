@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from skyweb.agent.system import private_paths
 from tests.agent.conftest import serving
 
@@ -24,6 +26,7 @@ def test_an_entry_goes_with_its_folder_unless_another_machine_made_it(tmp_path, 
     assert hidden(private_path_list) == [str(kept), str(there)]
 
 
+@pytest.mark.slow
 def test_a_job_sees_no_other_worker_or_server_of_its_account_and_cannot_write_their_code(new_worker, scratch):
     for name in ("other", "server", "code", "keys", "data"):
         (scratch / name).mkdir(mode=0o777)

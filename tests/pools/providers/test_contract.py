@@ -60,6 +60,8 @@ def processes_with(text):
     return {pid: line for pid, line in lines.items() if text in line}
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 def test_a_machine_is_made_once_restarts_its_agent_and_is_removed_with_its_jobs(provider, order, server, request):
     pool, prefix, mark = order.name, order.name.removesuffix("1"), f"86400.{secrets.randbelow(10**9)}"
     server.api("POST", "/pools", {"name": pool})

@@ -124,6 +124,8 @@ def test_a_job_over_its_memory_is_told_so_and_harms_nobody(server, name, scratch
     server.until(neighbour, "SUCCEEDED")
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is missing")
 def test_the_printed_line_joins_a_machine_which_can_be_drained_and_removed(server, name, scratch):
     created = server.cli("pool", "create", name, check=True)

@@ -28,6 +28,8 @@ def running():
     return Job.objects.filter(status="RUNNING").count()
 
 
+@pytest.mark.slow
+@pytest.mark.both_databases
 @pytest.mark.parametrize("cap", CAPS)
 @pytest.mark.parametrize("pools", [[None, None, None], ["a", "b", "c"], [None, "a", "b"]])
 def test_arrays_and_pools_share_one_allowance_from_first_to_last(world, sky, cap, pools):
