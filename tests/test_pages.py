@@ -31,8 +31,8 @@ NOT_PRESSED = {"login", "logout", "admin-logout", "approve-login", "read-file"} 
 HARMLESS = {
     *("Launch", "Retry", "Hold", "Release", "Set the priority", "Pause", "Resume", "Lift the lock-out"),
     *("Add a machine", "Add user", "Add workspace", "Create", "Create volume", "Make token", "Store"),
-    *("Turn preemption on", "Cancel the drain", "add-infra: Save"),
-    *("hold_jobs", "release_jobs", "pause", "resume", "undrain", "lift", "unlock"),
+    *("Turn preemption on", "Cancel the drain", "Send a test", "add-infra: Save"),
+    *("hold_jobs", "release_jobs", "pause", "resume", "undrain", "lift", "unlock", "send_a_test"),
     *("allow_preemption", "stop_preemption", "export", "export_with_hashes"),
 }
 # The forms that need not track edits, because they only choose what to show, or make something new.

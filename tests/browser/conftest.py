@@ -95,7 +95,7 @@ def chromium():
 
 
 @pytest.fixture
-def browse(chromium):
+def browse(chromium, request):
     """`browse(deployment)` gives a page signed in as its first admin. `user=` names another, or None for nobody.
 
     `page_cache=True` turns the back/forward cache on. `page.was_restored()` says whether the page came from it.
@@ -103,9 +103,11 @@ def browse(chromium):
     `page.refresh()` triggers the page's live refresh now, and waits for it.
     `page.expected_errors` takes patterns of console errors that the test causes on purpose, such as "403".
     `page.allowed_urls` takes the URLs of the test's other servers, such as an identity provider.
-    Confirmations are accepted. Other keywords go to Playwright's `new_context`.
+    Other keywords go to Playwright's `new_context`.
     """
     pages = []
+    if "deployment" in request.fixturenames:  # It must outlive the pages, which keep polling it.
+        request.getfixturevalue("deployment")
 
     def open_page(deployment, user="", page_cache=False, **options):
         url = deployment.public_url
@@ -131,6 +133,7 @@ def browse(chromium):
             assert [one for one in page.faults if not any(re.search(ok, one) for ok in page.expected_errors)] == []
     finally:
         for page in pages:
+            page.unroute_all(behavior="ignoreErrors")
             page.context.close()
 
 
@@ -173,7 +176,6 @@ def _with_checks(page, site):
     page.on("pageerror", lambda error: page.faults.append(str(error)))
     page.on("request", lambda request: check_url(request.url))
     page.on("websocket", lambda socket: check_url(socket.url))
-    page.on("dialog", lambda dialog: dialog.accept())
     return page
 
 

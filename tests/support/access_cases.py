@@ -44,7 +44,7 @@ from users.workspaces.actions import create_workspace
 PEOPLE = ("viewer", "outsider", "teammate", "owner", "admin")
 ACTORS = ("anonymous", *PEOPLE, "worker", "job")
 PASSWORD = "correct horse"
-CHANGE = re.compile(r'(INSERT INTO|UPDATE|DELETE FROM) "?(jobs|pools|users)_(?!token" SET "last_used_at)')
+CHANGE = re.compile(r'(INSERT (OR IGNORE )?INTO|UPDATE|DELETE FROM) "?(jobs|pools|users)_(?!token" SET "last_used_at)')
 
 
 @dataclass
