@@ -91,7 +91,7 @@ class JobActionForm(ActionForm):
 
 @admin.register(Job)
 class JobAdmin(HistoryAdmin):
-    list_display = ["id", "name", "status", "reason", "owner", "pool", "submitted_at", "recovery_count"]
+    list_display = ["id", "name", "status", "reason", "owner", "pool", "submitted_at"]
     list_select_related = ["owner", "pool", "queued_as", "submission"]
     list_filter = ["status", "pool", "workspace", "owner"]
     search_fields = ["name"]

@@ -20,6 +20,7 @@ TOO_WIDE = "() => document.documentElement.scrollWidth - innerWidth"
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_every_page_fits_a_phone_and_works_by_keyboard(browse, server):
     server.until(server.launch("run: echo a > $SKYWEB_OUTPUT/a; false"), "FAILED")
     server.api("POST", "/schedules", {"yaml": "name: yearly\nrun: 'true'", "cron": "0 0 29 2 *"})
@@ -28,9 +29,9 @@ def test_every_page_fits_a_phone_and_works_by_keyboard(browse, server):
     page.expected_errors.append("Applying inline style")  # axe-core does so itself, to read the admin's `@import`.
 
     def visit(url):
-        # The admin's pages differ only in their rows, so one of each kind is enough.
-        if "/admin/" in url and not url.endswith("/add/"):
-            if (kind := url.count("/")) in admin_pages:
+        # The admin's pages of single records differ only in their rows, so one of each kind is enough.
+        if (kind := url.split("/")[-2]) in ("change", "history"):
+            if kind in admin_pages:
                 return page.request.get(url, ignore_https_errors=True).text()
             admin_pages.add(kind)
         page.emulate_media(color_scheme="dark")  # The other tests audit in light, at a desktop's width.
@@ -45,4 +46,4 @@ def test_every_page_fits_a_phone_and_works_by_keyboard(browse, server):
 
     crawl(visit, prefix=urlsplit(server.public_url).path)
     assert not faults, "\n".join(faults)
-    assert len(admin_pages) == 4
+    assert admin_pages == {"change", "history"}

@@ -1,11 +1,12 @@
 """The settings of Django admin, and base classes for its read-only pages."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from django.contrib import admin
 from django.core.paginator import Paginator
-from django.db.models import QuerySet
+from django.db.models import CharField, QuerySet
 from django.http import HttpRequest
 from django.urls import reverse_lazy
 
@@ -29,6 +30,18 @@ class ReadOnly:
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
+
+
+class TextFilter(admin.AllValuesFieldListFilter):
+    """Names the empty value, for which Django's own filter shows a link with no text."""
+
+    def choices(self, changelist: Any) -> Iterator[Any]:
+        return ({**choice, "display": choice["display"] or "None"} for choice in super().choices(changelist))
+
+
+admin.FieldListFilter.register(
+    lambda field: isinstance(field, CharField) and not field.choices, TextFilter, take_priority=True
+)
 
 
 class CappedPaginator(Paginator):

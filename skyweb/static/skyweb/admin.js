@@ -14,3 +14,6 @@ document.addEventListener("submit", (event) => {
   else sentAt.set(form, now);
 });
 for (const type of ["change", "pageshow"]) addEventListener(type, () => sentAt.clear());
+
+// The search box's own label is only an icon.
+addEventListener("DOMContentLoaded", () => document.getElementById("searchbar")?.setAttribute("aria-label", "Search"));
