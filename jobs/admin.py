@@ -31,7 +31,6 @@ from jobs.storage import admin as storage_admin  # noqa: F401
 from jobs.usage import admin as usage_admin  # noqa: F401
 from jobs.views import buttons
 from skyweb.base.web.admin import NEWEST_SEARCHED, RecordAdmin, RecordInline, newest_rows
-from skyweb.base.web.template_filters import with_code
 from skyweb.spec import Overrides
 from skyweb.startup_times import format_seconds, parts_of
 
@@ -116,7 +115,7 @@ class JobAdmin(HistoryAdmin):
         return reverse("job", args=[job.id])
 
     def reason(self, job: Job) -> str:
-        return with_code(job.pending_reason or job.failure_text)
+        return job.pending_reason or job.failure_text
 
     @admin.action(description="Cancel")
     def cancel_jobs(self, request: HttpRequest, jobs: QuerySet[Job]) -> None:

@@ -3,7 +3,6 @@
 from datetime import datetime
 
 from django.contrib import messages
-from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST, require_safe
@@ -18,6 +17,7 @@ from skyweb.base.errors import NotFound, Refused
 from skyweb.base.web import file_editor
 from skyweb.base.web.confirmation import confirm
 from skyweb.base.web.pages import redirect_back, server_url
+from skyweb.base.web.paging import page_of
 from users.access import caller_of, get_workspace
 from users.models import DEFAULT_WORKSPACE
 from users.web.new_secrets import MINUTES, new_secret, redirect_with_secret
@@ -29,7 +29,7 @@ EVENTS_PER_PAGE = 200
 def show_events(request: HttpRequest, pool: str, worker: str | None = None) -> HttpResponse:
     found = get_pool(caller_of(request), pool)
     row = get_worker(found, worker) if worker else None
-    page = Paginator((row or found).events.order_by("-id"), EVENTS_PER_PAGE).get_page(request.GET.get("page"))
+    page = page_of(request, (row or found).events.order_by("-id"), EVENTS_PER_PAGE)
     return render(request, "pools/events.html", {"pool": found, "worker": row, "page": page})
 
 

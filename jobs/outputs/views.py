@@ -5,7 +5,6 @@ from typing import Any
 
 from django import forms
 from django.contrib import messages
-from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.template.defaultfilters import filesizeformat, pluralize
@@ -20,6 +19,7 @@ from jobs.states import Status
 from skyweb.base.errors import Conflict
 from skyweb.base.web.confirmation import Question, confirm
 from skyweb.base.web.forms import clean_or_refuse
+from skyweb.base.web.paging import page_of
 from skyweb.base.wording import count
 from skyweb.snapshots.listing import file_row
 from skyweb.snapshots.manifest import Entry
@@ -56,7 +56,7 @@ def show(request: HttpRequest, job_id: int) -> HttpResponse:
     with reading.held(job, None, place["snapshot"]) as found:
         rows = folders.contents(reading.files(job, found), folder, place["search"])
         outputs = outputs_out(job, found, 0)
-    page = Paginator(rows, ROWS_PER_PAGE).get_page(request.GET.get("page"))
+    page = page_of(request, rows, ROWS_PER_PAGE)
     context = {
         **place,
         "job_id": job.id,

@@ -9,7 +9,6 @@ from jobs.storage import actions as storage_actions
 from jobs.storage.views import ask_to_delete
 from pools.models import Volume
 from skyweb.base.web.admin import RecordAdmin
-from skyweb.base.web.template_filters import with_code
 from users.web.action_admin import row_action
 
 
@@ -33,4 +32,4 @@ class VolumeOrStorageAdmin(RecordAdmin):
 
     @admin.display(description="Why it was not deleted")
     def problem(self, item: storage_actions.VolumeOrStorage) -> str:
-        return with_code(item.error)
+        return item.error

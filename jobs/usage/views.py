@@ -7,7 +7,6 @@ from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
 
 from django import forms
-from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import reverse
@@ -19,7 +18,8 @@ from jobs.usage import prices, report
 from pools.access import get_pool, visible_pools
 from skyweb.base.errors import Refused
 from skyweb.base.web.forms import add_refusal, clean_or_refuse
-from users.access import Caller, caller_of
+from skyweb.base.web.paging import page_of
+from users.access import caller_of
 from users.web.action_forms import EditForm
 
 ROWS_PER_PAGE, MAX_BARS = 200, 125
@@ -75,7 +75,7 @@ def show(request: HttpRequest) -> HttpResponse:
     context["pools"] = visible_pools(caller) if caller.is_admin else None
     try:
         if form.is_valid():
-            context |= _results(caller, report.Question(**form.cleaned_data), request.GET.get("page"))
+            context |= _results(request, report.Question(**form.cleaned_data))
     except Refused as refusal:
         add_refusal(form, refusal)
     return render(request, "jobs/usage/usage.html", context)
@@ -90,7 +90,8 @@ def set_price(request: HttpRequest) -> HttpResponse:
     return render(request, "jobs/usage/price.html", {"forms": [form], "pool": form.subject})
 
 
-def _results(caller: Caller, question: report.Question, page: str | None) -> dict[str, Any]:
+def _results(request: HttpRequest, question: report.Question) -> dict[str, Any]:
+    caller = caller_of(request)
     found = report.report(caller, question)
     span = found["until"] - found["since"]
     step = next((name for name, length in STEPS.items() if span <= MAX_BARS * length), "month")
@@ -99,7 +100,7 @@ def _results(caller: Caller, question: report.Question, page: str | None) -> dic
     return {
         "csv_query": urlencode(question.model_dump(exclude_defaults=True)),
         "report": found,
-        "page": Paginator(found["rows"], ROWS_PER_PAGE).get_page(page),
+        "page": page_of(request, found["rows"], ROWS_PER_PAGE),
         "charts": [_chart(series, step, name, title) for name, title in measures.items() if dict(found["total"])[name]],
         "step": step,
         "periods": report.PERIODS,

@@ -5,6 +5,7 @@ from django.http import HttpRequest
 from django.urls import reverse
 
 from jobs.actions.submit import Submitted, fingerprint_of
+from skyweb.base.web.admin import is_admin_page
 from skyweb.base.wording import listed
 
 NO_CACHE_LABEL = "Rebuild environments"
@@ -40,8 +41,7 @@ def report_retry(request: HttpRequest, submitted: Submitted, more: str = "") -> 
     if len(submitted.warnings) > MAX_NOTES:
         messages.warning(request, "There are more warnings, on the pages of the new jobs.")
     # The dashboard shows a single job's page next, which has a button for these.
-    is_in_admin = request.resolver_match and request.resolver_match.app_name == "admin"
-    if submitted.cancelled_dependents and (len(submitted.job_ids) > 1 or is_in_admin):
+    if submitted.cancelled_dependents and (len(submitted.job_ids) > 1 or is_admin_page(request)):
         names = listed(submitted.cancelled_dependents)
         messages.warning(request, f"Cancelled because of these: {names}. Retry those too to bring them back.")
 

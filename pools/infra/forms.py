@@ -15,15 +15,10 @@ from pools.models import Infra
 from skyweb.base.errors import Conflict, Refused
 from skyweb.base.web.confirmation import ANSWER
 from skyweb.spec import Problem, SpecError
-from users.web.action_forms import ActionForm, EditForm, text_field
+from users.web.action_forms import ActionForm, EditForm, WriteOnlyTextarea, text_field
 
 RESERVED = ("key", "title", "button", "form", ANSWER)
 ACRONYMS = {word.lower(): word for word in ("CPUs", "GPU", "GPUs", "HTTP", "ID", "SSH", "TLS", "URL", "CA")}
-
-
-class SecretTextarea(forms.Textarea):
-    def format_value(self, value: Any) -> None:
-        """Like a PasswordInput, it never puts what was typed into a page."""
 
 
 class OptionsForm(ActionForm):
@@ -120,7 +115,7 @@ def _field_for(option: Option, is_stored: bool) -> forms.Field:
     if option.type == "boolean":
         return forms.BooleanField(required=False, **common)
     if option.file or option.type in ("array", "object"):
-        widget: forms.Widget = (SecretTextarea if option.secret else forms.Textarea)({"rows": 4})
+        widget: forms.Widget = (WriteOnlyTextarea if option.secret else forms.Textarea)({"rows": 4})
     else:
         widget = (forms.PasswordInput if option.secret else forms.TextInput)({"placeholder": option.default or ""})
     return forms.CharField(required=False, widget=widget, **common)

@@ -10,14 +10,7 @@ from skyweb.base.web.confirmation import Question, confirm
 from skyweb.spec.text import trim_secret
 from users.access import visible_workspaces
 from users.secrets import actions
-from users.web.action_forms import NO_AUTOCORRECT, ActionForm, text_field
-
-
-class WriteOnlyTextarea(forms.Textarea):
-    """Never renders its value, so that a secret is not echoed when the form is shown again with errors."""
-
-    def format_value(self, value: Any) -> None:
-        return None
+from users.web.action_forms import NO_AUTOCORRECT, ActionForm, WriteOnlyTextarea, text_field
 
 
 class SetSecret(ActionForm):

@@ -23,23 +23,20 @@ Change = Callable[[Caller, Any], object]
 Ask = Callable[[Caller, Any], Question]
 
 
-def change_each(request: HttpRequest, rows: Iterable[Any], change: Change) -> bool:
-    """Calls `change` on each row, and shows a message for each. Returns True if no row was refused.
+def change_each(request: HttpRequest, rows: Iterable[Any], change: Change) -> None:
+    """Calls `change` on each row, and shows a message for each.
 
     `change` may return a success message, or a list of warnings.
     """
-    all_done = True
     for row in rows:
         try:
             result = change(caller_of(request), row)
         except (Refused, SpecError) as refusal:
             messages.error(request, str(refusal))
-            all_done = False
             continue
         for warning in result if isinstance(result, list) else ():
             messages.warning(request, str(warning))
         messages.success(request, result if isinstance(result, str) else f"Done: {row}.")
-    return all_done
 
 
 def confirm_each(request: HttpRequest, rows: Iterable[Any], ask: Ask) -> None:

@@ -78,6 +78,13 @@ class EditForm(ActionForm, TracksEdits):
             return self.save(**edits)
 
 
+class WriteOnlyTextarea(forms.Textarea):
+    """Never renders its value, so that a secret is not echoed when the form is shown again with errors."""
+
+    def format_value(self, value: Any) -> None:
+        return None
+
+
 def text_field(**options: Any) -> forms.CharField:
     return forms.CharField(max_length=255, widget=forms.TextInput(NO_AUTOCORRECT), **options)
 

@@ -1,6 +1,6 @@
 """Numbered pages for the dashboard's lists, and cursors for the API's, as in `{"users": [...], "next": cursor}`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from django.core import signing
@@ -15,9 +15,9 @@ from skyweb.base.errors import Refused
 PAGE_SIZE = 100
 
 
-def page_of(request: HttpRequest, rows: QuerySet[Any]) -> Page:
+def page_of(request: HttpRequest, rows: QuerySet[Any] | Sequence[Any], size: int | None = None) -> Page:
     """Returns the page that the request asks for. Show its links with partials/pages.html."""
-    return Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page"))
+    return Paginator(rows, size or PAGE_SIZE).get_page(request.GET.get("page"))
 
 
 def list_of(key: str, item: Any) -> Any:
